@@ -1,0 +1,181 @@
+"""The request: what an approver sees and signs for.
+
+Its header holds no user content. Everything else is cut into fields, one per leaf, and each field
+is hashed with its path under a salt of its own. The digest covers the header and those hashes, so
+one field can be erased for good while the others stay provable.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Literal
+
+import rfc8785
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from langgraph_evidence.approval.rule import Match
+from langgraph_evidence.errors import EvidenceError, GateError
+from langgraph_evidence.record.canonical import ERASED, Json, canonical, new_id, salted, sha256
+
+PAYLOAD_TYPE = "gated_approval"
+SECTIONS = ("action", "context", "alternatives", "asked_by", "history")
+MAX_FIELD_BYTES = 8_000_000  # All fields with their paths; long keys above many leaves add up.
+MAX_PATH = 64
+
+Path = tuple[str | int, ...]
+Hex32 = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+
+
+class Header(BaseModel):
+    """The part of a request that stands in its row."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    v: Literal[1] = 1
+    id: Hex32
+    log: Hex32
+    thread: str
+    name: str
+    rule: Match
+    created: str
+    expires: str | None
+    head: str
+    """The hash of the thread's newest row: a signature also pins what led to the request."""
+
+    def digest(self, fields: Iterable[str]) -> str:
+        return sha256(canonical({**self.model_dump(mode="json"), "fields": sorted(fields)}))
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One field: a scalar or an empty container, and where it stands."""
+
+    path: Path
+    value: Json
+    salt: str
+
+    @cached_property
+    def body(self) -> str:
+        return canonical([list(self.path), self.value])
+
+    @property
+    def digest(self) -> str:
+        return salted(self.salt, self.body)
+
+
+@dataclass(frozen=True)
+class Request:
+    header: Header
+    sections: Mapping[str, Json]
+    salts: Mapping[str, str]
+    """By the JSON Pointer of each field. An erased field has none."""
+
+    @classmethod
+    def new(cls, header: Header, sections: Mapping[str, Json]) -> Request:
+        return cls(header, sections, {pointer(path): new_id() for path, _ in walk(sections)})
+
+    @classmethod
+    def from_payload(cls, payload: Json) -> Request:
+        """Read an interrupt payload. Its `digest` is not read: `digest` here is recomputed."""
+        if not is_payload(payload):
+            raise EvidenceError(
+                'this is not an approval request; pass the interrupt\'s value, with "type": '
+                f'"{PAYLOAD_TYPE}"'
+            )
+        try:
+            shown = dict(payload["request"])
+            sections = {name: shown.pop(name) for name in SECTIONS}
+            return cls(Header.model_validate(shown), sections, dict(payload["salts"]))
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = f"{dotted(first['loc'])}: {first['msg']}"
+        except KeyError as error:
+            cause = f"{error} is missing"
+        except (TypeError, ValueError):
+            cause = "'request' and 'salts' must be objects"
+        raise EvidenceError(f"the request is damaged ({cause}); ask for it again")
+
+    @property
+    def id(self) -> str:
+        return self.header.id
+
+    @cached_property
+    def leaves(self) -> tuple[Leaf, ...]:
+        """Every field with its salt. Raises unless all of them are disclosed."""
+        found, size = [], 0
+        for path, value in walk(self.sections):
+            salt = self.salts.get(pointer(path))
+            if not isinstance(salt, str) or len(salt) != 32:
+                raise EvidenceError(
+                    f"{dotted(path)} is not disclosed (erased, or its salt is missing); "
+                    "a request can only be signed whole"
+                )
+            found.append(leaf := Leaf(path, value, salt))
+            try:
+                size += len(leaf.body)
+            except rfc8785.CanonicalizationError as error:
+                raise EvidenceError(f"{dotted(path)} cannot be signed: {error}") from None
+            if size > MAX_FIELD_BYTES:
+                raise GateError(f"the request's fields exceed {MAX_FIELD_BYTES:,} characters")
+        if len(found) != len(self.salts):
+            raise EvidenceError("the request has a salt for a field that it does not disclose")
+        return tuple(found)
+
+    @cached_property
+    def digest(self) -> str:
+        return self.header.digest(leaf.digest for leaf in self.leaves)
+
+    def document(self) -> dict[str, Json]:
+        return {**self.header.model_dump(mode="json"), **self.sections}
+
+
+def is_payload(value: object) -> bool:
+    return isinstance(value, dict) and value.get("type") == PAYLOAD_TYPE
+
+
+def walk(value: Json, path: Path = ()) -> Iterator[tuple[Path, Json]]:
+    """The leaves of a document, in its own order."""
+    if len(path) > MAX_PATH:
+        raise EvidenceError(f"{dotted(path[:4])}... is nested deeper than {MAX_PATH} levels")
+    if isinstance(value, dict | list) and value:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from walk(item, (*path, key))
+    else:
+        yield path, value
+
+
+def assemble(leaves: Iterable[tuple[Path, Json]]) -> dict[str, Json]:
+    """The sections that these leaves came from. What none of them covers shows as erased."""
+    root: dict[str | int, Json] = {}
+    for path, value in leaves:
+        parent = root
+        for key in path[:-1]:
+            if not isinstance(parent.get(key), _Branch):
+                parent[key] = _Branch()
+            parent = parent[key]
+        parent[path[-1]] = value
+    return {name: _grow(root.get(name, ERASED)) for name in SECTIONS}
+
+
+class _Branch(dict[str | int, Json]):
+    """An object or, where its keys are numbers, an array."""
+
+
+def _grow(node: Json) -> Json:
+    if not isinstance(node, _Branch):
+        return node
+    if indexes := [key for key in node if isinstance(key, int)]:
+        return [_grow(node.get(index, ERASED)) for index in range(max(indexes) + 1)]
+    return {key: _grow(item) for key, item in node.items()}
+
+
+def pointer(path: Path) -> str:
+    """RFC 6901."""
+    return "".join("/" + str(key).replace("~", "~0").replace("/", "~1") for key in path)
+
+
+def dotted(path: Path) -> str:
+    """A path for people to read: `action.items[0].price`."""
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).lstrip(".")

@@ -1,0 +1,1 @@
+"""The format of the record: canonical JSON, values and rows. No I/O."""
