@@ -1,0 +1,147 @@
+"""Fixtures for every test.
+
+keys            `.lead`, `.lead_spare` (both finance-lead), `.deputy` (finance-deputy), `.support`
+                (support-lead), `.stranger` (not enrolled). Each is path-like, with `.path` and
+                `.public`. `keys.policy_text(rules)` is a policy that enrols them.
+policy          a `Policy`, and `policy_file` its path. `refund` acts up to 50, halts for finance
+                above, and needs two people from 10,000; `pay*` halts; `notify` is for review.
+make_policy     `make_policy(text)` -> `Policy`.
+db              runs the test twice: on a SQLite path and on a Postgres URL, both empty, both `str`.
+                `sqlite_path` and `postgres_url` (a fresh schema) give just one of them.
+postgres_server the URL of this worker's server: LANGGRAPH_EVIDENCE_TEST_POSTGRES, or a throwaway
+                cluster. To stop or restart a server, make your own `support.postgres.Cluster`.
+backend         runs the test on each of the four savers, set up, with `policy`. To choose:
+                `@pytest.mark.parametrize("kind", ["sqlite"])`. To set the mode of every run:
+                `@pytest.mark.parametrize("durability", ["sync", "async", "exit"])`.
+
+A test of `backend` is a plain function, and its nodes are `async def` (see `support/backend.py`):
+
+    def test_a_signed_refund_is_paid(backend, keys):
+        async def refund(state):
+            decision = await backend.gate({"amount": state["amount"]})
+            return {"paid": decision.approved}
+
+        graph = backend.chain(State, refund)     # or builder.add_node(backend.node(refund))
+        [payload] = payloads(backend.invoke(graph, {"amount": 400}, thread("t")))
+        assert backend.resume(graph, sign(payload, keys.lead, reason="Fine."))["paid"]
+        assert backend.ledger.verify().ok
+
+`backend.call(graph, "stream", ...)` calls any method or its async twin, `backend.open(policy)`
+gives another saver on `backend.db`, and `backend.sql(text)` goes behind the saver's back.
+
+`support.programs.need("ssh-keygen")` gives a program's path or skips; with `--require-programs`
+it fails instead. `support.programs.vectors("rfc8785")` finds public vectors or skips.
+"""
+
+import itertools
+import os
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import programs
+from tests.support.backend import SAVERS, Backend
+from tests.support.keys import Keys
+from tests.support.postgres import Cluster, fresh_schema
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+# A developer's own settings must not send test runs anywhere, or point them at real data.
+os.environ["LANGSMITH_TRACING"] = os.environ["LANGSMITH_TRACING_V2"] = "false"
+os.environ.pop("LANGGRAPH_EVIDENCE_DB", None)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-programs",
+        action="store_true",
+        help="fail, instead of skipping, a test whose program is not installed",
+    )
+
+
+def pytest_configure(config):
+    programs.required = config.getoption("--require-programs")
+
+
+@pytest.fixture(scope="session")
+def keys(tmp_path_factory):
+    return Keys(tmp_path_factory.mktemp("keys"))
+
+
+@pytest.fixture(scope="session")
+def make_policy(tmp_path_factory):
+    from langgraph_evidence import Policy
+
+    directory, numbers = tmp_path_factory.mktemp("policies"), itertools.count()
+
+    def make(text):
+        path = directory / f"policy-{next(numbers)}.toml"
+        path.write_text(text, encoding="utf-8")
+        return Policy.from_file(path)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def policy(keys, make_policy):
+    return make_policy(keys.policy_text())
+
+
+@pytest.fixture
+def policy_file(keys, tmp_path):
+    path = tmp_path / "policy.toml"
+    path.write_text(keys.policy_text(), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with ExitStack() as stack:
+        yield (
+            os.environ.get("LANGGRAPH_EVIDENCE_TEST_POSTGRES") or stack.enter_context(Cluster()).url
+        )
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    with fresh_schema(postgres_server) as url:
+        yield url
+
+
+@pytest.fixture
+def sqlite_path(tmp_path):
+    return str(tmp_path / "app.db")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def db(request):
+    return _empty_database(request, request.param)
+
+
+@pytest.fixture(params=SAVERS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def durability():
+    return None
+
+
+@pytest.fixture
+def backend(request, kind, policy, durability):
+    with Backend(kind, _empty_database(request, kind), policy, durability) as opened:
+        yield opened
+
+
+def _empty_database(request, kind):
+    return request.getfixturevalue("postgres_url" if kind.endswith("postgres") else "sqlite_path")

@@ -1,0 +1,1 @@
+"""What the tests share: programs, databases, keys and drivers."""
