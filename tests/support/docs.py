@@ -1,0 +1,110 @@
+"""Runs the examples of a Markdown page, as a reader who types them in order would.
+
+The `python` blocks of a page share one namespace, and may use `await` at the top level. They run in
+an empty directory that holds a `policy.toml` (the tests' own, see `tests/conftest.py`). HOME is
+temporary, and `~/.ssh/id_ed25519` is finance-lead's key. A page whose code names `DATABASE_URL`
+finds an empty Postgres schema in that environment variable.
+
+A `toml` block is a policy if its info string or its first line names `policy.toml`. It is parsed,
+and is `policy.toml` for the blocks after it. Each `ssh-ed25519 AAAA...` in it becomes a real key:
+the first is the one in `~/.ssh`. Any other `toml` block must at least be TOML.
+
+A comment on the line before a block changes how it is taken:
+
+    <!-- test: skip -->      not run; a reason may follow the word. Python must still compile
+    <!-- test: output -->    the block is what the `python` block before it prints
+"""
+
+import ast
+import asyncio
+import inspect
+import io
+import itertools
+import re
+import shutil
+import textwrap
+import tomllib
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+
+from langgraph_evidence import Policy
+from tests.support.keys import Key
+
+_BLOCK = re.compile(
+    r"^(?: *<!-- test: (?P<mark>\w+)[^\n]*-->\n+)?"
+    r"(?P<fence> *`{3,})(?P<info>[^\n]*)\n(?P<text>.*?)^(?P=fence)$",
+    re.MULTILINE | re.DOTALL,
+)
+_PLACEHOLDER = re.compile(r"(?<![\w-])ssh-ed25519 AAAA\w*(\.\.\.|…)")
+
+
+@dataclass(frozen=True)
+class Block:
+    info: str
+    text: str
+    mark: str | None
+    line: int
+
+    @property
+    def language(self):
+        return self.info.partition(" ")[0]
+
+    @property
+    def is_policy(self):
+        return "policy.toml" in self.info + self.text.partition("\n")[0]
+
+
+def blocks(page):
+    text = page.read_text(encoding="utf-8")
+    return [
+        Block(
+            found["info"].strip(),
+            textwrap.dedent(found["text"]),
+            found["mark"],
+            text.count("\n", 0, found.start("text")),
+        )
+        for found in _BLOCK.finditer(text)
+    ]
+
+
+def run(page, namespace, keys):
+    """Run a page in the current directory, with the current HOME."""
+    ssh = Path.home() / ".ssh"
+    ssh.mkdir()
+    shutil.copy(keys.lead.path, ssh / "id_ed25519")
+    shutil.copy(f"{keys.lead.path}.pub", ssh / "id_ed25519.pub")
+    Path("policy.toml").write_text(keys.policy_text(), encoding="utf-8")
+
+    printed = None
+    with asyncio.Runner() as runner:
+        for block in blocks(page):
+            where = f"{page.name}:{block.line}"
+            assert block.mark in (None, "skip", "output"), f"{where}: unknown mark {block.mark}"
+            if block.mark == "output":
+                assert printed == block.text, f"{where}: the example printed\n{printed}"
+            elif block.language == "python":
+                # Padded, so that a traceback points at the page's own lines.
+                source = "\n" * block.line + block.text
+                code = compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+                printed = None if block.mark else _execute(code, namespace, runner)
+            elif block.language == "toml" and not block.mark:
+                tomllib.loads(block.text)
+                if block.is_policy:
+                    _install_policy(block.text, keys, ssh)
+
+
+def _execute(code, namespace, runner):
+    with redirect_stdout(io.StringIO()) as output:
+        result = eval(code, namespace)
+        if inspect.iscoroutine(result):
+            runner.run(result)
+    return output.getvalue()
+
+
+def _install_policy(text, keys, directory):
+    others = (Key.create(directory / f"other-{number}") for number in itertools.count())
+    supply = itertools.chain([keys.lead], others)
+    text = _PLACEHOLDER.sub(lambda found: next(supply).public, text)
+    Path("policy.toml").write_text(text, encoding="utf-8")
+    Policy.from_file("policy.toml")

@@ -1,0 +1,57 @@
+"""Every example in the README and under docs/ runs. `tests/support/docs.py` says how."""
+
+import sys
+from types import ModuleType
+
+import pytest
+
+from langgraph_evidence import EvidenceError
+from tests.support import docs
+from tests.support.programs import REPOSITORY
+
+PAGES = [
+    page
+    for page in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+    if any(block.language in ("python", "toml") for block in docs.blocks(page))
+]
+
+
+@pytest.fixture
+def run_page(request, keys, tmp_path, monkeypatch):
+    def run(page):
+        for name in ("home", "project"):
+            (tmp_path / name).mkdir()
+        monkeypatch.setenv("HOME", str(tmp_path / "home"))
+        monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+        monkeypatch.chdir(tmp_path / "project")
+        if any("DATABASE_URL" in block.text and not block.mark for block in docs.blocks(page)):
+            monkeypatch.setenv("DATABASE_URL", request.getfixturevalue("postgres_url"))
+        # A real module: type hints and the serializer look classes up by its name.
+        module = ModuleType("example")
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        docs.run(page, vars(module), keys)
+
+    return run
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_of_a_page_run(run_page, page):
+    run_page(page)
+
+
+@pytest.mark.parametrize(
+    ("text", "error"),
+    [
+        ("```python\nx = 0\n```\n- item\n\n  ```python\n  1 / x\n  ```", ZeroDivisionError),
+        ("```python\nimport asyncio\nawait asyncio.sleep(0)\n1 / 0\n```", ZeroDivisionError),
+        ("<!-- test: skip -->\n```python\n1 / 0\n```\n```python\nnowhere\n```", NameError),
+        ("<!-- test: skip -->\n```python\nif\n```", SyntaxError),
+        ("```python\nprint(1)\n```\n<!-- test: output -->\n```text\n2\n```", AssertionError),
+        ("```toml\n# policy.toml\nrulez = []\n```", EvidenceError),
+    ],
+)
+def test_a_broken_example_fails(run_page, tmp_path, text, error):
+    page = tmp_path / "page.md"
+    page.write_text(text)
+    with pytest.raises(error):
+        run_page(page)
