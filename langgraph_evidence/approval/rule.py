@@ -91,7 +91,7 @@ class Rule(BaseModel):
                         f"rule {self.name} cannot be evaluated: {path} is {_kind(value)}, "
                         f"and '{test}' needs {_needs(test, operand)}"
                     )
-                    return Match(**self.model_dump() | {"band": "deny", "why": why})
+                    return Match.model_validate(self.model_dump() | {"band": "deny", "why": why})
                 applies = applies and outcome
         return Match(**self.model_dump()) if applies else None
 

@@ -1,0 +1,130 @@
+"""The policy: who may sign, and which rule applies to an action.
+
+The first matching rule wins, and no match denies. A policy never changes once it is read.
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from types import MappingProxyType
+
+from langgraph_evidence.approval import policy_file, policy_lint
+from langgraph_evidence.approval.approver import Approver
+from langgraph_evidence.approval.policy_place import Place
+from langgraph_evidence.approval.rule import NO_MATCH, Match, Rule
+from langgraph_evidence.approval.webauthn import Site
+from langgraph_evidence.record.canonical import Json, canonical, sha256
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Policy:
+    """Made by `from_file`, `from_text` or `from_document`, which raise `EvidenceError`."""
+
+    personal: frozenset[str]
+    approvers: Mapping[str, Approver]
+    rules: tuple[Rule, ...]
+    passkeys: Site | None
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Policy:
+        """Read a TOML file, and emit each of its `warnings`."""
+        source = os.fspath(path)
+        policy = cls._read(policy_file.parse_toml(policy_file.read_text(source), source))
+        for message in policy.warnings:
+            warnings.warn(f"{source}: {message}", stacklevel=2)
+        return policy
+
+    @classmethod
+    def from_text(cls, text: str) -> Policy:
+        return cls._read(policy_file.parse_toml(text, "policy"))
+
+    @classmethod
+    def from_document(cls, text: str) -> Policy:
+        """The policy whose `document` this is."""
+        return cls._read(policy_file.parse_json(text, "logged policy"))
+
+    @classmethod
+    def _read(cls, top: Place) -> Policy:
+        top.table(*policy_file.TOP_KEYS)
+        approvers = policy_file.approvers(top["approvers"])
+        return cls(
+            personal=frozenset(top["personal"].words()),
+            approvers=MappingProxyType(approvers),
+            rules=policy_file.rules(top["rules"], approvers),
+            passkeys=policy_file.site(top["passkeys"]),
+        )
+
+    def match(self, name: str, action: Json) -> Match:
+        """The rule for the gate or tool `name`, given its action as plain JSON."""
+        for rule in self.rules:
+            if (match := rule.match(name, action)) is not None:
+                return match
+        return NO_MATCH
+
+    def holder(self, key: str, at: str | None = None) -> str | None:
+        """The id of the approver who holds `key`, as a signature's check returns it.
+
+        A revoked key counts only for a receipt filed `at` a timestamp before its revocation.
+        """
+        person, revoked = self._keys.get(key, (None, None))
+        return person if revoked is None or (at is not None and at < revoked) else None
+
+    @cached_property
+    def _keys(self) -> dict[str, tuple[str, str | None]]:
+        found: dict[str, tuple[str, str | None]] = {}
+        for person, approver in self.approvers.items():
+            found |= dict.fromkeys(approver.keys + approver.passkeys, (person, None))
+            found |= {entry.key: (person, entry.at) for entry in approver.revoked}
+        return found
+
+    @cached_property
+    def touch_only(self) -> frozenset[str]:
+        """The keys whose holders need no PIN or biometric on an `sk-` key."""
+        return frozenset(
+            key for key, (person, _) in self._keys.items() if self.approvers[person].touch_only
+        )
+
+    @cached_property
+    def warnings(self) -> tuple[str, ...]:
+        """What is allowed but cannot be meant, such as a rule that can never match."""
+        return (
+            *policy_lint.dead_rules(self.rules),
+            *policy_lint.idle_settings(self.rules, self.approvers, self.personal, self.passkeys),
+        )
+
+    @cached_property
+    def document(self) -> str:
+        """The whole policy as canonical JSON, in the file's own shape. Layout leaves no trace."""
+        rules = [rule.model_dump(mode="json", exclude_defaults=True) for rule in self.rules]
+        for rule in rules:
+            if "expires" in rule:
+                rule["expires"] = f"{rule['expires']}s"
+        document: dict[str, Json] = {
+            "personal": sorted(self.personal),
+            "approvers": {key: one.model_dump(mode="json") for key, one in self.approvers.items()},
+            "rules": rules,
+        }
+        if self.passkeys:
+            document["passkeys"] = self.passkeys.model_dump(mode="json")
+        return canonical(document)
+
+    @cached_property
+    def digest(self) -> str:
+        return sha256(self.document)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Policy) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __repr__(self) -> str:
+        return f"<Policy {self.digest[:12]}>"
+
+    def __reduce__(self) -> tuple[Callable[[str], Policy], tuple[str]]:
+        """A policy can be handed to a worker process."""
+        return Policy.from_document, (self.document,)

@@ -1,0 +1,186 @@
+"""The receipt: a statement, the reason behind it, and a signature over the statement.
+
+A statement holds no user content, so its signature still verifies after an erasure. A refusal
+from this module never quotes the receipt, as rows keep refusals.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from langgraph_evidence.approval import sshsig, webauthn
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.errors import EvidenceError, ReceiptRefused
+from langgraph_evidence.record.canonical import canonical, new_id, salted, timestamp
+
+RECEIPT_TYPE = "gated_receipt"
+NAMESPACE = "langgraph-evidence-receipt"
+MAX_REASON = 10_000  # Characters, like the two below.
+MAX_PART = 8_192  # Each part of a signature.
+MAX_TEXT = 256_000  # A receipt as JSON text.
+MAX_KEYS = 8  # In each of its objects, none of which nests any further.
+
+Verdict = Literal["approve", "reject", "request_changes"]
+_Hex32 = Annotated[str, Field(strict=True, pattern=r"^[0-9a-f]{32}$")]
+_Hex64 = Annotated[str, Field(strict=True, pattern=r"^[0-9a-f]{64}$")]
+_Part = Annotated[str, Field(strict=True, max_length=MAX_PART)]
+
+
+class _Document(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+
+class Reason(_Document):
+    text: Annotated[str, Field(strict=True, max_length=MAX_REASON, pattern=r"\S")]
+    salt: _Hex32
+
+    @classmethod
+    def new(cls, text: str) -> Reason:
+        try:
+            return cls(text=text, salt=new_id())
+        except ValidationError:
+            raise EvidenceError(
+                f"give a reason: valid text that is not blank, of up to {MAX_REASON:,} characters"
+            ) from None
+
+    @property
+    def digest(self) -> str:
+        return salted(self.salt, canonical(self.text))
+
+
+class Statement(_Document):
+    """What is signed."""
+
+    v: Literal[1] = 1
+    request: _Hex32
+    digest: _Hex64
+    verdict: Verdict
+    time: Annotated[str, Field(strict=True, max_length=27)]
+    """By the signer's clock."""
+    reason: _Hex64
+
+    @field_validator("time")
+    @classmethod
+    def _is_timestamp(cls, time: str) -> str:
+        if not time.endswith("Z") or timestamp(datetime.fromisoformat(time)) != time:
+            raise ValueError("not a UTC time with microseconds")
+        return time
+
+    @property
+    def text(self) -> str:
+        """The signed bytes, as text."""
+        return canonical(self.model_dump(mode="json"))
+
+    @property
+    def challenge(self) -> bytes:
+        """What a passkey is asked to sign."""
+        return hashlib.sha256(self.text.encode()).digest()
+
+
+class SshSignature(_Document):
+    format: Literal["sshsig"] = "sshsig"
+    armored: _Part
+
+
+class PasskeySignature(_Document):
+    """An assertion. Its three binary parts are base64url."""
+
+    format: Literal["webauthn"] = "webauthn"
+    key: _Part
+    authenticator_data: _Part
+    client_data_json: _Part
+    signature: _Part
+
+
+class Signed(_Document):
+    """What a row keeps of a receipt."""
+
+    statement: Statement
+    signature: Annotated[SshSignature | PasskeySignature, Field(discriminator="format")]
+
+    def check(self, policy: Policy) -> str:
+        """The key that signed the statement. `Policy.holder` says whose it is, if anyone's."""
+        proof = self.signature
+        if isinstance(proof, SshSignature):
+            message = self.statement.text.encode()
+            return sshsig.verify(proof.armored, message, NAMESPACE, policy.touch_only)
+        if policy.passkeys is None:
+            raise ReceiptRefused(
+                "not_authorized", "a passkey signed, but the policy has no [passkeys] table"
+            )
+        try:
+            parts = {
+                name: webauthn.decode(getattr(proof, name))
+                for name in ("authenticator_data", "client_data_json", "signature")
+            }
+        except ValueError:
+            raise ReceiptRefused("bad_signature", "the assertion is not base64url") from None
+        return webauthn.verify(proof.key, self.statement.challenge, policy.passkeys, **parts)
+
+
+class Receipt(Signed):
+    type: Literal["gated_receipt"] = "gated_receipt"
+    reason: Reason
+
+    @classmethod
+    def parse(cls, value: object) -> Receipt:
+        """Read a receipt or its JSON text. This checks its shape and reason, not its signature."""
+        if isinstance(value, str | bytes) and len(value) > MAX_TEXT:
+            raise _not_a_receipt(f"it is longer than {MAX_TEXT:,} characters")
+        if isinstance(value, dict) and (
+            len(value) > MAX_KEYS
+            or any(isinstance(part, dict) and len(part) > MAX_KEYS for part in value.values())
+        ):
+            raise _not_a_receipt("it has too many fields")
+        try:
+            if isinstance(value, str | bytes):
+                receipt = cls.model_validate_json(value)
+            elif looks_like_receipt(value):
+                receipt = cls.model_validate(value)
+            else:
+                raise _not_a_receipt(_UNTYPED)
+        except ValidationError as error:
+            raise _not_a_receipt(_fault(error)) from None
+        if "type" not in receipt.model_fields_set:
+            raise _not_a_receipt(_UNTYPED)
+        if receipt.reason.digest != receipt.statement.reason:
+            raise ReceiptRefused("bad_signature", "the reason is not the one that was signed")
+        return receipt
+
+
+def looks_like_receipt(value: object) -> bool:
+    kind = value.get("type") if isinstance(value, dict) else None
+    return isinstance(kind, str) and kind == RECEIPT_TYPE
+
+
+_UNTYPED = f'it is not a JSON object with "type": "{RECEIPT_TYPE}"'
+_FIELDS = {
+    name
+    for model in (Receipt, Reason, Statement, SshSignature, PasskeySignature)
+    for name in model.model_fields
+}
+_FAULTS = {
+    "missing": "is missing",
+    "extra_forbidden": "has an unknown field",
+    "string_too_long": "is too long",
+}
+
+
+def _fault(error: ValidationError) -> str:
+    """Only our own field names: pydantic's messages and locations can quote the input."""
+    first = error.errors(include_input=False)[0]
+    if not first["loc"] or first["loc"] == ("type",):
+        return _UNTYPED
+    steps = first["loc"][:-1] if first["type"] == "extra_forbidden" else first["loc"]
+    place = ".".join(str(step) for step in steps if step in _FIELDS)
+    return f"{place or 'it'} {_FAULTS.get(first['type'], 'is malformed')}"
+
+
+def _not_a_receipt(cause: str) -> ReceiptRefused:
+    return ReceiptRefused(
+        "not_a_receipt", f"the answer is not a signed receipt ({cause}); make one with `sign`"
+    )

@@ -1,0 +1,158 @@
+"""Signing on the approver's own machine, with an OpenSSH key.
+
+A key file needs no OpenSSH installed. The agent and security keys go through `ssh-keygen`.
+"""
+
+from __future__ import annotations
+
+import getpass
+import os
+import shutil
+import subprocess
+import sys
+from typing import Any, get_args
+
+from cryptography.exceptions import InvalidTag, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, padding, rsa
+from cryptography.hazmat.primitives.asymmetric.utils import decode_dss_signature
+
+from langgraph_evidence.approval import keys, sshsig
+from langgraph_evidence.approval.receipt import (
+    NAMESPACE,
+    Reason,
+    Receipt,
+    SshSignature,
+    Statement,
+    Verdict,
+)
+from langgraph_evidence.approval.request import Request
+from langgraph_evidence.approval.show import visible
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record.canonical import timestamp
+
+_MAX_KEY_BYTES = 65_536
+
+
+def sign(
+    payload: object, key: str | os.PathLike[str], *, verdict: Verdict = "approve", reason: str
+) -> dict[str, Any]:
+    """Sign a request, and return the receipt as plain JSON.
+
+    `payload` is a gate's interrupt or its value. `key` is the path of an OpenSSH private key, or
+    of the `.pub` file of a key in the SSH agent. The digest is computed from the request's fields.
+    """
+    shown: Any = getattr(payload, "value", payload)
+    request = Request.from_payload(shown)
+    if shown.get("digest", request.digest) != request.digest:
+        raise EvidenceError(
+            "the request's fields do not match its digest, so it was changed on the way; "
+            "nothing was signed; ask for it again"
+        )
+    if verdict not in get_args(Verdict):
+        raise EvidenceError(f"the verdict must be one of: {', '.join(get_args(Verdict))}")
+    why = Reason.new(reason)
+    statement = Statement(
+        request=request.id,
+        digest=request.digest,
+        verdict=verdict,
+        time=timestamp(),
+        reason=why.digest,
+    )
+    signature = SshSignature(armored=sign_bytes(statement.text.encode(), key, NAMESPACE))
+    receipt = Receipt(statement=statement, reason=why, signature=signature)
+    return {"type": receipt.type} | receipt.model_dump(mode="json")
+
+
+def sign_bytes(message: bytes, key: str | os.PathLike[str], namespace: str) -> str:
+    """An armored SSHSIG signature."""
+    if not isinstance(key, str | os.PathLike) or _is_key_text(os.fspath(key)):
+        raise EvidenceError("give the path of the key's file, not the key itself")
+    path = os.path.abspath(os.path.expanduser(key))
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_MAX_KEY_BYTES)
+        private = _private_key(data, path)
+        if private is None:
+            return _through_ssh_keygen(message, path, namespace)
+        return _with_key(message, private, namespace)
+    except OSError as error:
+        raise EvidenceError(f"cannot sign with {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise EvidenceError(f"cannot sign with {path}: {error}") from None
+
+
+def _is_key_text(text: str) -> bool:
+    return "\n" in text or "PRIVATE KEY-----" in text
+
+
+def _private_key(data: bytes, path: str) -> serialization.SSHPrivateKeyTypes | None:
+    """None where the private half is elsewhere: in the agent, or in a security key."""
+    if b"BEGIN OPENSSH PRIVATE KEY" not in data:
+        if b"PRIVATE KEY" in data or b"PuTTY" in data:
+            raise ValueError("it is not in OpenSSH's format; convert it with `ssh-keygen -p -f`")
+        sshsig.SshKey.parse(data.decode("utf-8-sig", "replace"))
+        return None
+    try:
+        return serialization.load_ssh_private_key(data, None)
+    except UnsupportedAlgorithm:
+        return None
+    except ValueError:
+        raise ValueError("the key file is damaged") from None
+    except TypeError:  # How `cryptography` says that the key is encrypted.
+        pass
+    if sys.stdin is None or not sys.stdin.isatty():
+        raise ValueError(
+            "it has a passphrase, and there is no terminal to ask on; "
+            "load it with `ssh-add` and give the path of its .pub file"
+        )
+    try:
+        passphrase = getpass.getpass(f"Passphrase for {visible(path)}: ")
+        return serialization.load_ssh_private_key(data, passphrase.encode())
+    except (ValueError, TypeError, InvalidTag, EOFError):
+        raise ValueError("wrong passphrase") from None
+
+
+def _with_key(message: bytes, private: serialization.SSHPrivateKeyTypes, namespace: str) -> str:
+    line = keys.accepted(private.public_key()).public_bytes(
+        serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
+    )
+    public = sshsig.SshKey.parse(line.decode())
+    algorithm, data = public.kind.encode(), sshsig.signed_data(message, namespace)
+    if isinstance(private, rsa.RSAPrivateKey):
+        algorithm, raw = b"rsa-sha2-512", private.sign(data, padding.PKCS1v15(), hashes.SHA512())
+    elif isinstance(private, ec.EllipticCurvePrivateKey):
+        der = private.sign(data, ec.ECDSA(keys.CURVE_HASHES[private.curve.name]))
+        # Each an mpint: a leading zero byte wherever the top bit is set.
+        raw = sshsig.strings(
+            *(n.to_bytes(n.bit_length() // 8 + 1) for n in decode_dss_signature(der))
+        )
+    else:
+        assert isinstance(private, ed25519.Ed25519PrivateKey)
+        raw = private.sign(data)
+    return sshsig.armor(public.blob, namespace, sshsig.strings(algorithm, raw))
+
+
+def _through_ssh_keygen(message: bytes, path: str, namespace: str) -> str:
+    program = shutil.which("ssh-keygen")
+    if program is None:
+        raise ValueError(
+            "the agent and security keys need OpenSSH's ssh-keygen, which is not on PATH; "
+            "install it, or give the path of a private key file"
+        )
+    # On a terminal, its prompts for a touch or a PIN must reach the person at once.
+    terminal = os.isatty(2)
+    done = subprocess.run(
+        [program, "-Y", "sign", "-n", namespace, "-f", path],
+        input=message,
+        stdout=subprocess.PIPE,
+        stderr=None if terminal else subprocess.PIPE,
+        check=False,
+    )
+    if done.returncode != 0:
+        said = "see above" if terminal else " ".join(done.stderr.decode(errors="replace").split())
+        raise ValueError(
+            f"ssh-keygen failed ({visible(said)}); "
+            "load the key with `ssh-add`, or plug in the security key"
+        )
+    return done.stdout.decode("ascii")
