@@ -35,6 +35,8 @@ _PRIVATE = re.compile(r"BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY|PuTTY-User-Key-File|b3B
 _DEEP_KEY = re.compile(
     rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH + 1}}}"""
 )
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_TYPESET = re.compile(r"[\xa0\u2018\u2019\u201c\u201d]")
 _SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 _DURATION = re.compile(r"([0-9]{1,10}) ?([smhdw]) ?")
 _DOMAIN = re.compile(r"([a-z0-9-]+\.)*[a-z][a-z0-9-]*")
@@ -57,6 +59,7 @@ def parse_toml(text: str, source: str) -> Place:
     for pattern, problem in (
         (_PRIVATE, "this is a private key; remove it, make a new key, and enrol its .pub line"),
         (_DEEP_KEY, f"a path has more than {MAX_DEPTH} parts"),
+        (_SURROGATE, "this is not valid Unicode text"),
     ):
         if found := pattern.search(text):
             line = text.count("\n", 0, found.start()) + 1
@@ -76,7 +79,8 @@ def _parse(loads: Callable[..., Any], language: str, text: str, source: str) -> 
     except ArithmeticError:
         raise EvidenceError(f"{source}: a number is out of range") from None
     except ValueError as error:
-        raise EvidenceError(f"{source}: not valid {language}: {error}") from None
+        hint = "; look for a no-break space or a curly quote" if _TYPESET.search(text) else ""
+        raise EvidenceError(f"{source}: not valid {language}: {error}{hint}") from None
 
 
 def approvers(table: Place) -> dict[str, Approver]:
@@ -236,7 +240,9 @@ def _operand(place: Place, test: str) -> Json:
     value = place.value
     if isinstance(value, Decimal) or type(value) is int:
         # It is signed as a JSON number, which must read back as what was written.
-        fits = Decimal(value).is_finite() and -SAFE_INTEGER <= value <= SAFE_INTEGER
+        fits = (
+            isinstance(value, int) or value.is_finite()
+        ) and -SAFE_INTEGER <= value <= SAFE_INTEGER
         if not fits or number(float(value)) != value:
             place.fail("is not a number that JSON holds exactly; write its digits in quotes")
         return int(value) if value == int(value) else float(value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Decimal, localcontext
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal, localcontext
 from fnmatch import fnmatchcase
 from itertools import pairwise
 
@@ -11,23 +11,27 @@ from langgraph_evidence.approval.approver import Approver
 from langgraph_evidence.approval.policy_place import quote
 from langgraph_evidence.approval.rule import Rule, Tests, holds, number
 from langgraph_evidence.approval.webauthn import Site
-from langgraph_evidence.record.canonical import Json, canonical
+from langgraph_evidence.record.canonical import Json
 
-MAX_COMPARED = 200  # Longer `in` lists are only compared for being the same.
+_EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 
 
 def dead_rules(rules: Sequence[Rule]) -> Iterator[str]:
     """Rules that contradict themselves, or that one earlier rule covers."""
-    for position, rule in enumerate(rules):
+    before: list[tuple[Rule, dict[str, _Allowed]]] = []
+    for rule in rules:
         never = f"rule {quote(rule.name)} can never match"
-        example = {path: next(_passing(tests, {}), None) for path, tests in rule.when.items()}
-        if impossible := [path for path, value in example.items() if value is None]:
+        when = {path: _Allowed(tests) for path, tests in rule.when.items()}
+        if impossible := [path for path, allowed in when.items() if not allowed.examples]:
             yield f"{never}: no value of {impossible[0]} meets all its conditions"
             continue
-        for earlier in rules[:position]:
-            if _covers(earlier, rule, example):
+        for earlier, wider in before:
+            if _glob_covers(earlier.action, rule.action) and all(
+                path in when and when[path].within(allowed) for path, allowed in wider.items()
+            ):
                 yield f"{never}: {quote(earlier.name)} comes first and covers it; swap them"
                 break
+        before.append((rule, when))
 
 
 def idle_settings(
@@ -55,52 +59,49 @@ def idle_settings(
             yield f"{name} has a quorum of {rule.quorum}; its approvers with a key: {signers}"
 
 
-def _covers(earlier: Rule, rule: Rule, example: Mapping[str, Json]) -> bool:
-    return (
-        earlier.when.keys() <= rule.when.keys()
-        and _glob_covers(earlier.action, rule.action)
-        # One example settles most pairs cheaply.
-        and all(_passes(example[path], tests) for path, tests in earlier.when.items())
-        and all(_implies(rule.when[path], tests) for path, tests in earlier.when.items())
-    )
-
-
 def _glob_covers(wide: str, narrow: str) -> bool:
     literal = set(narrow).isdisjoint("*?[")
     stars_only = set(wide).isdisjoint("?[") and "[" not in narrow
     return wide in ("*", narrow) or ((literal or stars_only) and fnmatchcase(narrow, wide))
 
 
-def _implies(narrow: Tests, wide: Tests) -> bool:
-    if len(_operands(narrow)) + len(_operands(wide)) > MAX_COMPARED:
-        return canonical(narrow) == canonical(wide)
-    return all(_passes(value, wide) for value in _passing(narrow, wide))
+class _Allowed:
+    """The values that pass the conditions on one field."""
+
+    def __init__(self, tests: Tests) -> None:
+        self.tests = {test: operand for test, operand in tests.items() if test != "in"}
+        self.named = [*tests.get("in", ()), *self.tests.values()]
+        self.listed = "in" in tests or "eq" in tests
+        """Whether `examples` holds every value that passes."""
+        tried = map(_spelt, tests.get("in", [tests.get("eq")]))
+        self.examples = set(filter(self._passes, tried if self.listed else _probes(self.named)))
+
+    def within(self, other: _Allowed) -> bool:
+        if other.listed and self.listed:
+            return self.examples <= other.examples
+        return all(map(other.allows, self.examples)) and (
+            self.listed
+            or all(map(other.allows, filter(self.allows, _probes(self.named + other.named))))
+        )
+
+    def allows(self, value: str | bool) -> bool:
+        return value in self.examples if self.listed else self._passes(value)
+
+    def _passes(self, value: str | bool) -> bool:
+        return all(holds(value, test, operand) for test, operand in self.tests.items())
 
 
-def _passing(tests: Tests, others: Tests) -> Iterator[Json]:
-    """Values that pass `tests`: one from each range that `tests` and `others` can tell apart."""
-    if "in" in tests:
-        rest = {test: operand for test, operand in tests.items() if test != "in"}
-        return (value for value in map(_as_text, tests["in"]) if _passes(value, rest))
-    named = _operands(tests) + _operands(others)
-    points = sorted({point for point in map(number, named) if point is not None}) or [Decimal(0)]
-    with localcontext(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN):
+def _probes(operands: Sequence[Json]) -> list[str | bool]:
+    """One value from each range that conditions with these operands can tell apart."""
+    points = sorted({point for point in map(number, operands) if point is not None} | {Decimal(0)})
+    with localcontext(_EXACT):
         edges = [points[0] - 1, *points, points[-1] + 1]
         between = [format((low + high) * Decimal("0.5"), "f") for low, high in pairwise(edges)]
-    unnamed = "?" + "".join(each for each in named if isinstance(each, str))
-    values = [*map(_as_text, named), *between, unnamed, True, False]
-    return (value for value in values if _passes(value, tests))
+    unnamed = "?" + "".join(each for each in operands if isinstance(each, str))
+    return [*map(_spelt, [*operands, *between, 0]), unnamed, True, False]
 
 
-def _as_text(value: Json) -> Json:
-    """A number as a decimal string, which can be compared with both numbers and text."""
+def _spelt(value: Json) -> str | bool:
+    """Each number as one decimal string, which compares with both numbers and text."""
     point = number(value)
-    return value if point is None else format(point, "f")
-
-
-def _operands(tests: Tests) -> list[Json]:
-    return [*tests.get("in", ()), *(operand for test, operand in tests.items() if test != "in")]
-
-
-def _passes(value: Json, tests: Tests) -> bool:
-    return all(holds(value, test, operand) for test, operand in tests.items())
+    return value if point is None else format(_EXACT.normalize(point or Decimal(0)), "f")

@@ -135,6 +135,8 @@ MISTAKES = [
     ),
     ("49.99", "1e" + "9" * 30, "a number is out of range"),
     ("49.99", "49,99", "(at line 21, column"),
+    ("quorum = 2", "quorum =\xa02", "look for a no-break space or a curly quote"),
+    ("49.99", "0x" + "f" * 900_000, "write its digits in quotes"),
     ("+01:00", "", "revoked #1.at: must be a time with its zone"),
     (DEPUTY.public, LEAD.public, "deputy.keys #1: the same key stands at approvers.lead.keys #1"),
     (DEPUTY.public, OLD.public, "the same key stands at approvers.lead.revoked #1.key"),
@@ -191,6 +193,11 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, text, said):
     assert said in refusal(tmp_path, text)
 
 
+def test_text_that_is_not_unicode_is_refused():
+    with pytest.raises(EvidenceError, match="line 8: this is not valid Unicode"):
+        Policy.from_text(TEXT.replace("Finance lead", "\udcff"))
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(EvidenceError, match=r"absent\.toml: cannot read the policy"):
         Policy.from_file(tmp_path / "absent.toml")
@@ -243,6 +250,9 @@ def rules(*pairs):
         (("a", 'in = ["x", "y"]'), ("a", 'eq = "x"'), True),
         (("b", ""), ("a", "gt = 50, lt = 10"), True),
         (("b", ""), ("a", 'eq = "x", ne = "x"'), True),
+        (("a", "in = [0, 10.5, 20]"), ("a", 'in = ["-0.0", "10.50", 30], lt = 25'), True),
+        (("a", "in = [1, 2]"), ("a", "in = [2, 3]"), False),
+        (("a", "in = [1, 1.5, 2]"), ("a", "gte = 1, lte = 2"), False),
         (("a", "lt = 5"), ("a", ""), False),
         (("a", "lt = 5"), ("a", "lte = 5"), False),
         (("a", "lte = 5"), ("a", "lt = 6"), False),
