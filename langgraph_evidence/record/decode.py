@@ -1,0 +1,184 @@
+"""From values back to the serializer's bytes, or to JSON that a person can read.
+
+Nothing here imports a class or unpickles. What is erased or missing shows as such.
+"""
+
+from __future__ import annotations
+
+import re
+from base64 import b64decode
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import orjson
+import ormsgpack
+
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record.canonical import ERASED, Json
+from langgraph_evidence.record.encode import Typed, pack
+
+MISSING, SECRET = "[missing]", "[secret]"
+REFERENCES = ("$ref", "$personal", "$secret")
+# Inside a JSON string the quotes would be escaped, so this finds the tags and nothing else.
+REFERENCE = re.compile(r'\{"\$(ref|personal|secret)":"([0-9a-f]{64})"\}')
+_MEMO = 20_000
+
+
+class MissingValue(EvidenceError):
+    """A value is gone, and no erasure accounts for it."""
+
+
+def references(text: str) -> list[str]:
+    """The digests that a row or a value refers to."""
+    return [digest for _, digest in REFERENCE.findall(text)]
+
+
+def tag_of(node: Json) -> str | None:
+    if type(node) is dict and len(node) == 1 and (key := next(iter(node))).startswith("$"):
+        return str(key)
+    return None
+
+
+class Reader:
+    """Follows references. `erased` maps each erased digest to what was left of it, if anything.
+
+    Results share their parts with later results: do not change them.
+    """
+
+    def __init__(self, bodies: Mapping[str, str], erased: Mapping[str, str | None]) -> None:
+        self.bodies, self.erased = bodies, erased
+        self._open = lru_cache(_MEMO)(self._parse)
+        self._whole = lru_cache(_MEMO)(lambda digest: self.read(self._open(digest)))
+
+    def _parse(self, digest: str) -> Json:
+        for _ in range(len(self.erased) + 1):
+            if digest in self.bodies:
+                return self._patched(orjson.loads(self.bodies[digest]))
+            if digest not in self.erased:
+                break
+            if (remainder := self.erased[digest]) is None:
+                return ERASED
+            digest = remainder
+        return self._missing(digest)
+
+    def _patched(self, node: Json) -> Json:
+        if tag_of(node) != "$patch":
+            return node
+        base, changes = node["$patch"]
+        return _edit(self.top(base), changes)
+
+    def top(self, node: Json) -> Json:
+        """The outermost level of a node, with the references inside it left as they are."""
+        while (tag := tag_of(node)) in REFERENCES:
+            node = self._open(node[tag])
+        return node
+
+    def read(self, node: Json) -> Any:
+        if type(node) is list:
+            return [self.read(item) for item in node]
+        if type(node) is not dict:
+            return node
+        if (tag := tag_of(node)) is None:
+            return {key: self.read(item) for key, item in node.items()}
+        inner = node[tag]
+        if tag in REFERENCES:
+            # A long list is put together anew: keeping each version would take quadratic memory.
+            top = self._open(inner)
+            return self._list(top) if tag_of(top) == "$join" else self._reference(tag, inner)
+        return self._list(node) if tag == "$join" else self._tagged(tag, inner)
+
+    def _list(self, node: Json) -> list[Any]:
+        links = []
+        while tag_of(node) == "$join":
+            before, added = node["$join"]
+            links.append(added)
+            node = self.top(before)
+        links.append(node if type(node) is list else [node])
+        return [self.read(item) for link in reversed(links) for item in link]
+
+    def _reference(self, tag: str, digest: str) -> Any:
+        return self._whole(digest)
+
+    def _missing(self, digest: str) -> Json:
+        raise MissingValue(f"value {digest[:12]} is missing, and no erasure lists it")
+
+    def _tagged(self, tag: str, inner: Json) -> Any:
+        raise NotImplementedError
+
+
+class Exact(Reader):
+    """Gives back what was stored, byte for byte unless part of it was erased."""
+
+    def typed(self, node: Json) -> Typed:
+        data = self.read(node)
+        if isinstance(data, Typed):
+            return data
+        if data is None:
+            return Typed("null", b"")
+        return Typed("bytes", data) if isinstance(data, bytes) else Typed("msgpack", pack(data))
+
+    def _tagged(self, tag: str, inner: Json) -> Any:
+        match tag:
+            case "$int":
+                return int(inner)
+            case "$float":
+                return float(inner)
+            case "$bytes":
+                return b64decode(inner)
+            case "$opaque":
+                return Typed(inner[0], b64decode(inner[1]))
+            case "$ext":
+                return ormsgpack.Ext(inner[0], pack(self.read(inner[1])))
+            case "$map":
+                return {_hashable(key): item for key, item in _pairs(self.read(inner))}
+        raise EvidenceError(f"a value holds the unknown tag {tag!r}")
+
+
+class Legible(Reader):
+    """Gives plain JSON for people: objects become their fields, and secrets stay hidden."""
+
+    def _reference(self, tag: str, digest: str) -> Json:
+        return SECRET if tag == "$secret" else self._whole(digest)
+
+    def _missing(self, digest: str) -> Json:
+        return MISSING
+
+    def _tagged(self, tag: str, inner: Json) -> Json:
+        if tag == "$ext":
+            return _fields(inner[0], self.read(inner[1]))
+        if tag == "$map":
+            pairs = _pairs(self.read(inner))
+            named = {k if isinstance(k, str) else orjson.dumps(k).decode(): v for k, v in pairs}
+            return named if len(named) == len(pairs) else pairs
+        return {tag: inner}
+
+
+def _fields(code: int, parts: Json) -> Json:
+    """LangGraph packs most objects as module, class and arguments, under the codes 0 to 5."""
+    if code > 5 or not isinstance(parts, list) or len(parts) < 3:
+        return parts
+    if parts[:2] == ["datetime", "date"] and all(type(part) is int for part in parts[2]):
+        return "{:04}-{:02}-{:02}".format(*parts[2])
+    return {"class": parts[1], "args": parts[2]} if code == 1 else parts[2]
+
+
+def _edit(base: Json, changes: dict[str, Json]) -> Json:
+    if type(base) is not dict:
+        return base
+    result = dict(base)
+    for key, change in changes.items():
+        if (tag := tag_of(change)) == "$drop":
+            result.pop(key, None)
+        else:
+            result[key] = _edit(base.get(key), change[tag]) if tag == "$edit" else change
+    return result
+
+
+def _pairs(items: Any) -> list[Any]:
+    listed = items if type(items) is list else [items]
+    return [item if type(item) is list else [item, item] for item in listed]  # An erased link.
+
+
+def _hashable(key: Any) -> Any:
+    return tuple(map(_hashable, key)) if type(key) is list else key

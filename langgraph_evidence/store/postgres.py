@@ -1,0 +1,223 @@
+"""Drivers for Postgres. Each batch is one pipeline, so one round trip."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
+from functools import lru_cache
+from typing import Any
+
+import psycopg
+from psycopg.pq import TransactionStatus
+from psycopg.rows import dict_row, tuple_row
+
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.store import schema
+from langgraph_evidence.store.log import lock
+from langgraph_evidence.store.loop import OnLoop
+from langgraph_evidence.store.ops import COMMIT, Dialect, Op, Sql, T, ask
+
+Connection = psycopg.Connection[Any]
+AsyncConnection = psycopg.AsyncConnection[Any]
+
+
+@lru_cache(512)
+def _placeholders(text: str) -> str:
+    return text.replace("%", "%%").replace("?", "%s")
+
+
+def _start(conn: Connection | AsyncConnection, sql: Sql) -> tuple[Any, Any]:
+    """A cursor, and the result of starting `sql` on it: to be awaited on an async connection."""
+    rows: Any = dict_row if sql.stock else tuple_row
+    cursor = conn.cursor(binary=True, row_factory=rows)
+    text: Any = sql.text if sql.stock else _placeholders(sql.text)
+    return cursor, (cursor.executemany if sql.many else cursor.execute)(text, sql.params)
+
+
+def check(conn: Connection | AsyncConnection) -> None:
+    if not conn.autocommit:
+        raise EvidenceError(
+            "this Postgres connection has autocommit off, so nothing would ever be committed; "
+            "connect with autocommit=True (for a pool: kwargs={'autocommit': True})"
+        )
+    if conn.info.transaction_status == TransactionStatus.INTRANS:
+        raise EvidenceError(
+            "this Postgres connection is inside a transaction, which the saver would commit; "
+            "give the saver a connection or a pool of its own"
+        )
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except psycopg.errors.UndefinedTable as error:
+        cause = error.diag.message_primary
+        raise EvidenceError(f"{cause}; run setup() on an evidence saver first") from error
+
+
+def run(conn: Connection, op: Op[T]) -> T:
+    check(conn)
+    try:
+        batch = next(op)
+        while True:
+            with explained(), conn.pipeline():
+                for sql in batch:
+                    cursor, _ = _start(conn, sql)
+            batch = op.send(cursor.fetchall() if cursor.description else [])
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+    except BaseException:
+        with suppress(psycopg.Error):  # A lost connection has rolled back already.
+            conn.rollback()
+        raise
+
+
+async def arun(conn: AsyncConnection, op: Op[T]) -> T:
+    check(conn)
+    try:
+        batch = next(op)
+        while True:
+            with explained():
+                async with conn.pipeline():
+                    for sql in batch:
+                        cursor, started = _start(conn, sql)
+                        await started
+            batch = op.send(await cursor.fetchall() if cursor.description else [])
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+    except BaseException:
+        with suppress(psycopg.Error):
+            await conn.rollback()
+        raise
+
+
+class _Turns:
+    """A lock per thread in this process, so that waiting for a thread takes no connection."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._make, self._guard = make, threading.Lock()
+        self._locks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+    def __call__(self, thread: str | None) -> Any:
+        if thread is None:
+            return nullcontext()
+        with self._guard:
+            return self._locks.setdefault(thread, self._make())
+
+
+class Connected:
+    """Runs ops on a connection that `connect` lends for the duration."""
+
+    dialect: Dialect = "postgres"
+
+    def __init__(self, connect: Callable[[], AbstractContextManager[Connection]]) -> None:
+        self.connect, self._turn = connect, _Turns(threading.Lock)
+
+    def run(self, op: Op[T], thread: str | None = None) -> T:
+        with self._turn(thread), self.connect() as conn:
+            return run(conn, op)
+
+    async def arun(self, op: Op[T], thread: str | None = None) -> T:
+        return self.run(op, thread)
+
+
+class AsyncConnected(OnLoop):
+    dialect: Dialect = "postgres"
+
+    def __init__(
+        self,
+        connect: Callable[[], AbstractAsyncContextManager[AsyncConnection]],
+        loop: asyncio.AbstractEventLoop,
+    ) -> None:
+        super().__init__(loop)
+        self.connect, self._turn = connect, _Turns(asyncio.Lock)
+
+    async def _run(self, op: Op[T], thread: str | None) -> T:
+        async with self._turn(thread), self.connect() as conn:
+            return await arun(conn, op)
+
+
+def open_url(url: str, **options: Any) -> Connected:
+    """Connections of our own: made when needed, kept while they work, closed with the result."""
+    idle: list[Connection] = []
+    options.update(autocommit=True, prepare_threshold=None)
+
+    @contextmanager
+    def connect() -> Iterator[Connection]:
+        try:
+            conn = idle.pop()
+        except IndexError:
+            conn = _connect(url, options)
+        try:
+            yield conn
+        finally:
+            if conn.closed or len(idle) >= 4:
+                conn.close()
+            else:
+                idle.append(conn)
+
+    db = Connected(connect)
+    weakref.finalize(db, _close, idle)
+    return db
+
+
+def _close(connections: list[Connection]) -> None:
+    for conn in connections:
+        conn.close()
+
+
+def beside(conn: Any) -> Connected:
+    """Sync access to the database of an async connection or pool."""
+    if isinstance(conn, psycopg.AsyncConnection):
+        return open_url(conn.info.dsn, password=conn.info.password or None)
+    settings = {key: value for key, value in (conn.kwargs or {}).items() if "factory" not in key}
+    return open_url(conn.conninfo, **settings)
+
+
+def _connect(url: str, options: dict[str, Any]) -> Connection:
+    # Parsing errors quote the URL, and a password with a stray @ or / ends up in the host's name.
+    try:
+        parts = psycopg.conninfo.conninfo_to_dict(url)
+    except psycopg.Error:
+        parts = None
+    if parts is None or any("@" in str(parts.get(key, "")) for key in ("host", "port", "dbname")):
+        raise EvidenceError(
+            "the Postgres URL cannot be read; percent-encode special characters in the password"
+        )
+    try:
+        return psycopg.connect(url, **options)
+    except psycopg.OperationalError as error:
+        raise EvidenceError(f"cannot connect to Postgres: {str(error).strip()}") from None
+
+
+def setup(migrations: Sequence[str], redo: bool = False) -> Op[None]:
+    """Bring the stock tables up to date and create ours, as one worker at a time.
+
+    `redo` runs every stock migration again, for tables that were dropped.
+
+    Everything happens in one transaction, whose lock also holds behind a pooler. So the stock
+    indexes are not built CONCURRENTLY, which would deadlock with workers that wait for the lock.
+    """
+    yield lock("postgres", "setup")
+    yield from schema.create("postgres")
+    if not (yield from schema.has_table("postgres", "checkpoint_migrations")):
+        yield [Sql(migrations[0])]
+    ((done,),) = yield from ask("SELECT coalesce(max(v), -1) FROM checkpoint_migrations")
+    for version in range(0 if redo else done + 1, len(migrations)):
+        record = Sql(
+            "INSERT INTO checkpoint_migrations VALUES (?) ON CONFLICT DO NOTHING", (version,)
+        )
+        yield [Sql(migrations[version].replace(" CONCURRENTLY", "")), record]
+    yield [COMMIT]

@@ -1,0 +1,173 @@
+"""Reading rows, values and policies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record.canonical import sha256
+from langgraph_evidence.record.decode import Exact, Legible, references
+from langgraph_evidence.record.encode import Value
+from langgraph_evidence.record.rows import Row
+from langgraph_evidence.store.cipher import Cipher
+from langgraph_evidence.store.ops import Op, ask, marks
+
+PAGE = 2000
+_ROWS = "SELECT seq, body FROM evidence_rows WHERE thread_id = ?"
+_VALUES = "SELECT digest, salt, body FROM evidence_values WHERE thread_id = ?"
+_ROUNDS = 40  # A long list is a long chain. Past this depth, one query for everything is quicker.
+
+
+def threads(after: str | None = None) -> Op[list[str]]:
+    """A page of thread ids, skipping from one to the next along the index."""
+    beyond = ">=" if after is None else ">"
+    found = yield from ask(
+        f"""WITH RECURSIVE t (id) AS (
+            SELECT min(thread_id) FROM evidence_rows WHERE thread_id {beyond} ?
+            UNION ALL
+            SELECT (SELECT min(thread_id) FROM evidence_rows WHERE thread_id > t.id)
+            FROM t WHERE t.id IS NOT NULL
+        ) SELECT id FROM t WHERE id IS NOT NULL LIMIT {PAGE}""",
+        after or "",
+    )
+    return [thread for (thread,) in found]
+
+
+def threads_without_rows(table: str) -> Op[list[str]]:
+    has_rows = f"SELECT 1 FROM evidence_rows r WHERE r.thread_id = {table}.thread_id"
+    found = yield from ask(f"SELECT DISTINCT thread_id FROM {table} WHERE NOT EXISTS ({has_rows})")
+    return [thread for (thread,) in found]
+
+
+def rows(
+    thread: str, after: int = 0, kinds: Sequence[str] = (), limit: int = PAGE
+) -> Op[list[Row]]:
+    """A page of a thread's rows."""
+    only = f"AND kind IN {marks(kinds)}" if kinds else ""
+    query = f"{_ROWS} AND seq > ? {only} ORDER BY seq LIMIT {limit:d}"
+    return [Row(thread, *found) for found in (yield from ask(query, thread, after, *kinds))]
+
+
+def all_rows(thread: str, kinds: Sequence[str] = ()) -> Op[list[Row]]:
+    found: list[Row] = []
+    while True:
+        page = yield from rows(thread, found[-1].seq if found else 0, kinds)
+        found += page
+        if len(page) < PAGE:
+            return found
+
+
+def rows_with_columns(thread: str, after: int) -> Op[list[tuple[Row, tuple[object, ...]]]]:
+    """A page of rows, each with the columns that repeat its kind, time, node and request."""
+    query = _ROWS.replace("body", "body, kind, time, node, request")
+    found = yield from ask(f"{query} AND seq > ? ORDER BY seq LIMIT {PAGE}", thread, after)
+    return [(Row(thread, item[0], item[1]), tuple(item[2:])) for item in found]
+
+
+def row(thread: str, seq: int) -> Op[Row | None]:
+    found = yield from ask(f"{_ROWS} AND seq = ?", thread, seq)
+    return Row(thread, *found[0]) if found else None
+
+
+def request_rows(thread: str, request: str) -> Op[list[Row]]:
+    # Sorted here: with ORDER BY, SQLite walks the whole thread and not the index.
+    found = yield from ask(f"{_ROWS} AND request = ?", thread, request)
+    return [Row(thread, *item) for item in sorted(found)]
+
+
+def last_root_checkpoint(thread: str) -> Op[Row | None]:
+    """The newest row that says where the root graph stands."""
+    query = f"{_ROWS} AND kind IN ('checkpoint', 'deleted') AND node IS NULL ORDER BY seq DESC"
+    found = yield from ask(f"{query} LIMIT 1", thread)
+    return Row(thread, *found[0]) if found else None
+
+
+def has_checkpoint(thread: str, checkpoint: str) -> Op[bool]:
+    query = f"{_ROWS} AND kind = 'checkpoint' AND body LIKE ? LIMIT 1"
+    return bool((yield from ask(query, thread, f'%"checkpoint":"{checkpoint}"%')))
+
+
+def stored_values(thread: str, after: str = "") -> Op[list[Value]]:
+    """A page of a thread's values as they are stored, which may be encrypted."""
+    query = f"{_VALUES} AND digest > ? ORDER BY digest LIMIT {PAGE}"
+    return [Value(*found) for found in (yield from ask(query, thread, after))]
+
+
+def erasures(found: Iterable[Row]) -> dict[str, str | None]:
+    """Each erased digest, with the value that holds what was left of it."""
+    return {
+        digest: remainder and remainder["$ref"]
+        for item in found
+        if item.kind == "erased"
+        for digest, remainder in item.fields["values"]
+    }
+
+
+@dataclass
+class Values:
+    """Some of a thread's values, and the two ways to read them."""
+
+    bodies: dict[str, str] = field(default_factory=dict)
+    salts: dict[str, str] = field(default_factory=dict)
+    erased: dict[str, str | None] = field(default_factory=dict)
+
+    @cached_property
+    def exact(self) -> Exact:
+        return Exact(self.bodies, self.erased)
+
+    @cached_property
+    def legible(self) -> Legible:
+        return Legible(self.bodies, self.erased)
+
+    def add(self, value: Value) -> None:
+        self.salts[value.digest], self.bodies[value.digest] = value.salt, value.body
+
+
+def all_values(cipher: Cipher, thread: str) -> Op[Values]:
+    loaded, after = Values(erased=erasures((yield from all_rows(thread, ["erased"])))), ""
+    while page := (yield from stored_values(thread, after)):
+        for value in page:
+            loaded.add(cipher.reveal_value(value))
+        after = page[-1].digest
+    return loaded
+
+
+def values(cipher: Cipher, thread: str, digests: Iterable[str]) -> Op[Values]:
+    """These values, and all that they refer to."""
+    loaded, wanted = Values(), set(digests)
+    asked: set[str] = set()
+    for _ in range(_ROUNDS):
+        if not wanted:
+            return loaded
+        batch = list(wanted)
+        asked |= wanted
+        for start in range(0, len(batch), PAGE):
+            part = batch[start : start + PAGE]
+            for found in (yield from ask(f"{_VALUES} AND digest IN {marks(part)}", thread, *part)):
+                loaded.add(cipher.reveal_value(Value(*found)))
+        gone = wanted - loaded.bodies.keys()
+        if gone and not loaded.erased:
+            loaded.erased.update(erasures((yield from all_rows(thread, ["erased"]))))
+        wanted = {inner for digest in wanted - gone for inner in references(loaded.bodies[digest])}
+        wanted |= {remainder for digest in gone if (remainder := loaded.erased.get(digest))}
+        wanted -= asked
+    return (yield from all_values(cipher, thread))
+
+
+def values_of(cipher: Cipher, found: Sequence[Row]) -> Op[Values]:
+    """The values that these rows of one thread refer to."""
+    digests = [digest for item in found for digest in references(item.body)]
+    return (yield from values(cipher, found[0].thread, digests)) if digests else Values()
+
+
+_parse_policy = lru_cache(32)(Policy.from_document)
+
+
+def policy(digest: str) -> Op[Policy]:
+    found = yield from ask("SELECT body FROM evidence_policies WHERE digest = ?", digest)
+    if not found or sha256(found[0][0]) != digest:
+        raise EvidenceError(f"policy {digest[:12]} is missing from the log, or was changed")
+    return _parse_policy(found[0][0])

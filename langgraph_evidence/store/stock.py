@@ -1,0 +1,155 @@
+"""LangGraph's own tables. What is read is decrypted, and what is written is encrypted again."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from langgraph_evidence.record.encode import Typed
+from langgraph_evidence.record.state import StockBlob, StockCheckpoint, StockWrite
+from langgraph_evidence.store.cipher import Cipher
+from langgraph_evidence.store.ops import Dialect, Op, Sql, ask, marks
+from langgraph_evidence.store.schema import has_table
+
+_PAGE = 100
+_KEY = "thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ?"
+_BLOB_KEY = "thread_id = ? AND checkpoint_ns = ? AND channel = ? AND version = ?"
+
+
+def missing_tables(dialect: Dialect) -> Op[list[str]]:
+    others = ["writes"] if dialect == "sqlite" else ["checkpoint_writes", "checkpoint_blobs"]
+    missing = []
+    for table in ("checkpoints", *others):
+        if not (yield from has_table(dialect, table)):
+            missing.append(table)
+    return missing
+
+
+class Stock:
+    """One thread in the stock tables."""
+
+    def __init__(self, dialect: Dialect, cipher: Cipher, thread: str) -> None:
+        self.cipher, self.thread, self.has_blobs = cipher, thread, dialect == "postgres"
+        self._writes, self._data = (
+            ("checkpoint_writes", "blob") if self.has_blobs else ("writes", "value")
+        )
+
+    def _scan(
+        self,
+        table: str,
+        key: Sequence[str],
+        rest: str,
+        floor: str | None,
+        visit: Callable[..., Any],
+    ) -> Op[None]:
+        """Call `visit` with each row's columns, a page at a time. It may be an op itself."""
+        order = ", ".join(key)
+        query, params = f"SELECT {order}, {rest} FROM {table} WHERE thread_id = ?", [self.thread]
+        if floor is not None:
+            query, params = f"{query} AND checkpoint_id >= ?", [*params, floor]
+        last: Sequence[Any] = ()
+        while True:
+            after = f"AND ({order}) > {marks(last)}" if last else ""
+            page = yield from ask(f"{query} {after} ORDER BY {order} LIMIT {_PAGE}", *params, *last)
+            for found in page:
+                yield from visit(*found) or ()
+            if len(page) < _PAGE:
+                return
+            last = page[-1][: len(key)]
+
+    def checkpoints(self, visit: Callable[[StockCheckpoint], Any], floor: str = "") -> Op[None]:
+        def parse(ns: str, id: str, parent: str | None, kind: str, data: Any, metadata: Any) -> Any:
+            stored = json.loads(data) if self.has_blobs else self.cipher.reveal_typed(kind, data)
+            return visit(StockCheckpoint(ns, id, parent, stored, metadata and json.loads(metadata)))
+
+        rest = "checkpoint::text, metadata::text" if self.has_blobs else "checkpoint, metadata"
+        key = ("checkpoint_ns", "checkpoint_id")
+        return self._scan("checkpoints", key, f"parent_checkpoint_id, type, {rest}", floor, parse)
+
+    def writes(self, visit: Callable[[StockWrite], Any], floor: str = "") -> Op[None]:
+        def parse(*found: Any) -> Any:
+            return visit(StockWrite._make((*found[:6], self.cipher.reveal_typed(*found[6:]))))
+
+        key = ("checkpoint_ns", "checkpoint_id", "task_id", "idx")
+        return self._scan(
+            self._writes, key, f"task_path, channel, type, {self._data}", floor, parse
+        )
+
+    def blobs(self, visit: Callable[[StockBlob], Any]) -> Op[None]:
+        def parse(ns: str, channel: str, version: str, kind: str, data: bytes | None) -> Any:
+            return visit(StockBlob(ns, channel, version, self.cipher.reveal_typed(kind, data)))
+
+        if self.has_blobs:
+            key = ("checkpoint_ns", "channel", "version")
+            yield from self._scan("checkpoint_blobs", key, "type, blob", None, parse)
+
+    def blob(self, ns: str, channel: str, version: str) -> Op[Typed | None]:
+        query = f"SELECT type, blob FROM checkpoint_blobs WHERE {_BLOB_KEY}"
+        found = yield from ask(query, self.thread, ns, channel, version)
+        return self.cipher.reveal_typed(*found[0]) if found else None
+
+    def latest(self, ns: str = "") -> Op[str]:
+        """The id of the newest checkpoint, or nothing."""
+        query = (
+            "SELECT max(checkpoint_id) FROM checkpoints WHERE thread_id = ? AND checkpoint_ns = ?"
+        )
+        return str((yield from ask(query, self.thread, ns))[0][0] or "")
+
+    def keys(self) -> Op[list[Any]]:
+        """The namespace, id and parent of each checkpoint."""
+        columns = "checkpoint_ns, checkpoint_id, parent_checkpoint_id"
+        return ask(f"SELECT {columns} FROM checkpoints WHERE thread_id = ?", self.thread)
+
+    def written_to(self) -> Op[list[Any]]:
+        """The namespace and id of each checkpoint that has writes."""
+        query = f"SELECT DISTINCT checkpoint_ns, checkpoint_id FROM {self._writes}"
+        return ask(f"{query} WHERE thread_id = ?", self.thread)
+
+    def channels_written(
+        self, namespaces: Sequence[str], checkpoint: str, task: str
+    ) -> Op[set[str]]:
+        found = yield from ask(
+            f"SELECT channel FROM {self._writes} WHERE thread_id = ? AND checkpoint_id = ? "
+            f"AND task_id = ? AND checkpoint_ns IN {marks(namespaces)}",
+            *(self.thread, checkpoint, task, *namespaces),
+        )
+        return {channel for (channel,) in found}
+
+    def delete_all(self) -> list[Sql]:
+        tables = ["checkpoints", self._writes, *["checkpoint_blobs"] * self.has_blobs]
+        return [Sql(f"DELETE FROM {table} WHERE thread_id = ?", (self.thread,)) for table in tables]
+
+    def delete(self, ns: str, checkpoint: str) -> list[Sql]:
+        """Remove a checkpoint and its writes."""
+        key = (self.thread, ns, checkpoint)
+        return [Sql(f"DELETE FROM {t} WHERE {_KEY}", key) for t in ("checkpoints", self._writes)]
+
+    def delete_blob(self, ns: str, channel: str, version: str) -> Sql:
+        key = (self.thread, ns, channel, version)
+        return Sql(f"DELETE FROM checkpoint_blobs WHERE {_BLOB_KEY}", key)
+
+    def insert(self, item: StockCheckpoint | StockBlob | StockWrite) -> Sql:
+        if isinstance(item, StockBlob):
+            table, columns = "checkpoint_blobs", "channel, version, type, blob"
+        elif isinstance(item, StockWrite):
+            table = self._writes
+            columns = f"checkpoint_id, task_id, idx, task_path, channel, type, {self._data}"
+        else:
+            return self._insert_checkpoint(item)
+        params = (self.thread, *item[:-1], *self.cipher.hide_typed(item.value))
+        into = f"{table} (thread_id, checkpoint_ns, {columns})"
+        return Sql(f"INSERT INTO {into} VALUES {marks(params)}", params)
+
+    def _insert_checkpoint(self, item: StockCheckpoint) -> Sql:
+        metadata = json.dumps(item.metadata, ensure_ascii=False)
+        stored: tuple[Any, ...]
+        if isinstance(item.checkpoint, Typed):
+            slots, stored = "?, ?", (*self.cipher.hide_typed(item.checkpoint), metadata.encode())
+        else:
+            slots, stored = "?::jsonb, ?::jsonb", (None, json.dumps(item.checkpoint), metadata)
+        return Sql(
+            "INSERT INTO checkpoints (thread_id, checkpoint_ns, checkpoint_id, "
+            f"parent_checkpoint_id, type, checkpoint, metadata) VALUES (?, ?, ?, ?, ?, {slots})",
+            (self.thread, *item[:3], *stored),
+        )
