@@ -1,0 +1,169 @@
+"""A case: one request and all that happened to it, derived from its rows alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from langgraph_evidence.approval.request import Header
+from langgraph_evidence.record.rows import Row
+
+Status = Literal["waiting", "decided", "review", "used", "replaced", "withdrawn"]
+OPEN = ("waiting", "decided")
+"""A gate is paused on such a request."""
+
+
+class Entry(NamedTuple):
+    """A case in brief, as the index keeps it."""
+
+    id: str
+    thread_id: str
+    seq: int
+    time: str
+    name: str
+    rule: str | None
+    band: str
+    status: Status
+    expires: str | None
+    verdict: str | None
+    approvers: str
+    """Their ids, one a line, with a line break at both ends."""
+    decided: str | None
+    checkpoint: str
+    place: str
+    task: str
+
+
+@dataclass
+class Case:
+    opened: Row
+    rows: list[Row] = field(default_factory=list)
+    receipts: list[Row] = field(default_factory=list)
+    decision: Row | None = None
+    passes: list[Row] = field(default_factory=list)
+    stopped: Row | None = None
+    """The gate returned a rejection or a denial."""
+    result: Row | None = None
+    """What a `@gated` function returned or raised at the last attempt."""
+    outcome: Row | None = None
+    """How the task of the last attempt ended. None if it runs still, or vanished."""
+    closed: Row | None = None
+    """The request was replaced or withdrawn."""
+    checkpoints: dict[str, str] = field(default_factory=dict)
+    """Where the request stands: a checkpoint id for each namespace down to its task."""
+    task: str = ""
+    loose: bool = False
+    """`update_state` took its task away, and the next task at the same place adopts it."""
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> Case:
+        case = cls(rows[0])
+        for row in rows:
+            case.apply(row)
+        return case
+
+    def apply(self, row: Row) -> None:
+        self.rows.append(row)
+        match row.kind:
+            case "request" | "bound":
+                self.checkpoints = dict(row.fields["checkpoints"])
+                self.task, self.loose = row.fields["task"], False
+            case "carried":
+                self.checkpoints[row.fields["ns"]], self.loose = row.fields["checkpoint"], True
+            case "receipt":
+                self.receipts.append(row)
+            case "decision":
+                self.decision = row
+            case "reopened":
+                self.decision = None
+            case "pass":
+                self.passes.append(row)
+                self.result = self.outcome = None
+            case "stopped":
+                self.stopped = row
+            case "result" if row.fields["attempt"] == self.attempt:
+                self.result = row
+            case "outcome" if row.fields["attempt"] == self.attempt:
+                self.outcome = row
+            case "replaced" | "withdrawn":
+                self.closed = row
+
+    @cached_property
+    def header(self) -> Header:
+        return Header.model_validate(self.opened.fields["header"])
+
+    @property
+    def id(self) -> str:
+        return self.header.id
+
+    @property
+    def digest(self) -> str:
+        return str(self.opened.fields["digest"])
+
+    @property
+    def fields(self) -> list[str]:
+        """The digest of each field, which is also the name of the value that discloses it."""
+        return [digest for tag in self.opened.fields["fields"] for digest in tag.values()]
+
+    @property
+    def attempt(self) -> int:
+        return max(len(self.passes), 1)
+
+    @property
+    def used(self) -> bool:
+        return bool(self.passes or self.stopped)
+
+    @property
+    def returned(self) -> bool:
+        return self.result is not None and "returned" in self.result.fields
+
+    @property
+    def ended(self) -> str | None:
+        """`finished`, `paused` or `failed`."""
+        return self.outcome.fields["ended"] if self.outcome else None
+
+    @property
+    def status(self) -> Status:
+        withdrawn = self.closed is not None and self.closed.kind == "withdrawn"
+        if self.header.rule.band == "review" and not (self.decision or withdrawn):
+            return "review"
+        if self.used:
+            return "used"
+        if self.closed:
+            return "withdrawn" if withdrawn else "replaced"
+        return "decided" if self.decision else "waiting"
+
+    @property
+    def verdict(self) -> str | None:
+        if self.decision:
+            return str(self.decision.fields["verdict"])
+        return {"act": "approve", "deny": "deny"}.get(self.header.rule.band)
+
+    @property
+    def approvers(self) -> tuple[str, ...]:
+        return tuple(self.decision.fields["approvers"]) if self.decision else ()
+
+    def expired(self, now: str) -> bool:
+        return self.header.expires is not None and now >= self.header.expires
+
+    def entry(self) -> Entry:
+        header = self.header
+        return Entry(
+            id=header.id,
+            thread_id=self.opened.thread,
+            seq=self.opened.seq,
+            time=header.created,
+            name=header.name,
+            rule=header.rule.name,
+            band=header.rule.band,
+            status=self.status,
+            expires=header.expires,
+            verdict=self.verdict,
+            approvers="\n".join(("", *self.approvers, "")),
+            decided=self.decision.time if self.decision else None,
+            checkpoint=self.checkpoints[""],
+            place=self.opened.fields["place"],
+            task="" if self.loose else self.task,
+        )

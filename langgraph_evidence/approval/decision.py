@@ -1,0 +1,48 @@
+"""What a gate returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from langgraph_evidence.errors import NotApproved
+from langgraph_evidence.record.canonical import Json
+
+
+@dataclass(frozen=True)
+class Decision:
+    """True if the action may run. Act on `action`: it is what was signed."""
+
+    verdict: Literal["approve", "reject", "request_changes", "deny"]
+    reason: str
+    approvers: tuple[str, ...]
+    """Who decided. Empty when a rule did."""
+    rule: str | None
+    request_id: str
+    attempt: int
+    idempotency_key: str
+    """The same for every attempt at one action. Hand it to the system that acts."""
+    _action: Json = field(default=None, repr=False)
+
+    @property
+    def approved(self) -> bool:
+        return self.verdict == "approve"
+
+    def __bool__(self) -> bool:
+        return self.approved
+
+    @property
+    def action(self) -> Json:
+        if not self.approved:
+            raise not_approved(self)
+        return self._action
+
+
+def not_approved(decision: Decision) -> NotApproved:
+    who = ", ".join(decision.approvers)
+    what = {
+        "deny": "denied by policy",
+        "reject": f"rejected by {who}",
+        "request_changes": f"sent back for changes by {who}",
+    }[decision.verdict]
+    return NotApproved(f"The action did not run: {what}. Reason: {decision.reason}", decision)

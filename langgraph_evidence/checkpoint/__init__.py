@@ -1,0 +1,1 @@
+"""The four savers, and what they learn about runs through callbacks."""

@@ -1,0 +1,127 @@
+"""The methods that the savers share, around the stock class that each is mixed with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+)
+
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
+from langgraph_evidence.checkpoint.recorder import Recorder
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.ledger.ledger import Ledger
+from langgraph_evidence.ledger.session import Session
+from langgraph_evidence.store.ops import Database
+
+Writes = Sequence[tuple[str, Any]]
+
+
+class Recording(BaseCheckpointSaver[str]):
+    _evidence: Recorder
+    _rehearsal: Any
+    """A `Rehearsal` of the stock sync saver for this database."""
+
+    def _record_to(self, db: Database, beside: Database, policy: Policy | None) -> None:
+        """`beside` is for the ledger, whose methods are sync wherever they are called."""
+        self._evidence = Recorder(db, self.serde, None)
+        self._beside = Session(beside, self._evidence.session.log, None)
+        self.policy = policy
+
+    @property
+    def policy(self) -> Policy | None:
+        """The policy in force. Assign a new one at any time."""
+        return self._evidence.session.policy
+
+    @policy.setter
+    def policy(self, policy: Policy | None) -> None:
+        if not (policy is None or isinstance(policy, Policy)):
+            raise EvidenceError("policy must be a Policy; for a file, use Policy.from_file(path)")
+        self._evidence.session.policy = self._beside.policy = policy
+
+    @property
+    def ledger(self) -> Ledger:
+        """The record of this saver's database."""
+        return Ledger(self._beside)
+
+    def _prepare(self) -> Plan[None]:
+        """What must happen before the database is used."""
+        yield from ()
+
+    def _get(self, config: RunnableConfig, get: Step) -> Plan[CheckpointTuple | None]:
+        yield from self._prepare()
+        return (yield from self._evidence.load(config, self.serde, get))
+
+    def _put(
+        self, config: RunnableConfig, checkpoint: Checkpoint, *rest: Any
+    ) -> Plan[RunnableConfig]:
+        stored = self._rehearsal(self.serde)
+        result: RunnableConfig = stored.put(config, checkpoint, *rest)
+        yield from self._prepare()
+        yield from self._evidence.put(config, checkpoint, stored)
+        return result
+
+    def _put_writes(self, config: RunnableConfig, *rest: Any) -> Plan[None]:
+        stored = self._rehearsal(self.serde)
+        stored.put_writes(config, *rest)
+        yield from self._prepare()
+        yield from self._evidence.put_writes(config, stored)
+
+    def _delete(self, thread_id: str) -> Plan[None]:
+        yield from self._prepare()
+        yield from self._evidence.delete([thread_id])
+
+
+class SyncRecording(Recording):
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return drive(self._get(config, Step.of(partial(super().get_tuple, config))))
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        return drive(self._put(config, checkpoint, metadata, new_versions))
+
+    def put_writes(
+        self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
+    ) -> None:
+        drive(self._put_writes(config, writes, task_id, task_path))
+
+    def delete_thread(self, thread_id: str) -> None:
+        drive(self._delete(thread_id))
+
+
+class AsyncRecording(Recording):
+    """The stock class's sync methods call these on its event loop."""
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return await adrive(self._get(config, Step.of(partial(super().aget_tuple, config))))
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        return await adrive(self._put(config, checkpoint, metadata, new_versions))
+
+    async def aput_writes(
+        self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
+    ) -> None:
+        await adrive(self._put_writes(config, writes, task_id, task_path))
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        await adrive(self._delete(thread_id))

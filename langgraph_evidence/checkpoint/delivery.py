@@ -1,0 +1,59 @@
+"""What a run's `Command(resume=...)` brings for gates, filed before its checkpoint is loaded.
+
+A resume value is only transport: a receipt is filed for the request that it names, and gates decide
+from the log.
+"""
+
+from __future__ import annotations
+
+from langgraph_evidence.approval import guard
+from langgraph_evidence.approval.case import OPEN, Case
+from langgraph_evidence.checkpoint.run import Run, has_receipts, is_wake
+from langgraph_evidence.errors import ReceiptRefused
+from langgraph_evidence.ledger import inbox
+from langgraph_evidence.store import requests
+from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.ops import Op
+
+
+def deliver(txn: Txn, run: Run) -> Op[ReceiptRefused | None]:
+    """Returns a refusal if the run has nothing else to do, and no gate is there to show it."""
+    homeless, useful = None, False
+    for address, answer in run.answers.items():
+        addressee = (yield from txn.see(requests.case(txn.thread, address))) if address else None
+        if addressee is None and not has_receipts(answer):
+            useful = True  # It is for a plain interrupt(), or for a gate to refuse.
+        elif addressee and is_wake(answer):
+            if (yield from inbox.unfinished(txn, addressee)):
+                useful = True
+            else:
+                inbox.refuse(txn, addressee, homeless := _spent(addressee), run=run.id)
+        else:
+            for value in answer if isinstance(answer, list) and answer else [answer]:
+                refusal = yield from _file(txn, run, value, address)
+                homeless, useful = refusal or homeless, useful or refusal is None
+    return None if useful else homeless
+
+
+def _file(txn: Txn, run: Run, value: object, address: str | None) -> Op[ReceiptRefused | None]:
+    filed = yield from inbox.file(txn, value)
+    named, refusal = filed.case, filed.refusal
+    if refusal is None:
+        return None
+    if named and refusal.code == "already_used" and (yield from inbox.unfinished(txn, named)):
+        return None  # Its task was cut short. What that means, the gate says.
+    waiting = {e.id: e for e in (yield from txn.see(requests.with_status(OPEN, txn.thread)))}
+    shown = next((id for id in (address, named and named.id, *waiting) if id in waiting), None)
+    case = (yield from txn.see(requests.case_of(waiting[shown]))) if shown else named
+    other = named.id if named and named.id != shown and shown else None
+    inbox.refuse(txn, case, refusal, run=run.id, names=other)
+    if shown is None:
+        return refusal
+    run.refusals[shown] = refusal
+    return None
+
+
+def _spent(case: Case) -> ReceiptRefused:
+    if case.used:
+        return ReceiptRefused("already_used", f"request {case.id} was used; nothing ran again")
+    return guard.closure(case)

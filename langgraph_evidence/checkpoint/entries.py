@@ -1,0 +1,141 @@
+"""The rows for a checkpoint and for a task's writes, and the adoption of older threads."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from itertools import groupby
+
+import orjson
+
+from langgraph_evidence.checkpoint import _langgraph as lg
+from langgraph_evidence.record.canonical import SAFE_INTEGER, Json
+from langgraph_evidence.record.encode import Tree
+from langgraph_evidence.record.rows import Row
+from langgraph_evidence.record.state import StockBlob, StockCheckpoint, StockWrite
+from langgraph_evidence.store import read
+from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.stock import Stock
+
+
+def step_of(metadata: Json) -> int | None:
+    step = metadata.get("step") if isinstance(metadata, dict) else None
+    return step if type(step) is int and abs(step) <= SAFE_INTEGER else None
+
+
+def add_checkpoint(
+    txn: Txn,
+    item: StockCheckpoint,
+    blobs: Sequence[StockBlob],
+    channels: Collection[str] | None,
+    **fields: Json,
+) -> Op[Row]:
+    """`blobs` are stored with it. `channels` are those that have a blob, if that is known."""
+    encoder = txn.encoder
+    document = {
+        "checkpoint": encoder.checkpoint(item.checkpoint),
+        "metadata": encoder.tree(item.metadata),
+    }
+    if isinstance(item.checkpoint, dict):
+        document["blobs"] = yield from _blobs(txn, item.ns, item.checkpoint, blobs, channels)
+    source = item.metadata.get("source") if isinstance(item.metadata, dict) else None
+    return txn.append(
+        "checkpoint",
+        item.ns or None,
+        ns=item.ns or None,
+        checkpoint=item.id,
+        parent=item.parent,
+        source=source if source in lg.SOURCES else None,
+        step=step_of(item.metadata),
+        data=orjson.Fragment(encoder.revise(item.ns, document)),
+        **fields,
+    )
+
+
+def _blobs(
+    txn: Txn,
+    ns: str,
+    checkpoint: dict[str, Json],
+    new: Sequence[StockBlob],
+    channels: Collection[str] | None,
+) -> Op[dict[str, Tree]]:
+    """Postgres stores a blob once per version. Each row names them all, so it stands alone."""
+    encoder, stock = txn.encoder, Stock(txn.dialect, txn.cipher, txn.thread)
+    known = encoder.previous[ns][1].get("blobs", {}) if ns in encoder.previous else {}
+    assert isinstance(known, dict)
+    fresh = {blob.channel: blob for blob in new}
+    versions = {channel: str(v) for channel, v in checkpoint.get("channel_versions", {}).items()}
+    channels = versions if channels is None else channels
+    found: dict[str, Tree] = {}
+    for channel, version in (versions | {blob.channel: blob.version for blob in new}).items():
+        start = f"[{encoder.text(version, flat=True)},"
+        if channel in fresh:
+            found[channel] = f"{start}{encoder.typed(fresh[channel].value, channel)}]"
+        elif str(known.get(channel)).startswith(start):
+            found[channel] = known[channel]
+        elif channel in channels and (
+            value := (yield from txn.see(stock.blob(ns, channel, version)))
+        ):
+            found[channel] = f"{start}{encoder.typed(value, channel)}]"
+    return found
+
+
+def add_writes(
+    txn: Txn, writes: Sequence[StockWrite], conflict: str | None, node: str | None, **fields: Json
+) -> Row:
+    """One task's writes. The kind says whether it produced, failed, paused or was answered."""
+    first, channels = writes[0], {write.channel for write in writes}
+    if lg.ERROR in channels or lg.INTERRUPT in channels:
+        kind = "error" if lg.ERROR in channels else "pause"
+    else:
+        kind = "answer" if channels == {lg.RESUME} else "write"
+    texts = [txn.encoder.typed(write.value, write.channel) for write in writes]
+    return txn.append(
+        kind,
+        node or lg.node_of(first.path),
+        ns=first.ns or None,
+        checkpoint=first.checkpoint,
+        task=first.task,
+        path=first.path or None,
+        writes=[[write.idx, write.channel] for write in writes],
+        conflict=conflict,
+        # Only a plain interrupt() keeps answers with its task. A gate takes receipts by id.
+        unsigned=(lg.RESUME in channels and first.task != lg.NULL_TASK) or None,
+        data=txn.refer(f"[{','.join(texts)}]"),
+        **fields,
+    )
+
+
+def adopt(txn: Txn) -> Op[None]:
+    """Log the state that a stock saver left in this thread, if the log does not have it."""
+    stock = Stock(txn.dialect, txn.cipher, txn.thread)
+    if not (latest := (yield from txn.see(stock.latest()))):
+        return
+    last = (yield from read.last_root_checkpoint(txn.thread)) if txn.seq else None
+    if floor := last and last.fields.get("checkpoint"):
+        if latest <= floor or (yield from read.has_checkpoint(txn.thread, latest)):
+            return
+        txn.append("adopted", checkpoint=latest)
+    else:
+        floor = yield from _floor(stock, latest)
+        txn.append("adopted", checkpoint=latest, horizon=floor)
+    yield from stock.checkpoints(
+        lambda item: add_checkpoint(txn, item, (), None, adopted=True), floor
+    )
+    writes: list[StockWrite] = []
+    yield from stock.writes(writes.append, floor)
+    for _, group in groupby(writes, lambda write: (*write[:3], write.path)):
+        add_writes(txn, list(group), "replace", None, adopted=True)
+
+
+def _floor(stock: Stock, latest: str) -> Op[str]:
+    """The oldest checkpoint that the thread's present state depends on."""
+    heads = {"": latest}
+    for ns, checkpoint, _ in (yield from stock.keys()):
+        if ":" not in ns:  # The root graph, or a subgraph that keeps its state between calls.
+            heads[ns] = max(checkpoint, heads.get(ns, ""))
+    floor = min(heads.values())
+    recent: list[Json] = []
+    yield from stock.checkpoints(lambda item: recent.append(item.metadata or {}), floor)
+    # A DeltaChannel's value is its writes since the last snapshot, wherever that is.
+    return "" if any(lg.DELTA_COUNTERS in metadata for metadata in recent) else floor

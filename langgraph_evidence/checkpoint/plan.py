@@ -1,0 +1,59 @@
+"""Logic that waits, written once. A plan yields steps; `drive` and `adrive` carry them out."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+T = TypeVar("T")
+
+
+class Step(NamedTuple):
+    """One thing to do, in its sync and its async form."""
+
+    now: Callable[[], Any]
+    later: Callable[[], Awaitable[Any]]
+
+    @classmethod
+    def of(cls, call: Callable[[], Any]) -> Step:
+        """For a call that has the form which the plan's driver needs."""
+        return cls(call, call)
+
+
+Plan: TypeAlias = Generator[Step, Any, T]
+
+
+def sleep(seconds: float) -> Step:
+    return Step(lambda: time.sleep(seconds), lambda: asyncio.sleep(seconds))
+
+
+def drive(plan: Plan[T]) -> T:
+    try:
+        step = next(plan)
+        while True:
+            try:
+                answer = step.now()
+            except BaseException as error:
+                step = plan.throw(error)
+            else:
+                step = plan.send(answer)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+
+
+async def adrive(plan: Plan[T]) -> T:
+    try:
+        step = next(plan)
+        while True:
+            try:
+                answer = await step.later()
+            except BaseException as error:
+                step = plan.throw(error)
+            else:
+                step = plan.send(answer)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result

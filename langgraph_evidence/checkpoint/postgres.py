@@ -1,0 +1,155 @@
+"""The Postgres savers. They need the extra `postgres`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, nullcontext
+from typing import Any, Self
+
+from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.checkpoint.postgres import PostgresSaver
+from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from psycopg import AsyncConnection, AsyncPipeline, Connection, Pipeline
+from psycopg.adapt import PyFormat, Transformer
+from psycopg.rows import dict_row
+from psycopg.types.json import Jsonb
+
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.checkpoint.base import AsyncRecording, SyncRecording
+from langgraph_evidence.checkpoint.plan import adrive, drive
+from langgraph_evidence.checkpoint.prune import prune
+from langgraph_evidence.checkpoint.rehearsal import Rehearsal
+from langgraph_evidence.store import postgres
+
+__all__ = ["AsyncEvidencePostgresSaver", "EvidencePostgresSaver"]
+
+_CONNECT: dict[str, Any] = {"autocommit": True, "prepare_threshold": 0, "row_factory": dict_row}
+
+
+class _Rehearsal(Rehearsal, PostgresSaver):
+    def json(self, stored: Jsonb) -> Any:
+        text = bytes(Transformer().get_dumper(stored, PyFormat.TEXT).dump(stored) or b"")
+        stored.dumps = lambda _: text
+        return json.loads(text)
+
+
+class EvidencePostgresSaver(SyncRecording, PostgresSaver):
+    """`PostgresSaver` with a decision log. With no `policy` it records, and gates are errors."""
+
+    _rehearsal = _Rehearsal
+
+    def __init__(
+        self,
+        conn: Any,
+        pipe: Pipeline | None = None,
+        serde: SerializerProtocol | None = None,
+        *,
+        policy: Policy | None = None,
+    ) -> None:
+        super().__init__(conn, pipe, serde)
+        self._db = postgres.Connected(self._connection)
+        self._record_to(self._db, self._db, policy)
+
+    @classmethod
+    @contextmanager
+    def from_conn_string(
+        cls, conn_string: str, *, pipeline: bool = False, **options: Any
+    ) -> Iterator[Self]:
+        """`options` are the constructor's, such as `policy=`."""
+        with (
+            Connection.connect(conn_string, **_CONNECT) as conn,
+            conn.pipeline() if pipeline else nullcontext() as pipe,
+        ):
+            yield cls(conn, pipe, **options)
+
+    @contextmanager
+    def _connection(self) -> Iterator[postgres.Connection]:
+        """On a pool, callers do not share a lock, as they do in the stock saver."""
+        if isinstance(self.conn, Connection):
+            with self.lock:
+                try:
+                    yield self.conn
+                finally:
+                    if self.pipe:
+                        self.pipe.sync()
+        else:
+            with self.conn.connection() as conn:
+                yield conn
+
+    @contextmanager
+    def _cursor(self, *, pipeline: bool = False) -> Iterator[Any]:
+        with postgres.explained(), self._connection() as conn:
+            postgres.check(conn)
+            with conn.cursor(binary=True, row_factory=dict_row) as cursor:
+                yield cursor
+
+    def setup(self) -> None:
+        """Create or update the stock tables and the evidence tables. Safe from many workers."""
+        self._db.run(postgres.setup(self.MIGRATIONS))
+
+    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        drive(prune(self._evidence, thread_ids, strategy))
+
+
+class AsyncEvidencePostgresSaver(AsyncRecording, AsyncPostgresSaver):
+    """`AsyncPostgresSaver` with a decision log."""
+
+    _rehearsal = _Rehearsal
+
+    def __init__(
+        self,
+        conn: Any,
+        pipe: AsyncPipeline | None = None,
+        serde: SerializerProtocol | None = None,
+        *,
+        policy: Policy | None = None,
+    ) -> None:
+        super().__init__(conn, pipe, serde)
+        self._db = postgres.AsyncConnected(self._connection, self.loop)
+        self._record_to(self._db, postgres.beside(conn), policy)
+
+    @classmethod
+    @asynccontextmanager
+    async def from_conn_string(
+        cls, conn_string: str, *, pipeline: bool = False, **options: Any
+    ) -> AsyncIterator[Self]:
+        """`options` are the constructor's, such as `policy=`."""
+        async with (
+            await AsyncConnection.connect(conn_string, **_CONNECT) as conn,
+            conn.pipeline() if pipeline else nullcontext() as pipe,
+        ):
+            yield cls(conn, pipe, **options)
+
+    @asynccontextmanager
+    async def _connection(self) -> AsyncIterator[postgres.AsyncConnection]:
+        if isinstance(self.conn, AsyncConnection):
+            async with self.lock:
+                try:
+                    yield self.conn
+                finally:
+                    if self.pipe:
+                        await self.pipe.sync()
+        else:
+            async with self.conn.connection() as conn:
+                yield conn
+
+    @asynccontextmanager
+    async def _cursor(self, *, pipeline: bool = False) -> AsyncIterator[Any]:
+        with postgres.explained():
+            async with self._connection() as conn:
+                postgres.check(conn)
+                async with conn.cursor(binary=True, row_factory=dict_row) as cursor:
+                    yield cursor
+
+    async def _load_checkpoint_tuple(self, value: Any) -> CheckpointTuple:
+        # The stock method waits for the executor here, which sync gates may have filled.
+        return PostgresSaver._load_checkpoint_tuple(self, value)  # type: ignore[arg-type]
+
+    async def setup(self) -> None:
+        """Create or update the stock tables and the evidence tables. Safe from many workers."""
+        await self._db.arun(postgres.setup(self.MIGRATIONS))
+
+    async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        await adrive(prune(self._evidence, thread_ids, strategy))

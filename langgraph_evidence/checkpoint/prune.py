@@ -1,0 +1,46 @@
+"""Pruning on Postgres: the stock saver's own statements, and a row that says what they kept."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from langgraph.checkpoint.postgres import base
+
+from langgraph_evidence.checkpoint.plan import Plan
+from langgraph_evidence.checkpoint.recorder import Recorder
+from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.ops import Op, Sql
+from langgraph_evidence.store.stock import Stock
+
+
+def prune(recorder: Recorder, threads: Sequence[str], strategy: str) -> Plan[None]:
+    if isinstance(threads, str):
+        raise TypeError("thread_ids is one string; pass a list of thread ids")
+    if strategy not in base.PRUNE_STRATEGIES:
+        raise ValueError(f"Unknown prune strategy: {strategy!r}")
+    threads = [str(thread) for thread in threads]
+    if strategy == "delete":
+        yield from recorder.delete(threads)
+    elif threads:
+        yield from recorder.ask(_run(base._refuse_delta_threads(threads)))
+        for thread in threads:
+            yield from recorder.write(thread, None, _keep_latest)
+
+
+def _keep_latest(txn: Txn) -> Op[None]:
+    stock = Stock(txn.dialect, txn.cipher, txn.thread)
+    yield from txn.see(_run(base._keep_latest(txn.thread)))
+    kept, written = (yield from stock.keys()), (yield from stock.written_to())
+    txn.append("pruned", kept=kept, kept_writes=written)
+
+
+def _run(statements: Any) -> Op[None]:
+    rows = None
+    while True:
+        try:
+            text, params, _ = statements.send(rows)
+        except StopIteration:
+            return
+        # The thread's lock keeps writers out, which is what the stock saver wants a snapshot for.
+        rows = [] if text == base.PRUNE_SNAPSHOT_SQL else (yield [Sql(text, params, stock=True)])

@@ -1,0 +1,196 @@
+"""What all four savers do, as plans: each stock write commits together with its row."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
+from langgraph.errors import GraphBubbleUp, GraphDrained
+
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.checkpoint import _langgraph as lg
+from langgraph_evidence.checkpoint import entries, watch
+from langgraph_evidence.checkpoint.delivery import deliver
+from langgraph_evidence.checkpoint.plan import Plan, Step, sleep
+from langgraph_evidence.checkpoint.rehearsal import Rehearsal
+from langgraph_evidence.checkpoint.run import Run, add_asker, describe, has_receipts
+from langgraph_evidence.errors import ReceiptRefused
+from langgraph_evidence.ledger import inbox, standing
+from langgraph_evidence.ledger.session import Session
+from langgraph_evidence.record.encode import Typed
+from langgraph_evidence.store import lease, requests
+from langgraph_evidence.store.cipher import Cipher
+from langgraph_evidence.store.log import Log, Txn
+from langgraph_evidence.store.ops import Database, Op, T
+from langgraph_evidence.store.stock import Stock
+
+BUSY_SECONDS = 2.0
+_BUSY = "another run is at a gate in this thread; nothing ran. Try again when it has ended"
+
+
+class StandDown(ReceiptRefused, GraphBubbleUp):
+    """Ends a run that must not go on. LangGraph neither stores nor retries a bubble-up."""
+
+
+class Recorder:
+    """Shared by a saver and its shallow copies."""
+
+    def __init__(self, db: Database, serde: Any, policy: Policy | None) -> None:
+        self.session = Session(db, Log(db.dialect, Cipher(serde)), policy)
+
+    def ask(self, op: Op[T], thread: str | None = None) -> Plan[T]:
+        db = self.session.db
+        result: T = yield Step(lambda: db.run(op, thread), lambda: db.arun(op, thread))
+        return result
+
+    def write(self, thread: str, run: Run | None, work: Callable[[Txn], Op[T]]) -> Plan[T]:
+        """One transaction: whatever the log owes this thread, and then `work`."""
+
+        def whole(txn: Txn) -> Op[T]:
+            if run is None or not run.started:
+                yield from entries.adopt(txn)
+            if run is not None:
+                yield from run.flush(txn)
+            return (yield from work(txn))
+
+        return self.ask(self.session.log.write(thread, self.session.policy, whole), thread)
+
+    def alone(self, run: Run, work: Callable[[Txn], Op[T]]) -> Plan[T]:
+        """Like `write`, as the thread's only gated run from now until this run ends."""
+        deadline, delay = time.monotonic() + BUSY_SECONDS, 0.01
+
+        def leased(txn: Txn) -> Op[list[T] | None]:
+            lost = run.leased and txn.lease != run.token
+            if not lost and lease.take(txn, run.token, self.session.db):
+                txn.on_commit.append(lambda: setattr(run, "leased", True))
+                return [(yield from work(txn))]
+            if not lost and time.monotonic() < deadline:
+                return []
+            inbox.refuse(txn, None, ReceiptRefused("busy", _BUSY), run=run.id)
+            return None
+
+        while (done := (yield from self.write(run.thread, run, leased))) == []:
+            yield sleep(delay := min(delay * 2, 0.25))
+        if done is None:
+            raise StandDown("busy", _BUSY)
+        return done[0]
+
+    def load(self, config: RunnableConfig, serde: Any, get: Step) -> Plan[CheckpointTuple | None]:
+        run = watch.claim(config, lambda name, inputs: Run(self, serde, config, name, inputs))
+        refusal = None
+        if run and run.for_gates:
+            refusal = yield from self.alone(run, lambda txn: deliver(txn, run))
+        elif run and None not in run.answers:
+            refusal = yield from self.write(run.thread, run, lambda txn: deliver(txn, run))
+        if refusal:
+            raise StandDown(refusal.code, refusal.message)
+        saved: CheckpointTuple | None = yield get
+        if saved is None:
+            return None
+        if run and (step := entries.step_of(saved.metadata)) is not None:
+            run.step = step
+        return (yield from self._without_gate_answers(saved))
+
+    def _without_gate_answers(self, saved: CheckpointTuple) -> Plan[CheckpointTuple]:
+        """LangGraph keeps a bare answer, and would hand one meant for a gate to an interrupt()."""
+        writes = saved.pending_writes or []
+        bare = [write for write in writes if write[:2] == (lg.NULL_TASK, lg.RESUME)]
+        if bare and not has_receipts(bare[0][2]):
+            thread = str(saved.config["configurable"]["thread_id"])
+            found = yield from self.ask(requests.at_checkpoint(thread, saved.checkpoint["id"]))
+            bare = bare if any(entry.band == "halt" for entry in found) else []
+        return (
+            saved._replace(pending_writes=[w for w in writes if w is not bare[0]])
+            if bare
+            else saved
+        )
+
+    def _store(
+        self, config: RunnableConfig, stored: Rehearsal, work: Callable[[Txn, Run | None], Op[None]]
+    ) -> Plan[None]:
+        run = watch.run_of(config)
+        run = run if run and run.recorder is self else None
+
+        def both(txn: Txn) -> Op[None]:
+            if run and run.leased and txn.lease != run.token:
+                raise ReceiptRefused("busy", "this run stalled, and another has taken its thread")
+            yield from work(txn, run)
+            txn.execute(*stored.statements)
+
+        return self.write(str(config["configurable"]["thread_id"]), run, both)
+
+    def put(self, config: RunnableConfig, checkpoint: Checkpoint, stored: Rehearsal) -> Plan[None]:
+        (item,), configurable = stored.checkpoints, config["configurable"]
+        upcoming = lg.next_nodes(checkpoint)
+        inline = {} if isinstance(item.checkpoint, Typed) else item.checkpoint["channel_values"]
+        values = checkpoint["channel_values"]
+        in_blobs = {name for name in values if inline.get(name, True) is True} - {
+            name for name, value in values.items() if value is True
+        }
+
+        def work(txn: Txn, run: Run | None) -> Op[None]:
+            fields: dict[str, Any] = {"run": run and run.id, "next": upcoming or None}
+            source, root = item.metadata.get("source"), None
+            if source == "update":
+                stock = Stock(txn.dialect, txn.cipher, txn.thread)
+                root = yield from txn.see(stock.latest())
+                latest = (yield from stock.latest(item.ns)) if item.ns else root
+                fields["fork"] = latest != (item.parent or "") or None
+            if run is None or source == "update":
+                actor, reason = lg.actor(configurable), configurable.get("reason")
+                fields["actor"] = txn.value(actor)
+                fields["reason"] = txn.value(None if reason is None else str(reason))
+                yield from add_asker(txn, actor)
+            elif not item.ns and (step := entries.step_of(item.metadata)) is not None:
+                fields["unsaved"] = max(step - run.step - 1, 0) or None
+                run.step, run.has_next = step, bool(upcoming)
+            row = yield from entries.add_checkpoint(txn, item, stored.blobs, in_blobs, **fields)
+            if txn.has_open_requests or source == "update":
+                yield from standing.after_checkpoint(txn, row, root)
+
+        return self._store(config, stored, work)
+
+    def put_writes(self, config: RunnableConfig, stored: Rehearsal) -> Plan[None]:
+        def work(txn: Txn, run: Run | None) -> Op[None]:
+            task = stored.writes[0].task
+            node = run.nodes.pop(task, None) if run else None
+            row = entries.add_writes(txn, stored.writes, stored.conflict, node, run=run and run.id)
+            if txn.has_open_requests and row.kind == "write" and task != lg.NULL_TASK:
+                left = requests.open_under(txn.thread, task)
+                yield from standing.withdraw(txn, left, "its task ended without it")
+
+        if stored.writes:
+            yield from self._store(config, stored, work)
+
+    def end(self, run: Run, error: BaseException | None) -> Plan[None]:
+        ended = "paused" if run.interrupted or run.has_next else "finished"
+        if isinstance(error, GeneratorExit | GraphDrained):
+            ended, error = "paused" if run.interrupted else "stopped", None
+        elif error is not None:
+            ended = "refused" if isinstance(error, ReceiptRefused) else "failed"
+
+        def work(txn: Txn) -> Op[None]:
+            yield from ()
+            txn.append("end", run=run.id, ended=ended, error=txn.value(error and describe(error)))
+            lease.release(txn, run.token)
+
+        try:
+            yield from self.write(run.thread, run, work)
+        finally:
+            lease.forget(run.token)
+
+    def delete(self, threads: Sequence[str]) -> Plan[None]:
+        """Empty threads in the stock tables. Their evidence stays."""
+
+        def work(txn: Txn) -> Op[None]:
+            txn.execute(*Stock(txn.dialect, txn.cipher, txn.thread).delete_all())
+            waiting = requests.with_status(("waiting", "decided"), txn.thread)
+            yield from standing.withdraw(txn, waiting, "the thread was deleted")
+            txn.append("deleted")
+
+        for thread in map(str, threads):
+            # Not through `write`: adopting would copy into the log what the caller wants gone.
+            yield from self.ask(self.session.log.write(thread, self.session.policy, work), thread)

@@ -1,0 +1,168 @@
+"""A run: one call of `invoke` or `stream` on a root graph, while it lasts."""
+
+from __future__ import annotations
+
+import platform
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from langgraph.types import Command
+
+from langgraph_evidence.approval.receipt import looks_like_receipt
+from langgraph_evidence.checkpoint import _langgraph as lg
+from langgraph_evidence.errors import ReceiptRefused
+from langgraph_evidence.record.canonical import new_id
+from langgraph_evidence.store import lease, read
+from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.ops import Op
+
+if TYPE_CHECKING:
+    from langgraph_evidence.checkpoint.recorder import Recorder
+
+WAKE = {"type": "gated_wake"}
+"""Sent under a request's id to say that the log has news for it."""
+
+Note = Callable[[Txn], Op[None] | None]
+"""Rows that can wait for the run's next transaction."""
+
+
+@cache
+def _versions() -> dict[str, str]:
+    packages = ("langgraph", "langchain-core", "langgraph-evidence")
+    return {"python": platform.python_version(), **{name: version(name) for name in packages}}
+
+
+def has_receipts(value: object) -> bool:
+    values = value if isinstance(value, list) else [value]
+    return bool(values) and all(map(looks_like_receipt, values))
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def askers(txn: Txn) -> Op[list[str]]:
+    """Who asked for the thread's current work, and who has edited it since."""
+    if txn.askers is None:
+        return []
+    values = yield from txn.see(read.values(txn.cipher, txn.thread, [txn.askers]))
+    found = values.legible.read({"$ref": txn.askers})
+    return list(found) if isinstance(found, list) else []
+
+
+def add_asker(txn: Txn, actor: str | None, anew: bool = False) -> Op[None]:
+    known = [] if anew or actor is None else (yield from askers(txn))
+    if actor is not None and actor not in known:
+        txn.set_askers(txn.encoder.digest(txn.encoder.text([*known, actor], flat=True)))
+    elif anew:
+        txn.set_askers(None)
+
+
+@dataclass(eq=False)
+class Execution:
+    """One attempt at one task."""
+
+    ns: str
+    node: str
+    place: str
+    """Like `ns`, without the ids that change when `update_state` makes a new checkpoint."""
+    calls: Counter[object] = field(default_factory=Counter)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    met: set[str] = field(default_factory=set)
+    """The requests of the gates that were called so far."""
+    attempts: list[tuple[str, int]] = field(default_factory=list)
+    """The requests that were let through or stopped here, which want to know how it ended."""
+
+
+class Run:
+    def __init__(
+        self, recorder: Recorder, serde: Any, config: Mapping[str, Any], name: str, inputs: object
+    ) -> None:
+        configurable = config["configurable"]
+        self.recorder, self.serde = recorder, serde
+        self.id = new_id()[:16]
+        self.thread = str(configurable["thread_id"])
+        self.graph = None if config.get("run_name") else name
+        self.runtime = configurable[lg.RUNTIME]
+        self.token = lease.token(self.id)
+        self.started = self.leased = self.interrupted = self.has_next = False
+        self.step = -2
+        self.nodes: dict[str, str] = {}
+        """By task id, until the task's writes are recorded."""
+        self.opened: set[str] = set()
+        self.refusals: dict[str, ReceiptRefused] = {}
+        """What to tell each request's approver in this run's pause."""
+        self.resume = inputs.resume if isinstance(inputs, Command) else None
+        self.answers: dict[str | None, object] = (
+            dict(self.resume) if lg.is_resume_map(self.resume) else {None: self.resume}  # type: ignore[arg-type]
+        )
+        self.for_gates = any(has_receipts(a) or is_wake(a) for a in self.answers.values())
+        self.notes: deque[Note] = deque([self._start(configurable, inputs)])
+        self._unsure: tuple[int, str, list[Note]] | None = None
+
+    def _start(self, configurable: Mapping[str, Any], inputs: object) -> Note:
+        command = inputs if isinstance(inputs, Command) else None
+        given = "command" if command else "none" if inputs is None else "input"
+        edits = self.edits = command is not None and bool(command.update or command.goto)
+        actor, app = lg.actor(configurable), configurable.get("app_version")
+        reason = configurable.get("reason")
+
+        def note(txn: Txn) -> Op[None]:
+            answers = self.resume is not None and not (self.for_gates or txn.has_open_requests)
+            if given == "input" or edits or answers or (given == "none" and not txn.askers):
+                yield from add_asker(txn, actor, anew=given == "input")
+            txn.append(
+                "run",
+                run=self.id,
+                graph=self.graph,
+                given=given,
+                edits=edits or None,
+                actor=txn.value(actor),
+                reason=txn.value(None if reason is None else str(reason)),
+                app_version=None if app is None else str(app),
+                versions=_versions(),
+                policy=txn.policy_digest(),
+                durability=configurable.get(lg.DURABILITY, "async"),
+            )
+
+        return note
+
+    def flush(self, txn: Txn) -> Op[None]:
+        """Write the waiting notes exactly once, even if an earlier commit's answer was lost."""
+        if self._unsure:
+            seq, expected, notes = self._unsure
+            row = (yield from txn.see(read.row(txn.thread, seq))) if seq else None
+            if row is None or row.hash != expected:
+                self.notes.extendleft(reversed(notes))
+            self._unsure = None
+        if self.notes:
+            notes = [self.notes.popleft() for _ in range(len(self.notes))]
+            self._unsure = (0, "", notes)
+            for note in notes:
+                yield from note(txn) or ()
+            self._unsure = (txn.seq, txn.head, notes)
+            txn.on_commit.append(self._flushed)
+
+    def _flushed(self) -> None:
+        self._unsure, self.started = None, True
+
+    def task_ended(self, execution: Execution, ended: str, error: BaseException | None) -> None:
+        self.interrupted |= ended == "paused"
+        text = describe(error) if error and ended == "failed" else None
+
+        def note(txn: Txn) -> None:
+            for request, attempt in execution.attempts:
+                fields = {"attempt": attempt, "ended": ended, "error": txn.value(text)}
+                txn.append("outcome", execution.node, request, run=self.id, **fields)
+
+        if execution.attempts:
+            self.notes.append(note)
+
+
+def is_wake(answer: object) -> bool:
+    return type(answer) is dict and answer.keys() == WAKE.keys() and answer == WAKE

@@ -1,0 +1,99 @@
+"""The SQLite savers."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
+from typing import Any, Self
+
+import aiosqlite
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver, _ensure_connected
+
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.checkpoint.base import AsyncRecording, SyncRecording
+from langgraph_evidence.checkpoint.plan import Plan, Step
+from langgraph_evidence.checkpoint.rehearsal import Rehearsal
+from langgraph_evidence.store import schema, sqlite
+
+__all__ = ["AsyncEvidenceSqliteSaver", "EvidenceSqliteSaver"]
+
+
+class _Rehearsal(Rehearsal, SqliteSaver):
+    def json(self, stored: bytes) -> Any:
+        return json.loads(stored)
+
+
+class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
+    """`SqliteSaver` with a decision log. Without a `policy` it records, and a gate is an error."""
+
+    _rehearsal = _Rehearsal
+
+    def __init__(
+        self,
+        conn: sqlite3.Connection,
+        *,
+        serde: SerializerProtocol | None = None,
+        policy: Policy | None = None,
+    ) -> None:
+        super().__init__(conn, serde=serde)
+        db = sqlite.Connected(self._connection)
+        self._record_to(db, db, policy)
+
+    @classmethod
+    @contextmanager
+    def from_conn_string(cls, conn_string: str, **options: Any) -> Iterator[Self]:
+        """`options` are the constructor's, such as `policy=`."""
+        with closing(sqlite3.connect(conn_string, check_same_thread=False)) as conn:
+            yield cls(conn, **options)
+
+    @contextmanager
+    def _connection(self) -> Iterator[sqlite3.Connection]:
+        with self.lock:
+            self.setup()
+            yield self.conn
+
+    def setup(self) -> None:
+        if not self.is_setup:
+            if not sqlite.run(self.conn, schema.exists("sqlite")):
+                sqlite.run(self.conn, schema.setup_sqlite())
+            super().setup()
+
+
+class AsyncEvidenceSqliteSaver(AsyncRecording, AsyncSqliteSaver):
+    """`AsyncSqliteSaver` with a decision log."""
+
+    _rehearsal = _Rehearsal
+
+    def __init__(
+        self,
+        conn: aiosqlite.Connection,
+        *,
+        serde: SerializerProtocol | None = None,
+        policy: Policy | None = None,
+    ) -> None:
+        super().__init__(conn, serde=serde)
+        self._db = sqlite.AsyncSqlite(conn, self.lock, self.loop)
+        self._record_to(self._db, sqlite.BesideAsync(self._db), policy)
+
+    @classmethod
+    @asynccontextmanager
+    async def from_conn_string(cls, conn_string: str, **options: Any) -> AsyncIterator[Self]:
+        """`options` are the constructor's, such as `policy=`."""
+        async with aiosqlite.connect(conn_string) as conn:
+            yield cls(conn, **options)
+
+    def _prepare(self) -> Plan[None]:
+        if not self.is_setup:
+            yield Step.of(self.setup)
+
+    async def setup(self) -> None:
+        if not self.is_setup:
+            async with self.lock:
+                await _ensure_connected(self.conn)
+            if not await self._db.arun(schema.exists("sqlite")):
+                await self._db.arun(schema.setup_sqlite())
+            await super().setup()

@@ -1,0 +1,1 @@
+"""The gate: a pause that only a signature ends."""

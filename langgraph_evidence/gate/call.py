@@ -1,0 +1,101 @@
+"""One call of a gate: what it asks for, and where in a run it stands."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from langgraph.config import get_config
+
+from langgraph_evidence.approval.action import plain
+from langgraph_evidence.checkpoint import watch
+from langgraph_evidence.checkpoint.recorder import Recorder
+from langgraph_evidence.checkpoint.run import Execution, Run
+from langgraph_evidence.errors import GateError
+from langgraph_evidence.gate import _langgraph as lg
+from langgraph_evidence.record.canonical import Json, canonical, sha256
+
+
+def recorder_of(saver: object) -> Recorder:
+    """Found by attribute: LangGraph copies savers, and the Agent Server wraps them."""
+    recorder: Recorder | None = getattr(saver, "_evidence", None)
+    if recorder is None:
+        raise GateError(
+            "a gate needs an evidence saver; compile the graph with "
+            "checkpointer=EvidenceSqliteSaver(..., policy=...) or one of its three siblings"
+        )
+    if recorder.session.policy is None:
+        raise GateError("a gate needs a policy; give the saver policy=Policy.from_file(...)")
+    return recorder
+
+
+@dataclass(frozen=True)
+class Call:
+    run: Run
+    execution: Execution
+    configurable: Mapping[str, Any]
+    tool_call: str | None
+    name: str
+    sections: Mapping[str, Json]
+    """The action, the context and the alternatives."""
+    idempotent: bool
+    key: tuple[str | None, str, str]
+    """Equal for identical calls."""
+    nth: int
+    """How many identical calls this execution has made before."""
+
+    @classmethod
+    def here(
+        cls,
+        action: object,
+        name: str | None,
+        context: object = None,
+        alternatives: Iterable[object] = (),
+        idempotent: bool = False,
+        tool_call: str | None = None,
+    ) -> Call:
+        try:
+            config = get_config()
+        except RuntimeError:
+            raise GateError("a gate works only inside a running graph; nothing ran") from None
+        configurable, frame = config.get("configurable", {}), watch.frame_of(config)
+        recorder = recorder_of(configurable.get(lg.CHECKPOINTER))
+        run, execution = frame.run, frame.execution
+        if run is None or execution is None or run is not watch.run_of(config):
+            raise GateError(
+                "this gate is cut off from its run; pass on the node's config['callbacks']"
+            )
+        assert run.recorder is recorder
+        name = execution.node if name is None else name
+        if not (isinstance(name, str) and name and name.isprintable()):
+            raise GateError("a gate's name must be printable text")
+        if isinstance(alternatives, str | Mapping):
+            raise GateError("alternatives must be a list of the other things that could be done")
+        if not isinstance(alternatives, set | frozenset):
+            alternatives = list(alternatives)
+        sections = {
+            "action": plain(action),
+            "context": plain(context, "context"),
+            "alternatives": plain(alternatives, "alternatives"),
+        }
+        tool_call = tool_call or frame.call
+        key = (tool_call, name, sha256(canonical(sections["action"])))
+        with execution.lock:
+            nth = execution.calls[key]
+            execution.calls[key] += 1
+        return cls(run, execution, configurable, tool_call, name, sections, idempotent, key, nth)
+
+    def give_back(self) -> None:
+        """The call failed, so an identical one after it is a retry and not a second action."""
+        with self.execution.lock:
+            if self.execution.calls[self.key] == self.nth + 1:
+                self.execution.calls[self.key] = self.nth
+
+    @property
+    def place(self) -> str:
+        return sha256(repr((self.execution.place, self.tool_call, self.name)))[:32]
+
+    @property
+    def checkpoints(self) -> dict[str, str]:
+        return dict(self.configurable["checkpoint_map"])

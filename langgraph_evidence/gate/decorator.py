@@ -1,0 +1,119 @@
+"""The gate around a function: its arguments are the action, and its result is recorded."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, get_type_hints, overload
+
+from langchain_core.messages import ToolMessage
+from langgraph.errors import GraphBubbleUp
+
+from langgraph_evidence.approval.decision import Decision, not_approved
+from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
+from langgraph_evidence.checkpoint.run import describe
+from langgraph_evidence.errors import GateError
+from langgraph_evidence.gate import _langgraph as lg
+from langgraph_evidence.gate.call import Call
+from langgraph_evidence.gate.protocol import meet
+from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.ops import Op
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def perform(call: Call, act: Step, refuse: Callable[[Decision], Any]) -> Plan[Any]:
+    """Act once if the gate allows it. When the node runs again, it gets the recorded result."""
+    run, cipher = call.run, call.run.recorder.session.cipher
+    answer = yield from meet(call)
+    if not answer.decision:
+        return refuse(answer.decision)
+    if answer.recorded is not None:
+        return run.serde.loads_typed(answer.recorded)
+
+    def record(content: Callable[[Txn], dict[str, Any]]) -> Plan[None]:
+        def work(txn: Txn) -> Op[None]:
+            yield from ()
+            node, decision = call.execution.node, answer.decision
+            txn.append(
+                "result", node, decision.request_id, attempt=decision.attempt, **content(txn)
+            )
+
+        return run.recorder.write(run.thread, run, work)
+
+    try:
+        result = yield act
+    except GraphBubbleUp:
+        raise
+    except Exception as error:
+        call.give_back()
+        text = describe(error)
+        yield from record(lambda txn: {"error": txn.value(text)})
+        raise
+    try:
+        typed = cipher.reveal_typed(*run.serde.dumps_typed(result))
+    except TypeError:  # It ran, and that must be on record. It just cannot be handed out again.
+        yield from record(lambda txn: {"returned": txn.value(repr(result)), "lossy": True})
+    else:
+        yield from record(lambda txn: {"returned": txn.refer(txn.encoder.typed(typed))})
+    return result
+
+
+@overload
+def gated(function: F, /) -> F: ...
+@overload
+def gated(*, name: str | None = None, idempotent: bool = False) -> Callable[[F], F]: ...
+def gated(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    idempotent: bool = False,
+) -> Any:
+    """Run a function only as the policy allows, and once for each decision.
+
+    Without approval it raises `NotApproved`. Directly beneath `@tool`, the model is told instead.
+    """
+    if function is None:
+        return functools.partial(gated, name=name, idempotent=idempotent)
+    if not inspect.isroutine(function):
+        raise GateError("@gated goes on a function, beneath @tool or @task; name it with name=")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise GateError("@gated cannot guard a generator, whose work would outlast the call")
+    signature = inspect.signature(function)
+    injected = functools.cache(lambda: _injected(function, signature))
+
+    def plan(args: tuple[Any, ...], kwargs: dict[str, Any], as_tool: bool) -> Plan[Any]:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        action = {key: value for key, value in bound.arguments.items() if key not in injected()}
+        call = Call.here(action, name or function.__name__, idempotent=idempotent)
+
+        def refuse(decision: Decision) -> ToolMessage | str:
+            error = not_approved(decision)
+            if not as_tool:
+                raise error
+            if call.tool_call is None:
+                return str(error)
+            return ToolMessage(str(error), tool_call_id=call.tool_call, status="error")
+
+        return perform(call, Step.of(lambda: function(*args, **kwargs)), refuse)
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return drive(plan(args, kwargs, lg.called_by_tool()))
+
+    async def awrapper(*args: Any, **kwargs: Any) -> Any:
+        return await adrive(plan(args, kwargs, lg.called_by_tool()))
+
+    return functools.wraps(function)(awrapper if inspect.iscoroutinefunction(function) else wrapper)
+
+
+def _injected(function: Callable[..., Any], signature: inspect.Signature) -> set[str]:
+    """The parameters that are no part of the action."""
+    try:
+        hints = get_type_hints(function, include_extras=True)
+    except NameError:  # A name that only a type checker, or an enclosing function, can see.
+        hints = {key: parameter.annotation for key, parameter in signature.parameters.items()}
+    method = set(list(signature.parameters)[:1]) & {"self", "cls"}
+    return method | {key for key, hint in hints.items() if lg.is_injected(hint)}

@@ -1,0 +1,159 @@
+"""Going on from a gate: with a receipt in hand, or with the receipts that others have filed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.types import Command
+
+from langgraph_evidence.approval.case import OPEN, Case
+from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
+from langgraph_evidence.checkpoint.recorder import Recorder
+from langgraph_evidence.checkpoint.run import WAKE
+from langgraph_evidence.errors import GateError, ReceiptRefused
+from langgraph_evidence.gate.call import recorder_of
+from langgraph_evidence.ledger import inbox
+from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.store import requests
+from langgraph_evidence.store.cipher import Cipher
+from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.ops import Op
+
+
+def resume(graph: Any, receipt: Json, config: RunnableConfig | None = None, **options: Any) -> Any:
+    """File a receipt, find its thread, and go on. Returns what `invoke` returns.
+
+    Raises `ReceiptRefused` if the receipt does not count. `options` go to `invoke`.
+    """
+    return drive(_resume(graph, receipt, config, options))
+
+
+async def aresume(
+    graph: Any, receipt: Json, config: RunnableConfig | None = None, **options: Any
+) -> Any:
+    """`resume` for async graphs."""
+    return await adrive(_resume(graph, receipt, config, options))
+
+
+def resume_ready(
+    graph: Any, config: RunnableConfig | None = None, **options: Any
+) -> dict[str, Any]:
+    """Go on with this graph's threads whose requests were decided elsewhere.
+
+    Returns what `invoke` returned, by thread id. A thread that another worker has is skipped. If
+    runs fail, the others still get their turn, and then the first error is raised.
+    """
+    return drive(_resume_ready(graph, config, options))
+
+
+async def aresume_ready(
+    graph: Any, config: RunnableConfig | None = None, **options: Any
+) -> dict[str, Any]:
+    """`resume_ready` for async graphs."""
+    return await adrive(_resume_ready(graph, config, options))
+
+
+def _for_thread(config: RunnableConfig | None, thread: str) -> RunnableConfig:
+    configurable = {**(config or {}).get("configurable", {}), "thread_id": thread}
+    return {**(config or {}), "configurable": configurable}
+
+
+def _wake(graph: Any, ids: list[str], config: RunnableConfig, options: dict[str, Any]) -> Step:
+    command: Command[Any] = Command(resume=dict.fromkeys(ids, WAKE))
+    return Step(
+        lambda: graph.invoke(command, config, **options),
+        lambda: graph.ainvoke(command, config, **options),
+    )
+
+
+def _root_node(case: Case) -> str:
+    return case.task.split("|")[0].rpartition(":")[0]
+
+
+def _resume(
+    graph: Any, receipt: Json, config: RunnableConfig | None, options: dict[str, Any]
+) -> Plan[Any]:
+    recorder = recorder_of(graph.checkpointer)
+    yield from graph.checkpointer._prepare()
+    named = (config or {}).get("configurable", {}).get("thread_id")
+    thread = (yield from recorder.ask(inbox.locate(receipt))) if named is None else str(named)
+    config = _for_thread(config, thread)
+
+    def file(txn: Txn) -> Op[tuple[Case, ReceiptRefused | None] | ReceiptRefused]:
+        filed = yield from inbox.file(txn, receipt)
+        case, refusal = filed.case, filed.refusal
+        if case and _root_node(case) not in graph.nodes:
+            raise GateError(f"request {case.id} is from node {_root_node(case)!r} of another graph")
+        if case and refusal and refusal.code == "already_used":
+            refusal = None if (yield from inbox.unfinished(txn, case)) else refusal
+        if refusal:
+            inbox.refuse(txn, case, refusal)
+            # An expired request's thread is woken, so that it asks again.
+            if not (case and refusal.code == "expired" and case.status in OPEN):
+                return refusal
+        assert case is not None
+        return case, refusal
+
+    filed = yield from recorder.write(thread, None, file)
+    if isinstance(filed, ReceiptRefused):
+        raise filed
+    case, refusal = filed
+    if case.header.rule.band == "review":  # Its action has run; there is nothing to wake.
+        return (
+            yield Step(lambda: graph.get_state(config), lambda: graph.aget_state(config))
+        ).values
+    result = yield _wake(graph, [case.id], config, options)
+    if refusal := (yield from recorder.ask(_undone(recorder.session.cipher, case))) or refusal:
+        raise refusal
+    return result
+
+
+def _undone(cipher: Cipher, before: Case) -> Op[ReceiptRefused | None]:
+    """Why the gate did not go by the receipts that the request had."""
+    case = yield from requests.case_of(before.entry())
+    for row in case.rows[len(before.rows) :]:
+        if row.kind in ("pass", "stopped"):
+            break
+        if row.kind == "withdrawn":
+            return ReceiptRefused("withdrawn", f"request {case.id} was withdrawn; nothing ran")
+        if row.kind == "replaced":
+            message = yield from inbox.text_of(cipher, row, "message")
+            advice = f"nothing ran; sign request {row.fields['by']} to go on"
+            return ReceiptRefused(row.fields["code"], f"{message}; {advice}")
+    return None
+
+
+def _resume_ready(
+    graph: Any, config: RunnableConfig | None, options: dict[str, Any]
+) -> Plan[dict[str, Any]]:
+    recorder = recorder_of(graph.checkpointer)
+    yield from graph.checkpointer._prepare()
+    results, errors = {}, []
+    decided = yield from recorder.ask(requests.with_status(("decided",)))
+    for thread in dict.fromkeys(entry.thread_id for entry in decided):
+        try:
+            if ids := (yield from _ours(graph, recorder, thread)):
+                results[thread] = yield _wake(graph, ids, _for_thread(config, thread), options)
+        except ReceiptRefused:
+            continue  # On record already.
+        except Exception as error:
+            error.add_note(f"While resuming thread {thread!r}")
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return results
+
+
+def _ours(graph: Any, recorder: Recorder, thread: str) -> Plan[list[str]]:
+    """The thread's decided requests, if its graph has our name and only nodes that we have."""
+    ids = []
+    for entry in (yield from recorder.ask(requests.with_status(("decided",), thread))):
+        case = yield from recorder.ask(requests.case_of(entry))
+        name = case.opened.fields.get("graph", graph.get_name())
+        if name == graph.get_name() and _root_node(case) in graph.nodes:
+            ids.append(case.id)
+    saver, config = graph.checkpointer, _for_thread(None, thread)
+    saved = ids and (yield Step(lambda: saver.get_tuple(config), lambda: saver.aget_tuple(config)))
+    ran = saved.checkpoint["versions_seen"] if saved else ()
+    return ids if all(node in graph.nodes or node.startswith("__") for node in ran) else []

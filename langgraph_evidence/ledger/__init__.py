@@ -1,0 +1,1 @@
+"""Reading, checking and adding to the record with no graph at hand."""

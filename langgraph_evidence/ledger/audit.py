@@ -1,0 +1,66 @@
+"""Verifying and rebuilding a whole database, one thread at a time."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.ledger import verify
+from langgraph_evidence.ledger.compare import restore
+from langgraph_evidence.ledger.index import reindex
+from langgraph_evidence.ledger.report import Broken, Problem, Report
+from langgraph_evidence.ledger.session import Session
+from langgraph_evidence.store import read, schema
+from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.stock import missing_tables
+
+
+def _known(session: Session, thread: str) -> None:
+    if not session.read(read.rows(thread, limit=1)):
+        raise EvidenceError(f"the log has no thread {thread!r}")
+
+
+def verify_all(session: Session, thread: str | None) -> Report:
+    report = Report()
+    session.read(schema.log_id())
+    stock = not (missing := session.read(missing_tables(session.db.dialect)))
+    if thread is not None:
+        _known(session, thread)
+    for each in session.threads() if thread is None else [thread]:
+        session.read(verify.check_thread(session.log, each, session.policy, stock, report))
+    if missing:
+        report.problems.append(Problem("", None, f"table {missing[0]} is missing; run rebuild"))
+    if thread is None:
+        report.problems += [
+            Problem(each, 1, "every row of the thread is missing")
+            for each in session.read(read.threads_without_rows("evidence_threads"))
+        ]
+        if stock:
+            unrecorded = session.read(read.threads_without_rows("checkpoints"))
+            report.counts["unrecorded threads"] = len(unrecorded)
+    verify.add_notes(report, session.policy)
+    return report
+
+
+def rebuild_all(session: Session, thread: str | None) -> Report:
+    report = Report()
+
+    def rebuild(txn: Txn) -> Op[None]:
+        checked = yield from verify.check_record(session.log, txn.thread, Counter())
+        with verify.blaming(None):
+            yield from restore(txn, checked.projection)
+            reindex(txn, checked.about_requests, checked.values)
+        report.counts.update(threads=1, checkpoints=len(checked.projection.checkpoints))
+
+    session.read(schema.log_id())
+    if thread is not None:
+        _known(session, thread)
+    if session.read(missing_tables(session.db.dialect)):
+        session.create_stock_tables()
+    for each in session.threads() if thread is None else [thread]:
+        try:
+            session.write(each, rebuild)
+        except Broken as broken:
+            report.problems.append(Problem(each, broken.seq, f"{broken.message}; not rebuilt"))
+    return report

@@ -1,0 +1,45 @@
+"""What verification found."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The first thing wrong in a thread. `seq` is the row to blame, if there is one."""
+
+    thread: str
+    seq: int | None
+    message: str
+
+    def __str__(self) -> str:
+        row = "" if self.seq is None else f", row {self.seq}"
+        return (
+            f"thread {self.thread!r}{row}: {self.message}" if self.thread or row else self.message
+        )
+
+
+@dataclass
+class Report:
+    """True if nothing is wrong. `notes` say what was not checked, or rests on the log's word."""
+
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class Broken(Exception):
+    """Ends the check of one thread."""
+
+    def __init__(self, seq: int | None, message: str) -> None:
+        super().__init__(message)
+        self.seq, self.message = seq, message

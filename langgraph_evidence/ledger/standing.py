@@ -1,0 +1,47 @@
+"""Keeping requests where their thread stands: carried over an update, otherwise withdrawn."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from langgraph_evidence.approval.case import OPEN, Case, Entry
+from langgraph_evidence.ledger.inbox import note
+from langgraph_evidence.record.rows import Row
+from langgraph_evidence.store import requests
+from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.ops import Op
+
+_WHY = {"input": "new input", "fork": "a fork", "update": "update_state went round the gate"}
+
+
+def withdraw(txn: Txn, found: Op[list[Entry]], why: str) -> Op[None]:
+    for entry in (yield from txn.see(found)):
+        note(txn, (yield from txn.see(requests.case_of(entry))), "withdrawn", why=why)
+
+
+def after_checkpoint(txn: Txn, row: Row, root: str | None) -> Op[None]:
+    """`root` is the root checkpoint that the thread stood at before this one was written."""
+    fields = row.fields
+    ns, checkpoint = fields.get("ns", ""), fields["checkpoint"]
+    source = "fork" if fields.get("fork") else fields.get("source", "")
+    entries: Iterable[Entry] = ()
+    if source == "update" and root is not None:
+        entries = yield from txn.see(requests.at_checkpoint(txn.thread, root))
+    elif txn.has_open_requests and (not ns or source == "fork"):
+        entries = yield from txn.see(requests.with_status(OPEN, txn.thread))
+    for entry in entries:
+        case = yield from txn.see(requests.case_of(entry))
+        # Ids sort by time. A checkpoint can be written after a request that follows it.
+        if case.checkpoints.get(ns, checkpoint) >= checkpoint:
+            continue
+        follows = source == "update" and case.checkpoints[ns] == fields.get("parent")
+        if follows and _node(case, ns) in fields.get("next", ()):
+            if not case.closed:
+                note(txn, case, "carried", ns=ns, checkpoint=checkpoint)
+        elif case.status in OPEN:
+            note(txn, case, "withdrawn", why=_WHY.get(source, "the thread went on"))
+
+
+def _node(case: Case, ns: str) -> str:
+    """The node of the graph at `ns` that the gate is in."""
+    return case.task.split("|")[ns.count("|") + 1 if ns else 0].rpartition(":")[0]

@@ -1,0 +1,197 @@
+"""Checking a thread: its chain, its values, its approvals, and the stock tables against it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.ledger.approvals import Approvals
+from langgraph_evidence.ledger.compare import compare
+from langgraph_evidence.ledger.report import Broken, Problem, Report
+from langgraph_evidence.record.canonical import salted
+from langgraph_evidence.record.decode import references
+from langgraph_evidence.record.rows import Row, broken_link
+from langgraph_evidence.record.state import Projection
+from langgraph_evidence.store import read, requests, schema
+from langgraph_evidence.store.cipher import NeedsKey
+from langgraph_evidence.store.log import Log
+from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.stock import Stock
+
+NOTES = {
+    "encrypted threads": "{} thread(s) are encrypted and no key was given: their chains and "
+    "signatures were checked, their values and state were not.",
+    "unrecorded threads": "{} thread(s) in the stock tables have no rows: they are older than the "
+    "log, and unrecorded.",
+    "unrecorded checkpoints": "{} checkpoint(s) are from before their thread was adopted, and "
+    "unrecorded.",
+    "gaps": "{} time(s) a thread went on without the log and was adopted again: who wrote those "
+    "checkpoints is unrecorded.",
+    "erased values": "{} value(s) were erased, each listed by an erasure row.",
+    "other policy": "{} request(s) were made under a policy other than yours: their rules and "
+    "roles came from the log.",
+}
+
+
+@dataclass
+class Checked:
+    """A thread whose chain and values hold."""
+
+    values: read.Values
+    projection: Projection
+    readable: bool
+    about_requests: list[Row] = field(default_factory=list)
+
+
+@contextmanager
+def blaming(seq: int | None) -> Iterator[None]:
+    """Whatever cannot be understood in a row is that row's fault."""
+    try:
+        yield
+    except NeedsKey:
+        raise
+    except EvidenceError as error:
+        raise Broken(seq, str(error)) from error
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise Broken(seq, f"it does not have the recorded form ({type(error).__name__})") from error
+
+
+def check_record(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
+    """The chain and the values. Raises `Broken` for the first row that is at fault."""
+    log_id = yield from schema.log_id()
+    values, faults, hidden = yield from _values(log, thread, counts)
+    checked = Checked(values, Projection(values.exact), readable=not hidden)
+    previous, suspect = None, None
+    while page := (yield from read.rows_with_columns(thread, previous.seq if previous else 0)):
+        for row, columns in page:
+            if link := broken_link(row, previous, log_id):
+                raise Broken(*link)
+            if suspect:  # Raised a row late: if the row itself was changed, that is the news.
+                raise suspect
+            try:
+                _check_row(row, columns, checked, faults, hidden)
+            except Broken as broken:
+                suspect = broken
+            counts["gaps"] += row.kind == "adopted" and "horizon" not in row.fields
+            previous = row
+        counts["rows"] += len(page)
+    if suspect:
+        raise suspect
+    if previous is None:
+        raise Broken(1, "every row of the thread is missing")
+    for fault in faults.values():
+        raise Broken(None, fault)
+    return checked
+
+
+def _check_row(
+    row: Row,
+    columns: tuple[object, ...],
+    checked: Checked,
+    faults: dict[str, str],
+    hidden: set[str],
+) -> None:
+    if columns != (row.kind, row.time, row.node, row.request):
+        raise Broken(row.seq, "its kind, time, node or request column differs from its body")
+    values = checked.values
+    for digest in references(row.body):
+        if digest in faults:
+            raise Broken(row.seq, faults[digest])
+        if not (digest in values.bodies or digest in values.erased or digest in hidden):
+            raise Broken(row.seq, _missing(digest))
+    if row.request is not None:
+        checked.about_requests.append(row)
+    else:
+        with blaming(row.seq):
+            checked.projection.apply(row)
+
+
+def _missing(digest: str) -> str:
+    return f"value {digest[:12]} is missing, and no erasure lists it"
+
+
+def _values(
+    log: Log, thread: str, counts: Counter[str]
+) -> Op[tuple[read.Values, dict[str, str], set[str]]]:
+    """The values; what is wrong with each or with one it refers to; and those left encrypted."""
+    values, faults, hidden, after = read.Values(), {}, set(), ""
+    for row in (yield from read.all_rows(thread, ["erased"])):
+        with blaming(row.seq):
+            values.erased.update(read.erasures([row]))
+    undecrypted = None
+    while page := (yield from read.stored_values(thread, after)):
+        for stored in page:
+            if not (stored.salt or log.cipher.active):
+                hidden.add(stored.digest)
+                continue
+            try:
+                value = log.cipher.reveal_value(stored)
+            except (NeedsKey, ValueError) as error:
+                undecrypted = error
+                value = stored
+            if len(value.salt) == 32 and salted(value.salt, value.body) == value.digest:
+                values.add(value)
+            else:
+                faults[value.digest] = f"value {value.digest[:12]} was changed"
+        after = page[-1].digest
+        counts["values"] += len(page)
+    if undecrypted and not values.bodies:
+        raise NeedsKey("cannot decrypt the record: the key is wrong")
+    counts["erased values"] += len(values.erased)
+    known = values.bodies.keys() | values.erased.keys() | hidden | faults.keys()
+    for body in values.bodies.values():
+        faults.update({inner: _missing(inner) for inner in references(body) if inner not in known})
+    if faults:
+        _spread(faults, values)
+    return values, faults, hidden
+
+
+def _spread(faults: dict[str, str], values: read.Values) -> None:
+    """Mark every value that leads to a faulty one."""
+    users: dict[str, list[str]] = {}
+    for digest, body in values.bodies.items():
+        for inner in references(body):
+            users.setdefault(inner, []).append(digest)
+    todo = list(faults)
+    while todo:
+        for user in users.get(inner := todo.pop(), ()):
+            if user not in faults:
+                faults[user] = faults[inner]
+                todo.append(user)
+
+
+def check_thread(
+    log: Log, thread: str, trusted: Policy | None, stock: bool, report: Report
+) -> Op[None]:
+    """With `stock`, the stock tables are compared too."""
+    counts = report.counts
+    counts["threads"] += 1
+    try:
+        checked = yield from check_record(log, thread, counts)
+        approvals = Approvals(checked.values, trusted, counts)
+        for row in checked.about_requests:
+            with blaming(row.seq):
+                yield from approvals.check(row)
+        counts["encrypted threads"] += not checked.readable
+        if checked.readable and stock:
+            with blaming(None):
+                yield from compare(
+                    Stock(log.dialect, log.cipher, thread), checked.projection, counts
+                )
+        approvals.check_index((yield from requests.of_thread(thread)))
+    except Broken as broken:
+        report.problems.append(Problem(thread, broken.seq, broken.message))
+
+
+def add_notes(report: Report, trusted: Policy | None) -> None:
+    if trusted is None:
+        report.notes.append(
+            "The approvers' keys came from the log itself. To trust only keys that you hold, "
+            "give a policy file."
+        )
+    report.notes += [text.format(n) for name, text in NOTES.items() if (n := report.counts[name])]
+    report.counts = +report.counts
