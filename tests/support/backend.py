@@ -112,7 +112,7 @@ class Backend:
             return result
         return asyncio.run_coroutine_threadsafe(result, self.loop).result(TIMEOUT)
 
-    def call(self, owner, name, *args, **options):
+    def call(self, owner, name, /, *args, **options):
         """Call `owner.name`, or its `a`-prefixed twin. A stream comes back as a list."""
         result = self._twin(owner, name)(*args, **options)
         if inspect.isasyncgen(result):
@@ -168,7 +168,7 @@ class Backend:
         """`gated_interrupt` or `agated_interrupt`."""
         return await self.acall(evidence, "gated_interrupt", action, **options)
 
-    async def acall(self, owner, name, *args, **options):
+    async def acall(self, owner, name, /, *args, **options):
         """Call `owner.name`, or await its `a`-prefixed twin."""
         return await self.result(self._twin(owner, name)(*args, **options))
 
