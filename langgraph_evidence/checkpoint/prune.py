@@ -43,4 +43,5 @@ def _run(statements: Any) -> Op[None]:
         except StopIteration:
             return
         # The thread's lock keeps writers out, which is what the stock saver wants a snapshot for.
-        rows = [] if text == base.PRUNE_SNAPSHOT_SQL else (yield [Sql(text, params, stock=True)])
+        skipped = text == base.PRUNE_SNAPSHOT_SQL
+        rows = [] if skipped else (yield [Sql(text, params, stock=True, once=True)])

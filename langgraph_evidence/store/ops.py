@@ -20,6 +20,8 @@ class Sql(NamedTuple):
     many: bool = False
     stock: bool = False
     """Taken from a stock saver: in the driver's own style, and answered with dicts."""
+    once: bool = False
+    """Never to be a prepared statement."""
 
 
 Op: TypeAlias = Generator[Sequence[Sql], list[Any], T]

@@ -40,7 +40,9 @@ def _start(conn: Connection | AsyncConnection, sql: Sql) -> tuple[Any, Any]:
     rows: Any = dict_row if sql.stock else tuple_row
     cursor = conn.cursor(binary=True, row_factory=rows)
     text: Any = sql.text if sql.stock else _placeholders(sql.text)
-    return cursor, (cursor.executemany if sql.many else cursor.execute)(text, sql.params)
+    if sql.many:
+        return cursor, cursor.executemany(text, sql.params)
+    return cursor, cursor.execute(text, sql.params, prepare=False if sql.once else None)
 
 
 def check(conn: Connection | AsyncConnection) -> None:
@@ -210,6 +212,16 @@ def setup(migrations: Sequence[str], redo: bool = False) -> Op[None]:
     Everything happens in one transaction, whose lock also holds behind a pooler. So the stock
     indexes are not built CONCURRENTLY, which would deadlock with workers that wait for the lock.
     """
+    # After an ALTER, psycopg drops its prepared statements. In a pipeline it does so late, and
+    # takes with them the ones that it has prepared meanwhile.
+    op = _setup(migrations, redo)
+    with suppress(StopIteration):
+        batch = next(op)
+        while True:
+            batch = op.send((yield [sql._replace(once=True) for sql in batch]))
+
+
+def _setup(migrations: Sequence[str], redo: bool) -> Op[None]:
     yield lock("postgres", "setup")
     yield from schema.create("postgres")
     if not (yield from schema.has_table("postgres", "checkpoint_migrations")):
