@@ -1,0 +1,45 @@
+"""The gate's contract. A test of `shop` runs on all four savers, and ends with a log that verifies.
+
+The scenarios (`test_scenarios_*.py`) also run in each of the three durability modes.
+"""
+
+from datetime import datetime, timedelta
+
+import pytest
+
+from langgraph_evidence.record import canonical
+from tests.support.shop import Effects, Shop
+from tests.support.workers import Workers
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.path.name.startswith("test_scenarios"):
+        metafunc.parametrize("durability", ["sync", "async", "exit"])
+
+
+@pytest.fixture
+def shop(backend, keys, tmp_path):
+    yield Shop(backend, keys, Effects(tmp_path / "effects"))
+    report = backend.ledger.verify()
+    assert report.ok, report.problems
+
+
+@pytest.fixture(scope="session")
+def workers():
+    with Workers() as started:
+        yield started
+
+
+@pytest.fixture
+def let_pass(monkeypatch):
+    """`let_pass(hours=2)` sets the package's clock ahead."""
+
+    def shift(**span):
+        class Later(datetime):
+            @classmethod
+            def now(cls, tz=None):
+                return datetime.now(tz) + timedelta(**span)
+
+        monkeypatch.setattr(canonical, "datetime", Later)
+
+    return shift
