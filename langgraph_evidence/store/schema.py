@@ -32,6 +32,7 @@ CREATE TABLE evidence_values (
     PRIMARY KEY (thread_id, digest)
 );
 CREATE TABLE evidence_policies (digest {id} PRIMARY KEY, body TEXT NOT NULL);
+CREATE TABLE evidence_seals (number BIGINT PRIMARY KEY, seal TEXT NOT NULL, leaves TEXT);
 CREATE TABLE evidence_threads (
     thread_id {id} PRIMARY KEY,
     secret TEXT NOT NULL,
