@@ -177,5 +177,5 @@ def pointer(path: Path) -> str:
 
 
 def dotted(path: Path) -> str:
-    """A path for people to read: `action.items[0].price`."""
+    """A path for a message: `action.items[0].price`. To display a field, use `show.label`."""
     return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).lstrip(".")

@@ -15,8 +15,10 @@ from langgraph.types import Command
 
 from langgraph_evidence.approval.receipt import looks_like_receipt
 from langgraph_evidence.checkpoint import _langgraph as lg
+from langgraph_evidence.checkpoint.redact import describe as describe
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.record.canonical import new_id
+from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.store import lease, read
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
@@ -40,10 +42,6 @@ def _versions() -> dict[str, str]:
 def has_receipts(value: object) -> bool:
     values = value if isinstance(value, list) else [value]
     return bool(values) and all(map(looks_like_receipt, values))
-
-
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
 
 
 def askers(txn: Txn) -> Op[list[str]]:
@@ -101,7 +99,7 @@ class Run:
         self.answers: dict[str | None, object] = (
             dict(self.resume) if lg.is_resume_map(self.resume) else {None: self.resume}  # type: ignore[arg-type]
         )
-        self.for_gates = any(has_receipts(a) or is_wake(a) for a in self.answers.values())
+        self.for_gates = any(map(_for_gate, self.answers.values()))
         self.notes: deque[Note] = deque([self._start(configurable, inputs)])
         self._unsure: tuple[int, str, list[Note]] | None = None
 
@@ -111,6 +109,9 @@ class Run:
         edits = self.edits = command is not None and bool(command.update or command.goto)
         actor, app = lg.actor(configurable), configurable.get("app_version")
         reason = configurable.get("reason")
+        # Kept here too: with durability="exit", LangGraph never stores an answer that was used.
+        plain = self.resume is not None and not all(map(_for_gate, self.answers.values()))
+        answer = self._frozen(self.resume) if plain else None
 
         def note(txn: Txn) -> Op[None]:
             answers = self.resume is not None and not (self.for_gates or txn.has_open_requests)
@@ -124,13 +125,23 @@ class Run:
                 edits=edits or None,
                 actor=txn.value(actor),
                 reason=txn.value(None if reason is None else str(reason)),
+                answer=answer and txn.refer(txn.encoder.typed(answer)),
+                unsigned=plain or None,
                 app_version=None if app is None else str(app),
                 versions=_versions(),
+                capture=None if self.recorder.capture else False,
                 policy=txn.policy_digest(),
                 durability=configurable.get(lg.DURABILITY, "async"),
             )
 
         return note
+
+    def _frozen(self, value: object) -> Typed:
+        try:
+            stored = self.serde.dumps_typed(value)
+        except TypeError:
+            stored = self.serde.dumps_typed(repr(value))
+        return self.recorder.session.cipher.reveal_typed(*stored)
 
     def flush(self, txn: Txn) -> Op[None]:
         """Write the waiting notes exactly once, even if an earlier commit's answer was lost."""
@@ -162,6 +173,10 @@ class Run:
 
         if execution.attempts:
             self.notes.append(note)
+
+
+def _for_gate(answer: object) -> bool:
+    return has_receipts(answer) or is_wake(answer)
 
 
 def is_wake(answer: object) -> bool:
