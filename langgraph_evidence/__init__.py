@@ -8,6 +8,7 @@ from langgraph_evidence.errors import EvidenceError, GateError, NotApproved, Rec
 if TYPE_CHECKING:
     from langgraph_evidence.approval.decision import Decision
     from langgraph_evidence.approval.policy import Policy
+    from langgraph_evidence.checkpoint.manual import record_model_call
     from langgraph_evidence.gate.decorator import gated
     from langgraph_evidence.gate.interrupt import agated_interrupt, gated_interrupt
     from langgraph_evidence.gate.resuming import aresume, aresume_ready, resume, resume_ready
@@ -27,6 +28,7 @@ __all__ = [
     "aresume_ready",
     "gated",
     "gated_interrupt",
+    "record_model_call",
     "resume",
     "resume_ready",
     "sign",
@@ -42,6 +44,7 @@ _HOMES = {
     "aresume_ready": "gate.resuming",
     "gated": "gate.decorator",
     "gated_interrupt": "gate.interrupt",
+    "record_model_call": "checkpoint.manual",
     "resume": "gate.resuming",
     "resume_ready": "gate.resuming",
     "sign": "signing",

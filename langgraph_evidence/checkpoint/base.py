@@ -16,6 +16,8 @@ from langgraph.checkpoint.base import (
 )
 
 from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.checkpoint import redact
+from langgraph_evidence.checkpoint._langgraph import ERROR
 from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
 from langgraph_evidence.checkpoint.recorder import Recorder
 from langgraph_evidence.errors import EvidenceError
@@ -31,10 +33,13 @@ class Recording(BaseCheckpointSaver[str]):
     _rehearsal: Any
     """A `Rehearsal` of the stock sync saver for this database."""
 
-    def _record_to(self, db: Database, beside: Database, policy: Policy | None) -> None:
+    def _record_to(
+        self, db: Database, beside: Database, policy: Policy | None, capture: bool = True
+    ) -> None:
         """`beside` is for the ledger, whose methods are sync wherever they are called."""
         self._evidence = Recorder(db, self.serde, None)
         self._beside = Session(beside, self._evidence.session.log, None)
+        self._evidence.capture = capture
         self.policy = policy
 
     @property
@@ -70,9 +75,10 @@ class Recording(BaseCheckpointSaver[str]):
         yield from self._evidence.put(config, checkpoint, stored)
         return result
 
-    def _put_writes(self, config: RunnableConfig, *rest: Any) -> Plan[None]:
+    def _put_writes(self, config: RunnableConfig, writes: Writes, *rest: Any) -> Plan[None]:
         stored = self._rehearsal(self.serde)
-        stored.put_writes(config, *rest)
+        writes = [(to, redact.stored(value) if to == ERROR else value) for to, value in writes]
+        stored.put_writes(config, writes, *rest)
         yield from self._prepare()
         yield from self._evidence.put_writes(config, stored)
 

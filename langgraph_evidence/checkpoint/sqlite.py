@@ -38,10 +38,11 @@ class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
         *,
         serde: SerializerProtocol | None = None,
         policy: Policy | None = None,
+        capture: bool = True,
     ) -> None:
         super().__init__(conn, serde=serde)
         db = sqlite.Connected(self._connection)
-        self._record_to(db, db, policy)
+        self._record_to(db, db, policy, capture=capture)
 
     @classmethod
     @contextmanager
@@ -74,10 +75,11 @@ class AsyncEvidenceSqliteSaver(AsyncRecording, AsyncSqliteSaver):
         *,
         serde: SerializerProtocol | None = None,
         policy: Policy | None = None,
+        capture: bool = True,
     ) -> None:
         super().__init__(conn, serde=serde)
         self._db = sqlite.AsyncSqlite(conn, self.lock, self.loop)
-        self._record_to(self._db, sqlite.BesideAsync(self._db), policy)
+        self._record_to(self._db, sqlite.BesideAsync(self._db), policy, capture=capture)
 
     @classmethod
     @asynccontextmanager

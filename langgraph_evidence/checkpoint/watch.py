@@ -13,12 +13,16 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
+from weakref import WeakKeyDictionary
 
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.errors import GraphDrained, GraphInterrupt, ParentCommand
 
 from langgraph_evidence.checkpoint import _langgraph as lg
+from langgraph_evidence.checkpoint import capture
+from langgraph_evidence.checkpoint.capture import Capture, Site
 from langgraph_evidence.checkpoint.plan import adrive, drive
 from langgraph_evidence.checkpoint.run import Execution, Run
 from langgraph_evidence.store.loop import OnLoop, running_loop
@@ -32,6 +36,8 @@ class Frame:
     execution: Execution | None = None
     call: str | None = None
     """The id of the tool call."""
+    site: Site | None = None
+    """Where its model and tool calls are recorded, if they are."""
     opens: Run | Execution | None = None
     """What began with this frame, and ends with it."""
     start: tuple[str, object, object] | None = None
@@ -40,6 +46,8 @@ class Frame:
 
 _NOWHERE = Frame()
 _frames: dict[UUID | None, Frame] = {}
+# Background work holds the id of the frame that started it, and may call a model much later.
+_left: WeakKeyDictionary[UUID, Frame] = WeakKeyDictionary()
 _runs: dict[int, Run] = {}  # By the identity of the root graph's `Runtime`.
 _latest: ContextVar[Frame] = ContextVar("evidence_latest", default=_NOWHERE)
 _ending: ContextVar[asyncio.Task[None] | None] = ContextVar("evidence_ending", default=None)
@@ -47,6 +55,21 @@ _ending: ContextVar[asyncio.Task[None] | None] = ContextVar("evidence_ending", d
 
 def frame_of(config: Mapping[str, Any]) -> Frame:
     return _frames.get(getattr(config.get("callbacks"), "parent_run_id", None), _NOWHERE)
+
+
+def here() -> Frame:
+    """The frame of the code that is running."""
+    callbacks = (var_child_runnable_config.get() or {}).get("callbacks")
+    return _known(getattr(callbacks, "parent_run_id", None)) or _NOWHERE
+
+
+def _known(id: UUID | None) -> Frame | None:
+    return _frames.get(id) or (_left.get(id) if isinstance(id, UUID) else None)
+
+
+def _parent(id: UUID | None) -> Frame:
+    """A call that was given its own callbacks, or that a tracer adopted, names no frame of ours."""
+    return _known(id) or here()
 
 
 def run_of(config: Mapping[str, Any]) -> Run | None:
@@ -67,6 +90,7 @@ def claim(config: Mapping[str, Any], make: Callable[[str, object], Run]) -> Run 
         return None
     frame.run = frame.opens = _runs[id(runtime)] = run = make(name, inputs)
     frame.execution = frame.call = frame.start = None
+    frame.site = Site(Capture(run)) if run.recorder.capture else None
     return run
 
 
@@ -74,12 +98,16 @@ def _end(run_id: UUID, error: BaseException | None) -> None:
     frame = _frames.pop(run_id, _NOWHERE)
     opened, run = frame.opens, frame.run
     frame.start = frame.opens = frame.run = None
+    if frame.site and isinstance(run_id, UUID):
+        _left[run_id] = Frame(site=frame.site)
     if run and isinstance(opened, Execution):
         finished = error is None or isinstance(error, ParentCommand)
         paused = isinstance(error, GraphInterrupt | GraphDrained)
         run.task_ended(opened, "finished" if finished else "paused" if paused else "failed", error)
     elif run and opened:
         del _runs[id(run.runtime)]
+        if frame.site:
+            frame.site.capture.close()
         plan, db = run.recorder.end(run, error), run.recorder.session.db
         if isinstance(db, OnLoop) and db.loop is running_loop():
             _ending.set(db.loop.create_task(adrive(plan)))
@@ -89,7 +117,7 @@ def _end(run_id: UUID, error: BaseException | None) -> None:
 
 class _Watcher(BaseCallbackHandler):
     run_inline = raise_error = True
-    ignore_llm = ignore_chat_model = ignore_retry = ignore_custom_event = True
+    ignore_retry = ignore_custom_event = True
 
     def on_chain_start(
         self,
@@ -101,8 +129,8 @@ class _Watcher(BaseCallbackHandler):
         metadata: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        parent, metadata = _frames.get(parent_run_id, _NOWHERE), metadata or {}
-        _frames[run_id] = frame = Frame(parent.run, parent.execution, parent.call)
+        parent, metadata = _parent(parent_run_id), metadata or {}
+        _frames[run_id] = frame = Frame(parent.run, parent.execution, parent.call, parent.site)
         ns, outer = metadata.get("langgraph_checkpoint_ns"), parent.execution
         if parent.run and ns and (outer is None or outer.ns != ns):
             node = metadata["langgraph_node"]
@@ -110,21 +138,11 @@ class _Watcher(BaseCallbackHandler):
                 f"{outer.place if outer else ''}|{parent.call}|{node}{metadata['langgraph_path']}"
             )
             frame.execution = frame.opens = Execution(ns, node, place)
-            frame.call = None
+            frame.call, frame.site = None, parent.site and Site(parent.site.capture, node, ns)
             parent.run.nodes[ns.rpartition(":")[2]] = node
         else:
             frame.start = (kwargs.get("name") or "", inputs, metadata.get("thread_id"))
         _latest.set(frame)
-
-    def on_tool_start(
-        self, *_: Any, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
-    ) -> None:
-        parent = _frames.get(parent_run_id, _NOWHERE)
-        if parent.run:
-            call = kwargs.get("tool_call_id") or parent.call
-            _frames[run_id] = Frame(parent.run, parent.execution, call)
-
-    on_retriever_start = on_tool_start
 
     def on_chain_end(self, *_: Any, run_id: UUID, **kwargs: Any) -> None:
         _end(run_id, None)
@@ -132,8 +150,43 @@ class _Watcher(BaseCallbackHandler):
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
         _end(run_id, error)
 
-    on_tool_end = on_retriever_end = on_chain_end
-    on_tool_error = on_retriever_error = on_chain_error
+    def on_retriever_start(self, *_: Any, run_id: UUID, **kwargs: Any) -> None:
+        parent = _parent(kwargs.get("parent_run_id"))
+        if parent.run or parent.site:
+            call = kwargs.get("tool_call_id") or parent.call
+            _frames[run_id] = Frame(parent.run, parent.execution, call, parent.site)
+
+    on_retriever_end, on_retriever_error = on_chain_end, on_chain_error
+
+    def on_tool_start(
+        self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any
+    ) -> None:
+        self.on_retriever_start(run_id=run_id, **kwargs)
+        if site := _frames.get(run_id, _NOWHERE).site:
+            args = input_str if kwargs.get("inputs") is None else kwargs["inputs"]
+            name = (serialized or {}).get("name")
+            capture.tool_started(site, run_id, name, kwargs.get("tool_call_id"), args)
+
+    def on_tool_end(self, output: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        _end(run_id, None)
+        capture.tool_ended(run_id, output)
+
+    def on_tool_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        _end(run_id, error)
+        capture.tool_ended(run_id, None, error)
+
+    def on_llm_start(self, serialized: Any, prompts: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        if site := _parent(kwargs.get("parent_run_id")).site:
+            capture.model_started(site, run_id, prompts, kwargs)
+
+    def on_chat_model_start(self, serialized: Any, messages: Any, **kwargs: Any) -> None:
+        self.on_llm_start(serialized, messages[0], **kwargs)  # A batch comes one prompt at a time.
+
+    def on_llm_end(self, response: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        capture.model_ended(run_id, response)
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        capture.model_ended(run_id, kwargs.get("response"), error)
 
 
 class _Waiter(BaseCallbackHandler):
