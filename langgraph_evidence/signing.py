@@ -42,13 +42,7 @@ def sign(
     `payload` is a gate's interrupt or its value. `key` is the path of an OpenSSH private key, or
     of the `.pub` file of a key in the SSH agent. The digest is computed from the request's fields.
     """
-    shown: Any = getattr(payload, "value", payload)
-    request = Request.from_payload(shown)
-    if shown.get("digest", request.digest) != request.digest:
-        raise EvidenceError(
-            "the request's fields do not match its digest, so it was changed on the way; "
-            "nothing was signed; ask for it again"
-        )
+    request = signable(getattr(payload, "value", payload))
     if verdict not in get_args(Verdict):
         raise EvidenceError(f"the verdict must be one of: {', '.join(get_args(Verdict))}")
     why = Reason.new(reason)
@@ -62,6 +56,21 @@ def sign(
     signature = SshSignature(armored=sign_bytes(statement.text.encode(), key, NAMESPACE))
     receipt = Receipt(statement=statement, reason=why, signature=signature)
     return {"type": receipt.type} | receipt.model_dump(mode="json")
+
+
+def signable(payload: Any) -> Request:
+    """The request in a payload, provided that it is whole and unchanged."""
+    request = Request.from_payload(payload)
+    try:
+        digest = request.digest
+    except ValueError:  # The header holds what JSON cannot, such as NaN in the rule.
+        raise EvidenceError("the request is damaged; ask for it again") from None
+    if payload.get("digest", digest) != digest:
+        raise EvidenceError(
+            "the request's fields do not match its digest, so it was changed on the way; "
+            "nothing was signed; ask for it again"
+        )
+    return request
 
 
 def sign_bytes(message: bytes, key: str | os.PathLike[str], namespace: str) -> str:

@@ -25,6 +25,11 @@ from langgraph_evidence.cli import failure, output
 
 # In the order of `--help`.
 COMMANDS = [
+    "demo",
+    "init",
+    "pending",
+    "sign",
+    "submit",
     "verify",
     "rebuild",
     "schema",

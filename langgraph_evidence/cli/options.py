@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -28,7 +29,7 @@ PolicyFile = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
 AnyThread = Annotated[
-    str | None, typer.Argument(metavar="[THREAD]", help="Only this thread, instead of all.")
+    str | None, typer.Argument(metavar="THREAD", help="Only this thread, instead of all.")
 ]
 
 
@@ -44,4 +45,16 @@ def open_ledger(db: str | None, policy: str | None = None) -> Ledger:
         raise EvidenceError("name the database with --db PATH_OR_URL, or in LANGGRAPH_EVIDENCE_DB")
     from langgraph_evidence.ledger.ledger import Ledger
 
-    return Ledger.open(db, read_policy(policy))
+    return Ledger.open(db, read_policy(policy), _serde())
+
+
+def _serde() -> object:
+    """LangGraph's own encrypting serializer, if its key is set."""
+    if not os.environ.get("LANGGRAPH_AES_KEY"):
+        return None
+    from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+
+    try:
+        return EncryptedSerializer.from_pycryptodome_aes()
+    except (ImportError, ValueError) as error:
+        raise EvidenceError(f"cannot use LANGGRAPH_AES_KEY: {error}") from None

@@ -1,0 +1,75 @@
+"""The demo's application: a refund graph, its policy, and a bank that counts what it pays."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+from langgraph.graph import START, StateGraph
+
+from langgraph_evidence.gate.interrupt import gated_interrupt
+
+_POLICY = """\
+# The demo's policy. Its key is a throwaway: never enrol it anywhere else.
+personal = ["email"]
+
+[approvers.finance-lead]
+name = "Finance lead"
+roles = ["finance"]
+keys = ["{key} throwaway"]
+
+[[rules]]
+name = "small-refund"
+action = "refund"
+when = {{ amount = {{ gt = 0, lte = 50 }} }}
+band = "act"
+
+[[rules]]
+name = "large-refund"
+action = "refund"
+band = "halt"
+roles = ["finance"]
+"""
+
+
+def policy_text(public_key: str) -> str:
+    return _POLICY.format(key=public_key)
+
+
+class Refund(TypedDict, total=False):
+    order: str
+    amount: int
+    email: str
+    complaint: str
+    status: str
+
+
+@dataclass
+class Bank:
+    """It ignores idempotency keys on purpose, so that a second payment would show."""
+
+    paid: list[tuple[str, int]] = field(default_factory=list)
+
+    def refund(self, order: str, amount: int) -> str:
+        self.paid.append((order, amount))
+        return "paid"
+
+
+def build(saver: Any, bank: Bank) -> Any:
+    """The compiled graph: intake, then refund."""
+
+    def intake(state: Refund) -> Refund:
+        return {"status": "received"}
+
+    def refund(state: Refund) -> Refund:
+        decision = gated_interrupt(
+            {"order": state["order"], "amount": state["amount"]},
+            context={"email": state["email"], "complaint": state["complaint"]},
+            alternatives=["send a replacement", "offer store credit"],
+        )
+        if not decision.approved:
+            return {"status": decision.verdict}
+        return {"status": bank.refund(**decision.action)}
+
+    builder = StateGraph(Refund).add_sequence([intake, refund]).add_edge(START, "intake")
+    return builder.compile(checkpointer=saver, name="refunds")

@@ -1,0 +1,103 @@
+"""`init`."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated
+
+import typer
+
+from langgraph_evidence.cli import files, output
+from langgraph_evidence.errors import EvidenceError
+
+MAX_KEY_BYTES = 65_536
+
+_STARTER = """\
+# Who may sign, and which actions need a signature. Give it to an evidence saver:
+#   policy=Policy.from_file("policy.toml")
+
+# Values under these keys are stored apart, at any depth, so that they can be erased alone.
+personal = ["email"]
+
+# One table for each person. The id is logged for good, so prefer a role to a name.
+[approvers.{approver}]
+roles = ["approver"]
+keys = ["{key}"]
+
+# The first matching rule wins. If none matches, the action is denied. The bands:
+#   act     goes on, and the rule is recorded
+#   review  goes on, and a person signs afterwards
+#   halt    waits for signatures
+#   deny    refuses
+
+# For example, to let small refunds through:
+# [[rules]]
+# name = "small-refund"
+# action = "refund"                         # the gate's or the tool's name; globs are allowed
+# when = {{ amount = {{ gt = 0, lte = 50 }} }}  # eq, ne, lt, lte, gt, gte, in
+# band = "act"
+
+[[rules]]
+name = "ask-a-person"
+action = "*"
+band = "halt"
+roles = ["approver"]
+quorum = 1                                  # how many different people must approve
+# expires = "24h"                           # after that, the gate asks again
+"""
+
+
+def command(
+    file: Annotated[
+        str | None, typer.Argument(metavar="KEY.pub", help="An OpenSSH public key, or - for stdin.")
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option("--key", metavar="KEY.pub", help="The same, as an option.")
+    ] = None,
+    approver: Annotated[
+        str, typer.Option(metavar="ID", help="The key holder's id in the log.")
+    ] = "first-approver",
+    out: Annotated[str, typer.Option(metavar="FILE", help="A new file.")] = "policy.toml",
+) -> None:
+    """Write a starter policy that enrols a public key.
+
+    Under it, every gate waits for that key's signature. No file is ever overwritten.
+    """
+    from langgraph_evidence.approval.policy import Policy
+
+    given = [path for path in (file, key) if path is not None]
+    if len(given) != 1:
+        raise EvidenceError(
+            "give one public key, such as ~/.ssh/id_ed25519.pub; "
+            "`ssh-keygen -t ed25519` makes a new one"
+        )
+    bare = approver.isascii() and approver.replace("-", "").replace("_", "").isalnum()
+    name = approver if bare else json.dumps(approver, ensure_ascii=False)
+    text = _STARTER.format(approver=name, key=_public_key(given[0]))
+    Policy.from_text(text)  # Never write what would not load.
+    files.create(out, text)
+    output.say(f"Wrote {out}. Every gate now waits for {approver}; add rules to say otherwise.")
+
+
+def _public_key(path: str) -> str:
+    """The key without its comment, which is often an email address."""
+    from langgraph_evidence.approval.sshsig import SshKey
+
+    if "PRIVATE KEY" in path or " AAAA" in path:
+        raise EvidenceError("give the path of the key's .pub file, not the key itself")
+    text = files.read(path, "public key", MAX_KEY_BYTES).decode("utf-8-sig", "replace")
+    if "PRIVATE KEY" in text or "PuTTY-User-Key-File" in text:
+        raise EvidenceError(
+            f"{path} is a private key, which stays with its holder; give its .pub file, "
+            "or make that with `ssh-keygen -y -f KEY`"
+        )
+    if "\0" in text:
+        raise EvidenceError(f"{path} is not UTF-8 text; save it as UTF-8")
+    lines = [line for line in map(str.strip, text.splitlines()) if line and line[0] != "#"]
+    try:
+        key = SshKey.parse(lines[0] if lines else "")
+    except ValueError as error:
+        raise EvidenceError(f"{path}: {error}") from None
+    if len(lines) > 1:
+        raise EvidenceError(f"{path} has {len(lines)} lines; give a file with just one key")
+    return key.line
