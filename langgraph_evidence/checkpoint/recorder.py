@@ -38,6 +38,9 @@ class StandDown(ReceiptRefused, GraphBubbleUp):
 class Recorder:
     """Shared by a saver and its shallow copies."""
 
+    capture = True
+    """Whether model and tool calls are recorded."""
+
     def __init__(self, db: Database, serde: Any, policy: Policy | None) -> None:
         self.session = Session(db, Log(db.dialect, Cipher(serde)), policy)
 
@@ -178,6 +181,7 @@ class Recorder:
             lease.release(txn, run.token)
 
         try:
+            yield Step(lambda: None, run.calls_ended)  # Sync executors join their threads.
             yield from self.write(run.thread, run, work)
         finally:
             lease.forget(run.token)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import platform
 import threading
 from collections import Counter, deque
@@ -93,6 +94,8 @@ class Run:
         self.nodes: dict[str, str] = {}
         """By task id, until the task's writes are recorded."""
         self.opened: set[str] = set()
+        self.acting: set[object] = set()
+        """The `@gated` calls that are under way."""
         self.refusals: dict[str, ReceiptRefused] = {}
         """What to tell each request's approver in this run's pause."""
         self.resume = inputs.resume if isinstance(inputs, Command) else None
@@ -161,6 +164,11 @@ class Run:
 
     def _flushed(self) -> None:
         self._unsure, self.started = None, True
+
+    async def calls_ended(self) -> None:
+        """When one of several gathered calls pauses, its task ends while the others still act."""
+        while self.acting:
+            await asyncio.sleep(0.005)
 
     def task_ended(self, execution: Execution, ended: str, error: BaseException | None) -> None:
         self.interrupted |= ended == "paused"

@@ -25,6 +25,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def perform(call: Call, act: Step, refuse: Callable[[Decision], Any]) -> Plan[Any]:
     """Act once if the gate allows it. When the node runs again, it gets the recorded result."""
+    call.run.acting.add(act)
+    try:
+        return (yield from _perform(call, act, refuse))
+    finally:
+        call.run.acting.discard(act)
+
+
+def _perform(call: Call, act: Step, refuse: Callable[[Decision], Any]) -> Plan[Any]:
     run, cipher = call.run, call.run.recorder.session.cipher
     answer = yield from meet(call)
     if not answer.decision:
