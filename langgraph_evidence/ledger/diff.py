@@ -1,0 +1,60 @@
+"""What differs between two states of a thread."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import orjson
+
+from langgraph_evidence.record.canonical import Json
+
+
+def between(before: dict[str, Json], after: dict[str, Json]) -> dict[str, Json]:
+    """Both states as `state_at` gives them. A change has no `before` or no `after` if the
+    part was added or removed. `changes` is null if either state is unknown."""
+    known = all(isinstance(state["values"], dict) for state in (before, after))
+    brief = ("seq", "time", "checkpoint", "gaps")
+    return {
+        "thread": before["thread"],
+        "before": {key: before[key] for key in brief},
+        "after": {key: after[key] for key in brief},
+        "changes": list(_changes(_content(before), _content(after), [])) if known else None,
+        "unreduced": sorted(before["unreduced"].keys() | after["unreduced"].keys()),
+    }
+
+
+def _content(state: dict[str, Json]) -> Json:
+    return state["values"] | {
+        name: {
+            "seed": channel["seed"] and channel["seed"]["value"],
+            "writes": [write["value"] for write in channel["writes"]],
+        }
+        for name, channel in state["unreduced"].items()
+    }
+
+
+def _text(value: Json) -> bytes:
+    """Python's own comparison would take 1 for true."""
+    return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
+
+
+def _changes(old: Json, new: Json, path: list[str | int]) -> Iterator[Json]:
+    if isinstance(old, list) and isinstance(new, list):
+        # Without the ends that both share, an item put in or taken out is one change.
+        start, end, most = 0, 0, min(len(old), len(new))
+        while start < most and _text(old[start]) == _text(new[start]):
+            start += 1
+        while start + end < most and _text(old[-1 - end]) == _text(new[-1 - end]):
+            end += 1
+        old, new = (dict(enumerate(items[start : len(items) - end], start)) for items in (old, new))
+    elif not (isinstance(old, dict) and isinstance(new, dict)):
+        if _text(old) != _text(new):
+            yield {"path": path, "before": old, "after": new}
+        return
+    for key in old | new:
+        if key in old and key in new:
+            yield from _changes(old[key], new[key], [*path, key])
+        elif key in old:
+            yield {"path": [*path, key], "before": old[key]}
+        else:
+            yield {"path": [*path, key], "after": new[key]}

@@ -1,0 +1,103 @@
+"""Finding things in a database: ids by prefix, threads, decisions, and what `explain` needs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import get_args
+
+from langgraph_evidence.approval.case import Entry, Status
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.ledger import explain, times
+from langgraph_evidence.ledger.events import Rows
+from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.store import read, search
+from langgraph_evidence.store.cipher import Cipher
+from langgraph_evidence.store.ops import Op
+
+MAX_PAGE = 10_000
+CHOICES = {"verdict": ("approve", "reject", "request_changes", "deny"), "status": get_args(Status)}
+
+
+def only(found: list[str], what: str, prefix: str, hint: str) -> str:
+    """The one id that a prefix stands for."""
+    if prefix in found or (prefix and len(found) == 1):
+        return prefix if prefix in found else found[0]
+    if not (found and prefix):
+        raise EvidenceError(f"there is no {what} {prefix[:80]!r}; {hint}")
+    some = ", ".join(map(repr, found[:3]))
+    raise EvidenceError(f"{prefix!r} starts more than one {what} ({some}); give more of the id")
+
+
+def request(prefix: str) -> Op[Entry]:
+    prefix = str(prefix).strip().lower()
+    found = {entry.id: entry for entry in (yield from search.requests_starting(prefix, 3))}
+    return found[only(list(found), "request", prefix, "`decisions` lists them")]
+
+
+def thread(prefix: str) -> Op[str]:
+    found = yield from search.threads_starting(prefix, 3)
+    return only(found, "thread", prefix, "`threads` lists them")
+
+
+def existing(name: str) -> Op[None]:
+    """No prefix will do here: in a program, `order-1` must never mean `order-12`."""
+    if (yield from search.threads_starting(name, 1)) != [name]:
+        raise EvidenceError(f"there is no thread {name[:80]!r}; `threads` lists them")
+
+
+def explanation(cipher: Cipher, prefix: str) -> Op[dict[str, Json]]:
+    """Reads a bounded number of rows through indexes, however long the thread is."""
+    entry = yield from request(prefix)
+    name, near = entry.thread_id, (yield from read.request_rows(entry.thread_id, entry.id))
+    case = explain.case_in(entry.id, Rows(near))
+    for kind in explain.LOOKED_BACK:
+        near += yield from search.before(name, kind, case.opened.seq, explain.REACH)
+    near += yield from search.after(name, "checkpoint", case.opened.seq, explain.LAG)
+    for row in explain.first_passes(case) if "call" in case.opened.fields else ():
+        near += yield from search.after(name, "tool", row.seq, explain.REACH)
+    rows, policies = Rows(near), {}
+    values = yield from read.values_of(cipher, explain.sources(entry.id, rows).rows)
+    for digest in {row.fields["policy"] for row in (case.opened, *case.receipts)}:
+        policies[digest] = yield from read.policy(digest)
+    return explain.explain(entry.id, rows, values.legible, policies)
+
+
+def page_size(limit: int) -> int:
+    if type(limit) is not int or not 1 <= limit <= MAX_PAGE:
+        raise EvidenceError(f"the limit must be a whole number from 1 to {MAX_PAGE:,}")
+    return limit
+
+
+def threads(after: str | None, limit: int) -> Op[list[dict[str, Json]]]:
+    return [item._asdict() for item in (yield from search.extents(after, page_size(limit)))]
+
+
+def decisions(
+    equal: Mapping[str, str | None],
+    approver: str | None,
+    text: str | None,
+    period: tuple[times.When | None, times.When | None],
+    after: str | None,
+    limit: int,
+) -> Op[list[dict[str, Json]]]:
+    equal = {key: None if value is None else str(value) for key, value in equal.items()}
+    for key, choices in CHOICES.items():
+        if (given := equal[key]) is not None:
+            equal[key] = re.sub("[- ]", "_", given.strip().lower())
+            if equal[key] not in choices:
+                raise EvidenceError(f"{given[:40]!r} is no {key}; use one of {', '.join(choices)}")
+    beyond = None if after is None else (yield from request(after))
+    found = yield from search.decisions(
+        equal, approver, text and text.strip(), times.span(*period), beyond, page_size(limit)
+    )
+    plain = ("seq", "time", "name", "rule", "band", "status", "verdict", "decided", "expires")
+    return [
+        {
+            "request": entry.id,
+            "thread": entry.thread_id,
+            **{key: getattr(entry, key) for key in plain},
+            "approvers": [person for person in entry.approvers.split("\n") if person],
+        }
+        for entry in found
+    ]

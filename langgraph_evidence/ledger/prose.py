@@ -1,0 +1,69 @@
+"""What every front renders: sections of sentences, field lists and tables.
+
+All of it is plain text in which nothing is invisible and nothing is cut short. Only a field's text
+may hold line breaks, and a renderer keeps its lines inside the field. A renderer escapes every
+text for its own medium, and adds no wording. `story` makes sections of an explanation, and `views`
+of everything else.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from langgraph_evidence.approval.request import Path
+from langgraph_evidence.approval.show import label, visible
+from langgraph_evidence.record.canonical import ERASED, Json
+from langgraph_evidence.record.decode import MISSING, SECRET
+
+MARKERS = (ERASED, MISSING, SECRET, "[withheld]")
+"""What stands for content that cannot be shown."""
+
+
+class Fields(NamedTuple):
+    items: Sequence[tuple[str, str]]
+    """Label and text."""
+
+
+class Table(NamedTuple):
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+Block = str | Fields | Table
+
+
+class Section(NamedTuple):
+    heading: str
+    blocks: Sequence[Block]
+
+
+def lines(text: str) -> str:
+    """Text that was written in lines, such as a prompt."""
+    return "\n".join(map(visible, text.split("\n")))
+
+
+def literal(value: Json) -> str:
+    """JSON on one line, so that text stands in quotes."""
+    if isinstance(value, str):
+        return value if value in MARKERS else '"' + visible(value).replace('"', '\\"') + '"'
+    if isinstance(value, list):
+        return f"[{', '.join(map(literal, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{literal(key)}: {literal(item)}' for key, item in value.items())}}}"
+    return json.dumps(value)
+
+
+def leaves(value: Json, *path: str | int) -> list[tuple[str, str]]:
+    """A field for each leaf, labelled with its path."""
+    return [(label(place), literal(leaf)) for place, leaf in _walk(value, path)]
+
+
+def _walk(value: Json, path: Path) -> Iterator[tuple[Path, Json]]:
+    # A request has a limit of nesting and of numbers. State has none, so `show.fields` won't do.
+    if isinstance(value, dict | list) and value:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _walk(item, (*path, key))
+    else:
+        yield path, value

@@ -1,0 +1,152 @@
+"""Finding rows, requests and threads. A page starts from a key, never from an offset."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from langgraph_evidence.approval.case import Entry
+from langgraph_evidence.record.rows import Row
+from langgraph_evidence.store import read, requests
+from langgraph_evidence.store.ops import Op, ask, marks
+
+END = 2**62
+"""Past every row."""
+_LAST = "\U0010ffff"
+_LIKE = "LIKE ? ESCAPE '!'"
+
+
+class Extent(NamedTuple):
+    thread: str
+    rows: int
+    first: str
+    last: str
+    waiting: int
+
+
+def _literal(text: str) -> str:
+    return re.sub(r"[!%_]", r"!\g<0>", text)
+
+
+def _storable(*texts: str | None) -> bool:
+    """Text that no database holds matches nothing, and the drivers would refuse to send it."""
+    return not any(re.search("[\0\ud800-\udfff]", text) for text in texts if text)
+
+
+def _of_kind(thread: str, kind: str, condition: str, *params: Any) -> Op[list[Row]]:
+    # The inner query needs the index alone, so both planners take it.
+    inner = f"SELECT seq FROM evidence_rows WHERE thread_id = ? AND kind = ? AND {condition}"
+    query = f"SELECT seq, body FROM evidence_rows WHERE thread_id = ? AND seq IN ({inner})"
+    found = yield from ask(query, thread, thread, kind, *params)
+    return [Row(thread, *item) for item in sorted(found)]
+
+
+def before(thread: str, kind: str, seq: int, limit: int) -> Op[list[Row]]:
+    """The last rows of a kind before `seq`, in order."""
+    return _of_kind(thread, kind, f"seq < ? ORDER BY seq DESC LIMIT {limit:d}", seq)
+
+
+def after(thread: str, kind: str, seq: int, limit: int) -> Op[list[Row]]:
+    """The first rows of a kind after `seq`."""
+    return _of_kind(thread, kind, f"seq > ? ORDER BY seq LIMIT {limit:d}", seq)
+
+
+def root_checkpoint(thread: str, seq: int) -> Op[list[Row]]:
+    """The root graph's last checkpoint at or before `seq`."""
+    return _of_kind(
+        thread, "checkpoint", "seq <= ? AND node IS NULL ORDER BY seq DESC LIMIT 1", seq
+    )
+
+
+def checkpoints(thread: str, prefix: str, limit: int, upto: int = END) -> Op[list[Row]]:
+    """The last checkpoints whose ids start like this."""
+    condition = f"seq <= ? AND body {_LIKE} ORDER BY seq DESC LIMIT {limit:d}"
+    pattern = f'%"checkpoint":"{_literal(prefix)}%'
+    if not _storable(prefix):
+        return []
+    return (yield from _of_kind(thread, "checkpoint", condition, upto, pattern))
+
+
+def writes(thread: str, first: int, last: int, checkpoint: str = "") -> Op[list[Row]]:
+    """The rows in a range that hold task writes: all, or those made on one checkpoint."""
+    found = yield from ask(
+        "SELECT seq, body FROM evidence_rows WHERE thread_id = ? AND seq BETWEEN ? AND ? "
+        f"AND kind IN ('write', 'error', 'pause', 'answer') AND body {_LIKE} ORDER BY seq",
+        *(thread, first, last, f'%"checkpoint":"{_literal(checkpoint)}%'),
+    )
+    return [Row(thread, *item) for item in found]
+
+
+def row_at(thread: str, time: str = _LAST) -> Op[Row | None]:
+    """The last row written at or before a time. By default, the last of all."""
+    query = "SELECT seq, body FROM evidence_rows WHERE thread_id = ? AND time <= ?"
+    found = yield from ask(f"{query} ORDER BY seq DESC LIMIT 1", thread, time)
+    return Row(thread, *found[0]) if found else None
+
+
+def requests_starting(prefix: str, limit: int) -> Op[list[Entry]]:
+    if not _storable(prefix):
+        return []
+    condition = f"id >= ? AND id < ? ORDER BY id LIMIT {limit:d}"
+    return (yield from requests.select(condition, prefix, prefix + _LAST))
+
+
+def threads_starting(prefix: str, limit: int) -> Op[list[str]]:
+    """In order, so a thread with exactly this id comes first."""
+    query = "SELECT min(thread_id) FROM evidence_rows WHERE thread_id {} ?"
+    found: list[str] = []
+    while _storable(prefix) and len(found) < limit:
+        beyond, start = (">", found[-1]) if found else (">=", prefix)
+        ((thread,),) = yield from ask(query.format(beyond), start)
+        if thread is None or not thread.startswith(prefix):
+            break
+        found.append(thread)
+    return found
+
+
+def extents(start: str | None, limit: int) -> Op[list[Extent]]:
+    """The threads after `start`, in the order of their ids."""
+    found: list[Extent] = []
+    ends = "SELECT {} FROM evidence_rows WHERE thread_id = t.thread_id ORDER BY seq {} LIMIT 1"
+    waiting = "SELECT count(*) FROM evidence_requests WHERE status = 'waiting' AND thread_id"
+    while len(found) < limit and (page := (yield from read.threads(start))[: limit - len(found)]):
+        listed = yield from ask(
+            f"SELECT thread_id, ({ends.format('seq', 'DESC')}), time, "
+            f"({ends.format('time', 'DESC')}), ({waiting} = t.thread_id) FROM evidence_rows t "
+            f"WHERE thread_id IN {marks(page)} AND seq = 1 ORDER BY thread_id",
+            *page,
+        )
+        found += [Extent(*item) for item in listed]
+        start = page[-1]
+    return found
+
+
+def decisions(
+    equal: Mapping[str, str | None],
+    approver: str | None,
+    text: str | None,
+    period: tuple[str | None, str | None],
+    beyond: Entry | None,
+    limit: int,
+) -> Op[list[Entry]]:
+    """Requests, newest first. The keys of `equal` are columns, and never come from a user."""
+    if not _storable(*equal.values(), approver, text):
+        return []
+    tests: list[tuple[Any, ...]] = [(f"{key} = ?", value) for key, value in equal.items()]
+    tests += [("time >= ?", period[0]), ("time <= ?", period[1])]
+    if approver is not None:
+        line = f"\n{approver}\n"  # Not LIKE, which ignores case on SQLite alone.
+        tests.append(("replace(approvers, ?, '') <> approvers", line))
+    if text:
+        names = "thread_id || ' ' || name || ' ' || coalesce(rule, '') || approvers"
+        anywhere = f"lower({names}) LIKE lower(?) ESCAPE '!'"
+        word = _literal(text)
+        tests.append((f"(id {_LIKE} OR {anywhere})", f"{word.lower()}%", f"%{word}%"))
+    if beyond:
+        tests.append(("(time, id) < (?, ?)", beyond.time, beyond.id))
+    tests = [test for test in tests if test[1] is not None]
+    condition = " AND ".join(test[0] for test in tests) or "TRUE"
+    params = [param for test in tests for param in test[1:]]
+    order = f"ORDER BY time DESC, id DESC LIMIT {limit:d}"
+    return (yield from requests.select(f"{condition} {order}", *params))
