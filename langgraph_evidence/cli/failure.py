@@ -14,8 +14,9 @@ import typer
 from langgraph_evidence.cli import output
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
 
-# A URL can land in any argument, and from there in any message. Better to hide too much.
-_PASSWORDS = (
+# A URL or a key can land in any argument, and from there in any message. Better to hide too much.
+_SECRETS = (
+    (re.compile(r"(PRIVATE KEY-----).*", re.S), r"\1***"),
     (re.compile(r"(postgres[\w+]*:/+[^:/\s]*:).*@", re.I | re.S), r"\1***@"),
     (re.compile(r"(?<=\w:)[^\s/]\S{0,200}@"), "***@"),
     (re.compile(r"(password\s*=).*", re.I | re.S), r"\1***"),
@@ -70,7 +71,7 @@ def _cause(error: Exception) -> str:
 
 
 def _tell(label: str, message: str) -> None:
-    for pattern, replacement in _PASSWORDS:
+    for pattern, replacement in _SECRETS:
         message = pattern.sub(replacement, message)
     # Postgres and libpq write their messages over several lines.
     output.note(f"{label}: " + " ".join(line.strip() for line in message.split("\n")))

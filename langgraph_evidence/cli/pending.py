@@ -7,7 +7,14 @@ from typing import Annotated, Any
 import typer
 
 from langgraph_evidence.cli import output, request_text
-from langgraph_evidence.cli.options import AnyThread, AsJson, Db, PolicyFile, open_ledger
+from langgraph_evidence.cli.options import (
+    AnyThread,
+    AsJson,
+    Db,
+    PolicyFile,
+    check_thread,
+    open_ledger,
+)
 from langgraph_evidence.errors import EvidenceError
 
 
@@ -29,8 +36,7 @@ def command(
     if thread is not None and request is not None:
         raise EvidenceError("give a thread or --request, not both")
     ledger = open_ledger(db, policy)
-    if thread is not None and next(ledger.rows(thread), None) is None:
-        raise EvidenceError(f"the log has no thread {thread!r}")
+    check_thread(ledger, thread)
     found = ledger.pending(thread) if request is None else [waiting(ledger._session, request)]
     if as_json:
         return output.say_json(found)

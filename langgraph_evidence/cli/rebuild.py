@@ -1,7 +1,7 @@
 """`rebuild`."""
 
 from langgraph_evidence.cli import prompt
-from langgraph_evidence.cli.options import AnyThread, AsJson, Db, Yes, open_ledger
+from langgraph_evidence.cli.options import AnyThread, AsJson, Db, Yes, check_thread, open_ledger
 from langgraph_evidence.cli.report import conclude
 
 
@@ -13,6 +13,7 @@ def command(
     A thread whose log is broken is left alone, and so is what was saved before recording began.
     """
     ledger = open_ledger(db)
+    check_thread(ledger, thread)
     which = "every thread" if thread is None else f"thread {thread!r}"
     prompt.confirm(f"Replace the checkpoints of {which} with those in the log?", yes)
     conclude(ledger.rebuild(thread), as_json, "Rebuilt", ("thread", "checkpoint"))

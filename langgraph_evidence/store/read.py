@@ -21,6 +21,10 @@ _VALUES = "SELECT digest, salt, body FROM evidence_values WHERE thread_id = ?"
 _ROUNDS = 40  # A long list is a long chain. Past this depth, one query for everything is quicker.
 
 
+def any_encrypted() -> Op[bool]:
+    return bool((yield from ask("SELECT 1 FROM evidence_values WHERE salt = '' LIMIT 1")))
+
+
 def threads(after: str | None = None) -> Op[list[str]]:
     """A page of thread ids, skipping from one to the next along the index."""
     beyond = ">=" if after is None else ">"
