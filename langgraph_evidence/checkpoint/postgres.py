@@ -22,10 +22,11 @@ from langgraph_evidence.checkpoint.plan import adrive, drive
 from langgraph_evidence.checkpoint.prune import prune
 from langgraph_evidence.checkpoint.rehearsal import Rehearsal
 from langgraph_evidence.store import postgres
+from langgraph_evidence.store.beside import Beside
 
 __all__ = ["AsyncEvidencePostgresSaver", "EvidencePostgresSaver"]
 
-_CONNECT: dict[str, Any] = {"autocommit": True, "prepare_threshold": 0, "row_factory": dict_row}
+_CONNECT: dict[str, Any] = {"autocommit": True, "prepare_threshold": None, "row_factory": dict_row}
 
 
 class _Rehearsal(Rehearsal, PostgresSaver):
@@ -47,10 +48,11 @@ class EvidencePostgresSaver(SyncRecording, PostgresSaver):
         serde: SerializerProtocol | None = None,
         *,
         policy: Policy | None = None,
+        capture: bool = True,
     ) -> None:
         super().__init__(conn, pipe, serde)
         self._db = postgres.Connected(self._connection)
-        self._record_to(self._db, self._db, policy)
+        self._record_to(self._db, self._db, policy, capture=capture)
 
     @classmethod
     @contextmanager
@@ -58,11 +60,10 @@ class EvidencePostgresSaver(SyncRecording, PostgresSaver):
         cls, conn_string: str, *, pipeline: bool = False, **options: Any
     ) -> Iterator[Self]:
         """`options` are the constructor's, such as `policy=`."""
-        with (
-            Connection.connect(conn_string, **_CONNECT) as conn,
-            conn.pipeline() if pipeline else nullcontext() as pipe,
-        ):
-            yield cls(conn, pipe, **options)
+        with Connection.connect(conn_string, **_CONNECT) as conn:
+            postgres.run(conn, postgres.prepare_if_direct(conn))
+            with conn.pipeline() if pipeline else nullcontext() as pipe:
+                yield cls(conn, pipe, **options)
 
     @contextmanager
     def _connection(self) -> Iterator[postgres.Connection]:
@@ -105,10 +106,12 @@ class AsyncEvidencePostgresSaver(AsyncRecording, AsyncPostgresSaver):
         serde: SerializerProtocol | None = None,
         *,
         policy: Policy | None = None,
+        capture: bool = True,
     ) -> None:
         super().__init__(conn, pipe, serde)
         self._db = postgres.AsyncConnected(self._connection, self.loop)
-        self._record_to(self._db, postgres.beside(conn), policy)
+        self._side = Beside(conn, self.loop)
+        self._record_to(self._db, postgres.own(self._side.connect), policy, capture=capture)
 
     @classmethod
     @asynccontextmanager
@@ -116,16 +119,16 @@ class AsyncEvidencePostgresSaver(AsyncRecording, AsyncPostgresSaver):
         cls, conn_string: str, *, pipeline: bool = False, **options: Any
     ) -> AsyncIterator[Self]:
         """`options` are the constructor's, such as `policy=`."""
-        async with (
-            await AsyncConnection.connect(conn_string, **_CONNECT) as conn,
-            conn.pipeline() if pipeline else nullcontext() as pipe,
-        ):
-            yield cls(conn, pipe, **options)
+        async with await AsyncConnection.connect(conn_string, **_CONNECT) as conn:
+            await postgres.arun(conn, postgres.prepare_if_direct(conn))
+            async with conn.pipeline() if pipeline else nullcontext() as pipe:
+                yield cls(conn, pipe, **options)
 
     @asynccontextmanager
     async def _connection(self) -> AsyncIterator[postgres.AsyncConnection]:
         if isinstance(self.conn, AsyncConnection):
             async with self.lock:
+                self._side.learn()
                 try:
                     yield self.conn
                 finally:

@@ -21,10 +21,22 @@ SECONDS = 30.0
 _SET = "UPDATE evidence_threads SET lease = ?, lease_until = ? WHERE thread_id = ?"
 _logger = logging.getLogger("langgraph_evidence")
 _held: dict[str, tuple[Database, str]] = {}
-_renewing: set[int] = set()
+_abandoned: dict[str, tuple[Database, str, float]] = {}
+"""Leases whose release could not be written, each with the time at which it lapses anyway."""
+_kept: set[int] = set()
+"""The databases that have a keeper. Each has its own, so that one that hangs delays no other."""
 _guard = threading.Lock()
+
+
+def _forked() -> None:
+    global _guard
+    _guard = threading.Lock()
+    for inherited in (_held, _abandoned, _kept):
+        inherited.clear()
+
+
 if hasattr(os, "fork"):
-    os.register_at_fork(after_in_child=_held.clear)
+    os.register_at_fork(after_in_child=_forked)
 
 
 def _host() -> str:
@@ -74,39 +86,63 @@ def take(txn: Txn, holder: str, db: Database) -> bool:
         txn.execute(Sql(_SET, (holder, txn.lease_until, txn.thread)))
     with _guard:
         _held[holder] = (db, txn.thread)
-        if os.getpid() not in _renewing:
-            _renewing.add(os.getpid())
-            threading.Thread(target=_renew_all, name="evidence-leases", daemon=True).start()
+        if id(db) not in _kept:
+            _kept.add(id(db))
+            threading.Thread(target=_keep, args=[db], name="evidence-leases", daemon=True).start()
     return True
 
 
 def release(txn: Txn, holder: str) -> None:
     if txn.lease == holder:
         txn.execute(Sql(_SET, (None, None, txn.thread)))
+    txn.on_commit.append(lambda: _drop(holder))
 
 
-def forget(holder: str) -> None:
-    """Stop renewing, whether or not the release could be written."""
+def _drop(holder: str) -> None:
     with _guard:
         _held.pop(holder, None)
 
 
-def _renew(db: Database, thread: str, holder: str) -> Op[None]:
-    renewal = Sql(f"{_SET} AND lease = ?", (holder, _until(), thread, holder))
-    yield [*lock(db.dialect, f"thread {thread}"), renewal, COMMIT]
+def forget(holder: str) -> None:
+    """Stop renewing. If the release did not commit, it is tried again in the background."""
+    with _guard:
+        if held := _held.pop(holder, None):
+            _abandoned[holder] = (*held, time.monotonic() + SECONDS)
 
 
-def _renew_all() -> None:
+def _change(db: Database, thread: str, holder: str, renew: bool) -> bool:
+    def op() -> Op[None]:
+        new = (holder, _until()) if renew else (None, None)
+        change = Sql(f"{_SET} AND lease = ?", (*new, thread, holder))
+        yield [*lock(db.dialect, f"thread {thread}"), change, COMMIT]
+
+    try:
+        db.run(op(), thread)
+    except Exception as error:
+        # A run whose lease was taken meanwhile finds out at its next write, and stops.
+        if renew:
+            _logger.warning("could not renew a lease: %s", type(error).__name__)
+        return False
+    return True
+
+
+def _keep(db: Database) -> None:
+    """Renew the leases that are held through `db`, and release those that were abandoned."""
+    due = time.monotonic() + SECONDS / 4
     while True:
-        time.sleep(SECONDS / 4)
+        time.sleep(SECONDS / 60)
         with _guard:
-            if not (held := dict(_held)):
-                _renewing.discard(os.getpid())
+            held = {holder: lease for holder, lease in _held.items() if lease[0] is db}
+            abandoned = {holder: lease for holder, lease in _abandoned.items() if lease[0] is db}
+            if not (held or abandoned):
+                _kept.discard(id(db))
                 return
-        for holder, (db, thread) in held.items():
-            try:
+        if time.monotonic() > due:
+            due = time.monotonic() + SECONDS / 4
+            for holder, (_, thread) in held.items():
                 if holder in _held:
-                    db.run(_renew(db, thread, holder), thread)
-            except Exception as error:
-                # A run whose lease was taken meanwhile finds out at its next write, and stops.
-                _logger.warning("could not renew a lease: %s", type(error).__name__)
+                    _change(db, thread, holder, renew=True)
+        for holder, (_, thread, lapses) in abandoned.items():
+            if time.monotonic() > lapses or _change(db, thread, holder, renew=False):
+                with _guard:
+                    del _abandoned[holder]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import re
+import selectors
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +19,7 @@ from functools import lru_cache
 from typing import Any
 
 import psycopg
+from psycopg import errors
 from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row, tuple_row
 
@@ -62,9 +65,17 @@ def check(conn: Connection | AsyncConnection) -> None:
 def explained() -> Iterator[None]:
     try:
         yield
-    except psycopg.errors.UndefinedTable as error:
+    except errors.UndefinedTable as error:
         cause = error.diag.message_primary
         raise EvidenceError(f"{cause}; run setup() on an evidence saver first") from error
+    except errors.InsufficientPrivilege as error:
+        cause = error.diag.message_primary
+        raise EvidenceError(f"{cause}; use a role that may (see docs/production.md)") from error
+    except (errors.DuplicatePreparedStatement, errors.InvalidSqlStatementName) as error:
+        raise EvidenceError(
+            f"{error.diag.message_primary}; behind a pooler such as PgBouncer, connect with "
+            "prepare_threshold=None (for a pool: in its kwargs)"
+        ) from error
 
 
 def run(conn: Connection, op: Op[T]) -> T:
@@ -151,28 +162,42 @@ class AsyncConnected(OnLoop):
             return await arun(conn, op)
 
 
-def open_url(url: str, **options: Any) -> Connected:
+def open_url(url: str) -> Connected:
+    return own(lambda: connect(url))
+
+
+def own(make: Callable[[], Connection]) -> Connected:
     """Connections of our own: made when needed, kept while they work, closed with the result."""
     idle: list[Connection] = []
-    options.update(autocommit=True, prepare_threshold=None)
+
+    def take() -> Connection:
+        with suppress(IndexError):
+            while _hung_up(conn := idle.pop()):
+                conn.close()
+            return conn
+        return make()
 
     @contextmanager
-    def connect() -> Iterator[Connection]:
-        try:
-            conn = idle.pop()
-        except IndexError:
-            conn = _connect(url, options)
+    def lend() -> Iterator[Connection]:
+        conn = take()
         try:
             yield conn
         finally:
-            if conn.closed or len(idle) >= 4:
+            if conn.info.transaction_status != TransactionStatus.IDLE or len(idle) >= 4:
                 conn.close()
             else:
                 idle.append(conn)
 
-    db = Connected(connect)
+    db = Connected(lend)
     weakref.finalize(db, _close, idle)
     return db
+
+
+def _hung_up(conn: Connection) -> bool:
+    """A server says nothing to an idle connection, except when it ends it."""
+    with selectors.DefaultSelector() as selector:
+        selector.register(conn, selectors.EVENT_READ)
+        return bool(selector.select(0))
 
 
 def _close(connections: list[Connection]) -> None:
@@ -180,28 +205,31 @@ def _close(connections: list[Connection]) -> None:
         conn.close()
 
 
-def beside(conn: Any) -> Connected:
-    """Sync access to the database of an async connection or pool."""
-    if isinstance(conn, psycopg.AsyncConnection):
-        return open_url(conn.info.dsn, password=conn.info.password or None)
-    settings = {key: value for key, value in (conn.kwargs or {}).items() if "factory" not in key}
-    return open_url(conn.conninfo, **settings)
-
-
-def _connect(url: str, options: dict[str, Any]) -> Connection:
-    # Parsing errors quote the URL, and a password with a stray @ or / ends up in the host's name.
+def connect(url: str, password: str | None = None) -> Connection:
+    # Parsing errors quote the URL, and a password with a stray @ or / ends up in another part.
     try:
         parts = psycopg.conninfo.conninfo_to_dict(url)
-    except psycopg.Error:
+    except (psycopg.Error, UnicodeError):
         parts = None
-    if parts is None or any("@" in str(parts.get(key, "")) for key in ("host", "port", "dbname")):
+    if (
+        parts is None
+        or any("@" in str(parts.get(key, "")) for key in ("host", "dbname"))
+        or not re.fullmatch(r"[\d,]*", str(parts.get("port", "")))
+    ):
         raise EvidenceError(
             "the Postgres URL cannot be read; percent-encode special characters in the password"
         )
     try:
-        return psycopg.connect(url, **options)
-    except psycopg.OperationalError as error:
+        return psycopg.connect(url, password=password, autocommit=True, prepare_threshold=None)
+    except psycopg.Error as error:
         raise EvidenceError(f"cannot connect to Postgres: {str(error).strip()}") from None
+
+
+def prepare_if_direct(conn: Connection | AsyncConnection) -> Op[None]:
+    """Prepare every statement, as the stock saver does, unless a pooler is in between."""
+    # A pooler makes up the process id that it gives its clients.
+    if (yield from ask("SELECT pg_backend_pid()")) == [(conn.info.backend_pid,)]:
+        conn.prepare_threshold = 0
 
 
 def setup(migrations: Sequence[str], redo: bool = False) -> Op[None]:
