@@ -1,0 +1,45 @@
+"""What must hold after any faults. Payments and signatures are as the outside world saw them."""
+
+from collections import Counter
+
+from tests.faults.app import GATES, REPEATABLE, verdict_for
+
+_FAULTS = ("OperationalError", "AdminShutdown", "CrashShutdown", "CannotConnectNow", "PoolTimeout")
+
+
+def payments_and_signatures(payments, signatures, passes):
+    """`passes` are the log's: (thread, request, attempt)."""
+    approved = {s[:4] for s in signatures if s.verdict == "approve"}
+    passed = {(name, request) for name, request, _ in passes}
+    used = Counter(s[:3] for s in approved if (s[0], s[3]) in passed)
+    for payment, count in Counter(payments).items():
+        if payment.request is None:
+            if count > used[payment[:3]]:
+                yield f"{payment} was made {count} times on {used[payment[:3]]} signatures"
+        elif payment[:4] not in approved:
+            yield f"{payment} lacks its signature"
+        elif (payment.thread, payment.request, payment.attempt) not in passes:
+            yield f"{payment} is not on record"
+    by_request = {}
+    for payment in payments:
+        by_request.setdefault(payment.request, []).append(payment)
+    by_request.pop(None, None)
+    for request, made in by_request.items():
+        # Where repeats are allowed, the bank tells them by their key.
+        if len({p.key for p in made} if made[0].gate == REPEATABLE else made) > 1:
+            yield f"the signature on {request} paid twice: {made}"
+
+
+def nothing_left_out(seed, threads, payments):
+    paid = {payment[:2] for payment in payments}
+    for name in threads:
+        for gate in GATES:
+            if verdict_for(seed, name, gate) == "approve" and (name, gate) not in paid:
+                yield f"{name} finished without {gate}"
+
+
+def only_expected_errors(errors):
+    """A fault may fail a call, with the database's own error."""
+    for _, name, message in errors:
+        if name not in _FAULTS and not message.startswith("cannot connect to Postgres"):
+            yield f"a worker met {name}: {message}"
