@@ -7,14 +7,16 @@ import platform
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
+import orjson
 from langgraph.types import Command
 
-from langgraph_evidence.approval.receipt import looks_like_receipt
+from langgraph_evidence.approval.receipt import MAX_TEXT, looks_like_receipt
 from langgraph_evidence.checkpoint import _langgraph as lg
 from langgraph_evidence.checkpoint.redact import describe as describe
 from langgraph_evidence.errors import ReceiptRefused
@@ -42,7 +44,15 @@ def _versions() -> dict[str, str]:
 
 def has_receipts(value: object) -> bool:
     values = value if isinstance(value, list) else [value]
-    return bool(values) and all(map(looks_like_receipt, values))
+    return bool(values) and all(map(_is_receipt, values))
+
+
+def _is_receipt(value: object) -> bool:
+    """Also as the JSON text that `langgraph-evidence sign` prints."""
+    if isinstance(value, str | bytes) and len(value) <= MAX_TEXT:
+        with suppress(orjson.JSONDecodeError):
+            value = orjson.loads(value)
+    return looks_like_receipt(value)
 
 
 def askers(txn: Txn) -> Op[list[str]]:

@@ -55,6 +55,17 @@ def meet(call: Call) -> Plan[Answer]:
     return answer
 
 
+def _in_doubt(case: Case) -> ReceiptRefused:
+    what = "failed or vanished; the action may have run"
+    if case.ended == "finished":  # With durability="exit", or inside a node that is retried.
+        what = "finished but was not saved; approving would run the action again"
+    return ReceiptRefused(
+        "in_doubt",
+        f"request {case.id} was let through, and its task {what}. "
+        "Check under the same idempotency key",
+    )
+
+
 class _Meeting:
     """Its errors are returned, not raised, so that the rows that explain them commit."""
 
@@ -81,11 +92,7 @@ class _Meeting:
             return again
         why = guard.outdated(case, request, call.sections, self.rule, txn.now)
         if case.passes and self.rule.band == "halt" and not call.idempotent:
-            why = ReceiptRefused(
-                "in_doubt",
-                f"request {case.id} was let through, and its task failed or vanished; the action "
-                "may have run. Check under the same idempotency key",
-            )
+            why = _in_doubt(case)
         elif case.passes and not why and self.rule.band == "halt":
             tally = guard.tally(case, inbox.asked_by(request), self.policy)
             why = None if tally.verdict == "approve" else tally.refusal
@@ -129,9 +136,6 @@ class _Meeting:
             if filed.refusal:
                 inbox.refuse(self.txn, case, filed.refusal, run=self.run.id)
                 self.run.refusals[case.id] = filed.refusal
-            elif filed.case and filed.case.id == case.id:  # A receipt as JSON text.
-                for row in filed.case.rows[len(case.rows) :]:
-                    case.apply(row)
 
     def _again(self, case: Case) -> Op[Answer | Exception | None]:
         """A gate that has answered before, where the answer needs no second look."""
