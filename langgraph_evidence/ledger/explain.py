@@ -37,7 +37,7 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import SECTIONS, assemble
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger.events import Event, Rows, event
-from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.record.rows import Row
 
@@ -237,12 +237,14 @@ def _other_tools(model: Event | None, proposed: Json) -> list[str] | None:
 
 def _people(case: Case, policy: Policy, asked_by: Json) -> list[Json]:
     """`barred` is for those who asked or edited, and null where that is no longer known."""
+    askers = asked_by if isinstance(asked_by, list) else [ERASED]
+    unknown = any(ERASED in str(asker) for asker in askers)
     return [
         {
             "id": person,
             "name": approver.name,
             "roles": list(approver.roles),
-            "barred": person in asked_by if isinstance(asked_by, list) else None,
+            "barred": person in askers or (None if unknown else False),
         }
         for person, approver in sorted(policy.approvers.items())
         if set(approver.roles) & set(case.header.rule.roles)

@@ -3,11 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.ledger import audit, diff, inbox, lookup, state, times
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.ledger import (
+    audit,
+    diff,
+    erase,
+    history,
+    holds,
+    inbox,
+    lookup,
+    state,
+    story,
+    times,
+    views,
+)
+from langgraph_evidence.ledger.display import Document, Listing
+from langgraph_evidence.ledger.erase_order import Erasure, Order
+from langgraph_evidence.ledger.prices import Prices
 from langgraph_evidence.ledger.report import Report
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.canonical import Json
@@ -46,7 +62,8 @@ class Ledger:
 
     def _payloads(self, statuses: tuple[str, ...], thread: str | None) -> list[dict[str, Json]]:
         session, thread = self._session, None if thread is None else str(thread)
-        return session.read(inbox.payloads(session.cipher, session.policy, statuses, thread))
+        found = session.read(inbox.payloads(session.cipher, session.policy, statuses, thread))
+        return Listing([Document(payload, views.request) for payload in found], views.requests)
 
     def submit(self, receipt: Json) -> dict[str, Json]:
         """File a receipt and return its request's payload, or record and raise a refusal."""
@@ -61,7 +78,8 @@ class Ledger:
 
         `ledger/explain.py` gives the shape.
         """
-        return self._session.read(lookup.explanation(self._session.cipher, request_id))
+        found = self._session.read(lookup.explanation(self._session.cipher, request_id))
+        return Document(found, story.sections)
 
     def decisions(
         self,
@@ -87,22 +105,86 @@ class Ledger:
         equal = {"thread_id": thread, "name": name, "rule": rule}
         equal |= {"verdict": verdict, "status": status}
         found = lookup.decisions(equal, approver, search, (since, until), after, limit)
-        return self._session.read(found)
+        return Listing(self._session.read(found), views.decisions)
 
     def threads(self, *, after: str | None = None, limit: int = 50) -> list[dict[str, Json]]:
         """A page of threads by id, each with thread, rows, first, last and waiting."""
-        return self._session.read(lookup.threads(after, limit))
+        return Listing(self._session.read(lookup.threads(after, limit)), views.threads)
+
+    def log(
+        self,
+        thread: str,
+        *,
+        kinds: Collection[str] = (),
+        node: str | None = None,
+        request: str | None = None,
+        branch: int | None = None,
+        since: times.When | None = None,
+        until: times.When | None = None,
+        last: int | None = None,
+    ) -> list[dict[str, Json]]:
+        """Rows in words, each with seq, time, kind, node, request, branch, forks_from and text."""
+        only = (kinds, node, request, branch, (since, until), last)
+        return Listing(history.log(self._session, str(thread), *only), views.log)
 
     def state_at(self, thread: str, at: state.Point = None) -> dict[str, Json]:
         """The state at a row's number, a checkpoint's id or a time; by default, the latest.
 
         Its `config` is what `graph.get_state` or a fork takes. `ledger/state.py` gives the shape.
         """
-        return self._session.read(state.state_at(self._session.cipher, str(thread), at))
+        found = self._session.read(state.state_at(self._session.cipher, str(thread), at))
+        return Document(found, views.state)
 
     def diff(self, thread: str, before: state.Point, after: state.Point = None) -> dict[str, Json]:
         """What changed in the state between two points, each as for `state_at`."""
-        return diff.between(self.state_at(thread, before), self.state_at(thread, after))
+        found = diff.between(self.state_at(thread, before), self.state_at(thread, after))
+        return Document(found, views.diff)
+
+    def cost(
+        self,
+        prices: str | os.PathLike[str],
+        thread: str | None = None,
+        *,
+        since: times.When | None = None,
+        until: times.When | None = None,
+    ) -> dict[str, Json]:
+        """Recorded tokens by model, at the prices in a TOML file. An unknown `cost` is None."""
+        thread = None if thread is None else str(thread)
+        found = history.cost(self._session, Prices.from_file(prices), thread, (since, until))
+        return Document(found, views.cost)
+
+    def erase(
+        self,
+        *,
+        thread: str | None = None,
+        containing: str | None = None,
+        before: times.When | None = None,
+        personal: bool = False,
+        reason: str,
+        preview: bool = False,
+    ) -> Erasure:
+        """Erase whole threads or, with `containing` or `personal`, texts in them, for good.
+
+        Each selector narrows the others; `before` takes threads that were last active before then.
+        The result is false if a thread is blocked. For a named `thread`, that raises instead.
+        """
+        order = Order.checked(thread, containing, before, personal, reason)
+        result = erase.erase_all(self._session, order, preview)
+        if result.blocked and thread is not None and not preview:
+            raise EvidenceError(f"{result.blocked[0]}; nothing was erased")
+        return result
+
+    def hold(self, thread: str, *, reason: str) -> None:
+        """Put a thread under a legal hold: nothing in it can be erased until `unhold`."""
+        holds.change(self._session, str(thread), "hold", reason)
+
+    def unhold(self, thread: str, *, reason: str) -> None:
+        """Lift a legal hold."""
+        holds.change(self._session, str(thread), "unhold", reason)
+
+    def holds(self) -> list[dict[str, Json]]:
+        """The legal holds in force, each with thread, time and reason."""
+        return self._session.read(holds.listed(self._session.cipher))
 
     def verify(self, thread: str | None = None) -> Report:
         """Check chains, values and signatures, and compare the stock tables with the log."""

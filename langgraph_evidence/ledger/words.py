@@ -78,11 +78,12 @@ def _within(item: Event) -> str:
 
 
 def _run(item: Event) -> str:
-    given = {"input": "started with new input", "none": "went on from a saved state"}
+    given = {"input": "started on new input", "none": "went on from a saved state"}
     how = given.get(item["given"], "was resumed with an edit" if "edits" in item else "was resumed")
     off = " Model and tool calls were not captured." if item.get("capture") is False else ""
     last = " Only its last state is saved." if item.get("durability") == "exit" else ""
-    return f"The graph {how}{_text(item, 'actor', ' by {}')}.{off}{last}{_why(item)}"
+    how += " with an unsigned answer" if "unsigned" in item else ""
+    return f"The graph {how}{_text(item, 'actor', ' (actor: {})')}.{off}{last}{_why(item)}"
 
 
 def _end(item: Event) -> str:
@@ -95,10 +96,10 @@ def _checkpoint(item: Event) -> str:
     if "adopted" in item:
         what = "State from before the log was taken over"
     elif source == "update":
-        what = f"State was edited{by or ' by an unnamed caller'}"
-        what += ", starting from an earlier state" if "fork" in item else ""
+        what = "An earlier state" if "fork" in item else "State"
+        what += f" was edited{by or ' by an unnamed caller'}, and saved"
     else:
-        saved = {"input": "The input was saved", "fork": "An earlier state was taken up again"}
+        saved = {"input": "The input was saved", "fork": "An earlier state was copied"}
         what = saved.get(str(source), "State was saved") + by
     upcoming = f" Next: {listed(item['next'])}." if "next" in item else ""
     gap = f" {count(item['unsaved'], 'step')} before it went unsaved." if "unsaved" in item else ""
@@ -124,10 +125,13 @@ def _answer(item: Event) -> str:
 
 def _model(item: Event) -> str:
     who = f"Model {item.get('model') or '(unnamed)'}{_text(item, 'node', ' in step {}')}"
+    if "unfinished" in item:
+        return f"{who} had not replied when the run ended."
     if "error" in item:
         return f"{who} failed: {_text(item, 'error')}"
     calls = f" with {count(len(item['tool_calls']), 'tool call')}" if item.get("tool_calls") else ""
-    return f"{who} replied{calls} ({tokens(item.get('usage'))})."
+    usage = "from a cache" if "cached" in item else tokens(item.get("usage"))
+    return f"{who} replied{calls} ({usage})."
 
 
 def tokens(usage: Json) -> str:
@@ -141,7 +145,9 @@ def _attempt(item: Event) -> str:
 
 
 def _tool(item: Event) -> str:
-    ended = f"failed: {_text(item, 'error')}" if "error" in item else "returned."
+    ended = "returned an error." if item.get("status") == "error" else "returned."
+    ended = f"failed: {_text(item, 'error')}" if "error" in item else ended
+    ended = "had not returned when the run ended." if "unfinished" in item else ended
     return f"Tool {item.get('name') or '(unnamed)'}{_attempt(item)} {ended}"
 
 

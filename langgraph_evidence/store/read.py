@@ -18,7 +18,9 @@ from langgraph_evidence.store.ops import Op, ask, marks
 PAGE = 2000
 _ROWS = "SELECT seq, body FROM evidence_rows WHERE thread_id = ?"
 _VALUES = "SELECT digest, salt, body FROM evidence_values WHERE thread_id = ?"
-_ROUNDS = 40  # A long list is a long chain. Past this depth, one query for everything is quicker.
+# A long list is a long chain, with a query for each link. One query for everything is quicker,
+# unless the thread has many more values than the chain has links.
+_ROUNDS, _VALUES_PER_ROUND = 40, 50
 
 
 def any_encrypted() -> Op[bool]:
@@ -143,9 +145,13 @@ def values(cipher: Cipher, thread: str, digests: Iterable[str]) -> Op[Values]:
     """These values, and all that they refer to."""
     loaded, wanted = Values(), set(digests)
     asked: set[str] = set()
-    for _ in range(_ROUNDS):
-        if not wanted:
-            return loaded
+    rounds, check = 0, _ROUNDS
+    while wanted:
+        if (rounds := rounds + 1) == check:
+            beyond = "SELECT 1 FROM evidence_values WHERE thread_id = ? LIMIT 1 OFFSET ?"
+            if not (yield from ask(beyond, thread, rounds * _VALUES_PER_ROUND)):
+                return (yield from all_values(cipher, thread))
+            check *= 2
         batch = list(wanted)
         asked |= wanted
         for start in range(0, len(batch), PAGE):
@@ -158,7 +164,7 @@ def values(cipher: Cipher, thread: str, digests: Iterable[str]) -> Op[Values]:
         wanted = {inner for digest in wanted - gone for inner in references(loaded.bodies[digest])}
         wanted |= {remainder for digest in gone if (remainder := loaded.erased.get(digest))}
         wanted -= asked
-    return (yield from all_values(cipher, thread))
+    return loaded
 
 
 def values_of(cipher: Cipher, found: Sequence[Row]) -> Op[Values]:

@@ -1,0 +1,21 @@
+"""`threads`."""
+
+from __future__ import annotations
+
+import shlex
+
+from langgraph_evidence.cli import output, reading
+from langgraph_evidence.cli.options import AsJson, Db, open_ledger
+
+
+def command(
+    after: reading.After = None, limit: reading.Limit = 50, db: Db = None, as_json: AsJson = False
+) -> None:
+    """List the threads in the log, in the order of their ids."""
+    from langgraph_evidence.ledger import views
+
+    ledger = open_ledger(db)
+    found = ledger.threads(after=after, limit=limit)
+    reading.show(found, as_json, views.threads)
+    if len(found) == limit and ledger.threads(after=found[-1]["thread"], limit=1):
+        output.note(f"There are more: add --after {shlex.quote(found[-1]['thread'])}")
