@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.ledger.inbox import request_from
-from langgraph_evidence.record.canonical import Json, canonical
+from langgraph_evidence.record.canonical import ERASED, Json, canonical
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import requests
 from langgraph_evidence.store.log import Txn
@@ -32,4 +32,6 @@ def reindex(txn: Txn, rows: Iterable[Row], values: Values) -> None:
     requests.clear(txn)
     for case in cases(rows).values():
         action = request_from(case, values).sections["action"]
-        requests.add(txn, case, fingerprint(txn, case.header.name, action))
+        # What is left of an action no longer tells it from another, and a gate must know that.
+        lost = ERASED in canonical(action)
+        requests.add(txn, case, ERASED if lost else fingerprint(txn, case.header.name, action))

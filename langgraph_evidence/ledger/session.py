@@ -11,7 +11,7 @@ from typing import Any
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.store import read, schema, sqlite
-from langgraph_evidence.store.cipher import Cipher
+from langgraph_evidence.store.cipher import Cipher, serde_from_environment
 from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Database, Op, T
 
@@ -38,7 +38,8 @@ class Session:
             raise EvidenceError("give the path of a SQLite file, or a postgresql:// URL")
         else:
             db = sqlite.open_file(where)
-        session = cls(db, Log(db.dialect, Cipher(serde)), policy)
+        cipher = Cipher(serde_from_environment() if serde is None else serde, encrypts=False)
+        session = cls(db, Log(db.dialect, cipher), policy)
         try:
             exists = session.read(schema.exists(db.dialect))
         except sqlite3.DatabaseError as error:

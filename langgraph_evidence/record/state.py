@@ -11,6 +11,9 @@ from langgraph_evidence.record.decode import Exact
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.record.rows import Row
 
+EVERYTHING = "~"
+"""A horizon beyond every checkpoint id."""
+
 
 class StockCheckpoint(NamedTuple):
     ns: str
@@ -77,6 +80,8 @@ class Projection:
             self.checkpoints[ns, fields["checkpoint"]] = logged
         elif row.kind == "adopted":
             self.horizon = fields.get("horizon", self.horizon)
+        elif fields.get("unrecorded") and row.seq == 1:  # Held or erased before any adoption.
+            self.horizon = EVERYTHING
         elif row.kind == "deleted":
             self.checkpoints, self.writes, self.horizon = {}, {}, ""
         elif row.kind == "pruned":

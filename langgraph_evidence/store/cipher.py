@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from base64 import b64decode, b64encode
 from typing import Any
 
@@ -13,26 +14,35 @@ class NeedsKey(EvidenceError):
     """The content is encrypted, and the key is absent or wrong."""
 
 
+NO_KEY = (
+    "this record is encrypted; pass the application's serializer as serde=, "
+    "or set LANGGRAPH_AES_KEY"
+)
+
+
 class Cipher:
     """Changes nothing if the serializer does not encrypt."""
 
-    def __init__(self, serde: Any = None) -> None:
-        self._cipher = getattr(serde, "cipher", None)
+    def __init__(self, serde: Any = None, encrypts: bool = True) -> None:
+        self._serde, self._cipher = serde, getattr(serde, "cipher", None)
         self.active = self._cipher is not None
+        self.encrypts = self.active and encrypts
+        """A ledger's does not, until it meets an encrypted thread: only the application decides
+        to encrypt, as it must be able to read what is written."""
+
+    def encrypting(self) -> Cipher:
+        return self if self.encrypts else Cipher(self._serde)
 
     def _decrypt(self, name: str, data: bytes) -> bytes:
         if self._cipher is None:
-            raise NeedsKey(
-                "this record is encrypted; pass the application's serializer as serde=, "
-                "or set LANGGRAPH_AES_KEY"
-            )
+            raise NeedsKey(NO_KEY)
         try:
             return bytes(self._cipher.decrypt(name, data))
         except Exception as error:
             raise NeedsKey("cannot decrypt: the key is wrong, or the data was changed") from error
 
     def hide(self, text: str) -> str:
-        if self._cipher is None:
+        if self._cipher is None or not self.encrypts:
             return text
         name, data = self._cipher.encrypt(text.encode())
         return f"{name}:{b64encode(data).decode()}"
@@ -43,7 +53,9 @@ class Cipher:
 
     def hide_value(self, value: Value) -> Value:
         """An encrypted value has its salt inside its body."""
-        return Value(value.digest, "", self.hide(value.salt + value.body)) if self.active else value
+        if not self.encrypts:
+            return value
+        return Value(value.digest, "", self.hide(value.salt + value.body))
 
     def reveal_value(self, value: Value) -> Value:
         if value.salt:
@@ -52,7 +64,7 @@ class Cipher:
         return Value(value.digest, text[:32], text[32:])
 
     def hide_typed(self, typed: Typed) -> Typed:
-        if self._cipher is None:
+        if self._cipher is None or not self.encrypts:
             return typed
         name, data = self._cipher.encrypt(typed.data)
         return Typed(f"{typed.type}+{name}", data)
@@ -62,3 +74,15 @@ class Cipher:
         if plus and self.active:
             return Typed(inner, self._decrypt(name, bytes(data or b"")))
         return Typed(kind, bytes(data or b""))
+
+
+def serde_from_environment() -> Any:
+    """LangGraph's own encrypting serializer, if its key is set."""
+    if not os.environ.get("LANGGRAPH_AES_KEY"):
+        return None
+    from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+
+    try:
+        return EncryptedSerializer.from_pycryptodome_aes()
+    except (ImportError, ValueError) as error:
+        raise EvidenceError(f"cannot use LANGGRAPH_AES_KEY: {error}") from None

@@ -37,6 +37,7 @@ CREATE TABLE evidence_seals (number BIGINT PRIMARY KEY, seal TEXT NOT NULL, leav
 CREATE TABLE evidence_threads (
     thread_id {id} PRIMARY KEY,
     secret TEXT NOT NULL,
+    erasures INTEGER NOT NULL DEFAULT 0,
     askers TEXT,
     lease TEXT,
     lease_until {id}

@@ -1,0 +1,128 @@
+"""Finding texts however they are spelt: in any case, composed or not, plain or escaped.
+
+The time taken grows with the text searched, and hardly with the number of texts sought.
+"""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+
+from langgraph_evidence.record.canonical import ERASED
+
+MAX_ESCAPES = 5  # JSON text inside JSON text, and so on.
+_ESCAPE = re.compile(
+    r"\\u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2})"
+    r"|\\u([0-9a-fA-F]{4})|\\x([0-9a-fA-F]{2})"
+    r"|(%[0-7][0-9a-fA-F]|%[c-fC-F][0-9a-fA-F](?:%[89abAB][0-9a-fA-F]){1,3})"
+    r"""|\\[\\"'/nrtbf]|~[01]"""
+)
+_SHORT = {r"\n": "\n", r"\r": "\r", r"\t": "\t", r"\b": "\b", r"\f": "\f", "~0": "~", "~1": "/"}
+
+
+def _unescaped(match: re.Match[str]) -> str:
+    """The one character behind an escape of JSON, Python, a URL or a JSON Pointer."""
+    high, low, unit, byte, percent = match.groups()
+    if high:
+        return bytes.fromhex(high + low).decode("utf-16-be")
+    if percent:
+        return bytes.fromhex(percent.replace("%", "")).decode(errors="replace")[0]
+    return chr(int(unit or byte, 16)) if unit or byte else _SHORT.get(match[0], match[0][1])
+
+
+@lru_cache(8192)
+def _fold_one(character: str) -> str:
+    return unicodedata.normalize("NFD", character.casefold())
+
+
+def _fold(text: str) -> str:
+    return text.lower() if text.isascii() else "".join(map(_fold_one, text))
+
+
+def _readings(text: str) -> Iterator[str]:
+    """The text, and what it says with one layer of escapes after another taken off."""
+    for _ in range(MAX_ESCAPES + 1):
+        yield text
+        text, escapes = _ESCAPE.subn(_unescaped, text)
+        if not escapes:
+            return
+
+
+def _origins(text: str, layers: int) -> list[int]:
+    """Where in `text` each character of a reading begins, and where the last one ends."""
+    origins = list(range(len(text) + 1))
+    for _ in range(layers):
+        outer, origins, done = origins, [], 0
+        for match in _ESCAPE.finditer(text):
+            origins += outer[done : match.start() + 1]
+            done = match.end()
+        origins += outer[done:]
+        text = _ESCAPE.sub(_unescaped, text)
+    return origins
+
+
+def _joined(text: str, at: int) -> bool:
+    """Whether a word goes on across this position. Only ASCII: many scripts have no spaces."""
+    pair = text[at - 1 : at + 1] if at else ""
+    return len(pair) == 2 and pair.isascii() and pair.isalnum()
+
+
+class Finder:
+    """Finds `texts` anywhere, and `words` only where they are not part of a longer word."""
+
+    def __init__(self, texts: Iterable[str] = (), words: Iterable[str] = ()) -> None:
+        self._anywhere = dict.fromkeys(map(_fold, words), False)
+        self._anywhere.update(dict.fromkeys(map(_fold, texts), True))
+        self._width = min([8, *map(len, self._anywhere)])
+        self._lengths: dict[str, set[int]] = {}
+        for text in self._anywhere:
+            self._lengths.setdefault(text[: self._width], set()).add(len(text))
+        columns = ("".join(set(column)) for column in zip(*self._lengths, strict=True))
+        first, *rest = [f"[{re.escape(column)}]" for column in columns] or ["(?!)"]
+        self._start = re.compile(f"{first}(?={''.join(rest)})")
+
+    def _in_folded(self, text: str) -> Iterator[tuple[int, int]]:
+        for match in self._start.finditer(text):
+            start = match.start()
+            for length in self._lengths.get(text[start : start + self._width], ()):
+                end = min(start + length, len(text))
+                anywhere = self._anywhere.get(text[start:end])
+                if anywhere or not (anywhere is None or _joined(text, start) or _joined(text, end)):
+                    yield start, end
+
+    def finds(self, text: str) -> bool:
+        return bool(self._anywhere) and any(
+            any(self._in_folded(_fold(reading)))
+            for part in text.split(ERASED)
+            for reading in _readings(part)
+        )
+
+    def _spans(self, text: str) -> Iterator[tuple[int, int]]:
+        for layers, reading in enumerate(_readings(text)):
+            if found := list(self._in_folded(_fold(reading))):
+                origins = _origins(text, layers)
+                unfolded = [at for at, one in enumerate(reading) for _ in _fold_one(one)]
+                for start, end in found:
+                    yield origins[unfolded[start]], origins[unfolded[end - 1] + 1]
+
+    def replace(self, text: str, mark: Callable[[str], str] = lambda found: ERASED) -> str:
+        """`text` with a mark for each find. Marks that are there already are left alone."""
+        if not self.finds(text):
+            return text
+        return ERASED.join(self._replace(part, mark) for part in text.split(ERASED))
+
+    def _replace(self, text: str, mark: Callable[[str], str]) -> str:
+        merged: list[list[int]] = []
+        for start, end in sorted(self._spans(text)):
+            if merged and start < merged[-1][1]:
+                merged[-1][1] = max(end, merged[-1][1])
+            else:
+                merged.append([start, end])
+        parts: list[str] = []
+        done = 0
+        for start, end in merged:
+            parts += text[done:start], mark(text[start:end])
+            done = end
+        return "".join(parts) + text[done:]

@@ -1,0 +1,136 @@
+"""Deleting values, and clearing the copies of them that a database keeps for itself."""
+
+from __future__ import annotations
+
+import sqlite3
+from typing import NamedTuple
+
+from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.ops import COMMIT, Database, Dialect, Op, Sql, ask
+
+BUSY_MILLISECONDS = 3000
+_STOCK = {
+    "sqlite": ("checkpoints", "writes"),
+    "postgres": ("checkpoints", "checkpoint_writes", "checkpoint_blobs"),
+}
+_SAMPLED = """
+SELECT c.relname::text, a.attname::text, format_type(a.atttypid, a.atttypmod),
+    pg_has_role(c.relowner, 'USAGE'), a.attstattarget IS NOT DISTINCT FROM 0,
+    EXISTS (SELECT 1 FROM pg_stats s
+            WHERE (s.schemaname, s.tablename, s.attname) = (n.nspname, c.relname, a.attname))
+FROM pg_attribute a JOIN pg_class c ON c.oid = a.attrelid
+JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE c.oid IN (to_regclass('checkpoints'), to_regclass('checkpoint_writes'),
+                to_regclass('checkpoint_blobs'))
+    AND a.attname IN ('checkpoint', 'metadata', 'blob')
+"""
+
+
+def stock_tables(dialect: Dialect) -> tuple[str, ...]:
+    return _STOCK[dialect]
+
+
+def in_stock(dialect: Dialect, thread: str, encrypted: bool = False) -> Op[bool]:
+    only = "AND type LIKE '%+%'" if encrypted else ""
+    for table in _STOCK[dialect]:
+        if (yield from ask(f"SELECT 1 FROM {table} WHERE thread_id = ? {only} LIMIT 1", thread)):
+            return True
+    return False
+
+
+def is_recorded(thread: str) -> Op[bool]:
+    """Whether the log has ever been written to for this thread, even if its rows are gone."""
+    return bool((yield from ask("SELECT 1 FROM evidence_threads WHERE thread_id = ?", thread)))
+
+
+def policies() -> Op[list[tuple[str, str]]]:
+    """The digest and the text of every logged policy."""
+    return ask("SELECT digest, body FROM evidence_policies")
+
+
+def holds() -> Op[list[tuple[str, int]]]:
+    """The thread and the number of each hold that is in force."""
+    return ask(
+        "SELECT thread_id, max(seq) FROM evidence_rows WHERE kind IN ('hold', 'unhold') "
+        "GROUP BY thread_id HAVING max(seq) = max(CASE WHEN kind = 'hold' THEN seq END) "
+        "ORDER BY thread_id"
+    )
+
+
+class Generation(NamedTuple):
+    """An erasure changes both. The secret also changes when it is first made or encrypted."""
+
+    erasures: int = 0
+    secret: str | None = None
+
+
+def generation(thread: str) -> Op[Generation]:
+    query = "SELECT erasures, secret FROM evidence_threads WHERE thread_id = ?"
+    return Generation(*next(iter((yield from ask(query, thread))), ()))
+
+
+def delete_values(txn: Txn, digests: list[str]) -> None:
+    if txn.dialect == "sqlite":
+        txn.execute(Sql("PRAGMA secure_delete = ON"))
+    delete = "DELETE FROM evidence_values WHERE thread_id = ? AND digest = ?"
+    count = "UPDATE evidence_threads SET erasures = erasures + 1 WHERE thread_id = ?"
+    txn.execute(Sql(delete, [(txn.thread, digest) for digest in digests], many=True))
+    txn.execute(Sql(count, (txn.thread,)))
+
+
+def clear_copies(db: Database) -> str | None:
+    """Returns what could not be cleared, and why."""
+    return _clear_file(db) if db.dialect == "sqlite" else _clear_statistics(db)
+
+
+def _clear_file(db: Database) -> str | None:
+    """Pages that were freed or split long ago still hold old rows, and so does the WAL."""
+    try:
+        db.run(ask("VACUUM"))
+        why = "another connection is reading it" if db.run(_truncate_wal()) else None
+    except sqlite3.OperationalError as error:
+        why = str(error)
+    return why and f"the SQLite file or its WAL may still hold erased data ({why}); erase again"
+
+
+def _truncate_wal() -> Op[bool]:
+    ((usual,),) = yield from ask("PRAGMA busy_timeout")
+    yield from ask(f"PRAGMA busy_timeout = {BUSY_MILLISECONDS}")
+    ((busy, _, _),) = yield from ask("PRAGMA wal_checkpoint(TRUNCATE)")
+    yield from ask(f"PRAGMA busy_timeout = {usual}")
+    return bool(busy)
+
+
+def _clear_statistics(db: Database) -> str | None:
+    from psycopg import Error
+
+    def op() -> Op[list[str]]:
+        wait = f"SET LOCAL lock_timeout = {BUSY_MILLISECONDS}"
+        yield [Sql("BEGIN", once=True), Sql(wait, once=True)]
+        left = yield from stop_sampling(forget=True)
+        yield [COMMIT._replace(once=True)]
+        return left
+
+    try:
+        left = db.run(op())
+        why = f"this role does not own {left[0]}" if left else None
+    except Error as error:
+        why = error.diag.message_primary or type(error).__name__
+    return why and f"pg_statistic may still hold erased data ({why}); erase again as the owner"
+
+
+def stop_sampling(forget: bool = False) -> Op[list[str]]:
+    """Keep ANALYZE from copying LangGraph's content. Returns the tables that still have samples.
+
+    To `forget` samples that were taken already, the table is locked for an instant.
+    """
+    left = []
+    for table, column, kind, owned, stopped, sampled in (yield [Sql(_SAMPLED, once=True)]):
+        alter = f"ALTER TABLE {table} ALTER {column}"
+        if owned and not stopped:
+            yield [Sql(f"{alter} SET STATISTICS 0", once=True)]
+        if sampled and owned and forget:  # Giving a column its own type drops only its samples.
+            yield [Sql(f"{alter} TYPE {kind}", once=True)]
+        elif sampled:
+            left.append(table)
+    return left
