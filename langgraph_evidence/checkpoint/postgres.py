@@ -110,8 +110,8 @@ class AsyncEvidencePostgresSaver(AsyncRecording, AsyncPostgresSaver):
     ) -> None:
         super().__init__(conn, pipe, serde)
         self._db = postgres.AsyncConnected(self._connection, self.loop)
-        self._side = Beside(conn, self.loop)
-        self._record_to(self._db, postgres.own(self._side.connect), policy, capture=capture)
+        self._side = Beside(conn, self._db)
+        self._record_to(self._db, self._side, policy, capture=capture)
 
     @classmethod
     @asynccontextmanager
@@ -128,8 +128,8 @@ class AsyncEvidencePostgresSaver(AsyncRecording, AsyncPostgresSaver):
     async def _connection(self) -> AsyncIterator[postgres.AsyncConnection]:
         if isinstance(self.conn, AsyncConnection):
             async with self.lock:
-                self._side.learn()
                 try:
+                    await self._side.learn()
                     yield self.conn
                 finally:
                     if self.pipe:

@@ -1,6 +1,6 @@
 """Sync access to the database of an async saver, for a ledger that may be called on its event loop.
 
-It uses connections of its own, which take the `search_path` and the role of the saver's.
+It uses connections of its own, which take the role and the `search_path` of the saver's.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from psycopg.pq import TransactionStatus
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.store import postgres
 from langgraph_evidence.store.loop import running_loop
+from langgraph_evidence.store.ops import Dialect, Op, T, ask
 
 _SETTINGS = "SELECT current_setting('role'), current_setting('search_path')"
 # Only what differs is set, because behind a pooler a setting would pass to other clients.
@@ -27,12 +28,22 @@ class _Address(NamedTuple):
     role: str
     search_path: str
 
+    @classmethod
+    def of(cls, conn: postgres.AsyncConnection, role: str, search_path: str) -> _Address:
+        return cls(conn.info.dsn, conn.info.password or None, role, search_path)
+
+    def connect(self) -> postgres.Connection:
+        conn = postgres.connect(self.dsn, self.password)
+        for setting in (("role", self.role), ("search_path", self.search_path)):
+            conn.execute(_FOLLOW, setting * 2)
+        return conn
+
 
 def _ask_idle(conn: postgres.AsyncConnection) -> _Address:
     """Ask through libpq, which needs no event loop."""
     raw, pipelined = conn.pgconn, conn.pgconn.pipeline_status
-    if raw.transaction_status != TransactionStatus.IDLE:
-        raise EvidenceError("the saver's connection is closed, or in use by something else")
+    if raw.transaction_status != TransactionStatus.IDLE or conn.lock.locked():
+        raise EvidenceError("the saver's connection is closed or busy; use asyncio.to_thread")
     if pipelined:
         raw.exit_pipeline_mode()
     result = raw.exec_(_SETTINGS.encode())
@@ -40,8 +51,8 @@ def _ask_idle(conn: postgres.AsyncConnection) -> _Address:
         raw.enter_pipeline_mode()
     if not result.ntuples:
         raise psycopg.OperationalError(result.get_error_message())
-    role, path = (bytes(result.get_value(0, n) or b"").decode(conn.info.encoding) for n in (0, 1))
-    return _Address(conn.info.dsn, conn.info.password or None, role, path)
+    found = (bytes(result.get_value(0, n) or b"").decode(conn.info.encoding) for n in (0, 1))
+    return _Address.of(conn, *found)
 
 
 async def _ask_pool(pool: Any) -> _Address:
@@ -54,29 +65,35 @@ async def _ask_pool(pool: Any) -> _Address:
 
 
 class Beside:
-    def __init__(self, conn: Any, loop: asyncio.AbstractEventLoop) -> None:
-        self._conn, self._loop = conn, loop
+    dialect: Dialect = "postgres"
+
+    def __init__(self, conn: Any, saver: postgres.AsyncConnected) -> None:
+        self._conn, self._saver = conn, saver
         self._known: _Address | None = None
+        self._own = postgres.own(lambda: self._address().connect())
 
-    def learn(self) -> None:
-        """Call before the saver uses a single connection, which may not be idle again for long."""
-        if self._known is None and self._conn.pgconn.transaction_status == TransactionStatus.IDLE:
-            self._known = _ask_idle(self._conn)
+    async def learn(self) -> None:
+        """For a single connection, before the saver uses it: it may not be idle again for long."""
+        if self._known is None:
+            (settings,) = await postgres.arun(self._conn, ask(_SETTINGS))
+            self._known = _Address.of(self._conn, *settings)
 
-    async def _ask_on_loop(self) -> _Address:
-        return self._known or _ask_idle(self._conn)
-
-    def _find(self) -> _Address:
+    def _address(self) -> _Address:
         if not isinstance(self._conn, psycopg.AsyncConnection):
             with ThreadPoolExecutor(1) as elsewhere:
                 return elsewhere.submit(asyncio.run, _ask_pool(self._conn)).result()
-        if self._known is None and self._loop.is_running() and running_loop() is not self._loop:
-            return asyncio.run_coroutine_threadsafe(self._ask_on_loop(), self._loop).result()
+        loop = self._saver.loop
+        if self._known is None and loop.is_running() and running_loop() is not loop:
+            self._saver.run(ask("SELECT 1"))  # The saver learns on its first use.
         return self._known or _ask_idle(self._conn)
 
-    def connect(self) -> postgres.Connection:
-        address = self._find()
-        conn = postgres.connect(address.dsn, password=address.password)
-        for setting in (("role", address.role), ("search_path", address.search_path)):
-            conn.execute(_FOLLOW, setting * 2)
-        return conn
+    def run(self, op: Op[T], thread: str | None = None) -> T:
+        if running_loop() is self._saver.loop and thread is not None and self._saver.busy(thread):
+            raise EvidenceError(
+                f"the saver is writing to thread {thread!r} on this event loop, and waiting for "
+                "it here would never end; nothing was written. Use asyncio.to_thread for this call"
+            )
+        return self._own.run(op, thread)
+
+    async def arun(self, op: Op[T], thread: str | None = None) -> T:
+        return self.run(op, thread)

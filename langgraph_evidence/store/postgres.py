@@ -27,7 +27,7 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.store import schema
 from langgraph_evidence.store.log import lock
 from langgraph_evidence.store.loop import OnLoop
-from langgraph_evidence.store.ops import COMMIT, Dialect, Op, Sql, T, ask
+from langgraph_evidence.store.ops import COMMIT, Dialect, Moved, Op, Sql, T, ask
 
 Connection = psycopg.Connection[Any]
 AsyncConnection = psycopg.AsyncConnection[Any]
@@ -46,6 +46,11 @@ def _start(conn: Connection | AsyncConnection, sql: Sql) -> tuple[Any, Any]:
     if sql.many:
         return cursor, cursor.executemany(text, sql.params)
     return cursor, cursor.execute(text, sql.params, prepare=False if sql.once else None)
+
+
+def _pipeline(conn: Connection | AsyncConnection, batch: Sequence[Sql]) -> Any:
+    alone = len(batch) == 1 and not (batch[0].many or conn.pgconn.pipeline_status)
+    return nullcontext() if alone else conn.pipeline()
 
 
 def check(conn: Connection | AsyncConnection) -> None:
@@ -68,6 +73,10 @@ def explained() -> Iterator[None]:
     except errors.UndefinedTable as error:
         cause = error.diag.message_primary
         raise EvidenceError(f"{cause}; run setup() on an evidence saver first") from error
+    except (errors.UniqueViolation, errors.NotNullViolation) as error:
+        if (error.diag.table_name or "").startswith("evidence_rows"):
+            raise Moved from error
+        raise
     except errors.InsufficientPrivilege as error:
         cause = error.diag.message_primary
         raise EvidenceError(f"{cause}; use a role that may (see docs/production.md)") from error
@@ -83,7 +92,7 @@ def run(conn: Connection, op: Op[T]) -> T:
     try:
         batch = next(op)
         while True:
-            with explained(), conn.pipeline():
+            with explained(), _pipeline(conn, batch):
                 for sql in batch:
                     cursor, _ = _start(conn, sql)
             batch = op.send(cursor.fetchall() if cursor.description else [])
@@ -102,7 +111,7 @@ async def arun(conn: AsyncConnection, op: Op[T]) -> T:
         batch = next(op)
         while True:
             with explained():
-                async with conn.pipeline():
+                async with _pipeline(conn, batch):
                     for sql in batch:
                         cursor, started = _start(conn, sql)
                         await started
@@ -156,6 +165,9 @@ class AsyncConnected(OnLoop):
     ) -> None:
         super().__init__(loop)
         self.connect, self._turn = connect, _Turns(asyncio.Lock)
+
+    def busy(self, thread: str) -> bool:
+        return bool(self._turn(thread).locked())
 
     async def _run(self, op: Op[T], thread: str | None) -> T:
         async with self._turn(thread), self.connect() as conn:
