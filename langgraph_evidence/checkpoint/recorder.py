@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import time
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -17,22 +20,30 @@ from langgraph_evidence.checkpoint.delivery import deliver
 from langgraph_evidence.checkpoint.plan import Plan, Step, sleep
 from langgraph_evidence.checkpoint.rehearsal import Rehearsal
 from langgraph_evidence.checkpoint.run import Run, add_asker, describe, has_receipts
-from langgraph_evidence.errors import ReceiptRefused
+from langgraph_evidence.ledger.erase import erase_thread
+from langgraph_evidence.ledger.erase_order import Erasure, Order
+from langgraph_evidence.store import erase
+from langgraph_evidence.errors import EvidenceError, ReceiptRefused
 from langgraph_evidence.ledger import inbox, standing
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.store import lease, requests
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.log import Log, Txn
-from langgraph_evidence.store.ops import Database, Op, T
+from langgraph_evidence.store.ops import Database, Moved, Op, T
 from langgraph_evidence.store.stock import Stock
 
 BUSY_SECONDS = 2.0
 _BUSY = "another run is at a gate in this thread; nothing ran. Try again when it has ended"
+_ERASED = "the thread was erased during this run, which was stopped; its last step was not saved"
 
 
 class StandDown(ReceiptRefused, GraphBubbleUp):
     """Ends a run that must not go on. LangGraph neither stores nor retries a bubble-up."""
+
+
+class _Outlived(StandDown):
+    """The run still holds in memory what an erasure has removed."""
 
 
 class Recorder:
@@ -40,6 +51,7 @@ class Recorder:
 
     capture = True
     """Whether model and tool calls are recorded."""
+    erase_on_delete = False
 
     def __init__(self, db: Database, serde: Any, policy: Policy | None) -> None:
         self.session = Session(db, Log(db.dialect, Cipher(serde)), policy)
@@ -49,17 +61,28 @@ class Recorder:
         result: T = yield Step(lambda: db.run(op, thread), lambda: db.arun(op, thread))
         return result
 
-    def write(self, thread: str, run: Run | None, work: Callable[[Txn], Op[T]]) -> Plan[T]:
-        """One transaction: whatever the log owes this thread, and then `work`."""
+    def write(
+        self, thread: str, run: Run | None, work: Callable[[Txn], Op[T]], repeatable: bool = False
+    ) -> Plan[T]:
+        """One transaction: whatever the log owes this thread, and then `work`.
+
+        Work that is `repeatable` changes nothing outside the transaction until it commits.
+        """
+        log, policy = self.session.log, self.session.policy
 
         def whole(txn: Txn) -> Op[T]:
-            if run is None or not run.started:
+            if run is not None and (yield from run.was_erased(txn)):
+                raise _Outlived("withdrawn", _ERASED)
+            if run is None or not run.in_step:
                 yield from entries.adopt(txn)
             if run is not None:
                 yield from run.flush(txn)
             return (yield from work(txn))
 
-        return self.ask(self.session.log.write(thread, self.session.policy, whole), thread)
+        if repeatable and run is not None and run.in_step:
+            with suppress(Moved):
+                return (yield from self.ask(log.write(thread, policy, whole, True), thread))
+        return (yield from self.ask(log.write(thread, policy, whole), thread))
 
     def alone(self, run: Run, work: Callable[[Txn], Op[T]]) -> Plan[T]:
         """Like `write`, as the thread's only gated run from now until this run ends."""
@@ -84,6 +107,8 @@ class Recorder:
     def load(self, config: RunnableConfig, serde: Any, get: Step) -> Plan[CheckpointTuple | None]:
         run = watch.claim(config, lambda name, inputs: Run(self, serde, config, name, inputs))
         refusal = None
+        if run:
+            run.generation = yield from self.ask(erase.generation(run.thread))
         if run and run.for_gates:
             refusal = yield from self.alone(run, lambda txn: deliver(txn, run))
         elif run and None not in run.answers:
@@ -93,6 +118,8 @@ class Recorder:
         saved: CheckpointTuple | None = yield get
         if saved is None:
             return None
+        if run and not config["configurable"].get("checkpoint_id"):
+            run.in_step |= self.session.log.wrote(run.thread, saved.checkpoint["id"])
         if run and (step := entries.step_of(saved.metadata)) is not None:
             run.step = step
         return (yield from self._without_gate_answers(saved))
@@ -123,7 +150,7 @@ class Recorder:
             yield from work(txn, run)
             txn.execute(*stored.statements)
 
-        return self.write(str(config["configurable"]["thread_id"]), run, both)
+        return self.write(str(config["configurable"]["thread_id"]), run, both, repeatable=True)
 
     def put(self, config: RunnableConfig, checkpoint: Checkpoint, stored: Rehearsal) -> Plan[None]:
         (item,), configurable = stored.checkpoints, config["configurable"]
@@ -149,7 +176,8 @@ class Recorder:
                 yield from add_asker(txn, actor)
             elif not item.ns and (step := entries.step_of(item.metadata)) is not None:
                 fields["unsaved"] = max(step - run.step - 1, 0) or None
-                run.step, run.has_next = step, bool(upcoming)
+                txn.on_commit.append(partial(run.stepped, step, bool(upcoming)))
+            txn.root = txn.root if item.ns else item.id
             row = yield from entries.add_checkpoint(txn, item, stored.blobs, in_blobs, **fields)
             if txn.has_open_requests or source == "update":
                 yield from standing.after_checkpoint(txn, row, root)
@@ -159,7 +187,9 @@ class Recorder:
     def put_writes(self, config: RunnableConfig, stored: Rehearsal) -> Plan[None]:
         def work(txn: Txn, run: Run | None) -> Op[None]:
             task = stored.writes[0].task
-            node = run.nodes.pop(task, None) if run else None
+            node = run.nodes.get(task) if run else None
+            if run:
+                txn.on_commit.append(partial(run.nodes.pop, task, None))
             row = entries.add_writes(txn, stored.writes, stored.conflict, node, run=run and run.id)
             if txn.has_open_requests and row.kind == "write" and task != lg.NULL_TASK:
                 left = requests.open_under(txn.thread, task)
@@ -180,14 +210,23 @@ class Recorder:
             txn.append("end", run=run.id, ended=ended, error=txn.value(error and describe(error)))
             lease.release(txn, run.token)
 
+        def stopped(txn: Txn) -> Op[None]:
+            yield from ()
+            txn.append("end", run=run.id, ended="refused", error=txn.value(_ERASED))
+            lease.release(txn, run.token)
+
         try:
             yield Step(lambda: None, run.calls_ended)  # Sync executors join their threads.
-            yield from self.write(run.thread, run, work)
+            yield from self.write(run.thread, run, work, repeatable=True)
+        except _Outlived:
+            yield from self.write(run.thread, None, stopped)
         finally:
             lease.forget(run.token)
 
     def delete(self, threads: Sequence[str]) -> Plan[None]:
-        """Empty threads in the stock tables. Their evidence stays."""
+        """Empty threads in the stock tables. Their evidence stays, unless it is to be erased."""
+        if self.erase_on_delete:
+            return (yield from self._erase(threads))
 
         def work(txn: Txn) -> Op[None]:
             txn.execute(*Stock(txn.dialect, txn.cipher, txn.thread).delete_all())
@@ -198,3 +237,18 @@ class Recorder:
         for thread in map(str, threads):
             # Not through `write`: adopting would copy into the log what the caller wants gone.
             yield from self.ask(self.session.log.write(thread, self.session.policy, work), thread)
+
+    def _erase(self, threads: Sequence[str]) -> Plan[None]:
+        log, result = self.session.log, Erasure()
+        for thread in map(str, threads):
+            if (yield from self.ask(log.read(erase.knows(log.dialect, thread)))):
+                work = partial(erase_thread, log, Order("The thread was deleted.", thread), result)
+                yield from self.ask(log.write(thread, self.session.policy, work), thread)
+        try:
+            left = yield from self.ask(erase.clear_copies(log.dialect))
+        except erase.errors(log.dialect) as error:
+            left = erase.uncleared(log.dialect, error)
+        if left:
+            warnings.warn(left, RuntimeWarning, stacklevel=2)
+        if result.blocked:
+            raise EvidenceError(f"{result.blocked[0]}; it was neither deleted nor erased")

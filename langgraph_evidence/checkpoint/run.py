@@ -22,7 +22,7 @@ from langgraph_evidence.checkpoint.redact import describe as describe
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.record.canonical import new_id
 from langgraph_evidence.record.encode import Typed
-from langgraph_evidence.store import lease, read
+from langgraph_evidence.store import erase, lease, read
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
@@ -99,8 +99,12 @@ class Run:
         self.graph = None if config.get("run_name") else name
         self.runtime = configurable[lg.RUNTIME]
         self.token = lease.token(self.id)
-        self.started = self.leased = self.interrupted = self.has_next = False
+        self.in_step = False
+        """Whether the log is known to have the state that this run began with."""
+        self.leased = self.interrupted = self.has_next = False
         self.step = -2
+        self.generation: erase.Generation | None = None
+        """The thread's, just before this run loaded it."""
         self.nodes: dict[str, str] = {}
         """By task id, until the task's writes are recorded."""
         self.opened: set[str] = set()
@@ -156,6 +160,16 @@ class Run:
             stored = self.serde.dumps_typed(repr(value))
         return self.recorder.session.cipher.reveal_typed(*stored)
 
+    def was_erased(self, txn: Txn) -> Op[bool]:
+        """Whether the thread was erased after this run loaded it."""
+        if self.generation is None or self.generation.secret == txn.secret:
+            return False
+        now = yield from txn.see(erase.generation(self.thread))
+        if now.erasures != self.generation.erasures:
+            return True
+        self.generation = now
+        return False
+
     def flush(self, txn: Txn) -> Op[None]:
         """Write the waiting notes exactly once, even if an earlier commit's answer was lost."""
         if self._unsure:
@@ -173,12 +187,15 @@ class Run:
             txn.on_commit.append(self._flushed)
 
     def _flushed(self) -> None:
-        self._unsure, self.started = None, True
+        self._unsure, self.in_step = None, True
 
     async def calls_ended(self) -> None:
         """When one of several gathered calls pauses, its task ends while the others still act."""
         while self.acting:
             await asyncio.sleep(0.005)
+
+    def stepped(self, step: int, has_next: bool) -> None:
+        self.step, self.has_next = step, has_next
 
     def task_ended(self, execution: Execution, ended: str, error: BaseException | None) -> None:
         self.interrupted |= ended == "paused"

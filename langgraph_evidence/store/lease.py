@@ -94,6 +94,7 @@ def take(txn: Txn, holder: str, db: Database) -> bool:
 
 def release(txn: Txn, holder: str) -> None:
     if txn.lease == holder:
+        txn.lease = None
         txn.execute(Sql(_SET, (None, None, txn.thread)))
     txn.on_commit.append(lambda: _drop(holder))
 

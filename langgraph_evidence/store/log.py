@@ -6,7 +6,7 @@ import hashlib
 import secrets
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -15,14 +15,16 @@ from langgraph_evidence.record.canonical import FORMAT, Json, sha256, timestamp
 from langgraph_evidence.record.encode import Encoder, Value, pack, unpack
 from langgraph_evidence.record.rows import GENESIS, NewerFormat, Row, row_body
 from langgraph_evidence.store.cipher import Cipher
-from langgraph_evidence.store.ops import COMMIT, Dialect, Op, Sql, T
+from langgraph_evidence.store.combine import combine
+from langgraph_evidence.store.ops import COMMIT, Dialect, Moved, Op, Sql, T, proceed
 
 CACHED_THREADS, CACHED_BYTES = 256, 64_000_000
 
 _HEAD = """
 SELECT m.format, m.log, t.secret, t.askers, t.lease, t.lease_until, r.seq, r.body,
     EXISTS (SELECT 1 FROM evidence_requests
-            WHERE status IN ('waiting', 'decided') AND thread_id = ?)
+            WHERE status IN ('waiting', 'decided') AND thread_id = ?),
+    (SELECT body FROM evidence_rows WHERE thread_id = ? AND seq = ?)
 FROM evidence_meta m
 LEFT JOIN evidence_threads t ON t.thread_id = ?
 LEFT JOIN (SELECT seq, body FROM evidence_rows WHERE thread_id = ? ORDER BY seq DESC LIMIT 1) r
@@ -37,24 +39,51 @@ ON CONFLICT (thread_id) DO UPDATE SET secret = excluded.secret
 _POLICY = "INSERT INTO evidence_policies (digest, body) VALUES (?, ?) ON CONFLICT DO NOTHING"
 
 
+class Head(NamedTuple):
+    """Where a thread stands."""
+
+    format: int
+    log: str
+    secret: str | None
+    askers: str | None
+    lease: str | None
+    lease_until: str
+    seq: int | None
+    body: str
+    has_open_requests: bool
+
+
+class _Memory(NamedTuple):
+    """What this process knew of a thread when it last committed to it."""
+
+    head: Head
+    encoder: Encoder
+    policies: frozenset[str]
+    root: str | None
+    weight: int
+
+
+def _key(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"evidence {name}".encode()).digest()[:8], signed=True)
+
+
 def lock(dialect: Dialect, name: str) -> list[Sql]:
     """Begin a transaction that no other with this name overlaps."""
     if dialect == "sqlite":
         return [Sql("BEGIN IMMEDIATE")]
-    key = int.from_bytes(hashlib.sha256(f"evidence {name}".encode()).digest()[:8], signed=True)
     # At this level the next statement sees what the last holder of the lock committed.
     return [
         Sql("BEGIN ISOLATION LEVEL READ COMMITTED"),
-        Sql("SELECT pg_advisory_xact_lock(?::bigint)", (key,)),
+        Sql("SELECT pg_advisory_xact_lock(?::bigint)", (_key(name),)),
     ]
 
 
 class Log:
-    """Opens transactions, and remembers encoders for the threads written to most recently."""
+    """Opens transactions, and remembers the threads that it wrote to most recently."""
 
     def __init__(self, dialect: Dialect, cipher: Cipher) -> None:
         self.dialect, self.cipher = dialect, cipher
-        self._encoders: dict[str, tuple[Encoder, int, int]] = {}
+        self._memories: dict[str, _Memory] = {}
         self._weight = 0
         self._guard = threading.Lock()
 
@@ -66,60 +95,110 @@ class Log:
         yield [COMMIT]
         return result
 
-    def write(self, thread: str, policy: Policy | None, work: Callable[[Txn], Op[T]]) -> Op[T]:
-        (head,) = yield [*lock(self.dialect, f"thread {thread}"), Sql(_HEAD, (thread,) * 3)]
-        # The encoder is taken out, so what it learns in a transaction that fails is lost with it.
-        with self._guard:
-            encoder, seq, weight = self._encoders.pop(thread, (None, 0, 0))
-            self._weight -= weight
-        # A thread shorter than we left it was restored from a backup, and may lack our values.
-        txn = Txn(self, thread, policy, head, encoder if seq <= (head[6] or 0) else None)
-        result = yield from work(txn)
-        yield [*txn.take(), COMMIT]
-        weight = txn.encoder.weight
-        with self._guard:
-            self._weight += weight - self._encoders.pop(thread, (None, 0, 0))[2]
-            self._encoders[thread] = (txn.encoder, txn.seq, weight)
-            while len(self._encoders) > CACHED_THREADS or self._weight > CACHED_BYTES:
-                self._weight -= self._encoders.pop(next(iter(self._encoders)))[2]
+    def wrote(self, thread: str, root: str) -> bool:
+        """Whether this root checkpoint is the last that we recorded, as far as we remember."""
+        return (memory := self._memories.get(thread)) is not None and memory.root == root
+
+    def write(
+        self,
+        thread: str,
+        policy: Policy | None,
+        work: Callable[[Txn], Op[T]],
+        hopeful: bool = False,
+    ) -> Op[T]:
+        """If `hopeful`, it may skip reading the head and raise `Moved`, having written nothing."""
+        # Taken out, so that what is learnt in a transaction that fails is lost with it.
+        memory = self._swap(thread, None)
+        name, seq = f"thread {thread}", memory.head.seq if memory else 0
+        begin = [*lock(self.dialect, name), Sql(_HEAD, (thread, thread, seq, thread, thread))]
+        hopeful &= self.dialect == "postgres"
+        if hopeful and memory and not memory.head.has_open_requests:
+            txn = Txn(self, thread, policy, memory.head, memory)
+            op = txn.whole(work)
+            batch = next(op)
+            single = txn.ends_with_rows and combine(batch[:-1], _key(name), memory.head.body)
+            if not single and Head(*(yield begin)[0][:-1])[6:] != memory.head[6:]:
+                raise Moved
+            result = yield from proceed(op, [single] if single else batch)
+        else:
+            ((*head, ours),) = yield begin
+            # Our last row is gone if the database was restored, and then our values may be too.
+            memory = memory if memory and memory.head.body == ours else None
+            txn = Txn(self, thread, policy, Head(*head), memory)
+            result = yield from txn.whole(work)
+        self._swap(thread, txn.memory())
         for effect in txn.on_commit:
             effect()
         return result
+
+    def _swap(self, thread: str, new: _Memory | None) -> _Memory | None:
+        with self._guard:
+            if old := self._memories.pop(thread, None):
+                self._weight -= old.weight
+            if new:
+                self._memories[thread] = new
+                self._weight += new.weight
+            while len(self._memories) > CACHED_THREADS or self._weight > CACHED_BYTES:
+                self._weight -= self._memories.pop(next(iter(self._memories))).weight
+        return old
 
 
 class Txn:
     """What is known of a thread under its lock. Writes wait for the next read or the commit."""
 
     def __init__(
-        self, log: Log, thread: str, policy: Policy | None, head: Any, encoder: Encoder | None
+        self, log: Log, thread: str, policy: Policy | None, head: Head, memory: _Memory | None
     ) -> None:
-        version, self.log_id, secret, self.askers, self.lease, self.lease_until = head[:6]
-        if version > FORMAT:
-            raise NewerFormat(version)
+        if head.format > FORMAT:
+            raise NewerFormat(head.format)
         self.dialect, self.cipher = log.dialect, log.cipher
         self.thread, self.policy, self.now = thread, policy, timestamp()
-        self.seq: int = head[6] or 0
-        self.head = sha256(head[7]) if self.seq else GENESIS
-        self.has_open_requests = bool(head[8])
+        self.log_id, self.secret, self.askers, self.lease, self.lease_until = head[1:6]
+        self.seq, self._last = head.seq or 0, head.body
+        self.has_open_requests = bool(head.has_open_requests)
+        self.root = memory.root if memory and memory.head.seq == head.seq else None
+        self.ends_with_rows = False
         self.on_commit: list[Callable[[], object]] = []
         self._statements: list[Sql] = []
         self._rows: list[tuple[Any, ...]] = []
         self._personal = policy.personal if policy else frozenset()
-        self._policy_stored = False
-        if secret is None:
-            self.set_secret(secrets.token_bytes(32))
-            return
-        key = bytes.fromhex(self.cipher.reveal(secret) if ":" in secret else secret)
-        if self.cipher.active and ":" not in secret:
-            self.set_secret(key)
+        self._policies = memory.policies if memory else frozenset()
         # An erasure replaces the secret. An encoder from before it believes in values now gone.
-        elif encoder and (encoder.secret, encoder.personal) == (key, self._personal):
-            self.encoder = encoder
+        if memory and (memory.head.secret, memory.encoder.personal) == (
+            head.secret,
+            self._personal,
+        ):
+            self.encoder = memory.encoder
+        elif head.secret is None:
+            self.set_secret(secrets.token_bytes(32))
+        elif ":" in head.secret:
+            self.encoder = Encoder(bytes.fromhex(self.cipher.reveal(head.secret)), self._personal)
+        elif self.cipher.encrypts:
+            self.set_secret(bytes.fromhex(head.secret))
         else:
-            self.encoder = Encoder(key, self._personal)
+            self.encoder = Encoder(bytes.fromhex(head.secret), self._personal)
+        if ":" in (head.secret or ""):
+            self.cipher = self.cipher.encrypting()
+
+    @property
+    def head(self) -> str:
+        """The hash of the thread's newest row."""
+        return sha256(self._last) if self.seq else GENESIS
+
+    def whole(self, work: Callable[[Txn], Op[T]]) -> Op[T]:
+        result = yield from work(self)
+        self.ends_with_rows = bool(self._rows)
+        yield [*self.take(), COMMIT]
+        return result
+
+    def memory(self) -> _Memory:
+        shared = (self.secret, self.askers, self.lease, self.lease_until)
+        head = Head(FORMAT, self.log_id, *shared, self.seq, self._last, self.has_open_requests)
+        return _Memory(head, self.encoder, self._policies, self.root, self.encoder.weight)
 
     def set_secret(self, secret: bytes) -> None:
-        self.execute(Sql(_SECRET, (self.thread, self.cipher.hide(secret.hex()))))
+        self.secret = self.cipher.hide(secret.hex())
+        self.execute(Sql(_SECRET, (self.thread, self.secret)))
         self.encoder = Encoder(secret, self._personal)
 
     def execute(self, *statements: Sql) -> None:
@@ -139,23 +218,21 @@ class Txn:
     def see(self, op: Op[T]) -> Op[T]:
         """Run a reading op so that it sees this transaction's writes."""
         try:
-            batch = list(next(op))
-            batch[:0] = self.take()
-            while True:
-                batch = list(op.send((yield batch)))
+            batch = next(op)
         except StopIteration as stop:
             result: T = stop.value
             return result
+        return (yield from proceed(op, [*self.take(), *batch]))
 
     def append(
         self, kind: str, node: str | None = None, request: str | None = None, **fields: Json
     ) -> Row:
-        self.seq += 1
-        fields.update(v=FORMAT, log=self.log_id, thread=self.thread, seq=self.seq, prev=self.head)
+        prev, self.seq = self.head, self.seq + 1
+        fields.update(v=FORMAT, log=self.log_id, thread=self.thread, seq=self.seq, prev=prev)
         fields.update(time=self.now, kind=kind, node=node, request=request)
         row = Row(self.thread, self.seq, row_body(fields))
         self._rows.append((self.thread, self.seq, kind, self.now, node, request, row.body))
-        self.head = row.hash
+        self._last = row.body
         return row
 
     def value(self, data: Json) -> orjson.Fragment | None:
@@ -175,9 +252,9 @@ class Txn:
         """Log a policy, by default the one in force, and return its name for a row."""
         if (policy := policy or self.policy) is None:
             return None
-        if not (self._policy_stored and policy is self.policy):
+        if policy.digest not in self._policies:
             self.execute(Sql(_POLICY, (policy.digest, policy.document)))
-            self._policy_stored |= policy is self.policy
+            self._policies = frozenset([policy.digest])
         return policy.digest
 
     def set_askers(self, digest: str | None) -> None:

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Generator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
+from langgraph_evidence.errors import EvidenceError
+
 T = TypeVar("T")
 Dialect: TypeAlias = Literal["sqlite", "postgres"]
 
@@ -26,6 +28,23 @@ class Sql(NamedTuple):
 
 Op: TypeAlias = Generator[Sequence[Sql], list[Any], T]
 COMMIT = Sql("COMMIT")
+
+
+class Moved(EvidenceError):
+    """Another writer has added to the thread since this process did."""
+
+    def __init__(self) -> None:
+        super().__init__("another writer added to the thread at the same time; nothing was written")
+
+
+def proceed(op: Op[T], batch: Sequence[Sql]) -> Op[T]:
+    """Go on with an op that has yielded once, running `batch` in place of what it yielded."""
+    try:
+        while True:
+            batch = op.send((yield batch))
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
 
 
 def ask(text: str, *params: Any) -> Op[list[Any]]:

@@ -24,7 +24,7 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row, tuple_row
 
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.store import schema
+from langgraph_evidence.store import erase, schema
 from langgraph_evidence.store.log import lock
 from langgraph_evidence.store.loop import OnLoop
 from langgraph_evidence.store.ops import COMMIT, Dialect, Moved, Op, Sql, T, ask
@@ -272,4 +272,5 @@ def _setup(migrations: Sequence[str], redo: bool) -> Op[None]:
             "INSERT INTO checkpoint_migrations VALUES (?) ON CONFLICT DO NOTHING", (version,)
         )
         yield [Sql(migrations[version].replace(" CONCURRENTLY", "")), record]
+    yield from erase.stop_sampling()
     yield [COMMIT]

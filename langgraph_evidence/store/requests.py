@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from langgraph_evidence.approval.case import Case, Entry
+from langgraph_evidence.approval.case import OPEN, Case, Entry
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.store import read
 from langgraph_evidence.store.log import Txn
@@ -15,6 +15,7 @@ _CHANGING = ("status", "verdict", "approvers", "decided", "checkpoint", "task")
 
 
 def add(txn: Txn, case: Case, fingerprint: str) -> None:
+    txn.has_open_requests |= case.status in OPEN
     params = (*case.entry(), fingerprint)
     insert = f"INSERT INTO evidence_requests ({_COLUMNS}, fingerprint) VALUES {marks(params)}"
     txn.execute(Sql(insert, params))
