@@ -151,6 +151,7 @@ class Capture:
                     _outlived.pop(id, None)
             if entry is None:
                 return
+            entry.fields["finished"] = timestamp()
             if run := self.run:
                 run.notes.append(entry.note())
         if run is None or (wait and len(run.notes) >= MAX_WAITING):

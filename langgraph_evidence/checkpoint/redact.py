@@ -45,7 +45,7 @@ def is_credential(name: str) -> bool:
     return bool(_NAME.search(_WORD_BREAK.sub("_", name).lower()))
 
 
-def settings(data: Any, hidden: list[str], names: bool = False, depth: int = 0) -> Any:
+def settings(data: Any, hidden: list[str], names: bool = False, above: tuple[int, ...] = ()) -> Any:
     """A plain copy of parameters or tools. The text that was denied is added to `hidden`."""
     if isinstance(data, Enum):
         data = data.value
@@ -56,16 +56,17 @@ def settings(data: Any, hidden: list[str], names: bool = False, depth: int = 0) 
         return _IN_URL.sub(_mask, data) if "://" in data else str.__str__(data)
     if data is None or isinstance(data, int | float):
         return data
-    if depth < MAX_DEPTH:
+    if len(above) < MAX_DEPTH and id(data) not in above:
+        above = (*above, id(data))
         if isinstance(data, list | tuple):
-            return [settings(item, hidden, False, depth + 1) for item in data]
+            return [settings(item, hidden, False, above) for item in data]
         if isinstance(data, Mapping):
-            return {key: _member(key, item, hidden, names, depth) for key, item in data.items()}
+            return {key: _member(key, item, hidden, names, above) for key, item in data.items()}
         if isinstance(data, type) and issubclass(data, BaseModel):  # A format for the reply.
             with suppress(Exception):
-                return settings(data.model_json_schema(), hidden, False, depth + 1)
+                return settings(data.model_json_schema(), hidden, False, above)
         elif _is_provider_setting(data):
-            return settings(data.model_dump(exclude_none=True), hidden, False, depth + 1)
+            return settings(data.model_dump(exclude_none=True), hidden, False, above)
     return SECRET if hasattr(data, "get_secret_value") else unrecorded(data)
 
 
@@ -74,14 +75,14 @@ def _is_provider_setting(data: object) -> bool:
     return isinstance(data, BaseModel) and ".types" in type(data).__module__
 
 
-def _member(key: object, item: Any, hidden: list[str], names: bool, depth: int) -> Any:
+def _member(key: object, item: Any, hidden: list[str], names: bool, above: tuple[int, ...]) -> Any:
     # A schema may describe an argument called `api_key`. That is a name, and the model saw it.
     declared = names and isinstance(item, Mapping)
     number = item is None or isinstance(item, int | float)
     if isinstance(key, str) and not declared and not number and is_credential(key):
         hidden.extend(_texts(item))
         return SECRET
-    return settings(item, hidden, not declared and key in ("properties", "$defs"), depth + 1)
+    return settings(item, hidden, not declared and key in ("properties", "$defs"), above)
 
 
 def _texts(data: Any, depth: int = 0) -> list[str]:

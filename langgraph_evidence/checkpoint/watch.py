@@ -23,7 +23,7 @@ from langgraph.errors import GraphDrained, GraphInterrupt, ParentCommand
 from langgraph_evidence.checkpoint import _langgraph as lg
 from langgraph_evidence.checkpoint import capture
 from langgraph_evidence.checkpoint.capture import Capture, Site
-from langgraph_evidence.checkpoint.plan import adrive, drive
+from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
 from langgraph_evidence.checkpoint.run import Execution, Run
 from langgraph_evidence.store.loop import OnLoop, running_loop
 
@@ -51,6 +51,8 @@ _left: WeakKeyDictionary[UUID, Frame] = WeakKeyDictionary()
 _runs: dict[int, Run] = {}  # By the identity of the root graph's `Runtime`.
 _latest: ContextVar[Frame] = ContextVar("evidence_latest", default=_NOWHERE)
 _ending: ContextVar[asyncio.Task[None] | None] = ContextVar("evidence_ending", default=None)
+screen: ContextVar[Callable[[object, object], None] | None] = ContextVar("screen", default=None)
+"""Given the name and the call id of a tool that is about to start. It may raise."""
 
 
 def frame_of(config: Mapping[str, Any]) -> Frame:
@@ -106,13 +108,20 @@ def _end(run_id: UUID, error: BaseException | None) -> None:
         run.task_ended(opened, "finished" if finished else "paused" if paused else "failed", error)
     elif run and opened:
         del _runs[id(run.runtime)]
-        if frame.site:
-            frame.site.capture.close()
-        plan, db = run.recorder.end(run, error), run.recorder.session.db
+        plan, db = _close(run, frame.site, error), run.recorder.session.db
         if isinstance(db, OnLoop) and db.loop is running_loop():
             _ending.set(db.loop.create_task(adrive(plan)))
         else:
             drive(plan)
+
+
+def _close(run: Run, site: Site | None, error: BaseException | None) -> Plan[None]:
+    try:
+        yield Step(lambda: None, run.calls_ended)
+    finally:
+        if site:
+            site.capture.close()
+    yield from run.recorder.end(run, error)
 
 
 class _Watcher(BaseCallbackHandler):
@@ -161,11 +170,13 @@ class _Watcher(BaseCallbackHandler):
     def on_tool_start(
         self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any
     ) -> None:
+        name, call = (serialized or {}).get("name"), kwargs.get("tool_call_id")
+        if check := screen.get():
+            check(name, call)
         self.on_retriever_start(run_id=run_id, **kwargs)
         if site := _frames.get(run_id, _NOWHERE).site:
             args = input_str if kwargs.get("inputs") is None else kwargs["inputs"]
-            name = (serialized or {}).get("name")
-            capture.tool_started(site, run_id, name, kwargs.get("tool_call_id"), args)
+            capture.tool_started(site, run_id, name, call, args)
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **kwargs: Any) -> None:
         _end(run_id, None)

@@ -56,7 +56,7 @@ def test_an_agents_calls_are_recorded_with_no_setup(backend):
     assert first["params"]["temperature"] == 0.0
     assert first["usage"] == {"input_tokens": 4, "output_tokens": 1, "total_tokens": 5}
     assert (first["tool_calls"], second["tool_calls"]) == (["call-1"], [])
-    assert first["started"] <= first["time"]
+    assert first["started"] <= first["finished"] <= second["started"]
     assert first["run"] == captured(backend, "run")[0]["run"]
     [used] = captured(backend, "tool")
     assert (used["name"], used["call"], used["attempt"]) == ("lookup", "call-1", 1)
