@@ -18,7 +18,9 @@ import time
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-_COMMIT, _COMMITTED = b"COMMIT\0", b"C\0\0\0\x0bCOMMIT\0"
+# A transaction ends with COMMIT, or is one statement, after which the server says that it is idle.
+_COMMIT = (b"COMMIT\0", b"evidence_rows, pg_advisory_xact_lock")
+_COMMITTED = (b"C\0\0\0\x0bCOMMIT\0", b"Z\0\0\0\x05I")
 
 
 class Proxy:
@@ -104,7 +106,7 @@ class _Link:
     def _from_client(self):
         while data := self.client.recv(1 << 16):
             fate, self.wrote = None, self.wrote or b"INSERT INTO" in data
-            if self.wrote and _COMMIT in data:
+            if self.wrote and any(mark in data for mark in _COMMIT):
                 fate, self.wrote = self.proxy._fate(), False
             if fate == "commit":
                 self.proxy.lost += 1
@@ -114,7 +116,7 @@ class _Link:
 
     def _from_server(self):
         while data := self.server.recv(1 << 16):
-            if self.doomed and _COMMITTED in data:
+            if self.doomed and any(mark in data for mark in _COMMITTED):
                 self.proxy.lost += 1
                 return
             # Each piece is late by the same time, as on a long wire: delays do not add up.
