@@ -25,7 +25,7 @@ from langgraph_evidence.checkpoint.run import has_receipts
 from langgraph_evidence.errors import GateError, ReceiptRefused
 from langgraph_evidence.gate import _langgraph as lg
 from langgraph_evidence.gate.call import Call
-from langgraph_evidence.gate.opening import find, open_request
+from langgraph_evidence.gate.opening import find, open_request, passed_and_erased
 from langgraph_evidence.ledger import inbox
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.store import read
@@ -82,7 +82,15 @@ class _Meeting:
             lg.take_bare_answer(call.configurable)
         if (yield from self._is_stale()):
             return (yield from self._stand_down())
-        if (case := (yield from find(txn, call))) is None:
+        case = yield from find(txn, call)
+        if not (case and case.used) and (blurred := (yield from passed_and_erased(txn, call))):
+            message = (
+                f"request {blurred.id} was let through here, and part of its action was erased "
+                "since, so this call may repeat it. Nothing ran; start again with new input"
+            )
+            inbox.refuse(txn, blurred, ReceiptRefused("in_doubt", message), run=self.run.id)
+            return GateError(message)
+        if case is None:
             return (yield from self._decide(*(yield from self._open(None))))
         call.execution.met.add(case.id)
         request = yield from txn.see(inbox.load_request(txn.cipher, case))
@@ -150,8 +158,8 @@ class _Meeting:
         if band == "halt" and not self.call.idempotent and case.ended == "paused" and not failed:
             message = (
                 f"gate {self.call.name!r} was passed, and its node paused later and now runs "
-                "again, which would repeat the action. Put the action in a @gated function, or pass "
-                "idempotent=True if what follows the gate is safe to repeat"
+                "again, which would repeat the action. Put the action in a @gated function, or "
+                "pass idempotent=True if what follows the gate is safe to repeat"
             )
             inbox.refuse(self.txn, case, ReceiptRefused("already_used", message), run=self.run.id)
             return GateError(message)

@@ -1,6 +1,7 @@
-"""The gate's contract. A test of `shop` runs on all four savers, and ends with a log that verifies.
+"""The gate's contract. Every test of `shop` ends with a log that verifies.
 
-The scenarios (`test_scenarios_*.py`) also run in each of the three durability modes.
+The scenarios (`test_scenarios_*.py`) run on all four savers, in each of the three durability modes.
+The other tests run on two savers, which between them cover both databases, sync and async.
 """
 
 from datetime import datetime, timedelta

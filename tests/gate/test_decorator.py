@@ -15,6 +15,8 @@ from langgraph_evidence import NotApproved, gated
 from tests.support.backend import payloads
 from tests.support.shop import State, fail_once, history
 
+pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
+
 
 @dataclass
 class Transfer:
