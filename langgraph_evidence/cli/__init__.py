@@ -30,6 +30,7 @@ COMMANDS = [
     "pending",
     "sign",
     "submit",
+    "serve",
     "explain",
     "threads",
     "decisions",
@@ -39,7 +40,11 @@ COMMANDS = [
     "config",
     "cost",
     "verify",
+    "export",
+    "seal",
     "rebuild",
+    "erase",
+    "hold",
     "schema",
 ]
 

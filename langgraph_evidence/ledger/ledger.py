@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from langgraph_evidence.approval.policy import Policy
@@ -16,6 +16,7 @@ from langgraph_evidence.ledger import (
     holds,
     inbox,
     lookup,
+    seals,
     state,
     story,
     times,
@@ -23,6 +24,7 @@ from langgraph_evidence.ledger import (
 )
 from langgraph_evidence.ledger.display import Document, Listing
 from langgraph_evidence.ledger.erase_order import Erasure, Order
+from langgraph_evidence.ledger.export import folder
 from langgraph_evidence.ledger.prices import Prices
 from langgraph_evidence.ledger.report import Report
 from langgraph_evidence.ledger.session import Session
@@ -186,9 +188,50 @@ class Ledger:
         """The legal holds in force, each with thread, time and reason."""
         return self._session.read(holds.listed(self._session.cipher))
 
-    def verify(self, thread: str | None = None) -> Report:
-        """Check chains, values and signatures, and compare the stock tables with the log."""
-        return audit.verify_all(self._session, None if thread is None else str(thread))
+    def verify(
+        self,
+        thread: str | None = None,
+        *,
+        seal: seals.File | Sequence[seals.File] | None = None,
+        seal_key: seals.File | None = None,
+        timestamp_ca: seals.File | None = None,
+    ) -> Report:
+        """Check chains, values and signatures, and compare the stock tables with the log.
+
+        `seal` is one seal file or several. If given, `seal_key` is the public key that must have
+        signed them, and `timestamp_ca` the root certificate of the authority that stamped them.
+        """
+        thread = None if thread is None else str(thread)
+        return seals.verify_all(self._session, thread, seal, seal_key, timestamp_ca)
+
+    def seal(
+        self, key: seals.File, out: seals.File, *, timestamp: str | None = None
+    ) -> dict[str, Json]:
+        """Sign the newest row of every thread into the new file `out`, and return the statement.
+
+        `key` is the path of an OpenSSH key, and `timestamp` the URL of an RFC 3161 authority.
+        """
+        return seals.make(self._session, key, out, timestamp)
+
+    def export(
+        self,
+        out: seals.File,
+        *,
+        threads: str | Collection[str] | None = None,
+        since: times.When | None = None,
+        until: times.When | None = None,
+        redact: bool = False,
+        progress: folder.Progress | None = None,
+    ) -> Report:
+        """Write the new folder `out`, which can be read and checked without this package.
+
+        A period selects the threads with a row in it, whole. `redact` withholds personal fields.
+        `progress` is called with the work done and the total.
+        """
+        named = [threads] if isinstance(threads, str) else threads
+        chosen = None if named is None else sorted(set(map(str, named)))
+        scope = folder.Scope(chosen, *times.span(since, until))
+        return folder.write(self._session, out, scope, redact, progress)
 
     def rebuild(self, thread: str | None = None) -> Report:
         """Restore the stock tables from the log. A thread whose log is broken is left alone."""

@@ -1,0 +1,34 @@
+"""Files and folders that appear whole or not at all, and never in place of something else."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from langgraph_evidence.errors import EvidenceError
+
+
+@contextmanager
+def staged(out: str | os.PathLike[str]) -> Iterator[Path]:
+    """A free path to fill. It moves to `out` if the block ends well."""
+    target = Path(out).expanduser().absolute()
+    if os.path.lexists(target):
+        raise _taken(target)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", ".evidence-", target.parent) as beside:
+            yield (draft := Path(beside, "draft"))
+            if draft.is_file():  # A folder can replace only an empty folder, but a file any file.
+                target.touch(exist_ok=False)
+            draft.replace(target)
+    except OSError as error:
+        if os.path.lexists(target):
+            raise _taken(target) from None
+        raise EvidenceError(f"cannot write {target}: {error.strerror}") from error
+
+
+def _taken(target: Path) -> EvidenceError:
+    return EvidenceError(f"{target} exists already, and nothing is overwritten; give a new name")
