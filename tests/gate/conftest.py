@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from langgraph_evidence.record import canonical
+from langgraph_evidence.store import lease
 from tests.support.shop import Effects, Shop
 from tests.support.workers import Workers
 
@@ -20,7 +21,9 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def shop(backend, keys, tmp_path):
+    held = set(lease._held)
     yield Shop(backend, keys, Effects(tmp_path / "effects"))
+    assert set(lease._held) <= held, "a run ended, and its lease is still being renewed"
     report = backend.ledger.verify()
     assert report.ok, report.problems
 

@@ -24,6 +24,11 @@ from tests.support.shop import (
 )
 
 
+@pytest.fixture(params=["sqlite", "async-postgres"])
+def kind(request):
+    return request.param
+
+
 def test_the_payload_is_plain_json_and_its_interrupt_carries_the_request_id(shop):
     graph = shop.refund_graph(alternatives=["a voucher"])
     [paused] = shop.backend.invoke(graph, {"amount": 400}, thread(actor="clerk"))["__interrupt__"]
@@ -223,7 +228,6 @@ def test_receipts_sent_by_id_are_all_filed_by_one_run(shop):
     assert (sorted(shop.paid), amount(left), left["refused"]) == ([100, 300], 200, None)
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
 def test_a_second_worker_stands_down_while_the_first_is_paying(shop, policy):
     paying, finish = threading.Event(), threading.Event()
 
