@@ -11,6 +11,7 @@ from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.graph import MessagesState
 from langgraph.types import Command, RetryPolicy, interrupt
 
@@ -422,3 +423,32 @@ def test_a_wrong_report_is_an_error_and_the_call_is_kept(backend, given, message
         backend.invoke(backend.chain(MessagesState, ask), HELLO)
     [row] = captured(backend, "model")
     assert (row["messages"], row.get("usage"), row.get("tool_calls") or []) == (["Hi"], None, [])
+
+
+@pytest.mark.parametrize("kind", ["async-sqlite"])
+@pytest.mark.parametrize("version", ["v2", "v3"])
+@pytest.mark.filterwarnings("ignore:.*astream_events")
+def test_calls_under_an_event_stream_are_recorded(backend, version):
+    model = ScriptedModel(replies=[calls(("lookup", {"order": 7})), "It cost 400."])
+    agent = create_agent(model, [lookup], checkpointer=backend.saver)
+
+    async def consume():
+        events = agent.astream_events(HELLO, thread(), version=version)
+        async for _ in await events if version == "v3" else events:
+            pass
+
+    backend.wait(consume())
+    first, second = captured(backend, "model")
+    assert (model.streamed, first["tool_calls"]) == (2, ["call-1"])
+    assert restored(backend, second, "reply").text == "It cost 400."
+    assert second["usage"]["output_tokens"] == 3
+
+
+@sqlite
+def test_calls_are_encrypted_with_the_rest(backend):
+    serde = EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 32)
+    backend.saver = backend.open(serde=serde)
+    agent = create_agent(ScriptedModel(), system_prompt="Be brief.", checkpointer=backend.saver)
+    backend.invoke(agent, HELLO)
+    assert texts(captured(backend, "model")[0]["system"]) == ["Be brief."]
+    assert backend.sql("SELECT count(*) FROM evidence_values WHERE body LIKE '%brief%'") == [(0,)]

@@ -4,13 +4,18 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 from langchain.agents import create_agent
 from langchain_core.tools import tool
+from langsmith import tracing_context
 
-from tests.support.backend import thread
+from langgraph_evidence import gated, sign
+from langgraph_evidence.middleware import EvidenceMiddleware
+from tests.support.backend import payloads, thread
 from tests.support.captured import captured
+from tests.support.models import ScriptedModel, calls
 
 KEY, HEADER = "0rdinary-looking-credential", "a-private-header-value"
 ASK = {"messages": [("user", "Where is order 7?")]}
@@ -174,3 +179,24 @@ def test_a_refusal_that_quotes_the_key_is_recorded_without_it(backend, server, a
     assert "is no good" in captured(backend, "error")[0]["data"][0]
     assert_no_credential_is_stored(backend)
     assert backend.ledger.verify().ok
+
+
+def test_a_tracer_does_not_cut_calls_off_from_their_run(backend, server, keys, monkeypatch):
+    monkeypatch.setenv("LANGSMITH_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    client, paid = MagicMock(), []
+
+    @tool
+    @gated
+    def pay(amount: int) -> str:
+        """Pay."""
+        paid.append(amount)
+        return "paid"
+
+    model = ScriptedModel(replies=[calls(("pay", {"amount": 4}), ("lookup", {"order": 7})), "Ok"])
+    middleware = [EvidenceMiddleware()]
+    agent = create_agent(model, [pay, lookup], middleware=middleware, checkpointer=backend.saver)
+    with tracing_context(enabled=True, client=client):
+        [payload] = payloads(backend.invoke(agent, ASK))
+        backend.resume(agent, sign(payload, keys.lead, reason="Fine."))
+    assert client.create_run.called
+    assert (paid, len(captured(backend, "model")), len(captured(backend, "tool"))) == ([4], 2, 1)
