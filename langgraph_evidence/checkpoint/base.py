@@ -34,12 +34,18 @@ class Recording(BaseCheckpointSaver[str]):
     """A `Rehearsal` of the stock sync saver for this database."""
 
     def _record_to(
-        self, db: Database, beside: Database, policy: Policy | None, capture: bool = True
+        self,
+        db: Database,
+        beside: Database,
+        policy: Policy | None,
+        capture: bool = True,
+        erase_on_delete: bool = False,
     ) -> None:
         """`beside` is for the ledger, whose methods are sync wherever they are called."""
         self._evidence = Recorder(db, self.serde, None)
         self._beside = Session(beside, self._evidence.session.log, None)
         self._evidence.capture = capture
+        self._evidence.erase_on_delete = erase_on_delete
         self.policy = policy
 
     @property

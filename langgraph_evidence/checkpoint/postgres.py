@@ -49,10 +49,11 @@ class EvidencePostgresSaver(SyncRecording, PostgresSaver):
         *,
         policy: Policy | None = None,
         capture: bool = True,
+        erase_on_delete: bool = False,
     ) -> None:
         super().__init__(conn, pipe, serde)
         self._db = postgres.Connected(self._connection)
-        self._record_to(self._db, self._db, policy, capture=capture)
+        self._record_to(self._db, self._db, policy, capture, erase_on_delete)
 
     @classmethod
     @contextmanager
@@ -107,11 +108,12 @@ class AsyncEvidencePostgresSaver(AsyncRecording, AsyncPostgresSaver):
         *,
         policy: Policy | None = None,
         capture: bool = True,
+        erase_on_delete: bool = False,
     ) -> None:
         super().__init__(conn, pipe, serde)
         self._db = postgres.AsyncConnected(self._connection, self.loop)
         self._side = Beside(conn, self._db)
-        self._record_to(self._db, self._side, policy, capture=capture)
+        self._record_to(self._db, self._side, policy, capture, erase_on_delete)
 
     @classmethod
     @asynccontextmanager

@@ -20,14 +20,13 @@ from langgraph_evidence.checkpoint.delivery import deliver
 from langgraph_evidence.checkpoint.plan import Plan, Step, sleep
 from langgraph_evidence.checkpoint.rehearsal import Rehearsal
 from langgraph_evidence.checkpoint.run import Run, add_asker, describe, has_receipts
-from langgraph_evidence.ledger.erase import erase_thread
-from langgraph_evidence.ledger.erase_order import Erasure, Order
-from langgraph_evidence.store import erase
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
 from langgraph_evidence.ledger import inbox, standing
+from langgraph_evidence.ledger.erase import erase_thread
+from langgraph_evidence.ledger.erase_order import Erasure, Order
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.encode import Typed
-from langgraph_evidence.store import lease, requests
+from langgraph_evidence.store import erase, lease, requests
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Database, Moved, Op, T
@@ -42,8 +41,8 @@ class StandDown(ReceiptRefused, GraphBubbleUp):
     """Ends a run that must not go on. LangGraph neither stores nor retries a bubble-up."""
 
 
-class _Outlived(StandDown):
-    """The run still holds in memory what an erasure has removed."""
+class _Outlived(ReceiptRefused):
+    """The run holds what an erasure has removed. No bubble-up: a save would swallow that."""
 
 
 class Recorder:

@@ -39,10 +39,11 @@ class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
         serde: SerializerProtocol | None = None,
         policy: Policy | None = None,
         capture: bool = True,
+        erase_on_delete: bool = False,
     ) -> None:
         super().__init__(conn, serde=serde)
         db = sqlite.Connected(self._connection)
-        self._record_to(db, db, policy, capture=capture)
+        self._record_to(db, db, policy, capture, erase_on_delete)
 
     @classmethod
     @contextmanager
@@ -76,10 +77,11 @@ class AsyncEvidenceSqliteSaver(AsyncRecording, AsyncSqliteSaver):
         serde: SerializerProtocol | None = None,
         policy: Policy | None = None,
         capture: bool = True,
+        erase_on_delete: bool = False,
     ) -> None:
         super().__init__(conn, serde=serde)
         self._db = sqlite.AsyncSqlite(conn, self.lock, self.loop)
-        self._record_to(self._db, sqlite.BesideAsync(self._db), policy, capture=capture)
+        self._record_to(self._db, sqlite.BesideAsync(self._db), policy, capture, erase_on_delete)
 
     @classmethod
     @asynccontextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -44,26 +43,11 @@ def open_ledger(db: str | None, policy: str | None = None) -> Ledger:
     if not db:
         raise EvidenceError("name the database with --db PATH_OR_URL, or in LANGGRAPH_EVIDENCE_DB")
     from langgraph_evidence.ledger.ledger import Ledger
-    from langgraph_evidence.store.read import any_encrypted
 
-    trusted = read_policy(policy)
-    ledger = Ledger.open(db, trusted)
-    # A key that is set for another application must not encrypt what this one has to read.
-    if os.environ.get("LANGGRAPH_AES_KEY") and ledger._session.read(any_encrypted()):
-        return Ledger.open(db, trusted, _encrypting_serde())
-    return ledger
+    return Ledger.open(db, read_policy(policy))
 
 
 def check_thread(ledger: Ledger, thread: str | None) -> None:
     """A mistyped thread is wrong use, not an empty result."""
     if thread is not None and next(ledger.rows(thread), None) is None:
         raise EvidenceError(f"the log has no thread {thread!r}")
-
-
-def _encrypting_serde() -> object:
-    from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
-
-    try:
-        return EncryptedSerializer.from_pycryptodome_aes()
-    except (ImportError, ValueError) as error:
-        raise EvidenceError(f"cannot use LANGGRAPH_AES_KEY: {error}") from None

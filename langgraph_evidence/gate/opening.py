@@ -12,7 +12,7 @@ from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.gate.call import Call
 from langgraph_evidence.ledger import inbox
 from langgraph_evidence.ledger.index import fingerprint
-from langgraph_evidence.record.canonical import Json, canonical, new_id, timestamp
+from langgraph_evidence.record.canonical import ERASED, Json, canonical, new_id, timestamp
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import embed
 from langgraph_evidence.store import requests
@@ -41,6 +41,9 @@ def find(txn: Txn, call: Call, adopt: bool = True) -> Op[Case | None]:
             case = yield from txn.see(requests.case_of(entry))
             if case.opened.fields["nth"] == call.nth and (case.used or not case.closed):
                 return case
+    for entry, mark in own:  # It ran, and what it was can no longer be told: it may be this call.
+        if mark == ERASED and (case := (yield from txn.see(requests.case_of(entry)))).passes:
+            return case
     for entry, _ in own:
         if entry.status in OPEN and entry.id not in call.execution.met:
             return (yield from txn.see(requests.case_of(entry)))

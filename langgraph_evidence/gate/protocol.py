@@ -25,8 +25,9 @@ from langgraph_evidence.checkpoint.run import has_receipts
 from langgraph_evidence.errors import GateError, ReceiptRefused
 from langgraph_evidence.gate import _langgraph as lg
 from langgraph_evidence.gate.call import Call
-from langgraph_evidence.gate.opening import find, open_request, passed_and_erased
+from langgraph_evidence.gate.opening import find, open_request
 from langgraph_evidence.ledger import inbox
+from langgraph_evidence.record.canonical import ERASED, canonical
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.store import read
 from langgraph_evidence.store.log import Txn
@@ -82,18 +83,17 @@ class _Meeting:
             lg.take_bare_answer(call.configurable)
         if (yield from self._is_stale()):
             return (yield from self._stand_down())
-        case = yield from find(txn, call)
-        if not (case and case.used) and (blurred := (yield from passed_and_erased(txn, call))):
-            message = (
-                f"request {blurred.id} was let through here, and part of its action was erased "
-                "since, so this call may repeat it. Nothing ran; start again with new input"
-            )
-            inbox.refuse(txn, blurred, ReceiptRefused("in_doubt", message), run=self.run.id)
-            return GateError(message)
-        if case is None:
+        if (case := (yield from find(txn, call))) is None:
             return (yield from self._decide(*(yield from self._open(None))))
         call.execution.met.add(case.id)
         request = yield from txn.see(inbox.load_request(txn.cipher, case))
+        if case.passes and ERASED in canonical(request.sections["action"]):
+            message = (
+                f"request {case.id} was let through here, and part of its action was erased since, "
+                "so this call may repeat it. Nothing ran; start again with new input"
+            )
+            inbox.refuse(txn, case, ReceiptRefused("in_doubt", message), run=self.run.id)
+            return GateError(message)
         if case.status in OPEN and case.id not in self.run.opened:
             yield from self._refuse_bare_answer(case)
         if case.used and (again := (yield from self._again(case))):

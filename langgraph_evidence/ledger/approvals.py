@@ -9,6 +9,7 @@ from langgraph_evidence.approval.case import Case, Entry
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.ledger.inbox import asked_by, request_from
 from langgraph_evidence.ledger.report import Broken
+from langgraph_evidence.record.canonical import ERASED, canonical
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read
 from langgraph_evidence.store.ops import Op
@@ -48,6 +49,10 @@ class Approvals:
             return "the request was made for another thread or another history"
         if header.digest(case.fields) != case.digest:
             return "the request's fields do not give its digest"
+        for digest in (digest for digest in case.fields if digest not in self.values.bodies):
+            left = self.values.legible.top({"$ref": digest})
+            if isinstance(left, list) and ERASED not in canonical(left[:2]):
+                return "an erasure put another field in the place of one that was signed"
         request = request_from(case, self.values)
         self._askers[header.id] = asked_by(request)
         whole = len(request.salts) == len(case.fields)

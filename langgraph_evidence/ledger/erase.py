@@ -17,7 +17,7 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger import erase_plan, holds, inbox, index, verify
 from langgraph_evidence.ledger.compare import restore
 from langgraph_evidence.ledger.erase_older import Older
-from langgraph_evidence.ledger.erase_order import Erased, Erasure, Order
+from langgraph_evidence.ledger.erase_order import Blocked, Erased, Erasure, Order
 from langgraph_evidence.ledger.report import Broken, Problem, Report
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.canonical import timestamp
@@ -57,7 +57,12 @@ def erase_all(session: Session, order: Order, preview: bool) -> Erasure:
         for each in planned:
             result.remaining.pop(each.thread, None)
             session.write(each.thread, partial(erase_thread, session.log, order, result))
-        result.uncleared = erase.clear_copies(session.db)
+        if result.blocked and order.thread is not None:
+            raise Blocked(result)
+        try:
+            result.uncleared = session.db.run(erase.clear_copies(session.db.dialect))
+        except erase.errors(session.db.dialect) as error:
+            result.uncleared = erase.uncleared(session.db.dialect, error)
     if order.containing is not None:
         finder = Finder([order.containing])
         if count := sum(finder.finds(body) for _, body in session.read(erase.policies())):
@@ -83,6 +88,8 @@ def erase_thread(log: Log, order: Order, result: Erasure, txn: Txn) -> Op[None]:
         found = Erasure(blocked=[Problem(txn.thread, None, why)])
     elif plan:
         yield from _carry_out(log, txn, order, plan)
+    if not txn.seq:
+        txn.take()  # A secret without rows would look like a thread whose rows were removed.
     txn.on_commit.append(lambda: result.add(found))
 
 

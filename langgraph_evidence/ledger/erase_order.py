@@ -97,3 +97,14 @@ class Erasure:
         self.blocked += other.blocked
         self.kept += other.kept
         self.remaining |= other.remaining
+
+
+class Blocked(EvidenceError):
+    """The one thread that was named cannot be erased."""
+
+    def __init__(self, erasure: Erasure) -> None:
+        super().__init__(erasure)
+        self.erasure = erasure
+
+    def __str__(self) -> str:
+        return f"{self.erasure.blocked[0]}; nothing was erased"

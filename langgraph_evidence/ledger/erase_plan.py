@@ -24,7 +24,7 @@ WORD, NUMBER, PHRASE = 4, 5, 8
 _PEOPLE = {"thread", "approver", "approvers", "app_version"}
 _BASE64 = re.compile(r'\{"\$(?:bytes":|opaque":\["[^"]*",)"([^"]*)"')
 _RESPELT = ('["uuid","UUID",', '["datetime","date",')
-_HEX = r"""\\*["'][:,] ?\\*["']([0-9a-f]{32})\\*["']"""
+_HEX = r"""\\{0,32}["'][:,] ?\\*["']([0-9a-f]{32})\\*["']"""
 _FIELD_SALT = re.compile(rf"""["']/(?:{"|".join(SECTIONS)})[^"']*?{_HEX}""")
 _REASON_SALT, _REASON = re.compile(rf"""["']salt{_HEX}"""), re.compile(r"""["']text\\*["']:""")
 

@@ -27,7 +27,6 @@ def change(session: Session, thread: str, kind: str, reason: str) -> None:
     text = Reason.new(reason).text
 
     def work(txn: Txn) -> Op[None]:
-        yield from known(session.log, thread)
         held = in_force((yield from read.all_rows(thread, KINDS)))
         if bool(held) == (kind == "hold"):
             state = "is under a legal hold already" if held else "is not under a legal hold"
@@ -35,6 +34,7 @@ def change(session: Session, thread: str, kind: str, reason: str) -> None:
         yield from follow_stock(session.log, txn)
         txn.append(kind, reason=txn.value(text), unrecorded=not txn.seq or None)
 
+    session.read(known(session.log, thread))
     session.write(thread, work)
 
 
@@ -51,9 +51,7 @@ def listed(cipher: Cipher) -> Op[list[dict[str, Json]]]:
 
 
 def known(log: Log, thread: str) -> Op[None]:
-    if not (yield from read.rows(thread, limit=1)) and not (
-        yield from erase.in_stock(log.dialect, thread)
-    ):
+    if not (yield from erase.knows(log.dialect, thread)):
         raise EvidenceError(f"the database has no thread {thread!r}")
 
 

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger import (
     audit,
     diff,
@@ -171,10 +170,7 @@ class Ledger:
         The result is false if a thread is blocked. For a named `thread`, that raises instead.
         """
         order = Order.checked(thread, containing, before, personal, reason)
-        result = erase.erase_all(self._session, order, preview)
-        if result.blocked and thread is not None and not preview:
-            raise EvidenceError(f"{result.blocked[0]}; nothing was erased")
-        return result
+        return erase.erase_all(self._session, order, preview)
 
     def hold(self, thread: str, *, reason: str) -> None:
         """Put a thread under a legal hold: nothing in it can be erased until `unhold`."""

@@ -38,14 +38,19 @@ class Session:
             raise EvidenceError("give the path of a SQLite file, or a postgresql:// URL")
         else:
             db = sqlite.open_file(where)
-        cipher = Cipher(serde_from_environment() if serde is None else serde, encrypts=False)
-        session = cls(db, Log(db.dialect, cipher), policy)
+        session = cls(db, Log(db.dialect, Cipher(serde, encrypts=False)), policy)
         try:
             exists = session.read(schema.exists(db.dialect))
         except sqlite3.DatabaseError as error:
             raise EvidenceError(f"cannot read {where} as a SQLite database: {error}") from error
         if not exists:
             raise EvidenceError(f"{where} has no evidence log; run setup() on an evidence saver")
+        if serde is None:
+            try:
+                session.log.cipher = Cipher(serde_from_environment(), encrypts=False)
+            except EvidenceError:
+                if session.read(read.any_encrypted()):  # Otherwise the key is another program's.
+                    raise
         return session
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,6 +36,7 @@ NOTES = {
     "other policy": "{} request(s) were made under a policy other than yours: their rules and "
     "roles came from the log.",
 }
+_MARKED = re.compile(r'\[erased\]|\{"\$(bytes|opaque)":')
 
 
 @dataclass
@@ -142,6 +144,9 @@ def _values(
     if undecrypted and not values.bodies:
         raise NeedsKey("cannot decrypt the record: the key is wrong")
     counts["erased values"] += len(values.erased)
+    for remainder in values.erased.values():
+        if remainder in values.bodies and not _MARKED.search(values.bodies[remainder]):
+            faults[remainder] = f"value {remainder[:12]} replaces another, but marks no gap"
     known = values.bodies.keys() | values.erased.keys() | hidden | faults.keys()
     for body in values.bodies.values():
         faults.update({inner: _missing(inner) for inner in references(body) if inner not in known})

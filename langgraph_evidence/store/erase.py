@@ -6,7 +6,7 @@ import sqlite3
 from typing import NamedTuple
 
 from langgraph_evidence.store.log import Txn
-from langgraph_evidence.store.ops import COMMIT, Database, Dialect, Op, Sql, ask
+from langgraph_evidence.store.ops import COMMIT, Dialect, Op, Sql, ask
 
 BUSY_MILLISECONDS = 3000
 _STOCK = {
@@ -36,6 +36,10 @@ def in_stock(dialect: Dialect, thread: str, encrypted: bool = False) -> Op[bool]
         if (yield from ask(f"SELECT 1 FROM {table} WHERE thread_id = ? {only} LIMIT 1", thread)):
             return True
     return False
+
+
+def knows(dialect: Dialect, thread: str) -> Op[bool]:
+    return (yield from is_recorded(thread)) or (yield from in_stock(dialect, thread))
 
 
 def is_recorded(thread: str) -> Op[bool]:
@@ -78,45 +82,34 @@ def delete_values(txn: Txn, digests: list[str]) -> None:
     txn.execute(Sql(count, (txn.thread,)))
 
 
-def clear_copies(db: Database) -> str | None:
-    """Returns what could not be cleared, and why."""
-    return _clear_file(db) if db.dialect == "sqlite" else _clear_statistics(db)
-
-
-def _clear_file(db: Database) -> str | None:
-    """Pages that were freed or split long ago still hold old rows, and so does the WAL."""
-    try:
-        db.run(ask("VACUUM"))
-        why = "another connection is reading it" if db.run(_truncate_wal()) else None
-    except sqlite3.OperationalError as error:
-        why = str(error)
-    return why and f"the SQLite file or its WAL may still hold erased data ({why}); erase again"
-
-
-def _truncate_wal() -> Op[bool]:
-    ((usual,),) = yield from ask("PRAGMA busy_timeout")
-    yield from ask(f"PRAGMA busy_timeout = {BUSY_MILLISECONDS}")
-    ((busy, _, _),) = yield from ask("PRAGMA wal_checkpoint(TRUNCATE)")
-    yield from ask(f"PRAGMA busy_timeout = {usual}")
-    return bool(busy)
-
-
-def _clear_statistics(db: Database) -> str | None:
-    from psycopg import Error
-
-    def op() -> Op[list[str]]:
+def clear_copies(dialect: Dialect) -> Op[str | None]:
+    """Returns what could not be cleared, or raises one of `errors`."""
+    if dialect == "postgres":
         wait = f"SET LOCAL lock_timeout = {BUSY_MILLISECONDS}"
         yield [Sql("BEGIN", once=True), Sql(wait, once=True)]
         left = yield from stop_sampling(forget=True)
         yield [COMMIT._replace(once=True)]
-        return left
+        return uncleared(dialect, f"this role does not own {left[0]}") if left else None
+    # Pages that were freed or split long ago still hold old rows, and so does the WAL.
+    yield from ask("VACUUM")
+    ((usual,),) = yield from ask("PRAGMA busy_timeout")
+    yield from ask(f"PRAGMA busy_timeout = {BUSY_MILLISECONDS}")
+    ((busy, _, _),) = yield from ask("PRAGMA wal_checkpoint(TRUNCATE)")
+    yield from ask(f"PRAGMA busy_timeout = {usual}")
+    return uncleared(dialect, "another connection is in a transaction") if busy else None
 
-    try:
-        left = db.run(op())
-        why = f"this role does not own {left[0]}" if left else None
-    except Error as error:
-        why = error.diag.message_primary or type(error).__name__
-    return why and f"pg_statistic may still hold erased data ({why}); erase again as the owner"
+
+def errors(dialect: Dialect) -> type[Exception]:
+    if dialect == "sqlite":
+        return sqlite3.OperationalError
+    from psycopg import Error
+
+    return Error
+
+
+def uncleared(dialect: Dialect, why: object) -> str:
+    where = "the SQLite file or its WAL" if dialect == "sqlite" else "pg_statistic"
+    return f"{where} may still hold erased data ({why}); put that right and erase again"
 
 
 def stop_sampling(forget: bool = False) -> Op[list[str]]:
