@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from langgraph_evidence.cli import files, output
+from langgraph_evidence.cli import files, output, serve
 
 DB, POLICY, KEY = "demo.db", "policy.toml", "demo-key"
 
@@ -19,6 +19,10 @@ def command(
     directory: Annotated[
         str, typer.Option("--dir", metavar="DIR", help="Where to leave the demo's files.")
     ] = ".",
+    console: Annotated[
+        bool, typer.Option("--serve", help="Then open the web console, with a worker behind it.")
+    ] = False,
+    port: serve.Port = 8000,
 ) -> None:
     """Run a refund graph through its gate, offline, and leave a log to explore.
 
@@ -28,10 +32,17 @@ def command(
     from langgraph_evidence.approval.policy import Policy
     from langgraph_evidence.cli import demo_graph, demo_story
 
+    if console:  # Before any file is written: the extra can be missing, and the port taken.
+        from langgraph_evidence.cli import demo_serve
+
+        listener = serve.listen("127.0.0.1", port)
     home = _free_directory(Path(directory).expanduser())
     files.create(home / POLICY, demo_graph.policy_text(_throwaway_key(home / KEY)))
     output.say("A refund graph: up to 50 is paid by rule, and more needs a signature.", "")
     waiting = demo_story.tell(home / DB, Policy.from_file(home / POLICY), home / KEY)
+    if console:
+        with listener:
+            return demo_serve.run(home / DB, home / POLICY, home / KEY, listener)
 
     db, policy, key = (shlex.quote(str(home / name)) for name in (DB, POLICY, KEY))
     output.say(

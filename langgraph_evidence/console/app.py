@@ -1,0 +1,83 @@
+"""Putting the console together. A page is a module under `pages` with a `router`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import PlainTextResponse, Response
+from fastapi.staticfiles import StaticFiles
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from langgraph_evidence.console.console import Console
+from langgraph_evidence.console.origin import Origin
+from langgraph_evidence.console.pages import decisions, enrol, inbox, request, sign_in, thread
+from langgraph_evidence.console.shield import Shield
+from langgraph_evidence.console.visit import Problem, SignInNeeded, Visit, reader
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.ledger.session import Session
+
+RECORD_PAGES = (inbox, request, decisions, thread)
+OPEN_PAGES = (sign_in, enrol)
+"""These need no sign-in, so they show nothing of the record."""
+
+
+def create_app(
+    db: str | os.PathLike[str],
+    policy_file: str | os.PathLike[str],
+    *,
+    origin: str = "http://localhost:8000",
+    sign_in: bool = False,
+    serde: Any = None,
+) -> ASGIApp:
+    """The console as an ASGI application, to serve or to mount under any prefix.
+
+    `origin` is where people open it. Reading needs a passkey sign-in unless that is on localhost
+    and the visitor is on this machine; with `sign_in`, it always does. `serde` decrypts.
+    """
+    address = Origin.parse(origin)
+    return build(Console(Session.open(db, None, serde), os.fspath(policy_file), address, sign_in))
+
+
+def build(console: Console) -> ASGIApp:
+    console.policy()  # A mistake that is there from the start stops the start.
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.state.console = console
+    for page in RECORD_PAGES:
+        app.include_router(page.router, dependencies=[Depends(reader)])
+    for page in OPEN_PAGES:
+        app.include_router(page.router)
+    app.mount("/static", StaticFiles(packages=[("langgraph_evidence.console", "static")]))
+    expected = (Problem, SignInNeeded, EvidenceError, RequestValidationError, HTTPException)
+    for kind in (*expected, Exception):
+        app.add_exception_handler(kind, _answer)
+    return Shield(app, console.origin)
+
+
+def _answer(asked: Request, error: Exception) -> Response:
+    problem = _problem(error)
+    if asked.method != "GET":
+        return PlainTextResponse(problem.message, problem.status)
+    template = "sign_in.html" if isinstance(error, SignInNeeded) else "problem.html"
+    return Visit(asked).page(template, problem.status, problem=problem)
+
+
+def _problem(error: Exception) -> Problem:
+    match error:
+        case Problem():
+            return error
+        case SignInNeeded():
+            return Problem(401, "Sign in", "You are not signed in. Reload the page to sign in.")
+        case EvidenceError():
+            return Problem(400, "That did not work", getattr(error, "message", str(error)))
+        case RequestValidationError():
+            first = error.errors()[0]
+            return Problem(400, "That cannot be used", f"{first['loc'][-1]}: {first['msg']}")
+        case HTTPException():
+            return Problem(error.status_code, "No such page", "There is nothing at this address.")
+    # The server logs the error itself, whose text can name a host or a user.
+    message = "The console failed, or cannot reach its database. Its own log has the cause."
+    return Problem(500, "Something went wrong", message)

@@ -1,0 +1,58 @@
+"""What one running console has: a record, a policy file, an address and its sign-ins."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.policy_file import read_text
+from langgraph_evidence.console.origin import Origin
+from langgraph_evidence.console.sign_ins import SignIns
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.ledger.session import Session
+
+logger = logging.getLogger("langgraph_evidence.console")
+
+
+@dataclass
+class Console:
+    session: Session
+    policy_file: str
+    origin: Origin
+    always_sign_in: bool = False
+    on_enrol: Callable[[str, str], str] | None = None
+    """For the demo: takes an approver's id and passkey line, and says what it did with them."""
+    sign_ins: SignIns = field(default_factory=SignIns)
+    _known: tuple[str, Policy] | None = None
+    _fault: str | None = None
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def policy(self) -> Policy:
+        """The file as it is now. If it is broken, this raises: no older policy stands in."""
+        with self._lock:
+            try:
+                policy = self._load()
+            except EvidenceError as error:
+                if self._known and self._fault != str(error):
+                    logger.error("Nobody can sign until the policy is repaired: %s", error)
+                self._fault = str(error)
+                raise
+            self._fault = None
+            return policy
+
+    def _load(self) -> Policy:
+        # By its text: two edits can leave a file with the same time and size.
+        text = read_text(self.policy_file)
+        if self._known is None or self._known[0] != text:
+            try:
+                policy = Policy.from_text(text)
+            except EvidenceError as error:
+                raise EvidenceError(self.policy_file + str(error).removeprefix("policy")) from None
+            for warning in policy.warnings:
+                logger.warning("%s: %s", self.policy_file, warning)
+            self.sign_ins.keep_only(policy)
+            self._known = (text, policy)
+        return self._known[1]

@@ -1,0 +1,1 @@
+"""One module per page, each with a `router` and a template of the same name."""

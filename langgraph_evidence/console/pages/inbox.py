@@ -1,0 +1,57 @@
+"""The inbox: what waits for a signature, for a review, and for the application."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from fastapi.responses import Response
+
+from langgraph_evidence.console.standing import Item
+from langgraph_evidence.console.visit import Visit, Visiting
+from langgraph_evidence.record.canonical import timestamp
+from langgraph_evidence.store import requests, stats
+from langgraph_evidence.store.ops import Op
+
+PAGE = 20
+router = APIRouter()
+Page = Annotated[int, Query(ge=1)]
+
+
+@dataclass(frozen=True)
+class Queue:
+    status: str
+    total: int
+    page: int
+    items: list[Item]
+
+    @property
+    def more(self) -> bool:
+        return self.page * PAGE < self.total
+
+
+@router.get("/")
+def page(visit: Visiting, waiting: Page = 1, review: Page = 1, decided: Page = 1) -> Response:
+    now = timestamp()
+    pages = {"waiting": waiting, "review": review, "decided": decided}
+    queues = visit.session.read(_queues(visit, pages, now))
+    shown = [
+        (queue.total, [(item.case.id, len(item.case.rows)) for item in queue.items])
+        for queue in queues.values()
+    ]
+    stamp = visit.stamp(shown)
+    return visit.unchanged(stamp) or visit.page("inbox.html", queues=queues, stamp=stamp)
+
+
+def _queues(visit: Visit, pages: dict[str, int], now: str) -> Op[dict[str, Queue]]:
+    queues = {}
+    for status, wanted in pages.items():
+        total = yield from stats.count(status, now)
+        # Pages vanish as requests are decided. Whoever is on one gets the last that is left.
+        number, items = min(wanted, max(total - 1, 0) // PAGE + 1), []
+        for entry in (yield from stats.oldest(status, now, (number - 1) * PAGE, PAGE)):
+            case = yield from requests.case_of(entry)
+            items.append((yield from Item.load(visit.session.cipher, case, visit.policy)))
+        queues[status] = Queue(status, total, number, items)
+    return queues

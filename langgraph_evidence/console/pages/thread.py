@@ -1,0 +1,81 @@
+"""The threads, and one thread: its rows on their branches, the state at a row, and its check."""
+
+from __future__ import annotations
+
+from itertools import islice
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from fastapi.responses import Response
+
+from langgraph_evidence.console.visit import Problem, Visit, Visiting
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.ledger import diff, history, views
+from langgraph_evidence.ledger.prose import Fields, Section, leaves
+from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.store import search
+
+THREADS, ROWS = 50, 200
+router = APIRouter()
+
+
+@router.get("/threads")
+def threads(visit: Visiting, after: str | None = None) -> Response:
+    found = visit.ledger.threads(after=after, limit=THREADS + 1)
+    return visit.page(
+        "threads.html",
+        found=found[:THREADS],
+        first=after is not None and visit.url("/threads"),
+        more=len(found) > THREADS and visit.url("/threads", after=found[-2]["thread"]),
+    )
+
+
+# In the query, because an id can be any text, `..` included, which no path can hold.
+@router.get("/thread")
+def page(visit: Visiting, id: str, at: Annotated[int | None, Query(ge=1)] = None) -> Response:
+    if (last := visit.session.read(search.row_at(id))) is None:
+        raise Problem(404, "No such thread", f"the log has no thread {id!r}")
+    if at is not None and at > last.seq:
+        raise Problem(404, "No such row", f"this thread has rows 1 to {last.seq}")
+    report, skip = visit.ledger.verify(id), ((at or last.seq) - 1) // ROWS * ROWS
+    rows, detail, fault = [], [], None
+    try:
+        rows = list(islice(history.log(visit.session, id), skip, skip + ROWS))
+        detail = _detail(visit, id, at) if at else []
+    except (EvidenceError, LookupError, TypeError, ValueError) as error:
+        # A damaged thread must still show that it does not verify.
+        if report.ok and not isinstance(error, EvidenceError):
+            raise
+        fault = str(error) if isinstance(error, EvidenceError) else "a row is damaged"
+    return visit.page(
+        "thread.html",
+        thread=id,
+        at=at,
+        report=report,
+        rows=rows,
+        detail=detail,
+        fault=fault,
+        earlier=skip,
+        later=skip + ROWS + 1 if skip + ROWS < last.seq else None,
+    )
+
+
+def _detail(visit: Visit, thread: str, at: int) -> list[Section]:
+    state = visit.ledger.state_at(thread, at)
+    place, *values = views.state(state)
+    return [_changed(visit, state), *values, place._replace(heading="Where this state is from")]
+
+
+def _changed(visit: Visit, state: dict[str, Json]) -> Section:
+    heading, saved = "What this row changed", state["checkpoint"]
+    if saved and saved["seq"] == state["seq"]:
+        if saved["parent"] is None:
+            return Section(heading, ["This is the first state."])
+        try:
+            before = visit.ledger.state_at(state["thread"], saved["parent"])
+        except EvidenceError:
+            return Section(heading, ["Not known: the state before it is not on record."])
+        return Section(heading, views.diff(diff.between(before, state))[-1].blocks)
+    own = [write for write in state["pending"] if write["seq"] == state["seq"]]
+    fields = [field for write in own for field in leaves(write["value"], write["channel"])]
+    return Section(heading, [Fields(fields) if fields else "Nothing in the state."])

@@ -1,0 +1,90 @@
+"""The templates' environment. Whatever is put into a page is escaped, and nothing is invisible."""
+
+from __future__ import annotations
+
+import re
+from datetime import UTC, datetime
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
+
+from langgraph_evidence.approval import show
+from langgraph_evidence.ledger.prose import literal
+from langgraph_evidence.record.canonical import Json
+
+_UNUSUAL = re.compile(r"[^ -~\n\t]")
+_ESCAPE = re.compile(r"(\\u[0-9a-f]{4}|\\.)")
+_TESTS = {"eq": "", "ne": "not ", "in": "one of ", "lt": "under ", "gt": "over "}
+_TESTS |= {"lte": "at most ", "gte": "at least "}
+_UNITS = (("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1))
+
+
+def span(seconds: float) -> str:
+    """`3 hours`: in the largest unit that there are two of, rounded down."""
+    unit, size = next((pair for pair in _UNITS if seconds >= 2 * pair[1]), _UNITS[-1])
+    count = max(int(seconds // size), 0)
+    return f"{count} {unit}{'' if count == 1 else 's'}" if count else "under a second"
+
+
+def _distance(time: str) -> str:
+    seconds = abs((datetime.fromisoformat(time) - datetime.now(UTC)).total_seconds())
+    return span(seconds) if seconds >= 120 else "a minute" if seconds >= 60 else "under a minute"
+
+
+def _day(time: str) -> str:
+    return f"{datetime.fromisoformat(time):%d %b %Y}".lstrip("0")
+
+
+def _moment(time: str) -> Markup:
+    return Markup('<time datetime="{}">{}, {} UTC</time>').format(time, _day(time), time[11:16])
+
+
+def _conditions(when: Json) -> str:
+    """`amount is over 0, and amount is at most 50`."""
+    return ", and ".join(
+        f"{path} is {_TESTS.get(test, test)}{literal(operand)}"
+        for path, tests in when.items()
+        for test, operand in tests.items()
+    )
+
+
+def _marked(value: str) -> Markup:
+    """A value from `show.fields`, with the same text, but its quotes faint and escapes marked."""
+    if not value.startswith('"'):
+        return escape(value)
+    parts = _ESCAPE.split(value[1:-1])
+    for index in range(1, len(parts), 2):
+        kind = {"n": "break", '"': "faint", "\\": "faint"}.get(parts[index][1], "unseen")
+        parts[index] = Markup('<span class="{}">{}</span>').format(kind, parts[index])
+    return Markup('<span class="faint">"</span>{}<span class="faint">"</span>').format(
+        Markup().join(parts)
+    )
+
+
+def _seen(value: object) -> object:
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return _UNUSUAL.sub(lambda found: show.visible(found[0]), value)
+    return value
+
+
+templates = Environment(
+    loader=PackageLoader("langgraph_evidence.console"),
+    autoescape=True,
+    finalize=_seen,
+    undefined=StrictUndefined,
+    auto_reload=False,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+templates.filters.update(
+    span=span,
+    distance=_distance,
+    day=_day,
+    moment=_moment,
+    conditions=_conditions,
+    marked=_marked,
+    visible=show.visible,
+    fields=show.fields,
+    number="{:,}".format,
+    sentence=lambda text: text[:1].upper() + text[1:] + ("" if text.endswith(".") else "."),
+)

@@ -1,0 +1,94 @@
+// Forms that need a passkey, and pages that keep themselves current.
+
+import { enrol, post, sign, signIn } from "./passkeys.js";
+
+const POLL_MS = 2000;
+const NO_PASSKEY =
+  "No passkey answered, so nothing was signed. It was cancelled, did not verify you with a PIN " +
+  "or biometric, or is not in the policy.";
+
+const byId = (id) => document.getElementById(id);
+let busy = false;
+
+const forms = {
+  async sign(form, button) {
+    const reason = form.elements.reason;
+    if (!reason.value.trim()) {
+      reason.focus();
+      throw new Error("Give a reason. It is signed and kept with the decision.");
+    }
+    await sign(form.dataset, button.value, reason.value.trim());
+    reason.value = "";
+    await refresh();
+    byId("status").focus();
+  },
+  async enrol(form) {
+    const steps = await enrol(form.dataset.party, form.elements.person.value.trim());
+    for (const { say, lines } of steps) {
+      const step = byId("step").content.cloneNode(true);
+      step.querySelector("p").textContent = say;
+      step.querySelector("pre").textContent = lines;
+      step.querySelector("div").hidden = !lines;
+      byId("steps").append(step);
+    }
+    form.hidden = true;
+    byId("enrolled").hidden = false;
+    byId("enrolled").focus();
+  },
+  async copy(form, button) {
+    await navigator.clipboard.writeText(form.querySelector("pre").textContent);
+    button.textContent = "Copied";
+  },
+  "sign-in": () => signIn().then(() => location.reload()),
+  "sign-out": () => post("/sign-out").then(() => location.reload()),
+};
+
+document.addEventListener("submit", async (event) => {
+  const form = event.target;
+  if (!form.dataset.does) return;
+  event.preventDefault();
+  if (busy) return;
+  const error = form.querySelector(".error");
+  error.textContent = "";
+  form.ariaBusy = busy = true;
+  try {
+    await forms[form.dataset.does](form, event.submitter);
+  } catch ({ name, message }) {
+    error.textContent = name === "NotAllowedError" ? NO_PASSKEY : message;
+  } finally {
+    form.ariaBusy = busy = false;
+  }
+});
+
+// Unlike DOMParser, this gives a document without passing markup through a script.
+function load(stamp) {
+  return new Promise((resolve) => {
+    const request = new XMLHttpRequest();
+    request.open("GET", location.href);
+    request.setRequestHeader("X-Seen", stamp);
+    request.responseType = "document";
+    request.timeout = 15000;
+    request.onloadend = () => resolve(request);
+    request.send();
+  });
+}
+
+// A request's fields never change at its address, so nothing is swapped under someone who signs.
+async function refresh(wanted = () => true) {
+  const old = document.querySelector("main");
+  const { status, response } = await load(old.dataset.live);
+  if (status === 401 || status === 503) return location.reload();
+  byId("offline").hidden = status === 200 || status === 204;
+  if (status !== 200 || !old.isConnected || !wanted()) return;
+  const focused = document.activeElement.id;
+  old.replaceWith(response.querySelector("main"));
+  document.title = response.title;
+  for (const kept of old.querySelectorAll("textarea, .error[id]")) byId(kept.id)?.replaceWith(kept);
+  for (const { id } of old.querySelectorAll("details[id][open]")) byId(id)?.setAttribute("open", "");
+  byId(focused)?.focus({ preventScroll: true });
+}
+
+while (document.querySelector("main").dataset.live) {
+  await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+  if (!busy && !document.hidden) await refresh(() => !busy);
+}

@@ -1,0 +1,228 @@
+"""Approvers at work, in a real browser."""
+
+import pytest
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from langgraph_evidence import Ledger, Policy
+from tests.support.keys import RULES
+from tests.support.office import path
+
+
+def open_request(office, tab, passkey=None, **action):
+    url = office.serve()
+    tab.hold(passkey or office.lead)
+    tab.page.goto(url + path(office.ask(**action)))
+
+
+def test_a_newcomer_enrols_and_approves_by_keyboard_with_no_restart(office, tab):
+    url, page = office.serve(), tab.page
+    bare = '[approvers.a]\nroles = ["finance", "support"]\n[approvers.b]\nroles = ["finance"]\n'
+    office.policy_file.write_text(bare + RULES)
+    page.goto(f"{url}/enrol")
+    page.get_by_label("Your approver id").fill(" head of.finance ")
+    page.keyboard.press("Enter")
+    tab.shows("Your passkey is made")
+    assert office.policy_file.read_text() == bare + RULES
+
+    lines = "\n".join(page.locator("#steps pre").all_inner_texts())
+    office.policy_file.write_text(f"{bare}{RULES}\n{lines.replace('[]', str(['finance']))}")
+    office.ask()
+    page.goto(url)
+    tab_to(page, "a.whole")
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+    tab_to(page, "#reason")
+    page.keyboard.type("Geprüft ✓\nTwice.")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    tab.shows("The application has yet to pick this up")
+    assert office.paid == []
+
+    office.work()
+    tab.shows('Its step set status to "paid"')
+    assert office.paid == [{"amount": 400}]
+    [signer] = office.ledger.explain(page.url.rpartition("/")[2])["answered"]["signers"]
+    assert (signer["approver"], signer["reason"]) == ("head of.finance", "Geprüft ✓\nTwice.")
+    report = Ledger.open(office.backend.db, Policy.from_file(office.policy_file)).verify()
+    assert (report.problems, report.counts["signatures"]) == ([], 1)
+
+
+def tab_to(page, selector):
+    for _ in range(20):
+        page.keyboard.press("Tab")
+        if page.evaluate("wanted => document.activeElement.matches(wanted)", selector):
+            return
+    pytest.fail(f"the keyboard does not reach {selector}")
+
+
+def test_a_rejection_and_a_request_for_changes_reach_the_graph_with_their_reasons(office, tab):
+    url = office.serve()
+    tab.hold(office.lead)
+    for button, verdict in (("Reject", "reject"), ("Request changes", "request_changes")):
+        tab.page.goto(url + path(office.ask(on=verdict)))
+        tab.decide(button, " \n ")
+        tab.shows("Give a reason")
+        tab.decide(button, "Too much.")
+        tab.shows("yet to pick this up")
+        assert office.work()[verdict]["status"] == f"{verdict}: Too much."
+    assert (office.paid, tab.signatures_made) == ([], 2)
+
+
+def test_a_quorum_needs_two_people(office, tab):
+    open_request(office, tab, amount=20_000)
+    for reason in ("First look.", "Second look."):
+        tab.decide(reason=reason)
+        tab.shows(reason, ".signers")
+        assert tab.text("#tally") == "1 of 2"
+    assert office.work() == {}
+
+    tab.hold(office.deputy)
+    tab.decide()
+    tab.shows("yet to pick this up")
+    office.work()
+    assert office.paid == [{"amount": 20_000}]
+
+
+def test_nothing_is_approved_without_user_verification(office, tab):
+    open_request(office, tab)
+    tab.authenticator("setUserVerified", isUserVerified=False)
+    tab.decide()
+    tab.shows("No passkey answered")
+
+    # A device that signs all the same is caught by the guard.
+    tab.authenticator("setUserVerified", isUserVerified=True)
+    tab.authenticator("setResponseOverrideBits", isBadUV=True)
+    tab.decide()
+    tab.shows("did not confirm that its user was present and verified")
+    assert [row.fields["code"] for row in office.rows("refused")] == ["user_not_verified"]
+    assert (office.work(), office.rows("receipt")) == ({}, [])
+
+
+def test_a_key_revoked_while_the_page_is_open_is_refused(office, tab):
+    tab.page.route(lambda _: True, no_news)
+    open_request(office, tab)
+    office.write_policy(without=["finance-lead"])
+    tab.decide(reason="Kept.")
+    tab.shows("is not in the policy, or is revoked")
+    assert tab.page.get_by_label("Reason").input_value() == "Kept."
+    assert [row.fields["code"] for row in office.rows("refused")] == ["not_authorized"]
+    assert office.work() == {}
+
+
+def no_news(route):
+    """As if the signature came before the page's next look."""
+    route.fulfill(status=204) if "x-seen" in route.request.headers else route.continue_()
+
+
+def test_an_action_that_changes_while_its_page_is_open_does_not_run(office, tab):
+    open_request(office, tab)
+    tab.page.get_by_label("Reason").fill("400 is right.")
+    office.edit(4000)
+    tab.shows("This thread was edited after the request was made")
+    assert tab.page.evaluate("document.activeElement.value") == "400 is right."
+    tab.press("Approve")
+    tab.shows("yet to pick this up")
+
+    office.work()
+    tab.page.reload()
+    tab.shows("no signature on this request can run it")
+    assert office.paid == []
+    tab.page.get_by_role("link", name="Open the new request").click()
+    tab.shows("This action changed after it was first requested")
+    assert tab.text(".changes tbody").split() == ["action.amount", "400", "4000"]
+
+
+AWKWARD = {
+    "numbers": [0.1, 1e-7, 1e-6, 5e-324, 2**53 - 1, -(2**53) + 1, 100.0, -0.0, 0.1 + 0.2, 1e15],
+    "keys": {"": 1, "a.b": 2, "[0]": 3, "0": 4, '"]\\': 5, "__proto__": 6, "€ \u202e": 7, "a/~": 8},
+    "texts": ["", " ", "  two  spaces ", "None", "400", "null", "a\r\nb\tc\n", "\\u0041\\n", '"'],
+    "unseen": "\0\x7f\x85\xa0\xad\u200b\u2028\u202e\u3164\ufe0f\ufeff\U000e0041",
+    "scripts": "e\u0301 é שלום 12 ß İ 👩\u200d💻",
+    "empty": [[], {}, None, [[]], True, False],
+    "markup": "</dd><script>document.title = 'run'</script><img src=x onerror=alert(1)>&amp;",
+}
+
+
+def test_awkward_fields_are_displayed_exactly_enough_to_be_signed(office, tab):
+    # These keys sort one way by code point, another by UTF-16, and a third in a JavaScript object.
+    when = 'when = { 10.eq = 1e-7, 9.eq = "€", "😀".eq = 1, "\\ufb33".eq = 1 }'
+    office.rules = (
+        f'[[rules]]\nname = "r \\\\ 1"\naction = "*"\n{when}\nband = "halt"\nroles = ["finance"]'
+    )
+    action = {**AWKWARD, "10": 1e-7, "9": "€", "😀": 1, "\ufb33": 1}
+    name = ' <b>"t"</b>\\  \u202e/..?#\n'
+    open_request(office, tab, on=name, name="pay <i>", context="None", **action)
+    assert "\\u202e" in tab.text()
+    assert not set(AWKWARD["unseen"]) & set(tab.text())
+    assert tab.page.locator("main :is(script, img, i, b)").count() == 0
+
+    tab.decide(reason="<i>Fine</i> \u202e")
+    tab.shows("<i>Fine</i> \\u202e", ".signers")
+    assert tab.page.locator("main :is(script, img, i)").count() == 0
+    office.work()
+    assert office.paid == [{"amount": 400, **action}]
+    tab.page.locator("[data-header=thread]").click()
+    tab.shows("This thread verifies")
+    assert tab.page.locator("main :is(script, img, i)").count() == 0
+
+
+ALTERATIONS = [
+    "$('.action dd').textContent = '40'",
+    "$('.action dd').textContent = '400.00000000000000001'",
+    "$('.action dd').textContent = '\"400\"'",
+    "$('.action dt').textContent = 'discount'",
+    "$('.action dd').hidden = true",
+    "$('.action dd').innerHTML = '40<span hidden>0</span>'",
+    "$('.action dd').remove()",
+    "$('.action h3').textContent = 'Context'",
+    "$('.context dl').append($('.action dt'), $('.action dd'))",
+    "$('h1').textContent = 'notify'",
+    "$('[data-header=thread]').textContent = 'other'",
+    "$('#header').textContent = $('#header').textContent.replace('halt', 'review')",
+]
+
+
+def test_a_page_whose_display_was_altered_refuses_to_sign(office, tab):
+    tab.page.route(lambda _: True, no_news)
+    tab.page.add_init_script("trustedTypes.createPolicy('default', {createHTML: text => text})")
+    open_request(office, tab, order="A-1")
+    tab.page.evaluate("window.$ = s => document.querySelector(s); window.sound = $('main')")
+    for alteration in ALTERATIONS:
+        tab.page.evaluate(
+            f"$('main').replaceWith(sound.cloneNode(true)); {alteration};"
+            "$('#reason').value = 'Fine.'; $('#approve').click()"
+        )
+        tab.shows("What this page shows is not the recorded request")
+    assert tab.signatures_made == 0
+
+    tab.page.evaluate("$('main').replaceWith(sound)")
+    tab.decide()
+    tab.page.wait_for_selector("form:not([aria-busy=true])")
+    assert len(office.rows("receipt")) == tab.signatures_made == 1
+
+
+def test_the_inbox_keeps_itself_current(office, tab):
+    tab.page.goto(office.serve())
+    tab.shows("Nothing is waiting")
+    office.ask(order="A-77")
+    tab.shows("A-77", "#waiting")
+    assert tab.page.title() == "(1) Inbox · Approvals"
+
+
+def test_a_mounted_console_signs_in_signs_and_signs_out(office, tab):
+    url = office.serve(lambda app: Starlette(routes=[Mount("/ops/ok", app)]), sign_in=True)
+    tab.hold(office.lead)
+    tab.page.goto(f"{url}/ops/ok{path(office.ask(order='A-77'))}")
+    assert "A-77" not in tab.page.content()
+    tab.press("Sign in with a passkey")
+    tab.shows("A-77")
+    assert office.rows("receipt") == []
+
+    tab.decide()
+    tab.shows("yet to pick this up")
+    links = tab.page.locator("a[href^='/']").evaluate_all("all => all.map(a => a.pathname)")
+    assert links
+    assert all(link.startswith("/ops/ok/") for link in links)
+    tab.press("Sign out")
+    tab.shows("Only people named in the policy")
