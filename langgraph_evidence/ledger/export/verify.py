@@ -30,6 +30,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
+from functools import reduce
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -350,9 +351,8 @@ class Thread:
         if kind == "checkpoint":
             index["state", row.get("ns", ""), row["checkpoint"]] = row["data"]
             if "ns" not in row and row["checkpoint"] != self.root:
-                if self.root and row.get("parent") != self.root:  # A fork leaves the rest behind.
-                    before, run = index.get(("trail", row.get("parent"))), ("run", row.get("run"))
-                    self.trail = (index[run], before) if run in index else before
+                if self.root and row.get("parent") != self.root:
+                    self.fork(index.get(("trail", row.get("parent"))), row.get("run"))
                 self.root, index["trail", row["checkpoint"]] = row["checkpoint"], self.trail
         elif kind == "run":
             index["run", row["run"]], self.trail = row, (row, self.trail)
@@ -369,6 +369,14 @@ class Thread:
         elif "request" in row:
             need(row["request"] in self.cases, "it is about a request that the thread lacks")
             self.cases[row["request"]].append(row)
+
+    def fork(self, before: Json, run: str | None) -> None:
+        """Go back to an earlier trail. Only what the forking run did itself stays."""
+        own, trail = [], self.trail
+        while trail and trail is not before and trail[0].get("run") == run:
+            own.append(trail[0])
+            trail = trail[1]
+        self.trail = reduce(lambda rest, row: (row, rest), reversed(own), before)
 
     def top(self, node: Json) -> Json:
         """The outermost level of a node, with the references inside it left as they are."""
