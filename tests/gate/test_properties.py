@@ -25,6 +25,7 @@ class Play:
         self.config = thread(name)
         self.graph = shop.refund_graph(self._fail_if_armed)
         self.armed, self.receipts, self.signed = False, [], {}
+        self.updated = False
         shop.decisions.clear()
         self.paid_before = len(shop.paid)
 
@@ -63,6 +64,10 @@ class Play:
         self.shop.edit(self.graph, {"amount": AMOUNTS[pick % 3]}, self.config, as_node="prepare")
 
     def update(self, pick):
+        # LangGraph itself fails on a second Command(update=) to one key at one checkpoint.
+        if self.updated:
+            return self.edit(pick)
+        self.updated = True
         command = Command(resume=self._receipt(-1), update={"amount": AMOUNTS[pick % 3]})
         self.backend.invoke(self.graph, command, self.config)
 
