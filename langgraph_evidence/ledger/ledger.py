@@ -105,7 +105,8 @@ class Ledger:
         """
         equal = {"thread_id": thread, "name": name, "rule": rule}
         equal |= {"verdict": verdict, "status": status}
-        found = lookup.decisions(equal, approver, search, (since, until), after, limit)
+        dialect = self._session.db.dialect
+        found = lookup.decisions(dialect, equal, approver, search, (since, until), after, limit)
         return Listing(self._session.read(found), views.decisions)
 
     def threads(self, *, after: str | None = None, limit: int = 50) -> list[dict[str, Json]]:

@@ -13,7 +13,7 @@ from langgraph_evidence.ledger.events import Rows
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.store import read, search
 from langgraph_evidence.store.cipher import Cipher
-from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.ops import Dialect, Op
 
 MAX_PAGE = 10_000
 CHOICES = {"verdict": ("approve", "reject", "request_changes", "deny"), "status": get_args(Status)}
@@ -70,10 +70,13 @@ def page_size(limit: int) -> int:
 
 
 def threads(after: str | None, limit: int) -> Op[list[dict[str, Json]]]:
+    if not search.storable(after := None if after is None else str(after)):
+        raise EvidenceError(f"{after!r} is not valid text, so no thread has that id")
     return [item._asdict() for item in (yield from search.extents(after, page_size(limit)))]
 
 
 def decisions(
+    dialect: Dialect,
     equal: Mapping[str, str | None],
     approver: str | None,
     text: str | None,
@@ -89,7 +92,13 @@ def decisions(
                 raise EvidenceError(f"{given[:40]!r} is no {key}; use one of {', '.join(choices)}")
     beyond = None if after is None else (yield from request(after))
     found = yield from search.decisions(
-        equal, approver, text and text.strip(), times.span(*period), beyond, page_size(limit)
+        dialect,
+        equal,
+        approver,
+        text and text.strip(),
+        times.span(*period),
+        beyond,
+        page_size(limit),
     )
     plain = ("seq", "time", "name", "rule", "band", "status", "verdict", "decided", "expires")
     return [

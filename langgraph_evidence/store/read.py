@@ -17,6 +17,8 @@ from langgraph_evidence.store.ops import Op, ask, marks
 
 PAGE = 2000
 _ROWS = "SELECT seq, body FROM evidence_rows WHERE thread_id = ?"
+# Asked for bodies, SQLite walks the whole thread. Asked for `seq` alone, it takes an index.
+_INDEXED = f"{_ROWS} AND seq IN (SELECT seq FROM evidence_rows WHERE thread_id = ?"
 _VALUES = "SELECT digest, salt, body FROM evidence_values WHERE thread_id = ?"
 # A long list is a long chain, with a query for each link. One query for everything is quicker,
 # unless the thread has many more values than the chain has links.
@@ -52,9 +54,13 @@ def rows(
     thread: str, after: int = 0, kinds: Sequence[str] = (), limit: int = PAGE
 ) -> Op[list[Row]]:
     """A page of a thread's rows."""
-    only = f"AND kind IN {marks(kinds)}" if kinds else ""
-    query = f"{_ROWS} AND seq > ? {only} ORDER BY seq LIMIT {limit:d}"
-    return [Row(thread, *found) for found in (yield from ask(query, thread, after, *kinds))]
+    page = f"AND seq > ? ORDER BY seq LIMIT {limit:d}"
+    if kinds:
+        query = f"{_INDEXED} AND kind IN {marks(kinds)} {page}) ORDER BY seq"
+        found = yield from ask(query, thread, thread, *kinds, after)
+    else:
+        found = yield from ask(f"{_ROWS} {page}", thread, after)
+    return [Row(thread, *item) for item in found]
 
 
 def all_rows(thread: str, kinds: Sequence[str] = ()) -> Op[list[Row]]:
@@ -79,8 +85,7 @@ def row(thread: str, seq: int) -> Op[Row | None]:
 
 
 def request_rows(thread: str, request: str) -> Op[list[Row]]:
-    # Sorted here: with ORDER BY, SQLite walks the whole thread and not the index.
-    found = yield from ask(f"{_ROWS} AND request = ?", thread, request)
+    found = yield from ask(f"{_INDEXED} AND request = ?)", thread, thread, request)
     return [Row(thread, *item) for item in sorted(found)]
 
 

@@ -62,7 +62,8 @@ CREATE TABLE evidence_requests (
     PRIMARY KEY (thread_id, id)
 );
 CREATE INDEX evidence_requests_id ON evidence_requests (id);
-CREATE INDEX evidence_requests_time ON evidence_requests (time, id);
+CREATE INDEX evidence_requests_time ON evidence_requests (time, id, thread_id{searched});
+CREATE INDEX evidence_requests_thread ON evidence_requests (thread_id, time, id{searched});
 CREATE INDEX evidence_requests_status ON evidence_requests (status, thread_id);
 CREATE INDEX evidence_requests_place ON evidence_requests (thread_id, checkpoint, place, task);
 CREATE INDEX evidence_requests_name ON evidence_requests (thread_id, name, seq);
@@ -80,9 +81,13 @@ _REFUSED = {
 def statements(dialect: Dialect) -> list[str]:
     """The DDL of the evidence tables, down to the row that gives a new log its id."""
     if dialect == "sqlite":
-        tables, guards = _TABLES.format(id="TEXT", clustered=" WITHOUT ROWID"), _sqlite_guards()
+        # With these in the index, a search that finds nothing never touches the table.
+        searched = ", name, rule, verdict, status, approvers"
+        tables = _TABLES.format(id="TEXT", clustered=" WITHOUT ROWID", searched=searched)
+        guards = _sqlite_guards()
     else:
-        tables, guards = _TABLES.format(id='TEXT COLLATE "C"', clustered=""), _postgres_guards()
+        tables = _TABLES.format(id='TEXT COLLATE "C"', clustered="", searched="")
+        guards = _postgres_guards()
     meta = f"INSERT INTO evidence_meta (format, log) VALUES ({FORMAT}, '{new_id()}')"
     return [*(statement.strip() for statement in tables.split(";")), *guards, meta]
 

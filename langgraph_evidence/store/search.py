@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from langgraph_evidence.approval.case import Entry
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read, requests
-from langgraph_evidence.store.ops import Op, ask, marks
+from langgraph_evidence.store.ops import Dialect, Op, ask, marks
 
 END = 2**62
 """Past every row."""
@@ -29,7 +29,7 @@ def _literal(text: str) -> str:
     return re.sub(r"[!%_]", r"!\g<0>", text)
 
 
-def _storable(*texts: str | None) -> bool:
+def storable(*texts: str | None) -> bool:
     """Text that no database holds matches nothing, and the drivers would refuse to send it."""
     return not any(re.search("[\0\ud800-\udfff]", text) for text in texts if text)
 
@@ -63,7 +63,7 @@ def checkpoints(thread: str, prefix: str, limit: int, upto: int = END) -> Op[lis
     """The last checkpoints whose ids start like this."""
     condition = f"seq <= ? AND body {_LIKE} ORDER BY seq DESC LIMIT {limit:d}"
     pattern = f'%"checkpoint":"{_literal(prefix)}%'
-    if not _storable(prefix):
+    if not storable(prefix):
         return []
     return (yield from _of_kind(thread, "checkpoint", condition, upto, pattern))
 
@@ -86,7 +86,7 @@ def row_at(thread: str, time: str = _LAST) -> Op[Row | None]:
 
 
 def requests_starting(prefix: str, limit: int) -> Op[list[Entry]]:
-    if not _storable(prefix):
+    if not storable(prefix):
         return []
     condition = f"id >= ? AND id < ? ORDER BY id LIMIT {limit:d}"
     return (yield from requests.select(condition, prefix, prefix + _LAST))
@@ -96,7 +96,7 @@ def threads_starting(prefix: str, limit: int) -> Op[list[str]]:
     """In order, so a thread with exactly this id comes first."""
     query = "SELECT min(thread_id) FROM evidence_rows WHERE thread_id {} ?"
     found: list[str] = []
-    while _storable(prefix) and len(found) < limit:
+    while storable(prefix) and len(found) < limit:
         beyond, start = (">", found[-1]) if found else (">=", prefix)
         ((thread,),) = yield from ask(query.format(beyond), start)
         if thread is None or not thread.startswith(prefix):
@@ -123,6 +123,7 @@ def extents(start: str | None, limit: int) -> Op[list[Extent]]:
 
 
 def decisions(
+    dialect: Dialect,
     equal: Mapping[str, str | None],
     approver: str | None,
     text: str | None,
@@ -131,22 +132,28 @@ def decisions(
     limit: int,
 ) -> Op[list[Entry]]:
     """Requests, newest first. The keys of `equal` are columns, and never come from a user."""
-    if not _storable(*equal.values(), approver, text):
+    if not storable(*equal.values(), approver, text):
         return []
     tests: list[tuple[Any, ...]] = [(f"{key} = ?", value) for key, value in equal.items()]
     tests += [("time >= ?", period[0]), ("time <= ?", period[1])]
     if approver is not None:
-        line = f"\n{approver}\n"  # Not LIKE, which ignores case on SQLite alone.
-        tests.append(("replace(approvers, ?, '') <> approvers", line))
+        # LIKE is quick, but ignores case on SQLite.
+        exact = f"approvers {_LIKE} AND replace(approvers, ?, '') <> approvers"
+        tests.append((exact, f"%{_literal(approver)}%", f"\n{approver}\n"))
     if text:
-        names = "thread_id || ' ' || name || ' ' || coalesce(rule, '') || approvers"
-        anywhere = f"lower({names}) LIKE lower(?) ESCAPE '!'"
-        word = _literal(text)
-        tests.append((f"(id {_LIKE} OR {anywhere})", f"{word.lower()}%", f"%{word}%"))
+        like, word = _LIKE if dialect == "sqlite" else f"I{_LIKE}", _literal(text)
+        columns = ("id", "thread_id", "name", "rule", "approvers")
+        anywhere = " OR ".join(f"{column} {like}" for column in columns)
+        tests.append((f"({anywhere})", f"{word}%", *[f"%{word}%"] * (len(columns) - 1)))
     if beyond:
         tests.append(("(time, id) < (?, ?)", beyond.time, beyond.id))
     tests = [test for test in tests if test[1] is not None]
     condition = " AND ".join(test[0] for test in tests) or "TRUE"
     params = [param for test in tests for param in test[1:]]
+    # Without statistics, SQLite would take the index of a status, and sort all that have it.
+    index = "time" if equal["thread_id"] is None else "thread"
+    hint = f"INDEXED BY evidence_requests_{index}" if dialect == "sqlite" else ""
     order = f"ORDER BY time DESC, id DESC LIMIT {limit:d}"
-    return (yield from requests.select(f"{condition} {order}", *params))
+    page = f"SELECT id FROM evidence_requests {hint} WHERE {condition} {order}"
+    found = yield from requests.select(f"id IN ({page})", *params)
+    return sorted(found, key=lambda entry: (entry.time, entry.id), reverse=True)
