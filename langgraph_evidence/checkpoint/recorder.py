@@ -78,10 +78,11 @@ class Recorder:
                 yield from run.flush(txn)
             return (yield from work(txn))
 
-        if repeatable and run is not None and run.in_step:
-            with suppress(Moved):
-                return (yield from self.ask(log.write(thread, policy, whole, True), thread))
-        return (yield from self.ask(log.write(thread, policy, whole), thread))
+        with metrics.writing():
+            if repeatable and run is not None and run.in_step:
+                with suppress(Moved):
+                    return (yield from self.ask(log.write(thread, policy, whole, True), thread))
+            return (yield from self.ask(log.write(thread, policy, whole), thread))
 
     def alone(self, run: Run, work: Callable[[Txn], Op[T]]) -> Plan[T]:
         """Like `write`, as the thread's only gated run from now until this run ends."""

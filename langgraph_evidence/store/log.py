@@ -14,6 +14,7 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.record.canonical import FORMAT, Json, sha256, timestamp
 from langgraph_evidence.record.encode import Encoder, Value, pack, unpack
 from langgraph_evidence.record.rows import GENESIS, NewerFormat, Row, row_body
+from langgraph_evidence.store import metrics
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.combine import combine
 from langgraph_evidence.store.ops import COMMIT, Dialect, Moved, Op, Sql, T, proceed
@@ -129,6 +130,7 @@ class Log:
         self._swap(thread, txn.memory())
         for effect in txn.on_commit:
             effect()
+        metrics.committed(txn.appended)
         return result
 
     def _swap(self, thread: str, new: _Memory | None) -> _Memory | None:
@@ -159,6 +161,7 @@ class Txn:
         self.root = memory.root if memory and memory.head.seq == head.seq else None
         self.ends_with_rows = False
         self.on_commit: list[Callable[[], object]] = []
+        self.appended: list[tuple[str, Row]] = []
         self._statements: list[Sql] = []
         self._rows: list[tuple[Any, ...]] = []
         self._personal = policy.personal if policy else frozenset()
@@ -233,6 +236,7 @@ class Txn:
         row = Row(self.thread, self.seq, row_body(fields))
         self._rows.append((self.thread, self.seq, kind, self.now, node, request, row.body))
         self._last = row.body
+        self.appended.append((kind, row))
         return row
 
     def value(self, data: Json) -> orjson.Fragment | None:
