@@ -23,6 +23,7 @@ from langgraph_evidence.checkpoint.recorder import Recorder
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger.ledger import Ledger
 from langgraph_evidence.ledger.session import Session
+from langgraph_evidence.store import metrics
 from langgraph_evidence.store.ops import Database
 
 Writes = Sequence[tuple[str, Any]]
@@ -47,6 +48,7 @@ class Recording(BaseCheckpointSaver[str]):
         self._evidence.capture = capture
         self._evidence.erase_on_delete = erase_on_delete
         self.policy = policy
+        metrics.watch(beside)
 
     @property
     def policy(self) -> Policy | None:

@@ -26,7 +26,7 @@ from langgraph_evidence.ledger.erase import erase_thread
 from langgraph_evidence.ledger.erase_order import Erasure, Order
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.encode import Typed
-from langgraph_evidence.store import erase, lease, requests
+from langgraph_evidence.store import erase, lease, metrics, requests
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Database, Moved, Op, T

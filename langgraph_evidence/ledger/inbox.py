@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import orjson
 
@@ -16,7 +17,7 @@ from langgraph_evidence.record.canonical import Json, canonical, timestamp
 from langgraph_evidence.record.decode import references
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import Row, embed
-from langgraph_evidence.store import read, requests
+from langgraph_evidence.store import metrics, read, requests
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
@@ -115,6 +116,8 @@ def settle(txn: Txn, case: Case, tally: guard.Tally, policy: Policy) -> None:
     if tally.verdict and not case.decision:
         signers, digest = list(tally.signers), txn.policy_digest(policy)
         note(txn, case, "decision", verdict=tally.verdict, approvers=signers, policy=digest)
+        band, asked = case.header.rule.band, case.header.created
+        txn.on_commit.append(partial(metrics.decided, band, tally.verdict, asked, txn.now))
 
 
 def unfinished(txn: Txn, case: Case) -> Op[bool]:
