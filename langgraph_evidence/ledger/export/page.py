@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -72,9 +71,10 @@ class Page:
 
     def __init__(self, stack: ExitStack, directory: Path) -> None:
         self._stories = stack.enter_context(
-            tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n", dir=directory)  # noqa: SIM115
+            tempfile.TemporaryFile(dir=directory)  # noqa: SIM115
         )
-        self._contents: list[tuple[str, str]] = []
+        self._contents: list[tuple[str, str, int, int]] = []
+        """Each story's time, its line in the table, and its offset and length in that file."""
         self._tally: Counter[tuple[str, str]] = Counter()
 
     def count(self, decision: Json) -> None:
@@ -108,10 +108,11 @@ class Page:
                 f'<td class="short">{escape(times.shown(told["time"]))}</td>'
             )
             cells += _cells("td", [visible(told["thread"]), story.headline(told)])
-            self._contents.append((told["time"], f"<tr>{cells}</tr>\n"))
             first, *rest = story.sections(told)
             parts = [_section("h2", *first), *(_section("h3", *each) for each in rest)]
-            self._stories.write(f'<article id="r{request}">{"".join(parts)}</article>\n')
+            article = f'<article id="r{request}">{"".join(parts)}</article>\n'.encode()
+            place = self._stories.tell(), self._stories.write(article)
+            self._contents.append((told["time"], f"<tr>{cells}</tr>\n", *place))
 
     def write(
         self, out: TextIO, manifest: Json, counts: Mapping[str, int], seal: Seal | None
@@ -128,10 +129,11 @@ class Page:
             )
             out.write(_section("h2", "Requests", [cut] if counts["decisions"] > TOLD else []))
             head = _cells("th", ("Request", "Asked", "Thread", "Where it stands"))
-            lines = "".join(line for _, line in sorted(self._contents))
+            lines = "".join(line for _, line, _, _ in sorted(self._contents))
             out.write(f"<table><thead><tr>{head}</tr></thead>{lines}</table>\n")
-        self._stories.seek(0)
-        shutil.copyfileobj(self._stories, out)
+        for _, _, offset, length in sorted(self._contents):
+            self._stories.seek(offset)
+            out.write(self._stories.read(length).decode())
         out.write("</body></html>\n")
 
 

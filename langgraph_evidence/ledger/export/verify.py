@@ -15,14 +15,16 @@ It exits with 0 if all holds, 1 if anything does not, and 2 on wrong use.
 8. Each seal is signed, and the rows that it covers are still there.
 """
 
-from __future__ import annotations
+import sys
+
+if __name__ == "__main__" and not sys.flags.safe_path:
+    del sys.path[0]  # A file in the export must not pose as one of the modules below.
 
 import argparse
 import base64
 import hashlib
 import json
 import re
-import sys
 import tomllib
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -446,7 +448,8 @@ class Thread:
         if type(checkpoint) is not dict or "channel_values" not in checkpoint:
             return self.read(checkpoint)
         channels = checkpoint["channel_values"] | {name: blob[1] for name, blob in blobs.items()}
-        deltas = self.read(data["metadata"]).get("counters_since_delta_snapshot", ())
+        metadata = self.read(data["metadata"])
+        deltas = metadata.get("counters_since_delta_snapshot", ()) if type(metadata) is dict else ()
         channels |= {name: "[unreduced]" for name in deltas if name not in channels}
         own = sorted(name for name in channels if not name.startswith(("branch:", "join:", "__pr")))
         return {name: self.read(channels[name]) for name in own}

@@ -209,7 +209,9 @@ class _Thread:
 
     def _under(self, key: Json, node: Json, role: str | None = None) -> Json:
         personal = isinstance(key, str) and key in self.keys and role != "model"
-        if personal and node not in (None, True) and tag_of(node) not in ("$personal", "$drop"):
+        # Postgres writes `true` for a channel whose value is in a blob.
+        empty = node is None or node is True
+        if personal and not empty and tag_of(node) not in ("$personal", "$drop"):
             return self._personal(self.values.legible.read(node))
         return self._walk(node, role)
 
@@ -234,9 +236,8 @@ class _Thread:
             # Nothing inside a pickle was set apart.
             unknown = tag == "$opaque" and (self.keys or "Secret" in text)
             return WITHHELD if unknown or self.cover(text) != text else node
-        if tag == "$map" and type(inner) is list:
-            pairs = [pair if type(pair) is list else [pair, pair] for pair in inner]
-            return {tag: [[self._walk(key), self._under(key, item, role)] for key, item in pairs]}
+        if tag == "$map" and type(inner) is list and all(type(pair) is list for pair in inner):
+            return {tag: [[self._walk(key), self._under(key, item, role)] for key, item in inner]}
         return {tag: self._walk(inner, role)}
 
 

@@ -7,15 +7,16 @@ from pathlib import Path
 
 import pytest
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.graph import START, StateGraph
 
 import langgraph_evidence
-from langgraph_evidence import EvidenceError, Ledger
+from langgraph_evidence import EvidenceError, Ledger, gated_interrupt
 from langgraph_evidence.ledger.export import page
 from langgraph_evidence.record.canonical import timestamp
 from tests.support.backend import payloads, thread
 from tests.support.cli import run
 from tests.support.exports import EMAIL, ODD_ID, check, everything, lines, problems
-from tests.support.graphs import busy_graph, drop_triggers
+from tests.support.graphs import Busy, busy_graph, drop_triggers
 from tests.support.programs import REPOSITORY, need
 
 
@@ -71,6 +72,22 @@ def test_decisions_agree_with_explain_after_forks_and_edits(desk, tmp_path, dura
     assert len({each["saw"]["model"]["seq"] for each in decisions if each["saw"]["model"]}) > 1
     for each in decisions:
         assert_agrees(each, desk.ledger.explain(each["request"]))
+    assert check(tmp_path / "out")["ok"]
+
+
+def test_state_is_read_inside_a_subgraph_and_what_is_unknown_is_said(any_desk, tmp_path):
+    def pay(state):
+        gated_interrupt({"amount": 400})
+
+    inner = StateGraph(Busy).add_node(pay).add_edge(START, "pay").compile()
+    builder = StateGraph(Busy).add_node("inner", inner).add_edge(START, "inner")
+    graph = builder.compile(checkpointer=any_desk.backend.saver)
+    items = [{n: "x" * 200} for n in range(12)]
+    graph.invoke({"items": items, "notes": ["a"]}, thread())
+    any_desk.ledger.export(tmp_path / "out")
+    [decision] = lines(tmp_path / "out", "decisions.jsonl")
+    pairs = [[[n, "x" * 200]] for n in range(12)]
+    assert decision["saw"]["state"] == {"items": pairs, "notes": "[unreduced]"}
     assert check(tmp_path / "out")["ok"]
 
 

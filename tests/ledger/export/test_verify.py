@@ -246,7 +246,7 @@ def test_verify_py_needs_only_cryptography_and_agrees(filled, folder, policy_fil
         (packages / source.name).symlink_to(source)
 
     def python(*args):
-        command = [home / "bin" / Path(sys.executable).name, "-I", *map(os.fspath, args)]
+        command = [home / "bin" / Path(sys.executable).name, "-E", *map(os.fspath, args)]
         return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=60)
 
     def both(*options):
@@ -256,11 +256,16 @@ def test_verify_py_needs_only_cryptography_and_agrees(filled, folder, policy_fil
         return alone
 
     assert "ModuleNotFoundError" in python("-c", "import langgraph_evidence").stderr
-    assert both().returncode == 0
-    assert "You gave no keys" in both().stdout
+    (folder / "tomllib.py").write_text("raise SystemExit('planted')")
+    plain = both()
+    assert plain.returncode == 0
+    assert "You gave no keys" in plain.stdout
     assert "You gave no" not in both("--policy", policy_file, "--seal", filled.seal).stdout
     decisions = folder / "decisions.jsonl"
     decisions.write_bytes(decisions.read_bytes().replace(b'"amount":20000', b'"amount":20'))
     resum(folder)
-    assert both().returncode == 1
-    assert re.search(r"thread 'huge', row \d+: decisions.jsonl line 4: the rows say", both().stdout)
+    changed = both()
+    assert changed.returncode == 1
+    assert re.search(
+        r"thread 'huge', row \d+: decisions.jsonl line 4: the rows say", changed.stdout
+    )

@@ -111,6 +111,19 @@ def test_erased_withheld_and_missing_are_told_apart(any_desk, keys, tmp_path):
     assert min(found["counts"]["erased values"], found["counts"]["withheld values"]) > 0
 
 
+@pytest.mark.parametrize("personal", [True, False])
+def test_erased_threads_still_export_and_verify(any_desk, tmp_path, personal):
+    any_desk.chat()
+    any_desk.ask("waiting", amount=400, email=EMAIL)
+    any_desk.ledger.erase(before="now", personal=personal, reason="Retention.")
+    any_desk.ledger.erase(thread="waiting", personal=personal, reason="Asked.")
+    for redact in (True, False):
+        any_desk.ledger.export(out := tmp_path / f"out-{redact}", redact=redact)
+        assert check(out)["counts"]["signatures"] == check(out)["ok"] == 1
+        assert "customer" not in everything(out)
+        assert "[erased]" in (out / "decisions.jsonl").read_text()
+
+
 def test_a_stand_in_cannot_pose_as_proven(filled, folder):
     values = (folder / "values.jsonl").read_text().split("\n")
     [at] = [n for n, line in enumerate(values) if line.endswith('[["action","amount"],20000]}')]
