@@ -191,6 +191,8 @@ def _rule(entry: Place, holders: Mapping[str, set[str]]) -> Rule:
     for role in roles:
         if role not in holders:
             entry["roles"].fail(f"no approver has the role {quote(role)}; {suggest(role, holders)}")
+    if band == "review" and entry["roles"].value is None:
+        roles = tuple(sorted(holders))
     if band in ("review", "halt") and not roles:
         entry["roles"].fail(f'a {band} rule must say who signs, such as roles = ["finance"]')
     quorum = 1 if entry["quorum"].value is None else entry["quorum"].value

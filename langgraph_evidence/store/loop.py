@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from langgraph_evidence.errors import GateError
+from langgraph_evidence.errors import EvidenceError, GateError
 from langgraph_evidence.store.ops import Op, T
 
 
@@ -30,6 +30,8 @@ class OnLoop:
                 "a sync call would block the event loop of this async saver; in async code use "
                 "agated_interrupt, aresume or aresume_ready, or put @gated on an async function"
             )
+        if self.loop.is_closed():
+            raise EvidenceError("the event loop of this async saver has been closed")
         return asyncio.run_coroutine_threadsafe(self._run(op, thread), self.loop).result()
 
     async def arun(self, op: Op[T], thread: str | None = None) -> T:

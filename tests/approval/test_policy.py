@@ -308,3 +308,10 @@ def test_the_examples_in_the_manual_load_and_decide_as_it_says(tmp_path, monkeyp
     (tmp_path / "policy.toml").write_text(first)
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"(?s)```python\n(.*?)```", page)[1], {})
+
+
+def test_a_review_rule_without_roles_is_for_everyone(keys):
+    policy = Policy.from_text(
+        keys.policy_text('[[rules]]\nname = "all"\naction = "*"\nband = "review"')
+    )
+    assert policy.match("notify", {}).roles == ("finance", "support")
