@@ -15,7 +15,7 @@ from langgraph_evidence.record.binary import as_text
 from langgraph_evidence.record.decode import REFERENCE, references
 from langgraph_evidence.record.finder import Finder
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.record.scrub import DATA, Kind, Role, Scrubber
+from langgraph_evidence.record.scrub import DATA, FLAG, Kind, Role, Scrubber
 from langgraph_evidence.store.read import Values
 
 # In bytes of UTF-8. A personal text shorter than a word is too common to say whose it is, and
@@ -74,8 +74,8 @@ def texts(
         return cuts
     keys = personal or frozenset()
     scrubber = Scrubber(bodies, values.erased, keys)
+    scrubber.names = set(_names(rows))
     scrubber.survey([*_roots(rows, keys), *older.roots(keys)])
-    scrubber.names |= set(_names(rows))
     scrubber.chosen = lambda found: not containing or any(map(asked.finds, found))
     anywhere, words, short = {containing} if containing else set(), set[str](), set[str]()
     if personal is not None:
@@ -104,7 +104,7 @@ def texts(
         cuts.remaining.append(
             f"{named} value(s) keep the text in the name of a class, field, channel, node or call"
         )
-    if short := short - {"?", ""}:
+    if short := short - {FLAG, ""}:
         cuts.remaining.append(
             f"{len(short)} personal text(s) are too short to search for, and go only from their "
             "own fields"

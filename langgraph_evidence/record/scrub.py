@@ -20,6 +20,8 @@ from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import REFERENCES, tag_of
 from langgraph_evidence.record.finder import Finder
 
+FLAG = "?"
+"""Stands for true or false among a personal field's texts: content, but nothing to search for."""
 _BOOKKEEPING = {"v", "id", "ts", "channel_versions", "versions_seen", "updated_channels"}
 _POSITION = {"source", "step", "parents", "counters_since_delta_snapshot"}
 _IDS = {"id", "tool_call_id"}
@@ -169,7 +171,9 @@ class Scrubber:
         self._texts = texts
         new = self._walk(node, Kind.PERSONAL)
         self._texts = None
-        self.fields.append(texts := [text for text in texts if text and text != ERASED])
+        # Under a personal key such as `name` also stand the names of tools, gates and rules.
+        texts = [text for text in texts if text and text != ERASED and text not in self.names]
+        self.fields.append(texts)
         if new == node and not (texts and self.chosen(texts)):
             return node
         return [ERASED] if type(node) is list or tag_of(node) == "$join" else ERASED
@@ -193,7 +197,7 @@ class Scrubber:
         binary_data = isinstance(value, bytes | bytearray)
         text = binary.as_text(value) if binary_data else str(value)
         if self._texts is not None:
-            self._texts.append(text if type(value) is not bool else "?")
+            self._texts.append(text if type(value) is not bool else FLAG)
         if type(value) is bool or text in self.names or not self.finder.finds(text):
             return value
         if binary_data:

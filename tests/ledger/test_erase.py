@@ -11,10 +11,11 @@ from uuid import UUID
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.tools import tool
+from langgraph.channels import DeltaChannel, EphemeralValue
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, Send, interrupt
 from pydantic import SecretStr
 
 from langgraph_evidence import EvidenceError, Ledger, gated, sign
@@ -249,11 +250,45 @@ def test_personal_narrows_a_text_to_the_fields_that_hold_it(backend):
 
 
 @one
-def test_a_tool_parameter_with_a_personal_name_is_not_personal(backend, keys):
+def test_a_tool_and_its_parameters_are_not_personal(backend, keys, make_policy):
     graph, _, _ = agent_turn(backend, keys)
-    backend.invoke(graph, {"messages": ["A string quartet."]})
-    backend.ledger.erase(thread="t", personal=True, reason="Asked.")
-    assert backend.get_state(graph).values["messages"][-2].text == "A string quartet."
+    backend.invoke(graph, {"messages": [HumanMessage("A string quartet.", name="Lovelace")]})
+    ledger = Ledger.open(backend.db, make_policy('personal = ["name"]'))
+    ledger.erase(thread="t", personal=True, reason="Asked.")
+    asked, proposed, *_, last, _ = backend.get_state(graph).values["messages"]
+    assert asked.text.startswith("Please refund [erased].")
+    assert proposed.tool_calls[0]["name"] == "refund"
+    assert (last.text, last.name) == ("A string quartet.", "[erased]")
+
+
+def extend(old, writes):
+    return [*old, *(item for write in writes for item in write)]
+
+
+class Busy(TypedDict, total=False):
+    log: Annotated[list, DeltaChannel(extend, snapshot_frequency=2)]
+    email: Annotated[str, EphemeralValue]
+
+
+@both
+@pytest.mark.parametrize("how", [{"containing": EMAIL}, {"thread": "t", "personal": True}])
+def test_paused_subgraphs_sends_and_deltas_go_on(backend, how):
+    def ask(state):
+        return {"log": [f"{interrupt(state['log'])} {state['log'][0]}"]}
+
+    inner = StateGraph(Busy).add_node(ask).add_edge(START, "ask")
+    builder = StateGraph(Busy).add_node("inner", inner.compile())
+    builder.add_node("first", lambda state: {"log": [f"for {state['email']}"]})
+    builder.add_edge(START, "first")
+    builder.add_conditional_edges("first", lambda state: Send("inner", {"log": state["log"][-1:]}))
+    graph = builder.compile(checkpointer=backend.saver)
+    for _ in range(2):
+        backend.invoke(graph, {"email": EMAIL})
+    assert backend.ledger.erase(**how, reason="Asked.").remaining == {}
+    assert places(backend.db, EMAIL) == []
+    done = backend.invoke(graph, Command(resume="Done"))
+    assert done == {"log": [*["for [erased]"] * 3, "Done for [erased]"]}
+    assert backend.ledger.verify().ok
 
 
 @one

@@ -49,11 +49,12 @@ def erased(result):
 
 
 @both
-def test_a_whole_thread_goes_and_its_rows_and_signatures_stay(backend, keys):
+def test_a_whole_thread_goes_and_its_rows_signatures_and_seals_stay(backend, keys, tmp_path):
     [payload] = payloads(chat(backend, "t", amount=400))
     backend.resume(shop(backend), sign(payload, keys.lead, reason="Fine by me."))
     chat(backend, "other", "another customer")
     rows, other = list(backend.ledger.rows("t")), list(backend.ledger.rows("other"))
+    backend.ledger.seal(keys.support, seal := tmp_path / "seal.json")
 
     backend.ledger.erase(thread="t", reason="Account closed.")
 
@@ -61,7 +62,7 @@ def test_a_whole_thread_goes_and_its_rows_and_signatures_stay(backend, keys):
     assert backend.get_state(shop(backend)).values == {}
     assert list(backend.ledger.rows("t"))[:-2] == rows
     assert list(backend.ledger.rows("other")) == other
-    report = backend.ledger.verify()
+    report = backend.ledger.verify(seal=seal)
     assert (report.problems, report.counts["signatures"]) == ([], 1)
     assert backend.ledger.rebuild().ok
     assert backend.ledger.state_at("t", rows[-1].seq)["values"] == "[erased]"
