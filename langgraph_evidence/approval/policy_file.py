@@ -43,19 +43,19 @@ _DOMAIN = re.compile(r"([a-z0-9-]+\.)*[a-z][a-z0-9-]*")
 _ORIGIN = re.compile(r"(https?)://([a-z0-9.-]+)(:[1-9][0-9]{0,4})?/?")
 
 
-def read_text(path: str) -> str:
+def read_text(path: str, what: str = "policy") -> str:
     try:
         with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
             return file.read(MAX_CHARACTERS + 1)
     except OSError as error:
-        raise EvidenceError(f"{path}: cannot read the policy: {error.strerror}") from None
+        raise EvidenceError(f"{path}: cannot read the {what}: {error.strerror}") from None
     except ValueError:
-        raise EvidenceError(f"{path}: the policy is not UTF-8 text; save it as UTF-8") from None
+        raise EvidenceError(f"{path}: the {what} is not UTF-8 text; save it as UTF-8") from None
 
 
-def parse_toml(text: str, source: str) -> Place:
+def parse_toml(text: str, source: str, what: str = "policy") -> Place:
     if len(text) > MAX_CHARACTERS:
-        raise EvidenceError(f"{source}: a policy has at most {MAX_CHARACTERS:,} characters")
+        raise EvidenceError(f"{source}: a {what} has at most {MAX_CHARACTERS:,} characters")
     for pattern, problem in (
         (_PRIVATE, "this is a private key; remove it, make a new key, and enrol its .pub line"),
         (_DEEP_KEY, f"a path has more than {MAX_DEPTH} parts"),

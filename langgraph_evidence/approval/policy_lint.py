@@ -74,14 +74,14 @@ class _Allowed:
         self.listed = "in" in tests or "eq" in tests
         """Whether `examples` holds every value that passes."""
         tried = map(_spelt, tests.get("in", [tests.get("eq")]))
-        self.examples = set(filter(self._passes, tried if self.listed else _probes(self.named)))
+        self.examples = set(filter(self._passes, tried if self.listed else probes(self.named)))
 
     def within(self, other: _Allowed) -> bool:
         if other.listed and self.listed:
             return self.examples <= other.examples
         return all(map(other.allows, self.examples)) and (
             self.listed
-            or all(map(other.allows, filter(self.allows, _probes(self.named + other.named))))
+            or all(map(other.allows, filter(self.allows, probes(self.named + other.named))))
         )
 
     def allows(self, value: str | bool) -> bool:
@@ -91,7 +91,7 @@ class _Allowed:
         return all(holds(value, test, operand) for test, operand in self.tests.items())
 
 
-def _probes(operands: Sequence[Json]) -> list[str | bool]:
+def probes(operands: Sequence[Json]) -> list[str | bool]:
     """One value from each range that conditions with these operands can tell apart."""
     points = sorted({point for point in map(number, operands) if point is not None} | {Decimal(0)})
     with localcontext(_EXACT):
