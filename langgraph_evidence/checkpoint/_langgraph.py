@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,9 +28,17 @@ def is_resume_map(resume: object) -> bool:
 
 def actor(configurable: Mapping[str, Any]) -> str | None:
     """Who is calling. A user whom the Agent Server authenticated outranks what the client says."""
-    who = getattr(configurable.get("langgraph_auth_user"), "identity", None)
+    user = configurable.get("langgraph_auth_user") or _server_user()
+    who = getattr(user, "identity", None)
     who = who or configurable.get("actor")
     return None if who is None else str(who)
+
+
+def _server_user() -> object:
+    """For `update_state` the server puts no user in the config, only in its request's context."""
+    context = getattr(sys.modules.get("langgraph_api.utils"), "get_auth_ctx", lambda: None)()
+    user = getattr(context, "user", None)
+    return user if getattr(user, "is_authenticated", False) else None
 
 
 def node_of(task_path: str) -> str | None:
