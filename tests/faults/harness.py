@@ -6,6 +6,7 @@ The seed fixes the faults and the workers' choices. How processes interleave is 
 """
 
 import itertools
+import math
 import multiprocessing
 import random
 import resource
@@ -41,11 +42,11 @@ class Outcome:
     problems: list = field(default_factory=list)
 
 
-def run(database, faults, seed, directory):
+def run(database, faults, seed, directory, minutes=math.inf):
     with ExitStack() as stack:
         trial = _Trial(database, seed, directory, stack)
         try:
-            trial.strike(faults)
+            trial.strike(faults, time.monotonic() + 60 * minutes)
         finally:
             trial.stop()
         trial.check()
@@ -110,13 +111,15 @@ class _Trial:
                 raise TimeoutError(f"no {what} in {PATIENCE} s; errors: {self.outcome.errors}")
             time.sleep(0.005)
 
-    def strike(self, faults):
+    def strike(self, faults, deadline):
         for number in range(WORKERS):
             self._start(number)
         self._await("payment", lambda: self.outcome.payments)
         mix = MIX[self.database]
         rounds = (self.rng.sample(mix, len(mix)) for _ in itertools.count())
         for fault in itertools.islice(itertools.chain.from_iterable(rounds), faults):
+            if time.monotonic() > deadline:
+                return
             self._let_work()
             getattr(self, fault)()
             self.outcome.faults[fault] += 1
