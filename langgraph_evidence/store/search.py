@@ -141,10 +141,11 @@ def decisions(
         exact = f"approvers {_LIKE} AND replace(approvers, ?, '') <> approvers"
         tests.append((exact, f"%{_literal(approver)}%", f"\n{approver}\n"))
     if text:
-        like, word = _LIKE if dialect == "sqlite" else f"I{_LIKE}", _literal(text)
-        columns = ("id", "thread_id", "name", "rule", "approvers")
-        anywhere = " OR ".join(f"{column} {like}" for column in columns)
-        tests.append((f"({anywhere})", f"{word}%", *[f"%{word}%"] * (len(columns) - 1)))
+        # Both ignore the case of ASCII letters alone, which is also what is quick.
+        like = _LIKE if dialect == "sqlite" else f'COLLATE "C" I{_LIKE}'
+        columns, word = ("thread_id", "name", "rule", "approvers"), _literal(text)
+        anywhere = " OR ".join([f"id {_LIKE}", *(f"{column} {like}" for column in columns)])
+        tests.append((f"({anywhere})", f"{word.lower()}%", *[f"%{word}%"] * len(columns)))
     if beyond:
         tests.append(("(time, id) < (?, ?)", beyond.time, beyond.id))
     tests = [test for test in tests if test[1] is not None]
