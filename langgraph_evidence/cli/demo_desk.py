@@ -76,6 +76,10 @@ _TICKETS = {
 }
 
 
+class Scripted(GenericFakeChatModel):
+    model: str = "scripted"
+
+
 class Complaint(TypedDict, total=False):
     order: str
     complaint: str
@@ -92,7 +96,7 @@ def build(saver: Any, bank: Bank) -> Any:
         ticket = _TICKETS[state["order"]]
         args = {"order": state["order"], "amount": ticket.amount}
         script = AIMessage(ticket.advice, tool_calls=[{"id": "1", "name": "refund", "args": args}])
-        model = GenericFakeChatModel(messages=iter([script]), name="scripted").bind(tools=_TOOLS)
+        model = Scripted(messages=iter([script])).bind(tools=_TOOLS)
         reply = model.invoke([("system", _SYSTEM), ("user", state["complaint"])])
         return {"amount": reply.tool_calls[0]["args"]["amount"]}
 

@@ -14,7 +14,7 @@ from langsmith import tracing_context
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver
 from langgraph_evidence.cli import demo_desk, demo_graph, output, serve
-from langgraph_evidence.console.console import Console
+from langgraph_evidence.console.console import Console, logger
 from langgraph_evidence.console.origin import Origin
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.gate.resuming import resume_ready
@@ -32,6 +32,7 @@ class _Bank(demo_graph.Bank):
 def run(db: Path, policy_file: Path, key: Path, listener: socket.socket) -> None:
     origin = Origin.parse(f"http://localhost:{listener.getsockname()[1]}")
     _rewrite(policy_file, demo_desk.extend_policy(policy_file.read_text("utf-8"), str(origin)))
+    logger.setLevel("ERROR")  # The policy lacks keys on purpose: the newcomer brings them.
     console = Console(Session.open(db, None, None), str(policy_file), origin)
     console.on_enrol = lambda person, line: _enrol(policy_file, person, line)
     with EvidenceSqliteSaver.from_conn_string(str(db), policy=console.policy()) as saver:

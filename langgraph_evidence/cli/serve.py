@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -78,4 +79,5 @@ def run(console: Console, listener: socket.socket) -> None:
     from langgraph_evidence.console.app import build
 
     config = uvicorn.Config(build(console), log_level="warning", server_header=False, ws="none")
-    uvicorn.Server(config).run([listener])
+    with suppress(KeyboardInterrupt):  # The usual way to stop it.
+        uvicorn.Server(config).run([listener])

@@ -14,13 +14,14 @@ from starlette.types import ASGIApp
 
 from langgraph_evidence.console.console import Console
 from langgraph_evidence.console.origin import Origin
-from langgraph_evidence.console.pages import decisions, enrol, inbox, request, sign_in, thread
+from langgraph_evidence.console.pages import decisions, enrol, grid, inbox, request, sign_in, thread
 from langgraph_evidence.console.shield import Shield
 from langgraph_evidence.console.visit import Problem, SignInNeeded, Visit, reader
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.ledger.contract import Given, given
 from langgraph_evidence.ledger.session import Session
 
-RECORD_PAGES = (inbox, request, decisions, thread)
+RECORD_PAGES = (inbox, request, decisions, thread, grid)
 OPEN_PAGES = (sign_in, enrol)
 """These need no sign-in, so they show nothing of the record."""
 
@@ -32,14 +33,18 @@ def create_app(
     origin: str = "http://localhost:8000",
     sign_in: bool = False,
     serde: Any = None,
+    contract: Given | None = None,
 ) -> ASGIApp:
     """The console as an ASGI application, to serve or to mount under any prefix.
 
     `origin` is where people open it. Reading needs a passkey sign-in unless that is on localhost
     and the visitor is on this machine; with `sign_in`, it always does. `serde` decrypts.
+    `contract` names the grid's stages, and shows what is stale.
     """
     address = Origin.parse(origin)
-    return build(Console(Session.open(db, None, serde), os.fspath(policy_file), address, sign_in))
+    console = Console(Session.open(db, None, serde), os.fspath(policy_file), address, sign_in)
+    console.contract = None if contract is None else given(contract)
+    return build(console)
 
 
 def build(console: Console) -> ASGIApp:

@@ -12,6 +12,7 @@ from langgraph_evidence.approval.policy_file import read_text
 from langgraph_evidence.console.origin import Origin
 from langgraph_evidence.console.sign_ins import SignIns
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.ledger.contract import Contract
 from langgraph_evidence.ledger.session import Session
 
 logger = logging.getLogger("langgraph_evidence.console")
@@ -23,6 +24,7 @@ class Console:
     policy_file: str
     origin: Origin
     always_sign_in: bool = False
+    contract: Contract | None = None
     on_enrol: Callable[[str, str], str] | None = None
     """For the demo: takes an approver's id and passkey line, and says what it did with them."""
     sign_ins: SignIns = field(default_factory=SignIns)

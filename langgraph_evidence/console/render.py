@@ -14,6 +14,7 @@ from langgraph_evidence.record.canonical import Json
 
 _UNUSUAL = re.compile(r"[^ -~\n\t]")
 _ESCAPE = re.compile(r"(\\u[0-9a-f]{4}|\\.)")
+_LONG_NUMBER = re.compile(r"(-?)([1-9][0-9]{3,})(\.[0-9]+)?")
 _TESTS = {"eq": "", "ne": "not ", "in": "one of ", "lt": "under ", "gt": "over "}
 _TESTS |= {"lte": "at most ", "gte": "at least "}
 _UNITS = (("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1))
@@ -50,6 +51,11 @@ def _conditions(when: Json) -> str:
 
 def _marked(value: str) -> Markup:
     """A value from `show.fields`, with the same text, but its quotes faint and escapes marked."""
+    if long := _LONG_NUMBER.fullmatch(value):  # Set off in thousands, by spacing alone.
+        sign, whole, fraction = long.groups("")
+        first, *groups = f"{int(whole):,}".split(",")
+        rest = Markup().join(map(Markup('<span class="thousands">{}</span>').format, groups))
+        return sign + first + rest + fraction
     if not value.startswith('"'):
         return escape(value)
     parts = _ESCAPE.split(value[1:-1])

@@ -123,7 +123,7 @@ def outcome(case: Case, expired: bool) -> Standing | None:
     if case.returned or (case.result is None and case.ended in ("finished", "paused")):
         objected = case.verdict in ("reject", "request_changes")
         note = "The review came afterwards, and did not undo it." if objected else ""
-        return Standing("The action ran.", "warn" if objected else "good", note)
+        return Standing("The action went ahead.", "warn" if objected else "good", note)
     if case.result or case.ended:
         return Standing(
             "The outcome is in doubt.",

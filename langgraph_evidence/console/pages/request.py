@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Annotated, NamedTuple
 
 from fastapi import APIRouter, Body
@@ -72,10 +73,16 @@ def submit(visit: Visiting, receipt: Annotated[dict[str, Json], Body()]) -> None
 
 def _fields(request: Request, section: str) -> list[Field]:
     content = request.sections[section]
+    shown = zip(walk(content), show.fields(content), strict=True)
     return [
-        Field(label, value, request.salts.get(pointer((section, *path)), ""))
-        for (path, _), (label, value) in zip(walk(content), show.fields(content), strict=True)
+        Field(_numbered(label), value, request.salts.get(pointer((section, *path)), ""))
+        for (path, _), (label, value) in shown
     ]
+
+
+def _numbered(label: str) -> str:
+    """A section that is a list counts from one: `[0].what` reads `#1 what`."""
+    return re.sub(r"^\[(\d+)\]\.?", lambda item: f"#{int(item[1]) + 1} ", label).rstrip()
 
 
 def _passkeys(visit: Visit) -> list[str]:

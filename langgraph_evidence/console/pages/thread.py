@@ -8,6 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from fastapi.responses import Response
 
+from langgraph_evidence.console.pages import grid
 from langgraph_evidence.console.visit import Problem, Visit, Visiting
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger import diff, history, views
@@ -38,10 +39,11 @@ def page(visit: Visiting, id: str, at: Annotated[int | None, Query(ge=1)] = None
     if at is not None and at > last.seq:
         raise Problem(404, "No such row", f"this thread has rows 1 to {last.seq}")
     report, skip = visit.ledger.verify(id), ((at or last.seq) - 1) // ROWS * ROWS
-    rows, detail, fault = [], [], None
+    rows, detail, stale, fault = [], [], [], None
     try:
         rows = list(islice(history.log(visit.session, id), skip, skip + ROWS))
         detail = _detail(visit, id, at) if at else []
+        stale = grid.stale(visit, id)
     except (EvidenceError, LookupError, TypeError, ValueError) as error:
         # A damaged thread must still show that it does not verify.
         if report.ok and not isinstance(error, EvidenceError):
@@ -54,6 +56,7 @@ def page(visit: Visiting, id: str, at: Annotated[int | None, Query(ge=1)] = None
         report=report,
         rows=rows,
         detail=detail,
+        stale=stale,
         fault=fault,
         earlier=skip,
         later=skip + ROWS + 1 if skip + ROWS < last.seq else None,

@@ -8,7 +8,9 @@ const NO_PASSKEY =
   "or biometric, or is not in the policy.";
 
 const byId = (id) => document.getElementById(id);
+const kept = new Map(); // A typed reason outlives a spell in which nobody can sign.
 let busy = false;
+let rendered = document.querySelector("main").innerHTML;
 
 const forms = {
   async sign(form, button) {
@@ -80,10 +82,14 @@ async function refresh(wanted = () => true) {
   if (status === 401 || status === 503) return location.reload();
   byId("offline").hidden = status === 200 || status === 204;
   if (status !== 200 || !old.isConnected || !wanted()) return;
+  const fresh = document.importNode(response.querySelector("main"), true);
+  old.dataset.live = fresh.dataset.live;
+  if (rendered === (rendered = fresh.innerHTML)) return;
   const focused = document.activeElement.id;
-  old.replaceWith(response.querySelector("main"));
+  old.replaceWith(fresh);
   document.title = response.title;
-  for (const kept of old.querySelectorAll("textarea, .error[id]")) byId(kept.id)?.replaceWith(kept);
+  for (const element of old.querySelectorAll("textarea, .error[id]")) kept.set(element.id, element);
+  for (const [id, element] of kept) byId(id)?.replaceWith(element);
   for (const { id } of old.querySelectorAll("details[id][open]")) byId(id)?.setAttribute("open", "");
   byId(focused)?.focus({ preventScroll: true });
 }

@@ -35,6 +35,8 @@ function seen(element) {
 }
 
 function path(label) {
+  const item = label.match(/^#([1-9]\d*) ?(.*)$/s);
+  if (item) return [item[1] - 1, ...path(item[2])];
   const steps = [...label.matchAll(STEP)];
   check(steps.map((step) => step[0]).join("") === label);
   return steps.map((step) => step[1] ?? JSON.parse(step[2]));
