@@ -141,11 +141,10 @@ def decisions(
         exact = f"approvers {_LIKE} AND replace(approvers, ?, '') <> approvers"
         tests.append((exact, f"%{_literal(approver)}%", f"\n{approver}\n"))
     if text:
-        # Both ignore the case of ASCII letters alone, which is also what is quick.
-        like = _LIKE if dialect == "sqlite" else f'COLLATE "C" I{_LIKE}'
-        columns, word = ("thread_id", "name", "rule", "approvers"), _literal(text)
-        anywhere = " OR ".join([f"id {_LIKE}", *(f"{column} {like}" for column in columns)])
-        tests.append((f"({anywhere})", f"{word.lower()}%", *[f"%{word}%"] * len(columns)))
+        # Both ignore the case of ASCII letters. One text is quicker to search than four.
+        like, word = _LIKE if dialect == "sqlite" else f"I{_LIKE}", _literal(text)
+        names = "thread_id || '\n' || name || '\n' || coalesce(rule, '') || approvers"
+        tests.append((f"(id {_LIKE} OR ({names}) {like})", f"{word.lower()}%", f"%{word}%"))
     if beyond:
         tests.append(("(time, id) < (?, ?)", beyond.time, beyond.id))
     tests = [test for test in tests if test[1] is not None]
