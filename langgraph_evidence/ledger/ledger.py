@@ -11,16 +11,21 @@ from langgraph_evidence.ledger import (
     audit,
     diff,
     erase,
+    grid,
+    handoff,
     history,
     holds,
     inbox,
+    lineage,
     lookup,
     seals,
     state,
     story,
     times,
+    trail,
     views,
 )
+from langgraph_evidence.ledger.contract import Given, given
 from langgraph_evidence.ledger.display import Document, Listing
 from langgraph_evidence.ledger.erase_order import Erasure, Order
 from langgraph_evidence.ledger.export import folder
@@ -141,6 +146,24 @@ class Ledger:
         """What changed in the state between two points, each as for `state_at`."""
         found = diff.between(self.state_at(thread, before), self.state_at(thread, after))
         return Document(found, views.diff)
+
+    def why(self, thread: str, key: str, *, contract: Given | None = None) -> dict[str, Json]:
+        """Each version of a state key, and what is stale. `ledger/lineage.py` gives the shape."""
+        found = self._session.read(trail.load(self._session.cipher, str(thread)))
+        declared = None if contract is None else given(contract)
+        return Document(lineage.why(found, key, declared), lineage.sections)
+
+    def grid(
+        self, *, contract: Given | None = None, after: str | None = None, limit: int = 50
+    ) -> dict[str, Json]:
+        """A page of threads, each with a cell for each stage. `ledger/grid.py` gives the shape."""
+        declared = None if contract is None else given(contract)
+        return Document(grid.page(self._session, declared, after, limit), grid.sections)
+
+    def handoffs(self, thread: str, contract: Given) -> list[dict[str, Json]]:
+        """Each finished task as an envelope, in the shape of `docs/schemas/handoff.json`."""
+        found = self._session.read(trail.load(self._session.cipher, str(thread)))
+        return [one.model_dump(mode="json") for one in handoff.all_of(found, given(contract))]
 
     def cost(
         self,

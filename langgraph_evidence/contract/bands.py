@@ -1,0 +1,100 @@
+"""Whether a policy keeps a gate in its declared band, for every action that the gate may see.
+
+Conditions only compare a field with constants, so a few values of each field stand for all of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from itertools import product
+from math import prod
+
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.policy_lint import probes
+from langgraph_evidence.approval.policy_place import quote
+from langgraph_evidence.approval.rule import Rule, holds, number
+from langgraph_evidence.contract.findings import Findings
+from langgraph_evidence.ledger.contract import Node
+from langgraph_evidence.ledger.prose import literal
+from langgraph_evidence.record.canonical import Json
+
+MAX_TRIALS = 200_000
+
+
+def check(name: str, node: Node, policy: Policy, found: Findings) -> None:
+    gate, rules = f"{name}'s gate {quote(node.gate or '')}", []
+    for rule in policy.rules:
+        if fnmatchcase(node.gate or "", rule.action):
+            rules.append(rule)
+            if not rule.when:
+                break
+    if (examples := _examples(rules)) is None:
+        examples = {rule.name: "" for rule in rules}
+        if rules[-1].when:
+            found.unknown.append(
+                f"whether every action at {gate} meets a rule: there are too many conditions to "
+                "try; end its rules with one that has none"
+            )
+    live = [rule for rule in rules if rule.name in examples]
+    for rule in (rule for rule in live if node.weaker(rule.band)):
+        how = "unsigned" if node.band == "halt" else "unreviewed"
+        says = f"{name} can act {how}: rule {quote(rule.name)} puts {quote(node.gate or '')} in "
+        says += f"the {rule.band} band"
+        if not rule.when:
+            found.problems.append(f"{says}, with no condition")
+        elif rule.name not in node.except_rules:
+            found.problems.append(
+                f"{says}{examples[rule.name]}; if that is meant, add it to {name}'s except_rules"
+            )
+    for stray in sorted(set(node.except_rules) - {r.name for r in live if node.weaker(r.band)}):
+        found.problems.append(
+            f"{name} excepts rule {quote(stray)}, and the policy has no such rule that lets "
+            f"{quote(node.gate or '')} through"
+        )
+    if not any(rule.band != "deny" and not node.weaker(rule.band) for rule in live):
+        found.problems.append(
+            f"no {node.band} rule applies to {gate}, so what is not let through is denied and "
+            "nobody is asked; was an approval rule deleted?"
+        )
+    elif None in examples:
+        found.problems.append(
+            f"no rule applies to {gate}{examples[None]}, so it is denied and nobody is asked; "
+            "restore the rule that was deleted, or write a deny rule if that is meant"
+        )
+
+
+def _examples(rules: Sequence[Rule]) -> dict[str | None, str] | None:
+    """An action for each rule that can win, and under None one that meets no rule."""
+    operands: dict[str, list[Json]] = {}
+    for rule in rules:
+        for path, tests in rule.when.items():
+            for test, operand in tests.items():
+                operands.setdefault(path, []).extend(operand if test == "in" else [operand])
+    tried = {path: list(dict.fromkeys(probes(named))) for path, named in operands.items()}
+    if prod(map(len, tried.values())) * sum(map(len, operands.values())) > MAX_TRIALS:
+        return None
+    examples: dict[str | None, str] = {}
+    for values in product(*tried.values()):
+        action = dict(zip(tried, values, strict=True))
+        for rule in rules:
+            asked = ((path, *test) for path, own in rule.when.items() for test in own.items())
+            outcomes = {holds(action[path], test, operand) for path, test, operand in asked}
+            if None in outcomes:  # The wrong type for a condition, which denies.
+                break
+            if False not in outcomes:
+                examples.setdefault(rule.name, _when(action))
+                break
+        else:
+            examples.setdefault(None, _when(action))
+    return examples
+
+
+def _when(action: dict[str, str | bool]) -> str:
+    def spelt(value: str | bool) -> str:
+        if isinstance(value, str) and value.startswith("?"):
+            return "something else"
+        return literal(value) if number(value) is None else str(value)
+
+    shown = " and ".join(f"{path} is {spelt(value)}" for path, value in action.items())
+    return f" when, for example, {shown}" if shown else ""

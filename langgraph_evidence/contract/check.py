@@ -1,0 +1,124 @@
+"""A graph and a policy against a contract. No node runs."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.policy_place import quote, suggest
+from langgraph_evidence.contract import bands
+from langgraph_evidence.contract._langgraph import shape_of
+from langgraph_evidence.contract.findings import Findings
+from langgraph_evidence.contract.paths import Paths, Shape
+from langgraph_evidence.ledger.contract import END, START, Contract, Given, given
+from langgraph_evidence.ledger.words import listed
+
+
+def assert_contract(
+    graph: Any,
+    contract: Given,
+    *,
+    policy: Policy | str | os.PathLike[str] | None = None,
+    allow_unknown: bool = False,
+) -> None:
+    """Raise `AssertionError`, with every finding, unless graph and policy keep the contract.
+
+    `policy` is by default the saver's. What cannot be known fails too, unless it is allowed.
+    """
+    __tracebackhide__ = True
+    if policy is not None and not isinstance(policy, Policy):
+        policy = Policy.from_file(policy)
+    found = check(graph, given(contract), policy)
+    if not found.ok(allow_unknown):
+        raise AssertionError("\n  ".join(["the contract does not hold:", *found.lines()]))
+
+
+def check(graph: Any, contract: Contract, policy: Policy | None) -> Findings:
+    found, shape = Findings(), shape_of(graph)
+    if contract.graph not in (None, name := getattr(graph, "name", contract.graph)):
+        found.problems.append(
+            f"the graph is named {quote(str(name))} and not {quote(contract.graph or '')}, so none "
+            "of its threads would be held against the contract"
+        )
+    _edges(shape, contract, found)
+    _requirements(shape, contract, found)
+    policy = policy or getattr(getattr(graph, "checkpointer", None), "policy", None)
+    check_gates(contract, policy, found)
+    return found
+
+
+def check_gates(contract: Contract, policy: Policy | None, found: Findings) -> None:
+    for name, node in contract.nodes.items():
+        if node.gate and policy:
+            bands.check(name, node, policy, found)
+        elif node.gate:
+            found.unknown.append(f"whether {name} stays in the {node.band} band; give the policy")
+
+
+def _step(source: str, target: str) -> str:
+    if source == START:
+        return f"{'the graph can end' if target == END else f'{target} can run'} at the start"
+    return f"{'the graph can end' if target == END else f'{target} can run'} after {source}"
+
+
+def _edges(shape: Shape, contract: Contract, found: Findings) -> None:
+    """Where the graph does not say, `shape` takes the contract's word, and that is reported."""
+    declared = Shape.of(contract)
+    for name in (name for name in shape.next if name not in declared.next):
+        found.problems.append(f"{name} can run unchecked: the contract has no such node")
+    for name in (name for name in declared.next if name not in shape.next):
+        found.problems.append(f"{name} can never run: the graph has no such node")
+    real, promised = shape.targets(), declared.targets()
+    for name in (name for name in real if name in promised):
+        wanted = {target for target in promised[name] if target in real or target == END}
+        if not real[name] and wanted - {END}:
+            why = "it has no edge, so only an undeclared Command(goto=) leads on; declare the edge"
+            shape.open.setdefault(name, why)
+        targets = real[name] or (set() if name in shape.open else {END})
+        for target in sorted(targets - promised[name]):
+            found.problems.append(f"{_step(name, target)}, which the contract does not allow")
+        if name in shape.open:
+            where = "at the start" if name == START else f"after {name}"
+            found.unknown.append(f"what runs {where}: {shape.open[name]}")
+            shape.next[name] |= wanted - targets
+            continue
+        for target in sorted(wanted - targets):
+            found.problems.append(
+                f"the contract says {_step(name, target)}, and the graph has no such edge"
+            )
+    for joins, says in (
+        (declared.joins - shape.joins, "{} does not wait for {}, though the contract says it does"),
+        (shape.joins - declared.joins, "{} waits for {}, and the contract has no such join"),
+    ):
+        found.problems += sorted(says.format(node, listed(sorted(group))) for group, node in joins)
+
+
+def _requirements(shape: Shape, contract: Contract, found: Findings) -> None:
+    paths, nodes = Paths(shape, contract), contract.nodes
+    named = [("the input has", contract.input)]
+    named += [(f"{name} produces", node.produces) for name, node in nodes.items()]
+    for who, things in named:
+        for key in (key for key in things.state if key not in shape.keys):
+            found.problems.append(
+                f"{who} {key}, which would be dropped: the state has no such key; "
+                + suggest(key, shape.keys)
+            )
+    for name in (name for name in nodes if name in shape.next):
+        if name not in paths.before:
+            found.unknown.append(f"what {name} starts with: no declared edge leads to it")
+            continue
+        for thing in (t for t in nodes[name].requires.each() if t not in paths.before[name]):
+            what = thing[1] if thing[0] == "state" else f"the {thing[0]}'s {thing[1]}"
+            what = f"the artifact {thing[1]}" if thing[0] == "artifact" else what
+            makers = [other for other, node in nodes.items() if thing in node.produces.each()]
+            if not makers:
+                found.problems.append(
+                    f"{name} requires {what}, which no node and no input provides"
+                )
+                continue
+            way = " > ".join(["START", *paths.without(thing, name)[1:]])
+            found.problems.append(
+                f"{name} can run before {listed(makers, 'or')} has produced {what}"
+                + (f" ({way})" if way != "START" else "")
+            )

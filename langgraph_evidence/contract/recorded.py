@@ -1,0 +1,119 @@
+"""Recorded runs against a contract, on every branch: what ran on a fork has still happened."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from langgraph_evidence.approval.case import Case
+from langgraph_evidence.approval.policy_place import quote
+from langgraph_evidence.contract.findings import Findings
+from langgraph_evidence.contract.paths import Paths, Shape
+from langgraph_evidence.ledger import handoff, trail
+from langgraph_evidence.ledger.contract import START, Contract, Node
+from langgraph_evidence.ledger.session import Session
+from langgraph_evidence.ledger.trail import Step, Task, Trail
+from langgraph_evidence.record.rows import Row
+
+
+def check(session: Session, contract: Contract, found: Findings) -> int:
+    """Returns the number of threads that were checked."""
+    paths, checked = Paths(Shape.of(contract), contract), 0
+    for thread in session.threads():
+        one = session.read(trail.load(session.cipher, thread))
+        if one.of_graph(contract.graph):
+            checked += 1
+            problems = [*_tasks(one, contract), *_gates(one, contract, paths)]
+            for row, message in sorted(problems, key=lambda problem: problem[0].seq):
+                found.problems.append(f"thread {thread!r}, row {row.seq}: {message}")
+            gaps = (s.row for s in one.steps if s.how == "unrecorded" or _unsaved(s))
+            if gap := next(gaps, None):
+                found.unknown.append(
+                    f"thread {thread!r}, row {gap.seq}: the steps before it were not saved one by "
+                    'one (durability="exit", or older than the log), so not all could be checked'
+                )
+    if not checked:
+        found.unknown.append("how the graph ran: the log has no thread of it")
+    return checked
+
+
+def _unsaved(step: Step) -> bool:
+    return any(task.id is None for task in step.tasks)
+
+
+def _tasks(one: Trail, contract: Contract) -> Iterator[tuple[Row, str]]:
+    for task in one.tasks:
+        name, node = task.node, contract.nodes.get(task.node)
+        if name == START:
+            for target in set(handoff.targets(one, task) or ()) - set(contract.start):
+                yield task.row, f"{target} ran at the start, which the contract does not allow"
+        elif node is not None:
+            envelope = handoff.of(one, task, node)
+            for target in sorted(set(envelope.next or ()) - set(node.next)):
+                yield task.row, f"{name} led to {target}, which the contract does not allow"
+            for item in (item for item in envelope.required if item.present is False):
+                yield task.row, f"{name} ran without {item.name}"
+            for item in (item for item in envelope.produced if item.present is False):
+                if not task.stopped:
+                    yield task.row, f"{name} finished without producing {item.name}"
+        elif not name.startswith("__"):
+            yield task.row, f"{name} ran, and the contract has no such node"
+
+
+def _gates(one: Trail, contract: Contract, paths: Paths) -> Iterator[tuple[Row, str]]:
+    gated = {name: node for name, node in contract.nodes.items() if node.gate}
+    spent: set[str] = set()
+    passed: dict[Step | None, dict[str, tuple[Step, Case]]] = {None: {}}
+    for step in one.steps:
+        earlier = passed[step.parent]
+        cases = [case for task in step.tasks for case in task.cases if case.used]
+        passed[step] = earlier | {case.header.name: (step, case) for case in cases}
+        if step.how == "unrecorded":  # Many steps in one, in an order that is not known.
+            earlier = passed[step]
+        for task in step.tasks if "adopted" not in step.row.fields else ():
+            if task.node in gated:
+                yield from _guarded(task, gated[task.node], earlier, spent)
+            for name in gated.keys() & paths.before.get(task.node, set()):
+                if name not in step.ran:
+                    yield (
+                        task.row,
+                        f"{task.node} ran though {name} had not, so {_round(gated[name])}",
+                    )
+        if step.how == "edit" and step.parent:
+            new = set(step.next) - set(step.parent.next)
+            for name in sorted(gated.keys() & set(step.parent.next) - set(step.next)):
+                if new <= set(gated[name].next):
+                    yield step.row, f"update_state skipped {name}, so {_round(gated[name])}"
+    # From the requests themselves: an action has run even if its task never finished.
+    for task_name, cases in one.cases.items():
+        for case in (case for case in cases if case.passes):
+            holder, rule = task_name.rpartition(":")[0], case.header.rule
+            own = [node for node in gated.values() if node.gate == case.header.name]
+            own = [gated[holder]] if holder in gated and gated[holder] in own else own
+            if any(node.weaker(rule.band) and rule.name not in node.except_rules for node in own):
+                yield (
+                    case.passes[0],
+                    f"{holder} was let through unsigned, by the {rule.band} rule "
+                    f"{quote(rule.name or '')}",
+                )
+
+
+def _round(node: Node) -> str:
+    return f"the thread went round the gate {quote(node.gate or '')}"
+
+
+def _guarded(
+    task: Task, node: Node, earlier: dict[str, tuple[Step, Case]], spent: set[str]
+) -> Iterator[tuple[Row, str]]:
+    """Its gate is in the task itself or, good for one run, in an earlier step of its branch."""
+    gate = node.gate or ""
+    if own := [case for case in task.cases if case.header.name == gate and case.used]:
+        spent.update(case.id for case in own)
+        return
+    step, case = earlier.get(gate, (None, None))
+    if step is None or case is None or not case.passes or case.id in spent:
+        yield task.row, f"{task.node} ran without its gate {quote(gate)}"
+        return
+    spent.add(case.id)
+    for key in node.requires.state:
+        if key in task.on.since and task.on.since[key].depth > step.depth:
+            yield task.row, f"{task.node} ran, but {key} changed after {quote(gate)} passed"

@@ -1,0 +1,162 @@
+"""A contract: a graph's edges, and what each node requires, produces and must ask for, as data.
+
+It lives here because lineage and the grid read it without a graph. `contract` is its public home.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from langgraph_evidence.approval import policy_file
+from langgraph_evidence.approval.policy_place import Place, quote, suggest
+
+START, END = "__start__", "__end__"
+MAX_NODES = 500
+Band = Literal["act", "review", "halt"]
+"""From the weakest to the strongest."""
+Source = Literal["state", "store", "artifact"]
+Thing = tuple[Source, str]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+
+class Things(_Table):
+    """Names, by where they are kept."""
+
+    state: tuple[str, ...] = ()
+    store: tuple[str, ...] = ()
+    artifact: tuple[str, ...] = ()
+
+    def each(self) -> list[Thing]:
+        return [(source, name) for source in get_args(Source) for name in getattr(self, source)]
+
+
+Listed = Annotated[
+    Things,
+    BeforeValidator(
+        lambda given: {"state": given} if isinstance(given, list) else given,
+        json_schema_input_type=Things | list[str],
+    ),
+]
+
+
+class Node(_Table):
+    """One node of the root graph."""
+
+    label: str | None = None
+    """Its heading in the grid."""
+    next: tuple[str, ...] = (END,)
+    """The nodes that may run after it, and END if the graph may end there."""
+    joins: tuple[tuple[str, ...], ...] = ()
+    """Each is a group of nodes that must all finish before this one starts."""
+    requires: Listed = Things()
+    """What it needs. A plain list names state keys."""
+    produces: Listed = Things()
+    """What it always leaves behind, unless its gate stops it."""
+    gate: str | None = None
+    """The name of the gate that guards its irreversible action."""
+    band: Band = "halt"
+    """The weakest band that the gate may be in."""
+    except_rules: tuple[str, ...] = ()
+    """Conditional rules of the policy that may put the gate in a weaker band."""
+
+    def weaker(self, band: str) -> bool:
+        """Whether `band` lets through more than this node's band does."""
+        return band in get_args(Band)[: get_args(Band).index(self.band)]
+
+
+class Contract(_Table):
+    """What a graph may do. Made by `from_file` or `from_text`, which raise `EvidenceError`."""
+
+    graph: str | None = None
+    """The compiled graph's name. If given, threads of other graphs are left out."""
+    start: tuple[str, ...] = Field(min_length=1)
+    """The nodes that may run first."""
+    input: Listed = Things()
+    """What is there before the first node runs."""
+    nodes: dict[str, Node]
+    """In the order of the grid's columns."""
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Contract:
+        source = os.fspath(path)
+        text = policy_file.read_text(source, "contract")
+        return _contract(policy_file.parse_toml(text, source, "contract"))
+
+    @classmethod
+    def from_text(cls, text: str) -> Contract:
+        return _contract(policy_file.parse_toml(text, "contract", "contract"))
+
+
+Given = Contract | str | os.PathLike[str]
+
+
+def given(contract: Given) -> Contract:
+    return contract if isinstance(contract, Contract) else Contract.from_file(contract)
+
+
+def _contract(top: Place) -> Contract:
+    top.table(*Contract.model_fields)
+    table = top["nodes"]
+    if not 0 < len(names := table.table()) <= MAX_NODES:
+        table.fail(f"needs a [nodes.NAME] table for each node, from 1 to {MAX_NODES}")
+    for name in names:
+        if Place(name, top.source, table[name].path).word() in (START, END):
+            table[name].fail("is not a node; use `start` at the top of the file, and END in `next`")
+    if not (start := _targets(top["start"], names)):
+        top["start"].fail(f'must list the nodes that may run first, such as ["{names[0]}"]')
+    nodes = {name: _node(table[name], names) for name in names}
+    for name, node in nodes.items():
+        for source in {source for group in node.joins for source in group}:
+            if name not in (nodes[source].next if source in nodes else ()):
+                table[name]["joins"].fail(f"{quote(source)} lacks {quote(name)} in its `next`")
+    return Contract(
+        graph=_word(top["graph"]), start=start, input=_things(top["input"]), nodes=nodes
+    )
+
+
+def _node(entry: Place, names: Collection[str]) -> Node:
+    for key in set(entry.table()) & Contract.model_fields.keys():
+        entry[key].fail("belongs at the top of the file, above the first [table]")
+    entry.table(*Node.model_fields)
+    band: Any = _word(entry["band"]) or "halt"
+    if band not in get_args(Band):
+        entry["band"].fail(f"{quote(band)} cannot be declared; {suggest(band, get_args(Band))}")
+    if entry["gate"].value is None and {"band", "except_rules"} & set(entry.table()):
+        entry["gate"].fail("is missing; a band and its exceptions need the name of their gate")
+    groups = [_targets(group, names, '[["a", "b"]]') for group in entry["joins"].items()]
+    return Node(
+        label=None if entry["label"].value is None else entry["label"].text(),
+        next=_targets(entry["next"], names) or (END,),
+        joins=tuple(filter(None, groups)),
+        requires=_things(entry["requires"]),
+        produces=_things(entry["produces"]),
+        gate=_word(entry["gate"]),
+        band=band,
+        except_rules=entry["except_rules"].words(),
+    )
+
+
+def _word(place: Place) -> str | None:
+    return None if place.value is None else place.word()
+
+
+def _targets(place: Place, names: Collection[str], example: str = '["..."]') -> tuple[str, ...]:
+    found = set()
+    for item in place.items(example):
+        if (name := item.word()) not in names and name not in ("END", END):
+            item.fail(f"there is no node {quote(name)}; {suggest(name, [*names, 'END'])}")
+        found.add(name if name in names else END)
+    return tuple(sorted(found))
+
+
+def _things(place: Place) -> Things:
+    if not isinstance(place.value, dict):
+        return Things(state=place.words())
+    return Things(**{source: place[source].words() for source in place.table(*get_args(Source))})
