@@ -1,0 +1,28 @@
+"""All benchmarks: `python -m tests.benchmarks [PART ...]`. docs/performance.md has the method."""
+
+import argparse
+
+from tests.benchmarks import alone, beside, scale
+
+PARTS = {
+    "sqlite": beside.sqlite,
+    "postgres": beside.postgres,
+    "pool": beside.pool,
+    "size": alone.size,
+    "gate": alone.gate,
+    "memory": alone.memory,
+    "help": alone.start_up,
+    "scale": scale.scale,
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+parser.add_argument("--rounds", type=int, default=9)
+parser.add_argument("--rows", type=int, default=1_000_000, help="for scale")
+parser.add_argument("--threads", type=int, default=50_000, help="for memory")
+options = parser.parse_args()
+if unknown := set(options.parts) - PARTS.keys():
+    parser.error(f"no such part: {', '.join(sorted(unknown))}")
+for part in options.parts or PARTS:
+    for line in PARTS[part](options):
+        print(f"{part:9}{line}", flush=True)

@@ -1,0 +1,87 @@
+"""Reading a large record on SQLite: a fifth of its rows are about gates, the rest are steps."""
+
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from statistics import median
+
+from langgraph.checkpoint.base import empty_checkpoint
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
+from langgraph_evidence import Ledger
+from langgraph_evidence.checkpoint import entries
+from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver
+from langgraph_evidence.ledger.verify import check_record
+from tests.benchmarks.alone import apart, peak_megabytes
+from tests.benchmarks.fill import fill
+from tests.support.backend import sql
+
+STEPS = 500  # In each thread; a step is two rows.
+
+
+def build(directory, rows):
+    db, serde = str(directory / "big.db"), JsonPlusSerializer()
+    fill(db, directory / "policy.toml", decisions=rows // 20, waiting=50)
+    session = Ledger.open(db)._session
+
+    def steps(txn):
+        config = {"configurable": {"thread_id": txn.thread, "checkpoint_ns": ""}}
+        for step in range(STEPS):
+            stored = EvidenceSqliteSaver._rehearsal(serde)
+            checkpoint = {
+                **empty_checkpoint(),
+                "channel_values": {"count": step},
+                "channel_versions": {"count": f"{step:032}.0.{step:016}"},
+            }
+            config = stored.put(config, checkpoint, {"source": "loop", "step": step}, {})
+            stored.put_writes(config, [("count", step + 1)], checkpoint["id"])
+            yield from entries.add_checkpoint(txn, stored.checkpoints[0], (), ())
+            entries.add_writes(txn, stored.writes, None, "step")
+            txn.execute(*stored.statements)
+
+    missing = rows - sql(db, "SELECT count(*) FROM evidence_rows")[0][0]
+    for number in range(-(-missing // (2 * STEPS))):
+        session.write(f"steps-{number}", steps)
+    return db
+
+
+def measured(job, db):
+    ledger, out = Ledger.open(db), Path(db).with_name("export")
+    start = time.perf_counter()
+    if job == "chains and values":
+        session = ledger._session
+        for thread in session.threads():
+            session.read(check_record(session.log, thread, Counter()))
+    elif job == "verify":
+        assert ledger.verify().ok
+    else:
+        ledger.export(out)
+    return time.perf_counter() - start, peak_megabytes()
+
+
+def queries(db):
+    ledger = Ledger.open(db)
+    [(request,)] = sql(db, "SELECT id FROM evidence_requests WHERE band = 'halt' LIMIT 1")
+    for name, call in {
+        "pending (100 requests)": ledger.pending,
+        "explain": lambda: ledger.explain(request),
+        "a page of decisions": ledger.decisions,
+    }.items():
+        times = []
+        for _ in range(5):
+            start = time.perf_counter()
+            call()
+            times.append(time.perf_counter() - start)
+        yield f"{name}: {median(times) * 1000:.1f} ms"
+
+
+def scale(options):
+    for wanted in (options.rows // 10, options.rows):
+        with tempfile.TemporaryDirectory() as directory:
+            db = apart(build, Path(directory), wanted)
+            [(rows,)] = sql(db, "SELECT count(*) FROM evidence_rows")
+            for job in ("chains and values", "verify", "export"):
+                took, peak = apart(measured, job, db)
+                yield f"{rows:,} rows, {job}: {took:.1f} s, {rows / took:,.0f} a second, {peak:.0f} MB"
+            yield from (f"{rows:,} rows, {line}" for line in queries(db))
