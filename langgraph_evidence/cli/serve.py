@@ -38,6 +38,9 @@ def command(
             "--origin", metavar="URL", help="Where people open it, if not at http://localhost:N."
         ),
     ] = None,
+    contract: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Names the stages, and shows what is stale.")
+    ] = None,
 ) -> None:
     """Start the web console, where approvers sign with a passkey.
 
@@ -46,6 +49,7 @@ def command(
     """
     from langgraph_evidence.console.console import Console
     from langgraph_evidence.console.origin import Origin, is_loopback
+    from langgraph_evidence.ledger.contract import Contract
 
     session = open_ledger(db)._session
     with listen(host, port) as listener:
@@ -54,6 +58,7 @@ def command(
         console = Console(
             session, policy, at, always_sign_in=not (at.local and is_loopback(address))
         )
+        console.contract = None if contract is None else Contract.from_file(contract)
         site = console.policy().passkeys
         who = "people in the policy" if console.always_sign_in else "anyone on this machine"
         output.note(f"The console is at {at}. It can be read by {who}. Ctrl-C stops it.")
