@@ -83,5 +83,6 @@ def scale(options):
             [(rows,)] = sql(db, "SELECT count(*) FROM evidence_rows")
             for job in ("chains and values", "verify", "export"):
                 took, peak = apart(measured, job, db)
-                yield f"{rows:,} rows, {job}: {took:.1f} s, {rows / took:,.0f} a second, {peak:.0f} MB"
+                figures = f"{took:.1f} s, {rows / took:,.0f} a second, {peak:.0f} MB"
+                yield f"{rows:,} rows, {job}: {figures}"
             yield from (f"{rows:,} rows, {line}" for line in queries(db))
