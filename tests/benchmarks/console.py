@@ -42,7 +42,7 @@ def measure(db, policy_file):
         command("serve", "--db", db, "--policy", policy_file, "--port", 0) as served,
         httpx.Client(base_url=served.url, trust_env=False) as client,
     ):
-        print(f"{'page':28}{'median':>8}{'slowest':>9}  (ms, {TIMES} times)")
+        print(f"{'page':28}{'fastest':>8}{'median':>8}{'slowest':>9}  (ms, {TIMES} times)")
         for name, path in pages.items():
             times = []
             for _ in range(TIMES):
@@ -51,7 +51,7 @@ def measure(db, policy_file):
                 times.append((time.perf_counter() - start) * 1000)
             median = statistics.median(times)
             slow |= name.startswith(("inbox", "search")) and median >= TARGET_MS
-            print(f"{name:28}{median:8.0f}{max(times):9.0f}")
+            print(f"{name:28}{min(times):8.0f}{median:8.0f}{max(times):9.0f}")
     return slow
 
 

@@ -17,12 +17,13 @@ def test_a_newcomer_enrols_in_the_demo_approves_a_refund_and_sees_it_paid(tab, t
         tab.shows("The demo has added you to its throwaway policy")
         tab.page.get_by_role("link", name="Go to the inbox").click()
         tab.page.locator("li", has_text="order-1042").get_by_role("link").click()
+        tab.page.get_by_text("All that it was given").click()
         tab.shows("Never refund more than was paid")
         tab.decide()
         tab.shows('Its step set status to "paid"')
         tab.page.close()
     assert served.said.count("The bank paid 480 for order-1042.") == 1
-    assert "Traceback" not in served.said
+    assert (served.code, "Traceback" in served.said) == (0, False)
     assert Ledger.open(home / "demo.db", Policy.from_file(home / "policy.toml")).verify().ok
 
 
@@ -31,7 +32,7 @@ def test_serve_is_a_process_of_its_own_that_needs_no_graph(office):
     options = ("--db", office.backend.db, "--policy", office.policy_file, "--port", 0)
     with command("serve", *options) as served:
         assert "A-77" in httpx.get(served.url, trust_env=False, timeout=20).text
-    assert "Traceback" not in served.said
+    assert (served.code, "Traceback" in served.said) == (0, False)
 
 
 def test_serve_asks_for_a_sign_in_off_loopback_and_at_a_public_origin(office, monkeypatch):

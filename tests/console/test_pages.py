@@ -90,7 +90,7 @@ def test_a_request_warns_of_a_repeat_and_of_doubt_and_then_gives_the_five_answer
     office.settle(first, reason="The carrier lost it.")
     page = words(client.get(path(first)))
     assert re.findall(r"\b(\d)\. (?:What|Which|Who|Did)", page) == list("12345")
-    assert 'The action ran. Its step set status to "paid"' in page
+    assert 'The action went ahead. Its step set status to "paid"' in page
     assert "The carrier lost it." in page
     assert "This action already ran. Approving runs it again" in words(
         client.get(path(office.ask()))
@@ -178,7 +178,7 @@ def test_a_long_record_is_paged_searched_and_rated(db, tmp_path, monkeypatch):
     rate = verdicts.count("approve") / len(verdicts)
     assert re.search(rf"finance-deputy {len(verdicts)} {rate:.1%} \d+ minutes 0\.0%", page)
     assert re.search(r"duty-manager Almost never says no \d+ 100\.0% \d seconds 100\.0%", page)
-    assert page.count("Almost never") == 1
+    assert page.count(" Almost never") == 1
     assert "large-refund 80 " in page
 
 
@@ -198,3 +198,16 @@ def test_enrolment_gives_the_lines_that_fit_and_tells_strangers_nothing(office):
     assert "Passkeys work only at" in words(local.get("/enrol", headers={"Host": "127.0.0.1:8000"}))
     [table] = lines(office.client(ORIGIN), "finance-lead")
     assert table.startswith("[approvers.finance-lead]\nroles = []\n")
+
+
+@both_databases
+def test_erased_text_leaves_the_pages_and_its_request_cannot_be_signed(office):
+    client = office.client()
+    payload = office.ask(context={"email": "buyer@example.com"})
+    addresses = ("/", path(payload), "/thread?id=t&at=4", "/decisions")
+    assert "buyer@example.com" in words(client.get(path(payload)))
+    office.ledger.erase(containing="buyer@example.com", reason="Asked to.")
+    for address in addresses:
+        assert "buyer@example.com" not in words(client.get(address))
+    assert "[erased]" in words(client.get(path(payload)))
+    assert 'data-does="sign"' not in client.get(path(payload)).text

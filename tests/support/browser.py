@@ -16,6 +16,8 @@ FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
+# Open pages look for news five times as often.
+_HURRY = "{ const wait = setTimeout; window.setTimeout = (then, ms) => wait(then, ms / 5) }"
 
 
 @contextmanager
@@ -31,6 +33,7 @@ class Tab:
     def __init__(self, context):
         self.page, self.faults = context.new_page(), []
         self.page.set_default_timeout(20_000)
+        self.page.add_init_script(_HURRY)
         self.page.on("pageerror", lambda error: self.faults.append(str(error)))
         self.page.on("console", self._told)
         self._cdp = context.new_cdp_session(self.page)

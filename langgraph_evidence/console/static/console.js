@@ -69,6 +69,7 @@ function load(stamp) {
     request.open("GET", location.href);
     request.setRequestHeader("X-Seen", stamp);
     request.responseType = "document";
+    request.overrideMimeType("text/html"); // Or an empty answer is parsed as broken XML.
     request.timeout = 15000;
     request.onloadend = () => resolve(request);
     request.send();
