@@ -43,6 +43,10 @@ class Scope:
     since: str | None
     until: str | None
 
+    @property
+    def whole(self) -> bool:
+        return self == Scope(None, None, None)
+
     def threads(self, session: Session) -> list[str]:
         for thread in self.chosen or ():
             session.read(lookup.existing(thread))
@@ -69,7 +73,8 @@ def write(
         writer = _Writer(session, draft, scope, redact, stack)
         writer.add_seal()  # First, so that no thread is older than it.
         threads = scope.threads(session)
-        marked = set(threads) if redact else session.read(export.threads_with_secrets())
+        every = redact or not scope.whole  # Looking for secrets in SQL reads the whole table.
+        marked = set(threads) if every else session.read(export.threads_with_secrets())
         passes = (
             ([thread for thread in threads if thread in marked], writer.withholder.learn),
             (threads, writer.add_thread),
@@ -192,9 +197,9 @@ class _Writer:
         return len(requests)
 
     def finish(self, threads: list[str], started: str) -> None:
-        whole, counts = self.scope == Scope(None, None, None), self.report.counts
+        counts = self.report.counts
         if self.seal:
-            leaves = self.leaves if whole else seal.proofs(self.leaves, set(threads))
+            leaves = self.leaves if self.scope.whole else seal.proofs(self.leaves, set(threads))
             self._lines("seal.jsonl", [self.seal.line])
             self._lines("seal.jsonl", leaves)
             for name, content in verifier.seal_files(orjson.loads(self.seal.line)):

@@ -54,7 +54,7 @@ TAGS = ("$ref", "$personal", "$secret")
 REFERENCE = re.compile(r'\{"\$(?:ref|personal|secret)":"([0-9a-f]{64})"\}')
 VALUE = re.compile(r'"digest":"(.{64})",(?:"salt":"(.{32})"|"withheld":"(\w+)","check":"(.{64})")')
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
-parse = json.JSONDecoder().decode
+parse, parse_start = json.JSONDecoder().decode, json.JSONDecoder().raw_decode
 dump = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 canonical = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True).encode
 
@@ -665,10 +665,9 @@ class Check:
         self.problems += [("", None, message) for message in broken_series(self.seals)]
 
     def next_line(self, name: str) -> str:
-        self.file, self.line = name, self.read[name] + 1
-        self.read[name] = self.line
-        line = self.streams[name].readline()
-        if line[-1:] != b"\n" or line[-2:] == b"\r\n":
+        self.file = name
+        self.line = self.read[name] = self.read[name] + 1
+        if not (line := self.streams[name].readline()).endswith(b"}\n"):
             raise Fault("the line is missing, or its ending was changed")
         return line[:-1].decode()
 
@@ -708,8 +707,8 @@ class Check:
         previous, place = "0" * 64, (1, self.manifest["log"], self.thread)
         for seq in range(1, entry["rows"] + 1):  # Step 2.
             self.seq = seq
-            row = parse(line := self.next_line("rows.jsonl"))
-            if row["seq"] != seq or (row["v"], row["log"], row["thread"]) != place:
+            row, end = parse_start(line := self.next_line("rows.jsonl"))
+            if (row["seq"], end, (row["v"], row["log"], row["thread"])) != (seq, len(line), place):
                 raise Fault("the row that belongs here is missing, or was moved or changed")
             if row["prev"] != previous:
                 raise Fault("this row or the one before it was changed: they do not link")
@@ -722,7 +721,7 @@ class Check:
                 hashes[seq] = previous
             if row["kind"] == "request":  # The header's own bytes, so that no number is rewritten.
                 start = line.index('"header":{"created":') + len('"header":')
-                headers[seq] = line[start : json.JSONDecoder().raw_decode(line, start)[1]]
+                headers[seq] = line[start : parse_start(line, start)[1]]
         need(previous == entry["hash"], "the thread's last row was changed")
         self.counts.update({"rows": entry["rows"], "erased values": len(thread.erased)})
         for seal in self.seals:  # Step 8.
