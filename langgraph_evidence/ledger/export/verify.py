@@ -206,7 +206,7 @@ def read_keys(path: str | Path) -> Json:
     text, people = read_text(path), dict[str, Json]()
     try:
         if re.search(r"^\s*(\[|approvers\s*[.=])", text, re.M):
-            return {"approvers": {}, "rules": []} | tomllib.loads(text)
+            return usable({"approvers": {}, "rules": []} | tomllib.loads(text))
         for line in filter(None, map(str.strip, re.sub(r"(?m)^\s*#.*", "", text).split("\n"))):
             found = re.match(r'("[^"]*"|\S+)\s+(\S+\s+)??((?:ssh|ecdsa|sk)-\S+\s+\S+)', line)
             if not found:
@@ -222,6 +222,21 @@ def read_keys(path: str | Path) -> Json:
     except ValueError as error:
         raise WrongUse(f"{path} is no policy and no allowed_signers file: {error}") from None
     return {"approvers": people}
+
+
+def usable(policy: Json) -> Json:
+    """A slip in the auditor's file must not be blamed on the export."""
+    try:
+        for rule in policy["rules"]:
+            same_rule(rule, rule)
+        for entry in policy["approvers"].values():
+            ended = entry.get("revoked", [])
+            keys = entry.get("keys", []) + entry.get("passkeys", []) + [e["key"] for e in ended]
+            need(all(" " in bare(key) for key in keys), "")
+            need(all(datetime.fromisoformat(str(e["at"])).tzinfo for e in ended), "")
+    except (Fault, *MALFORMED):
+        raise ValueError("a rule is incomplete, or an approver's keys are malformed") from None
+    return policy
 
 
 def ssh_time(text: str) -> datetime:

@@ -218,7 +218,9 @@ def test_the_auditor_s_own_keys_decide(filled, keys, tmp_path):
 
 
 def test_wrong_use_is_not_a_failed_check(filled, keys, tmp_path):
+    (slip := tmp_path / "slip.toml").write_text(f'[approvers.lead]\nkeys = "{keys.lead.public}"')
     for options, message in [
+        ([filled.export, "--policy", slip], "keys are malformed"),
         ([tmp_path], "is not an export"),
         ([filled.export, "--seal", tmp_path / "absent"], "No such file"),
         ([filled.export, "--seal", filled.export / "rows.jsonl"], "is not a seal"),
