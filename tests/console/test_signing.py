@@ -142,6 +142,8 @@ def test_an_action_that_changes_while_its_page_is_open_does_not_run(office, tab)
     tab.page.get_by_role("link", name="Open the new request").click()
     tab.shows("This action changed after it was first requested")
     assert tab.text(".changes tbody").split() == ["action.amount", "400", "4000"]
+    tab.decide("Reject")  # Its history is among the signed fields.
+    tab.shows("yet to pick this up")
 
 
 AWKWARD = {

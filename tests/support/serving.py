@@ -19,7 +19,7 @@ def in_thread(make_app):
     """`make_app(origin)` gives the ASGI application. Yields the origin."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         origin = f"http://localhost:{listener.getsockname()[1]}"
-        config = uvicorn.Config(make_app(origin), log_config=None, ws="none")
+        config = uvicorn.Config(make_app(origin), log_config=None, ws="none", lifespan="off")
         server = uvicorn.Server(config)
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
