@@ -7,17 +7,20 @@ from the log.
 from __future__ import annotations
 
 from langgraph_evidence.approval import guard
-from langgraph_evidence.approval.case import OPEN, Case
+from langgraph_evidence.approval.case import OPEN, Case, Entry
 from langgraph_evidence.checkpoint.run import Run, has_receipts, is_wake
 from langgraph_evidence.errors import ReceiptRefused
-from langgraph_evidence.ledger import inbox
+from langgraph_evidence.ledger import inbox, standing
 from langgraph_evidence.store import requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.stock import Stock
 
 
 def deliver(txn: Txn, run: Run) -> Op[ReceiptRefused | None]:
     """Returns a refusal if the run has nothing else to do, and no gate is there to show it."""
+    if run.for_gates and txn.has_open_requests:  # We hold the lease: no checkpoint is on its way.
+        yield from standing.withdraw(txn, _unsaved(txn), "its checkpoint was never saved")
     homeless, useful = None, False
     for address, answer in run.answers.items():
         addressee = (yield from txn.see(requests.case(txn.thread, address))) if address else None
@@ -33,6 +36,13 @@ def deliver(txn: Txn, run: Run) -> Op[ReceiptRefused | None]:
                 refusal = yield from _file(txn, run, value, address)
                 homeless, useful = refusal or homeless, useful or refusal is None
     return None if useful else homeless
+
+
+def _unsaved(txn: Txn) -> Op[list[Entry]]:
+    """Requests that outlived a crash. Resuming for one would run the graph without its input."""
+    latest = yield from Stock(txn.dialect, txn.cipher, txn.thread).latest()
+    found = yield from requests.with_status(OPEN, txn.thread)
+    return [entry for entry in found if entry.checkpoint > latest]
 
 
 def _file(txn: Txn, run: Run, value: object, address: str | None) -> Op[ReceiptRefused | None]:

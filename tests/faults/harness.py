@@ -183,7 +183,10 @@ class _Trial:
         with Backend(self.database, self.db, self.policy) as backend:
             clerk = app.Clerk(backend, self.setting, self._hear, self.rng)
             for name in names:
-                self._finish(clerk, name)
+                try:
+                    self._finish(clerk, name)
+                except Exception as error:
+                    outcome.problems.append(f"{name} cannot be finished: {error!r}")
             report, passes = backend.ledger.verify(), set()
             for row in backend.ledger.rows():
                 if row.kind == "pass":
