@@ -81,6 +81,7 @@ def test_the_applications_open_transaction_is_left_alone(shop, backend):
     assert backend.sql("SELECT to_regclass('draft')") == [("draft",)]
 
 
+@pytest.mark.parametrize("kind", ["async-postgres"])  # Its ledger has connections of its own.
 @pytest.mark.parametrize("way", ["set", "set-pipeline", "configure"])
 @pytest.mark.parametrize("first", ["ledger", "ledger-on-loop", "graph"])
 def test_a_search_path_set_after_connecting_is_followed(shop, backend, postgres_server, way, first):

@@ -12,7 +12,7 @@ from tests.support.proxy import Proxy
 
 
 @pytest.mark.parametrize("durability", ["sync"])
-@pytest.mark.parametrize("what", ["commit", "answer"])
+@pytest.mark.parametrize(("kind", "what"), [("postgres", "commit"), ("async-postgres", "answer")])
 def test_no_row_is_doubled_or_skipped_and_no_signature_pays_twice(shop, backend, what):
     proxy = backend.enter(Proxy(backend.db))
     graph = shop.refund_graph(saver=open_saver(backend, "pool", proxy.url, prepare_threshold=None))

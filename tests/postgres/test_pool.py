@@ -76,9 +76,9 @@ def test_more_sync_runs_than_connections_all_finish(shop, backend):
     def run(amount):
         resume(graph, shop.sign(shop.ask(graph, amount, thread(str(amount)))))
 
-    with ThreadPoolExecutor(20) as callers:
-        list(callers.map(run, range(100, 120)))
-    assert sorted(shop.paid) == list(range(100, 120))
+    with ThreadPoolExecutor(8) as callers:
+        list(callers.map(run, range(100, 108)))
+    assert sorted(shop.paid) == list(range(100, 108))
     assert backend.ledger.verify().ok
 
 

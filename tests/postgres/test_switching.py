@@ -11,6 +11,7 @@ from langgraph.types import Command, interrupt
 from langgraph_evidence import sign
 from tests.support.backend import Backend, payloads, thread
 from tests.support.pools import WAYS, open_saver
+from tests.support.shop import State
 
 
 class Chat(TypedDict):
@@ -61,6 +62,19 @@ def test_a_paused_thread_carries_on_under_ours_and_back_under_the_stock_saver(
             "hello",
             "Bo",
         ]
+        assert not backend.ledger.verify().ok, "the stock saver's steps are not on record"
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_a_plain_answer_approves_nothing_where_a_gate_replaced_an_interrupt(shop, backend):
+    async def refund(state):
+        interrupt("Approve?")
+
+    backend.invoke(backend.chain(State, refund, saver=open_stock(backend)), {"amount": 400})
+    graph = backend.chain(State, shop.refund_node())
+    payload = shop.pause(graph, Command(resume=True))
+    assert shop.paid == []
+    assert shop.approve(graph, payload)["status"] == "paid"
 
 
 @pytest.mark.parametrize("way", WAYS)
