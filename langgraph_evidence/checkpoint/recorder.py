@@ -15,7 +15,7 @@ from langgraph.errors import GraphBubbleUp, GraphDrained
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint import _langgraph as lg
-from langgraph_evidence.checkpoint import entries, watch
+from langgraph_evidence.checkpoint import entries, replaying, watch
 from langgraph_evidence.checkpoint.delivery import deliver
 from langgraph_evidence.checkpoint.plan import Plan, Step, sleep
 from langgraph_evidence.checkpoint.rehearsal import Rehearsal
@@ -56,6 +56,8 @@ class Recorder:
         self.session = Session(db, Log(db.dialect, Cipher(serde)), policy)
 
     def ask(self, op: Op[T], thread: str | None = None) -> Plan[T]:
+        if replaying.current.get():
+            raise EvidenceError("a replay may not use a live evidence saver; nothing was written")
         db = self.session.db
         result: T = yield Step(lambda: db.run(op, thread), lambda: db.arun(op, thread))
         return result

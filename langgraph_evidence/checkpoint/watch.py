@@ -21,7 +21,7 @@ from langchain_core.tracers.context import register_configure_hook
 from langgraph.errors import GraphDrained, GraphInterrupt, ParentCommand
 
 from langgraph_evidence.checkpoint import _langgraph as lg
-from langgraph_evidence.checkpoint import capture
+from langgraph_evidence.checkpoint import capture, replaying
 from langgraph_evidence.checkpoint.capture import Capture, Site
 from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
 from langgraph_evidence.checkpoint.run import Execution, Run
@@ -161,7 +161,7 @@ class _Watcher(BaseCallbackHandler):
 
     def on_retriever_start(self, *_: Any, run_id: UUID, **kwargs: Any) -> None:
         parent = _parent(kwargs.get("parent_run_id"))
-        if parent.run or parent.site:
+        if parent.run or parent.site or replaying.current.get():
             call = kwargs.get("tool_call_id") or parent.call
             _frames[run_id] = Frame(parent.run, parent.execution, call, parent.site)
 

@@ -9,8 +9,9 @@ from typing import Any
 from langgraph.config import get_config
 
 from langgraph_evidence.approval.action import plain
-from langgraph_evidence.checkpoint import watch
+from langgraph_evidence.checkpoint import replaying, watch
 from langgraph_evidence.checkpoint.recorder import Recorder
+from langgraph_evidence.checkpoint.replaying import Replayed
 from langgraph_evidence.checkpoint.run import Execution, Run
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.gate import _langgraph as lg
@@ -28,6 +29,25 @@ def recorder_of(saver: object) -> Recorder:
     if recorder.session.policy is None:
         raise GateError("a gate needs a policy; give the saver policy=Policy.from_file(...)")
     return recorder
+
+
+def _named(name: str | None, node: str | None) -> str:
+    name = node if name is None else name
+    if not (isinstance(name, str) and name and name.isprintable()):
+        raise GateError("a gate's name must be printable text")
+    return name
+
+
+def _sections(action: object, context: object, alternatives: Iterable[object]) -> dict[str, Json]:
+    if isinstance(alternatives, str | Mapping):
+        raise GateError("alternatives must be a list of the other things that could be done")
+    if not isinstance(alternatives, set | frozenset):
+        alternatives = list(alternatives)
+    return {
+        "action": plain(action),
+        "context": plain(context, "context"),
+        "alternatives": plain(alternatives, "alternatives"),
+    }
 
 
 @dataclass(frozen=True)
@@ -54,12 +74,22 @@ class Call:
         alternatives: Iterable[object] = (),
         idempotent: bool = False,
         tool_call: str | None = None,
-    ) -> Call:
+    ) -> Call | Replayed:
         try:
             config = get_config()
         except RuntimeError:
             raise GateError("a gate works only inside a running graph; nothing ran") from None
         configurable, frame = config.get("configurable", {}), watch.frame_of(config)
+        if stand_in := replaying.stand_in(config.get("callbacks")):
+            about = config.get("metadata", {})
+            name = _named(name, about.get("langgraph_node"))
+            task, sections = (
+                about.get("langgraph_checkpoint_ns", ""),
+                _sections(action, context, alternatives),
+            )
+            return Replayed(
+                stand_in, task, name, sections, tool_call or frame.call, bool(tool_call)
+            )
         recorder = recorder_of(configurable.get(lg.CHECKPOINTER))
         run, execution = frame.run, frame.execution
         if run is None or execution is None or run is not watch.run_of(config):
@@ -67,18 +97,7 @@ class Call:
                 "this gate is cut off from its run; pass on the node's config['callbacks']"
             )
         assert run.recorder is recorder
-        name = execution.node if name is None else name
-        if not (isinstance(name, str) and name and name.isprintable()):
-            raise GateError("a gate's name must be printable text")
-        if isinstance(alternatives, str | Mapping):
-            raise GateError("alternatives must be a list of the other things that could be done")
-        if not isinstance(alternatives, set | frozenset):
-            alternatives = list(alternatives)
-        sections = {
-            "action": plain(action),
-            "context": plain(context, "context"),
-            "alternatives": plain(alternatives, "alternatives"),
-        }
+        name, sections = _named(name, execution.node), _sections(action, context, alternatives)
         tool_call = tool_call or frame.call
         key = (tool_call, name, sha256(canonical(sections["action"])))
         with execution.lock:

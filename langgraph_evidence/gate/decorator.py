@@ -12,6 +12,7 @@ from langgraph.errors import GraphBubbleUp
 
 from langgraph_evidence.approval.decision import Decision, not_approved
 from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
+from langgraph_evidence.checkpoint.replaying import Replayed
 from langgraph_evidence.checkpoint.run import describe
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.gate import _langgraph as lg
@@ -23,8 +24,10 @@ from langgraph_evidence.store.ops import Op
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def perform(call: Call, act: Step, refuse: Callable[[Decision], Any]) -> Plan[Any]:
+def perform(call: Call | Replayed, act: Step, refuse: Callable[[Decision], Any]) -> Plan[Any]:
     """Act once if the gate allows it. When the node runs again, it gets the recorded result."""
+    if isinstance(call, Replayed):
+        return (yield from call.stand_in.perform(call, refuse))
     call.run.acting.add(act)
     try:
         return (yield from _perform(call, act, refuse))

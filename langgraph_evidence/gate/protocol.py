@@ -21,6 +21,7 @@ from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.checkpoint._langgraph import CONTROL
 from langgraph_evidence.checkpoint.plan import Plan
 from langgraph_evidence.checkpoint.recorder import StandDown
+from langgraph_evidence.checkpoint.replaying import Replayed
 from langgraph_evidence.checkpoint.run import has_receipts
 from langgraph_evidence.errors import GateError, ReceiptRefused
 from langgraph_evidence.gate import _langgraph as lg
@@ -42,8 +43,10 @@ class Answer:
     """The result of a `@gated` function that has run already."""
 
 
-def meet(call: Call) -> Plan[Answer]:
+def meet(call: Call | Replayed) -> Plan[Answer]:
     """Returns a decision that is on record, or raises: a pause, a refusal or an error."""
+    if isinstance(call, Replayed):
+        call.stand_in.stop_at(call)
     try:
         answer = yield from call.run.recorder.alone(
             call.run, lambda txn: _Meeting(txn, call).hold()
