@@ -36,6 +36,16 @@ SHOWN = {
         "{'amount': 400}",
         "Branch 2 starts from",
     ],
+    "4": [
+        "the reply of row",
+        "The decisions are the same (1 compared)",
+        "and is now &quot;Be generous.",
+        "<h4>Failed",
+        "action.amount was 40, and is now 45",
+        "and is now halt",
+        "'application': {'then': ['1.0'], 'now': 'unknown'}",
+        "([40], True)",
+    ],
 }
 
 

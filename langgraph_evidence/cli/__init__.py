@@ -42,6 +42,7 @@ COMMANDS = [
     "config",
     "cost",
     "check",
+    "replay",
     "verify",
     "export",
     "seal",

@@ -1,0 +1,144 @@
+"""The manifest: what a replay will do, on disk before it does any of it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.checkpoint.run import _versions
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.ledger.output import staged
+from langgraph_evidence.record.canonical import Json, timestamp
+from langgraph_evidence.replay.recording import Recording, place_of
+
+MODES = ("inspect", "checkpoint_resume", "fresh_run")
+UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Order:
+    """What was asked for."""
+
+    graph: Any
+    mode: str
+    same: Any
+    models: str
+    policy: Policy | None
+    doubles: Mapping[str, Any] = field(default_factory=dict)
+    config: Mapping[str, Any] = field(default_factory=dict)
+    context: Any = None
+
+    def __post_init__(self) -> None:
+        if self.mode not in MODES:
+            raise EvidenceError(f"{self.mode!r} is no mode; use one of {', '.join(MODES)}")
+        if self.models not in ("restored", "fresh"):
+            raise EvidenceError(f'models must be "restored" or "fresh", not {self.models!r}')
+        if not (self.policy is None or isinstance(self.policy, Policy)):
+            raise EvidenceError("policy must be a Policy; for a file, use Policy.from_file(path)")
+        if not isinstance(self.doubles, Mapping) or not all(map(callable, self.doubles.values())):
+            raise EvidenceError("doubles must be a dict from the name of a gate to a function")
+        if self.mode == "inspect":
+            if self.same not in (None, "decisions"):
+                raise EvidenceError("inspect runs nothing, so it can only compare decisions")
+        elif not hasattr(self.graph, "stream_channels_asis"):
+            raise EvidenceError(f"{self.mode} needs a compiled graph")
+        elif self.same not in ("decisions", "actions") and not self.keys:
+            raise EvidenceError(
+                "choose beforehand what must be the same: decisions, actions, or a list of keys"
+            )
+
+    @property
+    def serde(self) -> Any:
+        return getattr(self.graph.checkpointer, "serde", None) or JsonPlusSerializer()
+
+    @property
+    def keys(self) -> list[str]:
+        return list(map(str, self.same)) if isinstance(self.same, list | tuple | set) else []
+
+
+def describe(order: Order, record: Recording) -> dict[str, Json]:
+    runs, until = [run.fields for run in record.runs], record.until
+    app = order.config.get("configurable", {}).get("app_version")
+    why = "the end of this branch"
+    if until:
+        why = "a new input" if until.fields.get("given") == "input" else "a manual edit"
+        why += f" at row {until.seq}; what follows is not replayed"
+    steps = record.steps()
+    manifest = {
+        "v": 1,
+        "written": timestamp(),
+        "mode": order.mode,
+        "thread": record.thread,
+        "from": {"checkpoint": record.start.fields["checkpoint"], "row": record.start.seq},
+        "until": {"checkpoint": record.end.fields["checkpoint"], "row": record.end.seq, "why": why},
+        "runs": [run["run"] for run in runs],
+        "input": record.state["input"],
+        "criterion": {"values": order.keys} if order.keys else order.same,
+        "recorded": {
+            "steps": UNKNOWN if steps is None else steps,
+            "model_calls": UNKNOWN
+            if any(run.get("capture") is False for run in runs)
+            else [place_of(row.fields.get("task", "")) for row in record.model_calls()],
+            "actions": [
+                {
+                    "request": action.case.id,
+                    "name": action.case.header.name,
+                    "band": action.case.header.rule.band,
+                    "verdict": action.case.verdict,
+                }
+                for action in record.actions()
+            ],
+        },
+        "erased": record.erased_at_start() + record.erased_later(),
+        "application": _then_and_now((run.get("app_version") for run in runs), app and str(app)),
+        "policy": _then_and_now(
+            (run.get("policy") for run in runs), order.policy and order.policy.digest
+        ),
+        "libraries": _then_and_now((run.get("versions") for run in runs), _versions()),
+    }
+    if order.mode == "inspect":
+        return manifest | {"models": "not called", "restores": {}, "can_run": []}
+    restoring = [row.seq for row in record.model_calls() if "reply" in row.fields]
+    return manifest | {
+        "models": order.models,
+        "restores": {
+            "state": [*(record.state["values"] or ()), *record.state["unreduced"]],
+            "model_rows": restoring if order.models == "restored" else [],
+            "result_rows": [
+                action.case.result.seq
+                for action in record.actions()
+                if action.case.result and action.case.returned
+                if action.case.header.name not in order.doubles
+            ],
+            "answer_rows": [run.seq for run in record.answering()],
+        },
+        "can_run": [node for node in order.graph.nodes if node != "__start__"],
+        "doubles": sorted(order.doubles),
+        "gated_actions": "never called: a double or the recorded result stands in. "
+        "A bare gate stops the replay",
+        "ungated_code": "runs for real, as does a model call outside LangChain or the run",
+        "store": "none"
+        if order.graph.store is None
+        else "read as it is today; writes stay in memory",
+        "cache": "neither read nor written",
+        "context": {"then": UNKNOWN, "now": "none" if order.context is None else "given"},
+    }
+
+
+def _then_and_now(then: Iterable[Json], now: Json) -> Json:
+    distinct = {json.dumps(item): item or UNKNOWN for item in then}
+    return {"then": list(distinct.values()) or [UNKNOWN], "now": now or UNKNOWN}
+
+
+def write(manifest: Json, path: str | os.PathLike[str]) -> None:
+    with staged(path) as draft:
+        draft.touch(mode=0o600)  # It holds the input.
+        with draft.open("w") as file:
+            print(json.dumps(manifest, indent=2), file=file, flush=True)
+            os.fsync(file.fileno())

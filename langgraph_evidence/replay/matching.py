@@ -1,0 +1,88 @@
+"""Pairing what happens now with what is on record, by place and by content."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
+from typing import Any, Generic, TypeVar
+
+from langchain_core.messages import BaseMessage, message_chunk_to_message
+from pydantic import BaseModel
+
+from langgraph_evidence.approval.show import label
+from langgraph_evidence.ledger import diff
+from langgraph_evidence.ledger.prose import literal
+from langgraph_evidence.record.canonical import SAFE_INTEGER, Json, new_id, sha256
+
+T = TypeVar("T")
+_SALT = new_id()
+
+
+def view(value: Any) -> Json:
+    """A value as JSON to compare and to show. A message loses what is new in every run."""
+    if isinstance(value, BaseMessage):
+        calls = [{"name": c["name"], "args": c["args"]} for c in getattr(value, "tool_calls", ())]
+        kind = getattr(value, "role", message_chunk_to_message(value).type)
+        parts = {"type": kind, "content": value.content, "name": value.name, "tool_calls": calls}
+        return view({key: part for key, part in parts.items() if part})
+    if hasattr(value, "get_secret_value"):
+        return f"[secret {sha256(_SALT + repr(value.get_secret_value()))[:16]}]"
+    if isinstance(value, BaseModel):
+        return view(dict(iter(value)))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: view(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {k if type(k) is str else f"<{k!r}>": view(item) for k, item in value.items()}
+    if isinstance(value, list | tuple | deque):
+        return list(map(view, value))
+    if isinstance(value, set | frozenset):
+        return sorted(map(view, value), key=text)
+    if value is None or type(value) in (str, bool):
+        return value
+    if type(value) in (int, float) and abs(value) <= SAFE_INTEGER and math.isfinite(value):
+        return value
+    return view(value.tolist()) if hasattr(value, "tolist") else f"<{value!r}>"
+
+
+def text(content: Json) -> str:
+    return json.dumps(content, sort_keys=True)
+
+
+def changes(then: Json, now: Json, *path: str) -> Iterator[str]:
+    for change in diff._changes(then, now, list(path)):
+        old, new = (literal(change[k]) if k in change else "absent" for k in ("before", "after"))
+        yield f"{label(tuple(change['path']))} was {old}, and is now {new}"
+
+
+class Pool(Generic[T]):
+    """Recorded items of one kind. Each is handed out once, and only for equal content."""
+
+    def __init__(self) -> None:
+        self._left: dict[tuple[str, str], deque[tuple[Json, T]]] = defaultdict(deque)
+        self._strangers: list[tuple[str, Json]] = []
+
+    def add(self, place: str, content: Json, item: T) -> None:
+        self._left[place, text(content)].append((content, item))
+
+    def take(self, place: str, content: Json) -> T | None:
+        if same := self._left.get((place, text(content))):
+            return same.popleft()[1]
+        self._strangers.append((place, content))
+        return None
+
+    def differences(self, stopped: bool) -> Iterator[tuple[str, str]]:
+        """Paired only at the end: a changed call must not use up the record of its sibling."""
+        left: dict[str, deque[Json]] = defaultdict(deque)
+        for (place, _), items in self._left.items():
+            left[place] += (content for content, _ in items)
+        for place, now in self._strangers:
+            if left[place]:
+                yield from ((place, change) for change in changes(left[place].popleft(), now))
+            else:
+                yield place, f"is not on record: {literal(now)}"
+        fate = "the replay stopped without reaching it" if stopped else "did not happen now"
+        for place, contents in left.items():
+            yield from ((place, f"is on record, and {fate}") for _ in contents)

@@ -1,0 +1,94 @@
+"""Getting between a chat model and its provider, for which LangChain has no hook.
+
+The first replay wraps three methods of `BaseChatModel`. Outside a replay they do what they did. A
+call that gets past them is not marked as served, and the stand-in's callback then stops it.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from langchain_core.globals import get_llm_cache
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import SystemMessage
+from langchain_core.outputs import ChatResult
+
+from langgraph_evidence.checkpoint import redact, replaying
+from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.replay.matching import view
+
+SERVED = "evidence_served"
+
+
+def prompt(model: object, messages: Sequence[object], tools: object, params: Any) -> Json:
+    """All that a reply depends on. Whether it was streamed is no part of that."""
+    lead = next((n for n, m in enumerate(messages) if not isinstance(m, SystemMessage)), None)
+    lead = len(messages) if lead is None else lead
+    params = {key: value for key, value in params.items() if key not in ("stream", "tools")}
+    content = {"system": messages[:lead], "messages": messages[lead:], "tools": tools or []}
+    return view({"model": model, **content, "params": params})
+
+
+def prompt_now(messages: Sequence[object], about: Mapping[str, Any]) -> Json:
+    """From a callback's keywords, in the form that capture would record."""
+    params = dict(about.get("invocation_params") or {})
+    name = (about.get("metadata") or {}).get("ls_model_name")
+    name = name or params.get("model") or params.get("model_name")
+    tools = redact.settings(params.pop("tools", None) or [], [])
+    return prompt(name and str(name), messages, tools, redact.settings(params, []))
+
+
+def _prepared(model: Any, callbacks: Any, options: dict[str, Any]) -> Any:
+    stand_in: Any = replaying.stand_in(callbacks)
+    if stand_in is None or not (stand_in.restores or model.cache or get_llm_cache()):
+        return model
+
+    def serve(*_: Any, run_manager: Any, **__: Any) -> ChatResult:
+        result: ChatResult = stand_in.reply(run_manager.run_id)
+        return result
+
+    async def aserve(*args: Any, **kwargs: Any) -> ChatResult:
+        return serve(*args, **kwargs)
+
+    model = copy.copy(model)
+    vars(model)["cache"] = False  # A fresh reply is not one from the cache, nor one for it.
+    if stand_in.restores:
+        vars(model).update(_generate_with_cache=serve, _agenerate_with_cache=aserve)
+        options["metadata"] = {**(options.get("metadata") or {}), SERVED: True}
+    return model
+
+
+def _generating(original: Callable[..., Any]) -> Callable[..., Any]:
+    def generate(
+        self: Any, messages: Any, stop: Any = None, callbacks: Any = None, **more: Any
+    ) -> Any:
+        model = _prepared(self, callbacks, more)
+        return original(model, messages, stop, callbacks, **more)
+
+    return generate
+
+
+def _agenerating(original: Callable[..., Any]) -> Callable[..., Any]:
+    async def agenerate(*args: Any, **options: Any) -> Any:
+        return await _generating(original)(*args, **options)
+
+    return agenerate
+
+
+def _streaming(original: Callable[..., Any]) -> Callable[..., Any]:
+    def should_stream(*args: Any, **options: Any) -> Any:
+        restores = getattr(replaying.current.get(), "restores", False)
+        return not restores and original(*args, **options)
+
+    return should_stream
+
+
+@functools.cache
+def install() -> None:
+    wrappers = {"generate": _generating, "agenerate": _agenerating, "_should_stream": _streaming}
+    for name, wrap in wrappers.items():
+        original = getattr(BaseChatModel, name)
+        setattr(BaseChatModel, name, functools.wraps(original)(wrap(original)))

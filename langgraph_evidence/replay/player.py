@@ -1,0 +1,234 @@
+"""The stand-in for gates, models and people during one replay. It notes all that it hands out."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, TypeVar, cast
+from uuid import UUID
+
+from langchain_core.messages import ToolMessage, message_chunk_to_message
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.tools.base import _format_output
+from langchain_core.tracers.context import register_configure_hook
+from langgraph.errors import GraphInterrupt
+from langgraph.types import Interrupt
+
+from langgraph_evidence.approval.decision import Decision
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.rule import Match
+from langgraph_evidence.checkpoint import replaying
+from langgraph_evidence.checkpoint.plan import Plan, Step
+from langgraph_evidence.checkpoint.replaying import Replayed
+from langgraph_evidence.ledger.prose import literal
+from langgraph_evidence.record.canonical import Json, canonical, new_id
+from langgraph_evidence.record.rows import Row
+from langgraph_evidence.replay import models
+from langgraph_evidence.replay.matching import Pool, changes, text, view
+from langgraph_evidence.replay.recording import Action, Recording, place_of
+from langgraph_evidence.replay.result import Finding, rule_findings, terms
+
+T = TypeVar("T")
+register_configure_hook(replaying.current, inheritable=True)
+
+
+class Player(replaying.StandIn):
+    run_inline = raise_error = True
+
+    def __init__(
+        self,
+        record: Recording,
+        serde: Any,
+        policy: Policy | None,
+        doubles: Mapping[str, Callable[..., Any]],
+        restores: bool,
+    ) -> None:
+        self.record, self.serde, self.policy = record, serde, policy
+        self.doubles, self.restores = doubles, restores
+        self.restored: list[Finding] = []
+        self.ran: list[Finding] = []
+        self.found: list[Finding] = []
+        self.stops: dict[str, str] = {}
+        """Why a task was stopped, by the id of the interrupt that did it."""
+        self.compared = 0
+        self.prompts, self.actions, self.questions = Pool[Row](), Pool[Action](), Pool[list[Any]]()
+        self._lock = threading.RLock()
+        self._tasks: dict[UUID | None, str] = {}
+        self._calls: dict[str, Counter[str]] = defaultdict(Counter)
+        self._memo: dict[object, Any] = {}
+        self._replies: dict[UUID, tuple[str, Row | None]] = {}
+        for row in record.model_calls():
+            if "reply" in row.fields and "manual" not in row.fields:
+                self.prompts.add(place_of(row.fields.get("task", "")), self._prompt(row), row)
+        for action in record.actions():
+            place = gate_place(action.case.task, action.case.header.name)
+            self.actions.add(place, {"action": action.sections["action"]}, action)
+        for node, question, answer in record.answers(serde):
+            self.questions.add(node, {"question": view(question)}, answer)
+
+    def _prompt(self, row: Row) -> Json:
+        names = ("system", "messages", "tools", "params")
+        if self.record.erased_in(row, *names):
+            return {"prompt": "[erased]"}
+        system, messages, tools, params = (self._load(row, name) for name in names)
+        return models.prompt(row.fields.get("model"), [*system, *messages], tools, params)
+
+    def _load(self, row: Row, name: str) -> Any:
+        return self.record.load(self.serde, row.fields[name])
+
+    def _key(self, task: str, *content: Json) -> object:
+        """The same for the same call when a task runs again from its top."""
+        with self._lock:
+            self._calls[task][key := text(content)] += 1
+            return task, key, self._calls[task][key]
+
+    def _once(self, key: object, make: Callable[[], T]) -> T:
+        with self._lock:
+            if key not in self._memo:
+                self._memo[key] = make()
+            result: T = self._memo[key]
+            return result
+
+    def _stop(self, place: str, why: str, kind: str | None = "stop") -> NoReturn:
+        """A pause: parallel tasks finish, and nothing is retried. It is noted even if caught."""
+        self.stops[id := new_id()] = f"{place}: {why}"
+        if kind:
+            self._once((place, why), lambda: self.found.append(Finding(kind, place, why)))
+        raise GraphInterrupt((Interrupt(f"the replay stops here: {why}", id=id),))
+
+    def on_chain_start(self, *_: Any, run_id: UUID, **about: Any) -> None:
+        task = (about.get("metadata") or {}).get("langgraph_checkpoint_ns", "")
+        self._tasks[run_id] = task
+        if task and task != self._tasks.get(about.get("parent_run_id"), task):
+            with self._lock:
+                self._calls[task] = Counter()
+                if not task.rpartition("|")[2].startswith("__start__:"):
+                    self._once(
+                        task, lambda: self.ran.append(Finding("node", place_of(task), "ran"))
+                    )
+
+    def on_llm_start(self, serialized: Any, prompts: Any, *, run_id: UUID, **about: Any) -> None:
+        metadata, now = about.get("metadata") or {}, models.prompt_now(prompts, about)
+        place = place_of(task := metadata.get("langgraph_checkpoint_ns", ""))
+        if self.restores and not metadata.get(models.SERVED):
+            self._stop(place, "this kind of model call cannot be restored; use fresh models")
+        key = self._key(task, now)
+        row = self._once(key, lambda: self.prompts.take(place, now))
+        if not self.restores:
+            self.ran.append(Finding("model", place, f"called {now['model'] or 'a model'}"))
+            return
+        if row and not self._is_whole(row, "reply"):
+            row = None
+        if row:
+            restored = Finding("model", place, f"the reply of row {row.seq}")
+            self._once(row, lambda: self.restored.append(restored))
+        self._replies[run_id] = place, row
+
+    def on_chat_model_start(self, serialized: Any, messages: Any, **about: Any) -> None:
+        self.on_llm_start(serialized, messages[0], **about)
+
+    def _is_whole(self, row: Row, name: str) -> bool:
+        if "lossy" in row.fields and (
+            row.kind == "result"
+            or "[unrecorded: " in text(self.record.values.legible.read(row.fields[name]))
+        ):
+            return False
+        return not self.record.erased_in(row, name)
+
+    def reply(self, run_id: UUID) -> ChatResult:
+        place, row = self._replies.pop(run_id)
+        if row is None:
+            self._stop(place, "no whole reply to this prompt is on record, and models are restored")
+        replies = [self._load(row, "reply")]
+        replies += self._load(row, "others") if "others" in row.fields else []
+        messages = map(message_chunk_to_message, replies)
+        return ChatResult(generations=[ChatGeneration(message=message) for message in messages])
+
+    def answer(self, node: str, pause: Interrupt) -> list[Any] | None:
+        """The recorded answer to a plain `interrupt()`, in a list since it may be anything."""
+
+        def take() -> list[Any] | None:
+            if found := self.questions.take(node, {"question": view(pause.value)}):
+                self.restored.append(Finding("answer", node, "an unsigned answer to interrupt()"))
+            return found
+
+        return self._once(pause.id, take)
+
+    def _meet(self, call: Replayed) -> tuple[object, str, Match, Action | None]:
+        place, action = gate_place(call.task, call.name), call.sections["action"]
+        if self.policy is None:
+            self._stop(place, "there is no policy to apply; give one")
+        rule, key = self.policy.match(call.name, action), self._key(call.task, call.name, action)
+
+        def compare() -> Action | None:
+            # As a request holds it: 20.0 is 20 there.
+            now = {name: json.loads(canonical(part)) for name, part in call.sections.items()}
+            self.ran.append(Finding("request", place, f"{literal(action)} falls in {rule.band}"))
+            if then := self.actions.take(place, {"action": now["action"]}):
+                self.compared += 1
+                self.found += rule_findings(place, then.case, rule)
+                for name in ("context", "alternatives"):
+                    changed = changes(then.sections[name], now[name], name)
+                    self.found += (Finding("context", place, change) for change in changed)
+            return then
+
+        return key, place, rule, self._once(key, compare)
+
+    def stop_at(self, call: Replayed) -> NoReturn:
+        self._stop(self._meet(call)[1], "a bare gate approves nothing in a replay", None)
+
+    def perform(self, call: Replayed, refuse: Callable[[Any], Any]) -> Plan[Any]:
+        key, place, rule, then = self._meet(call)
+        if rule.band == "deny":
+            why = rule.why or f"rule {rule.name!r} denies this action"
+            return refuse(Decision("deny", why, (), rule.name, "", 1, ""))
+        if rule.band == "halt":
+            if then is None or terms(then.case.header.rule) != terms(rule):
+                self._stop(place, "this needs a signature, and none on record is for it")
+            if not then.case.used:
+                self._stop(place, "it waits for a signature, as it does on record", None)
+            verdict = Finding("verdict", place, f"{then.case.verdict}, request {then.case.id}")
+            self._once((key, "verdict"), lambda: self.restored.append(verdict))
+            if not then.case.passes:
+                return refuse(self._rejection(then))
+        if (key, "result") not in self._memo:
+            self._memo[key, "result"] = yield from self._result(call, place, then)
+        result = self._memo[key, "result"]
+        if not call.whole_tool:
+            return result
+        if isinstance(result, ToolMessage):  # A fresh model gives its calls new ids.
+            return result.model_copy(update={"tool_call_id": call.tool_call})
+        return _format_output(result, None, call.tool_call, call.name, "success")
+
+    def _result(self, call: Replayed, place: str, then: Action | None) -> Plan[Any]:
+        if double := self.doubles.get(call.name):
+
+            async def later() -> Any:
+                result = double(**call.sections["action"])
+                return await result if inspect.isawaitable(result) else result
+
+            self.ran.append(Finding("double", place, "stood in for the function"))
+            return (yield Step(lambda: double(**call.sections["action"]), later))
+        row = then.case.result if then and then.case.returned else None
+        if row is None or not self._is_whole(row, "returned"):
+            self._stop(place, "no whole result of this action is on record; give a test double")
+        self.restored.append(Finding("result", place, f"the result of row {row.seq}"))
+        return self._load(row, "returned")
+
+    def _rejection(self, then: Action) -> Decision:
+        case, verdict = then.case, cast(Any, then.case.verdict)
+        reasons = dict.fromkeys(
+            self.record.values.legible.read(row.fields["reason"])
+            for row in case.receipts
+            if row.fields["approver"] in case.approvers
+            and row.fields["statement"]["verdict"] == verdict
+        )
+        rule = case.header.rule.name
+        return Decision(verdict, "\n".join(reasons), case.approvers, rule, case.id, 1, "")
+
+
+def gate_place(task: str, name: str) -> str:
+    return f"{place_of(task)} [{name}]"

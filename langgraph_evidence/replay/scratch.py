@@ -1,0 +1,102 @@
+"""What a replay writes to. It is all in memory, and none of it is a log."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.store.base import BaseStore, GetOp, Op, PutOp, Result, SearchOp
+from langgraph.store.memory import InMemoryStore
+
+from langgraph_evidence.checkpoint import _langgraph as lg
+from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
+from langgraph_evidence.record.encode import Typed
+from langgraph_evidence.record.rows import Row
+from langgraph_evidence.replay.recording import Recording
+
+
+class Scratch(InMemorySaver):
+    """A copy of a thread up to `last`, without what its next tasks wrote, and without receipts."""
+
+    def __init__(self, record: Recording, last: Row | None, before: str, serde: Any) -> None:
+        super().__init__(serde=serde)
+        self.written: set[str] = set()
+        """The channels that nodes of the root graph have written since."""
+        self.supersteps: list[str] = []
+        logged, line = record.projection, record.ancestors(last) if last else []
+        keys = [("", row.fields["checkpoint"]) for row in line]
+        # A subgraph that keeps its state between calls has no task's id in its namespace.
+        kept = [(ns, id) for ns, id in logged.checkpoints if ns and ":" not in ns and id < before]
+        for key in keys + kept:
+            item = logged.checkpoint(key)
+            if isinstance(item.checkpoint, Typed):
+                checkpoint = self.serde.loads_typed(item.checkpoint)
+            else:
+                blobs = logged.values.top(logged.checkpoints[key].data)["blobs"]
+                values = dict(item.checkpoint["channel_values"])
+                for channel, (_, node) in blobs.items():
+                    if (typed := logged.values.typed(node)).type != "empty":
+                        values[channel] = self.serde.loads_typed(typed)
+                checkpoint = {**item.checkpoint, "channel_values": values}
+            config = config_at(record.thread, item.parent, item.ns)
+            super().put(config, checkpoint, item.metadata, checkpoint["channel_versions"])
+        applied = set(keys[:-1] + kept)  # A DeltaChannel's value is made of these writes.
+        for place, entry in logged.writes.items():
+            if place[:2] in applied and entry.channel not in lg.CONTROL:
+                write = logged.write(place)
+                stored = write.task, write.channel, tuple(write.value), write.path
+                self.writes[record.thread, *place[:2]][place[2:]] = stored  # type: ignore[assignment]
+
+    def put(self, config: RunnableConfig, checkpoint: Any, metadata: Any, new_versions: Any) -> Any:
+        if not config["configurable"].get("checkpoint_ns") and metadata.get("source") == "loop":
+            self.supersteps.append(checkpoint["id"])
+        return super().put(config, checkpoint, metadata, new_versions)
+
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        if not config["configurable"].get("checkpoint_ns") and lg.node_of(task_path) != "__start__":
+            self.written.update(channel for channel, _ in writes)
+        super().put_writes(config, writes, task_id, task_path)
+
+
+def config_at(thread: str, checkpoint: str | None, ns: str = "") -> RunnableConfig:
+    return {"configurable": {"thread_id": thread, "checkpoint_ns": ns, "checkpoint_id": checkpoint}}
+
+
+class Overlay(BaseStore):
+    """Reads the application's store, and keeps writes to itself. Only `get` sees them."""
+
+    def __init__(self, live: BaseStore) -> None:
+        self._live, self._own = live, InMemoryStore()
+        self._changed: set[tuple[tuple[str, ...], str]] = set()
+        self.supports_ttl = live.supports_ttl
+
+    def batch(self, ops: Iterable[Op]) -> list[Result]:
+        return drive(self._batch(ops))
+
+    async def abatch(self, ops: Iterable[Op]) -> list[Result]:
+        return await adrive(self._batch(ops))
+
+    def _batch(self, ops: Iterable[Op]) -> Plan[list[Result]]:
+        results: list[Result] = []
+        for op in ops:
+            if isinstance(op, PutOp):
+                self._changed.add((op.namespace, op.key))
+            if isinstance(op, PutOp | GetOp) and (op.namespace, op.key) in self._changed:
+                results += self._own.batch([op])
+            else:
+                results += copy.deepcopy((yield self._read(op)))  # Nodes mutate in place.
+        return results
+
+    def _read(self, op: Op) -> Step:
+        if isinstance(op, GetOp | SearchOp):
+            op = op._replace(refresh_ttl=False)  # That would be a write.
+        return Step(lambda: self._live.batch([op]), lambda: self._live.abatch([op]))
