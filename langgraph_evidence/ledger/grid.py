@@ -61,7 +61,10 @@ def _cells(found: Trail, stale: list[dict[str, Json]]) -> dict[str, Cell]:
         return {}
     cells = {node: _finished(step, node) for node, step in head.ran.items()}
     for item in stale:
-        cells[item["node"]] |= {"status": "stale", "detail": f"{listed(item['inputs'])} changed"}
+        cells[item["node"]] |= {
+            "status": "stale",
+            "detail": f"used an outdated {listed(item['inputs'])}",
+        }
     # A failure that an error handler took over leaves a row, and no task that finished.
     step: Step | None = head
     while step := step and step.parent:

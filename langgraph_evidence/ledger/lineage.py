@@ -122,14 +122,23 @@ def _value(values: Legible, step: Step, older: Step | None, key: str) -> dict[st
     if key not in step.values:
         return {"form": "written", "value": values.read(node)}
     # Each version of a growing list in full would take quadratic time and space.
-    links, link = [], node
-    while older and key in older.values and tag_of(top := values.top(link)) == "$join":
-        link, added = top["$join"]
-        links.append(added)
-        if link == older.values[key]:
-            items = [values.read(item) for added in reversed(links) for item in added]
-            return {"form": "added", "value": items}
-    return {"form": "whole", "value": values.read(node)}
+    added = _added(values, older.values.get(key), node) if older else []
+    return {"form": "added" if added else "whole", "value": values.read(added or node)}
+
+
+def _added(values: Legible, old: Json, link: Json) -> list[Json]:
+    """What a long list gained at its end. The items of its last link may since have been moved."""
+    top = values.top(old)
+    shared, tail = top["$join"] if tag_of(top) == "$join" else (old, [])
+    links = []
+    while tag_of(top := values.top(link)) == "$join":
+        link, items = top["$join"]
+        links.append(items)
+        if link in (old, shared):
+            items = [item for items in reversed(links) for item in items]
+            kept: list[Json] = [] if link == old else tail
+            return items[len(kept) :] if items[: len(kept)] == kept else []
+    return []
 
 
 def stale(trail: Trail, contract: Contract) -> list[dict[str, Json]]:

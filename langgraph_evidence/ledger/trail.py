@@ -213,7 +213,11 @@ class Trail:
         seen, before = self._versions(row, "seen"), self._versions(base.row, "seen") if base else {}
         if base and not self._versions(base.row, "channel"):
             return tasks
-        known = {task.node for task in tasks}
+        known = {task.node for task in tasks} | {
+            other.node  # It failed, and its error handler took over.
+            for other in self.on[row.fields.get("parent", "")]
+            if other.kind == "error" and other.fields.get("run") == row.fields.get("run")
+        }
         on = tip or Step(row, None, "unrecorded", row, [])
         return tasks + [
             Task(node, None, row, on, [], self._used[node, str(row.fields.get("run"))])

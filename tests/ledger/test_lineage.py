@@ -114,11 +114,13 @@ class Chat(TypedDict, total=False):
     notes: Annotated[list, DeltaChannel(lambda old, new: sum(new, old), snapshot_frequency=3)]
 
 
-@on_both
-def test_a_growing_list_costs_what_was_added(backend):
+@pytest.mark.parametrize(("kind", "words"), [("sqlite", 25), ("postgres", 40)])
+def test_a_growing_list_costs_what_was_added(backend, words):
+    """Short items share a link of the stored list, and long ones have one each."""
+
     def talk(state):
         return {
-            "turns": [f"{len(state['turns'])} " + "words " * 40],
+            "turns": [f"{len(state['turns'])} " + "words " * words],
             "notes": [len(state["turns"])],
         }
 
@@ -126,8 +128,8 @@ def test_a_growing_list_costs_what_was_added(backend):
     builder.add_conditional_edges("talk", lambda s: "talk" if len(s["turns"]) < 40 else "__end__")
     builder.compile(backend.saver).invoke({}, thread())
     found = versions(backend.ledger, "turns", "form", "value")
-    assert (len(found), found[-1]) == (40, ("added", ["39 " + "words " * 40]))
-    assert sum(len(value) for _, value in found) < 80
+    assert (len(found), found[-1]) == (40, ("added", ["39 " + "words " * words]))
+    assert sum(len(value) for _, value in found) < 100
     assert versions(backend.ledger, "notes", "form", "value") == [
         ("written", [[number]]) for number in range(40)
     ]
@@ -170,3 +172,10 @@ def test_a_branch_that_finished_beside_a_pause_is_done(backend):
     }
     backend.saver.delete_thread("t")
     assert versions(backend.ledger, "turns", "status")[-1] == ("abandoned",)
+
+
+@on_sqlite
+def test_a_failure_that_a_handler_took_over_is_not_done(backend):
+    builder = StateGraph(Chat).add_node("ask", lambda state: 1 / 0, error_handler=lambda state: {})
+    builder.add_edge(START, "ask").compile(backend.saver).invoke({}, thread())
+    assert backend.ledger.grid()["threads"][0]["cells"]["ask"]["status"] == "failed"
