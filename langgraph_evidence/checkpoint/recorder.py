@@ -108,6 +108,8 @@ class Recorder:
 
     def load(self, config: RunnableConfig, serde: Any, get: Step) -> Plan[CheckpointTuple | None]:
         run = watch.claim(config, lambda name, inputs: Run(self, serde, config, name, inputs))
+        if within := run or watch.run_of(config):
+            within.loaded.add(config["configurable"].get("checkpoint_ns", ""))
         refusal = None
         if run:
             run.generation = yield from self.ask(erase.generation(run.thread))

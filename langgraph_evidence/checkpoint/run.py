@@ -107,6 +107,8 @@ class Run:
         """The thread's, just before this run loaded it."""
         self.nodes: dict[str, str] = {}
         """By task id, until the task's writes are recorded."""
+        self.loaded: set[str] = set()
+        """The namespaces whose checkpoints were asked for."""
         self.opened: set[str] = set()
         self.acting: set[object] = set()
         """The `@gated` calls that are under way."""

@@ -40,8 +40,8 @@ class Frame:
     """Where its model and tool calls are recorded, if they are."""
     opens: Run | Execution | None = None
     """What began with this frame, and ends with it."""
-    start: tuple[str, object, object] | None = None
-    """Name, input and thread id, in case this is a root graph."""
+    start: tuple[str, object] | None = None
+    """Name and input, in case this is a root graph."""
 
 
 _NOWHERE = Frame()
@@ -87,9 +87,7 @@ def claim(config: Mapping[str, Any], make: Callable[[str, object], Run]) -> Run 
     runtime = configurable.get(lg.RUNTIME)
     if runtime is None or id(runtime) in _runs or lg.TASK_ID in configurable or not frame.start:
         return None
-    name, inputs, thread = frame.start
-    if frame.opens or (thread and str(thread) != str(configurable["thread_id"])):
-        return None
+    name, inputs = frame.start
     frame.run = frame.opens = _runs[id(runtime)] = run = make(name, inputs)
     frame.execution = frame.call = frame.start = None
     frame.site = Site(Capture(run)) if run.recorder.capture else None
@@ -150,7 +148,7 @@ class _Watcher(BaseCallbackHandler):
             frame.call, frame.site = None, parent.site and Site(parent.site.capture, node, ns)
             parent.run.nodes[ns.rpartition(":")[2]] = node
         else:
-            frame.start = (kwargs.get("name") or "", inputs, metadata.get("thread_id"))
+            frame.start = (kwargs.get("name") or "", inputs)
         _latest.set(frame)
 
     def on_chain_end(self, *_: Any, run_id: UUID, **kwargs: Any) -> None:

@@ -9,9 +9,12 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools.base import _is_injected_arg_type
 from langgraph.runtime import Runtime
+from langgraph.store.base import BaseStore
+from langgraph.types import StreamWriter
 
 CHECKPOINTER = "__pregel_checkpointer"
 SCRATCHPAD = "__pregel_scratchpad"
+REPLAY_STATE = "__pregel_replay_state"
 
 
 def take_bare_answer(configurable: Mapping[str, Any]) -> object:
@@ -28,7 +31,8 @@ def is_injected(annotation: Any) -> bool:
     """Whether LangChain or LangGraph fills in a parameter of this type, and not the model."""
     origin = getattr(annotation, "__origin__", annotation)
     return (
-        annotation in (RunnableConfig, RunnableConfig | None)
+        annotation
+        in (RunnableConfig, RunnableConfig | None, StreamWriter, BaseStore, BaseStore | None)
         or origin is Runtime
         or _is_injected_arg_type(annotation)
     )

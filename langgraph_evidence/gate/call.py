@@ -90,11 +90,14 @@ class Call:
             return Replayed(
                 stand_in, task, name, sections, tool_call or frame.call, bool(tool_call)
             )
+        if lg.SCRATCHPAD not in configurable:  # As in an edge function that update_state calls.
+            raise GateError("a gate works only inside a running graph's task; nothing ran")
         recorder = recorder_of(configurable.get(lg.CHECKPOINTER))
         run, execution = frame.run, frame.execution
         if run is None or execution is None or run is not watch.run_of(config):
             raise GateError(
-                "this gate is cut off from its run; pass on the node's config['callbacks']"
+                "this gate is cut off from its run; pass on the node's config['callbacks'], "
+                "and give a graph with a thread of its own a config of its own"
             )
         assert run.recorder is recorder
         name, sections = _named(name, execution.node), _sections(action, context, alternatives)
@@ -110,6 +113,16 @@ class Call:
         with self.execution.lock:
             if self.execution.calls[self.key] == self.nth + 1:
                 self.execution.calls[self.key] = self.nth
+
+    @property
+    def can_pause(self) -> bool:
+        """Under checkpointer=False every run has new tasks, so no receipt would find its gate."""
+        if self.configurable.get(lg.REPLAY_STATE):  # Time travel loads subgraphs another way.
+            return True
+        # By id, because a @task has a namespace of its own at its caller's checkpoint.
+        ids, task = self.checkpoints, self.execution.ns
+        saved = {id for ns, id in ids.items() if not ns or ns in self.run.loaded}
+        return all(id in saved for ns, id in ids.items() if task.startswith(f"{ns}|"))
 
     @property
     def place(self) -> str:

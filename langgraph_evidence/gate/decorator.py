@@ -5,11 +5,15 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any, TypeVar, get_type_hints, overload
 
 from langchain_core.messages import ToolMessage
 from langgraph.errors import GraphBubbleUp
 
+from langgraph_evidence.approval import guard
+from langgraph_evidence.approval.action import plain
 from langgraph_evidence.approval.decision import Decision, not_approved
 from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
 from langgraph_evidence.checkpoint.replaying import Replayed
@@ -18,6 +22,7 @@ from langgraph_evidence.errors import GateError
 from langgraph_evidence.gate import _langgraph as lg
 from langgraph_evidence.gate.call import Call
 from langgraph_evidence.gate.protocol import meet
+from langgraph_evidence.record.canonical import canonical
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
@@ -109,7 +114,17 @@ def gated(
                 return str(error)
             return ToolMessage(str(error), tool_call_id=call.tool_call, status="error")
 
-        return perform(call, Step.of(lambda: function(*args, **kwargs)), refuse)
+        def act() -> Any:
+            # The gate waited for the database, and other code may hold these same objects.
+            now = {"action": plain(action)}
+            if canonical(now["action"]) != canonical(call.sections["action"]):
+                raise GateError(
+                    f"{guard.difference(call.sections, now)} while the gate was deciding; "
+                    "nothing ran. Give each call its own copy of its arguments"
+                )
+            return function(*args, **kwargs)
+
+        return perform(call, Step.of(act), refuse)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return drive(plan(args, kwargs, lg.called_by_tool()))
@@ -122,9 +137,13 @@ def gated(
 
 def _injected(function: Callable[..., Any], signature: inspect.Signature) -> set[str]:
     """The parameters that are no part of the action."""
-    try:
-        hints = get_type_hints(function, include_extras=True)
-    except NameError:  # A name that only a type checker, or an enclosing function, can see.
-        hints = {key: parameter.annotation for key, parameter in signature.parameters.items()}
-    method = set(list(signature.parameters)[:1]) & {"self", "cls"}
+    names, hints = getattr(inspect.unwrap(function), "__globals__", {}), {}
+    for key, parameter in signature.parameters.items():
+        # One by one: a name may be one that only a type checker, or an enclosing function, sees.
+        with suppress(NameError):
+            alone = SimpleNamespace(__annotations__={key: parameter.annotation})
+            hints.update(get_type_hints(alone, names, include_extras=True))
+    in_class = function.__qualname__.rpartition(".")[0].rpartition(".")[2] not in ("", "<locals>")
+    first = list(signature.parameters)[: in_class and not inspect.ismethod(function)]
+    method = {"self", "cls"}.intersection(first)
     return method | {key for key, hint in hints.items() if lg.is_injected(hint)}

@@ -86,6 +86,11 @@ class _Meeting:
             lg.take_bare_answer(call.configurable)
         if (yield from self._is_stale()):
             return (yield from self._stand_down())
+        if self.rule.band == "halt" and not call.can_pause:
+            return GateError(
+                f"gate {call.name!r} cannot wait for a signature inside a subgraph that was "
+                "compiled with checkpointer=False; leave that argument out. Nothing ran"
+            )
         if (case := (yield from find(txn, call))) is None:
             return (yield from self._decide(*(yield from self._open(None))))
         call.execution.met.add(case.id)
@@ -121,7 +126,7 @@ class _Meeting:
             return True
         task, innermost = (
             self.call.execution.ns.rpartition(":")[2],
-            checkpoints[max(checkpoints, key=len)],
+            checkpoints[max(checkpoints, key=lambda ns: (ns.count("|"), len(ns)))],
         )
         return bool(
             (yield from stock.channels_written(list(checkpoints), innermost, task)) - CONTROL
@@ -158,10 +163,16 @@ class _Meeting:
         if case.stopped and band == "halt":
             return Answer((yield from self._decision(case)))
         failed = case.result is not None and not case.returned
-        if band == "halt" and not self.call.idempotent and case.ended == "paused" and not failed:
+        once = band == "halt" or case.returned
+        if once and not self.call.idempotent and case.ended == "paused" and not failed:
+            advice = (
+                "Return a result that the saver can store"
+                if case.returned
+                else "Put the action in a @gated function that does not pause itself"
+            )
             message = (
                 f"gate {self.call.name!r} was passed, and its node paused later and now runs "
-                "again, which would repeat the action. Put the action in a @gated function, or "
+                f"again, which would repeat the action. {advice}, or "
                 "pass idempotent=True if what follows the gate is safe to repeat"
             )
             inbox.refuse(self.txn, case, ReceiptRefused("already_used", message), run=self.run.id)

@@ -20,6 +20,8 @@ from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
+_POSITION = ("checkpoint_id", "checkpoint_ns", "checkpoint_map")
+
 
 def resume(graph: Any, receipt: Json, config: RunnableConfig | None = None, **options: Any) -> Any:
     """File a receipt, find its thread, and go on. Returns what `invoke` returns.
@@ -55,8 +57,10 @@ async def aresume_ready(
 
 
 def _for_thread(config: RunnableConfig | None, thread: str) -> RunnableConfig:
-    configurable = {**(config or {}).get("configurable", {}), "thread_id": thread}
-    return {**(config or {}), "configurable": configurable}
+    """The thread as it stands now, also if `config` is that of an earlier snapshot."""
+    given = (config or {}).get("configurable", {})
+    kept = {key: value for key, value in given.items() if key not in _POSITION}
+    return {**(config or {}), "configurable": {**kept, "thread_id": thread}}
 
 
 def _wake(graph: Any, ids: list[str], config: RunnableConfig, options: dict[str, Any]) -> Step:
@@ -68,7 +72,13 @@ def _wake(graph: Any, ids: list[str], config: RunnableConfig, options: dict[str,
 
 
 def _root_node(case: Case) -> str:
-    return case.task.split("|")[0].rpartition(":")[0]
+    # Under a subgraph with checkpointer=True, the node's name has no task id after it.
+    return case.task.split("|")[0].partition(":")[0]
+
+
+def _is_from(graph: Any, case: Case) -> bool:
+    name = case.opened.fields.get("graph", graph.get_name())
+    return name == graph.get_name() and _root_node(case) in graph.nodes
 
 
 def _resume(
@@ -83,8 +93,11 @@ def _resume(
     def file(txn: Txn) -> Op[tuple[Case, ReceiptRefused | None] | ReceiptRefused]:
         filed = yield from inbox.file(txn, receipt)
         case, refusal = filed.case, filed.refusal
-        if case and _root_node(case) not in graph.nodes:
-            raise GateError(f"request {case.id} is from node {_root_node(case)!r} of another graph")
+        if case and not _is_from(graph, case):
+            raise GateError(
+                f"request {case.id} is from node {_root_node(case)!r} of another graph; "
+                "resume the one that asked or, if it was renamed, use Command(resume=receipt)"
+            )
         if case and refusal and refusal.code == "already_used":
             refusal = None if (yield from inbox.unfinished(txn, case)) else refusal
         if refusal:
@@ -150,8 +163,7 @@ def _ours(graph: Any, recorder: Recorder, thread: str) -> Plan[list[str]]:
     ids = []
     for entry in (yield from recorder.ask(requests.with_status(("decided",), thread))):
         case = yield from recorder.ask(requests.case_of(entry))
-        name = case.opened.fields.get("graph", graph.get_name())
-        if name == graph.get_name() and _root_node(case) in graph.nodes:
+        if _is_from(graph, case):
             ids.append(case.id)
     saver, config = graph.checkpointer, _for_thread(None, thread)
     saved = ids and (yield Step(lambda: saver.get_tuple(config), lambda: saver.aget_tuple(config)))

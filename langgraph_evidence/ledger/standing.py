@@ -44,4 +44,4 @@ def after_checkpoint(txn: Txn, row: Row, root: str | None) -> Op[None]:
 
 def _node(case: Case, ns: str) -> str:
     """The node of the graph at `ns` that the gate is in."""
-    return case.task.split("|")[ns.count("|") + 1 if ns else 0].rpartition(":")[0]
+    return case.task.split("|")[ns.count("|") + 1 if ns else 0].partition(":")[0]

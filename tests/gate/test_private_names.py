@@ -4,6 +4,7 @@ from typing import Annotated
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import InjectedToolCallId, tool
+from langgraph._internal._constants import CONFIG_KEY_REPLAY_STATE
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
 from langgraph.prebuilt import InjectedState, ToolRuntime
@@ -41,6 +42,10 @@ async def test_a_tool_function_is_told_from_any_other():
     assert [plain(), await coroutine()] == [False, False]
     assert tool(plain).invoke({}) is True
     assert [await tool(each).ainvoke({}) for each in (plain, coroutine)] == [True, True]
+
+
+def test_time_travel_is_marked_in_the_config():
+    assert lg.REPLAY_STATE == CONFIG_KEY_REPLAY_STATE
 
 
 def test_injected_parameters_are_told_from_those_that_the_model_fills_in():
