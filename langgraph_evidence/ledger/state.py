@@ -20,13 +20,13 @@ A write is {seq, node, channel, value}.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger import lookup, times
+from langgraph_evidence.ledger.stored import COUNTERS, channels_of, part_of
 from langgraph_evidence.record.canonical import Json
-from langgraph_evidence.record.decode import Exact, Legible
+from langgraph_evidence.record.decode import Exact
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import Projection
 from langgraph_evidence.store import read, requests, search
@@ -36,13 +36,9 @@ from langgraph_evidence.store.ops import Op
 Point = int | times.When | None
 """A row's number, a checkpoint's id or the start of it, or a time. None is the last row."""
 
-# LangGraph's own channels and metadata, as they stand in a stored checkpoint.
+# LangGraph's own channels, as they stand in a stored checkpoint.
 _ROUTING = ("branch:to:", "join:", "__pregel_", "__no_writes__")
-_INPUT, _COUNTERS, _NO_BLOB = (
-    "__start__",
-    "counters_since_delta_snapshot",
-    {"$opaque": ["empty", ""]},
-)
+_INPUT = "__start__"
 _NEARBY, _PAGE = 200, 100
 
 
@@ -71,8 +67,8 @@ def state_at(cipher: Cipher, thread: str, at: Point) -> Op[dict[str, Json]]:
         **{key: fields.get(key) for key in ("parent", "step", "source")},
         "next": fields.get("next", []),
     }
-    metadata, channels = _part(values, fields["data"], "metadata"), _channels(values, saved)
-    if ns and isinstance(parents := values.read(_part(values, metadata, "parents")), dict):
+    metadata, channels = part_of(values, fields["data"], "metadata"), channels_of(values, saved)
+    if ns and isinstance(parents := values.read(part_of(values, metadata, "parents")), dict):
         config["checkpoint_map"] = {**parents, ns: id}
     start = yield from _run_start(saved)
     made = yield from search.writes(thread, start, row.seq, id)
@@ -83,8 +79,8 @@ def state_at(cipher: Cipher, thread: str, at: Point) -> Op[dict[str, Json]]:
         name: values.read(node) for name, node in channels.items() if not name.startswith(_ROUTING)
     }
     state["input"] = state["values"].pop(_INPUT, None)
-    counted = values.read(_part(values, metadata, _COUNTERS))
-    versions = values.read(_part(values, fields["data"], "checkpoint", "channel_versions"))
+    counted = values.read(part_of(values, metadata, COUNTERS))
+    versions = values.read(part_of(values, fields["data"], "checkpoint", "channel_versions"))
     if isinstance(counted, dict) and isinstance(versions, dict):
         deltas = [name for name in counted if name in versions and name not in channels]
         if deltas:
@@ -160,32 +156,6 @@ def _removal(saved: Row) -> Op[Row | None]:
     return _last((yield from search.after(saved.thread, "deleted", saved.seq, 1)))
 
 
-def _part(values: Legible, node: Json, *keys: str) -> Json:
-    """A part of a value, still unread. Where the way ends in a marker or in bytes, that."""
-    for key in keys:
-        node = values.top(node)
-        if not isinstance(node, dict) or "$opaque" in node:
-            return node
-        node = dict(_members(values, node)).get(key)
-    return node
-
-
-def _members(values: Legible, node: dict[str, Json]) -> Iterable[tuple[str, Json]]:
-    return node.items() if "$map" not in node else values.read(node).items()
-
-
-def _channels(values: Legible, saved: Row) -> Json:
-    """Each channel's value, still unread. Postgres keeps all but the smallest as blobs."""
-    inline = values.top(_part(values, saved.fields["data"], "checkpoint", "channel_values"))
-    if not isinstance(inline, dict):
-        return inline
-    blobs = _part(values, saved.fields["data"], "blobs")
-    stored = blobs.items() if isinstance(blobs, dict) else ()
-    return dict(_members(values, inline)) | {
-        name: node for name, (_, node) in stored if values.top(node) != _NO_BLOB
-    }
-
-
 def _run_start(saved: Row) -> Op[int]:
     """No write on a checkpoint is older than the run that made the checkpoint."""
     runs = yield from search.before(saved.thread, "run", saved.seq, _PAGE)
@@ -240,7 +210,7 @@ def _unreduced(
         for row in reversed(page):
             key = (row.fields.get("ns", ""), row.fields["checkpoint"])
             if key == (ns, oldest.fields.get("parent")) and len(seeds) < len(names):
-                oldest, channels = row, _channels(values, row)
+                oldest, channels = row, channels_of(values, row)
                 for name in set(names) - seeds.keys():
                     since[name].append(key[1])
                     if not isinstance(channels, dict) or name in channels:

@@ -14,7 +14,7 @@ from typing import Literal
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.ledger import lookup
 from langgraph_evidence.ledger.contract import START
-from langgraph_evidence.ledger.state import _COUNTERS, _channels, _members, _part
+from langgraph_evidence.ledger.stored import COUNTERS, channels_of, members_of, part_of
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.record.rows import Row
@@ -166,7 +166,7 @@ class Trail:
         fields, source = row.fields, _source(row)
         base, tip = self._tips.get(fields.get("parent", ""), (None, None))
         step = Step(row, base, "copy", row, fields.get("next", []))
-        channels, made = _channels(self.values, row), []
+        channels, made = channels_of(self.values, row), []
         if legible := isinstance(channels, dict) and "$opaque" not in channels:
             step.values = {key: node for key, node in channels.items() if is_key(key)}
         if source == "loop" or "adopted" in fields:
@@ -234,12 +234,12 @@ class Trail:
 
     def _versions(self, row: Row, which: Literal["channel", "seen"]) -> dict[str, Json]:
         name = "channel_versions" if which == "channel" else "versions_seen"
-        found = self.values.read(_part(self.values, row.fields["data"], "checkpoint", name))
+        found = self.values.read(part_of(self.values, row.fields["data"], "checkpoint", name))
         return found if isinstance(found, dict) and "$opaque" not in found else {}
 
     def _deltas(self, row: Row) -> set[str]:
-        found = self.values.top(_part(self.values, row.fields["data"], "metadata", _COUNTERS))
-        return set(dict(_members(self.values, found))) if isinstance(found, dict) else set()
+        found = self.values.top(part_of(self.values, row.fields["data"], "metadata", COUNTERS))
+        return set(dict(members_of(self.values, found))) if isinstance(found, dict) else set()
 
     def _add(self, step: Step) -> Step:
         if parent := step.parent:

@@ -7,7 +7,7 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger import inbox
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.canonical import Json, timestamp
-from langgraph_evidence.store import requests
+from langgraph_evidence.store import requests, search
 from langgraph_evidence.store.ops import Op
 
 
@@ -15,7 +15,7 @@ def waiting(session: Session, prefix: str) -> dict[str, Json]:
     """Its payload. Closed requests count as matches, so that an old prefix finds no new request."""
 
     def find() -> Op[dict[str, Json]]:
-        found = yield from requests.starting_with(prefix.lower())
+        found = yield from search.requests_starting(prefix.strip().lower(), 2)
         if not found:
             raise EvidenceError(f"no request has an id that starts with {prefix}; see `pending`")
         if len(found) > 1:

@@ -47,11 +47,6 @@ def find(request: str) -> Op[Entry | None]:
     return next(iter((yield from select("id = ?", request))), None)
 
 
-def starting_with(prefix: str) -> Op[list[Entry]]:
-    """Two at most: enough to tell whether the prefix of an id is unique."""
-    return select("id >= ? AND id < ? LIMIT 2", prefix, prefix + "g")
-
-
 def of_thread(thread: str) -> Op[list[Entry]]:
     return _in_order("thread_id = ?", thread)
 
