@@ -7,9 +7,9 @@ from collections import Counter
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import Case, Entry
 from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.ledger.export.verify import Fault, check_remainders
 from langgraph_evidence.ledger.inbox import asked_by, request_from
 from langgraph_evidence.ledger.report import Broken
-from langgraph_evidence.record.canonical import ERASED, canonical
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read
 from langgraph_evidence.store.ops import Op
@@ -49,10 +49,12 @@ class Approvals:
             return "the request was made for another thread or another history"
         if header.digest(case.fields) != case.digest:
             return "the request's fields do not give its digest"
-        for digest in (digest for digest in case.fields if digest not in self.values.bodies):
-            left = self.values.legible.top({"$ref": digest})
-            if isinstance(left, list) and ERASED not in canonical(left[:2]):
-                return "an erasure put another field in the place of one that was signed"
+        leaves = {digest: self.values.legible.top({"$ref": digest}) for digest in case.fields}
+        proven = [leaves.pop(digest) for digest in list(leaves) if digest in self.values.bodies]
+        try:
+            check_remainders(proven, list(leaves.values()))
+        except Fault as fault:
+            return str(fault)
         request = request_from(case, self.values)
         self._askers[header.id] = asked_by(request)
         whole = len(request.salts) == len(case.fields)

@@ -178,7 +178,7 @@ def _could_stop(told: Json) -> Iterator[Block]:
     expires = times.shown(shown["expires"]) if shown["expires"] else "never"
     yield Fields([*items, ("expires", expires), ("digest", told["digest"])])
     for marker, number in told["could_stop"]["undisclosed"].items():
-        yield f"It had {count(number, 'more field')}, now {visible(marker)}."
+        yield f"It had {count(number, 'field')} whose name and content are now {visible(marker)}."
 
 
 def _answered(told: Json) -> Iterator[Block]:

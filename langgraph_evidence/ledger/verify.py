@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger.approvals import Approvals
 from langgraph_evidence.ledger.compare import compare
+from langgraph_evidence.ledger.export.verify import GAP
 from langgraph_evidence.ledger.report import Broken, Problem, Report
 from langgraph_evidence.record.canonical import salted
 from langgraph_evidence.record.decode import references
@@ -36,7 +36,6 @@ NOTES = {
     "other policy": "{} request(s) were made under a policy other than yours: their rules and "
     "roles came from the log.",
 }
-_MARKED = re.compile(r'\[erased\]|\{"\$(bytes|opaque)":')
 
 
 @dataclass
@@ -145,7 +144,7 @@ def _values(
         raise NeedsKey("cannot decrypt the record: the key is wrong")
     counts["erased values"] += len(values.erased)
     for remainder in values.erased.values():
-        if remainder in values.bodies and not _MARKED.search(values.bodies[remainder]):
+        if remainder in values.bodies and not GAP.search(values.bodies[remainder]):
             faults[remainder] = f"value {remainder[:12]} replaces another, but marks no gap"
     known = values.bodies.keys() | values.erased.keys() | hidden | faults.keys()
     for body in values.bodies.values():

@@ -16,7 +16,7 @@ _GAPS = {
     "unsaved": "{steps} before this state went unsaved, as the run kept only its last state.",
     "behind": "The state at row {seq} was never saved. This is the last one before it.",
     "no_checkpoint": "No state had been saved by row {seq}.",
-    "deleted": "The application deleted the thread at row {seq}. Ask for a row before that.",
+    "deleted": "The thread was deleted at row {seq}. Ask for a row before that.",
     "removed": "At row {seq} this state was taken from the application's tables. It is in the "
     "log alone, so its config finds nothing.",
     "incomplete": "The writes to {channel} go back beyond row {seq}, where the record starts.",
@@ -121,7 +121,7 @@ def state(found: Json) -> list[Section]:
     parts, values = [Section(heading, list(_point(found)))], found["values"]
     if values:
         path = () if isinstance(values, dict) and "$opaque" not in values else ("state",)
-        parts.append(Section("State", [Fields(leaves(values, *path))]))
+        parts.append(Section("State", [Fields(leaves(_brief(values), *path))]))
     elif values is not None and not found["unreduced"]:
         parts.append(Section("State", ["No key had a value yet."]))
     if found["input"] is not None:
@@ -138,6 +138,18 @@ def state(found: Json) -> list[Section]:
     if found["pending"]:
         parts.append(Section("Written since, not yet applied", [Fields(_writes(found["pending"]))]))
     return parts
+
+
+def _brief(value: Json) -> Json:
+    """Without the fields that LangChain gives every message, where they are empty."""
+    if isinstance(value, list):
+        return [_brief(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if {"type", "content", "additional_kwargs", "response_metadata"} <= value.keys():
+        kept = {key: part for key, part in value.items() if part not in (None, [], {})}
+        return {"type": value["type"], "content": value["content"]} | kept
+    return {key: _brief(item) for key, item in value.items()}
 
 
 def _writes(writes: Json) -> list[tuple[str, str]]:

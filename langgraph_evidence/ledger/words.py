@@ -185,6 +185,12 @@ def _outcome(item: Event) -> str:
     return f"{_node(item)}, which met {_request(item)}{_attempt(item)}, {ended}"
 
 
+def _erased(item: Event) -> str:
+    scopes = {"thread": "All the thread's content", "personal": "Personal data", "text": "A text"}
+    what = scopes.get(item.get("scope", ""), "Content")
+    return f"{what} was erased ({count(len(item['values']), 'value')}).{_why(item)}"
+
+
 _KINDS: dict[str, Callable[[Event], str]] = {
     "run": _run,
     "end": _end,
@@ -194,7 +200,7 @@ _KINDS: dict[str, Callable[[Event], str]] = {
     "pause": lambda item: f"{_node(item)}{_within(item)} paused for an answer.",
     "answer": _answer,
     "adopted": lambda _: "The log took this thread over. What happened before is not recorded.",
-    "deleted": lambda _: "The application deleted this thread. Its record stays.",
+    "deleted": lambda _: "The thread was deleted from the application's tables. Its rows stay.",
     "pruned": lambda item: (
         f"Old states were pruned, leaving {len(item['kept'])}. The record stays."
     ),
@@ -222,7 +228,7 @@ _KINDS: dict[str, Callable[[Event], str]] = {
     "withdrawn": lambda item: f"Request {item['request'][:8]} was withdrawn: {item['why']}.",
     "carried": lambda item: f"The state was edited, and {_request(item)} was carried over.",
     "bound": lambda item: f"{_node(item)} took up {_request(item)} again after the edit.",
-    "erased": lambda item: f"Erasure removed {count(len(item['values']), 'value')}.{_why(item)}",
+    "erased": _erased,
     "hold": lambda item: f"The thread was put on hold, which blocks erasure.{_why(item)}",
     "unhold": lambda item: f"The hold on the thread was lifted.{_why(item)}",
 }

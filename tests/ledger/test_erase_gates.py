@@ -4,16 +4,22 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypedDict
 
 import pytest
+from langchain.agents import create_agent
 from langgraph.types import Command, interrupt
 
 from langgraph_evidence import EvidenceError, GateError, Ledger, ReceiptRefused, gated, sign
+from langgraph_evidence.middleware import EvidenceMiddleware
 from langgraph_evidence.record.canonical import canonical
 from langgraph_evidence.store import erase
 from tests.support.backend import payloads, thread
+from tests.support.cli import run
 from tests.support.erasing import EMAIL, places
+from tests.support.exports import quickly
+from tests.support.models import ScriptedModel, calls
 
 both = pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 one = pytest.mark.parametrize("kind", ["sqlite"])
+AMOUNT, TO = [["action", "amount"], 400], [["action", "to"], "bob"]
 
 
 class State(TypedDict, total=False):
@@ -159,16 +165,20 @@ def test_a_text_that_is_given_again_is_stored_again(backend):
 
 @one
 @pytest.mark.parametrize(
-    ("left", "message"),
+    ("gone", "left", "message"),
     [
-        ([["action", "amount"], 40], "marks no gap"),
-        ([["action", "amount"], 40, "[erased]"], "another field"),
-        (None, "was changed"),
+        (AMOUNT, [["action", "amount"], 40], "marks no gap"),
+        (AMOUNT, [["action", "amount"], 40, "[erased]"], "another field"),
+        (AMOUNT, None, "was changed"),
+        (TO, [["action", "amount"], "40 [erased]"], "another field"),
+        (TO, [["action", "amount", "[erased]"], 40], "another field"),
+        (TO, [["action"], "[erased]"], "another field"),
+        (TO, [["action", 0], "[erased]"], "another field"),
     ],
 )
-def test_an_erasure_row_cannot_cover_an_alteration(backend, left, message):
+def test_an_erasure_row_cannot_cover_an_alteration(backend, tmp_path, gone, left, message):
     backend.invoke(shop(backend, []), {"to": "bob"})
-    field = """body = '[["action","amount"],400]'"""
+    field = f"body = '{canonical(gone)}'"
     [(digest, salt)] = backend.sql(f"SELECT digest, salt FROM evidence_values WHERE {field}")
 
     def alter(txn):
@@ -183,3 +193,55 @@ def test_an_erasure_row_cannot_cover_an_alteration(backend, left, message):
         backend.sql(f"INSERT INTO evidence_values VALUES ('t', '{digest}', '{salt}', '{body}')")
     [problem] = backend.ledger.verify().problems
     assert message in problem.message
+    if left:
+        backend.ledger.export(tmp_path / "out")
+        [found] = quickly(tmp_path / "out")
+        assert found.endswith(problem.message)
+
+
+@one
+def test_both_verifiers_accept_what_real_erasures_leave_of_a_request(backend, tmp_path):
+    action = {
+        "amount": 400,
+        "email": {"home": EMAIL, "work": "desk@example.org", "old": ["first@example.org", "x"]},
+        "by": {EMAIL: 1, "desk@example.org": {"n": 2}, "other": 3},
+    }
+
+    async def refund(state):
+        await backend.gate(action)
+
+    backend.invoke(backend.chain(State, refund), {"to": "bob"})
+    orders = [{"containing": EMAIL, "personal": True}, {"containing": "desk@example.org"}]
+    orders += [{"containing": "first@"}, {"thread": "t", "personal": True}]
+    for number, order in enumerate(orders):
+        assert backend.ledger.erase(reason="Asked.", **order).ok
+        assert backend.ledger.verify().problems == []
+        for redact in (False, True):
+            backend.ledger.export(out := tmp_path / f"{number}-{redact}", redact=redact)
+            assert quickly(out) == []
+    [decision] = backend.ledger.decisions()
+    assert backend.ledger.explain(decision["request"])["chose"]["action"]["amount"] == 400
+
+
+@one
+def test_an_agent_is_told_that_its_withdrawn_call_did_not_run(backend):
+    paid = []
+
+    def refund(amount: int, email: str) -> None:
+        """Pay someone back."""
+        paid.append(amount)
+
+    model = ScriptedModel(replies=[calls(("refund", {"amount": 400, "email": EMAIL})), "Sorry."])
+    middleware = [EvidenceMiddleware()]
+    agent = create_agent(model, [refund], middleware=middleware, checkpointer=backend.saver)
+    assert payloads(agent.invoke({"messages": f"I am {EMAIL}."}, thread("t")))
+    forget(backend)
+
+    *_, told, reply = agent.invoke(None, thread("t"))["messages"]
+
+    assert (paid, told.tool_call_id, reply.content) == ([], "call-1", "Sorry.")
+    assert "action.email holds [erased]" in told.content
+    shown = run("state", "t", "--db", backend.db).out
+    assert '"I am [erased]."' in shown
+    assert "messages[1].content" in shown
+    assert "additional_kwargs" not in shown

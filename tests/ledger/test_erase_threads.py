@@ -67,7 +67,10 @@ def test_a_whole_thread_goes_and_its_rows_signatures_and_seals_stay(backend, key
     assert backend.ledger.rebuild().ok
     assert backend.ledger.state_at("t", rows[-1].seq)["values"] == "[erased]"
     assert "[erased]" in str(backend.ledger.explain(payload["request"]["id"]))
-    assert "Account closed." in str(list(backend.ledger.log("t")))
+    why, then = [item["text"] for item in backend.ledger.log("t", last=2)]
+    assert why.startswith("All the thread's content was erased")
+    assert "Account closed." in why
+    assert then == "The thread was deleted from the application's tables. Its rows stay."
     assert erased(backend.ledger.erase(thread="t", reason="Again.")) == []
     assert chat(backend, "t", "a new start")["more"] == ["a new start"]
     assert backend.ledger.verify().ok

@@ -8,6 +8,7 @@ It exits with 0 if all holds, 1 if anything does not, and 2 on wrong use.
 1. Each file has the hash that SHA256SUMS lists, and each thread the lines that threads.jsonl lists.
 2. Each row holds the hash of the row before it.
 3. Each value has the hash that names it. One that is absent was erased, or is marked as withheld.
+   What an erasure left of a value marks its gap, and hides no field that is still proven.
 4. Each request's fields give its digest, and its rule is one of the logged policy's.
 5. Each receipt is signed for that digest, by an approver with the role, who did not ask for it.
 6. Each action that had to wait had its quorum, in time, and used it once.
@@ -53,6 +54,7 @@ SECTIONS = ("action", "context", "alternatives", "asked_by", "history")
 TAGS = ("$ref", "$personal", "$secret")
 REFERENCE = re.compile(r'\{"\$(?:ref|personal|secret)":"([0-9a-f]{64})"\}')
 VALUE = re.compile(r'"digest":"(.{64})",(?:"salt":"(.{32})"|"withheld":"(\w+)","check":"(.{64})")')
+GAP = re.compile(r'\[erased\]|\{"\$(bytes|opaque)":')
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
 parse, parse_start = json.JSONDecoder().decode, json.JSONDecoder().raw_decode
 dump = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
@@ -413,6 +415,15 @@ class Thread:
             node = {"$ref": self.erased[digest]}
         raise Fault("values refer to each other in a circle")
 
+    def remains(self, digest: str) -> bool:
+        """Whether this value was erased, and what was left of it is disclosed."""
+        left: str | None = digest
+        for _ in self.erased:
+            if left is None or left in self.bodies:
+                break
+            left = self.erased.get(left)
+        return left != digest and left in self.bodies and left not in self.withheld
+
     def read(self, node: Json) -> Json:
         """Plain JSON. An object becomes its fields."""
         links: list[Json] = []
@@ -604,6 +615,21 @@ def same_rule(one: Json, other: Json) -> bool:
     return bool(terms(one) == terms(other))
 
 
+def check_remainders(proven: list[Json], left: list[Json]) -> None:
+    """Of a request's fields, each `[path, value]`, those `left` by an erasure are not signed."""
+
+    def steps(path: Json) -> Iterator[tuple[Json, type]]:
+        """Each start of a path, and whether an object, an array or the field stands there."""
+        return ((tuple(path[:end]), type(key)) for end, key in enumerate([*path, None]))
+
+    taken = {step for leaf in proven if left for step in steps(leaf[0])}
+    shape = {start: kind for start, kind in taken if ERASED not in dump(start)}
+    for leaf in (leaf for leaf in left if type(leaf) is list):
+        fits = all(shape.get(start, kind) is kind for start, kind in steps(leaf[0]))
+        fits &= tuple(leaf[0]) not in shape and ERASED in dump(leaf[:2])
+        need(fits, "an erasure put another field in the place of one that was signed")
+
+
 class Check:
     """`keys` is the auditor's own policy. Each problem is a thread, a row's seq and a message."""
 
@@ -745,6 +771,10 @@ class Check:
         for digest, (self.file, self.line, self.seq) in wanted.items():  # Step 3.
             lost = f"value {digest[:12]} is missing from values.jsonl: neither erased nor withheld"
             need(digest in thread.erased, lost)
+        self.file, self.seq = "", None
+        for left in sorted((thread.bodies.keys() - thread.withheld) & {*thread.erased.values()}):
+            marked = GAP.search(thread.bodies[left])
+            need(marked, f"value {left[:12]} replaces another, but marks no gap")
         self.file = "rows.jsonl"
         for rows in thread.cases.values():
             self.check_case(thread, rows, headers[rows[0]["seq"]], first)
@@ -795,6 +825,15 @@ class Check:
         place = [request[key] for key in ("request", "log", "thread", "prev")]
         signed_for = [header[key] for key in ("id", "log", "thread", "head")]
         need(signed_for == place, "the request was made for another thread or another history")
+        leaves = {name: thread.top({"$ref": name}) for name in fields}
+        check_remainders(  # Step 3.
+            [
+                leaves[name]
+                for name in fields
+                if name in thread.bodies and name not in thread.withheld
+            ],
+            [leaves[name] for name in fields if thread.remains(name)],
+        )
         if rule["band"] != "deny":
             rules = self.policies[request["policy"]]["rules"]
             need(any(same_rule(rule, each) for each in rules), "its rule is not the policy's")
