@@ -22,8 +22,8 @@ from langgraph_evidence.checkpoint.rehearsal import Rehearsal
 from langgraph_evidence.checkpoint.run import Run, add_asker, describe, has_receipts
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
 from langgraph_evidence.ledger import inbox, standing
-from langgraph_evidence.ledger.erase import erase_thread
-from langgraph_evidence.ledger.erase_order import Erasure, Order
+from langgraph_evidence.ledger.erasure.erase import erase_thread
+from langgraph_evidence.ledger.erasure.order import Erasure, Order
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.store import erase, lease, metrics, requests

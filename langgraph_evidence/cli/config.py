@@ -11,7 +11,7 @@ def command(
     thread: reading.Thread, at: reading.At = None, db: Db = None, as_json: AsJson = False
 ) -> None:
     """Print the config that `graph.get_state` or a fork needs for a point. It is always JSON."""
-    from langgraph_evidence.ledger import views
+    from langgraph_evidence.ledger.reading import views
 
     ledger = open_ledger(db)
     found = ledger.state_at(reading.thread_of(ledger, thread), at)

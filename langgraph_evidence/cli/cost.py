@@ -19,7 +19,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Add up recorded tokens and their cost, by model. An unlisted model's cost is unknown."""
-    from langgraph_evidence.ledger import views
+    from langgraph_evidence.ledger.reading import views
 
     ledger = open_ledger(db)
     thread = None if thread is None else reading.thread_of(ledger, thread)

@@ -38,7 +38,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """List requests and what became of them, across threads, newest first."""
-    from langgraph_evidence.ledger import views
+    from langgraph_evidence.ledger.reading import views
 
     ledger = open_ledger(db)
     page = partial(

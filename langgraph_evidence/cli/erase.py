@@ -12,7 +12,7 @@ from langgraph_evidence.cli import output, prompt
 from langgraph_evidence.cli.options import AsJson, Db, Yes, open_ledger
 
 if TYPE_CHECKING:
-    from langgraph_evidence.ledger.erase_order import Erased, Erasure
+    from langgraph_evidence.ledger.erasure.order import Erased, Erasure
 
 
 def command(
@@ -42,7 +42,7 @@ def command(
     go and asks first. Rows, signatures and seals still verify afterwards.
     """
     from langgraph_evidence.ledger import times
-    from langgraph_evidence.ledger.erase_order import Blocked
+    from langgraph_evidence.ledger.erasure.order import Blocked
 
     erase = partial(
         open_ledger(db, policy).erase,

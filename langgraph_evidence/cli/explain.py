@@ -23,8 +23,8 @@ def command(
     What the model had in front of it, what was chosen, which rule applied, who could stop it, and
     whether they did. This reads the record as it is; `verify` checks it.
     """
-    from langgraph_evidence.ledger import story
-    from langgraph_evidence.ledger.prices import Prices, total
+    from langgraph_evidence.ledger.reading import story
+    from langgraph_evidence.ledger.reading.prices import Prices, total
 
     listed = None if prices is None else Prices.from_file(prices)
     found = open_ledger(db).explain(request)

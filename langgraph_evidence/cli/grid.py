@@ -21,7 +21,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Show where each thread stands: threads down, stages across."""
-    from langgraph_evidence.ledger import grid
+    from langgraph_evidence.ledger.reading import grid
 
     found = open_ledger(db).grid(contract=contract, after=after, limit=limit)
     reading.show(found, as_json, grid.sections)

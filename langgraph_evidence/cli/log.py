@@ -25,7 +25,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Print a thread's rows in words, oldest first, with forks as branches."""
-    from langgraph_evidence.ledger import history, views
+    from langgraph_evidence.ledger.reading import history, views
 
     ledger = open_ledger(db)
     thread = reading.thread_of(ledger, thread)

@@ -11,7 +11,7 @@ from langgraph_evidence.cli import output
 
 if TYPE_CHECKING:
     from langgraph_evidence.ledger.ledger import Ledger
-    from langgraph_evidence.ledger.prose import Block, Section
+    from langgraph_evidence.ledger.reading.prose import Block, Section
 
 POINT = "A row's number, a checkpoint's id, or a time."
 _TIME = "Like 2026-03-31, '2026-03-31 14:05' or 90d; UTC unless it names a zone."
@@ -25,7 +25,7 @@ After = Annotated[str | None, typer.Option(metavar="ID", help="The last id of th
 
 
 def thread_of(ledger: Ledger, prefix: str) -> str:
-    from langgraph_evidence.ledger import lookup
+    from langgraph_evidence.ledger.reading import lookup
 
     thread = ledger._session.read(lookup.thread(prefix))
     if thread != prefix:
@@ -43,7 +43,7 @@ def show(found: Any, as_json: bool, describe: Callable[[Any], list[Section]]) ->
 
 
 def _lines(block: Block) -> Iterator[str]:
-    from langgraph_evidence.ledger.prose import Table
+    from langgraph_evidence.ledger.reading.prose import Table
 
     if isinstance(block, str):
         yield f"  {block}"

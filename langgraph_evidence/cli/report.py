@@ -10,7 +10,7 @@ import typer
 from langgraph_evidence.cli import output
 
 if TYPE_CHECKING:
-    from langgraph_evidence.ledger.report import Report
+    from langgraph_evidence.ledger.checks.report import Report
 
 
 def conclude(report: Report, as_json: bool, done: str, nouns: tuple[str, ...]) -> None:

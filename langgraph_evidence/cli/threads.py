@@ -12,7 +12,7 @@ def command(
     after: reading.After = None, limit: reading.Limit = 50, db: Db = None, as_json: AsJson = False
 ) -> None:
     """List the threads in the log, in the order of their ids."""
-    from langgraph_evidence.ledger import views
+    from langgraph_evidence.ledger.reading import views
 
     ledger = open_ledger(db)
     found = ledger.threads(after=after, limit=limit)

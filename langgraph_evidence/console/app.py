@@ -18,7 +18,7 @@ from langgraph_evidence.console.pages import decisions, enrol, grid, inbox, requ
 from langgraph_evidence.console.shield import Shield
 from langgraph_evidence.console.visit import Problem, SignInNeeded, Visit, reader
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.contract import Given, given
+from langgraph_evidence.ledger.reading.contract import Given, given
 from langgraph_evidence.ledger.session import Session
 
 RECORD_PAGES = (inbox, request, decisions, thread, grid)

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from langgraph_evidence.approval import show
-from langgraph_evidence.ledger.prose import literal
+from langgraph_evidence.ledger.reading.prose import literal
 from langgraph_evidence.record.canonical import Json
 
 _UNUSUAL = re.compile(r"[^ -~\n\t]")

@@ -11,7 +11,7 @@ from typing import Any
 
 from langgraph_evidence.contract.paths import Shape
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.contract import END, START
+from langgraph_evidence.ledger.reading.contract import END, START
 
 # They handle `goto` everywhere, which says nothing about a node.
 _FRAMEWORKS = ("langgraph", "langchain", "langchain_core", "langgraph_evidence")

@@ -15,8 +15,8 @@ from langgraph_evidence.approval.policy_lint import probes
 from langgraph_evidence.approval.policy_place import quote
 from langgraph_evidence.approval.rule import Rule, holds, number
 from langgraph_evidence.contract.findings import Findings
-from langgraph_evidence.ledger.contract import Node
-from langgraph_evidence.ledger.prose import literal
+from langgraph_evidence.ledger.reading.contract import Node
+from langgraph_evidence.ledger.reading.prose import literal
 from langgraph_evidence.record.canonical import Json
 
 MAX_TRIALS = 200_000

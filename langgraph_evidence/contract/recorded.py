@@ -8,10 +8,10 @@ from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy_place import quote
 from langgraph_evidence.contract.findings import Findings
 from langgraph_evidence.contract.paths import Paths, Shape
-from langgraph_evidence.ledger import handoff, trail
-from langgraph_evidence.ledger.contract import START, Contract, Node
+from langgraph_evidence.ledger.reading import handoff, trail
+from langgraph_evidence.ledger.reading.contract import START, Contract, Node
+from langgraph_evidence.ledger.reading.trail import Step, Task, Trail
 from langgraph_evidence.ledger.session import Session
-from langgraph_evidence.ledger.trail import Step, Task, Trail
 from langgraph_evidence.record.rows import Row
 
 

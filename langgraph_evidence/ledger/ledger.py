@@ -7,30 +7,27 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.ledger import (
-    audit,
+from langgraph_evidence.ledger import inbox, times
+from langgraph_evidence.ledger.checks import audit, seals
+from langgraph_evidence.ledger.checks.report import Report
+from langgraph_evidence.ledger.erasure import erase, holds
+from langgraph_evidence.ledger.erasure.order import Erasure, Order
+from langgraph_evidence.ledger.export import folder
+from langgraph_evidence.ledger.reading import (
     diff,
-    erase,
     grid,
     handoff,
     history,
-    holds,
-    inbox,
     lineage,
     lookup,
-    seals,
     state,
     story,
-    times,
     trail,
     views,
 )
-from langgraph_evidence.ledger.contract import Given, given
-from langgraph_evidence.ledger.display import Document, Listing
-from langgraph_evidence.ledger.erase_order import Erasure, Order
-from langgraph_evidence.ledger.export import folder
-from langgraph_evidence.ledger.prices import Prices
-from langgraph_evidence.ledger.report import Report
+from langgraph_evidence.ledger.reading.contract import Given, given
+from langgraph_evidence.ledger.reading.display import Document, Listing
+from langgraph_evidence.ledger.reading.prices import Prices
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
@@ -82,7 +79,7 @@ class Ledger:
     def explain(self, request_id: str) -> dict[str, Json]:
         """The five answers about a request, and what happened. A unique prefix of its id will do.
 
-        `ledger/explain.py` gives the shape.
+        `ledger/reading/explain.py` gives the shape.
         """
         found = self._session.read(lookup.explanation(self._session.cipher, request_id))
         return Document(found, story.sections)
@@ -137,7 +134,7 @@ class Ledger:
     def state_at(self, thread: str, at: state.Point = None) -> dict[str, Json]:
         """The state at a row's number, a checkpoint's id or a time; by default, the latest.
 
-        Its `config` is what `graph.get_state` or a fork takes. `ledger/state.py` gives the shape.
+        Its `config` is what `graph.get_state` or a fork takes. `ledger/reading/state.py` gives the shape.
         """
         found = self._session.read(state.state_at(self._session.cipher, str(thread), at))
         return Document(found, views.state)
@@ -148,7 +145,7 @@ class Ledger:
         return Document(found, views.diff)
 
     def why(self, thread: str, key: str, *, contract: Given | None = None) -> dict[str, Json]:
-        """Each version of a state key, and what is stale. `ledger/lineage.py` gives the shape."""
+        """Each version of a state key, and what is stale. `ledger/reading/lineage.py` gives the shape."""
         found = self._session.read(trail.load(self._session.cipher, str(thread)))
         declared = None if contract is None else given(contract)
         return Document(lineage.why(found, key, declared), lineage.sections)
@@ -156,7 +153,7 @@ class Ledger:
     def grid(
         self, *, contract: Given | None = None, after: str | None = None, limit: int = 50
     ) -> dict[str, Json]:
-        """A page of threads, each with a cell for each stage. `ledger/grid.py` gives the shape."""
+        """A page of threads, each with a cell for each stage. `ledger/reading/grid.py` gives the shape."""
         declared = None if contract is None else given(contract)
         return Document(grid.page(self._session, declared, after, limit), grid.sections)
 

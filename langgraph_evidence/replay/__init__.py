@@ -13,7 +13,7 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger.ledger import Ledger
-from langgraph_evidence.ledger.state import Point
+from langgraph_evidence.ledger.reading.state import Point
 from langgraph_evidence.replay import manifest as _manifest
 from langgraph_evidence.replay import running
 from langgraph_evidence.replay.recording import Recording

@@ -13,8 +13,8 @@ from langchain_core.messages import BaseMessage, message_chunk_to_message
 from pydantic import BaseModel
 
 from langgraph_evidence.approval.show import label
-from langgraph_evidence.ledger import diff
-from langgraph_evidence.ledger.prose import literal
+from langgraph_evidence.ledger.reading import diff
+from langgraph_evidence.ledger.reading.prose import literal
 from langgraph_evidence.record.canonical import SAFE_INTEGER, Json, new_id, sha256
 
 T = TypeVar("T")

@@ -23,7 +23,7 @@ from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.checkpoint import replaying
 from langgraph_evidence.checkpoint.plan import Plan, Step
 from langgraph_evidence.checkpoint.replaying import Replayed
-from langgraph_evidence.ledger.prose import literal
+from langgraph_evidence.ledger.reading.prose import literal
 from langgraph_evidence.record.canonical import Json, canonical, new_id
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.replay import models

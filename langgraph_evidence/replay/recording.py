@@ -16,10 +16,12 @@ from langgraph_evidence.approval.request import is_payload
 from langgraph_evidence.approval.show import label
 from langgraph_evidence.checkpoint import _langgraph as lg
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger import inbox, prose, verify
+from langgraph_evidence.ledger import inbox
+from langgraph_evidence.ledger.checks import verify
+from langgraph_evidence.ledger.checks.report import Broken
 from langgraph_evidence.ledger.ledger import Ledger
-from langgraph_evidence.ledger.report import Broken
-from langgraph_evidence.ledger.state import Point
+from langgraph_evidence.ledger.reading import prose
+from langgraph_evidence.ledger.reading.state import Point
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import Projection

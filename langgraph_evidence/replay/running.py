@@ -14,7 +14,7 @@ from langgraph_evidence.checkpoint import replaying
 from langgraph_evidence.checkpoint.plan import Plan, Step
 from langgraph_evidence.checkpoint.redact import describe
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.prose import lines, literal
+from langgraph_evidence.ledger.reading.prose import lines, literal
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.replay import models

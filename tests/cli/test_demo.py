@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from langgraph_evidence.cli import demo_graph, demo_story
-from langgraph_evidence.ledger.report import Report
+from langgraph_evidence.ledger.checks.report import Report
 from tests.support.cli import run
 
 

@@ -9,8 +9,8 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Command, RetryPolicy
 
 from langgraph_evidence import EvidenceError, sign
-from langgraph_evidence.ledger import explain, story
-from langgraph_evidence.ledger.events import Rows
+from langgraph_evidence.ledger.reading import explain, story
+from langgraph_evidence.ledger.reading.events import Rows
 from langgraph_evidence.middleware import EvidenceMiddleware
 from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.store import read

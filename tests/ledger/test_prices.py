@@ -4,7 +4,7 @@ import pytest
 from langgraph.graph import MessagesState
 
 from langgraph_evidence import EvidenceError
-from langgraph_evidence.ledger.prices import Prices
+from langgraph_evidence.ledger.reading.prices import Prices
 from tests.support.backend import Backend, thread
 from tests.support.cli import run
 from tests.support.models import ScriptedModel

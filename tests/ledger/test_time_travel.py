@@ -14,7 +14,7 @@ from langgraph.types import Command, interrupt
 from pydantic import SecretStr
 
 from langgraph_evidence import EvidenceError
-from langgraph_evidence.ledger import diff, views, words
+from langgraph_evidence.ledger.reading import diff, views, words
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read
 from tests.support.backend import thread

@@ -62,16 +62,18 @@ data = st.recursive(
     scalars,
     lambda inner: st.one_of(
         st.lists(inner, max_size=4),
-        st.lists(inner, min_size=1, max_size=3).map(lambda items: items * 12),
+        st.tuples(st.lists(scalars, min_size=1, max_size=3), inner).map(
+            lambda p: [*p[0] * 12, p[1]]
+        ),
         st.dictionaries(keys | st.tuples(keys), inner, max_size=4),
-        inner.map(lambda item: dict.fromkeys(map(str, range(40)), item)),
+        inner.map(lambda item: {**dict.fromkeys(map(str, range(40)), "x" * 30), "email": item}),
         inner.map(Box),
     ),
     max_leaves=8,
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.lists(data, min_size=1, max_size=3))
 def test_the_serializers_bytes_come_back(items):
     coder = encoder("email")

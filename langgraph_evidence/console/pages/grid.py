@@ -6,7 +6,7 @@ from fastapi import APIRouter
 from fastapi.responses import Response
 
 from langgraph_evidence.console.visit import Visit, Visiting
-from langgraph_evidence.ledger import lineage, trail
+from langgraph_evidence.ledger.reading import lineage, trail
 from langgraph_evidence.record.canonical import Json
 
 THREADS = 25

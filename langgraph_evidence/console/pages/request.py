@@ -15,7 +15,8 @@ from langgraph_evidence.approval.request import SECTIONS, Request, pointer, walk
 from langgraph_evidence.console.standing import VERDICTS, Item, outcome
 from langgraph_evidence.console.visit import Problem, Visit, Visiting
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger import inbox, lookup, prose, story
+from langgraph_evidence.ledger import inbox
+from langgraph_evidence.ledger.reading import lookup, prose, story
 from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.store import requests, search
 from langgraph_evidence.store.cipher import Cipher

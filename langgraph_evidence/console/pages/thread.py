@@ -11,8 +11,8 @@ from fastapi.responses import Response
 from langgraph_evidence.console.pages import grid
 from langgraph_evidence.console.visit import Problem, Visit, Visiting
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger import diff, history, views
-from langgraph_evidence.ledger.prose import Fields, Section, leaves
+from langgraph_evidence.ledger.reading import diff, history, views
+from langgraph_evidence.ledger.reading.prose import Fields, Section, leaves
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.store import search
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from langgraph_evidence.ledger import seals
+from langgraph_evidence.ledger.checks import seals
+from langgraph_evidence.ledger.checks.report import Problem, Report
 from langgraph_evidence.ledger.export import verify as verifier
-from langgraph_evidence.ledger.report import Problem, Report
 
 
 def check(

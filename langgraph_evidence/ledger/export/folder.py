@@ -17,12 +17,12 @@ import orjson
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger import lookup
+from langgraph_evidence.ledger.checks.report import Report
 from langgraph_evidence.ledger.export import verify as verifier
 from langgraph_evidence.ledger.export.page import Page
 from langgraph_evidence.ledger.export.withhold import StandIn, Withholder
 from langgraph_evidence.ledger.output import staged
-from langgraph_evidence.ledger.report import Report
+from langgraph_evidence.ledger.reading import lookup
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record import seal
 from langgraph_evidence.record.canonical import FORMAT, Json, sha256, timestamp

@@ -14,11 +14,12 @@ import orjson
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.show import visible
-from langgraph_evidence.ledger import explain, story, times
-from langgraph_evidence.ledger.events import Rows
+from langgraph_evidence.ledger import times
 from langgraph_evidence.ledger.export.verify import Thread
-from langgraph_evidence.ledger.prose import Block, Fields, Table
-from langgraph_evidence.ledger.words import VERDICTS, count, listed
+from langgraph_evidence.ledger.reading import explain, story
+from langgraph_evidence.ledger.reading.events import Rows
+from langgraph_evidence.ledger.reading.prose import Block, Fields, Table
+from langgraph_evidence.ledger.reading.words import VERDICTS, count, listed
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.record.rows import Row

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from langgraph_evidence.approval.show import visible
-from langgraph_evidence.ledger.events import SHORT, Event, event, is_reference
+from langgraph_evidence.ledger.reading.events import SHORT, Event, event, is_reference
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.record.rows import Row

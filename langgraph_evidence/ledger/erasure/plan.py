@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import orjson
 
 from langgraph_evidence.approval.request import SECTIONS, walk
-from langgraph_evidence.ledger.erase_older import Older
+from langgraph_evidence.ledger.erasure.older import Older
 from langgraph_evidence.record.binary import as_text
 from langgraph_evidence.record.decode import REFERENCE, references
 from langgraph_evidence.record.finder import Finder

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from langgraph_evidence.approval.request import SECTIONS
 from langgraph_evidence.approval.show import visible
 from langgraph_evidence.ledger import times
-from langgraph_evidence.ledger.events import Event
-from langgraph_evidence.ledger.explain import tool_name
-from langgraph_evidence.ledger.prices import Prices, amount
-from langgraph_evidence.ledger.prose import Block, Fields, Section, leaves, lines, literal
-from langgraph_evidence.ledger.words import VERDICTS, count, listed, sentence, tokens
+from langgraph_evidence.ledger.reading.events import Event
+from langgraph_evidence.ledger.reading.explain import tool_name
+from langgraph_evidence.ledger.reading.prices import Prices, amount
+from langgraph_evidence.ledger.reading.prose import Block, Fields, Section, leaves, lines, literal
+from langgraph_evidence.ledger.reading.words import VERDICTS, count, listed, sentence, tokens
 from langgraph_evidence.record.canonical import Json
 
 _LINKS = {

@@ -36,7 +36,7 @@ from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import SECTIONS, assemble
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.events import Event, Rows, event
+from langgraph_evidence.ledger.reading.events import Event, Rows, event
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.record.rows import Row

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger import lookup, prices, times, words
+from langgraph_evidence.ledger import times
+from langgraph_evidence.ledger.reading import lookup, prices, words
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row

@@ -7,9 +7,9 @@ from collections import Counter
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import Case, Entry
 from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.ledger.checks.report import Broken
 from langgraph_evidence.ledger.export.verify import Fault, check_remainders
 from langgraph_evidence.ledger.inbox import asked_by, request_from
-from langgraph_evidence.ledger.report import Broken
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read
 from langgraph_evidence.store.ops import Op

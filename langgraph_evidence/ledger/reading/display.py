@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from html import escape
 from typing import Any
 
-from langgraph_evidence.ledger.prose import Fields, Section, Table
+from langgraph_evidence.ledger.reading.prose import Fields, Section, Table
 from langgraph_evidence.record.canonical import Json
 
 Describe = Callable[[Any], list[Section]]

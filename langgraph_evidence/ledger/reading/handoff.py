@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pydantic import BaseModel, ConfigDict
 
-from langgraph_evidence.ledger.contract import Contract, Node, Source
-from langgraph_evidence.ledger.trail import GOTO, Task, Trail, is_key
+from langgraph_evidence.ledger.reading.contract import Contract, Node, Source
+from langgraph_evidence.ledger.reading.trail import GOTO, Task, Trail, is_key
 
 
 class _Document(BaseModel):

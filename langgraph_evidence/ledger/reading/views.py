@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from langgraph_evidence.approval.request import SECTIONS
 from langgraph_evidence.approval.show import label, visible
 from langgraph_evidence.ledger import times
-from langgraph_evidence.ledger.prose import Block, Fields, Section, Table, leaves, literal
-from langgraph_evidence.ledger.words import VERDICTS, count, listed
+from langgraph_evidence.ledger.reading.prose import Block, Fields, Section, Table, leaves, literal
+from langgraph_evidence.ledger.reading.words import VERDICTS, count, listed
 from langgraph_evidence.record.canonical import Json
 
 _GAPS = {

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger import verify
-from langgraph_evidence.ledger.compare import restore
+from langgraph_evidence.ledger.checks import verify
+from langgraph_evidence.ledger.checks.compare import restore
+from langgraph_evidence.ledger.checks.report import Broken, Problem, Report
 from langgraph_evidence.ledger.index import reindex
-from langgraph_evidence.ledger.report import Broken, Problem, Report
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.store import read, schema
 from langgraph_evidence.store.log import Txn

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 import orjson
 
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger import audit
+from langgraph_evidence.ledger.checks import audit
+from langgraph_evidence.ledger.checks.report import Problem, Report
 from langgraph_evidence.ledger.export import verify as verifier
 from langgraph_evidence.ledger.output import staged
-from langgraph_evidence.ledger.report import Problem, Report
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record import seal
 from langgraph_evidence.record.canonical import Json, timestamp
@@ -38,7 +38,7 @@ def make(session: Session, key: File, out: File, authority: str | None) -> dict[
         statement = seal.statement(log, number + 1, timestamp(), leaves, before)
         made = seal.Seal(statement, sign_bytes(statement.encode(), key, seal.NAMESPACE))
         if authority is not None:
-            from langgraph_evidence.ledger import timestamps
+            from langgraph_evidence.ledger.checks import timestamps
 
             made = made._replace(timestamp=timestamps.fetch(authority, statement))
         with draft.open("w", encoding="utf-8", newline="\n") as file:
@@ -87,7 +87,7 @@ def check_timestamp(held: verifier.Seal, authority: File | None, report: Report)
                 f"The timestamp of {held.name} was not checked: give its authority's certificate."
             )
         return
-    from langgraph_evidence.ledger import timestamps
+    from langgraph_evidence.ledger.checks import timestamps
 
     if time := timestamps.check(str(token), held.text, authority):
         report.notes.append(f"Your timestamp authority says that {held.name} existed at {time}.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from langgraph_evidence.approval.receipt import Reason
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger import times
-from langgraph_evidence.ledger.report import Problem
+from langgraph_evidence.ledger.checks.report import Problem
 from langgraph_evidence.record.canonical import ERASED, timestamp
 
 MIN_TEXT, MAX_TEXT = 3, 10_000  # Bytes of UTF-8, so that a name of two Han characters will do.

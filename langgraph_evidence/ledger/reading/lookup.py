@@ -8,8 +8,9 @@ from typing import get_args
 
 from langgraph_evidence.approval.case import Entry, Status
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger import explain, times
-from langgraph_evidence.ledger.events import Rows
+from langgraph_evidence.ledger import times
+from langgraph_evidence.ledger.reading import explain
+from langgraph_evidence.ledger.reading.events import Rows
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.store import read, search
 from langgraph_evidence.store.cipher import Cipher

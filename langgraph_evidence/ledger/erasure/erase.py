@@ -14,11 +14,14 @@ import orjson
 from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger import erase_plan, holds, inbox, index, verify
-from langgraph_evidence.ledger.compare import restore
-from langgraph_evidence.ledger.erase_older import Older
-from langgraph_evidence.ledger.erase_order import Blocked, Erased, Erasure, Order
-from langgraph_evidence.ledger.report import Broken, Problem, Report
+from langgraph_evidence.ledger import inbox, index
+from langgraph_evidence.ledger.checks import verify
+from langgraph_evidence.ledger.checks.compare import restore
+from langgraph_evidence.ledger.checks.report import Broken, Problem, Report
+from langgraph_evidence.ledger.erasure import holds
+from langgraph_evidence.ledger.erasure import plan as erase_plan
+from langgraph_evidence.ledger.erasure.older import Older
+from langgraph_evidence.ledger.erasure.order import Blocked, Erased, Erasure, Order
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.canonical import timestamp
 from langgraph_evidence.record.finder import Finder

@@ -11,12 +11,12 @@ from __future__ import annotations
 
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.show import visible
-from langgraph_evidence.ledger import lineage, lookup, trail
-from langgraph_evidence.ledger.contract import Contract
-from langgraph_evidence.ledger.prose import Block, Section, Table
+from langgraph_evidence.ledger.reading import lineage, lookup, trail
+from langgraph_evidence.ledger.reading.contract import Contract
+from langgraph_evidence.ledger.reading.prose import Block, Section, Table
+from langgraph_evidence.ledger.reading.trail import Step, Trail
+from langgraph_evidence.ledger.reading.words import VERDICTS, listed
 from langgraph_evidence.ledger.session import Session
-from langgraph_evidence.ledger.trail import Step, Trail
-from langgraph_evidence.ledger.words import VERDICTS, listed
 from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read

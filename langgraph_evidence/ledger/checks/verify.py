@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.approvals import Approvals
-from langgraph_evidence.ledger.compare import compare
+from langgraph_evidence.ledger.checks.approvals import Approvals
+from langgraph_evidence.ledger.checks.compare import compare
+from langgraph_evidence.ledger.checks.report import Broken, Problem, Report
 from langgraph_evidence.ledger.export.verify import GAP
-from langgraph_evidence.ledger.report import Broken, Problem, Report
 from langgraph_evidence.record.canonical import salted
 from langgraph_evidence.record.decode import references
 from langgraph_evidence.record.rows import Row, broken_link

@@ -23,8 +23,9 @@ import re
 from typing import NamedTuple
 
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger import lookup, times
-from langgraph_evidence.ledger.stored import COUNTERS, channels_of, part_of
+from langgraph_evidence.ledger import times
+from langgraph_evidence.ledger.reading import lookup
+from langgraph_evidence.ledger.reading.stored import COUNTERS, channels_of, part_of
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.decode import Exact
 from langgraph_evidence.record.rows import Row

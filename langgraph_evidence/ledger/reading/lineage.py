@@ -25,10 +25,10 @@ from __future__ import annotations
 from langgraph_evidence.approval.policy_place import quote, suggest
 from langgraph_evidence.approval.show import visible
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.contract import START, Contract, Node, Thing
-from langgraph_evidence.ledger.prose import Block, Fields, Section, literal
-from langgraph_evidence.ledger.trail import Step, Trail
-from langgraph_evidence.ledger.words import listed
+from langgraph_evidence.ledger.reading.contract import START, Contract, Node, Thing
+from langgraph_evidence.ledger.reading.prose import Block, Fields, Section, literal
+from langgraph_evidence.ledger.reading.trail import Step, Trail
+from langgraph_evidence.ledger.reading.words import listed
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.decode import Legible, tag_of
 from langgraph_evidence.record.rows import Row

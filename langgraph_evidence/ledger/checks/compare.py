@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from decimal import Decimal
 
-from langgraph_evidence.ledger.report import Broken
+from langgraph_evidence.ledger.checks.report import Broken
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.record.state import Projection, StockBlob, StockCheckpoint, StockWrite

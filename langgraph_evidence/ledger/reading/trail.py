@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from langgraph_evidence.approval.case import Case
-from langgraph_evidence.ledger import lookup
-from langgraph_evidence.ledger.contract import START
-from langgraph_evidence.ledger.stored import COUNTERS, channels_of, members_of, part_of
+from langgraph_evidence.ledger.reading import lookup
+from langgraph_evidence.ledger.reading.contract import START
+from langgraph_evidence.ledger.reading.stored import COUNTERS, channels_of, members_of, part_of
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.record.rows import Row

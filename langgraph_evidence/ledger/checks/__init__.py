@@ -1,0 +1,1 @@
+"""Verifying the record, sealing it, and rebuilding the stock tables from it."""

@@ -1,0 +1,1 @@
+"""Explaining decisions and travelling through a thread, as data and in words."""
