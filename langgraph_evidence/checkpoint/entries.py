@@ -109,7 +109,7 @@ def add_writes(
 def adopt(txn: Txn) -> Op[None]:
     """Log the state that a stock saver left in this thread, if the log does not have it."""
     stock = Stock(txn.dialect, txn.cipher, txn.thread)
-    if not (latest := (yield from txn.see(stock.latest()))):
+    if (latest := (yield from txn.see(stock.latest()))) in ("", txn.root):
         return
     last = (yield from read.last_root_checkpoint(txn.thread)) if txn.seq else None
     if floor := last and last.fields.get("checkpoint"):

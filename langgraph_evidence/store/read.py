@@ -85,15 +85,17 @@ def row(thread: str, seq: int) -> Op[Row | None]:
 
 
 def request_rows(thread: str, request: str) -> Op[list[Row]]:
-    found = yield from ask(f"{_INDEXED} AND request = ?)", thread, thread, request)
-    return [Row(thread, *item) for item in sorted(found)]
+    # Given the thread too, a planner that takes it for a short one would walk all of its rows.
+    query = "SELECT thread_id, seq, body FROM evidence_rows WHERE request = ?"
+    return [Row(*item) for item in sorted((yield from ask(query, request))) if item[0] == thread]
 
 
 def last_root_checkpoint(thread: str) -> Op[Row | None]:
     """The newest row that says where the root graph stands."""
-    query = f"{_ROWS} AND kind IN ('checkpoint', 'deleted') AND node IS NULL ORDER BY seq DESC"
-    found = yield from ask(f"{query} LIMIT 1", thread)
-    return Row(thread, *found[0]) if found else None
+    last = "SELECT max(seq) FROM evidence_rows WHERE thread_id = ? AND kind ="
+    either = f"({last} 'checkpoint' AND node IS NULL), ({last} 'deleted')"
+    found = yield from ask(f"{_ROWS} AND seq IN ({either})", thread, thread, thread)
+    return Row(thread, *max(found)) if found else None
 
 
 def has_checkpoint(thread: str, checkpoint: str) -> Op[bool]:

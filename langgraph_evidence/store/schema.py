@@ -22,8 +22,7 @@ CREATE TABLE evidence_rows (
     body TEXT NOT NULL,
     PRIMARY KEY (thread_id, seq)
 ){clustered};
-CREATE INDEX evidence_rows_request ON evidence_rows (thread_id, request, seq)
-    WHERE request IS NOT NULL;
+CREATE INDEX evidence_rows_request ON evidence_rows (request) WHERE request IS NOT NULL;
 CREATE INDEX evidence_rows_kind ON evidence_rows (thread_id, kind, seq);
 CREATE TABLE evidence_values (
     thread_id {id} NOT NULL,

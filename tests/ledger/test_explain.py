@@ -265,7 +265,8 @@ def test_results_are_escaped_in_jupyter_and_plain_everywhere_else(shop):
     )
     [pending] = ledger.pending()
     results = [pending, ledger.pending(), ledger.explain(request_id(payload)), ledger.log(text)]
-    results += [ledger.decisions(), ledger.threads(), ledger.state_at(text), ledger.diff(text, 2)]
+    results += [ledger.decisions(), ledger.threads(), ledger.state_at(text)]
+    results += [ledger.diff(text, ledger.log(text, kinds=["checkpoint"])[0]["seq"])]
     serde = JsonPlusSerializer()
     for result in results:
         html, plain = result._repr_html_(), json.loads(json.dumps(result))
