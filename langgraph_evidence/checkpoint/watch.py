@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables.config import var_child_runnable_config
@@ -42,6 +42,8 @@ class Frame:
     """What began with this frame, and ends with it."""
     start: tuple[str, object] | None = None
     """Name and input, in case this is a root graph."""
+    was: ref[Run] | None = None
+    """The run of a frame that has ended. A `@task` can start after its caller has paused."""
 
 
 _NOWHERE = Frame()
@@ -98,8 +100,8 @@ def _end(run_id: UUID, error: BaseException | None) -> None:
     frame = _frames.pop(run_id, _NOWHERE)
     opened, run = frame.opens, frame.run
     frame.start = frame.opens = frame.run = None
-    if frame.site and isinstance(run_id, UUID):
-        _left[run_id] = Frame(site=frame.site)
+    if (run or frame.site) and isinstance(run_id, UUID):
+        _left[run_id] = Frame(None, frame.execution, frame.call, frame.site, was=run and ref(run))
     if run and isinstance(opened, Execution):
         finished = error is None or isinstance(error, ParentCommand)
         paused = isinstance(error, GraphInterrupt | GraphDrained)
@@ -139,14 +141,16 @@ class _Watcher(BaseCallbackHandler):
         parent, metadata = _parent(parent_run_id), metadata or {}
         _frames[run_id] = frame = Frame(parent.run, parent.execution, parent.call, parent.site)
         ns, outer = metadata.get("langgraph_checkpoint_ns"), parent.execution
-        if parent.run and ns and (outer is None or outer.ns != ns):
+        run = parent.run or (parent.was and parent.was())
+        if run and id(run.runtime) in _runs and ns and (outer is None or outer.ns != ns):
             node = metadata["langgraph_node"]
             place = (
                 f"{outer.place if outer else ''}|{parent.call}|{node}{metadata['langgraph_path']}"
             )
+            frame.run = run
             frame.execution = frame.opens = Execution(ns, node, place)
             frame.call, frame.site = None, parent.site and Site(parent.site.capture, node, ns)
-            parent.run.nodes[ns.rpartition(":")[2]] = node
+            run.nodes[ns.rpartition(":")[2]] = node
         else:
             frame.start = (kwargs.get("name") or "", inputs)
         _latest.set(frame)
