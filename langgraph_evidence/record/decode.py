@@ -22,6 +22,7 @@ MISSING, SECRET = "[missing]", "[secret]"
 REFERENCES = ("$ref", "$personal", "$secret")
 # Inside a JSON string the quotes would be escaped, so this finds the tags and nothing else.
 REFERENCE = re.compile(r'\{"\$(ref|personal|secret)":"([0-9a-f]{64})"\}')
+_DIGEST = re.compile(REFERENCE.pattern.replace("(ref", "(?:ref"))
 _MEMO = 20_000
 
 
@@ -31,7 +32,7 @@ class MissingValue(EvidenceError):
 
 def references(text: str) -> list[str]:
     """The digests that a row or a value refers to."""
-    return [digest for _, digest in REFERENCE.findall(text)]
+    return _DIGEST.findall(text)
 
 
 def tag_of(node: Json) -> str | None:

@@ -1,6 +1,6 @@
 """What has nothing to be compared with: the log's size, a gate's time, memory, and start-up."""
 
-import resource
+import re
 import subprocess
 import sys
 import tempfile
@@ -28,7 +28,8 @@ def apart(function, *args):
 
 
 def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    # Not getrusage, whose peak a process inherits from the one that started it.
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def size(options):

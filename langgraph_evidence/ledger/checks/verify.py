@@ -77,7 +77,8 @@ def check_record(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
                 _check_row(row, columns, checked, faults, hidden)
             except Broken as broken:
                 suspect = broken
-            counts["gaps"] += row.kind == "adopted" and "horizon" not in row.fields
+            if columns[0] == "adopted" and "horizon" not in row.fields:
+                counts["gaps"] += 1
             previous = row
         counts["rows"] += len(page)
     if suspect:
@@ -96,7 +97,8 @@ def _check_row(
     faults: dict[str, str],
     hidden: set[str],
 ) -> None:
-    if columns != (row.kind, row.time, row.node, row.request):
+    fields = row.fields
+    if columns != (fields["kind"], fields["time"], fields.get("node"), fields.get("request")):
         raise Broken(row.seq, "its kind, time, node or request column differs from its body")
     values = checked.values
     for digest in references(row.body):
@@ -104,11 +106,14 @@ def _check_row(
             raise Broken(row.seq, faults[digest])
         if not (digest in values.bodies or digest in values.erased or digest in hidden):
             raise Broken(row.seq, _missing(digest))
-    if row.request is not None:
+    if columns[3] is not None:
         checked.about_requests.append(row)
-    else:
-        with blaming(row.seq):
-            checked.projection.apply(row)
+        return
+    try:
+        checked.projection.apply(row)
+    except Exception:
+        with blaming(row.seq):  # Entered only now: this runs for every row.
+            raise
 
 
 def _missing(digest: str) -> str:
@@ -148,7 +153,9 @@ def _values(
             faults[remainder] = f"value {remainder[:12]} replaces another, but marks no gap"
     known = values.bodies.keys() | values.erased.keys() | hidden | faults.keys()
     for body in values.bodies.values():
-        faults.update({inner: _missing(inner) for inner in references(body) if inner not in known})
+        for inner in references(body):
+            if inner not in known:
+                faults[inner] = _missing(inner)
     if faults:
         _spread(faults, values)
     return values, faults, hidden
