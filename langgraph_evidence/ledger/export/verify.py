@@ -3,7 +3,7 @@
     python verify.py [FOLDER] [--keys FILE] [--seal FILE]... [--seal-key FILE]
 
 It needs Python 3.11 and, for signatures, `cryptography`. It writes nothing and uses no network.
-It exits with 0 if all holds, 1 if anything does not, and 2 on wrong use.
+It exits with 0 if all holds, 1 if anything does not, and 2 on wrong use. Its steps:
 
 1. Each file has the hash that SHA256SUMS lists, and each thread the lines that threads.jsonl lists.
 2. Each row holds the hash of the row before it.
@@ -14,6 +14,16 @@ It exits with 0 if all holds, 1 if anything does not, and 2 on wrong use.
 6. Each action that had to wait had its quorum, in time, and used it once.
 7. decisions.jsonl and signatures/ say what the rows say.
 8. Each seal is signed, and the rows that it covers are still there.
+
+Read part A first. Its 200 lines decide whether an action was approved, and call on the others.
+
+    A. Chains, values and approvals     steps 2 to 7
+    B. The folder as a whole            step 1, threads that a seal misses, and the notes
+    C. Signatures                       which key signed: OpenSSH's and WebAuthn's formats
+    D. Seals                            step 8
+    E. Your keys                        reads the file that you give as --keys
+    F. Reading values                   puts content together, and decisions.jsonl for step 7
+    G. The command line
 """
 
 import sys
@@ -25,6 +35,7 @@ import argparse
 import base64
 import hashlib
 import json
+import os
 import re
 import tomllib
 from collections import Counter
@@ -40,14 +51,8 @@ from typing import Any
 
 Json = Any
 STREAMS = ("threads.jsonl", "rows.jsonl", "values.jsonl", "decisions.jsonl")
-FILES: tuple[str, ...] = (
-    *STREAMS,
-    "policies.jsonl",
-    "seal.jsonl",
-    "manifest.json",
-    "allowed_signers",
-)
-FILES += ("report.html", "FORMAT.md", "verify.py")
+FILES = [*STREAMS, "policies.jsonl", "seal.jsonl", "manifest.json", "allowed_signers"]
+FILES += ["report.html", "FORMAT.md", "verify.py"]
 RECEIPTS, SEALS = "langgraph-evidence-receipt", "langgraph-evidence-seal"
 ERASED, WITHHELD = "[erased]", "[withheld]"
 SECTIONS = ("action", "context", "alternatives", "asked_by", "history")
@@ -82,7 +87,11 @@ def digest_of(*parts: bytes) -> bytes:
     return hashlib.sha256(b"".join(parts)).digest()
 
 
-# Signatures: OpenSSH's PROTOCOL.sshsig and PROTOCOL.u2f, and WebAuthn Level 3, section 7.2.
+def cause(error: Exception) -> str:
+    return str(error) if isinstance(error, Fault) else "it does not have the recorded form"
+
+
+# A. Chains, values and approvals.
 
 
 @dataclass
@@ -92,8 +101,375 @@ class Signer:
     site: tuple[bytes, str] | None = None  # A passkey's relying party, hashed, and origin.
 
 
-def wire(*parts: bytes) -> bytes:
-    return b"".join(len(part).to_bytes(4) + part for part in parts)
+def holds_key(policy: Json, person: str, signer: Signer, time: str) -> bool:
+    """Whether `policy` lets `person` sign in this way at this time."""
+    entry, site = policy.get("approvers", {}).get(person, {}), policy.get("passkeys", {})
+    key, now = signer.key, datetime.fromisoformat(time)
+    if signer.site:
+        origins = [re.sub(r"(:443)?/?$", "", o.lower(), count=1) for o in site.get("origins", ())]
+        party = digest_of(site.get("relying_party", "").lower().encode())
+        if signer.site[0] != party or signer.site[1] not in origins:
+            return False
+    flags = 1 if entry.get("touch_only") and not signer.site else 5
+    ends = [str(item["at"]) for item in entry.get("revoked", ()) if bare(item["key"]) == key]
+    listed = key in map(bare, [*entry.get("keys", ()), *entry.get("passkeys", ())])
+    listed |= any(key == k and a <= now <= b for k, a, b in entry.get("periods", ()))
+    valid = all(now < datetime.fromisoformat(end) for end in ends) if ends else listed
+    return valid and signer.flags & flags == flags
+
+
+def asked(person: str, shown: Json) -> bool | None:
+    """Whether this person asked for the action or edited it. None if that is no longer known."""
+    if type(askers := shown["asked_by"]) is not list:
+        return None
+    return person in askers or (None if re.search(r"\[(erased|withheld)]", dump(askers)) else False)
+
+
+def terms(rule: Json) -> Json:
+    limits = set(rule.get("roles", ())), rule.get("quorum", 1), rule.get("when", {})
+    return rule["name"], rule["action"], rule["band"], limits
+
+
+def has_rule(policy: Json, rule: Json) -> bool:
+    return terms(rule) in map(terms, policy["rules"])
+
+
+def check_remainders(proven: list[Json], left: list[Json]) -> None:
+    """Of a request's fields, each `[path, value]`, those `left` by an erasure are not signed."""
+
+    def steps(path: Json) -> Iterator[tuple[Json, type]]:
+        """Each start of a path, and whether an object, an array or the field stands there."""
+        return ((tuple(path[:end]), type(key)) for end, key in enumerate([*path, None]))
+
+    taken = {step for leaf in proven if left for step in steps(leaf[0])}
+    shape = {start: kind for start, kind in taken if ERASED not in dump(start)}
+    for leaf in (leaf for leaf in left if type(leaf) is list):
+        fits = all(shape.get(start, kind) is kind for start, kind in steps(leaf[0]))
+        fits &= tuple(leaf[0]) not in shape and ERASED in dump(leaf[:2])
+        need(fits, "an erasure put another field in the place of one that was signed")
+
+
+class Check:
+    """`keys` is the auditor's own policy. Each problem is a thread, a row's seq and a message."""
+
+    manifest: Json
+    policies: dict[str, Json]  # By digest.
+    read: dict[str, int]  # The number of lines read so far, by file.
+    seq: int | None  # With `thread`, `file` and `line`: where the check stands.
+    file: str
+    line: int
+
+    def check_thread(self, entry: Json) -> None:
+        """`entry` is the thread's line in threads.jsonl. The first fault ends its check."""
+        self.thread = entry["thread"]
+        self.counts["threads"] += 1
+        thread, wanted = self.check_values(entry)
+        first, headers, hashes = self.read["rows.jsonl"], {}, {}
+        sealed = {seal.heads[self.thread][0] for seal in self.seals if self.thread in seal.heads}
+        previous, place = "0" * 64, (1, self.manifest["log"], self.thread)
+        for seq in range(1, entry["rows"] + 1):  # Step 2.
+            self.seq = seq
+            row, end = parse_start(line := self.next_line("rows.jsonl"))
+            if (row["seq"], end, (row["v"], row["log"], row["thread"])) != (seq, len(line), place):
+                raise Fault("the row that belongs here is missing, or was moved or changed")
+            if row["prev"] != previous:
+                raise Fault("this row or the one before it was changed: they do not link")
+            previous = sha256(line)
+            thread.add(row)
+            for digest in REFERENCE.findall(line):
+                if digest not in thread.bodies:
+                    wanted.setdefault(digest, (self.file, self.line, seq))
+            if seq in sealed:
+                hashes[seq] = previous
+            if row["kind"] == "request":  # The header's own bytes, so that no number is rewritten.
+                start = line.index('"header":{"created":') + len('"header":')
+                headers[seq] = line[start : parse_start(line, start)[1]]
+        need(previous == entry["hash"], "the thread's last row was changed")
+        self.counts.update({"rows": entry["rows"], "erased values": len(thread.erased)})
+        for seal in self.seals:  # Step 8.
+            if head := seal.heads.get(self.thread):
+                self.compare(seal, self.thread, entry["rows"], hashes.get(head[0]))
+        for digest, (self.file, self.line, self.seq) in wanted.items():  # Step 3.
+            lost = f"value {digest[:12]} is missing from values.jsonl: neither erased nor withheld"
+            need(digest in thread.erased, lost)
+        self.file, self.seq = "", None
+        for left in sorted((thread.bodies.keys() - thread.withheld) & {*thread.erased.values()}):
+            marked = GAP.search(thread.bodies[left])
+            need(marked, f"value {left[:12]} replaces another, but marks no gap")
+        self.file = "rows.jsonl"
+        for rows in thread.cases.values():
+            self.seq, self.line = rows[0]["seq"], first + rows[0]["seq"]
+            shown = thread.sections(rows[0])[0]
+            self.check_request(thread, rows[0], headers[rows[0]["seq"]])
+            self.check_answers(rows, shown, first)
+        self.file, self.seq, count = "", None, 0  # Step 7.
+        self.check_files(thread.files())
+        for rows in thread.within(self.manifest["since"], self.manifest["until"]):
+            self.seq, count = rows[0]["seq"], count + 1
+            decision = thread.decision(rows, self.policies)
+            need(count <= entry["decisions"], "decisions.jsonl lacks this request")
+            need(self.next_line("decisions.jsonl") == dump(decision), "the rows say otherwise")
+        need(count == entry["decisions"], "decisions.jsonl has a request that the rows lack")
+        self.counts["decisions"] += count
+
+    def check_values(self, entry: Json) -> tuple["Thread", Json]:  # Step 3.
+        """The thread's values, and where each absent one is referred to."""
+        thread, start = Thread({}, set()), f'{{"thread":{dump(self.thread)},'
+        last, first = "", self.read["values.jsonl"] + 1
+        for _ in range(entry["values"]):
+            line = self.next_line("values.jsonl")
+            if not (line.startswith(start) and (found := VALUE.match(line, len(start)))):
+                raise Fault("a value of this thread is missing here or above, or was changed")
+            (digest, salt, why, check), rest = found.groups(), line[found.end() :]
+            body = thread.bodies[digest] = rest[8:-1]
+            hashed = sha256(salt + body) if salt else sha256(digest + why + body)
+            if hashed != (check or digest) or rest[:8] != ',"body":' or rest[-1] != "}":
+                raise Fault("the value was changed")
+            if digest <= last:
+                raise Fault("the value stands twice, or was moved")
+            if why:
+                need(WITHHELD in body, "a withheld value poses as a whole one")
+                thread.withheld.add(digest)
+            last = digest
+        self.counts["values"] += entry["values"]
+        self.counts["withheld values"] += len(thread.withheld)
+        return thread, {
+            digest: ("values.jsonl", number, None)
+            for number, body in enumerate(thread.bodies.values(), first)
+            for digest in REFERENCE.findall(body)
+            if digest not in thread.bodies
+        }
+
+    def check_request(self, thread: "Thread", request: Json, header_text: str) -> None:  # Step 4.
+        header, rule = request["header"], request["header"]["rule"]
+        fields = sorted(digest for tag in request["fields"] for digest in tag.values())
+        digest = sha256(header_text.replace('"head":', f'"fields":{dump(fields)},"head":', 1))
+        need(digest == request["digest"], "the request's fields do not give its digest")
+        place = [request[key] for key in ("request", "log", "thread", "prev")]
+        signed_for = [header[key] for key in ("id", "log", "thread", "head")]
+        need(signed_for == place, "the request was made for another thread or another history")
+        leaves = {name: thread.top({"$ref": name}) for name in fields}  # Step 3.
+        proven = [leaves[n] for n in fields if n in thread.bodies and n not in thread.withheld]
+        check_remainders(proven, [leaves[name] for name in fields if thread.remains(name)])
+        if rule["band"] != "deny":
+            need(has_rule(self.policies[request["policy"]], rule), "its rule is not the policy's")
+            if self.keys and "rules" in self.keys:
+                self.counts["other rules"] += not has_rule(self.keys, rule)
+
+    def check_answers(self, rows: list[Json], shown: Json, offset: int) -> None:  # Steps 5 and 6.
+        """`rows` are a request and all that followed it. `shown` is the request's content."""
+        header, rule, kinds = rows[0]["header"], rows[0]["header"]["rule"], Counter[str]()
+        signed: list[tuple[str, str, Signer]] = []
+
+        def counts(person: str, signer: Signer, row: Json) -> bool:
+            policy, roles = self.policies[row["policy"]], set(rule["roles"])
+            if asked(person, shown) or not holds_key(policy, person, signer, row["time"]):
+                return False
+            return not roles or not roles.isdisjoint(policy["approvers"][person]["roles"])
+
+        def tally(row: Json) -> tuple[str | None, list[str]]:
+            valid = [(who, verdict) for who, verdict, signer in signed if counts(who, signer, row)]
+            for person, verdict in valid:
+                if verdict != "approve":
+                    return verdict, [person]
+            people = list(dict(valid))
+            return "approve" if len(people) >= max(rule["quorum"], 1) else None, people
+
+        for row in rows[1:]:
+            self.seq, self.line, kind = row["seq"], offset + row["seq"], row["kind"]
+            if kind == "receipt":  # Step 5.
+                said, person = row["statement"], row["approver"]
+                signer = receipt_signer(row["signature"], canonical(said))
+                wanted = header["id"], rows[0]["digest"], row["reason"]["$ref"]
+                got = said["request"], said["digest"], said["reason"]
+                need(got == wanted, "what was signed is not this request with this reason")
+                need(counts(person, signer, row), f"{person} could not sign this with this key")
+                trusted = self.keys is None or holds_key(self.keys, person, signer, row["time"])
+                need(trusted, f"your keys do not let {person} sign with this key at that time")
+                signed.append((person, said["verdict"], signer))
+                self.counts["signatures"] += 1
+                self.counts["unknown askers"] += asked(person, shown) is None
+            elif kind == "decision":
+                recorded = row["verdict"], row["approvers"]
+                need(tally(row) == recorded, "the signatures do not come to this decision")
+            elif kind == "pass":  # Step 6.
+                allowed = rule["band"] != "deny" and not kinds["stopped"]
+                need(allowed, "an action passed that was denied or rejected")
+                need(row["attempt"] == kinds["pass"] + 1, "the attempts are not numbered in order")
+                if rule["band"] not in ("act", "review"):
+                    late = row["time"] >= (header["expires"] or "~")
+                    closed = late or kinds["replaced"] or kinds["withdrawn"]
+                    need(not closed, "an action passed on a request that was closed or expired")
+                    need(row.get("idempotent") or not kinds["pass"], "one signature was used twice")
+                    enough = tally(row)[0] == "approve"
+                    need(enough, "an action passed without the signatures that its rule asks for")
+                    self.counts["repeated passes"] += bool(kinds["pass"])
+            kinds[kind] += 1
+
+    # B. The folder as a whole. The check starts here.
+
+    def __init__(
+        self, folder: Path, keys: Json, seals: Sequence[str], seal_key: str | None
+    ) -> None:
+        self.folder, self.keys, self.seals = folder, keys, list[Seal]()
+        self.problems: list[tuple[str, int | None, str]] = []
+        self.notes, self.counts, self.signature_files = list[str](), Counter[str](), set[str]()
+        self.thread, self.seq, self.file, self.line = "", None, "", 0
+        if not any((folder / name).is_file() for name in ("SHA256SUMS", "manifest.json")):
+            raise WrongUse(f"{folder} is not an export: it has no manifest.json")
+        for path in seals:
+            with self.reporting():
+                self.seals.append(Seal(path, seal_key))
+        self.own = len(self.seals)
+        changed = self.changed_files()
+        with self.reporting(), ExitStack() as stack:
+            self.read_manifest(seal_key)
+            self.streams = {n: stack.enter_context((folder / n).open("rb")) for n in STREAMS}
+            self.read = dict.fromkeys(STREAMS, 0)
+            self.check_threads(intact=not changed.intersection(STREAMS))
+            self.add_notes()
+        for name in sorted(changed):
+            self.problems.append(("", None, f"{name} is missing, or differs from SHA256SUMS"))
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (Fault, OSError, *MALFORMED) as error:
+            place = f"{self.file} line {self.line}: " if self.file else ""
+            why = f"cannot read {error.filename}" if isinstance(error, OSError) else cause(error)
+            self.problems.append((self.thread, self.seq, place + why))
+        self.thread, self.file, self.seq = "", "", None
+
+    def changed_files(self) -> set[str]:  # Step 1.
+        lines, sums = {}, self.folder / "SHA256SUMS"
+        for name in FILES:
+            if (self.folder / name).is_file():
+                with (self.folder / name).open("rb") as file:
+                    lines[name] = f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {name}\n"
+        listed = sums.read_bytes().decode("latin-1") if sums.is_file() else ""
+        self.fingerprint = sha256(listed)
+        changed = {name for name in FILES if name not in lines or lines[name] not in listed}
+        return changed or (set() if listed == "".join(lines.values()) else {"SHA256SUMS"})
+
+    def read_manifest(self, seal_key: str | None) -> None:
+        self.file, self.line = "manifest.json", 1
+        self.manifest = json.loads((self.folder / self.file).read_bytes())
+        need(self.manifest["v"] == 1, "the export is in a format that this program does not know")
+        self.file, self.policies = "policies.jsonl", {}
+        lines = (self.folder / self.file).read_bytes().splitlines()
+        for self.line, line in enumerate(lines, 1):
+            digest = sha256(line.decode())
+            need(digest == self.manifest["policies"][self.line - 1], "it was changed")
+            self.policies[digest] = json.loads(line)
+        self.line = len(self.policies) + 1
+        need(len(self.policies) == len(self.manifest["policies"]), "the line is missing")
+        self.file = ""
+        if (self.folder / "seal.jsonl").stat().st_size:
+            try:
+                self.seals.append(Seal(self.folder / "seal.jsonl", seal_key))
+            except WrongUse as error:
+                if "seal.jsonl" not in str(error):
+                    raise
+                raise Fault("seal.jsonl line 1: it is not a seal") from None
+            self.check_files(seal_files(self.seals[-1].first))
+        need(self.seals or not seal_key, "there is no seal by your sealing key")
+        for seal in self.seals:
+            need(seal.says["log"] == self.manifest["log"], f"{seal.name} is of another log")
+        self.problems += [("", None, message) for message in broken_series(self.seals)]
+
+    def next_line(self, name: str) -> str:
+        self.file = name
+        self.line = self.read[name] = self.read[name] + 1
+        if not (line := self.streams[name].readline()).endswith(b"}\n"):
+            raise Fault("the line is missing, or its ending was changed")
+        return line[:-1].decode()
+
+    def check_threads(self, intact: bool) -> None:
+        seen, last = set[str](), None
+        for _ in range(self.manifest["threads"]):
+            entry = parse(self.next_line("threads.jsonl"))
+            need(entry.pop("check") == sha256(canonical(entry)), "the line was changed")
+            need(entry["n"] == self.line, f"the line of thread number {self.line} is missing")
+            need(last is None or last < entry["thread"], "the thread is out of order")
+            ends = {name: self.read[name] + entry[name[:-6]] for name in STREAMS[1:]}
+            found, last = len(self.problems), entry["thread"]
+            with self.reporting():
+                self.check_thread(entry)
+            if self.seals:
+                seen.add(entry["thread"])
+            if len(self.problems) > found and not intact:
+                self.notes.append("The threads after the first changed line were not checked.")
+                return
+            for name, end in ends.items():
+                for _ in range(end - self.read[name]):
+                    self.next_line(name)
+        for name, stream in self.streams.items():
+            self.file, self.line = name, self.read[name] + 1
+            need(not stream.read(1), "the line is one more than the export lists")
+        self.file = ""
+        for path in () if self.problems else self.folder.glob("signatures/[!.]*"):
+            need(path.name in self.signature_files, f"signatures/{path.name} belongs to no row")
+        self.check_absent(seen)
+
+    def check_files(self, files: Iterator[tuple[str, bytes]]) -> None:
+        for name, content in files:
+            same = (self.folder / "signatures" / name).read_bytes() == content
+            need(same, f"signatures/{name} was changed")
+            self.signature_files.add(name)
+
+    def compare(self, seal: "Seal", thread: str, length: int, hashed: str | None) -> None:
+        if fault := seal.compare(thread, length, hashed):
+            newer = seal.heads[thread][2] > self.manifest["time"]
+            hint = " (the export claims to be older than that row: ask for a new one)"
+            self.problems.append((thread, None, fault + hint * newer))
+
+    def check_absent(self, seen: set[str]) -> None:  # Step 8.
+        chosen, since, until = (self.manifest[key] for key in ("chosen", "since", "until"))
+        chosen = None if chosen is None else set(chosen)
+        for number, seal in enumerate(self.seals):
+            if number < self.own:
+                enough = chosen is not None and chosen <= seal.heads.keys()
+            else:
+                enough = (chosen, since, until) != (None,) * 3
+            if not (seal.whole or enough):
+                self.problems.append(("", None, f"{seal.name} lacks the leaves of some threads"))
+            for thread, (_, _, time) in seal.heads.items():
+                due = (since or "") <= time <= (until or "~")
+                if due and (chosen is None or thread in chosen) and thread not in seen:
+                    self.compare(seal, thread, 0, None)
+
+    def add_notes(self) -> None:
+        notes, counts, manifest = self.notes, self.counts, self.manifest
+        if (manifest["chosen"], manifest["since"], manifest["until"]) != (None,) * 3:
+            notes.append("This is part of the log: manifest.json says which threads and times.")
+        if self.keys is None:
+            notes.append("You gave no keys: the approvers' keys came from the export itself.")
+        if not self.own:
+            notes.append(
+                "You gave no seal: whoever made this export could have left out the newest rows of "
+                "a thread, or whole threads."
+            )
+        for number, seal in enumerate(self.seals):
+            source = "" if number < self.own else " It came with the export."
+            if "timestamp" in seal.first:
+                source += " Its timestamp is not checked here; FORMAT.md says how."
+            if number < self.own or all(seal.text != own.text for own in self.seals[: self.own]):
+                notes.append(seal.note(counts["rows"]) + source)
+        notes += [text.format(counts[name]) for name, text in NOTES.items() if counts[name]]
+        notes.append(f"The export's fingerprint, the hash of SHA256SUMS, is {self.fingerprint}.")
+
+
+NOTES = {
+    "erased values": "{} value(s) were erased, each listed by an erasure row.",
+    "withheld values": "{} value(s) are withheld. What stands in for them is the exporter's word.",
+    "unknown askers": "For {} signature(s), who asked is erased or withheld: it may be the signer.",
+    "other rules": "{} request(s) were made under a rule that your policy does not have.",
+    "repeated passes": "{} time(s) an approved action, declared safe to repeat, passed again.",
+}
+
+
+# C. Signatures: PROTOCOL.sshsig and PROTOCOL.u2f of OpenSSH, and WebAuthn Level 3, section 7.2.
 
 
 def unwire(data: bytes, count: int) -> list[bytes]:
@@ -125,9 +501,8 @@ def check_signature(key: str, signature: bytes, data: bytes, rsa_sha512: bool = 
             public.verify(signature, data, padding.PKCS1v15(), algorithm)
         elif isinstance(public, ec.EllipticCurvePublicKey):
             if "ecdsa" in key.split()[0]:
-                signature = utils.encode_dss_signature(
-                    *map(int.from_bytes, unwire(signature, 2)[:2])
-                )
+                r, s, _ = map(int.from_bytes, unwire(signature, 2))
+                signature = utils.encode_dss_signature(r, s)
             by_size = {256: hashes.SHA256(), 384: hashes.SHA384(), 521: hashes.SHA512()}
             public.verify(signature, data, ec.ECDSA(by_size[public.key_size]))
         else:
@@ -142,7 +517,8 @@ def ssh_signer(armored: str, message: str, namespace: str) -> Signer:
     need(blob[:10] == b"SSHSIG\0\0\0\1" and not (reserved or rest), "it is not an SSH signature")
     need(purpose == namespace.encode(), "the signature was made for another purpose")
     hashed = {b"sha256": hashlib.sha256, b"sha512": hashlib.sha512}[hash_name](message.encode())
-    data = b"SSHSIG" + wire(purpose, b"", hash_name, hashed.digest())
+    parts = purpose, b"", hash_name, hashed.digest()
+    data = b"SSHSIG" + b"".join(len(part).to_bytes(4) + part for part in parts)
     kind, (algorithm, raw, tail) = unwire(key, 1)[0].decode(), unwire(signature, 2)
     signer = Signer(f"{kind} {base64.b64encode(key).decode()}")
     if kind.startswith("sk-"):  # A security key also signs its application, flags and counter.
@@ -169,84 +545,7 @@ def receipt_signer(signature: Json, statement: str) -> Signer:
     return Signer(signature["key"], data[32], (data[:32], client["origin"]))
 
 
-# Keys: a policy as it was logged, or the auditor's own file.
-
-
-def bare(key: str) -> str:
-    """A public key without its comment."""
-    return " ".join(key.split()[: 3 if key.split()[0] == "passkey" else 2])
-
-
-def holds_key(policy: Json, person: str, signer: Signer, time: str) -> bool:
-    """Whether `policy` lets `person` sign in this way at this time."""
-    entry, site = policy.get("approvers", {}).get(person, {}), policy.get("passkeys", {})
-    key, now = signer.key, datetime.fromisoformat(time)
-    if signer.site:
-        origins = [re.sub(r"(:443)?/?$", "", o.lower(), count=1) for o in site.get("origins", ())]
-        party = digest_of(site.get("relying_party", "").lower().encode())
-        if signer.site[0] != party or signer.site[1] not in origins:
-            return False
-    flags = 1 if entry.get("touch_only") and not signer.site else 5
-    ends = [str(item["at"]) for item in entry.get("revoked", ()) if bare(item["key"]) == key]
-    listed = key in map(bare, [*entry.get("keys", ()), *entry.get("passkeys", ())])
-    listed |= any(key == k and a <= now <= b for k, a, b in entry.get("periods", ()))
-    valid = all(now < datetime.fromisoformat(end) for end in ends) if ends else listed
-    return valid and signer.flags & flags == flags
-
-
-def read_text(path: str | Path) -> str:
-    try:
-        return Path(path).expanduser().read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise WrongUse(f"cannot read {path}: {error.strerror}") from None
-    except ValueError:
-        raise WrongUse(f"cannot read {path}: it is not UTF-8 text") from None
-
-
-def read_keys(path: str | Path) -> Json:
-    """A policy file, or OpenSSH's allowed_signers with approver ids as the principals."""
-    text, people = read_text(path), dict[str, Json]()
-    try:
-        if re.search(r"^\s*(\[|approvers\s*[.=])", text, re.M):
-            return usable({"approvers": {}, "rules": []} | tomllib.loads(text))
-        for line in filter(None, map(str.strip, re.sub(r"(?m)^\s*#.*", "", text).split("\n"))):
-            found = re.match(r'("[^"]*"|\S+)\s+(\S+\s+)??((?:ssh|ecdsa|sk)-\S+\s+\S+)', line)
-            if not found:
-                raise ValueError("a line does not read APPROVER [OPTIONS] KEY_TYPE KEY")
-            options = dict(re.findall(r'([a-z-]+)(?:="([^"]*)")?', (found[2] or "").lower()))
-            spaces = options.get("namespaces", "*").split(",")
-            hits = {s[0] != "!" for s in spaces if fnmatchcase(RECEIPTS, s.removeprefix("!"))}
-            if hits == {True} and "cert-authority" not in options:
-                start, end = options.get("valid-after"), options.get("valid-before")
-                period = bare(found[3]), ssh_time(start or "19700102"), ssh_time(end or "29990101")
-                for person in found[1].strip('"').split(","):
-                    people.setdefault(person, {"periods": []})["periods"].append(period)
-    except ValueError as error:
-        raise WrongUse(f"{path} is no policy and no allowed_signers file: {error}") from None
-    return {"approvers": people}
-
-
-def usable(policy: Json) -> Json:
-    """A slip in the auditor's file must not be blamed on the export."""
-    try:
-        for rule in policy["rules"]:
-            same_rule(rule, rule)
-        for entry in policy["approvers"].values():
-            ended = entry.get("revoked", [])
-            keys = entry.get("keys", []) + entry.get("passkeys", []) + [e["key"] for e in ended]
-            need(all(" " in bare(key) for key in keys), "")
-            need(all(datetime.fromisoformat(str(e["at"])).tzinfo for e in ended), "")
-    except (Fault, *MALFORMED):
-        raise ValueError("a rule is incomplete, or an approver's keys are malformed") from None
-    return policy
-
-
-def ssh_time(text: str) -> datetime:
-    moment = datetime.strptime(text.rstrip("z").ljust(14, "0"), "%Y%m%d%H%M%S")
-    return moment.replace(tzinfo=UTC) if text.endswith("z") else moment.astimezone()
-
-
-# Seals: RFC 6962, section 2.1.
+# D. Seals: RFC 6962, section 2.1.
 
 
 def merkle_root(level: list[bytes]) -> bytes:
@@ -297,9 +596,8 @@ class Seal:
                     found = proven_root(node, index, size, [*map(bytes.fromhex, proof)])
                     need(found == root, "the proof does not lead to the signed root")
             number, self.whole = 1, len(self.heads) == size
-            need(
-                not leaves or merkle_root(leaves) == root, "its leaves do not give the signed root"
-            )
+            if leaves:
+                need(merkle_root(leaves) == root, "its leaves do not give the signed root")
             mark = base64.b64encode(digest_of(base64.b64decode(key.split()[1]))).decode()
             self.name = f"seal {self.says['number']:d} of {self.says['time']}"
         except (Fault, *MALFORMED) as error:
@@ -342,11 +640,67 @@ def broken_series(seals: Sequence[Seal]) -> Iterator[str]:
             yield f"{new.name} does not follow {old.name}: the series of seals has forked"
 
 
-def cause(error: Exception) -> str:
-    return str(error) if isinstance(error, Fault) else "it does not have the recorded form"
+# E. Your keys: a policy file, or OpenSSH's allowed_signers.
 
 
-# Reading: from rows and values to what decisions.jsonl says. The exporter writes it with this code.
+def bare(key: str) -> str:
+    """A public key without its comment."""
+    return " ".join(key.split()[: 3 if key.split()[0] == "passkey" else 2])
+
+
+def read_text(path: str | Path) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise WrongUse(f"cannot read {path}: {error.strerror}") from None
+    except ValueError:
+        raise WrongUse(f"cannot read {path}: it is not UTF-8 text") from None
+
+
+def read_keys(path: str | Path) -> Json:
+    """As a policy. In allowed_signers, the principals are the approvers' ids."""
+    text, people = read_text(path), dict[str, Json]()
+    try:
+        if re.search(r"^\s*(\[|approvers\s*[.=])", text, re.M):
+            return usable({"approvers": {}, "rules": []} | tomllib.loads(text))
+        for line in filter(None, map(str.strip, re.sub(r"(?m)^\s*#.*", "", text).split("\n"))):
+            found = re.match(r'("[^"]*"|\S+)\s+(\S+\s+)??((?:ssh|ecdsa|sk)-\S+\s+\S+)', line)
+            if not found:
+                raise ValueError("a line does not read APPROVER [OPTIONS] KEY_TYPE KEY")
+            options = dict(re.findall(r'([a-z-]+)(?:="([^"]*)")?', (found[2] or "").lower()))
+            spaces = options.get("namespaces", "*").split(",")
+            hits = {s[0] != "!" for s in spaces if fnmatchcase(RECEIPTS, s.removeprefix("!"))}
+            if hits == {True} and "cert-authority" not in options:
+                start, end = options.get("valid-after"), options.get("valid-before")
+                period = bare(found[3]), ssh_time(start or "19700102"), ssh_time(end or "29990101")
+                for person in found[1].strip('"').split(","):
+                    people.setdefault(person, {"periods": []})["periods"].append(period)
+    except ValueError as error:
+        raise WrongUse(f"{path} is no policy and no allowed_signers file: {error}") from None
+    return {"approvers": people}
+
+
+def usable(policy: Json) -> Json:
+    """A slip in the auditor's file must not be blamed on the export."""
+    try:
+        for rule in policy["rules"]:
+            terms(rule)
+        for entry in policy["approvers"].values():
+            ended = entry.get("revoked", [])
+            keys = entry.get("keys", []) + entry.get("passkeys", []) + [e["key"] for e in ended]
+            need(all(" " in bare(key) for key in keys), "")
+            need(all(datetime.fromisoformat(str(e["at"])).tzinfo for e in ended), "")
+    except (Fault, *MALFORMED):
+        raise ValueError("a rule is incomplete, or an approver's keys are malformed") from None
+    return policy
+
+
+def ssh_time(text: str) -> datetime:
+    moment = datetime.strptime(text.rstrip("z").ljust(14, "0"), "%Y%m%d%H%M%S")
+    return moment.replace(tzinfo=UTC) if text.endswith("z") else moment.astimezone()
+
+
+# F. Reading values. The exporter writes decisions.jsonl with this code.
 
 
 def tag_of(node: Json) -> str | None:
@@ -513,13 +867,10 @@ class Thread:
         def events(*kinds: str) -> list[Json]:
             return [self.event(row) for row in rows if row["kind"] in kinds]
 
-        def last(*kinds: str) -> Json:
-            return [None, *events(*kinds)][-1]
-
-        decision, passes = last("decision", "reopened"), events("pass")
+        lasts = ("decision", "reopened"), ("stopped",), ("replaced", "withdrawn")
+        decision, stopped, closed = ([None, *events(*kinds)][-1] for kinds in lasts)
         decision = decision if decision and decision["kind"] == "decision" else None
-        by_rule = {"act": "approve", "deny": "deny"}.get(rule["band"])
-        stopped, closed = last("stopped"), last("replaced", "withdrawn")
+        by_rule, passes = {"act": "approve", "deny": "deny"}.get(rule["band"]), events("pass")
         status = closed["kind"] if closed else "decided" if decision else "waiting"
         to_review = rule["band"] == "review" and not decision and status != "withdrawn"
         ends = {(end["kind"], end["attempt"]): end for end in events("result", "outcome")}
@@ -597,358 +948,7 @@ def grow(node: Json) -> Json:
     return {key: grow(item) for key, item in node.items()}
 
 
-def asked(person: str, shown: Json) -> bool | None:
-    """Whether this person asked for the action or edited it. None if that is no longer known."""
-    if type(askers := shown["asked_by"]) is not list:
-        return None
-    return person in askers or (None if re.search(r"\[(erased|withheld)]", dump(askers)) else False)
-
-
-# The check.
-
-
-def same_rule(one: Json, other: Json) -> bool:
-    def terms(rule: Json) -> Json:
-        limits = set(rule.get("roles", ())), rule.get("quorum", 1), rule.get("when", {})
-        return rule["name"], rule["action"], rule["band"], limits
-
-    return bool(terms(one) == terms(other))
-
-
-def check_remainders(proven: list[Json], left: list[Json]) -> None:
-    """Of a request's fields, each `[path, value]`, those `left` by an erasure are not signed."""
-
-    def steps(path: Json) -> Iterator[tuple[Json, type]]:
-        """Each start of a path, and whether an object, an array or the field stands there."""
-        return ((tuple(path[:end]), type(key)) for end, key in enumerate([*path, None]))
-
-    taken = {step for leaf in proven if left for step in steps(leaf[0])}
-    shape = {start: kind for start, kind in taken if ERASED not in dump(start)}
-    for leaf in (leaf for leaf in left if type(leaf) is list):
-        fits = all(shape.get(start, kind) is kind for start, kind in steps(leaf[0]))
-        fits &= tuple(leaf[0]) not in shape and ERASED in dump(leaf[:2])
-        need(fits, "an erasure put another field in the place of one that was signed")
-
-
-class Check:
-    """`keys` is the auditor's own policy. Each problem is a thread, a row's seq and a message."""
-
-    def __init__(
-        self, folder: Path, keys: Json, seals: Sequence[str], seal_key: str | None
-    ) -> None:
-        self.folder, self.keys, self.seals = folder, keys, list[Seal]()
-        self.problems: list[tuple[str, int | None, str]] = []
-        self.notes, self.counts, self.signature_files = list[str](), Counter[str](), set[str]()
-        self.thread, self.file, self.line = "", "", 0  # Where the check stands.
-        self.seq: int | None = None
-        if not any((folder / name).is_file() for name in ("SHA256SUMS", "manifest.json")):
-            raise WrongUse(f"{folder} is not an export: it has no manifest.json")
-        for path in seals:
-            with self.reporting():
-                self.seals.append(Seal(path, seal_key))
-        self.own = len(self.seals)
-        changed = self.changed_files()
-        with self.reporting(), ExitStack() as stack:
-            self.read_manifest(seal_key)
-            self.streams = {n: stack.enter_context((folder / n).open("rb")) for n in STREAMS}
-            self.read = dict.fromkeys(STREAMS, 0)
-            self.check_threads(intact=not changed.intersection(STREAMS))
-            self.add_notes()
-        for name in sorted(changed):
-            self.problems.append(("", None, f"{name} is missing, or differs from SHA256SUMS"))
-
-    @contextmanager
-    def reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except (Fault, OSError, *MALFORMED) as error:
-            place = f"{self.file} line {self.line}: " if self.file else ""
-            why = f"cannot read {error.filename}" if isinstance(error, OSError) else cause(error)
-            self.problems.append((self.thread, self.seq, place + why))
-        self.thread, self.file, self.seq = "", "", None
-
-    def changed_files(self) -> set[str]:  # Step 1.
-        lines, sums = {}, self.folder / "SHA256SUMS"
-        for name in FILES:
-            if (self.folder / name).is_file():
-                with (self.folder / name).open("rb") as file:
-                    lines[name] = f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {name}\n"
-        listed = sums.read_bytes().decode("latin-1") if sums.is_file() else ""
-        self.fingerprint = sha256(listed)
-        changed = {name for name in FILES if name not in lines or lines[name] not in listed}
-        return changed or (set() if listed == "".join(lines.values()) else {"SHA256SUMS"})
-
-    def read_manifest(self, seal_key: str | None) -> None:
-        self.file, self.line = "manifest.json", 1
-        self.manifest = json.loads((self.folder / self.file).read_bytes())
-        need(self.manifest["v"] == 1, "the export is in a format that this program does not know")
-        self.file, self.policies = "policies.jsonl", dict[str, Json]()
-        lines = (self.folder / self.file).read_bytes().splitlines()
-        for self.line, line in enumerate(lines, 1):
-            need(
-                sha256(line.decode()) == self.manifest["policies"][self.line - 1], "it was changed"
-            )
-            self.policies[sha256(line.decode())] = json.loads(line)
-        self.line = len(self.policies) + 1
-        need(len(self.policies) == len(self.manifest["policies"]), "the line is missing")
-        self.file = ""
-        if (self.folder / "seal.jsonl").stat().st_size:
-            try:
-                self.seals.append(Seal(self.folder / "seal.jsonl", seal_key))
-            except WrongUse as error:
-                if "seal.jsonl" not in str(error):
-                    raise
-                raise Fault("seal.jsonl line 1: it is not a seal") from None
-            self.check_files(seal_files(self.seals[-1].first))
-        need(self.seals or not seal_key, "there is no seal by your sealing key")
-        for seal in self.seals:
-            need(seal.says["log"] == self.manifest["log"], f"{seal.name} is of another log")
-        self.problems += [("", None, message) for message in broken_series(self.seals)]
-
-    def next_line(self, name: str) -> str:
-        self.file = name
-        self.line = self.read[name] = self.read[name] + 1
-        if not (line := self.streams[name].readline()).endswith(b"}\n"):
-            raise Fault("the line is missing, or its ending was changed")
-        return line[:-1].decode()
-
-    def check_threads(self, intact: bool) -> None:
-        seen, last = set[str](), None
-        for _ in range(self.manifest["threads"]):
-            entry = parse(self.next_line("threads.jsonl"))
-            need(entry.pop("check") == sha256(canonical(entry)), "the line was changed")
-            need(entry["n"] == self.line, f"the line of thread number {self.line} is missing")
-            need(last is None or last < entry["thread"], "the thread is out of order")
-            ends = {name: self.read[name] + entry[name[:-6]] for name in STREAMS[1:]}
-            found, last = len(self.problems), entry["thread"]
-            with self.reporting():
-                self.check_thread(entry)
-            if self.seals:
-                seen.add(entry["thread"])
-            if len(self.problems) > found and not intact:
-                self.notes.append("The threads after the first changed line were not checked.")
-                return
-            for name, end in ends.items():
-                for _ in range(end - self.read[name]):
-                    self.next_line(name)
-        for name, stream in self.streams.items():
-            self.file, self.line = name, self.read[name] + 1
-            need(not stream.read(1), "the line is one more than the export lists")
-        self.file = ""
-        for path in () if self.problems else self.folder.glob("signatures/[!.]*"):
-            need(path.name in self.signature_files, f"signatures/{path.name} belongs to no row")
-        self.check_absent(seen)
-
-    def check_thread(self, entry: Json) -> None:
-        self.thread = entry["thread"]
-        self.counts["threads"] += 1
-        thread, wanted = self.check_values(entry)
-        first, headers, hashes = self.read["rows.jsonl"], {}, {}
-        sealed = {seal.heads[self.thread][0] for seal in self.seals if self.thread in seal.heads}
-        previous, place = "0" * 64, (1, self.manifest["log"], self.thread)
-        for seq in range(1, entry["rows"] + 1):  # Step 2.
-            self.seq = seq
-            row, end = parse_start(line := self.next_line("rows.jsonl"))
-            if (row["seq"], end, (row["v"], row["log"], row["thread"])) != (seq, len(line), place):
-                raise Fault("the row that belongs here is missing, or was moved or changed")
-            if row["prev"] != previous:
-                raise Fault("this row or the one before it was changed: they do not link")
-            previous = sha256(line)
-            thread.add(row)
-            for digest in REFERENCE.findall(line):
-                if digest not in thread.bodies:
-                    wanted.setdefault(digest, (self.file, self.line, seq))
-            if seq in sealed:
-                hashes[seq] = previous
-            if row["kind"] == "request":  # The header's own bytes, so that no number is rewritten.
-                start = line.index('"header":{"created":') + len('"header":')
-                headers[seq] = line[start : parse_start(line, start)[1]]
-        need(previous == entry["hash"], "the thread's last row was changed")
-        self.counts.update({"rows": entry["rows"], "erased values": len(thread.erased)})
-        for seal in self.seals:  # Step 8.
-            if head := seal.heads.get(self.thread):
-                self.compare(seal, self.thread, entry["rows"], hashes.get(head[0]))
-        for digest, (self.file, self.line, self.seq) in wanted.items():  # Step 3.
-            lost = f"value {digest[:12]} is missing from values.jsonl: neither erased nor withheld"
-            need(digest in thread.erased, lost)
-        self.file, self.seq = "", None
-        for left in sorted((thread.bodies.keys() - thread.withheld) & {*thread.erased.values()}):
-            marked = GAP.search(thread.bodies[left])
-            need(marked, f"value {left[:12]} replaces another, but marks no gap")
-        self.file = "rows.jsonl"
-        for rows in thread.cases.values():
-            self.check_case(thread, rows, headers[rows[0]["seq"]], first)
-        self.file, self.seq, count = "", None, 0  # Step 7.
-        self.check_files(thread.files())
-        for rows in thread.within(self.manifest["since"], self.manifest["until"]):
-            self.seq, count = rows[0]["seq"], count + 1
-            decision = thread.decision(rows, self.policies)
-            need(count <= entry["decisions"], "decisions.jsonl lacks this request")
-            need(self.next_line("decisions.jsonl") == dump(decision), "the rows say otherwise")
-        need(count == entry["decisions"], "decisions.jsonl has a request that the rows lack")
-        self.counts["decisions"] += count
-
-    def check_values(self, entry: Json) -> tuple[Thread, Json]:  # Step 3.
-        thread, start = Thread({}, set()), f'{{"thread":{dump(self.thread)},'
-        last, first = "", self.read["values.jsonl"] + 1
-        for _ in range(entry["values"]):
-            line = self.next_line("values.jsonl")
-            if not (line.startswith(start) and (found := VALUE.match(line, len(start)))):
-                raise Fault("a value of this thread is missing here or above, or was changed")
-            (digest, salt, why, check), rest = found.groups(), line[found.end() :]
-            body = thread.bodies[digest] = rest[8:-1]
-            hashed = sha256(salt + body) if salt else sha256(digest + why + body)
-            if hashed != (check or digest) or rest[:8] != ',"body":' or rest[-1] != "}":
-                raise Fault("the value was changed")
-            if digest <= last:
-                raise Fault("the value stands twice, or was moved")
-            if why:
-                need(WITHHELD in body, "a withheld value poses as a whole one")
-                thread.withheld.add(digest)
-            last = digest
-        self.counts["values"] += entry["values"]
-        self.counts["withheld values"] += len(thread.withheld)
-        return thread, {
-            digest: ("values.jsonl", number, None)
-            for number, body in enumerate(thread.bodies.values(), first)
-            for digest in REFERENCE.findall(body)
-            if digest not in thread.bodies
-        }
-
-    def check_case(self, thread: Thread, rows: list[Json], text: str, offset: int) -> None:
-        request, header = rows[0], rows[0]["header"]
-        rule, shown = header["rule"], thread.sections(request)[0]
-        self.seq, self.line = request["seq"], offset + request["seq"]
-        fields = sorted(digest for tag in request["fields"] for digest in tag.values())  # Step 4.
-        digest = sha256(text.replace('"head":', f'"fields":{dump(fields)},"head":', 1))
-        need(digest == request["digest"], "the request's fields do not give its digest")
-        place = [request[key] for key in ("request", "log", "thread", "prev")]
-        signed_for = [header[key] for key in ("id", "log", "thread", "head")]
-        need(signed_for == place, "the request was made for another thread or another history")
-        leaves = {name: thread.top({"$ref": name}) for name in fields}
-        check_remainders(  # Step 3.
-            [
-                leaves[name]
-                for name in fields
-                if name in thread.bodies and name not in thread.withheld
-            ],
-            [leaves[name] for name in fields if thread.remains(name)],
-        )
-        if rule["band"] != "deny":
-            rules = self.policies[request["policy"]]["rules"]
-            need(any(same_rule(rule, each) for each in rules), "its rule is not the policy's")
-            if self.keys and "rules" in self.keys:
-                self.counts["other rules"] += not any(
-                    same_rule(rule, r) for r in self.keys["rules"]
-                )
-        signed: list[tuple[str, str, Signer]] = []
-
-        def counts(person: str, signer: Signer, row: Json) -> bool:
-            policy = self.policies[row["policy"]]
-            if asked(person, shown) or not holds_key(policy, person, signer, row["time"]):
-                return False
-            return not rule["roles"] or bool(
-                {*rule["roles"]} & {*policy["approvers"][person]["roles"]}
-            )
-
-        def tally(row: Json) -> tuple[str | None, list[str]]:
-            valid = [(who, verdict) for who, verdict, signer in signed if counts(who, signer, row)]
-            for person, verdict in valid:
-                if verdict != "approve":
-                    return verdict, [person]
-            people = list(dict(valid))
-            return "approve" if len(people) >= max(rule["quorum"], 1) else None, people
-
-        kinds = Counter[str]()
-        for row in rows[1:]:
-            self.seq, self.line, kind = row["seq"], offset + row["seq"], row["kind"]
-            if kind == "receipt":  # Step 5.
-                said, person = row["statement"], row["approver"]
-                signer = receipt_signer(row["signature"], canonical(said))
-                wanted = header["id"], digest, row["reason"]["$ref"]
-                got = said["request"], said["digest"], said["reason"]
-                need(got == wanted, "what was signed is not this request with this reason")
-                need(counts(person, signer, row), f"{person} could not sign this with this key")
-                trusted = self.keys is None or holds_key(self.keys, person, signer, row["time"])
-                need(trusted, f"your keys do not let {person} sign with this key at that time")
-                signed.append((person, said["verdict"], signer))
-                self.counts.update(
-                    {"signatures": 1, "unknown askers": asked(person, shown) is None}
-                )
-            elif kind == "decision":
-                recorded = row["verdict"], row["approvers"]
-                need(tally(row) == recorded, "the signatures do not come to this decision")
-            elif kind == "pass":  # Step 6.
-                allowed = rule["band"] != "deny" and not kinds["stopped"]
-                need(allowed, "an action passed that was denied or rejected")
-                need(row["attempt"] == kinds["pass"] + 1, "the attempts are not numbered in order")
-                if rule["band"] not in ("act", "review"):
-                    late = row["time"] >= (header["expires"] or "~")
-                    closed = late or kinds["replaced"] or kinds["withdrawn"]
-                    need(not closed, "an action passed on a request that was closed or expired")
-                    need(row.get("idempotent") or not kinds["pass"], "one signature was used twice")
-                    enough = tally(row)[0] == "approve"
-                    need(enough, "an action passed without the signatures that its rule asks for")
-                    self.counts["repeated passes"] += bool(kinds["pass"])
-            kinds[kind] += 1
-
-    def check_files(self, files: Iterator[tuple[str, bytes]]) -> None:
-        for name, content in files:
-            same = (self.folder / "signatures" / name).read_bytes() == content
-            need(same, f"signatures/{name} was changed")
-            self.signature_files.add(name)
-
-    def compare(self, seal: Seal, thread: str, length: int, hashed: str | None) -> None:
-        if fault := seal.compare(thread, length, hashed):
-            newer = seal.heads[thread][2] > self.manifest["time"]
-            hint = " (the export claims to be older than that row: ask for a new one)"
-            self.problems.append((thread, None, fault + hint * newer))
-
-    def check_absent(self, seen: set[str]) -> None:  # Step 8.
-        chosen, since, until = (self.manifest[key] for key in ("chosen", "since", "until"))
-        chosen = None if chosen is None else set(chosen)
-        for number, seal in enumerate(self.seals):
-            if number < self.own:
-                enough = chosen is not None and chosen <= seal.heads.keys()
-            else:
-                enough = (chosen, since, until) != (None,) * 3
-            if not (seal.whole or enough):
-                self.problems.append(("", None, f"{seal.name} lacks the leaves of some threads"))
-            for thread, (_, _, time) in seal.heads.items():
-                due = (chosen is None or thread in chosen) and (since or "") <= time <= (
-                    until or "~"
-                )
-                if due and thread not in seen:
-                    self.compare(seal, thread, 0, None)
-
-    def add_notes(self) -> None:
-        notes, counts, manifest = self.notes, self.counts, self.manifest
-        if (manifest["chosen"], manifest["since"], manifest["until"]) != (None,) * 3:
-            notes.append("This is part of the log: manifest.json says which threads and times.")
-        if self.keys is None:
-            notes.append("You gave no keys: the approvers' keys came from the export itself.")
-        if not self.own:
-            notes.append(
-                "You gave no seal: whoever made this export could have left out the newest rows of "
-                "a thread, or whole threads."
-            )
-        for number, seal in enumerate(self.seals):
-            source = "" if number < self.own else " It came with the export."
-            if "timestamp" in seal.first:
-                source += " Its timestamp is not checked here; FORMAT.md says how."
-            if number < self.own or all(seal.text != own.text for own in self.seals[: self.own]):
-                notes.append(seal.note(counts["rows"]) + source)
-        notes += [text.format(counts[name]) for name, text in NOTES.items() if counts[name]]
-        notes.append(f"The export's fingerprint, the hash of SHA256SUMS, is {self.fingerprint}.")
-
-
-NOTES = {
-    "erased values": "{} value(s) were erased, each listed by an erasure row.",
-    "withheld values": "{} value(s) are withheld. What stands in for them is the exporter's word.",
-    "unknown askers": "For {} signature(s), who asked is erased or withheld: it may be the signer.",
-    "other rules": "{} request(s) were made under a rule that your policy does not have.",
-    "repeated passes": "{} time(s) an approved action, declared safe to repeat, passed again.",
-}
+# G. The command line.
 
 
 def main() -> int:
@@ -958,10 +958,6 @@ def main() -> int:
     parser.add_argument("--seal", action="append", default=[], help="a seal that you hold")
     parser.add_argument("--seal-key", help="the public key that must have signed each seal")
     args = parser.parse_args()
-
-    def say(line: str) -> None:
-        print("".join(c if " " <= c <= "~" else ascii(c)[1:-1] for c in line))
-
     try:
         keys = None if args.keys is None else read_keys(args.keys)
         check = Check(args.folder, keys, args.seal, args.seal_key)
@@ -969,12 +965,15 @@ def main() -> int:
         parser.exit(2, f"error: {error}\n")
     nouns = ("threads", "rows", "values", "decisions", "signatures")
     counts = ", ".join(f"{noun}: {check.counts[noun]:,}" for noun in nouns)
-    say(f"{'FAILED' if check.problems else 'OK'}. Checked {counts}.")
+    lines = [f"{'FAILED' if check.problems else 'OK'}. Checked {counts}."]
     for thread, seq, message in check.problems:
         place = f"thread {thread!r}{f', row {seq}' if seq else ''}: " if thread or seq else ""
-        say(f"problem: {place}{message}")
-    for note in check.notes:
-        say(f"note: {note}")
+        lines.append(f"problem: {place}{message}")
+    try:
+        for line in lines + [f"note: {note}" for note in check.notes]:
+            print("".join(c if " " <= c <= "~" else ascii(c)[1:-1] for c in line), flush=True)
+    except BrokenPipeError:  # The reader has left, as `head` does. The exit code still tells.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 1 if check.problems else 0
 
 

@@ -240,6 +240,27 @@ def test_the_command_never_runs_the_folder_s_verifier(folder):
     assert not (folder / "ran").exists()
 
 
+def test_a_reader_who_leaves_early_changes_nothing(folder):
+    def unread():
+        reading, writing = os.pipe()
+        os.close(reading)
+        with open(writing, "wb") as pipe:
+            command = [sys.executable, "verify.py"]
+            done = subprocess.run(command, cwd=folder, stdout=pipe, stderr=-1, timeout=60)
+        return done.returncode, done.stderr
+
+    assert unread() == (0, b"")
+    (folder / "report.html").write_text("")
+    assert unread() == (1, b"")
+
+
+def test_the_contents_of_verify_py_name_its_parts():
+    text = Path(verifier.__file__).read_text("utf-8")
+    listed = re.findall(r"(?m)^    ([A-Z]\. .*?)(?:  |$)", verifier.__doc__)
+    assert listed == re.findall(r"(?m)^ *# ([A-Z]\. [^.:]*)", text)
+    assert text[text.index("# A. ") : text.index("# B. ")].count("\n") in range(180, 220)
+
+
 def test_verify_py_needs_only_cryptography_and_agrees(filled, folder, policy_file, tmp_path):
     venv.create(home := tmp_path / "venv", symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
