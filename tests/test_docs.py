@@ -1,5 +1,6 @@
 """Every example in the README and under docs/ runs. `tests/support/docs.py` says how."""
 
+import re
 import sys
 from types import ModuleType
 
@@ -37,6 +38,25 @@ def run_page(request, keys, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_run(run_page, page):
     run_page(page)
+
+
+def links(page):
+    return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8"))
+
+
+def test_every_link_leads_somewhere():
+    for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]:
+        for path, anchor in links(page):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8").lower())
+                anchors = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+                assert anchor in anchors, f"{page.name}: {path}#{anchor}"
+
+
+def test_the_format_stands_alone_as_it_does_in_an_export():
+    assert [path for path, _ in links(REPOSITORY / "docs" / "format.md") if path] == []
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,9 +24,20 @@ def test_help_loads_nothing_heavy():
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_has_help_and_is_in_the_manual(name):
-    assert f"Usage: langgraph-evidence {name}" in run(name, "--help").out
+    shown = run(name, "--help").out
+    assert f"Usage: langgraph-evidence {name}" in shown
     manual = Path(__file__).parents[2] / "docs" / "commands.md"
-    assert f"langgraph-evidence {name}" in manual.read_text("utf-8")
+    shared, *sections = manual.read_text("utf-8").split("\n## ")
+    [own] = [text for text in sections if name in text.partition("\n")[0].split(", ")]
+    assert f"langgraph-evidence {name}" in own
+    assert flags(shown) <= flags(shared + own)
+    siblings = own.partition("\n")[0].split(", ")
+    used = [*siblings, *re.findall(r"\$ langgraph-evidence (\w+)", own)]
+    assert flags(own) <= flags("".join(run(each, "--help").out for each in set(used)))
+
+
+def flags(text):
+    return set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", text))
 
 
 def test_a_database_that_cannot_be_read_is_named_and_left_alone(tmp_path):
