@@ -91,6 +91,14 @@ def sign_bytes(message: bytes, key: str | os.PathLike[str], namespace: str) -> s
         raise EvidenceError(f"cannot sign with {path}: {error}") from None
 
 
+def new_key() -> tuple[str, str]:
+    """A throwaway key for a demo or a test: the text of its private file, and its public line."""
+    key, form = ed25519.Ed25519PrivateKey.generate(), serialization
+    private = key.private_bytes(form.Encoding.PEM, form.PrivateFormat.OpenSSH, form.NoEncryption())
+    public = key.public_key().public_bytes(form.Encoding.OpenSSH, form.PublicFormat.OpenSSH)
+    return private.decode(), public.decode()
+
+
 def _is_key_text(text: str) -> bool:
     return "\n" in text or "PRIVATE KEY-----" in text
 

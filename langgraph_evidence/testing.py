@@ -11,15 +11,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from cryptography.hazmat.primitives import serialization as ser
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.receipt import Verdict
 from langgraph_evidence.approval.request import Request
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger.inbox import asked_by
-from langgraph_evidence.signing import sign
+from langgraph_evidence.signing import new_key, sign
 
 __all__ = ["ThrowawayApprover"]
 
@@ -47,7 +44,8 @@ class ThrowawayApprover:
             self._keys[person] = path = directory / str(number)
             # Someone whose keys are all revoked cannot sign in production, so not here either.
             keyless = policy and not (entry["keys"] or entry["passkeys"])
-            public = _new_key(path)
+            private, public = new_key()
+            path.write_text(private, "ascii")
             entry.update(keys=[] if keyless else [public], passkeys=[], revoked=[])
         self.policy = Policy.from_document(json.dumps(document))
 
@@ -77,14 +75,6 @@ class ThrowawayApprover:
             if approver.keys and person not in barred and (not roles or roles & {*approver.roles}):
                 return person
         raise EvidenceError(f"no approver is left who may sign {request.header.name!r}")
-
-
-def _new_key(path: Path) -> str:
-    key = Ed25519PrivateKey.generate()
-    path.write_bytes(
-        key.private_bytes(ser.Encoding.PEM, ser.PrivateFormat.OpenSSH, ser.NoEncryption())
-    )
-    return key.public_key().public_bytes(ser.Encoding.OpenSSH, ser.PublicFormat.OpenSSH).decode()
 
 
 def _payload(paused: Any) -> Any:

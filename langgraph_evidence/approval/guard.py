@@ -102,13 +102,13 @@ def closure(case: Case) -> ReceiptRefused:
     return ReceiptRefused("withdrawn", f"request {case.id} was withdrawn ({why}); nothing ran")
 
 
-def tally(case: Case, asked_by: Collection[str], policy: Policy, at: str | None = None) -> Tally:
+def tally(case: Case, asked_by: Collection[str], policy: Policy) -> Tally:
     """Step 9."""
     approvals: dict[str, Row] = {}
     refusal = None
     for row in case.receipts:
         try:
-            person = signer(receipt := signed(row), case, asked_by, policy, at)
+            person = signer(receipt := signed(row), case, asked_by, policy)
         except ReceiptRefused as refused:
             refusal = refused
             continue

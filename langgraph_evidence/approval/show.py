@@ -31,7 +31,7 @@ def visible(text: str) -> str:
 def fields(value: Json, path: Path = ()) -> list[tuple[str, str]]:
     """The path and the value of every leaf. Each value is JSON, so text stands in quotes."""
     return [
-        (label(place), _quoted(leaf) if isinstance(leaf, str) else canonical(leaf))
+        (label(place), quoted(leaf) if isinstance(leaf, str) else canonical(leaf))
         for place, leaf in walk(value, path)
     ]
 
@@ -44,10 +44,10 @@ def label(path: Path) -> str:
 def _step(key: str | int) -> str:
     if isinstance(key, int):
         return f"[{key}]"
-    return f".{key}" if _BARE_KEY.fullmatch(key) else f"[{_quoted(key)}]"
+    return f".{key}" if _BARE_KEY.fullmatch(key) else f"[{quoted(key)}]"
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return '"' + visible(text).replace('"', '\\"') + '"'
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from langgraph_evidence.cli import files, graphs, output, reading
-from langgraph_evidence.cli.options import AsJson, Db, open_ledger, read_policy
+from langgraph_evidence.cli.options import AsJson, Db, db_was_typed, open_ledger, read_policy
 from langgraph_evidence.errors import EvidenceError
 
 
@@ -35,8 +35,7 @@ def command(
     from langgraph_evidence.contract import Contract, check, draft, recorded
     from langgraph_evidence.contract.findings import Findings
 
-    source = context.get_parameter_source("db")
-    if graph and not (source and source.name == "COMMANDLINE"):
+    if graph and not db_was_typed(context):
         db = None  # A database that is only in the environment is not part of a graph's check.
     if write:
         if graph is None or db or handoffs is not None:

@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
-
-from langgraph_evidence.cli import output, reading
-from langgraph_evidence.cli.options import AnyThread, AsJson, Db, open_ledger
-
-
-def _option(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help)
+from langgraph_evidence.cli import reading
+from langgraph_evidence.cli.options import AnyThread, AsJson, Db, open_ledger, option
 
 
 def command(
     thread: AnyThread = None,
-    name: Annotated[str | None, _option("GATE", "Only this gate or tool.")] = None,
-    rule: Annotated[str | None, _option("NAME", "Only under this rule.")] = None,
-    approver: Annotated[str | None, _option("ID", "Only those that this person decided.")] = None,
+    name: Annotated[str | None, option("GATE", "Only this gate or tool.")] = None,
+    rule: Annotated[str | None, option("NAME", "Only under this rule.")] = None,
+    approver: Annotated[str | None, option("ID", "Only those that this person decided.")] = None,
     verdict: Annotated[
-        str | None, _option("WORD", "approve, reject, request_changes, deny.")
+        str | None, option("WORD", "approve, reject, request_changes, deny.")
     ] = None,
     status: Annotated[
-        str | None, _option("WORD", "waiting, decided, review, used, replaced, withdrawn.")
+        str | None, option("WORD", "waiting, decided, review, used, replaced, withdrawn.")
     ] = None,
     search: Annotated[
         str | None,
-        _option("TEXT", "The start of an id, or part of a thread, name, rule or approver."),
+        option("TEXT", "The start of an id, or part of a thread, name, rule or approver."),
     ] = None,
     since: reading.Since = None,
     until: reading.Until = None,
@@ -56,4 +50,4 @@ def command(
     found = page(after=after, limit=limit)
     reading.show(found, as_json, views.decisions)
     if len(found) == limit and page(after=found[-1]["request"], limit=1):
-        output.note(f"There are more: add --after {found[-1]['request']}")
+        reading.more(found[-1]["request"])

@@ -31,13 +31,16 @@ def command(
     """
     from langgraph_evidence.approval.policy import Policy
     from langgraph_evidence.cli import demo_graph, demo_story
+    from langgraph_evidence.signing import new_key
 
     if console:  # Before any file is written: the extra can be missing, and the port taken.
         from langgraph_evidence.cli import demo_serve
 
         listener = serve.listen("127.0.0.1", port)
     home = _free_directory(Path(directory).expanduser())
-    files.create(home / POLICY, demo_graph.policy_text(_throwaway_key(home / KEY)))
+    private, public = new_key()
+    files.create(home / KEY, private, 0o600)
+    files.create(home / POLICY, demo_graph.policy_text(public))
     output.say("A refund graph: up to 50 is paid by rule, and more needs a signature.", "")
     waiting = demo_story.tell(home / DB, Policy.from_file(home / POLICY), home / KEY)
     if console:
@@ -69,14 +72,3 @@ def _free_directory(wanted: Path) -> Path:
     home.mkdir()
     output.say(f"{wanted / taken[0]} exists and is left as it is. This run uses {home}.", "")
     return home
-
-
-def _throwaway_key(path: Path) -> str:
-    """Write a new private key, and return its public line."""
-    from cryptography.hazmat.primitives import serialization as form
-    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-
-    key = Ed25519PrivateKey.generate()
-    private = key.private_bytes(form.Encoding.PEM, form.PrivateFormat.OpenSSH, form.NoEncryption())
-    files.create(path, private.decode(), 0o600)
-    return key.public_key().public_bytes(form.Encoding.OpenSSH, form.PublicFormat.OpenSSH).decode()

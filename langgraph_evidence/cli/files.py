@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.ledger.output import staged
 
 
 def read(path: str, what: str, limit: int) -> bytes:
@@ -46,10 +47,6 @@ def _name(path: str) -> str:
 
 def create(path: str | os.PathLike[str], text: str, mode: int = 0o666) -> None:
     """Write a file that does not exist yet."""
-    path = os.path.expanduser(path)
-    try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-    except FileExistsError:
-        raise EvidenceError(f"{path} exists, and is left as it is; choose another name") from None
-    with open(descriptor, "w", encoding="utf-8") as file:
-        file.write(text)
+    with staged(path, parents=False) as draft:
+        draft.touch(mode)
+        draft.write_text(text, "utf-8")

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import shlex
 from typing import Annotated
 
 import typer
 
-from langgraph_evidence.cli import output, reading
+from langgraph_evidence.cli import reading
 from langgraph_evidence.cli.options import AsJson, Db, open_ledger
 
 
@@ -26,4 +25,4 @@ def command(
     found = open_ledger(db).grid(contract=contract, after=after, limit=limit)
     reading.show(found, as_json, grid.sections)
     if found["after"] is not None:
-        output.note(f"There are more: add --after {shlex.quote(found['after'])}")
+        reading.more(found["after"])

@@ -19,6 +19,8 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Put a thread under a legal hold, which blocks erasure; lift one; or list them."""
+    from langgraph_evidence.ledger import times
+
     ledger = open_ledger(db)
     if thread is not None:
         (ledger.unhold if lift else ledger.hold)(thread, reason=reason)
@@ -29,7 +31,7 @@ def command(
     elif thread is not None:
         output.say(f"Thread {thread!r} is {'no longer ' * lift}under a legal hold.")
     elif holds := ledger.holds():
-        rows = [(hold["thread"], output.moment(hold["time"]), hold["reason"]) for hold in holds]
+        rows = [(hold["thread"], times.shown(hold["time"]), hold["reason"]) for hold in holds]
         output.say(*output.table([("THREAD", "SINCE", "REASON"), *rows]))
     else:
         output.say("No thread is under a legal hold.")

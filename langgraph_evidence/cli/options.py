@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -32,6 +32,16 @@ AnyThread = Annotated[
 ]
 
 
+def option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+def db_was_typed(context: typer.Context) -> bool:
+    """Whether `--db` stood on the command line, and not only in the environment."""
+    source = context.get_parameter_source("db")
+    return source is not None and source.name == "COMMANDLINE"
+
+
 def read_policy(path: str | None) -> Policy | None:
     from langgraph_evidence.approval.policy import Policy
 
@@ -49,5 +59,7 @@ def open_ledger(db: str | None, policy: str | None = None) -> Ledger:
 
 def check_thread(ledger: Ledger, thread: str | None) -> None:
     """A mistyped thread is wrong use, not an empty result."""
-    if thread is not None and next(ledger.rows(thread), None) is None:
-        raise EvidenceError(f"the log has no thread {thread!r}")
+    from langgraph_evidence.ledger.reading import lookup
+
+    if thread is not None:
+        ledger._session.read(lookup.existing(thread))

@@ -52,8 +52,3 @@ def table(rows: Iterable[Sequence[object]], indent: str = "") -> list[str]:
 def count(number: int, noun: str) -> str:
     """`1 row`, `1,200 rows`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def moment(timestamp: str) -> str:
-    """A row's time, to the second."""
-    return f"{timestamp[:19].replace('T', ' ')} UTC"

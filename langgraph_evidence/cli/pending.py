@@ -54,6 +54,7 @@ def command(
 def _summary(payload: dict[str, Any]) -> list[str]:
     from langgraph_evidence.approval.request import Request
     from langgraph_evidence.approval.show import fields, visible
+    from langgraph_evidence.ledger import times
 
     request = Request.from_payload(payload)
     header, signers = request.header, payload["signed_by"]
@@ -61,8 +62,8 @@ def _summary(payload: dict[str, Any]) -> list[str]:
     rows = [
         ("gate", f"{visible(header.name)}, under rule {rule.name}"),
         ("thread", visible(header.thread)),
-        ("since", output.moment(header.created)),
-        *([("expires", output.moment(header.expires))] if header.expires else []),
+        ("since", times.shown(header.created)),
+        *([("expires", times.shown(header.expires))] if header.expires else []),
         ("for", f"{' or '.join(rule.roles)}; {len(signers)} of {rule.quorum} signed"),
         *([("signed by", ", ".join(signers))] if signers else []),
         *fields(request.sections["action"], ("action",)),

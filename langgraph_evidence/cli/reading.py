@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -31,6 +32,10 @@ def thread_of(ledger: Ledger, prefix: str) -> str:
     if thread != prefix:
         output.note(f"Taking {prefix} for thread {thread}.")
     return thread
+
+
+def more(last: str) -> None:
+    output.note(f"There are more: add --after {shlex.quote(last)}")
 
 
 def show(found: Any, as_json: bool, describe: Callable[[Any], list[Section]]) -> None:

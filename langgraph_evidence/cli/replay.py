@@ -10,12 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from langgraph_evidence.cli import graphs, output, reading
-from langgraph_evidence.cli.options import AsJson, Db, open_ledger, read_policy
+from langgraph_evidence.cli.options import AsJson, Db, open_ledger, option, read_policy
 from langgraph_evidence.errors import EvidenceError
-
-
-def _option(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help)
 
 
 def command(
@@ -23,19 +19,19 @@ def command(
     graph: Annotated[
         str | None, typer.Argument(metavar="MODULE:GRAPH", help="Not needed to inspect.")
     ] = None,
-    mode: Annotated[str, _option("NAME", "inspect, checkpoint_resume or fresh_run.")] = "inspect",
-    at: Annotated[str | None, _option("POINT", reading.POINT)] = None,
-    same: Annotated[str | None, _option("WHAT", "Pass on the same decisions, or actions.")] = None,
+    mode: Annotated[str, option("NAME", "inspect, checkpoint_resume or fresh_run.")] = "inspect",
+    at: Annotated[str | None, option("POINT", reading.POINT)] = None,
+    same: Annotated[str | None, option("WHAT", "Pass on the same decisions, or actions.")] = None,
     key: Annotated[
-        list[str] | None, _option("NAME", "Or pass on this key's value. May be repeated.")
+        list[str] | None, option("NAME", "Or pass on this key's value. May be repeated.")
     ] = None,
-    models: Annotated[str, _option("HOW", "restored, or fresh to call them.")] = "restored",
-    policy: Annotated[str | None, _option("FILE", "By default, the graph's saver's.")] = None,
+    models: Annotated[str, option("HOW", "restored, or fresh to call them.")] = "restored",
+    policy: Annotated[str | None, option("FILE", "By default, the graph's saver's.")] = None,
     doubles: Annotated[
-        str | None, _option("MODULE:DICT", "Stand-ins for gated functions, by name.")
+        str | None, option("MODULE:DICT", "Stand-ins for gated functions, by name.")
     ] = None,
-    app_version: Annotated[str | None, _option("TEXT", "The application's version now.")] = None,
-    manifest: Annotated[str | None, _option("FILE", "By default, a new replay-ID.json.")] = None,
+    app_version: Annotated[str | None, option("TEXT", "The application's version now.")] = None,
+    manifest: Annotated[str | None, option("FILE", "By default, a new replay-ID.json.")] = None,
     plan: Annotated[bool, typer.Option("--plan", help="Write the manifest, and stop.")] = False,
     use_async: Annotated[bool, typer.Option("--async", help="The graph is async.")] = False,
     db: Db = None,

@@ -12,6 +12,7 @@ import typer
 from langgraph_evidence.cli import files, output, prompt, request_text
 from langgraph_evidence.cli.options import AsJson, Db, PolicyFile, Yes, open_ledger
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.ledger.output import free
 
 MAX_PAYLOAD_BYTES = 64_000_000
 
@@ -64,8 +65,8 @@ def command(
     # Before any question, so that nobody types a reason in vain.
     if "PRIVATE KEY" in key or not os.path.exists(os.path.expanduser(key)):
         raise EvidenceError("--key names no file; give the path of your OpenSSH key")
-    if out is not None and os.path.lexists(os.path.expanduser(out)):
-        raise EvidenceError(f"{out} exists, and is left as it is; choose another name")
+    if out is not None:
+        free(out)
 
     ledger = None
     if re.fullmatch(r"[0-9a-fA-F]{1,32}", target) and not os.path.isfile(target):

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import shlex
-
-from langgraph_evidence.cli import output, reading
+from langgraph_evidence.cli import reading
 from langgraph_evidence.cli.options import AsJson, Db, open_ledger
 
 
@@ -18,4 +16,4 @@ def command(
     found = ledger.threads(after=after, limit=limit)
     reading.show(found, as_json, views.threads)
     if len(found) == limit and ledger.threads(after=found[-1]["thread"], limit=1):
-        output.note(f"There are more: add --after {shlex.quote(found[-1]['thread'])}")
+        reading.more(found[-1]["thread"])

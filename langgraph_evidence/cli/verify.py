@@ -4,7 +4,14 @@ from typing import Annotated
 
 import typer
 
-from langgraph_evidence.cli.options import AnyThread, AsJson, Db, PolicyFile, open_ledger
+from langgraph_evidence.cli.options import (
+    AnyThread,
+    AsJson,
+    Db,
+    PolicyFile,
+    db_was_typed,
+    open_ledger,
+)
 from langgraph_evidence.cli.report import conclude
 from langgraph_evidence.errors import EvidenceError
 
@@ -38,8 +45,7 @@ def command(
         report = ledger.verify(thread, seal=seal, seal_key=seal_key, timestamp_ca=timestamp_ca)
         conclude(report, as_json, "Checked", ("thread", "row", "value", "checkpoint", "signature"))
         return
-    source = context.get_parameter_source("db")
-    if thread is not None or (source and source.name == "COMMANDLINE"):
+    if thread is not None or db_was_typed(context):
         raise EvidenceError("--export checks a whole folder; give no --db and no thread with it")
     from langgraph_evidence.ledger.export.checking import check
 

@@ -31,7 +31,6 @@ from langgraph_evidence.ledger.reading.prices import Prices
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.store import read
 
 
 class Ledger:
@@ -50,10 +49,7 @@ class Ledger:
     def rows(self, thread: str | None = None) -> Iterator[Row]:
         """The rows of a thread in order, or those of every thread."""
         for each in self._session.threads() if thread is None else [str(thread)]:
-            page = self._session.read(read.rows(each))
-            while page:
-                yield from page
-                page = self._session.read(read.rows(each, page[-1].seq))
+            yield from self._session.rows(each)
 
     def pending(self, thread: str | None = None) -> list[dict[str, Json]]:
         """The payloads that wait for a signature, oldest first, `review` items included."""
@@ -79,7 +75,7 @@ class Ledger:
     def explain(self, request_id: str) -> dict[str, Json]:
         """The five answers about a request, and what happened. A unique prefix of its id will do.
 
-        `ledger/reading/explain.py` gives the shape.
+        docs/reading.md gives the shape, under "Explain a decision".
         """
         found = self._session.read(lookup.explanation(self._session.cipher, request_id))
         return Document(found, story.sections)
@@ -134,7 +130,8 @@ class Ledger:
     def state_at(self, thread: str, at: state.Point = None) -> dict[str, Json]:
         """The state at a row's number, a checkpoint's id or a time; by default, the latest.
 
-        Its `config` is what `graph.get_state` or a fork takes. `ledger/reading/state.py` gives the shape.
+        Its `config` is what `graph.get_state` or a fork takes. docs/reading.md gives the shape,
+        under "Travel back".
         """
         found = self._session.read(state.state_at(self._session.cipher, str(thread), at))
         return Document(found, views.state)
@@ -145,7 +142,7 @@ class Ledger:
         return Document(found, views.diff)
 
     def why(self, thread: str, key: str, *, contract: Given | None = None) -> dict[str, Json]:
-        """Each version of a state key, and what is stale. `ledger/reading/lineage.py` gives the shape."""
+        """Each version of a state key, and what is stale. docs/reading.md gives the shape."""
         found = self._session.read(trail.load(self._session.cipher, str(thread)))
         declared = None if contract is None else given(contract)
         return Document(lineage.why(found, key, declared), lineage.sections)
@@ -153,7 +150,7 @@ class Ledger:
     def grid(
         self, *, contract: Given | None = None, after: str | None = None, limit: int = 50
     ) -> dict[str, Json]:
-        """A page of threads, each with a cell for each stage. `ledger/reading/grid.py` gives the shape."""
+        """A page of threads, each with a cell for each stage. docs/reading.md gives the shape."""
         declared = None if contract is None else given(contract)
         return Document(grid.page(self._session, declared, after, limit), grid.sections)
 

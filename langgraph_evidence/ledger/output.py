@@ -11,24 +11,25 @@ from pathlib import Path
 from langgraph_evidence.errors import EvidenceError
 
 
+def free(out: str | os.PathLike[str]) -> Path:
+    """The path, provided that nothing has it yet."""
+    if os.path.lexists(target := Path(os.path.expanduser(out)).absolute()):
+        raise EvidenceError(f"{target} exists already, and nothing is overwritten; give a new name")
+    return target
+
+
 @contextmanager
-def staged(out: str | os.PathLike[str]) -> Iterator[Path]:
+def staged(out: str | os.PathLike[str], parents: bool = True) -> Iterator[Path]:
     """A free path to fill. It moves to `out` if the block ends well."""
-    target = Path(out).expanduser().absolute()
-    if os.path.lexists(target):
-        raise _taken(target)
+    target = free(out)
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
+        if parents:
+            target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", ".evidence-", target.parent) as beside:
             yield (draft := Path(beside, "draft"))
             if draft.is_file():  # A folder can replace only an empty folder, but a file any file.
                 target.touch(exist_ok=False)
             draft.replace(target)
     except OSError as error:
-        if os.path.lexists(target):
-            raise _taken(target) from None
+        free(target)  # Someone else may have taken it meanwhile.
         raise EvidenceError(f"cannot write {target}: {error.strerror}") from error
-
-
-def _taken(target: Path) -> EvidenceError:
-    return EvidenceError(f"{target} exists already, and nothing is overwritten; give a new name")

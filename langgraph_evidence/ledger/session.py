@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read, schema, sqlite
 from langgraph_evidence.store.cipher import Cipher, serde_from_environment
 from langgraph_evidence.store.log import Log, Txn
@@ -70,6 +71,14 @@ class Session:
         while page:
             yield from page
             page = self.read(read.threads(page[-1])) if len(page) == read.PAGE else []
+
+    def rows(self, thread: str, kinds: Sequence[str] = ()) -> Iterator[Row]:
+        """A thread's rows in order. Only a page is in memory, and each is a snapshot of its own."""
+        page = self.read(read.rows(thread, 0, kinds))
+        while page:
+            yield from page
+            more = len(page) == read.PAGE
+            page = self.read(read.rows(thread, page[-1].seq, kinds)) if more else []
 
     def create_stock_tables(self) -> None:
         """With the stock saver's own DDL."""

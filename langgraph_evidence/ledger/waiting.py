@@ -5,9 +5,10 @@ from __future__ import annotations
 from langgraph_evidence.approval import guard
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger import inbox
+from langgraph_evidence.ledger.reading import lookup
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.canonical import Json, timestamp
-from langgraph_evidence.store import requests, search
+from langgraph_evidence.store import requests
 from langgraph_evidence.store.ops import Op
 
 
@@ -15,12 +16,8 @@ def waiting(session: Session, prefix: str) -> dict[str, Json]:
     """Its payload. Closed requests count as matches, so that an old prefix finds no new request."""
 
     def find() -> Op[dict[str, Json]]:
-        found = yield from search.requests_starting(prefix.strip().lower(), 2)
-        if not found:
-            raise EvidenceError(f"no request has an id that starts with {prefix}; see `pending`")
-        if len(found) > 1:
-            raise EvidenceError(f"several requests start with {prefix}; give more of the id")
-        case = yield from requests.case_of(found[0])
+        entry = yield from lookup.request(prefix, "`pending` lists those that wait")
+        case = yield from requests.case_of(entry)
         if case.status in ("replaced", "withdrawn"):
             raise EvidenceError(guard.closure(case).message)
         if case.status not in ("waiting", "review"):

@@ -22,12 +22,12 @@ from langgraph_evidence.record.finder import Finder
 
 FLAG = "?"
 """Stands for true or false among a personal field's texts: content, but nothing to search for."""
-_BOOKKEEPING = {"v", "id", "ts", "channel_versions", "versions_seen", "updated_channels"}
+BOOKKEEPING = {"v", "id", "ts", "channel_versions", "versions_seen", "updated_channels"}
 _POSITION = {"source", "step", "parents", "counters_since_delta_snapshot"}
 _IDS = {"id", "tool_call_id"}
 _KINDS = {"type", "role", "status"}
 # What LangChain needs to find in a message, as a key or as the value of one of `_KINDS`.
-_VOCABULARY = {*_BOOKKEEPING, *_IDS, *_KINDS, "channel_values", "content", "name", "text", "error"}
+_VOCABULARY = {*BOOKKEEPING, *_IDS, *_KINDS, "channel_values", "content", "name", "text", "error"}
 _VOCABULARY |= {"human", "user", "ai", "assistant", "system", "developer", "AIMessageChunk"}
 _VOCABULARY |= {"tool", "tool_calls", "tool_call", "invalid_tool_call", "tool_use", "function"}
 _VOCABULARY |= {"args", "arguments", "index", "remove", "success"}
@@ -142,7 +142,7 @@ class Scrubber:
                 self.names |= {channel, channel.removeprefix("branch:to:")}
         if key == "channel_values":
             return key, self._open(node, lambda name, item: (name, self._under(name, item)))
-        return key, node if key in _BOOKKEEPING else self._walk(node)
+        return key, node if key in BOOKKEEPING else self._walk(node)
 
     def _metadata(self, key: str, node: Json) -> tuple[str, Json]:
         return (key, node) if key in _POSITION else (self._key(key), self._under(key, node))

@@ -7,12 +7,9 @@ from typing import NamedTuple
 
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import COMMIT, Dialect, Op, Sql, ask
+from langgraph_evidence.store.stock import TABLES
 
 BUSY_MILLISECONDS = 3000
-_STOCK = {
-    "sqlite": ("checkpoints", "writes"),
-    "postgres": ("checkpoints", "checkpoint_writes", "checkpoint_blobs"),
-}
 _SAMPLED = """
 SELECT c.relname::text, a.attname::text, format_type(a.atttypid, a.atttypmod),
     pg_has_role(c.relowner, 'USAGE'), a.attstattarget IS NOT DISTINCT FROM 0,
@@ -26,13 +23,9 @@ WHERE c.oid IN (to_regclass('checkpoints'), to_regclass('checkpoint_writes'),
 """
 
 
-def stock_tables(dialect: Dialect) -> tuple[str, ...]:
-    return _STOCK[dialect]
-
-
 def in_stock(dialect: Dialect, thread: str, encrypted: bool = False) -> Op[bool]:
     only = "AND type LIKE '%+%'" if encrypted else ""
-    for table in _STOCK[dialect]:
+    for table in TABLES[dialect]:
         if (yield from ask(f"SELECT 1 FROM {table} WHERE thread_id = ? {only} LIMIT 1", thread)):
             return True
     return False
@@ -45,11 +38,6 @@ def knows(dialect: Dialect, thread: str) -> Op[bool]:
 def is_recorded(thread: str) -> Op[bool]:
     """Whether the log has ever been written to for this thread, even if its rows are gone."""
     return bool((yield from ask("SELECT 1 FROM evidence_threads WHERE thread_id = ?", thread)))
-
-
-def policies() -> Op[list[tuple[str, str]]]:
-    """The digest and the text of every logged policy."""
-    return ask("SELECT digest, body FROM evidence_policies")
 
 
 def holds() -> Op[list[tuple[str, int]]]:

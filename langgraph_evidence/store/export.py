@@ -14,7 +14,3 @@ def threads_with_secrets() -> Op[set[str]]:
     """An encrypted value, which has no salt of its own, may hold one too."""
     query = "SELECT DISTINCT thread_id FROM evidence_values WHERE salt = '' OR body LIKE ?"
     return {thread for (thread,) in (yield from ask(query, '%{"$secret":%'))}
-
-
-def policies() -> Op[dict[str, str]]:
-    return dict((yield from ask("SELECT digest, body FROM evidence_policies")))

@@ -139,13 +139,16 @@ class Values:
         self.salts[value.digest], self.bodies[value.digest] = value.salt, value.body
 
 
-def all_values(cipher: Cipher, thread: str) -> Op[Values]:
-    loaded, after = Values(erased=erasures((yield from all_rows(thread, ["erased"])))), ""
-    while page := (yield from stored_values(thread, after)):
-        for value in page:
+def all_values(cipher: Cipher, thread: str, known: Iterable[Row] | None = None) -> Op[Values]:
+    """Rows that are `known` must include the thread's erasures, and save a query."""
+    known = (yield from all_rows(thread, ["erased"])) if known is None else known
+    loaded, after = Values(erased=erasures(known)), ""
+    while True:
+        for value in (page := (yield from stored_values(thread, after))):
             loaded.add(cipher.reveal_value(value))
+        if len(page) < PAGE:
+            return loaded
         after = page[-1].digest
-    return loaded
 
 
 def values(cipher: Cipher, thread: str, digests: Iterable[str]) -> Op[Values]:
@@ -180,11 +183,16 @@ def values_of(cipher: Cipher, found: Sequence[Row]) -> Op[Values]:
     return (yield from values(cipher, found[0].thread, digests)) if digests else Values()
 
 
-_parse_policy = lru_cache(32)(Policy.from_document)
+parse_policy = lru_cache(32)(Policy.from_document)
+
+
+def policies() -> Op[dict[str, str]]:
+    """The text of every logged policy, by its digest."""
+    return dict((yield from ask("SELECT digest, body FROM evidence_policies")))
 
 
 def policy(digest: str) -> Op[Policy]:
     found = yield from ask("SELECT body FROM evidence_policies WHERE digest = ?", digest)
     if not found or sha256(found[0][0]) != digest:
         raise EvidenceError(f"policy {digest[:12]} is missing from the log, or was changed")
-    return _parse_policy(found[0][0])
+    return parse_policy(found[0][0])

@@ -16,11 +16,15 @@ _PAGE = 100
 _KEY = "thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ?"
 _BLOB_KEY = "thread_id = ? AND checkpoint_ns = ? AND channel = ? AND version = ?"
 
+TABLES = {
+    "sqlite": ("checkpoints", "writes"),
+    "postgres": ("checkpoints", "checkpoint_writes", "checkpoint_blobs"),
+}
+
 
 def missing_tables(dialect: Dialect) -> Op[list[str]]:
-    others = ["writes"] if dialect == "sqlite" else ["checkpoint_writes", "checkpoint_blobs"]
     missing = []
-    for table in ("checkpoints", *others):
+    for table in TABLES[dialect]:
         if not (yield from has_table(dialect, table)):
             missing.append(table)
     return missing

@@ -108,8 +108,8 @@ def test_an_ambiguous_or_unknown_prefix_signs_nothing(app, sign):
     firsts = []
     while len(set(firsts)) == len(firsts):
         firsts.append(app.ask(str(len(firsts)))[0])
-    assert "several requests" in sign(firsts[-1], "--db", app.db).err
-    assert "no request has" in sign("0" * 32, "--db", app.db).err
+    assert "more than one request" in sign(firsts[-1], "--db", app.db).err
+    assert "there is no request" in sign("0" * 32, "--db", app.db).err
     assert "just one" in sign("-", stdin=run("pending", "--db", app.db, "--json").out).err
     assert receipts(app) == []
 

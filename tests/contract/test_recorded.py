@@ -140,7 +140,7 @@ def test_a_draft_passes_until_the_graph_changes(tmp_path, monkeypatch):
     options = ("--contract", "contract.toml")
     assert run("check", "drafted_app:make", *options, "--write").code == 0
     assert run("check", "drafted_app.py:make", *options, "--json").json["ok"]
-    assert "exists, and is left" in run("check", "drafted_app:changed", *options, "--write").err
+    assert "exists already, and" in run("check", "drafted_app:changed", *options, "--write").err
     done = run("check", "drafted_app:changed", *options)
     assert (done.code, "END can run at the start" in done.out) == (1, True)
     for wrong in ("drafted_app", "drafted_app:nothing", "nowhere:graph", "drafted_app:__name__"):

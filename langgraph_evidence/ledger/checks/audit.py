@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 
-from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger.checks import verify
 from langgraph_evidence.ledger.checks.compare import restore
 from langgraph_evidence.ledger.checks.report import Broken, Problem, Report
 from langgraph_evidence.ledger.index import reindex
+from langgraph_evidence.ledger.reading import lookup
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.store import read, schema
 from langgraph_evidence.store.log import Txn
@@ -16,17 +16,12 @@ from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.stock import missing_tables
 
 
-def _known(session: Session, thread: str) -> None:
-    if not session.read(read.rows(thread, limit=1)):
-        raise EvidenceError(f"the log has no thread {thread!r}")
-
-
 def verify_all(session: Session, thread: str | None) -> Report:
     report = Report()
     session.read(schema.log_id())
     stock = not (missing := session.read(missing_tables(session.db.dialect)))
     if thread is not None:
-        _known(session, thread)
+        session.read(lookup.existing(thread))
     for each in session.threads() if thread is None else [thread]:
         session.read(verify.check_thread(session.log, each, session.policy, stock, report))
     if missing:
@@ -55,7 +50,7 @@ def rebuild_all(session: Session, thread: str | None) -> Report:
 
     session.read(schema.log_id())
     if thread is not None:
-        _known(session, thread)
+        session.read(lookup.existing(thread))
     if session.read(missing_tables(session.db.dialect)):
         session.create_stock_tables()
     for each in session.threads() if thread is None else [thread]:

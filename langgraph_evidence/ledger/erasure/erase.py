@@ -31,7 +31,7 @@ from langgraph_evidence.store import erase, lease, read
 from langgraph_evidence.store.cipher import NeedsKey
 from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Op
-from langgraph_evidence.store.stock import Stock, missing_tables
+from langgraph_evidence.store.stock import TABLES, Stock, missing_tables
 
 _UPKEEP = ("erased", "hold", "unhold", "deleted", "withdrawn")
 
@@ -68,7 +68,7 @@ def erase_all(session: Session, order: Order, preview: bool) -> Erasure:
             result.uncleared = erase.uncleared(session.db.dialect, error)
     if order.containing is not None:
         finder = Finder([order.containing])
-        if count := sum(finder.finds(body) for _, body in session.read(erase.policies())):
+        if count := sum(map(finder.finds, session.read(read.policies()).values())):
             result.remaining[""] = [f"{count} logged version(s) of the policy hold the text"]
     return result
 
@@ -76,7 +76,7 @@ def erase_all(session: Session, order: Order, preview: bool) -> Erasure:
 def _threads(session: Session) -> Iterator[str]:
     unrecorded = {
         thread
-        for table in erase.stock_tables(session.db.dialect)
+        for table in TABLES[session.db.dialect]
         for thread in session.read(read.threads_without_rows(table))
     }
     yield from session.threads()
@@ -159,7 +159,7 @@ def _policies(given: Policy | None, rows: Sequence[Row]) -> Op[list[Policy]]:
     """The given policy and the thread's. For a thread that ran under none, all that are logged."""
     digests = {row.fields["policy"] for row in rows if "policy" in row.fields}
     found = [given] if given else []
-    for digest in digests or [digest for digest, _ in (yield from erase.policies())]:
+    for digest in digests or (yield from read.policies()):
         found.append((yield from read.policy(digest)))
     return found
 

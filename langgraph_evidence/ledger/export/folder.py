@@ -9,13 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import lru_cache
 from importlib.resources import files
 from pathlib import Path
 
 import orjson
 
-from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger.checks.report import Report
 from langgraph_evidence.ledger.export import verify as verifier
@@ -32,7 +30,6 @@ from langgraph_evidence.store.ops import Op
 
 Progress = Callable[[int, int], object]
 BATCH = 100  # Threads to a snapshot: few enough that it never stays open for long.
-_parsed = lru_cache(32)(Policy.from_document)
 _POLICY = re.compile(r'"policy":"([0-9a-f]{64})"')
 _NEEDED = re.compile(r'"kind":"(?:checkpoint|run|model|tool|erased)"|"request":')
 
@@ -93,18 +90,12 @@ def write(
 def _visit(
     writer: _Writer, threads: Sequence[str], visit: Callable[[list[Row], read.Values], object]
 ) -> Op[None]:
-    writer.logged = yield from export.policies()
+    writer.logged = yield from read.policies()
     for thread in threads:
         rows = yield from read.all_rows(thread)
         try:
-            values = read.Values(erased=read.erasures(r for r in rows if '"erased"' in r.body))
-            page = yield from read.stored_values(thread)
-            while page:
-                for value in page:
-                    values.add(writer.session.cipher.reveal_value(value))
-                more = len(page) == read.PAGE
-                page = (yield from read.stored_values(thread, page[-1].digest)) if more else []
-            visit(rows, values)
+            erasures = (row for row in rows if '"erased"' in row.body)  # Without parsing the rest.
+            visit(rows, (yield from read.all_values(writer.session.cipher, thread, erasures)))
         except (verifier.Fault, *verifier.MALFORMED) as error:
             raise EvidenceError(
                 f"thread {thread!r} cannot be exported: {verifier.cause(error)}; run verify"
@@ -117,7 +108,7 @@ class _Writer:
     ) -> None:
         self.session, self.folder, self.scope, self.redact = session, folder, scope, redact
         self.report = Report()
-        self.logged = session.read(export.policies())
+        self.logged = session.read(read.policies())
         self.policies: dict[str, Json] = {}
         """Those that the exported rows name."""
         self.withholder = Withholder(self._personal_keys() if redact else frozenset())
@@ -193,7 +184,7 @@ class _Writer:
             self._lines("decisions.jsonl", [verifier.dump(decision)])
             self.page.count(decision)
             requests.append(decision["request"])
-        self.page.tell(requests, needed, thread, lambda name: _parsed(self.logged[name]))
+        self.page.tell(requests, needed, thread, lambda name: read.parse_policy(self.logged[name]))
         return len(requests)
 
     def finish(self, threads: list[str], started: str) -> None:

@@ -17,8 +17,9 @@ from langgraph_evidence.approval.show import visible
 from langgraph_evidence.ledger import times
 from langgraph_evidence.ledger.export.verify import Thread
 from langgraph_evidence.ledger.reading import explain, story
+from langgraph_evidence.ledger.reading.display import block, cells, section
 from langgraph_evidence.ledger.reading.events import Rows
-from langgraph_evidence.ledger.reading.prose import Block, Fields, Table
+from langgraph_evidence.ledger.reading.prose import Fields, Table
 from langgraph_evidence.ledger.reading.words import VERDICTS, count, listed
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.decode import Legible
@@ -26,6 +27,7 @@ from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.seal import Seal
 
 TOLD = 1000  # Actions told in full. No browser prints many more.
+_ENDS = (("from", "since"), ("up to", "until"))
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -104,32 +106,32 @@ class Page:
         for request in requests:
             named = {row["policy"] for row in thread.cases[request] if "policy" in row}
             told = explain.explain(request, found, values, {name: policy(name) for name in named})
-            cells = (
+            line = (
                 f'<td class="short"><a href="#r{request}">{request[:8]}</a></td>'
                 f'<td class="short">{escape(times.shown(told["time"]))}</td>'
             )
-            cells += _cells("td", [visible(told["thread"]), story.headline(told)])
+            line += cells("td", [visible(told["thread"]), story.headline(told)])
             first, *rest = story.sections(told)
-            parts = [_section("h2", *first), *(_section("h3", *each) for each in rest)]
+            parts = [section("h2", *first), *(section("h3", *each) for each in rest)]
             article = f'<article id="r{request}">{"".join(parts)}</article>\n'.encode()
             place = self._stories.tell(), self._stories.write(article)
-            self._contents.append((told["time"], f"<tr>{cells}</tr>\n", *place))
+            self._contents.append((told["time"], f"<tr>{line}</tr>\n", *place))
 
     def write(
         self, out: TextIO, manifest: Json, counts: Mapping[str, int], seal: Seal | None
     ) -> None:
-        out.write(_HEAD + _block(_INTRODUCTION) + _block(_facts(manifest, counts, seal)))
+        out.write(_HEAD + block(_INTRODUCTION) + block(_facts(manifest, counts, seal)))
         tally = [(*key, f"{number:,}") for key, number in sorted(self._tally.items())]
         summary = Table(("Action", "Decision", "Requests"), tally)
-        out.write(_section("h2", "Summary", [summary if tally else "No action reached a gate."]))
-        out.write(_section("h2", "How far to trust this page", _TRUST))
+        out.write(section("h2", "Summary", [summary if tally else "No action reached a gate."]))
+        out.write(section("h2", "How far to trust this page", _TRUST))
         if tally:
             cut = (
                 f"Only {TOLD:,} of the {counts['decisions']:,} requests are told here. All are in "
                 "decisions.jsonl. An export of a shorter period or of fewer threads tells the rest."
             )
-            out.write(_section("h2", "Requests", [cut] if counts["decisions"] > TOLD else []))
-            head = _cells("th", ("Request", "Asked", "Thread", "Where it stands"))
+            out.write(section("h2", "Requests", [cut] if counts["decisions"] > TOLD else []))
+            head = cells("th", ("Request", "Asked", "Thread", "Where it stands"))
             lines = "".join(line for _, line, _, _ in sorted(self._contents))
             out.write(f"<table><thead><tr>{head}</tr></thead>{lines}</table>\n")
         for _, _, offset, length in sorted(self._contents):
@@ -153,24 +155,3 @@ def _facts(manifest: Json, counts: Mapping[str, int], seal: Seal | None) -> Fiel
         "Log": manifest["log"],
     }
     return Fields(list(items.items()))
-
-
-_ENDS = (("from", "since"), ("up to", "until"))
-
-
-def _section(tag: str, heading: str, blocks: Iterable[Block]) -> str:
-    return f"<{tag}>{escape(heading)}</{tag}>\n{''.join(map(_block, blocks))}"
-
-
-def _block(block: Block) -> str:
-    if isinstance(block, str):
-        return f"<p>{escape(block)}</p>\n"
-    if isinstance(block, Table):
-        rows = "".join(f"<tr>{_cells('td', row)}</tr>" for row in block.rows)
-        return f"<table><thead><tr>{_cells('th', block.columns)}</tr></thead>{rows}</table>\n"
-    rows = "".join(f"<tr>{_cells('th', [k])}{_cells('td', [text])}</tr>" for k, text in block.items)
-    return f'<table class="fields">{rows}</table>\n'
-
-
-def _cells(tag: str, texts: Iterable[str]) -> str:
-    return "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts)

@@ -26,6 +26,7 @@ from langgraph_evidence.record.decode import (
 )
 from langgraph_evidence.record.finder import Finder
 from langgraph_evidence.record.rows import Row
+from langgraph_evidence.record.scrub import BOOKKEEPING
 from langgraph_evidence.store.read import Values
 
 SHORTEST = 3  # A shorter text is in everything. It is withheld under its own key alone.
@@ -36,7 +37,6 @@ _HEX = re.compile(r"[0-9a-f]{32}")
 _SALT = re.compile(
     rf"""(?:salt|/(?:{"|".join(SECTIONS)})[^"]{{0,500}}?)\\*["'][:,] ?\\*["']({_HEX.pattern})"""
 )
-_BOOKKEEPING = ("v", "id", "ts", "channel_versions", "versions_seen", "updated_channels")
 
 
 class StandIn(NamedTuple):
@@ -201,7 +201,7 @@ class _Thread:
                 return [item[0], self._under(key, item[1])]
             if part == "checkpoint" and key == "channel_values":
                 return self._open(item, self._under)
-            return item if part == "checkpoint" and key in _BOOKKEEPING else self._under(key, item)
+            return item if part == "checkpoint" and key in BOOKKEEPING else self._under(key, item)
 
         if part != "metadata" or tag_of(node) not in (None, "$edit"):
             return self._open(node, member)

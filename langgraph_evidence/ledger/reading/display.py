@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from html import escape
 from typing import Any
 
-from langgraph_evidence.ledger.reading.prose import Fields, Section, Table
+from langgraph_evidence.ledger.reading.prose import Block, Section, Table
 from langgraph_evidence.record.canonical import Json
 
 Describe = Callable[[Any], list[Section]]
-_CELL = "text-align:left;vertical-align:top;white-space:pre-wrap;overflow-wrap:anywhere"
+_CELL = ' style="text-align:left;vertical-align:top;white-space:pre-wrap;overflow-wrap:anywhere"'
 
 
 class _Displayed:
@@ -36,23 +36,31 @@ class Listing(_Displayed, list[dict[str, Json]]):
 
 
 def html(sections: Iterable[Section]) -> str:
-    """Every text is escaped here. The classes keep MathJax from reading amounts as formulas."""
-    parts = []
-    for section in sections:
-        parts.append(f"<h4>{escape(section.heading)}</h4>")
-        parts += map(_block, section.blocks)
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+    """The classes keep MathJax from reading amounts as formulas."""
+    parts = "".join(section("h4", *each, _CELL) for each in sections)
+    return f'<div class="tex2jax_ignore mathjax_ignore">{parts}</div>'
 
 
-def _block(block: str | Fields | Table) -> str:
-    if isinstance(block, str):
-        return f"<p>{escape(block)}</p>"
-    if isinstance(block, Table):
-        rows = [_cells("th", block.columns), *(_cells("td", row) for row in block.rows)]
-    else:
-        rows = [_cells("th", [label]) + _cells("td", [text]) for label, text in block.items]
-    return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+# An export's report uses these too. Every text is escaped here. `style` goes into each cell's tag.
 
 
-def _cells(tag: str, texts: Iterable[str]) -> str:
-    return "".join(f'<{tag} style="{_CELL}">{escape(text)}</{tag}>' for text in texts)
+def section(tag: str, heading: str, blocks: Iterable[Block], style: str = "") -> str:
+    return f"<{tag}>{escape(heading)}</{tag}>\n" + "".join(block(each, style) for each in blocks)
+
+
+def block(content: Block, style: str = "") -> str:
+    if isinstance(content, str):
+        return f"<p>{escape(content)}</p>\n"
+    if isinstance(content, Table):
+        head = f"<thead><tr>{cells('th', content.columns, style)}</tr></thead>"
+        rows = "".join(f"<tr>{cells('td', row, style)}</tr>" for row in content.rows)
+        return f"<table>{head}{rows}</table>\n"
+    rows = "".join(
+        f"<tr>{cells('th', [label], style)}{cells('td', [text], style)}</tr>"
+        for label, text in content.items
+    )
+    return f'<table class="fields">{rows}</table>\n'
+
+
+def cells(tag: str, texts: Iterable[str], style: str = "") -> str:
+    return "".join(f"<{tag}{style}>{escape(text)}</{tag}>" for text in texts)

@@ -1,29 +1,9 @@
 """The five questions about a request, and what happened then, as plain JSON.
 
 `explain` is pure: rows, values and logged policies go in, and no clock or database is asked. The
-result holds no wording, which is in `prose`. An *event* is a row with its values filled in (see
-`events.event`), so its `seq` names the row to check it against. Content that is gone reads
-`[erased]`, or whatever the reader gives for a value that it lacks.
-
-    request, thread, seq, time, name, node, digest, status, verdict
-    run         the event of the run that opened the request; null if it is not on record
-    saw         link   recorded     the model's reply holds the request's tool call id
-                       inferred     the request has no such id: the last reply in this turn
-                       capture_off  a run in this turn had capture off
-                       none         no model call on record led here
-                model  the `model` event, with system, messages, tools, params and reply; or null
-    chose       action, tool_call (its id), proposed (that call in the model's reply, or null),
-                alternatives (declared by the caller), other_tools (names; null if unknown)
-    rule        the rule as it matched, and `policy`, the digest of the policy it is from
-    could_stop  people   [{id, name, roles, barred}] under that policy; null if it is not at hand
-                shown    the request as approvers got it
-                undisclosed   {marker: count} of its fields that cannot be read
-    answered    signers  [{seq, time, approver, name, verdict, reason, signed, counted}]
-                decision, refused, reopened   an event or null, and two lists of events
-    happened    attempts [{attempt, pass, result, outcome}], each an event or null
-                tools    the `tool` events of this tool call
-                stopped, closed   events or null;  moved   the `carried` and `bound` events
-                replaces the id of the request before it, or null
+result holds no wording, which is in `story`, and docs/reading.md gives its shape. Rows stand in it
+as events (see `events.event`), so each `seq` names the row to check against. Content that is gone
+reads `[erased]`, or whatever the reader gives for a value that it lacks.
 """
 
 from __future__ import annotations

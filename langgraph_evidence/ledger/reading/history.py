@@ -12,7 +12,7 @@ from langgraph_evidence.ledger.reading import lookup, prices, words
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.store import read, search
+from langgraph_evidence.store import read
 
 Placed = tuple[Row, int, int | None]
 """A row, its branch and, in a branch's first checkpoint, the row of the one that it forks from."""
@@ -42,7 +42,7 @@ def log(
         request = entry.id
     chosen: Iterator[Placed] = (
         (row, number, origin)
-        for row, number, origin in branches(_rows(session, thread))
+        for row, number, origin in branches(session.rows(thread))
         if (not kinds or row.kind in kinds) and node in (None, row.node)
         if request in (None, row.request) and branch in (None, number)
         if (since or "") <= row.time and (until is None or row.time <= until)
@@ -54,13 +54,6 @@ def log(
         for (row, number, origin), text in zip(page, lines, strict=True):
             about = {key: getattr(row, key) for key in ("seq", "time", "kind", "node", "request")}
             yield {**about, "branch": number, "forks_from": origin, "text": text}
-
-
-def _rows(session: Session, thread: str) -> Iterator[Row]:
-    page = session.read(read.rows(thread))
-    while page:
-        yield from page
-        page = session.read(read.rows(thread, page[-1].seq))
 
 
 def branches(rows: Iterable[Row]) -> Iterator[Placed]:
@@ -113,11 +106,7 @@ def cost(
     uncaptured = 0
 
     def of_kind(name: str, kind: str) -> Iterator[Row]:
-        seq = 0
-        while seq >= 0:
-            page = session.read(search.after(name, kind, seq, read.PAGE))
-            yield from (r for r in page if (since or "") <= r.time <= (until or r.time))
-            seq = page[-1].seq if len(page) == read.PAGE else -1
+        return (r for r in session.rows(name, [kind]) if (since or "") <= r.time <= (until or "~"))
 
     def calls() -> Iterator[Json]:
         nonlocal uncaptured

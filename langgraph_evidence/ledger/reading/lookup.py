@@ -30,10 +30,10 @@ def only(found: list[str], what: str, prefix: str, hint: str) -> str:
     raise EvidenceError(f"{prefix!r} starts more than one {what} ({some}); give more of the id")
 
 
-def request(prefix: str) -> Op[Entry]:
+def request(prefix: str, hint: str = "`decisions` lists them") -> Op[Entry]:
     prefix = str(prefix).strip().lower()
     found = {entry.id: entry for entry in (yield from search.requests_starting(prefix, 3))}
-    return found[only(list(found), "request", prefix, "`decisions` lists them")]
+    return found[only(list(found), "request", prefix, hint)]
 
 
 def thread(prefix: str) -> Op[str]:

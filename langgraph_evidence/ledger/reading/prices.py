@@ -10,7 +10,6 @@ from decimal import Decimal
 
 from langgraph_evidence.approval import policy_file
 from langgraph_evidence.approval.policy_place import Place
-from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.canonical import Json
 
 CACHE = ("cache_read", "cache_creation")
@@ -27,11 +26,8 @@ class Prices:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Prices:
         source = os.fspath(path)
-        try:
-            top = policy_file.parse_toml(policy_file.read_text(source), source)
-        except EvidenceError as error:  # The same reader, with the same limits.
-            wording = re.sub(r"(?<= the )policy|(?<= a )policy", "price file", str(error))
-            raise EvidenceError(wording) from None
+        text = policy_file.read_text(source, "price file")
+        top = policy_file.parse_toml(text, source, "price file")
         top.table("currency", "models")
         models = {name: _rates(name, top["models"][name]) for name in top["models"].table()}
         if not models:

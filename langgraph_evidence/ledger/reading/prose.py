@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from langgraph_evidence.approval.request import Path
-from langgraph_evidence.approval.show import label, visible
+from langgraph_evidence.approval.show import label, quoted, visible
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import MISSING, SECRET
 
@@ -47,7 +47,7 @@ def lines(text: str) -> str:
 def literal(value: Json) -> str:
     """JSON on one line, so that text stands in quotes."""
     if isinstance(value, str):
-        return value if value in MARKERS else '"' + visible(value).replace('"', '\\"') + '"'
+        return value if value in MARKERS else quoted(value)
     if isinstance(value, list):
         return f"[{', '.join(map(literal, value))}]"
     if isinstance(value, dict):

@@ -1,20 +1,6 @@
 """A thread's state at any point, from the log alone: no graph, no class and no reducer.
 
-    thread, seq, time   the row that was asked about
-    checkpoint          {id, ns, parent, seq, time, step, source, next}, or null if there is none
-    config              what `graph.get_state` or a fork takes, or null
-    values              by channel; objects are their fields. Null without a checkpoint
-    input               what the run was started with, at the checkpoint that took it; else null
-    unreduced           by `DeltaChannel`: {seed: {seq, value} or null, writes: [write]}. Only the
-                        application's reducer can make a value of these
-    pending             [write] made on the checkpoint up to that row, and not yet applied
-    gaps                [{what, seq, ...}]: `adopted` (what came before is not on record),
-                        `unsaved` (`steps` before the checkpoint were never saved), `behind` (the
-                        row's own checkpoint was never saved), `no_checkpoint`, `deleted`,
-                        `removed` (later taken from the stock tables, so `config` finds nothing),
-                        `incomplete` (the writes of `channel` go back beyond the record)
-
-A write is {seq, node, channel, value}.
+docs/reading.md gives the shape of the result.
 """
 
 from __future__ import annotations

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from langgraph_evidence.approval.show import visible
 from langgraph_evidence.ledger.reading.events import SHORT, Event, event, is_reference
+from langgraph_evidence.ledger.reading.prices import is_counted
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.record.rows import Row
@@ -135,7 +136,7 @@ def _model(item: Event) -> str:
 
 
 def tokens(usage: Json) -> str:
-    if not usage or not {"input_tokens", "output_tokens"} <= usage.keys():
+    if not is_counted(usage):
         return "token usage not recorded"
     return f"{count(usage['input_tokens'], 'token')} in, {usage['output_tokens']:,} out"
 
