@@ -26,7 +26,10 @@ MODULES = [
 # Made by the library, never by users.
 RETURNED = ("Decision", "Ledger", "Policy", "Contract", "Replay")
 # The other members of these classes are for the rest of the package.
-ONLY = {"Policy": ("from_file", "from_text", "match", "warnings"), "Contract": ("from_file",)}
+ONLY = {
+    "Policy": ("from_file", "from_text", "match", "warnings"),
+    "Contract": ("from_file", "from_text"),
+}
 
 
 def call(name, function):

@@ -37,7 +37,7 @@ Note = Callable[[Txn], Op[None] | None]
 
 
 @cache
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     packages = ("langgraph", "langchain-core", "langgraph-evidence")
     return {"python": platform.python_version(), **{name: version(name) for name in packages}}
 
@@ -147,7 +147,7 @@ class Run:
                 answer=answer and txn.refer(txn.encoder.typed(answer)),
                 unsigned=plain or None,
                 app_version=None if app is None else str(app),
-                versions=_versions(),
+                versions=versions(),
                 capture=None if self.recorder.capture else False,
                 policy=txn.policy_digest(),
                 durability=configurable.get(lg.DURABILITY, "async"),

@@ -5,15 +5,17 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.checkpoint.run import _versions
+from langgraph_evidence.checkpoint.run import versions
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.ledger.ledger import Ledger
 from langgraph_evidence.ledger.output import staged
+from langgraph_evidence.ledger.reading.state import Point
 from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.replay.recording import Recording, place_of
 
@@ -21,20 +23,30 @@ MODES = ("inspect", "checkpoint_resume", "fresh_run")
 UNKNOWN = "unknown"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Order:
-    """What was asked for."""
+    """The arguments of `replay`, checked, and with the saver's ledger and policy filled in."""
 
     graph: Any
+    thread: str
     mode: str
+    manifest: str | os.PathLike[str]
     same: Any
+    at: Point
     models: str
+    doubles: Mapping[str, Any]
+    ledger: Ledger
     policy: Policy | None
-    doubles: Mapping[str, Any] = field(default_factory=dict)
-    config: Mapping[str, Any] = field(default_factory=dict)
-    context: Any = None
+    config: Mapping[str, Any]
+    context: Any
+    plan: bool
 
     def __post_init__(self) -> None:
+        saver: Any = getattr(self.graph, "checkpointer", None)
+        if not isinstance(ledger := self.ledger or getattr(saver, "ledger", None), Ledger):
+            raise EvidenceError("give a graph on an evidence saver, or ledger=Ledger.open(...)")
+        self.ledger, self.doubles, self.config = ledger, self.doubles or {}, self.config or {}
+        self.policy = self.policy or getattr(saver, "policy", None) or ledger._session.policy
         if self.mode not in MODES:
             raise EvidenceError(f"{self.mode!r} is no mode; use one of {', '.join(MODES)}")
         if self.models not in ("restored", "fresh"):
@@ -52,6 +64,8 @@ class Order:
             raise EvidenceError(
                 "choose beforehand what must be the same: decisions, actions, or a list of keys"
             )
+        elif self.mode == "checkpoint_resume" and self.at is None:
+            raise EvidenceError("checkpoint_resume needs the point to start at; `log` lists them")
 
     @property
     def serde(self) -> Any:
@@ -100,7 +114,7 @@ def describe(order: Order, record: Recording) -> dict[str, Json]:
         "policy": _then_and_now(
             (run.get("policy") for run in runs), order.policy and order.policy.digest
         ),
-        "libraries": _then_and_now((run.get("versions") for run in runs), _versions()),
+        "libraries": _then_and_now((run.get("versions") for run in runs), versions()),
     }
     if order.mode == "inspect":
         return manifest | {"models": "not called", "restores": {}, "can_run": []}

@@ -52,7 +52,7 @@ def text(content: Json) -> str:
 
 
 def changes(then: Json, now: Json, *path: str) -> Iterator[str]:
-    for change in diff._changes(then, now, list(path)):
+    for change in diff.changes(then, now, list(path)):
         old, new = (literal(change[k]) if k in change else "absent" for k in ("before", "after"))
         yield f"{label(tuple(change['path']))} was {old}, and is now {new}"
 

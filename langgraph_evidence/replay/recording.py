@@ -235,6 +235,6 @@ class Recording:
 
 
 def _erased(content: Json) -> Iterator[str]:
-    for path, leaf in prose._walk(content, ()):
+    for path, leaf in prose.walk(content, ()):
         if ERASED in str(leaf) or ERASED in str(path[-1]):
             yield label(path)

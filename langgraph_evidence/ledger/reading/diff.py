@@ -18,7 +18,7 @@ def between(before: dict[str, Json], after: dict[str, Json]) -> dict[str, Json]:
         "thread": before["thread"],
         "before": {key: before[key] for key in brief},
         "after": {key: after[key] for key in brief},
-        "changes": list(_changes(_content(before), _content(after), [])) if known else None,
+        "changes": list(changes(_content(before), _content(after), [])) if known else None,
         "unreduced": sorted(before["unreduced"].keys() | after["unreduced"].keys()),
     }
 
@@ -38,7 +38,7 @@ def _text(value: Json) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
 
 
-def _changes(old: Json, new: Json, path: list[str | int]) -> Iterator[Json]:
+def changes(old: Json, new: Json, path: list[str | int]) -> Iterator[Json]:
     if isinstance(old, list) and isinstance(new, list):
         # Without the ends that both share, an item put in or taken out is one change.
         start, end, most = 0, 0, min(len(old), len(new))
@@ -53,7 +53,7 @@ def _changes(old: Json, new: Json, path: list[str | int]) -> Iterator[Json]:
         return
     for key in old | new:
         if key in old and key in new:
-            yield from _changes(old[key], new[key], [*path, key])
+            yield from changes(old[key], new[key], [*path, key])
         elif key in old:
             yield {"path": [*path, key], "before": old[key]}
         else:

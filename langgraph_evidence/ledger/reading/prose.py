@@ -57,13 +57,13 @@ def literal(value: Json) -> str:
 
 def leaves(value: Json, *path: str | int) -> list[tuple[str, str]]:
     """A field for each leaf, labelled with its path."""
-    return [(label(place), literal(leaf)) for place, leaf in _walk(value, path)]
+    return [(label(place), literal(leaf)) for place, leaf in walk(value, path)]
 
 
-def _walk(value: Json, path: Path) -> Iterator[tuple[Path, Json]]:
+def walk(value: Json, path: Path) -> Iterator[tuple[Path, Json]]:
     # A request has a limit of nesting and of numbers. State has none, so `show.fields` won't do.
     if isinstance(value, dict | list) and value:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _walk(item, (*path, key))
+            yield from walk(item, (*path, key))
     else:
         yield path, value
