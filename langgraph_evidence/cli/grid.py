@@ -26,3 +26,5 @@ def command(
     reading.show(found, as_json, grid.sections)
     if found["after"] is not None:
         reading.more(found["after"])
+    if found["unreadable"]:
+        raise typer.Exit(1)

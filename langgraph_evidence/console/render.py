@@ -33,7 +33,10 @@ def _distance(time: str) -> str:
 
 
 def _day(time: str) -> str:
-    return f"{datetime.fromisoformat(time):%d %b %Y}".lstrip("0")
+    try:
+        return f"{datetime.fromisoformat(time):%d %b %Y}".lstrip("0")
+    except ValueError:  # A damaged row, on the page that has to say so.
+        return time
 
 
 def _moment(time: str) -> Markup:

@@ -52,6 +52,15 @@ def check(name: str, node: Node, policy: Policy, found: Findings) -> None:
             f"{name} excepts rule {quote(stray)}, and the policy has no such rule that lets "
             f"{quote(node.gate or '')} through"
         )
+    for lack in (lack for rule in live for lack in node.lacks(rule)):
+        found.problems.append(f"{name} can act on weaker approval than the contract asks: {lack}")
+    asking = {rule.name for rule in live if node.asks(rule)}
+    for wanted, least in node.quorum.items() if isinstance(node.quorum, dict) else ():
+        if wanted not in asking:
+            found.problems.append(
+                f"{name} can act without the quorum of {least} in rule {quote(wanted)}: no such "
+                f"rule asks anyone at {gate}; was it deleted, or does an earlier rule hide it?"
+            )
     if not any(rule.band != "deny" and not node.weaker(rule.band) for rule in live):
         found.problems.append(
             f"no {node.band} rule applies to {gate}, so what is not let through is denied and "

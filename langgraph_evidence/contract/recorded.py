@@ -8,6 +8,7 @@ from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy_place import quote
 from langgraph_evidence.contract.findings import Findings
 from langgraph_evidence.contract.paths import Paths, Shape
+from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger.reading import handoff, trail
 from langgraph_evidence.ledger.reading.contract import START, Contract, Node
 from langgraph_evidence.ledger.reading.trail import Step, Task, Trail
@@ -19,25 +20,32 @@ def check(session: Session, contract: Contract, found: Findings) -> int:
     """Returns the number of threads that were checked."""
     paths, checked = Paths(Shape.of(contract), contract), 0
     for thread in session.threads():
-        one = session.read(trail.load(session.cipher, thread))
-        if one.of_graph(contract.graph):
-            checked += 1
-            problems = [*_tasks(one, contract), *_gates(one, contract, paths)]
-            for row, message in sorted(problems, key=lambda problem: problem[0].seq):
-                found.problems.append(f"thread {thread!r}, row {row.seq}: {message}")
-            gaps = (s.row for s in one.steps if s.how == "unrecorded" or _unsaved(s))
-            if gap := next(gaps, None):
-                found.unknown.append(
-                    f"thread {thread!r}, row {gap.seq}: the steps before it were not saved one by "
-                    'one (durability="exit", or older than the log), so not all could be checked'
-                )
+        try:
+            with trail.opened(session, thread) as one:
+                if not one.of_graph(contract.graph):
+                    continue
+                _thread(one, contract, paths, found)
+        except EvidenceError as error:
+            found.problems.append(f"thread {thread!r} cannot be checked: {error}")
+        checked += 1
     if not checked:
         found.unknown.append("how the graph ran: the log has no thread of it")
     return checked
 
 
+def _thread(one: Trail, contract: Contract, paths: Paths, found: Findings) -> None:
+    problems = [*_tasks(one, contract), *_gates(one, contract, paths)]
+    for row, message in sorted(problems, key=lambda problem: problem[0].seq):
+        found.problems.append(f"thread {one.thread!r}, row {row.seq}: {message}")
+    if gap := next(filter(_unsaved, one.steps), None):
+        found.unknown.append(
+            f"thread {one.thread!r}, row {gap.row.seq}: the steps before it were not saved one by "
+            'one (durability="exit", or older than the log), so not all could be checked'
+        )
+
+
 def _unsaved(step: Step) -> bool:
-    return any(task.id is None for task in step.tasks)
+    return step.how == "unrecorded" or any(task.id is None for task in step.tasks)
 
 
 def _tasks(one: Trail, contract: Contract) -> Iterator[tuple[Row, str]]:
@@ -95,6 +103,8 @@ def _gates(one: Trail, contract: Contract, paths: Paths) -> Iterator[tuple[Row, 
                     f"{holder} was let through unsigned, by the {rule.band} rule "
                     f"{quote(rule.name or '')}",
                 )
+            for lack in sorted({lack for node in own for lack in node.lacks(rule)}):
+                yield case.passes[0], f"{holder} was let through under a weaker rule: {lack}"
 
 
 def _round(node: Node) -> str:

@@ -143,9 +143,9 @@ class Ledger:
 
     def why(self, thread: str, key: str, *, contract: Given | None = None) -> dict[str, Json]:
         """Each version of a state key, and what is stale. docs/reading.md gives the shape."""
-        found = self._session.read(trail.load(self._session.cipher, str(thread)))
         declared = None if contract is None else given(contract)
-        return Document(lineage.why(found, key, declared), lineage.sections)
+        with trail.opened(self._session, str(thread)) as found:
+            return Document(lineage.why(found, key, declared), lineage.sections)
 
     def grid(
         self, *, contract: Given | None = None, after: str | None = None, limit: int = 50
@@ -156,8 +156,9 @@ class Ledger:
 
     def handoffs(self, thread: str, contract: Given) -> list[dict[str, Json]]:
         """Each finished task as an envelope, in the shape of `docs/schemas/handoff.json`."""
-        found = self._session.read(trail.load(self._session.cipher, str(thread)))
-        return [one.model_dump(mode="json") for one in handoff.all_of(found, given(contract))]
+        declared = given(contract)
+        with trail.opened(self._session, str(thread)) as found:
+            return [one.model_dump(mode="json") for one in handoff.all_of(found, declared)]
 
     def cost(
         self,

@@ -1,3 +1,6 @@
+import pytest
+
+from tests.support.cli import run
 from tests.support.refunds import TEXT, Desk
 
 
@@ -27,3 +30,24 @@ def test_the_grid_needs_no_contract_and_is_paged(office, monkeypatch):
     assert 'data-status="done"' in second
     assert 'rel="next"' not in second
     assert office.client(sign_in=True).get("/grid").status_code == 401
+
+
+@pytest.mark.parametrize("body", ["'{'", """replace(body, '"checkpoint', '"chuckpoint')"""])
+def test_a_damaged_or_erased_thread_leaves_the_others_in_the_grid_and_the_inbox(office, body):
+    for name in ("damaged", "sound"):
+        office.ask(on=name)
+    office.ask(5, on="erased")
+    office.ledger.erase(thread="erased", reason="Asked to.")
+    office.backend.sql("DROP TRIGGER evidence_rows_no_update")
+    office.backend.sql(f"UPDATE evidence_rows SET body = {body} WHERE thread_id = 'damaged'")
+
+    done = run("grid", "--db", office.backend.db, "--json")
+    cells = {one["thread"]: one["cells"]["refund"]["status"] for one in done.json["threads"]}
+    assert cells == {"erased": "deleted", "sound": "waiting"}
+    assert (done.code, [one["thread"] for one in done.json["unreadable"]]) == (1, ["damaged"])
+    client = office.client()
+    for address in ("/grid", "/"):
+        page = client.get(address).text
+        assert ("sound" in page, "cannot be read" in page, "id=damaged" in page) == (True,) * 3
+    assert 'data-status="deleted"' in client.get("/grid").text
+    assert "does not verify" in client.get("/thread?id=damaged").text

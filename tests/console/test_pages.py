@@ -149,8 +149,9 @@ def test_a_thread_shows_its_forks_any_rows_state_and_whether_it_verifies(office,
 def test_a_row_that_is_no_longer_readable_still_gives_a_verdict(office):
     office.ask()
     office.backend.sql("DROP TRIGGER evidence_rows_no_update")
-    office.backend.sql("UPDATE evidence_rows SET body = '{' WHERE seq = 2")
-    assert "does not verify" in words(office.client().get("/thread?id=t&at=3"))
+    for body in ("""replace(body, '"time":"', '"time":"x')""", "'{'"):
+        office.backend.sql(f"UPDATE evidence_rows SET body = {body} WHERE seq = 2")
+        assert "does not verify" in words(office.client().get("/thread?id=t&at=3"))
 
 
 def test_a_long_record_is_paged_searched_and_rated(db, tmp_path, monkeypatch):

@@ -200,6 +200,27 @@ def test_the_policy_must_keep_a_gate_in_its_band(keys, rules, excepted, says):
             assert_contract(build("S>pay"), contract, policy=policy)
 
 
+HUGE = rule("huge", "halt", "gte = 10000") + "quorum = 2\n"
+
+
+@pytest.mark.parametrize(
+    ("rules", "declared", "says"),
+    [
+        (HUGE + HALT, 'roles = ["finance", "legal"]\nquorum = { huge = 2 }', None),
+        (HALT, "quorum = { huge = 2 }", "without the quorum of 2 in rule 'huge'"),
+        (HALT + HUGE, "quorum = { huge = 2 }", "without the quorum of 2 in rule 'huge'"),
+        (HUGE + HALT, "quorum = { huge = 3 }", "rule 'huge' has a quorum of 2, not 3"),
+        (HUGE + HALT, "quorum = 2", "rule 'large' has a quorum of 1, not 2"),
+        (SMALL + HALT + "quorum = 2", 'quorum = 2\nexcept_rules = ["small"]', None),
+        (HALT, 'roles = ["legal"]', "rule 'large' lets the role 'finance' sign"),
+    ],
+)
+def test_the_policy_must_keep_the_declared_signers(keys, rules, declared, says):
+    contract = Contract.from_text(f'start = ["pay"]\n[nodes.pay]\ngate = "refund"\n{declared}')
+    lines = check(build("S>pay"), contract, Policy.from_text(keys.policy_text(rules))).lines()
+    assert [says in line for line in lines] == ([True] if says else [])
+
+
 @pytest.mark.parametrize(
     ("old", "new", "says"),
     [
@@ -208,6 +229,10 @@ def test_the_policy_must_keep_a_gate_in_its_band(keys, rules, excepted, says):
         ("produces", "produce", "nodes.quote.produce: unknown key; did you mean 'produces'"),
         ('"halt"', '"deny"', "nodes.pay.band: 'deny' cannot be declared"),
         ('gate = "refund"', "", "nodes.pay.gate: is missing"),
+        ('band = "halt"', "quorum = true", "nodes.pay.quorum: must be a whole number"),
+        ('band = "halt"', "quorum = { a = 0 }", "nodes.pay.quorum.a: must be a whole number"),
+        ('band = "halt"', "roles = []", "nodes.pay.roles: is empty"),
+        ('label = "Quote"', "quorum = 2", "nodes.quote.gate: is missing"),
         ('start = ["quote"]', "", "start: must list"),
         ('label = "Quote"', 'input = ["a"]', "belongs at the top"),
         ('label = "Quote"', 'joins = [["check"]]', "'check' lacks 'quote'"),

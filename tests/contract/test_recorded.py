@@ -63,6 +63,29 @@ def test_a_rule_that_is_not_excepted_is_found(desk, checked):
 
 
 @on_sqlite
+def test_a_run_on_fewer_signatures_than_declared_is_found(desk, checked):
+    desk.run({"price": 200})
+    desk.decide()
+    assert checked(TEXT.replace('band = "halt"', "quorum = 2"))[0] == [
+        "pay was let through under a weaker rule: rule 'large-refund' has a quorum of 1, not 2"
+    ]
+
+
+@on_sqlite
+def test_an_erased_thread_holds_and_a_damaged_one_hides_no_other(desk, checked):
+    desk.fill().ledger.erase(thread="paid", reason="Asked to.")
+    assert checked() == ([], [])
+    desk.gated = False
+    desk.run({"price": 200}, "ungated")
+    desk.backend.sql("DROP TRIGGER evidence_rows_no_update")
+    desk.backend.sql("UPDATE evidence_rows SET body = '{' WHERE thread_id = 'stale' AND seq = 2")
+    assert checked(TEXT, "--allow-unknown")[0] == [
+        "row 2 of thread 'stale' is not a row any more",
+        "pay ran without its gate 'refund'",
+    ]
+
+
+@on_sqlite
 def test_as_node_and_goto_are_seen_to_go_round_the_gate(desk, checked):
     desk.run({"price": 200}, "a")
     desk.edit({"status": "paid"}, "a", as_node="pay")
@@ -114,12 +137,15 @@ def test_sends_and_subgraphs_are_followed(backend, checked):
 
 
 @on_sqlite
-def test_envelopes_and_contracts_meet_their_schemas(desk):
+def test_envelopes_and_contracts_meet_their_schemas(desk, tmp_path):
     jsonschema = pytest.importorskip("jsonschema")
     schemas = Path(__file__).parents[2] / "docs" / "schemas"
     jsonschema.validate(tomllib.loads(TEXT), json.loads((schemas / "contract.json").read_text()))
     desk.run({"price": 5})
-    quote, check, *rest = desk.ledger.handoffs("t", CONTRACT)
+    (path := tmp_path / "contract.toml").write_text(TEXT, "utf-8")
+    printed = run("check", "--contract", path, "--db", desk.backend.db, "--handoffs", "t").json
+    assert printed == desk.ledger.handoffs("t", CONTRACT)
+    quote, check, *rest = printed
     jsonschema.validate(check, json.loads((schemas / "handoff.json").read_text()))
     assert (quote["next"], [one["node"] for one in rest]) == (["check"], ["pay", "notify"])
     [amount] = check["required"]

@@ -159,6 +159,15 @@ def test_the_grid_has_each_kind_of_cell_and_is_paged(desk):
 
 
 @on_sqlite
+def test_without_a_contract_stages_stand_in_the_order_they_ran(backend):
+    for name, nodes in {"a": ["intake", "pay"], "b": ["assess", "pay", "notify"]}.items():
+        builder = StateGraph(Chat).add_sequence([(node, lambda state: {}) for node in nodes])
+        builder.add_edge(START, nodes[0]).compile(backend.saver).invoke({}, thread(name))
+    stages = [stage["node"] for stage in backend.ledger.grid()["stages"]]
+    assert stages == ["intake", "assess", "pay", "notify"]
+
+
+@on_sqlite
 def test_a_branch_that_finished_beside_a_pause_is_done(backend):
     builder = StateGraph(Chat).add_node("ask", lambda state: interrupt("?"))
     builder.add_node("note", lambda state: {"turns": ["noted"]})

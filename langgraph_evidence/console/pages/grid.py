@@ -5,9 +5,7 @@ from __future__ import annotations
 from fastapi import APIRouter
 from fastapi.responses import Response
 
-from langgraph_evidence.console.visit import Visit, Visiting
-from langgraph_evidence.ledger.reading import lineage, trail
-from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.console.visit import Visiting
 
 THREADS = 25
 router = APIRouter()
@@ -22,10 +20,3 @@ def page(visit: Visiting, after: str | None = None) -> Response:
         first=after is not None and visit.url("/grid"),
         more=found["after"] is not None and visit.url("/grid", after=found["after"]),
     )
-
-
-def stale(visit: Visit, thread: str) -> list[dict[str, Json]]:
-    """For the banner on a thread's page."""
-    if (contract := visit.console.contract) is None:
-        return []
-    return lineage.stale(visit.session.read(trail.load(visit.session.cipher, thread)), contract)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import ceil
 from typing import Annotated
 
 from fastapi import APIRouter, Query
@@ -10,6 +11,8 @@ from fastapi.responses import Response
 
 from langgraph_evidence.console.standing import Item
 from langgraph_evidence.console.visit import Visit, Visiting
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.ledger.reading import lookup
 from langgraph_evidence.record.canonical import timestamp
 from langgraph_evidence.store import requests, stats
 from langgraph_evidence.store.ops import Op
@@ -25,6 +28,8 @@ class Queue:
     total: int
     page: int
     items: list[Item]
+    unreadable: list[dict[str, str]]
+    """A damaged request must not hide the others."""
 
     @property
     def more(self) -> bool:
@@ -49,9 +54,13 @@ def _queues(visit: Visit, pages: dict[str, int], now: str) -> Op[dict[str, Queue
     for status, wanted in pages.items():
         total = yield from stats.count(status, now)
         # Pages vanish as requests are decided. Whoever is on one gets the last that is left.
-        number, items = min(wanted, max(total - 1, 0) // PAGE + 1), []
-        for entry in (yield from stats.oldest(status, now, (number - 1) * PAGE, PAGE)):
-            case = yield from requests.case_of(entry)
-            items.append((yield from Item.load(visit.session.cipher, case, visit.policy)))
-        queues[status] = Queue(status, total, number, items)
+        queue = queues[status] = Queue(status, total, min(wanted, ceil(total / PAGE) or 1), [], [])
+        for entry in (yield from stats.oldest(status, now, (queue.page - 1) * PAGE, PAGE)):
+            try:
+                with lookup.readable(entry.thread_id):
+                    case = yield from requests.case_of(entry)
+                    item = yield from Item.load(visit.session.cipher, case, visit.policy)
+                queue.items.append(item)
+            except EvidenceError as error:
+                queue.unreadable.append({"thread": entry.thread_id, "why": str(error)})
     return queues

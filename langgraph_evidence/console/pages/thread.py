@@ -8,10 +8,9 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from fastapi.responses import Response
 
-from langgraph_evidence.console.pages import grid
 from langgraph_evidence.console.visit import Problem, Visit, Visiting
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.reading import diff, history, views
+from langgraph_evidence.ledger.reading import diff, history, lineage, lookup, trail, views
 from langgraph_evidence.ledger.reading.prose import Fields, Section, leaves
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.store import search
@@ -41,14 +40,14 @@ def page(visit: Visiting, id: str, at: Annotated[int | None, Query(ge=1)] = None
     report, skip = visit.ledger.verify(id), ((at or last.seq) - 1) // ROWS * ROWS
     rows, detail, stale, fault = [], [], [], None
     try:
-        rows = list(islice(history.log(visit.session, id), skip, skip + ROWS))
-        detail = _detail(visit, id, at) if at else []
-        stale = grid.stale(visit, id)
-    except (EvidenceError, LookupError, TypeError, ValueError) as error:
-        # A damaged thread must still show that it does not verify.
-        if report.ok and not isinstance(error, EvidenceError):
-            raise
-        fault = str(error) if isinstance(error, EvidenceError) else "a row is damaged"
+        with lookup.readable(id):
+            rows = list(islice(history.log(visit.session, id), skip, skip + ROWS))
+            detail = _detail(visit, id, at) if at else []
+        if contract := visit.console.contract:
+            with trail.opened(visit.session, id) as found:
+                stale = lineage.stale(found, contract)
+    except EvidenceError as error:  # A damaged thread must still show that it does not verify.
+        fault = str(error)
     return visit.page(
         "thread.html",
         thread=id,

@@ -6,13 +6,14 @@ It lives here because lineage and the grid read it without a graph. `contract` i
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
 from langgraph_evidence.approval import policy_file
 from langgraph_evidence.approval.policy_place import Place, quote, suggest
+from langgraph_evidence.approval.rule import Match, Rule
 
 START, END = "__start__", "__end__"
 MAX_NODES = 500
@@ -65,10 +66,29 @@ class Node(_Table):
     """The weakest band that the gate may be in."""
     except_rules: tuple[str, ...] = ()
     """Conditional rules of the policy that may put the gate in a weaker band."""
+    roles: tuple[str, ...] = ()
+    """If given, the only roles that a rule may ask to sign."""
+    quorum: PositiveInt | dict[str, PositiveInt] = 1
+    """The fewest signatures that any rule may ask for or, by name, that these rules must."""
 
     def weaker(self, band: str) -> bool:
         """Whether `band` lets through more than this node's band does."""
         return band in get_args(Band)[: get_args(Band).index(self.band)]
+
+    def asks(self, rule: Rule | Match) -> bool:
+        """Whether the rule puts the action before people, in this node's band or a stronger one."""
+        return rule.band in ("review", "halt") and not self.weaker(rule.band)
+
+    def lacks(self, rule: Rule | Match) -> Iterator[str]:
+        """How a rule that asks people falls short of this node's roles and quorum."""
+        if not self.asks(rule):
+            return
+        name = rule.name or ""
+        least = self.quorum.get(name, 1) if isinstance(self.quorum, dict) else self.quorum
+        if rule.quorum < least:
+            yield f"rule {quote(name)} has a quorum of {rule.quorum}, not {least}"
+        for role in sorted(set(rule.roles) - set(self.roles or rule.roles)):
+            yield f"rule {quote(name)} lets the role {quote(role)} sign"
 
 
 class Contract(_Table):
@@ -128,8 +148,11 @@ def _node(entry: Place, names: Collection[str]) -> Node:
     band: Any = _word(entry["band"]) or "halt"
     if band not in get_args(Band):
         entry["band"].fail(f"{quote(band)} cannot be declared; {suggest(band, get_args(Band))}")
-    if entry["gate"].value is None and {"band", "except_rules"} & set(entry.table()):
-        entry["gate"].fail("is missing; a band and its exceptions need the name of their gate")
+    for key in ("band", "except_rules", "roles", "quorum"):
+        if entry["gate"].value is None and entry[key].value is not None:
+            entry["gate"].fail(f"is missing; `{key}` needs the name of its gate")
+    if entry["roles"].value == []:
+        entry["roles"].fail("is empty; list who may sign, or leave it out to allow any role")
     groups = [_targets(group, names, '[["a", "b"]]') for group in entry["joins"].items()]
     return Node(
         label=None if entry["label"].value is None else entry["label"].text(),
@@ -140,7 +163,21 @@ def _node(entry: Place, names: Collection[str]) -> Node:
         gate=_word(entry["gate"]),
         band=band,
         except_rules=entry["except_rules"].words(),
+        roles=entry["roles"].words(),
+        quorum=_quorum(entry["quorum"]),
     )
+
+
+def _quorum(place: Place) -> int | dict[str, int]:
+    if isinstance(place.value, dict):
+        return {name: _count(place[name]) for name in place.table()}
+    return 1 if place.value is None else _count(place)
+
+
+def _count(place: Place) -> int:
+    if type(place.value) is not int or place.value < 1:
+        place.fail("must be a whole number from 1 up, without quotes")
+    return place.value
 
 
 def _word(place: Place) -> str | None:

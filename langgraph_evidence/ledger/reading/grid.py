@@ -2,15 +2,20 @@
 
     stages      [{node, label}]: the contract's nodes or, without one, those that this page met
     threads     [{thread, cells, stale}]. `cells` is by node, and `stale` is as in `lineage`
+    unreadable  [{thread, why}]: damaged threads, or those whose key is not at hand
     after       what to pass for the next page, or null
 
-A cell is {status, detail, seq, request}. `seq` is the row that shows it best.
+A cell is {status, detail, seq, request}. `seq` is the row that shows it best. `status` is done,
+waiting, rejected, failed, stale, not_reached or, in all of a thread's cells, deleted.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.show import visible
+from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger.reading import lineage, lookup, trail
 from langgraph_evidence.ledger.reading.contract import Contract
 from langgraph_evidence.ledger.reading.prose import Block, Section, Table
@@ -34,21 +39,39 @@ def page(
     ):
         names += more
     threads: list[dict[str, Json]] = []
+    unreadable, blank = [], {}
     for name in names[:size]:
-        found = session.read(trail.load(session.cipher, name))
-        if found.of_graph(contract.graph if contract else None):
-            stale = lineage.stale(found, contract) if contract else []
-            threads.append({"thread": name, "cells": _cells(found, stale), "stale": stale})
+        try:
+            with trail.opened(session, name) as found:
+                if found.of_graph(contract.graph if contract else None):
+                    stale = lineage.stale(found, contract) if contract else []
+                    status = "deleted" if found.deleted else "not_reached"
+                    blank[name] = _cell(status, "", found.deleted)
+                    threads.append({"thread": name, "cells": _cells(found, stale), "stale": stale})
+        except EvidenceError as error:
+            unreadable.append({"thread": name, "why": str(error)})
     labels = {name: node.label for name, node in contract.nodes.items()} if contract else {}
-    met = [node for thread in threads for node in thread["cells"] if not node.startswith("__")]
-    stages = list(dict.fromkeys([*labels, *met]))
+    stages = _in_order([labels, *(thread["cells"] for thread in threads)])
     for thread in threads:
-        thread["cells"] = {n: thread["cells"].get(n) or _cell("not_reached") for n in stages}
+        thread["cells"] = {n: thread["cells"].get(n) or {**blank[thread["thread"]]} for n in stages}
     return {
         "stages": [{"node": node, "label": labels.get(node) or node} for node in stages],
         "threads": threads,
+        "unreadable": unreadable,
         "after": names[size - 1] if len(names) > size else None,
     }
+
+
+def _in_order(courses: Iterable[Iterable[str]]) -> list[str]:
+    """Each node once. A new one goes before those that followed it where it was met."""
+    stages: list[str] = []
+    for course in courses:
+        place = len(stages)
+        for node in reversed([*course]):
+            if node not in stages:
+                stages.insert(place, node)
+            place = min(place, stages.index(node))
+    return stages
 
 
 def _cell(status: str, detail: str = "", row: Row | None = None) -> Cell:
@@ -65,19 +88,7 @@ def _cells(found: Trail, stale: list[dict[str, Json]]) -> dict[str, Cell]:
             "status": "stale",
             "detail": f"used an outdated {listed(item['inputs'])}",
         }
-    # A failure that an error handler took over leaves a row, and no task that finished.
-    step: Step | None = head
-    while step := step and step.parent:
-        for row in (
-            found.on[step.checkpoint.fields["checkpoint"]] if step.row is step.checkpoint else ()
-        ):
-            last = head.ran.get(row.node or "")
-            if (
-                row.kind == "error"
-                and row.node in step.next
-                and not (last and last.depth > step.depth)
-            ):
-                cells[row.node or ""] = _cell("failed", "", row)
+    cells |= {node: _cell("failed", "", row) for node, row in _handled(found, head)}
     rows = found.on[head.checkpoint.fields["checkpoint"]]
     done = {task.id for task in head.tasks} if head.row is not head.checkpoint else set()
     for node in head.next:
@@ -87,7 +98,20 @@ def _cells(found: Trail, stale: list[dict[str, Json]]) -> dict[str, Cell]:
         )
         if left or not (done and head.of(node)):
             cells[node] = _unfinished(found, head, node, left)
-    return cells
+    return {node: cell for node, cell in cells.items() if not node.startswith("__")}
+
+
+def _handled(found: Trail, head: Step) -> Iterator[tuple[str, Row]]:
+    """A failure that an error handler took over leaves a row, and no task that finished."""
+    step = head.parent
+    while step:
+        rows = found.on[step.row.fields["checkpoint"]] if step.row is step.checkpoint else []
+        for row in rows:
+            if row.kind == "error" and row.node and row.node in step.next:
+                last = head.ran.get(row.node)
+                if last is None or last.depth <= step.depth:
+                    yield row.node, row
+        step = step.parent
 
 
 def _finished(step: Step, node: str) -> Cell:
@@ -137,8 +161,6 @@ def _unfinished(found: Trail, head: Step, node: str, rows: list[Row]) -> Cell:
 
 
 def sections(found: dict[str, Json]) -> list[Section]:
-    if not found["threads"]:
-        return [Section("Grid", ["No threads."])]
     columns = ["thread", *(visible(stage["label"]) for stage in found["stages"])]
     rows = [
         [visible(one["thread"]), *(c["status"].replace("_", " ") for c in one["cells"].values())]
@@ -149,4 +171,9 @@ def sections(found: dict[str, Json]) -> list[Section]:
         for one in found["threads"]
         for item in one["stale"]
     ]
-    return [Section("Grid", [Table(columns, rows)]), *([Section("Stale", stale)] if stale else [])]
+    unreadable: list[Block] = [
+        f"{visible(one['thread'])}: {one['why']}" for one in found["unreadable"]
+    ]
+    notes = [Section("Stale", stale), Section("Cannot be read", unreadable)]
+    table = Section("Grid", [Table(columns, rows) if rows else "No threads to show."])
+    return [table, *(note for note in notes if note.blocks)]

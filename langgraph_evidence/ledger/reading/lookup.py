@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import get_args
 
 from langgraph_evidence.approval.case import Entry, Status
@@ -45,6 +46,17 @@ def existing(name: str) -> Op[None]:
     """No prefix will do here: in a program, `order-1` must never mean `order-12`."""
     if (yield from search.threads_starting(name, 1)) != [name]:
         raise EvidenceError(f"there is no thread {name[:80]!r}; `threads` lists them")
+
+
+@contextmanager
+def readable(thread: str) -> Iterator[None]:
+    """Readers take the shape of rows and values on trust. A damaged one gets a message here."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise EvidenceError(
+            f"thread {thread!r} is not as the log writes it ({type(error).__name__}); run verify"
+        ) from error
 
 
 def explanation(cipher: Cipher, prefix: str) -> Op[dict[str, Json]]:

@@ -7,7 +7,8 @@ compares values by their references, so a growing list is never put together.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -15,6 +16,7 @@ from langgraph_evidence.approval.case import Case
 from langgraph_evidence.ledger.reading import lookup
 from langgraph_evidence.ledger.reading.contract import START
 from langgraph_evidence.ledger.reading.stored import COUNTERS, channels_of, members_of, part_of
+from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.record.rows import Row
@@ -89,7 +91,7 @@ class Trail:
         self._tips: dict[str, tuple[Step, Step]] = {}
         saved = self._sort(rows)
         continued = {row.fields.get("parent") for row in saved if _source(row) == "loop"}
-        deleted = max((row.seq for row in rows if row.kind == "deleted"), default=0)
+        deleted = next((row for row in reversed(rows) if row.kind == "deleted"), None)
         for row in saved:
             id = row.fields["checkpoint"]
             tip = step = self._saved(row)
@@ -99,7 +101,9 @@ class Trail:
             if id not in continued and (tasks := self._finished(id, tip)):
                 writes = [write for task in tasks for write in task.writes]
                 tip = self._unapplied(tasks[-1].row, tip, "tasks", writes, tasks)
-            self.head = tip if row.seq > deleted else self.head
+            self.head = self.head if deleted and row.seq < deleted.seq else tip
+        self.deleted = None if self.head else deleted
+        """The row that deleted the thread or erased it whole, unless it has started anew."""
 
     def of_graph(self, name: str | None) -> bool:
         graphs = {row.fields.get("graph") for row in self.runs.values()}
@@ -263,7 +267,14 @@ def _by_key(writes: list[Write]) -> dict[str, Json]:
     return found
 
 
-def load(cipher: Cipher, thread: str) -> Op[Trail]:
+@contextmanager
+def opened(session: Session, thread: str) -> Iterator[Trail]:
+    """A thread's trail. Damage that is met while it is in use raises `EvidenceError`."""
+    with lookup.readable(thread):
+        yield session.read(_load(session.cipher, thread))
+
+
+def _load(cipher: Cipher, thread: str) -> Op[Trail]:
     yield from lookup.existing(thread)
     rows = yield from read.all_rows(thread)
     return Trail(thread, rows, (yield from read.all_values(cipher, thread)).legible)
