@@ -217,7 +217,10 @@ def test_a_page_whose_display_was_altered_refuses_to_sign(office, tab):
 
 
 def test_the_inbox_keeps_itself_current(office, tab):
-    tab.page.goto(office.serve())
+    url = office.serve()
+    # Parsed as XML, an empty answer becomes an error page whose inline style breaks the CSP.
+    with tab.page.expect_response(lambda answer: answer.status == 204):
+        tab.page.goto(url)
     tab.shows("Nothing is waiting")
     office.ask(order="A-77")
     tab.shows("A-77", "#waiting")

@@ -26,7 +26,7 @@ def in_thread(make_app):
         try:
             yield origin
         finally:
-            server.should_exit = server.force_exit = True
+            server.should_exit = True
             thread.join(10)
 
 
