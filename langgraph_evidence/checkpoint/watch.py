@@ -101,7 +101,9 @@ def _end(run_id: UUID, error: BaseException | None) -> None:
     opened, run = frame.opens, frame.run
     frame.start = frame.opens = frame.run = None
     if (run or frame.site) and isinstance(run_id, UUID):
-        _left[run_id] = Frame(None, frame.execution, frame.call, frame.site, was=run and ref(run))
+        _left[run_id] = Frame(
+            None, frame.execution, frame.call, frame.site, was=ref(run) if run else None
+        )
     if run and isinstance(opened, Execution):
         finished = error is None or isinstance(error, ParentCommand)
         paused = isinstance(error, GraphInterrupt | GraphDrained)

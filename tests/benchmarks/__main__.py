@@ -2,7 +2,7 @@
 
 import argparse
 
-from tests.benchmarks import alone, beside, scale
+from tests.benchmarks import alone, beside, scale, where
 
 PARTS = {
     "sqlite": beside.sqlite,
@@ -13,6 +13,7 @@ PARTS = {
     "memory": alone.memory,
     "help": alone.start_up,
     "scale": scale.scale,
+    "profile": where.profile,
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
