@@ -80,6 +80,14 @@ def _array(texts: Iterable[str]) -> str:
     return f"[{','.join(texts)}]"
 
 
+def _not_finite(number: float) -> str:
+    """A NaN has a sign too, and `inf - inf` sets it. One with a payload is kept opaque."""
+    for name in ("inf", "-inf", "nan", "-nan"):
+        if pack(float(name)) == pack(number):
+            return f'{{"$float":"{name}"}}'
+    raise ValueError("a NaN with a payload")
+
+
 def _opaque(typed: Typed) -> str:
     return _json({"$opaque": [typed.type, b64encode(typed.data).decode()]})
 
@@ -194,7 +202,7 @@ class Encoder:
         elif kind is int:
             return str(data) if abs(data) <= SAFE_INTEGER else f'{{"$int":"{data}"}}'
         elif kind is float:
-            return repr(data) if math.isfinite(data) else f'{{"$float":"{data}"}}'
+            return repr(data) if math.isfinite(data) else _not_finite(data)
         elif kind is bytes:
             text = f'{{"$bytes":"{b64encode(data).decode()}"}}'
         elif depth > MAX_DEPTH:

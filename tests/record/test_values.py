@@ -119,12 +119,13 @@ def test_patched_checkpoints_keep_their_keys_in_order(versions):
         assert reader.typed(reader.top(node)["checkpoint"]) == typed
 
 
-def test_what_msgpack_holds_in_another_way_is_kept_opaque():
+def test_what_json_would_hold_in_another_way_comes_back():
     deep = []
     for _ in range(200):
         deep = [deep]
     float32, doubled_key = b"\xca\x3f\x80\x00\x00", b"\x82\xa1a\x01\xa1a\x02"
-    for blob in (serde.dumps_typed(deep)[1], float32, doubled_key):
+    nans = (b"\xcb\xff\xf8" + bytes(6), b"\x91\xcb\x7f\xf8" + bytes(5) + b"\x01")
+    for blob in (serde.dumps_typed(deep)[1], float32, doubled_key, *nans):
         coder = encoder()
         node = json.loads(coder.typed(Typed("msgpack", blob)))
         assert Exact(bodies(coder), {}).typed(node) == ("msgpack", blob)
