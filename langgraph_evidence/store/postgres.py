@@ -48,6 +48,16 @@ def _start(conn: Connection | AsyncConnection, sql: Sql) -> tuple[Any, Any]:
     return cursor, cursor.execute(text, sql.params, prepare=False if sql.once else None)
 
 
+def _parts(conn: Connection | AsyncConnection, batch: Sequence[Sql]) -> list[Sequence[Sql]]:
+    """Where a pooler may be, COMMIT travels alone.
+
+    psycopg ends a pipeline with a Flush after its Sync. Arriving after the commit, that makes
+    PgBouncer give this client a server connection, which it then holds while idle.
+    """
+    pooled = conn.prepare_threshold is None and len(batch) > 1 and batch[-1] is COMMIT
+    return [batch[:-1], batch[-1:]] if pooled else [batch]
+
+
 def _pipeline(conn: Connection | AsyncConnection, batch: Sequence[Sql]) -> Any:
     alone = len(batch) == 1 and not (batch[0].many or conn.pgconn.pipeline_status)
     return nullcontext() if alone else conn.pipeline()
@@ -92,9 +102,10 @@ def run(conn: Connection, op: Op[T]) -> T:
     try:
         batch = next(op)
         while True:
-            with explained(), _pipeline(conn, batch):
-                for sql in batch:
-                    cursor, _ = _start(conn, sql)
+            for part in _parts(conn, batch):
+                with explained(), _pipeline(conn, part):
+                    for sql in part:
+                        cursor, _ = _start(conn, sql)
             batch = op.send(cursor.fetchall() if cursor.description else [])
     except StopIteration as stop:
         result: T = stop.value
@@ -110,11 +121,12 @@ async def arun(conn: AsyncConnection, op: Op[T]) -> T:
     try:
         batch = next(op)
         while True:
-            with explained():
-                async with _pipeline(conn, batch):
-                    for sql in batch:
-                        cursor, started = _start(conn, sql)
-                        await started
+            for part in _parts(conn, batch):
+                with explained():
+                    async with _pipeline(conn, part):
+                        for sql in part:
+                            cursor, started = _start(conn, sql)
+                            await started
             batch = op.send(await cursor.fetchall() if cursor.description else [])
     except StopIteration as stop:
         result: T = stop.value
