@@ -12,7 +12,7 @@ import re
 from collections.abc import Mapping
 from decimal import Decimal
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import BaseModel, ConfigDict
 
@@ -29,6 +29,7 @@ OPERATORS = ("eq", "ne", *ORDERINGS, "in")
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _INDEX = re.compile(r"[0-9]{1,9}")
 _MISSING = object()
+_BANDS = get_args(Band)  # From the loosest to the strictest.
 
 
 class Match(BaseModel):
@@ -54,6 +55,14 @@ class Match(BaseModel):
 
     def __hash__(self) -> int:
         return hash(self._text())
+
+    def covers(self, other: Match) -> bool:
+        """Whether this rule asks for all that `other` asks for before an action may run."""
+        if self.band != other.band:
+            return _BANDS.index(self.band) > _BANDS.index(other.band)
+        roles = not other.roles or (bool(self.roles) and set(self.roles) <= set(other.roles))
+        in_time = (self.expires or math.inf) <= (other.expires or math.inf)
+        return self.band in ("act", "deny") or (roles and in_time and self.quorum >= other.quorum)
 
     def _text(self) -> str:
         return canonical(self.model_dump(mode="json"))

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import platform
-import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
@@ -18,6 +16,7 @@ from langgraph.types import Command
 
 from langgraph_evidence.approval.receipt import MAX_TEXT, looks_like_receipt
 from langgraph_evidence.checkpoint import _langgraph as lg
+from langgraph_evidence.checkpoint.execution import Execution
 from langgraph_evidence.checkpoint.redact import describe as describe
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.record.canonical import new_id
@@ -70,22 +69,6 @@ def add_asker(txn: Txn, actor: str | None, anew: bool = False) -> Op[None]:
         txn.set_askers(txn.encoder.digest(txn.encoder.text([*known, actor], flat=True)))
     elif anew:
         txn.set_askers(None)
-
-
-@dataclass(eq=False)
-class Execution:
-    """One attempt at one task."""
-
-    ns: str
-    node: str
-    place: str
-    """Like `ns`, without the ids that change when `update_state` makes a new checkpoint."""
-    calls: Counter[object] = field(default_factory=Counter)
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    met: set[str] = field(default_factory=set)
-    """The requests of the gates that were called so far."""
-    attempts: list[tuple[str, int]] = field(default_factory=list)
-    """The requests that were let through or stopped here, which want to know how it ended."""
 
 
 class Run:

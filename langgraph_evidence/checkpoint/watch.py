@@ -23,8 +23,9 @@ from langgraph.errors import GraphDrained, GraphInterrupt, ParentCommand
 from langgraph_evidence.checkpoint import _langgraph as lg
 from langgraph_evidence.checkpoint import capture, replaying
 from langgraph_evidence.checkpoint.capture import Capture, Site
+from langgraph_evidence.checkpoint.execution import Execution
 from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
-from langgraph_evidence.checkpoint.run import Execution, Run
+from langgraph_evidence.checkpoint.run import Run
 from langgraph_evidence.store.loop import OnLoop, running_loop
 
 

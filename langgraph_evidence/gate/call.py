@@ -10,9 +10,10 @@ from langgraph.config import get_config
 
 from langgraph_evidence.approval.action import plain
 from langgraph_evidence.checkpoint import replaying, watch
+from langgraph_evidence.checkpoint.execution import Execution
 from langgraph_evidence.checkpoint.recorder import Recorder
 from langgraph_evidence.checkpoint.replaying import Replayed
-from langgraph_evidence.checkpoint.run import Execution, Run
+from langgraph_evidence.checkpoint.run import Run
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.gate import _langgraph as lg
 from langgraph_evidence.record.canonical import Json, canonical, sha256

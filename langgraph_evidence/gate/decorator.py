@@ -19,7 +19,7 @@ from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
 from langgraph_evidence.checkpoint.replaying import Replayed
 from langgraph_evidence.checkpoint.run import describe
 from langgraph_evidence.errors import GateError
-from langgraph_evidence.gate import _langgraph as lg
+from langgraph_evidence.gate import _langchain as lc
 from langgraph_evidence.gate.call import Call
 from langgraph_evidence.gate.protocol import meet
 from langgraph_evidence.record.canonical import canonical
@@ -42,7 +42,7 @@ def perform(call: Call | Replayed, act: Step, refuse: Callable[[Decision], Any])
 
 def _perform(call: Call, act: Step, refuse: Callable[[Decision], Any]) -> Plan[Any]:
     run, cipher = call.run, call.run.recorder.session.cipher
-    answer = yield from meet(call)
+    answer = yield from meet(call, records=True)
     if not answer.decision:
         return refuse(answer.decision)
     if answer.recorded is not None:
@@ -127,10 +127,10 @@ def gated(
         return perform(call, Step.of(act), refuse)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return drive(plan(args, kwargs, lg.called_by_tool()))
+        return drive(plan(args, kwargs, lc.called_by_tool()))
 
     async def awrapper(*args: Any, **kwargs: Any) -> Any:
-        return await adrive(plan(args, kwargs, lg.called_by_tool()))
+        return await adrive(plan(args, kwargs, lc.called_by_tool()))
 
     return functools.wraps(function)(awrapper if inspect.iscoroutinefunction(function) else wrapper)
 
@@ -146,4 +146,4 @@ def _injected(function: Callable[..., Any], signature: inspect.Signature) -> set
     in_class = function.__qualname__.rpartition(".")[0].rpartition(".")[2] not in ("", "<locals>")
     first = list(signature.parameters)[: in_class and not inspect.ismethod(function)]
     method = {"self", "cls"}.intersection(first)
-    return method | {key for key, hint in hints.items() if lg.is_injected(hint)}
+    return method | {key for key, hint in hints.items() if lc.is_injected(hint)}

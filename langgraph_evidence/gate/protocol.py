@@ -43,8 +43,11 @@ class Answer:
     """The result of a `@gated` function that has run already."""
 
 
-def meet(call: Call | Replayed) -> Plan[Answer]:
-    """Returns a decision that is on record, or raises: a pause, a refusal or an error."""
+def meet(call: Call | Replayed, records: bool = False) -> Plan[Answer]:
+    """Returns a decision that is on record, or raises: a pause, a refusal or an error.
+
+    A caller that `records` its action's result may be handed that result in place of a pass.
+    """
     if isinstance(call, Replayed):
         call.stand_in.stop_at(call)
     try:

@@ -11,6 +11,7 @@ from langgraph.prebuilt import InjectedState, ToolRuntime
 from langgraph.runtime import Runtime
 from langgraph.types import Command, interrupt
 
+from langgraph_evidence.gate import _langchain as lc
 from langgraph_evidence.gate import _langgraph as lg
 from tests.support.backend import payloads, thread
 from tests.support.shop import State
@@ -33,11 +34,11 @@ def test_a_node_can_see_its_saver_and_take_a_bare_answer_away_from_interrupt():
 async def test_a_tool_function_is_told_from_any_other():
     def plain() -> bool:
         """Say who called."""
-        return lg.called_by_tool()
+        return lc.called_by_tool()
 
     async def coroutine() -> bool:
         """Say who called."""
-        return lg.called_by_tool()
+        return lc.called_by_tool()
 
     assert [plain(), await coroutine()] == [False, False]
     assert tool(plain).invoke({}) is True
@@ -51,5 +52,5 @@ def test_time_travel_is_marked_in_the_config():
 def test_injected_parameters_are_told_from_those_that_the_model_fills_in():
     injected = [RunnableConfig, Runtime, Runtime[dict], ToolRuntime, ToolRuntime[dict, dict]]
     injected += [Annotated[dict, InjectedState], Annotated[str, InjectedToolCallId]]
-    assert [hint for hint in injected if not lg.is_injected(hint)] == []
-    assert not any(map(lg.is_injected, [int, dict, list[str], Annotated[int, "An amount."]]))
+    assert [hint for hint in injected if not lc.is_injected(hint)] == []
+    assert not any(map(lc.is_injected, [int, dict, list[str], Annotated[int, "An amount."]]))

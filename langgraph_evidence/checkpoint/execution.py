@@ -1,0 +1,23 @@
+"""An execution: one attempt at one task, and the gates that it has met."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False)
+class Execution:
+    """One attempt at one task."""
+
+    ns: str
+    node: str
+    place: str
+    """Like `ns`, without the ids that change when `update_state` makes a new checkpoint."""
+    calls: Counter[object] = field(default_factory=Counter)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    met: set[str] = field(default_factory=set)
+    """The requests of the gates that were called so far."""
+    attempts: list[tuple[str, int]] = field(default_factory=list)
+    """The requests that were let through or stopped here, which want to know how it ended."""
