@@ -12,6 +12,7 @@ import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from decimal import Decimal
+from functools import partial
 from typing import Any, get_args
 
 from langgraph_evidence.approval.approver import Approver, Revoked
@@ -22,6 +23,7 @@ from langgraph_evidence.approval.sshsig import SshKey
 from langgraph_evidence.approval.webauthn import PREFIX, Passkey, Site
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.canonical import SAFE_INTEGER, Json, timestamp
+from langgraph_evidence.record.strict import each_key_once
 
 TOP_KEYS = ("personal", "approvers", "passkeys", "rules")
 MAX_CHARACTERS = 1_000_000
@@ -68,7 +70,7 @@ def parse_toml(text: str, source: str, what: str = "policy") -> Place:
 
 
 def parse_json(text: str, source: str) -> Place:
-    return _parse(json.loads, "JSON", text, source)
+    return _parse(partial(json.loads, object_pairs_hook=each_key_once), "JSON", text, source)
 
 
 def _parse(loads: Callable[..., Any], language: str, text: str, source: str) -> Place:

@@ -9,6 +9,7 @@ from typing import Any
 
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger.output import staged
+from langgraph_evidence.record.strict import each_key_once
 
 
 def read(path: str, what: str, limit: int) -> bytes:
@@ -28,17 +29,11 @@ def read(path: str, what: str, limit: int) -> bytes:
 
 def read_json(path: str, what: str, limit: int) -> Any:
     try:
-        return json.loads(read(path, what, limit), object_pairs_hook=_each_key_once)
+        return json.loads(read(path, what, limit), object_pairs_hook=each_key_once)
     except RecursionError:
         raise EvidenceError(f"{_name(path)}: nested too deeply to be a {what}") from None
     except ValueError as error:
         raise EvidenceError(f"{_name(path)}: the {what} is not valid JSON: {error}") from None
-
-
-def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        raise ValueError("an object has the same key twice")
-    return found
 
 
 def _name(path: str) -> str:

@@ -17,6 +17,7 @@ import ormsgpack
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.encode import Typed, pack
+from langgraph_evidence.record.strict import parse
 
 MISSING, SECRET = "[missing]", "[secret]"
 REFERENCES = ("$ref", "$personal", "$secret")
@@ -28,6 +29,20 @@ _MEMO = 20_000
 
 class MissingValue(EvidenceError):
     """A value is gone, and no erasure accounts for it."""
+
+
+class DamagedValue(EvidenceError):
+    """A value is not as the log writes one."""
+
+    def __init__(self, digest: str, why: object) -> None:
+        super().__init__(f"value {digest[:12]} cannot be read: {why}; run verify")
+
+
+def parse_value(digest: str, body: str) -> Json:
+    try:
+        return parse(body)
+    except ValueError as error:
+        raise DamagedValue(digest, error) from None
 
 
 def references(text: str) -> list[str]:
@@ -55,7 +70,7 @@ class Reader:
     def _parse(self, digest: str) -> Json:
         for _ in range(len(self.erased) + 1):
             if digest in self.bodies:
-                return self._patched(orjson.loads(self.bodies[digest]))
+                return self._patched(parse_value(digest, self.bodies[digest]))
             if digest not in self.erased:
                 break
             if (remainder := self.erased[digest]) is None:
@@ -71,7 +86,9 @@ class Reader:
 
     def top(self, node: Json) -> Json:
         """The outermost level of a node, with the references inside it left as they are."""
+        steps = 0
         while (tag := tag_of(node)) in REFERENCES:
+            self._check_progress(steps := steps + 1)
             node = self._open(node[tag])
         return node
 
@@ -94,9 +111,15 @@ class Reader:
         while tag_of(node) == "$join":
             before, added = node["$join"]
             links.append(added)
+            self._check_progress(len(links))
             node = self.top(before)
         links.append(node if type(node) is list else [node])
         return [self.read(item) for link in reversed(links) for item in link]
+
+    def _check_progress(self, steps: int) -> None:
+        """Hashes rule out a circle, but a remainder can name the value that it replaces."""
+        if steps > len(self.bodies) + _MEMO:
+            raise EvidenceError("values refer to each other in a circle; run verify")
 
     def _reference(self, tag: str, digest: str) -> Any:
         return self._whole(digest)

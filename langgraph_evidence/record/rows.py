@@ -10,6 +10,7 @@ import orjson
 
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.canonical import FORMAT, Json, canonical, sha256
+from langgraph_evidence.record.strict import RepeatedKey, parse
 
 GENESIS = "0" * 64
 
@@ -33,8 +34,12 @@ class Row:
     @cached_property
     def fields(self) -> Mapping[str, Json]:
         try:
-            fields = orjson.loads(self.body)
-        except orjson.JSONDecodeError:
+            fields = parse(self.body)
+        except RepeatedKey as error:
+            raise EvidenceError(
+                f"row {self.seq} of thread {self.thread!r} cannot be read: {error}; run verify"
+            ) from None
+        except ValueError:
             fields = None
         if not isinstance(fields, dict) or not {"v", "kind", "time"} <= fields.keys():
             raise EvidenceError(f"row {self.seq} of thread {self.thread!r} is not a row any more")

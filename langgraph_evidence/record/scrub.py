@@ -13,11 +13,9 @@ from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-import orjson
-
 from langgraph_evidence.record import binary
 from langgraph_evidence.record.canonical import ERASED, Json
-from langgraph_evidence.record.decode import REFERENCES, tag_of
+from langgraph_evidence.record.decode import REFERENCES, parse_value, tag_of
 from langgraph_evidence.record.finder import Finder
 
 FLAG = "?"
@@ -87,13 +85,13 @@ class Scrubber:
             seen.add(item)
             if digest in self.bodies:
                 self.roles[digest] = max(role, self.roles.get(digest, role))
-                self._value(orjson.loads(self.bodies[digest]), role)
+                self._value(parse_value(digest, self.bodies[digest]), role)
             elif remainder := self.erased.get(digest):
                 self._todo.append((remainder, role))
 
     def remainder(self, digest: str) -> str | None:
         """The new body; the same one if the value can stay; None if nothing is left."""
-        old = orjson.loads(body := self.bodies[digest])
+        old = parse_value(digest, body := self.bodies[digest])
         new = self._value(old, self.roles.get(digest, DATA))
         if new == old:
             return body

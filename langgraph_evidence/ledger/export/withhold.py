@@ -21,6 +21,7 @@ from langgraph_evidence.record.decode import (
     REFERENCE,
     REFERENCES,
     SECRET,
+    parse_value,
     references,
     tag_of,
 )
@@ -134,7 +135,7 @@ class _Thread:
         quoted = [orjson.dumps(key).decode() for key in self.keys]
         for name, body in bodies.items() if quoted else ():
             if name not in self.marked and any(key in body for key in quoted):
-                self._covered(name, orjson.loads(body))
+                self._covered(name, parse_value(name, body))
         return self.found
 
     def _note(self, content: Json) -> None:
@@ -153,7 +154,7 @@ class _Thread:
         self.cover, bodies, found = cover, self.values.bodies, {}
         for name, body in bodies.items():
             if name in self.marked or active or '{"$opaque":' in body:
-                node = orjson.loads(body)
+                node = parse_value(name, body)
                 if (covered := self._covered(name, node)) != node or name in self.marked:
                     why = self.marked.get(name, "quotes")
                     found[name] = StandIn(why, orjson.dumps(covered).decode())
