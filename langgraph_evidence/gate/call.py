@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,6 +109,15 @@ class Call:
             nth = execution.calls[key]
             execution.calls[key] += 1
         return cls(run, execution, configurable, tool_call, name, sections, idempotent, key, nth)
+
+    @contextmanager
+    def meeting(self) -> Iterator[None]:
+        """Around the gate's decision, which ends in an answer, a pause or an error."""
+        try:
+            yield
+        except Exception:
+            self.give_back()
+            raise
 
     def give_back(self) -> None:
         """The call failed, so an identical one after it is a retry and not a second action."""
