@@ -1,7 +1,7 @@
 """Every error of the package. A message says what happened and what to do next.
 
 EvidenceError
-├── GateError        a gate is set up or used wrongly; nothing ran
+├── GateError        a gate is set up or used wrongly; its action did not run
 ├── NotApproved      a `@gated` function was rejected or denied
 └── ReceiptRefused   a receipt does not open this gate; `code` says why
 """
@@ -36,8 +36,11 @@ class GateError(EvidenceError):
     """A gate cannot work as it was set up or called."""
 
 
-class NotApproved(EvidenceError):
-    """A `@gated` function did not run. `decision` holds the verdict and the reason."""
+class NotApproved(EvidenceError, RuntimeError):
+    """A `@gated` function did not run. `decision` holds the verdict and the reason.
+
+    It is a `RuntimeError` because LangGraph's `RetryPolicy` retries any class that it does not know.
+    """
 
     def __init__(self, message: str, decision: Any = None) -> None:
         super().__init__(message)

@@ -127,7 +127,7 @@ def test_a_tool_that_no_rule_names_is_denied_and_the_model_is_told(backend, buil
     ("call", "message"),
     [
         (("refund", {"amount": "lots"}), "valid integer"),
-        (("refund", {"amount": 2**60}), "too large"),
+        (("refund", {"amount": "1" + "0" * 1000}), "over 1,000 digits"),
         (("refund", {"amount": 5, "currency": "[erased]"}), "was erased"),
         (("made_up", {}), "not a valid tool"),
     ],

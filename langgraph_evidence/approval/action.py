@@ -1,11 +1,12 @@
 """Turning what a gate is given into plain JSON that a person can read and sign.
 
-The result is the same after a trip through a checkpoint and in another process. Whatever would
-hide a field, or could not be signed exactly, is refused with its path.
+The result is the same in another process and, with the help of `exact`, after a trip through a
+checkpoint. Whatever would hide a field, or could not be signed exactly, is refused with its path.
 """
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 from collections import deque
@@ -20,7 +21,8 @@ from uuid import UUID
 
 from pydantic import AnyUrl, BaseModel, RootModel, Secret, SecretBytes, SecretStr, TypeAdapter
 
-from langgraph_evidence.approval.request import Path
+from langgraph_evidence.approval import exact
+from langgraph_evidence.approval.request import Path, walk
 from langgraph_evidence.approval.show import label
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.record.canonical import ERASED, SAFE_INTEGER, Json, canonical
@@ -28,7 +30,7 @@ from langgraph_evidence.record.canonical import ERASED, SAFE_INTEGER, Json, cano
 MAX_DEPTH = 32
 MAX_LEAVES = 10_000
 MAX_BYTES = 1_000_000  # Keys and text, as UTF-8.
-MAX_EXPONENT = 1_000  # A decimal is written out in full.
+MAX_EXPONENT = 1_000  # A decimal or a large integer is written out in full.
 
 _NAMES = (UUID, PurePath, AnyUrl, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
 _DURATION = TypeAdapter(timedelta)
@@ -67,7 +69,7 @@ class _Copier:
         self.open.remove(id(value))
         if not result:
             self.count_leaf()
-        return result
+        return exact.Named(result) if members is not None and isinstance(value, tuple) else result
 
     def members(self, value: Any, path: Path) -> Iterable[tuple[object, object]] | None:
         """The keys and values of whatever becomes an object. No custom serializer is asked."""
@@ -91,9 +93,9 @@ class _Copier:
         result = {}
         for key, item in members:
             name = self.scalar(key.value if isinstance(key, Enum) else key, path, "has a key that ")
-            if type(name) not in (str, int):
+            if not isinstance(name, str) and type(name) is not int:
                 self.refuse(path, f"has a key of type {type(key).__name__}; use text keys")
-            name = str(name)
+            name = name if isinstance(name, exact.Spelled) else str(name)
             if name in result:
                 self.refuse((*path, name), "stands twice once keys are text; use text keys")
             result[name] = self.copy(item, (*path, name))
@@ -101,7 +103,7 @@ class _Copier:
 
     def array(self, items: Any, path: Path) -> Json:
         result = [self.copy(item, (*path, index)) for index, item in enumerate(items)]
-        return sorted(result, key=_set_order) if isinstance(items, Set) else result
+        return exact.Unordered(sorted(result, key=_set_order)) if isinstance(items, Set) else result
 
     def scalar(self, value: object, path: Path, subject: str = "") -> Json:
         try:
@@ -109,10 +111,9 @@ class _Copier:
         except ValueError as error:
             self.refuse(path, f"{subject}{error}")
         if isinstance(result, str):
-            try:
-                self.size += len(result[: MAX_BYTES + 1].encode())
-            except UnicodeEncodeError:
-                self.refuse(path, f"{subject}holds a lone surrogate; pass valid Unicode text")
+            if exact.HALF.search(result, 0, MAX_BYTES + 1):
+                result = exact.Spelled.of(result[: MAX_BYTES + 1])
+            self.size += len(result[: MAX_BYTES + 1].encode())
             if self.size > MAX_BYTES:
                 self.refuse((), f"holds over {MAX_BYTES:,} bytes of text; pass a digest or an id")
             if self.where == "action" and ERASED in result:
@@ -133,8 +134,12 @@ def _scalar(value: object) -> Json:
     if isinstance(value, int | float):
         if isinstance(value, float) and not math.isfinite(value):
             raise ValueError("is not a finite number")
+        if isinstance(value, int) and abs(value) > SAFE_INTEGER:
+            if abs(value) >= 10**MAX_EXPONENT:
+                raise ValueError(f"has over {MAX_EXPONENT:,} digits; pass a digest or an id")
+            return exact.Integer(int(value))
         if abs(value) > SAFE_INTEGER:
-            raise ValueError("is too large for JSON to hold exactly; pass it as a string")
+            raise ValueError("is too large for a float to hold exactly; pass an integer or text")
         return int(value) if isinstance(value, int) else float(value) + 0.0  # -0.0 is signed as 0.
     if isinstance(value, Decimal):
         if not value.is_finite() or abs(value.adjusted()) > MAX_EXPONENT:
@@ -156,3 +161,46 @@ def _scalar(value: object) -> Json:
 def _set_order(item: Json) -> tuple[float, str]:
     """Numbers by size, then all else by its signed form."""
     return (item if type(item) in (int, float) else math.inf, canonical(item))
+
+
+def with_signed_text(value: Any, signed: Json) -> Any:
+    """`value` with the half characters that a checkpoint took from it, as `signed` has them.
+
+    `signed` is a decision's action. Only what changes is copied.
+    """
+    texts = [leaf for _, leaf in walk(signed) if isinstance(leaf, str)]
+    if not any(map(exact.HALF.search, texts)):
+        return value
+    # A set's members have no place to be looked up by, so those are found by how they now read.
+    lost = {exact.checkpointed(text): text for text in texts} | {text: text for text in texts}
+
+    def mend(value: Any, there: Json) -> Any:
+        if type(value) is str:
+            fits = isinstance(there, str) and value in (there, exact.checkpointed(there))
+            text = there if fits else lost.get(value, value)
+            return value if text == value else text
+        if isinstance(value, RootModel):
+            return value.model_copy(update={"root": mend(value.root, there)})
+        members = _Copier("action").members(value, ())
+        if members is None and not isinstance(value, list | tuple | deque | Set):
+            return value
+        old = dict(enumerate(value) if members is None else members)
+        parts = {str(n): item for n, item in enumerate(there)} if type(there) is list else there
+        parts = parts if isinstance(parts, dict) and not isinstance(value, Set) else {}
+        new = {key: mend(item, parts.get(str(key))) for key, item in old.items()}
+        return value if all(new[key] is old[key] for key in old) else _rebuilt(value, new)
+
+    return mend(value, signed)
+
+
+def _rebuilt(value: Any, members: dict[Any, Any]) -> Any:
+    if isinstance(value, Mapping):
+        return members
+    if isinstance(value, BaseModel):
+        return value.model_copy(update=members)
+    if dataclasses.is_dataclass(type(value)):
+        changed = copy.copy(value)
+        for name, item in members.items():
+            object.__setattr__(changed, name, item)  # It may be frozen.
+        return changed
+    return getattr(value, "_make", type(value))(members.values())

@@ -23,6 +23,8 @@ class Decision:
     idempotency_key: str
     """The same for every attempt at one action. Hand it to the system that acts."""
     _action: Json = field(default=None, repr=False)
+    _tried: bool = field(default=False, repr=False)
+    """Whether this action was let through here before, and so may have run."""
 
     @property
     def approved(self) -> bool:
@@ -45,4 +47,7 @@ def not_approved(decision: Decision) -> NotApproved:
         "reject": f"rejected by {who}",
         "request_changes": f"sent back for changes by {who}",
     }[decision.verdict]
-    return NotApproved(f"The action did not run: {what}. Reason: {decision.reason}", decision)
+    lead = "The action did not run"
+    if decision._tried:
+        lead = "An earlier attempt at the action may have run. It was not tried again"
+    return NotApproved(f"{lead}: {what}. Reason: {decision.reason}", decision)

@@ -69,6 +69,8 @@ def nested(levels, width=1):
         ({10, 9, "b", "a"}, '[9, 10, "a", "b"]'),
         ({Currency.EURO: Level.LOW, 7: Point(1, 2)}, '{"EUR": 1, "7": {"x": 1, "y": 2}}'),
         (RootModel[list[int]]([1]), "[1]"),
+        ([2**53, -(2**70)], '["9007199254740992", "-1180591620717411303424"]'),
+        ({"\udc00": "cut \ud83d"}, '{"\\ufffd(U+DC00)": "cut \\ufffd(U+D83D)"}'),
     ],
 )
 def test_python_values_become_json_that_people_can_read(value, text):
@@ -93,10 +95,8 @@ def test_the_result_shares_nothing_with_its_source():
         (float("nan"), " is not a finite number"),
         (Decimal("NaN"), " is not a finite decimal"),
         (Decimal("1e999999999"), " is not a finite decimal"),
-        (-(2**53), " is too large"),
+        (-(10**1000), " has over 1,000 digits"),
         (float(2**53), " is too large"),
-        ("hunter2\ud800", " holds a lone surrogate"),
-        ({"\ud800": 1}, " has a key that holds a lone surrogate"),
         ({1: "a", "1": "b"}, '["1"] stands twice'),
         ({None: 1}, " has a key of type NoneType"),
         (f"to {ERASED}", " holds [erased]"),
