@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -13,6 +13,14 @@ from langgraph_evidence.record.rows import Row
 Status = Literal["waiting", "decided", "review", "used", "replaced", "withdrawn"]
 OPEN = ("waiting", "decided")
 """A gate is paused on such a request."""
+ANSWERABLE = (*OPEN, "review")
+"""What such a request's signatures come to can still change."""
+
+
+class Decided(NamedTuple):
+    verdict: str
+    approvers: tuple[str, ...]
+    time: str
 
 
 class Entry(NamedTuple):
@@ -42,6 +50,8 @@ class Case:
     rows: list[Row] = field(default_factory=list)
     receipts: list[Row] = field(default_factory=list)
     decision: Row | None = None
+    decided: Decided | None = None
+    """What the `decision` row says or, after `counted`, what the signatures come to."""
     passes: list[Row] = field(default_factory=list)
     stopped: Row | None = None
     """The gate returned a rejection or a denial."""
@@ -64,6 +74,37 @@ class Case:
             case.apply(row)
         return case
 
+    @classmethod
+    def live(cls, rows: Sequence[Row]) -> Case:
+        """Without the rows that no gate can have written, so that they block no real answer."""
+        case = cls.of(rows[:1])
+        for row in rows[1:]:
+            if case._can_follow(row):
+                case.apply(row)
+        return case
+
+    def _can_follow(self, row: Row) -> bool:
+        rule = self.header.rule
+        match row.kind:
+            case "request":
+                return False
+            case "pass":
+                return rule.band != "halt" or len(self.receipts) >= rule.quorum
+            case "stopped":
+                return rule.band == "deny" or bool(self.receipts)
+            case "result":
+                return bool(self.passes)
+        return True
+
+    def counted(self, verdict: str | None, signers: Mapping[str, Row]) -> Case:
+        """A copy that stands as these signatures make it, whatever its `decision` row says."""
+        if verdict is None:
+            return replace(self, decided=None)
+        if (verdict, tuple(signers)) == (self.verdict, self.approvers):
+            return self
+        time = max((row.time for row in signers.values()), default=self.opened.time)
+        return replace(self, decided=Decided(verdict, tuple(signers), time))
+
     def apply(self, row: Row) -> None:
         self.rows.append(row)
         match row.kind:
@@ -75,9 +116,10 @@ class Case:
             case "receipt":
                 self.receipts.append(row)
             case "decision":
-                self.decision = row
+                self.decision, approvers = row, tuple(row.fields["approvers"])
+                self.decided = Decided(str(row.fields["verdict"]), approvers, row.time)
             case "reopened":
-                self.decision = None
+                self.decision = self.decided = None
             case "pass":
                 self.passes.append(row)
                 self.result = self.outcome = None
@@ -127,23 +169,23 @@ class Case:
     @property
     def status(self) -> Status:
         withdrawn = self.closed is not None and self.closed.kind == "withdrawn"
-        if self.header.rule.band == "review" and not (self.decision or withdrawn):
+        if self.header.rule.band == "review" and not (self.decided or withdrawn):
             return "review"
         if self.used:
             return "used"
         if self.closed:
             return "withdrawn" if withdrawn else "replaced"
-        return "decided" if self.decision else "waiting"
+        return "decided" if self.decided else "waiting"
 
     @property
     def verdict(self) -> str | None:
-        if self.decision:
-            return str(self.decision.fields["verdict"])
+        if self.decided:
+            return self.decided.verdict
         return {"act": "approve", "deny": "deny"}.get(self.header.rule.band)
 
     @property
     def approvers(self) -> tuple[str, ...]:
-        return tuple(self.decision.fields["approvers"]) if self.decision else ()
+        return self.decided.approvers if self.decided else ()
 
     def expired(self, now: str) -> bool:
         return self.header.expires is not None and now >= self.header.expires
@@ -162,7 +204,7 @@ class Case:
             expires=header.expires,
             verdict=self.verdict,
             approvers="\n".join(("", *self.approvers, "")),
-            decided=self.decision.time if self.decision else None,
+            decided=self.decided.time if self.decided else None,
             checkpoint=self.checkpoints[""],
             place=self.opened.fields["place"],
             task="" if self.loose else self.task,

@@ -1,34 +1,49 @@
-"""The guard: whether a receipt counts, and whether a gate may go on.
+"""The guard's first half: whether a receipt counts, and what a request's receipts come to.
 
-*Admit* holds a receipt against the stored request, and needs no graph:
+It needs no graph, so the command line and the console use it too. `ruling` has the second half.
 
 1. The signature is good, and its maker was present and verified.
 2. It is for this request's digest.
 3. The request still takes receipts.
-4. The request has not expired.
+4. The request has not expired. A no is taken later too: it can only stop the action.
 5. The key belongs to an approver with a role that the rule asks for.
 6. That approver did not ask for the action or edit it.
-
-*Pass* runs in the node, with the action and the policy as they are now:
-
-7. The action, context and alternatives still give the request's digest.
-8. The same rule still matches, and the request has not expired.
-9. Enough different people approved, by steps 1, 2, 5 and 6 again, and nobody rejected.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from pydantic import ValidationError
 
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.receipt import Signed
 from langgraph_evidence.approval.request import Request, dotted, walk
-from langgraph_evidence.approval.rule import Match
-from langgraph_evidence.errors import EvidenceError, ReceiptRefused
+from langgraph_evidence.errors import Code, ReceiptRefused
 from langgraph_evidence.record.canonical import Json, canonical
 from langgraph_evidence.record.rows import Row
+
+NO = ("reject", "request_changes")
+
+
+@dataclass(frozen=True)
+class Facts:
+    """All that is decided from: a request's rows, its fields, and `policies_needed`."""
+
+    case: Case
+    request: Request
+    logged: Mapping[str, Policy]
+
+    @property
+    def action(self) -> Json:
+        return self.request.sections["action"]
+
+    @property
+    def asked_by(self) -> list[str]:
+        return asked_by(self.request)
 
 
 @dataclass(frozen=True)
@@ -36,14 +51,39 @@ class Tally:
     """Who signed, and what that comes to."""
 
     verdict: str | None
-    signers: Mapping[str, Row]
+    signers: Mapping[str, Row] = field(default_factory=dict)
     """The receipts behind the verdict or, while there is none, the approvals so far."""
     refusal: ReceiptRefused | None = None
     """Why a receipt that was admitted no longer counts."""
+    policy: Policy | None = None
+    """The policy that a no was admitted under."""
+
+
+def asked_by(request: Request) -> list[str]:
+    askers = request.sections["asked_by"]
+    return askers if isinstance(askers, list) else []
+
+
+def policies_needed(case: Case) -> set[str]:
+    """The logged policies that judge what is past: each no, and a pass that has its result."""
+    rows = [*_objections(case), *[case.opened] * case.returned]
+    return {str(row.fields.get("policy")) for row in rows}
+
+
+def _objections(case: Case) -> list[Row]:
+    found = []
+    for row in case.receipts:
+        with suppress(ReceiptRefused):
+            found += [row] * (signed(row).statement.verdict in NO)
+    return found
 
 
 def signed(row: Row) -> Signed:
-    return Signed.model_validate({part: row.fields[part] for part in ("statement", "signature")})
+    parts = {part: row.fields.get(part) for part in ("statement", "signature")}
+    try:
+        return Signed.model_validate(parts)
+    except ValidationError:
+        raise ReceiptRefused("not_a_receipt", f"row {row.seq} holds no signed statement") from None
 
 
 def signer(
@@ -67,28 +107,45 @@ def signer(
     return person
 
 
-def admit(receipt: Signed, case: Case, asked_by: Collection[str], policy: Policy, now: str) -> str:
+def admit(receipt: Signed, facts: Facts, policy: Policy, now: str) -> str:
     """The approver, if the receipt may be filed or is filed and not yet used."""
+    case = facts.case
     if case.header.rule.band not in ("halt", "review"):
         raise ReceiptRefused("already_decided", f"a rule decided request {case.id}, not a person")
-    person = signer(receipt, case, asked_by, policy)
-    filed = is_filed(receipt, case)
+    filed, counted = filed_as(receipt, case), decide(facts, policy)
+    if filed and counted.verdict in NO and filed in counted.signers.values():
+        [person] = counted.signers
+    else:
+        person = signer(receipt, case, facts.asked_by, policy)
     if filed and case.status == "used":  # Step 3.
-        raise ReceiptRefused("already_used", f"request {case.id} was used; nothing ran again")
+        raise used(case)
     if case.status in ("replaced", "withdrawn"):
         raise closure(case)
-    if case.status == "used" or (not filed and tally(case, asked_by, policy).verdict):
+    if case.status == "used" or (not filed and counted.verdict):
         raise ReceiptRefused("already_decided", f"request {case.id} was decided already")
-    if case.expired(now):  # Step 4.
-        raise _expired(case)
+    if case.expired(now) and receipt.statement.verdict not in NO and counted.verdict not in NO:
+        raise expired(case)  # Step 4.
     return person
 
 
-def is_filed(receipt: Signed, case: Case) -> bool:
-    return any(
-        (known.statement, known.signature) == (receipt.statement, receipt.signature)
-        for known in map(signed, case.receipts)
-    )
+def filed_as(receipt: Signed, case: Case) -> Row | None:
+    """The row that holds this receipt already."""
+    parts = receipt.model_dump(mode="json", include={"statement", "signature"})
+    return next((row for row in case.receipts if parts.items() <= row.fields.items()), None)
+
+
+def used(case: Case) -> ReceiptRefused:
+    return ReceiptRefused("already_used", f"request {case.id} was used, and cannot be used again")
+
+
+def expired(case: Case) -> ReceiptRefused:
+    return ReceiptRefused("expired", f"request {case.id} expired at {case.header.expires}")
+
+
+def replaced(code: Code, why: str, case: Case, by: str) -> ReceiptRefused:
+    """What to tell whoever answered a request whose gate has asked again."""
+    ran = "it was not run again" if case.passes else "this action did not run"
+    return ReceiptRefused(code, f"{why}; {ran}; sign request {by} to go on")
 
 
 def closure(case: Case) -> ReceiptRefused:
@@ -99,16 +156,38 @@ def closure(case: Case) -> ReceiptRefused:
             fields["code"], f"request {case.id} was replaced; sign request {fields['by']} to go on"
         )
     why = fields.get("why", "the thread went on")
-    return ReceiptRefused("withdrawn", f"request {case.id} was withdrawn ({why}); nothing ran")
+    return ReceiptRefused("withdrawn", f"request {case.id} was withdrawn ({why})")
 
 
-def tally(case: Case, asked_by: Collection[str], policy: Policy) -> Tally:
-    """Step 9."""
+def decide(facts: Facts, policy: Policy) -> Tally:
+    """Whether a request is decided, under today's policy. The gate and every list go by this.
+
+    An approval counts while its signer may sign. A no counts for good if it counted when it came.
+    """
+    for row in _objections(facts.case):
+        receipt, then = signed(row), facts.logged.get(str(row.fields.get("policy")))
+        if then is None:  # It cannot be checked any more. In doubt, the action does not run.
+            return Tally(receipt.statement.verdict, {str(row.fields.get("approver")): row})
+        with suppress(ReceiptRefused):
+            person = signer(receipt, facts.case, facts.asked_by, then)
+            return Tally(receipt.statement.verdict, {person: row}, policy=then)
+    return tally(facts.case, facts.asked_by, policy)
+
+
+def objection(facts: Facts, policy: Policy) -> Tally | None:
+    """The no that decides a request, if one does. Without one, no signature is checked."""
+    if _objections(facts.case) and (counted := decide(facts, policy)).verdict in NO:
+        return counted
+    return None
+
+
+def tally(case: Case, asked_by: Collection[str], policy: Policy, at: str | None = None) -> Tally:
+    """What the receipts come to under one policy, by steps 1, 2, 5 and 6, counted by person."""
     approvals: dict[str, Row] = {}
     refusal = None
     for row in case.receipts:
         try:
-            person = signer(receipt := signed(row), case, asked_by, policy)
+            person = signer(receipt := signed(row), case, asked_by, policy, at)
         except ReceiptRefused as refused:
             refusal = refused
             continue
@@ -117,25 +196,6 @@ def tally(case: Case, asked_by: Collection[str], policy: Policy) -> Tally:
         approvals.setdefault(person, row)
     enough = len(approvals) >= case.header.rule.quorum
     return Tally("approve" if enough else None, approvals, refusal)
-
-
-def outdated(
-    case: Case, stored: Request, now: Mapping[str, Json], rule: Match, time: str
-) -> ReceiptRefused | None:
-    """Steps 7 and 8: why the request does not stand for the call that is being made now."""
-    try:
-        same = replace(stored, sections={**stored.sections, **now}).digest == case.digest
-    except EvidenceError:  # A field that the request does not have, or one that was erased.
-        same = False
-    if not same:
-        return ReceiptRefused("action_changed", difference(stored.sections, now))
-    if rule != case.header.rule:
-        return ReceiptRefused("rule_changed", "the rule for this action changed")
-    return _expired(case) if case.expired(time) else None
-
-
-def _expired(case: Case) -> ReceiptRefused:
-    return ReceiptRefused("expired", f"request {case.id} expired at {case.header.expires}")
 
 
 def difference(old: Mapping[str, Json], new: Mapping[str, Json]) -> str:

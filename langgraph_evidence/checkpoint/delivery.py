@@ -7,7 +7,7 @@ from the log.
 from __future__ import annotations
 
 from langgraph_evidence.approval import guard
-from langgraph_evidence.approval.case import OPEN, Case, Entry
+from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.checkpoint.run import Run, has_receipts, is_wake
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.ledger import inbox, standing
@@ -20,7 +20,7 @@ from langgraph_evidence.store.stock import Stock
 def deliver(txn: Txn, run: Run) -> Op[ReceiptRefused | None]:
     """Returns a refusal if the run has nothing else to do, and no gate is there to show it."""
     if run.for_gates and txn.has_open_requests:  # We hold the lease: no checkpoint is on its way.
-        yield from standing.withdraw(txn, _unsaved(txn), "its checkpoint was never saved")
+        yield from _withdraw_unsaved(txn)
     homeless, useful = None, False
     for address, answer in run.answers.items():
         addressee = (yield from txn.see(requests.case(txn.thread, address))) if address else None
@@ -38,11 +38,12 @@ def deliver(txn: Txn, run: Run) -> Op[ReceiptRefused | None]:
     return None if useful else homeless
 
 
-def _unsaved(txn: Txn) -> Op[list[Entry]]:
+def _withdraw_unsaved(txn: Txn) -> Op[None]:
     """Requests that outlived a crash. Resuming for one would run the graph without its input."""
-    latest = yield from Stock(txn.dialect, txn.cipher, txn.thread).latest()
-    found = yield from requests.with_status(OPEN, txn.thread)
-    return [entry for entry in found if entry.checkpoint > latest]
+    latest = yield from txn.see(Stock(txn.dialect, txn.cipher, txn.thread).latest())
+    for case in (yield from standing.open_cases(txn, requests.open_beyond(txn.thread, latest))):
+        if case.checkpoints[""] > latest:
+            inbox.note(txn, case, "withdrawn", why="its checkpoint was never saved")
 
 
 def _file(txn: Txn, run: Run, value: object, address: str | None) -> Op[ReceiptRefused | None]:
@@ -52,9 +53,10 @@ def _file(txn: Txn, run: Run, value: object, address: str | None) -> Op[ReceiptR
         return None
     if named and refusal.code == "already_used" and (yield from inbox.unfinished(txn, named)):
         return None  # Its task was cut short. What that means, the gate says.
-    waiting = {e.id: e for e in (yield from txn.see(requests.with_status(OPEN, txn.thread)))}
+    found = yield from standing.open_cases(txn, requests.with_status(OPEN, txn.thread))
+    waiting = {case.id: case for case in found}
     shown = next((id for id in (address, named and named.id, *waiting) if id in waiting), None)
-    case = (yield from txn.see(requests.case_of(waiting[shown]))) if shown else named
+    case = waiting[shown] if shown else named
     other = named.id if named and named.id != shown and shown else None
     inbox.refuse(txn, case, refusal, run=run.id, names=other)
     if shown is None:
@@ -64,6 +66,4 @@ def _file(txn: Txn, run: Run, value: object, address: str | None) -> Op[ReceiptR
 
 
 def _spent(case: Case) -> ReceiptRefused:
-    if case.used:
-        return ReceiptRefused("already_used", f"request {case.id} was used; nothing ran again")
-    return guard.closure(case)
+    return guard.used(case) if case.used else guard.closure(case)

@@ -14,16 +14,18 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 from langgraph.errors import GraphBubbleUp, GraphDrained
 
 from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.request import is_payload
 from langgraph_evidence.checkpoint import _langgraph as lg
 from langgraph_evidence.checkpoint import entries, replaying, watch
 from langgraph_evidence.checkpoint.delivery import deliver
 from langgraph_evidence.checkpoint.plan import Plan, Step, sleep
 from langgraph_evidence.checkpoint.rehearsal import Rehearsal
-from langgraph_evidence.checkpoint.run import Run, add_asker, describe, has_receipts
+from langgraph_evidence.checkpoint.run import Run, describe, has_receipts
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
-from langgraph_evidence.ledger import inbox, standing
+from langgraph_evidence.ledger import askers, inbox, standing
 from langgraph_evidence.ledger.erasure.erase import erase_thread
 from langgraph_evidence.ledger.erasure.order import Erasure, Order
+from langgraph_evidence.ledger.places import Places
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.store import erase, lease, metrics, requests
@@ -33,7 +35,7 @@ from langgraph_evidence.store.ops import Database, Moved, Op, T
 from langgraph_evidence.store.stock import Stock
 
 BUSY_SECONDS = 2.0
-_BUSY = "another run is at a gate in this thread; nothing ran. Try again when it has ended"
+_BUSY = "another run is at a gate in this thread, so this run stopped. Try again when it has ended"
 _ERASED = "the thread was erased during this run, which was stopped; its last step was not saved"
 
 
@@ -43,6 +45,29 @@ class StandDown(ReceiptRefused, GraphBubbleUp):
 
 class _Outlived(ReceiptRefused):
     """The run holds what an erasure has removed. No bubble-up: a save would swallow that."""
+
+
+def _noting_pauses(run: Run, saved: CheckpointTuple, is_root: bool) -> CheckpointTuple:
+    """Tell the run what a checkpoint's tasks wait for, and let a bare receipt reach its gate."""
+    writes = saved.pending_writes or []
+    done = {task for task, channel, _ in writes if channel not in lg.CONTROL}
+    questions = {
+        task
+        for task, channel, pauses in writes
+        if channel == lg.INTERRUPT and task not in done
+        for pause in (pauses if isinstance(pauses, list | tuple) else [pauses])
+        if not is_payload(getattr(pause, "value", None))
+    }
+    run.questions |= questions
+    if not is_root:
+        return saved
+    run.resumes = any(channel in (lg.INTERRUPT, lg.ERROR) for _, channel, _ in writes)
+    run.on_branch = saved.metadata.get("source") in ("update", "fork")
+    # LangGraph wants an id when several tasks are paused, but a receipt names its own request.
+    # Beside a plain interrupt() it is right to insist, because that would take the receipt.
+    if has_receipts(run.answers.get(None)) and not questions:
+        return saved._replace(pending_writes=[w for w in writes if w[1] != lg.INTERRUPT])
+    return saved
 
 
 class Recorder:
@@ -123,9 +148,12 @@ class Recorder:
         if saved is None:
             return None
         if run and not config["configurable"].get("checkpoint_id"):
+            run.began_at = saved.checkpoint["id"]
             run.in_step |= self.session.log.wrote(run.thread, saved.checkpoint["id"])
         if run and (step := entries.step_of(saved.metadata)) is not None:
             run.step = step
+        if within:
+            saved = _noting_pauses(within, saved, is_root=run is not None)
         return (yield from self._without_gate_answers(saved))
 
     def _without_gate_answers(self, saved: CheckpointTuple) -> Plan[CheckpointTuple]:
@@ -134,8 +162,8 @@ class Recorder:
         bare = [write for write in writes if write[:2] == (lg.NULL_TASK, lg.RESUME)]
         if bare and not has_receipts(bare[0][2]):
             thread = str(saved.config["configurable"]["thread_id"])
-            found = yield from self.ask(requests.at_checkpoint(thread, saved.checkpoint["id"]))
-            bare = bare if any(entry.band == "halt" for entry in found) else []
+            found = yield from self.ask(Places(thread).all_at(saved.checkpoint["id"]))
+            bare = bare if any(case.header.rule.band == "halt" for case in found) else []
         return (
             saved._replace(pending_writes=[w for w in writes if w is not bare[0]])
             if bare
@@ -177,7 +205,7 @@ class Recorder:
                 actor, reason = lg.actor(configurable), configurable.get("reason")
                 fields["actor"] = txn.value(actor)
                 fields["reason"] = txn.value(None if reason is None else str(reason))
-                yield from add_asker(txn, actor)
+                yield from askers.add(txn, actor)
             elif not item.ns and (step := entries.step_of(item.metadata)) is not None:
                 fields["unsaved"] = max(step - run.step - 1, 0) or None
                 txn.on_commit.append(partial(run.stepped, step, bool(upcoming)))

@@ -19,11 +19,14 @@ from langgraph_evidence.checkpoint import _langgraph as lg
 from langgraph_evidence.checkpoint.execution import Execution
 from langgraph_evidence.checkpoint.redact import describe as describe
 from langgraph_evidence.errors import ReceiptRefused
+from langgraph_evidence.ledger import askers
+from langgraph_evidence.ledger.places import Places
 from langgraph_evidence.record.canonical import new_id
 from langgraph_evidence.record.encode import Typed
-from langgraph_evidence.store import erase, lease, read
+from langgraph_evidence.store import erase, lease, read, requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.stock import Stock
 
 if TYPE_CHECKING:
     from langgraph_evidence.checkpoint.recorder import Recorder
@@ -54,23 +57,6 @@ def _is_receipt(value: object) -> bool:
     return looks_like_receipt(value)
 
 
-def askers(txn: Txn) -> Op[list[str]]:
-    """Who asked for the thread's current work, and who has edited it since."""
-    if txn.askers is None:
-        return []
-    values = yield from txn.see(read.values(txn.cipher, txn.thread, [txn.askers]))
-    found = values.legible.read({"$ref": txn.askers})
-    return list(found) if isinstance(found, list) else []
-
-
-def add_asker(txn: Txn, actor: str | None, anew: bool = False) -> Op[None]:
-    known = [] if anew or actor is None else (yield from askers(txn))
-    if actor is not None and actor not in known:
-        txn.set_askers(txn.encoder.digest(txn.encoder.text([*known, actor], flat=True)))
-    elif anew:
-        txn.set_askers(None)
-
-
 class Run:
     def __init__(
         self, recorder: Recorder, serde: Any, config: Mapping[str, Any], name: str, inputs: object
@@ -86,6 +72,8 @@ class Run:
         """Whether the log is known to have the state that this run began with."""
         self.leased = self.interrupted = self.has_next = False
         self.step = -2
+        self.began_at: str | None = None
+        """The checkpoint that it loaded, if that was the thread's newest."""
         self.generation: erase.Generation | None = None
         """The thread's, just before this run loaded it."""
         self.nodes: dict[str, str] = {}
@@ -93,6 +81,15 @@ class Run:
         self.loaded: set[str] = set()
         """The namespaces whose checkpoints were asked for."""
         self.opened: set[str] = set()
+        self.places = Places(self.thread)
+        self.askers: list[str] | None = None
+        """Who asked for this run's work, once a gate has needed to know."""
+        self.questions: set[str] = set()
+        """The tasks that were paused on a plain `interrupt()` when the run loaded them."""
+        self.resumes = False
+        """Whether the checkpoint that it loaded had a task that paused or failed."""
+        self.on_branch = False
+        """Whether that checkpoint was made by a fork or an edit."""
         self.acting: set[object] = set()
         """The `@gated` calls that are under way."""
         self.refusals: dict[str, ReceiptRefused] = {}
@@ -116,15 +113,19 @@ class Run:
         answer = self._frozen(self.resume) if plain else None
 
         def note(txn: Txn) -> Op[None]:
-            answers = self.resume is not None and not (self.for_gates or txn.has_open_requests)
-            if given == "input" or edits or answers or (given == "none" and not txn.askers):
-                yield from add_asker(txn, actor, anew=given == "input")
+            forks = None if given == "input" else (yield from self._forks(txn, configurable))
+            starts = given == "input" or (given == "none" and not (self.resumes or txn.askers))
+            asks = starts or edits or bool(forks) or (yield from self._answers_a_question(txn))
+            if asks:
+                yield from askers.add(txn, actor, anew=given == "input")
             txn.append(
                 "run",
                 run=self.id,
                 graph=self.graph,
                 given=given,
                 edits=edits or None,
+                forks=forks,
+                asks=None if actor is None else asks,
                 actor=txn.value(actor),
                 reason=txn.value(None if reason is None else str(reason)),
                 answer=answer and txn.refer(txn.encoder.typed(answer)),
@@ -137,6 +138,27 @@ class Run:
             )
 
         return note
+
+    def _forks(self, txn: Txn, configurable: Mapping[str, Any]) -> Op[str | None]:
+        """The checkpoint from which this run starts a branch, if it does."""
+        if not (addressed := configurable.get("checkpoint_id")):
+            return None
+        stock = Stock(txn.dialect, txn.cipher, txn.thread)
+        latest = yield from txn.see(stock.latest(configurable.get("checkpoint_ns", "")))
+        # With no answer to deliver, LangGraph forks even at the newest checkpoint.
+        forks = str(addressed) != latest or (self.resume is None and not self.on_branch)
+        return str(addressed) if forks else None
+
+    def _answers_a_question(self, txn: Txn) -> Op[bool]:
+        """An answer to a plain `interrupt()` is input, and can shape the action like any other."""
+        for address, answer in self.answers.items():
+            if answer is None or _for_gate(answer):
+                continue
+            if address is None:
+                return bool(self.questions)
+            if not (yield from txn.see(requests.case(self.thread, address))):
+                return True
+        return False
 
     def _frozen(self, value: object) -> Typed:
         try:

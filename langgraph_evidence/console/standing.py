@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Request
@@ -75,16 +74,15 @@ class Item:
     case: Case
     request: Request
     signers: list[str]
-    """Those whose signatures count under the policy as it is now."""
+    """Those whose signatures count under the policy as it is now, as does `case`'s status."""
 
     @classmethod
     def load(cls, cipher: Cipher, case: Case, policy: Policy | None) -> Op[Item]:
-        request = yield from inbox.load_request(cipher, case)
-        if policy and case.status in ("waiting", "review"):
-            signers = list(guard.tally(case, inbox.asked_by(request), policy).signers)
-        else:
+        case, payload = yield from inbox.shown(cipher, policy, case)
+        signers = payload["signed_by"]
+        if case.status not in ("waiting", "review"):
             signers = list(dict.fromkeys(row.fields["approver"] for row in case.receipts))
-        return cls(case, request, signers)
+        return cls(case, Request.from_payload(payload), signers)
 
     @property
     def standing(self) -> Standing:

@@ -1,72 +1,59 @@
-"""Finding the request that a gate call belongs to, and opening a new one."""
+"""Opening a request, with who asked for it and what went before it."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from langgraph_evidence.approval.case import OPEN, Case
+from langgraph_evidence.approval import guard
+from langgraph_evidence.approval.case import Case
+from langgraph_evidence.approval.guard import NO, Facts
 from langgraph_evidence.approval.request import Header, Request
 from langgraph_evidence.approval.rule import Match
-from langgraph_evidence.checkpoint.run import askers
+from langgraph_evidence.approval.ruling import Ask
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.gate.call import Call
-from langgraph_evidence.ledger import inbox
+from langgraph_evidence.ledger import askers, inbox, today
 from langgraph_evidence.ledger.index import fingerprint
-from langgraph_evidence.record.canonical import ERASED, Json, canonical, new_id, timestamp
+from langgraph_evidence.record.canonical import Json, canonical, new_id, timestamp
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import embed
-from langgraph_evidence.store import requests
+from langgraph_evidence.store import requests, turns
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
 MAX_HISTORY = 10
-
-
-def find(txn: Txn, call: Call, adopt: bool = True) -> Op[Case | None]:
-    """This occurrence's request or, failing that, the one whose action it has changed."""
-    task, checkpoints = call.execution.ns, call.checkpoints
-    found = yield from txn.see(requests.at_place(txn.thread, checkpoints[""], call.place, task))
-    own = [(entry, mark) for entry, mark in found if entry.task]
-    if adopt and not own:
-        # After update_state. Of several turns of a loop in a subgraph, adopt only the first.
-        first = None
-        for entry, mark in found:
-            case = yield from txn.see(requests.case_of(entry))
-            if case.task == (first := first or case.task):
-                inbox.note(txn, case, "bound", task=task, checkpoints=embed(checkpoints))
-                own.append((entry, mark))
-    wanted = fingerprint(txn, call.name, call.sections["action"])
-    for entry, mark in reversed(own):
-        if mark == wanted:
-            case = yield from txn.see(requests.case_of(entry))
-            if case.opened.fields["nth"] == call.nth and (case.used or not case.closed):
-                return case
-    for entry, mark in own:  # It ran, and what it was can no longer be told: it may be this call.
-        if mark == ERASED and (case := (yield from txn.see(requests.case_of(entry)))).passes:
-            return case
-    for entry, _ in own:
-        if entry.status in OPEN and entry.id not in call.execution.met:
-            return (yield from txn.see(requests.case_of(entry)))
-    return None
+RECENT = 25
+"""How many of a thread's last requests are compared with a new one without the index's help."""
 
 
 def open_request(
-    txn: Txn, call: Call, rule: Match, old: tuple[Case, Request, ReceiptRefused] | None = None
-) -> Op[tuple[Case, Request]]:
-    """`old` is the request that this one replaces, and why."""
-    id, key, action = new_id(), new_id(), call.sections["action"]
-    mark = fingerprint(txn, call.name, action)
-    asked_by, history = (yield from askers(txn)), []
-    if old is not None:
-        case, request, why = old
-        # Whoever asked stays barred, or an editor could hand the action back to them.
-        asked_by = [*inbox.asked_by(request), *asked_by]
-        history = [*_history(request), _event(case, why.code, txn.now, why.message)]
-        if canonical(request.sections["action"]) == canonical(action):
-            key = case.opened.fields["key"]
-        inbox.note(txn, case, "replaced", by=id, code=why.code, message=txn.value(why.message))
+    txn: Txn,
+    call: Call,
+    ask: Ask,
+    rule: Match,
+    lineage: Sequence[Facts],
+    why: ReceiptRefused | None,
+) -> Op[Facts]:
+    """It replaces the first of `lineage`, for the reason `why`."""
+    id, run = new_id(), call.run
+    key = next((f.case.opened.fields["key"] for f in lineage if ask.repeats(f)), None) or new_id()
+    mark = fingerprint(txn, call.name, call.sections["action"])
+    if run.askers is None:
+        run.askers = yield from askers.current(txn)
+    asked_by, history, replaces = run.askers, [], None
+    if why is not None:
+        old, replaces = lineage[0], lineage[0].case.id
+        # Keep the earlier askers. Otherwise a colleague's trivial edit would let the original asker
+        # approve their own request.
+        asked_by = [*old.asked_by, *asked_by]
+        history = [*_history(old.request), _event(old.case, why.code, txn.now, why.message)]
+        inbox.note(txn, old.case, "replaced", by=id, code=why.code, message=txn.value(why.message))
     if rule.band in ("halt", "review"):
-        history = (yield from _earlier(txn, call.name, mark)) + history
+        earlier = yield from _earlier(txn, ask, mark)
+        # That a person said no to a request matters more than why it was replaced.
+        said_no = [event for event in earlier if event["what"] in NO]
+        history = earlier + history + said_no
     events = {event["request"]: event for event in history}  # The later word on each counts.
     history = sorted(events.values(), key=lambda event: str(event["time"]))[-MAX_HISTORY:]
     expires = rule.expires and datetime.fromisoformat(txn.now) + timedelta(seconds=rule.expires)
@@ -96,7 +83,7 @@ def open_request(
         digest=request.digest,
         policy=txn.policy_digest(),
         key=key,
-        replaces=old and old[0].id,
+        replaces=replaces,
         run=call.run.id,
         graph=call.run.graph,
         checkpoints=embed(call.checkpoints),
@@ -106,26 +93,42 @@ def open_request(
         nth=call.nth,
     )
     requests.add(txn, case := Case.of([row]), mark)
-    return case, request
+    return Facts(case, request, {})
 
 
-def _earlier(txn: Txn, name: str, mark: str) -> Op[list[Json]]:
-    """The round that was sent back just before, and the last times that this action ran."""
-    history = []
-    for entry in (yield from txn.see(requests.latest_named(txn.thread, name))):
-        if entry.verdict in ("reject", "request_changes"):
-            case = yield from txn.see(requests.case_of(entry))
-            history += _history((yield from txn.see(inbox.load_request(txn.cipher, case))))
-            reason = yield from txn.see(inbox.text_of(txn.cipher, case.receipts[-1], "reason"))
-            history.append(_event(case, entry.verdict, entry.decided or entry.time, reason))
-    for entry in (yield from txn.see(requests.latest_alike(txn.thread, mark))):
-        if (case := (yield from txn.see(requests.case_of(entry)))).passes:
-            if case.returned or (case.result is None and case.ended in ("finished", "paused")):
-                what, detail = "ran", "this action already ran in this thread"
-            else:
-                what, detail = "in_doubt", "this action was let through before, and may have run"
-            history.append(_event(case, what, case.passes[-1].time, detail))
-    return history
+def _earlier(txn: Txn, ask: Ask, mark: str) -> Op[list[Json]]:
+    """The round that was sent back just before, and what became of this very action before."""
+    recent = yield from txn.see(turns.newest(txn.thread, "request", RECENT))
+    ids = {str(row.request) for row in recent if f'"name":{canonical(ask.name)}' in row.body}
+    for listed in (
+        requests.latest_named(txn.thread, ask.name),
+        requests.latest_alike(txn.thread, mark),
+    ):
+        ids |= {entry.id for entry in (yield from listed)}
+    ids.update((yield from turns.objected_to(txn.thread)))
+    named = [
+        c for c in (yield from requests.cases(txn.thread, [*ids])) if c.header.name == ask.name
+    ]
+    history, ran = [], []
+    for facts in (
+        yield from today.facts_of(txn.cipher, [c for c in named if c.passes or c.receipts])
+    ):
+        case, last, alike = facts.case, facts.case is named[-1], ask.may_repeat(facts)
+        if alike and case.passes:
+            ran.append(_ran(case))
+        if (last or alike) and txn.policy and (no := guard.objection(facts, txn.policy)):
+            [row] = no.signers.values()
+            reason = yield from inbox.text_of(txn.cipher, row, "reason")
+            history += _history(facts.request) if last else []
+            history.append(_event(case, str(no.verdict), row.time, reason))
+    return history + ran[-3:]
+
+
+def _ran(case: Case) -> dict[str, str]:
+    time = case.passes[-1].time
+    if case.returned or (case.result is None and case.ended in ("finished", "paused")):
+        return _event(case, "ran", time, "this action already ran in this thread")
+    return _event(case, "in_doubt", time, "this action was let through before, and may have run")
 
 
 def _history(request: Request) -> list[Json]:

@@ -12,12 +12,13 @@ from typing import Any
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt
 
-from langgraph_evidence.approval import guard
+from langgraph_evidence.approval import guard, ruling
 from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.approval.decision import Decision
+from langgraph_evidence.approval.guard import Facts, Tally
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.approval.request import Request
 from langgraph_evidence.approval.rule import Match
+from langgraph_evidence.approval.ruling import Ask, Go, Refuse
 from langgraph_evidence.checkpoint._langgraph import CONTROL
 from langgraph_evidence.checkpoint.plan import Plan
 from langgraph_evidence.checkpoint.recorder import StandDown
@@ -25,10 +26,10 @@ from langgraph_evidence.checkpoint.replaying import Replayed
 from langgraph_evidence.checkpoint.run import has_receipts
 from langgraph_evidence.errors import GateError, ReceiptRefused
 from langgraph_evidence.gate import _langgraph as lg
+from langgraph_evidence.gate import finding
 from langgraph_evidence.gate.call import Call
-from langgraph_evidence.gate.opening import find, open_request
+from langgraph_evidence.gate.opening import open_request
 from langgraph_evidence.ledger import inbox
-from langgraph_evidence.record.canonical import ERASED, canonical
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.store import read
 from langgraph_evidence.store.log import Txn
@@ -52,7 +53,7 @@ def meet(call: Call | Replayed, records: bool = False) -> Plan[Answer]:
         call.stand_in.stop_at(call)
     try:
         answer = yield from call.run.recorder.alone(
-            call.run, lambda txn: _Meeting(txn, call).hold()
+            call.run, lambda txn: _Meeting(txn, call, records).decide()
         )
         if isinstance(answer, Exception):
             raise answer
@@ -62,182 +63,146 @@ def meet(call: Call | Replayed, records: bool = False) -> Plan[Answer]:
     return answer
 
 
-def _in_doubt(case: Case) -> ReceiptRefused:
-    what = "failed or vanished; the action may have run"
-    if case.ended == "finished":  # With durability="exit", or inside a node that is retried.
-        what = "finished but was not saved; approving would run the action again"
-    return ReceiptRefused(
-        "in_doubt",
-        f"request {case.id} was let through, and its task {what}. "
-        "Check under the same idempotency key",
-    )
-
-
 class _Meeting:
     """Its errors are returned, not raised, so that the rows that explain them commit."""
 
-    def __init__(self, txn: Txn, call: Call) -> None:
+    def __init__(self, txn: Txn, call: Call, records: bool) -> None:
         if txn.policy is None:
             raise GateError("a gate needs a policy, and the saver's was taken away")
         self.txn, self.call, self.run = txn, call, call.run
         self.policy: Policy = txn.policy
-        self.rule: Match = self.policy.match(call.name, call.sections["action"])
+        self.ask = Ask(
+            txn.log_id, txn.thread, call.name, call.sections, txn.now, call.idempotent, records
+        )
 
-    def hold(self) -> Op[Answer | Exception]:
-        txn, call = self.txn, self.call
+    def decide(self) -> Op[Answer | Exception]:
+        """Gathers the facts, has the guard rule on them, and records and carries out its ruling."""
+        txn, call, ask = self.txn, self.call, self.ask
         if has_receipts(self.run.answers.get(None)):
             lg.take_bare_answer(call.configurable)
-        if (yield from self._is_stale()):
-            return (yield from self._stand_down())
-        if self.rule.band == "halt" and not call.can_pause:
+        if stale := (yield from self._stale()):
+            return (yield from self._stand_down(stale))
+        if facts := (yield from finding.find(txn, call, ask)):
+            call.execution.met.add(facts.case.id)
+            yield from self._refuse_bare_answer(facts.case)
+        lineage = yield from finding.lineage(txn, facts)
+        objections = yield from finding.objections(txn, call.name)
+        rule = ruling.rule_for(ask, self.policy, lineage, objections)
+        if rule.band == "halt" and not call.can_pause:
             return GateError(
                 f"gate {call.name!r} cannot wait for a signature inside a subgraph that was "
-                "compiled with checkpointer=False; leave that argument out. Nothing ran"
+                "compiled with checkpointer=False; leave that argument out. The action did not run"
             )
-        if (case := (yield from find(txn, call))) is None:
-            return (yield from self._decide(*(yield from self._open(None))))
-        call.execution.met.add(case.id)
-        request = yield from txn.see(inbox.load_request(txn.cipher, case))
-        if case.passes and ERASED in canonical(request.sections["action"]):
-            message = (
-                f"request {case.id} was let through here, and part of its action was erased since, "
-                "so this call may repeat it. Nothing ran; start again with new input"
-            )
-            inbox.refuse(txn, case, ReceiptRefused("in_doubt", message), run=self.run.id)
-            return GateError(message)
-        if case.status in OPEN and case.id not in self.run.opened:
-            yield from self._refuse_bare_answer(case)
-        if case.used and (again := (yield from self._again(case))):
-            return again
-        why = guard.outdated(case, request, call.sections, self.rule, txn.now)
-        if case.passes and self.rule.band == "halt" and not call.idempotent:
-            why = _in_doubt(case)
-        elif case.passes and not why and self.rule.band == "halt":
-            tally = guard.tally(case, inbox.asked_by(request), self.policy)
-            why = None if tally.verdict == "approve" else tally.refusal
-        if why:
-            case, request = yield from self._open((case, request, self._advised(case, why)))
-        return (yield from self._decide(case, request))
+        ruled = facts and ruling.rule_on(ask, facts, rule, self.policy)
+        if facts and isinstance(ruled, Refuse) and ruled.what == "fail":
+            inbox.refuse(txn, facts.case, ruled.why, run=self.run.id)
+            return GateError(ruled.why.message)
+        if facts is None or isinstance(ruled, Refuse):
+            why = ruled.why if isinstance(ruled, Refuse) else None
+            facts = yield from self._open(rule, lineage, why)
+            ruled = ruling.rule_on(ask, facts, rule, self.policy)
+        assert isinstance(ruled, Go), "a new request is for this very call"
+        return (yield from self._carry_out(facts, ruled))
 
-    def _is_stale(self) -> Op[bool]:
-        """Whether the thread has gone on past this task."""
-        stock, checkpoints = (
-            Stock(self.txn.dialect, self.txn.cipher, self.txn.thread),
-            self.call.checkpoints,
-        )
-        if (yield from self.txn.see(stock.latest())) > checkpoints[""]:
-            return True
-        task, innermost = (
-            self.call.execution.ns.rpartition(":")[2],
-            checkpoints[max(checkpoints, key=lambda ns: (ns.count("|"), len(ns)))],
-        )
-        return bool(
-            (yield from stock.channels_written(list(checkpoints), innermost, task)) - CONTROL
-        )
+    def _stale(self) -> Op[str | None]:
+        """Why this task may not act, if the thread has gone on past it."""
+        txn, checkpoints = self.txn, self.call.checkpoints
+        stock, gone = Stock(txn.dialect, txn.cipher, txn.thread), "the thread has gone on"
+        if (latest := (yield from txn.see(stock.latest()))) > checkpoints[""]:
+            # Ids sort by time, so LangGraph takes the checkpoint that we began from for the newer.
+            behind = "this worker's clock is behind that of the worker which saved the thread"
+            return behind if latest == self.run.began_at else gone
+        task = self.call.execution.ns.rpartition(":")[2]
+        innermost = checkpoints[max(checkpoints, key=lambda ns: (ns.count("|"), len(ns)))]
+        written = yield from stock.channels_written(list(checkpoints), innermost, task)
+        return gone if written - CONTROL else None
 
-    def _stand_down(self) -> Op[Exception]:
-        case = yield from find(self.txn, self.call, adopt=False)
+    def _stand_down(self, why: str) -> Op[Exception]:
+        facts = yield from finding.find(self.txn, self.call, self.ask, adopt=False)
+        case = facts.case if facts else None
         if case and case.used:
-            refusal = StandDown("already_used", f"request {case.id} was used; nothing ran again")
+            refusal = StandDown("already_used", guard.used(case).message)
         else:
-            refusal = StandDown("withdrawn", "the thread has gone on past this gate; nothing ran")
+            refusal = StandDown("withdrawn", f"{why}, so the run stopped at gate {self.ask.name!r}")
         inbox.refuse(self.txn, case, refusal, run=self.run.id)
         return refusal
 
     def _refuse_bare_answer(self, case: Case) -> Op[None]:
         """An answer with no id, to a gate that was waiting, is meant for that gate."""
-        answer = self.run.answers.get(None)
-        if (
-            answer is not None
-            and (answer := lg.take_bare_answer(self.call.configurable)) is not None
-        ):
-            filed = yield from inbox.file(self.txn, answer)
-            if filed.refusal:
-                inbox.refuse(self.txn, case, filed.refusal, run=self.run.id)
-                self.run.refusals[case.id] = filed.refusal
+        run = self.run
+        waited = case.status in OPEN and case.id not in run.opened and not run.questions
+        if waited and run.answers.get(None) is not None:
+            answer = lg.take_bare_answer(self.call.configurable)
+            if answer is not None and (why := (yield from inbox.file(self.txn, answer)).refusal):
+                inbox.refuse(self.txn, case, why, run=run.id)
+                run.refusals[case.id] = why
 
-    def _again(self, case: Case) -> Op[Answer | Exception | None]:
-        """A gate that has answered before, where the answer needs no second look."""
-        if case.result and case.returned and not case.result.fields.get("lossy"):
-            values = yield from self.txn.see(read.values_of(self.txn.cipher, [case.result]))
-            recorded = values.exact.typed(case.result.fields["returned"])
-            return Answer((yield from self._decision(case)), recorded)
-        band = case.header.rule.band
-        if case.stopped and band == "halt":
-            return Answer((yield from self._decision(case)))
-        failed = case.result is not None and not case.returned
-        once = band == "halt" or case.returned
-        if once and not self.call.idempotent and case.ended == "paused" and not failed:
-            advice = (
-                "Return a result that the saver can store"
-                if case.returned
-                else "Put the action in a @gated function that does not pause itself"
-            )
-            message = (
-                f"gate {self.call.name!r} was passed, and its node paused later and now runs "
-                f"again, which would repeat the action. {advice}, or "
-                "pass idempotent=True if what follows the gate is safe to repeat"
-            )
-            inbox.refuse(self.txn, case, ReceiptRefused("already_used", message), run=self.run.id)
-            return GateError(message)
-        return None
+    def _open(self, rule: Match, lineage: list[Facts], why: ReceiptRefused | None) -> Op[Facts]:
+        old = lineage[0].case if lineage else None
+        if old and why and why.code == "action_changed":
+            why = self._with_likely_cause(old, why)
+        facts = yield from open_request(self.txn, self.call, self.ask, rule, lineage, why)
+        self.run.opened.add(id := facts.case.id)
+        self.call.execution.met.add(id)
+        if old and why:
+            self.run.refusals[id] = guard.replaced(why.code, why.message, old, id)
+            if old.passes and rule.band == "halt":
+                yield from self._keep_answers()
+        return facts
 
-    def _advised(self, case: Case, why: ReceiptRefused) -> ReceiptRefused:
-        if why.code != "action_changed" or self.run.edits or case.rows[-1].kind == "bound":
+    def _with_likely_cause(self, case: Case, why: ReceiptRefused) -> ReceiptRefused:
+        if self.run.edits or case.rows[-1].kind == "bound":
             return why
         hint = " (if nobody edited it, it differs on every run, like now() or a random id: "
         return ReceiptRefused(why.code, f"{why.message}{hint}compute it in an earlier node)")
 
-    def _open(self, old: tuple[Case, Request, ReceiptRefused] | None) -> Op[tuple[Case, Request]]:
-        case, request = yield from open_request(self.txn, self.call, self.rule, old)
-        self.run.opened.add(case.id)
-        self.call.execution.met.add(case.id)
-        if old is not None:
-            advice = f"{old[2].message}; nothing ran; sign request {case.id} to go on"
-            self.run.refusals[case.id] = ReceiptRefused(old[2].code, advice)
-        return case, request
+    def _keep_answers(self) -> Op[None]:
+        """This gate is about to pause ahead of an `interrupt()` that has just been answered."""
+        txn, ns, configurable = self.txn, self.call.execution.ns, self.call.configurable
+        asked = ns.rpartition(":")[2] in self.run.questions
+        # If the task called a subgraph, the question was not its own.
+        if asked and not (
+            yield from txn.see(Stock(txn.dialect, txn.cipher, txn.thread).latest(ns))
+        ):
+            lg.keep_answers(configurable, lg.take_bare_answer(configurable))
 
-    def _decide(self, case: Case, request: Request) -> Op[Answer | Exception]:
-        txn, run, band = self.txn, self.run, self.rule.band
-        if band == "halt" and not case.used:
-            tally = guard.tally(case, inbox.asked_by(request), self.policy)
-            refusal = run.refusals.get(case.id) or (tally.refusal if case.decision else None)
-            inbox.settle(txn, case, tally, self.policy)
-            if tally.verdict is None:
-                payload = inbox.payload(case, request, self.policy, refusal)
-                return GraphInterrupt((Interrupt(payload, id=case.id),))
-        if band in ("act", "review") or case.verdict == "approve":
+    def _carry_out(self, facts: Facts, go: Go) -> Op[Answer | Exception]:
+        txn, run, case = self.txn, self.run, facts.case
+        if go.what == "replay":
+            assert case.result is not None
+            values = yield from txn.see(read.values_of(txn.cipher, [case.result]))
+            recorded = values.exact.typed(case.result.fields["returned"])
+            return Answer((yield from self._decision(case, go.tally)), recorded)
+        refusal = run.refusals.get(case.id) or (go.tally.refusal if case.decision else None)
+        if case.header.rule.band == "halt" and not case.used:
+            inbox.settle(txn, case, go.tally, self.policy)
+        if go.what == "wait":
+            payload = inbox.payload(case, facts.request, go.tally, refusal)
+            return GraphInterrupt((Interrupt(payload, id=case.id),))
+        if go.what == "pass":
             fields = {"policy": txn.policy_digest(), "idempotent": self.call.idempotent or None}
             inbox.note(txn, case, "pass", attempt=len(case.passes) + 1, run=run.id, **fields)
         elif not case.stopped:
-            inbox.note(txn, case, "stopped", verdict=case.verdict, run=run.id)
-        if band != "deny":
-            txn.on_commit.append(
-                lambda: self.call.execution.attempts.append((case.id, case.attempt))
-            )
-        return Answer((yield from self._decision(case)))
+            inbox.note(txn, case, "stopped", verdict=go.tally.verdict, run=run.id)
+        # After a stop that follows a pass, how this task ends says nothing about that attempt.
+        if go.what == "pass" or not (case.passes or go.tally.verdict == "deny"):
+            attempt = (case.id, case.attempt)
+            txn.on_commit.append(lambda: self.call.execution.attempts.append(attempt))
+        return Answer((yield from self._decision(case, go.tally)))
 
-    def _decision(self, case: Case) -> Op[Decision]:
-        rule = case.header.rule
-        verdict: Any = "approve" if case.passes else case.verdict
-        approvers = case.approvers if rule.band == "halt" else ()
-        reasons = []
-        for row in case.receipts:
-            if (
-                row.fields["approver"] in approvers
-                and row.fields["statement"]["verdict"] == verdict
-            ):
-                reasons.append(
-                    (yield from self.txn.see(inbox.text_of(self.txn.cipher, row, "reason")))
-                )
+    def _decision(self, case: Case, tally: Tally) -> Op[Decision]:
+        rule, reasons = case.header.rule, []
+        verdict: Any = tally.verdict
+        for row in tally.signers.values():
+            reasons.append((yield from self.txn.see(inbox.text_of(self.txn.cipher, row, "reason"))))
         by_rule = f"rule {rule.name!r} {'denies' if verdict == 'deny' else 'allows'} this action"
         return Decision(
             verdict,
-            "\n".join(dict.fromkeys(reasons)) or rule.why or by_rule,
-            approvers,
+            "\n".join(dict.fromkeys(map(str, reasons))) or rule.why or by_rule,
+            tuple(tally.signers),
             rule.name,
             case.id,
             case.attempt,
             case.opened.fields["key"],
-            self.call.sections["action"] if case.passes else None,
+            self.call.sections["action"] if verdict == "approve" else None,
         )

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Command
 
+from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
 from langgraph_evidence.checkpoint.recorder import Recorder
 from langgraph_evidence.checkpoint.run import WAKE
 from langgraph_evidence.errors import GateError, ReceiptRefused
 from langgraph_evidence.gate.call import recorder_of
-from langgraph_evidence.ledger import inbox
+from langgraph_evidence.ledger import inbox, today
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.store import requests
 from langgraph_evidence.store.cipher import Cipher
@@ -117,24 +119,30 @@ def _resume(
             yield Step(lambda: graph.get_state(config), lambda: graph.aget_state(config))
         ).values
     result = yield _wake(graph, [case.id], config, options)
-    if refusal := (yield from recorder.ask(_undone(recorder.session.cipher, case))) or refusal:
+    if refusal := (yield from recorder.ask(_undone(recorder.session.cipher, case, refusal))):
         raise refusal
     return result
 
 
-def _undone(cipher: Cipher, before: Case) -> Op[ReceiptRefused | None]:
-    """Why the gate did not go by the receipts that the request had."""
+def _undone(
+    cipher: Cipher, before: Case, refusal: ReceiptRefused | None
+) -> Op[ReceiptRefused | None]:
+    """Why the gate did not go by the request's receipts, unless the action ran without them."""
     case = yield from requests.case_of(before.entry())
     for row in case.rows[len(before.rows) :]:
         if row.kind in ("pass", "stopped"):
-            break
+            return None
         if row.kind == "withdrawn":
-            return ReceiptRefused("withdrawn", f"request {case.id} was withdrawn; nothing ran")
+            return guard.closure(case)
         if row.kind == "replaced":
-            message = yield from inbox.text_of(cipher, row, "message")
-            advice = f"nothing ran; sign request {row.fields['by']} to go on"
-            return ReceiptRefused(row.fields["code"], f"{message}; {advice}")
-    return None
+            code, why = row.fields["code"], (yield from inbox.text_of(cipher, row, "message"))
+            new = yield from requests.case(case.opened.thread, row.fields["by"])
+            if new and new.passes:  # Today's rule needs no signature.
+                return None
+            if new and new.stopped:
+                return ReceiptRefused(code, f"{why}; the policy now denies this action")
+            return guard.replaced(code, why, case, row.fields["by"])
+    return refusal
 
 
 def _resume_ready(
@@ -143,8 +151,8 @@ def _resume_ready(
     recorder = recorder_of(graph.checkpointer)
     yield from graph.checkpointer._prepare()
     results, errors = {}, []
-    decided = yield from recorder.ask(requests.with_status(("decided",)))
-    for thread in dict.fromkeys(entry.thread_id for entry in decided):
+    signed = yield from recorder.ask(requests.with_receipts())
+    for thread in dict.fromkeys(entry.thread_id for entry in signed if entry.status in OPEN):
         try:
             if ids := (yield from _ours(graph, recorder, thread)):
                 results[thread] = yield _wake(graph, ids, _for_thread(config, thread), options)
@@ -160,10 +168,15 @@ def _resume_ready(
 
 def _ours(graph: Any, recorder: Recorder, thread: str) -> Plan[list[str]]:
     """The thread's decided requests, if its graph has our name and only nodes that we have."""
-    ids = []
-    for entry in (yield from recorder.ask(requests.with_status(("decided",), thread))):
+    cipher, policy, ids = recorder.session.cipher, recorder.session.policy, []
+    for entry in (yield from recorder.ask(requests.with_receipts(thread))):
         case = yield from recorder.ask(requests.case_of(entry))
-        if _is_from(graph, case):
+        now = yield from recorder.ask(today.recount(cipher, policy, case))
+        if not _is_from(graph, case):
+            continue
+        if now.status != case.status:
+            yield from recorder.write(thread, None, partial(inbox.recount, request=case.id))
+        if now.status == "decided":
             ids.append(case.id)
     saver, config = graph.checkpointer, _for_thread(None, thread)
     saved = ids and (yield Step(lambda: saver.get_tuple(config), lambda: saver.aget_tuple(config)))

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from functools import partial
 
 import orjson
 
 from langgraph_evidence.approval import guard
-from langgraph_evidence.approval.case import OPEN, Case
+from langgraph_evidence.approval.case import ANSWERABLE, OPEN, Case
+from langgraph_evidence.approval.guard import asked_by as asked_by
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.receipt import Receipt
-from langgraph_evidence.approval.request import PAYLOAD_TYPE, Request, assemble, pointer
-from langgraph_evidence.errors import ReceiptRefused
+from langgraph_evidence.approval.request import PAYLOAD_TYPE, Request
+from langgraph_evidence.errors import EvidenceError, ReceiptRefused
+from langgraph_evidence.ledger import today
+from langgraph_evidence.ledger.fields import load_request as load_request
+from langgraph_evidence.ledger.fields import request_from as request_from
 from langgraph_evidence.record.canonical import Json, canonical, timestamp
 from langgraph_evidence.record.decode import references
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import Row, embed
 from langgraph_evidence.store import metrics, read, requests
-from langgraph_evidence.store.cipher import Cipher
+from langgraph_evidence.store.cipher import Cipher, NeedsKey
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.stock import Stock
@@ -32,27 +37,6 @@ class Filed:
     refusal: ReceiptRefused | None = None
 
 
-def request_from(case: Case, values: read.Values) -> Request:
-    """The request, with whatever is left of its fields."""
-    leaves, salts = [], {}
-    for digest in case.fields:
-        leaf = values.legible.top({"$ref": digest})
-        if isinstance(leaf, list):
-            leaves.append((tuple(leaf[0]), leaf[1]))
-            if digest in values.salts:
-                salts[pointer(leaf[0])] = values.salts[digest]
-    return Request(case.header, assemble(leaves), salts)
-
-
-def load_request(cipher: Cipher, case: Case) -> Op[Request]:
-    return request_from(case, (yield from read.values(cipher, case.opened.thread, case.fields)))
-
-
-def asked_by(request: Request) -> list[str]:
-    askers = request.sections["asked_by"]
-    return askers if isinstance(askers, list) else []
-
-
 def text_of(cipher: Cipher, row: Row, name: str) -> Op[Json]:
     """The value that a row refers to under `name`."""
     if (reference := row.fields.get(name)) is None:
@@ -62,32 +46,45 @@ def text_of(cipher: Cipher, row: Row, name: str) -> Op[Json]:
 
 
 def payload(
-    case: Case, request: Request, policy: Policy | None, refusal: ReceiptRefused | None = None
+    case: Case, request: Request, tally: guard.Tally, refusal: ReceiptRefused | None = None
 ) -> dict[str, Json]:
-    """What a gate pauses with. Given a policy, `signed_by` has only those who still count."""
-    if policy is None:
-        signers = list(dict.fromkeys(row.fields["approver"] for row in case.receipts))
-    else:
-        signers = list(guard.tally(case, asked_by(request), policy).signers)
+    """What a gate pauses with. `signed_by` has only those who still count."""
     return {
         "type": PAYLOAD_TYPE,
         "request": request.document(),
         "salts": dict(request.salts),
         "digest": case.digest,
         "refused": refusal and {"code": refusal.code, "message": refusal.message},
-        "signed_by": signers,
+        "signed_by": list(tally.signers),
     }
+
+
+def shown(cipher: Cipher, policy: Policy | None, case: Case) -> Op[tuple[Case, dict[str, Json]]]:
+    """A request as it stands under today's policy, and its payload."""
+    facts, tally = (yield from today.facts(cipher, case)), guard.Tally(None)
+    if case.receipts:
+        tally = guard.decide(facts, (yield from today.policy_for(case, policy)))
+    if case.status in ANSWERABLE:
+        case = case.counted(tally.verdict, tally.signers)
+    return case, payload(case, facts.request, tally)
 
 
 def payloads(
     cipher: Cipher, policy: Policy | None, statuses: tuple[str, ...], thread: str | None
 ) -> Op[list[dict[str, Json]]]:
     now, found = timestamp(), []
-    for entry in (yield from requests.with_status(statuses, thread)):
-        # A decided request stays listed past its expiry: its thread must wake to ask again.
-        if entry.status == "decided" or entry.expires is None or now < entry.expires:
-            case = yield from requests.case_of(entry)
-            found.append(payload(case, (yield from load_request(cipher, case)), policy))
+    ready = statuses == ("decided",)
+    listed = requests.with_receipts(thread) if ready else requests.with_status(ANSWERABLE, thread)
+    for entry in (yield from listed):
+        try:
+            # A decided request stays listed past its expiry: its thread must wake to ask again.
+            if ready or entry.expires is None or now < entry.expires:
+                case, item = yield from shown(cipher, policy, (yield from requests.case_of(entry)))
+                found += [item] * (case.status in statuses and (ready or not case.expired(now)))
+        except NeedsKey:
+            raise
+        except EvidenceError as error:  # One damaged request must not hide the others.
+            warnings.warn(f"request {entry.id} is left out: {error}", RuntimeWarning, stacklevel=1)
     return found
 
 
@@ -95,8 +92,7 @@ def note(txn: Txn, case: Case, kind: str, **fields: Json) -> Row:
     """Add a row to a case, and keep the index in step."""
     before = case.entry()
     case.apply(row := txn.append(kind, case.opened.node, case.id, **fields))
-    if (entry := case.entry()) != before:
-        requests.update(txn, entry)
+    requests.update(txn, before, case.entry())
     return row
 
 
@@ -111,13 +107,22 @@ def refuse(txn: Txn, case: Case | None, refusal: ReceiptRefused, **fields: Json)
 def settle(txn: Txn, case: Case, tally: guard.Tally, policy: Policy) -> None:
     """Record what the receipts come to under `policy`, unless that is recorded already."""
     if case.decision and (tally.verdict, tuple(tally.signers)) != (case.verdict, case.approvers):
-        refusal = tally.refusal or ReceiptRefused("not_authorized", "the policy's keys changed")
-        note(txn, case, "reopened", code=refusal.code, message=txn.value(refusal.message))
+        other = ReceiptRefused("not_authorized", "the signatures come to another decision now")
+        why, digest = tally.refusal or other, txn.policy_digest(policy)
+        note(txn, case, "reopened", code=why.code, message=txn.value(why.message), policy=digest)
     if tally.verdict and not case.decision:
-        signers, digest = list(tally.signers), txn.policy_digest(policy)
+        signers, digest = list(tally.signers), txn.policy_digest(tally.policy or policy)
         note(txn, case, "decision", verdict=tally.verdict, approvers=signers, policy=digest)
         band, asked = case.header.rule.band, case.header.created
         txn.on_commit.append(partial(metrics.decided, band, tally.verdict, asked, txn.now))
+
+
+def recount(txn: Txn, request: str) -> Op[None]:
+    """Record what an open request's receipts come to now, for ledgers that have no policy."""
+    case = yield from txn.see(requests.case(txn.thread, request))
+    if case and case.status in OPEN and txn.policy:
+        facts = yield from today.facts(txn.cipher, case)
+        settle(txn, case, guard.decide(facts, txn.policy), txn.policy)
 
 
 def unfinished(txn: Txn, case: Case) -> Op[bool]:
@@ -142,12 +147,12 @@ def file(txn: Txn, value: object) -> Op[Filed]:
             raise ReceiptRefused(
                 "unknown_request", f"this thread has no request {receipt.statement.request}"
             )
-        policy = txn.policy or (yield from txn.see(read.policy(case.opened.fields["policy"])))
-        askers = asked_by((yield from txn.see(load_request(txn.cipher, case))))
-        person = guard.admit(receipt, case, askers, policy, txn.now)
+        policy = yield from txn.see(today.policy_for(case, txn.policy))
+        facts = yield from txn.see(today.facts(txn.cipher, case))
+        person = guard.admit(receipt, facts, policy, txn.now)
     except ReceiptRefused as refusal:
         return Filed(case, refusal)
-    if not guard.is_filed(receipt, case):
+    if not guard.filed_as(receipt, case):
         reason = Value(receipt.reason.digest, receipt.reason.salt, canonical(receipt.reason.text))
         note(
             txn,
@@ -159,16 +164,17 @@ def file(txn: Txn, value: object) -> Op[Filed]:
             reason=txn.salted(reason),
             policy=txn.policy_digest(policy),
         )
-    settle(txn, case, guard.tally(case, askers, policy), policy)
+    facts = replace(facts, logged={**facts.logged, policy.digest: policy})
+    settle(txn, case, guard.decide(facts, policy), policy)
     return Filed(case)
 
 
 def locate(value: object) -> Op[str]:
     """The thread whose request a receipt names."""
     request = Receipt.parse(value).statement.request
-    if (entry := (yield from requests.find(request))) is None:
-        raise ReceiptRefused("unknown_request", f"this database has no request {request}")
-    return entry.thread_id
+    for case in (yield from requests.cases(None, [request])):
+        return case.opened.thread
+    raise ReceiptRefused("unknown_request", f"this database has no request {request}")
 
 
 def submit(txn: Txn, value: object) -> Op[dict[str, Json] | ReceiptRefused]:
@@ -177,6 +183,4 @@ def submit(txn: Txn, value: object) -> Op[dict[str, Json] | ReceiptRefused]:
         refuse(txn, filed.case, filed.refusal)
         return filed.refusal
     assert filed.case is not None
-    return payload(
-        filed.case, (yield from txn.see(load_request(txn.cipher, filed.case))), txn.policy
-    )
+    return (yield from txn.see(shown(txn.cipher, txn.policy, filed.case)))[1]

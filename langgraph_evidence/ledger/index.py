@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from langgraph_evidence.approval.case import Case
-from langgraph_evidence.ledger.inbox import request_from
+from langgraph_evidence.ledger.fields import request_from
 from langgraph_evidence.record.canonical import ERASED, Json, canonical
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import requests

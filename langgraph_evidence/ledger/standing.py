@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from langgraph_evidence.approval.case import OPEN, Case, Entry
 from langgraph_evidence.ledger.inbox import note
+from langgraph_evidence.ledger.places import Places
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import requests
 from langgraph_evidence.store.log import Txn
@@ -14,9 +13,17 @@ from langgraph_evidence.store.ops import Op
 _WHY = {"input": "new input", "fork": "a fork", "update": "update_state went round the gate"}
 
 
+def open_cases(txn: Txn, found: Op[list[Entry]]) -> Op[list[Case]]:
+    """Of the requests that the index points to, those that are open by their rows."""
+    cases = yield from requests.cases(
+        txn.thread, [entry.id for entry in (yield from txn.see(found))]
+    )
+    return [case for case in cases if case.status in OPEN]
+
+
 def withdraw(txn: Txn, found: Op[list[Entry]], why: str) -> Op[None]:
-    for entry in (yield from txn.see(found)):
-        note(txn, (yield from txn.see(requests.case_of(entry))), "withdrawn", why=why)
+    for case in (yield from open_cases(txn, found)):
+        note(txn, case, "withdrawn", why=why)
 
 
 def after_checkpoint(txn: Txn, row: Row, root: str | None) -> Op[None]:
@@ -24,13 +31,12 @@ def after_checkpoint(txn: Txn, row: Row, root: str | None) -> Op[None]:
     fields = row.fields
     ns, checkpoint = fields.get("ns", ""), fields["checkpoint"]
     source = "fork" if fields.get("fork") else fields.get("source", "")
-    entries: Iterable[Entry] = ()
+    cases: list[Case] = []
     if source == "update" and root is not None:
-        entries = yield from txn.see(requests.at_checkpoint(txn.thread, root))
+        cases = yield from txn.see(Places(txn.thread).all_at(root))
     elif txn.has_open_requests and (not ns or source == "fork"):
-        entries = yield from txn.see(requests.with_status(OPEN, txn.thread))
-    for entry in entries:
-        case = yield from txn.see(requests.case_of(entry))
+        cases = yield from open_cases(txn, requests.with_status(OPEN, txn.thread))
+    for case in cases:
         # Ids sort by time. A checkpoint can be written after a request that follows it.
         if case.checkpoints.get(ns, checkpoint) >= checkpoint:
             continue

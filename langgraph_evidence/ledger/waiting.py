@@ -18,6 +18,7 @@ def waiting(session: Session, prefix: str) -> dict[str, Json]:
     def find() -> Op[dict[str, Json]]:
         entry = yield from lookup.request(prefix, "`pending` lists those that wait")
         case = yield from requests.case_of(entry)
+        case, payload = yield from inbox.shown(session.cipher, session.policy, case)
         if case.status in ("replaced", "withdrawn"):
             raise EvidenceError(guard.closure(case).message)
         if case.status not in ("waiting", "review"):
@@ -26,7 +27,6 @@ def waiting(session: Session, prefix: str) -> dict[str, Json]:
             raise EvidenceError(
                 f"request {case.id} has expired; its gate asks again when the thread is resumed"
             )
-        request = yield from inbox.load_request(session.cipher, case)
-        return inbox.payload(case, request, session.policy)
+        return payload
 
     return session.read(find())

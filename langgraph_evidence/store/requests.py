@@ -1,17 +1,23 @@
-"""`evidence_requests`: one line per request, derived from its rows, so that it can be found."""
+"""`evidence_requests`: one line per request, derived from its rows, so that it can be found.
+
+A line only points to a request. Whatever is decided is decided from the `Case` that its rows make.
+"""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from langgraph_evidence.approval.case import OPEN, Case, Entry
+from langgraph_evidence.approval.case import ANSWERABLE, OPEN, Case, Entry
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.store import read
+from langgraph_evidence.record.rows import Row
+from langgraph_evidence.store import turns
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op, Sql, ask, marks
 
 _COLUMNS = ", ".join(Entry._fields)
-_CHANGING = ("status", "verdict", "approvers", "decided", "checkpoint", "task")
 
 
 def add(txn: Txn, case: Case, fingerprint: str) -> None:
@@ -21,12 +27,15 @@ def add(txn: Txn, case: Case, fingerprint: str) -> None:
     txn.execute(Sql(insert, params))
 
 
-def update(txn: Txn, entry: Entry) -> None:
-    changes = ", ".join(f"{column} = ?" for column in _CHANGING)
-    params = (*(getattr(entry, column) for column in _CHANGING), entry.thread_id, entry.id)
-    txn.execute(
-        Sql(f"UPDATE evidence_requests SET {changes} WHERE thread_id = ? AND id = ?", params)
-    )
+def update(txn: Txn, before: Entry, entry: Entry) -> None:
+    """Sets only what changed, so that an approver's role needs no right to the other columns."""
+    changed = {
+        name: new for name, old, new in zip(Entry._fields, before, entry, strict=True) if old != new
+    }
+    if changed:
+        changes = ", ".join(f"{column} = ?" for column in changed)
+        update = f"UPDATE evidence_requests SET {changes} WHERE thread_id = ? AND id = ?"
+        txn.execute(Sql(update, (*changed.values(), entry.thread_id, entry.id)))
 
 
 def clear(txn: Txn) -> None:
@@ -52,9 +61,19 @@ def of_thread(thread: str) -> Op[list[Entry]]:
 
 
 def with_status(statuses: tuple[str, ...], thread: str | None = None) -> Op[list[Entry]]:
-    """Oldest first."""
+    return _oldest_first(statuses, "TRUE", thread)
+
+
+def with_receipts(thread: str | None = None) -> Op[list[Entry]]:
+    """The requests that can still be answered, and are listed as decided or have a receipt."""
+    signed = "SELECT 1 FROM evidence_rows r WHERE r.request = id AND r.kind = 'receipt'"
+    return _oldest_first(ANSWERABLE, f"(status = 'decided' OR EXISTS ({signed}))", thread)
+
+
+def _oldest_first(statuses: tuple[str, ...], condition: str, thread: str | None) -> Op[list[Entry]]:
     only, params = ("", ()) if thread is None else ("AND thread_id = ?", (thread,))
-    found = yield from select(f"status IN {marks(statuses)} {only}", *statuses, *params)
+    condition = f"status IN {marks(statuses)} {only} AND {condition}"
+    found = yield from select(condition, *statuses, *params)
     return sorted(found, key=lambda entry: (entry.time, entry.seq))
 
 
@@ -64,18 +83,9 @@ def open_under(thread: str, task: str) -> Op[list[Entry]]:
     return _in_order(condition, thread, f"%:{task}%")
 
 
-def at_checkpoint(thread: str, checkpoint: str) -> Op[list[Entry]]:
-    return _in_order("thread_id = ? AND checkpoint = ?", thread, checkpoint)
-
-
-def at_place(thread: str, checkpoint: str, place: str, task: str) -> Op[list[tuple[Entry, str]]]:
-    """This task's requests at a gate, and those waiting there for a task; with fingerprints."""
-    found = yield from ask(
-        f"SELECT {_COLUMNS}, fingerprint FROM evidence_requests "
-        "WHERE thread_id = ? AND checkpoint = ? AND place = ? AND task IN (?, '')",
-        *(thread, checkpoint, place, task),
-    )
-    return sorted(((Entry(*item[:-1]), item[-1]) for item in found), key=lambda pair: pair[0].seq)
+def open_beyond(thread: str, checkpoint: str) -> Op[list[Entry]]:
+    condition = "status IN ('waiting', 'decided') AND thread_id = ? AND checkpoint > ?"
+    return _in_order(condition, thread, checkpoint)
 
 
 def latest_named(thread: str, name: str) -> Op[list[Entry]]:
@@ -89,10 +99,38 @@ def latest_alike(thread: str, fingerprint: str) -> Op[list[Entry]]:
     return select(condition, thread, fingerprint)
 
 
+@contextmanager
+def well_formed(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise EvidenceError(
+            f"the request at row {row.seq} of thread {row.thread!r} is not as the log writes it; "
+            "run verify"
+        ) from error
+
+
+def cases(thread: str | None, ids: Sequence[str]) -> Op[list[Case]]:
+    """These requests as their rows tell them, oldest first. With no thread, wherever they are."""
+    by_request: defaultdict[tuple[str, str | None], list[Row]] = defaultdict(list)
+    wanted = set(ids)
+    for row in (yield from turns.about(ids)):
+        if thread in (None, row.thread) and row.seq > 0 and row.request in wanted:
+            by_request[row.thread, row.request].append(row)
+    found = []
+    for place, rows in by_request.items():
+        if rows[0].kind == "request":
+            with well_formed(rows[0]):
+                case = Case.live(rows)
+                # A copy in another thread or under another id would have the signatures, and not
+                # the pass that used them.
+                if (case.header.thread, case.entry().id) == place:
+                    found.append(case)
+    return found
+
+
 def case(thread: str, request: str) -> Op[Case | None]:
-    """A request as its rows tell it."""
-    rows = yield from read.request_rows(thread, request)
-    return Case.of(rows) if rows and rows[0].kind == "request" else None
+    return next(iter((yield from cases(thread, [request]))), None)
 
 
 def case_of(entry: Entry) -> Op[Case]:

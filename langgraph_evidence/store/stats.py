@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from langgraph_evidence.approval.case import Entry
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import requests
-from langgraph_evidence.store.ops import Op, ask
-
-# A decided request stays listed past its expiry: its thread must wake to ask again.
-_LISTED = "status = ? AND (status = 'decided' OR expires IS NULL OR expires > ?)"
+from langgraph_evidence.store.ops import Op, ask, marks
 
 
 class Signature(NamedTuple):
@@ -19,17 +17,30 @@ class Signature(NamedTuple):
     receipt: Row
 
 
-def count(status: str, now: str) -> Op[int]:
-    ((total,),) = yield from ask(
-        f"SELECT count(*) FROM evidence_requests WHERE {_LISTED}", status, now
-    )
+def _listed(status: str, now: str, moved: Mapping[str, str]) -> tuple[str, list[str]]:
+    """`moved` has the true status of each request that the index lists under another."""
+    come = [id for id, true in moved.items() if true == status]
+    stay = f"status = ? AND id NOT IN {marks(list(moved))}" if moved else "status = ?"
+    condition = f"({stay} OR id IN {marks(come)})" if come else stay
+    params = [status, *moved, *come]
+    # A decided request stays listed past its expiry: its thread must wake to ask again.
+    if status == "decided":
+        return condition, params
+    return f"{condition} AND (expires IS NULL OR expires > ?)", [*params, now]
+
+
+def count(status: str, now: str, moved: Mapping[str, str]) -> Op[int]:
+    listed, params = _listed(status, now, moved)
+    ((total,),) = yield from ask(f"SELECT count(*) FROM evidence_requests WHERE {listed}", *params)
     return int(total)
 
 
-def oldest(status: str, now: str, skip: int, limit: int) -> Op[list[Entry]]:
+def oldest(
+    status: str, now: str, moved: Mapping[str, str], skip: int, limit: int
+) -> Op[list[Entry]]:
+    listed, params = _listed(status, now, moved)
     # The expression keeps the planner from walking the time index past every closed request.
-    order = f"ORDER BY time || id LIMIT {limit:d} OFFSET {skip:d}"
-    return requests.select(f"{_LISTED} {order}", status, now)
+    return requests.select(f"{listed} ORDER BY time || id LIMIT {limit:d} OFFSET {skip:d}", *params)
 
 
 def signatures(since: str | None, limit: int) -> Op[list[Signature]]:

@@ -12,6 +12,7 @@ from fastapi.responses import Response
 from langgraph_evidence.console.standing import Item
 from langgraph_evidence.console.visit import Visit, Visiting
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.ledger import today
 from langgraph_evidence.ledger.reading import lookup
 from langgraph_evidence.record.canonical import timestamp
 from langgraph_evidence.store import requests, stats
@@ -50,12 +51,15 @@ def page(visit: Visiting, waiting: Page = 1, review: Page = 1, decided: Page = 1
 
 
 def _queues(visit: Visit, pages: dict[str, int], now: str) -> Op[dict[str, Queue]]:
-    queues = {}
+    queues, moved = {}, (yield from today.restated(visit.session.cipher, visit.policy))
+    statuses = {id: entry.status for id, (_, entry) in moved.items()}
     for status, wanted in pages.items():
-        total = yield from stats.count(status, now)
+        total = yield from stats.count(status, now, statuses)
         # Pages vanish as requests are decided. Whoever is on one gets the last that is left.
         queue = queues[status] = Queue(status, total, min(wanted, ceil(total / PAGE) or 1), [], [])
-        for entry in (yield from stats.oldest(status, now, (queue.page - 1) * PAGE, PAGE)):
+        for entry in (
+            yield from stats.oldest(status, now, statuses, (queue.page - 1) * PAGE, PAGE)
+        ):
             try:
                 with lookup.readable(entry.thread_id):
                     case = yield from requests.case_of(entry)

@@ -1,0 +1,197 @@
+"""The guard's second half, and the only source of an approval: what a gate may do now.
+
+It runs in the node, with the action and the policy as they are now. Steps 1 to 6 are in `guard`.
+A row that records a pass or a result can make it stricter, and never stands in for step 11.
+
+7.  An action that has returned is not run again: its caller gets the recorded result.
+8.  A person's no stands, whatever the policy, the keys or the clock have done since.
+9.  A signature that was used is not used again, unless the action is safe to repeat.
+10. The call still gives the request's digest, under the same rule, and in time.
+11. The rule allows the action, or enough different people approved it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from langgraph_evidence.approval import guard
+from langgraph_evidence.approval.guard import NO, Facts, Tally
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.request import walk
+from langgraph_evidence.approval.rule import Match
+from langgraph_evidence.errors import Code, EvidenceError, ReceiptRefused
+from langgraph_evidence.record.canonical import ERASED, Json, canonical
+
+
+@dataclass(frozen=True)
+class Ask:
+    """One call of a gate, as it is being made."""
+
+    log: str
+    thread: str
+    name: str
+    sections: Mapping[str, Json]
+    """The action, the context and the alternatives."""
+    time: str
+    idempotent: bool = False
+    records: bool = False
+    """Whether the caller records its action's result, and can take a recorded one instead."""
+
+    def repeats(self, facts: Facts) -> bool:
+        """Whether that request was for this very action."""
+        return canonical(facts.action) == canonical(self.sections["action"])
+
+    def may_repeat(self, facts: Facts) -> bool:
+        """The same, as far as the fields that are left after an erasure can tell."""
+        if ERASED not in canonical(facts.action):
+            return self.repeats(facts)
+        left = {canonical([*leaf]) for leaf in walk(facts.action)}
+        left = {leaf for leaf in left if ERASED not in leaf}
+        return bool(left) and left <= {canonical([*leaf]) for leaf in walk(self.sections["action"])}
+
+
+@dataclass(frozen=True)
+class Go:
+    """The gate returns, or waits. Only `pass` lets the action run."""
+
+    what: Literal["pass", "replay", "stop", "wait"]
+    tally: Tally
+
+
+@dataclass(frozen=True)
+class Refuse:
+    """The request cannot answer this call. A new one can, or the gate has to fail."""
+
+    what: Literal["ask_again", "fail"]
+    why: ReceiptRefused
+
+
+def rule_for(ask: Ask, policy: Policy, replaced: Iterable[Facts], others: Iterable[Facts]) -> Match:
+    """The policy's rule for this call, unless an earlier request holds it to a stricter one.
+
+    `replaced` are this gate's own requests so far, and `others` any of the same thread.
+    """
+    held = [
+        facts
+        for facts in replaced
+        if guard.objection(facts, policy)
+        or (facts.case.passes and not ask.idempotent and ask.may_repeat(facts))
+    ]
+    held += [
+        facts
+        for facts in others
+        if facts.case.header.name == ask.name
+        and ask.may_repeat(facts)
+        and guard.objection(facts, policy)
+    ]
+    rule = policy.match(ask.name, ask.sections["action"])
+    for earlier in (facts.case.header.rule for facts in held):
+        if earlier.band == "halt" and earlier.covers(rule) and not rule.covers(earlier):
+            rule = earlier
+    return rule
+
+
+def rule_on(ask: Ask, facts: Facts, rule: Match, policy: Policy) -> Go | Refuse:
+    """`facts` are those of the call's request, and `rule` is what `rule_for` gave."""
+    case, tally = facts.case, guard.decide(facts, policy)
+    if case.passes and ERASED in canonical(facts.action):
+        return _refuse(
+            "fail",
+            "in_doubt",
+            f"request {case.id} was let through here, and part of its action was erased since, so "
+            "this call may repeat it. It was not run again; start again with new input",
+        )
+    lossy = case.result is not None and case.result.fields.get("lossy")
+    if ask.records and case.returned and not lossy and ask.repeats(facts):  # Step 7.
+        backing = _backing(facts, policy)
+        return Go("replay", backing) if backing else _in_doubt(facts)
+    if tally.verdict in NO and ask.repeats(facts):  # Step 8.
+        return Go("stop", tally)
+    if case.passes and not ask.idempotent and (spent := _spent(ask, facts, rule)):  # Step 9.
+        return spent
+    if outdated := _outdated(ask, facts, rule):  # Step 10.
+        return outdated
+    if rule.band != "halt":  # Step 11.
+        return Go("stop", Tally("deny")) if rule.band == "deny" else Go("pass", Tally("approve"))
+    if tally.verdict == "approve":
+        return Go("pass", tally)
+    if not case.used:
+        return Go("wait", tally)
+    # A request that was used takes no more receipts, so waiting on it would never end.
+    short = f"the signatures on request {case.id} no longer make its quorum"
+    return Refuse("ask_again", tally.refusal or ReceiptRefused("not_authorized", short))
+
+
+def _refuse(what: Literal["ask_again", "fail"], code: Code, message: str) -> Refuse:
+    return Refuse(what, ReceiptRefused(code, message))
+
+
+def _backing(facts: Facts, policy: Policy) -> Tally | None:
+    """What allowed the last pass. A key that has left the policy since does not undo it."""
+    case, header = facts.case, facts.case.header
+    opening = facts.logged.get(case.opened.fields["policy"])
+    if header.rule.band != "halt":
+        allowed = opening and opening.match(header.name, facts.action) == header.rule
+        return Tally("approve") if allowed and header.rule.band != "deny" else None
+    for each in filter(None, (policy, opening)):
+        tally = guard.tally(case, facts.asked_by, each, case.passes[-1].time)
+        if tally.verdict == "approve":
+            return tally
+    return None
+
+
+def _spent(ask: Ask, facts: Facts, rule: Match) -> Refuse | None:
+    case = facts.case
+    # A guarded function that paused inside itself can be asked for again. Whatever else ran before
+    # a later pause would be asked for again at every resume, so the program has to change.
+    ran = case.returned if ask.records else case.header.rule.band == "halt"
+    if ran and case.ended == "paused":
+        advice = (
+            "Return a result that the saver can store"
+            if ask.records
+            else "Put the action in a @gated function"
+        )
+        return _refuse(
+            "fail",
+            "already_used",
+            f"gate {ask.name!r} was passed, and its node paused later and now runs again, which "
+            f"would repeat the action. {advice}, or pass idempotent=True if what follows the gate "
+            "is safe to repeat",
+        )
+    return _in_doubt(facts) if rule.band == "halt" else None
+
+
+def _in_doubt(facts: Facts) -> Refuse:
+    case, what = facts.case, "failed or vanished; the action may have run"
+    if case.ended == "finished":  # With durability="exit", or inside a node that is retried.
+        what = "finished but was not saved; approving would run the action again"
+    elif case.ended == "paused" and case.result is None:
+        what = "paused inside the action; approving runs the action again from its start"
+    return _refuse(
+        "ask_again",
+        "in_doubt",
+        f"request {case.id} was let through, and its task {what}. "
+        "Check under the same idempotency key",
+    )
+
+
+def _outdated(ask: Ask, facts: Facts, rule: Match) -> Refuse | None:
+    case, stored = facts.case, facts.request
+    here = stored.header.model_copy(update={"log": ask.log, "thread": ask.thread, "name": ask.name})
+    try:
+        digest = replace(stored, header=here, sections={**stored.sections, **ask.sections}).digest
+    except EvidenceError:  # A field that the request does not have, or one that was erased.
+        digest = None
+    if digest != case.digest:
+        return _refuse(
+            "ask_again", "action_changed", guard.difference(stored.sections, ask.sections)
+        )
+    if rule != case.header.rule:
+        return _refuse("ask_again", "rule_changed", "the rule for this action changed")
+    if case.expired(ask.time):
+        return Refuse("ask_again", guard.expired(case))
+    if case.closed:
+        return _refuse("ask_again", "withdrawn", f"request {case.id} was closed")
+    return None

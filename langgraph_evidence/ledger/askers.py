@@ -1,0 +1,116 @@
+"""Who asked for a thread's current work: whoever started, forked or edited it, from the rows.
+
+`evidence_threads.askers` repeats the list for workers of older releases. A gate reads it only after
+an erasure, which takes an actor out of the rows and leaves an approver's id in that list.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from langgraph_evidence.errors import GateError
+from langgraph_evidence.ledger.fields import load_request
+from langgraph_evidence.record.canonical import ERASED, Json, canonical, salted
+from langgraph_evidence.record.rows import Row
+from langgraph_evidence.store import read, requests, turns
+from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.ops import Op
+
+
+def current(txn: Txn) -> Op[list[str]]:
+    """Reads back no further than the last request, which names those who had asked until then."""
+    thread, found = txn.thread, list[Json]()
+    last = yield from txn.see(turns.newest(thread, "request", 1))
+    floor = last[0].seq if last else 0
+    if (first := (yield from turns.last_input(thread, floor, turns.END))) is None:
+        first = floor
+        for case in (yield from requests.cases(thread, [row.request or "" for row in last])):
+            named = (yield from load_request(txn.cipher, case)).sections["asked_by"]
+            found += named if isinstance(named, list) else [named]
+    rows = yield from turns.by_people(thread, first)
+    # A fork can go back to an earlier turn, and the work of that turn is still its askers' own.
+    while (earlier := (yield from _forked_turn(thread, rows, first))) < first:
+        rows = yield from turns.by_people(thread, first := earlier)
+    actors = [
+        row.fields["actor"]["$ref"] for row in rows if "actor" in row.fields and _may_ask(row)
+    ]
+    values = yield from read.values(txn.cipher, thread, actors)
+    found += [_actor(values, digest) for digest in actors]
+    if ERASED in canonical(found):
+        found += yield from _listed(txn)
+    return list(dict.fromkeys(map(str, found)))
+
+
+def _may_ask(row: Row) -> bool:
+    """A run row without `asks` is from an older release, and in doubt its actor asked."""
+    fields = row.fields
+    older = fields.get("given") != "command" or "edits" in fields or "unsigned" in fields
+    return bool(fields.get("asks", older))
+
+
+def _forked_turn(thread: str, rows: Sequence[Row], first: int) -> Op[int]:
+    """Where the earliest turn began that one of these rows went back to."""
+    parents = [row.fields.get("parent" if "fork" in row.fields else "forks") for row in rows]
+    if parent := min(filter(None, parents), default=None):  # Checkpoint ids sort by time.
+        stored = yield from turns.of_checkpoint(thread, parent)
+        return (yield from turns.last_input(thread, 0, stored or first)) or 0
+    return first
+
+
+def _actor(values: read.Values, digest: str) -> Json:
+    stored = digest in values.bodies and salted(values.salts[digest], values.bodies[digest])
+    if stored != digest and (stored or digest not in values.erased):
+        raise GateError(
+            f"value {digest[:12]}, which says who asked, is missing or was changed; "
+            "the action did not run. Run verify"
+        )
+    return values.legible.read({"$ref": digest})
+
+
+def _listed(txn: Txn) -> Op[list[str]]:
+    if txn.askers is None:
+        return []
+    return _names(
+        txn.askers, (yield from txn.see(read.values(txn.cipher, txn.thread, [txn.askers])))
+    )
+
+
+def _names(digest: str | None, values: read.Values) -> list[str]:
+    found = digest and values.legible.read({"$ref": digest})
+    return list(map(str, found)) if isinstance(found, list) else []
+
+
+def add(txn: Txn, actor: str | None, anew: bool = False) -> Op[None]:
+    """Keep `evidence_threads.askers` in step with a row that names an asker."""
+    known = [] if anew or actor is None else (yield from _listed(txn))
+    if actor is not None and actor not in known:
+        txn.set_askers(txn.encoder.digest(txn.encoder.text([*known, actor], flat=True)))
+    elif anew:
+        txn.set_askers(None)
+
+
+class Listed:
+    """Follows a thread's rows, to tell whether `evidence_threads.askers` is what they make it."""
+
+    def __init__(self) -> None:
+        self._sure: set[str] = set()
+        self._possible: set[str] = set()
+
+    def apply(self, row: Row) -> None:
+        fields = row.fields
+        if fields.get("given") == "input" or fields.get("scope") == "thread":
+            self._sure, self._possible = set(), set()
+        if "actor" in fields and _may_ask(row):
+            self._possible.add(digest := fields["actor"]["$ref"])
+            if fields.get("given", "input") == "input" or fields.get("asks") or "edits" in fields:
+                self._sure.add(digest)
+
+    def agrees(self, column: str | None, values: read.Values) -> bool:
+        def actors(digests: Iterable[str]) -> set[str]:
+            return {str(values.legible.read({"$ref": d})) for d in digests if d in values.bodies}
+
+        if column is not None and column not in values.bodies:
+            return False
+        listed, erased = set(_names(column, values)), self._possible - values.bodies.keys()
+        unknown = listed - actors(self._possible)
+        return actors(self._sure) <= listed and len(unknown) <= len(erased)

@@ -1,0 +1,66 @@
+"""The rows that a gate decides from, found without an index that anyone can edit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from langgraph_evidence.record.rows import Row
+from langgraph_evidence.store.ops import Op, ask, marks
+
+END = 2**62
+"""Past every row."""
+# Inside a JSON string the quotes would be escaped, so these match fields and nothing else.
+_INPUT, _ACTOR, _NO = '%"given":"input"%', '%"actor":%', '%"verdict":"re%'
+_FORKS = ('%"forks":%', '%"fork":true%', '%"source":"fork"%')
+_BATCH = 500
+
+
+def _select(thread: str, condition: str, *params: object) -> Op[list[Row]]:
+    # Asked for bodies, SQLite walks the whole thread. Asked for `seq` alone, it takes an index.
+    inner = f"SELECT seq FROM evidence_rows WHERE thread_id = ? AND {condition}"
+    query = f"SELECT seq, body FROM evidence_rows WHERE thread_id = ? AND seq IN ({inner})"
+    found = yield from ask(query, thread, thread, *params)
+    return [Row(thread, *item) for item in sorted(found)]
+
+
+def newest(thread: str, kind: str, limit: int, after: int = 0, before: int = END) -> Op[list[Row]]:
+    """The last rows of a kind between two others, in order."""
+    condition = f"kind = ? AND seq > ? AND seq < ? ORDER BY seq DESC LIMIT {limit:d}"
+    return _select(thread, condition, kind, after, before)
+
+
+def last_input(thread: str, after: int, before: int) -> Op[int | None]:
+    """The number of the last row between two others that began a run with new input."""
+    condition = "kind = 'run' AND seq > ? AND seq < ? AND body LIKE ? ORDER BY seq DESC LIMIT 1"
+    found = yield from _select(thread, condition, after, before, _INPUT)
+    return found[0].seq if found else None
+
+
+def by_people(thread: str, first: int) -> Op[list[Row]]:
+    """From this row on, the runs and checkpoints that name an actor or leave the main line."""
+    named = " OR ".join(["body LIKE ?"] * (1 + len(_FORKS)))
+    condition = f"kind IN ('run', 'checkpoint') AND seq >= ? AND ({named})"
+    return _select(thread, condition, first, _ACTOR, *_FORKS)
+
+
+def of_checkpoint(thread: str, checkpoint: str) -> Op[int | None]:
+    """The number of the row that stored a checkpoint."""
+    condition = "kind = 'checkpoint' AND body LIKE ? ORDER BY seq DESC LIMIT 1"
+    found = yield from _select(thread, condition, f'%"checkpoint":"{checkpoint}"%')
+    return found[0].seq if found else None
+
+
+def objected_to(thread: str) -> Op[list[str]]:
+    """The requests that have a receipt with a rejection or a request for changes."""
+    rows = yield from _select(thread, "kind = 'receipt' AND body LIKE ?", _NO)
+    return list(dict.fromkeys(row.request for row in rows if row.request))
+
+
+def about(requests: Sequence[str]) -> Op[list[Row]]:
+    """The rows about these requests, in whichever threads they stand."""
+    # Given a thread too, a planner that takes it for a short one would walk all of its rows.
+    query, found = "SELECT thread_id, seq, body FROM evidence_rows WHERE request IN", []
+    for start in range(0, len(requests), _BATCH):
+        part = requests[start : start + _BATCH]
+        found += yield from ask(f"{query} {marks(part)}", *part)
+    return [Row(*item) for item in sorted(found)]
