@@ -82,6 +82,8 @@ class Run:
         """The namespaces whose checkpoints were asked for."""
         self.opened: set[str] = set()
         self.places = Places(self.thread)
+        self.asker: str | None = None
+        """Its actor, if they do more than resume."""
         self.askers: list[str] | None = None
         """Who asked for this run's work, once a gate has needed to know."""
         self.questions: set[str] = set()
@@ -117,6 +119,7 @@ class Run:
             starts = given == "input" or (given == "none" and not (self.resumes or txn.askers))
             asks = starts or edits or bool(forks) or (yield from self._answers_a_question(txn))
             if asks:
+                self.asker = actor
                 yield from askers.add(txn, actor, anew=given == "input")
             txn.append(
                 "run",

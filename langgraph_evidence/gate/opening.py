@@ -40,7 +40,8 @@ def open_request(
     key = next((f.case.opened.fields["key"] for f in lineage if ask.repeats(f)), None) or new_id()
     mark = fingerprint(txn, call.name, call.sections["action"])
     if run.askers is None:
-        run.askers = yield from askers.current(txn)
+        # Its own too: in the rows, another run's input can have begun a new turn meanwhile.
+        run.askers = [*(yield from askers.current(txn)), *filter(None, [run.asker])]
     asked_by, history, replaces = run.askers, [], None
     if why is not None:
         old, replaces = lineage[0], lineage[0].case.id

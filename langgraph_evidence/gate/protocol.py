@@ -51,15 +51,12 @@ def meet(call: Call | Replayed, records: bool = False) -> Plan[Answer]:
     """
     if isinstance(call, Replayed):
         call.stand_in.stop_at(call)
-    try:
+    with call.meeting():
         answer = yield from call.run.recorder.alone(
             call.run, lambda txn: _Meeting(txn, call, records).decide()
         )
         if isinstance(answer, Exception):
             raise answer
-    except Exception:
-        call.give_back()
-        raise
     return answer
 
 
