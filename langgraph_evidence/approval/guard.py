@@ -66,7 +66,7 @@ def asked_by(request: Request) -> list[str]:
 
 def policies_needed(case: Case) -> set[str]:
     """The logged policies that judge what is past: each no, and a pass that has its result."""
-    rows = [*_objections(case), *[case.opened] * case.returned]
+    rows = [*_objections(case), *([case.opened] if case.result else [])]
     return {str(row.fields.get("policy")) for row in rows}
 
 

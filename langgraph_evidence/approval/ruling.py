@@ -16,10 +16,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from langgraph_evidence.approval import guard
+from langgraph_evidence.approval import exact, guard
+from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.guard import NO, Facts, Tally
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.approval.request import walk
+from langgraph_evidence.approval.request import dotted, walk
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.errors import Code, EvidenceError, ReceiptRefused
 from langgraph_evidence.record.canonical import ERASED, Json, canonical
@@ -38,10 +39,17 @@ class Ask:
     idempotent: bool = False
     records: bool = False
     """Whether the caller records its action's result, and can take a recorded one instead."""
+    retry: bool = False
+    """Whether this execution of the node has met the call's request before."""
+
+    def as_signed(self, facts: Facts) -> Ask:
+        """This call, with whatever a checkpoint has changed put back as that request has it."""
+        marks = facts.case.opened.fields.get("marks")
+        return replace(self, sections=exact.as_signed(facts.request.sections, marks, self.sections))
 
     def repeats(self, facts: Facts) -> bool:
         """Whether that request was for this very action."""
-        return canonical(facts.action) == canonical(self.sections["action"])
+        return canonical(facts.action) == canonical(self.as_signed(facts).sections["action"])
 
     def may_repeat(self, facts: Facts) -> bool:
         """The same, as far as the fields that are left after an erasure can tell."""
@@ -103,8 +111,7 @@ def rule_on(ask: Ask, facts: Facts, rule: Match, policy: Policy) -> Go | Refuse:
             f"request {case.id} was let through here, and part of its action was erased since, so "
             "this call may repeat it. It was not run again; start again with new input",
         )
-    lossy = case.result is not None and case.result.fields.get("lossy")
-    if ask.records and case.returned and not lossy and ask.repeats(facts):  # Step 7.
+    if ask.records and _has_result(case, ask) and ask.repeats(facts):  # Step 7.
         backing = _backing(facts, policy)
         return Go("replay", backing) if backing else _in_doubt(facts)
     if tally.verdict in NO and ask.repeats(facts):  # Step 8.
@@ -126,6 +133,13 @@ def rule_on(ask: Ask, facts: Facts, rule: Match, policy: Policy) -> Go | Refuse:
 
 def _refuse(what: Literal["ask_again", "fail"], code: Code, message: str) -> Refuse:
     return Refuse(what, ReceiptRefused(code, message))
+
+
+def _has_result(case: Case, ask: Ask) -> bool:
+    result = case.result.fields if case.result else {}
+    # An error that the model was told is handed out again when a sibling's pause reruns the node.
+    told = "reported" in result and case.ended == "paused" and not (case.closed or ask.retry)
+    return told or (case.returned and not result.get("lossy"))
 
 
 def _backing(facts: Facts, policy: Policy) -> Tally | None:
@@ -188,6 +202,8 @@ def _outdated(ask: Ask, facts: Facts, rule: Match) -> Refuse | None:
         return _refuse(
             "ask_again", "action_changed", guard.difference(stored.sections, ask.sections)
         )
+    for path in exact.retyped(stored.sections, case.opened.fields.get("marks"), ask.sections):
+        return _refuse("ask_again", "action_changed", f"{dotted(path)} changed its type")
     if rule != case.header.rule:
         return _refuse("ask_again", "rule_changed", "the rule for this action changed")
     if case.expired(ask.time):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from langgraph_evidence.approval import guard
+from langgraph_evidence.approval import exact, guard
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.guard import NO, Facts
 from langgraph_evidence.approval.request import Header, Request
@@ -38,7 +38,7 @@ def open_request(
     """It replaces the first of `lineage`, for the reason `why`."""
     id, run = new_id(), call.run
     key = next((f.case.opened.fields["key"] for f in lineage if ask.repeats(f)), None) or new_id()
-    mark = fingerprint(txn, call.name, call.sections["action"])
+    mark = fingerprint(txn, ask.name, ask.sections["action"])
     if run.askers is None:
         # Its own too: in the rows, another run's input can have begun a new turn meanwhile.
         run.askers = [*(yield from askers.current(txn)), *filter(None, [run.asker])]
@@ -68,7 +68,8 @@ def open_request(
         expires=timestamp(expires) if expires else None,
         head=txn.head,
     )
-    sections = {**call.sections, "asked_by": list(dict.fromkeys(asked_by)), "history": history}
+    shown, marks = exact.unmarked(ask.sections)
+    sections = {**shown, "asked_by": list(dict.fromkeys(asked_by)), "history": history}
     request, personal = Request.new(header, sections), txn.encoder.personal
     row = txn.append(
         "request",
@@ -81,6 +82,7 @@ def open_request(
             )
             for leaf in request.leaves
         ],
+        marks=marks and embed(marks),
         digest=request.digest,
         policy=txn.policy_digest(),
         key=key,

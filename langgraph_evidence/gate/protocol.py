@@ -6,13 +6,13 @@ tell a retry from a second payment, because time travel and other workers reuse 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt
 
-from langgraph_evidence.approval import guard, ruling
+from langgraph_evidence.approval import exact, guard, ruling
 from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.approval.decision import Decision
 from langgraph_evidence.approval.guard import Facts, Tally
@@ -42,6 +42,8 @@ class Answer:
     decision: Decision
     recorded: Typed | None = None
     """The result of a `@gated` function that has run already."""
+    failed: bool = False
+    """Whether that result is the report of an error."""
 
 
 def meet(call: Call | Replayed, records: bool = False) -> Plan[Answer]:
@@ -71,6 +73,8 @@ class _Meeting:
         self.ask = Ask(
             txn.log_id, txn.thread, call.name, call.sections, txn.now, call.idempotent, records
         )
+        self.tried = False
+        """Whether this action was let through here before."""
 
     def decide(self) -> Op[Answer | Exception]:
         """Gathers the facts, has the guard rule on them, and records and carries out its ruling."""
@@ -80,6 +84,8 @@ class _Meeting:
         if stale := (yield from self._stale()):
             return (yield from self._stand_down(stale))
         if facts := (yield from finding.find(txn, call, ask)):
+            retry = facts.case.id in call.execution.met
+            ask = self.ask = replace(ask.as_signed(facts), retry=retry)
             call.execution.met.add(facts.case.id)
             yield from self._refuse_bare_answer(facts.case)
         lineage = yield from finding.lineage(txn, facts)
@@ -99,6 +105,7 @@ class _Meeting:
             facts = yield from self._open(rule, lineage, why)
             ruled = ruling.rule_on(ask, facts, rule, self.policy)
         assert isinstance(ruled, Go), "a new request is for this very call"
+        self.tried = any(each.case.passes and ask.may_repeat(each) for each in lineage)
         return (yield from self._carry_out(facts, ruled))
 
     def _stale(self) -> Op[str | None]:
@@ -168,8 +175,10 @@ class _Meeting:
         if go.what == "replay":
             assert case.result is not None
             values = yield from txn.see(read.values_of(txn.cipher, [case.result]))
-            recorded = values.exact.typed(case.result.fields["returned"])
-            return Answer((yield from self._decision(case, go.tally)), recorded)
+            recorded = values.exact.typed(
+                case.result.fields["returned" if case.returned else "reported"]
+            )
+            return Answer((yield from self._decision(case, go.tally)), recorded, not case.returned)
         refusal = run.refusals.get(case.id) or (go.tally.refusal if case.decision else None)
         if case.header.rule.band == "halt" and not case.used:
             inbox.settle(txn, case, go.tally, self.policy)
@@ -201,5 +210,6 @@ class _Meeting:
             case.id,
             case.attempt,
             case.opened.fields["key"],
-            self.call.sections["action"] if verdict == "approve" else None,
+            exact.original(self.ask.sections["action"]) if verdict == "approve" else None,
+            self.tried,
         )
