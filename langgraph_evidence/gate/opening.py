@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 
 from langgraph_evidence.approval import exact, guard
 from langgraph_evidence.approval.case import Case
-from langgraph_evidence.approval.guard import NO, Facts
+from langgraph_evidence.approval.guard import Facts
 from langgraph_evidence.approval.request import Header, Request
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.ruling import Ask
@@ -51,11 +51,9 @@ def open_request(
         history = [*_history(old.request), _event(old.case, why.code, txn.now, why.message)]
         inbox.note(txn, old.case, "replaced", by=id, code=why.code, message=txn.value(why.message))
     if rule.band in ("halt", "review"):
-        earlier = yield from _earlier(txn, ask, mark)
-        # That a person said no to a request matters more than why it was replaced.
-        said_no = [event for event in earlier if event["what"] in NO]
-        history = earlier + history + said_no
-    events = {event["request"]: event for event in history}  # The later word on each counts.
+        history = (yield from _earlier(txn, ask, mark)) + history
+    # Whether a request ran is said once, and the later word on it counts.
+    events = {(e["request"], "ran" if e["what"] == "in_doubt" else e["what"]): e for e in history}
     history = sorted(events.values(), key=lambda event: str(event["time"]))[-MAX_HISTORY:]
     expires = rule.expires and datetime.fromisoformat(txn.now) + timedelta(seconds=rule.expires)
     header = Header(

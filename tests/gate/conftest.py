@@ -22,10 +22,19 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def shop(backend, keys, tmp_path):
     held = set(lease._held)
-    yield Shop(backend, keys, Effects(tmp_path / "effects"))
+    yield (shop := Shop(backend, keys, Effects(tmp_path / "effects")))
+    if shop.policy_changed:  # The last policy alone would disown the keys of the earlier ones.
+        backend.saver.policy = None
     assert set(lease._held) <= held, "a run ended, and its lease is still being renewed"
     report = backend.ledger.verify()
     assert report.ok, report.problems
+
+
+@pytest.fixture
+def damaged_shop(backend, keys, tmp_path):
+    """For a test that tampers with the log, which must then fail to verify."""
+    yield Shop(backend, keys, Effects(tmp_path / "effects"))
+    assert not backend.ledger.verify().ok
 
 
 @pytest.fixture(scope="session")

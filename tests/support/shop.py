@@ -7,9 +7,18 @@ from typing import TypedDict
 import pytest
 from langgraph.types import Command
 
-from langgraph_evidence import ReceiptRefused, gated, sign
+from langgraph_evidence import Policy, ReceiptRefused, gated, sign
 from langgraph_evidence.record.canonical import timestamp
 from tests.support.backend import payloads, thread
+from tests.support.keys import RULES
+
+LOOSER = ("lte = 50", "lte = 100")
+EXPIRING = ('name = "large-refund"', 'name = "large-refund"\nexpires = "1h"')
+LEAD_LOSES_ROLE = (
+    ('"Finance lead"\nroles = ["finance"]', '"Finance lead"\nroles = ["support"]'),
+    # Or no quorum of two could be reached, and the policy would be refused.
+    ('"Support lead"\nroles = ["support"]', '"Support lead"\nroles = ["finance"]'),
+)
 
 
 class State(TypedDict, total=False):
@@ -40,7 +49,7 @@ class Shop:
     def __init__(self, backend, keys, effects):
         self.backend, self.keys, self.effects = backend, keys, effects
         self.ledger = backend.ledger
-        self.decisions = []
+        self.decisions, self.policy_changed = [], False
 
     # The application.
 
@@ -121,6 +130,14 @@ class Shop:
     def edit(self, graph, values, config=None, **options):
         return self.backend.update_state(graph, config or thread(), values, **options)
 
+    def change_policy(self, *edits, rules=RULES):
+        """The usual policy, with each `(old, new)` of its text replaced. With none, as it was."""
+        text = self.keys.policy_text(rules)
+        for old, new in edits:
+            assert old in text
+            text = text.replace(old, new)
+        self.backend.saver.policy, self.policy_changed = Policy.from_text(text), True
+
     def waiting(self):
         """The one pending request."""
         [payload] = self.ledger.pending()
@@ -160,3 +177,14 @@ def fail_once(error=ConnectionError):
             raise errors.pop()
 
     return fail
+
+
+def append(shop, request, kind, **fields):
+    """A well-chained row that the library did not write, as anyone with INSERT can add."""
+
+    def work(txn):
+        yield from ()
+        values = {name: txn.value(fields.pop(name)) for name in ("returned",) if name in fields}
+        txn.append(kind, None, request, policy=txn.policy_digest(), **fields, **values)
+
+    shop.ledger._session.write("t", work)

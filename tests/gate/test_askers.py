@@ -1,0 +1,123 @@
+"""Whoever starts, forks or edits has asked. Whoever only resumes has not."""
+
+import pytest
+from langgraph.types import Command, interrupt
+
+from langgraph_evidence import GateError
+from tests.support.backend import thread
+from tests.support.shop import EXPIRING, State, prepare, request_id
+
+pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
+LEAD = thread(actor="finance-lead")
+
+
+def askers(payload):
+    return payload["request"]["asked_by"]
+
+
+def at(snapshot, **who):
+    return {"configurable": {**snapshot.config["configurable"], **who}}
+
+
+@pytest.mark.parametrize("starter", [None, "clerk"])
+@pytest.mark.parametrize("how", ["none", "receipt", "junk", "junk by id", "at the checkpoint"])
+def test_whoever_only_resumes_has_not_asked(shop, let_pass, how, starter):
+    shop.change_policy(EXPIRING)
+    graph = shop.refund_graph()
+    first = shop.ask(graph, config=thread(actor=starter))
+    answer = {"junk": True, "junk by id": {request_id(first): True}}.get(how, shop.sign(first))
+    config = at(shop.backend.get_state(graph), actor="finance-lead") if "at" in how else LEAD
+    let_pass(hours=2)
+    second = shop.pause(graph, None if how == "none" else Command(resume=answer), config)
+    assert request_id(second) != request_id(first)
+    assert askers(second) == [starter] * bool(starter)
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+def test_whoever_answers_a_question_on_the_way_has_asked(shop, by_id):
+    async def how_much(state):
+        return {"amount": interrupt("How much?")}
+
+    graph = shop.backend.chain(State, how_much, shop.refund_node())
+    [question] = shop.backend.invoke(graph, {}, thread(actor="clerk"))["__interrupt__"]
+    payload = shop.pause(graph, Command(resume={question.id: 400} if by_id else 400), LEAD)
+    assert askers(payload) == ["clerk", "finance-lead"]
+
+
+def test_whoever_sets_a_prepared_thread_going_has_asked(shop):
+    graph = shop.refund_graph()
+    shop.edit(graph, {"amount": 400}, as_node="prepare")
+    assert askers(shop.pause(graph, None, LEAD)) == ["finance-lead"]
+
+
+def test_going_on_from_anothers_edit_is_no_fork(shop):
+    graph = shop.refund_graph()
+    shop.ask(graph)
+    edited = shop.edit(graph, {"amount": 500}, thread(actor="clerk"))
+    config = {"configurable": {**edited["configurable"], "actor": "finance-lead"}}
+    assert askers(shop.pause(graph, None, config)) == ["clerk"]
+
+
+def test_new_input_begins_a_new_list_and_a_later_gate_keeps_it(shop):
+    async def pay(state):
+        await shop.backend.gate({"amount": 1})
+
+    graph = shop.backend.chain(State, shop.refund_node(), pay)
+    shop.ask(graph, config=LEAD)
+    first = shop.ask(graph, config=thread(actor="clerk"))
+    second = shop.pause(graph, Command(resume=shop.sign(first)), LEAD)
+    assert askers(first) == askers(second) == ["clerk"]
+
+
+@pytest.mark.parametrize("how", ["invoke", "update_state", "with an answer"])
+def test_a_fork_to_an_earlier_turn_keeps_those_who_asked_in_it(shop, how):
+    graph = shop.refund_graph()
+    shop.ask(graph, config=thread(actor="someone before"))
+    shop.ask(graph, config=LEAD)
+    states = shop.backend.call(graph, "get_state_history", thread())
+    earlier = at(next(each for each in states if each.next == ("prepare",)), actor="auditor")
+    shop.ask(graph, config=thread(actor="clerk"))
+    if how == "update_state":
+        shop.edit(graph, {"note": "Again."}, earlier)
+        payload = shop.pause(graph, None)
+    else:
+        payload = shop.pause(graph, None if how == "invoke" else Command(resume="x"), earlier)
+    assert sorted(askers(payload)) == ["auditor", "clerk", "finance-lead"]
+
+
+def test_an_approver_who_asked_stays_barred_after_their_id_is_erased(shop):
+    async def wait(state):
+        interrupt("Ready?")
+
+    graph = shop.backend.chain(State, wait, shop.refund_node())
+    shop.backend.invoke(graph, {"amount": 400}, LEAD)
+    assert shop.ledger.erase(thread="t", containing="finance-lead", reason="Asked to be forgotten.")
+    payload = shop.pause(graph, Command(resume="yes"))
+    assert shop.refused(graph, shop.sign(payload)).code == "self_approval"
+
+
+def test_the_list_beside_the_rows_decides_nothing(damaged_shop):
+    shop = damaged_shop
+    graph = shop.refund_graph()
+    shop.ask(graph, config=thread(actor="clerk"))
+    shop.edit(graph, {"amount": 4000}, LEAD)
+    shop.backend.sql("UPDATE evidence_threads SET askers = NULL")
+    assert askers(shop.pause(graph, None)) == ["clerk", "finance-lead"]
+
+
+def test_a_name_planted_under_an_actors_digest_stops_the_gate(damaged_shop):
+    shop = damaged_shop
+    graph = shop.backend.chain(State, prepare, shop.refund_node())
+    shop.backend.invoke(graph, {"amount": 20})
+
+    def digest(txn):
+        yield from ()
+        found = txn.encoder.digest('"finance-lead"')
+        txn.encoder.new.clear()
+        return found
+
+    planted = shop.ledger._session.write("t", digest)
+    row = f"'t', '{planted}', '{'0' * 32}', '\"clerk\"'"
+    shop.backend.sql(f"INSERT INTO evidence_values VALUES ({row})")
+    with pytest.raises(GateError, match="who asked"):
+        shop.backend.invoke(graph, {"amount": 400}, LEAD)

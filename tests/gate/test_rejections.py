@@ -1,0 +1,179 @@
+"""What a person rejected does not run, whatever happens to the policy, the clock or the thread."""
+
+import pytest
+from langgraph.types import Command, interrupt
+
+from tests.support.backend import thread
+from tests.support.keys import RULES
+from tests.support.shop import (
+    EXPIRING,
+    LEAD_LOSES_ROLE,
+    LOOSER,
+    State,
+    amount,
+    fail_once,
+    history,
+    prepare,
+    revoke_lead,
+)
+
+pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
+
+
+def rejected(shop, graph, value=80, verdict="reject"):
+    """A request whose rejection is filed, and has not reached its node."""
+    payload = shop.ask(graph, value)
+    shop.ledger.submit(shop.sign(payload, verdict=verdict, reason="No parcel."))
+    return payload
+
+
+def rule(payload):
+    return payload["request"]["rule"]["name"]
+
+
+@pytest.mark.parametrize("change", ["role", "revoked", "removed", "rule", "context", "clock"])
+def test_a_filed_no_outlives_any_change_but_that_of_the_action(
+    shop, keys, make_policy, let_pass, change
+):
+    shop.change_policy(EXPIRING)
+    graph = shop.refund_graph()
+    payload = rejected(shop, graph, verdict="request_changes")
+    if change == "role":
+        shop.change_policy(EXPIRING, *LEAD_LOSES_ROLE)
+    elif change == "revoked":
+        shop.backend.saver.policy = make_policy(revoke_lead(keys.policy_text(), keys))
+    elif change == "removed":
+        shop.change_policy(EXPIRING, (keys.lead.public, keys.stranger.public))
+    elif change == "rule":
+        shop.change_policy(("large-refund", "another"))
+    elif change == "context":
+        shop.edit(graph, {"order": "B-2"})
+    else:
+        let_pass(hours=2)
+    assert shop.ledger.pending() == []
+    assert shop.refused(graph, shop.sign(payload, keys.deputy)).code == "already_decided"
+    result = shop.backend.resume_ready(graph)["t"]
+    assert (result["status"], result["why"], shop.paid) == ("request_changes", "No parcel.", [])
+    assert shop.decisions[-1].approvers == ("finance-lead",)
+
+
+def test_a_filed_no_can_be_delivered_after_its_key_has_left_the_policy(shop, keys):
+    graph = shop.refund_graph()
+    shop.ledger.submit(receipt := shop.sign(shop.ask(graph, 80), verdict="reject"))
+    shop.change_policy(LOOSER, (keys.lead.public, keys.stranger.public))
+    assert shop.backend.resume(graph, receipt)["status"] == "reject"
+
+
+def test_a_no_that_comes_after_the_expiry_still_stops_the_action(shop, let_pass):
+    shop.change_policy(EXPIRING)
+    graph = shop.refund_graph()
+    receipt = shop.sign(shop.ask(graph, 80), verdict="reject")
+    let_pass(hours=2)
+    shop.change_policy(LOOSER)
+    assert (shop.backend.resume(graph, receipt)["status"], shop.paid) == ("reject", [])
+
+
+def test_a_rejected_action_that_is_edited_waits_for_people_through_every_later_edit(shop):
+    graph = shop.refund_graph()
+    rejected(shop, graph)
+    for value in (40, 30):
+        shop.edit(graph, {"amount": value})
+        payload = shop.pause(graph, None)
+        assert (amount(payload), rule(payload)) == (value, "large-refund")
+        assert "reject" in history(payload)
+        assert shop.pause(graph, None)["request"] == payload["request"]
+    assert shop.paid == []
+    shop.approve(graph, payload)
+    assert shop.paid == [30]
+
+
+def test_an_edit_after_the_rejection_was_delivered_waits_for_people_too(shop):
+    async def refund(state):
+        if decision := await shop.backend.gate({"amount": state["amount"]}):
+            shop.pay(decision)
+        interrupt("Anything else?")
+
+    graph = shop.backend.chain(State, prepare, refund)
+    rejected(shop, graph)
+    shop.backend.resume_ready(graph)
+    shop.edit(graph, {"amount": 40})
+    assert (rule(shop.pause(graph, None)), shop.paid) == ("large-refund", [])
+
+
+def test_a_rejection_lends_no_weaker_rule_to_a_larger_or_a_denied_action(shop):
+    graph = shop.refund_graph()
+    rejected(shop, graph)
+    shop.edit(graph, {"amount": 20_000})
+    assert rule(shop.pause(graph, None)) == "huge-refund"
+    shop.edit(graph, {"amount": "lots"})
+    assert shop.backend.invoke(graph, None)["status"] == "deny"
+
+
+@pytest.mark.parametrize("way", ["fork", "new input"])
+def test_the_rejected_action_needs_people_for_the_rest_of_its_thread(shop, way):
+    graph = shop.refund_graph()
+    rejected(shop, graph)
+    paused = shop.backend.get_state(graph).config
+    shop.backend.resume_ready(graph)
+    shop.change_policy(LOOSER)
+    assert shop.backend.invoke(graph, {"amount": 70})["status"] == "paid"
+    payload = shop.pause(graph, None, paused) if way == "fork" else shop.ask(graph, 80)
+    assert (rule(payload), history(payload), shop.paid) == ("large-refund", ["reject"], [70])
+    assert shop.backend.invoke(graph, {"amount": 80}, thread("other"))["status"] == "paid"
+
+
+def test_a_rejection_holds_no_gate_of_another_name(shop):
+    rejected(shop, shop.refund_graph(name="payment"), 20)
+    assert shop.backend.invoke(shop.refund_graph(), {"amount": 20})["status"] == "paid"
+
+
+def test_erasing_part_of_a_rejected_action_does_not_free_it(shop):
+    async def refund(state):
+        action = {"amount": state["amount"], "email": state["note"]}
+        if decision := await shop.backend.gate(action):
+            shop.pay(decision)
+
+    graph, given = shop.backend.chain(State, refund), {"amount": 80, "note": "ada@example.com"}
+    shop.backend.resume(graph, shop.sign(shop.pause(graph, given), verdict="reject"))
+    assert shop.ledger.erase(thread="t", personal=True, reason="Asked to be forgotten.")
+    shop.change_policy(LOOSER)
+    assert (rule(shop.pause(graph, given)), shop.paid) == ("large-refund", [])
+    shop.backend.invoke(graph, {**given, "amount": 70})
+    assert shop.paid == [70]
+
+
+def test_a_rejection_in_review_stops_the_retry_of_that_action(shop, keys):
+    graph = shop.refund_graph(fail_once(), name="notify")
+    with pytest.raises(ConnectionError):
+        shop.backend.invoke(graph, {"amount": 400})
+    shop.ledger.submit(shop.sign(shop.waiting(), keys.support, "reject"))
+    assert (shop.backend.invoke(graph, None)["status"], shop.paid) == ("reject", [400])
+    assert [row.fields["ended"] for row in shop.rows("outcome")] == ["failed"]
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+def test_a_looser_rule_repeats_a_signed_action_in_doubt_only_if_that_is_safe(shop, idempotent):
+    graph = shop.refund_graph(fail_once(), idempotent=idempotent)
+    with pytest.raises(ConnectionError):
+        shop.approve(graph, shop.ask(graph, 80))
+    shop.change_policy(LOOSER)
+    shop.backend.invoke(graph, None)
+    shop.backend.invoke(graph, None)
+    assert shop.paid == [80] * (1 + idempotent)
+    assert [history(each) for each in shop.ledger.pending()] == [["in_doubt"]] * (not idempotent)
+
+
+def test_a_denial_is_no_persons_no_and_goes_with_its_rule(shop):
+    fail = fail_once()
+
+    async def refund(state):
+        decision = await shop.backend.gate({"amount": 20})
+        fail()
+        return {"status": decision.verdict}
+
+    graph = shop.backend.chain(State, refund)
+    shop.change_policy(rules=RULES.replace('band = "act"', 'band = "deny"'))
+    with pytest.raises(ConnectionError):
+        shop.backend.invoke(graph, {})
+    shop.change_policy()
+    assert shop.backend.invoke(graph, Command(update={"note": "Again."}))["status"] == "approve"
