@@ -7,7 +7,7 @@ one field can be erased for good while the others stay provable.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Literal
@@ -18,6 +18,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.errors import EvidenceError, GateError
 from langgraph_evidence.record.canonical import ERASED, Json, canonical, new_id, salted, sha256
+from langgraph_evidence.record.unproven import Unproven, separate
 
 PAYLOAD_TYPE = "gated_approval"
 SECTIONS = ("action", "context", "alternatives", "asked_by", "history")
@@ -130,6 +131,21 @@ class Request:
     def document(self) -> dict[str, Json]:
         return {**self.header.model_dump(mode="json"), **self.sections}
 
+    @cached_property
+    def marked(self) -> Mapping[str, Json]:
+        """The sections to show. A leaf without a salt is not a signed field, and is `Unproven`."""
+        leaves = [(path, leaf, pointer(path) in self.salts) for path, leaf in walk(self.sections)]
+        if all(signed for _, _, signed in leaves):
+            return self.sections
+        return assemble((path, leaf if signed else Unproven(leaf)) for path, leaf, signed in leaves)
+
+    @property
+    def unproven(self) -> list[str]:
+        """The paths of those leaves in a payload."""
+        if self.marked is self.sections:
+            return []
+        return list(separate({"request": self.marked})["unproven"])
+
 
 def is_payload(value: object) -> bool:
     return isinstance(value, dict) and value.get("type") == PAYLOAD_TYPE
@@ -144,6 +160,30 @@ def walk(value: Json, path: Path = ()) -> Iterator[tuple[Path, Json]]:
             yield from walk(item, (*path, key))
     else:
         yield path, value
+
+
+def is_field(body: Json, fields: int) -> bool:
+    """Whether this is `[path, leaf]`, as a request with so many fields can have."""
+    if type(body) is not list or len(body) != 2 or type(path := body[0]) is not list:
+        return False
+    steps = all(type(key) is str or (type(key) is int and 0 <= key < fields) for key in path)
+    leaf = not (isinstance(body[1], dict | list) and body[1])
+    return steps and leaf and 0 < len(path) <= MAX_PATH and path[0] in SECTIONS
+
+
+def fitting(proven: Iterable[Path], others: Sequence[Json], fields: int) -> list[bool]:
+    """Which of `others` are fields that hide neither a proven one nor one before them."""
+
+    def steps(path: Sequence[str | int]) -> Iterator[tuple[Path, type]]:
+        """Each start of a path, and whether an object, an array or the leaf stands there."""
+        return ((tuple(path[:end]), type(key)) for end, key in enumerate([*path, None]))
+
+    shape, fits = dict(step for path in proven if others for step in steps(path)), []
+    for body in others:
+        free = is_field(body, fields) and tuple(body[0]) not in shape
+        fits.append(free and all(shape.get(start, kind) is kind for start, kind in steps(body[0])))
+        shape.update(steps(body[0]) if fits[-1] else ())
+    return fits
 
 
 def assemble(leaves: Iterable[tuple[Path, Json]]) -> dict[str, Json]:

@@ -20,6 +20,7 @@ def command(
 ) -> None:
     """Put a thread under a legal hold, which blocks erasure; lift one; or list them."""
     from langgraph_evidence.ledger import times
+    from langgraph_evidence.record.unproven import marked
 
     ledger = open_ledger(db)
     if thread is not None:
@@ -30,7 +31,7 @@ def command(
         output.say_json(ledger.holds())
     elif thread is not None:
         output.say(f"Thread {thread!r} is {'no longer ' * lift}under a legal hold.")
-    elif holds := ledger.holds():
+    elif holds := [marked(hold) for hold in ledger.holds()]:
         rows = [(hold["thread"], times.shown(hold["time"]), hold["reason"]) for hold in holds]
         output.say(*output.table([("THREAD", "SINCE", "REASON"), *rows]))
     else:

@@ -53,8 +53,9 @@ def command(
 
 def _summary(payload: dict[str, Any]) -> list[str]:
     from langgraph_evidence.approval.request import Request
-    from langgraph_evidence.approval.show import fields, visible
+    from langgraph_evidence.approval.show import visible
     from langgraph_evidence.ledger import times
+    from langgraph_evidence.ledger.reading.prose import signed_fields
 
     request = Request.from_payload(payload)
     header, signers = request.header, payload["signed_by"]
@@ -66,7 +67,7 @@ def _summary(payload: dict[str, Any]) -> list[str]:
         *([("expires", times.shown(header.expires))] if header.expires else []),
         ("for", f"{' or '.join(rule.roles)}; {len(signers)} of {rule.quorum} signed"),
         *([("signed by", ", ".join(signers))] if signers else []),
-        *fields(request.sections["action"], ("action",)),
+        *signed_fields(request.marked["action"], ("action",)),
     ]
     warnings = [] if rule.band == "review" else request_text.warnings(request)
     return [request.id, *output.table(rows, "  "), *(f"  {line}" for line in warnings)]

@@ -39,9 +39,13 @@ def more(last: str) -> None:
 
 
 def show(found: Any, as_json: bool, describe: Callable[[Any], list[Section]]) -> None:
+    from langgraph_evidence.ledger.reading.lookup import readable
+
     if as_json:
         return output.say_json(found)
-    for number, section in enumerate(describe(found)):
+    with readable():
+        sections = describe(found)
+    for number, section in enumerate(sections):
         output.say(*[""] * bool(number), section.heading)
         for block in section.blocks:
             output.say(*_lines(block))

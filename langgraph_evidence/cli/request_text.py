@@ -20,23 +20,25 @@ _WARNINGS = {
 def in_full(request: Request) -> list[str]:
     """Every field that the digest covers, with the action nearest to the question."""
     from langgraph_evidence.approval.show import fields
+    from langgraph_evidence.ledger.reading.prose import signed_fields
 
     document = request.document()
     last = ("asked_by", "history", "alternatives", "context", "action")
     header = {name: value for name, value in document.items() if name not in last}
     lines = [f"Request {request.id}", *output.table(fields(header), "  ")]
     for name in last:
-        lines += ["", *output.table(fields(document[name], (name,)), "  ")]
+        lines += ["", *output.table(signed_fields(request.marked[name], (name,)), "  ")]
     return [*lines, "", f"Digest {request.digest}"]
 
 
 def warnings(request: Request) -> list[str]:
     """What a person must not overlook."""
     from langgraph_evidence.record.canonical import timestamp
+    from langgraph_evidence.record.unproven import plain
 
-    history, found = request.sections["history"], []
+    history, found = request.marked["history"], []
     for event in history if isinstance(history, list) else ():
-        if isinstance(event, dict) and (text := _WARNINGS.get(str(event.get("what")))):
+        if isinstance(event, dict) and (text := _WARNINGS.get(str(plain(event.get("what"))))):
             found.append(f"{text} ({event.get('detail')}).")
     if request.header.rule.band == "review":
         found.append("This action was let through already. You review it; you cannot stop it.")

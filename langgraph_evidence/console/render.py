@@ -9,8 +9,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from langgraph_evidence.approval import show
-from langgraph_evidence.ledger.reading.prose import literal
+from langgraph_evidence.ledger.reading.prose import literal, signed_fields
 from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.unproven import MARK, plain
 
 _UNUSUAL = re.compile(r"[^ -~\n\t]")
 _ESCAPE = re.compile(r"(\\u[0-9a-f]{4}|\\.)")
@@ -52,8 +53,16 @@ def _conditions(when: Json) -> str:
     )
 
 
+def _flagged(text: object) -> Markup:
+    """The same text, with the mark of unproven text made to stand out."""
+    flag = Markup('<span class="unproven">{}</span> ').format(MARK.strip())
+    return flag.join(str(_seen(str(text))).split(MARK))
+
+
 def _marked(value: str) -> Markup:
-    """A value from `show.fields`, with the same text, but its quotes faint and escapes marked."""
+    """A value from `signed_fields`, with the same text, but its quotes faint and escapes marked."""
+    if value.startswith(MARK):
+        return _flagged(MARK) + _marked(value.removeprefix(MARK))
     if long := _LONG_NUMBER.fullmatch(value):  # Set off in thousands, by spacing alone.
         sign, whole, fraction = long.groups("")
         first, *groups = f"{int(whole):,}".split(",")
@@ -93,7 +102,9 @@ templates.filters.update(
     conditions=_conditions,
     marked=_marked,
     visible=show.visible,
-    fields=show.fields,
+    flagged=_flagged,
+    plain=plain,
+    fields=signed_fields,
     number="{:,}".format,
     sentence=lambda text: text[:1].upper() + text[1:] + ("" if text.endswith(".") else "."),
 )

@@ -67,22 +67,39 @@ class Reader:
         self._open = lru_cache(_MEMO)(self._parse)
         self._whole = lru_cache(_MEMO)(lambda digest: self.read(self._open(digest)))
 
-    def _parse(self, digest: str) -> Json:
-        for _ in range(len(self.erased) + 1):
-            if digest in self.bodies:
-                return self._patched(parse_value(digest, self.bodies[digest]))
-            if digest not in self.erased:
+    def left_of(self, digest: str) -> str | None:
+        """The value that is read for this one. None if an erasure left nothing."""
+        for _ in self.erased:
+            if digest in self.bodies or digest not in self.erased:
                 break
             if (remainder := self.erased[digest]) is None:
-                return ERASED
+                return None
             digest = remainder
-        return self._missing(digest)
+        return digest
+
+    def _parse(self, digest: str) -> Json:
+        if (left := digest if digest in self.bodies else self.left_of(digest)) is None:
+            return ERASED
+        if left not in self.bodies:
+            return self._missing(left)
+        return self._patched(parse_value(left, self.bodies[left]))
 
     def _patched(self, node: Json) -> Json:
         if tag_of(node) != "$patch":
             return node
         base, changes = node["$patch"]
-        return _edit(self.top(base), changes)
+        return self._edit(self.top(base), changes)
+
+    def _edit(self, base: Json, changes: dict[str, Json]) -> Json:
+        if type(base) is not dict:
+            return base
+        result = dict(base)
+        for key, change in changes.items():
+            if (tag := tag_of(change)) == "$drop":
+                result.pop(key, None)
+            else:
+                result[key] = self._edit(base.get(key), change[tag]) if tag == "$edit" else change
+        return result
 
     def top(self, node: Json) -> Json:
         """The outermost level of a node, with the references inside it left as they are."""
@@ -173,9 +190,12 @@ class Legible(Reader):
             return _fields(inner[0], self.read(inner[1]))
         if tag == "$map":
             pairs = _pairs(self.read(inner))
-            named = {k if isinstance(k, str) else orjson.dumps(k).decode(): v for k, v in pairs}
+            named = {self._name(key): item for key, item in pairs}
             return named if len(named) == len(pairs) else pairs
         return {tag: inner}
+
+    def _name(self, key: Json) -> str:
+        return key if isinstance(key, str) else orjson.dumps(key).decode()
 
 
 def _fields(code: int, parts: Json) -> Json:
@@ -185,18 +205,6 @@ def _fields(code: int, parts: Json) -> Json:
     if parts[:2] == ["datetime", "date"] and all(type(part) is int for part in parts[2]):
         return "{:04}-{:02}-{:02}".format(*parts[2])
     return {"class": parts[1], "args": parts[2]} if code == 1 else parts[2]
-
-
-def _edit(base: Json, changes: dict[str, Json]) -> Json:
-    if type(base) is not dict:
-        return base
-    result = dict(base)
-    for key, change in changes.items():
-        if (tag := tag_of(change)) == "$drop":
-            result.pop(key, None)
-        else:
-            result[key] = _edit(base.get(key), change[tag]) if tag == "$edit" else change
-    return result
 
 
 def _pairs(items: Any) -> list[Any]:

@@ -8,10 +8,11 @@ from functools import cached_property, lru_cache
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.record.canonical import sha256
+from langgraph_evidence.record.canonical import salted, sha256
 from langgraph_evidence.record.decode import Exact, Legible, references
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import Row
+from langgraph_evidence.record.unproven import Marking
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Op, ask, marks
 
@@ -119,9 +120,14 @@ def erasures(found: Iterable[Row]) -> dict[str, str | None]:
     }
 
 
+def is_sound(value: Value) -> bool:
+    """Whoever may insert a value can put any body under a digest that has none."""
+    return len(value.salt) == 32 and salted(value.salt, value.body) == value.digest
+
+
 @dataclass
 class Values:
-    """Some of a thread's values, and the two ways to read them."""
+    """Some of a thread's values, and the ways to read them."""
 
     bodies: dict[str, str] = field(default_factory=dict)
     salts: dict[str, str] = field(default_factory=dict)
@@ -135,12 +141,17 @@ class Values:
     def legible(self) -> Legible:
         return Legible(self.bodies, self.erased)
 
+    @cached_property
+    def marking(self) -> Marking:
+        """For whatever a person is shown."""
+        return Marking(self.bodies, self.erased)
+
     def add(self, value: Value) -> None:
         self.salts[value.digest], self.bodies[value.digest] = value.salt, value.body
 
 
 def all_values(cipher: Cipher, thread: str, known: Iterable[Row] | None = None) -> Op[Values]:
-    """Rows that are `known` must include the thread's erasures, and save a query."""
+    """As they are stored. Rows that are `known` must include the erasures, and save a query."""
     known = (yield from all_rows(thread, ["erased"])) if known is None else known
     loaded, after = Values(erased=erasures(known)), ""
     while True:
@@ -151,8 +162,17 @@ def all_values(cipher: Cipher, thread: str, known: Iterable[Row] | None = None) 
         after = page[-1].digest
 
 
+def sound_values(cipher: Cipher, thread: str) -> Op[Values]:
+    """All of a thread's values. One that does not have its hash is left out, as if it were gone."""
+    found = yield from all_values(cipher, thread)
+    for digest, body in list(found.bodies.items()):
+        if not is_sound(Value(digest, found.salts[digest], body)):
+            del found.bodies[digest], found.salts[digest]
+    return found
+
+
 def values(cipher: Cipher, thread: str, digests: Iterable[str]) -> Op[Values]:
-    """These values, and all that they refer to."""
+    """These values, and all that they refer to, as far as they have their hashes."""
     loaded, wanted = Values(), set(digests)
     asked: set[str] = set()
     rounds, check = 0, _ROUNDS
@@ -160,14 +180,15 @@ def values(cipher: Cipher, thread: str, digests: Iterable[str]) -> Op[Values]:
         if (rounds := rounds + 1) == check:
             beyond = "SELECT 1 FROM evidence_values WHERE thread_id = ? LIMIT 1 OFFSET ?"
             if not (yield from ask(beyond, thread, rounds * _VALUES_PER_ROUND)):
-                return (yield from all_values(cipher, thread))
+                return (yield from sound_values(cipher, thread))
             check *= 2
         batch = list(wanted)
         asked |= wanted
         for start in range(0, len(batch), PAGE):
             part = batch[start : start + PAGE]
             for found in (yield from ask(f"{_VALUES} AND digest IN {marks(part)}", thread, *part)):
-                loaded.add(cipher.reveal_value(Value(*found)))
+                if is_sound(value := cipher.reveal_value(Value(*found))):
+                    loaded.add(value)
         gone = wanted - loaded.bodies.keys()
         if gone and not loaded.erased:
             loaded.erased.update(erasures((yield from all_rows(thread, ["erased"]))))

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from langgraph_evidence.approval.case import Entry
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.store import read, requests
+from langgraph_evidence.store import read, requests, turns
 from langgraph_evidence.store.ops import Dialect, Op, ask, marks
 
-END = 2**62
-"""Past every row."""
+END = turns.END
+_STANDING = ("status", "verdict")
 _LAST = "\U0010ffff"
 _LIKE = "LIKE ? ESCAPE '!'"
 
@@ -35,16 +35,12 @@ def storable(*texts: str | None) -> bool:
 
 
 def _of_kind(thread: str, kind: str, condition: str, *params: Any) -> Op[list[Row]]:
-    # The inner query needs the index alone, so both planners take it.
-    inner = f"SELECT seq FROM evidence_rows WHERE thread_id = ? AND kind = ? AND {condition}"
-    query = f"SELECT seq, body FROM evidence_rows WHERE thread_id = ? AND seq IN ({inner})"
-    found = yield from ask(query, thread, thread, kind, *params)
-    return [Row(thread, *item) for item in sorted(found)]
+    return turns._select(thread, f"kind = ? AND {condition}", kind, *params)
 
 
 def before(thread: str, kind: str, seq: int, limit: int) -> Op[list[Row]]:
     """The last rows of a kind before `seq`, in order."""
-    return _of_kind(thread, kind, f"seq < ? ORDER BY seq DESC LIMIT {limit:d}", seq)
+    return turns.newest(thread, kind, limit, before=seq)
 
 
 def after(thread: str, kind: str, seq: int, limit: int) -> Op[list[Row]]:
@@ -59,13 +55,15 @@ def root_checkpoint(thread: str, seq: int) -> Op[list[Row]]:
     )
 
 
-def checkpoints(thread: str, prefix: str, limit: int, upto: int = END) -> Op[list[Row]]:
+def checkpoints(
+    thread: str, prefix: str, limit: int, upto: int = END, since: int = 0
+) -> Op[list[Row]]:
     """The last checkpoints whose ids start like this."""
-    condition = f"seq <= ? AND body {_LIKE} ORDER BY seq DESC LIMIT {limit:d}"
+    condition = f"seq BETWEEN ? AND ? AND body {_LIKE} ORDER BY seq DESC LIMIT {limit:d}"
     pattern = f'%"checkpoint":"{_literal(prefix)}%'
     if not storable(prefix):
         return []
-    return (yield from _of_kind(thread, "checkpoint", condition, upto, pattern))
+    return (yield from _of_kind(thread, "checkpoint", condition, since, upto, pattern))
 
 
 def writes(thread: str, first: int, last: int, checkpoint: str = "") -> Op[list[Row]]:
@@ -122,6 +120,29 @@ def extents(start: str | None, limit: int) -> Op[list[Extent]]:
     return found
 
 
+def _standing(
+    equal: Mapping[str, str], approver: str | None, restated: Sequence[Entry]
+) -> list[tuple[Any, ...]]:
+    """The conditions on how a request was decided, each with its parameters."""
+    tests: list[tuple[Any, ...]] = [(f"{key} = ?", value) for key, value in equal.items()]
+    if approver is not None:
+        # LIKE is quick, but ignores case on SQLite.
+        exact = f"approvers {_LIKE} AND replace(approvers, ?, '') <> approvers"
+        tests.append((exact, f"%{_literal(approver)}%", f"\n{approver}\n"))
+    if not (tests and restated):
+        return tests
+    others = [entry.id for entry in restated]
+    wanted = [
+        entry.id
+        for entry in restated
+        if all(getattr(entry, key) == value for key, value in equal.items())
+        if approver is None or f"\n{approver}\n" in entry.approvers
+    ]
+    listed = " AND ".join([*(test[0] for test in tests), f"id NOT IN {marks(others)}"])
+    either = f"({listed} OR id IN {marks(wanted)})" if wanted else listed
+    return [(either, *(param for test in tests for param in test[1:]), *others, *wanted)]
+
+
 def decisions(
     dialect: Dialect,
     equal: Mapping[str, str | None],
@@ -130,16 +151,17 @@ def decisions(
     period: tuple[str | None, str | None],
     beyond: Entry | None,
     limit: int,
+    restated: Sequence[Entry] = (),
 ) -> Op[list[Entry]]:
-    """Requests, newest first. The keys of `equal` are columns, and never come from a user."""
+    """Requests, newest first. The keys of `equal` are columns, and never come from a user.
+
+    The `restated` are chosen by the status, verdict and approvers given here, not by the index's.
+    """
     if not storable(*equal.values(), approver, text):
         return []
-    tests: list[tuple[Any, ...]] = [(f"{key} = ?", value) for key, value in equal.items()]
+    tests: list[tuple[Any, ...]] = [(f"{k} = ?", v) for k, v in equal.items() if k not in _STANDING]
     tests += [("time >= ?", period[0]), ("time <= ?", period[1])]
-    if approver is not None:
-        # LIKE is quick, but ignores case on SQLite.
-        exact = f"approvers {_LIKE} AND replace(approvers, ?, '') <> approvers"
-        tests.append((exact, f"%{_literal(approver)}%", f"\n{approver}\n"))
+    tests += _standing({key: v for key in _STANDING if (v := equal[key])}, approver, restated)
     if text:
         # Both ignore the case of ASCII letters. One text is quicker to search than four.
         like, word = _LIKE if dialect == "sqlite" else f"I{_LIKE}", _literal(text)

@@ -12,7 +12,7 @@ from langgraph_evidence import EvidenceError, sign
 from langgraph_evidence.ledger.reading import explain, story
 from langgraph_evidence.ledger.reading.events import Rows
 from langgraph_evidence.middleware import EvidenceMiddleware
-from langgraph_evidence.record.decode import Legible
+from langgraph_evidence.record.unproven import Marking
 from langgraph_evidence.store import read
 from tests.support.backend import payloads, thread
 from tests.support.models import ScriptedModel, calls
@@ -114,7 +114,7 @@ def test_the_whole_thread_gives_the_same_answer_as_the_rows_within_reach(
     for number, item in enumerate(found, 1):
         told = ledger.explain(item["request"])
         assert told == explain.explain(
-            item["request"], rows, values.legible, {policy.digest: policy}
+            item["request"], rows, values.marking, {policy.digest: policy}
         )
         assert told["chose"]["proposed"]["args"] == {"amount": number}
         assert [t["result"]["content"] for t in told["happened"]["tools"]] == [f"paid {number}"]
@@ -209,7 +209,7 @@ def test_what_is_gone_is_marked_and_never_shown_as_empty(backend, keys, marker):
     [payload] = payloads(backend.invoke(graph, {"messages": "Go."}))
     backend.resume(graph, sign(payload, keys.lead, reason="Fine."))
     digests = [digest for (digest,) in backend.sql("SELECT digest FROM evidence_values")]
-    values = Legible({}, dict.fromkeys(digests) if marker == "[erased]" else {})
+    values = Marking({}, dict.fromkeys(digests) if marker == "[erased]" else {})
 
     told = explain.explain(request_id(payload), Rows(backend.ledger.rows("t")), values, {})
     assert told["saw"]["link"] == "recorded"

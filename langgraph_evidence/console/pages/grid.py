@@ -6,6 +6,8 @@ from fastapi import APIRouter
 from fastapi.responses import Response
 
 from langgraph_evidence.console.visit import Visiting
+from langgraph_evidence.ledger.reading.prose import legend
+from langgraph_evidence.record.unproven import marked
 
 THREADS = 25
 router = APIRouter()
@@ -16,7 +18,8 @@ def page(visit: Visiting, after: str | None = None) -> Response:
     found = visit.ledger.grid(contract=visit.console.contract, after=after, limit=THREADS)
     return visit.page(
         "grid.html",
-        found=found,
+        found=marked(found),
+        legend=legend(found),
         first=after is not None and visit.url("/grid"),
         more=found["after"] is not None and visit.url("/grid", after=found["after"]),
     )

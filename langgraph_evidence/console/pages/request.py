@@ -9,7 +9,6 @@ from typing import Annotated, NamedTuple
 from fastapi import APIRouter, Body
 from fastapi.responses import Response
 
-from langgraph_evidence.approval import show
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.request import SECTIONS, Request, pointer, walk
 from langgraph_evidence.console.standing import VERDICTS, Item, outcome
@@ -18,6 +17,7 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger import inbox
 from langgraph_evidence.ledger.reading import lookup, prose, story
 from langgraph_evidence.record.canonical import Json, timestamp
+from langgraph_evidence.record.unproven import marked
 from langgraph_evidence.store import requests, search
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Op
@@ -41,13 +41,20 @@ def page(visit: Visiting, id: str) -> Response:
         entry = session.read(lookup.request(id))
     except EvidenceError as error:
         raise Problem(404, "No such request", str(error).partition("; `")[0]) from None
-    case = session.read(requests.case_of(entry))
-    expired, written = case.expired(timestamp()), session.read(_write_row(case))
-    if same := visit.unchanged(stamp := visit.stamp(len(case.rows), expired, written)):
-        return same
+    with lookup.readable(entry.thread_id):
+        return _page(visit, session.read(requests.case_of(entry)))
+
+
+def _page(visit: Visit, case: Case) -> Response:
+    session = visit.session
     item = session.read(Item.load(session.cipher, case, visit.policy))
-    explanation = visit.ledger.explain(case.id)
-    pending = visit.ledger.state_at(entry.thread_id, written)["pending"] if written else ()
+    case = item.case  # As it stands under today's policy.
+    expired, written = case.expired(timestamp()), session.read(_write_row(case))
+    if same := visit.unchanged(stamp := visit.stamp(len(case.rows), case.status, expired, written)):
+        return same
+    explanation = marked(session.read(lookup.explanation(session.cipher, case.id, visit.policy)))
+    state = marked(visit.ledger.state_at(case.opened.thread, written)) if written else {}
+    pending = state.get("pending", ())
     return visit.page(
         "request.html",
         stamp=stamp,
@@ -63,6 +70,7 @@ def page(visit: Visiting, id: str) -> Response:
         answers=story.sections(explanation),
         keys=json.dumps(_passkeys(visit)),
         verdicts=VERDICTS,
+        legend=prose.legend(explanation),
     )
 
 
@@ -73,8 +81,8 @@ def submit(visit: Visiting, receipt: Annotated[dict[str, Json], Body()]) -> None
 
 
 def _fields(request: Request, section: str) -> list[Field]:
-    content = request.sections[section]
-    shown = zip(walk(content), show.fields(content), strict=True)
+    content = request.marked[section]
+    shown = zip(walk(content), prose.signed_fields(content), strict=True)
     return [
         Field(_numbered(label), value, request.salts.get(pointer((section, *path)), ""))
         for (path, _), (label, value) in shown
@@ -120,5 +128,5 @@ def _changes(cipher: Cipher, item: Item) -> Op[dict[str, list[tuple[str, str, st
 
 
 def _flat(request: Request) -> dict[str, str]:
-    compared = {name: request.sections[name] for name in ("action", "context", "alternatives")}
-    return dict(show.fields(compared))
+    compared = {name: request.marked[name] for name in ("action", "context", "alternatives")}
+    return dict(prose.signed_fields(compared))

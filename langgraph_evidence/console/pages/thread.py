@@ -13,6 +13,7 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger.reading import diff, history, lineage, lookup, trail, views
 from langgraph_evidence.ledger.reading.prose import Fields, Section, leaves
 from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.unproven import marked
 from langgraph_evidence.store import search
 
 THREADS, ROWS = 50, 200
@@ -78,6 +79,6 @@ def _changed(visit: Visit, state: dict[str, Json]) -> Section:
         except EvidenceError:
             return Section(heading, ["Not known: the state before it is not on record."])
         return Section(heading, views.diff(diff.between(before, state))[-1].blocks)
-    own = [write for write in state["pending"] if write["seq"] == state["seq"]]
+    own = [write for write in marked(state)["pending"] if write["seq"] == state["seq"]]
     fields = [field for write in own for field in leaves(write["value"], write["channel"])]
     return Section(heading, [Fields(fields) if fields else "Nothing in the state."])

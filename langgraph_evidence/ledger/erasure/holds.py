@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from langgraph_evidence.approval.receipt import Reason
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.inbox import text_of
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
+from langgraph_evidence.record.unproven import separate
 from langgraph_evidence.store import erase, read
 from langgraph_evidence.store.cipher import NO_KEY, Cipher, NeedsKey
 from langgraph_evidence.store.log import Log, Txn
@@ -42,8 +42,8 @@ def listed(cipher: Cipher) -> Op[list[dict[str, Json]]]:
     found = []
     for thread, seq in (yield from erase.holds()):
         (row,) = yield from read.rows(thread, seq - 1, limit=1)
-        reason = yield from text_of(cipher, row, "reason")
-        found.append({"thread": thread, "time": row.time, "reason": reason})
+        reason = (yield from read.values_of(cipher, [row])).marking.read(row.fields.get("reason"))
+        found.append(separate({"thread": thread, "time": row.time, "reason": reason}))
     return found
 
 

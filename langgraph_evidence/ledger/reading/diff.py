@@ -7,20 +7,23 @@ from collections.abc import Iterator
 import orjson
 
 from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.unproven import marked, separate
 
 
 def between(before: dict[str, Json], after: dict[str, Json]) -> dict[str, Json]:
     """Both states as `state_at` gives them. A change has no `before` or no `after` if the
     part was added or removed. `changes` is null if either state is unknown."""
     known = all(isinstance(state["values"], dict) for state in (before, after))
-    brief = ("seq", "time", "checkpoint", "gaps")
-    return {
+    brief = ("seq", "time", "checkpoint", "gaps", "unproven")
+    old, new = marked(before), marked(after)
+    found = {
         "thread": before["thread"],
-        "before": {key: before[key] for key in brief},
-        "after": {key: after[key] for key in brief},
-        "changes": list(changes(_content(before), _content(after), [])) if known else None,
+        "before": {key: before[key] for key in brief if key in before},
+        "after": {key: after[key] for key in brief if key in after},
+        "changes": list(changes(_content(old), _content(new), [])) if known else None,
         "unreduced": sorted(before["unreduced"].keys() | after["unreduced"].keys()),
     }
+    return separate(found)
 
 
 def _content(state: dict[str, Json]) -> Json:
@@ -35,7 +38,7 @@ def _content(state: dict[str, Json]) -> Json:
 
 def _text(value: Json) -> bytes:
     """Python's own comparison would take 1 for true."""
-    return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
+    return orjson.dumps(value, lambda unproven: unproven.value, option=orjson.OPT_SORT_KEYS)
 
 
 def changes(old: Json, new: Json, path: list[str | int]) -> Iterator[Json]:

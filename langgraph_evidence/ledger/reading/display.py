@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from html import escape
 from typing import Any
 
+from langgraph_evidence.ledger.reading.lookup import readable
 from langgraph_evidence.ledger.reading.prose import Block, Section, Table
 from langgraph_evidence.record.canonical import Json
 
@@ -21,7 +22,8 @@ class _Displayed:
         self._describe = describe
 
     def _repr_html_(self) -> str:
-        return html(self._describe(self))
+        with readable():
+            return html(self._describe(self))
 
 
 class Document(_Displayed, dict[str, Json]):

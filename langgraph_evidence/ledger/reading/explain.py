@@ -3,29 +3,32 @@
 `explain` is pure: rows, values and logged policies go in, and no clock or database is asked. The
 result holds no wording, which is in `story`, and docs/reading.md gives its shape. Rows stand in it
 as events (see `events.event`), so each `seq` names the row to check against. Content that is gone
-reads `[erased]`, or whatever the reader gives for a value that it lacks.
+reads `[erased]`, or whatever the reader gives for a value that it lacks. `unproven` has the paths
+of what was left in a value's place.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import SECTIONS, assemble
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.ledger import fields
+from langgraph_evidence.ledger.reading import link
 from langgraph_evidence.ledger.reading.events import Event, Rows, event
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.record.rows import Row
+from langgraph_evidence.record.unproven import Marking, holds, like, plain, separate
 
 REACH = 500
 """How many rows of one kind are searched: back from the request, and on from a pass."""
 LAG = 50
 """By how many checkpoints the saving of a request's own may trail the request."""
-LOOKED_BACK = ("run", "model", "checkpoint")
 
 
 @dataclass(frozen=True)
@@ -34,13 +37,13 @@ class Sources:
 
     case: Case
     run: Row | None
-    link: str
-    model: Row | None
+    models: link.Candidates
     tools: list[Row]
 
     @property
     def rows(self) -> list[Row]:
-        return [row for row in (self.run, self.model, *self.case.rows, *self.tools) if row]
+        found = (self.run, *self.models.replies, *self.case.rows, *self.tools)
+        return [row for row in found if row]
 
 
 def case_in(request: str, rows: Rows) -> Case:
@@ -48,6 +51,12 @@ def case_in(request: str, rows: Rows) -> Case:
     if not found or found[0].kind != "request":
         raise EvidenceError(f"the row that opened request {request} is not there; run verify")
     return Case.of(found)
+
+
+def looked_back(case: Case) -> tuple[str, ...]:
+    """The kinds of row that are searched before the request."""
+    uses = ("tool", "request") if "call" in case.opened.fields else ()
+    return ("checkpoint", "run", "model", *uses)
 
 
 def first_passes(case: Case) -> list[Row]:
@@ -58,13 +67,13 @@ def first_passes(case: Case) -> list[Row]:
 def sources(request: str, rows: Rows) -> Sources:
     case = case_in(request, rows)
     opened, call = case.opened, case.opened.fields.get("call")
-    runs, models, checkpoints = (rows.before(kind, opened.seq, REACH) for kind in LOOKED_BACK)
+    checkpoints, runs, *others = (rows.before(k, opened.seq, REACH) for k in looked_back(case))
     late = rows.after("checkpoint", opened.seq, LAG)
     ids = [row.fields["checkpoint"] for row in late]
     if (own := opened.fields["checkpoints"][""]) in ids:
         checkpoints = checkpoints + late[: ids.index(own) + 1]
     run = next((row for row in runs if row.fields["run"] == opened.fields["run"]), None)
-    tasks = {row.fields["task"] for row in case.rows if "task" in row.fields}
+    tasks = link.tasks_of(case)
     tools = {
         row.seq: row
         for start in first_passes(case)
@@ -72,53 +81,26 @@ def sources(request: str, rows: Rows) -> Sources:
         if call and row.fields.get("call") == call and row.fields.get("task") in tasks
         if row.fields.get("run") == start.fields.get("run")
     }
-    link, model = _model(opened, runs, models, checkpoints)
-    return Sources(case, run, link, model, [tools[seq] for seq in sorted(tools)])
-
-
-def _model(
-    opened: Row, runs: list[Row], models: list[Row], checkpoints: list[Row]
-) -> tuple[str, Row | None]:
-    left = list(_abandoned(checkpoints))
-
-    def led_here(row: Row) -> bool:
-        return not any(row.seq in span and row.fields.get("run") != run for span, run in left)
-
-    runs = [row for row in runs if led_here(row)]
-    turn = max((row.seq for row in runs if row.fields["given"] == "input"), default=0)
-    off = max((row.seq for row in runs if row.fields.get("capture") is False), default=0)
-    call = opened.fields.get("call")
-    # A reply from before a run without capture may not be the last, and call ids can recur.
-    for row in reversed([row for row in models if "reply" in row.fields and led_here(row)]):
-        if call and call in row.fields.get("tool_calls", ()) and not row.seq < turn <= off:
-            return "recorded", row
-        if not call and row.seq > max(turn, off):
-            return "inferred", row
-    return "capture_off" if off and off >= turn else "none", None
-
-
-def _abandoned(checkpoints: list[Row]) -> Iterator[tuple[range, str | None]]:
-    """The stretches of rows that a fork left behind, each with the run that forked."""
-    later, skipped = None, False
-    for row in reversed([row for row in checkpoints if "ns" not in row.fields]):
-        if later and row.fields["checkpoint"] == later.fields["checkpoint"]:
-            later = row  # Saved twice.
-        elif later and row.fields["checkpoint"] != later.fields.get("parent"):
-            skipped = True
-        else:
-            if later and skipped:
-                yield range(row.seq + 1, later.seq), later.fields.get("run")
-            later, skipped = row, False
-    if later and skipped:
-        yield range(later.seq), later.fields.get("run")
+    earlier = sorted(chain(runs, *others), key=lambda row: row.seq)
+    models = link.candidates(case, earlier, checkpoints)
+    return Sources(case, run, models, [tools[seq] for seq in sorted(tools)])
 
 
 def explain(
-    request: str, rows: Rows, values: Legible, policies: Mapping[str, Policy]
+    request: str,
+    rows: Rows,
+    values: Legible,
+    policies: Mapping[str, Policy],
+    today: Case | None = None,
 ) -> dict[str, Json]:
-    """`rows` is the thread, or any part of it that has the rows within `REACH` and `LAG`."""
+    """`rows` is the thread, or any part of it that has the rows within `REACH` and `LAG`.
+
+    `today` is the case as its gate would count it now. Without it, the rows have the last word.
+    """
+    if not isinstance(values, Marking):
+        values = Marking(values.bodies, values.erased)
     found = sources(request, rows)
-    case, opened = found.case, found.case.opened
+    case, opened, today = found.case, found.case.opened, today or found.case
 
     def read(row: Row | None) -> Event | None:
         return event(row, values) if row else None
@@ -126,12 +108,15 @@ def explain(
     def all_of(*kinds: str) -> list[Event]:
         return [event(row, values) for row in case.rows if row.kind in kinds]
 
-    shown, undisclosed = _shown(case, values)
-    model, call = read(found.model), opened.fields.get("call")
-    proposed = _proposed(model, call)
+    disclosed = fields.disclosed(case, values)
+    shown = _shown(case, disclosed)
+    tie = link.model_call(case, found.models, shown["action"], values)
+    model, proposed = read(tie.model), tie.proposed
+    tools = link.tool_calls(case, found.tools, tie, shown["action"], values)
+    too_many = len(tools) > len(case.passes)
     policy = policies.get(opened.fields["policy"])
     ends = {(item["kind"], item["attempt"]): item for item in all_of("result", "outcome")}
-    return {
+    told = {
         "request": request,
         "thread": opened.thread,
         "seq": opened.seq,
@@ -139,25 +124,26 @@ def explain(
         "name": case.header.name,
         "node": opened.node,
         "digest": case.digest,
-        "status": case.status,
-        "verdict": case.verdict,
+        "status": today.status,
+        "verdict": today.verdict,
         "run": read(found.run),
-        "saw": {"link": found.link, "model": model},
+        "saw": {"link": tie.link, "model": model}
+        | _undecided(found.models.replies, tie.link == "ambiguous"),
         "chose": {
             "action": shown["action"],
-            "tool_call": call,
+            "tool_call": opened.fields.get("call"),
             "proposed": proposed,
             "alternatives": shown["alternatives"],
             "other_tools": _other_tools(model, proposed),
         },
         "rule": {**shown["rule"], "policy": opened.fields["policy"]},
         "could_stop": {
-            "people": policy and _people(case, policy, shown["asked_by"]),
+            "people": policy and _people(case, policy, shown["asked_by"], disclosed.all_askers),
             "shown": shown,
-            "undisclosed": undisclosed,
+            "undisclosed": dict(disclosed.gone),
         },
         "answered": {
-            "signers": [_signer(case, row, values, policies) for row in case.receipts],
+            "signers": [_signer(today, row, values, policies) for row in case.receipts],
             "decision": read(case.decision),
             "refused": all_of("refused"),
             "reopened": all_of("reopened"),
@@ -171,54 +157,51 @@ def explain(
                 }
                 for item in all_of("pass")
             ],
-            "tools": [event(row, values) for row in found.tools],
+            "tools": [event(row, values) for row in tools if not too_many],
+            **_undecided(tools, too_many),
             "stopped": read(case.stopped),
             "closed": read(case.closed),
             "moved": all_of("carried", "bound"),
             "replaces": opened.fields.get("replaces"),
         },
     }
+    told = separate(told)
+    return told | {"unproven": told.get("unproven", [])}
 
 
-def _shown(case: Case, values: Legible) -> tuple[dict[str, Json], dict[str, int]]:
-    """A field that is gone takes its path with it, so such fields are counted."""
-    fields = [values.top(reference) for reference in case.opened.fields["fields"]]
-    leaves = [(tuple(field[0]), field[1]) for field in fields if isinstance(field, list)]
-    gone = Counter(str(field) for field in fields if not isinstance(field, list))
-    sections, covered = assemble(leaves), {path[0] for path, _ in leaves}
+def _shown(case: Case, found: fields.Disclosed) -> dict[str, Json]:
+    sections, covered = assemble(found.leaves), {path[0] for path, _ in found.leaves}
     for name in set(SECTIONS) - covered:
-        sections[name] = " or ".join(sorted(gone))
-    return {**case.header.model_dump(mode="json"), **sections}, dict(gone)
+        sections[name] = " or ".join(sorted(found.gone)) or ERASED
+    return {**case.header.model_dump(mode="json"), **sections}
 
 
-def _proposed(model: Event | None, call: str | None) -> Json:
-    reply = model and model.get("reply")
-    calls = reply.get("tool_calls") if isinstance(reply, dict) and call else None
-    listed = calls if isinstance(calls, list) else []
-    return next(
-        (item for item in listed if isinstance(item, dict) and item.get("id") == call), None
-    )
+def _undecided(rows: list[Row], undecided: bool) -> dict[str, list[int]]:
+    """The rows to look at, where the record does not tell which of them is the right one."""
+    return {"candidates": [row.seq for row in rows]} if undecided else {}
 
 
 def tool_name(tool: Json) -> str:
     """Providers put the name at the top, or under `function`; their own tools have a type."""
-    if not isinstance(tool, dict):
+    if not isinstance(tool := plain(tool), dict):
         return str(tool)
     inner = tool.get("function") or tool.get("toolSpec") or tool
     return str(inner.get("name") or inner.get("type") if isinstance(inner, dict) else inner)
 
 
-def _other_tools(model: Event | None, proposed: Json) -> list[str] | None:
+def _other_tools(model: Event | None, proposed: Json) -> list[Json] | None:
     tools = model.get("tools", []) if model else None
     if not isinstance(tools, list):
         return None
-    return [name for name in map(tool_name, tools) if not proposed or name != proposed.get("name")]
+    names = [like(tool, tool_name(tool)) for tool in tools]
+    return [name for name in names if not proposed or name != proposed.get("name")]
 
 
-def _people(case: Case, policy: Policy, asked_by: Json) -> list[Json]:
+def _people(case: Case, policy: Policy, asked_by: Json, complete: bool) -> list[Json]:
     """`barred` is for those who asked or edited, and null where that is no longer known."""
-    askers = asked_by if isinstance(asked_by, list) else [ERASED]
-    unknown = any(ERASED in str(asker) for asker in askers)
+    askers = [one for one in asked_by if not holds(one)] if isinstance(asked_by, list) else []
+    # An asker's id can also have been erased before this request copied it.
+    unknown = not complete or any(ERASED in str(asker) for asker in askers)
     return [
         {
             "id": person,
@@ -231,7 +214,7 @@ def _people(case: Case, policy: Policy, asked_by: Json) -> list[Json]:
     ]
 
 
-def _signer(case: Case, row: Row, values: Legible, policies: Mapping[str, Policy]) -> Json:
+def _signer(case: Case, row: Row, values: Marking, policies: Mapping[str, Policy]) -> Json:
     """`time` is when the receipt was filed, and `signed` is by the signer's own clock."""
     person, statement = row.fields["approver"], row.fields["statement"]
     policy = policies.get(row.fields["policy"])

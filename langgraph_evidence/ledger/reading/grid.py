@@ -4,6 +4,7 @@
     threads     [{thread, cells, stale}]. `cells` is by node, and `stale` is as in `lineage`
     unreadable  [{thread, why}]: damaged threads, or those whose key is not at hand
     after       what to pass for the next page, or null
+    unproven    if there are any, the paths of the statuses that rest on an erasure's remainder
 
 A cell is {status, detail, seq, request}. `seq` is the row that shows it best. `status` is done,
 waiting, rejected, failed, stale, not_reached or, in all of a thread's cells, deleted.
@@ -18,12 +19,13 @@ from langgraph_evidence.approval.show import visible
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger.reading import lineage, lookup, trail
 from langgraph_evidence.ledger.reading.contract import Contract
-from langgraph_evidence.ledger.reading.prose import Block, Section, Table
+from langgraph_evidence.ledger.reading.prose import Block, Section, Table, legend
 from langgraph_evidence.ledger.reading.trail import Step, Trail
 from langgraph_evidence.ledger.reading.words import VERDICTS, listed
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.record.rows import Row
+from langgraph_evidence.record.unproven import Unproven, marked, separate
 from langgraph_evidence.store import read
 
 Cell = dict[str, Json]
@@ -54,12 +56,13 @@ def page(
     stages = _in_order([labels, *(thread["cells"] for thread in threads)])
     for thread in threads:
         thread["cells"] = {n: thread["cells"].get(n) or {**blank[thread["thread"]]} for n in stages}
-    return {
+    grid = {
         "stages": [{"node": node, "label": labels.get(node) or node} for node in stages],
         "threads": threads,
         "unreadable": unreadable,
         "after": names[size - 1] if len(names) > size else None,
     }
+    return separate(grid)
 
 
 def _in_order(courses: Iterable[Iterable[str]]) -> list[str]:
@@ -88,6 +91,9 @@ def _cells(found: Trail, stale: list[dict[str, Json]]) -> dict[str, Cell]:
             "status": "stale",
             "detail": f"used an outdated {listed(item['inputs'])}",
         }
+    for node, step in head.ran.items():
+        if all(task.unproven for task in step.of(node)):
+            cells[node]["status"] = Unproven(cells[node]["status"])
     cells |= {node: _cell("failed", "", row) for node, row in _handled(found, head)}
     rows = found.on[head.checkpoint.fields["checkpoint"]]
     done = {task.id for task in head.tasks} if head.row is not head.checkpoint else set()
@@ -161,9 +167,13 @@ def _unfinished(found: Trail, head: Step, node: str, rows: list[Row]) -> Cell:
 
 
 def sections(found: dict[str, Json]) -> list[Section]:
+    found = marked(found)
     columns = ["thread", *(visible(stage["label"]) for stage in found["stages"])]
     rows = [
-        [visible(one["thread"]), *(c["status"].replace("_", " ") for c in one["cells"].values())]
+        [
+            visible(one["thread"]),
+            *(str(c["status"]).replace("_", " ") for c in one["cells"].values()),
+        ]
         for one in found["threads"]
     ]
     stale: list[Block] = [
@@ -175,5 +185,7 @@ def sections(found: dict[str, Json]) -> list[Section]:
         f"{visible(one['thread'])}: {one['why']}" for one in found["unreadable"]
     ]
     notes = [Section("Stale", stale), Section("Cannot be read", unreadable)]
-    table = Section("Grid", [Table(columns, rows) if rows else "No threads to show."])
+    table = Section(
+        "Grid", [Table(columns, rows) if rows else "No threads to show.", *legend(found)]
+    )
     return [table, *(note for note in notes if note.blocks)]

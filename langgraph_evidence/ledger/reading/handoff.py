@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
 
 from langgraph_evidence.ledger.reading.contract import Contract, Node, Source
 from langgraph_evidence.ledger.reading.trail import GOTO, Task, Trail, is_key
+from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.unproven import Unproven, like, plain, separate
 
 
 class _Document(BaseModel):
@@ -39,6 +41,12 @@ class Handoff(_Document):
     """What the contract says it requires."""
     produced: list[Item]
     """What the contract says it produces, and any other state key that it wrote."""
+    unproven: list[str] = []
+    """The paths of the names that only an erasure's remainder gives. Left out if there are none."""
+
+    @model_serializer(mode="wrap")
+    def _dump(self, fields: SerializerFunctionWrapHandler) -> Json:
+        return {key: part for key, part in fields(self).items() if key != "unproven" or part}
 
 
 def of(trail: Trail, task: Task, node: Node) -> Handoff:
@@ -58,30 +66,37 @@ def of(trail: Trail, task: Task, node: Node) -> Handoff:
         present = (source, name) in written if source == "state" and saved else None
         seq = task.row.seq if present else None
         produced.append(Item(name=name, source=source, present=present, seq=seq))
+    ran = Unproven(task.node) if task.unproven else task.node
     return Handoff(
         thread=trail.thread,
         run=task.row.fields.get("run"),
         seq=task.row.seq,
         time=task.row.time,
-        node=task.node,
         task=task.id,
-        next=targets(trail, task),
         required=required,
         produced=produced,
+        **separate({"node": ran, "next": _targets(trail, task)}),
     )
 
 
 def targets(trail: Trail, task: Task) -> list[str] | None:
-    found = []
+    found: list[str] | None = plain(_targets(trail, task))
+    return found
+
+
+def _targets(trail: Trail, task: Task) -> list[Json] | None:
+    found = {}
     for channel, value in task.writes:
         if channel.startswith((GOTO, "join:")):
-            found.append(channel.rpartition(":")[2])
+            name = channel.rpartition(":")[2]
+            found[name] = name
         elif channel == "__pregel_tasks":
             send = trail.values.read(value)
             if not isinstance(send, dict) or "args" not in send:  # Erased, or opaque.
                 return None
-            found.append(str(send["args"][0]))
-    return None if task.id is None else sorted(set(found))
+            name = str(plain(target := send["args"][0]))
+            found.setdefault(name, like(target, name))
+    return None if task.id is None else [found[name] for name in sorted(found)]
 
 
 def all_of(trail: Trail, contract: Contract) -> list[Handoff]:

@@ -48,7 +48,13 @@ def log(
         if (since or "") <= row.time and (until is None or row.time <= until)
     )
     if last is not None:
-        chosen = iter(deque(chosen, lookup.page_size(last)))
+        with lookup.readable(thread):
+            chosen = iter(deque(chosen, lookup.page_size(last)))
+    with lookup.readable(thread):
+        yield from _in_words(session, chosen)
+
+
+def _in_words(session: Session, chosen: Iterator[Placed]) -> Iterator[dict[str, Json]]:
     while page := list(islice(chosen, read.PAGE)):
         lines = session.read(words.say_all(session.cipher, [row for row, _, _ in page]))
         for (row, number, origin), text in zip(page, lines, strict=True):
@@ -114,5 +120,6 @@ def cost(
             uncaptured += sum(row.fields.get("capture") is False for row in of_kind(name, "run"))
             yield from (row.fields for row in of_kind(name, "model"))
 
-    found = prices.total(calls(), listed)
+    with lookup.readable(thread):
+        found = prices.total(calls(), listed)
     return found | {"cost": None if uncaptured else found["cost"], "uncaptured": uncaptured}

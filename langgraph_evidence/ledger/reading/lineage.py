@@ -3,6 +3,7 @@
     thread, key
     versions    [version], oldest first. A write that leaves the value as it was is none
     stale       [stale] that concern the key, or null without a contract
+    unproven    paths, if there is any such text
 
 A version has
 
@@ -26,12 +27,13 @@ from langgraph_evidence.approval.policy_place import quote, suggest
 from langgraph_evidence.approval.show import visible
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger.reading.contract import START, Contract, Node, Thing
-from langgraph_evidence.ledger.reading.prose import Block, Fields, Section, literal
+from langgraph_evidence.ledger.reading.prose import Block, Fields, Section, legend, literal
 from langgraph_evidence.ledger.reading.trail import Step, Trail
 from langgraph_evidence.ledger.reading.words import listed
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.decode import Legible, tag_of
 from langgraph_evidence.record.rows import Row
+from langgraph_evidence.record.unproven import Unproven, marked, separate
 
 REASONS = {
     "new_input": "new input",
@@ -73,7 +75,8 @@ def why(trail: Trail, key: str, contract: Contract | None) -> dict[str, Json]:
         last_child[replaces] = version
     found = None if contract is None else stale(trail, contract)
     found = found and [item for item in found if key in (*item["outputs"], *item["inputs"])]
-    return {"thread": trail.thread, "key": key, "versions": [*versions.values()], "stale": found}
+    told = {"thread": trail.thread, "key": key, "versions": [*versions.values()], "stale": found}
+    return separate(told)
 
 
 def _causes(trail: Trail) -> dict[Step, tuple[int, tuple[int, Row] | None]]:
@@ -114,7 +117,9 @@ def _reason(
     who = by.fields if by else {}
     actor = who.get("approver") or trail.values.read(who.get("actor"))
     words = trail.values.read(who.get("reason"))
-    return {"reason": reason, "nodes": nodes, "actor": actor, "words": words}
+    doubted = {task.node for task in step.tasks if task.unproven}
+    named = [Unproven(node) if node in doubted else node for node in nodes]
+    return {"reason": reason, "nodes": named, "actor": actor, "words": words}
 
 
 def _value(values: Legible, step: Step, older: Step | None, key: str) -> dict[str, Json]:
@@ -200,7 +205,7 @@ def _entry(
 
 
 def sections(found: dict[str, Json]) -> list[Section]:
-    result = []
+    found, result = marked(found), []
     for version in found["versions"]:
         status = version["status"]
         if after := version["superseded_by"]:
@@ -219,4 +224,5 @@ def sections(found: dict[str, Json]) -> list[Section]:
         heading = f"{visible(found['key'])}, version {version['number']}: {status}"
         result.append(Section(heading, [Fields(items)]))
     lines: list[Block] = [item["text"] for item in found["stale"] or ()]
-    return [*result, Section("Stale", lines)] if lines else result
+    notes = [Section("Stale", lines), Section("Unproven", legend(found))]
+    return [*result, *(note for note in notes if note.blocks)]

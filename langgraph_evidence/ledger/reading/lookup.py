@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import get_args
 
-from langgraph_evidence.approval.case import Entry, Status
+from langgraph_evidence.approval.case import ANSWERABLE, Entry, Status
+from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger import times
+from langgraph_evidence.ledger import times, today
 from langgraph_evidence.ledger.reading import explain
 from langgraph_evidence.ledger.reading.events import Rows
+from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.canonical import Json
-from langgraph_evidence.store import read, search
+from langgraph_evidence.store import read, requests, search
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Dialect, Op
 
@@ -49,22 +51,28 @@ def existing(name: str) -> Op[None]:
 
 
 @contextmanager
-def readable(thread: str) -> Iterator[None]:
+def readable(thread: str | None = None) -> Iterator[None]:
     """Readers take the shape of rows and values on trust. A damaged one gets a message here."""
     try:
         yield
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+        what = "the record" if thread is None else f"thread {thread!r}"
         raise EvidenceError(
-            f"thread {thread!r} is not as the log writes it ({type(error).__name__}); run verify"
+            f"{what} is not as the log writes it ({type(error).__name__}); run verify"
         ) from error
 
 
-def explanation(cipher: Cipher, prefix: str) -> Op[dict[str, Json]]:
+def explanation(cipher: Cipher, prefix: str, policy: Policy | None = None) -> Op[dict[str, Json]]:
     """Reads a bounded number of rows through indexes, however long the thread is."""
     entry = yield from request(prefix)
+    with readable(entry.thread_id):
+        return (yield from _explanation(cipher, policy, entry))
+
+
+def _explanation(cipher: Cipher, policy: Policy | None, entry: Entry) -> Op[dict[str, Json]]:
     name, near = entry.thread_id, (yield from read.request_rows(entry.thread_id, entry.id))
     case = explain.case_in(entry.id, Rows(near))
-    for kind in explain.LOOKED_BACK:
+    for kind in explain.looked_back(case):
         near += yield from search.before(name, kind, case.opened.seq, explain.REACH)
     near += yield from search.after(name, "checkpoint", case.opened.seq, explain.LAG)
     for row in explain.first_passes(case) if "call" in case.opened.fields else ():
@@ -73,7 +81,8 @@ def explanation(cipher: Cipher, prefix: str) -> Op[dict[str, Json]]:
     values = yield from read.values_of(cipher, explain.sources(entry.id, rows).rows)
     for digest in {row.fields["policy"] for row in (case.opened, *case.receipts)}:
         policies[digest] = yield from read.policy(digest)
-    return explain.explain(entry.id, rows, values.legible, policies)
+    now = yield from today.recount(cipher, policy, (yield from requests.case_of(entry)))
+    return explain.explain(entry.id, rows, values.marking, policies, now)
 
 
 def page_size(limit: int) -> int:
@@ -82,10 +91,20 @@ def page_size(limit: int) -> int:
     return limit
 
 
-def threads(after: str | None, limit: int) -> Op[list[dict[str, Json]]]:
+def threads(
+    after: str | None, limit: int, session: Session | None = None
+) -> Op[list[dict[str, Json]]]:
     if not search.storable(after := None if after is None else str(after)):
         raise EvidenceError(f"{after!r} is not valid text, so no thread has that id")
-    return [item._asdict() for item in (yield from search.extents(after, page_size(limit)))]
+    found = {
+        one.thread: one._asdict() for one in (yield from search.extents(after, page_size(limit)))
+    }
+    if session:
+        for listed, now in (yield from today.restated(session.cipher, session.policy)).values():
+            if listed.thread_id in found:
+                change = (now.status == "waiting") - (listed.status == "waiting")
+                found[listed.thread_id]["waiting"] += change
+    return list(found.values())
 
 
 def decisions(
@@ -96,6 +115,7 @@ def decisions(
     period: tuple[times.When | None, times.When | None],
     after: str | None,
     limit: int,
+    session: Session | None = None,
 ) -> Op[list[dict[str, Json]]]:
     equal = {key: None if value is None else str(value) for key, value in equal.items()}
     for key, choices in CHOICES.items():
@@ -104,6 +124,9 @@ def decisions(
             if equal[key] not in choices:
                 raise EvidenceError(f"{given[:40]!r} is no {key}; use one of {', '.join(choices)}")
     beyond = None if after is None else (yield from request(after))
+    restated = {}
+    if session and (equal["status"] or equal["verdict"] or approver is not None):
+        restated = yield from today.restated(session.cipher, session.policy)
     found = yield from search.decisions(
         dialect,
         equal,
@@ -112,7 +135,15 @@ def decisions(
         times.span(*period),
         beyond,
         page_size(limit),
+        [now for _, now in restated.values()],
     )
+    for place, entry in enumerate(found):
+        if session and entry.status in ANSWERABLE:
+            with suppress(EvidenceError):  # It stays listed, and `explain` says what is wrong.
+                case = yield from requests.case_of(entry)
+                found[place] = (
+                    yield from today.recount(session.cipher, session.policy, case)
+                ).entry()
     plain = ("seq", "time", "name", "rule", "band", "status", "verdict", "decided", "expires")
     return [
         {

@@ -13,12 +13,17 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from langgraph_evidence.approval.request import Path
-from langgraph_evidence.approval.show import label, quoted, visible
+from langgraph_evidence.approval.show import fields, label, quoted, visible
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import MISSING, SECRET
+from langgraph_evidence.record.unproven import MARK, holds, plain, wholly
 
 MARKERS = (ERASED, MISSING, SECRET, "[withheld]")
 """What stands for content that cannot be shown."""
+UNPROVEN = (
+    f"Text marked {MARK}stands in the place of what was recorded, as after an erasure. "
+    "No hash or signature proves it."
+)
 
 
 class Fields(NamedTuple):
@@ -46,6 +51,8 @@ def lines(text: str) -> str:
 
 def literal(value: Json) -> str:
     """JSON on one line, so that text stands in quotes."""
+    if wholly(value):
+        return MARK + literal(plain(value))
     if isinstance(value, str):
         return value if value in MARKERS else quoted(value)
     if isinstance(value, list):
@@ -58,6 +65,17 @@ def literal(value: Json) -> str:
 def leaves(value: Json, *path: str | int) -> list[tuple[str, str]]:
     """A field for each leaf, labelled with its path."""
     return [(label(place), literal(leaf)) for place, leaf in walk(value, path)]
+
+
+def signed_fields(value: Json, path: Path = ()) -> list[tuple[str, str]]:
+    """Part of `Request.marked`, spelt as an approver is shown it."""
+    shown = zip(walk(value, path), fields(plain(value), path), strict=True)
+    return [(name, MARK * holds(leaf) + text) for (_, leaf), (name, text) in shown]
+
+
+def legend(document: Json) -> list[Block]:
+    """What the mark means, if a result has any."""
+    return [UNPROVEN] if document.get("unproven") else []
 
 
 def walk(value: Json, path: Path) -> Iterator[tuple[Path, Json]]:

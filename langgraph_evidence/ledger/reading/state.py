@@ -12,10 +12,11 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger import times
 from langgraph_evidence.ledger.reading import lookup
 from langgraph_evidence.ledger.reading.stored import COUNTERS, channels_of, part_of
-from langgraph_evidence.record.canonical import Json
-from langgraph_evidence.record.decode import Exact
+from langgraph_evidence.record.canonical import ERASED, Json
+from langgraph_evidence.record.decode import MISSING, Exact
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import Projection
+from langgraph_evidence.record.unproven import holds, separate
 from langgraph_evidence.store import read, requests, search
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Op
@@ -36,13 +37,18 @@ class _Place(NamedTuple):
 
 
 def state_at(cipher: Cipher, thread: str, at: Point) -> Op[dict[str, Json]]:
+    with lookup.readable(thread):
+        return separate((yield from _state_at(cipher, thread, at)))
+
+
+def _state_at(cipher: Cipher, thread: str, at: Point) -> Op[dict[str, Json]]:
     row, saved, gaps = yield from _place(thread, at)
     state: dict[str, Json] = {"thread": thread, "seq": row.seq, "time": row.time}
     state |= dict.fromkeys(("checkpoint", "config", "values", "input"))
     state |= {"unreduced": {}, "pending": [], "gaps": gaps}
     if saved is None:
         return state
-    fields, values = saved.fields, (yield from read.values_of(cipher, [saved])).legible
+    fields, values = saved.fields, (yield from read.values_of(cipher, [saved])).marking
     ns, id = fields.get("ns", ""), fields["checkpoint"]
     config = {"thread_id": thread, "checkpoint_ns": ns, "checkpoint_id": id}
     state["config"] = {"configurable": config}
@@ -72,7 +78,17 @@ def state_at(cipher: Cipher, thread: str, at: Point) -> Op[dict[str, Json]]:
         deltas = [name for name in counted if name in versions and name not in channels]
         if deltas:
             state["unreduced"] = yield from _unreduced(cipher, saved, deltas, gaps)
+        # A name that nothing but unproven text vouches for would be shown as a recorded one.
+        for name in deltas:
+            if holds(counted[name]) and not _has_content(state["unreduced"][name]):
+                del state["unreduced"][name]
+                gaps[:] = [gap for gap in gaps if gap.get("channel") != name]
     return state
+
+
+def _has_content(channel: Json) -> bool:
+    seed = channel["seed"]
+    return bool(channel["writes"] or (seed and seed["value"] not in (ERASED, MISSING)))
 
 
 def _row(thread: str, at: Point) -> Op[tuple[Row, bool]]:
@@ -112,7 +128,12 @@ def _place(thread: str, at: Point) -> Op[_Place]:
         named = case.of([item for item in case.rows if item.seq <= row.seq]).checkpoints[""]
     if named and not saved:
         # Usually just before the row. But a checkpoint can be saved after rows that follow it.
-        for upto in (row.seq + _NEARBY, search.END):
+        # One that is saved again later must not change what an earlier row shows.
+        near = yield from search.checkpoints(
+            thread, named, 2 * _NEARBY, row.seq + _NEARBY, row.seq - _NEARBY
+        )
+        saved = _last([one for one in near if one.seq <= row.seq] or near[:1])
+        for upto in (row.seq, search.END):
             saved = saved or _last((yield from search.checkpoints(thread, named, 1, upto)))
     gaps: list[dict[str, Json]] = []
     if saved is None:
@@ -167,7 +188,7 @@ def _writes(
             write.channel == channel if channel else not write.channel.startswith(("__", *_ROUTING))
         )
     )
-    values = (yield from read.values_of(cipher, [by_seq[write.seq] for _, write in found])).legible
+    values = (yield from read.values_of(cipher, [by_seq[write.seq] for _, write in found])).marking
     return [
         {
             "seq": write.seq,
@@ -193,7 +214,7 @@ def _unreduced(
             open_ended = [name for name in names if name not in seeds]
             gaps += [{"what": "incomplete", "seq": oldest.seq, "channel": n} for n in open_ended]
             break
-        values, below = (yield from read.values_of(cipher, page)).legible, page[0].seq
+        values, below = (yield from read.values_of(cipher, page)).marking, page[0].seq
         for row in reversed(page):
             key = (row.fields.get("ns", ""), row.fields["checkpoint"])
             if key == (ns, oldest.fields.get("parent")) and len(seeds) < len(names):

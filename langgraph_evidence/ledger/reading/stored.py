@@ -32,8 +32,8 @@ def channels_of(values: Legible, saved: Row) -> Json:
     inline = values.top(part_of(values, saved.fields["data"], "checkpoint", "channel_values"))
     if not isinstance(inline, dict):
         return inline
-    blobs = part_of(values, saved.fields["data"], "blobs")
-    stored = blobs.items() if isinstance(blobs, dict) else ()
+    blobs = values.top(part_of(values, saved.fields["data"], "blobs"))
+    stored = [(n, values.top(blob)) for n, blob in blobs.items()] if isinstance(blobs, dict) else []
     return dict(members_of(values, inline)) | {
         name: node for name, (_, node) in stored if values.top(node) != _NO_BLOB
     }

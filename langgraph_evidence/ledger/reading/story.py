@@ -10,14 +10,25 @@ from langgraph_evidence.ledger import times
 from langgraph_evidence.ledger.reading.events import Event
 from langgraph_evidence.ledger.reading.explain import tool_name
 from langgraph_evidence.ledger.reading.prices import Prices, amount
-from langgraph_evidence.ledger.reading.prose import Block, Fields, Section, leaves, lines, literal
+from langgraph_evidence.ledger.reading.prose import (
+    Block,
+    Fields,
+    Section,
+    leaves,
+    legend,
+    lines,
+    literal,
+)
 from langgraph_evidence.ledger.reading.words import VERDICTS, count, listed, sentence, tokens
 from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.unproven import like, marked, plain
 
 _LINKS = {
     "recorded": "This model call proposed the action: its reply holds the action's tool call id.",
     "inferred": "Inferred, not recorded: the action did not come as a tool call. This is the last "
     "model reply before it since the latest input, and it may have played no part.",
+    "ambiguous": "Not known: the id of the action's tool call was used more than once, and the "
+    "record does not tell which model call, if any, proposed this action.",
     "capture_off": "Not recorded: capture of model calls was off.",
     "none": "No model call on record led to this action. Either the application's own code chose "
     "it, or a model was asked in a way that the log does not show.",
@@ -28,6 +39,7 @@ _UNREAD = ("type", "role", "content", "id", "response_metadata", "usage_metadata
 
 def sections(told: Json, prices: Prices | None = None) -> list[Section]:
     """`told` is what `explain` returned. With `prices`, the model call has a cost."""
+    told = marked(told)
     parts = {
         f"Request {told['request']}": _summary(told),
         "1. What did the model have in front of it?": _saw(told["saw"], prices),
@@ -42,8 +54,9 @@ def sections(told: Json, prices: Prices | None = None) -> list[Section]:
 
 def headline(told: Json) -> str:
     """Where the request stands, in a sentence."""
-    band, verdict, decision = told["rule"]["band"], told["verdict"], told["answered"]["decision"]
-    by = f"{VERDICTS[verdict]} by {listed(decision['approvers'])}" if decision else ""
+    band, signers = told["rule"]["band"], told["answered"]["signers"]
+    people = dict.fromkeys(signer["approver"] for signer in signers if signer["counted"])
+    by = f"{VERDICTS[told['verdict']]} by {listed(people)}" if people else ""
     if band in ("act", "deny"):
         stands = "was allowed by rule" if band == "act" else "was denied by the policy"
     elif band == "review":
@@ -61,19 +74,21 @@ def headline(told: Json) -> str:
 
 def _summary(told: Json) -> Iterator[Block]:
     yield headline(told)
+    yield from legend(told)
     run, askers = told["run"] or {}, told["could_stop"]["shown"]["asked_by"]
     items = {
         "thread": told["thread"],
         "step": told["node"],
         "asked": f"{times.shown(told['time'])} (row {told['seq']})",
-        "asked by": askers if isinstance(askers, str) else listed(askers or ["not recorded"]),
+        "asked by": listed(askers or ["not recorded"]) if isinstance(askers, list) else askers,
         "app version": run.get("app_version", "not recorded"),
     }
     yield Fields([(name, visible(str(text))) for name, text in items.items()])
 
 
 def _saw(saw: Json, prices: Prices | None) -> Iterator[Block]:
-    yield _LINKS[saw["link"]]
+    rows = f" See {_rows(saw['candidates'])}." if "candidates" in saw else ""
+    yield _LINKS[saw["link"]] + rows
     if (model := saw["model"]) is None:
         return
     about = [
@@ -98,6 +113,10 @@ def _saw(saw: Json, prices: Prices | None) -> Iterator[Block]:
             yield Fields([_tool(item) if key == "tools" else _message(item) for item in items])
 
 
+def _rows(numbers: list[int]) -> str:
+    return f"row{'s' * (len(numbers) > 1)} {listed(numbers)}"
+
+
 def _tool(tool: Json) -> tuple[str, str]:
     return visible(tool_name(tool)), literal(tool)
 
@@ -106,11 +125,12 @@ def _message(message: Json) -> tuple[str, str]:
     """Who speaks, and all that they say. Ids and a provider's bookkeeping are in the JSON."""
     if not (isinstance(message, dict) and "content" in message):
         return "message", lines(message) if isinstance(message, str) else literal(message)
-    role, content = str(message.get("role") or message.get("type")), message["content"]
-    said = [lines(content) if isinstance(content, str) else literal(content)] if content else []
-    rest = {key: part for key, part in message.items() if key not in _UNREAD and part}
+    speaker, content = plain(message.get("role")) or plain(message.get("type")), message["content"]
+    text = lines(str(content)) if isinstance(plain(content), str) else literal(content)
+    role, said = str(speaker), [text] if plain(content) else []
+    rest = {key: part for key, part in message.items() if key not in _UNREAD and plain(part)}
     said += [f"({visible(key)}: {literal(part)})" for key, part in rest.items()]
-    return visible(_SPEAKERS.get(role, role)), "\n".join(said) or "(no text)"
+    return visible(_SPEAKERS.get(role, role)), "\n".join(said) or str(like(message, "(no text)"))
 
 
 def _chose(told: Json) -> Iterator[Block]:
@@ -194,7 +214,7 @@ def _answered(told: Json) -> Iterator[Block]:
             ("signed", f"{times.shown(signer['signed'])}, by the signer's clock"),
             ("filed", f"{times.shown(signer['time'])} (row {signer['seq']})"),
         ]
-        if answered["decision"] and not signer["counted"]:
+        if told["verdict"] and not signer["counted"]:
             items.append(("note", "this signature is not part of the decision"))
         yield Fields(items)
     events = [answered["decision"], *answered["refused"], *answered["reopened"]]
@@ -208,8 +228,10 @@ def _happened(told: Json) -> Iterator[Block]:
     for earlier in history if isinstance(history, list) else ():
         if isinstance(earlier, dict):
             id, what, detail = (earlier.get(key, "?") for key in ("request", "what", "detail"))
+            about, id, what = [id, what], str(plain(id)), str(plain(what))
             what = VERDICTS.get(what, what.replace("_", " "))
-            yield visible(f"Earlier, request {id[:8]} ({what}): {detail}")
+            which = like(about, f"request {id[:8]} ({what})")
+            yield visible(f"Earlier, {which}: {detail}")
     attempts = happened["attempts"]
     events = [attempt[key] for attempt in attempts for key in ("pass", "result", "outcome")]
     events += [*happened["tools"], *happened["moved"], happened["stopped"], happened["closed"]]
@@ -223,8 +245,13 @@ def _happened(told: Json) -> Iterator[Block]:
             yield Fields(_result(attempt["result"]["returned"]))
         elif not (attempt["result"] or attempt["outcome"]):
             yield f"{which} has no recorded end: it runs still, or was cut off. It may have run."
-        elif not (attempt["result"] or happened["tools"]):
+        elif not (attempt["result"] or happened["tools"] or "candidates" in happened):
             yield f"{which} has no recorded result: only a @gated function or a tool has one."
+    if "candidates" in happened:
+        yield (
+            "Which tool call was this action's is not known: "
+            f"{_rows(happened['candidates'])} have the same id, and nothing tells them apart."
+        )
     if not any(attempt["result"] for attempt in attempts):
         for tool in (tool for tool in happened["tools"] if "result" in tool):
             yield f"The tool's result (row {tool['seq']}):"

@@ -20,6 +20,7 @@ from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.record.rows import Row
+from langgraph_evidence.record.unproven import holds
 from langgraph_evidence.store import read
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Op
@@ -40,6 +41,8 @@ class Task:
     on: Step
     writes: list[Write]
     cases: list[Case]
+    unproven: bool = False
+    """Only what was left of an erased checkpoint says that it ran."""
 
     @property
     def stopped(self) -> bool:
@@ -222,9 +225,9 @@ class Trail:
             for other in self.on[row.fields.get("parent", "")]
             if other.kind == "error" and other.fields.get("run") == row.fields.get("run")
         }
-        on = tip or Step(row, None, "unrecorded", row, [])
+        on, run = tip or Step(row, None, "unrecorded", row, []), str(row.fields.get("run"))
         return tasks + [
-            Task(node, None, row, on, [], self._used[node, str(row.fields.get("run"))])
+            Task(node, None, row, on, [], self._used[node, run], holds(seen[node]))
             for node in seen
             if before.get(node) != seen[node] and node not in known
             if node == START or not node.startswith("__")
@@ -277,4 +280,4 @@ def opened(session: Session, thread: str) -> Iterator[Trail]:
 def _load(cipher: Cipher, thread: str) -> Op[Trail]:
     yield from lookup.existing(thread)
     rows = yield from read.all_rows(thread)
-    return Trail(thread, rows, (yield from read.all_values(cipher, thread)).legible)
+    return Trail(thread, rows, (yield from read.sound_values(cipher, thread)).marking)

@@ -4,12 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from langgraph_evidence.approval.request import SECTIONS
+from langgraph_evidence.approval.request import SECTIONS, Request
 from langgraph_evidence.approval.show import label, visible
 from langgraph_evidence.ledger import times
-from langgraph_evidence.ledger.reading.prose import Block, Fields, Section, Table, leaves, literal
+from langgraph_evidence.ledger.reading.prose import (
+    Block,
+    Fields,
+    Section,
+    Table,
+    leaves,
+    legend,
+    literal,
+)
 from langgraph_evidence.ledger.reading.words import VERDICTS, count, listed
 from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.unproven import marked
 
 _GAPS = {
     "adopted": "The log took this thread over at row {seq}. What came before is not recorded.",
@@ -38,7 +47,8 @@ def request(payload: Json) -> list[Section]:
         "expires": times.shown(shown["expires"]) if shown["expires"] else "never",
         "digest": payload["digest"],
     }
-    fields = [item for name in SECTIONS for item in leaves(shown[name], name)]
+    sections = Request.from_payload(payload).marked
+    fields = [item for name in SECTIONS for item in leaves(sections[name], name)]
     fields += [(name, visible(text)) for name, text in about.items()]
     return [Section(visible(f"Request {shown['id']}"), [Fields(fields)])]
 
@@ -117,8 +127,9 @@ def _point(point: Json) -> Iterator[Block]:
 
 
 def state(found: Json) -> list[Section]:
+    found = marked(found)
     heading = visible(f"Thread {found['thread']} at row {found['seq']}")
-    parts, values = [Section(heading, list(_point(found)))], found["values"]
+    parts, values = [Section(heading, [*_point(found), *legend(found)])], found["values"]
     if values:
         path = () if isinstance(values, dict) and "$opaque" not in values else ("state",)
         parts.append(Section("State", [Fields(leaves(_brief(values), *path))]))
@@ -161,6 +172,7 @@ def _writes(writes: Json) -> list[tuple[str, str]]:
 
 
 def diff(found: Json) -> list[Section]:
+    found = marked(found)
     parts = [
         Section(f"{side.title()}: row {found[side]['seq']}", list(_point(found[side])))
         for side in ("before", "after")
@@ -179,7 +191,9 @@ def diff(found: Json) -> list[Section]:
         blocks.append(
             visible(f"Compared unreduced, as seed and writes: {listed(found['unreduced'])}.")
         )
-    return [*parts, Section("Changes", blocks)]
+    if any("unproven" in found[side] for side in ("before", "after")):
+        blocks.append("Part of the state is unproven, so a change to that part may not show.")
+    return [*parts, Section("Changes", [*blocks, *legend(found)])]
 
 
 def cost(found: Json) -> list[Section]:

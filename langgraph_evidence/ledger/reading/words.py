@@ -35,7 +35,7 @@ def say_all(cipher: Cipher, rows: Sequence[Row]) -> Op[list[str]]:
     quoted = [row.fields.get(key, {}) for row in rows for key in SHORT]
     digests = [digest for field in quoted if is_reference(field) for digest in field.values()]
     values = (yield from read.values(cipher, rows[0].thread, digests)) if digests else read.Values()
-    return [say(row, values.legible) for row in rows]
+    return [say(row, values.marking) for row in rows]
 
 
 def sentence(item: Event) -> str:
