@@ -30,6 +30,7 @@ from pathlib import Path
 
 from langgraph_evidence import Policy
 from tests.support.keys import Key
+from tests.support.programs import REPOSITORY
 
 _BLOCK = re.compile(
     r"^(?: *<!-- test: (?P<mark>\w+)[^\n]*-->\n+)?"
@@ -66,6 +67,14 @@ def blocks(page):
         )
         for found in _BLOCK.finditer(text)
     ]
+
+
+def row_kinds():
+    """Every kind of row in the tables of docs/format.md."""
+    text = (REPOSITORY / "docs" / "format.md").read_text(encoding="utf-8")
+    tables = "".join(re.findall(r"^\| Kind \|.*\n((?:\|.*\n)+)", text, re.MULTILINE))
+    first_cells = "".join(re.findall(r"^\|([^|]*)", tables, re.MULTILINE))
+    return re.findall(r"`(\w+)`", first_cells)
 
 
 def run(page, namespace, keys):
