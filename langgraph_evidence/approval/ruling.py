@@ -55,9 +55,13 @@ class Ask:
         """The same, as far as the fields that are left after an erasure can tell."""
         if ERASED not in canonical(facts.action):
             return self.repeats(facts)
-        left = {canonical([*leaf]) for leaf in walk(facts.action)}
-        left = {leaf for leaf in left if ERASED not in leaf}
-        return bool(left) and left <= {canonical([*leaf]) for leaf in walk(self.sections["action"])}
+        left = leaves(facts.action)
+        return bool(left) and left <= leaves(self.sections["action"])
+
+
+def leaves(action: Json) -> set[str]:
+    """Each field of an action with its path, except those that an erasure has touched."""
+    return {text for leaf in walk(action) if ERASED not in (text := canonical([*leaf]))}
 
 
 @dataclass(frozen=True)
@@ -76,10 +80,10 @@ class Refuse:
     why: ReceiptRefused
 
 
-def rule_for(ask: Ask, policy: Policy, replaced: Iterable[Facts], others: Iterable[Facts]) -> Match:
+def rule_for(ask: Ask, policy: Policy, replaced: Iterable[Facts], alike: Iterable[Facts]) -> Match:
     """The policy's rule for this call, unless an earlier request holds it to a stricter one.
 
-    `replaced` are this gate's own requests so far, and `others` any of the same thread.
+    `replaced` are this gate's own requests so far, and `alike` the thread's others for this action.
     """
     held = [
         facts
@@ -87,13 +91,7 @@ def rule_for(ask: Ask, policy: Policy, replaced: Iterable[Facts], others: Iterab
         if guard.objection(facts, policy)
         or (facts.case.passes and not ask.idempotent and ask.may_repeat(facts))
     ]
-    held += [
-        facts
-        for facts in others
-        if facts.case.header.name == ask.name
-        and ask.may_repeat(facts)
-        and guard.objection(facts, policy)
-    ]
+    held += [facts for facts in alike if guard.objection(facts, policy)]
     rule = policy.match(ask.name, ask.sections["action"])
     for earlier in (facts.case.header.rule for facts in held):
         if earlier.band == "halt" and earlier.covers(rule) and not rule.covers(earlier):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.approval.guard import NO, Facts
-from langgraph_evidence.approval.ruling import Ask
+from langgraph_evidence.approval.ruling import Ask, leaves
 from langgraph_evidence.gate.call import Call
 from langgraph_evidence.ledger import inbox, today
 from langgraph_evidence.record.canonical import ERASED, canonical
@@ -12,6 +12,9 @@ from langgraph_evidence.record.rows import embed
 from langgraph_evidence.store import requests, turns
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
+
+RECENT = 25
+"""How many of a thread's last requests are compared with a new one without the index's help."""
 
 
 def find(txn: Txn, call: Call, ask: Ask, adopt: bool = True) -> Op[Facts | None]:
@@ -53,9 +56,38 @@ def lineage(txn: Txn, facts: Facts | None) -> Op[list[Facts]]:
     return [facts, *(yield from today.facts_of(txn.cipher, [*earlier.values()]))] if facts else []
 
 
-def objections(txn: Txn, name: str) -> Op[list[Facts]]:
-    """The thread's requests of this name to which someone has said no."""
-    cases = yield from requests.cases(
-        txn.thread, (yield from txn.see(turns.objected_to(txn.thread)))
-    )
-    return (yield from today.facts_of(txn.cipher, [c for c in cases if c.header.name == name]))
+def objections(txn: Txn, ask: Ask) -> Op[list[Facts]]:
+    """The thread's requests for this action to which someone has said no."""
+    return (yield from _alike(txn, ask, (yield from txn.see(turns.objected_to(txn.thread)))))
+
+
+def earlier(txn: Txn, ask: Ask, fingerprint: str) -> Op[tuple[Facts | None, list[Facts]]]:
+    """The last request of this name if someone has answered it, and recent ones for this action."""
+    ids = yield from txn.see(turns.last_requests(txn.thread, RECENT))
+    ids += [entry.id for entry in (yield from requests.latest_alike(txn.thread, fingerprint))]
+    alike = yield from _alike(txn, ask, ids)
+    named = [id for id in ids[:RECENT] if txn.actions.get(id, ("",))[0] == ask.name][-1:]
+    named = named or [
+        entry.id for entry in (yield from requests.latest_named(txn.thread, ask.name))
+    ]
+    last = [c for c in (yield from requests.cases(txn.thread, named)) if c.verdict in NO]
+    return next(iter((yield from today.facts_of(txn.cipher, last))), None), alike
+
+
+def _alike(txn: Txn, ask: Ask, ids: list[str]) -> Op[list[Facts]]:
+    """Of these requests, those for this action. One that differs is read once, and not again."""
+    known = txn.actions
+    if len(known) > 4 * (len(ids) + RECENT):
+        known = txn.actions = {id: known[id] for id in ids if id in known}
+    now = set(map(hash, leaves(ask.sections["action"])))
+    ids = [
+        id for id in ids if id not in known or (known[id][0] == ask.name and known[id][1] <= now)
+    ]
+    found = yield from today.facts_of(txn.cipher, (yield from requests.cases(txn.thread, ids)))
+    for facts in found:
+        # An action with marks can come back from a checkpoint in another form.
+        sure = () if "marks" in facts.case.opened.fields else leaves(facts.action)
+        known[facts.case.id] = facts.case.header.name, frozenset(map(hash, sure))
+    return [
+        facts for facts in found if facts.case.header.name == ask.name and ask.may_repeat(facts)
+    ]

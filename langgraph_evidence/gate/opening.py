@@ -12,19 +12,18 @@ from langgraph_evidence.approval.request import Header, Request
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.ruling import Ask
 from langgraph_evidence.errors import ReceiptRefused
+from langgraph_evidence.gate import finding
 from langgraph_evidence.gate.call import Call
-from langgraph_evidence.ledger import askers, inbox, today
+from langgraph_evidence.ledger import askers, inbox
 from langgraph_evidence.ledger.index import fingerprint
-from langgraph_evidence.record.canonical import Json, canonical, new_id, timestamp
+from langgraph_evidence.record.canonical import Json, new_id, timestamp
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import embed
-from langgraph_evidence.store import requests, turns
+from langgraph_evidence.store import requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
 MAX_HISTORY = 10
-RECENT = 25
-"""How many of a thread's last requests are compared with a new one without the index's help."""
 
 
 def open_request(
@@ -99,30 +98,15 @@ def open_request(
 
 def _earlier(txn: Txn, ask: Ask, mark: str) -> Op[list[Json]]:
     """The round that was sent back just before, and what became of this very action before."""
-    recent = yield from txn.see(turns.newest(txn.thread, "request", RECENT))
-    ids = {str(row.request) for row in recent if f'"name":{canonical(ask.name)}' in row.body}
-    for listed in (
-        requests.latest_named(txn.thread, ask.name),
-        requests.latest_alike(txn.thread, mark),
-    ):
-        ids |= {entry.id for entry in (yield from listed)}
-    ids.update((yield from turns.objected_to(txn.thread)))
-    named = [
-        c for c in (yield from requests.cases(txn.thread, [*ids])) if c.header.name == ask.name
-    ]
-    history, ran = [], []
-    for facts in (
-        yield from today.facts_of(txn.cipher, [c for c in named if c.passes or c.receipts])
-    ):
-        case, last, alike = facts.case, facts.case is named[-1], ask.may_repeat(facts)
-        if alike and case.passes:
-            ran.append(_ran(case))
-        if (last or alike) and txn.policy and (no := guard.objection(facts, txn.policy)):
+    last, alike = yield from finding.earlier(txn, ask, mark)
+    history = []
+    for facts in filter(None, [*(yield from finding.objections(txn, ask)), last]):
+        if txn.policy and (no := guard.objection(facts, txn.policy)):
             [row] = no.signers.values()
             reason = yield from inbox.text_of(txn.cipher, row, "reason")
-            history += _history(facts.request) if last else []
-            history.append(_event(case, str(no.verdict), row.time, reason))
-    return history + ran[-3:]
+            history += _history(facts.request) if facts is last else []
+            history.append(_event(facts.case, str(no.verdict), row.time, reason))
+    return history + [_ran(facts.case) for facts in alike if facts.case.passes][-3:]
 
 
 def _ran(case: Case) -> dict[str, str]:

@@ -89,7 +89,7 @@ class _Meeting:
             call.execution.met.add(facts.case.id)
             yield from self._refuse_bare_answer(facts.case)
         lineage = yield from finding.lineage(txn, facts)
-        objections = yield from finding.objections(txn, call.name)
+        objections = yield from finding.objections(txn, ask)
         rule = ruling.rule_for(ask, self.policy, lineage, objections)
         if rule.band == "halt" and not call.can_pause:
             return GateError(

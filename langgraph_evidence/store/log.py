@@ -62,6 +62,7 @@ class _Memory(NamedTuple):
     policies: frozenset[str]
     root: str | None
     weight: int
+    actions: dict[str, Any]
 
 
 def _key(name: str) -> int:
@@ -164,6 +165,8 @@ class Txn:
         self.appended: list[tuple[str, Row]] = []
         self._statements: list[Sql] = []
         self._rows: list[tuple[Any, ...]] = []
+        self.actions: dict[str, Any] = {}
+        """Hashes of some requests' actions, kept for the next transaction until an erasure."""
         self._personal = policy.personal if policy else frozenset()
         self._policies = memory.policies if memory else frozenset()
         # An erasure replaces the secret. An encoder from before it believes in values now gone.
@@ -171,7 +174,7 @@ class Txn:
             head.secret,
             self._personal,
         ):
-            self.encoder = memory.encoder
+            self.encoder, self.actions = memory.encoder, memory.actions
         elif head.secret is None:
             self.set_secret(secrets.token_bytes(32))
         elif ":" in head.secret:
@@ -197,12 +200,14 @@ class Txn:
     def memory(self) -> _Memory:
         shared = (self.secret, self.askers, self.lease, self.lease_until)
         head = Head(FORMAT, self.log_id, *shared, self.seq, self._last, self.has_open_requests)
-        return _Memory(head, self.encoder, self._policies, self.root, self.encoder.weight)
+        return _Memory(
+            head, self.encoder, self._policies, self.root, self.encoder.weight, self.actions
+        )
 
     def set_secret(self, secret: bytes) -> None:
         self.secret = self.cipher.hide(secret.hex())
         self.execute(Sql(_SECRET, (self.thread, self.secret)))
-        self.encoder = Encoder(secret, self._personal)
+        self.encoder, self.actions = Encoder(secret, self._personal), {}
 
     def execute(self, *statements: Sql) -> None:
         self._statements += statements

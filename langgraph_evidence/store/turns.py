@@ -13,12 +13,14 @@ END = 2**62
 _INPUT, _ACTOR, _NO = '%"given":"input"%', '%"actor":%', '%"verdict":"re%'
 _FORKS = ('%"forks":%', '%"fork":true%', '%"source":"fork"%')
 _BATCH = 500
+# Asked for more, SQLite walks the whole thread. Asked for `seq` alone, it takes an index.
+_SEQ = "SELECT seq FROM evidence_rows WHERE thread_id = ? AND"
 
 
 def _select(thread: str, condition: str, *params: object) -> Op[list[Row]]:
-    # Asked for bodies, SQLite walks the whole thread. Asked for `seq` alone, it takes an index.
-    inner = f"SELECT seq FROM evidence_rows WHERE thread_id = ? AND {condition}"
-    query = f"SELECT seq, body FROM evidence_rows WHERE thread_id = ? AND seq IN ({inner})"
+    query = (
+        f"SELECT seq, body FROM evidence_rows WHERE thread_id = ? AND seq IN ({_SEQ} {condition})"
+    )
     found = yield from ask(query, thread, thread, *params)
     return [Row(thread, *item) for item in sorted(found)]
 
@@ -50,10 +52,19 @@ def of_checkpoint(thread: str, checkpoint: str) -> Op[int | None]:
     return found[0].seq if found else None
 
 
+def _ids(thread: str, condition: str, *params: object) -> Op[list[str]]:
+    query = f"SELECT request FROM evidence_rows WHERE thread_id = ? AND seq IN ({_SEQ} {condition})"
+    found = yield from ask(f"{query} ORDER BY seq", thread, thread, *params)
+    return list(dict.fromkeys(request for (request,) in found if request))
+
+
+def last_requests(thread: str, limit: int) -> Op[list[str]]:
+    return _ids(thread, f"kind = 'request' ORDER BY seq DESC LIMIT {limit:d}")
+
+
 def objected_to(thread: str) -> Op[list[str]]:
     """The requests that have a receipt with a rejection or a request for changes."""
-    rows = yield from _select(thread, "kind = 'receipt' AND body LIKE ?", _NO)
-    return list(dict.fromkeys(row.request for row in rows if row.request))
+    return _ids(thread, "kind = 'receipt' AND body LIKE ?", _NO)
 
 
 def about(requests: Sequence[str]) -> Op[list[Row]]:
