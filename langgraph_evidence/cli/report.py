@@ -13,18 +13,31 @@ if TYPE_CHECKING:
     from langgraph_evidence.ledger.checks.report import Report
 
 
-def conclude(report: Report, as_json: bool, done: str, nouns: tuple[str, ...]) -> None:
-    """Print the report with its counts of `nouns`, and exit with 1 if it holds a problem."""
+def conclude(
+    report: Report, as_json: bool, done: str, nouns: tuple[str, ...], strict: bool = False
+) -> None:
+    """Print the report with its counts of `nouns`. A problem, or if `strict` a finding, exits 1."""
+    ok = report.ok and not (strict and report.findings)
     if as_json:
-        problems = [asdict(problem) for problem in report.problems]
         output.say_json(
-            {"ok": report.ok, "problems": problems, "notes": report.notes, "counts": report.counts}
+            {
+                "ok": ok,
+                "problems": [asdict(problem) for problem in report.problems],
+                "findings": [asdict(finding) for finding in report.findings],
+                "notes": report.notes,
+                "counts": report.counts,
+            }
         )
     else:
         counts = ", ".join(output.count(report.counts[f"{noun}s"], noun) for noun in nouns)
-        verdict = "OK" if report.ok else f"FAILED: {output.count(len(report.problems), 'problem')}"
+        verdict = "OK" if ok else "FAILED"
+        if report.problems:
+            verdict += f": {output.count(len(report.problems), 'problem')}"
+        if report.findings:
+            verdict += f", with {output.count(len(report.findings), 'finding')}"
         output.say(f"{verdict}. {done} {counts}.")
         output.say(*(f"problem: {problem}" for problem in report.problems))
+        output.say(*(f"finding: {finding}" for finding in report.findings))
         output.say(*(f"note: {note}" for note in report.notes))
-    if not report.ok:
+    if not ok:
         raise typer.Exit(1)

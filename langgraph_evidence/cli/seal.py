@@ -22,8 +22,15 @@ def command(
     """Sign the newest row of every thread, so that a later cut or rewrite shows.
 
     Writers are not held up. Keep the file where those who run the database cannot change it.
+    A log that has lost or changed a row of its last seal is not sealed.
     """
-    made = open_ledger(db).seal(key, out, timestamp=timestamp)
+    from langgraph_evidence.ledger.checks.seals import DoesNotExtend
+
+    try:
+        made = open_ledger(db).seal(key, out, timestamp=timestamp)
+    except DoesNotExtend as error:
+        output.note(f"refused: {error}")
+        raise typer.Exit(1) from None
     if as_json:
         output.say_json(made)
     else:

@@ -210,14 +210,19 @@ class Ledger:
         seal: seals.File | Sequence[seals.File] | None = None,
         seal_key: seals.File | None = None,
         timestamp_ca: seals.File | None = None,
+        policies: Policy | seals.File | Sequence[Policy | seals.File] = (),
     ) -> Report:
         """Check chains, values and signatures, and compare the stock tables with the log.
 
         `seal` is one seal file or several. If given, `seal_key` is the public key that must have
         signed them, and `timestamp_ca` the root certificate of the authority that stamped them.
+        `policies`, or their files, count together with the one that the ledger was opened with.
         """
         thread = None if thread is None else str(thread)
-        return seals.verify_all(self._session, thread, seal, seal_key, timestamp_ca)
+        given = [policies] if isinstance(policies, Policy | str | os.PathLike) else policies
+        own = [self._session.policy] if self._session.policy else []
+        trusted = own + [one if isinstance(one, Policy) else Policy.from_file(one) for one in given]
+        return seals.verify_all(self._session, thread, trusted, seal, seal_key, timestamp_ca)
 
     def seal(
         self, key: seals.File, out: seals.File, *, timestamp: str | None = None
@@ -225,6 +230,7 @@ class Ledger:
         """Sign the newest row of every thread into the new file `out`, and return the statement.
 
         `key` is the path of an OpenSSH key, and `timestamp` the URL of an RFC 3161 authority.
+        It raises if the log has lost or changed a row that its last seal names.
         """
         return seals.make(self._session, key, out, timestamp)
 
@@ -241,7 +247,8 @@ class Ledger:
         """Write the new folder `out`, which can be read and checked without this package.
 
         A period selects the threads with a row in it, whole. `redact` withholds personal fields.
-        `progress` is called with the work done and the total.
+        `progress` is called with the work done and the total. The folder is then checked, and the
+        report has what that found.
         """
         named = [threads] if isinstance(threads, str) else threads
         chosen = None if named is None else sorted(set(map(str, named)))

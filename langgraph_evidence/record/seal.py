@@ -14,6 +14,7 @@ import orjson
 from langgraph_evidence.record.canonical import FORMAT, canonical, new_id, sha256
 from langgraph_evidence.record.merkle import Tree, leaf_hash
 from langgraph_evidence.record.rows import Row, row_body
+from langgraph_evidence.record.strict import parse
 
 SEAL_TYPE = "evidence_seal"
 NAMESPACE = "langgraph-evidence-seal"
@@ -30,7 +31,7 @@ class Seal(NamedTuple):
 
     @classmethod
     def parse(cls, line: str) -> Seal:
-        fields = orjson.loads(line)
+        fields = parse(line)
         return cls(canonical(fields["statement"]), fields["signature"], fields.get("timestamp"))
 
     @property
@@ -52,6 +53,10 @@ def hashed(text: str) -> bytes:
     return leaf_hash(text.encode())
 
 
+def root(leaves: Iterable[str]) -> str:
+    return Tree(map(hashed, leaves)).root.hex()
+
+
 def statement(log: str, number: int, time: str, leaves: Sequence[str], before: Seal | None) -> str:
     return canonical(
         {
@@ -60,7 +65,7 @@ def statement(log: str, number: int, time: str, leaves: Sequence[str], before: S
             "number": number,
             "time": time,
             "threads": len(leaves),
-            "root": Tree(map(hashed, leaves)).root.hex(),
+            "root": root(leaves),
             "previous": before and before.digest,
         }
     )
@@ -70,5 +75,5 @@ def proofs(leaves: Iterable[str], threads: Container[str]) -> Iterator[str]:
     """The leaves of these threads, each with what ties it to the root."""
     tree = Tree(map(hashed, leaves := list(leaves)))
     for index, text in enumerate(leaves):
-        if (fields := orjson.loads(text))["thread"] in threads:
+        if (fields := parse(text))["thread"] in threads:
             yield row_body(fields | {"index": index, "proof": [h.hex() for h in tree.proof(index)]})

@@ -32,6 +32,18 @@ def heads(visit: Callable[[Row], object]) -> Op[None]:
         page = yield from read.threads(page[-1])
 
 
+def last_before(time: str) -> Op[list[tuple[str, int]]]:
+    """Each thread that has a row dated before this time, and the number of its last such row."""
+    return ask("SELECT thread_id, max(seq) FROM evidence_rows WHERE time < ? GROUP BY 1", time)
+
+
+def first_before(thread: str, after: int, time: str) -> Op[tuple[int, str]]:
+    """The number and time of the first such row that follows row `after`."""
+    query = "SELECT seq, time FROM evidence_rows WHERE thread_id = ? AND seq > ? AND time < ?"
+    [(seq, dated)] = yield from ask(f"{query} ORDER BY seq LIMIT 1", thread, after, time)
+    return seq, dated
+
+
 def newest() -> Op[tuple[int, Seal | None]]:
     found = yield from ask(f"SELECT number, seal {_NEWEST}")
     return (found[0][0], Seal.parse(found[0][1])) if found else (0, None)

@@ -130,7 +130,7 @@ def problems(folder, *options):
 
 def quickly(folder):
     """The same without the command line around it, for the tests that try many changes."""
-    return [message for _, _, message in verifier.Check(folder, None, (), None).problems]
+    return [message for _, _, message in verifier.Check(folder, (), (), None).problems]
 
 
 def resum(folder):

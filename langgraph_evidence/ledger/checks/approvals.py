@@ -1,114 +1,120 @@
-"""Checking, row by row, that every pass in a thread had what its rule asked for."""
+"""Checking, row by row, that every pass in a thread had what its rule asked for.
+
+Signatures are checked here with the gate's own code, and in an export's verifier with its own. What
+takes no signature to check, such as a rule's conditions, is that verifier's `Requests` for both.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
 
 from langgraph_evidence.approval import guard
-from langgraph_evidence.approval.case import Case, Entry
+from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.ledger.checks.report import Broken
-from langgraph_evidence.ledger.export.verify import Fault, check_remainders
-from langgraph_evidence.ledger.inbox import asked_by, request_from
+from langgraph_evidence.errors import ReceiptRefused
+from langgraph_evidence.ledger.export.verify import Requests, need, usable
+from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.store import read
-from langgraph_evidence.store.ops import Op
+from langgraph_evidence.record.strict import parse
+
+
+@lru_cache(32)
+def as_json(policy: Policy) -> Json:
+    """The policy as an export's verifier takes it."""
+    return usable(parse(policy.document))
 
 
 class Approvals:
-    """With a `trusted` policy, a signature counts only if that gives its key to its signer."""
+    """With `trusted` policies, a signature counts only if they give its key to its signer."""
 
-    def __init__(self, values: read.Values, trusted: Policy | None, counts: Counter[str]) -> None:
-        self.values, self.trusted, self.counts = values, trusted, counts
+    def __init__(
+        self, requests: Requests, logged: Mapping[str, Policy], trusted: Sequence[Policy]
+    ) -> None:
+        self.requests, self.logged, self.trusted = requests, logged, trusted
+        self.counts = requests.audit.counts
         self.cases: dict[str, Case] = {}
-        self._askers: dict[str, list[str]] = {}
-        self._policies: dict[str, Policy] = {}
 
-    def check(self, row: Row) -> Op[None]:
-        if (digest := row.fields.get("policy")) and digest not in self._policies:
-            self._policies[digest] = yield from read.policy(digest)
+    def check(self, row: Row, now: str) -> None:
+        """`now` is the latest time of any row so far: no row is older than those before it."""
         if row.kind == "request":
-            fault = self._request(row)
-        elif (case := self.cases.get(row.fields["request"])) is None:
-            fault = "it is about a request that the thread does not have"
-        else:
-            check = {"receipt": self._receipt, "decision": self._decision, "pass": self._pass}
-            fault = check[row.kind](row, case) if row.kind in check else None
-            case.apply(row)
-        if fault:
-            raise Broken(row.seq, fault)
+            self._request(row)
+            return
+        need(row.request in self.cases, "it is about a request that the thread does not have")
+        case = self.cases[row.fields["request"]]
+        if row.kind == "receipt":
+            self._receipt(row, case, now)
+        elif row.kind == "decision":
+            self._decision(row, case)
+        elif row.kind == "pass":
+            self._pass(row, case)
+        still_trusted = (each.fields for each in case.receipts if self._trusts(each, now))
+        self.requests.follow(row.fields, still_trusted)
+        case.apply(row)
 
-    def _request(self, row: Row) -> str | None:
+    def _request(self, row: Row) -> None:
         case, fields = Case.of([row]), row.fields
-        header = case.header
-        if header.id in self.cases:
-            return "the request's id is used twice"
+        header, policy = case.header, self.logged[fields["policy"]]
+        need(header.id not in self.cases, "the request's id is used twice")
         self.cases[header.id] = case
         position = (fields["request"], fields["log"], row.thread, fields["prev"])
-        if (header.id, header.log, header.thread, header.head) != position:
-            return "the request was made for another thread or another history"
-        if header.digest(case.fields) != case.digest:
-            return "the request's fields do not give its digest"
-        leaves = {digest: self.values.legible.top({"$ref": digest}) for digest in case.fields}
-        proven = [leaves.pop(digest) for digest in list(leaves) if digest in self.values.bodies]
-        try:
-            check_remainders(proven, list(leaves.values()))
-        except Fault as fault:
-            return str(fault)
-        request = request_from(case, self.values)
-        self._askers[header.id] = asked_by(request)
-        whole = len(request.salts) == len(case.fields)
-        policy = self._policies[fields["policy"]]
-        if whole and policy.match(header.name, request.sections["action"]) != header.rule:
-            return "the logged policy does not give this action the recorded rule"
+        signed_for = (header.id, header.log, header.thread, header.head)
+        need(signed_for == position, "the request was made for another thread or another history")
+        digest = header.digest(case.fields)
+        need(digest == case.digest, "the request's fields do not give its digest")
+        self.requests.open(fields, as_json(policy))
         self.counts["requests"] += 1
-        self.counts["other policy"] += self.trusted is not None and policy != self.trusted
-        return None
+        self.counts["other policy"] += bool(self.trusted) and policy not in self.trusted
 
-    def _receipt(self, row: Row, case: Case) -> str | None:
+    def _askers(self, case: Case) -> list[str]:
+        askers = self.requests.cases[case.id].shown["asked_by"]
+        return askers if isinstance(askers, list) else []
+
+    def _receipt(self, row: Row, case: Case, now: str) -> None:
         receipt, approver = guard.signed(row), row.fields["approver"]
-        policy = self._policies[row.fields["policy"]]
-        if guard.signer(receipt, case, self._askers[case.id], policy, row.time) != approver:
-            return f"the key is not {approver}'s"
-        if row.fields["reason"] != {"$ref": receipt.statement.reason}:
-            return "the reason is not the one that was signed"
-        if self.trusted and self.trusted.holder(receipt.check(self.trusted), row.time) != approver:
-            return f"your policy does not give this key to {approver}, or had revoked it by then"
-        self.counts["signatures"] += 1
-        return None
+        # With no time given: a gate takes no key that its policy revokes, whatever the clock says.
+        signer = guard.signer(receipt, case, self._askers(case), self.logged[row.fields["policy"]])
+        need(signer == approver, f"the key is not {approver}'s")
+        signed_reason = {"$ref": receipt.statement.reason}
+        need(row.fields["reason"] == signed_reason, "the reason is not the one that was signed")
+        if self.trusted:
+            refusal = f"your policy does not give this key to {approver}, or had revoked it by then"
+            need(self._trusts(row, now), refusal)
+            self.counts["revoked keys"] += not self._trusts(row, "~")  # After every time.
+
+    def _trusts(self, row: Row, now: str) -> bool:
+        """One trusted policy must give the signer this key, and none may have revoked it."""
+        for policy in self.trusted:
+            with suppress(ReceiptRefused):
+                key = guard.signed(row).check(policy)
+                if policy.holder(key, now) == row.fields["approver"]:
+                    return all(
+                        now < revoked.at
+                        for other in self.trusted
+                        for approver in other.approvers.values()
+                        for revoked in approver.revoked
+                        if revoked.key == key
+                    )
+        return False
 
     def _tally(self, row: Row, case: Case) -> guard.Tally:
-        policy = self._policies[row.fields["policy"]]
-        return guard.tally(case, self._askers[case.id], policy)
+        return guard.tally(case, self._askers(case), self.logged[row.fields["policy"]])
 
-    def _decision(self, row: Row, case: Case) -> str | None:
-        tally = self._tally(row, case)
-        if (tally.verdict, list(tally.signers)) != (row.fields["verdict"], row.fields["approvers"]):
-            return "the signatures do not come to this decision"
-        return None
+    def _decision(self, row: Row, case: Case) -> None:
+        recorded = row.fields["verdict"], row.fields["approvers"]
+        if recorded not in self.requests.cases[case.id].noes:  # A no that counted once stands.
+            tally = self._tally(row, case)
+            backed = tally.verdict and recorded == (tally.verdict, list(tally.signers))
+            need(backed, "the signatures do not come to this decision")
 
-    def _pass(self, row: Row, case: Case) -> str | None:
-        band = case.header.rule.band
-        if band == "deny" or case.stopped:
-            return "an action passed that was denied or rejected"
-        if row.fields["attempt"] != len(case.passes) + 1:
-            return "the attempts are not numbered in order"
-        if band != "halt":
-            return None
-        if case.closed or case.expired(row.time):
-            return "an action passed on a request that was closed or expired"
-        if case.passes and not row.fields.get("idempotent"):
-            return "one signature was used twice"
-        if self._tally(row, case).verdict != "approve":
-            return "an action passed without the signatures that its rule asks for"
-        return None
-
-    def check_index(self, entries: list[Entry]) -> None:
-        listed = {entry.id: entry for entry in entries}
-        for case in self.cases.values():
-            if listed.pop(case.id, None) != case.entry():
-                raise Broken(
-                    case.opened.seq, "evidence_requests differs from the rows; run rebuild"
-                )
-        for request in listed:
-            raise Broken(None, f"evidence_requests lists {request}, but its rows are gone")
+    def _pass(self, row: Row, case: Case) -> None:
+        band, attempt = case.header.rule.band, row.fields["attempt"]
+        need(band != "deny" and not case.stopped, "an action passed that was denied or rejected")
+        need(attempt == len(case.passes) + 1, "the attempts are not numbered in order")
+        if band == "halt":
+            closed = case.closed or case.expired(row.time)
+            need(not closed, "an action passed on a request that was closed or expired")
+            need(attempt == 1 or row.fields.get("idempotent"), "one signature was used twice")
+            enough = self._tally(row, case).verdict == "approve"
+            need(enough, "an action passed without the signatures that its rule asks for")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 
+from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.ledger.checks import verify
 from langgraph_evidence.ledger.checks.compare import restore
 from langgraph_evidence.ledger.checks.report import Broken, Problem, Report
@@ -16,25 +18,28 @@ from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.stock import missing_tables
 
 
-def verify_all(session: Session, thread: str | None) -> Report:
-    report = Report()
+def verify_all(session: Session, thread: str | None, trusted: Sequence[Policy]) -> Report:
+    verification = verify.Verification(session.log, trusted, report := Report())
     session.read(schema.log_id())
     stock = not (missing := session.read(missing_tables(session.db.dialect)))
     if thread is not None:
         session.read(lookup.existing(thread))
     for each in session.threads() if thread is None else [thread]:
-        session.read(verify.check_thread(session.log, each, session.policy, stock, report))
+        session.read(verification.thread(each, stock))
     if missing:
         report.problems.append(Problem("", None, f"table {missing[0]} is missing; run rebuild"))
     if thread is None:
+        tables = ("evidence_threads", "evidence_requests")
+        known = {
+            each for table in tables for each in session.read(read.threads_without_rows(table))
+        }
         report.problems += [
-            Problem(each, 1, "every row of the thread is missing")
-            for each in session.read(read.threads_without_rows("evidence_threads"))
+            Problem(each, 1, "every row of the thread is missing") for each in sorted(known)
         ]
         if stock:
             unrecorded = session.read(read.threads_without_rows("checkpoints"))
             report.counts["unrecorded threads"] = len(unrecorded)
-    verify.add_notes(report, session.policy)
+    verification.finish()
     return report
 
 

@@ -21,13 +21,28 @@ class Problem:
         )
 
 
+@dataclass(frozen=True)
+class Finding:
+    """Something consistent that a person should look at. Some are about no one request."""
+
+    code: str
+    thread: str | None
+    request: str | None
+    message: str
+
+    def __str__(self) -> str:
+        place = f"thread {self.thread!r}, request {self.request}: " if self.request else ""
+        return f"{place}{self.message} ({self.code})"
+
+
 @dataclass
 class Report:
-    """True if nothing is wrong. `notes` say what was not checked, or rests on the log's word."""
+    """True if there is no problem. `notes` say what was not checked, or rests on the log's word."""
 
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
+    findings: list[Finding] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:

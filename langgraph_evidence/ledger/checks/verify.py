@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.checks.approvals import Approvals
+from langgraph_evidence.ledger.askers import Listed
+from langgraph_evidence.ledger.checks import derived
+from langgraph_evidence.ledger.checks.approvals import Approvals, as_json
 from langgraph_evidence.ledger.checks.compare import compare
-from langgraph_evidence.ledger.checks.report import Broken, Problem, Report
-from langgraph_evidence.ledger.export.verify import GAP
+from langgraph_evidence.ledger.checks.report import Broken, Finding, Problem, Report
+from langgraph_evidence.ledger.export.verify import Audit, Fault, Order, Requests, Thread
 from langgraph_evidence.record.canonical import salted
-from langgraph_evidence.record.decode import references
+from langgraph_evidence.record.decode import DamagedValue, parse_value, references
 from langgraph_evidence.record.rows import Row, broken_link
 from langgraph_evidence.record.state import Projection
-from langgraph_evidence.store import read, requests, schema
+from langgraph_evidence.store import read, schema
 from langgraph_evidence.store.cipher import NeedsKey
 from langgraph_evidence.store.log import Log
 from langgraph_evidence.store.ops import Op
@@ -32,9 +34,7 @@ NOTES = {
     "unrecorded.",
     "gaps": "{} time(s) a thread went on without the log and was adopted again: who wrote those "
     "checkpoints is unrecorded.",
-    "erased values": "{} value(s) were erased, each listed by an erasure row.",
-    "other policy": "{} request(s) were made under a policy other than yours: their rules and "
-    "roles came from the log.",
+    "other policy": "{} request(s) were made under a policy other than yours.",
 }
 
 
@@ -45,7 +45,19 @@ class Checked:
     values: read.Values
     projection: Projection
     readable: bool
+    order: Order = field(default_factory=Order)
+    askers: Listed = field(default_factory=Listed)
+    policies: dict[str, int] = field(default_factory=dict)
+    """The first row to name each policy, by its digest."""
     about_requests: list[Row] = field(default_factory=list)
+    latest: dict[int, str] = field(default_factory=dict)
+    """For each of those rows, the latest time of any row up to it."""
+    now: str = ""
+
+    @property
+    def thread(self) -> Thread:
+        """The values as an export's verifier takes them."""
+        return Thread(self.values.bodies, set(), self.values.erased)
 
 
 @contextmanager
@@ -55,7 +67,7 @@ def blaming(seq: int | None) -> Iterator[None]:
         yield
     except NeedsKey:
         raise
-    except EvidenceError as error:
+    except (EvidenceError, Fault) as error:
         raise Broken(seq, str(error)) from error
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise Broken(seq, f"it does not have the recorded form ({type(error).__name__})") from error
@@ -87,6 +99,10 @@ def check_record(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
         raise Broken(1, "every row of the thread is missing")
     for fault in faults.values():
         raise Broken(None, fault)
+    for digest in hidden & values.erased.keys():
+        values.bodies[digest] = "null"  # Encrypted, but certainly still there.
+    for seq, fault in checked.order.faults(checked.thread):
+        raise Broken(seq, fault)
     return checked
 
 
@@ -101,16 +117,22 @@ def _check_row(
     if columns != (fields["kind"], fields["time"], fields.get("node"), fields.get("request")):
         raise Broken(row.seq, "its kind, time, node or request column differs from its body")
     values = checked.values
-    for digest in references(row.body):
+    for digest in (named := references(row.body)):
         if digest in faults:
             raise Broken(row.seq, faults[digest])
         if not (digest in values.bodies or digest in values.erased or digest in hidden):
             raise Broken(row.seq, _missing(digest))
-    if columns[3] is not None:
-        checked.about_requests.append(row)
-        return
     try:
-        checked.projection.apply(row)
+        checked.order.check(fields, named)
+        checked.askers.apply(row)
+        checked.now = max(checked.now, row.time)
+        if "policy" in fields:
+            checked.policies.setdefault(fields["policy"], row.seq)
+        if "request" in fields:
+            checked.about_requests.append(row)
+            checked.latest[row.seq] = checked.now
+        else:
+            checked.projection.apply(row)
     except Exception:
         with blaming(row.seq):  # Entered only now: this runs for every row.
             raise
@@ -148,11 +170,12 @@ def _values(
     if undecrypted and not values.bodies:
         raise NeedsKey("cannot decrypt the record: the key is wrong")
     counts["erased values"] += len(values.erased)
-    for remainder in values.erased.values():
-        if remainder in values.bodies and not GAP.search(values.bodies[remainder]):
-            faults[remainder] = f"value {remainder[:12]} replaces another, but marks no gap"
     known = values.bodies.keys() | values.erased.keys() | hidden | faults.keys()
-    for body in values.bodies.values():
+    for digest, body in values.bodies.items():
+        try:
+            parse_value(digest, body)
+        except DamagedValue as error:
+            faults[digest] = str(error)
         for inner in references(body):
             if inner not in known:
                 faults[inner] = _missing(inner)
@@ -175,34 +198,55 @@ def _spread(faults: dict[str, str], values: read.Values) -> None:
                 todo.append(user)
 
 
+class Verification:
+    """Fills a report, one thread at a time. `trusted` are the policies of whoever checks."""
+
+    def __init__(self, log: Log, trusted: Sequence[Policy], report: Report) -> None:
+        self.log, self.trusted, self.report = log, trusted, report
+        self.audit = Audit([*map(as_json, trusted)], report.counts)
+
+    def thread(self, thread: str, stock: bool) -> Op[None]:
+        """With `stock`, the stock tables are compared too."""
+        log, counts = self.log, self.report.counts
+        counts["threads"] += 1
+        try:
+            checked = yield from check_record(log, thread, counts)
+            logged = {}
+            for digest, seq in checked.policies.items():
+                with blaming(seq):
+                    logged[digest] = yield from read.policy(digest)
+            requests = Requests(checked.thread, checked.order, self.audit)
+            approvals = Approvals(requests, logged, self.trusted)
+            for row in checked.about_requests:
+                with blaming(row.seq):
+                    approvals.check(row, checked.latest[row.seq])
+            counts["encrypted threads"] += not checked.readable
+            with blaming(None):
+                if checked.readable and stock:
+                    tables = Stock(log.dialect, log.cipher, thread)
+                    yield from compare(tables, checked.projection, counts)
+                values, cases = checked.values if checked.readable else None, approvals.cases
+                yield from derived.check(log.cipher, thread, cases.values(), checked.askers, values)
+        except Broken as broken:
+            self.report.problems.append(Problem(thread, broken.seq, broken.message))
+
+    def finish(self) -> None:
+        report = self.report
+        if not self.trusted:
+            report.notes.append(
+                "The approvers' keys came from the log itself. To trust only keys that you hold, "
+                "give a policy file."
+            )
+        report.notes += [
+            text.format(n) for name, text in NOTES.items() if (n := report.counts[name])
+        ]
+        report.notes += self.audit.notes()
+        report.findings += [Finding(*finding) for finding in self.audit.findings]
+        report.counts = +report.counts
+
+
 def check_thread(
     log: Log, thread: str, trusted: Policy | None, stock: bool, report: Report
 ) -> Op[None]:
-    """With `stock`, the stock tables are compared too."""
-    counts = report.counts
-    counts["threads"] += 1
-    try:
-        checked = yield from check_record(log, thread, counts)
-        approvals = Approvals(checked.values, trusted, counts)
-        for row in checked.about_requests:
-            with blaming(row.seq):
-                yield from approvals.check(row)
-        counts["encrypted threads"] += not checked.readable
-        if checked.readable and stock:
-            with blaming(None):
-                yield from compare(
-                    Stock(log.dialect, log.cipher, thread), checked.projection, counts
-                )
-        approvals.check_index((yield from requests.of_thread(thread)))
-    except Broken as broken:
-        report.problems.append(Problem(thread, broken.seq, broken.message))
-
-
-def add_notes(report: Report, trusted: Policy | None) -> None:
-    if trusted is None:
-        report.notes.append(
-            "The approvers' keys came from the log itself. To trust only keys that you hold, "
-            "give a policy file."
-        )
-    report.notes += [text.format(n) for name, text in NOTES.items() if (n := report.counts[name])]
-    report.counts = +report.counts
+    """Adds one thread's first problem to the report."""
+    return Verification(log, [trusted] if trusted else [], report).thread(thread, stock)

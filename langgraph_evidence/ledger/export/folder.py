@@ -15,7 +15,9 @@ from pathlib import Path
 import orjson
 
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.checks.report import Report
+from langgraph_evidence.ledger.checks.report import Problem, Report
+from langgraph_evidence.ledger.checks.seals import wrong_use
+from langgraph_evidence.ledger.export import checking
 from langgraph_evidence.ledger.export import verify as verifier
 from langgraph_evidence.ledger.export.page import Page
 from langgraph_evidence.ledger.export.withhold import StandIn, Withholder
@@ -25,6 +27,7 @@ from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record import seal
 from langgraph_evidence.record.canonical import FORMAT, Json, sha256, timestamp
 from langgraph_evidence.record.rows import Row, row_body
+from langgraph_evidence.record.strict import parse
 from langgraph_evidence.store import export, read, schema, seals
 from langgraph_evidence.store.ops import Op
 
@@ -107,7 +110,8 @@ class _Writer:
         self, session: Session, folder: Path, scope: Scope, redact: bool, stack: ExitStack
     ) -> None:
         self.session, self.folder, self.scope, self.redact = session, folder, scope, redact
-        self.report = Report()
+        self.report, self.decisions = Report(), 0
+        self.untold: list[Problem] = []
         self.logged = session.read(read.policies())
         self.policies: dict[str, Json] = {}
         """Those that the exported rows name."""
@@ -123,7 +127,7 @@ class _Writer:
         self.leaves: list[str] = []
 
     def _personal_keys(self) -> frozenset[str]:
-        keys = {key for text in self.logged.values() for key in orjson.loads(text)["personal"]}
+        keys = {key for text in self.logged.values() for key in parse(text)["personal"]}
         keys |= self.session.policy.personal if self.session.policy else set()
         if not keys:
             raise EvidenceError(
@@ -152,7 +156,13 @@ class _Writer:
             if (named := _POLICY.search(row.body)) and named[1] not in self.policies:
                 self._add_policy(named[1])
         shown = values.bodies | {digest: stand_in.body for digest, stand_in in withheld.items()}
-        decisions = self._add_decisions(rows, verifier.Thread(shown, set(withheld)))
+        before = self.decisions
+        try:
+            self._add_decisions(rows, verifier.Thread(shown, set(withheld)))
+        except (EvidenceError, verifier.Fault, *verifier.MALFORMED) as error:
+            # Its rows are evidence all the same, and the check of the folder names the bad one.
+            self.untold.append(Problem(name, None, f"it cannot be told: {verifier.cause(error)}"))
+        decisions = self.decisions - before
         counts = {"rows": len(rows), "values": len(shown), "decisions": decisions}
         self.report.counts.update(counts | {"threads": 1, "withheld values": len(withheld)})
         entry = {
@@ -165,13 +175,13 @@ class _Writer:
         self.report.counts["exposed ids"] += self.withholder.cover(name) != name
 
     def _add_policy(self, digest: str) -> None:
-        verifier.need(digest in self.logged, f"policy {digest[:12]} is missing")
-        self.policies[digest] = orjson.loads(self.logged[digest])
-        self._lines("policies.jsonl", [self.logged[digest]])
+        if digest in self.logged:  # Otherwise the check of the folder says that it is missing.
+            self.policies[digest] = parse(self.logged[digest])
+            self._lines("policies.jsonl", [self.logged[digest]])
 
-    def _add_decisions(self, rows: list[Row], thread: verifier.Thread) -> int:
+    def _add_decisions(self, rows: list[Row], thread: verifier.Thread) -> None:
         if not any('"kind":"request"' in row.body for row in rows):
-            return 0
+            return
         needed = [row for row in rows if _NEEDED.search(row.body)]
         for row in needed:
             thread.add(row.fields)
@@ -182,10 +192,10 @@ class _Writer:
         for case in thread.within(self.scope.since, self.scope.until):
             decision = thread.decision(case, self.policies)
             self._lines("decisions.jsonl", [verifier.dump(decision)])
+            self.decisions += 1
             self.page.count(decision)
             requests.append(decision["request"])
         self.page.tell(requests, needed, thread, lambda name: read.parse_policy(self.logged[name]))
-        return len(requests)
 
     def finish(self, threads: list[str], started: str) -> None:
         counts = self.report.counts
@@ -193,7 +203,7 @@ class _Writer:
             leaves = self.leaves if self.scope.whole else seal.proofs(self.leaves, set(threads))
             self._lines("seal.jsonl", [self.seal.line])
             self._lines("seal.jsonl", leaves)
-            for name, content in verifier.seal_files(orjson.loads(self.seal.line)):
+            for name, content in verifier.seal_files(parse(self.seal.line)):
                 (self.signatures / name).write_bytes(content)
         manifest = {
             "v": FORMAT,
@@ -206,9 +216,26 @@ class _Writer:
         }
         self._lines("manifest.json", [orjson.dumps(manifest, option=orjson.OPT_INDENT_2).decode()])
         self._lines("allowed_signers", _signers(self.policies.values()))
-        self.page.write(self.files["report.html"], manifest, counts, self.seal)
         for name in ("FORMAT.md", "verify.py"):
             self.files[name].write(files(__package__).joinpath(name).read_text(encoding="utf-8"))
+        self._write_page(manifest, [])
+        with wrong_use():
+            found = checking.reported(verifier.Check(self.folder, (), (), None))
+        named = {problem.thread for problem in found.problems}
+        self.report.problems = found.problems + [p for p in self.untold if p.thread not in named]
+        self.report.findings = found.findings
+        if self.report.problems:
+            self._write_page(manifest, self.report.problems)
+        fingerprint = sha256((self.folder / "SHA256SUMS").read_text())
+        self.report.notes += [verifier.scope(manifest), *_notes(counts, self.seal, fingerprint)]
+        self.report.counts = +counts
+
+    def _write_page(self, manifest: Json, problems: Sequence[Problem]) -> None:
+        """And SHA256SUMS, which covers it."""
+        page = self.files["report.html"]
+        page.seek(0)
+        page.truncate()
+        self.page.write(page, manifest, self.report.counts, self.seal, problems)
         sums = []
         for name, file in self.files.items():
             file.flush()
@@ -216,8 +243,6 @@ class _Writer:
             with (self.folder / name).open("rb") as written:
                 sums.append(f"{hashlib.file_digest(written, 'sha256').hexdigest()}  {name}\n")
         (self.folder / "SHA256SUMS").write_bytes("".join(sums).encode())
-        self.report.notes += _notes(counts, self.seal, sha256("".join(sums)))
-        self.report.counts = +counts
 
 
 def _value(digest: str, values: read.Values, stand_in: StandIn | None) -> str:

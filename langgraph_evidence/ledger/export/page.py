@@ -10,11 +10,10 @@ from html import escape
 from pathlib import Path
 from typing import TextIO
 
-import orjson
-
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.show import visible
 from langgraph_evidence.ledger import times
+from langgraph_evidence.ledger.checks.report import Problem
 from langgraph_evidence.ledger.export.verify import Thread
 from langgraph_evidence.ledger.reading import explain, story
 from langgraph_evidence.ledger.reading.display import block, cells, section
@@ -25,8 +24,10 @@ from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.seal import Seal
+from langgraph_evidence.record.strict import parse
 
 TOLD = 1000  # Actions told in full. No browser prints many more.
+_PROBLEMS = 10  # As many as fit on the first screen.
 _ENDS = (("from", "since"), ("up to", "until"))
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
@@ -39,6 +40,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1b1f24; background: #fff;
 h1, h2, h3 { line-height: 1.25; break-after: avoid }
 h2 { margin-top: 2rem } h3 { font-size: 1rem; margin: 1.4rem 0 .3rem } p { margin: .4rem 0 }
 article { border-top: 3px solid; margin-top: 3rem }
+.failed { border: 4px solid #b3261e; padding: 0 1rem .6rem } .failed h2 { margin-top: .8rem }
 article h2 { margin-top: .8rem }
 table { border-collapse: collapse; width: 100%; margin: .5rem 0; font-size: .9rem }
 th, td { border: 1px solid #ccd2d9; padding: .2rem .5rem; text-align: left; vertical-align: top;
@@ -118,9 +120,19 @@ class Page:
             self._contents.append((told["time"], f"<tr>{line}</tr>\n", *place))
 
     def write(
-        self, out: TextIO, manifest: Json, counts: Mapping[str, int], seal: Seal | None
+        self,
+        out: TextIO,
+        manifest: Json,
+        counts: Mapping[str, int],
+        seal: Seal | None,
+        problems: Sequence[Problem],
     ) -> None:
-        out.write(_HEAD + block(_INTRODUCTION) + block(_facts(manifest, counts, seal)))
+        out.write(
+            _HEAD
+            + _failure(problems)
+            + block(_INTRODUCTION)
+            + block(_facts(manifest, counts, seal))
+        )
         tally = [(*key, f"{number:,}") for key, number in sorted(self._tally.items())]
         summary = Table(("Action", "Decision", "Requests"), tally)
         out.write(section("h2", "Summary", [summary if tally else "No action reached a gate."]))
@@ -140,9 +152,20 @@ class Page:
         out.write("</body></html>\n")
 
 
+def _failure(problems: Sequence[Problem]) -> str:
+    if not problems:
+        return ""
+    said = (
+        f"The check of this export FAILED, with {count(len(problems), 'problem')}. Do not rely on "
+        "what this page tells. Run “python verify.py” in its folder for the whole list."
+    )
+    lines = [said, *(visible(str(problem)) for problem in problems[:_PROBLEMS])]
+    return f'<div class="failed">{section("h2", "This record does not verify", lines)}</div>'
+
+
 def _facts(manifest: Json, counts: Mapping[str, int], seal: Seal | None) -> Fields:
     ends = [f"{word} {times.shown(manifest[key])}" for word, key in _ENDS if manifest[key]]
-    sealed = seal and orjson.loads(seal.statement)
+    sealed = seal and parse(seal.statement)
     items = {
         "Exported": times.shown(manifest["time"]),
         "Threads": "all" if manifest["chosen"] is None else visible(listed(manifest["chosen"])),

@@ -1,29 +1,32 @@
 """Checks an export of a LangGraph decision log. FORMAT.md explains every file and field.
 
-    python verify.py [FOLDER] [--keys FILE] [--seal FILE]... [--seal-key FILE]
+    python verify.py [FOLDER] [--keys FILE]... [--seal FILE]... [--seal-key FILE] [--strict]
 
 It needs Python 3.11 and, for signatures, `cryptography`. It writes nothing and uses no network.
-It exits with 0 if all holds, 1 if anything does not, and 2 on wrong use. Its steps:
+A *problem* is a contradiction in the record. A *finding* is consistent, but a person should look.
+It exits with 1 on a problem, or with --strict on a finding; with 2 on wrong use; otherwise with 0.
 
 1. Each file has the hash that SHA256SUMS lists, and each thread the lines that threads.jsonl lists.
-2. Each row holds the hash of the row before it.
+2. Each row holds the hash of the row before it, and says nothing that the earlier rows rule out.
 3. Each value has the hash that names it. One that is absent was erased, or is marked as withheld.
-   What an erasure left of a value marks its gap, and hides no field that is still proven.
-4. Each request's fields give its digest, and its rule is one of the logged policy's.
+   What stands in its place shows a mark, and poses as no other field.
+4. Each request's fields give its digest, and the logged policy gives its action its rule.
 5. Each receipt is signed for that digest, by an approver with the role, who did not ask for it.
 6. Each action that had to wait had its quorum, in time, and used it once.
 7. decisions.jsonl and signatures/ say what the rows say.
-8. Each seal is signed, and the rows that it covers are still there.
+8. Each seal is signed. The rows that it covers are still there, and no other row is older than it.
 
-Read part A first. Its 200 lines decide whether an action was approved, and call on the others.
+Read parts A and C first. They decide whether an action was approved, and call on the others.
 
     A. Chains, values and approvals     steps 2 to 7
-    B. The folder as a whole            step 1, threads that a seal misses, and the notes
-    C. Signatures                       which key signed: OpenSSH's and WebAuthn's formats
-    D. Seals                            step 8
-    E. Your keys                        reads the file that you give as --keys
-    F. Reading values                   puts content together, and decisions.jsonl for step 7
-    G. The command line
+    B. The folder as a whole            step 1, the rows against the seals, and the notes
+    C. Rules and findings               step 4, and what your own policies would have done
+    D. What a row may claim             steps 2 and 3: order, erasures, and the fields of a request
+    E. Signatures                       which key signed: OpenSSH's and WebAuthn's formats
+    F. Seals                            step 8
+    G. Policies and keys                reads the logged policies, and the files given as --keys
+    H. Reading values                   puts content together, and decisions.jsonl for step 7
+    I. The command line
 """
 
 import sys
@@ -35,17 +38,20 @@ import argparse
 import base64
 import hashlib
 import json
+import operator
 import os
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from fnmatch import fnmatchcase
 from functools import reduce
-from itertools import pairwise
+from graphlib import CycleError, TopologicalSorter
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -59,9 +65,9 @@ SECTIONS = ("action", "context", "alternatives", "asked_by", "history")
 TAGS = ("$ref", "$personal", "$secret")
 REFERENCE = re.compile(r'\{"\$(?:ref|personal|secret)":"([0-9a-f]{64})"\}')
 VALUE = re.compile(r'"digest":"(.{64})",(?:"salt":"(.{32})"|"withheld":"(\w+)","check":"(.{64})")')
-GAP = re.compile(r'\[erased\]|\{"\$(bytes|opaque)":')
-MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
-parse, parse_start = json.JSONDecoder().decode, json.JSONDecoder().raw_decode
+MARK = re.compile(r"\[(erased|withheld)]")
+TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z", re.ASCII)
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError, OverflowError)
 dump = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 canonical = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True).encode
 
@@ -77,6 +83,21 @@ class WrongUse(Exception):
 def need(condition: object, otherwise: str) -> None:
     if not condition:
         raise Fault(otherwise)
+
+
+def unique(pairs: list[tuple[str, Json]]) -> Json:
+    if len(found := dict(pairs)) < len(pairs):
+        raise Fault("it repeats a key, and so can be read in two ways")
+    return found
+
+
+STRICT = json.JSONDecoder(object_pairs_hook=unique, parse_constant=int)  # So NaN is refused too.
+parse, parse_start = STRICT.decode, STRICT.raw_decode
+
+
+def later(time: str, seconds: int) -> str:
+    moment = datetime.fromisoformat(time).astimezone(UTC) + timedelta(seconds=seconds)
+    return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
 def sha256(text: str) -> str:
@@ -104,56 +125,46 @@ class Signer:
 def holds_key(policy: Json, person: str, signer: Signer, time: str) -> bool:
     """Whether `policy` lets `person` sign in this way at this time."""
     entry, site = policy.get("approvers", {}).get(person, {}), policy.get("passkeys", {})
-    key, now = signer.key, datetime.fromisoformat(time)
     if signer.site:
         origins = [re.sub(r"(:443)?/?$", "", o.lower(), count=1) for o in site.get("origins", ())]
         party = digest_of(site.get("relying_party", "").lower().encode())
         if signer.site[0] != party or signer.site[1] not in origins:
             return False
     flags = 1 if entry.get("touch_only") and not signer.site else 5
-    ends = [str(item["at"]) for item in entry.get("revoked", ()) if bare(item["key"]) == key]
-    listed = key in map(bare, [*entry.get("keys", ()), *entry.get("passkeys", ())])
-    listed |= any(key == k and a <= now <= b for k, a, b in entry.get("periods", ()))
-    valid = all(now < datetime.fromisoformat(end) for end in ends) if ends else listed
-    return valid and signer.flags & flags == flags
+    key, periods = signer.key, entry.get("periods", ())
+    listed = key in (*entry.get("keys", ()), *entry.get("passkeys", ()))
+    listed |= any(key == each and start <= time <= end for each, start, end in periods)
+    listed |= any(key == item["key"] for item in entry.get("revoked", ()))
+    return listed and time < revoked_at(policy, key) and signer.flags & flags == flags
+
+
+def revoked_at(policy: Json, key: str) -> str:
+    """When `policy` stops trusting this key. "~" sorts after every time, and so means never."""
+    people = policy["approvers"].values()
+    ends = [item["at"] for one in people for item in one.get("revoked", ()) if item["key"] == key]
+    periods = [end for one in people for each, _, end in one.get("periods", ()) if each == key]
+    return str(min([*ends, max(periods, default="~")]))
+
+
+def trusted(yours: Sequence[Json], person: str, signer: Signer, time: str) -> bool:
+    """One of your files must give this person the key, and none may have revoked it."""
+    in_time = all(time < revoked_at(policy, signer.key) for policy in yours)
+    return in_time and any(holds_key(policy, person, signer, time) for policy in yours)
 
 
 def asked(person: str, shown: Json) -> bool | None:
     """Whether this person asked for the action or edited it. None if that is no longer known."""
     if type(askers := shown["asked_by"]) is not list:
         return None
-    return person in askers or (None if re.search(r"\[(erased|withheld)]", dump(askers)) else False)
-
-
-def terms(rule: Json) -> Json:
-    limits = set(rule.get("roles", ())), rule.get("quorum", 1), rule.get("when", {})
-    return rule["name"], rule["action"], rule["band"], limits
-
-
-def has_rule(policy: Json, rule: Json) -> bool:
-    return terms(rule) in map(terms, policy["rules"])
-
-
-def check_remainders(proven: list[Json], left: list[Json]) -> None:
-    """Of a request's fields, each `[path, value]`, those `left` by an erasure are not signed."""
-
-    def steps(path: Json) -> Iterator[tuple[Json, type]]:
-        """Each start of a path, and whether an object, an array or the field stands there."""
-        return ((tuple(path[:end]), type(key)) for end, key in enumerate([*path, None]))
-
-    taken = {step for leaf in proven if left for step in steps(leaf[0])}
-    shape = {start: kind for start, kind in taken if ERASED not in dump(start)}
-    for leaf in (leaf for leaf in left if type(leaf) is list):
-        fits = all(shape.get(start, kind) is kind for start, kind in steps(leaf[0]))
-        fits &= tuple(leaf[0]) not in shape and ERASED in dump(leaf[:2])
-        need(fits, "an erasure put another field in the place of one that was signed")
+    return person in askers or (None if MARK.search(dump(askers)) else False)
 
 
 class Check:
-    """`keys` is the auditor's own policy. Each problem is a thread, a row's seq and a message."""
+    """Each of its `problems` is a thread, a row's seq and a message."""
 
     manifest: Json
-    policies: dict[str, Json]  # By digest.
+    policies: dict[str, Json]  # The logged ones, by digest.
+    keys: Sequence[Json]  # The auditor's own policies.
     read: dict[str, int]  # The number of lines read so far, by file.
     seq: int | None  # With `thread`, `file` and `line`: where the check stands.
     file: str
@@ -164,7 +175,8 @@ class Check:
         self.thread = entry["thread"]
         self.counts["threads"] += 1
         thread, wanted = self.check_values(entry)
-        first, headers, hashes = self.read["rows.jsonl"], {}, {}
+        order, headers, hashes, times = Order(), {}, {}, []
+        first = self.read["rows.jsonl"]
         sealed = {seal.heads[self.thread][0] for seal in self.seals if self.thread in seal.heads}
         previous, place = "0" * 64, (1, self.manifest["log"], self.thread)
         for seq in range(1, entry["rows"] + 1):  # Step 2.
@@ -175,8 +187,11 @@ class Check:
             if row["prev"] != previous:
                 raise Fault("this row or the one before it was changed: they do not link")
             previous = sha256(line)
+            order.check(row, named := REFERENCE.findall(line))
             thread.add(row)
-            for digest in REFERENCE.findall(line):
+            times.append(row["time"])
+            need("policy" not in row or row["policy"] in self.policies, "its policy is missing")
+            for digest in named:
                 if digest not in thread.bodies:
                     wanted.setdefault(digest, (self.file, self.line, seq))
             if seq in sealed:
@@ -186,29 +201,38 @@ class Check:
                 headers[seq] = line[start : parse_start(line, start)[1]]
         need(previous == entry["hash"], "the thread's last row was changed")
         self.counts.update({"rows": entry["rows"], "erased values": len(thread.erased)})
-        for seal in self.seals:  # Step 8.
-            if head := seal.heads.get(self.thread):
-                self.compare(seal, self.thread, entry["rows"], hashes.get(head[0]))
+        self.check_sealed(hashes, times)  # Step 8.
         for digest, (self.file, self.line, self.seq) in wanted.items():  # Step 3.
             lost = f"value {digest[:12]} is missing from values.jsonl: neither erased nor withheld"
             need(digest in thread.erased, lost)
-        self.file, self.seq = "", None
-        for left in sorted((thread.bodies.keys() - thread.withheld) & {*thread.erased.values()}):
-            marked = GAP.search(thread.bodies[left])
-            need(marked, f"value {left[:12]} replaces another, but marks no gap")
-        self.file = "rows.jsonl"
-        for rows in thread.cases.values():
-            self.seq, self.line = rows[0]["seq"], first + rows[0]["seq"]
-            shown = thread.sections(rows[0])[0]
-            self.check_request(thread, rows[0], headers[rows[0]["seq"]])
-            self.check_answers(rows, shown, first)
+        self.file = ""
+        for self.seq, fault in order.faults(thread):
+            raise Fault(fault)
+        self.file, self.seq = "values.jsonl", None
+        for self.line, digest in enumerate(
+            thread.bodies, self.read[self.file] - entry["values"] + 1
+        ):
+            if digest in thread.withheld:
+                need(thread.shows_mark(digest), "a withheld value poses as a whole one")
+        self.file, requests = "rows.jsonl", Requests(thread, order, self.audit)
+        signed: dict[str, list[tuple[Json, Signer]]] = {name: [] for name in thread.cases}
+        clock = list(accumulate(times, max))  # A row is no older than the rows before it.
+        for row in sorted(chain(*thread.cases.values()), key=lambda row: row["seq"]):
+            self.seq, self.line = row["seq"], first + row["seq"]
+            name, now = row["request"], clock[row["seq"] - 1]
+            if row["kind"] == "request":
+                self.check_request(row, headers[row["seq"]])
+                requests.open(row, self.policies[row["policy"]])
+                continue
+            self.check_answer(row, requests.cases[name], signed[name], now)
+            still = (r for r, by in signed[name] if trusted(self.keys, r["approver"], by, now))
+            requests.follow(row, still)
         self.file, self.seq, count = "", None, 0  # Step 7.
         self.check_files(thread.files())
         for rows in thread.within(self.manifest["since"], self.manifest["until"]):
             self.seq, count = rows[0]["seq"], count + 1
-            decision = thread.decision(rows, self.policies)
             need(count <= entry["decisions"], "decisions.jsonl lacks this request")
-            need(self.next_line("decisions.jsonl") == dump(decision), "the rows say otherwise")
+            self.check_decision(thread, rows, self.next_line("decisions.jsonl"))
         need(count == entry["decisions"], "decisions.jsonl has a request that the rows lack")
         self.counts["decisions"] += count
 
@@ -227,8 +251,8 @@ class Check:
                 raise Fault("the value was changed")
             if digest <= last:
                 raise Fault("the value stands twice, or was moved")
+            parse(body)
             if why:
-                need(WITHHELD in body, "a withheld value poses as a whole one")
                 thread.withheld.add(digest)
             last = digest
         self.counts["values"] += entry["values"]
@@ -240,81 +264,80 @@ class Check:
             if digest not in thread.bodies
         }
 
-    def check_request(self, thread: "Thread", request: Json, header_text: str) -> None:  # Step 4.
-        header, rule = request["header"], request["header"]["rule"]
+    def check_request(self, request: Json, header_text: str) -> None:  # Step 4.
+        header = request["header"]
         fields = sorted(digest for tag in request["fields"] for digest in tag.values())
         digest = sha256(header_text.replace('"head":', f'"fields":{dump(fields)},"head":', 1))
-        need(digest == request["digest"], "the request's fields do not give its digest")
+        same = digest == request["digest"] and parse(header_text) == header
+        need(same, "the request's fields do not give its digest")
         place = [request[key] for key in ("request", "log", "thread", "prev")]
         signed_for = [header[key] for key in ("id", "log", "thread", "head")]
         need(signed_for == place, "the request was made for another thread or another history")
-        leaves = {name: thread.top({"$ref": name}) for name in fields}  # Step 3.
-        proven = [leaves[n] for n in fields if n in thread.bodies and n not in thread.withheld]
-        check_remainders(proven, [leaves[name] for name in fields if thread.remains(name)])
-        if rule["band"] != "deny":
-            need(has_rule(self.policies[request["policy"]], rule), "its rule is not the policy's")
-            if self.keys and "rules" in self.keys:
-                self.counts["other rules"] += not has_rule(self.keys, rule)
 
-    def check_answers(self, rows: list[Json], shown: Json, offset: int) -> None:  # Steps 5 and 6.
-        """`rows` are a request and all that followed it. `shown` is the request's content."""
-        header, rule, kinds = rows[0]["header"], rows[0]["header"]["rule"], Counter[str]()
-        signed: list[tuple[str, str, Signer]] = []
+    def check_answer(self, row: Json, case: "Case", signed: list[Json], now: str) -> None:
+        """Steps 5 and 6. `signed` has the request's receipts so far, each with its signer."""
+        header, rule, kind = case.row["header"], case.row["header"]["rule"], row["kind"]
 
-        def counts(person: str, signer: Signer, row: Json) -> bool:
-            policy, roles = self.policies[row["policy"]], set(rule["roles"])
-            if asked(person, shown) or not holds_key(policy, person, signer, row["time"]):
-                return False
-            return not roles or not roles.isdisjoint(policy["approvers"][person]["roles"])
+        def approver(signer: Signer) -> str | None:
+            """Whose signature this is under the row's policy, if it counts there."""
+            policy = self.policies[row["policy"]]
+            for person, entry in policy["approvers"].items():
+                # A gate takes no revoked key, whatever the clock says: hence the last of all times.
+                if holds_key(policy, person, signer, "9999-99"):
+                    has_role = not rule["roles"] or {*rule["roles"]} & {*entry["roles"]}
+                    return person if has_role and not asked(person, case.shown) else None
+            return None
 
-        def tally(row: Json) -> tuple[str | None, list[str]]:
-            valid = [(who, verdict) for who, verdict, signer in signed if counts(who, signer, row)]
+        def tally() -> tuple[str | None, list[str]]:
+            valid = [(who, r["statement"]["verdict"]) for r, by in signed if (who := approver(by))]
             for person, verdict in valid:
                 if verdict != "approve":
                     return verdict, [person]
             people = list(dict(valid))
-            return "approve" if len(people) >= max(rule["quorum"], 1) else None, people
+            return "approve" if len(people) >= rule["quorum"] else None, people
 
-        for row in rows[1:]:
-            self.seq, self.line, kind = row["seq"], offset + row["seq"], row["kind"]
-            if kind == "receipt":  # Step 5.
-                said, person = row["statement"], row["approver"]
-                signer = receipt_signer(row["signature"], canonical(said))
-                wanted = header["id"], rows[0]["digest"], row["reason"]["$ref"]
-                got = said["request"], said["digest"], said["reason"]
-                need(got == wanted, "what was signed is not this request with this reason")
-                need(counts(person, signer, row), f"{person} could not sign this with this key")
-                trusted = self.keys is None or holds_key(self.keys, person, signer, row["time"])
-                need(trusted, f"your keys do not let {person} sign with this key at that time")
-                signed.append((person, said["verdict"], signer))
-                self.counts["signatures"] += 1
-                self.counts["unknown askers"] += asked(person, shown) is None
-            elif kind == "decision":
-                recorded = row["verdict"], row["approvers"]
-                need(tally(row) == recorded, "the signatures do not come to this decision")
-            elif kind == "pass":  # Step 6.
-                allowed = rule["band"] != "deny" and not kinds["stopped"]
-                need(allowed, "an action passed that was denied or rejected")
-                need(row["attempt"] == kinds["pass"] + 1, "the attempts are not numbered in order")
-                if rule["band"] not in ("act", "review"):
-                    late = row["time"] >= (header["expires"] or "~")
-                    closed = late or kinds["replaced"] or kinds["withdrawn"]
-                    need(not closed, "an action passed on a request that was closed or expired")
-                    need(row.get("idempotent") or not kinds["pass"], "one signature was used twice")
-                    enough = tally(row)[0] == "approve"
-                    need(enough, "an action passed without the signatures that its rule asks for")
-                    self.counts["repeated passes"] += bool(kinds["pass"])
-            kinds[kind] += 1
+        if kind == "receipt":  # Step 5.
+            said, person = row["statement"], row["approver"]
+            signer = receipt_signer(row["signature"], canonical(said))
+            wanted = header["id"], case.row["digest"], row["reason"]
+            got = said["request"], said["digest"], {"$ref": said["reason"]}
+            need(got == wanted, "what was signed is not this request with this reason")
+            need(
+                person and approver(signer) == person, f"{person} could not sign this with this key"
+            )
+            yours = not self.keys or trusted(self.keys, person, signer, now)
+            need(yours, f"your keys do not let {person} sign with this key at that time")
+            signed.append((row, signer))
+            self.counts["revoked keys"] += any(revoked_at(p, signer.key) != "~" for p in self.keys)
+        elif kind == "decision":  # A no that counted when it was filed counts for good.
+            recorded = row["verdict"], row["approvers"]
+            backed = recorded in case.noes or (row["verdict"] and recorded == tally())
+            need(backed, "the signatures do not come to this decision")
+        elif kind == "pass":  # Step 6.
+            allowed = rule["band"] != "deny" and not case.kinds["stopped"]
+            need(allowed, "an action passed that was denied or rejected")
+            need(row["attempt"] == case.kinds["pass"] + 1, "the attempts are not numbered in order")
+            if rule["band"] == "halt":
+                late = row["time"] >= (header["expires"] or "~")
+                closed = late or case.kinds["replaced"] or case.kinds["withdrawn"]
+                need(not closed, "an action passed on a request that was closed or expired")
+                need(row.get("idempotent") or row["attempt"] == 1, "one signature was used twice")
+                enough = tally()[0] == "approve"
+                need(enough, "an action passed without the signatures that its rule asks for")
+
+    def check_decision(self, thread: "Thread", rows: list[Json], line: str) -> None:  # Step 7.
+        need(line == dump(thread.decision(rows, self.policies)), "the rows say otherwise")
 
     # B. The folder as a whole. The check starts here.
 
     def __init__(
-        self, folder: Path, keys: Json, seals: Sequence[str], seal_key: str | None
+        self, folder: Path, keys: Sequence[Json], seals: Sequence[str], seal_key: str | None
     ) -> None:
         self.folder, self.keys, self.seals = folder, keys, list[Seal]()
         self.problems: list[tuple[str, int | None, str]] = []
         self.notes, self.counts, self.signature_files = list[str](), Counter[str](), set[str]()
         self.thread, self.seq, self.file, self.line = "", None, "", 0
+        self.audit = Audit(keys, self.counts)
         if not any((folder / name).is_file() for name in ("SHA256SUMS", "manifest.json")):
             raise WrongUse(f"{folder} is not an export: it has no manifest.json")
         for path in seals:
@@ -354,14 +377,15 @@ class Check:
 
     def read_manifest(self, seal_key: str | None) -> None:
         self.file, self.line = "manifest.json", 1
-        self.manifest = json.loads((self.folder / self.file).read_bytes())
+        self.manifest = parse((self.folder / self.file).read_bytes().decode())
         need(self.manifest["v"] == 1, "the export is in a format that this program does not know")
+        self.notes.append(scope(self.manifest))
         self.file, self.policies = "policies.jsonl", {}
         lines = (self.folder / self.file).read_bytes().splitlines()
         for self.line, line in enumerate(lines, 1):
             digest = sha256(line.decode())
             need(digest == self.manifest["policies"][self.line - 1], "it was changed")
-            self.policies[digest] = json.loads(line)
+            self.policies[digest] = usable(parse(line.decode()))
         self.line = len(self.policies) + 1
         need(len(self.policies) == len(self.manifest["policies"]), "the line is missing")
         self.file = ""
@@ -377,6 +401,8 @@ class Check:
         for seal in self.seals:
             need(seal.says["log"] == self.manifest["log"], f"{seal.name} is of another log")
         self.problems += [("", None, message) for message in broken_series(self.seals)]
+        for gap in gaps(self.seals[: self.own]):
+            self.audit.find("seal_gap", None, None, gap)
 
     def next_line(self, name: str) -> str:
         self.file = name
@@ -386,12 +412,14 @@ class Check:
         return line[:-1].decode()
 
     def check_threads(self, intact: bool) -> None:
-        seen, last = set[str](), None
+        seen, last, chosen = set[str](), None, self.manifest["chosen"]
+        self.chosen = None if chosen is None else set(chosen)
         for _ in range(self.manifest["threads"]):
             entry = parse(self.next_line("threads.jsonl"))
             need(entry.pop("check") == sha256(canonical(entry)), "the line was changed")
             need(entry["n"] == self.line, f"the line of thread number {self.line} is missing")
             need(last is None or last < entry["thread"], "the thread is out of order")
+            need(self.chosen is None or entry["thread"] in self.chosen, "it was not asked for")
             ends = {name: self.read[name] + entry[name[:-6]] for name in STREAMS[1:]}
             found, last = len(self.problems), entry["thread"]
             with self.reporting():
@@ -418,6 +446,16 @@ class Check:
             need(same, f"signatures/{name} was changed")
             self.signature_files.add(name)
 
+    def check_sealed(self, hashes: dict[int, str], times: list[str]) -> None:  # Step 8.
+        for number, seal in enumerate(self.seals):
+            if head := seal.heads.get(self.thread):
+                self.compare(seal, self.thread, len(times), hashes.get(head[0]))
+            elif number < self.own and not seal.whole:
+                continue  # Part of a seal cannot show that it lacks a thread. An export's own must.
+            uncovered = range(head[0] if head else 0, len(times))
+            if seq := next((at + 1 for at in uncovered if times[at] < seal.earliest), None):
+                self.problems.append((self.thread, seq, seal.backdated(times[seq - 1])))
+
     def compare(self, seal: "Seal", thread: str, length: int, hashed: str | None) -> None:
         if fault := seal.compare(thread, length, hashed):
             newer = seal.heads[thread][2] > self.manifest["time"]
@@ -425,8 +463,7 @@ class Check:
             self.problems.append((thread, None, fault + hint * newer))
 
     def check_absent(self, seen: set[str]) -> None:  # Step 8.
-        chosen, since, until = (self.manifest[key] for key in ("chosen", "since", "until"))
-        chosen = None if chosen is None else set(chosen)
+        chosen, since, until = self.chosen, self.manifest["since"], self.manifest["until"]
         for number, seal in enumerate(self.seals):
             if number < self.own:
                 enough = chosen is not None and chosen <= seal.heads.keys()
@@ -438,38 +475,430 @@ class Check:
                 due = (since or "") <= time <= (until or "~")
                 if due and (chosen is None or thread in chosen) and thread not in seen:
                     self.compare(seal, thread, 0, None)
+        for seal in self.distinct_seals():
+            if (held := len(seen & seal.heads.keys())) < seal.says["threads"]:
+                part = f"the export holds {held:,} of the {seal.says['threads']:,} threads"
+                absent = some([*map(repr, sorted(seal.heads.keys() - seen))])
+                message = f"{part} of {seal.name}" + (absent and f", and not {absent}")
+                self.audit.find("partial_export", None, None, message)
+
+    def distinct_seals(self) -> list["Seal"]:
+        """Yours, and the export's unless you hold it too."""
+        texts = [seal.text for seal in self.seals]
+        return [seal for at, seal in enumerate(self.seals) if texts.index(seal.text) == at]
 
     def add_notes(self) -> None:
-        notes, counts, manifest = self.notes, self.counts, self.manifest
-        if (manifest["chosen"], manifest["since"], manifest["until"]) != (None,) * 3:
-            notes.append("This is part of the log: manifest.json says which threads and times.")
-        if self.keys is None:
+        notes, counts = self.notes, self.counts
+        if not self.keys:
             notes.append("You gave no keys: the approvers' keys came from the export itself.")
         if not self.own:
             notes.append(
                 "You gave no seal: whoever made this export could have left out the newest rows of "
                 "a thread, or whole threads."
             )
-        for number, seal in enumerate(self.seals):
-            source = "" if number < self.own else " It came with the export."
+        for seal in self.distinct_seals():
+            source = "" if seal in self.seals[: self.own] else " It came with the export."
             if "timestamp" in seal.first:
                 source += " Its timestamp is not checked here; FORMAT.md says how."
-            if number < self.own or all(seal.text != own.text for own in self.seals[: self.own]):
-                notes.append(seal.note(counts["rows"]) + source)
-        notes += [text.format(counts[name]) for name, text in NOTES.items() if counts[name]]
+            notes.append(seal.note(counts["rows"]) + source)
+        notes += self.audit.notes()
         notes.append(f"The export's fingerprint, the hash of SHA256SUMS, is {self.fingerprint}.")
 
 
+def scope(manifest: Json) -> str:
+    chosen, ends = manifest["chosen"], (("from", "since"), ("up to", "until"))
+    threads = (
+        "all threads" if chosen is None else f"only the thread(s) {some([*map(repr, chosen)])}"
+    )
+    period = " ".join(f"{word} {manifest[key]}" for word, key in ends if manifest[key])
+    period = f"with a row {period}" if period else "of any time"
+    withheld = "personal fields and secrets" if manifest["redacted"] else "secrets"
+    return f"The export's scope, in its own word: {threads}, {period}, less {withheld}."
+
+
+def some(names: Sequence[str], most: int = 20) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+# C. Rules and findings. The package checks a database with parts C and D too.
+
 NOTES = {
     "erased values": "{} value(s) were erased, each listed by an erasure row.",
+    "erased requests": "{} request(s) were erased with their whole thread: what they asked for, "
+    "and so whether that met their rule's conditions, is no longer known.",
     "withheld values": "{} value(s) are withheld. What stands in for them is the exporter's word.",
     "unknown askers": "For {} signature(s), who asked is erased or withheld: it may be the signer.",
+    "revoked keys": "{} signature(s) are by a key that you have revoked. That they are older than "
+    "that is the log's word, unless a seal from before the revocation covers them.",
     "other rules": "{} request(s) were made under a rule that your policy does not have.",
     "repeated passes": "{} time(s) an approved action, declared safe to repeat, passed again.",
 }
+BANDS = ("act", "review", "halt", "deny")  # From the loosest to the strictest.
+NO_RULE: Json = {"name": None, "action": None, "when": {}, "band": "deny"}
+NO_RULE |= {"roles": [], "quorum": 1, "expires": None}
+ORDERINGS = {"lt": operator.lt, "lte": operator.le, "gt": operator.gt, "gte": operator.ge}
+UNKNOWN = object()
 
 
-# C. Signatures: PROTOCOL.sshsig and PROTOCOL.u2f of OpenSSH, and WebAuthn Level 3, section 7.2.
+class Audit:
+    """What the check of a whole log gathers, besides its problems."""
+
+    def __init__(self, yours: Sequence[Json], counts: Counter[str]) -> None:
+        self.given, self.counts = bool(yours), counts
+        self.policies = [policy for policy in yours if policy["rules"]]
+        self.findings: dict[tuple[str, str | None, str | None, str], None] = {}  # An ordered set.
+        self.unevaluated: list[str] = []
+
+    def find(self, code: str, thread: str | None, request: str | None, message: str) -> None:
+        self.findings[code, thread, request, message] = None
+
+    def notes(self) -> Iterator[str]:
+        if self.given and not self.policies:
+            yield "You gave keys but no rules: the rules and roles came from the log itself."
+        yield from (text.format(n) for name, text in NOTES.items() if (n := self.counts[name]))
+        if self.unevaluated:
+            yield (
+                f"For {len(self.unevaluated):,} request(s), a rule's condition could not be "
+                f"evaluated, as its field is not disclosed: {some(self.unevaluated)}."
+            )
+
+
+@dataclass
+class Case:
+    """A request, and what has followed it so far."""
+
+    row: Json
+    shown: Json
+    action: Json  # Its proven fields alone, as `tree` gives them.
+    whole: bool  # Whether those are all.
+    kinds: Counter[object] = field(default_factory=Counter)  # Also by kind and attempt.
+    noes: list[tuple[str, list[str]]] = field(default_factory=list)  # Each verdict and who gave it.
+    decided: bool = False
+    after_no: str | None = None  # The rejected request that this one replaces, however indirectly.
+
+    @property
+    def likeness(self) -> str:
+        return canonical([self.row["header"]["name"], self.shown["action"]])
+
+
+class Requests:
+    """One thread's requests, row by row: all about them that takes no signature to check."""
+
+    def __init__(self, thread: "Thread", order: "Order", audit: Audit) -> None:
+        self.thread, self.order, self.audit = thread, order, audit
+        self.cases: dict[str, Case] = {}
+        self.halts: dict[str, list[Json]] = {}  # The `halt` rules so far, by the gate's name.
+        self.rejected: dict[str, str] = {}  # A request, by its name and action.
+
+    def find(self, code: str, case: Case, message: str) -> None:
+        self.audit.find(code, case.row["thread"], case.row["request"], message)
+
+    def open(self, row: Json, logged: Json) -> None:  # Step 4.
+        name, rule = row["header"]["name"], terms(row["header"]["rule"])
+        fields = [self.thread.field(tag) for tag in row["fields"]]
+        check_fields(fields, logged["personal"])
+        proven = [each for each in fields if each.state == "proven"]
+        action = tree((each.path, each.leaf) for each in proven).get("action", UNKNOWN)
+        case = Case(row, self.thread.sections(row)[0], action, len(proven) == len(fields))
+        if "replaces" in row:
+            need(row["replaces"] in self.cases, "it replaces no request of the thread")
+            old = self.cases[row["replaces"]]
+            case.after_no = row["replaces"] if old.noes else old.after_no
+        self.cases[row["request"]] = case
+        possible, unknown = matches(logged, case)
+        halts = self.halts.setdefault(name, [])
+        # After a rejection, or in doubt, a gate goes on asking under the earlier request's rule.
+        held = rule in halts and any(covers(rule, other) for other in possible)
+        right = rule in possible or held or (unknown and rule["band"] == "deny")
+        need(right, "the logged policy does not give this action the recorded rule")
+        if rule["band"] == "halt" and rule not in halts:
+            halts.append(rule)
+        if self.audit.policies and rule["band"] != "deny":
+            self.audit.counts["other rules"] += all(
+                rule not in p["rules"] for p in self.audit.policies
+            )
+        if row["seq"] < self.order.emptied:
+            self.audit.counts["erased requests"] += 1
+        else:
+            self.report_undisclosed(case, fields, logged, unknown)
+
+    def report_undisclosed(self, case: Case, fields: Json, logged: Json, unknown: set[str]) -> None:
+        yours = self.audit.policies
+        unknown = unknown.union(*(matches(policy, case)[1] for policy in yours))
+        if unknown:
+            place = f"request {case.row['request']} of thread {case.row['thread']!r}"
+            self.audit.unevaluated.append(f"{place} ({', '.join(sorted(unknown))})")
+        # A policy that nobody approved could call the amount personal.
+        agreed = not yours or {*logged["personal"]} <= {k for p in yours for k in p["personal"]}
+        states, section = Counter[str](), ""
+        for each in fields:
+            section = each.path[0] if each.state == "proven" else section
+            # Who asked, and the reasons in the history, are about people. Only a proven field
+            # before it shows that this one really stood so far back.
+            of_people = section in SECTIONS[2:] and each.path and each.path[0] in SECTIONS[3:]
+            states[each.state] += not (of_people or (each.personal and agreed))
+        if states["erased"]:
+            message = f"{states['erased']} signed field(s) that are not personal were erased"
+            self.find("erased_field", case, message)
+        if states["withheld"] and unknown:
+            message = "a signed field that is not personal is withheld, and a rule may turn on it"
+            self.find("withheld_field", case, message)
+
+    def follow(self, row: Json, receipts: Iterable[Json]) -> None:
+        """`receipts` are the request's so far whose keys you still trust at this row."""
+        case, kind, attempt = self.cases[row["request"]], row["kind"], row.get("attempt")
+        band, kinds = case.row["header"]["rule"]["band"], case.kinds
+        if kind == "receipt":
+            self.audit.counts["signatures"] += 1
+            self.audit.counts["unknown askers"] += asked(row["approver"], case.shown) is None
+            if (verdict := row["statement"]["verdict"]) != "approve":
+                case.noes.append((verdict, [row["approver"]]))
+                if case.action is not UNKNOWN or case.shown["action"] != ERASED:
+                    self.rejected[case.likeness] = row["request"]
+        elif kind in ("decision", "reopened"):
+            need(case.decided or kind == "decision", "it reopens a request that was not decided")
+            case.decided = kind == "decision"
+        elif kind == "stopped":
+            verdicts = ["deny"] if band == "deny" else [verdict for verdict, _ in case.noes]
+            need(row["verdict"] in verdicts, "no rule and no signature stopped the action so")
+        elif kind in ("result", "outcome") and kinds["pass", attempt]:
+            need(not kinds[kind, attempt], f"the attempt has another {kind} already")
+        elif kind in ("result", "outcome"):  # A task that was told no also comes to an end.
+            need(kind == "outcome" and kinds["stopped"], f"no pass stands behind this {kind}")
+        elif kind == "pass":
+            self.audit.counts["repeated passes"] += band == "halt" and attempt > 1
+            self.judge_pass(row, case, receipts)
+        kinds.update([kind, (kind, attempt)])
+
+    def judge_pass(self, row: Json, case: Case, receipts: Iterable[Json]) -> None:
+        header, recorded = case.row["header"], terms(case.row["header"]["rule"])
+        by_rule = recorded["band"] != "halt" and (case.after_no or self.rejected.get(case.likeness))
+        if rejected := row["request"] if case.noes else by_rule:
+            message = f"the action was let through after a person said no to request {rejected}"
+            self.find("passed_after_rejection", case, message)
+        if not self.audit.policies:
+            return
+        people = {
+            each["approver"] for each in receipts if each["statement"]["verdict"] == "approve"
+        }
+
+        def lets_through(rule: Json, policy: Json) -> bool:
+            if rule["band"] != "halt":
+                return bool(BANDS.index(rule["band"]) <= min(BANDS.index(recorded["band"]), 1))
+            roles = (policy["approvers"].get(person, {}).get("roles", ()) for person in people)
+            enough = sum(bool({*rule["roles"]} & {*held}) for held in roles) >= rule["quorum"]
+            end = later(header["created"], rule["expires"]) if rule["expires"] else "~"
+            return bool(enough and row["time"] < end)
+
+        for policy in self.audit.policies:
+            possible = matches(policy, case)[0]
+            # Where erasure leaves several rules possible, the recorded one may settle it.
+            if all(
+                lets_through(r, policy) for r in ([recorded] if recorded in possible else possible)
+            ):
+                return
+        message = (
+            f"{header['name']!r} was let through under rule {recorded['name']!r} of policy "
+            f"{case.row['policy'][:12]}; no policy of yours is shown to allow it as it was"
+        )
+        self.find("outside_policy", case, message)
+
+
+def terms(rule: Json) -> Json:
+    return {key: rule[key] for key in NO_RULE} | {"roles": sorted({*rule["roles"]})}
+
+
+def covers(rule: Json, other: Json) -> bool:
+    """Whether this `halt` rule asks for all that the other rule asks for."""
+    if other["band"] != "halt":
+        return bool(other["band"] != "deny")
+    in_time = not other["expires"] or 0 < (rule["expires"] or 0) <= other["expires"]
+    return in_time and rule["quorum"] >= other["quorum"] and {*rule["roles"]} <= {*other["roles"]}
+
+
+def matches(policy: Json, case: Case) -> tuple[list[Json], set[str]]:
+    """The rules that can have been the first to match, and the fields that leave that open."""
+    possible, unknown = list[Json](), set[str]()
+    for rule in policy["rules"]:
+        if not fnmatchcase(case.row["header"]["name"], rule["action"]):
+            continue
+        values = {path: look_up(case, path) for path in rule["when"]}
+        hidden = {path for path, value in values.items() if value is UNKNOWN}
+        outcomes = {
+            holds(values[path], test, operand)
+            for path in values.keys() - hidden
+            for test, operand in rule["when"][path].items()
+        }
+        if None in outcomes:  # A condition that meets a value which it cannot judge denies.
+            return [*possible, rule | {"band": "deny"}], unknown
+        unknown |= hidden
+        if False not in outcomes:
+            possible.append(rule)
+            if not hidden:
+                return possible, unknown
+    return [*possible, NO_RULE], unknown
+
+
+def look_up(case: Case, path: str) -> object:
+    """The proven leaf at this path of the action. None if there is certainly no leaf there."""
+    node = case.action
+    for key in path.split("."):
+        if type(node) is not dict:
+            return node if node is UNKNOWN else None
+        is_index = type(next(iter(node))) is int and re.fullmatch("[0-9]{1,9}", key)
+        node = node.get(int(key) if is_index else key, (None,) if case.whole else UNKNOWN)
+    return node[0] if type(node) is tuple else node if node is UNKNOWN else None
+
+
+def holds(value: object, test: str, operand: Json) -> bool | None:
+    """Whether a condition holds. None if it cannot judge this value."""
+
+    def compare(option: Json, how: Json) -> bool | None:
+        if (left := number(value)) is not None and (right := number(option)) is not None:
+            return bool(how(left, right))
+        alike = how is operator.eq and type(value) is type(option) and type(value) in (str, bool)
+        return value == option if alike else None
+
+    options = operand if test == "in" else [operand]
+    answers = {compare(option, ORDERINGS.get(test, operator.eq)) for option in options}
+    return None if answers == {None} else (True in answers) != (test == "ne")
+
+
+def number(value: object) -> Decimal | None:
+    """A number as a person reads it. "50.00" is one too, but "007" and "12e4" are ids."""
+    spelt = type(value) is str and re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?", value)
+    return Decimal(str(value)) if spelt or type(value) in (int, float) else None
+
+
+# D. What a row may claim.
+
+OF_TASKS = {"write", "error", "pause", "answer"}
+OF_THREADS = OF_TASKS | {"run", "end", "checkpoint", "adopted", "deleted", "pruned", "model"}
+OF_THREADS |= {"tool", "erased", "hold", "unhold", "refused"}
+OF_REQUESTS = {"request", "receipt", "decision", "reopened", "pass", "stopped", "result"}
+OF_REQUESTS |= {"outcome", "replaced", "withdrawn", "carried", "bound", "refused"}
+
+
+class Order:
+    """Steps 2 and 3, for one thread: `check` each row in turn, and then ask for the `faults`."""
+
+    def __init__(self) -> None:
+        self.held, self.runs = False, set[str]()
+        self.promised: dict[str, int] = {}  # The requests that a `replaced` row says will follow.
+        self.listed: dict[str, int] = {}  # The row that erased each value.
+        self.live = set[str]()  # What the rows still refer to, apart from the reasons for upkeep.
+        self.emptied = 0  # The last row that erased the whole thread.
+
+    def check(self, row: Json, references: Iterable[str]) -> None:
+        kind = row["kind"]
+        known = kind in (OF_REQUESTS if "request" in row else OF_THREADS)
+        need(known and ("writes" in row) == (kind in OF_TASKS), "it is of no kind that a log has")
+        need(TIME.fullmatch(row["time"]), "its time is malformed")
+        if kind == "erased":
+            self.erase(row)
+        elif kind in ("hold", "unhold"):
+            need(self.held or kind == "hold", "it lifts a legal hold that was not set")
+            self.held = kind == "hold"
+        else:
+            self.live.update(references)
+        if kind == "run":
+            need(row["run"] not in self.runs, "the run's id is used twice")
+            self.runs.add(row["run"])
+        elif kind == "replaced":
+            self.promised[row["by"]] = row["seq"]
+        elif kind == "request":
+            self.promised.pop(row["request"], None)
+
+    def erase(self, row: Json) -> None:
+        need(not self.held, "values were erased under a legal hold")
+        for old, new in row["values"]:
+            need(old not in self.listed, f"value {old[:12]} is erased twice")
+            need(new is None or REFERENCE.fullmatch(dump(new)), "a remainder is no reference")
+            self.listed[old] = row["seq"]
+            if new and old in self.live:
+                self.live.add(new["$ref"])
+            self.live.discard(old)
+        if not self.live:
+            self.emptied = row["seq"]
+
+    def faults(self, thread: "Thread") -> Iterator[tuple[int | None, str]]:
+        for seq in self.promised.values():
+            yield seq, "the request that it names as the replacement does not follow"
+        for old, seq in self.listed.items():
+            if old in thread.bodies:
+                yield seq, f"value {old[:12]} is listed as erased, but is still there"
+        if self.listed or thread.withheld:  # Hashes allow no circle, but what replaces them does.
+            edges = {digest: REFERENCE.findall(body) for digest, body in thread.bodies.items()}
+            try:
+                TopologicalSorter(edges | {o: [n] for o, n in thread.erased.items() if n}).prepare()
+            except CycleError as error:
+                rows = [self.listed[name] for name in error.args[1] if name in self.listed]
+                yield max(rows, default=None), "values refer to each other in a circle"
+        for old, seq in self.listed.items():
+            if (left := thread.erased[old] or "") in thread.bodies and not thread.shows_mark(left):
+                yield seq, f"value {left[:12]} replaces another, but marks no gap"
+
+
+@dataclass
+class Field:
+    """One field of a request. If it is not `proven`, its path and leaf are anyone's word."""
+
+    state: str  # Or "erased", "withheld", or "unread" in a database that is encrypted.
+    personal: bool
+    path: tuple[Json, ...] = ()  # Empty if nothing of it is left.
+    leaf: Json = None
+    stand_in: bool = False
+
+
+def check_fields(fields: Sequence[Field], personal: Sequence[str]) -> None:
+    """A request's row lists its fields in the order in which they stood, one for each leaf.
+
+    So what is left of one must fit between its neighbours: it cannot cover them, or move past them.
+    """
+    posing = "a field is out of its place, or stands in the place of another field"
+    before: tuple[Json, ...] = (-1,)
+    seen, gone = set[Json](), 0
+    for at, each in enumerate(fields):
+        if not each.path:
+            gone += 1
+            continue
+        need(each.leaf in ([], {}) or type(each.leaf) not in (list, dict), "a field is not a leaf")
+        section, *keys = each.path
+        valid = (type(key) is str or (type(key) is int and 0 <= key < len(fields)) for key in keys)
+        need(section in SECTIONS and all(valid), posing)
+        if at and each.stand_in and fields[at - 1].stand_in and each.path == fields[at - 1].path:
+            continue  # All that stood under one personal key.
+        if marks := [n for n, key in enumerate(keys) if MARK.search(str(key))]:
+            keys[marks[0] :] = [f"{ERASED}{at}"]  # Covered keys may look alike, and yet differ.
+        elif each.state == "erased" and not each.stand_in:
+            need(each.personal == any(key in personal for key in keys), posing)
+        path = (SECTIONS.index(section), *keys)
+        fork = next((n for n, (a, b) in enumerate(zip(path, before, strict=False)) if a != b), None)
+        if fork is None or type(path[fork]) is not type(before[fork]):
+            raise Fault(posing)
+        for depth, key in enumerate(path[fork:], fork):
+            if type(key) is int:  # Sections and items follow each other, but for those gone.
+                need(0 < key - (before[depth] if depth == fork else -1) <= 1 + gone, posing)
+            need(path[: depth + 1] not in seen, posing)
+            seen.add(path[: depth + 1])
+        before, gone = path, 0
+    need(before[0] + gone >= len(SECTIONS) - 1, posing)
+
+
+def tree(leaves: Iterable[tuple[Json, Json]]) -> Json:
+    """Objects within objects, keyed by the steps of these paths. Each leaf stands in a tuple."""
+    root: Json = {}
+    for path, leaf in leaves:
+        parent = root
+        for key in path[:-1]:
+            parent = parent.setdefault(key, {}) if type(parent) is dict else None
+        if type(parent) is dict:
+            parent.setdefault(path[-1], (leaf,))
+    return root
+
+
+# E. Signatures: PROTOCOL.sshsig and PROTOCOL.u2f of OpenSSH, and WebAuthn Level 3, section 7.2.
 
 
 def unwire(data: bytes, count: int) -> list[bytes]:
@@ -536,7 +965,7 @@ def receipt_signer(signature: Json, statement: str) -> Signer:
     if signature["format"] == "sshsig":
         return ssh_signer(signature["armored"], statement, RECEIPTS)
     data, raw = from_url(signature["authenticator_data"]), from_url(signature["client_data_json"])
-    client, challenge = json.loads(raw), digest_of(statement.encode())
+    client, challenge = parse(raw.decode()), digest_of(statement.encode())
     need(signature["key"].startswith("passkey "), "the key is no passkey")
     need(client["type"] == "webauthn.get", "the passkey made no assertion")
     need(from_url(client["challenge"]) == challenge, "the passkey signed something else")
@@ -545,7 +974,9 @@ def receipt_signer(signature: Json, statement: str) -> Signer:
     return Signer(signature["key"], data[32], (data[:32], client["origin"]))
 
 
-# D. Seals: RFC 6962, section 2.1.
+# F. Seals: RFC 6962, section 2.1.
+
+SKEW = 300  # The seconds by which a writer's clock may lag behind the sealer's.
 
 
 def merkle_root(level: list[bytes]) -> bytes:
@@ -600,6 +1031,7 @@ class Seal:
                 need(merkle_root(leaves) == root, "its leaves do not give the signed root")
             mark = base64.b64encode(digest_of(base64.b64decode(key.split()[1]))).decode()
             self.name = f"seal {self.says['number']:d} of {self.says['time']}"
+            self.earliest = later(self.says["time"], -SKEW)  # For a row that it does not cover.
         except (Fault, *MALFORMED) as error:
             raise Fault(f"{path} line {number}: {cause(error)}") from None
         self.signed_by, self.rows, self.differs = f"SHA256:{mark.rstrip('=')}", 0, False
@@ -616,6 +1048,9 @@ class Seal:
             return f"it was rewritten: row {seq} is not the one in {self.name}"
         self.rows += seq
         return None
+
+    def backdated(self, time: str) -> str:
+        return f"it is dated {time}, but {self.name} does not cover it: it was written later"
 
     def note(self, rows: int) -> str:
         return (
@@ -640,12 +1075,19 @@ def broken_series(seals: Sequence[Seal]) -> Iterator[str]:
             yield f"{new.name} does not follow {old.name}: the series of seals has forked"
 
 
-# E. Your keys: a policy file, or OpenSSH's allowed_signers.
+def gaps(seals: Sequence[Seal]) -> Iterator[str]:
+    for old, new in pairwise(sorted(seals, key=lambda seal: seal.says["number"])):
+        if (count := new.says["number"] - old.says["number"] - 1) > 0:
+            yield f"{count:,} seal(s) are missing between {old.name} and {new.name}"
+
+
+# G. Policies and keys: a logged policy, your policy file, or OpenSSH's allowed_signers.
 
 
 def bare(key: str) -> str:
     """A public key without its comment."""
-    return " ".join(key.split()[: 3 if key.split()[0] == "passkey" else 2])
+    kind, data, *rest = key.split()
+    return " ".join([kind, data, *rest[: kind == "passkey"]])
 
 
 def read_text(path: str | Path) -> str:
@@ -662,7 +1104,7 @@ def read_keys(path: str | Path) -> Json:
     text, people = read_text(path), dict[str, Json]()
     try:
         if re.search(r"^\s*(\[|approvers\s*[.=])", text, re.M):
-            return usable({"approvers": {}, "rules": []} | tomllib.loads(text))
+            return usable(tomllib.loads(text))
         for line in filter(None, map(str.strip, re.sub(r"(?m)^\s*#.*", "", text).split("\n"))):
             found = re.match(r'("[^"]*"|\S+)\s+(\S+\s+)??((?:ssh|ecdsa|sk)-\S+\s+\S+)', line)
             if not found:
@@ -672,35 +1114,70 @@ def read_keys(path: str | Path) -> Json:
             hits = {s[0] != "!" for s in spaces if fnmatchcase(RECEIPTS, s.removeprefix("!"))}
             if hits == {True} and "cert-authority" not in options:
                 start, end = options.get("valid-after"), options.get("valid-before")
-                period = bare(found[3]), ssh_time(start or "19700102"), ssh_time(end or "29990101")
+                period = bare(found[3]), ssh_time(start, ""), ssh_time(end, "~")
                 for person in found[1].strip('"').split(","):
                     people.setdefault(person, {"periods": []})["periods"].append(period)
-    except ValueError as error:
+    except (Fault, ValueError) as error:  # A slip in this file must not be blamed on the export.
         raise WrongUse(f"{path} is no policy and no allowed_signers file: {error}") from None
-    return {"approvers": people}
+    return {"approvers": people, "rules": []}
 
 
 def usable(policy: Json) -> Json:
-    """A slip in the auditor's file must not be blamed on the export."""
+    """With keys, times and rules in the form that a request records them in."""
     try:
-        for rule in policy["rules"]:
-            terms(rule)
-        for entry in policy["approvers"].values():
-            ended = entry.get("revoked", [])
-            keys = entry.get("keys", []) + entry.get("passkeys", []) + [e["key"] for e in ended]
-            need(all(" " in bare(key) for key in keys), "")
-            need(all(datetime.fromisoformat(str(e["at"])).tzinfo for e in ended), "")
+        people = {
+            person: entry
+            | {kind: [*map(bare, entry.get(kind, []))] for kind in ("keys", "passkeys")}
+            | {"revoked": [*map(revocation, entry.get("revoked", []))]}
+            for person, entry in policy.get("approvers", {}).items()
+        }
+        roles = [role for entry in people.values() for role in entry.get("roles", ())]
+        rules = [whole_rule(rule, roles) for rule in policy.get("rules", ())]
+        return {"personal": []} | policy | {"approvers": people, "rules": rules}
     except (Fault, *MALFORMED):
-        raise ValueError("a rule is incomplete, or an approver's keys are malformed") from None
-    return policy
+        raise Fault("a rule is incomplete, or an approver's keys are malformed") from None
 
 
-def ssh_time(text: str) -> datetime:
+def revocation(item: Json) -> Json:
+    need(datetime.fromisoformat(str(item["at"])).tzinfo, "the time has no zone")
+    return {"key": bare(item["key"]), "at": later(str(item["at"]), 0)}
+
+
+def whole_rule(rule: Json, all_roles: list[str]) -> Json:
+    need({"name", "action", "band"} <= rule.keys() <= NO_RULE.keys(), "a key is amiss")
+    whole = NO_RULE | {"roles": all_roles if rule["band"] == "review" else []} | rule
+    need(type(whole["quorum"]) is int and whole["quorum"] > 0, "the quorum is malformed")
+    need(rule["band"] in (BANDS if whole["roles"] else ("act", "deny")), "nobody could sign")
+    need(type(whole["roles"]) is list and type(rule["action"]) is str, "a type is amiss")
+    when: Json = {}
+    for path, test, operand in conditions(whole["when"], ()):
+        need(path and test in ("eq", "ne", "in", *ORDERINGS), "the condition is unknown")
+        when.setdefault(path, {})[test] = operand
+    units = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+    duration = rule.get("expires", "0s").replace(" ", "")
+    need(re.fullmatch(r"(\d+[smhdw])+", duration), "it is no duration")
+    seconds = sum(int(n) * units[unit] for n, unit in re.findall(r"(\d+)(\D)", duration))
+    return terms(whole | {"when": when, "expires": seconds or None})
+
+
+def conditions(table: Json, path: tuple[str, ...]) -> Iterator[tuple[str, str, Json]]:
+    """TOML reads `a.b = {...}` as nested tables and `"a.b" = {...}` as one key. Both are a path."""
+    for key, item in table.items():
+        if type(item) is dict:
+            yield from conditions(item, (*path, key))
+        else:
+            yield ".".join(path), key, item
+
+
+def ssh_time(text: str | None, otherwise: str) -> str:
+    """Without a Z it is local time, as for `ssh-keygen`."""
+    if not text:
+        return otherwise
     moment = datetime.strptime(text.rstrip("z").ljust(14, "0"), "%Y%m%d%H%M%S")
-    return moment.replace(tzinfo=UTC) if text.endswith("z") else moment.astimezone()
+    return later(moment.isoformat() + "Z" * text.endswith("z"), 0)
 
 
-# F. Reading values. The exporter writes decisions.jsonl with this code.
+# H. Reading values. The exporter writes decisions.jsonl with this code.
 
 
 def tag_of(node: Json) -> str | None:
@@ -769,14 +1246,53 @@ class Thread:
             node = {"$ref": self.erased[digest]}
         raise Fault("values refer to each other in a circle")
 
-    def remains(self, digest: str) -> bool:
-        """Whether this value was erased, and what was left of it is disclosed."""
-        left: str | None = digest
-        for _ in self.erased:
-            if left is None or left in self.bodies:
-                break
-            left = self.erased.get(left)
-        return left != digest and left in self.bodies and left not in self.withheld
+    def field(self, reference: Json) -> Field:
+        ((tag, digest),) = reference.items()
+        need(tag in ("$ref", "$personal"), "a field is no reference")
+        left = digest
+        while left in self.erased:  # `Order` has ruled out a circle.
+            left = self.erased[left]
+        state = "erased" if left != digest else "withheld" if left in self.withheld else "proven"
+        if left not in self.bodies:
+            return Field(state if left is None else "unread", tag == "$personal")
+        body = parse(self.bodies[left])
+        pair = type(body) is list and len(body) == 2 and type(body[0]) is list and body[0]
+        need(pair, "a field holds something besides its path and leaf, such as another field")
+        path, leaf = body
+        return Field(state, tag == "$personal", tuple(path), leaf, left in self.withheld)
+
+    def shows_mark(self, digest: str) -> bool:
+        """Whether a reader of this remainder or stand-in sees a mark that is part of it."""
+        mark = WITHHELD if digest in self.withheld else ERASED
+
+        def marked(node: Json) -> bool:
+            if (tag := tag_of(node)) is None:
+                parts = [*node, *node.values()] if type(node) is dict else node
+                return any(map(marked, parts)) if type(parts) is list else mark in str(node)
+            inner = node[tag]
+            if (
+                tag == "$patch"
+            ):  # Only a checkpoint is patched, and a key that it drops is not shown.
+                shown = self.top(node)
+                drops = re.search(re.escape(mark) + r'[^"]*":\{"\$drop":1}', dump(inner[1]))
+                return marked(shown) or bool(drops and {"checkpoint", "metadata"} <= {*shown})
+            if tag == "$ext" and inner[0] <= 5:  # Of an object, only its fields are shown.
+                plain = type(inner[1]) is list and len(inner[1]) >= 3 and inner[0] != 1
+                return marked(inner[1][2]) if plain else mark in dump(self.read(node))
+            if tag in (
+                "$bytes",
+                "$opaque",
+            ):  # Where a length must stay, the gap is filled with stars.
+                data = base64.b64decode(inner if tag == "$bytes" else inner[1])
+                return mark.encode() in data or (tag == "$opaque" and b"*" in data)
+            if tag == "$join":
+                return marked(inner[0]) or (type(inner[1]) is list and marked(inner[1]))
+            return tag not in TAGS and marked(inner[1] if tag == "$ext" else inner)
+
+        try:
+            return marked(parse(self.bodies[digest]))
+        except MALFORMED:
+            return False
 
     def read(self, node: Json) -> Json:
         """Plain JSON. An object becomes its fields."""
@@ -803,19 +1319,15 @@ class Thread:
 
     def sections(self, request: Json) -> tuple[Json, dict[str, int]]:
         """A request from its fields, and how many are gone. No stand-in hides a proven field."""
-        root: Json = {}
         digests = [digest for tag in request["fields"] for digest in tag.values()]
         leaves = [(self.top({"$ref": digest}), digest in self.withheld) for digest in digests]
         proven = {tuple(leaf[0]) for leaf, hidden in leaves if type(leaf) is list and not hidden}
         above = {path[:end] for path in proven for end in range(len(path) + 1)}
-        for leaf, hidden in leaves:
-            if type(leaf) is not list or (hidden and tuple(leaf[0]) in above):
-                continue
-            parent = root
-            for key in leaf[0][:-1]:
-                parent = parent.setdefault(key, {}) if type(parent) is dict else None
-            if type(parent) is dict:
-                parent.setdefault(leaf[0][-1], (leaf[1],))
+        root = tree(
+            (leaf[0], leaf[1])
+            for leaf, hidden in leaves
+            if type(leaf) is list and not (hidden and tuple(leaf[0]) in above)
+        )
         gone = Counter(WITHHELD if h else str(x) for x, h in leaves if h or type(x) is not list)
         absent = (" or ".join(sorted(gone)),)
         return {name: grow(root.get(name, absent)) for name in SECTIONS}, dict(gone)
@@ -948,33 +1460,41 @@ def grow(node: Json) -> Json:
     return {key: grow(item) for key, item in node.items()}
 
 
-# G. The command line.
+# I. The command line.
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description="Check an export of a LangGraph decision log.")
     parser.add_argument("folder", nargs="?", type=Path, default=Path(__file__).parent)
-    parser.add_argument("--keys", "--policy", help="your own policy file or allowed_signers")
-    parser.add_argument("--seal", action="append", default=[], help="a seal that you hold")
+    files: Json = {"action": "append", "default": [], "metavar": "FILE"}
+    parser.add_argument("--keys", "--policy", help="a policy or allowed_signers of yours", **files)
+    parser.add_argument("--seal", help="a seal that you hold", **files)
     parser.add_argument("--seal-key", help="the public key that must have signed each seal")
+    parser.add_argument("--strict", action="store_true", help="also fail on a finding")
     args = parser.parse_args()
     try:
-        keys = None if args.keys is None else read_keys(args.keys)
-        check = Check(args.folder, keys, args.seal, args.seal_key)
+        check = Check(args.folder, [*map(read_keys, args.keys)], args.seal, args.seal_key)
     except WrongUse as error:
         parser.exit(2, f"error: {error}\n")
-    nouns = ("threads", "rows", "values", "decisions", "signatures")
+    nouns, findings = ("threads", "rows", "values", "decisions", "signatures"), check.audit.findings
     counts = ", ".join(f"{noun}: {check.counts[noun]:,}" for noun in nouns)
-    lines = [f"{'FAILED' if check.problems else 'OK'}. Checked {counts}."]
+    failed = bool(check.problems or (args.strict and findings))
+    verdict = ("FAILED" if failed else "OK") + f", with {len(findings):,} finding(s)" * bool(
+        findings
+    )
+    lines = [f"{verdict}. Checked {counts}."]
     for thread, seq, message in check.problems:
         place = f"thread {thread!r}{f', row {seq}' if seq else ''}: " if thread or seq else ""
         lines.append(f"problem: {place}{message}")
+    for code, name, request, message in findings:
+        place = f"thread {name!r}, request {request}: " if request else ""
+        lines.append(f"finding: {place}{message} ({code})")
     try:
         for line in lines + [f"note: {note}" for note in check.notes]:
             print("".join(c if " " <= c <= "~" else ascii(c)[1:-1] for c in line), flush=True)
     except BrokenPipeError:  # The reader has left, as `head` does. The exit code still tells.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 1 if check.problems else 0
+    return int(failed)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,44 @@
+"""Holding the request index and the list of askers against the rows that they repeat."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from langgraph_evidence.approval.case import Case
+from langgraph_evidence.ledger.askers import Listed
+from langgraph_evidence.ledger.checks.report import Broken
+from langgraph_evidence.ledger.fields import request_from
+from langgraph_evidence.record.canonical import ERASED, canonical
+from langgraph_evidence.record.encode import Encoder
+from langgraph_evidence.store import derived, read
+from langgraph_evidence.store.cipher import Cipher
+from langgraph_evidence.store.ops import Op
+
+
+def check(
+    cipher: Cipher, thread: str, cases: Iterable[Case], askers: Listed, values: read.Values | None
+) -> Op[None]:
+    """Without `values`, as in an encrypted thread, fingerprints and askers cannot be checked."""
+    secret, listed = yield from derived.secret_and_askers(thread)
+    if secret is None:
+        raise Broken(None, "its line in evidence_threads is missing")
+    lines = {entry.id: (entry, mark) for entry, mark in (yield from derived.index_lines(thread))}
+    encoder = None
+    if values is not None and (cipher.active or ":" not in secret):
+        key = bytes.fromhex(cipher.reveal(secret) if ":" in secret else secret)
+        encoder = Encoder(key, frozenset())
+    for case in cases:
+        entry, mark = lines.pop(case.id, (None, None))
+        if entry != case.entry() or (encoder and values and mark != _mark(encoder, case, values)):
+            raise Broken(case.opened.seq, "evidence_requests differs from the rows; run rebuild")
+    for request in lines:
+        raise Broken(None, f"evidence_requests lists {request}, but its rows are gone")
+    if values is not None and not askers.agrees(listed, values):
+        raise Broken(None, "evidence_threads.askers differs from the rows")
+
+
+def _mark(encoder: Encoder, case: Case, values: read.Values) -> str:
+    action = request_from(case, values).sections["action"]
+    if ERASED in canonical(action):
+        return ERASED
+    return encoder.mac("action " + canonical([case.header.name, action]))
