@@ -77,7 +77,8 @@ class Ledger:
 
         docs/reading.md gives the shape, under "Explain a decision".
         """
-        found = self._session.read(lookup.explanation(self._session.cipher, request_id))
+        session = self._session
+        found = session.read(lookup.explanation(session.cipher, request_id, session.policy))
         return Document(found, story.sections)
 
     def decisions(
@@ -104,12 +105,16 @@ class Ledger:
         equal = {"thread_id": thread, "name": name, "rule": rule}
         equal |= {"verdict": verdict, "status": status}
         dialect = self._session.db.dialect
-        found = lookup.decisions(dialect, equal, approver, search, (since, until), after, limit)
+        found = lookup.decisions(
+            dialect, equal, approver, search, (since, until), after, limit, session=self._session
+        )
         return Listing(self._session.read(found), views.decisions)
 
     def threads(self, *, after: str | None = None, limit: int = 50) -> list[dict[str, Json]]:
         """A page of threads by id, each with thread, rows, first, last and waiting."""
-        return Listing(self._session.read(lookup.threads(after, limit)), views.threads)
+        return Listing(
+            self._session.read(lookup.threads(after, limit, self._session)), views.threads
+        )
 
     def log(
         self,

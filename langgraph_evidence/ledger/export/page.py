@@ -21,10 +21,10 @@ from langgraph_evidence.ledger.reading.events import Rows
 from langgraph_evidence.ledger.reading.prose import Fields, Table
 from langgraph_evidence.ledger.reading.words import VERDICTS, count, listed
 from langgraph_evidence.record.canonical import Json
-from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.seal import Seal
 from langgraph_evidence.record.strict import parse
+from langgraph_evidence.record.unproven import Marking
 
 TOLD = 1000  # Actions told in full. No browser prints many more.
 _PROBLEMS = 10  # As many as fit on the first screen.
@@ -66,8 +66,8 @@ _TRUST = (
     "of its folder. To check them, run “python verify.py” there, with keys and a seal that you "
     "obtained separately. FORMAT.md explains each file.",
     "[erased] marks content that was deleted from the record for good. [withheld] and [secret] "
-    "mark content that exists, but was left out of this export. Text around [withheld] cannot be "
-    "checked.",
+    "mark content that exists, but was left out of this export. The word “unproven” stands "
+    "before text that was put in the place of such content: no hash or signature covers it.",
 )
 
 
@@ -104,7 +104,7 @@ class Page:
         """`thread` has only what the export discloses, so the page can show no more than that."""
         if not (requests := requests[: TOLD - len(self._contents)]):
             return
-        found, values = Rows(rows), Legible(thread.bodies, thread.erased)
+        found, values = Rows(rows), Marking(thread.bodies, thread.erased, thread.withheld)
         for request in requests:
             named = {row["policy"] for row in thread.cases[request] if "policy" in row}
             told = explain.explain(request, found, values, {name: policy(name) for name in named})
