@@ -39,7 +39,7 @@ class GateError(EvidenceError):
 class NotApproved(EvidenceError, RuntimeError):
     """A `@gated` function did not run. `decision` holds the verdict and the reason.
 
-    It is a `RuntimeError` because LangGraph's `RetryPolicy` retries any class that it does not know.
+    It is a `RuntimeError` because LangGraph's `RetryPolicy` retries any class it does not know.
     """
 
     def __init__(self, message: str, decision: Any = None) -> None:

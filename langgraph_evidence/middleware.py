@@ -7,25 +7,28 @@ validation: the action is the arguments that the tool's function is about to rec
 from __future__ import annotations
 
 import copy
-import inspect
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 from langchain.agents.middleware import AgentMiddleware, ToolCallRequest
 from langchain_core.messages import ToolMessage
-from langchain_core.tools import BaseTool, StructuredTool, Tool
+from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt
 
-from langgraph_evidence.approval.action import plain
-from langgraph_evidence.approval.decision import not_approved
+from langgraph_evidence.approval.action import plain, with_signed_text
+from langgraph_evidence.approval.decision import Decision, not_approved
 from langgraph_evidence.checkpoint import watch
+from langgraph_evidence.checkpoint.compat import moved, private
 from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
 from langgraph_evidence.checkpoint.recorder import StandDown
 from langgraph_evidence.checkpoint.run import Run
 from langgraph_evidence.errors import EvidenceError, GateError, NotApproved
-from langgraph_evidence.gate import decorator
+from langgraph_evidence.gate import _langchain as lc
+from langgraph_evidence.gate import arguments, interceptors, tools
 from langgraph_evidence.gate.call import Call
+from langgraph_evidence.gate.performing import Actor, perform
 
 __all__ = ["EvidenceMiddleware"]
 
@@ -97,21 +100,22 @@ class EvidenceMiddleware(AgentMiddleware[Any, Any]):
     ) -> ToolCallRequest:
         if (tool := request.tool) is None:  # The model made the name up, and is told so.
             return request
+        tools.check()
+        siblings = private(request.runtime, "tools") if request.runtime else ()
         # Our own copy: nobody else can change it between the signature and the call.
         call = request.tool_call.copy()
         call["args"] = copy.deepcopy(call["args"])
         method, idempotent = "invoke" if driver is drive else "ainvoke", self._idempotent
 
         def invoke(given: Mapping[str, Any], config: Any = None) -> Plan[Any]:
-            siblings = getattr(request.runtime, "tools", None) or ()
-            token = watch.screen.set(_Screen(siblings, method, tool.name, given["id"]))
+            token = watch.screen.set(_Screen(siblings or (), method, tool.name, given["id"]))
             try:
                 plan = _gate(tool, method, call["args"], given, config, tool.name in idempotent)
                 return (yield from plan)
             finally:
                 watch.screen.reset(token)
 
-        guarded = _with(tool, **{method: lambda *given: driver(invoke(*given))})
+        guarded = lc.changed(tool, **{method: lambda *given: driver(invoke(*given))})
         return request.override(tool=guarded, tool_call=call)
 
 
@@ -126,7 +130,8 @@ class _Screen:
     def __call__(self, name: object, call: object) -> None:
         if call is None or (name, call) == self.own:
             return
-        if any(tool.name == name and not _is_gated(tool, self.method) for tool in self.tools):
+        is_async = self.method == "ainvoke"
+        if any(tool.name == name and not tools.gate_of(tool, is_async) for tool in self.tools):
             raise GateError(
                 f"a sub-agent called {name!r}, which the agent above it has under the policy; it "
                 "did not run. Give that sub-agent an EvidenceMiddleware too"
@@ -143,30 +148,74 @@ def _gate(
 ) -> Plan[Any]:
     """`given` is the tool call, with what LangGraph injects added to the `proposed` arguments."""
 
-    def tell(text: object) -> ToolMessage:
-        return ToolMessage(str(text), name=tool.name, tool_call_id=given["id"], status="error")
+    is_async, own_entry = method == "ainvoke", lc.has_own_entry(tool)
 
-    def calling(target: BaseTool) -> Step:
-        return Step.of(lambda: getattr(target, method)(given, config))
+    def tell(content: Any) -> ToolMessage:
+        return ToolMessage(content, name=tool.name, tool_call_id=given["id"], status="error")
 
-    if _has_own_entry(tool):  # It may do anything with its input, so the input is the action.
-        target, received = tool, dict(given["args"])
-    elif _is_gated(tool, method):
-        try:
-            return (yield calling(tool))
-        except NotApproved as refusal:
-            return tell(refusal)
-    else:
-        target, parsed = _parsed_once(tool, given)
-        if parsed is None:  # The tool reports its invalid arguments in its usual way.
-            return (yield calling(target))
-        received = parsed
+    def run(target: BaseTool, args: Mapping[str, Any] = given["args"]) -> Any:
+        return getattr(target, method)({**given, "args": args}, config)
+
     try:
-        action = plain(_not_injected(tool, received, proposed, given["args"]))
+        arguments.check_none_lost(tool, proposed, given["args"])
+    except arguments.Unfit as error:
+        return tell(arguments.explained(error))
+    if not own_entry and tools.gate_of(tool, is_async):
+        try:
+            return (yield Step.of(lambda: run(tool)))
+        except NotApproved as refusal:
+            return tell(str(refusal))
+    # Parsed once, since twice could give two answers: validators and default factories are code.
+    args: tuple[Any, ...] = ()
+    try:
+        if own_entry:  # It may do anything with its input, so the input is the action.
+            kwargs = arguments.with_defaults(tool, is_async, given["args"])
+        else:
+            args, kwargs = arguments.received(tool, is_async, given["args"], given["id"])
+    except arguments.Unfit as error:
+        return tell(arguments.explained(error))
+    except Exception as error:  # The tool reports its invalid arguments in its usual way.
+        if own_entry:
+            raise
+        failing = lc.parsing_with(tool, functools.partial(_fail, error))
+        return (yield Step.of(lambda: run(failing)))
+    names = [*tool.args, *map(str, range(len(args)))][: len(args)] if args else []
+    received = {**dict(zip(names, args, strict=True)), **kwargs}
+    action = _not_injected(tool, received, proposed, given["args"])
+    try:
+        plain(action)
     except GateError as error:
-        return tell(f"The action did not run: it cannot be put to the policy. Reason: {error}")
+        return tell(arguments.explained(error))
+
+    def act(decision: Decision) -> Any:
+        signed = received | with_signed_text(action, decision.action)
+        if own_entry:
+            return run(tool, signed)
+        target, function = tool, getattr(tool, "coroutine", None)
+        once = bool(decision.approvers) and not idempotent
+        if (supervised := interceptors.supervised(function, once)) is not function:
+            target = lc.changed(tool, coroutine=supervised)
+        parsed = tuple(map(signed.get, names)), {key: signed[key] for key in kwargs}
+        return run(lc.parsing_with(target, lambda *_: parsed))
+
     call = Call.here(action, tool.name, idempotent=idempotent, tool_call=given["id"])
-    return (yield from decorator.perform(call, calling(target), lambda no: tell(not_approved(no))))
+    return (
+        yield from perform(call, Actor(act, lambda no: tell(str(not_approved(no))), tool, tell))
+    )
+
+
+def _fail(error: Exception, *_: object) -> NoReturn:
+    raise error
+
+
+def _not_injected(
+    tool: BaseTool, received: dict[str, Any], proposed: Mapping[str, Any], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Whatever a model, a middleware or a default supplied is in the action, under any name."""
+    supplied = {key for key in given if key in proposed and given[key] is proposed[key]}
+    is_json = isinstance(tool.args_schema, dict)
+    defaults = (received if is_json else lc.without_injected(tool, received)).keys() - given.keys()
+    return {key: value for key, value in received.items() if key in supplied or key in defaults}
 
 
 def _agent_here() -> tuple[Run | None, str]:
@@ -183,9 +232,6 @@ def _check_no_pause_was_lost() -> None:
         )
 
 
-# What follows relies on private parts of LangChain. A test fails when one of them moves.
-
-
 def _split(handler: Any) -> tuple[Callable[[Any, Any], Any], Callable[[Any], Any]]:
     """The middleware after this one, as one wrapper, and the step that executes the tool."""
     module, name = getattr(handler, "__module__", None), getattr(handler, "__name__", None)
@@ -195,68 +241,8 @@ def _split(handler: Any) -> tuple[Callable[[Any, Any], Any], Callable[[Any], Any
         cells = dict(zip(handler.__code__.co_freevars, handler.__closure__, strict=True))
         if cells.keys() == {"inner", "execute"}:
             return cells["inner"].cell_contents, cells["execute"].cell_contents
-    raise GateError(
-        "EvidenceMiddleware cannot find the step that executes the tool; nothing ran. List it "
-        "directly in create_agent(middleware=[...]), or upgrade langgraph-evidence"
+    error = moved("the step that executes a tool in create_agent")
+    raise type(error)(
+        "EvidenceMiddleware cannot find the step that executes the tool, which did not run. List "
+        f"it directly in create_agent(middleware=[...]). If it is so listed: {error}"
     )
-
-
-def _with(tool: BaseTool, **methods: object) -> BaseTool:
-    """A copy of `tool` with other methods. The user's own object never changes."""
-    changed = copy.copy(tool)
-    vars(changed).update(methods)
-    return changed
-
-
-def _has_own_entry(tool: BaseTool) -> bool:
-    homes = (getattr(tool, name).__module__ for name in ("invoke", "ainvoke", "run", "arun"))
-    return not all(home.startswith("langchain_core.tools.") for home in homes)
-
-
-def _is_gated(tool: BaseTool, method: str) -> bool:
-    """Whether the function that will run has a gate of its own."""
-    function: Any = tool._run
-    if method == "ainvoke" and type(tool)._arun is not BaseTool._arun:
-        function = tool._arun
-    if type(tool) is StructuredTool or type(tool) is Tool:
-        function = (tool.coroutine if method == "ainvoke" else None) or tool.func
-
-    def is_gate(candidate: object) -> bool:
-        return getattr(candidate, "__globals__", None) is vars(decorator)
-
-    return is_gate(inspect.unwrap(function, stop=is_gate))
-
-
-def _parsed_once(
-    tool: BaseTool, given: Mapping[str, Any]
-) -> tuple[BaseTool, dict[str, Any] | None]:
-    """A tool that will receive exactly the arguments returned with it, or fail to parse them.
-
-    Parsing twice could give two answers: validators and default factories are code.
-    """
-    try:
-        args, kwargs = tool._to_args_and_kwargs(dict(given["args"]), given["id"])
-    except Exception as error:
-        failure = error
-
-        def fail(*_: object) -> None:
-            raise failure
-
-        return _with(tool, _to_args_and_kwargs=fail), None
-    pinned = _with(
-        tool,
-        _to_args_and_kwargs=lambda *_: (args, dict(kwargs)),
-        _run=tool._run,  # Bound to the original, which may keep state.
-        _arun=tool._arun,
-    )
-    names = [*tool.args, *map(str, range(len(args)))] if args else []
-    return pinned, {**dict(zip(names, args, strict=False)), **kwargs}
-
-
-def _not_injected(
-    tool: BaseTool, received: dict[str, Any], proposed: Mapping[str, Any], given: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Whatever a model or a middleware supplied is part of the action, under any name."""
-    supplied = {key for key in given if key in proposed and given[key] is proposed[key]}
-    ordinary = tool._filter_injected_args(received).keys() - given.keys()
-    return {key: value for key, value in received.items() if key in supplied or key in ordinary}

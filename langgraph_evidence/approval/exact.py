@@ -80,7 +80,7 @@ def unmarked(sections: Sections) -> tuple[dict[str, Json], dict[str, list[int]] 
 
 
 def marked(sections: Sections, marks: Json) -> dict[str, Json]:
-    """The reverse of `unmarked`. A mark that does not fit its node, as after an erasure, is void."""
+    """The reverse of `unmarked`. A mark that does not fit, as after an erasure, is void."""
     kinds = {
         number: kind
         for name, kind in _KINDS.items()

@@ -7,73 +7,23 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from types import SimpleNamespace
-from typing import Any, TypeVar, get_type_hints, overload
+from typing import Any, NoReturn, TypeVar, get_type_hints, overload
 
-from langchain_core.messages import ToolMessage
-from langgraph.errors import GraphBubbleUp
+from langchain_core.callbacks import BaseCallbackManager, BaseRunManager
 
 from langgraph_evidence.approval import guard
-from langgraph_evidence.approval.action import plain
+from langgraph_evidence.approval.action import plain, with_signed_text
 from langgraph_evidence.approval.decision import Decision, not_approved
-from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
-from langgraph_evidence.checkpoint.replaying import Replayed
-from langgraph_evidence.checkpoint.run import describe
+from langgraph_evidence.checkpoint.plan import Plan, adrive, drive
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.gate import _langchain as lc
+from langgraph_evidence.gate import arguments, interceptors, tools
 from langgraph_evidence.gate.call import Call
-from langgraph_evidence.gate.protocol import meet
+from langgraph_evidence.gate.performing import Actor, perform
 from langgraph_evidence.record.canonical import canonical
-from langgraph_evidence.store.log import Txn
-from langgraph_evidence.store.ops import Op
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-def perform(call: Call | Replayed, act: Step, refuse: Callable[[Decision], Any]) -> Plan[Any]:
-    """Act once if the gate allows it. When the node runs again, it gets the recorded result."""
-    if isinstance(call, Replayed):
-        return (yield from call.stand_in.perform(call, refuse))
-    call.run.acting.add(act)
-    try:
-        return (yield from _perform(call, act, refuse))
-    finally:
-        call.run.acting.discard(act)
-
-
-def _perform(call: Call, act: Step, refuse: Callable[[Decision], Any]) -> Plan[Any]:
-    run, cipher = call.run, call.run.recorder.session.cipher
-    answer = yield from meet(call, records=True)
-    if not answer.decision:
-        return refuse(answer.decision)
-    if answer.recorded is not None:
-        return run.serde.loads_typed(answer.recorded)
-
-    def record(content: Callable[[Txn], dict[str, Any]]) -> Plan[None]:
-        def work(txn: Txn) -> Op[None]:
-            yield from ()
-            node, decision = call.execution.node, answer.decision
-            txn.append(
-                "result", node, decision.request_id, attempt=decision.attempt, **content(txn)
-            )
-
-        return run.recorder.write(run.thread, run, work)
-
-    try:
-        result = yield act
-    except GraphBubbleUp:
-        raise
-    except Exception as error:
-        call.give_back()
-        text = describe(error)
-        yield from record(lambda txn: {"error": txn.value(text)})
-        raise
-    try:
-        typed = cipher.reveal_typed(*run.serde.dumps_typed(result))
-    except TypeError:  # It ran, and that must be on record. It just cannot be handed out again.
-        yield from record(lambda txn: {"returned": txn.value(repr(result)), "lossy": True})
-    else:
-        yield from record(lambda txn: {"returned": txn.refer(txn.encoder.typed(typed))})
-    return result
+_MANAGERS = (BaseCallbackManager, BaseRunManager)  # LangChain hands these over by name.
 
 
 @overload
@@ -89,7 +39,7 @@ def gated(
 ) -> Any:
     """Run a function only as the policy allows, and once for each decision.
 
-    Without approval it raises `NotApproved`. Directly beneath `@tool`, the model is told instead.
+    Without approval it raises `NotApproved`. Beneath `@tool`, the model is told instead.
     """
     if function is None:
         return functools.partial(gated, name=name, idempotent=idempotent)
@@ -100,39 +50,54 @@ def gated(
     signature = inspect.signature(function)
     injected = functools.cache(lambda: _injected(function, signature))
 
-    def plan(args: tuple[Any, ...], kwargs: dict[str, Any], as_tool: bool) -> Plan[Any]:
-        bound = signature.bind(*args, **kwargs)
+    def plan(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan[Any]:
+        bound, invocation = signature.bind(*args, **kwargs), tools.invocation_of(gate)
         bound.apply_defaults()
-        action = {key: value for key, value in bound.arguments.items() if key not in injected()}
+        action = {
+            key: value
+            for key, value in bound.arguments.items()
+            if key not in injected() and not isinstance(value, _MANAGERS)
+        }
+        if invocation:
+            try:
+                plain(action)
+            except GateError as error:
+                invocation.tell(arguments.explained(error))
         call = Call.here(action, name or function.__name__, idempotent=idempotent)
 
-        def refuse(decision: Decision) -> ToolMessage | str:
-            error = not_approved(decision)
-            if not as_tool:
-                raise error
-            if call.tool_call is None:
-                return str(error)
-            return ToolMessage(str(error), tool_call_id=call.tool_call, status="error")
-
-        def act() -> Any:
+        def act(decision: Decision) -> Any:
             # The gate waited for the database, and other code may hold these same objects.
             now = {"action": plain(action)}
             if canonical(now["action"]) != canonical(call.sections["action"]):
                 raise GateError(
                     f"{guard.difference(call.sections, now)} while the gate was deciding; "
-                    "nothing ran. Give each call its own copy of its arguments"
+                    "the action did not run. Give each call its own copy of its arguments"
                 )
-            return function(*args, **kwargs)
+            target = interceptors.supervised(function, bool(decision.approvers) and not idempotent)
+            if (signed := with_signed_text(action, decision.action)) is action:
+                return target(*args, **kwargs)
+            bound.arguments.update(signed)
+            return target(*bound.args, **bound.kwargs)
 
-        return perform(call, Step.of(act), refuse)
+        if invocation is None:
+            return (yield from perform(call, Actor(act, _raise)))
+        with tools.within(None):  # If the function calls itself, that call is a helper's.
+            actor = Actor(act, invocation.refuse, invocation.tool, invocation.tell)
+            return (yield from perform(call, actor))
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return drive(plan(args, kwargs, lc.called_by_tool()))
+        return drive(plan(args, kwargs))
 
     async def awrapper(*args: Any, **kwargs: Any) -> Any:
-        return await adrive(plan(args, kwargs, lc.called_by_tool()))
+        return await adrive(plan(args, kwargs))
 
-    return functools.wraps(function)(awrapper if inspect.iscoroutinefunction(function) else wrapper)
+    gate = functools.wraps(function)(awrapper if inspect.iscoroutinefunction(function) else wrapper)
+    tools.gates.add(gate)
+    return gate
+
+
+def _raise(decision: Decision) -> NoReturn:
+    raise not_approved(decision)
 
 
 def _injected(function: Callable[..., Any], signature: inspect.Signature) -> set[str]:

@@ -1,0 +1,82 @@
+"""The arguments that a tool's function will really get, worked out before anyone is asked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from langchain_core.tools import BaseTool
+from langgraph.prebuilt import ToolRuntime
+
+from langgraph_evidence.approval.action import plain
+from langgraph_evidence.errors import GateError
+from langgraph_evidence.gate import _langchain as lc
+
+
+class Unfit(GateError):
+    """A tool's arguments cannot be put to the policy. The model is told, and may try others."""
+
+
+def explained(error: GateError) -> str:
+    return f"The action did not run: it cannot be put to the policy. Reason: {error}"
+
+
+def received(tool: BaseTool, is_async: bool, given: Any, call: str | None) -> lc.Parsed:
+    """Raises `Unfit`, or whatever the tool's own validation raises."""
+    if not isinstance(given, dict):
+        return lc.parse(tool, given, call)
+    args, kwargs = lc.parse(tool, with_defaults(tool, is_async, given), call)
+    own = lc.parameters(lc.function_of(tool, is_async))
+    for name in sorted(lc.overwritten(tool, is_async)) if not args else ():
+        # A default that LangChain drops does no harm if the function falls back on the same one.
+        default = own[name].default if name in own else None
+        is_for_function = name in kwargs or name in own
+        if (name in given and is_for_function) or kwargs.get(name, default) != default:
+            raise _taken(name)
+    return args, kwargs
+
+
+def with_defaults(tool: BaseTool, is_async: bool, given: dict[str, Any]) -> dict[str, Any]:
+    """A copy of `given`. If the tool has a JSON Schema, it is valid and has every default."""
+    if not isinstance(schema := tool.args_schema, dict):
+        return dict(given)
+    from langgraph_evidence.gate import json_schema  # Slow to import, and few programs need it.
+
+    injected = {*lc.injected(tool), *(k for k, v in given.items() if isinstance(v, ToolRuntime))}
+    if isinstance(required := schema.get("required"), list):
+        schema = {**schema, "required": [name for name in required if name not in injected]}
+    try:
+        filled = json_schema.completed(schema, {k: given[k] for k in given if k not in injected})
+    except GateError as error:
+        raise Unfit(str(error)) from None
+    for name in injected.intersection(filled):
+        if filled.pop(name) is not None:
+            raise _taken(name)
+    for name, parameter in lc.parameters(lc.function_of(tool, is_async)).items():
+        has_default = parameter.default is not parameter.empty
+        if has_default and name in _offered(tool) and name not in injected:
+            with suppress(GateError):  # A sentinel stands for no value at all.
+                plain(parameter.default)
+                filled.setdefault(name, parameter.default)
+    return given | filled
+
+
+def check_none_lost(tool: BaseTool, proposed: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """`given` is what `ToolNode` has made of the `proposed` arguments by injecting its own."""
+    for name, value in proposed.items():
+        if (name not in given or given[name] is not value) and name in _offered(tool):
+            raise _taken(name)
+
+
+def _offered(tool: BaseTool) -> Iterable[str]:
+    """The names of the arguments that the model is told of."""
+    schema = tool.args_schema
+    return schema.get("properties", ()) if isinstance(schema, dict) else tool.args
+
+
+def _taken(name: str) -> Unfit:
+    return Unfit(
+        f"LangChain keeps the name {name!r} for itself, so the tool would not get that argument; "
+        "the tool must give it another name"
+    )

@@ -1,0 +1,84 @@
+"""Holding the interceptors of `langchain-mcp-adapters` to what was signed.
+
+They run inside the tool's function, and so behind the gate, where they can change the call or send
+it twice. One more, added as the last, sees what is about to be sent.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from types import CellType, FunctionType
+from typing import Any
+
+from langgraph_evidence.approval import guard
+from langgraph_evidence.approval.action import plain
+from langgraph_evidence.approval.exact import original
+from langgraph_evidence.checkpoint.compat import moved
+from langgraph_evidence.errors import GateError
+from langgraph_evidence.record.canonical import canonical
+
+_HOME = "langchain_mcp_adapters.tools"
+
+
+def supervised(function: Any, once: bool) -> Any:
+    """`function`, unless it has interceptors. With `once`, they may not repeat the call."""
+    inner = inspect.unwrap(function)
+    if getattr(inner, "__globals__", {}).get("__name__") != _HOME:
+        return function
+    cells = dict(zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True))
+    if not {"tool", "tool_interceptors"} <= cells.keys():
+        raise moved(f"the variables of {_HOME}'s {inner.__name__}")
+    name, interceptors = cells["tool"].cell_contents.name, cells["tool_interceptors"].cell_contents
+    if not interceptors:
+        return function
+    if inner is not function:
+        raise GateError(
+            f"the interceptors of MCP tool {name!r} cannot be checked beneath another decorator; "
+            "the call was not sent. Move that decorator's work into middleware"
+        )
+
+    @functools.wraps(function)
+    async def call(runtime: object = None, **arguments: Any) -> Any:
+        last = _Last(name, arguments, once)
+        closure = tuple({**cells, "tool_interceptors": CellType([*interceptors, last])}.values())
+        checked = FunctionType(inner.__code__, inner.__globals__, closure=closure)
+        try:
+            result = await checked(runtime, **arguments)
+        except Exception:
+            if last.refusal is None:
+                raise
+        if last.refusal:  # Whatever the other interceptors have made of it.
+            raise last.refusal
+        return result
+
+    return call
+
+
+class _Last:
+    def __init__(self, name: str, arguments: dict[str, Any], once: bool) -> None:
+        self.signed = {"tool": name, "action": plain(arguments)}
+        self.once, self.sent = once, False
+        self.refusal: GateError | None = None
+
+    async def __call__(self, request: Any, handler: Any) -> Any:
+        try:
+            self._check({"tool": request.name, "action": plain(request.args)})
+        except GateError as error:
+            self.refusal = error
+            raise
+        self.sent = True
+        return await handler(request)
+
+    def _check(self, now: dict[str, Any]) -> None:
+        if canonical(now) != canonical(self.signed) or original(now) != original(self.signed):
+            raise GateError(
+                f"an MCP interceptor changed the call behind the gate "
+                f"({guard.difference(self.signed, now)}), and that call was not sent. "
+                "Make the change in middleware, so that it is signed"
+            )
+        if self.sent and self.once:
+            raise GateError(
+                "an MCP interceptor tried to send a signed call again. It was sent once, and may "
+                "have run. Retry in middleware, or declare the tool idempotent"
+            )

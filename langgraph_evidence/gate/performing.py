@@ -1,0 +1,154 @@
+"""Acting behind a gate: once for each pass, and with the result or the failure on record."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import BaseTool, ToolException
+from langgraph.errors import GraphBubbleUp
+from langgraph.types import Command
+
+from langgraph_evidence.approval.decision import Decision
+from langgraph_evidence.checkpoint.plan import Plan, Step
+from langgraph_evidence.checkpoint.redact import describe
+from langgraph_evidence.checkpoint.replaying import Replayed
+from langgraph_evidence.errors import GateError
+from langgraph_evidence.gate.call import Call
+from langgraph_evidence.gate.protocol import meet
+from langgraph_evidence.record.encode import Typed
+from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.ops import Op
+
+
+@dataclass(eq=False)
+class Actor:
+    """What stands behind a gate."""
+
+    act: Callable[[Decision], Any]
+    refuse: Callable[[Decision], Any]
+    tool: BaseTool | None = None
+    tell: Callable[[Any], Any] | None = None
+    """For a tool: ends its call with an error message that has this content."""
+
+    def failed(self, reported: Any) -> Any:
+        """Report a recorded failure again."""
+        if not (isinstance(reported, dict) and "told" in reported):
+            return reported
+        if self.tell is None:
+            raise ToolException(reported["told"])
+        return self.tell(reported["told"])
+
+
+def perform(call: Call | Replayed, actor: Actor) -> Plan[Any]:
+    """Act once if the gate allows it. When the node runs again, it gets the recorded result."""
+    if isinstance(call, Replayed):
+        return (yield from call.stand_in.perform(call, actor.refuse))
+    call.run.acting.add(actor)
+    try:
+        return (yield from _perform(call, actor))
+    finally:
+        call.run.acting.discard(actor)
+
+
+def _perform(call: Call, actor: Actor) -> Plan[Any]:
+    run, answer = call.run, (yield from meet(call, records=True))
+    if not (decision := answer.decision):
+        return actor.refuse(decision)
+    if answer.recorded is not None:
+        recorded = run.serde.loads_typed(answer.recorded)
+        if not answer.failed:
+            return recorded
+        call.give_back()
+        return actor.failed(recorded)
+    try:
+        result = yield Step.of(lambda: actor.act(decision))
+    except GraphBubbleUp:
+        raise
+    except asyncio.CancelledError as error:  # As by a timeout. A cancelled task may not wait.
+        run.notes.append(_failure(call, decision, error, _told(actor.tool, error)))
+        raise
+    except Exception as error:
+        row = _failure(call, decision, error, _told(actor.tool, error))
+        yield from run.recorder.write(run.thread, run, row)
+        raise
+    if complaint := _complaint(result, call.tool_call):
+        row = _failure(call, decision, complaint, result)
+    elif typed := _stored(call, result):
+        row = _row(call, decision, {"returned": typed})
+    else:  # It ran, and that must be on record. It just cannot be handed out again.
+        row = _row(call, decision, {"returned": repr(result)}, lossy=True)
+    yield from run.recorder.write(run.thread, run, row)
+    return result
+
+
+def _failure(
+    call: Call, decision: Decision, error: BaseException, reported: object
+) -> Callable[[Txn], Op[None]]:
+    call.give_back()
+    typed = None if reported is None else _stored(call, reported)
+    return _row(call, decision, {"error": describe(error), "reported": typed})
+
+
+def _row(
+    call: Call, decision: Decision, contents: dict[str, Typed | str | None], **fields: Any
+) -> Callable[[Txn], Op[None]]:
+    def write(txn: Txn) -> Op[None]:
+        yield from ()
+        refs = {
+            name: txn.refer(txn.encoder.typed(one)) if isinstance(one, Typed) else txn.value(one)
+            for name, one in contents.items()
+        }
+        node, request = call.execution.node, decision.request_id
+        txn.append("result", node, request, attempt=decision.attempt, **refs, **fields)
+
+    return write
+
+
+def _stored(call: Call, result: object) -> Typed | None:
+    try:
+        return call.run.recorder.session.cipher.reveal_typed(*call.run.serde.dumps_typed(result))
+    except TypeError:
+        return None
+
+
+def _complaint(result: object, call: str | None) -> ToolException | None:
+    """The error that a result reports. Among several messages, only the call's own count."""
+    for message in _messages(result):
+        own = isinstance(result, ToolMessage) or message.get("tool_call_id") == call
+        if own and message.get("status") == "error":
+            return ToolException(message.get("content") or "the tool reported an error")
+    return None
+
+
+def _messages(value: object, in_command: bool = False, depth: int = 4) -> Iterator[dict[str, Any]]:
+    """The deepest stand in a list, in a `Command`'s update, in a list of commands."""
+    if depth < 0:
+        return
+    if isinstance(value, ToolMessage):
+        yield {"tool_call_id": value.tool_call_id, "status": value.status, "content": value.text}
+    elif isinstance(value, Command):
+        yield from _messages(value.update, True, depth - 1)
+    elif in_command and isinstance(value, dict) and "tool_call_id" in value:
+        yield value
+    elif isinstance(value, list | tuple) or (in_command and isinstance(value, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _messages(item, in_command, depth - 1)
+
+
+def _told(tool: BaseTool | None, error: BaseException) -> dict[str, Any] | None:
+    """What the model is to hear of this error if another call's pause makes the node run again.
+
+    Without the tool's own word that the model may see it, only its type is given.
+    """
+    if tool is None or isinstance(error, GateError):
+        return None
+    if isinstance(error, ToolException) and (handler := tool.handle_tool_error):
+        with suppress(Exception):
+            said = handler(error) if callable(handler) else handler
+            return {"told": str(error) if said is True else said}
+    return {"told": f"The tool failed with {type(error).__name__}, and may have had its effect."}

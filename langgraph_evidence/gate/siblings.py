@@ -1,0 +1,98 @@
+"""Making `ToolNode` finish a message's other calls before it raises a gate's pause.
+
+Left alone, it drops the calls that still wait for a thread, and they open no request. It has no
+setting for this, so two of its private parts are wrapped. They differ only once a gate has paused.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+from langgraph.errors import GraphInterrupt
+from langgraph.prebuilt import ToolNode, tool_node
+
+from langgraph_evidence.approval.request import is_payload
+from langgraph_evidence.checkpoint import watch
+from langgraph_evidence.checkpoint.compat import moved, private
+
+_USES = {"_func": "get_executor_for_config", "_afunc": "_arun_one"}
+
+
+def check() -> None:
+    for method, name in _USES.items():
+        if name not in inspect.unwrap(private(ToolNode, method)).__code__.co_names:
+            raise moved(f"ToolNode.{method}'s use of {name}")
+
+
+def _is_gates(error: BaseException) -> bool:
+    pauses = error.args[0] if isinstance(error, GraphInterrupt) and error.args else ()
+    return any(is_payload(getattr(pause, "value", None)) for pause in pauses)
+
+
+def _map(executor: Executor, function: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
+    futures = [executor.submit(function, *row) for row in zip(*columns, strict=False)]
+    try:
+        return [future.result() for future in futures]
+    except BaseException as error:
+        for future in () if _is_gates(error) else futures:
+            future.cancel()
+        raise
+
+
+@dataclass
+class _Gathered:
+    """The calls of one message. They all begin before any of them has waited for anything."""
+
+    running: int = 0
+    pause: Exception | None = None
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+_gathered: dict[tuple[int, ...], _Gathered] = {}  # By node, frame and event loop.
+
+
+async def _among_siblings(key: tuple[int, ...], call: Callable[[], Any]) -> Any:
+    calls = _gathered.setdefault(key, _Gathered())
+    calls.running += 1
+    try:
+        return await call()
+    except Exception as error:
+        if calls.pause is None and not _is_gates(error):
+            raise
+        pause = calls.pause = calls.pause or error  # As in `gather`, the first to be raised wins.
+    finally:
+        calls.running -= 1
+        if not calls.running:
+            _gathered.pop(key).ended.set()
+    await calls.ended.wait()
+    raise pause
+
+
+def install() -> None:
+    """What is missing is left for `check` to report: a graph with no tools does not need it."""
+    executor_for: Any = getattr(tool_node, _USES["_func"], None)
+    run_one: Any = getattr(ToolNode, _USES["_afunc"], None)
+
+    @contextmanager
+    def patient_executor(config: Any) -> Iterator[Any]:
+        with executor_for(config) as executor:
+            ours = watch.here().run
+            yield SimpleNamespace(map=functools.partial(_map, executor)) if ours else executor
+
+    @functools.wraps(run_one)
+    async def patient_run(self: ToolNode, /, *args: Any, **options: Any) -> Any:
+        frame, call = watch.here(), functools.partial(run_one, self, *args, **options)
+        key = id(self), id(frame), id(asyncio.get_running_loop())
+        return await (_among_siblings(key, call) if frame.run else call())
+
+    if executor_for and run_one:
+        setattr(tool_node, _USES["_func"], patient_executor)
+        setattr(ToolNode, _USES["_afunc"], patient_run)
