@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 
@@ -15,9 +16,22 @@ class Execution:
     node: str
     place: str
     """Like `ns`, without the ids that change when `update_state` makes a new checkpoint."""
+    path: tuple[object, ...] = ()
+    """LangGraph's path of the task within its step."""
+    outer: Execution | None = None
+    """The task that called this one, or that runs the subgraph which it is in."""
+    ended: str | None = None
+    """`finished`, `paused` or `failed`."""
     calls: Counter[object] = field(default_factory=Counter)
     lock: threading.Lock = field(default_factory=threading.Lock)
     met: set[str] = field(default_factory=set)
     """The requests of the gates that were called so far."""
     attempts: list[tuple[str, int]] = field(default_factory=list)
     """The requests that were let through or stopped here, which want to know how it ended."""
+
+    def outwards(self) -> Iterator[Execution]:
+        """This execution, and then each one that it is nested in."""
+        execution: Execution | None = self
+        while execution:
+            yield execution
+            execution = execution.outer

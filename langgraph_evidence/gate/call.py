@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from langgraph.config import get_config
+from langgraph.errors import GraphBubbleUp
 
 from langgraph_evidence.approval.action import plain
 from langgraph_evidence.checkpoint import replaying, watch
+from langgraph_evidence.checkpoint._langgraph import task_of
 from langgraph_evidence.checkpoint.execution import Execution
 from langgraph_evidence.checkpoint.recorder import Recorder
 from langgraph_evidence.checkpoint.replaying import Replayed
 from langgraph_evidence.checkpoint.run import Run
+from langgraph_evidence.checkpoint.stops import CannotPause, Stop
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.gate import _langgraph as lg
 from langgraph_evidence.record.canonical import Json, canonical, sha256
@@ -80,21 +83,22 @@ class Call:
         try:
             config = get_config()
         except RuntimeError:
-            raise GateError("a gate works only inside a running graph; nothing ran") from None
+            raise GateError(
+                "a gate works only inside a running graph; this action did not run"
+            ) from None
         configurable, frame = config.get("configurable", {}), watch.frame_of(config)
         if stand_in := replaying.stand_in(config.get("callbacks")):
             about = config.get("metadata", {})
-            name = _named(name, about.get("langgraph_node"))
-            task, sections = (
-                about.get("langgraph_checkpoint_ns", ""),
-                _sections(action, context, alternatives),
-            )
+            task, node, _ = task_of(about) if lg.in_task(configurable) else ("", None, ())
+            name, sections = _named(name, node), _sections(action, context, alternatives)
             return Replayed(
                 stand_in, task, name, sections, tool_call or frame.call, bool(tool_call)
             )
-        if lg.SCRATCHPAD not in configurable:  # As in an edge function that update_state calls.
-            raise GateError("a gate works only inside a running graph's task; nothing ran")
-        recorder = recorder_of(configurable.get(lg.CHECKPOINTER))
+        if not lg.in_task(configurable):  # As in an edge function that update_state calls.
+            raise GateError(
+                "a gate works only inside a running graph's task; this action did not run"
+            )
+        recorder = recorder_of(configurable[lg.CHECKPOINTER])
         run, execution = frame.run, frame.execution
         if run is None or execution is None or run is not watch.run_of(config):
             raise GateError(
@@ -113,11 +117,37 @@ class Call:
     @contextmanager
     def meeting(self) -> Iterator[None]:
         """Around the gate's decision, which ends in an answer, a pause or an error."""
+        stops, occurrence = watch.stops_of(self.run), (self.key, self.nth)
         try:
-            yield
+            watch.check_not_stopped(watch.here(), occurrence)
+            tasks = list(lg.tasks(self.configurable))
+            try:
+                self._keep_out_of_caches([*tasks, *lg.tasks(watch.around(self.run))])
+                yield
+            except GraphBubbleUp as error:
+                drop = tasks[-1].drop_writes if tasks else lambda: None
+                watch.stopped(stops.add(Stop(error, self.name, self.execution, occurrence, drop)))
+                raise
         except Exception:
             self.give_back()
             raise
+        stops.answered(self.execution, occurrence)
+
+    def _keep_out_of_caches(self, tasks: list[lg.Task]) -> None:
+        """A cached result would answer for the gate, in any thread, with no request at all.
+
+        A task further out can finish in a later run that never comes by the gate, and would be
+        cached then. So that is refused.
+        """
+        further_out = next((task for task in tasks[1:] if task.cached), None)
+        for task in tasks[:1]:
+            task.keep_out_of_cache()
+        if further_out:
+            raise CannotPause(
+                f"gate {self.name!r} is inside {further_out.name!r}, whose cache_policy would give "
+                "its result to later calls without a gate. This action did not run. Cache only "
+                "nodes and tasks that have no gate inside them"
+            )
 
     def give_back(self) -> None:
         """The call failed, so an identical one after it is a retry and not a second action."""
