@@ -9,6 +9,7 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any, TypedDict, get_args, get_type_hints
 
+from langchain_core.runnables import RunnablePassthrough
 from langgraph.checkpoint.base import CheckpointMetadata
 from langgraph.runtime import Runtime
 
@@ -69,7 +70,7 @@ def check_channels() -> None:
 
     builder = StateGraph(State)
     for node in "abc":
-        builder.add_node(node, lambda state: state)
+        builder.add_node(node, RunnablePassthrough())  # LangGraph would read a function's source.
     channels = builder.add_edge(START, "a").add_edge(["a", "b"], "c").compile().channels
     for channel in ("__start__", "branch:to:a", "join:a+b:c"):
         if channel not in channels:

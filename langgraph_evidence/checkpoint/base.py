@@ -18,6 +18,7 @@ from langgraph.checkpoint.base import (
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint import redact
 from langgraph_evidence.checkpoint._langgraph import ERROR
+from langgraph_evidence.checkpoint.compat import private
 from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
 from langgraph_evidence.checkpoint.recorder import Recorder
 from langgraph_evidence.errors import EvidenceError
@@ -43,6 +44,8 @@ class Recording(BaseCheckpointSaver[str]):
         erase_on_delete: bool = False,
     ) -> None:
         """`beside` is for the ledger, whose methods are sync wherever they are called."""
+        for stock, name in self._rehearsal.replaces:
+            private(stock, name)
         self._evidence = Recorder(db, self.serde, None)
         self._beside = Session(beside, self._evidence.session.log, None)
         self._evidence.capture = capture

@@ -30,6 +30,13 @@ _CONNECT: dict[str, Any] = {"autocommit": True, "prepare_threshold": None, "row_
 
 
 class _Rehearsal(Rehearsal, PostgresSaver):
+    replaces = (
+        (PostgresSaver, "_cursor"),
+        (AsyncPostgresSaver, "_cursor"),
+        (PostgresSaver, "_load_checkpoint_tuple"),
+        (AsyncPostgresSaver, "_load_checkpoint_tuple"),
+    )
+
     def json(self, stored: Jsonb) -> Any:
         text = bytes(Transformer().get_dumper(stored, PyFormat.TEXT).dump(stored) or b"")
         stored.dumps = lambda _: text

@@ -7,6 +7,7 @@ from typing import Any
 
 from langgraph.checkpoint.postgres import base
 
+from langgraph_evidence.checkpoint.compat import private
 from langgraph_evidence.checkpoint.plan import Plan
 from langgraph_evidence.checkpoint.recorder import Recorder
 from langgraph_evidence.store.log import Txn
@@ -17,6 +18,8 @@ from langgraph_evidence.store.stock import Stock
 def prune(recorder: Recorder, threads: Sequence[str], strategy: str) -> Plan[None]:
     if isinstance(threads, str):
         raise TypeError("thread_ids is one string; pass a list of thread ids")
+    for name in ("PRUNE_STRATEGIES", "PRUNE_SNAPSHOT_SQL", "_refuse_delta_threads", "_keep_latest"):
+        private(base, name)
     if strategy not in base.PRUNE_STRATEGIES:
         raise ValueError(f"Unknown prune strategy: {strategy!r}")
     threads = [str(thread) for thread in threads]

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.checkpoint.compat import moved
 from langgraph_evidence.record.state import StockBlob, StockCheckpoint, StockWrite
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Sql
@@ -30,16 +30,16 @@ def _parse(text: str) -> tuple[str, list[str], str | None]:
         "checkpoint_writes",
         "writes",
     ):
-        raise EvidenceError(
-            f"this version of the stock saver runs a statement that cannot be recorded "
-            f"({text.strip()[:60]}); upgrade langgraph-evidence"
-        )
+        raise moved(f"the stock saver's statements ({text.strip()[:60]} cannot be recorded)")
     conflict = "replace" if "OR REPLACE" in text else "update" if "DO UPDATE" in text else None
     return found[1], found[2].split(", "), conflict
 
 
 class Rehearsal:
     """Mixed into a stock sync saver, in place of its connection."""
+
+    replaces: tuple[tuple[type, str], ...] = ()
+    """The stock methods that this class and its savers override. A renamed one would go unused."""
 
     def __init__(self, serde: Any) -> None:
         self.serde, self._cipher = serde, Cipher(serde)

@@ -19,8 +19,16 @@ class StandIn(BaseCallbackHandler):
         """At a bare gate."""
         raise NotImplementedError
 
-    def perform(self, call: Replayed, refuse: Callable[[Any], Any]) -> Plan[Any]:
-        """For a guarded function, which it is never given."""
+    def perform(
+        self,
+        call: Replayed,
+        refuse: Callable[[Any], Any],
+        failed: Callable[[Any], Any] | None = None,
+    ) -> Plan[Any]:
+        """For a guarded function, which it is never given.
+
+        `failed` returns or raises what its caller got for an error that a tool reported.
+        """
         raise NotImplementedError
 
 

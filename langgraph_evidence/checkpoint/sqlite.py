@@ -11,10 +11,11 @@ from typing import Any, Self
 import aiosqlite
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.sqlite import SqliteSaver
-from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver, _ensure_connected
+from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.base import AsyncRecording, SyncRecording
+from langgraph_evidence.checkpoint.compat import private
 from langgraph_evidence.checkpoint.plan import Plan, Step
 from langgraph_evidence.checkpoint.rehearsal import Rehearsal
 from langgraph_evidence.store import schema, sqlite
@@ -23,6 +24,8 @@ __all__ = ["AsyncEvidenceSqliteSaver", "EvidenceSqliteSaver"]
 
 
 class _Rehearsal(Rehearsal, SqliteSaver):
+    replaces = ((SqliteSaver, "cursor"),)
+
     def json(self, stored: bytes) -> Any:
         return json.loads(stored)
 
@@ -97,7 +100,7 @@ class AsyncEvidenceSqliteSaver(AsyncRecording, AsyncSqliteSaver):
     async def setup(self) -> None:
         if not self.is_setup:
             async with self.lock:
-                await _ensure_connected(self.conn)
+                await private(AsyncSqliteSaver.__module__, "_ensure_connected")(self.conn)
             if not await self._db.arun(schema.exists("sqlite")):
                 await self._db.arun(schema.setup_sqlite())
             await super().setup()

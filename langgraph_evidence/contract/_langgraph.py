@@ -9,6 +9,11 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
+from langgraph.graph import StateGraph
+from langgraph.graph.state import CompiledStateGraph
+from langgraph.prebuilt import ToolNode
+
+from langgraph_evidence.checkpoint.compat import moved, private
 from langgraph_evidence.contract.paths import Shape
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger.reading.contract import END, START
@@ -18,11 +23,24 @@ _FRAMEWORKS = ("langgraph", "langchain", "langchain_core", "langgraph_evidence")
 
 
 def shape_of(graph: Any) -> Shape:
-    builder = getattr(graph, "builder", graph)
-    if not hasattr(builder, "waiting_edges"):
+    builder = _builder_of(graph) or graph
+    if not isinstance(builder, StateGraph):
         raise EvidenceError(
             f"a contract needs a StateGraph, compiled or not, and this is a {type(graph).__name__}"
         )
+    try:
+        return _shape(builder)
+    except AttributeError as error:
+        raise moved(f"{type(error.obj).__name__}.{error.name}") from error
+
+
+def _builder_of(graph: Any) -> Any:
+    if isinstance(graph, CompiledStateGraph):
+        return private(graph, "builder")
+    return getattr(graph, "builder", None)  # A graph with a binding around it passes this on.
+
+
+def _shape(builder: Any) -> Shape:
     nodes = {name: spec for name, spec in builder.nodes.items() if not spec.is_error_handler}
     shape = Shape({name: set() for name in (START, *nodes)}, keys=set(builder.channels))
     shape.deferred = {name for name, spec in nodes.items() if spec.defer}
@@ -50,8 +68,14 @@ def shape_of(graph: Any) -> Shape:
 
 def _jumps(runnable: Any, word: str = "goto") -> bool:
     """Whether its code visibly jumps. Nothing is run, so a jump can still go unseen."""
-    if builder := getattr(runnable, "builder", None):
+    if builder := _builder_of(runnable):
         return any(_jumps(spec.runnable, "PARENT") for spec in builder.nodes.values())
+    # Other runnables lack these names too, so a missing one would only look like no jump.
+    if isinstance(runnable, ToolNode):
+        private(runnable, "tools_by_name")
+    if isinstance(runnable, private("langgraph._internal._runnable", "RunnableCallable")):
+        private(runnable, "func")
+        private(runnable, "afunc")
     tools = getattr(runnable, "tools_by_name", {}).values()
     slots = ("func", "afunc", "coroutine")
     todo, seen = [getattr(one, slot, None) for one in (runnable, *tools) for slot in slots], set()

@@ -74,6 +74,8 @@ def _replay(order: Order) -> Plan[Replay]:
         from_input = order.mode == "fresh_run" or order.at is None
         return Recording(order.ledger, str(order.thread), order.at, from_input)
 
+    if order.mode != "inspect":
+        running.check_names()
     record: Recording = yield Step(read, lambda: asyncio.to_thread(read))
     if order.same and order.policy is None and (order.same == "decisions" or record.actions()):
         raise EvidenceError("give the policy to apply now; the logged one would prove nothing")

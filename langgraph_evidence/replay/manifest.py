@@ -125,9 +125,9 @@ def describe(order: Order, record: Recording) -> dict[str, Json]:
             "state": [*(record.state["values"] or ()), *record.state["unreduced"]],
             "model_rows": restoring if order.models == "restored" else [],
             "result_rows": [
-                action.case.result.seq
+                action.result[0].seq
                 for action in record.actions()
-                if action.case.result and action.case.returned
+                if action.result
                 if action.case.header.name not in order.doubles
             ],
             "answer_rows": [run.seq for run in record.answering()],

@@ -17,10 +17,13 @@ from langchain_core.messages import SystemMessage
 from langchain_core.outputs import ChatResult
 
 from langgraph_evidence.checkpoint import redact, replaying
+from langgraph_evidence.checkpoint.compat import private
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.replay.matching import view
 
 SERVED = "evidence_served"
+SEAM = "BaseChatModel._generate_with_cache and its async twin"
+_PROVIDER = ("_generate", "_agenerate", "_stream", "_astream")
 
 
 def prompt(model: object, messages: Sequence[object], tools: object, params: Any) -> Json:
@@ -53,10 +56,14 @@ def _prepared(model: Any, callbacks: Any, options: dict[str, Any]) -> Any:
     async def aserve(*args: Any, **kwargs: Any) -> ChatResult:
         return serve(*args, **kwargs)
 
+    def live(*_: Any, **__: Any) -> None:
+        stand_in.give_up(SEAM)
+
     model = copy.copy(model)
     vars(model)["cache"] = False  # A fresh reply is not one from the cache, nor one for it.
     if stand_in.restores:
         vars(model).update(_generate_with_cache=serve, _agenerate_with_cache=aserve)
+        vars(model).update(dict.fromkeys(_PROVIDER, live))  # Should LangChain go round those two.
         options["metadata"] = {**(options.get("metadata") or {}), SERVED: True}
     return model
 
@@ -84,6 +91,11 @@ def _streaming(original: Callable[..., Any]) -> Callable[..., Any]:
         return not restores and original(*args, **options)
 
     return should_stream
+
+
+def check() -> None:
+    for name in ("_generate_with_cache", "_agenerate_with_cache", "_should_stream"):
+        private(BaseChatModel, name)
 
 
 @functools.cache

@@ -12,15 +12,17 @@ from uuid import UUID
 
 from langchain_core.messages import ToolMessage, message_chunk_to_message
 from langchain_core.outputs import ChatGeneration, ChatResult
-from langchain_core.tools.base import _format_output
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt
 
+from langgraph_evidence.approval import exact
 from langgraph_evidence.approval.decision import Decision
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.rule import Match
+from langgraph_evidence.checkpoint import _langgraph as lg
 from langgraph_evidence.checkpoint import replaying
+from langgraph_evidence.checkpoint.compat import Unsupported, moved, private
 from langgraph_evidence.checkpoint.plan import Plan, Step
 from langgraph_evidence.checkpoint.replaying import Replayed
 from langgraph_evidence.ledger.reading.prose import literal
@@ -53,10 +55,14 @@ class Player(replaying.StandIn):
         self.found: list[Finding] = []
         self.stops: dict[str, str] = {}
         """Why a task was stopped, by the id of the interrupt that did it."""
+        self.unsupported: Unsupported | None = None
+        """Kept for the end of the replay, because a node may catch it."""
+        self._format_output = private("langchain_core.tools.base", "_format_output")
         self.compared = 0
         self.prompts, self.actions, self.questions = Pool[Row](), Pool[Action](), Pool[list[Any]]()
         self._lock = threading.RLock()
         self._tasks: dict[UUID | None, str] = {}
+        self._root: UUID | None = None
         self._calls: dict[str, Counter[str]] = defaultdict(Counter)
         self._memo: dict[object, Any] = {}
         self._replies: dict[UUID, tuple[str, Row | None]] = {}
@@ -99,8 +105,16 @@ class Player(replaying.StandIn):
             self._once((place, why), lambda: self.found.append(Finding(kind, place, why)))
         raise GraphInterrupt((Interrupt(f"the replay stops here: {why}", id=id),))
 
+    def give_up(self, name: str) -> NoReturn:
+        """For a private name that is there, and no longer does what it did."""
+        self.unsupported = moved(name)
+        raise self.unsupported
+
     def on_chain_start(self, *_: Any, run_id: UUID, **about: Any) -> None:
-        task = (about.get("metadata") or {}).get("langgraph_checkpoint_ns", "")
+        task = (about.get("metadata") or {}).get(lg.TASK_NS, "")
+        self._root = self._root or run_id
+        if not task and about.get("parent_run_id") == self._root:
+            self.give_up(f"{lg.TASK_NS!r} in a task's metadata")
         self._tasks[run_id] = task
         if task and task != self._tasks.get(about.get("parent_run_id"), task):
             with self._lock:
@@ -112,7 +126,7 @@ class Player(replaying.StandIn):
 
     def on_llm_start(self, serialized: Any, prompts: Any, *, run_id: UUID, **about: Any) -> None:
         metadata, now = about.get("metadata") or {}, models.prompt_now(prompts, about)
-        place = place_of(task := metadata.get("langgraph_checkpoint_ns", ""))
+        place = place_of(task := metadata.get(lg.TASK_NS, ""))
         if self.restores and not metadata.get(models.SERVED):
             self._stop(place, "this kind of model call cannot be restored; use fresh models")
         key = self._key(task, now)
@@ -129,6 +143,10 @@ class Player(replaying.StandIn):
 
     def on_chat_model_start(self, serialized: Any, messages: Any, **about: Any) -> None:
         self.on_llm_start(serialized, messages[0], **about)
+
+    def on_llm_end(self, *_: Any, run_id: UUID, **about: Any) -> None:
+        if run_id in self._replies:  # The reply came from somewhere else.
+            self.give_up(models.SEAM)
 
     def _is_whole(self, row: Row, name: str) -> bool:
         if "lossy" in row.fields and (
@@ -180,7 +198,12 @@ class Player(replaying.StandIn):
     def stop_at(self, call: Replayed) -> NoReturn:
         self._stop(self._meet(call)[1], "a bare gate approves nothing in a replay", None)
 
-    def perform(self, call: Replayed, refuse: Callable[[Any], Any]) -> Plan[Any]:
+    def perform(
+        self,
+        call: Replayed,
+        refuse: Callable[[Any], Any],
+        failed: Callable[[Any], Any] | None = None,
+    ) -> Plan[Any]:
         key, place, rule, then = self._meet(call)
         if rule.band == "deny":
             why = rule.why or f"rule {rule.name!r} denies this action"
@@ -196,27 +219,31 @@ class Player(replaying.StandIn):
                 return refuse(self._rejection(then))
         if (key, "result") not in self._memo:
             self._memo[key, "result"] = yield from self._result(call, place, then)
-        result = self._memo[key, "result"]
+        field, result = self._memo[key, "result"]
+        if field == "reported" and failed:
+            return failed(result)
         if not call.whole_tool:
             return result
         if isinstance(result, ToolMessage):  # A fresh model gives its calls new ids.
             return result.model_copy(update={"tool_call_id": call.tool_call})
-        return _format_output(result, None, call.tool_call, call.name, "success")
+        return self._format_output(result, None, call.tool_call, call.name, "success")
 
-    def _result(self, call: Replayed, place: str, then: Action | None) -> Plan[Any]:
+    def _result(self, call: Replayed, place: str, then: Action | None) -> Plan[tuple[str, Any]]:
+        """What the function gave, and whether it `returned` that or `reported` it as an error."""
         if double := self.doubles.get(call.name):
+            arguments = exact.original(call.sections["action"])
 
             async def later() -> Any:
-                result = double(**call.sections["action"])
+                result = double(**arguments)
                 return await result if inspect.isawaitable(result) else result
 
             self.ran.append(Finding("double", place, "stood in for the function"))
-            return (yield Step(lambda: double(**call.sections["action"]), later))
-        row = then.case.result if then and then.case.returned else None
-        if row is None or not self._is_whole(row, "returned"):
+            return "returned", (yield Step(lambda: double(**arguments), later))
+        row, field = (then and then.result) or (None, "")
+        if row is None or not self._is_whole(row, field):
             self._stop(place, "no whole result of this action is on record; give a test double")
         self.restored.append(Finding("result", place, f"the result of row {row.seq}"))
-        return self._load(row, "returned")
+        return field, self._load(row, field)
 
     def _rejection(self, then: Action) -> Decision:
         case, verdict = then.case, cast(Any, then.case.verdict)

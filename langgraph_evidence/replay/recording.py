@@ -33,6 +33,15 @@ class Action:
     case: Case
     sections: dict[str, Json]
 
+    @property
+    def result(self) -> tuple[Row, str] | None:
+        """The row and the field with what the caller was given: a result, or a tool's error."""
+        row = self.case.result
+        for name in ("returned", "reported"):
+            if row and name in row.fields:
+                return row, name
+        return None
+
 
 def place_of(task: str) -> str:
     """A task's namespace without its ids, which no two runs share: `research/model`."""
@@ -226,7 +235,7 @@ class Recording:
     def erased_later(self) -> list[str]:
         rows = self.model_calls() + self.answering()
         rows += [action.case.result for action in self.actions() if action.case.result]
-        names = ("system", "messages", "reply", "answer", "returned")
+        names = ("system", "messages", "reply", "answer", "returned", "reported")
         found = [path for row in rows for path in self.erased_in(row, *names)]
         for action in self.actions() if self.values.erased else ():
             paths = _erased({"action": action.sections["action"]})

@@ -10,7 +10,9 @@ from typing import Any
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.types import Command
 
+from langgraph_evidence.checkpoint import _langgraph as lg
 from langgraph_evidence.checkpoint import replaying
+from langgraph_evidence.checkpoint.compat import Unsupported
 from langgraph_evidence.checkpoint.plan import Plan, Step
 from langgraph_evidence.checkpoint.redact import describe
 from langgraph_evidence.errors import EvidenceError
@@ -44,6 +46,14 @@ def inspect(order: Order, record: Recording, manifest: Json) -> Replay:
     return Replay(manifest, passed, f"{summary} Nothing ran.", discrepancies=found)
 
 
+def check_names() -> None:
+    """A replay has no evidence saver to check them."""
+    lg.check_names()
+    lg.check_names({"CONFIG_KEY_CACHE": _CACHE})
+    lg.check_channels()
+    models.check()
+
+
 def run(order: Order, record: Recording, manifest: Json) -> Plan[Replay]:
     if erased := record.erased_at_start():
         found = [Finding("erased", path, "was erased, and is not guessed") for path in erased]
@@ -66,11 +76,15 @@ def run(order: Order, record: Recording, manifest: Json) -> Plan[Replay]:
     tokens = replaying.current.set(player), var_child_runnable_config.set(None)
     try:
         ending = yield from _play(order, graph, player, given, None if given is not None else start)
+    except Unsupported:
+        raise
     except Exception as error:
         player.found.append(Finding("error", "", lines(describe(error))))
     finally:
         replaying.current.reset(tokens[0])
         var_child_runnable_config.reset(tokens[1])
+    if player.unsupported:
+        raise player.unsupported
     then, now = _values(_on_scratch(order, record, record.end, ""), record), _values(graph, record)
     found = [*_differences(player), *player.found]
     for key in then | now:

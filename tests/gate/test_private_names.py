@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from langchain_core.runnables import RunnableConfig
-from langchain_core.tools import InjectedToolCallId, tool
+from langchain_core.tools import InjectedToolCallId
 from langgraph._internal._constants import CONFIG_KEY_REPLAY_STATE
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
@@ -29,20 +29,6 @@ def test_a_node_can_see_its_saver_and_take_a_bare_answer_away_from_interrupt():
     graph.invoke({}, thread())
     assert payloads(graph.invoke(Command(resume="stray"), thread())) == ["Which colour?"]
     assert seen == [(InMemorySaver, None), (InMemorySaver, "stray")]
-
-
-async def test_a_tool_function_is_told_from_any_other():
-    def plain() -> bool:
-        """Say who called."""
-        return lc.called_by_tool()
-
-    async def coroutine() -> bool:
-        """Say who called."""
-        return lc.called_by_tool()
-
-    assert [plain(), await coroutine()] == [False, False]
-    assert tool(plain).invoke({}) is True
-    assert [await tool(each).ainvoke({}) for each in (plain, coroutine)] == [True, True]
 
 
 def test_time_travel_is_marked_in_the_config():

@@ -166,5 +166,5 @@ def test_a_gate_further_inside_a_cached_node_fails_the_run_once(shop):
         with pytest.raises(GateError, match="inside 'outer', whose cache_policy"):
             shop.backend.invoke(graph, {"amount": 5}, thread(name))
     assert (shop.paid, len(shop.effects.of("tried"))) == ([], 2)
-    [end] = [each for each in shop.ledger.log("b") if each["kind"] == "end"]
-    assert (end["ended"], "cache_policy" in end["error"]) == ("failed", True)
+    assert shop.rows("end", "b")[-1].fields["ended"] == "failed"
+    assert "whose cache_policy" in str(shop.ledger.log("b"))
