@@ -36,6 +36,8 @@ class Facts:
     case: Case
     request: Request
     logged: Mapping[str, Policy]
+    damaged: bool = False
+    """A field is gone or was changed, and no erasure accounts for that."""
 
     @property
     def action(self) -> Json:

@@ -10,6 +10,7 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Request
 from langgraph_evidence.ledger import inbox
 from langgraph_evidence.record.canonical import timestamp
+from langgraph_evidence.record.unproven import plain
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Op
 
@@ -92,14 +93,13 @@ class Item:
     @property
     def warnings(self) -> list[Caution]:
         """From the history, which the signature covers. Its parts can have been erased."""
-        history, found = self.request.sections["history"], []
+        history, found = self.request.marked["history"], []
         for event in history if isinstance(history, list) else ():
-            if isinstance(event, dict) and (what := str(event.get("what"))) in _WARNINGS:
+            if isinstance(event, dict) and (what := str(plain(event.get("what")))) in _WARNINGS:
                 ahead = self.case.header.rule.band == "review" or self.case.used
                 words = _REPEATED if ahead and what in ("ran", "in_doubt") else _WARNINGS[what]
-                found.append(
-                    Caution(*words, what, event.get("request", ""), event.get("detail", ""))
-                )
+                request, detail = plain(event.get("request", "")), event.get("detail", "")
+                found.append(Caution(*words, what, str(request), str(detail)))
         return found
 
 

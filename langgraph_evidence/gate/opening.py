@@ -19,7 +19,8 @@ from langgraph_evidence.ledger.index import fingerprint
 from langgraph_evidence.record.canonical import Json, new_id, timestamp
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import embed
-from langgraph_evidence.store import requests
+from langgraph_evidence.record.unproven import holds
+from langgraph_evidence.store import read, requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
@@ -37,7 +38,7 @@ def open_request(
     """It replaces the first of `lineage`, for the reason `why`."""
     id, run = new_id(), call.run
     key = next((f.case.opened.fields["key"] for f in lineage if ask.repeats(f)), None) or new_id()
-    mark = fingerprint(txn, ask.name, ask.sections["action"])
+    mark = fingerprint(txn.encoder, ask.name, ask.sections["action"])
     if run.askers is None:
         # Its own too: in the rows, another run's input can have begun a new turn meanwhile.
         run.askers = [*(yield from askers.current(txn)), *filter(None, [run.asker])]
@@ -46,7 +47,7 @@ def open_request(
         old, replaces = lineage[0], lineage[0].case.id
         # Keep the earlier askers. Otherwise a colleague's trivial edit would let the original asker
         # approve their own request.
-        asked_by = [*old.asked_by, *asked_by]
+        asked_by = [*(yield from askers.of_request(txn, old)), *asked_by]
         history = [*_history(old.request), _event(old.case, why.code, txn.now, why.message)]
         inbox.note(txn, old.case, "replaced", by=id, code=why.code, message=txn.value(why.message))
     if rule.band in ("halt", "review"):
@@ -103,7 +104,8 @@ def _earlier(txn: Txn, ask: Ask, mark: str) -> Op[list[Json]]:
     for facts in filter(None, [*(yield from finding.objections(txn, ask)), last]):
         if txn.policy and (no := guard.objection(facts, txn.policy)):
             [row] = no.signers.values()
-            reason = yield from inbox.text_of(txn.cipher, row, "reason")
+            values = yield from read.values_of(txn.cipher, [row])
+            reason = str(values.marking.read(row.fields["reason"]))
             history += _history(facts.request) if facts is last else []
             history.append(_event(facts.case, str(no.verdict), row.time, reason))
     return history + [_ran(facts.case) for facts in alike if facts.case.passes][-3:]
@@ -117,9 +119,13 @@ def _ran(case: Case) -> dict[str, str]:
 
 
 def _history(request: Request) -> list[Json]:
-    events = request.sections["history"]
-    whole = {"request", "what", "time", "detail"}
-    return [e for e in events if isinstance(e, dict) and e.keys() == whole]
+    """What an erasure left of a detail keeps its mark, or a new signature would vouch for it."""
+    events, whole = request.marked["history"], {"request", "what", "time", "detail"}
+    return [
+        event | {"detail": str(event["detail"])}
+        for event in (events if isinstance(events, list) else ())
+        if isinstance(event, dict) and event.keys() == whole and not holds(event | {"detail": ""})
+    ]
 
 
 def _event(case: Case, what: str, time: str, detail: str) -> dict[str, str]:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from langgraph_evidence.approval.guard import Facts
 from langgraph_evidence.errors import GateError
-from langgraph_evidence.ledger.fields import load_request
-from langgraph_evidence.record.canonical import ERASED, Json, canonical, salted
+from langgraph_evidence.ledger import today
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read, requests, turns
 from langgraph_evidence.store.log import Txn
@@ -19,14 +19,13 @@ from langgraph_evidence.store.ops import Op
 
 def current(txn: Txn) -> Op[list[str]]:
     """Reads back no further than the last request, which names those who had asked until then."""
-    thread, found = txn.thread, list[Json]()
+    thread, found = txn.thread, list[str]()
     last = yield from txn.see(turns.newest(thread, "request", 1))
     floor = last[0].seq if last else 0
     if (first := (yield from turns.last_input(thread, floor, turns.END))) is None:
         first = floor
         for case in (yield from requests.cases(thread, [row.request or "" for row in last])):
-            named = (yield from load_request(txn.cipher, case)).sections["asked_by"]
-            found += named if isinstance(named, list) else [named]
+            found += yield from of_request(txn, (yield from today.facts(txn.cipher, case)))
     rows = yield from turns.by_people(thread, first)
     # A fork can go back to an earlier turn, and the work of that turn is still its askers' own.
     while (earlier := (yield from _forked_turn(thread, rows, first))) < first:
@@ -35,10 +34,27 @@ def current(txn: Txn) -> Op[list[str]]:
         row.fields["actor"]["$ref"] for row in rows if "actor" in row.fields and _may_ask(row)
     ]
     values = yield from read.values(txn.cipher, thread, actors)
-    found += [_actor(values, digest) for digest in actors]
-    if ERASED in canonical(found):
+    if not (values.bodies.keys() | values.erased.keys()).issuperset(actors):
+        raise _unknown("an actor's name")
+    found += [str(values.legible.read({"$ref": digest})) for digest in actors]
+    if not values.bodies.keys() >= set(actors):
         found += yield from _listed(txn)
-    return list(dict.fromkeys(map(str, found)))
+    return list(dict.fromkeys(found))
+
+
+def of_request(txn: Txn, facts: Facts) -> Op[list[str]]:
+    """Who had asked when a request opened, for a later one to take over."""
+    if facts.damaged:
+        raise _unknown(f"a field of request {facts.case.id}")
+    whole = len(facts.request.salts) == len(facts.case.fields)
+    return facts.asked_by + ([] if whole else (yield from _listed(txn)))
+
+
+def _unknown(what: str) -> GateError:
+    return GateError(
+        f"{what} is missing or was changed, so it is not known who asked; this action did not run. "
+        "Run verify"
+    )
 
 
 def _may_ask(row: Row) -> bool:
@@ -55,16 +71,6 @@ def _forked_turn(thread: str, rows: Sequence[Row], first: int) -> Op[int]:
         stored = yield from turns.of_checkpoint(thread, parent)
         return (yield from turns.last_input(thread, 0, stored or first)) or 0
     return first
-
-
-def _actor(values: read.Values, digest: str) -> Json:
-    stored = digest in values.bodies and salted(values.salts[digest], values.bodies[digest])
-    if stored != digest and (stored or digest not in values.erased):
-        raise GateError(
-            f"value {digest[:12]}, which says who asked, is missing or was changed; "
-            "the action did not run. Run verify"
-        )
-    return values.legible.read({"$ref": digest})
 
 
 def _listed(txn: Txn) -> Op[list[str]]:
@@ -89,6 +95,10 @@ def add(txn: Txn, actor: str | None, anew: bool = False) -> Op[None]:
         txn.set_askers(None)
 
 
+def _actors(digests: Iterable[str], values: read.Values) -> set[str]:
+    return {str(values.legible.read({"$ref": each})) for each in digests if each in values.bodies}
+
+
 class Listed:
     """Follows a thread's rows, to tell whether `evidence_threads.askers` is what they make it."""
 
@@ -105,12 +115,16 @@ class Listed:
             if fields.get("given", "input") == "input" or fields.get("asks") or "edits" in fields:
                 self._sure.add(digest)
 
-    def agrees(self, column: str | None, values: read.Values) -> bool:
-        def actors(digests: Iterable[str]) -> set[str]:
-            return {str(values.legible.read({"$ref": d})) for d in digests if d in values.bodies}
+    def restore(self, txn: Txn, values: read.Values) -> None:
+        if not self.agrees(txn.askers, values):
+            names = sorted(_actors(self._possible, values))
+            txn.set_askers(
+                txn.encoder.digest(txn.encoder.text(names, flat=True)) if names else None
+            )
 
+    def agrees(self, column: str | None, values: read.Values) -> bool:
         if column is not None and column not in values.bodies:
             return False
         listed, erased = set(_names(column, values)), self._possible - values.bodies.keys()
-        unknown = listed - actors(self._possible)
-        return actors(self._sure) <= listed and len(unknown) <= len(erased)
+        unknown = listed - _actors(self._possible, values)
+        return _actors(self._sure, values) <= listed and len(unknown) <= len(erased)

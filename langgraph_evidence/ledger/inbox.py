@@ -56,6 +56,7 @@ def payload(
         "digest": case.digest,
         "refused": refusal and {"code": refusal.code, "message": refusal.message},
         "signed_by": list(tally.signers),
+        **({"unproven": request.unproven} if request.unproven else {}),
     }
 
 

@@ -29,7 +29,11 @@ def facts_of(cipher: Cipher, cases: Sequence[Case]) -> Op[list[Facts]]:
     for digest in {digest for case in cases for digest in guard.policies_needed(case)}:
         with suppress(EvidenceError):  # The guard fails closed on a policy that it is not given.
             logged[digest] = yield from read.policy(digest)
-    return [Facts(case, request_from(case, values), logged) for case in cases]
+    known = values.bodies.keys() | values.erased.keys()
+    return [
+        Facts(case, request_from(case, values), logged, not known.issuperset(case.fields))
+        for case in cases
+    ]
 
 
 def facts(cipher: Cipher, case: Case) -> Op[Facts]:

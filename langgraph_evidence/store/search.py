@@ -35,7 +35,7 @@ def storable(*texts: str | None) -> bool:
 
 
 def _of_kind(thread: str, kind: str, condition: str, *params: Any) -> Op[list[Row]]:
-    return turns._select(thread, f"kind = ? AND {condition}", kind, *params)
+    return turns.select(thread, f"kind = ? AND {condition}", kind, *params)
 
 
 def before(thread: str, kind: str, seq: int, limit: int) -> Op[list[Row]]:

@@ -17,7 +17,7 @@ _BATCH = 500
 _SEQ = "SELECT seq FROM evidence_rows WHERE thread_id = ? AND"
 
 
-def _select(thread: str, condition: str, *params: object) -> Op[list[Row]]:
+def select(thread: str, condition: str, *params: object) -> Op[list[Row]]:
     query = (
         f"SELECT seq, body FROM evidence_rows WHERE thread_id = ? AND seq IN ({_SEQ} {condition})"
     )
@@ -28,13 +28,13 @@ def _select(thread: str, condition: str, *params: object) -> Op[list[Row]]:
 def newest(thread: str, kind: str, limit: int, after: int = 0, before: int = END) -> Op[list[Row]]:
     """The last rows of a kind between two others, in order."""
     condition = f"kind = ? AND seq > ? AND seq < ? ORDER BY seq DESC LIMIT {limit:d}"
-    return _select(thread, condition, kind, after, before)
+    return select(thread, condition, kind, after, before)
 
 
 def last_input(thread: str, after: int, before: int) -> Op[int | None]:
     """The number of the last row between two others that began a run with new input."""
     condition = "kind = 'run' AND seq > ? AND seq < ? AND body LIKE ? ORDER BY seq DESC LIMIT 1"
-    found = yield from _select(thread, condition, after, before, _INPUT)
+    found = yield from select(thread, condition, after, before, _INPUT)
     return found[0].seq if found else None
 
 
@@ -42,13 +42,13 @@ def by_people(thread: str, first: int) -> Op[list[Row]]:
     """From this row on, the runs and checkpoints that name an actor or leave the main line."""
     named = " OR ".join(["body LIKE ?"] * (1 + len(_FORKS)))
     condition = f"kind IN ('run', 'checkpoint') AND seq >= ? AND ({named})"
-    return _select(thread, condition, first, _ACTOR, *_FORKS)
+    return select(thread, condition, first, _ACTOR, *_FORKS)
 
 
 def of_checkpoint(thread: str, checkpoint: str) -> Op[int | None]:
     """The number of the row that stored a checkpoint."""
     condition = "kind = 'checkpoint' AND body LIKE ? ORDER BY seq DESC LIMIT 1"
-    found = yield from _select(thread, condition, f'%"checkpoint":"{checkpoint}"%')
+    found = yield from select(thread, condition, f'%"checkpoint":"{checkpoint}"%')
     return found[0].seq if found else None
 
 

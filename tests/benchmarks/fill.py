@@ -76,7 +76,7 @@ def fill(db, policy_file, decisions=100_000, waiting=500, per_thread=20, days=36
             elif closed or name == "notify":
                 _note(txn, case, "pass", attempt=1, policy=policy.digest)
                 _note(txn, case, "outcome", attempt=1, ended="finished")
-            requests.add(txn, case, fingerprint(txn, name, action))
+            requests.add(txn, case, fingerprint(txn.encoder, name, action))
         yield from ()
 
     for first in range(0, total, per_thread):

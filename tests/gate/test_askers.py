@@ -121,3 +121,12 @@ def test_a_name_planted_under_an_actors_digest_stops_the_gate(damaged_shop):
     shop.backend.sql(f"INSERT INTO evidence_values VALUES ({row})")
     with pytest.raises(GateError, match="who asked"):
         shop.backend.invoke(graph, {"amount": 400}, LEAD)
+
+
+def test_a_request_that_lost_its_askers_is_not_replaced_by_one_without_them(damaged_shop):
+    shop = damaged_shop
+    graph = shop.refund_graph()
+    shop.ask(graph, config=LEAD)
+    shop.backend.sql("DELETE FROM evidence_values WHERE body LIKE '[[\"asked_by\"%'")
+    with pytest.raises(GateError, match="who asked"):
+        shop.backend.invoke(graph, None)
