@@ -7,9 +7,11 @@ that text covered. The salts of withheld values are covered in turn, or a guess 
 
 from __future__ import annotations
 
+import json
 import re
 from base64 import b64decode
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import orjson
@@ -112,11 +114,7 @@ class _Thread:
         return self._roles
 
     def _left_of(self, name: str) -> str:
-        for _ in range(len(self.values.erased)):
-            if name in self.values.bodies or not (remainder := self.values.erased.get(name)):
-                break
-            name = remainder
-        return name
+        return self.values.legible.left_of(name) or name
 
     def texts(self) -> set[str]:
         """The secret and personal texts of this thread."""
@@ -230,7 +228,9 @@ class _Thread:
         if type(node) is not dict or (tag := tag_of(node)) in (*REFERENCES, "$drop"):
             return node
         if tag is None:
-            return {self.cover(key): self._under(key, item, role) for key, item in node.items()}
+            return _distinct(
+                (self.cover(k), self._under(k, item, role)) for k, item in node.items()
+            )
         inner = node[tag]
         if tag in ("$opaque", "$bytes"):
             text = _decoded(inner[1] if tag == "$opaque" else inner)
@@ -243,7 +243,21 @@ class _Thread:
 
 
 def _without(salts: set[str], body: str) -> str:
-    return _HEX.sub(lambda token: WITHHELD if token[0] in salts else token[0], body)
+    covered = _HEX.sub(lambda token: WITHHELD if token[0] in salts else token[0], body)
+    return orjson.dumps(json.loads(covered, object_pairs_hook=_distinct)).decode()
+
+
+def _distinct(pairs: Iterable[tuple[str, Json]]) -> dict[str, Json]:
+    """Keys that differed still differ once they are covered, as no object may repeat a key."""
+    found: dict[str, Json] = {}
+    count = Counter[str]()
+    for stem, item in pairs:
+        key = stem
+        while key in found:
+            count[stem] += 1
+            key = f"{stem} {count[stem] + 1}"
+        found[key] = item
+    return found
 
 
 def _decoded(data: str) -> str:

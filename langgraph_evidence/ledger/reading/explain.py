@@ -68,10 +68,7 @@ def sources(request: str, rows: Rows) -> Sources:
     case = case_in(request, rows)
     opened, call = case.opened, case.opened.fields.get("call")
     checkpoints, runs, *others = (rows.before(k, opened.seq, REACH) for k in looked_back(case))
-    late = rows.after("checkpoint", opened.seq, LAG)
-    ids = [row.fields["checkpoint"] for row in late]
-    if (own := opened.fields["checkpoints"][""]) in ids:
-        checkpoints = checkpoints + late[: ids.index(own) + 1]
+    checkpoints = checkpoints + _saved_late(opened, checkpoints, rows)
     run = next((row for row in runs if row.fields["run"] == opened.fields["run"]), None)
     tasks = link.tasks_of(case)
     tools = {
@@ -81,9 +78,20 @@ def sources(request: str, rows: Rows) -> Sources:
         if call and row.fields.get("call") == call and row.fields.get("task") in tasks
         if row.fields.get("run") == start.fields.get("run")
     }
-    earlier = sorted(chain(runs, *others), key=lambda row: row.seq)
-    models = link.candidates(case, earlier, checkpoints)
+    earlier = sorted(chain(checkpoints, runs, *others), key=lambda row: row.seq)
+    models = link.candidates(case, earlier)
     return Sources(case, run, models, [tools[seq] for seq in sorted(tools)])
+
+
+def _saved_late(opened: Row, saved: list[Row], rows: Rows) -> list[Row]:
+    """The checkpoints after a request that still show which branch it is on."""
+    late, run = rows.after("checkpoint", opened.seq, LAG), opened.fields["run"]
+    ids = [row.fields["checkpoint"] for row in late]
+    if (own := opened.fields["checkpoints"][""]) in ids:
+        return late[: ids.index(own) + 1]
+    # Under durability="exit" the run's only checkpoint comes last, and names where the run began.
+    roots = [row for row in saved + late if "ns" not in row.fields and row.fields.get("run") == run]
+    return [row for row in roots[:1] if row.seq > opened.seq]
 
 
 def explain(

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.record.canonical import ERASED, Json
-from langgraph_evidence.record.decode import MISSING, SECRET
+from langgraph_evidence.record.decode import MISSING, SECRET, tag_of
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.unproven import Marking, Unproven, plain
 
@@ -34,9 +34,9 @@ class Link(NamedTuple):
     proposed: Json = None
 
 
-def candidates(case: Case, earlier: Sequence[Row], checkpoints: Sequence[Row]) -> Candidates:
-    """`earlier` are the run, model, tool and request rows before the request, in order."""
-    left, call = list(_abandoned(checkpoints)), case.opened.fields.get("call")
+def candidates(case: Case, earlier: Sequence[Row]) -> Candidates:
+    """`earlier` are the runs, checkpoints, calls and requests that precede the request, in order."""
+    left, call = list(_abandoned(case, earlier)), case.opened.fields.get("call")
     rows = [
         row
         for row in earlier
@@ -64,12 +64,16 @@ def candidates(case: Case, earlier: Sequence[Row], checkpoints: Sequence[Row]) -
 def _holding(case: Case, call: str, rows: Sequence[Row], turn: int) -> Candidates:
     """The replies with this id, less those that were dealt with before their node replied again."""
     found, held, tasks = Candidates("recorded"), 0, tasks_of(case)
-    replied, superseded = set[str](), set[str]()
+    replied, superseded, forked = set[str](), set[str](), False
     for row in reversed(rows):
-        if row.fields.get("call") == call:  # A tool's row or a request: the id was put to use.
+        if (
+            "ns" in row.fields
+        ):  # Across a fork inside a subgraph, the later reply may be the dead one.
+            forked |= "fork" in row.fields or row.fields.get("source") == "fork"
+        elif row.fields.get("call") == call:  # A tool's row or a request: the id was put to use.
             if row.seq < turn:
                 break
-            superseded |= replied
+            superseded |= set() if forked else replied
             found.repeats |= row.kind == "tool" and row.fields.get("task") not in tasks
         elif "reply" in row.fields and (times := row.fields.get("tool_calls", []).count(call)):
             held += times
@@ -84,20 +88,38 @@ def tasks_of(case: Case) -> set[str]:
     return {row.fields["task"] for row in case.rows if "task" in row.fields}
 
 
-def _abandoned(checkpoints: Sequence[Row]) -> Iterator[tuple[range, str | None]]:
+class _Saved(NamedTuple):
+    seq: int
+    id: str | None
+    parent: str | None
+    run: str | None
+
+
+def _abandoned(case: Case, rows: Sequence[Row]) -> Iterator[tuple[range, str | None]]:
     """The stretches of rows that a fork left behind, each with the run that forked."""
+    saved = [
+        _Saved(row.seq, *map(row.fields.get, ("checkpoint", "parent", "run")))
+        for row in rows
+        if row.kind == "checkpoint" and "ns" not in row.fields
+    ]
+    # Under durability="exit" a fork saves nothing until its run ends, if that ever does.
+    if all(one.run != case.opened.fields["run"] for one in saved):
+        for row in rows:
+            start = row.fields.get("forks") if row.kind == "run" else None
+            if row.fields.get("run") == case.opened.fields["run"] and start:
+                saved.append(_Saved(row.seq, None, start, row.fields["run"]))
     later, skipped = None, False
-    for row in reversed([row for row in checkpoints if "ns" not in row.fields]):
-        if later and row.fields["checkpoint"] == later.fields["checkpoint"]:
-            later = row  # Saved twice.
-        elif later and row.fields["checkpoint"] != later.fields.get("parent"):
+    for one in reversed(saved):
+        if later and one.id == later.id:
+            later = one  # Saved twice.
+        elif later and one.id != later.parent:
             skipped = True
         else:
             if later and skipped:
-                yield range(row.seq + 1, later.seq), later.fields.get("run")
-            later, skipped = row, False
+                yield range(one.seq + 1, later.seq), later.run
+            later, skipped = one, False
     if later and skipped:
-        yield range(later.seq), later.fields.get("run")
+        yield range(later.seq), later.run
 
 
 def model_call(case: Case, found: Candidates, action: Json, values: Marking) -> Link:
@@ -152,8 +174,10 @@ def _differ(one: Json, other: Json) -> bool:
     """
     if any(type(side) is Unproven or side in (ERASED, MISSING, SECRET) for side in (one, other)):
         return False
+    if tag_of(one) == "$int":  # An action holds a large integer as its digits.
+        one = one["$int"]
     if isinstance(one, dict) and isinstance(other, dict):
         return any(_differ(one[key], other[key]) for key in one.keys() & other.keys())
     if isinstance(one, list) and isinstance(other, list):
         return len(one) != len(other) or any(map(_differ, one, other))
-    return bool(one != other)
+    return bool(one != other) and str(one) != str(other)  # Validation makes 5 of "5".
