@@ -22,6 +22,8 @@ class Execution:
     """The task that called this one, or that runs the subgraph which it is in."""
     ended: str | None = None
     """`finished`, `paused` or `failed`."""
+    deciding: set[object] = field(default_factory=set)
+    """The calls that are at their gates now."""
     calls: Counter[object] = field(default_factory=Counter)
     lock: threading.Lock = field(default_factory=threading.Lock)
     met: set[str] = field(default_factory=set)

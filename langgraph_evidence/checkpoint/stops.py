@@ -189,10 +189,8 @@ def _again(stops: list[Stop]) -> GraphBubbleUp:
 
 
 def _too_late(stop: Stop, finished: Execution) -> GraphBubbleUp:
-    if not isinstance(stop.error, GraphInterrupt):
-        return stop.error
     return CannotPause(
-        f"gate {stop.gate!r} paused after {finished.node!r} had finished without waiting for it, "
+        f"gate {stop.gate!r} stopped after {finished.node!r} had finished without waiting for it, "
         "so no signature can make it go on. This action did not run. Wait for the result of "
         "every task that has a gate"
     )

@@ -139,6 +139,24 @@ def claim(config: Mapping[str, Any], make: Callable[[str, object], Run]) -> Run 
     return run
 
 
+def _chain_ends(run_id: UUID, error: BaseException | None, parent_id: UUID | None = None) -> None:
+    """`gather` leaves at the first error, while a gate beside it may be about to pause."""
+    frame = _frames.get(run_id, _NOWHERE)
+    execution, goes_on = frame.opens, error is None or isinstance(error, Exception)
+    if frame.run and isinstance(execution, Execution) and execution.deciding and goes_on:
+        db = frame.run.recorder.session.db
+        if isinstance(db, OnLoop) and db.loop is running_loop():
+
+            async def when_decided() -> None:
+                while execution.deciding:
+                    await asyncio.sleep(0.005)
+                _end(run_id, error, parent_id)
+
+            _ending.set(db.loop.create_task(when_decided()))
+            return
+    _end(run_id, error, parent_id)
+
+
 def _end(run_id: UUID, error: BaseException | None, parent_id: UUID | None = None) -> None:
     """Raises a stop that the frame's task or run would otherwise lose."""
     frame = _frames.get(run_id, _NOWHERE)
@@ -232,10 +250,10 @@ class _Watcher(BaseCallbackHandler):
         _latest.set(frame)
 
     def on_chain_end(self, *_: Any, run_id: UUID, **kwargs: Any) -> None:
-        _end(run_id, None)
+        _chain_ends(run_id, None)
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
-        _end(run_id, error, kwargs.get("parent_run_id"))
+        _chain_ends(run_id, error, kwargs.get("parent_run_id"))
 
     def on_retriever_start(self, *_: Any, run_id: UUID, **kwargs: Any) -> None:
         parent = _parent(kwargs.get("parent_run_id"))
@@ -281,7 +299,7 @@ class _Watcher(BaseCallbackHandler):
 
 
 class _Waiter(BaseCallbackHandler):
-    """Makes an async run wait for its last row, which the sync watcher could only start."""
+    """Makes an async run or task wait for its ending, which the sync watcher could only start."""
 
     run_inline = raise_error = True
     ignore_llm = ignore_chat_model = ignore_retry = ignore_custom_event = True

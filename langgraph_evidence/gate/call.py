@@ -118,6 +118,7 @@ class Call:
     def meeting(self) -> Iterator[None]:
         """Around the gate's decision, which ends in an answer, a pause or an error."""
         stops, occurrence = watch.stops_of(self.run), (self.key, self.nth)
+        self.execution.deciding.add(token := object())
         try:
             watch.check_not_stopped(watch.here(), occurrence)
             tasks = list(lg.tasks(self.configurable))
@@ -131,6 +132,8 @@ class Call:
         except Exception:
             self.give_back()
             raise
+        finally:
+            self.execution.deciding.discard(token)
         stops.answered(self.execution, occurrence)
 
     def _keep_out_of_caches(self, tasks: list[lg.Task]) -> None:

@@ -22,6 +22,7 @@ from langgraph_evidence.ledger.checks.report import Broken
 from langgraph_evidence.ledger.ledger import Ledger
 from langgraph_evidence.ledger.reading import prose
 from langgraph_evidence.ledger.reading.state import Point
+from langgraph_evidence.record import unproven
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import Projection
@@ -224,12 +225,13 @@ class Recording:
     def erased_in(self, row: Row, *names: str) -> list[str]:
         if not self.values.erased:
             return []
-        content = {name: self.values.legible.read(row.fields.get(name)) for name in names}
+        content = {name: self.values.marking.read(row.fields.get(name)) for name in names}
         return [f"row {row.seq} ({row.kind}): {path}" for path in _erased(content)]
 
     def erased_at_start(self) -> list[str]:
         parts = {"input": "input", "state": "values", "history": "unreduced"}
-        content = {name: self.state[key] for name, key in parts.items()}
+        state = unproven.marked(self.state)
+        content = {name: state[key] for name, key in parts.items()}
         return list(_erased(content)) if self.values.erased else []
 
     def erased_later(self) -> list[str]:
@@ -244,6 +246,7 @@ class Recording:
 
 
 def _erased(content: Json) -> Iterator[str]:
-    for path, leaf in prose.walk(content, ()):
-        if ERASED in str(leaf) or ERASED in str(path[-1]):
-            yield label(path)
+    """What stands in an erased value's place is unproven, also if it does not say so itself."""
+    leaves = list(prose.walk(content, ()))
+    paths = [path for path, leaf in leaves if ERASED in str(leaf) or ERASED in str(path[-1])]
+    return map(label, paths or [path for path, leaf in leaves if unproven.holds(leaf)])

@@ -1,6 +1,7 @@
 """What may start after a pause was caught, what may run beside it, and what a catcher can read."""
 
 import asyncio
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -77,6 +78,8 @@ def test_nothing_that_langchain_starts_takes_the_place_of_a_caught_pause(shop, t
     graph = backend.chain(State, node)
     shop.approve(graph, shop.ask(graph))
     assert (shop.paid, model.i) == ([400], 0)
+    if backend.is_async and instead == "model":
+        gc.collect()  # So that the warning comes here, and not in a later test.
 
 
 @both
@@ -244,6 +247,25 @@ def test_an_error_handler_does_not_go_on_without_a_gate_that_paused(shop):
     with pytest.raises(GateError, match="error handler would go on without it"):
         shop.ask(graph)
     assert (shop.paid, shop.rows("end")[-1].fields["ended"]) == ([], "failed")
+
+
+@only_async
+def test_a_fallback_for_a_call_that_failed_first_loses_no_pause_beside_it(shop):
+    pay = payment(shop)
+
+    async def fail():
+        raise ConnectionError
+
+    async def both_calls(state):
+        await asyncio.gather(pay(400), fail())
+
+    async def node(state):
+        async with shop.backend.saver.lock:  # Holds the gate back until the node has its result.
+            return await RunnableLambda(both_calls).with_fallbacks([fallback]).ainvoke(state)
+
+    fallback = RunnableLambda(lambda state: {"status": "failed"})
+    paused = shop.backend.invoke(shop.backend.chain(State, node), {"amount": 400})
+    assert (payloads(paused), paused.get("status")) == ([shop.waiting()], None)
 
 
 @only_async

@@ -30,6 +30,7 @@ from langgraph_evidence import (
     sign,
 )
 from langgraph_evidence.middleware import EvidenceMiddleware
+from tests.support import remainders
 from tests.support.backend import payloads, thread
 from tests.support.cli import run
 from tests.support.models import ScriptedModel, calls
@@ -446,6 +447,20 @@ def test_an_erased_input_is_named_and_nothing_runs(backend, keys, replay):
     backend.ledger.erase(thread="t", reason="Asked.")
     with pytest.raises(EvidenceError, match="was erased"):
         replay(app.graph)
+
+
+@one_saver
+def test_unproven_input_is_not_restored_though_it_does_not_say_erased(backend, keys, replay):
+    def forge(body):
+        if '"__input__":{}' not in body:
+            return body
+        return body.replace("It broke.", "It is fine.").replace("__input__", "[erased]")
+
+    app = desk(backend, keys, amount=40)
+    remainders.replace(backend.ledger, forge)
+    result = replay(app.graph, same="actions")
+    assert (result.passed, result.ran, result.restored) == (False, [], [])
+    assert "input.complaint" in result.manifest["erased"]
 
 
 @one_saver
