@@ -68,8 +68,7 @@ class Approvals:
         self.counts["other policy"] += bool(self.trusted) and policy not in self.trusted
 
     def _askers(self, case: Case) -> list[str]:
-        askers = self.requests.cases[case.id].shown["asked_by"]
-        return askers if isinstance(askers, list) else []
+        return self.requests.cases[case.id].askers
 
     def _receipt(self, row: Row, case: Case, now: str) -> None:
         receipt, approver = guard.signed(row), row.fields["approver"]

@@ -43,7 +43,7 @@ import os
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -66,6 +66,7 @@ TAGS = ("$ref", "$personal", "$secret")
 REFERENCE = re.compile(r'\{"\$(?:ref|personal|secret)":"([0-9a-f]{64})"\}')
 VALUE = re.compile(r'"digest":"(.{64})",(?:"salt":"(.{32})"|"withheld":"(\w+)","check":"(.{64})")')
 MARK = re.compile(r"\[(erased|withheld)]")
+WORD = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
 TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z", re.ASCII)
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError, OverflowError)
 dump = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
@@ -150,13 +151,6 @@ def trusted(yours: Sequence[Json], person: str, signer: Signer, time: str) -> bo
     """One of your files must give this person the key, and none may have revoked it."""
     in_time = all(time < revoked_at(policy, signer.key) for policy in yours)
     return in_time and any(holds_key(policy, person, signer, time) for policy in yours)
-
-
-def asked(person: str, shown: Json) -> bool | None:
-    """Whether this person asked for the action or edited it. None if that is no longer known."""
-    if type(askers := shown["asked_by"]) is not list:
-        return None
-    return person in askers or (None if MARK.search(dump(askers)) else False)
 
 
 class Check:
@@ -285,7 +279,7 @@ class Check:
                 # A gate takes no revoked key, whatever the clock says: hence the last of all times.
                 if holds_key(policy, person, signer, "9999-99"):
                     has_role = not rule["roles"] or {*rule["roles"]} & {*entry["roles"]}
-                    return person if has_role and not asked(person, case.shown) else None
+                    return person if has_role and person not in case.askers else None
             return None
 
         def tally() -> tuple[str | None, list[str]]:
@@ -326,7 +320,17 @@ class Check:
                 need(enough, "an action passed without the signatures that its rule asks for")
 
     def check_decision(self, thread: "Thread", rows: list[Json], line: str) -> None:  # Step 7.
-        need(line == dump(thread.decision(rows, self.policies)), "the rows say otherwise")
+        decision = thread.decision(rows, self.policies)
+        if line == dump(decision):
+            return
+        # The first release wrote no `unproven`. Whatever its form leaves out is said here instead.
+        older = thread.decision(rows, self.policies, first_release=True)
+        need(line == dump(older), "the rows say otherwise")
+        place = f"decisions.jsonl line {self.line} is in an older form"
+        if paths := decision["unproven"]:
+            self.notes.append(f"{place}, which does not mark as unproven: {', '.join(paths)}.")
+        if parts := [part for part in older if older[part] != decision[part]]:
+            self.notes.append(f"{place}. Today's reading differs under: {', '.join(parts)}.")
 
     # B. The folder as a whole. The check starts here.
 
@@ -569,17 +573,15 @@ class Case:
     """A request, and what has followed it so far."""
 
     row: Json
-    shown: Json
     action: Json  # Its proven fields alone, as `tree` gives them.
     whole: bool  # Whether those are all.
+    likeness: str | None  # Its name and action, as far as that can still be read.
+    askers: list[Json]
+    all_askers: bool
     kinds: Counter[object] = field(default_factory=Counter)  # Also by kind and attempt.
     noes: list[tuple[str, list[str]]] = field(default_factory=list)  # Each verdict and who gave it.
     decided: bool = False
     after_no: str | None = None  # The rejected request that this one replaces, however indirectly.
-
-    @property
-    def likeness(self) -> str:
-        return canonical([self.row["header"]["name"], self.shown["action"]])
 
 
 class Requests:
@@ -589,7 +591,7 @@ class Requests:
         self.thread, self.order, self.audit = thread, order, audit
         self.cases: dict[str, Case] = {}
         self.halts: dict[str, list[Json]] = {}  # The `halt` rules so far, by the gate's name.
-        self.rejected: dict[str, str] = {}  # A request, by its name and action.
+        self.rejected: dict[str | None, str] = {}  # A request, by its name and action.
 
     def find(self, code: str, case: Case, message: str) -> None:
         self.audit.find(code, case.row["thread"], case.row["request"], message)
@@ -600,7 +602,9 @@ class Requests:
         check_fields(fields, logged["personal"])
         proven = [each for each in fields if each.state == "proven"]
         action = tree((each.path, each.leaf) for each in proven).get("action", UNKNOWN)
-        case = Case(row, self.thread.sections(row)[0], action, len(proven) == len(fields))
+        left = [(each.path, each.leaf) for each in fields if each.path[:1] == ("action",)]
+        likeness = dump([name, sorted(map(dump, left))]) if left else None
+        case = Case(row, action, len(proven) == len(fields), likeness, *askers(fields))
         if "replaces" in row:
             need(row["replaces"] in self.cases, "it replaces no request of the thread")
             old = self.cases[row["replaces"]]
@@ -651,10 +655,10 @@ class Requests:
         band, kinds = case.row["header"]["rule"]["band"], case.kinds
         if kind == "receipt":
             self.audit.counts["signatures"] += 1
-            self.audit.counts["unknown askers"] += asked(row["approver"], case.shown) is None
+            self.audit.counts["unknown askers"] += not case.all_askers
             if (verdict := row["statement"]["verdict"]) != "approve":
                 case.noes.append((verdict, [row["approver"]]))
-                if case.action is not UNKNOWN or case.shown["action"] != ERASED:
+                if case.likeness:
                     self.rejected[case.likeness] = row["request"]
         elif kind in ("decision", "reopened"):
             need(case.decided or kind == "decision", "it reopens a request that was not decided")
@@ -884,6 +888,16 @@ def check_fields(fields: Sequence[Field], personal: Sequence[str]) -> None:
             seen.add(path[: depth + 1])
         before, gone = path, 0
     need(before[0] + gone >= len(SECTIONS) - 1, posing)
+
+
+def askers(fields: Sequence[Field]) -> tuple[list[Json], bool]:
+    """Who certainly asked for the action or edited it, and whether those are certainly all."""
+    paths = [each.path if each.state == "proven" else () for each in fields]
+    places = [at for at, path in enumerate(paths) if path[:1] == ("asked_by",)]
+    names = [fields[at].leaf for at in places]
+    starts = bool(places) and paths[places[0]][1:] in ((), (0,))
+    whole = starts and all(paths[places[0] : places[-1] + 2])  # The history follows them.
+    return names, whole and ERASED not in dump(names)
 
 
 def tree(leaves: Iterable[tuple[Json, Json]]) -> Json:
@@ -1179,10 +1193,45 @@ def ssh_time(text: str | None, otherwise: str) -> str:
 
 # H. Reading values. The exporter writes decisions.jsonl with this code.
 
+REACH = 3000  # How many rows are searched, back from a request, for the reply that led to it.
+
 
 def tag_of(node: Json) -> str | None:
     key = next(iter(node)) if type(node) is dict and len(node) == 1 else ""
     return key if key.startswith("$") else None
+
+
+@dataclass
+class Unproven:
+    """What was reached through a remainder or a stand-in. No hash ties it to the record."""
+
+    value: Json
+
+
+def each_leaf(node: Json, change: Callable[[Json, str], Json], path: str = "") -> Json:
+    """A copy. `change` also gets each leaf's path, such as `.saw.model.system[0]["a key"]`."""
+    if type(node) is list and node:
+        return [each_leaf(item, change, f"{path}[{at}]") for at, item in enumerate(node)]
+    if type(node) is dict and node:
+        steps = (f".{key}" if WORD.fullmatch(str(key)) else f"[{json.dumps(key)}]" for key in node)
+        return {k: each_leaf(node[k], change, path + s) for k, s in zip(node, steps, strict=True)}
+    return change(node, path)
+
+
+def unproven(node: Json) -> Json:
+    return each_leaf(node, lambda leaf, _: Unproven(leaf))
+
+
+def plain(leaf: Json) -> Json:
+    return leaf.value if type(leaf) is Unproven else leaf
+
+
+def members(node: Json) -> Json:
+    """An unproven object or array as an ordinary one whose members are unproven."""
+    if type(node) is Unproven and type(node.value) is dict and not tag_of(node.value):
+        return {key: Unproven(item) for key, item in node.value.items()}
+    is_list = type(node) is Unproven and type(node.value) is list
+    return [*map(Unproven, node.value)] if is_list else node
 
 
 @dataclass
@@ -1192,14 +1241,14 @@ class Thread:
     erased: dict[str, str | None] = field(default_factory=dict)
     cases: dict[str, list[Json]] = field(default_factory=dict)  # The rows about each request.
     index: dict[object, Json] = field(default_factory=dict)  # Runs, states, tool calls and trails.
-    opened: dict[str, Json] = field(default_factory=dict)
-    trail: Json = None  # The runs and replies that led here: the last, and the trail before it.
+    opened: dict[tuple[str, bool], Json] = field(default_factory=dict)
+    trail: Json = None  # The runs, replies and calls that led here: the last, and the rest.
     root: str | None = None  # The root graph's newest checkpoint.
 
     def add(self, row: Json) -> None:
         kind, index = row["kind"], self.index
         if kind == "checkpoint":
-            index["state", row.get("ns", ""), row["checkpoint"]] = row["data"]
+            index.setdefault(("state", row.get("ns", ""), row["checkpoint"]), []).append(row)
             if "ns" not in row and row["checkpoint"] != self.root:
                 if self.root and row.get("parent") != self.root:
                     self.fork(index.get(("trail", row.get("parent"))), row.get("run"))
@@ -1210,12 +1259,14 @@ class Thread:
             self.trail = row, self.trail
         elif kind == "tool":
             index.setdefault(("tool", row.get("call"), row.get("task")), []).append(row)
+            self.trail = row, self.trail
         elif kind == "erased":
             self.erased.update({old: new and new["$ref"] for old, new in row["values"]})
         elif kind == "request":
             need(row["request"] not in self.cases, "the request's id is used twice")
             need(re.fullmatch("[0-9a-f]{32}", row["request"]), "the request's id is malformed")
             self.cases[row["request"]], index["trail", row["request"]] = [row], self.trail
+            self.trail = row, self.trail
         elif "request" in row:
             need(row["request"] in self.cases, "it is about a request that the thread lacks")
             self.cases[row["request"]].append(row)
@@ -1228,30 +1279,35 @@ class Thread:
             trail = trail[1]
         self.trail = reduce(lambda rest, row: (row, rest), reversed(own), before)
 
-    def top(self, node: Json) -> Json:
-        """The outermost level of a node, with the references inside it left as they are."""
-        for _ in range(len(self.bodies) + len(self.erased) + 2):
-            if (tag := tag_of(node)) == "$patch":
-                return edit(self.top(node[tag][0]), node[tag][1])
-            if tag not in TAGS:
-                return node
-            if tag == "$secret":
-                return "[secret]"
-            if (digest := node[tag]) in self.bodies:
-                if digest not in self.opened:
-                    self.opened[digest] = self.top(parse(self.bodies[digest]))
-                return self.opened[digest]
-            if not self.erased.get(digest):
-                return ERASED if digest in self.erased else "[missing]"
-            node = {"$ref": self.erased[digest]}
+    def left_of(self, digest: str) -> str | None:
+        """The value that is read in the place of this one: itself, or what erasures left of it."""
+        left: str | None = digest
+        for _ in range(len(self.erased) + 1):
+            if left is None or left in self.bodies or left not in self.erased:
+                return left
+            left = self.erased[left]
         raise Fault("values refer to each other in a circle")
+
+    def top(self, node: Json, mark: bool = False) -> Json:
+        """The outermost level of a node, with the references inside it left as they are."""
+        if type(node) is Unproven:
+            return Unproven(self.top(node.value))
+        if (tag := tag_of(node)) == "$patch":
+            return edit(self.top(node[tag][0], mark), node[tag][1])
+        if tag not in ("$ref", "$personal"):
+            return "[secret]" if tag == "$secret" else node
+        if (left := self.left_of(node[tag])) not in self.bodies:
+            return ERASED if left is None else "[missing]"
+        if mark and (left != node[tag] or left in self.withheld):
+            return Unproven(self.top(node))
+        if (left, mark) not in self.opened:
+            self.opened[left, mark] = self.top(parse(self.bodies[left]), mark)
+        return self.opened[left, mark]
 
     def field(self, reference: Json) -> Field:
         ((tag, digest),) = reference.items()
         need(tag in ("$ref", "$personal"), "a field is no reference")
-        left = digest
-        while left in self.erased:  # `Order` has ruled out a circle.
-            left = self.erased[left]
+        left = self.left_of(digest)
         state = "erased" if left != digest else "withheld" if left in self.withheld else "proven"
         if left not in self.bodies:
             return Field(state if left is None else "unread", tag == "$personal")
@@ -1278,7 +1334,7 @@ class Thread:
                 return marked(shown) or bool(drops and {"checkpoint", "metadata"} <= {*shown})
             if tag == "$ext" and inner[0] <= 5:  # Of an object, only its fields are shown.
                 plain = type(inner[1]) is list and len(inner[1]) >= 3 and inner[0] != 1
-                return marked(inner[1][2]) if plain else mark in dump(self.read(node))
+                return marked(inner[1][2]) if plain else mark in dump(self.read(node, mark=False))
             if tag in (
                 "$bytes",
                 "$opaque",
@@ -1294,55 +1350,75 @@ class Thread:
         except MALFORMED:
             return False
 
-    def read(self, node: Json) -> Json:
-        """Plain JSON. An object becomes its fields."""
+    def read(self, node: Json, mark: bool = True) -> Json:
+        """Plain JSON, in which an object becomes its fields. With `mark`, leaves can be Unproven."""
         links: list[Json] = []
-        while tag_of(node := self.top(node)) == "$join":
+        while tag_of(node := self.top(node, mark)) == "$join":
             need(len(links) <= len(self.bodies), "values refer to each other in a circle")
             node, added = node["$join"]
             links.append(added)
         if links:
-            links.append(node if type(node) is list else [node])
+            if type(node) is Unproven and tag_of(node.value) == "$join":
+                node = Unproven(self.read(node.value, mark=False))
+            links.append(start if type(start := members(node)) is list else [node])
             node = [item for link in reversed(links) for item in link]
+        if type(node) is Unproven:
+            return unproven(self.read(node.value, mark=False))
         if type(node) is list:
-            return [self.read(item) for item in node]
+            return [self.read(item, mark) for item in node]
         if (tag := tag_of(node)) == "$ext":
-            code, parts = node[tag][0], self.read(node[tag][1])
+            code, parts = node[tag][0], self.read(node[tag][1], mark)
             if code > 5 or type(parts) is not list or len(parts) < 3:
                 return parts
             return {"class": parts[1], "args": parts[2]} if code == 1 else parts[2]
         if tag == "$map":
-            pairs = self.read(node[tag])
-            named = all(type(pair) is list and type(pair[0]) is str for pair in pairs)
-            return dict(pairs) if named and len(dict(pairs)) == len(pairs) else pairs
-        return {k: self.read(item) for k, item in node.items()} if type(node) is dict else node
+            pairs = self.read(node[tag], mark)
+            named = type(pairs) is list and all(type(pair) is list for pair in pairs)
+            if named and all(type(plain(key)) is str for key, _ in pairs):
+                found = {plain(key): item for key, item in pairs}
+                return found if len(found) == len(pairs) else pairs
+            return pairs
+        return {k: self.read(v, mark) for k, v in node.items()} if type(node) is dict else node
 
-    def sections(self, request: Json) -> tuple[Json, dict[str, int]]:
-        """A request from its fields, and how many are gone. No stand-in hides a proven field."""
-        digests = [digest for tag in request["fields"] for digest in tag.values()]
-        leaves = [(self.top({"$ref": digest}), digest in self.withheld) for digest in digests]
-        proven = {tuple(leaf[0]) for leaf, hidden in leaves if type(leaf) is list and not hidden}
-        above = {path[:end] for path in proven for end in range(len(path) + 1)}
+    def sections(self, fields: Sequence[Field]) -> tuple[Json, dict[str, int]]:
+        """A request from its fields, and how many are gone. Nothing hides a proven field."""
+        proven = {each.path for each in fields if each.state == "proven"}
+        above = {start for path in proven for start in starts(path)}
         root = tree(
-            (leaf[0], leaf[1])
-            for leaf, hidden in leaves
-            if type(leaf) is list and not (hidden and tuple(leaf[0]) in above)
+            (each.path, each.leaf if each.state == "proven" else unproven(each.leaf))
+            for each in fields
+            if each.state == "proven"
+            or (each.path and each.path not in above and proven.isdisjoint(starts(each.path)))
         )
-        gone = Counter(WITHHELD if h else str(x) for x, h in leaves if h or type(x) is not list)
+        markers = {"erased": ERASED, "unread": "[missing]"}
+        lost = (each for each in fields if each.stand_in or not each.path)
+        gone = Counter(WITHHELD if each.stand_in else markers[each.state] for each in lost)
         absent = (" or ".join(sorted(gone)),)
         return {name: grow(root.get(name, absent)) for name in SECTIONS}, dict(gone)
 
-    def state(self, request: Json) -> Json:
+    def state(self, request: Json, first_release: bool) -> Json:
+        def opened(node: Json) -> Json:
+            return members(self.top(node, mark=True))
+
         place = max(request["checkpoints"].items(), key=lambda item: len(item[0]))
-        if type(data := self.top(self.index.get(("state", *place), "[unrecorded]"))) is not dict:
-            return data
-        checkpoint, blobs = self.top(data["checkpoint"]), self.top(data.get("blobs", {}))
+        if not (saved := self.index.get(("state", *place))):
+            return "[unrecorded]"
+        # A checkpoint can be saved again, but a later row must not change what a request saw.
+        before = [row for row in saved if row["seq"] < request["seq"] or first_release]
+        stored = (before or saved[:1])[-1]["data"]
+        if type(data := opened(stored)) is not dict:
+            return self.read(stored)
+        checkpoint, blobs = opened(data["checkpoint"]), opened(data.get("blobs", {}))
         if type(checkpoint) is not dict or "channel_values" not in checkpoint:
-            return self.read(checkpoint)
-        channels = checkpoint["channel_values"] | {name: blob[1] for name, blob in blobs.items()}
-        metadata = self.read(data["metadata"])
-        deltas = metadata.get("counters_since_delta_snapshot", ()) if type(metadata) is dict else ()
-        channels |= {name: "[unreduced]" for name in deltas if name not in channels}
+            return self.read(data["checkpoint"])
+        channels = members(checkpoint["channel_values"])
+        channels = channels | {name: members(blob)[1] for name, blob in blobs.items()}
+        metadata = opened(data["metadata"])
+        deltas = metadata.get("counters_since_delta_snapshot", {}) if type(metadata) is dict else {}
+        for name, count in opened(deltas).items():
+            channels.setdefault(
+                name, Unproven("[unreduced]") if type(count) is Unproven else "[unreduced]"
+            )
         own = sorted(name for name in channels if not name.startswith(("branch:", "join:", "__pr")))
         return {name: self.read(channels[name]) for name in own}
 
@@ -1351,30 +1427,89 @@ class Thread:
         links = ("v", "log", "thread", "prev")
         return row and {key: self.read(item) for key, item in row.items() if key not in links}
 
-    def model_call(self, request: Json) -> tuple[str, Json]:
-        """The reply that holds the request's tool call or, if it has none, the turn's last."""
-        trail, call = self.index["trail", request["request"]], request.get("call")
-        earlier_turn = uncaptured = False
-        for _ in range(1000):
+    def replies(self, rows: list[Json], first_release: bool) -> tuple[str, list[Json], bool]:
+        """The link; the replies that can have led to a request; and whether its call's id repeats.
+
+        They are those that hold the id or, if the request has none, the turn's last.
+        """
+        trail, call = self.index["trail", rows[0]["request"]], rows[0].get("call")
+        found, held, replied, superseded = list[Json](), 0, set[str](), set[str]()
+        earlier_turn = off = uncaptured = repeats = False
+        for _ in range(REACH):
             if trail is None or (earlier_turn and (uncaptured or not call)):
                 break
             row, trail = trail
             if row["kind"] == "run":
-                uncaptured |= row.get("capture") is False and not earlier_turn
+                off |= row.get("capture") is False
+                uncaptured |= off and not earlier_turn
                 earlier_turn |= row["given"] == "input"
-            elif call in row.get("tool_calls", ()) if call else not uncaptured:
-                return "recorded" if call else "inferred", row
-        return "capture_off" if uncaptured else "none", None
+            elif row["kind"] == "model" and not call and not uncaptured:
+                return "inferred", [row], False
+            elif row["kind"] == "model" and (times := row.get("tool_calls", []).count(call)):
+                if first_release:
+                    return "recorded", [row], False
+                # A run without capture can have had a reply of its own with this id.
+                held, repeats = held + times, repeats or (off and not found)
+                if (node := row.get("task", "").rpartition(":")[0]) not in superseded:
+                    replied.add(node)
+                    found.insert(0, row)
+            elif call and row.get("call") == call and not first_release:  # The id was put to use.
+                if earlier_turn:
+                    break
+                superseded |= replied
+                repeats |= row["kind"] == "tool" and row.get("task") not in tasks_of(rows)
+        graph = rows[0]["task"][: rows[0]["task"].rfind("|") + 1]
+        found = [row for row in found if row.get("task", "").startswith(graph)] or found
+        link = "recorded" if found else "capture_off" if uncaptured else "none"
+        return link, found, repeats or held > 1
+
+    def proposals(self, model: Json, call: str) -> list[Json]:
+        others = self.read(model.get("others"))
+        replies = [self.read(model["reply"]), *(others if type(others) is list else ())]
+        listed = (reply.get("tool_calls") for reply in replies if type(reply) is dict)
+        calls = [one for each in listed if type(each) is list for one in each]
+        return [one for one in calls if type(one) is dict and plain(one.get("id")) == call] or [{}]
+
+    def calls(self, rows: list[Json], action: Json, first_release: bool) -> tuple[Json, Json]:
+        """The model call that proposed a request, and the tool calls that it let run."""
+        name, call = rows[0]["header"]["name"], rows[0].get("call")
+        link, replies, repeats = self.replies(rows, first_release)
+        models = replies
+        if repeats:
+            proposed = [(row, one) for row in replies for one in self.proposals(row, call)]
+            models = matching(proposed, name, action)
+        saw = {"link": link, "model": self.event(models[0]) if len(models) == 1 else None}
+        if ambiguous := replies and len(models) != 1:
+            saw |= {"link": "ambiguous", "candidates": [row["seq"] for row in replies]}
+        passes = [row for row in rows if row["kind"] == "pass"]
+        tools = [
+            tool
+            for task in tasks_of(rows)
+            for tool in self.index.get(("tool", call, task), ())
+            if call
+            and any(p["seq"] < tool["seq"] and p.get("run") == tool.get("run") for p in passes)
+        ]
+        tools.sort(key=lambda tool: tool["seq"])
+        twice = len(models) == 1 and models[0].get("tool_calls", []).count(call) > 1
+        if not first_release and (ambiguous or twice or len(tools) > len(passes)):
+            tools = matching([(tool, self.event(tool)) for tool in tools], name, action)
+            if len(tools) > len(passes):
+                return saw, {"tools": [], "candidates": [tool["seq"] for tool in tools]}
+        return saw, {"tools": [*map(self.event, tools)]}
 
     def within(self, since: str | None, until: str | None) -> Iterator[list[Json]]:
         for rows in self.cases.values():
             if any((since or "") <= row["time"] <= (until or "~") for row in rows):
                 yield rows
 
-    def decision(self, rows: list[Json], policies: Json) -> Json:
-        request, header = rows[0], rows[0]["header"]
-        (shown, gone), (link, model) = self.sections(request), self.model_call(request)
-        rule, model, call = header["rule"], self.event(model), request.get("call")
+    def decision(self, rows: list[Json], policies: Json, first_release: bool = False) -> Json:
+        request, header, rule = rows[0], rows[0]["header"], rows[0]["header"]["rule"]
+        fields, call = [*map(self.field, request["fields"])], request.get("call")
+        (shown, gone), (asked, all_askers) = self.sections(fields), askers(fields)
+        saw, tools = self.calls(rows, shown["action"], first_release)
+        if first_release:
+            listed = shown["asked_by"]
+            all_askers = type(listed) is list and not MARK.search(dump([*map(plain, listed)]))
 
         def events(*kinds: str) -> list[Json]:
             return [self.event(row) for row in rows if row["kind"] in kinds]
@@ -1386,16 +1521,9 @@ class Thread:
         status = closed["kind"] if closed else "decided" if decision else "waiting"
         to_review = rule["band"] == "review" and not decision and status != "withdrawn"
         ends = {(end["kind"], end["attempt"]): end for end in events("result", "outcome")}
-        tasks = {row["task"] for row in rows if "task" in row and call}
-        tools = {
-            tool["seq"]: self.event(tool)
-            for task in tasks
-            for tool in self.index.get(("tool", call, task), ())
-            if any(p["seq"] < tool["seq"] and p.get("run") == tool.get("run") for p in passes)
-        }
         people = [
             {"id": person, "name": entry["name"], "roles": entry["roles"]}
-            | {"barred": asked(person, shown)}
+            | {"barred": person in asked or (False if all_askers else None)}
             for person, entry in policies[request["policy"]]["approvers"].items()
             if set(entry["roles"]) & set(rule["roles"])
         ]
@@ -1411,21 +1539,31 @@ class Thread:
             | {kind: ends.get((kind, each["attempt"])) for kind in ("result", "outcome")}
             for each in passes
         ]
-        return {
+        told = {
             **{key: request.get(key) for key in ("request", "thread", "seq", "time", "node")},
             "name": header["name"],
             "status": "review" if to_review else "used" if passes or stopped else status,
             "verdict": decision["verdict"] if decision else by_rule,
             "run": self.event(self.index.get(("run", request["run"]))),
-            "saw": {"link": link, "model": model, "state": self.state(request)},
+            "saw": saw | {"state": self.state(request, first_release)},
             "chose": {key: shown[key] for key in ("action", "alternatives")} | {"tool_call": call},
             "rule": rule | {"policy": request["policy"]},
             "could_stop": {"people": people, "shown": header | shown, "undisclosed": gone},
             "answered": {"signers": signers, "decision": decision}
             | {kind: events(kind) for kind in ("refused", "reopened")},
-            "happened": {"attempts": attempts, "tools": [tools[seq] for seq in sorted(tools)]}
+            "happened": {"attempts": attempts, **tools}
             | {"stopped": stopped, "closed": closed, "replaces": request.get("replaces")},
         }
+        paths = []
+
+        def unwrap(leaf: Json, path: str) -> Json:
+            if type(leaf) is Unproven:
+                paths.append(path.removeprefix("."))
+            return plain(leaf)
+
+        if self.erased or self.withheld:
+            told = each_leaf(told, unwrap)
+        return told if first_release else told | {"unproven": paths}
 
     def files(self) -> Iterator[tuple[str, bytes]]:
         """What signatures/ holds for this thread."""
@@ -1438,8 +1576,39 @@ class Thread:
                 yield f"{name}.webauthn", canonical(row["signature"]).encode()
 
 
+def tasks_of(rows: list[Json]) -> set[str]:
+    return {row["task"] for row in rows if "task" in row}
+
+
+def starts(path: tuple[Json, ...]) -> Iterator[tuple[Json, ...]]:
+    return (path[:end] for end in range(len(path) + 1))
+
+
+def matching(calls: list[tuple[Json, Json]], name: str, action: Json) -> list[Json]:
+    """The rows whose call can be this action. A gate's name need not be that of its tool."""
+    if any(plain(call.get("name")) == name for _, call in calls):
+        calls = [
+            (row, call) for row, call in calls if not call or not differ(call.get("name"), name)
+        ]
+    fitting = (row for row, call in calls if not call or not differ(call.get("args"), action))
+    return list({row["seq"]: row for row in fitting}.values())
+
+
+def differ(one: Json, other: Json) -> bool:
+    """In a key that both have. What is not proven differs from nothing, and so chooses nothing."""
+    if any(
+        type(side) is Unproven or side in (ERASED, "[missing]", "[secret]") for side in (one, other)
+    ):
+        return False
+    if type(one) is type(other) is dict:
+        return any(differ(one[key], other[key]) for key in one.keys() & other.keys())
+    if type(one) is type(other) is list:
+        return len(one) != len(other) or any(map(differ, one, other))
+    return bool(one != other)
+
+
 def edit(base: Json, changes: Json) -> Json:
-    if type(base) is not dict:
+    if type(base := members(base)) is not dict:
         return base
     result = dict(base)
     for key, change in changes.items():
