@@ -49,7 +49,6 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from fnmatch import fnmatchcase
-from functools import reduce
 from graphlib import CycleError, TopologicalSorter
 from itertools import accumulate, chain, pairwise
 from pathlib import Path
@@ -202,10 +201,12 @@ class Check:
         self.file = ""
         for self.seq, fault in order.faults(thread):
             raise Fault(fault)
-        self.file, self.seq = "values.jsonl", None
-        for self.line, digest in enumerate(
-            thread.bodies, self.read[self.file] - entry["values"] + 1
-        ):
+        self.file, self.seq, start = (
+            "values.jsonl",
+            None,
+            self.read["values.jsonl"] - entry["values"],
+        )
+        for self.line, digest in enumerate(thread.bodies, start + 1):
             if digest in thread.withheld:
                 need(thread.shows_mark(digest), "a withheld value poses as a whole one")
         self.file, requests = "rows.jsonl", Requests(thread, order, self.audit)
@@ -1277,7 +1278,11 @@ class Thread:
         while trail and trail is not before and trail[0].get("run") == run:
             own.append(trail[0])
             trail = trail[1]
-        self.trail = reduce(lambda rest, row: (row, rest), reversed(own), before)
+        self.trail = before
+        for row in reversed(own):
+            if row["kind"] == "request":  # It was written before its checkpoint was saved.
+                self.index["forked trail", row["request"]] = self.trail
+            self.trail = row, self.trail
 
     def left_of(self, digest: str) -> str | None:
         """The value that is read in the place of this one: itself, or what erasures left of it."""
@@ -1351,7 +1356,7 @@ class Thread:
             return False
 
     def read(self, node: Json, mark: bool = True) -> Json:
-        """Plain JSON, in which an object becomes its fields. With `mark`, leaves can be Unproven."""
+        """Plain JSON, in which an object is its fields. With `mark`, leaves can be Unproven."""
         links: list[Json] = []
         while tag_of(node := self.top(node, mark)) == "$join":
             need(len(links) <= len(self.bodies), "values refer to each other in a circle")
@@ -1433,6 +1438,8 @@ class Thread:
         They are those that hold the id or, if the request has none, the turn's last.
         """
         trail, call = self.index["trail", rows[0]["request"]], rows[0].get("call")
+        if not first_release:
+            trail = self.index.get(("forked trail", rows[0]["request"]), trail)
         found, held, replied, superseded = list[Json](), 0, set[str](), set[str]()
         earlier_turn = off = uncaptured = repeats = False
         for _ in range(REACH):
