@@ -41,7 +41,6 @@ class Approvals:
         if row.kind == "request":
             self._request(row)
             return
-        need(row.request in self.cases, "it is about a request that the thread does not have")
         case = self.cases[row.fields["request"]]
         if row.kind == "receipt":
             self._receipt(row, case, now)
@@ -56,10 +55,9 @@ class Approvals:
     def _request(self, row: Row) -> None:
         case, fields = Case.of([row]), row.fields
         header, policy = case.header, self.logged[fields["policy"]]
-        need(header.id not in self.cases, "the request's id is used twice")
         self.cases[header.id] = case
-        position = (fields["request"], fields["log"], row.thread, fields["prev"])
-        signed_for = (header.id, header.log, header.thread, header.head)
+        position = (fields["log"], row.thread, fields["prev"])
+        signed_for = (header.log, header.thread, header.head)
         need(signed_for == position, "the request was made for another thread or another history")
         digest = header.digest(case.fields)
         need(digest == case.digest, "the request's fields do not give its digest")

@@ -51,6 +51,7 @@ def rebuild_all(session: Session, thread: str | None) -> Report:
         with verify.blaming(None):
             yield from restore(txn, checked.projection)
             reindex(txn, checked.about_requests, checked.values)
+            checked.askers.restore(txn, checked.values)
         report.counts.update(threads=1, checkpoints=len(checked.projection.checkpoints))
 
     session.read(schema.log_id())

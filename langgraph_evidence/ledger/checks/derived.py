@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from langgraph_evidence.approval.case import Case
+from langgraph_evidence.ledger import index
 from langgraph_evidence.ledger.askers import Listed
 from langgraph_evidence.ledger.checks.report import Broken
-from langgraph_evidence.ledger.fields import request_from
-from langgraph_evidence.record.canonical import ERASED, canonical
 from langgraph_evidence.record.encode import Encoder
 from langgraph_evidence.store import derived, read
 from langgraph_evidence.store.cipher import Cipher
@@ -29,16 +28,11 @@ def check(
         encoder = Encoder(key, frozenset())
     for case in cases:
         entry, mark = lines.pop(case.id, (None, None))
-        if entry != case.entry() or (encoder and values and mark != _mark(encoder, case, values)):
+        if entry != case.entry() or (
+            encoder and values and mark != index.mark(encoder, case, values)
+        ):
             raise Broken(case.opened.seq, "evidence_requests differs from the rows; run rebuild")
     for request in lines:
         raise Broken(None, f"evidence_requests lists {request}, but its rows are gone")
     if values is not None and not askers.agrees(listed, values):
-        raise Broken(None, "evidence_threads.askers differs from the rows")
-
-
-def _mark(encoder: Encoder, case: Case, values: read.Values) -> str:
-    action = request_from(case, values).sections["action"]
-    if ERASED in canonical(action):
-        return ERASED
-    return encoder.mac("action " + canonical([case.header.name, action]))
+        raise Broken(None, "evidence_threads.askers differs from the rows; run rebuild")

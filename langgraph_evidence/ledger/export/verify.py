@@ -165,11 +165,46 @@ class Check:
 
     def check_thread(self, entry: Json) -> None:
         """`entry` is the thread's line in threads.jsonl. The first fault ends its check."""
-        self.thread = entry["thread"]
+        self.thread, order = entry["thread"], Order()
         self.counts["threads"] += 1
+        values_before, rows_before = self.read["values.jsonl"], self.read["rows.jsonl"]
         thread, wanted = self.check_values(entry)
-        order, headers, hashes, times = Order(), {}, {}, []
-        first = self.read["rows.jsonl"]
+        headers, times = self.check_rows(entry, thread, order, wanted)
+        for digest, (self.file, self.line, self.seq) in wanted.items():  # Step 3.
+            lost = f"value {digest[:12]} is missing from values.jsonl: neither erased nor withheld"
+            need(digest in thread.erased, lost)
+        self.file = ""
+        for self.seq, fault in order.faults(thread):
+            raise Fault(fault)
+        self.file, self.seq = "values.jsonl", None
+        for self.line, digest in enumerate(thread.bodies, values_before + 1):
+            if digest in thread.withheld:
+                need(thread.shows_mark(digest), "a withheld value poses as a whole one")
+        self.file, requests = "rows.jsonl", Requests(thread, order, self.audit)
+        signed: dict[str, list[tuple[Json, Signer]]] = {name: [] for name in thread.cases}
+        clock = list(accumulate(times, max))  # A row is no older than the rows before it.
+        for row in sorted(chain(*thread.cases.values()), key=lambda row: row["seq"]):
+            self.seq, self.line = row["seq"], rows_before + row["seq"]
+            name, now = row["request"], clock[row["seq"] - 1]
+            if row["kind"] == "request":  # Step 4.
+                self.check_request(row, headers[row["seq"]])
+                requests.open(row, self.policies[row["policy"]])
+            else:  # Steps 5 and 6.
+                self.check_answer(row, requests.cases[name], signed[name], now)
+                still = (r for r, by in signed[name] if trusted(self.keys, r["approver"], by, now))
+                requests.follow(row, still)
+        self.file, self.seq, count = "", None, 0  # Step 7.
+        self.check_files(thread.files())
+        for rows in thread.within(self.manifest["since"], self.manifest["until"]):
+            self.seq, count = rows[0]["seq"], count + 1
+            need(count <= entry["decisions"], "decisions.jsonl lacks this request")
+            self.check_decision(thread, rows, self.next_line("decisions.jsonl"))
+        need(count == entry["decisions"], "decisions.jsonl has a request that the rows lack")
+        self.counts["decisions"] += count
+
+    def check_rows(self, entry: Json, thread: "Thread", order: "Order", wanted: Json) -> Json:
+        """Returns the text of each request's header, and each row's time. Adds to `wanted`."""
+        headers, hashes, times = {}, {}, []
         sealed = {seal.heads[self.thread][0] for seal in self.seals if self.thread in seal.heads}
         previous, place = "0" * 64, (1, self.manifest["log"], self.thread)
         for seq in range(1, entry["rows"] + 1):  # Step 2.
@@ -195,41 +230,7 @@ class Check:
         need(previous == entry["hash"], "the thread's last row was changed")
         self.counts.update({"rows": entry["rows"], "erased values": len(thread.erased)})
         self.check_sealed(hashes, times)  # Step 8.
-        for digest, (self.file, self.line, self.seq) in wanted.items():  # Step 3.
-            lost = f"value {digest[:12]} is missing from values.jsonl: neither erased nor withheld"
-            need(digest in thread.erased, lost)
-        self.file = ""
-        for self.seq, fault in order.faults(thread):
-            raise Fault(fault)
-        self.file, self.seq, start = (
-            "values.jsonl",
-            None,
-            self.read["values.jsonl"] - entry["values"],
-        )
-        for self.line, digest in enumerate(thread.bodies, start + 1):
-            if digest in thread.withheld:
-                need(thread.shows_mark(digest), "a withheld value poses as a whole one")
-        self.file, requests = "rows.jsonl", Requests(thread, order, self.audit)
-        signed: dict[str, list[tuple[Json, Signer]]] = {name: [] for name in thread.cases}
-        clock = list(accumulate(times, max))  # A row is no older than the rows before it.
-        for row in sorted(chain(*thread.cases.values()), key=lambda row: row["seq"]):
-            self.seq, self.line = row["seq"], first + row["seq"]
-            name, now = row["request"], clock[row["seq"] - 1]
-            if row["kind"] == "request":
-                self.check_request(row, headers[row["seq"]])
-                requests.open(row, self.policies[row["policy"]])
-                continue
-            self.check_answer(row, requests.cases[name], signed[name], now)
-            still = (r for r, by in signed[name] if trusted(self.keys, r["approver"], by, now))
-            requests.follow(row, still)
-        self.file, self.seq, count = "", None, 0  # Step 7.
-        self.check_files(thread.files())
-        for rows in thread.within(self.manifest["since"], self.manifest["until"]):
-            self.seq, count = rows[0]["seq"], count + 1
-            need(count <= entry["decisions"], "decisions.jsonl lacks this request")
-            self.check_decision(thread, rows, self.next_line("decisions.jsonl"))
-        need(count == entry["decisions"], "decisions.jsonl has a request that the rows lack")
-        self.counts["decisions"] += count
+        return headers, times
 
     def check_values(self, entry: Json) -> tuple["Thread", Json]:  # Step 3.
         """The thread's values, and where each absent one is referred to."""
@@ -265,8 +266,8 @@ class Check:
         digest = sha256(header_text.replace('"head":', f'"fields":{dump(fields)},"head":', 1))
         same = digest == request["digest"] and parse(header_text) == header
         need(same, "the request's fields do not give its digest")
-        place = [request[key] for key in ("request", "log", "thread", "prev")]
-        signed_for = [header[key] for key in ("id", "log", "thread", "head")]
+        place = [request[key] for key in ("log", "thread", "prev")]
+        signed_for = [header[key] for key in ("log", "thread", "head")]
         need(signed_for == place, "the request was made for another thread or another history")
 
     def check_answer(self, row: Json, case: "Case", signed: list[Json], now: str) -> None:
@@ -297,9 +298,8 @@ class Check:
             wanted = header["id"], case.row["digest"], row["reason"]
             got = said["request"], said["digest"], {"$ref": said["reason"]}
             need(got == wanted, "what was signed is not this request with this reason")
-            need(
-                person and approver(signer) == person, f"{person} could not sign this with this key"
-            )
+            entitled = person and approver(signer) == person
+            need(entitled, f"{person} could not sign this with this key")
             yours = not self.keys or trusted(self.keys, person, signer, now)
             need(yours, f"your keys do not let {person} sign with this key at that time")
             signed.append((row, signer))
@@ -554,6 +554,7 @@ class Audit:
         self.policies = [policy for policy in yours if policy["rules"]]
         self.findings: dict[tuple[str, str | None, str | None, str], None] = {}  # An ordered set.
         self.unevaluated: list[str] = []
+        self.runless: list[str] = []
 
     def find(self, code: str, thread: str | None, request: str | None, message: str) -> None:
         self.findings[code, thread, request, message] = None
@@ -562,6 +563,11 @@ class Audit:
         if self.given and not self.policies:
             yield "You gave keys but no rules: the rules and roles came from the log itself."
         yield from (text.format(n) for name, text in NOTES.items() if (n := self.counts[name]))
+        if self.runless:
+            yield (
+                "Steps were saved outside any recorded run, so who ran them and their model and "
+                f"tool calls are not on record, in thread(s) {some([*map(repr, self.runless)])}."
+            )
         if self.unevaluated:
             yield (
                 f"For {len(self.unevaluated):,} request(s), a rule's condition could not be "
@@ -590,6 +596,7 @@ class Requests:
 
     def __init__(self, thread: "Thread", order: "Order", audit: Audit) -> None:
         self.thread, self.order, self.audit = thread, order, audit
+        audit.runless += order.runless
         self.cases: dict[str, Case] = {}
         self.halts: dict[str, list[Json]] = {}  # The `halt` rules so far, by the gate's name.
         self.rejected: dict[str | None, str] = {}  # A request, by its name and action.
@@ -789,13 +796,14 @@ class Order:
     """Steps 2 and 3, for one thread: `check` each row in turn, and then ask for the `faults`."""
 
     def __init__(self) -> None:
-        self.held, self.runs = False, set[str]()
+        self.held, self.runs, self.requests = False, set[str](), set[str]()
+        self.runless: set[str] = set()  # The thread, if it has a step that no recorded run took.
         self.promised: dict[str, int] = {}  # The requests that a `replaced` row says will follow.
         self.listed: dict[str, int] = {}  # The row that erased each value.
         self.live = set[str]()  # What the rows still refer to, apart from the reasons for upkeep.
         self.emptied = 0  # The last row that erased the whole thread.
 
-    def check(self, row: Json, references: Iterable[str]) -> None:
+    def check(self, row: Json, references: Sequence[str]) -> None:
         kind = row["kind"]
         known = kind in (OF_REQUESTS if "request" in row else OF_THREADS)
         need(known and ("writes" in row) == (kind in OF_TASKS), "it is of no kind that a log has")
@@ -812,8 +820,17 @@ class Order:
             self.runs.add(row["run"])
         elif kind == "replaced":
             self.promised[row["by"]] = row["seq"]
+        elif kind == "checkpoint" and row.get("source") == "loop":
+            self.runless |= set() if "run" in row or "adopted" in row else {row["thread"]}
         elif kind == "request":
+            need(row["request"] not in self.requests, "the request's id is used twice")
+            need(row["request"] == row["header"]["id"], "its header is that of another request")
+            named = {digest for tag in row["fields"] for digest in tag.values()}
+            need(named <= {*references}, "a field is no reference")
+            self.requests.add(row["request"])
             self.promised.pop(row["request"], None)
+        if "request" in row:
+            need(row["request"] in self.requests, "it is about a request that the thread lacks")
 
     def erase(self, row: Json) -> None:
         need(not self.held, "values were erased under a legal hold")
@@ -1252,8 +1269,11 @@ class Thread:
             index.setdefault(("state", row.get("ns", ""), row["checkpoint"]), []).append(row)
             if "ns" not in row and row["checkpoint"] != self.root:
                 if self.root and row.get("parent") != self.root:
-                    self.fork(index.get(("trail", row.get("parent"))), row.get("run"))
+                    self.trail = self.fork(row.get("parent"), row.get("run"))
                 self.root, index["trail", row["checkpoint"]] = row["checkpoint"], self.trail
+                index["saved", row.get("run")] = True
+            elif "ns" in row and ("fork" in row or row.get("source") == "fork"):
+                self.trail = row, self.trail
         elif kind == "run":
             index["run", row["run"]], self.trail = row, (row, self.trail)
         elif kind == "model" and "reply" in row:
@@ -1264,25 +1284,25 @@ class Thread:
         elif kind == "erased":
             self.erased.update({old: new and new["$ref"] for old, new in row["values"]})
         elif kind == "request":
-            need(row["request"] not in self.cases, "the request's id is used twice")
             need(re.fullmatch("[0-9a-f]{32}", row["request"]), "the request's id is malformed")
             self.cases[row["request"]], index["trail", row["request"]] = [row], self.trail
-            self.trail = row, self.trail
+            self.trail, start = (row, self.trail), index.get(("run", row["run"]), {}).get("forks")
+            if start and ("saved", row["run"]) not in index:  # The fork is not saved yet.
+                self.fork(start, row["run"])
         elif "request" in row:
-            need(row["request"] in self.cases, "it is about a request that the thread lacks")
             self.cases[row["request"]].append(row)
 
-    def fork(self, before: Json, run: str | None) -> None:
-        """Go back to an earlier trail. Only what the forking run did itself stays."""
-        own, trail = [], self.trail
-        while trail and trail is not before and trail[0].get("run") == run:
+    def fork(self, checkpoint: str | None, run: str | None) -> Json:
+        """The trail to an earlier checkpoint, and then only what the forking run did itself."""
+        own, trail, branch = [], self.trail, self.index.get(("trail", checkpoint))
+        while trail and trail is not branch and trail[0].get("run") == run:
             own.append(trail[0])
             trail = trail[1]
-        self.trail = before
         for row in reversed(own):
-            if row["kind"] == "request":  # It was written before its checkpoint was saved.
-                self.index["forked trail", row["request"]] = self.trail
-            self.trail = row, self.trail
+            if row["kind"] == "request":
+                self.index["forked trail", row["request"]] = branch
+            branch = row, branch
+        return branch
 
     def left_of(self, digest: str) -> str | None:
         """The value that is read in the place of this one: itself, or what erasures left of it."""
@@ -1441,7 +1461,7 @@ class Thread:
         if not first_release:
             trail = self.index.get(("forked trail", rows[0]["request"]), trail)
         found, held, replied, superseded = list[Json](), 0, set[str](), set[str]()
-        earlier_turn = off = uncaptured = repeats = False
+        earlier_turn = off = uncaptured = repeats = forked = False
         for _ in range(REACH):
             if trail is None or (earlier_turn and (uncaptured or not call)):
                 break
@@ -1450,6 +1470,8 @@ class Thread:
                 off |= row.get("capture") is False
                 uncaptured |= off and not earlier_turn
                 earlier_turn |= row["given"] == "input"
+            elif row["kind"] == "checkpoint":  # A subgraph forked: the later reply may be dead.
+                forked = True
             elif row["kind"] == "model" and not call and not uncaptured:
                 return "inferred", [row], False
             elif row["kind"] == "model" and (times := row.get("tool_calls", []).count(call)):
@@ -1463,7 +1485,7 @@ class Thread:
             elif call and row.get("call") == call and not first_release:  # The id was put to use.
                 if earlier_turn:
                     break
-                superseded |= replied
+                superseded |= set() if forked else replied
                 repeats |= row["kind"] == "tool" and row.get("task") not in tasks_of(rows)
         graph = rows[0]["task"][: rows[0]["task"].rfind("|") + 1]
         found = [row for row in found if row.get("task", "").startswith(graph)] or found
@@ -1607,11 +1629,12 @@ def differ(one: Json, other: Json) -> bool:
         type(side) is Unproven or side in (ERASED, "[missing]", "[secret]") for side in (one, other)
     ):
         return False
+    one = one["$int"] if tag_of(one) == "$int" else one  # An action has a large one as its digits.
     if type(one) is type(other) is dict:
         return any(differ(one[key], other[key]) for key in one.keys() & other.keys())
     if type(one) is type(other) is list:
         return len(one) != len(other) or any(map(differ, one, other))
-    return bool(one != other)
+    return one != other and str(one) != str(other)  # Validation makes 5 of "5".
 
 
 def edit(base: Json, changes: Json) -> Json:

@@ -258,7 +258,8 @@ def test_the_contents_of_verify_py_name_its_parts():
     text = Path(verifier.__file__).read_text("utf-8")
     listed = re.findall(r"(?m)^    ([A-Z]\. .*?)(?:  |$)", verifier.__doc__)
     assert listed == re.findall(r"(?m)^ *# ([A-Z]\. [^.:]*)", text)
-    assert text[text.index("# A. ") : text.index("# B. ")].count("\n") in range(180, 220)
+    assert text[text.index("# A. ") : text.index("# B. ")].count("\n") < 230
+    assert not re.search(r"(?m)^\s*(from|import) langgraph", text)
 
 
 def test_verify_py_needs_only_cryptography_and_agrees(filled, folder, policy_file, tmp_path):
