@@ -110,8 +110,8 @@ class Request:
             salt = self.salts.get(pointer(path))
             if not isinstance(salt, str) or len(salt) != 32:
                 raise EvidenceError(
-                    f"{dotted(path)} is not disclosed (erased, or its salt is missing); "
-                    "a request can only be signed whole"
+                    f"{dotted(path)} is not disclosed (erased, or its salt is missing), so it is "
+                    "unproven; a request can only be signed whole"
                 )
             found.append(leaf := Leaf(path, value, salt))
             try:

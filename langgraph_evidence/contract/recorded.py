@@ -51,12 +51,13 @@ def _unsaved(step: Step) -> bool:
 def _tasks(one: Trail, contract: Contract) -> Iterator[tuple[Row, str]]:
     for task in one.tasks:
         name, node = task.node, contract.nodes.get(task.node)
+        targets = handoff.targets(one, task) or ()
         if name == START:
-            for target in set(handoff.targets(one, task) or ()) - set(contract.start):
+            for target in (each for each in targets if each not in list(contract.start)):
                 yield task.row, f"{target} ran at the start, which the contract does not allow"
         elif node is not None:
             envelope = handoff.of(one, task, node)
-            for target in sorted(set(envelope.next or ()) - set(node.next)):
+            for target in (each for each in targets if each not in list(node.next)):
                 yield task.row, f"{name} led to {target}, which the contract does not allow"
             for item in (item for item in envelope.required if item.present is False):
                 yield task.row, f"{name} ran without {item.name}"
@@ -64,7 +65,7 @@ def _tasks(one: Trail, contract: Contract) -> Iterator[tuple[Row, str]]:
                 if not task.stopped:
                     yield task.row, f"{name} finished without producing {item.name}"
         elif not name.startswith("__"):
-            yield task.row, f"{name} ran, and the contract has no such node"
+            yield task.row, f"{task.shown} ran, and the contract has no such node"
 
 
 def _gates(one: Trail, contract: Contract, paths: Paths) -> Iterator[tuple[Row, str]]:

@@ -87,7 +87,10 @@ def request_from(case: Case, values: read.Values) -> Request:
         for path, leaf in found.leaves
     )
     if found.lost_action and ERASED not in canonical(action := sections["action"]):
-        sections["action"] = action | {ERASED: ERASED} if isinstance(action, dict) else ERASED
+        if isinstance(action, dict):
+            action[ERASED] = ERASED
+        elif isinstance(action, list):
+            action.append(ERASED)
     return Request(case.header, sections, salts)
 
 

@@ -45,7 +45,7 @@ def play(backend, keys):
     graph = create_agent(
         ScriptedModel(replies=replies, model="m"),
         [refund],
-        system_prompt=f"{TRUE} instructions",
+        system_prompt=f"{TRUE} instructions\nin two {TRUE} lines",
         middleware=[EvidenceMiddleware()],
         checkpointer=backend.saver,
     )
@@ -150,6 +150,16 @@ def test_an_export_marks_the_same_places_as_explain(backend, keys, tmp_path):
     assert all("unproven" in block for block in lies)
 
 
+def test_sign_shows_no_replaced_field_and_signs_nothing(backend, keys):
+    waiting = play(backend, keys)[0]
+    remainders.replace(backend.ledger, lambda body: body.replace(TRUE, f"{LIE} [erased]"))
+    done = run(
+        "sign", waiting, "--db", backend.db, "--key", keys.lead, "--reason", "Fine.", "--yes"
+    )
+    assert (done.code, "can only be signed whole" in done.err) == (2, True)
+    assert [line for line in done.err.splitlines() if LIE in line and "unproven" not in line] == []
+
+
 def test_a_body_without_its_hash_is_never_shown(backend, keys):
     paid = play(backend, keys)[1]
     backend.sql("DROP TRIGGER evidence_values_no_update")
@@ -190,6 +200,8 @@ def test_a_handoff_marks_a_target_that_only_a_remainder_names(backend, tmp_path)
     remainders.replace(backend.ledger, lambda body: body.replace(TRUE, LIE))
     first = backend.ledger.handoffs("t", contract)[0]
     assert (first["next"], first["unproven"]) == ([LIE], ["next[0]"])
+    found = run("check", "--db", backend.db, "--contract", contract).out
+    assert f"split led to (unproven) {LIE}" in found
 
 
 @pytest.mark.parametrize("durability", ["exit"])

@@ -52,7 +52,7 @@ def _page(visit: Visit, case: Case) -> Response:
     expired, written = case.expired(timestamp()), session.read(_write_row(case))
     if same := visit.unchanged(stamp := visit.stamp(len(case.rows), case.status, expired, written)):
         return same
-    explanation = marked(session.read(lookup.explanation(session.cipher, case.id, visit.policy)))
+    explanation = marked(visit.ledger.explain(case.id))
     state = marked(visit.ledger.state_at(case.opened.thread, written)) if written else {}
     pending = state.get("pending", ())
     return visit.page(

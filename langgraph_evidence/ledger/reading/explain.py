@@ -21,7 +21,6 @@ from langgraph_evidence.ledger import fields
 from langgraph_evidence.ledger.reading import link
 from langgraph_evidence.ledger.reading.events import Event, Rows, event
 from langgraph_evidence.record.canonical import ERASED, Json
-from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.unproven import Marking, holds, like, plain, separate
 
@@ -29,6 +28,8 @@ REACH = 500
 """How many rows of one kind are searched: back from the request, and on from a pass."""
 LAG = 50
 """By how many checkpoints the saving of a request's own may trail the request."""
+USES = ("tool", "request")
+"""The kinds of row that show a tool call's id being put to use."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def case_in(request: str, rows: Rows) -> Case:
 
 def looked_back(case: Case) -> tuple[str, ...]:
     """The kinds of row that are searched before the request."""
-    uses = ("tool", "request") if "call" in case.opened.fields else ()
+    uses = USES if "call" in case.opened.fields else ()
     return ("checkpoint", "run", "model", *uses)
 
 
@@ -97,7 +98,7 @@ def _saved_late(opened: Row, saved: list[Row], rows: Rows) -> list[Row]:
 def explain(
     request: str,
     rows: Rows,
-    values: Legible,
+    values: Marking,
     policies: Mapping[str, Policy],
     today: Case | None = None,
 ) -> dict[str, Json]:
@@ -105,8 +106,6 @@ def explain(
 
     `today` is the case as its gate would count it now. Without it, the rows have the last word.
     """
-    if not isinstance(values, Marking):
-        values = Marking(values.bodies, values.erased)
     found = sources(request, rows)
     case, opened, today = found.case, found.case.opened, today or found.case
 
@@ -173,8 +172,7 @@ def explain(
             "replaces": opened.fields.get("replaces"),
         },
     }
-    told = separate(told)
-    return told | {"unproven": told.get("unproven", [])}
+    return separate(told) if holds(told) else told | {"unproven": []}
 
 
 def _shown(case: Case, found: fields.Disclosed) -> dict[str, Json]:

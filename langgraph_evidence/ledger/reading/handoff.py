@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model
 from langgraph_evidence.ledger.reading.contract import Contract, Node, Source
 from langgraph_evidence.ledger.reading.trail import GOTO, Task, Trail, is_key
 from langgraph_evidence.record.canonical import Json
-from langgraph_evidence.record.unproven import Unproven, like, plain, separate
+from langgraph_evidence.record.unproven import like, plain, separate
 
 
 class _Document(BaseModel):
@@ -66,7 +66,6 @@ def of(trail: Trail, task: Task, node: Node) -> Handoff:
         present = (source, name) in written if source == "state" and saved else None
         seq = task.row.seq if present else None
         produced.append(Item(name=name, source=source, present=present, seq=seq))
-    ran = Unproven(task.node) if task.unproven else task.node
     return Handoff(
         thread=trail.thread,
         run=task.row.fields.get("run"),
@@ -75,16 +74,12 @@ def of(trail: Trail, task: Task, node: Node) -> Handoff:
         task=task.id,
         required=required,
         produced=produced,
-        **separate({"node": ran, "next": _targets(trail, task)}),
+        **separate({"node": task.shown, "next": targets(trail, task)}),
     )
 
 
-def targets(trail: Trail, task: Task) -> list[str] | None:
-    found: list[str] | None = plain(_targets(trail, task))
-    return found
-
-
-def _targets(trail: Trail, task: Task) -> list[Json] | None:
+def targets(trail: Trail, task: Task) -> list[Json] | None:
+    """The names, sorted. One that only an erasure's remainder gives is `Unproven`."""
     found = {}
     for channel, value in task.writes:
         if channel.startswith((GOTO, "join:")):

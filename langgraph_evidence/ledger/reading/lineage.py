@@ -49,7 +49,8 @@ REASONS = {
 def why(trail: Trail, key: str, contract: Contract | None) -> dict[str, Json]:
     steps = [step for step in trail.steps if key in step.changed]
     if not steps:
-        known = {name for step in trail.steps for name in step.changed}
+        changes = (change for step in trail.steps for change in step.changed.items())
+        known = {name for name, node in changes if not isinstance(node, Unproven)}
         hint = suggest(key, known) if known else "it has no state on record"
         raise EvidenceError(f"thread {trail.thread!r} never set {quote(key)}; {hint}")
     live, step = set(), trail.head

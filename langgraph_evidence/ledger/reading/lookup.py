@@ -14,7 +14,7 @@ from langgraph_evidence.ledger import times, today
 from langgraph_evidence.ledger.reading import explain
 from langgraph_evidence.ledger.reading.events import Rows
 from langgraph_evidence.ledger.session import Session
-from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.canonical import Json, canonical
 from langgraph_evidence.store import read, requests, search
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Dialect, Op
@@ -62,7 +62,7 @@ def readable(thread: str | None = None) -> Iterator[None]:
         ) from error
 
 
-def explanation(cipher: Cipher, prefix: str, policy: Policy | None = None) -> Op[dict[str, Json]]:
+def explanation(cipher: Cipher, prefix: str, policy: Policy | None) -> Op[dict[str, Json]]:
     """Reads a bounded number of rows through indexes, however long the thread is."""
     entry = yield from request(prefix)
     with readable(entry.thread_id):
@@ -72,8 +72,11 @@ def explanation(cipher: Cipher, prefix: str, policy: Policy | None = None) -> Op
 def _explanation(cipher: Cipher, policy: Policy | None, entry: Entry) -> Op[dict[str, Json]]:
     name, near = entry.thread_id, (yield from read.request_rows(entry.thread_id, entry.id))
     case = explain.case_in(entry.id, Rows(near))
+    call = f'"call":{canonical(case.opened.fields.get("call"))}'
     for kind in explain.looked_back(case):
-        near += yield from search.before(name, kind, case.opened.seq, explain.REACH)
+        found = yield from search.before(name, kind, case.opened.seq, explain.REACH)
+        # Of the tool calls and requests, only those with this id count. The rest stay unparsed.
+        near += [row for row in found if kind not in explain.USES or call in row.body]
     near += yield from search.after(name, "checkpoint", case.opened.seq, explain.LAG)
     for row in explain.first_passes(case) if "call" in case.opened.fields else ():
         near += yield from search.after(name, "tool", row.seq, explain.REACH)
@@ -91,19 +94,15 @@ def page_size(limit: int) -> int:
     return limit
 
 
-def threads(
-    after: str | None, limit: int, session: Session | None = None
-) -> Op[list[dict[str, Json]]]:
+def threads(after: str | None, limit: int, session: Session) -> Op[list[dict[str, Json]]]:
     if not search.storable(after := None if after is None else str(after)):
         raise EvidenceError(f"{after!r} is not valid text, so no thread has that id")
     found = {
         one.thread: one._asdict() for one in (yield from search.extents(after, page_size(limit)))
     }
-    if session:
-        for listed, now in (yield from today.restated(session.cipher, session.policy)).values():
-            if listed.thread_id in found:
-                change = (now.status == "waiting") - (listed.status == "waiting")
-                found[listed.thread_id]["waiting"] += change
+    for listed, now in (yield from today.restated(session.cipher, session.policy)).values():
+        if thread := found.get(listed.thread_id):
+            thread["waiting"] += (now.status == "waiting") - (listed.status == "waiting")
     return list(found.values())
 
 
@@ -115,7 +114,7 @@ def decisions(
     period: tuple[times.When | None, times.When | None],
     after: str | None,
     limit: int,
-    session: Session | None = None,
+    session: Session,
 ) -> Op[list[dict[str, Json]]]:
     equal = {key: None if value is None else str(value) for key, value in equal.items()}
     for key, choices in CHOICES.items():
@@ -125,7 +124,7 @@ def decisions(
                 raise EvidenceError(f"{given[:40]!r} is no {key}; use one of {', '.join(choices)}")
     beyond = None if after is None else (yield from request(after))
     restated = {}
-    if session and (equal["status"] or equal["verdict"] or approver is not None):
+    if equal["status"] or equal["verdict"] or approver is not None:
         restated = yield from today.restated(session.cipher, session.policy)
     found = yield from search.decisions(
         dialect,
@@ -138,12 +137,11 @@ def decisions(
         [now for _, now in restated.values()],
     )
     for place, entry in enumerate(found):
-        if session and entry.status in ANSWERABLE:
+        if entry.status in ANSWERABLE:
             with suppress(EvidenceError):  # It stays listed, and `explain` says what is wrong.
                 case = yield from requests.case_of(entry)
-                found[place] = (
-                    yield from today.recount(session.cipher, session.policy, case)
-                ).entry()
+                case = yield from today.recount(session.cipher, session.policy, case)
+                found[place] = case.entry()
     plain = ("seq", "time", "name", "rule", "band", "status", "verdict", "decided", "expires")
     return [
         {

@@ -44,9 +44,11 @@ class Section(NamedTuple):
     blocks: Sequence[Block]
 
 
-def lines(text: str) -> str:
-    """Text that was written in lines, such as a prompt."""
-    return "\n".join(map(visible, text.split("\n")))
+def lines(text: Json) -> str:
+    """Text that was written in lines, such as a prompt. If it is unproven, each line says so."""
+    if not isinstance(bare := plain(text), str):
+        return literal(text)
+    return "\n".join(MARK * holds(text) + visible(line) for line in bare.split("\n"))
 
 
 def literal(value: Json) -> str:

@@ -124,10 +124,9 @@ def _tool(tool: Json) -> tuple[str, str]:
 def _message(message: Json) -> tuple[str, str]:
     """Who speaks, and all that they say. Ids and a provider's bookkeeping are in the JSON."""
     if not (isinstance(message, dict) and "content" in message):
-        return "message", lines(message) if isinstance(message, str) else literal(message)
+        return "message", lines(message)
     speaker, content = plain(message.get("role")) or plain(message.get("type")), message["content"]
-    text = lines(str(content)) if isinstance(plain(content), str) else literal(content)
-    role, said = str(speaker), [text] if plain(content) else []
+    role, said = str(speaker), [lines(content)] if plain(content) else []
     rest = {key: part for key, part in message.items() if key not in _UNREAD and plain(part)}
     said += [f"({visible(key)}: {literal(part)})" for key, part in rest.items()]
     return visible(_SPEAKERS.get(role, role)), "\n".join(said) or str(like(message, "(no text)"))
@@ -210,7 +209,7 @@ def _answered(told: Json) -> Iterator[Block]:
         yield visible(f"{signer['name'] or 'Name not known'} ({signer['approver']}) signed:")
         items = [
             ("verdict", signer["verdict"].replace("_", " ")),
-            ("reason", lines(str(signer["reason"]))),
+            ("reason", lines(signer["reason"])),
             ("signed", f"{times.shown(signer['signed'])}, by the signer's clock"),
             ("filed", f"{times.shown(signer['time'])} (row {signer['seq']})"),
         ]

@@ -20,7 +20,7 @@ from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.record.unproven import holds
+from langgraph_evidence.record.unproven import Unproven, holds
 from langgraph_evidence.store import read
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Op
@@ -43,6 +43,10 @@ class Task:
     cases: list[Case]
     unproven: bool = False
     """Only what was left of an erased checkpoint says that it ran."""
+
+    @property
+    def shown(self) -> str | Unproven:
+        return Unproven(self.node) if self.unproven else self.node
 
     @property
     def stopped(self) -> bool:
@@ -280,4 +284,6 @@ def opened(session: Session, thread: str) -> Iterator[Trail]:
 def _load(cipher: Cipher, thread: str) -> Op[Trail]:
     yield from lookup.existing(thread)
     rows = yield from read.all_rows(thread)
-    return Trail(thread, rows, (yield from read.sound_values(cipher, thread)).marking)
+    values = yield from read.sound_values(cipher, thread)
+    # A trail reads every checkpoint, and the plain reader is the quicker where nothing is erased.
+    return Trail(thread, rows, values.marking if values.erased else values.legible)
