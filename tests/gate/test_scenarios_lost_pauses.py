@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 import pytest
+from langchain.agents import create_agent
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
@@ -13,7 +14,9 @@ from langgraph.prebuilt import ToolNode
 from langgraph.types import CachePolicy, Command, RetryPolicy
 
 from langgraph_evidence import GateError, gated
+from langgraph_evidence.middleware import EvidenceMiddleware
 from tests.support.backend import payloads, thread
+from tests.support.models import ScriptedModel, calls
 from tests.support.shop import State, amount, request_id
 
 # Nothing here depends on the database, so two savers cover both of them, sync and async.
@@ -133,6 +136,25 @@ def test_a_handoff_beside_a_gate_waits_for_the_signature(shop):
     team = alone("agent", agent.add_edge(START, "hand_off").compile()).add_node(node(colleague))
     survives(shop, team.compile(shop.backend.saver))
     assert shop.effects.of("handed") == [[400]]
+
+
+def test_an_agents_handoff_tool_waits_for_the_call_beside_it(shop):
+    @tool
+    def refund(amount: int) -> None:
+        """Refund an amount."""
+        shop.effects.add("paid", amount)
+
+    @tool
+    def transfer() -> Command:
+        """Hand the customer to a colleague."""
+        return Command(graph=Command.PARENT, goto="colleague")
+
+    model = ScriptedModel(replies=[calls(("transfer", {}), ("refund", {"amount": 400}))])
+    agent = create_agent(model, [refund, transfer], middleware=[EvidenceMiddleware()])
+    team = alone("agent", agent, MessagesState)
+    team.add_node("colleague", lambda state: shop.effects.add("handed", shop.paid))
+    survives(shop, team.compile(shop.backend.saver), {"messages": ["It broke."]})
+    assert (shop.effects.of("handed"), len(model.seen)) == ([[400]], 1)
 
 
 @pytest.mark.parametrize("asked", [5, 400])
