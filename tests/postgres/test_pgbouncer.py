@@ -1,5 +1,6 @@
 """Behind PgBouncer in transaction mode, where clients take turns on two server connections."""
 
+import re
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,14 +11,17 @@ import psycopg
 import pytest
 
 from langgraph_evidence import EvidenceError, Ledger
+from tests.support import docs
 from tests.support.backend import Backend, thread
 from tests.support.pools import WAYS, open_saver
 from tests.support.postgres import Cluster, execute, free_port
-from tests.support.programs import need
+from tests.support.programs import REPOSITORY, need
 
 CONFIG = """
 [databases]
 postgres = host=127.0.0.1 port={server} user=postgres
+app = host=127.0.0.1 port={server} dbname=postgres user=agent_app
+approver = host=127.0.0.1 port={server} dbname=postgres user=agent_approver
 
 [pgbouncer]
 listen_addr = 127.0.0.1
@@ -100,6 +104,20 @@ def test_a_pool_that_prepares_statements_is_told_what_to_set(shop, backend):
 
     with pytest.raises(EvidenceError, match="prepare_threshold=None"):
         use_all()
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_the_documented_roles_keep_their_rights_and_limits(shop, backend, bouncer, policy):
+    page = docs.blocks(REPOSITORY / "docs" / "production.md")
+    [roles] = [block.text for block in page if block.info == "sql roles"]
+    execute(bouncer, re.sub(r"\bagent\b", "public", roles))
+    app, approver = (urlsplit(bouncer)._replace(path=role).geturl() for role in ("app", "approver"))
+    graph, ledger = shop.refund_graph(saver=backend.open(policy, db=app)), Ledger.open(approver)
+    ledger.submit(shop.sign(shop.ask(graph)))
+    with pytest.raises(EvidenceError, match="row-level security"):
+        ledger.hold("t", reason="Mine.")
+    backend.resume_ready(graph)
+    assert shop.paid == [400]
 
 
 def test_from_conn_string_prepares_statements_only_with_no_pooler(backend, postgres_url):
