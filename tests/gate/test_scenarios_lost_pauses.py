@@ -138,7 +138,10 @@ def test_a_handoff_beside_a_gate_waits_for_the_signature(shop):
     assert shop.effects.of("handed") == [[400]]
 
 
-def test_an_agents_handoff_tool_waits_for_the_call_beside_it(shop):
+def test_an_agents_handoff_tool_waits_for_the_call_beside_it(shop, keys, make_policy):
+    allowed = '[[rules]]\nname = "hand-off"\naction = "transfer"\nband = "act"\n'
+    shop.backend.saver.policy = make_policy(keys.policy_text() + allowed)
+
     @tool
     def refund(amount: int) -> None:
         """Refund an amount."""
