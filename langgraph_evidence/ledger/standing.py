@@ -9,6 +9,7 @@ from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.stock import Stock
 
 _WHY = {"input": "new input", "fork": "a fork", "update": "update_state went round the gate"}
 
@@ -24,6 +25,14 @@ def open_cases(txn: Txn, found: Op[list[Entry]]) -> Op[list[Case]]:
 def withdraw(txn: Txn, found: Op[list[Entry]], why: str) -> Op[None]:
     for case in (yield from open_cases(txn, found)):
         note(txn, case, "withdrawn", why=why)
+
+
+def catch_up(txn: Txn) -> Op[None]:
+    """Withdraw the requests that the thread left while the index did not list them as open."""
+    latest = yield from txn.see(Stock(txn.dialect, txn.cipher, txn.thread).latest())
+    for case in (yield from open_cases(txn, requests.with_status(OPEN, txn.thread))):
+        if case.checkpoints[""] < latest:
+            note(txn, case, "withdrawn", why="the thread went on")
 
 
 def after_checkpoint(txn: Txn, row: Row, root: str | None) -> Op[None]:

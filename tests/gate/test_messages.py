@@ -156,3 +156,12 @@ def test_a_recorded_result_is_handed_back_after_its_signer_has_left(shop, keys):
     shop.change_policy((keys.lead.public, keys.stranger.public))
     assert shop.approve(graph, second, keys.deputy)["status"] == "paid 100, paid 200"
     assert shop.paid == [100, 200]
+
+
+def test_rebuild_withdraws_a_request_that_an_edited_index_hid_when_the_thread_left_it(shop):
+    graph = shop.refund_graph()
+    shop.ask(graph)
+    shop.backend.sql("UPDATE evidence_requests SET status = 'withdrawn'")
+    second = shop.ask(graph)
+    assert shop.ledger.rebuild().ok
+    assert shop.waiting() == second
