@@ -1,21 +1,25 @@
 import json
 from collections import deque, namedtuple
 from dataclasses import dataclass, field
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from enum import Enum, IntEnum
-from pathlib import PurePosixPath
+from ipaddress import ip_network
+from pathlib import Path, PurePosixPath
+from typing import Any
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import pydantic
 import pytest
-from hypothesis import given
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from pydantic import BaseModel, Field, RootModel, SecretStr, field_serializer
 
 from langgraph_evidence import GateError
+from langgraph_evidence.approval import exact
 from langgraph_evidence.approval.action import plain
 from langgraph_evidence.record.canonical import ERASED, SAFE_INTEGER, canonical
 
@@ -153,25 +157,85 @@ def test_messages_can_be_context():
     assert plain(through_a_checkpoint(messages), "context") == shown
 
 
+class Box(BaseModel):
+    content: Any
+
+
+@dataclass(frozen=True)
+class Frozen:
+    content: Any
+
+
+class Corner(Enum):
+    TOP = (0, 1)
+
+
+ZONES = st.sampled_from([None, UTC, timezone(timedelta(hours=5, minutes=30))])
+TEXTS = st.lists(st.sampled_from(["a", "é", "\0", "\U0001f600", "\ud83d", "\ufffd"]), max_size=3)
 SCALARS = st.one_of(
     st.none(),
     st.booleans(),
-    st.integers(-SAFE_INTEGER, SAFE_INTEGER),
+    st.integers(-(2**63), 2**64 - 1),
     st.floats(-1e15, 1e15),
-    st.text("aé\0\U0001f600", max_size=3),
+    TEXTS.map("".join),
     st.decimals(-1000, 1000, places=2),
-    st.datetimes(timezones=st.sampled_from([None, UTC])),
+    st.datetimes(timezones=ZONES | st.just(ZoneInfo("Europe/Berlin"))),
+    st.dates(),
+    st.times(timezones=ZONES),
+    st.timedeltas(timedelta(-999), timedelta(999)),
     st.uuids(),
+    st.ip_addresses(),
+    st.sampled_from([Currency.EURO, Level.LOW, Corner.TOP, Path("/a"), ip_network("10.0.0.0/8")]),
+)
+KEYS = st.one_of(
+    st.sampled_from(["a", "b", Currency.EURO, 2**60]),
+    st.integers(0, 3),
+    st.uuids(),
+    st.dates(),
+    st.datetimes(timezones=ZONES),
+    st.times(),
+)
+MEMBERS = st.recursive(
+    SCALARS,
+    lambda inner: st.tuples(inner, inner) | st.frozensets(inner) | st.builds(Point, inner, inner),
+    max_leaves=4,
 )
 VALUES = st.recursive(
-    SCALARS | st.sets(SCALARS, max_size=3),
-    lambda inner: st.tuples(inner, inner) | st.dictionaries(st.sampled_from("abc"), inner),
-    max_leaves=6,
+    MEMBERS | st.sets(MEMBERS, max_size=5) | st.sets(st.builds(Frozen, SCALARS), max_size=3),
+    lambda inner: st.one_of(
+        st.tuples(inner, inner),
+        st.lists(inner).map(deque),
+        st.dictionaries(KEYS, inner, max_size=2),
+        st.builds(Point, inner, inner),
+        st.builds(Frozen, inner),
+        st.builds(Box, content=inner),
+        st.builds(RootModel[Any], inner),
+    ),
+    max_leaves=4,
 )
 
 
-@given(VALUES)
-def test_the_signed_form_survives_a_checkpoint_and_json(value):
-    text = canonical(plain(value))
-    assert canonical(plain(through_a_checkpoint(value))) == text
-    assert canonical(plain(json.loads(text))) == text
+def sections(value):
+    return {"action": plain(value), "context": None, "alternatives": []}
+
+
+@settings(max_examples=300)
+@given(VALUES, st.sampled_from([True, None]))
+def test_the_signed_form_survives_json_and_whatever_a_checkpoint_gives_back(value, classes):
+    """With `classes=None` LangGraph rebuilds none of the user's, and gives back their contents."""
+    serde = JsonPlusSerializer(allowed_msgpack_modules=classes)
+    try:
+        saved = serde.dumps_typed(value)
+    except TypeError:
+        reject()  # No checkpoint holds it.
+    stored, marks = json.loads(json.dumps(exact.unmarked(signed := sections(value))))
+    assert canonical(json.loads(text := canonical(signed))) == canonical(stored) == text
+    now = exact.as_signed(stored, marks, sections(serde.loads_typed(saved)))
+    assert (canonical(now), exact.retyped(stored, marks, now)) == (text, [])
+    assert exact.original(now) == exact.original(signed)
+
+
+@given(st.lists(st.sampled_from(["\ud83d", "\ude00", "\ufffd", "(U+D83D)", "?"])), st.integers())
+def test_the_original_is_exactly_what_was_given(parts, number):
+    value = {(text := "".join(parts)): [text, number * 2**50]}
+    assert exact.original(plain(value)) == value

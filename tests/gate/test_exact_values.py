@@ -1,0 +1,124 @@
+"""Values that JSON or a checkpoint cannot hold are signed exactly, and void no signature."""
+
+from typing import Any, NamedTuple, TypedDict
+
+import pytest
+from langgraph.graph import START, StateGraph
+from pydantic import BaseModel
+
+from langgraph_evidence import ReceiptRefused, gated
+from tests.support.backend import payloads
+from tests.support.tooling import desk as desk
+from tests.support.tooling import either_way, told
+
+pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
+ID, CUT = 2**63 + 1, "cut \ud83d"
+
+
+class Held(TypedDict):
+    value: Any
+
+
+class Point(NamedTuple):
+    x: int
+    y: int
+
+
+class Box(BaseModel):
+    content: Any
+
+
+def bare_gate(shop):
+    async def pay(state):
+        shop.decisions.append(await shop.backend.gate(state["value"], context=state["value"]))
+
+    return shop.backend.chain(Held, pay)
+
+
+@either_way
+def test_a_tool_gets_the_id_and_the_half_emoji_that_were_signed(desk):
+    async def pay(channel: int, huge: int, texts: list[str]):
+        desk.ran.append((channel, huge, texts))
+
+    given = {"channel": ID, "huge": str(10**30), "texts": [CUT, "cut ?"]}
+    desk.start([desk.tool(pay)], ("pay", given))
+    assert desk.waiting()["request"]["action"] == {
+        "channel": "9223372036854775809",
+        "huge": str(10**30),
+        "texts": ["cut \ufffd(U+D83D)", "cut ?"],
+    }
+    desk.answer()
+    assert desk.ran == [(ID, 10**30, [CUT, "cut ?"])]
+
+
+@pytest.mark.parametrize("way", ["decorator"])
+def test_an_allowed_call_with_half_an_emoji_is_not_repeated_beside_a_pause(desk):
+    async def refund(amount: int, note: str):
+        desk.ran.append((amount, note))
+        return "paid"
+
+    wanted = [("refund", {"amount": amount, "note": CUT}) for amount in (5, 400)]
+    desk.start([desk.tool(refund)], *wanted)
+    assert told(desk.answer()) == [("success", "paid")] * 2
+    assert desk.ran == [(5, CUT), (400, CUT)]
+
+
+def test_a_rule_compares_a_large_integer_to_its_last_digit(shop, make_policy):
+    rule = f'[[rules]]\nname = "a"\naction = "pay"\nwhen = {{ id = {{ lte = "{ID}" }} }}\n'
+    shop.backend.saver.policy = make_policy(rule + 'band = "act"')
+    graph = bare_gate(shop)
+    for id in (-(2**62), ID, ID + 1):
+        shop.backend.invoke(graph, {"value": {"id": id}})
+    assert [decision.verdict for decision in shop.decisions] == ["approve", "approve", "deny"]
+    assert shop.decisions[1].action == {"id": ID}
+
+
+PAIRS = {(n, -n) for n in range(8)}
+
+
+@pytest.mark.parametrize(
+    ("value", "action"),
+    [
+        ([ID, CUT], [ID, CUT]),
+        (ID, ID),
+        (PAIRS, [[n, -n] for n in range(8)]),
+        (Box(content=[Point(1, 2), {(CUT,)}]), {"content": [{"x": 1, "y": 2}, [[CUT]]]}),
+    ],
+    ids=["list", "channel", "set", "model"],
+)
+def test_what_a_checkpoint_gives_back_differently_voids_no_signature(shop, value, action):
+    graph = bare_gate(shop)
+    assert payloads(shop.approve(graph, shop.pause(graph, {"value": value}))) == []
+    assert [decision.action for decision in shop.decisions] == [action]
+
+
+def test_a_function_gets_the_signed_text_inside_any_container(shop):
+    kept, value = [], [Box(content={"a": {CUT, "b"}}), Point(CUT, 2)]
+    pay = gated(name="pay")(lambda *values: kept.extend(values))
+    graph = StateGraph(Held).add_node("work", lambda state: pay(*state["value"]))
+    graph = graph.add_edge(START, "work").compile(checkpointer=shop.backend.saver)
+    shop.approve(graph, shop.pause(graph, {"value": value}))
+    assert kept == value
+
+
+@pytest.mark.parametrize(
+    ("signed", "edited"),
+    [
+        (ID, ID + 1),
+        (ID, str(ID)),
+        (str(ID), ID),
+        (CUT, "cut \ufffd(U+D83D)"),
+        (CUT, "cut !"),
+        ([[1, 2], [3, 4]], [[3, 4], [1, 2]]),
+        ({(1, 2), (3, 4)}, [[2, 1], [3, 4]]),
+        ({(1, 2), (3, 4)}, [[1, 2], [3, 4], [3, 4]]),
+    ],
+    ids=ascii,
+)
+def test_an_edit_that_only_looks_alike_needs_a_new_signature(shop, signed, edited):
+    graph = bare_gate(shop)
+    receipt = shop.sign(shop.pause(graph, {"value": [signed]}))
+    shop.edit(graph, {"value": [edited]})
+    with pytest.raises(ReceiptRefused, match="action_changed"):
+        shop.backend.resume(graph, receipt)
+    assert shop.decisions == []
