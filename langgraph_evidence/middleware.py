@@ -10,7 +10,6 @@ import copy
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NoReturn
-from weakref import WeakKeyDictionary
 
 from langchain.agents.middleware import AgentMiddleware, ToolCallRequest
 from langchain_core.messages import ToolMessage
@@ -23,7 +22,6 @@ from langgraph_evidence.checkpoint import watch
 from langgraph_evidence.checkpoint.compat import moved, private
 from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
 from langgraph_evidence.checkpoint.recorder import StandDown
-from langgraph_evidence.checkpoint.run import Run
 from langgraph_evidence.errors import EvidenceError, GateError, NotApproved
 from langgraph_evidence.gate import _langchain as lc
 from langgraph_evidence.gate import arguments, interceptors, tools
@@ -31,9 +29,6 @@ from langgraph_evidence.gate.call import Call
 from langgraph_evidence.gate.performing import Actor, perform
 
 __all__ = ["EvidenceMiddleware"]
-
-# The tool calls that have paused or stood down, each with the namespace of its agent.
-_stopped: WeakKeyDictionary[Run, set[tuple[str, object]]] = WeakKeyDictionary()
 
 
 class EvidenceMiddleware(AgentMiddleware[Any, Any]):
@@ -56,12 +51,11 @@ class EvidenceMiddleware(AgentMiddleware[Any, Any]):
     async def awrap_tool_call(self, request: ToolCallRequest, handler: Any) -> Any:
         return await adrive(self._around(request, handler, adrive))
 
+    # These two do nothing. They stay because they are public, and a subclass may call them.
     def wrap_model_call(self, request: Any, handler: Any) -> Any:
-        _check_no_pause_was_lost()
         return handler(request)
 
     async def awrap_model_call(self, request: Any, handler: Any) -> Any:
-        _check_no_pause_was_lost()
         return await handler(request)
 
     def _around(
@@ -80,9 +74,6 @@ class EvidenceMiddleware(AgentMiddleware[Any, Any]):
                 stops.append(stop)
                 raise
 
-        run, agent = _agent_here()
-        stopped = _stopped.setdefault(run, set()) if run else set()
-        stopped.discard((agent, request.tool_call["id"]))
         try:
             result = yield Step.of(lambda: rest(request, lambda final: driver(last(final))))
         except Exception:
@@ -91,8 +82,6 @@ class EvidenceMiddleware(AgentMiddleware[Any, Any]):
         if not stops:
             return result
         # Raised whatever the others made of it: to them it may have looked like the tool's error.
-        if not isinstance(stops[0], GateError):
-            stopped.add((agent, request.tool_call["id"]))
         raise stops[0]
 
     def _guarded(
@@ -216,20 +205,6 @@ def _not_injected(
     is_json = isinstance(tool.args_schema, dict)
     defaults = (received if is_json else lc.without_injected(tool, received)).keys() - given.keys()
     return {key: value for key, value in received.items() if key in supplied or key in defaults}
-
-
-def _agent_here() -> tuple[Run | None, str]:
-    frame = watch.here()
-    return frame.run, frame.execution.ns.rpartition("|")[0] if frame.execution else ""
-
-
-def _check_no_pause_was_lost() -> None:
-    run, agent = _agent_here()
-    if run and any(agent == where for where, _ in list(_stopped.get(run, ()))):
-        raise GateError(
-            "a tool call had to stop, and a middleware listed before EvidenceMiddleware caught "
-            "that as an error. List EvidenceMiddleware first, or let GraphBubbleUp through"
-        )
 
 
 def _split(handler: Any) -> tuple[Callable[[Any, Any], Any], Callable[[Any], Any]]:

@@ -18,11 +18,11 @@ from langgraph_evidence.middleware import EvidenceMiddleware
 from tests.support.backend import payloads, thread
 from tests.support.captured import captured
 from tests.support.models import ScriptedModel, calls
+from tests.support.tooling import sync_and_async, told
 
 ASK = {"messages": [("user", "Refund my order")]}
 LARGE = ("refund", {"amount": 400})
 sqlite = pytest.mark.parametrize("kind", ["sqlite"])
-sync_and_async = pytest.mark.parametrize("kind", ["sqlite", "async-sqlite"])
 either_order = pytest.mark.parametrize("order", [1, -1], ids=["first", "last"])
 
 
@@ -55,10 +55,6 @@ def build(backend):
 @pytest.fixture
 def approve(backend, keys):
     return lambda agent, payload: backend.resume(agent, sign(payload, keys.lead, reason="Fine."))
-
-
-def told(result):
-    return [(m.status, m.content) for m in result["messages"] if isinstance(m, ToolMessage)]
 
 
 class Changes(AgentMiddleware):
@@ -368,11 +364,11 @@ def test_later_middleware_cannot_swallow_a_pause_or_a_stand_down(
 
 
 @sync_and_async
-def test_earlier_middleware_that_swallows_a_pause_is_an_error(backend, build, refund, paid):
+def test_earlier_middleware_cannot_swallow_a_pause(backend, build, refund, paid, approve):
     agent = build([refund], LARGE, middleware=[CatchesEverything(), EvidenceMiddleware()])
-    with pytest.raises(GateError, match="List EvidenceMiddleware first"):
-        backend.invoke(agent, ASK)
-    assert (paid, backend.ledger.pending(), len(captured(backend, "withdrawn"))) == ([], [], 1)
+    [payload] = payloads(backend.invoke(agent, ASK))
+    assert (paid, len(backend.ledger.pending()), captured(backend, "withdrawn")) == ([], 1, [])
+    assert (told(approve(agent, payload)), paid) == ([("success", "paid 400 EUR")], [400])
 
 
 @sqlite

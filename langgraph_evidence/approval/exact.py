@@ -17,6 +17,7 @@ from langgraph_evidence.record.canonical import Json, canonical
 
 Sections = Mapping[str, Json]
 HALF = re.compile("[\ud800-\udfff]")
+_DIGITS = re.compile("-?[0-9]{1,1000}")
 _TO_SPELL = re.compile("[\ud800-\udfff\ufffd]")
 _SPELLED = re.compile("\ufffd\\(U\\+(D[89A-F][0-9A-F]{2}|FFFD)\\)")
 
@@ -96,6 +97,8 @@ def marked(sections: Sections, marks: Json) -> dict[str, Json]:
             value = {key: copy(item) for key, item in value.items()}
         elif isinstance(value, list):
             value = [copy(item) for item in value]
+        if kind is Integer and not (isinstance(value, str) and _DIGITS.fullmatch(value)):
+            return value
         return kind(value) if kind and issubclass(kind, type(value)) else value
 
     return {name: copy(sections[name]) for name in _SECTIONS}

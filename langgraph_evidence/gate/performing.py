@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -35,8 +36,10 @@ class Actor:
     tell: Callable[[Any], Any] | None = None
     """For a tool: ends its call with an error message that has this content."""
 
-    def failed(self, reported: Any) -> Any:
-        """Report a recorded failure again."""
+    def failed(self, call: str | None, reported: Any) -> Any:
+        """Report a recorded failure again. In a replay, its tool call may have a new id."""
+        if call and isinstance(reported, ToolMessage):
+            return reported.model_copy(update={"tool_call_id": call})
         if not (isinstance(reported, dict) and "told" in reported):
             return reported
         if self.tell is None:
@@ -47,7 +50,8 @@ class Actor:
 def perform(call: Call | Replayed, actor: Actor) -> Plan[Any]:
     """Act once if the gate allows it. When the node runs again, it gets the recorded result."""
     if isinstance(call, Replayed):
-        return (yield from call.stand_in.perform(call, actor.refuse))
+        failed = functools.partial(actor.failed, call.tool_call)
+        return (yield from call.stand_in.perform(call, actor.refuse, failed))
     call.run.acting.add(actor)
     try:
         return (yield from _perform(call, actor))
@@ -58,13 +62,15 @@ def perform(call: Call | Replayed, actor: Actor) -> Plan[Any]:
 def _perform(call: Call, actor: Actor) -> Plan[Any]:
     run, answer = call.run, (yield from meet(call, records=True))
     if not (decision := answer.decision):
+        if actor.tool:  # Whatever retries a tool on any error must get the same answer.
+            call.give_back()
         return actor.refuse(decision)
     if answer.recorded is not None:
         recorded = run.serde.loads_typed(answer.recorded)
         if not answer.failed:
             return recorded
         call.give_back()
-        return actor.failed(recorded)
+        return actor.failed(call.tool_call, recorded)
     try:
         result = yield Step.of(lambda: actor.act(decision))
     except GraphBubbleUp:

@@ -239,3 +239,9 @@ def test_the_signed_form_survives_json_and_whatever_a_checkpoint_gives_back(valu
 def test_the_original_is_exactly_what_was_given(parts, number):
     value = {(text := "".join(parts)): [text, number * 2**50]}
     assert exact.original(plain(value)) == value
+
+
+@pytest.mark.parametrize("left", [[[ERASED, 1]], [ERASED], ERASED])
+def test_marks_that_an_erasure_has_left_behind_match_nothing(left):
+    stored, marks = exact.unmarked(now := sections({(2**60, 1)}))
+    assert exact.as_signed({**stored, "action": left}, marks, now) == now

@@ -15,6 +15,7 @@ from langgraph.types import Command, RetryPolicy, interrupt
 from langsmith import Client, traceable, tracing_context
 
 from langgraph_evidence import GateError, NotApproved, gated, gated_interrupt
+from langgraph_evidence.replay import replay
 from tests.support.backend import payloads, thread
 from tests.support.shop import State, history
 from tests.support.tooling import desk as desk
@@ -202,6 +203,26 @@ def test_a_reported_error_is_a_failure_and_its_retry_is_in_doubt(desk, how):
 
 @one_saver
 @either_way
+def test_middleware_that_retries_every_error_gets_the_same_rejection(desk):
+    desk.start([payment(desk)], PAY, middleware=[RetriesErrors()])
+    assert told(desk.answer(verdict="reject")) == [REJECTED]
+    assert (desk.ran, len(desk.rows("request"))) == ([], 1)
+
+
+@one_saver
+@either_way
+@pytest.mark.parametrize("how", ["handled", "message"])
+def test_a_replay_restores_a_reported_error_and_runs_nothing(desk, how, tmp_path):
+    desk.start([failing(desk, how)], PAY)
+    desk.answer()
+    manifest = tmp_path / "manifest.json"
+    replayed = replay(desk.graph, "t", mode="fresh_run", same="actions", manifest=manifest)
+    assert (replayed.passed, list(replayed.discrepancies), desk.ran) == (True, [], [400])
+    assert "result" in [finding.kind for finding in replayed.restored]
+
+
+@one_saver
+@either_way
 def test_rejecting_a_retry_does_not_tell_the_model_that_nothing_ran(desk):
     desk.start([failing(desk, "handled")], PAY, middleware=[RetriesErrors()])
     desk.answer()
@@ -247,9 +268,9 @@ def test_a_node_that_is_retried_asks_again_for_a_call_that_reported_an_error(des
         if desk.ran:
             raise ConnectionError
 
-    config, retry = {**thread(), "max_concurrency": 1}, RetryPolicy(0, jitter=False)
+    retry = RetryPolicy(0, jitter=False)
     desk.start([failing(desk, "message"), look], PAY, ("look", {}), retry=retry)
-    desk.graph = desk.graph.with_config(config)
+    desk.graph = desk.graph.with_config(max_concurrency=1)
     [again] = payloads(desk.answer())
     assert (again["refused"]["code"], desk.ran) == ("in_doubt", [400])
 

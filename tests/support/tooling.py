@@ -1,5 +1,7 @@
 """One test body for both ways to guard a tool: the middleware, and `@gated` in a `ToolNode`."""
 
+import inspect
+
 import pytest
 from langchain.agents import create_agent
 from langchain_core.messages import ToolMessage
@@ -29,6 +31,8 @@ class Desk:
     def tool(self, body, *wrappers, sync=False, handle_tool_error=False, **options):
         """A tool from an `async def` or, with `sync`, from a plain function."""
         function = body if sync else self.backend.node(body)
+        if not (sync or self.backend.is_async):  # Other decorators would see the `async def`.
+            function.__signature__ = inspect.signature(vars(function).pop("__wrapped__"))
         function = gated(function) if self.way == "decorator" else function
         for wrapper in wrappers:
             function = wrapper(function)
@@ -36,11 +40,13 @@ class Desk:
         made.handle_tool_error = handle_tool_error
         return made
 
-    def start(self, tools, *wanted, middleware=(), config=None, retry=None, **node_options):
+    def start(
+        self, tools, *wanted, middleware=(), idempotent=(), config=None, retry=None, **node_options
+    ):
         """Have the model make these calls in one message. Returns the run's result."""
         saver, model = self.backend.saver, ScriptedModel(replies=[calls(*wanted), "Done."])
         if self.way == "middleware":
-            middleware = [EvidenceMiddleware(), *middleware]
+            middleware = [EvidenceMiddleware(idempotent=idempotent), *middleware]
         if middleware:
             self.graph = create_agent(model, tools, middleware=middleware, checkpointer=saver)
         else:
