@@ -136,7 +136,6 @@ def _gate(
     idempotent: bool,
 ) -> Plan[Any]:
     """`given` is the tool call, with what LangGraph injects added to the `proposed` arguments."""
-
     is_async, own_entry = method == "ainvoke", lc.has_own_entry(tool)
 
     def tell(content: Any) -> ToolMessage:
@@ -188,9 +187,8 @@ def _gate(
         return run(lc.parsing_with(target, lambda *_: parsed))
 
     call = Call.here(action, tool.name, idempotent=idempotent, tool_call=given["id"])
-    return (
-        yield from perform(call, Actor(act, lambda no: tell(str(not_approved(no))), tool, tell))
-    )
+    actor = Actor(act, lambda decision: tell(str(not_approved(decision))), tool, tell)
+    return (yield from perform(call, actor))
 
 
 def _fail(error: Exception, *_: object) -> NoReturn:

@@ -320,6 +320,17 @@ def test_a_gate_on_the_sync_function_does_not_cover_the_async_one(backend, build
 
 
 @sync_and_async
+def test_a_gate_on_a_function_that_a_subclass_bypasses_does_not_count(backend, build, paid):
+    class Direct(StructuredTool):
+        def _run(self, amount):
+            paid.append(amount)
+
+    pay = Direct.from_function(gated(lambda amount: 0), None, "pay", "Pay.")
+    assert len(payloads(backend.invoke(build([pay], ("pay", {"amount": 1})), ASK))) == 1
+    assert paid == []
+
+
+@sync_and_async
 @either_order
 @pytest.mark.parametrize("idempotent", [[], ["pay"]])
 def test_a_retry_needs_a_new_signature_unless_the_tool_is_idempotent(

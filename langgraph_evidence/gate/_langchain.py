@@ -76,6 +76,8 @@ def function_of(tool: BaseTool, is_async: bool) -> Any:
 
 
 def _method(tool: BaseTool, is_async: bool) -> Any:
+    if isinstance(tool, StructuredTool | Tool) and not tool.coroutine:
+        is_async = False  # Its `ainvoke` calls `invoke`.
     own = is_async and private(type(tool), "_arun") is not private(BaseTool, "_arun")
     return private(tool, "_arun" if own else "_run")
 

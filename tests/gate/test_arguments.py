@@ -1,4 +1,4 @@
-"""What is signed is what the tool's function gets, or the call is refused before anyone is asked."""
+"""What is signed is what the tool's function gets, or the call is refused and nobody is asked."""
 
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
