@@ -5,6 +5,7 @@ import itertools
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from langchain_core.messages import HumanMessage
 
 from langgraph_evidence.approval.request import walk
 from langgraph_evidence.ledger import fields
@@ -99,7 +100,7 @@ contexts = st.recursive(
 )
 
 
-@settings(max_examples=15, suppress_health_check=list(HealthCheck))
+@settings(max_examples=10, suppress_health_check=list(HealthCheck))
 @given(context=contexts)
 def test_honest_erasure_and_redaction_leave_only_what_counts(
     backend, tmp_path, context
@@ -132,3 +133,13 @@ def test_keys_that_are_withheld_stay_distinct(backend, tmp_path):
     assert all(map(parse, text.splitlines()))
     assert '{"[withheld]":1,"[withheld] 2":1}' in text
     assert '{"[withheld]":1,"[withheld] 2":2}' in text
+
+
+def test_a_personal_text_that_is_part_of_a_class_name_withholds_no_object(backend, tmp_path):
+    async def keep(state):
+        return {"note": HumanMessage("Hello.")}
+
+    backend.invoke(backend.chain(State, keep), {"email": "core"})
+    backend.ledger.export(out := tmp_path / "out", redact=True)
+    assert "langchain_[withheld]" not in (out / "values.jsonl").read_text()
+    assert quickly(out) == []

@@ -239,6 +239,10 @@ class _Thread:
             return WITHHELD if unknown or self.cover(text) != text else node
         if tag == "$map" and type(inner) is list and all(type(pair) is list for pair in inner):
             return {tag: [[self._walk(key), self._under(key, item, role)] for key, item in inner]}
+        if tag == "$ext" and inner[0] <= 5 and type(inner[1]) is list and len(inner[1]) >= 3:
+            # Module, class and method are code. A reader drops them, and a mark there with them.
+            module, name, content, *method = inner[1]
+            return {tag: [inner[0], [module, name, self._walk(content, role), *method]]}
         return {tag: self._walk(inner, role)}
 
 

@@ -35,7 +35,7 @@ class Link(NamedTuple):
 
 
 def candidates(case: Case, earlier: Sequence[Row]) -> Candidates:
-    """`earlier` are the runs, checkpoints, calls and requests that precede the request, in order."""
+    """`earlier` are the runs, checkpoints, calls and requests before the request, in order."""
     left, call = list(_abandoned(case, earlier)), case.opened.fields.get("call")
     rows = [
         row
