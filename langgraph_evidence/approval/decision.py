@@ -8,6 +8,9 @@ from typing import Literal
 from langgraph_evidence.errors import NotApproved
 from langgraph_evidence.record.canonical import Json
 
+error_class = NotApproved
+"""The gate puts a subclass here that LangChain does not retry. This room cannot import one."""
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -50,4 +53,4 @@ def not_approved(decision: Decision) -> NotApproved:
     lead = "The action did not run"
     if decision._tried:
         lead = "An earlier attempt at the action may have run. It was not tried again"
-    return NotApproved(f"{lead}: {what}. Reason: {decision.reason}", decision)
+    return error_class(f"{lead}: {what}. Reason: {decision.reason}", decision)

@@ -92,7 +92,7 @@ def gated(
         return await adrive(plan(args, kwargs))
 
     gate = functools.wraps(function)(awrapper if inspect.iscoroutinefunction(function) else wrapper)
-    tools.gates.add(gate)
+    tools.register(gate)
     return gate
 
 

@@ -1,7 +1,8 @@
 """Letting a `@gated` function know that it is a tool's, and answer the model through LangChain.
 
 A function is handed nothing that says so, and other decorators may stand between it and its tool.
-So `BaseTool.run` and `arun` are wrapped. A tool whose function has no gate runs as it always did.
+So the first use of `@gated` wraps `BaseTool.run` and `arun`. A tool whose function has no gate runs
+as it always did.
 """
 
 from __future__ import annotations
@@ -23,12 +24,15 @@ from langgraph_evidence.approval.decision import Decision, not_approved
 from langgraph_evidence.gate import _langchain as lc
 from langgraph_evidence.gate import arguments, siblings
 
-gates: WeakSet[Any] = WeakSet()
-"""The functions that `@gated` has made."""
+_gates: WeakSet[Any] = WeakSet()
 
 
-class NotApproved(errors.NotApproved, ToolException, ModelError):
-    """As it leaves a tool. `ToolRetryMiddleware` retries every error but a `ModelError`."""
+class NotApproved(errors.NotApproved, ModelError):
+    """What gates raise. `ToolRetryMiddleware` retries every error but a `ModelError`."""
+
+
+class _Refused(NotApproved, ToolException):
+    """On its way from a tool's function to LangChain, which makes a message of it."""
 
 
 @dataclass
@@ -50,7 +54,7 @@ class Invocation:
 
     def refuse(self, decision: Decision) -> NoReturn:
         text = str(not_approved(decision))
-        self.tell(text, NotApproved(text, decision))
+        self.tell(text, _Refused(text, decision))
 
 
 _current: ContextVar[Invocation | None] = ContextVar("evidence_tool", default=None)
@@ -86,7 +90,7 @@ def gate_of(tool: BaseTool, is_async: bool) -> object:
 
 
 def _is_gate(function: object) -> bool:
-    return inspect.isfunction(function) and function in gates
+    return inspect.isfunction(function) and function in _gates
 
 
 def check() -> None:
@@ -95,7 +99,7 @@ def check() -> None:
 
 
 def _begin(tool: BaseTool, is_async: bool) -> Invocation | None:
-    if not gates or (gate := gate_of(tool, is_async)) is None:
+    if (gate := gate_of(tool, is_async)) is None:
         return None
     check()
 
@@ -111,16 +115,18 @@ def _begin(tool: BaseTool, is_async: bool) -> Invocation | None:
 
 @contextmanager
 def _running(tool: BaseTool, is_async: bool) -> Iterator[BaseTool]:
-    try:
-        with within(invocation := _begin(tool, is_async)):
-            yield invocation.runner if invocation else tool
-    except errors.NotApproved as refusal:
-        if type(refusal) is not errors.NotApproved:
-            raise
-        raise NotApproved(str(refusal), refusal.decision) from refusal
+    with within(invocation := _begin(tool, is_async)):
+        yield invocation.runner if invocation else tool
 
 
-def install() -> None:
+def register(gate: object) -> None:
+    """Note a function that `@gated` has made."""
+    _install()
+    _gates.add(gate)
+
+
+@functools.cache
+def _install() -> None:
     stock_run, stock_arun = BaseTool.run, BaseTool.arun
 
     @functools.wraps(stock_run)
