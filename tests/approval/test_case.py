@@ -1,0 +1,85 @@
+"""What a request's rows come to."""
+
+import pytest
+
+from langgraph_evidence.approval.case import ANSWERABLE, OPEN, Case, Entry
+from tests.approval.paper import EXPIRY, Paper, at
+
+DECISION = {"verdict": "reject", "approvers": ["a", "b"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds", "status"),
+    [
+        ("pay", "", "waiting"),
+        ("pay", "decision", "decided"),
+        ("pay", "decision reopened", "waiting"),
+        ("pay", "decision pass", "used"),
+        ("pay", "stopped replaced", "used"),
+        ("pay", "decision replaced", "replaced"),
+        ("pay", "withdrawn", "withdrawn"),
+        ("notify", "pass", "review"),
+        ("notify", "pass replaced", "review"),
+        ("notify", "pass decision", "used"),
+        ("notify", "pass withdrawn", "used"),
+    ],
+)
+def test_status(keys, name, kinds, status):
+    paper = Paper(keys, name=name)
+    for kind in kinds.split():
+        paper.add(kind, **DECISION)
+    assert paper.case.status == status
+    assert (status in OPEN) == (status in ("waiting", "decided"))
+    assert (status in ANSWERABLE) == (status in ("waiting", "decided", "review"))
+
+
+def test_without_a_decision_only_a_rule_gives_a_verdict(keys):
+    papers = Paper(keys, 40), Paper(keys, "no number"), Paper(keys), Paper(keys, name="notify")
+    assert [paper.case.verdict for paper in papers] == ["approve", "deny", None, None]
+    paper = Paper(keys).add("decision", **DECISION)
+    assert paper.case.decision.seq == 2
+    assert paper.add("reopened").case.decision is None
+
+
+def test_a_result_and_an_outcome_belong_to_the_last_attempt(keys):
+    paper = Paper(keys, 40)
+    assert paper.case.attempt == 1
+    case = paper.passed("failed", returned=1).case
+    assert (case.attempt, case.returned, case.ended) == (1, True, "failed")
+    case = paper.passed().add("result", attempt=1).add("outcome", attempt=1, ended="paused").case
+    assert (case.attempt, case.result, case.outcome, case.returned) == (2, None, None, False)
+
+
+def test_rows_that_no_gate_can_have_written_are_left_out(keys):
+    def kept(paper):
+        return [row.seq for row in Case.live(paper.rows).rows]
+
+    paper = Paper(keys, 20_000).add("stopped").signed().passed(returned=1).signed("deputy")
+    assert kept(paper) == [1, 3, 6]
+    assert kept(paper.passed(returned=1).add("stopped").add("request")) == [1, 3, 6, 7, 8, 9]
+    assert kept(Paper(keys, 40).add("stopped").passed()) == [1, 3]
+    assert kept(Paper(keys, "no number").add("stopped")) == [1, 2]
+
+
+def test_signatures_overrule_the_decision_row(keys):
+    paper = Paper(keys).signed().signed("deputy").add("decision", **DECISION)
+    case, signers = paper.case, dict(zip("ab", paper.rows[1:], strict=False))
+    assert case.counted("reject", signers).decided == ("reject", ("a", "b"), at(4))
+    assert case.counted("approve", signers).decided == ("approve", ("a", "b"), at(3))
+    assert case.counted("approve", {}).decided == ("approve", (), at(1))
+    assert case.counted(None, signers).decided is None
+
+
+def test_the_index_entry_follows_a_request_from_task_to_task(keys):
+    paper = Paper(keys)
+    entry = Entry(
+        *(paper.request.id, "t", 1, at(0), "refund", "large-refund", "halt", "waiting", EXPIRY),
+        *(None, "\n", None, "first", "here", "refund:1"),
+    )
+    assert paper.case.entry() == entry
+    paper.add("carried", ns="", checkpoint="edited")
+    assert paper.case.entry() == entry._replace(checkpoint="edited", task="")
+    paper.add("bound", checkpoints={"": "next"}, task="refund:2").add("decision", **DECISION)
+    decided = {"status": "decided", "verdict": "reject", "approvers": "\na\nb\n", "decided": at(4)}
+    assert paper.case.entry() == entry._replace(checkpoint="next", task="refund:2", **decided)
+    assert paper.case.fields == [leaf.digest for leaf in paper.request.leaves]

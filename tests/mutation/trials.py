@@ -1,0 +1,173 @@
+"""Trying mutants against the tests that reach them, each in a fork of one pytest session."""
+
+import gc
+import json
+import os
+import re
+import signal
+import tempfile
+import time
+import traceback
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import libcst as cst
+from _pytest.runner import runtestprotocol
+from coverage import Coverage
+
+from tests.mutation.targets import OTHER_PROCESSES
+
+PATIENCE = 120
+"""Seconds on the clock after which a test that uses no processor counts as hung."""
+
+
+class Trials:
+    """A pytest plugin. It fills `results` with `[outcome, test]` by the id of each mutant."""
+
+    def __init__(self, mutants, results, seconds, save):
+        self.mutants, self.results, self.seconds, self.save = mutants, results, seconds, save
+        self.cost, self.reached = {}, defaultdict(set)
+        self.kills = defaultdict(Counter)
+
+    def pytest_runtestloop(self, session):
+        if session.testsfailed or not session.items:
+            raise SystemExit("the tests could not be collected")
+        self.session = session
+        self.items = {
+            i.nodeid: i for i in session.items if OTHER_PROCESSES.isdisjoint(i.fixturenames)
+        }
+        self._measure()
+        gc.freeze()  # Or each fork would copy the whole heap in its first collection.
+        self._control()
+        for mutant in self.mutants:
+            self._learn(mutant)
+        for mutant in self.mutants:
+            if mutant.id not in self.results:
+                tests = self._tests_for(mutant)
+                outcome = self._fork(mutant.install, tests) if tests else ["unreached", None]
+                self.results[mutant.id] = outcome
+                self._learn(mutant)
+                self.save()
+        return True
+
+    def _run(self, test):
+        # With the session as the next item, its fixtures stay set up.
+        return runtestprotocol(self.items[test], log=False, nextitem=self.session)
+
+    def _measure(self):
+        """Run each test unmutated, to learn its cost and its lines."""
+        paths = {str(mutant.part.path.resolve()): mutant.part.path for mutant in self.mutants}
+        coverage = Coverage(data_file=None, include=list(paths), config_file=False)
+        coverage.start()
+        for test in self.items:
+            coverage.switch_context(test)
+            start, reports = time.process_time(), self._run(test)
+            for report in reports:
+                if report.failed:
+                    raise SystemExit(f"{test} fails without a mutant:\n{report.longreprtext}")
+            if all(report.passed for report in reports):
+                self.cost[test] = time.process_time() - start
+        coverage.stop()
+        for name, path in paths.items():
+            for line, tests in coverage.get_data().contexts_by_lineno(name).items():
+                self.reached[path, line] = set(tests) & self.cost.keys()
+
+    def _control(self):
+        """Installing and forking must not themselves fail a test, or any kill could be theirs."""
+        parts = {id(mutant.part): mutant.part for mutant in self.mutants}.values()
+
+        def install():
+            for part in parts:
+                part.install(part.node)
+
+        outcome, detail = self._fork(install, list(self.cost), costs := {})
+        if outcome != "survived":
+            raise SystemExit(f"with unchanged code installed, the outcome is {outcome}: {detail}")
+        self.cost = costs  # Without the tracer, and without the session's fixtures.
+
+    def _learn(self, mutant):
+        outcome, test = self.results.get(mutant.id, (None, None))
+        if outcome == "killed":
+            self.kills[mutant.part.path, mutant.line][test] += 1
+
+    def _tests_for(self, mutant):
+        """Those that reach its line, the likeliest to catch it first."""
+        part, path = mutant.part, mutant.part.path
+        lines, near = part.lines, range(mutant.line, part.lines.stop)
+        if not isinstance(part.node, cst.FunctionDef):  # A constant can be used anywhere.
+            lines = near = _naming(part)
+            tests = set(self.cost)
+        else:  # A line of a statement or of the signature may have no code of its own.
+            around = [*range(mutant.line, lines.start, -1), *near]
+            tests = next(filter(None, (self.reached[path, line] for line in around)), set())
+        ways = defaultdict(list)
+        for test in sorted(tests, key=lambda test: (self.cost[test], test)):
+            ways[tuple(line for line in lines if test in self.reached[path, line])].append(test)
+        # Take turns among the ways through the function, and among test functions on each way.
+        turn, seen = {}, Counter()
+        for way, alike in ways.items():
+            for test in alike:
+                seen[key := (way, test.partition("[")[0])] += 1
+                seen[way, seen[key]] += 1
+                turn[test] = seen[way, seen[key]] * seen[key]
+        luck = Counter()
+        for line in lines:
+            for test in self.kills[path, line]:
+                luck[test] = max(luck[test], 1 / (1 + abs(line - mutant.line)))
+        # A test that reaches a line which few others reach was probably written for it.
+        for line in near[:4]:
+            for test in (few := self.reached[path, line]):
+                luck[test] += 1 / len(few)
+        chosen, spent = [], 0
+        for test in sorted(tests, key=lambda t: (self.cost[t] / (luck[t] + 0.2 / turn[t]), t)):
+            if spent < self.seconds:
+                chosen.append(test)
+                spent += self.cost[test]
+        return chosen
+
+    def _fork(self, install, tests, costs=None):
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
+            answer = Path(directory, "answer")
+            if (child := os.fork()) == 0:
+                try:
+                    self.session.config._tmp_path_factory._basetemp = Path(directory)
+                    answer.write_text(json.dumps(self._try(install, tests)))
+                except BaseException:
+                    traceback.print_exc()
+                finally:
+                    os._exit(0)
+            status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+            if -status in (signal.SIGPROF, signal.SIGALRM):
+                return ["timeout", None]
+            if not answer.exists():
+                return ["error", f"the trial ended with status {status} and no answer"]
+            outcome, detail, spent = json.loads(answer.read_text())
+        if costs is not None:
+            costs.update(spent)
+        return [outcome, detail]
+
+    def _try(self, install, tests):
+        spent = {}
+        try:
+            install()
+        except Exception as error:  # It does not compile, or the module could not be imported.
+            return "invalid", repr(error), spent
+        for test in tests:
+            # By processor time, so that a busy machine does not turn a survivor into a timeout.
+            signal.setitimer(signal.ITIMER_PROF, 2 + 5 * self.cost[test])
+            signal.alarm(PATIENCE)
+            start = time.process_time()
+            if any(report.failed for report in self._run(test)):
+                return "killed", test, spent
+            spent[test] = time.process_time() - start + 1e-4
+        return "survived", None, spent
+
+
+def _naming(part):
+    """The lines of its file that name what this statement assigns, or its class."""
+    names = re.findall(r"^\s*(\w+)\s*[:=,]", part.text, re.MULTILINE)[:1]
+    pattern = re.compile(
+        rf"\b({'|'.join(names + [part.owner.name.value] if part.owner else names)})\b"
+    )
+    lines = enumerate(part.module.code.splitlines(), 1)
+    return [number for number, line in lines if pattern.search(line)]
