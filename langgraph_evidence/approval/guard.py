@@ -173,7 +173,7 @@ def decide(facts: Facts, policy: Policy) -> Tally:
         with suppress(ReceiptRefused):
             person = signer(receipt, facts.case, facts.asked_by, then)
             return Tally(receipt.statement.verdict, {person: row}, policy=then)
-    return tally(facts.case, facts.asked_by, policy)
+    return tally(facts.case, facts.asked_by, policy, as_filed=True)
 
 
 def objection(facts: Facts, policy: Policy) -> Tally | None:
@@ -183,8 +183,17 @@ def objection(facts: Facts, policy: Policy) -> Tally | None:
     return None
 
 
-def tally(case: Case, asked_by: Collection[str], policy: Policy, at: str | None = None) -> Tally:
-    """What the receipts come to under one policy, by steps 1, 2, 5 and 6, counted by person."""
+def tally(
+    case: Case,
+    asked_by: Collection[str],
+    policy: Policy,
+    at: str | None = None,
+    as_filed: bool = False,
+) -> Tally:
+    """What the receipts come to under one policy, by steps 1, 2, 5 and 6, counted by person.
+
+    With `as_filed`, a key that has gone to someone else since it signed counts for nobody.
+    """
     approvals: dict[str, Row] = {}
     refusal = None
     for row in case.receipts:
@@ -192,6 +201,9 @@ def tally(case: Case, asked_by: Collection[str], policy: Policy, at: str | None 
             person = signer(receipt := signed(row), case, asked_by, policy, at)
         except ReceiptRefused as refused:
             refusal = refused
+            continue
+        if as_filed and person != row.fields.get("approver"):
+            refusal = ReceiptRefused("not_authorized", f"a key that signed is now {person}'s")
             continue
         if receipt.statement.verdict != "approve":
             return Tally(receipt.statement.verdict, {person: row})

@@ -165,3 +165,13 @@ def test_rebuild_withdraws_a_request_that_an_edited_index_hid_when_the_thread_le
     second = shop.ask(graph)
     assert shop.ledger.rebuild().ok
     assert shop.waiting() == second
+
+
+def test_a_signature_is_never_credited_to_whoever_is_given_its_key(shop, keys):
+    graph = shop.refund_graph()
+    payload = shop.ask(graph, 20_000)
+    shop.approve(graph, payload)
+    lead = keys.lead.public
+    shop.change_policy((lead, keys.stranger.public), (keys.deputy.public, lead))
+    [still] = payloads(shop.approve(graph, payload, keys.lead_spare))
+    assert (still["signed_by"], shop.paid) == (["finance-lead"], [])
