@@ -18,8 +18,7 @@ def admitted(paper, receipt=None, now=NOW, policy=None):
     try:
         return guard.admit(receipt or paper.receipt(), paper.facts, policy or paper.policy, now)
     except ReceiptRefused as refusal:
-        assert isinstance(refusal.message, str)
-        return refusal.code
+        return refusal.code if isinstance(refusal.message, str) else "no message"
 
 
 def decided(paper, policy=None):

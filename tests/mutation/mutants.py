@@ -2,13 +2,13 @@
 
 import hashlib
 import inspect
+import operator
 import re
 import sys
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
-from os.path import commonprefix
 from pathlib import Path
 
 import libcst as cst
@@ -114,11 +114,16 @@ class Mutant:
             re.findall(r"\s?(?:\w+|\S)", " ".join(self.part.module.code_for_node(node).split()))
             for node in (self.original, self.mutated)
         )
-        start = len(commonprefix([old, new]))
-        end = len(commonprefix([old[start:][::-1], new[start:][::-1]]))
+        start = _shared(old, new)
+        end = _shared(old[start:][::-1], new[start:][::-1])
         was, now = ("".join(words[start : len(words) - end]).strip()[:60] for words in (old, new))
         before, after = "".join(old[:start])[-30:], "".join(old[len(old) - end :])[:20]
         return f"{before}[{was} -> {now}]{after}"
+
+
+def _shared(one, other):
+    """How many items both start with."""
+    return [*map(operator.eq, one, other), False].index(False)
 
 
 def mutants_of(path):

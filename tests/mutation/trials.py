@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import libcst as cst
+import pytest
 from _pytest.runner import runtestprotocol
 from coverage import Coverage
 
@@ -31,7 +32,7 @@ class Trials:
 
     def pytest_runtestloop(self, session):
         if session.testsfailed or not session.items:
-            raise SystemExit("the tests could not be collected")
+            pytest.exit("the tests could not be collected")
         self.session = session
         self.items = {
             i.nodeid: i for i in session.items if OTHER_PROCESSES.isdisjoint(i.fixturenames)
@@ -64,7 +65,7 @@ class Trials:
             start, reports = time.process_time(), self._run(test)
             for report in reports:
                 if report.failed:
-                    raise SystemExit(f"{test} fails without a mutant:\n{report.longreprtext}")
+                    pytest.exit(f"{test} fails without a mutant:\n{report.longreprtext}")
             if all(report.passed for report in reports):
                 self.cost[test] = time.process_time() - start
         coverage.stop()
@@ -82,7 +83,7 @@ class Trials:
 
         outcome, detail = self._fork(install, list(self.cost), costs := {})
         if outcome != "survived":
-            raise SystemExit(f"with unchanged code installed, the outcome is {outcome}: {detail}")
+            pytest.exit(f"with unchanged code installed, the outcome is {outcome}: {detail}")
         self.cost = costs  # Without the tracer, and without the session's fixtures.
 
     def _learn(self, mutant):
@@ -166,8 +167,7 @@ class Trials:
 def _naming(part):
     """The lines of its file that name what this statement assigns, or its class."""
     names = re.findall(r"^\s*(\w+)\s*[:=,]", part.text, re.MULTILINE)[:1]
-    pattern = re.compile(
-        rf"\b({'|'.join(names + [part.owner.name.value] if part.owner else names)})\b"
-    )
+    names += [part.owner.name.value] if part.owner else []
+    pattern = re.compile(rf"\b({'|'.join(names)})\b")
     lines = enumerate(part.module.code.splitlines(), 1)
     return [number for number, line in lines if pattern.search(line)]
