@@ -135,7 +135,9 @@ def test_a_server_that_asks_needs_a_second_signature_unless_idempotent(desk, ser
 @pytest.fixture
 def intercepted(desk):
     """The older adapter needs `mcp` 1, so it cannot be installed beside `fastmcp`."""
-    adapter = pytest.importorskip("langchain_mcp_adapters.tools")
+    adapter = pytest.importorskip(
+        "langchain_mcp_adapters.tools", reason="the adapter needs mcp 1; .ci/run runs this apart"
+    )
     from mcp.server.fastmcp import FastMCP
     from mcp.shared.memory import create_connected_server_and_client_session as connected
 
