@@ -102,9 +102,7 @@ contexts = st.recursive(
 
 @settings(max_examples=10, suppress_health_check=list(HealthCheck))
 @given(context=contexts)
-def test_honest_erasure_and_redaction_leave_only_what_counts(
-    backend, tmp_path, context
-):
+def test_honest_erasure_and_redaction_leave_only_what_counts(backend, tmp_path, context):
     name, ledger = f"t{next(_names)}", backend.ledger
     context = {"email": EMAIL, EMAIL: {}, "more": context}
     request = ask(backend, context, name)

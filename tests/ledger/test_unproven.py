@@ -30,6 +30,11 @@ def kind():
     return "sqlite"
 
 
+@pytest.fixture
+def durability():
+    return "sync"  # So that row 2 is the first checkpoint.
+
+
 @tool
 def refund(amount: int, notes: dict) -> str:
     """Pay a genuine refund."""
