@@ -222,3 +222,38 @@ def test_a_timestamp_is_fetched_and_checked(desk, keys, authority, tmp_path, mon
         with pytest.raises(EvidenceError, match=message):
             desk.ledger.seal(keys.stranger, tmp_path / "failed", timestamp=address)
     assert not (tmp_path / "failed").exists()
+
+
+@both
+def test_a_log_that_does_not_extend_its_last_seal_is_not_sealed(desk, keys, tmp_path):
+    desk.put("cut", note=1)
+    desk.ledger.seal(keys.stranger, tmp_path / "1")
+    desk.put(ODD_ID, note="more")
+    desk.ledger.seal(keys.stranger, tmp_path / "2")
+    drop_triggers(desk.backend)
+    desk.backend.sql("DELETE FROM evidence_rows WHERE thread_id = 'cut' AND kind = 'end'")
+    for name in "ab":
+        forget(desk.backend, name)
+    desk.put("b", note="b")
+    done = run("seal", "--db", desk.backend.db, "--key", keys.stranger, "--out", tmp_path / "3")
+    assert (done.code, (tmp_path / "3").exists()) == (1, False)
+    lost = "seal 2: thread 'a' is gone, thread 'b' was rewritten, thread 'cut' was cut."
+    assert lost in done.err
+    desk.backend.sql("UPDATE evidence_seals SET leaves = ''")
+    with pytest.raises(EvidenceError, match="copy of that seal was changed"):
+        desk.ledger.seal(keys.stranger, tmp_path / "3")
+
+
+@both
+def test_a_thread_that_is_dated_before_a_seal_that_lacks_it_is_named(desk, keys, tmp_path):
+    desk.ledger.seal(keys.stranger, seal := tmp_path / "seal")
+
+    def backdated(txn):
+        yield from ()
+        txn.now = "2001-01-01T00:00:00.000000Z"
+        txn.append("end")
+
+    desk.ledger._session.write("late", backdated)
+    [(name, message)] = found(desk.ledger.verify(seal=seal))
+    assert (name, message.startswith("it is dated 2001")) == ("late", True)
+    assert desk.ledger.verify("a", seal=seal).ok

@@ -4,6 +4,7 @@ from typing import TypedDict
 import pytest
 
 from langgraph_evidence import EvidenceError, Ledger, Policy, sign
+from langgraph_evidence.approval.case import Entry
 from langgraph_evidence.record.canonical import canonical, sha256
 from tests.support.backend import payloads, thread
 from tests.support.graphs import drop_triggers, stock_content
@@ -187,3 +188,19 @@ def test_a_mistyped_thread_or_path_is_an_error_and_creates_nothing(backend, paid
     with pytest.raises(EvidenceError, match="no database"):
         Ledger.open(tmp_path / "typo.db")
     assert not (tmp_path / "typo.db").exists()
+
+
+def test_an_edit_of_any_derived_column_is_found_and_undone(backend, paid):
+    edits = [
+        f"UPDATE evidence_requests SET {column} = '1'"
+        for column in (*Entry._fields, "fingerprint")
+        if column != "thread_id"
+    ]
+    edits += ["UPDATE evidence_threads SET askers = NULL", "DELETE FROM evidence_requests"]
+    for edit in edits:
+        backend.sql(edit)
+        assert "differs from the rows; run rebuild" in only_problem(backend.ledger)[1], edit
+        assert backend.ledger.rebuild().ok
+        assert backend.ledger.verify().ok, edit
+    backend.sql("UPDATE evidence_requests SET thread_id = 'u'")
+    assert [problem.thread for problem in backend.ledger.verify().problems] == ["t", "u"]

@@ -582,7 +582,7 @@ class Case:
     row: Json
     action: Json  # Its proven fields alone, as `tree` gives them.
     whole: bool  # Whether those are all.
-    likeness: str | None  # Its name and action, as far as that can still be read.
+    leaves: dict[Json, str]  # The same fields by path.
     askers: list[Json]
     all_askers: bool
     kinds: Counter[object] = field(default_factory=Counter)  # Also by kind and attempt.
@@ -599,7 +599,7 @@ class Requests:
         audit.runless += order.runless
         self.cases: dict[str, Case] = {}
         self.halts: dict[str, list[Json]] = {}  # The `halt` rules so far, by the gate's name.
-        self.rejected: dict[str | None, str] = {}  # A request, by its name and action.
+        self.rejected: dict[str, list[Case]] = {}  # Those with a no, by the gate's name.
 
     def find(self, code: str, case: Case, message: str) -> None:
         self.audit.find(code, case.row["thread"], case.row["request"], message)
@@ -610,9 +610,8 @@ class Requests:
         check_fields(fields, logged["personal"])
         proven = [each for each in fields if each.state == "proven"]
         action = tree((each.path, each.leaf) for each in proven).get("action", UNKNOWN)
-        left = [(each.path, each.leaf) for each in fields if each.path[:1] == ("action",)]
-        likeness = dump([name, sorted(map(dump, left))]) if left else None
-        case = Case(row, action, len(proven) == len(fields), likeness, *askers(fields))
+        leaves = {each.path: dump(each.leaf) for each in proven if each.path[0] == "action"}
+        case = Case(row, action, len(proven) == len(fields), leaves, *askers(fields))
         if "replaces" in row:
             need(row["replaces"] in self.cases, "it replaces no request of the thread")
             old = self.cases[row["replaces"]]
@@ -630,6 +629,8 @@ class Requests:
             self.audit.counts["other rules"] += all(
                 rule not in p["rules"] for p in self.audit.policies
             )
+        if rule["band"] in ("act", "review"):  # Such a request is a yes, with or without its pass.
+            self.ask_your_policies(row, case, ())
         if row["seq"] < self.order.emptied:
             self.audit.counts["erased requests"] += 1
         else:
@@ -666,8 +667,8 @@ class Requests:
             self.audit.counts["unknown askers"] += not case.all_askers
             if (verdict := row["statement"]["verdict"]) != "approve":
                 case.noes.append((verdict, [row["approver"]]))
-                if case.likeness:
-                    self.rejected[case.likeness] = row["request"]
+                if case.row["seq"] > self.order.emptied:
+                    self.rejected.setdefault(case.row["header"]["name"], []).append(case)
         elif kind in ("decision", "reopened"):
             need(case.decided or kind == "decision", "it reopens a request that was not decided")
             case.decided = kind == "decision"
@@ -680,15 +681,27 @@ class Requests:
             need(kind == "outcome" and kinds["stopped"], f"no pass stands behind this {kind}")
         elif kind == "pass":
             self.audit.counts["repeated passes"] += band == "halt" and attempt > 1
-            self.judge_pass(row, case, receipts)
+            if rejected := self.overridden(case):
+                message = f"the action was let through after a person said no to request {rejected}"
+                self.find("passed_after_rejection", case, message)
+            self.ask_your_policies(row, case, receipts)
         kinds.update([kind, (kind, attempt)])
 
-    def judge_pass(self, row: Json, case: Case, receipts: Iterable[Json]) -> None:
+    def overridden(self, case: Case) -> str | None:
+        """The request whose no this pass goes against, and in words how sure that is."""
+        if case.noes or case.row["header"]["rule"]["band"] == "halt":
+            return case.row["request"] if case.noes else None
+        for old in self.rejected.get(case.row["header"]["name"], ()):
+            if old.whole and case.whole:
+                if old.leaves == case.leaves:
+                    return str(old.row["request"])
+            elif all(old.leaves.get(path, leaf) == leaf for path, leaf in case.leaves.items()):
+                return f"{old.row['request']}, which is the same in all that is disclosed"
+        return case.after_no
+
+    def ask_your_policies(self, row: Json, case: Case, receipts: Iterable[Json]) -> None:
+        """Whether one of them would have let the action through at this row, on these receipts."""
         header, recorded = case.row["header"], terms(case.row["header"]["rule"])
-        by_rule = recorded["band"] != "halt" and (case.after_no or self.rejected.get(case.likeness))
-        if rejected := row["request"] if case.noes else by_rule:
-            message = f"the action was let through after a person said no to request {rejected}"
-            self.find("passed_after_rejection", case, message)
         if not self.audit.policies:
             return
         people = {

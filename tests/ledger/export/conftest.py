@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.backend import Backend
 from tests.support.exports import Desk
+from tests.support.records import Record
 
 
 @pytest.fixture
@@ -36,3 +37,8 @@ def filled(tmp_path_factory, policy, keys):
 def folder(filled, tmp_path):
     """A copy of that export."""
     return shutil.copytree(filled.export, tmp_path / "copy")
+
+
+@pytest.fixture
+def record(desk, keys, tmp_path):
+    return Record(desk.backend, keys, tmp_path)

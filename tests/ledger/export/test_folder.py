@@ -171,8 +171,14 @@ def test_a_log_that_was_changed_is_exported_as_it_is_and_fails(desk, tmp_path):
     drop_triggers(desk.backend)
     desk.backend.sql("DELETE FROM evidence_values WHERE thread_id = 'a' AND body LIKE '%,400]'")
     desk.backend.sql("DELETE FROM evidence_rows WHERE thread_id = 'c' AND seq = 2")
-    desk.ledger.export(tmp_path / "out")
+    done = run("export", "--db", desk.backend.db, "--out", tmp_path / "out")
     [(first, lost), (second, gap)] = problems(tmp_path / "out")
+    assert (done.code, done.out[:18], lost in done.out) == (1, "FAILED: 2 problems", True)
+    opening = (tmp_path / "out" / "report.html").read_text().partition("</h1>")[2][:900]
+    assert "does not verify" in opening
+    assert lost in opening
+    sums = hashlib.sha256((tmp_path / "out" / "SHA256SUMS").read_bytes()).hexdigest()
+    assert sums in done.out
     assert (first, second) == ("a", "c")
     assert "neither erased nor withheld" in lost
     assert "is missing" in gap
@@ -192,6 +198,7 @@ def test_an_encrypted_log_is_exported_only_with_its_key(desk, tmp_path):
 def test_the_report_tells_each_request_and_keeps_text_as_text(filled):
     html = (filled.export / "report.html").read_text()
     assert html.count("<article") == 6
+    assert "does not verify" not in html
     assert "Refund my &lt;b&gt;kettle&lt;/b&gt;." in html
     assert not re.search("<b>|<script|<img|<link|\u2028", html)
     assert "approved by finance-lead and finance-deputy" in html

@@ -69,6 +69,21 @@ def test_a_change_to_any_other_file_is_caught(folder):
     assert quickly(folder) == ["signatures/extra.json belongs to no row"]
 
 
+@pytest.mark.parametrize("name", ["manifest.json", "threads.jsonl", "seal.jsonl", "policies.jsonl"])
+def test_a_repeated_key_is_refused_in_every_file(folder, name):
+    old = (folder / name).read_text()
+    new = old.replace("{", '{"twice":1,"twice":2,', 1)
+    (folder / name).write_text(new)
+    if name == "policies.jsonl":
+        was, now = (verifier.sha256(text.partition("\n")[0]) for text in (old, new))
+        (folder / "manifest.json").write_text(
+            (folder / "manifest.json").read_text().replace(was, now)
+        )
+    resum(folder)
+    [problem] = quickly(folder)
+    assert problem.endswith(f"{name} line 1: it repeats a key, and so can be read in two ways")
+
+
 def test_a_dropped_thread_is_caught_without_a_seal(folder):
     for name in ("rows", "values", "decisions", "threads"):
         path = folder / f"{name}.jsonl"
