@@ -82,10 +82,11 @@ class Paper:
 
     def file(self, receipt, **fields):
         parts = receipt.model_dump(mode="json", include={"statement", "signature"})
-        return self.add("receipt", **parts | fields)
+        return self.add("receipt", **{"approver": "finance-lead"} | parts | fields)
 
     def signed(self, key="lead", verdict="approve", **fields):
-        return self.file(self.receipt(key, verdict), **fields)
+        approver = self.policy.holder(getattr(self.keys, key).public)
+        return self.file(self.receipt(key, verdict), **{"approver": approver} | fields)
 
     def passed(self, ended=None, **result):
         self.add("pass")

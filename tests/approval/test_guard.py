@@ -147,6 +147,13 @@ def test_an_approval_counts_only_while_its_key_does(keys):
     assert guard.tally(paper.case, [], policy, at(10)).verdict is None
 
 
+def test_an_approval_does_not_go_with_its_key_to_someone_else(keys):
+    paper = Paper(keys).signed(approver="a former lead")
+    assert guard.decide(paper.facts, paper.policy).refusal.code == "not_authorized"
+    assert guard.tally(paper.case, [], paper.policy).verdict == "approve"
+    assert decided(paper.signed("deputy")) == ("approve", {"finance-deputy": 3})
+
+
 @NO
 def test_a_no_is_judged_by_the_policy_that_admitted_it(keys, no):
     receipt = (paper := Paper(keys).signed("deputy")).receipt(verdict=no)
@@ -164,7 +171,7 @@ def test_a_no_whose_policy_is_lost_still_stands(keys, no):
 
 @NO
 def test_a_no_that_only_todays_policy_admits_counts_too(keys, no):
-    paper = Paper(keys).signed().signed("stranger", no)
+    paper = Paper(keys).signed().signed("stranger", no, approver="finance-deputy")
     assert guard.objection(paper.facts, paper.policy) is None
     today = policy_with(keys, (keys.deputy.public, keys.stranger.public))
     assert decided(paper, today) == (no, {"finance-deputy": 3})

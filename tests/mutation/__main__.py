@@ -49,7 +49,8 @@ def save(every=5):
 tests = options.tests or [f"tests/{name}" for name in target.tests.split()]
 plugins = ["-p", "no:cacheprovider", "-p", "no:xdist", "-p", "no:logging"]
 arguments = [*tests, "-k", QUICK, "-qq", "--tb=native", "--capture=sys", *plugins]
-if status := pytest.main(arguments, [Trials(mutants, results, options.seconds, save)]):
+trials = Trials(mutants, results, options.seconds, save)
+if status := pytest.main(arguments, [trials]):
     raise SystemExit(status)
 save(every=0)
 
@@ -62,3 +63,5 @@ killed, total = counts.pop("killed", 0), len(mutants) - counts["invalid"]
 print(
     f"{options.target}: {killed}/{total} killed", *(f"{n} {o}" for o, n in counts.items()), sep=", "
 )
+if trials.failing:
+    raise SystemExit("left out, as they fail without a mutant:\n" + "\n".join(trials.failing))

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 PACKAGE = "langgraph_evidence"
-QUICK = "not postgres and not async and not exit and not test_properties"
-"""One saver and one durability mode. The others run the same code, and take longer."""
-OTHER_PROCESSES = {"workers"}
-"""Fixtures whose processes would run the code without its mutant, and outlive each trial."""
+_OTHER_MODES = "postgres or async or -exit"
+_SLOW = "test_properties or second_worker or writers_write"
+# A mutant lives in one process, so a test that starts others would not see it there.
+_OTHER_PROCESSES = "process or leaves_early or needs_only_cryptography or ssh_keygen"
+QUICK = f"not ({_OTHER_MODES} or {_SLOW} or {_OTHER_PROCESSES})"
 
 
 class Target(NamedTuple):
@@ -22,5 +23,14 @@ TARGETS = {
     "gate": Target(
         "gate/protocol.py gate/finding.py gate/opening.py",
         "gate",
+    ),
+    "checks": Target(
+        "ledger/checks/approvals.py",
+        "ledger/export/test_problems.py ledger/export/test_findings.py ledger/test_verify.py",
+    ),
+    "verify": Target(
+        "ledger/export/verify.py",
+        "ledger/export format_1 ledger/test_seals.py ledger/test_links.py ledger/test_unproven.py "
+        "ledger/test_fields.py record/test_merkle.py",
     ),
 }

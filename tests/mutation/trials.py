@@ -16,8 +16,6 @@ import pytest
 from _pytest.runner import runtestprotocol
 from coverage import Coverage
 
-from tests.mutation.targets import OTHER_PROCESSES
-
 PATIENCE = 120
 """Seconds on the clock after which a test that uses no processor counts as hung."""
 
@@ -28,15 +26,13 @@ class Trials:
     def __init__(self, mutants, results, seconds, save):
         self.mutants, self.results, self.seconds, self.save = mutants, results, seconds, save
         self.cost, self.reached = {}, defaultdict(set)
-        self.kills = defaultdict(Counter)
+        self.kills, self.failing = defaultdict(Counter), []
 
     def pytest_runtestloop(self, session):
         if session.testsfailed or not session.items:
             pytest.exit("the tests could not be collected")
         self.session = session
-        self.items = {
-            i.nodeid: i for i in session.items if OTHER_PROCESSES.isdisjoint(i.fixturenames)
-        }
+        self.items = {item.nodeid: item for item in session.items}
         self._measure()
         gc.freeze()  # Or each fork would copy the whole heap in its first collection.
         self._control()
@@ -63,9 +59,8 @@ class Trials:
         for test in self.items:
             coverage.switch_context(test)
             start, reports = time.process_time(), self._run(test)
-            for report in reports:
-                if report.failed:
-                    pytest.exit(f"{test} fails without a mutant:\n{report.longreprtext}")
+            if any(report.failed for report in reports):
+                self.failing.append(test)
             if all(report.passed for report in reports):
                 self.cost[test] = time.process_time() - start
         coverage.stop()
@@ -81,10 +76,15 @@ class Trials:
             for part in parts:
                 part.install(part.node)
 
-        outcome, detail = self._fork(install, list(self.cost), costs := {})
-        if outcome != "survived":
-            pytest.exit(f"with unchanged code installed, the outcome is {outcome}: {detail}")
+        left, costs = list(self.cost), {}
+        while (trial := self._fork(install, left, costs))[0] != "survived":
+            if trial[0] != "killed":
+                pytest.exit(f"with unchanged code installed, the outcome is {trial}")
+            self.failing.append(trial[1])
+            left = left[left.index(trial[1]) + 1 :]
         self.cost = costs  # Without the tracer, and without the session's fixtures.
+        for tests in self.reached.values():
+            tests.intersection_update(costs)
 
     def _learn(self, mutant):
         outcome, test = self.results.get(mutant.id, (None, None))
