@@ -26,6 +26,7 @@ class Trials:
     def __init__(self, mutants, results, seconds, save):
         self.mutants, self.results, self.seconds, self.save = mutants, results, seconds, save
         self.cost, self.reached = {}, defaultdict(set)
+        self.left = defaultdict(lambda: defaultdict(set))
         self.kills, self.failing = defaultdict(Counter), []
 
     def pytest_runtestloop(self, session):
@@ -54,7 +55,7 @@ class Trials:
     def _measure(self):
         """Run each test unmutated, to learn its cost and its lines."""
         paths = {str(mutant.part.path.resolve()): mutant.part.path for mutant in self.mutants}
-        coverage = Coverage(data_file=None, include=list(paths), config_file=False)
+        coverage = Coverage(data_file=None, include=list(paths), branch=True, config_file=False)
         coverage.start()
         for test in self.items:
             coverage.switch_context(test)
@@ -64,9 +65,13 @@ class Trials:
             if all(report.passed for report in reports):
                 self.cost[test] = time.process_time() - start
         coverage.stop()
-        for name, path in paths.items():
-            for line, tests in coverage.get_data().contexts_by_lineno(name).items():
-                self.reached[path, line] = set(tests) & self.cost.keys()
+        data = coverage.get_data()
+        for test in self.cost:
+            data.set_query_context(test)
+            for name, path in paths.items():
+                for line, to in data.arcs(name) or ():
+                    self.reached[path, line].add(test)
+                    self.left[path, line][to].add(test)
 
     def _control(self):
         """Installing and forking must not themselves fail a test, or any kill could be theirs."""
@@ -115,10 +120,11 @@ class Trials:
         for line in lines:
             for test in self.kills[path, line]:
                 luck[test] = max(luck[test], 1 / (1 + abs(line - mutant.line)))
-        # A test that reaches a line which few others reach was probably written for it.
-        for line in near[:4]:
-            for test in (few := self.reached[path, line]):
-                luck[test] += 1 / len(few)
+        # A test that leaves a line as few others do, say by an error, was probably written for it.
+        for line in [mutant.line - 1, *near[:3]]:
+            for few in self.left[path, line].values():
+                for test in few:
+                    luck[test] += 1 / len(few) / (1 + abs(line - mutant.line))
         chosen, spent = [], 0
         for test in sorted(tests, key=lambda t: (self.cost[t] / (luck[t] + 0.2 / turn[t]), t)):
             if spent < self.seconds:
