@@ -1,5 +1,6 @@
 """`verify`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -57,7 +58,7 @@ def command(
         raise EvidenceError("--export checks a whole folder; give no --db and no thread with it")
     from langgraph_evidence.ledger.export.checking import check
 
-    report = check(export, policy or (), seal or (), seal_key, timestamp_ca)
+    report = check(Path(export).expanduser(), policy or (), seal or (), seal_key, timestamp_ca)
     conclude(
         report, as_json, "Checked", ("thread", "row", "value", "decision", "signature"), strict
     )

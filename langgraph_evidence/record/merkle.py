@@ -30,3 +30,18 @@ class Tree:
         """The audit path of a leaf (2.1.1): its sibling at each level that has one."""
         siblings = ((level, (index >> height) ^ 1) for height, level in enumerate(self._levels))
         return [level[sibling] for level, sibling in siblings if sibling < len(level)]
+
+
+def root_by_proof(leaf: bytes, index: int, size: int, proof: Iterable[bytes]) -> bytes | None:
+    """Where an audit path leads, by RFC 9162, section 2.1.3.2. None if it does not fit the tree."""
+    if not 0 <= index < size:
+        return None
+    node, last = leaf, size - 1
+    for sibling in proof:
+        if last == 0:
+            return None
+        while index == last and index % 2 == 0:  # With no sibling, a node moves up as it is.
+            index, last = index // 2, last // 2
+        node = hashlib.sha256(b"\1" + (sibling + node if index % 2 else node + sibling)).digest()
+        index, last = index // 2, last // 2
+    return node if last == 0 else None

@@ -124,7 +124,7 @@ def test_a_changed_seal_fails_and_a_resaved_one_holds(desk, keys, tmp_path):
     assert "signed root" in verify(first, leaves[0] | {"seq": 1}, *leaves[1:])
     assert "lacks the leaves" in verify(first)
     assert "does not match" in verify(first | {"statement": first["statement"] | {"number": 9}})
-    assert "another purpose" in verify(first | {"signature": as_receipt}, *leaves)
+    assert "not made for the namespace" in verify(first | {"signature": as_receipt}, *leaves)
     assert "your sealing key" in verify(first, *leaves, seal_key=f"{keys.lead.path}.pub")
     desk.backend.sql(f"UPDATE evidence_meta SET log = '{'0' * 32}'")
     assert "another log" in verify(first, *leaves)

@@ -4,7 +4,7 @@ from base64 import b64decode
 import pytest
 
 from langgraph_evidence.ledger.export import verify as verifier
-from langgraph_evidence.record.merkle import Tree, leaf_hash
+from langgraph_evidence.record.merkle import Tree, leaf_hash, root_by_proof
 from tests.support.programs import vectors
 
 
@@ -21,6 +21,7 @@ def test_the_rfc_6962_vectors_pass():
         index, size, proof = case["leafIdx"], case["treeSize"], case["proof"] or []
         assert Tree(hashes[:size]).proof(index) == (path := [*map(b64decode, proof)])
         assert verifier.proven_root(hashes[index], index, size, path) == b64decode(case["root"])
+        assert root_by_proof(hashes[index], index, size, path) == b64decode(case["root"])
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 8, 13, 33])
@@ -29,6 +30,7 @@ def test_each_proof_leads_to_the_root_and_no_changed_one_does(size):
     for index, node in enumerate(hashes):
         proof = tree.proof(index)
         assert verifier.proven_root(node, index, size, proof) == tree.root
+        assert root_by_proof(node, index, size, proof) == tree.root
         for at in range(len(proof)):
             changed = [*proof[:at], leaf_hash(b"other"), *proof[at + 1 :]]
             assert verifier.proven_root(node, index, size, changed) != tree.root

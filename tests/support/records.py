@@ -36,7 +36,7 @@ class Verdicts(NamedTuple):
 
     def findings(self):
         """What both find, in a record that has no problem."""
-        assert self.problems() == [None, None]
+        assert self.problems() == [None, None], self.problems()
         assert self.database.findings == self.export.findings
         return [(finding.code, finding.request) for finding in self.export.findings]
 

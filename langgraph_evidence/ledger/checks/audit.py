@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.ledger import standing
 from langgraph_evidence.ledger.checks import verify
 from langgraph_evidence.ledger.checks.compare import restore
 from langgraph_evidence.ledger.checks.report import Broken, Problem, Report
@@ -51,6 +52,7 @@ def rebuild_all(session: Session, thread: str | None) -> Report:
         with verify.blaming(None):
             yield from restore(txn, checked.projection)
             reindex(txn, checked.about_requests, checked.values)
+            yield from standing.catch_up(txn)
             checked.askers.restore(txn, checked.values)
         report.counts.update(threads=1, checkpoints=len(checked.projection.checkpoints))
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+from langgraph_evidence.errors import EvidenceError
 
 
 @dataclass(frozen=True)
@@ -58,3 +61,18 @@ class Broken(Exception):
     def __init__(self, seq: int | None, message: str) -> None:
         super().__init__(message)
         self.seq, self.message = seq, message
+
+
+class Contradiction(EvidenceError):
+    """What is being checked does not hold. The caller knows which row to blame."""
+
+
+def need(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Contradiction(otherwise)
+
+
+def some(names: Sequence[str], most: int = 20) -> str:
+    """A list for a message, which must stay readable however long the log is."""
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")

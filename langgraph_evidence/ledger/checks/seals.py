@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.checks import audit
-from langgraph_evidence.ledger.checks.report import Finding, Problem, Report
-from langgraph_evidence.ledger.export import verify as verifier
+from langgraph_evidence.ledger.checks import audit, seal_file
+from langgraph_evidence.ledger.checks.report import Contradiction, Finding, Problem, Report, some
+from langgraph_evidence.ledger.checks.seal_file import File as File
+from langgraph_evidence.ledger.checks.seal_file import Head, Held
 from langgraph_evidence.ledger.output import staged
 from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record import seal
@@ -21,8 +22,6 @@ from langgraph_evidence.signing import sign_bytes
 from langgraph_evidence.store import read, schema, seals
 from langgraph_evidence.store.ops import Op
 
-File = str | os.PathLike[str]
-
 
 class DoesNotExtend(EvidenceError):
     """The log has lost or changed something that its last seal covers."""
@@ -30,11 +29,11 @@ class DoesNotExtend(EvidenceError):
 
 def make(session: Session, key: File, out: File, authority: str | None) -> dict[str, Json]:
     leaves: list[str] = []
-    heads: dict[str, tuple[int, str]] = {}
+    heads: dict[str, Head] = {}
 
     def note(head: Row) -> None:
         leaves.append(seal.leaf(head))
-        heads[head.thread] = head.seq, head.hash
+        heads[head.thread] = Head(head.seq, head.hash)
 
     def snapshot() -> Op[tuple[str, int, seal.Seal | None]]:
         log = yield from schema.log_id()
@@ -42,7 +41,7 @@ def make(session: Session, key: File, out: File, authority: str | None) -> dict[
         number, before = yield from seals.newest()
         if before and (faults := (yield from _lost_since(before, heads))):
             raise DoesNotExtend(
-                f"the log does not extend seal {number}: {verifier.some(faults)}. No seal was "
+                f"the log does not extend seal {number}: {some(faults)}. No seal was "
                 "made; run verify with the seals that you hold"
             )
         return log, number, before
@@ -67,7 +66,7 @@ def make(session: Session, key: File, out: File, authority: str | None) -> dict[
     return {**parse(statement), "digest": made.digest}
 
 
-def _lost_since(before: seal.Seal, heads: Mapping[str, tuple[int, str]]) -> Op[list[str]]:
+def _lost_since(before: seal.Seal, heads: Mapping[str, Head]) -> Op[list[str]]:
     leaves = yield from seals.newest_leaves()
     if seal.root(leaves) != parse(before.statement)["root"]:
         return ["the database's copy of that seal was changed"]
@@ -80,7 +79,7 @@ def _lost_since(before: seal.Seal, heads: Mapping[str, tuple[int, str]]) -> Op[l
     return sorted(faults)
 
 
-def _standing(thread: str, seq: int, heads: Mapping[str, tuple[int, str]]) -> Op[tuple[int, str]]:
+def _standing(thread: str, seq: int, heads: Mapping[str, Head]) -> Op[tuple[int, str]]:
     """A thread's length, and the hash of its row `seq` or, if it is shorter, of its last."""
     length, hashed = heads.get(thread, (0, ""))
     if length > seq:
@@ -89,80 +88,96 @@ def _standing(thread: str, seq: int, heads: Mapping[str, tuple[int, str]]) -> Op
     return length, hashed
 
 
-@contextmanager
-def wrong_use() -> Iterator[None]:
-    try:
-        yield
-    except verifier.WrongUse as error:
-        raise EvidenceError(str(error)) from None
-
-
 def load(
     files: Sequence[File], key: File | None, authority: File | None, report: Report
-) -> list[verifier.Seal]:
+) -> list[Held]:
     """The seals that hold in themselves. What is wrong with the others goes into the report."""
     if not files and (key or authority):
         raise EvidenceError("a sealing key or a timestamp certificate needs a seal to check")
-    found = []
+    found, keys = [], None if key is None else seal_file.sealing_keys(key)
     for file in files:
         try:
-            with wrong_use():
-                found.append(
-                    verifier.Seal(os.fspath(file), None if key is None else os.fspath(key))
-                )
-        except verifier.Fault as fault:
+            found.append(seal_file.read(file, keys))
+        except Contradiction as fault:
             report.problems.append(Problem("", None, str(fault)))
     for each in found:
-        check_timestamp(each, authority, report)
-    report.problems += [Problem("", None, fault) for fault in verifier.broken_series(found)]
-    report.findings += [Finding("seal_gap", None, None, gap) for gap in verifier.gaps(found)]
+        check_timestamp(each.name, each.first, authority, report)
+    for old, new in pairwise(sorted(found, key=lambda each: each.number)):
+        if (missing := new.number - old.number - 1) > 0:
+            message = f"{missing:,} seal(s) are missing between {old.name} and {new.name}"
+            report.findings.append(Finding("seal_gap", None, None, message))
+        elif old.first.digest != (new.previous if missing == 0 else new.first.digest):
+            message = f"{new.name} does not follow {old.name}: the series of seals has forked"
+            report.problems.append(Problem("", None, message))
     return found
 
 
-def check_timestamp(held: verifier.Seal, authority: File | None, report: Report) -> None:
-    token = held.first.get("timestamp")
+def check_timestamp(name: str, held: seal.Seal, authority: File | None, report: Report) -> None:
     if authority is None:
-        if token:
+        if held.timestamp:
             report.notes.append(
-                f"The timestamp of {held.name} was not checked: give its authority's certificate."
+                f"The timestamp of {name} was not checked: give its authority's certificate."
             )
         return
     from langgraph_evidence.ledger.checks import timestamps
 
-    if time := timestamps.check(str(token), held.text, authority):
-        report.notes.append(f"Your timestamp authority says that {held.name} existed at {time}.")
+    if time := timestamps.check(str(held.timestamp), held.statement, authority):
+        report.notes.append(f"Your timestamp authority says that {name} existed at {time}.")
     else:
-        report.problems.append(Problem("", None, f"{held.name} has no timestamp by your authority"))
+        report.problems.append(Problem("", None, f"{name} has no timestamp by your authority"))
 
 
-def compare(held: verifier.Seal, only: str | None, report: Report) -> Op[None]:
+def compare(held: Held, only: str | None, report: Report) -> Op[None]:
     """With the chains verified, one matching hash vouches for every row up to it."""
-    if held.says["log"] != (yield from schema.log_id()):
+    if held.log != (yield from schema.log_id()):
         report.problems.append(Problem("", None, f"{held.name} is of another log"))
         return
     if not (held.whole or only in held.heads):
         report.problems.append(Problem("", None, f"{held.name} lacks the leaves of some threads"))
-    heads: dict[str, tuple[int, str]] = {}
+    heads: dict[str, Head] = {}
 
     def note(head: Row) -> None:
         if only in (None, head.thread):
-            heads[head.thread] = head.seq, head.hash
+            heads[head.thread] = Head(head.seq, head.hash)
 
     yield from seals.heads(note)
+    covered, differs = 0, False
     for thread in sorted(name for name in held.heads if only in (None, name)):
-        length, hashed = yield from _standing(thread, held.heads[thread][0], heads)
-        if fault := held.compare(thread, length, hashed):
-            report.problems.append(Problem(thread, None, fault))
+        seq, sealed = held.heads[thread]
+        length, hashed = yield from _standing(thread, seq, heads)
+        if hashed == sealed:
+            covered += seq
+        else:
+            differs |= length > 0
+            report.problems.append(Problem(thread, None, _loss(held.name, seq, length)))
+    report.problems += yield from _backdated(held, only)
+    rows = sum(head.seq for head in heads.values())
+    report.notes.append(
+        f"Of these rows, {covered:,} are covered by {held.name}, signed by {held.signed_by}. "
+        f"{rows - covered:,} are newer than it{' or differ from it' * differs}."
+    )
+    report.counts["sealed rows"] = max(report.counts["sealed rows"], covered)
+    report.counts["unsealed rows"] = rows - report.counts["sealed rows"]
+
+
+def _loss(name: str, sealed: int, length: int) -> str:
+    if length == 0:
+        return f"the thread has vanished; {name} has {sealed} rows of it"
+    if length < sealed:
+        return f"its tail was cut: it ends at row {length}, and {name} has row {sealed}"
+    return f"it was rewritten: row {sealed} is not the one in {name}"
+
+
+def _backdated(held: Held, only: str | None) -> Op[list[Problem]]:
+    found = []
     for thread, last in sorted((yield from seals.last_before(held.earliest))):
-        covered = held.heads[thread][0] if thread in held.heads else 0
+        covered = held.heads[thread].seq if thread in held.heads else 0
         # Part of a seal cannot show that it lacks a thread.
         if only in (None, thread) and last > covered and (covered or held.whole):
             seq, time = yield from seals.first_before(thread, covered, held.earliest)
-            report.problems.append(Problem(thread, seq, held.backdated(time)))
-    rows = sum(length for length, _ in heads.values())
-    report.notes.append(held.note(rows))
-    report.counts["sealed rows"] = max(report.counts["sealed rows"], held.rows)
-    report.counts["unsealed rows"] = rows - report.counts["sealed rows"]
+            message = f"it is dated {time}, but {held.name} does not cover it: it was written later"
+            found.append(Problem(thread, seq, message))
+    return found
 
 
 def verify_all(

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger.askers import Listed
-from langgraph_evidence.ledger.checks import derived
-from langgraph_evidence.ledger.checks.approvals import Approvals, as_json
+from langgraph_evidence.ledger.checks import derived, remainders
+from langgraph_evidence.ledger.checks.approvals import Approvals
 from langgraph_evidence.ledger.checks.compare import compare
-from langgraph_evidence.ledger.checks.report import Broken, Finding, Problem, Report
-from langgraph_evidence.ledger.export.verify import Audit, Fault, Order, Requests, Thread
+from langgraph_evidence.ledger.checks.order import Order
+from langgraph_evidence.ledger.checks.report import Broken, Problem, Report, some
 from langgraph_evidence.record.canonical import salted
 from langgraph_evidence.record.decode import DamagedValue, parse_value, references
 from langgraph_evidence.record.rows import Row, broken_link
@@ -35,6 +35,13 @@ NOTES = {
     "gaps": "{} time(s) a thread went on without the log and was adopted again: who wrote those "
     "checkpoints is unrecorded.",
     "other policy": "{} request(s) were made under a policy other than yours.",
+    "erased values": "{} value(s) were erased, each listed by an erasure row.",
+    "erased requests": "{} request(s) were erased with their whole thread: what they asked for, "
+    "and so whether that met their rule's conditions, is no longer known.",
+    "unknown askers": "For {} signature(s), who asked is erased or unread: it may be the signer.",
+    "revoked keys": "{} signature(s) are by a key that you have revoked. That they are older than "
+    "that is the log's word, unless a seal from before the revocation covers them.",
+    "repeated passes": "{} time(s) an approved action, declared safe to repeat, passed again.",
 }
 
 
@@ -52,12 +59,6 @@ class Checked:
     about_requests: list[Row] = field(default_factory=list)
     latest: dict[int, str] = field(default_factory=dict)
     """For each of those rows, the latest time of any row up to it."""
-    now: str = ""
-
-    @property
-    def thread(self) -> Thread:
-        """The values as an export's verifier takes them."""
-        return Thread(self.values.bodies, set(), self.values.erased)
 
 
 @contextmanager
@@ -67,9 +68,16 @@ def blaming(seq: int | None) -> Iterator[None]:
         yield
     except NeedsKey:
         raise
-    except (EvidenceError, Fault) as error:
+    except EvidenceError as error:
         raise Broken(seq, str(error)) from error
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        RecursionError,
+        OverflowError,
+    ) as error:
         raise Broken(seq, f"it does not have the recorded form ({type(error).__name__})") from error
 
 
@@ -99,10 +107,8 @@ def check_record(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
         raise Broken(1, "every row of the thread is missing")
     for fault in faults.values():
         raise Broken(None, fault)
-    for digest in hidden & values.erased.keys():
-        values.bodies[digest] = "null"  # Encrypted, but certainly still there.
-    for seq, fault in checked.order.faults(checked.thread):
-        raise Broken(seq, fault)
+    checked.order.finish()
+    remainders.check(values, hidden, checked.order.erased_at)
     return checked
 
 
@@ -123,14 +129,13 @@ def _check_row(
         if not (digest in values.bodies or digest in values.erased or digest in hidden):
             raise Broken(row.seq, _missing(digest))
     try:
-        checked.order.check(fields, named)
+        checked.order.check(row, named)
         checked.askers.apply(row)
-        checked.now = max(checked.now, row.time)
         if "policy" in fields:
             checked.policies.setdefault(fields["policy"], row.seq)
         if "request" in fields:
             checked.about_requests.append(row)
-            checked.latest[row.seq] = checked.now
+            checked.latest[row.seq] = checked.order.now
         else:
             checked.projection.apply(row)
     except Exception:
@@ -203,7 +208,8 @@ class Verification:
 
     def __init__(self, log: Log, trusted: Sequence[Policy], report: Report) -> None:
         self.log, self.trusted, self.report = log, trusted, report
-        self.audit = Audit([*map(as_json, trusted)], report.counts)
+        self.unevaluated: list[str] = []
+        self.runless: list[str] = []
 
     def thread(self, thread: str, stock: bool) -> Op[None]:
         """With `stock`, the stock tables are compared too."""
@@ -215,18 +221,25 @@ class Verification:
             for digest, seq in checked.policies.items():
                 with blaming(seq):
                     logged[digest] = yield from read.policy(digest)
-            requests = Requests(checked.thread, checked.order, self.audit)
-            approvals = Approvals(requests, logged, self.trusted)
-            for row in checked.about_requests:
-                with blaming(row.seq):
-                    approvals.check(row, checked.latest[row.seq])
+            self.runless += [repr(thread)] * checked.order.runless
+            approvals = Approvals(
+                checked.values, checked.order.emptied, logged, self.trusted, counts
+            )
+            try:
+                for row in checked.about_requests:
+                    with blaming(row.seq):
+                        approvals.check(row, checked.latest[row.seq])
+            finally:
+                self.report.findings += dict.fromkeys(approvals.findings)
+                self.unevaluated += approvals.unevaluated
             counts["encrypted threads"] += not checked.readable
             with blaming(None):
                 if checked.readable and stock:
                     tables = Stock(log.dialect, log.cipher, thread)
                     yield from compare(tables, checked.projection, counts)
-                values, cases = checked.values if checked.readable else None, approvals.cases
-                yield from derived.check(log.cipher, thread, cases.values(), checked.askers, values)
+                values = checked.values if checked.readable else None
+                cases = (asked.case for asked in approvals.requests.values())
+                yield from derived.check(log.cipher, thread, cases, checked.askers, values)
         except Broken as broken:
             self.report.problems.append(Problem(thread, broken.seq, broken.message))
 
@@ -237,11 +250,23 @@ class Verification:
                 "The approvers' keys came from the log itself. To trust only keys that you hold, "
                 "give a policy file."
             )
+        elif not any(policy.rules for policy in self.trusted):
+            report.notes.append(
+                "You gave keys but no rules: the rules and roles came from the log itself."
+            )
         report.notes += [
             text.format(n) for name, text in NOTES.items() if (n := report.counts[name])
         ]
-        report.notes += self.audit.notes()
-        report.findings += [Finding(*finding) for finding in self.audit.findings]
+        if self.runless:
+            report.notes.append(
+                "Steps were saved outside any recorded run, so who ran them and their model and "
+                f"tool calls are not on record, in thread(s) {some(self.runless)}."
+            )
+        if self.unevaluated:
+            report.notes.append(
+                f"For {len(self.unevaluated):,} request(s), a rule's condition could not be "
+                f"evaluated, as its field is not disclosed: {some(self.unevaluated)}."
+            )
         report.counts = +report.counts
 
 

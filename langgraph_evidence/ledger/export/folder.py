@@ -16,7 +16,6 @@ import orjson
 
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger.checks.report import Problem, Report
-from langgraph_evidence.ledger.checks.seals import wrong_use
 from langgraph_evidence.ledger.export import checking
 from langgraph_evidence.ledger.export import verify as verifier
 from langgraph_evidence.ledger.export.page import Page
@@ -219,8 +218,7 @@ class _Writer:
         for name in ("FORMAT.md", "verify.py"):
             self.files[name].write(files(__package__).joinpath(name).read_text(encoding="utf-8"))
         self._write_page(manifest, [])
-        with wrong_use():
-            found = checking.reported(verifier.Check(self.folder, (), (), None))
+        found = checking.check(self.folder)
         named = {problem.thread for problem in found.problems}
         self.report.problems = found.problems + [p for p in self.untold if p.thread not in named]
         self.report.findings = found.findings

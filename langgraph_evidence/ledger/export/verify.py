@@ -284,8 +284,13 @@ class Check:
                     return person if has_role and person not in case.askers else None
             return None
 
-        def tally() -> tuple[str | None, list[str]]:
-            valid = [(who, r["statement"]["verdict"]) for r, by in signed if (who := approver(by))]
+        def tally(as_filed: bool) -> tuple[str | None, list[str]]:
+            """Not `as_filed` is how the first release counted: by whoever holds each key now."""
+            valid = [
+                (who, receipt["statement"]["verdict"])
+                for receipt, signer in signed
+                if (who := approver(signer)) and (who == receipt["approver"] or not as_filed)
+            ]
             for person, verdict in valid:
                 if verdict != "approve":
                     return verdict, [person]
@@ -306,7 +311,9 @@ class Check:
             self.counts["revoked keys"] += any(revoked_at(p, signer.key) != "~" for p in self.keys)
         elif kind == "decision":  # A no that counted when it was filed counts for good.
             recorded = row["verdict"], row["approvers"]
-            backed = recorded in case.noes or (row["verdict"] and recorded == tally())
+            backed = recorded in case.noes or (
+                row["verdict"] and recorded in map(tally, (True, False))
+            )
             need(backed, "the signatures do not come to this decision")
         elif kind == "pass":  # Step 6.
             allowed = rule["band"] != "deny" and not case.kinds["stopped"]
@@ -317,8 +324,13 @@ class Check:
                 closed = late or case.kinds["replaced"] or case.kinds["withdrawn"]
                 need(not closed, "an action passed on a request that was closed or expired")
                 need(row.get("idempotent") or row["attempt"] == 1, "one signature was used twice")
-                enough = tally()[0] == "approve"
-                need(enough, "an action passed without the signatures that its rule asks for")
+                if tally(as_filed=True)[0] != "approve":
+                    enough = tally(as_filed=False)[0] == "approve"
+                    need(enough, "an action passed without the signatures that its rule asks for")
+                    moved = (
+                        "its quorum rests on a key that had gone to someone else since it signed"
+                    )
+                    self.audit.find("moved_key", self.thread, row["request"], moved)
 
     def check_decision(self, thread: "Thread", rows: list[Json], line: str) -> None:  # Step 7.
         decision = thread.decision(rows, self.policies)
@@ -406,8 +418,10 @@ class Check:
         for seal in self.seals:
             need(seal.says["log"] == self.manifest["log"], f"{seal.name} is of another log")
         self.problems += [("", None, message) for message in broken_series(self.seals)]
-        for gap in gaps(self.seals[: self.own]):
-            self.audit.find("seal_gap", None, None, gap)
+        for old, new in pairwise(sorted(self.seals[: self.own], key=lambda s: s.says["number"])):
+            if (count := new.says["number"] - old.says["number"] - 1) > 0:
+                message = f"{count:,} seal(s) are missing between {old.name} and {new.name}"
+                self.audit.find("seal_gap", None, None, message)
 
     def next_line(self, name: str) -> str:
         self.file = name
@@ -459,7 +473,8 @@ class Check:
                 continue  # Part of a seal cannot show that it lacks a thread. An export's own must.
             uncovered = range(head[0] if head else 0, len(times))
             if seq := next((at + 1 for at in uncovered if times[at] < seal.earliest), None):
-                self.problems.append((self.thread, seq, seal.backdated(times[seq - 1])))
+                late = f"it is dated {times[seq - 1]}, but {seal.name} does not cover it"
+                self.problems.append((self.thread, seq, f"{late}: it was written later"))
 
     def compare(self, seal: "Seal", thread: str, length: int, hashed: str | None) -> None:
         if fault := seal.compare(thread, length, hashed):
@@ -526,7 +541,7 @@ def some(names: Sequence[str], most: int = 20) -> str:
     return ", ".join(names[:most]) + more
 
 
-# C. Rules and findings. The package checks a database with parts C and D too.
+# C. Rules and findings.
 
 NOTES = {
     "erased values": "{} value(s) were erased, each listed by an erasure row.",
@@ -626,9 +641,8 @@ class Requests:
         if rule["band"] == "halt" and rule not in halts:
             halts.append(rule)
         if self.audit.policies and rule["band"] != "deny":
-            self.audit.counts["other rules"] += all(
-                rule not in p["rules"] for p in self.audit.policies
-            )
+            yours = (policy["rules"] for policy in self.audit.policies)
+            self.audit.counts["other rules"] += rule not in chain(*yours)
         if rule["band"] in ("act", "review"):  # Such a request is a yes, with or without its pass.
             self.ask_your_policies(row, case, ())
         if row["seq"] < self.order.emptied:
@@ -704,9 +718,7 @@ class Requests:
         header, recorded = case.row["header"], terms(case.row["header"]["rule"])
         if not self.audit.policies:
             return
-        people = {
-            each["approver"] for each in receipts if each["statement"]["verdict"] == "approve"
-        }
+        people = {r["approver"] for r in receipts if r["statement"]["verdict"] == "approve"}
 
         def lets_through(rule: Json, policy: Json) -> bool:
             if rule["band"] != "halt":
@@ -719,9 +731,8 @@ class Requests:
         for policy in self.audit.policies:
             possible = matches(policy, case)[0]
             # Where erasure leaves several rules possible, the recorded one may settle it.
-            if all(
-                lets_through(r, policy) for r in ([recorded] if recorded in possible else possible)
-            ):
+            possible = [recorded] if recorded in possible else possible
+            if all(lets_through(rule, policy) for rule in possible):
                 return
         message = (
             f"{header['name']!r} was let through under rule {recorded['name']!r} of policy "
@@ -879,7 +890,7 @@ class Order:
 class Field:
     """One field of a request. If it is not `proven`, its path and leaf are anyone's word."""
 
-    state: str  # Or "erased", "withheld", or "unread" in a database that is encrypted.
+    state: str  # "proven", "erased", "withheld" or "missing".
     personal: bool
     path: tuple[Json, ...] = ()  # Empty if nothing of it is left.
     leaf: Json = None
@@ -1094,9 +1105,6 @@ class Seal:
         self.rows += seq
         return None
 
-    def backdated(self, time: str) -> str:
-        return f"it is dated {time}, but {self.name} does not cover it: it was written later"
-
     def note(self, rows: int) -> str:
         return (
             f"Of these rows, {self.rows:,} are covered by {self.name}, signed by {self.signed_by}. "
@@ -1118,12 +1126,6 @@ def broken_series(seals: Sequence[Seal]) -> Iterator[str]:
         named = {0: sha256(new.text), 1: new.says["previous"]}.get(step, sha256(old.text))
         if named != sha256(old.text):
             yield f"{new.name} does not follow {old.name}: the series of seals has forked"
-
-
-def gaps(seals: Sequence[Seal]) -> Iterator[str]:
-    for old, new in pairwise(sorted(seals, key=lambda seal: seal.says["number"])):
-        if (count := new.says["number"] - old.says["number"] - 1) > 0:
-            yield f"{count:,} seal(s) are missing between {old.name} and {new.name}"
 
 
 # G. Policies and keys: a logged policy, your policy file, or OpenSSH's allowed_signers.
@@ -1348,7 +1350,7 @@ class Thread:
         left = self.left_of(digest)
         state = "erased" if left != digest else "withheld" if left in self.withheld else "proven"
         if left not in self.bodies:
-            return Field(state if left is None else "unread", tag == "$personal")
+            return Field(state if left is None else "missing", tag == "$personal")
         body = parse(self.bodies[left])
         pair = type(body) is list and len(body) == 2 and type(body[0]) is list and body[0]
         need(pair, "a field holds something besides its path and leaf, such as another field")
@@ -1419,18 +1421,16 @@ class Thread:
         return {k: self.read(v, mark) for k, v in node.items()} if type(node) is dict else node
 
     def sections(self, fields: Sequence[Field]) -> tuple[Json, dict[str, int]]:
-        """A request from its fields, and how many are gone. Nothing hides a proven field."""
-        proven = {each.path for each in fields if each.state == "proven"}
-        above = {start for path in proven for start in starts(path)}
+        """A request from its fields, and how many are gone. No stand-in hides a proven field."""
+        disclosed = [each.path for each in fields if each.path and each.state != "withheld"]
+        above = {path[:end] for path in disclosed for end in range(len(path) + 1)}
         root = tree(
             (each.path, each.leaf if each.state == "proven" else unproven(each.leaf))
             for each in fields
-            if each.state == "proven"
-            or (each.path and each.path not in above and proven.isdisjoint(starts(each.path)))
+            if each.path and not (each.state == "withheld" and each.path in above)
         )
-        markers = {"erased": ERASED, "unread": "[missing]"}
-        lost = (each for each in fields if each.stand_in or not each.path)
-        gone = Counter(WITHHELD if each.stand_in else markers[each.state] for each in lost)
+        lost = (each.state for each in fields if each.state == "withheld" or not each.path)
+        gone = Counter(f"[{state}]" for state in lost)
         absent = (" or ".join(sorted(gone)),)
         return {name: grow(root.get(name, absent)) for name in SECTIONS}, dict(gone)
 
@@ -1620,10 +1620,6 @@ class Thread:
 
 def tasks_of(rows: list[Json]) -> set[str]:
     return {row["task"] for row in rows if "task" in row}
-
-
-def starts(path: tuple[Json, ...]) -> Iterator[tuple[Json, ...]]:
-    return (path[:end] for end in range(len(path) + 1))
 
 
 def matching(calls: list[tuple[Json, Json]], name: str, action: Json) -> list[Json]:

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from langgraph_evidence import Ledger, Policy
 from langgraph_evidence.approval.request import walk
 from langgraph_evidence.approval.rule import OPERATORS
-from langgraph_evidence.ledger.checks.approvals import as_json
+from langgraph_evidence.ledger.checks import conditions as package
+from langgraph_evidence.ledger.checks.remainders import Field
 from langgraph_evidence.ledger.export import verify as verifier
 from tests.support.backend import thread
 from tests.support.cli import run
@@ -196,6 +197,17 @@ def test_an_erasure_does_not_hide_that_a_rejected_action_passed(record, keys):
     assert record.request(SMALL).note("pass", attempt=1).verdicts().findings() == []
 
 
+def test_a_quorum_that_rests_on_a_moved_key_is_found(record, keys):
+    spare, deputy = keys.lead_spare.public, keys.deputy.public
+    moved = keys.policy_text().replace(f', "{spare}"', "").replace(deputy, f'{deputy}", "{spare}')
+    record.request(HUGE).signed(keys.lead).signed(keys.lead_spare)
+    record.note("decision", moved, verdict="approve", approvers=["finance-lead", "finance-deputy"])
+    expected = [("moved_key", record.note("pass", moved, attempt=1).last)]
+    record.request(LARGE).signed(keys.lead_spare).signed(keys.lead)
+    record.note("decision", moved, verdict="approve", approvers=["finance-lead"])
+    assert record.note("pass", moved, attempt=1).verdicts().findings() == expected
+
+
 def test_a_gap_in_a_series_of_seals_is_found(record):
     record.put("t")
     one, two, three = (record.seal() for _ in range(3))
@@ -310,19 +322,27 @@ def conditions(draw):
     st.fixed_dictionaries({"a": LEAVES | ACTIONS, "b": LEAVES}) | ACTIONS,
     st.sets(st.integers(0, 4), max_size=2),
 )
-def test_the_verifier_matches_rules_as_the_gate_does(whens, action, hidden):
+def test_both_verifiers_match_rules_as_the_gate_does(whens, action, hidden):
     rules = [
         {"name": f"r{n}", "action": "*", "band": "act", "when": w} for n, w in enumerate(whens)
     ]
     policy = Policy.from_document(json.dumps({"rules": rules}))
-    expected = verifier.terms(policy.match("gate", action).model_dump(mode="json"))
+    expected, leaves = terms(policy.match("gate", action)), list(walk({"action": action}))
 
-    def possible(leaves, whole):
-        proven = verifier.tree(leaves).get("action", verifier.UNKNOWN)
-        case = verifier.Case({"header": {"name": "gate"}}, proven, whole, {}, [], True)
-        return verifier.matches(as_json(policy), case)
+    def possible(gone):
+        fields = [Field(n not in gone, n in gone, False, *leaf) for n, leaf in enumerate(leaves)]
+        proven = [(field.path, field.leaf) for field in fields if field.proven]
+        known = verifier.tree(proven).get("action", verifier.UNKNOWN)
+        case = verifier.Case({"header": {"name": "gate"}}, known, proven == leaves, {}, [], True)
+        alone = verifier.matches(verifier.usable(json.loads(policy.document)), case)
+        rules, unknown = package.possible(policy, "gate", fields)
+        assert ([*map(terms, rules)], unknown) == alone
+        return alone
 
-    leaves = list(walk({"action": action}))
-    assert possible(leaves, True) == ([expected], set())
-    rest, unknown = possible([leaf for n, leaf in enumerate(leaves) if n not in hidden], False)
-    assert expected in rest or (unknown and expected["band"] == "deny")
+    assert possible(()) == ([expected], set())
+    rules, unknown = possible(hidden)
+    assert expected in rules or (unknown and expected["band"] == "deny")
+
+
+def terms(match):
+    return verifier.terms(match.model_dump(mode="json"))

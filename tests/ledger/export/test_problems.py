@@ -6,8 +6,10 @@ from base64 import b64encode
 import pytest
 
 from langgraph_evidence import Policy
+from langgraph_evidence.ledger.export import verify as verifier
 from langgraph_evidence.record.canonical import canonical
-from tests.support.exports import EMAIL
+from langgraph_evidence.signing import sign_bytes
+from tests.support.exports import EMAIL, lines
 from tests.support.keys import RULES
 from tests.support.records import from_now
 
@@ -100,6 +102,18 @@ ROWS = {
     "a field that no check would see": (
         lambda r: r.request(SMALL, retype=lambda text: text.replace('"$ref":', '"$ref": ', 1)),
         "no reference",
+    ),
+    "a field that is a secret": (
+        lambda r: r.request(SMALL, retype=lambda text: text.replace('"$ref"', '"$secret"', 1)),
+        "no reference",
+    ),
+    "a remainder with a third part": (
+        lambda r: r.request(SMALL).erase('[["context"]', '[["context"],60,"[erased]"]'),
+        "besides its path and leaf",
+    ),
+    "an id that is no file name": (
+        lambda r: r.request(SMALL, retype=lambda text: text.replace(OTHER, "../x"), request=OTHER),
+        ("column differs", "id is malformed"),
     ),
     "one path twice": (
         lambda r: r.request(SMALL, leaves=lambda all: [(("action", "amount"), 9), *all]),
@@ -442,3 +456,34 @@ def test_part_of_a_seal_says_nothing_of_the_threads_that_it_leaves_out(record):
     record.ledger.export(part := record.path(), threads="other")
     for report in record.verdicts(seals=[part / "seal.jsonl"]):
         assert ["lacks the leaves" in problem.message for problem in report.problems] == [True]
+
+
+def test_a_seal_is_checked_leaf_by_leaf(record):
+    for name in "tuvwx":
+        record.put(name)
+    record.seal()
+    record.ledger.export(part := record.path(), threads=[*"tuvwx"])
+    first, *leaves = lines(part, "seal.jsonl")
+    newer = first["statement"] | {"v": 2}
+    signature = sign_bytes(canonical(newer).encode(), record.keys.stranger, verifier.SEALS)
+    text = canonical(first["statement"]).encode()
+    as_receipt = sign_bytes(text, record.keys.stranger, verifier.RECEIPTS)
+    one, last = leaves[0], leaves[-1]
+    bare = [{key: leaf[key] for key in leaf.keys() - {"index", "proof"}} for leaf in leaves]
+    for documents, message in [
+        ([first, *leaves], "no problem"),
+        ([first, one, one], "stands twice"),
+        ([first, one | {"seq": 1}], "does not lead"),
+        ([first, one | {"index": 1}], "does not lead"),
+        ([first, last | {"index": 5}], ("does not lead", "outside the tree")),
+        ([first, one | {"proof": one["proof"] * 2}], ("does not lead", "too long")),
+        ([first, one | {"proof": one["proof"][:-1]}], ("does not lead", "recorded form")),
+        ([first | {"statement": newer, "signature": signature}], "newer format"),
+        ([first | {"signature": as_receipt}], ("for the namespace", "another purpose")),
+        ([first, *bare], "no problem"),
+        ([first, *bare[1:]], "do not give the signed root"),
+    ]:
+        (seal := record.path()).write_text("\n".join(map(json.dumps, documents)))
+        assert_both(record.verdicts(seals=[seal]), message)
+    seal.write_text(json.dumps(first).replace("{", '{"type":1,', 1))
+    assert_both(record.verdicts(seals=[seal]), ("same key twice", "repeats a key"))

@@ -6,14 +6,17 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from base64 import b64decode, b64encode
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from langgraph_evidence import sign
 from langgraph_evidence.ledger.export import verify as verifier
+from langgraph_evidence.signing import sign_bytes
 from tests.support.authenticators import PASSKEYS_TABLE, PRESENT, Passkey, SecurityKey
 from tests.support.backend import Backend
 from tests.support.cli import run
@@ -82,6 +85,76 @@ def test_a_repeated_key_is_refused_in_every_file(folder, name):
     resum(folder)
     [problem] = quickly(folder)
     assert problem.endswith(f"{name} line 1: it repeats a key, and so can be read in two ways")
+
+
+def reentered(folder, change):
+    entries = change(lines(folder, "threads.jsonl"))
+    for entry in entries:
+        del entry["check"]
+        entry["check"] = verifier.sha256(verifier.canonical(entry))
+    (folder / "threads.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in entries))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"decisions": 0}, "lacks this request"),
+        ({"decisions": 2}, "has a request that the rows lack"),
+        ({"hash": "0" * 64}, "last row was changed"),
+    ],
+)
+def test_a_thread_must_be_as_it_is_listed(folder, change, message):
+    reentered(folder, lambda entries: [entries[0] | change, *entries[1:]])
+    assert message in quickly(folder)[0]
+
+
+def test_a_thread_cannot_be_listed_twice(folder):
+    reentered(folder, lambda entries: [entries[0], entries[0] | {"n": 2}])
+    assert "out of order" in quickly(folder)[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"v": 2}, "does not know"), ({"log": "0" * 32}, "of another log")]
+)
+def test_the_manifest_must_be_of_this_format_and_log(folder, change, message):
+    manifest = folder / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    assert message in quickly(folder)[0]
+
+
+@pytest.mark.parametrize(
+    "slip",
+    [
+        'band = "act"\nwhn = { amount = { lt = 5 } }',
+        'band = "act"\nwhen = { amount = { below = 5 } }',
+        'band = "act"\nwhen = { eq = 5 }',
+        'band = "act"\nexpires = "1 day"',
+        'band = "allow"\nroles = ["finance"]',
+        'band = "halt"',
+        'band = "halt"\nroles = "finance"',
+        'band = "halt"\nroles = ["finance"]\nquorum = 0',
+        'band = "act"\n[approvers.a]\nrevoked = [{ key = "a b", at = 2001-01-01T00:00:00 }]',
+    ],
+)
+def test_a_rule_that_cannot_be_understood_is_not_skipped(tmp_path, slip):
+    (path := tmp_path / "mine.toml").write_text(f'[[rules]]\nname = "a"\naction = "*"\n{slip}')
+    with pytest.raises(verifier.WrongUse, match="a rule is incomplete"):
+        verifier.read_keys(path)
+
+
+def test_a_signature_in_another_form_is_refused(keys):
+    armored = sign_bytes(b"text", keys.lead, "purpose")
+    begin, *middle, end = armored.strip().split("\n")
+    longer = b64encode(b64decode("".join(middle)) + b"more").decode()
+    assert verifier.ssh_signer(armored, "text", "purpose").key == keys.lead.public
+    with pytest.raises(verifier.Fault, match="not an SSH signature"):
+        verifier.ssh_signer(f"{begin}\n{longer}\n{end}", "text", "purpose")
+    with pytest.raises(verifier.Fault, match="no passkey"):
+        verifier.receipt_signer(Passkey().signature(b"text") | {"key": keys.lead.public}, "text")
+    short = rsa.generate_private_key(65537, 1024).public_key()
+    line = short.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode()
+    with pytest.raises(verifier.Fault, match="too short"):
+        verifier.check_signature(line, b"", b"")
 
 
 def test_a_dropped_thread_is_caught_without_a_seal(folder):
@@ -273,8 +346,15 @@ def test_the_contents_of_verify_py_name_its_parts():
     text = Path(verifier.__file__).read_text("utf-8")
     listed = re.findall(r"(?m)^    ([A-Z]\. .*?)(?:  |$)", verifier.__doc__)
     assert listed == re.findall(r"(?m)^ *# ([A-Z]\. [^.:]*)", text)
-    assert text[text.index("# A. ") : text.index("# B. ")].count("\n") < 230
-    assert not re.search(r"(?m)^\s*(from|import) langgraph", text)
+    assert text[text.index("# A. ") : text.index("# B. ")].count("\n") < 240
+
+
+def test_the_two_verifiers_share_no_code():
+    alone = Path(verifier.__file__)
+    assert not re.search(r"(?m)^\s*(from|import) langgraph", alone.read_text("utf-8"))
+    checks = list(alone.parents[1].glob("checks/*.py"))
+    assert checks
+    assert [path.name for path in checks if "ledger.export" in path.read_text("utf-8")] == []
 
 
 def test_verify_py_needs_only_cryptography_and_agrees(filled, folder, policy_file, tmp_path):

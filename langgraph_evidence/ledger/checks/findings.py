@@ -1,0 +1,122 @@
+"""What is consistent in a thread's requests, and still needs a person to look at it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from functools import cached_property
+
+from langgraph_evidence.approval.case import Case
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.request import SECTIONS, Path
+from langgraph_evidence.approval.rule import Match
+from langgraph_evidence.ledger.checks.conditions import Possible, possible
+from langgraph_evidence.ledger.checks.remainders import Field
+from langgraph_evidence.ledger.checks.report import Finding
+from langgraph_evidence.record.canonical import canonical, timestamp
+
+
+@dataclass
+class Asked:
+    """A request with its fields, as far as its thread has been checked."""
+
+    case: Case
+    fields: Sequence[Field]
+    replaces: Asked | None
+    noes: list[tuple[str, list[str]]] = field(default_factory=list)
+    """Each as a `decision` row would have it: the verdict, and who gave it."""
+
+    @cached_property
+    def askers(self) -> list[str]:
+        return [each.leaf for each in self.fields if each.proven and each.path[0] == "asked_by"]
+
+    @cached_property
+    def action(self) -> dict[Path, str]:
+        """Its proven leaves."""
+        leaves = (each for each in self.fields if each.proven and each.path[0] == "action")
+        return {each.path: canonical(each.leaf) for each in leaves}
+
+    @cached_property
+    def whole(self) -> bool:
+        return all(each.proven for each in self.fields)
+
+    def under(self, policy: Policy) -> Possible:
+        return possible(policy, self.case.header.name, self.fields)
+
+    def finding(self, code: str, message: str) -> Finding:
+        return Finding(code, self.case.opened.thread, self.case.id, message)
+
+
+def same_rule(one: Match, other: Match) -> bool:
+    """`why` only puts a denial into words, and those depend on fields that may be gone."""
+    return one.model_copy(update={"why": other.why}) == other
+
+
+def erased_fields(asked: Asked, logged: Policy, yours: Sequence[Policy]) -> list[Finding]:
+    # A policy that nobody approved could call the amount personal.
+    agreed = not yours or logged.personal <= set().union(*(policy.personal for policy in yours))
+    count, past_context = 0, False
+    for each in asked.fields:
+        past_context |= each.proven and each.path[0] in SECTIONS[2:]
+        # Who asked, and the reasons in the history, are about people. Only a proven field before
+        # it shows that this one really stood so far back.
+        of_people = past_context and each.path[:1] in (("asked_by",), ("history",))
+        count += each.erased and not (of_people or (each.personal and agreed))
+    message = f"{count} signed field(s) that are not personal were erased"
+    return [asked.finding("erased_field", message)] if count else []
+
+
+def after_rejection(asked: Asked, rejected: Sequence[Asked]) -> list[Finding]:
+    """For a request that passes now. `rejected` are those of its name that a person said no to."""
+    if not (which := asked.case.id if asked.noes else _overridden_by_rule(asked, rejected)):
+        return []
+    message = f"the action was let through after a person said no to request {which}"
+    return [asked.finding("passed_after_rejection", message)]
+
+
+def _overridden_by_rule(asked: Asked, rejected: Sequence[Asked]) -> str | None:
+    if asked.case.header.rule.band == "halt":  # People signed for it anew.
+        return None
+    for old in rejected:
+        shared = old.action.keys() & asked.action.keys()
+        if old.whole and asked.whole:
+            if old.action == asked.action:
+                return old.case.id
+        elif all(old.action[path] == asked.action[path] for path in shared):
+            return f"{old.case.id}, which is the same in all that is disclosed"
+    earlier = asked.replaces
+    while earlier and not earlier.noes:
+        earlier = earlier.replaces
+    return earlier.case.id if earlier else None
+
+
+def outside(
+    asked: Asked, yours: Sequence[Policy], approvers: Collection[str], time: str
+) -> list[Finding]:
+    """Unless one of your policies would have let the action through then, with these approvers."""
+    header = asked.case.header
+
+    def lets_through(rule: Match, policy: Policy) -> bool:
+        if rule.band != "halt":
+            return rule.band == "act" or (rule.band == "review" and header.rule.band != "act")
+        people = [policy.approvers[person] for person in approvers if person in policy.approvers]
+        if sum(not set(rule.roles).isdisjoint(person.roles) for person in people) < rule.quorum:
+            return False
+        span = rule.expires and timedelta(seconds=rule.expires)
+        return not span or time < timestamp(datetime.fromisoformat(header.created) + span)
+
+    def allows(policy: Policy) -> bool:
+        rules = asked.under(policy).rules
+        # Where an erasure leaves several rules possible, the recorded one may settle it.
+        recorded = [rule for rule in rules if same_rule(rule, header.rule)]
+        return all(lets_through(rule, policy) for rule in recorded or rules)
+
+    if not yours or any(map(allows, yours)):
+        return []
+    message = (
+        f"{header.name!r} was let through under rule {header.rule.name!r} of policy "
+        f"{asked.case.opened.fields['policy'][:12]}; no policy of yours is shown to allow it as "
+        "it was"
+    )
+    return [asked.finding("outside_policy", message)]
