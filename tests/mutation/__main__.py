@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import time
 from collections import Counter
 from pathlib import Path
@@ -15,26 +14,13 @@ from tests.mutation.trials import Trials
 
 parser = argparse.ArgumentParser(prog="python -m tests.mutation", description=__doc__)
 parser.add_argument("target", choices=TARGETS)
-parser.add_argument("ids", nargs="*", help="try only these mutants")
-parser.add_argument("--again", action="store_true", help="keep the kills of the last run")
+parser.add_argument("--again", action="store_true", help="try only what the last run left alive")
 parser.add_argument("--tests", nargs="+", help="other tests than the target's own")
-parser.add_argument(
-    "--seconds", type=float, default=math.inf, help="processor time for the tests of one mutant"
-)
 options = parser.parse_args()
 
 target, stored = TARGETS[options.target], Path("mutants", f"{options.target}.json")
 mutants = [each for name in target.files.split() for each in mutants_of(Path(PACKAGE, name))]
-if unknown := set(options.ids) - {mutant.id for mutant in mutants}:
-    parser.error(f"no such mutant, perhaps because its code changed: {', '.join(sorted(unknown))}")
-earlier = {}
-if (options.again or options.ids) and stored.exists():
-    earlier = json.loads(stored.read_text())
-if options.ids:
-    results = {m.id: earlier.get(m.id, ["untried", None]) for m in mutants}
-    results = {id: result for id, result in results.items() if id not in options.ids}
-else:
-    results = {id: result for id, result in earlier.items() if result[0] in ("killed", "timeout")}
+results = json.loads(stored.read_text()) if options.again and stored.exists() else {}
 saved = [0.0]
 
 
@@ -49,14 +35,14 @@ def save(every=5):
 tests = options.tests or [f"tests/{name}" for name in target.tests.split()]
 plugins = ["-p", "no:cacheprovider", "-p", "no:xdist", "-p", "no:logging"]
 arguments = [*tests, "-k", QUICK, "-qq", "--tb=native", "--capture=sys", *plugins]
-trials = Trials(mutants, results, options.seconds, save)
+trials = Trials(mutants, results, save)
 if status := pytest.main(arguments, [trials]):
     raise SystemExit(status)
 save(every=0)
 
 for mutant in mutants:
     outcome, _ = results[mutant.id]
-    if outcome != "killed" and (not options.ids or mutant.id in options.ids):
+    if outcome != "killed":
         print(outcome, mutant.id, f"{mutant.part.path.name}:{mutant.line}", mutant.change())
 counts = Counter(results[mutant.id][0] for mutant in mutants)
 killed, total = counts.pop("killed", 0), len(mutants) - counts["invalid"]

@@ -6,16 +6,19 @@ import operator
 import re
 import sys
 from collections import Counter
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, is_dataclass
+from functools import cache, cached_property, lru_cache
 from importlib import import_module
 from pathlib import Path
 
 import libcst as cst
+import libcst.matchers as m
 from libcst.metadata import MetadataWrapper, PositionProvider
-from mutmut.mutation.file_mutation import MutationVisitor, deep_replace
+from mutmut.mutation.file_mutation import MutationVisitor
 from mutmut.mutation.mutators import mutation_operators, operator_if_exp
 from mutmut.mutation.pragma_handling import get_ignored_lines
+
+from tests.mutation.targets import PACKAGE
 
 
 def _never(node):
@@ -39,7 +42,15 @@ class _Visitor(MutationVisitor):
         return not isinstance(node, cst.FunctionDef) and super()._skip_node_and_children(node)
 
 
-@dataclass
+class _Replacing(cst.CSTTransformer):
+    def __init__(self, changes):
+        self.changes = changes
+
+    def on_leave(self, original, updated):
+        return self.changes.get(original, updated)
+
+
+@dataclass(eq=False)
 class Part:
     """A function, a method, or another statement of a module or a class."""
 
@@ -53,27 +64,72 @@ class Part:
     def text(self):
         return self.module.code_for_node(self.node)
 
-    def install(self, node):
-        """Run the changed statement, and move its code into the objects that everyone holds."""
-        owner = self.owner
-        if owner and isinstance(node, cst.FunctionDef):
-            node = cst.ClassDef(owner.name, cst.IndentedBlock([node]))
-        elif owner:
-            node = deep_replace(owner, self.node, node)
-        module = import_module(".".join(self.path.with_suffix("").parts))
-        made, old = dict(vars(module)), dict(vars(module))
-        # The future import, and the padding that keeps tracebacks near the right line.
-        head = "from __future__ import annotations" + "\n" * max(self.lines[0] - 2, 1)
-        exec(compile(head + self.module.code_for_node(node), module.__file__, "exec"), made)
-        for name, new in made.items():
-            if name in old and new is not old[name] and not _graft(old[name], new):
-                _rebind(module, name, old[name], new)
+    @property
+    def is_function(self):
+        return isinstance(self.node, cst.FunctionDef)
+
+    @cached_property
+    def statements(self):
+        """What has to run again for a change in this part to take effect."""
+        if self.owner and self.is_function:
+            return [cst.ClassDef(self.owner.name, cst.IndentedBlock([self.node]))]
+        if self.owner or self.is_function:
+            return [self.owner or self.node]
+        found, names = [], _assigned(self.node)  # A constant, and those that are made from it.
+        for node in filter(_assigned, self.module.body):
+            if names & _names(node):
+                found.append(node)
+                names = names | _assigned(node)
+        return found
+
+
+@cache
+def _names(node):
+    return {name.value for name in m.findall(node, m.Name())}
+
+
+@cache
+def _assigned(node):
+    if not isinstance(node, cst.SimpleStatementLine):
+        return set()
+    targets = [
+        each.target for each in m.findall(node, m.AssignTarget() | m.AnnAssign() | m.AugAssign())
+    ]
+    return set().union(*map(_names, targets))
+
+
+@lru_cache(2048)
+def _compiled(part, mutants):
+    replacing = _Replacing({mutant.original: mutant.mutated for mutant in mutants})
+    text = "".join(part.module.code_for_node(node.visit(replacing)) for node in part.statements)
+    return compile(f"from __future__ import annotations\n{text}", "<mutant>", "exec")
+
+
+def prepare(mutants, unchanged=()):
+    """The function that puts these mutants, which must not overlap, into its process."""
+    parts = {part: [] for part in unchanged}
+    for mutant in mutants:
+        parts.setdefault(mutant.part, []).append(mutant)
+    codes = {part: _compiled(part, tuple(own)) for part, own in parts.items()}
+
+    def install():
+        # A changed default brings its whole class along, so the methods' mutants come after it.
+        for part, code in sorted(codes.items(), key=lambda item: item[0].is_function):
+            module = import_module(".".join(part.path.with_suffix("").parts))
+            made, old = dict(vars(module)), dict(vars(module))
+            exec(code, made)
+            for name in [name for name in old if made[name] is not old[name]]:
+                # Everyone holds the old function or class, so the new code moves into that.
+                if not ((part.owner or part.is_function) and _graft(old[name], made[name])):
+                    _rebind(name, old[name], made[name])
+
+    return install
 
 
 def _graft(old, new):
     if inspect.isclass(old) and inspect.isclass(new):
         for name, member in vars(new).items():
-            if name == "__init__" and member.__code__.co_filename == "<string>":
+            if name == "__init__" and is_dataclass(new):
                 old.__init__ = member  # A dataclass keeps its defaults here.
             elif name in vars(old):
                 _graft(vars(old)[name], member)
@@ -88,25 +144,33 @@ def _graft(old, new):
     return True
 
 
-def _rebind(home, name, old, new):
-    """A constant, also where another module of the package has imported it."""
-    package = home.__name__.partition(".")[0]
-    for module in [each for key, each in sys.modules.items() if key.startswith(package)]:
-        if name in vars(module) and vars(module)[name] is old:
+def _rebind(name, old, new):
+    """A constant, also where another module has imported it."""
+    for key, module in list(sys.modules.items()):
+        if key.startswith((PACKAGE, "tests")) and vars(module).get(name, new) is old:
             setattr(module, name, new)
 
 
-@dataclass
+@dataclass(eq=False)
 class Mutant:
     id: str
     """The same for as long as its part's text is, wherever the file or the part is moved."""
     part: Part
-    line: int
+    start: tuple[int, int]
+    end: tuple[int, int]
     original: cst.CSTNode
     mutated: cst.CSTNode
 
-    def install(self):
-        self.part.install(deep_replace(self.part.node, self.original, self.mutated))
+    @property
+    def line(self):
+        return self.start[0]
+
+    def overlaps(self, other):
+        if self.part.path != other.part.path:
+            return False
+        if not (self.part.is_function or other.part.is_function):  # One could undo the other.
+            return not {*self.part.statements}.isdisjoint(other.part.statements)
+        return self.start < other.end and other.start < self.end
 
     def change(self):
         """`before [old -> new] after`, on one line."""
@@ -139,11 +203,11 @@ def mutants_of(path):
             parts |= dict.fromkeys(lines, Part(path, module, node, owner, lines))
     seen = Counter()
     for mutation in visitor.mutations:
-        line = mutation.source_span.start_line
+        span = mutation.source_span
+        start, end = (span.start_line, span.start_column), (span.end_line, span.end_column)
         # A compound statement outside any function, such as `if __name__ == ...`, ran at import.
-        part = parts.get(line)
-        if part and isinstance(part.node, cst.FunctionDef | cst.SimpleStatementLine):
+        if (part := parts.get(span.start_line)) and (part.is_function or _assigned(part.node)):
             digest = hashlib.sha256(f"{path.name}{part.text}".encode()).hexdigest()[:6]
             seen[digest] += 1
             id = f"{digest}.{seen[digest]}"
-            yield Mutant(id, part, line, mutation.original_node, mutation.mutated_node)
+            yield Mutant(id, part, start, end, mutation.original_node, mutation.mutated_node)

@@ -1,9 +1,13 @@
-"""Trying mutants against the tests that reach them, each in a fork of one pytest session."""
+"""Trying mutants against the tests that reach them, in forks of one pytest session.
+
+Each mutant first meets the few tests that are likeliest to catch it. Those that are left then meet
+all the tests in groups. A test that fails is run on halves of the group, down to single mutants,
+so a kill is always that of one mutant alone.
+"""
 
 import gc
 import json
 import os
-import re
 import signal
 import tempfile
 import time
@@ -11,11 +15,14 @@ import traceback
 from collections import Counter, defaultdict
 from pathlib import Path
 
-import libcst as cst
 import pytest
 from _pytest.runner import runtestprotocol
 from coverage import Coverage
 
+from tests.mutation.mutants import prepare
+
+FIRST_TRY = 0.05
+"""The processor seconds that a mutant gets on its own, before it joins a group."""
 PATIENCE = 120
 """Seconds on the clock after which a test that uses no processor counts as hung."""
 
@@ -23,37 +30,38 @@ PATIENCE = 120
 class Trials:
     """A pytest plugin. It fills `results` with `[outcome, test]` by the id of each mutant."""
 
-    def __init__(self, mutants, results, seconds, save):
-        self.mutants, self.results, self.seconds, self.save = mutants, results, seconds, save
-        self.cost, self.reached = {}, defaultdict(set)
-        self.left = defaultdict(lambda: defaultdict(set))
-        self.kills, self.failing = defaultdict(Counter), []
+    def __init__(self, mutants, results, save):
+        self.mutants, self.results, self.save = mutants, results, save
+        self.cost, self.failing = {}, []
+        # By file and line: the tests that reach it, the same by the next line, and its killers.
+        self.reached, self.left = defaultdict(set), defaultdict(lambda: defaultdict(set))
+        self.killers = defaultdict(set)
 
     def pytest_runtestloop(self, session):
         if session.testsfailed or not session.items:
             pytest.exit("the tests could not be collected")
-        self.session = session
-        self.items = {item.nodeid: item for item in session.items}
+        self.session, self.items = session, {item.nodeid: item for item in session.items}
         self._measure()
         gc.freeze()  # Or each fork would copy the whole heap in its first collection.
         self._control()
         for mutant in self.mutants:
-            self._learn(mutant)
-        for mutant in self.mutants:
             if mutant.id not in self.results:
-                tests = self._tests_for(mutant)
-                outcome = self._fork(mutant.install, tests) if tests else ["unreached", None]
-                self.results[mutant.id] = outcome
-                self._learn(mutant)
-                self.save()
+                self._record(mutant, self._trial([mutant], self._likeliest(mutant)))
+        for group in _groups([each for each in self.mutants if self._lives(each)]):
+            self._try_together(group)
         return True
 
-    def _run(self, test):
-        # With the session as the next item, its fixtures stay set up.
-        return runtestprotocol(self.items[test], log=False, nextitem=self.session)
+    def _lives(self, mutant):
+        return self.results[mutant.id][0] == "survived"
+
+    def _record(self, mutant, result):
+        self.results[mutant.id] = result
+        if result[0] == "killed":
+            self.killers[mutant.part.path, mutant.line].add(result[1])
+        self.save()
 
     def _measure(self):
-        """Run each test unmutated, to learn its cost and its lines."""
+        """Run each test unmutated, to learn its lines and to set up the session's fixtures."""
         paths = {str(mutant.part.path.resolve()): mutant.part.path for mutant in self.mutants}
         coverage = Coverage(data_file=None, include=list(paths), branch=True, config_file=False)
         coverage.start()
@@ -62,7 +70,7 @@ class Trials:
             start, reports = time.process_time(), self._run(test)
             if any(report.failed for report in reports):
                 self.failing.append(test)
-            if all(report.passed for report in reports):
+            elif all(report.passed for report in reports):
                 self.cost[test] = time.process_time() - start
         coverage.stop()
         data = coverage.get_data()
@@ -75,105 +83,117 @@ class Trials:
 
     def _control(self):
         """Installing and forking must not themselves fail a test, or any kill could be theirs."""
-        parts = {id(mutant.part): mutant.part for mutant in self.mutants}.values()
-
-        def install():
-            for part in parts:
-                part.install(part.node)
-
+        parts = dict.fromkeys(each.part for each in self.mutants)
+        install = prepare([], [part for part in parts if part.is_function or part.owner])
         left, costs = list(self.cost), {}
-        while (trial := self._fork(install, left, costs))[0] != "survived":
-            if trial[0] != "killed":
-                pytest.exit(f"with unchanged code installed, the outcome is {trial}")
-            self.failing.append(trial[1])
-            left = left[left.index(trial[1]) + 1 :]
+        while (result := self._fork(install, left, costs))[0] != "survived":
+            if result[0] != "killed":
+                pytest.exit(f"with unchanged code installed, the outcome is {result}")
+            self.failing.append(result[1])
+            left = left[left.index(result[1]) + 1 :]
         self.cost = costs  # Without the tracer, and without the session's fixtures.
-        for tests in self.reached.values():
-            tests.intersection_update(costs)
 
-    def _learn(self, mutant):
-        outcome, test = self.results.get(mutant.id, (None, None))
-        if outcome == "killed":
-            self.kills[mutant.part.path, mutant.line][test] += 1
+    def _reaching(self, mutant):
+        part = mutant.part
+        if not part.is_function:  # A constant or a default can be used anywhere.
+            return set(self.cost)
+        # A line of a statement or of the signature may have no code of its own.
+        around = [*range(mutant.line, part.lines.start, -1), *part.lines[1:]]
+        reached = (self.reached[part.path, line] for line in around)
+        return next(filter(None, reached), set()) & self.cost.keys()
 
-    def _tests_for(self, mutant):
-        """Those that reach its line, the likeliest to catch it first."""
-        part, path = mutant.part, mutant.part.path
-        lines, near = part.lines, range(mutant.line, part.lines.stop)
-        if not isinstance(part.node, cst.FunctionDef):  # A constant can be used anywhere.
-            lines = near = _naming(part)
-            tests = set(self.cost)
-        else:  # A line of a statement or of the signature may have no code of its own.
-            around = [*range(mutant.line, lines.start, -1), *near]
-            tests = next(filter(None, (self.reached[path, line] for line in around)), set())
-        ways = defaultdict(list)
-        for test in sorted(tests, key=lambda test: (self.cost[test], test)):
-            ways[tuple(line for line in lines if test in self.reached[path, line])].append(test)
-        # Take turns among the ways through the function, and among test functions on each way.
-        turn, seen = {}, Counter()
-        for way, alike in ways.items():
-            for test in alike:
-                seen[key := (way, test.partition("[")[0])] += 1
-                seen[way, seen[key]] += 1
-                turn[test] = seen[way, seen[key]] * seen[key]
-        luck = Counter()
-        for line in lines:
-            for test in self.kills[path, line]:
-                luck[test] = max(luck[test], 1 / (1 + abs(line - mutant.line)))
-        # A test that leaves a line as few others do, say by an error, was probably written for it.
-        for line in [mutant.line - 1, *near[:3]]:
-            for few in self.left[path, line].values():
+    def _likeliest(self, mutant):
+        """Cheap tests that killed nearby, or that leave its line as few others do."""
+        path, luck = mutant.part.path, Counter()
+        for line in range(mutant.line - 3, mutant.line + 3):
+            for few in [self.killers[path, line], *self.left[path, line].values()]:
                 for test in few:
                     luck[test] += 1 / len(few) / (1 + abs(line - mutant.line))
         chosen, spent = [], 0
-        for test in sorted(tests, key=lambda t: (self.cost[t] / (luck[t] + 0.2 / turn[t]), t)):
-            if spent < self.seconds:
+        for test in sorted(self._reaching(mutant), key=lambda t: self.cost[t] / (luck[t] + 1e-3)):
+            if spent < FIRST_TRY or len(chosen) < 2:
                 chosen.append(test)
                 spent += self.cost[test]
         return chosen
 
+    def _try_together(self, group):
+        reaching = {mutant: self._reaching(mutant) for mutant in group}
+        tests = sorted(self.cost, key=self.cost.get)
+        while group := [mutant for mutant in group if self._lives(mutant)]:
+            tests = [test for test in tests if any(test in reaching[each] for each in group)]
+            outcome, test = self._trial(group, tests)
+            if outcome == "survived":
+                return
+            if test not in tests:
+                pytest.exit(f"a group of mutants could not be tried: {test}")
+            self._blame([mutant for mutant in group if test in reaching[mutant]], test)
+            tests = tests[tests.index(test) + 1 :]
+
+    def _blame(self, suspects, test):
+        middle = len(suspects) // 2
+        for half in filter(None, (suspects[:middle], suspects[middle:])):
+            result = self._trial(half, [test])
+            if len(half) == 1:
+                self._record(half[0], result)
+            elif result[0] != "survived":
+                self._blame(half, test)
+
+    def _trial(self, mutants, tests):
+        try:
+            install = prepare(mutants)
+        except SyntaxError as error:
+            return ["invalid", repr(error)]
+        return self._fork(install, tests)
+
     def _fork(self, install, tests, costs=None):
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
-            answer = Path(directory, "answer")
+            notes = Path(directory, "notes")
             if (child := os.fork()) == 0:
                 try:
                     self.session.config._tmp_path_factory._basetemp = Path(directory)
-                    answer.write_text(json.dumps(self._try(install, tests)))
+                    with notes.open("w") as file:
+                        for note in self._in_fork(install, tests):
+                            print(json.dumps(note), file=file, flush=True)
                 except BaseException:
                     traceback.print_exc()
                 finally:
                     os._exit(0)
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-            if -status in (signal.SIGPROF, signal.SIGALRM):
-                return ["timeout", None]
-            if not answer.exists():
-                return ["error", f"the trial ended with status {status} and no answer"]
-            outcome, detail, spent = json.loads(answer.read_text())
+            *before, (outcome, detail) = map(json.loads, notes.read_text().splitlines())
         if costs is not None:
-            costs.update(spent)
+            costs.update(passed for what, passed in before if what == "passed")
+        if outcome == "running":
+            outcome = "timeout" if -status in (signal.SIGPROF, signal.SIGALRM) else "crashed"
         return [outcome, detail]
 
-    def _try(self, install, tests):
-        spent = {}
+    def _in_fork(self, install, tests):
         try:
             install()
-        except Exception as error:  # It does not compile, or the module could not be imported.
-            return "invalid", repr(error), spent
+        except Exception as error:  # The module could not even be imported with it.
+            yield "invalid", repr(error)
+            return
         for test in tests:
+            yield "running", test
             # By processor time, so that a busy machine does not turn a survivor into a timeout.
-            signal.setitimer(signal.ITIMER_PROF, 2 + 5 * self.cost[test])
+            signal.setitimer(signal.ITIMER_PROF, 1 + 5 * self.cost[test])
             signal.alarm(PATIENCE)
             start = time.process_time()
             if any(report.failed for report in self._run(test)):
-                return "killed", test, spent
-            spent[test] = time.process_time() - start + 1e-4
-        return "survived", None, spent
+                yield "killed", test
+                return
+            yield "passed", (test, time.process_time() - start + 1e-3)
+        yield "survived", None
+
+    def _run(self, test):
+        # With the session as the next item, its fixtures stay set up.
+        return runtestprotocol(self.items[test], log=False, nextitem=self.session)
 
 
-def _naming(part):
-    """The lines of its file that name what this statement assigns, or its class."""
-    names = re.findall(r"^\s*(\w+)\s*[:=,]", part.text, re.MULTILINE)[:1]
-    names += [part.owner.name.value] if part.owner else []
-    pattern = re.compile(rf"\b({'|'.join(names)})\b")
-    lines = enumerate(part.module.code.splitlines(), 1)
-    return [number for number, line in lines if pattern.search(line)]
+def _groups(mutants):
+    groups = []
+    for mutant in mutants:
+        free = (group for group in groups if not any(map(mutant.overlaps, group)))
+        if (group := next(free, None)) is None:
+            groups.append(group := [])
+        group.append(mutant)
+    return groups
