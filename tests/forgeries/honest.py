@@ -294,7 +294,7 @@ class Stage:
 
     def _keep(self, name):
         for table in self.tables:
-            self.sql(f"CREATE TABLE {name}_{table} AS SELECT * FROM {table}")
+            self.sql(f"CREATE TEMP TABLE {name}_{table} AS SELECT * FROM {table}")
 
     def _restore(self, name):
         script = "".join(
