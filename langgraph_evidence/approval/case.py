@@ -162,6 +162,12 @@ class Case:
         return self.result is not None and "returned" in self.result.fields
 
     @property
+    def drew(self) -> dict[str, int]:
+        """How many `interrupt()`, `@task` and subgraph calls its last attempt made."""
+        last = self.result or self.outcome
+        return dict(last.fields.get("drew", {})) if last else {}
+
+    @property
     def ended(self) -> str | None:
         """`finished`, `paused` or `failed`."""
         return self.outcome.fields["ended"] if self.outcome else None

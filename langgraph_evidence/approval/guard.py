@@ -144,9 +144,9 @@ def expired(case: Case) -> ReceiptRefused:
     return ReceiptRefused("expired", f"request {case.id} expired at {case.header.expires}")
 
 
-def replaced(code: Code, why: str, case: Case, by: str) -> ReceiptRefused:
+def replaced(code: Code, why: str, tried: bool, by: str) -> ReceiptRefused:
     """What to tell whoever answered a request whose gate has asked again."""
-    ran = "it was not run again" if case.passes else "this action did not run"
+    ran = "it was not run again" if tried else "this action did not run"
     return ReceiptRefused(code, f"{why}; {ran}; sign request {by} to go on")
 
 

@@ -56,12 +56,15 @@ class Match(BaseModel):
     def __hash__(self) -> int:
         return hash(self._text())
 
-    def covers(self, other: Match) -> bool:
-        """Whether this rule asks for all that `other` asks for before an action may run."""
+    def covers(self, other: Match, timed: bool = True) -> bool:
+        """Whether this rule asks for all that `other` asks for before an action may run.
+
+        Unless `timed`, only who must sign is compared, and not how soon.
+        """
         if self.band != other.band:
             return _BANDS.index(self.band) > _BANDS.index(other.band)
         roles = not other.roles or (bool(self.roles) and set(self.roles) <= set(other.roles))
-        in_time = (self.expires or math.inf) <= (other.expires or math.inf)
+        in_time = not timed or (self.expires or math.inf) <= (other.expires or math.inf)
         return self.band in ("act", "deny") or (roles and in_time and self.quorum >= other.quorum)
 
     def _text(self) -> str:

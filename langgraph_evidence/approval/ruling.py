@@ -80,10 +80,10 @@ class Refuse:
     why: ReceiptRefused
 
 
-def rule_for(ask: Ask, policy: Policy, replaced: Iterable[Facts], alike: Iterable[Facts]) -> Match:
+def rule_for(ask: Ask, policy: Policy, replaced: Iterable[Facts], others: Iterable[Facts]) -> Match:
     """The policy's rule for this call, unless an earlier request holds it to a stricter one.
 
-    `replaced` are this gate's own requests so far, and `alike` the thread's others for this action.
+    `replaced` are this gate's own requests so far. A no to any of `others` holds this call too.
     """
     held = [
         facts
@@ -91,10 +91,11 @@ def rule_for(ask: Ask, policy: Policy, replaced: Iterable[Facts], alike: Iterabl
         if guard.objection(facts, policy)
         or (facts.case.passes and not ask.idempotent and ask.may_repeat(facts))
     ]
-    held += [facts for facts in alike if guard.objection(facts, policy)]
+    held += [facts for facts in others if guard.objection(facts, policy)]
     rule = policy.match(ask.name, ask.sections["action"])
     for earlier in (facts.case.header.rule for facts in held):
-        if earlier.band == "halt" and earlier.covers(rule) and not rule.covers(earlier):
+        stricter = earlier.covers(rule, timed=False) and not rule.covers(earlier, timed=False)
+        if earlier.band == "halt" and stricter:
             rule = earlier
     return rule
 

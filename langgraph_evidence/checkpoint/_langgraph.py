@@ -18,6 +18,7 @@ from langgraph_evidence.checkpoint.compat import moved, private
 RUNTIME = "__pregel_runtime"
 TASK_ID = "__pregel_task_id"
 DURABILITY = "__pregel_durability"
+STRICT_RESUME = "__pregel_strict_resume"
 NULL_TASK = "00000000-0000-0000-0000-000000000000"
 ERROR, INTERRUPT, RESUME = "__error__", "__interrupt__", "__resume__"
 _ERROR_SOURCE = "__error_source_node__"
@@ -36,6 +37,7 @@ _NAMES = {
     "CONFIG_KEY_RUNTIME": RUNTIME,
     "CONFIG_KEY_TASK_ID": TASK_ID,
     "CONFIG_KEY_DURABILITY": DURABILITY,
+    "CONFIG_KEY_STRICT_RESUME": STRICT_RESUME,
     "NULL_TASK_ID": NULL_TASK,
     "ERROR": ERROR,
     "ERROR_SOURCE_NODE": _ERROR_SOURCE,

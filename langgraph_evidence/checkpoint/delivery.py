@@ -6,8 +6,15 @@ from the log.
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from langgraph.checkpoint.base import CheckpointTuple
+
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import OPEN, Case
+from langgraph_evidence.approval.request import is_payload
+from langgraph_evidence.checkpoint import _langgraph as lg
 from langgraph_evidence.checkpoint.run import Run, has_receipts, is_wake
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.ledger import inbox, standing
@@ -67,3 +74,44 @@ def _file(txn: Txn, run: Run, value: object, address: str | None) -> Op[ReceiptR
 
 def _spent(case: Case) -> ReceiptRefused:
     return guard.used(case) if case.used else guard.closure(case)
+
+
+def _pauses(saved: CheckpointTuple) -> Iterator[tuple[str, Any]]:
+    """Each interrupt that still waits, with its task."""
+    writes = saved.pending_writes or []
+    done = {task for task, channel, _ in writes if channel not in lg.CONTROL}
+    for task, channel, value in writes:
+        if channel == lg.INTERRUPT and task not in done:
+            yield from (
+                (task, one) for one in (value if isinstance(value, list | tuple) else [value])
+            )
+
+
+def note_pauses(run: Run, saved: CheckpointTuple, is_root: bool) -> None:
+    """Tell the run what the tasks of a checkpoint that it loads are waiting for."""
+    pauses = list(_pauses(saved))
+    for task, pause in pauses:
+        if not is_payload(getattr(pause, "value", None)):
+            run.questions.setdefault(task, set()).add(getattr(pause, "id", ""))
+    if is_root:
+        failed = {task for task, channel, _ in saved.pending_writes or () if channel == lg.ERROR}
+        run.resumes = bool(pauses or failed)
+        run.only_gates = bool(pauses) and not (run.questions or failed - dict(pauses).keys())
+        run.on_branch = saved.metadata.get("source") in ("update", "fork")
+
+
+def address_receipt(run: Run, saved: CheckpointTuple, configurable: Mapping[str, Any]) -> None:
+    """Put a receipt that came without an id under one, until the run ends.
+
+    Left bare, LangGraph would refuse it when several tasks are paused, or hand it to the first
+    plain `interrupt()` that asks. It is filed already, so any id will do that LangGraph accepts.
+    """
+    if run.command is not None and has_receipts(run.answers.get(None)):
+        gates = [one.id for _, one in _pauses(saved) if is_payload(getattr(one, "value", None))]
+        if gates or not configurable.get(lg.STRICT_RESUME):
+            object.__setattr__(run.command, "resume", {(*gates, "0" * 32)[0]: run.resume})
+
+
+def restore_receipt(run: Run) -> None:
+    if run.command is not None and run.command.resume is not run.resume and None in run.answers:
+        object.__setattr__(run.command, "resume", run.resume)

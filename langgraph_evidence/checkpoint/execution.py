@@ -30,6 +30,8 @@ class Execution:
     """The requests of the gates that were called so far."""
     attempts: list[tuple[str, int]] = field(default_factory=list)
     """The requests that were let through or stopped here, which want to know how it ended."""
+    drew: dict[str, Counter[str]] = field(default_factory=dict)
+    """By request, the numbers that its guarded function has drawn from the task's counters."""
 
     def outwards(self) -> Iterator[Execution]:
         """This execution, and then each one that it is nested in."""

@@ -14,10 +14,14 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 from langgraph.errors import GraphBubbleUp, GraphDrained
 
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.approval.request import is_payload
 from langgraph_evidence.checkpoint import _langgraph as lg
 from langgraph_evidence.checkpoint import entries, replaying, watch
-from langgraph_evidence.checkpoint.delivery import deliver
+from langgraph_evidence.checkpoint.delivery import (
+    address_receipt,
+    deliver,
+    note_pauses,
+    restore_receipt,
+)
 from langgraph_evidence.checkpoint.plan import Plan, Step, sleep
 from langgraph_evidence.checkpoint.rehearsal import Rehearsal
 from langgraph_evidence.checkpoint.run import Run, describe, has_receipts
@@ -45,29 +49,6 @@ class StandDown(ReceiptRefused, GraphBubbleUp):
 
 class _Outlived(ReceiptRefused):
     """The run holds what an erasure has removed. No bubble-up: a save would swallow that."""
-
-
-def _noting_pauses(run: Run, saved: CheckpointTuple, is_root: bool) -> CheckpointTuple:
-    """Tell the run what a checkpoint's tasks wait for, and let a bare receipt reach its gate."""
-    writes = saved.pending_writes or []
-    done = {task for task, channel, _ in writes if channel not in lg.CONTROL}
-    questions = {
-        task
-        for task, channel, pauses in writes
-        if channel == lg.INTERRUPT and task not in done
-        for pause in (pauses if isinstance(pauses, list | tuple) else [pauses])
-        if not is_payload(getattr(pause, "value", None))
-    }
-    run.questions |= questions
-    if not is_root:
-        return saved
-    run.resumes = any(channel in (lg.INTERRUPT, lg.ERROR) for _, channel, _ in writes)
-    run.on_branch = saved.metadata.get("source") in ("update", "fork")
-    # LangGraph wants an id when several tasks are paused, but a receipt names its own request.
-    # Beside a plain interrupt() it is right to insist, because that would take the receipt.
-    if has_receipts(run.answers.get(None)) and not questions:
-        return saved._replace(pending_writes=[w for w in writes if w[1] != lg.INTERRUPT])
-    return saved
 
 
 class Recorder:
@@ -153,7 +134,9 @@ class Recorder:
         if run and (step := entries.step_of(saved.metadata)) is not None:
             run.step = step
         if within:
-            saved = _noting_pauses(within, saved, is_root=run is not None)
+            note_pauses(within, saved, is_root=run is not None)
+        if run:
+            address_receipt(run, saved, config["configurable"])
         return (yield from self._without_gate_answers(saved))
 
     def _without_gate_answers(self, saved: CheckpointTuple) -> Plan[CheckpointTuple]:
@@ -232,13 +215,16 @@ class Recorder:
 
     def end(self, run: Run, error: BaseException | None) -> Plan[None]:
         ended = "paused" if run.interrupted or run.has_next else "finished"
+        at_gates = error is None and run.interrupted and not run.asks_more
         if isinstance(error, GeneratorExit | GraphDrained):
             ended, error = "paused" if run.interrupted else "stopped", None
         elif error is not None:
             ended = "refused" if isinstance(error, ReceiptRefused) else "failed"
 
         def work(txn: Txn) -> Op[None]:
-            yield from ()
+            if at_gates and txn.has_open_requests and txn.lease == run.token:
+                left = requests.without_task(txn.thread)
+                yield from standing.withdraw(txn, left, "the edited run did not come back to it")
             txn.append("end", run=run.id, ended=ended, error=txn.value(error and describe(error)))
             lease.release(txn, run.token)
 
@@ -248,6 +234,7 @@ class Recorder:
             lease.release(txn, run.token)
 
         try:
+            restore_receipt(run)
             yield Step(lambda: None, run.calls_ended)  # Sync executors join their threads.
             yield from self.write(run.thread, run, work, repeatable=True)
         except _Outlived:

@@ -12,9 +12,11 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 import orjson
+from langgraph.errors import GraphInterrupt
 from langgraph.types import Command
 
 from langgraph_evidence.approval.receipt import MAX_TEXT, looks_like_receipt
+from langgraph_evidence.approval.request import is_payload
 from langgraph_evidence.checkpoint import _langgraph as lg
 from langgraph_evidence.checkpoint.execution import Execution
 from langgraph_evidence.checkpoint.redact import describe as describe
@@ -86,8 +88,12 @@ class Run:
         """Its actor, if they do more than resume."""
         self.askers: list[str] | None = None
         """Who asked for this run's work, once a gate has needed to know."""
-        self.questions: set[str] = set()
-        """The tasks that were paused on a plain `interrupt()` when the run loaded them."""
+        self.questions: dict[str, set[str]] = {}
+        """By task, the ids of the plain `interrupt()` calls that it was paused on when loaded."""
+        self.asks_more = False
+        """Whether it has paused on a plain `interrupt()`, behind which a gate may still wait."""
+        self.only_gates = False
+        """Whether gates were all that the loaded checkpoint was waiting for."""
         self.resumes = False
         """Whether the checkpoint that it loaded had a task that paused or failed."""
         self.on_branch = False
@@ -96,7 +102,8 @@ class Run:
         """The `@gated` calls that are under way."""
         self.refusals: dict[str, ReceiptRefused] = {}
         """What to tell each request's approver in this run's pause."""
-        self.resume = inputs.resume if isinstance(inputs, Command) else None
+        self.command = inputs if isinstance(inputs, Command) else None
+        self.resume = self.command and self.command.resume
         self.answers: dict[str | None, object] = (
             dict(self.resume) if lg.is_resume_map(self.resume) else {None: self.resume}  # type: ignore[arg-type]
         )
@@ -158,7 +165,7 @@ class Run:
             if answer is None or _for_gate(answer):
                 continue
             if address is None:
-                return bool(self.questions)
+                return not self.only_gates
             if not (yield from txn.see(requests.case(self.thread, address))):
                 return True
         return False
@@ -209,11 +216,18 @@ class Run:
 
     def task_ended(self, execution: Execution, ended: str, error: BaseException | None) -> None:
         self.interrupted |= ended == "paused"
+        if isinstance(error, GraphInterrupt):
+            self.asks_more |= not all(is_payload(pause.value) for pause in error.args[0])
         text = describe(error) if error and ended == "failed" else None
 
         def note(txn: Txn) -> None:
             for request, attempt in execution.attempts:
-                fields = {"attempt": attempt, "ended": ended, "error": txn.value(text)}
+                fields: dict[str, Any] = {
+                    "attempt": attempt,
+                    "ended": ended,
+                    "error": txn.value(text),
+                }
+                fields["drew"] = execution.drew.get(request) or None
                 txn.append("outcome", execution.node, request, run=self.id, **fields)
 
         if execution.attempts:

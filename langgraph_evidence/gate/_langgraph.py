@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ CHECKPOINTER = "__pregel_checkpointer"
 SCRATCHPAD = "__pregel_scratchpad"
 REPLAY_STATE = "__pregel_replay_state"
 _CALL = "__pregel_call"
+_COUNTERS = {kind: f"{kind}_counter" for kind in ("interrupt", "call", "subgraph")}
 _NAMES = {
     "CONFIG_KEY_SEND": SEND,
     "CONFIG_KEY_CHECKPOINTER": CHECKPOINTER,
@@ -33,7 +34,7 @@ def in_task(configurable: Mapping[str, Any]) -> bool:
         return False
     if missing := [key for key in needed if key not in configurable]:
         raise moved(f"{missing[0]!r} in a task's config")
-    for name in ("get_null_resume", "resume"):
+    for name in ("get_null_resume", "resume", *_COUNTERS.values()):
         private(configurable[SCRATCHPAD], name)
     return True
 
@@ -87,3 +88,19 @@ def keep_answers(configurable: Mapping[str, Any], bare: object = None) -> None:
         answers.append(bare)
     if answers:
         configurable[SEND]([(RESUME, answers)])
+
+
+def pass_over_answers(configurable: Mapping[str, Any], count: int) -> None:
+    """Make sure that the task has this many answers. After `update_state` it has none."""
+    answers = configurable[SCRATCHPAD].resume
+    answers += [None] * (count - len(answers))
+    configurable[SEND]([(RESUME, answers[:count])])
+
+
+def counters(configurable: Mapping[str, Any]) -> dict[str, Callable[[], int]]:
+    """What numbers a task's calls of `interrupt()`, of a `@task` and of a subgraph."""
+    return {kind: getattr(configurable[SCRATCHPAD], name) for kind, name in _COUNTERS.items()}
+
+
+def set_counter(configurable: Mapping[str, Any], kind: str, counter: Callable[[], int]) -> None:
+    object.__setattr__(configurable[SCRATCHPAD], _COUNTERS[kind], counter)  # It is frozen.

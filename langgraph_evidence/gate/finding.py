@@ -28,16 +28,45 @@ def find(txn: Txn, call: Call, ask: Ask, adopt: bool = True) -> Op[Facts | None]
         for case in own:
             inbox.note(txn, case, "bound", task=task, checkpoints=embed(checkpoints))
     found = yield from txn.see(today.facts_of(txn.cipher, own))
+    unmet = {
+        f.case.id: f for f in found if f.case.id not in call.execution.met and _unspent(f.case)
+    }
     for facts in reversed(found):
         case = facts.case
         live = case.used or not case.closed
         if live and case.opened.fields["nth"] == call.nth and ask.repeats(facts):
-            return facts
+            # If the action was changed and changed back, the request in between still waits.
+            return unmet.get(_last_replacement(case, own), facts)
     for facts in found:  # It ran, and what it was can no longer be told: it may be this call.
         if facts.case.passes and ERASED in canonical(facts.action):
             return facts
-    unmet = [facts for facts in found if facts.case.id not in call.execution.met]
-    return next((facts for facts in unmet if _unspent(facts.case)), None)
+    return next((f for f in unmet.values() if not _is_a_siblings(f.case, own, call)), None)
+
+
+def _last_replacement(case: Case, cases: list[Case]) -> str:
+    by = {each.id: each.closed.fields.get("by") for each in cases if each.closed}
+    id = case.id
+    while later := by.pop(id, None):
+        id = later
+    return id
+
+
+def _is_a_siblings(case: Case, cases: list[Case], call: Call) -> bool:
+    """Whether a call that runs beside this one has yet to come for this request.
+
+    That is so if it waited together with one that has just been answered, and nobody edited.
+    """
+    if call.run.edits or case.rows[-1].kind == "bound":
+        return False
+    answered = (each for each in cases if each.used and each.id in call.execution.met)
+    return any(
+        case.opened.seq < _answered_at(each) and each.opened.seq < _answered_at(case)
+        for each in answered
+    )
+
+
+def _answered_at(case: Case) -> int:
+    return next((row.seq for row in case.rows if row.kind in ("pass", "stopped")), turns.END)
 
 
 def _unspent(case: Case) -> bool:
@@ -59,6 +88,15 @@ def lineage(txn: Txn, facts: Facts | None) -> Op[list[Facts]]:
 def objections(txn: Txn, ask: Ask) -> Op[list[Facts]]:
     """The thread's requests for this action to which someone has said no."""
     return (yield from _alike(txn, ask, (yield from txn.see(turns.objected_to(txn.thread)))))
+
+
+def unheard(txn: Txn, call: Call) -> Op[list[Facts]]:
+    """The requests at this gate, since the last input, whose no an edit or a fork went round."""
+    cases = yield from requests.cases(txn.thread, (yield from turns.unheard(txn.thread)))
+    if cases := [case for case in cases if case.opened.fields["place"] == call.place]:
+        turn = (yield from turns.last_input(txn.thread, cases[0].opened.seq, turns.END)) or 0
+        cases = [case for case in cases if case.opened.seq > turn]
+    return (yield from today.facts_of(txn.cipher, cases))
 
 
 def earlier(txn: Txn, ask: Ask, fingerprint: str) -> Op[tuple[Facts | None, list[Facts]]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from langgraph_evidence.checkpoint.plan import Plan, Step
 from langgraph_evidence.checkpoint.redact import describe
 from langgraph_evidence.checkpoint.replaying import Replayed
 from langgraph_evidence.errors import GateError
+from langgraph_evidence.gate import positions
 from langgraph_evidence.gate.call import Call
 from langgraph_evidence.gate.protocol import meet
 from langgraph_evidence.record.encode import Typed
@@ -61,6 +63,7 @@ def perform(call: Call | Replayed, actor: Actor) -> Plan[Any]:
 
 def _perform(call: Call, actor: Actor) -> Plan[Any]:
     run, answer = call.run, (yield from meet(call, records=True))
+    positions.skip(call.configurable, answer.drew)
     if not (decision := answer.decision):
         if actor.tool:  # Whatever retries a tool on any error must get the same answer.
             call.give_back()
@@ -71,8 +74,10 @@ def _perform(call: Call, actor: Actor) -> Plan[Any]:
             return recorded
         call.give_back()
         return actor.failed(call.tool_call, recorded)
+    drawn = call.execution.drew[decision.request_id] = Counter()
     try:
-        result = yield Step.of(lambda: actor.act(decision))
+        with positions.counting(call.configurable, drawn):
+            result = yield Step.of(lambda: actor.act(decision))
     except GraphBubbleUp:
         raise
     except asyncio.CancelledError as error:  # As by a timeout. A cancelled task may not wait.
@@ -110,7 +115,8 @@ def _row(
             for name, one in contents.items()
         }
         node, request = call.execution.node, decision.request_id
-        txn.append("result", node, request, attempt=decision.attempt, **refs, **fields)
+        drew = call.execution.drew[request] or None
+        txn.append("result", node, request, attempt=decision.attempt, drew=drew, **refs, **fields)
 
     return write
 

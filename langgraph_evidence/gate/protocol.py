@@ -6,7 +6,8 @@ tell a retry from a second payment, because time travel and other workers reuse 
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from langgraph.errors import GraphInterrupt
@@ -36,6 +37,11 @@ from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.stock import Stock
 
+_ANSWER_AGAIN = (
+    "The answer to the question inside the action cannot be kept: send it again with the receipt, "
+    "as Command(resume={request_id: receipt, question_id: answer}), or declare idempotent=True"
+)
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -44,6 +50,8 @@ class Answer:
     """The result of a `@gated` function that has run already."""
     failed: bool = False
     """Whether that result is the report of an error."""
+    drew: Mapping[str, int] = field(default_factory=dict)
+    """What a function that is not run now drew when it did run. See `positions`."""
 
 
 def meet(call: Call | Replayed, records: bool = False) -> Plan[Answer]:
@@ -73,8 +81,8 @@ class _Meeting:
         self.ask = Ask(
             txn.log_id, txn.thread, call.name, call.sections, txn.now, call.idempotent, records
         )
-        self.tried = False
-        """Whether this action was let through here before."""
+        self.tried: Case | None = None
+        """The request on which this action was last let through here."""
 
     def decide(self) -> Op[Answer | Exception]:
         """Gathers the facts, has the guard rule on them, and records and carries out its ruling."""
@@ -89,8 +97,10 @@ class _Meeting:
             call.execution.met.add(facts.case.id)
             yield from self._refuse_bare_answer(facts.case)
         lineage = yield from finding.lineage(txn, facts)
+        self.tried = next((f.case for f in lineage if f.case.passes and ask.may_repeat(f)), None)
         objections = yield from finding.objections(txn, ask)
-        rule = ruling.rule_for(ask, self.policy, lineage, objections)
+        unheard = yield from finding.unheard(txn, call)
+        rule = ruling.rule_for(ask, self.policy, lineage, [*objections, *unheard])
         if rule.band == "halt" and not call.can_pause:
             return GateError(
                 f"gate {call.name!r} cannot wait for a signature inside a subgraph that was "
@@ -105,7 +115,6 @@ class _Meeting:
             facts = yield from self._open(rule, lineage, why)
             ruled = ruling.rule_on(ask, facts, rule, self.policy)
         assert isinstance(ruled, Go), "a new request is for this very call"
-        self.tried = any(each.case.passes and ask.may_repeat(each) for each in lineage)
         return (yield from self._carry_out(facts, ruled))
 
     def _stale(self) -> Op[str | None]:
@@ -149,9 +158,10 @@ class _Meeting:
         self.run.opened.add(id := facts.case.id)
         self.call.execution.met.add(id)
         if old and why:
-            self.run.refusals[id] = guard.replaced(why.code, why.message, old, id)
-            if old.passes and rule.band == "halt":
-                yield from self._keep_answers()
+            refusal = guard.replaced(why.code, why.message, self.tried is not None, id)
+            if old.passes and rule.band == "halt" and not (yield from self._keep_answers()):
+                refusal = ReceiptRefused(why.code, f"{refusal.message}. {_ANSWER_AGAIN}")
+            self.run.refusals[id] = refusal
         return facts
 
     def _with_likely_cause(self, case: Case, why: ReceiptRefused) -> ReceiptRefused:
@@ -160,15 +170,20 @@ class _Meeting:
         hint = " (if nobody edited it, it differs on every run, like now() or a random id: "
         return ReceiptRefused(why.code, f"{why.message}{hint}compute it in an earlier node)")
 
-    def _keep_answers(self) -> Op[None]:
-        """This gate is about to pause ahead of an `interrupt()` that has just been answered."""
+    def _keep_answers(self) -> Op[bool]:
+        """This gate is about to pause, maybe ahead of an `interrupt()` that was just answered.
+
+        False if that answer is lost, because the question came from a subgraph or a `@task`.
+        """
         txn, ns, configurable = self.txn, self.call.execution.ns, self.call.configurable
-        asked = ns.rpartition(":")[2] in self.run.questions
-        # If the task called a subgraph, the question was not its own.
-        if asked and not (
-            yield from txn.see(Stock(txn.dialect, txn.cipher, txn.thread).latest(ns))
-        ):
-            lg.keep_answers(configurable, lg.take_bare_answer(configurable))
+        task = ns.rpartition(":")[2]
+        if not (asked := self.run.questions.get(task)):
+            return True
+        inner = any(other != task and ids & asked for other, ids in self.run.questions.items())
+        if inner or (yield from txn.see(Stock(txn.dialect, txn.cipher, txn.thread).latest(ns))):
+            return False
+        lg.keep_answers(configurable, lg.take_bare_answer(configurable))
+        return True
 
     def _carry_out(self, facts: Facts, go: Go) -> Op[Answer | Exception]:
         txn, run, case = self.txn, self.run, facts.case
@@ -178,7 +193,9 @@ class _Meeting:
             recorded = values.exact.typed(
                 case.result.fields["returned" if case.returned else "reported"]
             )
-            return Answer((yield from self._decision(case, go.tally)), recorded, not case.returned)
+            return Answer(
+                (yield from self._decision(case, go.tally)), recorded, not case.returned, case.drew
+            )
         refusal = run.refusals.get(case.id) or (go.tally.refusal if case.decision else None)
         if case.header.rule.band == "halt" and not case.used:
             inbox.settle(txn, case, go.tally, self.policy)
@@ -194,7 +211,8 @@ class _Meeting:
         if go.what == "pass" or not (case.passes or go.tally.verdict == "deny"):
             attempt = (case.id, case.attempt)
             txn.on_commit.append(lambda: self.call.execution.attempts.append(attempt))
-        return Answer((yield from self._decision(case, go.tally)))
+        drew = self.tried.drew if self.tried and go.what == "stop" else {}
+        return Answer((yield from self._decision(case, go.tally)), drew=drew)
 
     def _decision(self, case: Case, tally: Tally) -> Op[Decision]:
         rule, reasons = case.header.rule, []
@@ -211,5 +229,5 @@ class _Meeting:
             case.attempt,
             case.opened.fields["key"],
             exact.original(self.ask.sections["action"]) if verdict == "approve" else None,
-            self.tried,
+            self.tried is not None,
         )

@@ -141,7 +141,7 @@ def _undone(
                 return None
             if new and new.stopped:
                 return ReceiptRefused(code, f"{why}; the policy now denies this action")
-            return guard.replaced(code, why, case, row.fields["by"])
+            return guard.replaced(code, why, bool(case.passes), row.fields["by"])
     return refusal
 
 

@@ -83,6 +83,11 @@ def open_under(thread: str, task: str) -> Op[list[Entry]]:
     return _in_order(condition, thread, f"%:{task}%")
 
 
+def without_task(thread: str) -> Op[list[Entry]]:
+    """Open requests that `update_state` has moved, and no task has taken up."""
+    return _in_order("status IN ('waiting', 'decided') AND thread_id = ? AND task = ''", thread)
+
+
 def open_beyond(thread: str, checkpoint: str) -> Op[list[Entry]]:
     condition = "status IN ('waiting', 'decided') AND thread_id = ? AND checkpoint > ?"
     return _in_order(condition, thread, checkpoint)

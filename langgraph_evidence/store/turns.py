@@ -67,6 +67,13 @@ def objected_to(thread: str) -> Op[list[str]]:
     return _ids(thread, "kind = 'receipt' AND body LIKE ?", _NO)
 
 
+def unheard(thread: str) -> Op[list[str]]:
+    """Of those, the ones that were closed before their gate could return the no."""
+    has = "EXISTS (SELECT 1 FROM evidence_rows r WHERE r.request = evidence_rows.request AND r.kind"
+    closed = f"{has} IN ('replaced', 'withdrawn')) AND NOT {has} = 'stopped')"
+    return _ids(thread, f"kind = 'receipt' AND body LIKE ? AND {closed}", _NO)
+
+
 def about(requests: Sequence[str]) -> Op[list[Row]]:
     """The rows about these requests, in whichever threads they stand."""
     # Given a thread too, a planner that takes it for a short one would walk all of its rows.

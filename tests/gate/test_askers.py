@@ -44,6 +44,15 @@ def test_whoever_answers_a_question_on_the_way_has_asked(shop, by_id):
     assert askers(payload) == ["clerk", "finance-lead"]
 
 
+def test_whoever_answers_a_question_before_it_is_asked_has_asked(shop):
+    async def how_much(state):
+        return {"amount": interrupt("How much?")}
+
+    graph = shop.backend.chain(State, how_much, shop.refund_node())
+    shop.backend.invoke(graph, {}, thread(actor="clerk"), interrupt_before=["how_much"])
+    assert askers(shop.pause(graph, Command(resume=400), LEAD)) == ["clerk", "finance-lead"]
+
+
 def test_whoever_sets_a_prepared_thread_going_has_asked(shop):
     graph = shop.refund_graph()
     shop.edit(graph, {"amount": 400}, as_node="prepare")

@@ -139,9 +139,9 @@ def test_a_receipt_without_an_id_is_never_the_answer_to_a_question_beside_it(sho
         builder.add_node(node.__name__, shop.backend.node(node)).add_edge(START, node.__name__)
     graph = builder.compile(checkpointer=shop.backend.saver)
     shop.backend.invoke(graph, {"amount": 400})
-    with pytest.raises(RuntimeError, match="interrupt id"):
-        shop.answer(graph, shop.sign(shop.waiting()))
-    result = shop.backend.resume_ready(graph)["t"]
+    command = Command(resume=(receipt := shop.sign(shop.waiting())))
+    result = shop.backend.invoke(graph, command)
+    assert command.resume is receipt
     assert (payloads(result), shop.paid) == (["Which account?"], [400])
 
 

@@ -122,6 +122,21 @@ def test_the_rejected_action_needs_people_for_the_rest_of_its_thread(shop, way):
     assert shop.backend.invoke(graph, {"amount": 80}, thread("other"))["status"] == "paid"
 
 
+def test_a_fork_that_edits_the_action_before_its_no_is_heard_waits_for_people(shop):
+    graph = shop.refund_graph()
+    rejected(shop, graph)
+    here = shop.backend.get_state(graph).config
+    assert rule(shop.pause(graph, Command(update={"amount": 40}), here)) == "large-refund"
+    assert shop.backend.invoke(graph, {"amount": 40})["status"] == "paid"
+
+
+def test_a_smaller_quorum_does_not_free_a_rejected_action_by_adding_a_deadline(shop):
+    graph = shop.refund_graph()
+    rejected(shop, graph, 20_000)
+    shop.change_policy(("quorum = 2", 'expires = "30d"'))
+    assert shop.ask(graph, 20_000)["request"]["rule"]["quorum"] == 2
+
+
 def test_a_rejection_holds_no_gate_of_another_name(shop):
     rejected(shop, shop.refund_graph(name="payment"), 20)
     assert shop.backend.invoke(shop.refund_graph(), {"amount": 20})["status"] == "paid"

@@ -1,0 +1,63 @@
+"""Keeping a task's later calls in their places when a guarded function is not run again.
+
+LangGraph numbers a task's `interrupt()`, `@task` and subgraph calls as they come, and finds their
+saved answers by those numbers. A function that is skipped must still use up those that it drew.
+Otherwise the next call gets its answer, and the last one looks new and runs a second time.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any
+
+from langgraph_evidence.gate import _langgraph as lg
+from langgraph_evidence.record.canonical import Json
+
+MAX_DRAWN = 1_000_000
+_counting: ContextVar[tuple[Callable[[object], None], ...]] = ContextVar("drawn", default=())
+_wrapping = threading.Lock()
+
+
+class _Watched:
+    """One of LangGraph's counters. Calls that run side by side share it, and count apart."""
+
+    def __init__(self, draw: Callable[[], int]) -> None:
+        self._draw = draw
+
+    def __call__(self) -> int:
+        for count in _counting.get():
+            count(self)
+        return self._draw()
+
+
+@contextmanager
+def counting(configurable: Mapping[str, Any], drawn: Counter[str]) -> Iterator[None]:
+    """Count into `drawn` the numbers that the code inside takes from this task's counters."""
+    kinds: dict[object, str] = {}
+    with _wrapping:
+        for kind, counter in lg.counters(configurable).items():
+            if not isinstance(counter, _Watched):
+                lg.set_counter(configurable, kind, counter := _Watched(counter))
+            kinds[counter] = kind
+
+    def count(counter: object) -> None:
+        if counter in kinds:
+            drawn[kinds[counter]] += 1
+
+    token = _counting.set((*_counting.get(), count))
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # The collector closes an abandoned call in another context.
+            _counting.reset(token)
+
+
+def skip(configurable: Mapping[str, Any], drawn: Mapping[str, Json]) -> None:
+    for kind, counter in lg.counters(configurable).items():
+        numbers = [counter() for _ in range(min(drawn.get(kind, 0), MAX_DRAWN))]
+        if numbers and kind == "interrupt":
+            lg.pass_over_answers(configurable, numbers[-1] + 1)
