@@ -123,7 +123,9 @@ class Run:
 
         def note(txn: Txn) -> Op[None]:
             forks = None if given == "input" else (yield from self._forks(txn, configurable))
-            starts = given == "input" or (given == "none" and not (self.resumes or txn.askers))
+            starts = given == "input"
+            if given == "none" and actor is not None and not self.resumes:
+                starts = yield from askers.nobody_yet(txn)
             asks = starts or edits or bool(forks) or (yield from self._answers_a_question(txn))
             if asks:
                 self.asker = actor

@@ -36,19 +36,20 @@ def find(txn: Txn, call: Call, ask: Ask, adopt: bool = True) -> Op[Facts | None]
         live = case.used or not case.closed
         if live and case.opened.fields["nth"] == call.nth and ask.repeats(facts):
             # If the action was changed and changed back, the request in between still waits.
-            return unmet.get(_last_replacement(case, own), facts)
+            return unmet.get((yield from _last_replacement(case)), facts)
     for facts in found:  # It ran, and what it was can no longer be told: it may be this call.
         if facts.case.passes and ERASED in canonical(facts.action):
             return facts
     return next((f for f in unmet.values() if not _is_a_siblings(f.case, own, call)), None)
 
 
-def _last_replacement(case: Case, cases: list[Case]) -> str:
-    by = {each.id: each.closed.fields.get("by") for each in cases if each.closed}
-    id = case.id
-    while later := by.pop(id, None):
-        id = later
-    return id
+def _last_replacement(case: Case) -> Op[str]:
+    while case.closed and "by" in case.closed.fields:
+        later = yield from requests.case(case.opened.thread, case.closed.fields["by"])
+        if later is None or later.opened.seq <= case.opened.seq:
+            break
+        case = later
+    return case.id
 
 
 def _is_a_siblings(case: Case, cases: list[Case], call: Call) -> bool:

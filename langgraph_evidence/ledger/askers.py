@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from langgraph_evidence.approval.guard import Facts
-from langgraph_evidence.errors import GateError
+from langgraph_evidence.errors import EvidenceError, GateError
 from langgraph_evidence.ledger import today
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read, requests, turns
@@ -40,6 +40,14 @@ def current(txn: Txn) -> Op[list[str]]:
     if not values.bodies.keys() >= set(actors):
         found += yield from _listed(txn)
     return list(dict.fromkeys(found))
+
+
+def nobody_yet(txn: Txn) -> Op[bool]:
+    """Whether the work has no asker, so that whoever sets it going is the first. In doubt, so."""
+    try:
+        return not (yield from current(txn))
+    except EvidenceError:
+        return True
 
 
 def of_request(txn: Txn, facts: Facts) -> Op[list[str]]:

@@ -51,7 +51,7 @@ def after_checkpoint(txn: Txn, row: Row, root: str | None) -> Op[None]:
             continue
         follows = source == "update" and case.checkpoints[ns] == fields.get("parent")
         if follows and _node(case, ns) in fields.get("next", ()):
-            if not case.closed:
+            if case.passes or not case.closed:  # A pass stays with its gate, whatever came later.
                 note(txn, case, "carried", ns=ns, checkpoint=checkpoint)
         elif case.status in OPEN:
             note(txn, case, "withdrawn", why=_WHY.get(source, "the thread went on"))

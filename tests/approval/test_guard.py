@@ -205,7 +205,7 @@ def test_a_request_is_whole_unless_said_otherwise(keys):
 
 def test_only_an_action_that_never_passed_is_said_not_to_have_run(keys):
     def told(paper):
-        refusal = guard.replaced("expired", "too late", paper.case, "f00d")
+        refusal = guard.replaced("expired", "too late", bool(paper.case.passes), "f00d")
         return refusal.code, refusal.message.split("; ")[1]
 
     assert told(Paper(keys)) == ("expired", "this action did not run")

@@ -12,7 +12,7 @@ from langgraph.types import Command, interrupt
 
 from langgraph_evidence import NotApproved, gated
 from tests.support.backend import payloads
-from tests.support.shop import State, amount, fail_once, history, prepare, request_id
+from tests.support.shop import LOOSER, State, amount, fail_once, history, prepare, request_id
 
 pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
 
@@ -198,3 +198,15 @@ def test_a_receipt_without_an_id_answers_no_question_that_is_asked_for_the_first
     receipt = shop.sign(shop.ask(graph))
     questions.append("Close the account?")
     assert payloads(shop.answer(graph, receipt)) == questions
+
+
+def test_erasing_the_context_of_an_action_in_doubt_keeps_the_doubt_and_the_key(shop):
+    graph = shop.refund_graph(fail_once())
+    with pytest.raises(ConnectionError):
+        shop.approve(graph, shop.pause(graph, {"amount": 80, "order": "order of Ada"}))
+    shop.pause(graph, None)
+    assert shop.ledger.erase(thread="t", containing="of Ada", reason="Asked to be forgotten.")
+    shop.edit(graph, {"order": "A-1"})
+    shop.change_policy(LOOSER)
+    shop.approve(graph, shop.pause(graph, None))
+    assert (shop.paid, len(set(shop.effects.of("key")))) == ([80, 80], 1)
