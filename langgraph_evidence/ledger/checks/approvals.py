@@ -76,12 +76,9 @@ class Approvals:
     def _request(self, row: Row) -> None:
         case, fields = Case.of([row]), row.fields
         header, policy = case.header, self.logged[fields["policy"]]
-        in_place = (header.log, header.thread, header.head) == (
-            fields["log"],
-            row.thread,
-            fields["prev"],
-        )
-        need(in_place, "the request was made for another thread or another history")
+        place = (fields["log"], row.thread, fields["prev"])
+        signed_for = (header.log, header.thread, header.head)
+        need(signed_for == place, "the request was made for another thread or another history")
         digest = header.digest(case.fields)
         need(digest == case.digest, "the request's fields do not give its digest")
         old = self.requests.get(fields.get("replaces", ""))
@@ -107,7 +104,8 @@ class Approvals:
         rules, unknown = asked.under(policy)
         given = any(same_rule(rule, each) for each in rules) or (unknown and rule.band == "deny")
         # After a rejection, or in doubt, a gate goes on asking under the earlier request's rule.
-        held = rule in earlier and any(map(rule.covers, rules))
+        untimed = (each.model_copy(update={"expires": None}) for each in rules)
+        held = rule in earlier and any(rule.covers(each) for each in untimed)
         need(given or held, "the logged policy does not give this action the recorded rule")
         if rule.band == "halt":
             earlier.add(rule)

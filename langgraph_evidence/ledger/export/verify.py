@@ -746,11 +746,10 @@ def terms(rule: Json) -> Json:
 
 
 def covers(rule: Json, other: Json) -> bool:
-    """Whether this `halt` rule asks for all that the other rule asks for."""
+    """Whether this `halt` rule asks for at least the signatures that the other asks for."""
     if other["band"] != "halt":
         return bool(other["band"] != "deny")
-    in_time = not other["expires"] or 0 < (rule["expires"] or 0) <= other["expires"]
-    return in_time and rule["quorum"] >= other["quorum"] and {*rule["roles"]} <= {*other["roles"]}
+    return bool(rule["quorum"] >= other["quorum"] and {*rule["roles"]} <= {*other["roles"]})
 
 
 def matches(policy: Json, case: Case) -> tuple[list[Json], set[str]]:

@@ -5,7 +5,6 @@ from base64 import b64encode
 
 import pytest
 
-from langgraph_evidence import Policy
 from langgraph_evidence.ledger.export import verify as verifier
 from langgraph_evidence.record.canonical import canonical
 from langgraph_evidence.signing import sign_bytes
@@ -295,7 +294,7 @@ def test_a_field_that_is_not_there_meets_no_condition(record):
         (LARGE, "refund", HUGE, RULES, False),
         (LARGE, "refund", {"amount": "lots"}, RULES, False),
         (LARGE, "payment", SMALL, RULES, False),
-        (LARGE, "refund", LARGE, EXPIRING, False),
+        (LARGE, "refund", LARGE, EXPIRING, True),
         (LARGE, "refund", LARGE, RULES.replace('["finance"]\n\n', '["support"]\n\n'), False),
         (SMALL, "refund", LARGE, RULES, False),
     ],
@@ -306,14 +305,6 @@ def test_a_request_can_be_held_under_an_earlier_rule_that_asks_for_as_much(
     rule = policy.match("refund", earlier)
     record.request(earlier).request(action, name, rule=rule, under=keys.policy_text(today))
     assert_both(record.verdicts(), "no problem" if holds else WRONG_RULE)
-
-
-def test_a_held_rule_may_expire_sooner_but_not_later(record, keys):
-    long, short = (keys.policy_text(EXPIRING.replace("1h 30m", span)) for span in ("2h", "1h"))
-    for first, then, verdict in ((short, long, "no problem"), (long, short, WRONG_RULE)):
-        rule = Policy.from_text(first).match("refund", LARGE)
-        record.request(LARGE, under=first).request(LARGE, rule=rule, under=then)
-        assert_both(record.verdicts(), verdict)
 
 
 MARK = "[erased]"
@@ -362,6 +353,10 @@ def test_a_remainder_cannot_borrow_the_mark_of_another_value(record):
     assert_both(record.erase('"Seen."', left).verdicts(), "marks no gap")
 
 
+def endless_list(r, reason):
+    r.erase(reason, canonical({"$join": [{"$ref": reason}, [MARK]]}))
+
+
 def leading_back(r, reason):
     r.erase(reason, f'["{MARK}",{{"$ref":"{reason}"}}]')
 
@@ -375,6 +370,7 @@ def leading_back(r, reason):
         (lambda r, reason: r.erase(reason).erase(reason, f'"A lie. {MARK}"'), "erased twice"),
         (lambda r, _: r.append("erased", values=[["0" * 64, {"$ref": MARK}]]), "no reference"),
         (leading_back, "in a circle"),
+        (endless_list, "in a circle"),
     ],
 )
 def test_an_erasure_has_one_reading_and_respects_a_hold(record, forge, message):

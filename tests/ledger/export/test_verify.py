@@ -305,6 +305,12 @@ def test_the_auditor_s_own_keys_decide(filled, keys, tmp_path):
     assert "1 request(s) were made under a rule that your policy does not have." in notes
 
 
+def test_the_export_s_seal_must_be_by_your_sealing_key(filled, keys):
+    assert problems(filled.export, "--seal-key", f"{keys.stranger.path}.pub") == []
+    [(_, message)] = problems(filled.export, "--seal-key", f"{keys.lead.path}.pub")
+    assert "not signed by your sealing key" in message
+
+
 def test_wrong_use_is_not_a_failed_check(filled, keys, tmp_path):
     (slip := tmp_path / "slip.toml").write_text(f'[approvers.lead]\nkeys = "{keys.lead.public}"')
     for options, message in [
