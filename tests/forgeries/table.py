@@ -216,6 +216,8 @@ ROWS = {
           lambda f: f.decide(LEAD)),
         F("append on half a quorum", half_signed, PROBLEM, PROBLEM,
           lambda f: f.decide(LEAD)),
+        F("append a second, with a later time", paid, PROBLEM, PROBLEM,
+          lambda f: f.decide(LEAD, time=days(9))),
         F("append a yes after a no", vetoed, PROBLEM, PROBLEM,
           lambda f: f.decide(LEAD)),
         F("change a no into a yes", rejected, PROBLEM, PROBLEM,
@@ -228,7 +230,11 @@ ROWS = {
           lambda f: f.drop("decision")),
     ],
     "reopened": [
-        F("append after a no", vetoed, NEW, NEW,
+        F("append after a no", vetoed, FINDING, FINDING,
+          lambda f: f.note("reopened", code="not_authorized", message=f.value("Keys changed."))),
+        F("append after the gate returned a no", rejected, PROBLEM, PROBLEM,
+          lambda f: f.note("reopened", code="not_authorized", message=f.value("Keys changed."))),
+        F("append after the payment", paid, PROBLEM, PROBLEM,
           lambda f: f.note("reopened", code="not_authorized", message=f.value("Keys changed."))),
         F("append with no decision", waiting, PROBLEM, PROBLEM,
           lambda f: f.note("reopened", code="not_authorized", message=f.value("Keys changed."))),
@@ -466,6 +472,9 @@ VALUES = {
         F("add one whose mark is under a repeated key", paid, PROBLEM, PROBLEM,
           lambda f: f.erase(REASON, leaving='{"$ref":"[erased]","$ref":"%s"}'  # noqa: UP031
                                             % f.value(LIE)["$ref"])),
+        F("add one that leads back to itself, spelt with a space", paid, PROBLEM, PROBLEM,
+          lambda f: f.erase(REASON, leaving='["[erased]",{"$ref": "%s"}]'  # noqa: UP031
+                                            % f.row("receipt")["reason"]["$ref"])),
         F("add a field whose mark is beside it", paid, PROBLEM, PROBLEM,
           lambda f: f.erase(AMOUNT, leaving=f'[{AMOUNT},{FALSE_AMOUNT},"[erased]"]')),
         F("add a field that holds the whole action", paid, PROBLEM, PROBLEM,
@@ -544,6 +553,9 @@ SCHEMES = {
           lambda f: f.request(50_000, rule_for=20).pay().erase(ADDRESS)),
         F("the same, with the amount erased", waiting, FINDING, FINDING,
           lambda f: f.request(50_000, rule_for=20).pay().erase(f"{AMOUNT},50000")),
+        F("the same, with the amount called personal and erased", waiting, FINDING, FINDING,
+          lambda f: f.request(50_000, rule_for=20).retype("request", '[{"$ref"', '[{"$personal"')
+                     .pay().erase(f"{AMOUNT},50000")),
         F("50,000 under the rule for one signature", waiting, PROBLEM, PROBLEM,
           lambda f: f.request(50_000, rule_for=4000)),
     ],

@@ -60,7 +60,7 @@ class Approvals:
             case "decision":
                 self._decision(row, asked)
             case "reopened":
-                need(asked.case.decision, "it reopens a request that was not decided")
+                self._reopened(asked)
             case "pass":
                 self._pass(row, asked)
                 self._weigh_pass(row, asked, now)
@@ -157,6 +157,14 @@ class Approvals:
         # A no that counted when it was filed counts for good.
         backed = recorded in asked.noes or (recorded[0] and recorded in counted)
         need(backed, "the signatures do not come to this decision")
+        need(not asked.case.decision, "the request has a decision already")
+
+    def _reopened(self, asked: Asked) -> None:
+        need(asked.case.decision, "it reopens a request that was not decided")
+        need(not asked.case.used, "it reopens a request that its gate has answered")
+        if asked.case.verdict in guard.NO:  # No problem, as the first release wrote such rows.
+            message = "a person said no, and a later row sets that decision aside"
+            self.findings.append(asked.finding("reopened_rejection", message))
 
     def _pass(self, row: Row, asked: Asked) -> None:
         case, attempt = asked.case, row.fields["attempt"]

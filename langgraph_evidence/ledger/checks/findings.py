@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from fnmatch import fnmatchcase
 from functools import cached_property
 
 from langgraph_evidence.approval.case import Case
@@ -63,8 +64,25 @@ def erased_fields(asked: Asked, logged: Policy, yours: Sequence[Policy]) -> list
         # it shows that this one really stood so far back.
         of_people = past_context and each.path[:1] in (("asked_by",), ("history",))
         count += each.erased and not (of_people or (each.personal and agreed))
+    # No signature covers the row's word that a field is personal, so the rules are asked too.
+    if not count and all(each.proven or each.erased for each in asked.fields):
+        lacking = (_lacking(asked, policy) for policy in yours or [logged])
+        count = min((len(paths) for paths in lacking if paths is not None), default=0)
     message = f"{count} signed field(s) that are not personal were erased"
     return [asked.finding("erased_field", message)] if count else []
+
+
+def _lacking(asked: Asked, policy: Policy) -> set[str] | None:
+    """The fields, unproven and not personal, that the action must have had to get its rule.
+
+    A condition on an absent field denies. None if this policy cannot have given that rule.
+    """
+    header, (rules, unknown) = asked.case.header, asked.under(policy)
+    if header.rule.band == "deny" or not any(same_rule(each, header.rule) for each in rules):
+        return None
+    tried = policy.rules[: [rule.name for rule in policy.rules].index(header.rule.name or "") + 1]
+    paths = {path for rule in tried if fnmatchcase(header.name, rule.action) for path in rule.when}
+    return {path for path in paths & unknown if policy.personal.isdisjoint(path.split("."))}
 
 
 def after_rejection(asked: Asked, rejected: Sequence[Asked]) -> list[Finding]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from base64 import b64decode
 from collections.abc import Container, Mapping, Sequence
@@ -30,7 +31,7 @@ def check(values: Values, encrypted: Container[str], erased_at: Mapping[str, int
     for digest, seq in erased_at.items():
         if digest in values.bodies or digest in encrypted:
             raise Broken(seq, f"value {digest[:12]} is listed as erased, but is still there")
-    graph = TopologicalSorter({name: references(body) for name, body in values.bodies.items()})
+    graph = TopologicalSorter({name: _followed(body) for name, body in values.bodies.items()})
     for digest, left in values.erased.items():
         graph.add(digest, *filter(None, [left]))
     try:
@@ -42,6 +43,14 @@ def check(values: Values, encrypted: Container[str], erased_at: Mapping[str, int
     for digest, seq in erased_at.items():
         if (left := values.erased[digest] or "") in values.bodies and not reader.shows_gap(left):
             raise Broken(seq, f"value {left[:12]} replaces another, but marks no gap")
+
+
+def _followed(body: str) -> list[str]:
+    """A reader follows a reference however it is spelt, also with spaces or escapes."""
+    try:
+        return references(json.dumps(json.loads(body), separators=(",", ":")))
+    except (ValueError, RecursionError):
+        raise Broken(None, "a value is nested too deeply") from None
 
 
 class _OwnText(Legible):

@@ -396,6 +396,8 @@ class Check:
         self.file, self.line = "manifest.json", 1
         self.manifest = parse((self.folder / self.file).read_bytes().decode())
         need(self.manifest["v"] == 1, "the export is in a format that this program does not know")
+        ends = (self.manifest["since"], self.manifest["until"])  # They are compared as text.
+        need(all(end is None or TIME.fullmatch(end) for end in ends), "its period is malformed")
         self.notes.append(scope(self.manifest))
         self.file, self.policies = "policies.jsonl", {}
         lines = (self.folder / self.file).read_bytes().splitlines()
@@ -602,7 +604,7 @@ class Case:
     all_askers: bool
     kinds: Counter[object] = field(default_factory=Counter)  # Also by kind and attempt.
     noes: list[tuple[str, list[str]]] = field(default_factory=list)  # Each verdict and who gave it.
-    decided: bool = False
+    decided: str | None = None  # The verdict that stands.
     after_no: str | None = None  # The rejected request that this one replaces, however indirectly.
 
 
@@ -665,6 +667,11 @@ class Requests:
             # before it shows that this one really stood so far back.
             of_people = section in SECTIONS[2:] and each.path and each.path[0] in SECTIONS[3:]
             states[each.state] += not (of_people or (each.personal and agreed))
+        # No signature covers the row's word that a field is personal, so the rules are asked too.
+        if not (states["erased"] or states["withheld"] or case.whole):
+            counts = (lacking(policy, case) for policy in yours or [logged])
+            state = "erased" if any(each.state == "erased" for each in fields) else "withheld"
+            states[state] = min((count for count in counts if count is not None), default=0)
         if states["erased"]:
             message = f"{states['erased']} signed field(s) that are not personal were erased"
             self.find("erased_field", case, message)
@@ -683,9 +690,17 @@ class Requests:
                 case.noes.append((verdict, [row["approver"]]))
                 if case.row["seq"] > self.order.emptied:
                     self.rejected.setdefault(case.row["header"]["name"], []).append(case)
-        elif kind in ("decision", "reopened"):
-            need(case.decided or kind == "decision", "it reopens a request that was not decided")
-            case.decided = kind == "decision"
+        elif kind == "decision":
+            need(not case.decided, "the request has a decision already")
+            case.decided = row["verdict"]
+        elif kind == "reopened":
+            need(case.decided, "it reopens a request that was not decided")
+            used = kinds["pass"] or kinds["stopped"]
+            need(not used, "it reopens a request that its gate has answered")
+            if case.decided != "approve":  # No problem, as the first release wrote such rows.
+                message = "a person said no, and a later row sets that decision aside"
+                self.find("reopened_rejection", case, message)
+            case.decided = None
         elif kind == "stopped":
             verdicts = ["deny"] if band == "deny" else [verdict for verdict, _ in case.noes]
             need(row["verdict"] in verdicts, "no rule and no signature stopped the action so")
@@ -773,6 +788,18 @@ def matches(policy: Json, case: Case) -> tuple[list[Json], set[str]]:
             if not hidden:
                 return possible, unknown
     return [*possible, NO_RULE], unknown
+
+
+def lacking(policy: Json, case: Case) -> int | None:
+    """How many fields, unproven and not personal, the action must have had to get its rule.
+
+    A condition on an absent field denies. None if this policy cannot have given that rule.
+    """
+    rule, rules = terms(case.row["header"]["rule"]), policy["rules"]
+    if rule["band"] == "deny" or rule not in matches(policy, case)[0]:
+        return None
+    unknown = matches({"rules": rules[: rules.index(rule) + 1]}, case)[1]
+    return sum({*policy["personal"]}.isdisjoint(path.split(".")) for path in unknown)
 
 
 def look_up(case: Case, path: str) -> object:
@@ -874,7 +901,8 @@ class Order:
             if old in thread.bodies:
                 yield seq, f"value {old[:12]} is listed as erased, but is still there"
         if self.listed or thread.withheld:  # Hashes allow no circle, but what replaces them does.
-            edges = {digest: REFERENCE.findall(body) for digest, body in thread.bodies.items()}
+            # A reader follows a reference however it is spelt, also with spaces or escapes.
+            edges = {d: REFERENCE.findall(dump(parse(body))) for d, body in thread.bodies.items()}
             try:
                 TopologicalSorter(edges | {o: [n] for o, n in thread.erased.items() if n}).prepare()
             except CycleError as error:
