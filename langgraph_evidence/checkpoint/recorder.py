@@ -223,8 +223,7 @@ class Recorder:
 
         def work(txn: Txn) -> Op[None]:
             if at_gates and txn.has_open_requests and txn.lease == run.token:
-                left = requests.without_task(txn.thread)
-                yield from standing.withdraw(txn, left, "the edited run did not come back to it")
+                yield from standing.withdraw_left_behind(txn)
             txn.append("end", run=run.id, ended=ended, error=txn.value(error and describe(error)))
             lease.release(txn, run.token)
 

@@ -27,6 +27,13 @@ def withdraw(txn: Txn, found: Op[list[Entry]], why: str) -> Op[None]:
         note(txn, case, "withdrawn", why=why)
 
 
+def withdraw_left_behind(txn: Txn) -> Op[None]:
+    """A run has paused at all its gates, and took up none of these after `update_state`."""
+    for case in (yield from open_cases(txn, requests.without_task(txn.thread))):
+        if case.loose:
+            note(txn, case, "withdrawn", why="the edited run did not come back to it")
+
+
 def catch_up(txn: Txn) -> Op[None]:
     """Withdraw the requests that the thread left while the index did not list them as open."""
     latest = yield from txn.see(Stock(txn.dialect, txn.cipher, txn.thread).latest())

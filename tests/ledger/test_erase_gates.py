@@ -78,7 +78,7 @@ def test_the_salt_of_a_refused_receipt_goes_with_its_reason(backend, keys):
     graph = shop(backend, [])
     [payload] = payloads(backend.invoke(graph, {"to": "bob"}))
     receipt = sign(payload, keys.stranger, reason=f"For {EMAIL}. " * 20)
-    backend.invoke(graph, Command(resume=receipt))
+    backend.invoke(graph, Command(resume={"approval": receipt}))  # Wrapped, so it is stored.
     assert places(backend.db, receipt["reason"]["salt"])
     forget(backend)
     assert places(backend.db, EMAIL, receipt["reason"]["salt"]) == []

@@ -104,8 +104,7 @@ class Approvals:
         rules, unknown = asked.under(policy)
         given = any(same_rule(rule, each) for each in rules) or (unknown and rule.band == "deny")
         # After a rejection, or in doubt, a gate goes on asking under the earlier request's rule.
-        untimed = (each.model_copy(update={"expires": None}) for each in rules)
-        held = rule in earlier and any(rule.covers(each) for each in untimed)
+        held = rule in earlier and any(rule.covers(each, timed=False) for each in rules)
         need(given or held, "the logged policy does not give this action the recorded rule")
         if rule.band == "halt":
             earlier.add(rule)

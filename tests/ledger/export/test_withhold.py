@@ -32,7 +32,7 @@ def test_a_personal_field_is_withheld_wherever_its_text_or_salt_recurs(any_desk,
     stray = sign(payload, keys.stranger, reason=f"{EMAIL} asked. {'Really. ' * 30}")
     any_desk.ask("other")
     for answer in (stray, json.dumps(receipt)):
-        any_desk.graph.invoke(Command(resume=answer), thread("other"))
+        any_desk.graph.invoke(Command(resume={"wrapped": answer}), thread("other"))
     spelt = [quote(EMAIL), json.dumps(json.dumps(EMAIL)), EMAIL.encode(), {EMAIL: 1}, payload]
     any_desk.put("another", note=[*spelt, *range(20)])
     any_desk.ledger.seal(keys.stranger, tmp_path / "seal")
