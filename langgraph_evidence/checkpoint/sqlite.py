@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sqlite3
+import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from typing import Any, Self
@@ -45,6 +46,8 @@ class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
         erase_on_delete: bool = False,
     ) -> None:
         super().__init__(conn, serde=serde)
+        # Closing cannot wait for `self.lock`: a half-read `list()` holds that for good.
+        self._in_use = threading.Lock()
         db = sqlite.Connected(self._connection)
         self._record_to(db, db, policy, capture, erase_on_delete)
 
@@ -53,11 +56,18 @@ class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
     def from_conn_string(cls, conn_string: str, **options: Any) -> Iterator[Self]:
         """`options` are the constructor's, such as `policy=`."""
         with closing(sqlite3.connect(conn_string, check_same_thread=False)) as conn:
-            yield cls(conn, **options)
+            saver = cls(conn, **options)
+            try:
+                yield saver
+            finally:
+                # A background thread may still be releasing a lease, and closing a connection
+                # in the middle of another thread's statement crashes the interpreter.
+                with saver._in_use:
+                    conn.close()
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
-        with self.lock:
+        with self.lock, self._in_use:
             self.setup()
             yield self.conn
 
