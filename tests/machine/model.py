@@ -1,0 +1,267 @@
+"""What one gate in one thread must do, written from the docs and not from the code.
+
+It imports nothing of the package. It is told what people did, and which action the node brought to
+the gate, and says what has to come of it. Where the docs leave a choice, it names what is allowed.
+"""
+
+from dataclasses import dataclass, field
+
+from tests.machine.policy import Policy, Rule
+
+OPEN = ("waiting", "decided", "review")
+STRICTNESS = {"act": 0, "review": 1, "halt": 2, "deny": 3}
+
+
+@dataclass(eq=False)
+class Request:
+    amount: int
+    order: str | None
+    rule: Rule
+    opened: int
+    askers: set[str]
+    first_try: "Request | None" = field(default=None, repr=False)
+    """The first request for this action at this gate, whose idempotency key this one keeps."""
+    in_doubt: bool = False
+    held: bool = False
+    cause: str | None = None
+    """Why it follows another request at its gate, as a refusal code."""
+    id: str | None = None
+    approvals: list[tuple[str, str]] = field(default_factory=list)
+    """Each key, and whose it was when it signed."""
+    no: str | None = None
+    passes: int = 0
+    stopped: bool = False
+    returned: bool = False
+    reviewed: bool = False
+    closed: str | None = None
+    """The code with which it was replaced, or `withdrawn`."""
+
+    @property
+    def used(self):
+        return bool(self.passes or self.stopped)
+
+
+@dataclass(frozen=True, eq=False)
+class Receipt:
+    request: Request
+    key: str
+    verdict: str
+    document: dict = field(repr=False)
+
+
+@dataclass
+class Expected:
+    outcome: str
+    why: str
+    request: Request
+
+
+def at_least_as_strict(rule, other):
+    """Whether all signatures that satisfy `rule` also satisfy `other`."""
+    if rule.band != other.band:
+        return STRICTNESS[rule.band] > STRICTNESS[other.band]
+    return rule.quorum >= other.quorum and set(rule.roles) <= set(other.roles)
+
+
+def stricter(rule, other):
+    return at_least_as_strict(rule, other) and not at_least_as_strict(other, rule)
+
+
+class Model:
+    def __init__(self, idempotent):
+        self.idempotent, self.policy, self.minute = idempotent, Policy(), 0
+        self.requests, self.here, self.at_gate = [], [], False
+        self.filed, self.turns, self.dodged = set(), [], []
+
+    # Where the thread stands.
+
+    def start(self, actor, newest_checkpoint):
+        self.turns.append((newest_checkpoint, {actor}))
+        self.arrive()
+        self.dodged = []
+
+    def fork(self, actor, checkpoint):
+        """Those who asked from that checkpoint's turn on are askers again."""
+        turn = max(n for n, (before, _) in enumerate(self.turns) if before < checkpoint)
+        self.askers.update(*(askers for _, askers in self.turns[turn:]))
+        self.ask(actor)
+
+    def ask(self, actor):
+        self.askers.update({actor} - {None})
+
+    @property
+    def askers(self):
+        return self.turns[-1][1]
+
+    def arrive(self):
+        """The gate is met afresh: no earlier request counts here."""
+        self.leave()
+        self.at_gate = True
+
+    def finish(self):
+        self.here, self.at_gate = [], False
+
+    def leave(self):
+        """The thread goes elsewhere with the node unfinished. That must not get round a no.
+
+        Once the node has been told the no, nothing is dodged: it is as if the node had finished.
+        """
+        self.dodged += [request for request in self.here if request.no and not request.stopped]
+        for request in self.here:
+            if not (request.used or request.closed):
+                request.closed = "withdrawn"
+        self.finish()
+
+    def erase_orders(self):
+        """A request that has lost a signed field can no longer be compared, or signed."""
+        for request in self.requests:
+            if request.order not in (None, "[erased]"):
+                request.order = "lost"
+                if self.status(request) in OPEN:
+                    request.closed = "withdrawn"
+
+    # What the signatures come to.
+
+    def expired(self, request):
+        minutes = request.rule.minutes
+        return minutes is not None and self.minute >= request.opened + minutes
+
+    def signers(self, request):
+        """A key that has changed hands stands for nobody: its new holder signed nothing."""
+        return {
+            person
+            for key, person in request.approvals
+            if self.policy.signer(key, request.rule) == person
+        }
+
+    def verdict(self, request):
+        enough = len(self.signers(request)) >= request.rule.quorum
+        return request.no or ("approve" if enough else None)
+
+    def status(self, request):
+        if request.used:
+            over = request.reviewed or request.closed == "withdrawn"
+            return "review" if request.rule.band == "review" and not over else "used"
+        if request.closed:
+            return "withdrawn" if request.closed == "withdrawn" else "replaced"
+        return "decided" if self.verdict(request) else "waiting"
+
+    def open(self):
+        return [request for request in self.requests if self.status(request) in OPEN]
+
+    def paused(self):
+        return any(not (request.used or request.closed) for request in self.here)
+
+    def pending(self):
+        return [
+            request
+            for request in self.requests
+            if self.status(request) in ("waiting", "review") and not self.expired(request)
+        ]
+
+    def ready(self):
+        return [request for request in self.requests if self.status(request) == "decided"]
+
+    # Receipts.
+
+    def objections(self, receipt):
+        """Every code with which the receipt may be refused. With none, it must be admitted."""
+        request, status = receipt.request, self.status(receipt.request)
+        person, approves = (
+            self.policy.signer(receipt.key, request.rule),
+            receipt.verdict == "approve",
+        )
+        known = receipt in self.filed
+        reasons = {
+            "already_used": status == "used",
+            "already_decided": not known and (status in ("decided", "used")),
+            "not_authorized": person is None,
+            "self_approval": dict(self.policy.holders).get(receipt.key) in request.askers,
+            "expired": approves and self.expired(request),
+        }
+        closed = {request.closed} if request.closed and status != "review" else set()
+        return closed | {code for code, applies in reasons.items() if applies}
+
+    def file(self, receipt):
+        request = receipt.request
+        if receipt in self.filed:
+            return  # Brought again, it adds nothing, least of all for its key's next holder.
+        self.filed.add(receipt)
+        if receipt.verdict == "approve":
+            request.approvals.append((receipt.key, self.policy.signer(receipt.key, request.rule)))
+        else:
+            request.no = receipt.verdict
+        request.reviewed = request.rule.band == "review" and bool(self.verdict(request))
+
+    # The gate.
+
+    def meet(self, amount, order):
+        """What the gate must do with this action. A request that it has to open has no id yet."""
+        live = [request for request in self.here if not request.closed]
+        same = next((r for r in live[::-1] if r.amount == amount), None)
+        unused = next((request for request in live if not request.used), None)
+        if same is None:
+            return self._open(amount, order, unused, "action_changed")
+        if same.no and same is not self.here[-1]:
+            # Edited away and back. That is an edit like any other, so it is held and asked anew.
+            return self._open(amount, order, unused, "action_changed")
+        if same.no:
+            return self._answer(same, same.no, "a person said no")
+        if same.returned:
+            return Expected("replayed", "its result is on record", same)
+        if self._doubtful(same):
+            return self._open(amount, order, same, "in_doubt")
+        if same.order != order:
+            return self._open(amount, order, same, "action_changed")
+        if same.rule != self._rule_for(amount):
+            return self._open(amount, order, same, "rule_changed")
+        if same.rule.band == "halt" and self.expired(same):
+            return self._open(amount, order, same, "expired")
+        if same.rule.band == "halt" and same.passes and not self.verdict(same):
+            return self._open(amount, order, same, "not_authorized")
+        return self._decide(same)
+
+    def _doubtful(self, request):
+        """Of a request at this gate, where a node that had finished would no longer be."""
+        passed = request.rule.band == "halt" and request.passes
+        return passed and not (request.returned or self.idempotent)
+
+    def _decide(self, request):
+        if request.rule.band == "deny":
+            return self._answer(request, "deny", "the policy denies it")
+        if request.rule.band != "halt":
+            return self._answer(request, "paid", "a rule allows it")
+        if self.verdict(request):
+            return self._answer(request, "paid", "it has its signatures")
+        why = "it is held" if request.held else "its signatures are short"
+        return Expected("paused", "it is in doubt" if request.in_doubt else why, request)
+
+    def _answer(self, request, outcome, why):
+        request.passes += outcome == "paid"
+        request.stopped |= outcome != "paid"
+        return Expected(outcome, why, request)
+
+    def _open(self, amount, order, old, code):
+        request = Request(amount, order, self._rule_for(amount), self.minute, set(self.askers))
+        request.held = request.rule != self.policy.match(amount)
+        tries = [each for each in self.here if each.amount == amount]
+        request.first_try = tries[0] if tries else request
+        request.in_doubt = any(self._doubtful(each) for each in tries)
+        request.cause = code if self.here else None
+        if old:
+            old.closed = code
+        self.requests.append(request)
+        self.here.append(request)
+        return self._decide(request)
+
+    def _rule_for(self, amount):
+        """Today's rule, or the strictest of those under which the action is held."""
+        rule = self.policy.match(amount)
+        for earlier in self.requests:
+            same, here = earlier.amount == amount, earlier in self.here
+            holds = (earlier.no and (same or here or earlier in self.dodged)) or (
+                same and here and self._doubtful(earlier)
+            )
+            if holds and earlier.rule.band == "halt" and stricter(earlier.rule, rule):
+                rule = earlier.rule
+        return rule

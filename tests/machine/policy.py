@@ -1,0 +1,137 @@
+"""The model's policy: plain data, what it means, its TOML, and every way to change it.
+
+Like the model, it imports nothing of the package.
+"""
+
+import json
+from dataclasses import dataclass, replace
+
+ROLES = ("finance", "audit")
+OWNERS = {"ann-1": "ann", "bob-1": "bob", "cat-1": "cat", "ann-2": "ann", "dan-1": "dan"}
+OWNERS |= {"eve-1": "eve", "stranger": None}
+PEOPLE = ("ann", "bob", "cat", "dan", "eve")
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    up_to: int | None
+    band: str
+    roles: tuple[str, ...] = ("finance",)
+    quorum: int = 1
+    minutes: int | None = None
+
+    def as_signed(self):
+        """Without the settings that mean nothing in its band."""
+        if self.band in ("act", "deny"):
+            return replace(self, roles=(), quorum=1, minutes=None)
+        return self
+
+    def toml(self):
+        lines = ["[[rules]]", f'name = "{self.name}"', 'action = "refund"', f'band = "{self.band}"']
+        if self.up_to:
+            lines.append(f"when.amount.lte = {self.up_to}")
+        if self.roles:
+            lines += [f"roles = {json.dumps(self.roles)}", f"quorum = {self.quorum}"]
+        if self.minutes:
+            lines.append(f'expires = "{self.minutes}m"')
+        return lines
+
+
+NO_RULE = Rule(None, None, "deny", ())
+
+
+@dataclass(frozen=True)
+class Policy:
+    rules: tuple[Rule, ...] = (
+        Rule("small", 50, "act"),
+        Rule("large", 1000, "halt", minutes=60),
+        Rule("huge", None, "halt", quorum=2),
+    )
+    removed: frozenset[int] = frozenset()
+    holders: frozenset[tuple[str, str]] = frozenset(pair for pair in OWNERS.items() if pair[1])
+    revoked: frozenset[str] = frozenset()
+    roles: frozenset[tuple[str, str]] = frozenset(
+        {(person, "finance") for person in ("ann", "bob", "cat", "dan")}
+        | {(person, "audit") for person in ("cat", "dan", "eve")}
+    )
+    edition: int = 0
+    """Names a rule for another gate, so it changes the policy's digest and nothing else."""
+
+    def in_force(self):
+        return [r.as_signed() for n, r in enumerate(self.rules) if n not in self.removed]
+
+    def match(self, amount):
+        return next((r for r in self.in_force() if amount <= (r.up_to or amount)), NO_RULE)
+
+    def signer(self, key, rule):
+        """The person whom this key stands for, if they may sign under the rule."""
+        person = None if key in self.revoked else dict(self.holders).get(key)
+        return person if any((person, role) in self.roles for role in rule.roles) else None
+
+    def loads(self):
+        """A policy that asks for more people than hold a role is refused as a whole."""
+        return all(
+            rule.quorum <= len({person for person, role in self.roles if role in rule.roles})
+            and set(rule.roles) <= {role for _, role in self.roles}
+            for rule in self.in_force()
+            if rule.roles
+        )
+
+    def toml(self, public_keys):
+        lines = ['personal = ["order"]']
+        for person in PEOPLE:
+            held = sorted(key for key, holder in self.holders if holder == person)
+            lines += [
+                f"[approvers.{person}]",
+                f"roles = {json.dumps([role for role in ROLES if (person, role) in self.roles])}",
+                f"keys = {json.dumps([public_keys[k] for k in held if k not in self.revoked])}",
+            ]
+            for key in self.revoked.intersection(held):
+                lines += [f"[[approvers.{person}.revoked]]", f'key = "{public_keys[key]}"']
+                lines.append("at = 2020-01-01T00:00:00Z")
+        lines += ["[[rules]]", f'name = "other-{self.edition}"', 'action = "x"', 'band = "act"']
+        return "\n".join(lines + [line for rule in self.in_force() for line in rule.toml()])
+
+    def changed(self, change, amount, signed):
+        """Made a second time, a change that says "or" undoes itself.
+
+        "The rule" is the one that is meant for `amount`. Keys are counted back through those that
+        have `signed`, so that a change most often strikes someone who matters.
+        """
+        at = next(n for n, rule in enumerate(self.rules) if amount <= (rule.up_to or amount))
+        keys = [key for key in (*OWNERS, *signed) if OWNERS[key]]
+        match change:
+            case "act limit", limit:
+                return self._with_rule(0, up_to=limit)
+            case "band" | "quorum" | "roles" | "minutes" as setting, value:
+                return self._with_rule(at, **{setting: value})
+            case ("rename the rule",):
+                return self._with_rule(at, name=self.rules[at].name + "-2")
+            case ("remove or restore the rule",):
+                return replace(self, removed=self.removed ^ {at})
+            case ("edit another rule",):
+                return replace(self, edition=self.edition + 1)
+            case "revoke or restore key", ago:
+                return replace(self, revoked=self.revoked ^ {back(keys, ago)})
+            case "remove or restore key", ago:
+                key = back(keys, ago)
+                return self._with_holder(key, None if key in dict(self.holders) else OWNERS[key])
+            case "give key", ago, further:
+                return self._with_holder(back(keys, ago), OWNERS[back(keys, ago + further + 1)])
+            case "take or give role", ago, role:
+                return replace(self, roles=self.roles ^ {(OWNERS[back(keys, ago)], role)})
+        raise NotImplementedError(change)
+
+    def _with_rule(self, position, **settings):
+        rules = list(self.rules)
+        rules[position] = replace(rules[position], **settings)
+        return replace(self, rules=tuple(rules))
+
+    def _with_holder(self, key, person):
+        others = {pair for pair in self.holders if pair[0] != key}
+        return replace(self, holders=frozenset(others | ({(key, person)} if person else set())))
+
+
+def back(items, ago):
+    return items[-1 - ago % len(items)]

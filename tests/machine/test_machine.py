@@ -1,0 +1,20 @@
+"""Whatever people, policies and crashes do to a thread, the gate does what its model says."""
+
+import pytest
+
+from tests.machine.play import play
+from tests.machine.world import Site
+
+REACHED = ["paid on signatures", "paid on two signatures", "reject", "held", "in doubt"]
+REACHED += ["receipts refused", "exports checked"]
+
+
+@pytest.mark.parametrize(("database", "steps"), [("sqlite", 1000), ("postgres", 500)])
+def test_the_gate_follows_its_model(request, caplog, tmp_path, database, steps):
+    caplog.set_level("ERROR", "langgraph_evidence")  # Refusals by the thousand would bury a fault.
+    server = request.getfixturevalue("postgres_server") if database == "postgres" else None
+    savers = [database, f"async-{database}"]
+    wanted = [*REACHED, *(f"examples on {saver}" for saver in savers)]
+    counts = play(Site(tmp_path, server), savers, steps, database, wanted)
+    missed = [what for what in wanted if not counts[what]]
+    assert not missed, counts
