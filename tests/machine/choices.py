@@ -43,7 +43,7 @@ INDEX_EDITS = one_of(
     [
         *(f"evidence_requests SET status = '{s}'" for s in ("waiting", "decided", "withdrawn")),
         *(f"evidence_requests SET {c} = 'x'" for c in ("fingerprint", "place", "task")),
-        "evidence_requests SET checkpoint = ''",
+        *(f"evidence_requests SET {c} = ''" for c in ("task", "checkpoint")),
         "evidence_requests SET status = 'decided', verdict = 'approve'",
         "evidence_threads SET askers = NULL",
     ]
