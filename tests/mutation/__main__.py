@@ -20,7 +20,8 @@ options = parser.parse_args()
 
 target, stored = TARGETS[options.target], Path("mutants", f"{options.target}.json")
 mutants = [each for name in target.files.split() for each in mutants_of(Path(PACKAGE, name))]
-results = json.loads(stored.read_text()) if options.again and stored.exists() else {}
+earlier = json.loads(stored.read_text()) if options.again and stored.exists() else {}
+results = {id: result for id, result in earlier.items() if result[0] != "survived"}
 saved = [0.0]
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 PACKAGE = "langgraph_evidence"
 _OTHER_MODES = "postgres or async or -exit"
-_SLOW = "test_properties or second_worker or writers_write"
+_SLOW = "second_worker or writers_write"
 # A mutant lives in one process, so a test that starts others would not see it there.
 _OTHER_PROCESSES = (
     "process or after_a_kill or leaves_early or needs_only_cryptography or ssh_keygen"
@@ -24,10 +24,10 @@ TARGETS = {
     ),
     "gate": Target(
         "gate/protocol.py gate/finding.py gate/opening.py",
-        "gate",
+        "gate replay/test_replay.py",
     ),
     "checks": Target(
-        "ledger/checks/approvals.py",
+        "ledger/checks/approvals.py ledger/checks/conditions.py ledger/checks/findings.py",
         "ledger/export/test_problems.py ledger/export/test_findings.py ledger/test_verify.py",
     ),
     "verify": Target(
