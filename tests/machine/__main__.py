@@ -13,7 +13,7 @@ from tests.support.backend import SAVERS
 from tests.support.postgres import Cluster
 
 # SQLite's examples cost the least, and the gate's logic is the same on both databases.
-MIX = ["sqlite", "postgres", "async-sqlite", "async-postgres", "sqlite", "sqlite"]
+MIX = ["sqlite"] * 8 + list(SAVERS)
 
 parser = argparse.ArgumentParser("python -m tests.machine", description=__doc__)
 parser.add_argument("--steps", type=int, default=10_000)
@@ -22,7 +22,8 @@ parser.add_argument("--savers", nargs="+", choices=SAVERS, default=MIX)
 options, started = parser.parse_args(), time.monotonic()
 os.environ["LANGSMITH_TRACING"] = os.environ["LANGSMITH_TRACING_V2"] = "false"
 with ExitStack() as stack:
-    directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # No waiting for a disk.
+    directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=in_memory)))
     on_postgres = any(saver.endswith("postgres") for saver in options.savers)
     site = Site(directory, stack.enter_context(Cluster()).url if on_postgres else None)
     counts = play(site, options.savers, options.steps, options.seed)

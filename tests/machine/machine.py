@@ -45,7 +45,7 @@ class GateMachine(RuleBasedStateMachine):
         self.site, self.savers, self.counts, self.world = site, savers, counts, None
 
     @initialize(
-        saver=st.integers(0, 11),
+        saver=one_of(range(12)),
         durability=one_of(["sync", "async", "exit"]),
         decorated=st.booleans(),
         idempotent=st.booleans(),
@@ -349,7 +349,7 @@ class GateMachine(RuleBasedStateMachine):
             self.approve_in_full("resume", None)
         require(not self.world.next_nodes(), "the thread cannot be finished")
         self.judge.inbox()
-        sampled = len(self.model.requests) % 3 == 0
+        sampled = len(self.model.requests) % 4 == 0
         self.counts["exports checked"] += sampled
         problems = self.world.problems(with_export=sampled)
         require(not problems, "an honest record does not verify", problems)

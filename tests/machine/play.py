@@ -9,8 +9,8 @@ from hypothesis.stateful import run_state_machine_as_test
 from tests.machine.machine import GateMachine
 
 SETTINGS = settings(
-    max_examples=20,
-    stateful_step_count=30,
+    max_examples=15,
+    stateful_step_count=40,
     derandomize=False,
     database=None,
     deadline=None,

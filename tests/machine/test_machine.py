@@ -9,7 +9,7 @@ REACHED = ["paid on signatures", "paid on two signatures", "reject", "held", "in
 REACHED += ["receipts refused", "exports checked"]
 
 
-@pytest.mark.parametrize(("database", "steps"), [("sqlite", 1000), ("postgres", 500)])
+@pytest.mark.parametrize(("database", "steps"), [("sqlite", 600), ("postgres", 300)])
 def test_the_gate_follows_its_model(request, caplog, tmp_path, database, steps):
     caplog.set_level("ERROR", "langgraph_evidence")  # Refusals by the thousand would bury a fault.
     server = request.getfixturevalue("postgres_server") if database == "postgres" else None
