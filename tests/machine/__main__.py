@@ -19,6 +19,7 @@ parser = argparse.ArgumentParser("python -m tests.machine", description=__doc__)
 parser.add_argument("--steps", type=int, default=10_000)
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--savers", nargs="+", choices=SAVERS, default=MIX)
+parser.add_argument("--shrink", action="store_true", help="shorten a failure, which takes minutes")
 options, started = parser.parse_args(), time.monotonic()
 os.environ["LANGSMITH_TRACING"] = os.environ["LANGSMITH_TRACING_V2"] = "false"
 with ExitStack() as stack:
@@ -26,7 +27,7 @@ with ExitStack() as stack:
     directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=in_memory)))
     on_postgres = any(saver.endswith("postgres") for saver in options.savers)
     site = Site(directory, stack.enter_context(Cluster()).url if on_postgres else None)
-    counts = play(site, options.savers, options.steps, options.seed)
+    counts = play(site, options.savers, options.steps, options.seed, shrink=options.shrink)
 for what, count in sorted(counts.items()):
     print(f"{count:9,}  {what}")
 seconds = f"{time.monotonic() - started:.0f} s ({time.process_time():.0f} s of CPU)"

@@ -99,14 +99,12 @@ class Model:
         self.at_gate = True
 
     def finish(self):
+        """A no that the node was never told, because of an edit or a fork, holds for this turn."""
+        self.dodged += [request for request in self.here if request.no and not request.stopped]
         self.here, self.at_gate = [], False
 
     def leave(self):
-        """The thread goes elsewhere with the node unfinished. That must not get round a no.
-
-        Once the node has been told the no, nothing is dodged: it is as if the node had finished.
-        """
-        self.dodged += [request for request in self.here if request.no and not request.stopped]
+        """The thread goes elsewhere with the node unfinished."""
         for request in self.here:
             if not (request.used or request.closed):
                 request.closed = "withdrawn"

@@ -14,21 +14,22 @@ SETTINGS = settings(
     derandomize=False,
     database=None,
     deadline=None,
-    phases=[Phase.generate, Phase.shrink],
+    phases=[Phase.generate],
     report_multiple_bugs=False,
     suppress_health_check=list(HealthCheck),
 )
 
 
-def play(site, savers, steps, first_seed, wanted=()):
-    """Returns what happened, counted. A failure is raised with its shortest sequence of moves.
+def play(site, savers, steps, first_seed, wanted=(), shrink=False):
+    """Returns what happened, counted. A failure is raised with its moves.
 
     Until each of the `wanted` has happened it plays on, up to three times as long. What a seed
     gives changes with the version of Hypothesis, and with the constants in our source.
     """
     counts = Counter()
+    chosen = settings(SETTINGS, phases=[Phase.generate, Phase.shrink]) if shrink else SETTINGS
     for batch in itertools.count():
         if counts["steps"] >= steps * (1 if all(counts[what] for what in wanted) else 3):
             return counts
         machine = seed(f"{first_seed}-{batch}")(lambda: GateMachine(site, savers, counts))
-        run_state_machine_as_test(machine, settings=SETTINGS)
+        run_state_machine_as_test(machine, settings=chosen)

@@ -3,6 +3,7 @@ import datetime
 import decimal
 import json
 import pickle
+import struct
 import uuid
 
 import ormsgpack
@@ -49,7 +50,7 @@ scalars = st.one_of(
     st.none(),
     st.booleans(),
     st.integers(-(2**63), 2**64 - 1),
-    st.floats(),
+    st.floats(allow_nan=False) | st.sampled_from([float("nan"), float("-nan")]),
     st.text(),
     st.text(max_size=2).map(lambda text: text * 200),
     st.just('{"$ref":"' + "a" * 64 + '"}'),
@@ -83,6 +84,12 @@ def test_the_serializers_bytes_come_back(items):
         json.dumps(Legible(bodies(coder), {}).read(node), allow_nan=False)
     assert all(salted(value.salt, value.body) == value.digest for value in coder.new)
     assert not any('"$opaque":["msgpack"' in value.body for value in coder.new)
+
+
+def test_a_nan_with_a_payload_comes_back():
+    [nan], coder = struct.unpack(">d", bytes.fromhex("7ff8000000000001")), encoder()
+    node = encode(coder, [nan])
+    assert Exact(bodies(coder), {}).typed(node) == serde.dumps_typed([nan])
 
 
 @given(st.sampled_from(["msgpack", "pickle", "json", "bytes", "null", "other"]), st.binary())
