@@ -11,6 +11,7 @@ from tests.format_1.test_stored import STORED
 from tests.support.exports import lines, quickly, resum
 
 DECISIONS, NOUNS = "decisions.jsonl", ("threads", "rows", "values", "decisions")
+PAST, FUTURE = "2001-01-01T00:00:00.000000Z", "2999-01-01T00:00:00.000000Z"
 
 
 def checked(folder, *seals, seal_key=None):
@@ -95,6 +96,7 @@ def with_a_receipt_changed(folder):
 
 CHANGES = {
     "a newer format": (lambda f: redeclare(f, v=2), "does not know"),
+    "a year as a period": (lambda f: redeclare(f, since="2001"), "period is malformed"),
     "another log": (lambda f: redeclare(f, log="0" * 32), "is of another log"),
     "a policy fewer": (
         lambda f: rewrite(f, "policies.jsonl", list.pop),
@@ -161,9 +163,9 @@ def empty(folder, **scope):
     ("scope", "missed"),
     [
         ({}, True),
-        ({"since": "2001", "until": "2999"}, True),
-        ({"since": "2999"}, False),
-        ({"until": "2001"}, False),
+        ({"since": PAST, "until": FUTURE}, True),
+        ({"since": FUTURE}, False),
+        ({"until": PAST}, False),
         ({"chosen": ["small"]}, True),
         ({"chosen": ["unheard of"]}, False),
     ],

@@ -22,7 +22,8 @@ def test_a_halt_rule_covers_what_it_covers_at_the_gate():
     halts = [gate.Match(name="r", band="halt", roles=r, quorum=q, expires=e) for r, q, e in terms]
     others = [gate.Match(name="r", band=band) for band in ("act", "review", "deny")]
     for one, other in itertools.product(halts, halts + others):
-        assert verifier.covers(one.model_dump(), other.model_dump()) is one.covers(other)
+        expected = one.covers(other, timed=False)  # A held request keeps its own expiry.
+        assert verifier.covers(one.model_dump(), other.model_dump()) is expected
 
 
 def case(action, whole):

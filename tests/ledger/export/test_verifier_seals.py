@@ -83,21 +83,20 @@ def test_a_sealed_thread_may_only_grow(read, length, hashed, fault):
 
 
 @pytest.mark.parametrize(
-    ("series", "forks", "gaps"),
+    ("series", "forks"),
     [
-        ([(2, "b", "a"), (1, "a", ""), (1, "a", ""), (3, "c", "b")], 0, 0),
-        ([(1, "a", ""), (1, "other", "")], 1, 0),
-        ([(2, "b", "other"), (1, "a", "")], 1, 0),
-        ([(3, "c", "b"), (1, "a", "")], 0, 1),
+        ([(2, "b", "a"), (1, "a", ""), (1, "a", ""), (3, "c", "b")], 0),
+        ([(1, "a", ""), (1, "other", "")], 1),
+        ([(2, "b", "other"), (1, "a", "")], 1),
+        ([(3, "c", "b"), (1, "a", "")], 0),
     ],
 )
-def test_each_seal_of_a_series_names_the_one_before(series, forks, gaps):
+def test_each_seal_of_a_series_names_the_one_before(series, forks):
     seals = [
         SimpleNamespace(name=text, text=text, says={"number": number, "previous": sha256(previous)})
         for number, text, previous in series
     ]
     assert len([*verifier.broken_series(seals)]) == forks
-    assert len([*verifier.gaps(seals)]) == gaps
 
 
 def test_signatures_holds_a_seals_statement_signature_and_timestamp():

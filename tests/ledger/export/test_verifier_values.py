@@ -151,7 +151,7 @@ def test_a_field_says_what_is_left_of_it():
             Field("erased", personal, (), None, False),
             Field("withheld", personal, ("action", 0), 1, True),
             Field("erased", personal, ("action", 0), 1, True),
-            Field("unread", personal),
+            Field("missing", personal),
         ]
     with pytest.raises(Fault, match="no reference"):
         thread.field({"$secret": "a" * 64})
@@ -165,20 +165,21 @@ def test_a_field_is_one_path_and_one_leaf(body):
         holding(a=body).field(ref("a"))
 
 
-def test_what_is_left_of_a_field_hides_no_proven_one():
+def test_a_stand_in_hides_no_proven_field():
     fields = [
-        Field("erased", False, ("action",), "above"),
-        Field("erased", False, ("action", "a", "b"), "below"),
+        Field("withheld", False, ("action",), "above", True),
+        Field("withheld", False, ("action", "a"), "beside", True),
         Field("proven", False, ("action", "a"), 1),
+        Field("erased", False, ("action", "a", "b"), "below"),
         Field("withheld", True, ("action", "list", 1), WITHHELD, True),
         Field("erased", False),
         Field("erased", False),
-        Field("unread", False),
+        Field("missing", False),
     ]
     shown, gone = holding().sections(fields)
     assert shown["action"] == {"a": 1, "list": [ERASED, U(WITHHELD)]}
     assert shown["context"] == f"{ERASED} or [missing] or {WITHHELD}"
-    assert gone == {ERASED: 2, WITHHELD: 1, "[missing]": 1}
+    assert gone == {ERASED: 2, WITHHELD: 3, "[missing]": 1}
     with pytest.raises(Fault, match="out of range"):
         verifier.grow({10**7: (1,)})
 
