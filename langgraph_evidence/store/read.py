@@ -80,6 +80,11 @@ def rows_with_columns(thread: str, after: int) -> Op[list[tuple[Row, tuple[objec
     return [(Row(thread, item[0], item[1]), tuple(item[2:])) for item in found]
 
 
+def row_count(thread: str) -> Op[int]:
+    [(count,)] = yield from ask("SELECT count(*) FROM evidence_rows WHERE thread_id = ?", thread)
+    return int(count)
+
+
 def row(thread: str, seq: int) -> Op[Row | None]:
     found = yield from ask(f"{_ROWS} AND seq = ?", thread, seq)
     return Row(thread, *found[0]) if found else None
@@ -87,7 +92,7 @@ def row(thread: str, seq: int) -> Op[Row | None]:
 
 def request_rows(thread: str, request: str) -> Op[list[Row]]:
     # Given the thread too, a planner that takes it for a short one would walk all of its rows.
-    query = "SELECT thread_id, seq, body FROM evidence_rows WHERE request = ?"
+    query = "SELECT thread_id, seq, body FROM evidence_rows WHERE request = ? AND seq > 0"
     return [Row(*item) for item in sorted((yield from ask(query, request))) if item[0] == thread]
 
 

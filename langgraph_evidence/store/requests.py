@@ -120,17 +120,19 @@ def cases(thread: str | None, ids: Sequence[str]) -> Op[list[Case]]:
     by_request: defaultdict[tuple[str, str | None], list[Row]] = defaultdict(list)
     wanted = set(ids)
     for row in (yield from turns.about(ids)):
-        if thread in (None, row.thread) and row.seq > 0 and row.request in wanted:
-            by_request[row.thread, row.request].append(row)
+        if thread not in (None, row.thread) or row.seq <= 0 or row.request not in wanted:
+            continue
+        # A row that was put into a gap before the request must not hide it, or the no to it.
+        if (place := (row.thread, row.request)) in by_request or row.kind == "request":
+            by_request[place].append(row)
     found = []
     for place, rows in by_request.items():
-        if rows[0].kind == "request":
-            with well_formed(rows[0]):
-                case = Case.live(rows)
-                # A copy in another thread or under another id would have the signatures, and not
-                # the pass that used them.
-                if (case.header.thread, case.entry().id) == place:
-                    found.append(case)
+        with well_formed(rows[0]):
+            case = Case.live(rows)
+            # A copy in another thread or under another id would have the signatures, and not the
+            # pass that used them.
+            if (case.header.thread, case.entry().id) == place:
+                found.append(case)
     return found
 
 

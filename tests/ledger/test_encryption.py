@@ -60,6 +60,8 @@ def test_no_plaintext_reaches_the_evidence_tables(backend, keys, monkeypatch):
     report = keyless.verify()
     assert (report.ok, report.counts["signatures"]) == (True, 1)
     assert "no key was given" in str(report.notes)
+    assert [finding.code for finding in report.findings] == ["unread_values"]
+    assert Ledger.open(backend.db, serde=serde()).verify().findings == []
     for read in (lambda: keyless.state_at("t"), lambda: keyless.erase(thread="t", reason="No.")):
         with pytest.raises(EvidenceError, match="LANGGRAPH_AES_KEY"):
             read()

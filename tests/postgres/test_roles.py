@@ -179,7 +179,8 @@ def test_an_approver_can_file_into_an_encrypted_thread(shop, backend, roles, pol
 @new_and_upgraded
 def test_an_approver_can_add_no_other_row(shop, backend, roles):
     request = request_id(shop.ask(shop.refund_graph()))
-    honest = {"thread": "t", "seq": 99, "kind": "refused", "time": "now", "node": "refund"}
+    [(seq,)] = backend.sql("SELECT max(seq) + 1 FROM evidence_rows")
+    honest = {"thread": "t", "seq": seq, "kind": "refused", "time": "now", "node": "refund"}
     honest["request"] = request
 
     def adds(body=None, role="approver", **columns):
@@ -191,6 +192,8 @@ def test_an_approver_can_add_no_other_row(shop, backend, roles):
     assert {kind for kind in kinds if adds(kind=kind)} == FILING
     assert adds(kind="pass", role="app")
     assert not adds(request=None)
+    assert not any(adds(seq=other) for other in (0, -1, seq + 1, 2**62))
+    assert not adds(thread="another", seq=1)
     for field in honest:
         assert not adds(json.dumps(honest | {field: "pass"})), field
         assert not adds(json.dumps({key: honest[key] for key in honest if key != field})), field

@@ -5,22 +5,35 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime, timedelta
 
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.request import Header
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.ledger.checks import findings
 from langgraph_evidence.ledger.checks.findings import Asked, same_rule
 from langgraph_evidence.ledger.checks.remainders import fields_of
 from langgraph_evidence.ledger.checks.report import Finding, need
+from langgraph_evidence.ledger.checks.seal_file import SKEW
 from langgraph_evidence.ledger.fields import disclosed
-from langgraph_evidence.record.canonical import ERASED, canonical
+from langgraph_evidence.record.canonical import ERASED, canonical, timestamp
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store.read import Values
 
 _NEVER = "~"  # It sorts after every time.
+
+
+def _check_times(header: Header, time: str) -> None:
+    """Lists go by the header's times, and a seal bounds only the row's."""
+    written = datetime.fromisoformat(time)
+    dated = timestamp(written - SKEW) <= header.created <= timestamp(written + SKEW)
+    need(dated, "the request is not dated as its row is")
+    if span := header.rule.expires:
+        end = timestamp(datetime.fromisoformat(header.created) + timedelta(seconds=span))
+        need((header.expires or _NEVER) <= end, "the request expires later than its rule allows")
 
 
 class Approvals:
@@ -79,6 +92,7 @@ class Approvals:
         place = (fields["log"], row.thread, fields["prev"])
         signed_for = (header.log, header.thread, header.head)
         need(signed_for == place, "the request was made for another thread or another history")
+        _check_times(header, row.time)
         digest = header.digest(case.fields)
         need(digest == case.digest, "the request's fields do not give its digest")
         old = self.requests.get(fields.get("replaces", ""))

@@ -34,5 +34,7 @@ def check(
             raise Broken(case.opened.seq, "evidence_requests differs from the rows; run rebuild")
     for request in lines:
         raise Broken(None, f"evidence_requests lists {request}, but its rows are gone")
+    if shared := (yield from derived.shared_id(thread)):  # Readers find a request by its id alone.
+        raise Broken(None, f"the id of request {shared[0]} is also used in thread {shared[1]!r}")
     if values is not None and not askers.agrees(listed, values):
         raise Broken(None, "evidence_threads.askers differs from the rows; run rebuild")

@@ -14,7 +14,7 @@ from langgraph_evidence.ledger.checks import derived, remainders
 from langgraph_evidence.ledger.checks.approvals import Approvals
 from langgraph_evidence.ledger.checks.compare import compare
 from langgraph_evidence.ledger.checks.order import Order
-from langgraph_evidence.ledger.checks.report import Broken, Problem, Report, some
+from langgraph_evidence.ledger.checks.report import Broken, Finding, Problem, Report, some
 from langgraph_evidence.record.canonical import salted
 from langgraph_evidence.record.decode import DamagedValue, parse_value, references
 from langgraph_evidence.record.rows import Row, broken_link
@@ -105,6 +105,8 @@ def check_record(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
         raise suspect
     if previous is None:
         raise Broken(1, "every row of the thread is missing")
+    if stray := (yield from read.row_count(thread)) - previous.seq:
+        raise Broken(None, f"{stray:,} row(s) stand outside its chain, such as before row 1")
     for fault in faults.values():
         raise Broken(None, fault)
     checked.order.finish()
@@ -210,6 +212,7 @@ class Verification:
         self.log, self.trusted, self.report = log, trusted, report
         self.unevaluated: list[str] = []
         self.runless: list[str] = []
+        self.unread: list[str] = []
 
     def thread(self, thread: str, stock: bool) -> Op[None]:
         """With `stock`, the stock tables are compared too."""
@@ -233,6 +236,7 @@ class Verification:
                 self.report.findings += dict.fromkeys(approvals.findings)
                 self.unevaluated += approvals.unevaluated
             counts["encrypted threads"] += not checked.readable
+            self.unread += [repr(thread)] * (not checked.readable)
             with blaming(None):
                 if checked.readable and stock:
                     tables = Stock(log.dialect, log.cipher, thread)
@@ -257,6 +261,12 @@ class Verification:
         report.notes += [
             text.format(n) for name, text in NOTES.items() if (n := report.counts[name])
         ]
+        if self.unread:  # Without the key, a destroyed value looks just like an encrypted one.
+            message = (
+                f"values of thread(s) {some(self.unread)} are stored as encrypted and were not "
+                "read: verify with the key. If the application has none, they were tampered with"
+            )
+            report.findings.append(Finding("unread_values", None, None, message))
         if self.runless:
             report.notes.append(
                 "Steps were saved outside any recorded run, so who ran them and their model and "

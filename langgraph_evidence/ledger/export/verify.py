@@ -159,6 +159,7 @@ class Check:
     policies: dict[str, Json]  # The logged ones, by digest.
     keys: Sequence[Json]  # The auditor's own policies.
     read: dict[str, int]  # The number of lines read so far, by file.
+    homes: dict[str, str]  # The thread of each request so far.
     seq: int | None  # With `thread`, `file` and `line`: where the check stands.
     file: str
     line: int
@@ -269,6 +270,13 @@ class Check:
         place = [request[key] for key in ("log", "thread", "prev")]
         signed_for = [header[key] for key in ("log", "thread", "head")]
         need(signed_for == place, "the request was made for another thread or another history")
+        first = self.homes.setdefault(request["request"], self.thread)
+        need(first == self.thread, f"the request's id is also used in thread {first!r}")
+        time, span = request["time"], header["rule"]["expires"]
+        dated = later(time, -SKEW) <= header["created"] <= later(time, SKEW)
+        need(dated, "the request is not dated as its row is")
+        in_time = not span or (header["expires"] or "~") <= later(header["created"], span)
+        need(in_time, "the request expires later than its rule allows")
 
     def check_answer(self, row: Json, case: "Case", signed: list[Json], now: str) -> None:
         """Steps 5 and 6. `signed` has the request's receipts so far, each with its signer."""
@@ -344,6 +352,12 @@ class Check:
             self.notes.append(f"{place}, which does not mark as unproven: {', '.join(paths)}.")
         if parts := [part for part in older if older[part] != decision[part]]:
             self.notes.append(f"{place}. Today's reading differs under: {', '.join(parts)}.")
+        # Any exporter can choose that form, so it must not pass in silence where it misleads.
+        leaves: dict[str, Json] = {}
+        each_leaf(decision, lambda leaf, path: leaves.setdefault(path[1:], leaf))
+        if parts or not all(MARK.fullmatch(str(leaves[path])) for path in paths):
+            message = f"{place}, which shows as recorded what the rows do not prove"
+            self.audit.find("older_form", self.thread, rows[0]["request"], message)
 
     # B. The folder as a whole. The check starts here.
 
@@ -354,7 +368,7 @@ class Check:
         self.problems: list[tuple[str, int | None, str]] = []
         self.notes, self.counts, self.signature_files = list[str](), Counter[str](), set[str]()
         self.thread, self.seq, self.file, self.line = "", None, "", 0
-        self.audit = Audit(keys, self.counts)
+        self.audit, self.homes = Audit(keys, self.counts), {}
         if not any((folder / name).is_file() for name in ("SHA256SUMS", "manifest.json")):
             raise WrongUse(f"{folder} is not an export: it has no manifest.json")
         for path in seals:

@@ -35,8 +35,12 @@ def only(found: list[str], what: str, prefix: str, hint: str) -> str:
 
 def request(prefix: str, hint: str = "`decisions` lists them") -> Op[Entry]:
     prefix = str(prefix).strip().lower()
-    found = {entry.id: entry for entry in (yield from search.requests_starting(prefix, 3))}
-    return found[only(list(found), "request", prefix, hint)]
+    found = yield from search.requests_starting(prefix, 3)
+    id = only(list(dict.fromkeys(entry.id for entry in found)), "request", prefix, hint)
+    entry, *twins = (entry for entry in found if entry.id == id)
+    if twins:
+        raise EvidenceError(f"more than one thread has a request {id}; run verify")
+    return entry
 
 
 def thread(prefix: str) -> Op[str]:

@@ -281,6 +281,7 @@ def test_claiming_to_be_an_old_export_hides_nothing(record):
     file.write_text(verifier.dump(decision) + "\n")
     resum(out)
     assert f"does not mark as unproven: {', '.join(paths)}." in " ".join(check(out)["notes"])
+    assert [found["code"] for found in check(out)["findings"]] == ["older_form"]
 
 
 def test_a_later_checkpoint_does_not_change_what_a_request_saw(record):

@@ -21,6 +21,7 @@ def checked(folder, *seals, seal_key=None):
 def test_the_first_releases_export_is_read_as_it_was_written():
     found = checked(STORED / "export")
     assert (found.problems, found.counts["decisions"]) == ([], len(lines(found.folder, DECISIONS)))
+    assert not found.audit.findings
 
 
 def test_an_honest_export_has_no_problem_and_no_finding(filled, keys, policy_file):

@@ -1,0 +1,88 @@
+"""Forgeries that leave a thread's chain as it is, and put something beside it."""
+
+import pytest
+
+from langgraph_evidence import EvidenceError, Policy
+from langgraph_evidence.ledger.export import verify as verifier
+from langgraph_evidence.record.canonical import canonical, timestamp
+from tests.forgeries import judges
+from tests.forgeries.honest import NOTE, Stage, T, held, next_door, paid, waiting
+from tests.forgeries.kit import FALSE_AMOUNT, LIE, Forger
+from tests.support.backend import thread
+
+on_sqlite = pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+
+
+@pytest.fixture
+def stage(db, keys, tmp_path):
+    with Stage("postgres" if "://" in db else "sqlite", db, keys, tmp_path) as stage:
+        yield stage
+
+
+def insert(stage, row):
+    columns = map(row.get, ("thread", "seq", "kind", "time", "node", "request"))
+    stage.sql("INSERT INTO evidence_rows VALUES (?, ?, ?, ?, ?, ?, ?)", *columns, canonical(row))
+
+
+def test_a_row_before_the_first_is_a_problem_and_replaces_no_request(stage):
+    played, forger = stage.set(paid), Forger(stage)
+    row = forger.row("request")
+    row["fields"][0] = forger.value([["action", "amount"], FALSE_AMOUNT])
+    insert(stage, row | {"seq": 0})
+    assert "outside its chain" in judges.verify_database(stage, played.seal).text
+    assert stage.ledger.explain(row["request"])["chose"]["action"]["amount"] == 4000
+
+
+def test_another_thread_cannot_take_the_id_of_a_request(stage, tmp_path):
+    played = stage.set(next_door)
+    [(taken,)] = stage.sql("SELECT id FROM evidence_requests WHERE thread_id = 'other'")
+    Forger(stage).request(20, request=taken).pay().finish()
+    judges.export(stage, played, folder := tmp_path / "export")
+    for said in (
+        judges.verify_database(stage, played.seal),
+        judges.verify_export(stage, folder, played.seal),
+    ):
+        assert (said.verdict, "is also used in thread" in said.text) == ("problem", True)
+    assert not stage.ledger.verify("other").ok
+    with pytest.raises(EvidenceError, match="more than one thread"):
+        stage.ledger.explain(taken)
+
+
+@on_sqlite
+def test_a_row_in_a_gap_before_a_request_does_not_hide_its_rejection(stage):
+    def refusal(seq, request):
+        row = {"v": 1, "kind": "refused", "time": timestamp(), "code": "busy"}
+        insert(stage, row | {"thread": "t", "seq": seq, "request": request})
+
+    with stage.desk() as desk:
+        desk.run({"amount": 5}, thread("t"))
+        refusal(500, "0" * 32)
+        desk.file(payload := desk.ask(80), "reject")
+        refusal(400, payload["request"]["id"])
+        desk.saver.policy = Policy.from_text(stage.policy_text.replace("lte = 50", "lte = 100"))
+        desk.run(None, T)
+    assert desk.paid == [5]
+
+
+@on_sqlite
+@pytest.mark.parametrize("scene", [waiting, held])
+def test_a_value_that_poses_as_encrypted_is_a_finding(stage, scene):
+    played, forger = stage.set(scene), Forger(stage)
+    if scene is waiting:
+        forger.request(50_000, rule_for=20).pay().finish()
+    posing = "UPDATE evidence_values SET salt = '', body = 'aes:AAAA' WHERE body LIKE ?"
+    forger.sql(posing, '[["action","amount"]%')
+    assert judges.verify_database(stage, played.seal).codes == {"unread_values"}
+
+
+@on_sqlite
+def test_the_first_releases_form_cannot_pass_off_a_later_state(stage, tmp_path, monkeypatch):
+    played, forger = stage.set(paid), Forger(stage)
+    data = forger.altered(forger.row("checkpoint", 2)["data"], NOTE, LIE)
+    forger.repeat("checkpoint", 2, data=data).finish()
+    decision, folder = verifier.Thread.decision, tmp_path / "export"
+    with monkeypatch.context() as patch:
+        patch.setattr(verifier.Thread, "decision", lambda *given, **_: decision(*given[:3], True))
+        stage.ledger.export(folder)
+    assert LIE in (folder / "decisions.jsonl").read_text()
+    assert judges.verify_export(stage, folder, played.seal).codes == {"older_form"}
