@@ -72,6 +72,7 @@ class Approvals:
                 self._receipt(row, asked, now)
             case "decision":
                 self._decision(row, asked)
+                self._weigh_review(row, asked, now)
             case "reopened":
                 self._reopened(asked)
             case "pass":
@@ -198,12 +199,20 @@ class Approvals:
 
     def _weigh_pass(self, row: Row, asked: Asked, now: str) -> None:
         self.findings += findings.after_rejection(asked, self._rejected[asked.case.header.name])
-        approvers = {
+        self.findings += findings.outside(asked, self.yours, self._approvers(asked, now), row.time)
+
+    def _weigh_review(self, row: Row, asked: Asked, now: str) -> None:
+        """Its action has passed already, so no pass will put these signatures to your policies."""
+        if (asked.case.header.rule.band, row.fields["verdict"]) == ("review", "approve"):
+            approvers = self._approvers(asked, now)
+            self.findings += findings.outside(asked, self.yours, approvers, row.time, reviewed=True)
+
+    def _approvers(self, asked: Asked, now: str) -> set[str]:
+        return {
             receipt.fields["approver"]
             for receipt in asked.case.receipts
             if receipt.fields["statement"]["verdict"] == "approve" and self._trusts(receipt, now)
         }
-        self.findings += findings.outside(asked, self.yours, approvers, row.time)
 
     def _end(self, row: Row, case: Case) -> None:
         end = (case.id, row.kind, row.fields["attempt"])

@@ -110,13 +110,20 @@ def _overridden_by_rule(asked: Asked, rejected: Sequence[Asked]) -> str | None:
 
 
 def outside(
-    asked: Asked, yours: Sequence[Policy], approvers: Collection[str], time: str
+    asked: Asked,
+    yours: Sequence[Policy],
+    approvers: Collection[str],
+    time: str,
+    reviewed: bool = False,
 ) -> list[Finding]:
-    """Unless one of your policies would have let the action through then, with these approvers."""
+    """Unless one of your policies would have let the action through then, with these approvers.
+
+    Once it is said to be `reviewed`, a `review` rule needs its signatures too.
+    """
     header = asked.case.header
 
     def lets_through(rule: Match, policy: Policy) -> bool:
-        if rule.band != "halt":
+        if rule.band != "halt" and not (reviewed and rule.band == "review"):
             return rule.band == "act" or (rule.band == "review" and header.rule.band != "act")
         people = [policy.approvers[person] for person in approvers if person in policy.approvers]
         if sum(not set(rule.roles).isdisjoint(person.roles) for person in people) < rule.quorum:

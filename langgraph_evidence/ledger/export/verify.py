@@ -707,6 +707,8 @@ class Requests:
         elif kind == "decision":
             need(not case.decided, "the request has a decision already")
             case.decided = row["verdict"]
+            if (band, case.decided) == ("review", "approve"):  # No pass will weigh these receipts.
+                self.ask_your_policies(row, case, receipts)
         elif kind == "reopened":
             need(case.decided, "it reopens a request that was not decided")
             used = kinds["pass"] or kinds["stopped"]
@@ -750,7 +752,7 @@ class Requests:
         people = {r["approver"] for r in receipts if r["statement"]["verdict"] == "approve"}
 
         def lets_through(rule: Json, policy: Json) -> bool:
-            if rule["band"] != "halt":
+            if rule["band"] != "halt" and (rule["band"], row["kind"]) != ("review", "decision"):
                 return bool(BANDS.index(rule["band"]) <= min(BANDS.index(recorded["band"]), 1))
             roles = (policy["approvers"].get(person, {}).get("roles", ()) for person in people)
             enough = sum(bool({*rule["roles"]} & {*held}) for held in roles) >= rule["quorum"]

@@ -347,3 +347,12 @@ def test_both_verifiers_match_rules_as_the_gate_does(whens, action, hidden):
 
 def terms(match):
     return verifier.terms(match.model_dump(mode="json"))
+
+
+def test_a_review_by_someone_whom_only_the_log_gives_the_role_is_found(record, keys):
+    promoted = keys.policy_text().replace('["finance"]', '["finance", "support"]', 1)
+    record.request({"amount": 1}, "notify").note("pass", attempt=1)
+    record.signed(keys.lead, under=promoted)
+    record.note("decision", promoted, verdict="approve", approvers=["finance-lead"])
+    assert record.verdicts(keys.policy_text()).findings() == [("outside_policy", record.last)]
+    assert record.verdicts(keys.policy_text(), promoted).findings() == []
