@@ -159,7 +159,6 @@ class Check:
     policies: dict[str, Json]  # The logged ones, by digest.
     keys: Sequence[Json]  # The auditor's own policies.
     read: dict[str, int]  # The number of lines read so far, by file.
-    homes: dict[str, str]  # The thread of each request so far.
     seq: int | None  # With `thread`, `file` and `line`: where the check stands.
     file: str
     line: int
@@ -270,13 +269,6 @@ class Check:
         place = [request[key] for key in ("log", "thread", "prev")]
         signed_for = [header[key] for key in ("log", "thread", "head")]
         need(signed_for == place, "the request was made for another thread or another history")
-        first = self.homes.setdefault(request["request"], self.thread)
-        need(first == self.thread, f"the request's id is also used in thread {first!r}")
-        time, span = request["time"], header["rule"]["expires"]
-        dated = later(time, -SKEW) <= header["created"] <= later(time, SKEW)
-        need(dated, "the request is not dated as its row is")
-        in_time = not span or (header["expires"] or "~") <= later(header["created"], span)
-        need(in_time, "the request expires later than its rule allows")
 
     def check_answer(self, row: Json, case: "Case", signed: list[Json], now: str) -> None:
         """Steps 5 and 6. `signed` has the request's receipts so far, each with its signer."""
@@ -368,7 +360,7 @@ class Check:
         self.problems: list[tuple[str, int | None, str]] = []
         self.notes, self.counts, self.signature_files = list[str](), Counter[str](), set[str]()
         self.thread, self.seq, self.file, self.line = "", None, "", 0
-        self.audit, self.homes = Audit(keys, self.counts), {}
+        self.audit = Audit(keys, self.counts)
         if not any((folder / name).is_file() for name in ("SHA256SUMS", "manifest.json")):
             raise WrongUse(f"{folder} is not an export: it has no manifest.json")
         for path in seals:
@@ -584,6 +576,7 @@ class Audit:
         self.given, self.counts = bool(yours), counts
         self.policies = [policy for policy in yours if policy["rules"]]
         self.findings: dict[tuple[str, str | None, str | None, str], None] = {}  # An ordered set.
+        self.homes: dict[str, str] = {}  # The thread of each request so far.
         self.unevaluated: list[str] = []
         self.runless: list[str] = []
 
@@ -635,7 +628,17 @@ class Requests:
     def find(self, code: str, case: Case, message: str) -> None:
         self.audit.find(code, case.row["thread"], case.row["request"], message)
 
+    def check_id_and_times(self, row: Json) -> None:
+        first = self.audit.homes.setdefault(row["request"], row["thread"])
+        need(first == row["thread"], f"the request's id is also used in thread {first!r}")
+        header, time, span = row["header"], row["time"], row["header"]["rule"]["expires"]
+        dated = later(time, -SKEW) <= header["created"] <= later(time, SKEW)
+        need(dated, "the request is not dated as its row is")
+        in_time = not span or (header["expires"] or "~") <= later(header["created"], span)
+        need(in_time, "the request expires later than its rule allows")
+
     def open(self, row: Json, logged: Json) -> None:  # Step 4.
+        self.check_id_and_times(row)
         name, rule = row["header"]["name"], terms(row["header"]["rule"])
         fields = [self.thread.field(tag) for tag in row["fields"]]
         check_fields(fields, logged["personal"])
