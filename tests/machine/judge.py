@@ -71,7 +71,7 @@ class Judge:
             self._payment(met, request)
         request.returned |= met.returned
         if met.finished:
-            model.finish()
+            model.leave()
         return expected
 
     def _backed(self, met):

@@ -98,17 +98,16 @@ class Model:
         self.leave()
         self.at_gate = True
 
-    def finish(self):
-        """A no that the node was never told, because of an edit or a fork, holds for this turn."""
-        self.dodged += [request for request in self.here if request.no and not request.stopped]
-        self.here, self.at_gate = [], False
-
     def leave(self):
-        """The thread goes elsewhere with the node unfinished."""
+        """The node has finished, or the thread has gone elsewhere.
+
+        A no that the node was never told, because of an edit or a fork, holds for this turn.
+        """
+        self.dodged += [request for request in self.here if request.no and not request.stopped]
         for request in self.here:
             if not (request.used or request.closed):
                 request.closed = "withdrawn"
-        self.finish()
+        self.here, self.at_gate = [], False
 
     def erase_orders(self):
         """A request that has lost a signed field can no longer be compared, or signed."""
