@@ -177,7 +177,8 @@ class GateMachine(RuleBasedStateMachine):
     def answer_junk(self, answer, by_id, actor):
         """With no request waiting to show the refusal, the run may be turned away instead."""
         paused, newest = self.model.paused(), self.model.requests[-1]
-        actor = actor if paused else None  # It might then be the answer to a question, which asks.
+        if not (paused and self.world.shows_a_pause()):
+            actor = None  # It might then be the answer to a question, which asks.
         command = Command(resume={newest.id: answer} if by_id else answer)
         call = self.run(lambda: self.world.invoke(command, actor), wakes=paused)
         still_waits = paused and self.model.status(newest) == "waiting"

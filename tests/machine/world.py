@@ -259,6 +259,9 @@ class World:
         state = self.backend.get_state(self.graph, _config(None, checkpoint))
         return [task.name for task in state.tasks]
 
+    def shows_a_pause(self):
+        return bool(self.backend.get_state(self.graph, _config(None)).interrupts)
+
     def problems(self, with_export=False):
         """What an auditor finds. Today's policy may lack keys that signed, so it is not given."""
         ledger = Ledger.open(self.backend.db)
