@@ -28,11 +28,14 @@ TARGETS = {
     ),
     "checks": Target(
         "ledger/checks/approvals.py ledger/checks/conditions.py ledger/checks/findings.py",
-        "ledger/export/test_problems.py ledger/export/test_findings.py ledger/test_verify.py",
+        "ledger/export/test_approvals.py",
     ),
     "verify": Target(
         "ledger/export/verify.py",
-        "ledger/export format_1 ledger/test_seals.py ledger/test_links.py ledger/test_unproven.py "
-        "ledger/test_fields.py record/test_merkle.py",
+        "ledger/export/test_approvals.py "
+        + " ".join(
+            f"ledger/export/test_verifier_{part}.py"
+            for part in ("decisions", "folder", "keys", "rules", "seals", "values")
+        ),
     ),
 }

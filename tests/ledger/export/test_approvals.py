@@ -1,0 +1,478 @@
+"""What both verifiers make of each order of requests, signatures and passes."""
+
+import re
+
+import pytest
+
+from langgraph_evidence.approval.rule import Match
+from tests.support.keys import RULES
+from tests.support.sheets import GONE, Sheet, at
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+HUGE, EMAIL = 20_000, {"email": "a@example.com"}
+LOOSE = "lte = 50", "lte = 99999"
+NO_LEAD = "<lead>", "<stranger>"
+MOVED = (', "<lead_spare>"', ""), ('"<deputy>"', '"<deputy>", "<lead_spare>"')
+FINANCE = 'roles = ["finance"]\n'
+
+
+def revoked(minute, key="lead"):
+    keys = {"lead": 'keys = ["<lead>", ', "deputy": 'keys = ["<deputy>"'}[key]
+    return keys, f'revoked = [{{ key = "<{key}>", at = {at(minute)} }}]\nkeys = ['
+
+
+def rule(band, terms="", name="mine", action="*"):
+    return f'[[rules]]\nname = "{name}"\naction = "{action}"\nband = "{band}"\n{terms}\n'
+
+
+def large(sheet):
+    return sheet.policy.match("refund", {"amount": 400})
+
+
+def approved(sheet, **options):
+    return sheet.ask(**options).sign().decide("lead")
+
+
+def ends(sheet, *kinds, attempt=1):
+    for kind in kinds:
+        sheet.note(kind, attempt=attempt)
+    return sheet
+
+
+def twice(sheet):
+    return approved(sheet).passes().passes(2, idempotent=True)
+
+
+@pytest.fixture
+def said(keys, tmp_path):
+    def said(write, *yours):
+        write(sheet := Sheet(keys))
+        return sheet, sheet.by_package(*yours), sheet.by_export(tmp_path, *yours)
+
+    return said
+
+
+SOUND = {
+    "an approval": lambda s: ends(approved(s, by=["clerk"]).passes(), "result", "outcome"),
+    "two signatures": lambda s: s.ask(HUGE).sign().sign("deputy").decide("lead", "deputy").passes(),
+    "a rejection": lambda s: ends(s.ask().no().decide("lead", verdict="reject").stop(), "outcome"),
+    "a request for changes": lambda s: (
+        s.ask().sign(verdict="request_changes").stop("request_changes")
+    ),
+    "a no whose key has left": lambda s: (
+        s.ask().no().under(NO_LEAD).decide("lead", verdict="reject")
+    ),
+    "a no whose key has moved": lambda s: (
+        s.ask().no("lead_spare").under(*MOVED).decide("deputy", verdict="reject")
+    ),
+    "a denial": lambda s: s.ask(name="other").stop("deny"),
+    "a rule's yes, twice": lambda s: s.ask(20, header={"expires": at(0)}).passes().passes(2),
+    "a review": lambda s: s.ask(name="notify").passes().no("support").stop(),
+    "a reopened approval": lambda s: approved(s).note("reopened").decide("lead").passes(),
+    "a pass just in time": lambda s: approved(s, header={"expires": at(5)}).passes(),
+    "the ends of two attempts": lambda s: ends(ends(twice(s), "result"), "result", attempt=2),
+    "the ends of two requests": lambda s: ends(
+        ends(s.ask(20).passes(), "result").ask(20).passes(), "result"
+    ),
+    "a held rule": lambda s: s.ask().ask(20, rule=400, replaces=0),
+    "a held rule, beside a shorter expiry": lambda s: (
+        s.ask().under(rule("halt", FINANCE + 'expires = "1m"')).ask(rule=large(Sheet(s.keys)))
+    ),
+    "a denial by a field that is gone": lambda s: (
+        s.under(rule("act", "when.email.eq = 1")).ask(more=EMAIL).erase("email")
+    ),
+    "an asker's name in the action": lambda s: approved(s, more={"to": "finance-lead"}),
+    "a signature under a rule without roles": lambda s: s.ask(20).sign(),
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_what_a_gate_can_have_written_is_sound(said, name):
+    _, package, export = said(SOUND[name])
+    assert package[:2] == export[:2] == ([], [])
+
+
+RULE, ENTITLED = "does not give this action", "could not sign|"
+BROKEN = {
+    "another thread": (lambda s: s.ask(header={"thread": "u"}), "another thread"),
+    "another log": (lambda s: s.ask(header={"log": "2" * 32}), "another thread"),
+    "another history": (lambda s: s.ask(header={"head": "2" * 64}), "another history"),
+    "another digest": (lambda s: s.ask(digest="2" * 64), "do not give its digest"),
+    "replacing nothing": (lambda s: s.ask(replaces=7), "replaces no request"),
+    "a looser rule": (lambda s: s.ask(rule=20), RULE),
+    "a looser rule again": (lambda s: s.ask(20).ask(rule=20), RULE),
+    "a stricter rule": (lambda s: s.ask(20, rule=400), RULE),
+    "a denial for no reason": (lambda s: s.ask(rule=Match(name=None, band="deny")), RULE),
+    "a held rule that asks for less": (lambda s: s.ask().ask(HUGE, rule=400), RULE),
+    "another gate's held rule": (lambda s: s.ask().ask(name="notify", rule=large(s)), RULE),
+    "a held review": (
+        lambda s: (
+            (first := s.under(rule("review")).ask().policy)
+            and s.under().ask(20, rule=first.match("refund", {}))
+        ),
+        RULE,
+    ),
+    "a rule that no erased field explains": (
+        lambda s: s.ask(rule=Match(name="made up", band="act")).erase("amount"),
+        RULE,
+    ),
+    "a stranger": (lambda s: s.ask().sign("stranger"), ENTITLED + "not in the policy"),
+    "a stranger as nobody": (
+        lambda s: s.ask().sign("stranger", approver=None),
+        ENTITLED + "not in the policy",
+    ),
+    "a key to be revoked": (lambda s: s.under(revoked(50)).ask().sign(), ENTITLED + "is revoked"),
+    "another role": (lambda s: s.ask().sign("support"), ENTITLED + "lacks the role"),
+    "the asker": (lambda s: s.ask(by=["clerk", "finance-lead"]).sign(), ENTITLED + "asked for"),
+    "another's name": (lambda s: s.ask().sign(approver="finance-deputy"), ENTITLED + "key is not"),
+    "a signature for another": (lambda s: s.ask().sign(says={"request": "2" * 32}), "was signed"),
+    "a signature for other fields": (lambda s: s.ask().sign(says={"digest": "2" * 64}), "signed"),
+    "another reason": (lambda s: s.ask().sign(reason=s.value("Other.")), "was signed"),
+    "a decision by nobody": (lambda s: s.ask().decide("lead"), "do not come to"),
+    "a decision by another": (lambda s: s.ask().sign().decide("deputy"), "do not come to"),
+    "a decision on nothing": (lambda s: s.ask().decide(verdict=None), "do not come to"),
+    "a yes from a no": (lambda s: s.ask().no().decide("lead"), "do not come to"),
+    "two decisions": (lambda s: approved(s).decide("lead"), "a decision already"),
+    "reopening nothing": (lambda s: s.ask().note("reopened"), "was not decided"),
+    "reopening twice": (lambda s: approved(s).note("reopened").note("reopened"), "not decided"),
+    "reopening a pass": (lambda s: approved(s).passes().note("reopened"), "has answered"),
+    "reopening a stop": (
+        lambda s: s.ask().no().decide("lead", verdict="reject").stop().note("reopened"),
+        "has answered",
+    ),
+    "a denied pass": (lambda s: s.ask(name="other").passes(), "denied or rejected"),
+    "a stopped pass": (
+        lambda s: s.ask(name="notify").no("support").stop().passes(),
+        "denied or rejected",
+    ),
+    "a second attempt first": (lambda s: s.ask(20).passes(2), "not numbered"),
+    "a late pass": (lambda s: approved(s, header={"expires": at(4)}).passes(), "or expired"),
+    "a withdrawn pass": (lambda s: approved(s).note("withdrawn").passes(), "was closed"),
+    "a replaced pass": (
+        lambda s: approved(s).note("replaced", by=f"{1:032}").ask().passes(request="0" * 32),
+        "was closed",
+    ),
+    "a second pass": (lambda s: approved(s).passes().passes(2), "used twice"),
+    "no signature": (lambda s: s.ask().passes(), "without the signatures"),
+    "one person twice": (
+        lambda s: s.ask(HUGE).sign().sign("lead_spare").passes(),
+        "without the signatures",
+    ),
+    "a yes and a no": (lambda s: s.ask().sign().no("deputy").passes(), "without the signatures"),
+    "a key that has left": (lambda s: approved(s).under(NO_LEAD).passes(), "without the signa"),
+    "a stop by nobody": (lambda s: approved(s).stop(), "stopped the action so"),
+    "a stop by a yes": (lambda s: approved(s).stop("approve"), "stopped the action so"),
+    "a no as a denial": (lambda s: s.ask().no().stop("deny"), "stopped the action so"),
+    "a denial as a no": (lambda s: s.ask(name="other").stop(), "stopped the action so"),
+    "a result of nothing": (lambda s: ends(s.ask(20), "result"), "no pass stands"),
+    "an outcome of nothing": (lambda s: ends(s.ask(20), "outcome"), "no pass stands"),
+    "a result of a stop": (lambda s: ends(s.ask().no().stop(), "result"), "no pass stands"),
+    "a result too early": (lambda s: ends(s.ask(20).passes(), "result", attempt=0), "no pass"),
+    "a result too many": (lambda s: ends(s.ask(20).passes(), "result", attempt=2), "no pass"),
+    "two results": (lambda s: ends(s.ask(20).passes(), "result", "result"), "another result"),
+    "two outcomes": (lambda s: ends(s.ask(20).passes(), "outcome", "outcome"), "another outcome"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_the_row_that_no_gate_can_have_written_is_named(said, name):
+    write, message = BROKEN[name]
+    sheet, *both = said(write)
+    last = max(row.seq for row in sheet.rows if row.request)
+    for [(seq, text)] in (each.problems for each in both):
+        assert (seq, bool(re.search(message, text))) == (last, True), text
+
+
+@pytest.mark.parametrize(
+    ("yours", "trusted", "since_revoked"),
+    [
+        ([[]], True, 0),
+        ([[NO_LEAD]], False, 0),
+        ([[NO_LEAD], []], True, 0),
+        ([[("approvers.finance-lead", "approvers.other")]], False, 0),
+        ([[revoked(10)]], True, 1),
+        ([[], [revoked(10)]], True, 1),
+        ([[revoked(9)]], False, 0),
+        ([[], [revoked(9)]], False, 0),
+        ([[], [revoked(1, "deputy")]], True, 0),
+    ],
+)
+def test_your_keys_count_at_the_latest_time_so_far(said, yours, trusted, since_revoked):
+    _, *both = said(lambda s: s.ask(time=at(9)).sign().add("end", time=at(50)), *yours)
+    for each in both:
+        assert [(seq, "your" in text) for seq, text in each.problems] == [(2, True)] * (not trusted)
+        assert each.counts["revoked keys"] == since_revoked
+
+
+AFTER_NO, OUTSIDE, ERASED = "passed_after_rejection", "outside_policy", "erased_field"
+BY_EMAIL = rule("act", 'when.email.eq = "a@example.com"', "known") + RULES
+BY_NOTE = rule("act", "when.note.eq = 1", "noted")
+
+
+def rejected(sheet, *arguments, **options):
+    return sheet.ask(*arguments, **options).no().under(LOOSE)
+
+
+def mislabelled(sheet, *edits, **options):
+    """The row alone calls the note personal, and nothing is left of it."""
+    sheet.under(*edits).ask(20, more={"note": 1}, personal=["note"], **options)
+    return sheet.erase("note", GONE)
+
+
+# The sheet, the finding about its last request, and the auditor's policies.
+FINDINGS = {
+    "a no set aside": (
+        lambda s: s.ask().no().decide("lead", verdict="reject").note("reopened"),
+        "reopened_rejection",
+    ),
+    "a moved key": (
+        lambda s: s.ask(HUGE).sign().sign("lead_spare").under(*MOVED).passes(),
+        "moved_key",
+    ),
+    "a moved key that is not needed": (
+        lambda s: s.ask().sign("lead_spare").sign().under(*MOVED).decide("lead").passes(),
+        None,
+    ),
+    "a moved key's no": (
+        lambda s: s.ask().sign().no("lead_spare").under(*MOVED).passes(),
+        AFTER_NO,
+    ),
+    "a review's no": (lambda s: s.ask(name="notify").no("support").passes(), AFTER_NO),
+    "the same by rule": (lambda s: rejected(s).ask(context="other").passes(), AFTER_NO),
+    "the same, signed anew": (lambda s: approved(s.ask().no(), replaces=0).passes(), None),
+    "another amount": (lambda s: rejected(s).ask(401).passes(), None),
+    "a field more": (lambda s: rejected(s).ask(more=EMAIL).passes(), None),
+    "another gate": (lambda s: rejected(s).ask(name="notify").passes(), None),
+    "the same but for an erasure": (
+        lambda s: rejected(s, more=EMAIL).erase("email").ask(more=EMAIL).passes(),
+        AFTER_NO,
+    ),
+    "the same but for a later erasure": (
+        lambda s: rejected(s, more=EMAIL).ask(more=EMAIL).passes().erase("email"),
+        AFTER_NO,
+    ),
+    "another amount beside an erasure": (
+        lambda s: rejected(s, more=EMAIL).erase("email").ask(401).passes(),
+        None,
+    ),
+    "a no that was erased whole": (lambda s: rejected(s).erase_all().ask().passes(), None),
+    "a no's replacement": (
+        lambda s: s.ask().no().ask(401, replaces=0).ask(20, replaces=1).passes(),
+        AFTER_NO,
+    ),
+    "a yes's replacement": (lambda s: approved(s).ask(20, replaces=0).passes(), None),
+    "an erased amount": (lambda s: s.ask().erase("amount"), ERASED),
+    "an erased context": (lambda s: s.ask().erase("context"), ERASED),
+    "erased alternatives": (lambda s: s.ask(context="x").erase("alternatives"), ERASED),
+    "an erased email": (lambda s: s.ask(more=EMAIL).erase("email"), None, [], [("email", "x")]),
+    "an email that you do not call personal": (
+        lambda s: s.ask(more=EMAIL).erase("email"),
+        ERASED,
+        [("email", "x")],
+    ),
+    "an erased asker": (lambda s: s.ask(by=["clerk"]).erase("asked_by"), None),
+    "an erased history": (lambda s: s.ask(history=["why"]).erase("history"), None),
+    "two erased askers": (lambda s: s.ask(by="ab").erase("asked_by").erase("asked_by"), None),
+    "an asker with no path": (lambda s: s.ask(by=["clerk"]).erase("asked_by", GONE), ERASED),
+    "an asker behind no proven alternatives": (
+        lambda s: (
+            s.ask(by="a", personal=["alternatives"]).erase("alternatives", GONE).erase("asked_by")
+        ),
+        ERASED,
+    ),
+    "a personal field that a rule turns on": (
+        lambda s: s.under(BY_EMAIL).ask(more=EMAIL).erase("email"),
+        None,
+    ),
+    "a mislabelled field that its rule turns on": (lambda s: mislabelled(s, BY_NOTE), ERASED),
+    "a mislabelled field that an earlier rule turns on": (
+        lambda s: mislabelled(s, rule("deny", "when.note.eq = 2", "first") + rule("act")),
+        ERASED,
+    ),
+    "a mislabelled field of a later rule": (
+        lambda s: (
+            s.under(BY_EMAIL.replace(RULES, BY_NOTE))
+            .ask(more=EMAIL | {"note": 1}, personal=["note"])
+            .erase("email")
+            .erase("note", GONE)
+        ),
+        None,
+    ),
+    "a mislabelled field of a denial": (
+        lambda s: mislabelled(s, BY_NOTE.replace('"act"', '"deny"')),
+        None,
+    ),
+    "a mislabelled field of another gate's rule": (
+        lambda s: (
+            s.under(rule("act", "when.note.eq = 1", "first", "x") + BY_EMAIL + BY_NOTE)
+            .ask(1, "y", more=EMAIL | {"note": 1}, personal=["note"])
+            .erase("email")
+            .erase("note", GONE)
+        ),
+        None,
+    ),
+    "a mislabelled field that one of yours calls personal": (
+        lambda s: mislabelled(s, BY_NOTE),
+        None,
+        [BY_NOTE],
+        [BY_NOTE, ('"iban"', '"iban", "note"')],
+    ),
+    "a mislabelled field, and one of yours without its rule": (
+        lambda s: mislabelled(s, BY_NOTE),
+        ERASED,
+        [BY_NOTE],
+        [],
+    ),
+    "a mislabelled field, and no rule like it": (lambda s: mislabelled(s, BY_NOTE), None, []),
+    "a nested personal field": (
+        lambda s: (
+            s.under(rule("act", 'when."to.email".ne = ""')).ask(more={"to": EMAIL}).erase("email")
+        ),
+        None,
+    ),
+    "a rule's yes that never passed": (lambda s: s.under(LOOSE).ask(), OUTSIDE, []),
+    "a review that never passed": (lambda s: s.ask(name="notify"), OUTSIDE, [rule("deny")]),
+    "a request that waits": (lambda s: s.ask(), None, [rule("deny")]),
+    "a yes by one of yours": (lambda s: s.under(LOOSE).ask().passes(), None, [], [LOOSE]),
+    "keys without rules": (lambda s: s.under(LOOSE).ask().passes(), None, [""]),
+    "no review where you want one": (lambda s: s.ask(20), OUTSIDE, [rule("review")]),
+    "a review as you want it": (lambda s: s.ask(name="notify"), None, [rule("review")]),
+    "a signature where you want a review": (lambda s: approved(s).passes(), None, [rule("review")]),
+    "a signature where you deny": (lambda s: approved(s).passes(), OUTSIDE, [rule("deny")]),
+    "a signature as you want it": (lambda s: approved(s).passes(), None, []),
+    "a signer without your role": (
+        lambda s: approved(s).passes(),
+        OUTSIDE,
+        [rule("halt", 'roles = ["support"]')],
+    ),
+    "a signer whom one of yours lacks": (
+        lambda s: approved(s).passes(),
+        None,
+        [("approvers.finance-lead", "approvers.other")],
+        [],
+    ),
+    "less than your quorum": (
+        lambda s: approved(s).passes(),
+        OUTSIDE,
+        [rule("halt", FINANCE + "quorum = 2")],
+    ),
+    "within your expiry": (
+        lambda s: approved(s).passes(),
+        None,
+        [rule("halt", FINANCE + 'expires = "241s"')],
+    ),
+    "at your expiry": (
+        lambda s: approved(s).passes(),
+        OUTSIDE,
+        [rule("halt", FINANCE + 'expires = "4m"')],
+    ),
+    "a key revoked before the pass": (lambda s: approved(s).passes(), OUTSIDE, [revoked(4)]),
+    "an erasure that the recorded rule settles": (
+        lambda s: s.under(BY_EMAIL).ask(more=EMAIL).erase("email"),
+        None,
+        [BY_EMAIL],
+    ),
+    "an erasure that leaves a rule of yours open": (
+        lambda s: s.under(LOOSE).ask(more=EMAIL).erase("email"),
+        OUTSIDE,
+        [BY_EMAIL],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FINDINGS)
+def test_both_find_what_a_person_should_look_at(said, name):
+    write, code, *yours = FINDINGS[name]
+    sheet, package, export = said(write, *yours)
+    assert package[:2] == export[:2]
+    assert package.unevaluated == export.unevaluated
+    expected = [(code, "t", sheet.requests[-1]["request"])] if code else []
+    assert (export.problems, [found[:3] for found in export.findings]) == ([], expected)
+
+
+def test_a_no_is_not_a_signature_that_your_rule_asks_for(said):
+    yours = rule("halt", 'roles = ["support"]')
+    for each in said(lambda s: s.ask(name="notify").no("support").passes(), [yours])[1:]:
+        assert {code for code, *_ in each.findings} == {AFTER_NO, OUTSIDE}
+
+
+@pytest.mark.parametrize(
+    ("write", "counts"),
+    [
+        (lambda s: approved(approved(s).passes(), by="a"), {"signatures": 2}),
+        (lambda s: twice(s).passes(3, idempotent=True), {"signatures": 1, "repeated passes": 2}),
+        (lambda s: s.ask(20).passes().passes(2), {}),
+        (lambda s: s.ask().ask().erase_all().ask(), {"erased requests": 2}),
+        (lambda s: s.ask(by=["[erased]"]).sign(), {"signatures": 1, "unknown askers": 1}),
+        (
+            lambda s: s.ask(by="ab").sign().sign("deputy").erase("asked_by"),
+            {"signatures": 2, "unknown askers": 2},
+        ),
+    ],
+)
+def test_what_rests_on_the_logs_word_is_counted(said, write, counts):
+    names = "signatures", "repeated passes", "erased requests", "unknown askers"
+    for each in said(write)[1:]:
+        assert {name: each.counts[name] for name in names if each.counts[name]} == counts
+
+
+def test_requests_under_a_policy_that_is_not_yours_are_counted(said):
+    def write(sheet):
+        sheet.ask(20).under(LOOSE).ask(20).ask(20).ask(name="other")
+
+    _, package, export = said(write, [])
+    assert (package.counts, export.counts["other rules"]) == ({"requests": 4, "other policy": 3}, 2)
+    _, package, export = said(write)
+    assert (package.counts, export.counts["other rules"]) == ({"requests": 4}, 0)
+
+
+def test_each_condition_that_could_not_be_evaluated_is_named(said):
+    def write(sheet):
+        sheet.under(BY_EMAIL).ask(more=EMAIL).ask(more=EMAIL).erase("email")
+
+    for each in said(write, [BY_NOTE])[1:]:
+        assert each.unevaluated == [f"request {1:032} of thread 't' (email, note)"]
+
+
+@pytest.mark.parametrize(
+    ("write", "codes"),
+    [
+        (lambda s: s.ask().withhold("amount"), ["withheld_field"]),
+        (lambda s: s.ask().withhold("context"), []),
+        (lambda s: s.under(BY_EMAIL).ask(more=EMAIL).withhold("email"), []),
+        (lambda s: s.ask(20, personal=["amount"]).withhold("amount"), ["withheld_field"]),
+        (lambda s: s.ask().withhold("amount").erase("context"), [ERASED, "withheld_field"]),
+    ],
+)
+def test_withholding_is_a_finding_only_where_a_rule_may_turn_on_it(said, write, codes):
+    export = said(write)[2]
+    assert (export.problems, [code for code, *_ in export.findings]) == ([], codes)
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda s: s.ask().withhold("amount", 20), "poses as a whole one"),
+        (lambda s: s.ask().erase("amount", 20), "marks no gap"),
+        (lambda s: s.ask().erase("amount", ["[erased]"]), "is not a leaf"),
+        (lambda s: s.ask().erase("amount", path=["history"]), "out of its place"),
+        (lambda s: s.ask(policy="2" * 64), "policy is missing"),
+        (lambda s: s.ask(request="2" * 32), "that of another request"),
+        (lambda s: s.add("request", request="x", header={"id": "x"}, fields=[]), "id is malformed"),
+        (lambda s: s.ask().ask(request="0" * 32), "id is used twice"),
+        (lambda s: s.ask(fields=[{"$other": "2" * 64}]), "is no reference"),
+        (lambda s: s.ask().passes(request="2" * 32), "that the thread lacks"),
+        (lambda s: s.ask().note("replaced", by="2" * 32), "does not follow"),
+        (lambda s: s.add("end", time="2030"), "time is malformed"),
+        (lambda s: s.add("end", error={"$ref": "2" * 64}), "neither erased nor"),
+        (lambda s: s.add("end", error=s.value({"$ref": "2" * 64})), "neither erased nor"),
+        (lambda s: s.add("run", run="r").add("run", run="r"), "id is used twice"),
+        (lambda s: s.add("unhold"), "was not set"),
+        (lambda s: s.ask().add("hold").erase("amount"), "under a legal hold"),
+    ],
+)
+def test_an_export_is_refused_for_what_its_rows_and_values_may_not_be(
+    keys, tmp_path, write, message
+):
+    [(_, text)] = write(Sheet(keys)).by_export(tmp_path).problems
+    assert message in text
