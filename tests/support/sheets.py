@@ -100,7 +100,9 @@ class Sheet:
             for path, leaf in walk(sections)
         ]
         facts = {"id": id, "log": LOG, "thread": "t", "head": self.head, "name": name, "rule": rule}
-        made = Header(**facts | {"created": at(0), "expires": None} | dict(header))
+        created = changes.get("time", at(len(self.rows) + 1))
+        expires = rule.expires and verifier.later(created, rule.expires)
+        made = Header(**facts | {"created": created, "expires": expires} | dict(header))
         row = {"request": id, "header": made.model_dump(mode="json"), "fields": fields}
         row |= {"digest": made.digest(digest for tag in fields for digest in tag.values())}
         row |= {"run": "r", "checkpoints": {"": "c"}, "task": "act:0", "place": "act"}
@@ -113,9 +115,12 @@ class Sheet:
         request, reason = self.requests[-1], self.value("Seen.")
         said = {"v": 1, "request": request["request"], "digest": request["digest"], "time": at(0)}
         said |= {"verdict": verdict, "reason": reason["$ref"]} | dict(says)
-        armored = sign_bytes(canonical(said).encode(), getattr(self.keys, key), NAMESPACE)
         row = {"approver": PEOPLE.get(key, "finance-lead"), "statement": said, "reason": reason}
-        row["signature"] = {"format": "sshsig", "armored": armored}
+        if isinstance(key, str):
+            armored = sign_bytes(canonical(said).encode(), getattr(self.keys, key), NAMESPACE)
+            row["signature"] = {"format": "sshsig", "armored": armored}
+        else:
+            row["signature"] = key.signature(canonical(said).encode())
         return self.note("receipt", **row | changes)
 
     def no(self, key="lead"):

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from langgraph_evidence.approval.rule import Match
+from tests.support.authenticators import ORIGIN, RELYING_PARTY, Passkey
 from tests.support.keys import RULES
 from tests.support.sheets import GONE, Sheet, at
 
@@ -17,12 +18,15 @@ FINANCE = 'roles = ["finance"]\n'
 
 
 def revoked(minute, key="lead"):
-    keys = {"lead": 'keys = ["<lead>", ', "deputy": 'keys = ["<deputy>"'}[key]
+    keys = f'keys = ["<{key}>"' + ", " * (key == "lead")
     return keys, f'revoked = [{{ key = "<{key}>", at = {at(minute)} }}]\nkeys = ['
 
 
 def rule(band, terms="", name="mine", action="*"):
     return f'[[rules]]\nname = "{name}"\naction = "{action}"\nband = "{band}"\n{terms}\n'
+
+
+BRIEF = rule("halt", FINANCE + 'expires = "1m"')
 
 
 def large(sheet):
@@ -74,9 +78,16 @@ SOUND = {
     "the ends of two requests": lambda s: ends(
         ends(s.ask(20).passes(), "result").ask(20).passes(), "result"
     ),
+    "a request dated just early enough": lambda s: s.ask(header={"created": at(6)}),
+    "a request dated just late enough": lambda s: s.ask(time=at(6), header={"created": at(1)}),
+    "a request with its rule's expiry": lambda s: s.under(BRIEF).ask(),
+    "a denial in other words": lambda s: s.under(rule("act", "when.b.eq = 1")).ask(
+        more={"b": "text"}, rule=s.policy.match("refund", {})
+    ),
+    "no rule, beside an erasure": lambda s: s.ask(name="other", more=EMAIL).erase("email"),
     "a held rule": lambda s: s.ask().ask(20, rule=400, replaces=0),
     "a held rule, beside a shorter expiry": lambda s: (
-        s.ask().under(rule("halt", FINANCE + 'expires = "1m"')).ask(rule=large(Sheet(s.keys)))
+        s.ask().under(BRIEF).ask(rule=large(Sheet(s.keys)))
     ),
     "a denial by a field that is gone": lambda s: (
         s.under(rule("act", "when.email.eq = 1")).ask(more=EMAIL).erase("email")
@@ -97,6 +108,10 @@ BROKEN = {
     "another thread": (lambda s: s.ask(header={"thread": "u"}), "another thread"),
     "another log": (lambda s: s.ask(header={"log": "2" * 32}), "another thread"),
     "another history": (lambda s: s.ask(header={"head": "2" * 64}), "another history"),
+    "a request dated ahead": (lambda s: s.ask(header={"created": at(7)}), "not dated as"),
+    "a request dated back": (lambda s: s.ask(time=at(7), header={"created": at(1)}), "not dated"),
+    "a later expiry": (lambda s: s.under(BRIEF).ask(header={"expires": at(3)}), "expires later"),
+    "no expiry": (lambda s: s.under(BRIEF).ask(header={"expires": None}), "expires later"),
     "another digest": (lambda s: s.ask(digest="2" * 64), "do not give its digest"),
     "replacing nothing": (lambda s: s.ask(replaces=7), "replaces no request"),
     "a looser rule": (lambda s: s.ask(rule=20), RULE),
@@ -131,6 +146,7 @@ BROKEN = {
     "a decision by nobody": (lambda s: s.ask().decide("lead"), "do not come to"),
     "a decision by another": (lambda s: s.ask().sign().decide("deputy"), "do not come to"),
     "a decision on nothing": (lambda s: s.ask().decide(verdict=None), "do not come to"),
+    "half a decision": (lambda s: s.ask(HUGE).sign().decide("lead", verdict=None), "not come to"),
     "a yes from a no": (lambda s: s.ask().no().decide("lead"), "do not come to"),
     "two decisions": (lambda s: approved(s).decide("lead"), "a decision already"),
     "reopening nothing": (lambda s: s.ask().note("reopened"), "was not decided"),
@@ -189,6 +205,7 @@ def test_the_row_that_no_gate_can_have_written_is_named(said, name):
         ([[]], True, 0),
         ([[NO_LEAD]], False, 0),
         ([[NO_LEAD], []], True, 0),
+        ([[revoked(9)], []], False, 0),
         ([[("approvers.finance-lead", "approvers.other")]], False, 0),
         ([[revoked(10)]], True, 1),
         ([[], [revoked(10)]], True, 1),
@@ -207,6 +224,10 @@ def test_your_keys_count_at_the_latest_time_so_far(said, yours, trusted, since_r
 AFTER_NO, OUTSIDE, ERASED = "passed_after_rejection", "outside_policy", "erased_field"
 BY_EMAIL = rule("act", 'when.email.eq = "a@example.com"', "known") + RULES
 BY_NOTE = rule("act", "when.note.eq = 1", "noted")
+
+
+def reviewed(sheet):
+    return sheet.ask(name="notify").passes().sign("support").decide("support")
 
 
 def rejected(sheet, *arguments, **options):
@@ -340,6 +361,18 @@ FINDINGS = {
     "a signature where you want a review": (lambda s: approved(s).passes(), None, [rule("review")]),
     "a signature where you deny": (lambda s: approved(s).passes(), OUTSIDE, [rule("deny")]),
     "a signature as you want it": (lambda s: approved(s).passes(), None, []),
+    "a review by your reviewer": (reviewed, None, []),
+    "a review by someone else": (reviewed, OUTSIDE, [rule("review", FINANCE)]),
+    "a review where you want none": (reviewed, None, [rule("act")]),
+    "a review by a key since revoked": (reviewed, OUTSIDE, [revoked(4, "support")]),
+    "a review within your expiry": (reviewed, None, [rule("review", 'expires = "1h"')]),
+    "a review's no by someone else": (
+        lambda s: s.ask(name="notify").no("support").decide("support", verdict="reject"),
+        None,
+        [rule("review", FINANCE)],
+    ),
+    "a yes that was never used": (approved, None, [rule("deny")]),
+    "a key revoked after the pass": (lambda s: approved(s).passes(), None, [revoked(5)]),
     "a signer without your role": (
         lambda s: approved(s).passes(),
         OUTSIDE,
@@ -359,12 +392,12 @@ FINDINGS = {
     "within your expiry": (
         lambda s: approved(s).passes(),
         None,
-        [rule("halt", FINANCE + 'expires = "241s"')],
+        [rule("halt", FINANCE + 'expires = "181s"')],
     ),
     "at your expiry": (
         lambda s: approved(s).passes(),
         OUTSIDE,
-        [rule("halt", FINANCE + 'expires = "4m"')],
+        [rule("halt", FINANCE + 'expires = "3m"')],
     ),
     "a key revoked before the pass": (lambda s: approved(s).passes(), OUTSIDE, [revoked(4)]),
     "an erasure that the recorded rule settles": (
@@ -388,6 +421,53 @@ def test_both_find_what_a_person_should_look_at(said, name):
     assert package.unevaluated == export.unevaluated
     expected = [(code, "t", sheet.requests[-1]["request"])] if code else []
     assert (export.problems, [found[:3] for found in export.findings]) == ([], expected)
+
+
+def test_no_finding_takes_the_place_of_an_earlier_one(said):
+    def write(sheet):
+        for _ in range(2):
+            reviewed(sheet.under(LOOSE).ask())
+            sheet.ask().erase("context")
+
+    _, package, export = said(write, [rule("review", FINANCE, action="notify")])
+    assert package.findings == export.findings
+    assert len({request for _, _, request, _ in export.findings}) == 6
+
+
+def test_each_signature_by_a_key_that_you_have_revoked_since_is_counted(said):
+    for each in said(lambda s: approved(approved(s)), [revoked(50)])[1:]:
+        assert each.counts["revoked keys"] == 2
+
+
+def test_a_passkey_that_your_policy_has_no_site_for_is_not_yours(said):
+    def write(sheet):
+        passkey = Passkey()
+        site = f'[passkeys]\nrelying_party = "{RELYING_PARTY}"\norigins = ["{ORIGIN}"]\n'
+        enrolled = 'name = "Finance lead"', f'passkeys = ["{passkey.public}"]'
+        sheet.under(site + RULES, enrolled).ask().sign(passkey)
+
+    assert [each.problems for each in said(write)[1:]] == [[], []]
+    for [(_, text)] in (each.problems for each in said(write, [])[1:]):
+        assert text.count("your") == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "unknown"),
+    [
+        ("to.1", False),
+        ("to.01", False),
+        ("to.2", True),
+        ("to.x", True),
+        ("map.0", False),
+        ("map.00", True),
+    ],
+)
+def test_a_condition_is_evaluated_if_a_proven_leaf_stands_at_its_path(said, path, unknown):
+    def write(sheet):
+        sheet.ask(more={"to": [1, 2], "map": {"0": 1}} | EMAIL).erase("email")
+
+    for each in said(write, [rule("act", f'when."{path}".eq = 1')])[1:]:
+        assert len(each.unevaluated) == unknown
 
 
 def test_a_no_is_not_a_signature_that_your_rule_asks_for(said):
