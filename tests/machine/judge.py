@@ -179,4 +179,5 @@ class Judge:
         require(askers >= request.askers, "an asker may approve", askers, request)
         require(askers <= request.askers, "someone who did not ask is barred", askers, request)
         warned = any(entry["what"] == "in_doubt" for entry in shown["history"])
-        require(warned or not request.in_doubt, "a doubt is not shown", shown, request)
+        due = request.in_doubt and rule.band != "deny"  # Nobody is asked about a denial.
+        require(warned or not due, "a doubt is not shown", shown, request)

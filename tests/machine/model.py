@@ -114,7 +114,7 @@ class Model:
         for request in self.requests:
             if request.order not in (None, "[erased]"):
                 request.order = "lost"
-                if self.status(request) in OPEN:
+                if self.status(request) in OPEN or self.in_review(request):
                     request.closed = "withdrawn"
 
     # What the signatures come to.
@@ -135,10 +135,14 @@ class Model:
         enough = len(self.signers(request)) >= request.rule.quorum
         return request.no or ("approve" if enough else None)
 
+    def in_review(self, request):
+        """Until a receipt completes it, a review's signatures are counted under today's policy."""
+        over = request.reviewed or request.closed == "withdrawn"
+        return request.rule.band == "review" and not over
+
     def status(self, request):
         if request.used:
-            over = request.reviewed or request.closed == "withdrawn"
-            return "review" if request.rule.band == "review" and not over else "used"
+            return "review" if self.in_review(request) and not self.verdict(request) else "used"
         if request.closed:
             return "withdrawn" if request.closed == "withdrawn" else "replaced"
         return "decided" if self.verdict(request) else "waiting"
@@ -170,24 +174,23 @@ class Model:
         )
         known = receipt in self.filed
         reasons = {
-            "already_used": status == "used",
+            "already_used": status == "used" and not self.in_review(request),
             "already_decided": not known and (status in ("decided", "used")),
             "not_authorized": person is None,
             "self_approval": dict(self.policy.holders).get(receipt.key) in request.askers,
             "expired": approves and self.expired(request),
         }
-        closed = {request.closed} if request.closed and status != "review" else set()
+        closed = {request.closed} if request.closed and not self.in_review(request) else set()
         return closed | {code for code, applies in reasons.items() if applies}
 
     def file(self, receipt):
         request = receipt.request
-        if receipt in self.filed:
-            return  # Brought again, it adds nothing, least of all for its key's next holder.
-        self.filed.add(receipt)
-        if receipt.verdict == "approve":
+        # Brought again, it adds nothing, least of all for its key's next holder.
+        if receipt not in self.filed and receipt.verdict == "approve":
             request.approvals.append((receipt.key, self.policy.signer(receipt.key, request.rule)))
-        else:
+        elif receipt not in self.filed:
             request.no = receipt.verdict
+        self.filed.add(receipt)
         request.reviewed = request.rule.band == "review" and bool(self.verdict(request))
 
     # The gate.
