@@ -37,6 +37,7 @@ class Judge:
         heard = call.code()
         require(heard or not must, f"not refused, though {min(codes, default='')}", call)
         allowed = codes | {request.cause for request in self.model.here[-1:]}
+        allowed |= {"in_doubt" for request in self.model.here[-1:] if request.in_doubt}
         require(not heard or heard in allowed, f"refused as {heard}", call, codes)
 
     def call(self, call):
