@@ -257,8 +257,11 @@ class Model:
     def _rule_for(self, amount):
         """Today's rule, or the strictest of those under which the action is held."""
         rule = self.policy.match(amount)
+        retry = any(r.amount == amount and r.passes and not r.closed for r in self.here)
         for earlier in self.requests:
             same, here = earlier.amount == amount, earlier in self.here
+            if retry and here and not (same or earlier.closed):
+                continue  # The edit was undone, and this is the action that had been let through.
             holds = (earlier.no and (same or here or earlier in self.dodged)) or (
                 same and here and self._doubtful(earlier)
             )
