@@ -136,7 +136,7 @@ class GateMachine(RuleBasedStateMachine):
         self.judge.call(call)
         # A `Command` shows its refusal in the pause, so there is none if the run has gone on.
         heard = route in ("submit", "resume") or (model.paused() and not request.closed)
-        self.judge.refusal(call, codes, must=codes and new and heard)
+        self.judge.refusal(call, codes | {request.closed} - {None}, must=codes and new and heard)
 
     @when_open
     @rule(who=AGO, route=ROUTES, actor=ACTORS, mishap=MISHAPS)

@@ -242,7 +242,7 @@ class Model:
         return Expected(outcome, why, request)
 
     def _open(self, amount, order, old, code):
-        request = Request(amount, order, self._rule_for(amount), self.minute, set(self.askers))
+        request = Request(amount, order, self._rule_for(amount, old), self.minute, set(self.askers))
         request.held = request.rule != self.policy.match(amount)
         tries = [each for each in self.here if each.amount == amount]
         request.first_try = tries[0] if tries else request
@@ -254,14 +254,13 @@ class Model:
         self.here.append(request)
         return self._decide(request)
 
-    def _rule_for(self, amount):
+    def _rule_for(self, amount, old=None):
         """Today's rule, or the strictest of those under which the action is held."""
         rule = self.policy.match(amount)
-        retry = any(r.amount == amount and r.passes and not r.closed for r in self.here)
         for earlier in self.requests:
             same, here = earlier.amount == amount, earlier in self.here
-            if retry and here and not (same or earlier.closed):
-                continue  # The edit was undone, and this is the action that had been let through.
+            if here and not (same or earlier.closed or earlier.used or earlier is old):
+                continue  # Its edit was undone: the gate is back at an action that it let through.
             holds = (earlier.no and (same or here or earlier in self.dodged)) or (
                 same and here and self._doubtful(earlier)
             )
