@@ -202,6 +202,10 @@ ROWS = {
           lambda f: f.receipt(f.keys.lead, LEAD, purpose="langgraph-evidence-seal")),
         F("append the replaced request's", edited, PROBLEM, PROBLEM,
           lambda f: f.repeat("receipt", request=f.row("request")["request"])),
+        F("append one that approves what the policy denied", waiting, PROBLEM, PROBLEM,
+          lambda f: f.request("lots").receipt(f.keys.support, SUPPORT).decide(SUPPORT)),
+        F("append one that rejects what a rule allowed", waiting, PROBLEM, PROBLEM,
+          lambda f: f.request(20).pay().receipt(f.keys.support, SUPPORT, "reject")),
         F("append one with no signature", waiting, PROBLEM, PROBLEM,
           lambda f: f.note("receipt", approver=LEAD)),
         F("change a no into a yes", vetoed, PROBLEM, PROBLEM,
@@ -505,6 +509,12 @@ VALUES = {
         F("add one that gives support the finance role", bare, FINDING, FINDING,
           lambda f: f.under('roles = ["support"]', 'roles = ["support", "finance"]')
                      .receipt(f.keys.support, SUPPORT).decide(SUPPORT).pay()),
+        F("add one that lets support say no", waiting, FINDING, FINDING,
+          lambda f: f.under('roles = ["support"]', 'roles = ["support", "finance"]')
+                     .receipt(f.keys.support, SUPPORT, "reject").decide(SUPPORT, verdict="reject")),
+        F("add one that lets support say yes, with no pass", waiting, FINDING, FINDING,
+          lambda f: f.under('roles = ["support"]', 'roles = ["support", "finance"]')
+                     .receipt(f.keys.support, SUPPORT).decide(SUPPORT)),
         F("add one with a quorum of one", half_signed, FINDING, FINDING,
           lambda f: f.under("quorum = 2", "quorum = 1").request(20_000)
                      .receipt(f.keys.lead, LEAD).decide(LEAD).note("pass", attempt=1)),

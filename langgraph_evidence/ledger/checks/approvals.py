@@ -127,6 +127,9 @@ class Approvals:
 
     def _receipt(self, row: Row, asked: Asked, now: str) -> None:
         receipt, approver, case = guard.signed(row), row.fields["approver"], asked.case
+        need(
+            case.header.rule.band in ("halt", "review"), "a rule decided the request, not a person"
+        )
         # With no time given: a gate takes no key that its policy revokes, whatever the clock says.
         signer = guard.signer(receipt, case, asked.askers, self.logged[row.fields["policy"]])
         need(signer == approver, f"the key is not {approver}'s")
@@ -136,6 +139,7 @@ class Approvals:
             refusal = f"your policy does not give this key to {approver}, or had revoked it by then"
             need(self._trusts(row, now), refusal)
             self.counts["revoked keys"] += not self._trusts(row, _NEVER)
+        self.findings += findings.without_role(asked, self.yours, approver)
         self.counts["signatures"] += 1
         all_known = disclosed(case, self.values.marking).all_askers
         self.counts["unknown askers"] += not all_known or ERASED in canonical(asked.askers)

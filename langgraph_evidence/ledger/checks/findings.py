@@ -109,6 +109,15 @@ def _overridden_by_rule(asked: Asked, rejected: Sequence[Asked]) -> str | None:
     return earlier.case.id if earlier else None
 
 
+def without_role(asked: Asked, yours: Sequence[Policy], person: str) -> list[Finding]:
+    """A no, or a yes that is never used, has no pass at which `outside` would weigh it."""
+    held = {role for p in yours if person in p.approvers for role in p.approvers[person].roles}
+    if not yours or not held.isdisjoint(asked.case.header.rule.roles):
+        return []
+    message = f"{person} signed, and no policy of yours gives them a role that its rule asks for"
+    return [asked.finding("outside_policy", message)]
+
+
 def outside(
     asked: Asked,
     yours: Sequence[Policy],

@@ -701,6 +701,8 @@ class Requests:
         case, kind, attempt = self.cases[row["request"]], row["kind"], row.get("attempt")
         band, kinds = case.row["header"]["rule"]["band"], case.kinds
         if kind == "receipt":
+            need(band in ("halt", "review"), "a rule decided the request, not a person")
+            self.check_role(case, row["approver"])
             self.audit.counts["signatures"] += 1
             self.audit.counts["unknown askers"] += not case.all_askers
             if (verdict := row["statement"]["verdict"]) != "approve":
@@ -734,6 +736,14 @@ class Requests:
                 self.find("passed_after_rejection", case, message)
             self.ask_your_policies(row, case, receipts)
         kinds.update([kind, (kind, attempt)])
+
+    def check_role(self, case: Case, person: str) -> None:
+        """A no, or a yes that is never used, has no pass at which your policies would weigh it."""
+        yours = [policy["approvers"].get(person, {}) for policy in self.audit.policies]
+        held = {role for approver in yours for role in approver.get("roles", ())}
+        if yours and held.isdisjoint(case.row["header"]["rule"]["roles"]):
+            message = "signed, and no policy of yours gives them a role that its rule asks for"
+            self.find("outside_policy", case, f"{person} {message}")
 
     def overridden(self, case: Case) -> str | None:
         """The request whose no this pass goes against, and in words how sure that is."""

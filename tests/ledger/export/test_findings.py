@@ -354,5 +354,6 @@ def test_a_review_by_someone_whom_only_the_log_gives_the_role_is_found(record, k
     record.request({"amount": 1}, "notify").note("pass", attempt=1)
     record.signed(keys.lead, under=promoted)
     record.note("decision", promoted, verdict="approve", approvers=["finance-lead"])
-    assert record.verdicts(keys.policy_text()).findings() == [("outside_policy", record.last)]
+    signer_and_review = [("outside_policy", record.last)] * 2
+    assert record.verdicts(keys.policy_text()).findings() == signer_and_review
     assert record.verdicts(keys.policy_text(), promoted).findings() == []
