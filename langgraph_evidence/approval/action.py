@@ -9,8 +9,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
-from collections import deque
-from collections.abc import Iterable, Mapping, Set
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -164,13 +164,14 @@ def _set_order(item: Json) -> tuple[float, str]:
 
 
 def with_signed_text(value: Any, signed: Json) -> Any:
-    """`value` with the half characters that a checkpoint took from it, as `signed` has them.
+    """`value` with the half characters and the order that a checkpoint took, as `signed` has them.
 
-    `signed` is a decision's action. Only what changes is copied.
+    `signed` is a decision's action. Only what changes is copied. No signature covers the marks that
+    let `value` differ from it, so what cannot be put back is refused.
     """
-    texts = [leaf for _, leaf in walk(signed) if isinstance(leaf, str)]
-    if not any(map(exact.HALF.search, texts)):
+    if exact.reads_as(shown := plain(signed), plain(value)):
         return value
+    texts = [leaf for _, leaf in walk(signed) if isinstance(leaf, str)]
     # A set's members have no place to be looked up by, so those are found by how they now read.
     lost = {exact.checkpointed(text): text for text in texts} | {text: text for text in texts}
 
@@ -185,12 +186,33 @@ def with_signed_text(value: Any, signed: Json) -> Any:
         if members is None and not isinstance(value, list | tuple | deque | Set):
             return value
         old = dict(enumerate(value) if members is None else members)
-        parts = {str(n): item for n, item in enumerate(there)} if type(there) is list else there
-        parts = parts if isinstance(parts, dict) and not isinstance(value, Set) else {}
-        new = {key: mend(item, parts.get(str(key))) for key, item in old.items()}
-        return value if all(new[key] is old[key] for key in old) else _rebuilt(value, new)
+        if members is not None and isinstance(there, dict):
+            names = exact.original(plain(dict.fromkeys(old)))
+            new = dict(zip(old, map(mend, old.values(), map(there.get, names)), strict=True))
+        elif isinstance(value, list | tuple | deque) and isinstance(there, list | dict):
+            new = dict(zip(old, arranged(value, there), strict=False))
+        else:
+            new = {key: mend(item, None) for key, item in old.items()}
+        return value if all(new.get(key) is old[key] for key in old) else _rebuilt(value, new)
 
-    return mend(value, signed)
+    def arranged(items: Iterable[Any], there: Json) -> Iterator[Any]:
+        left = defaultdict(list)
+        for item in items:
+            left[exact.contents(plain(item))].append(item)
+        for member in there.values() if isinstance(there, dict) else there:
+            alike = left[exact.contents(wanted := plain(member))]
+            for n, item in enumerate(alike):
+                if exact.reads_as(wanted, plain(mended := mend(item, member))):
+                    del alike[n]
+                    yield mended
+                    break
+
+    if not exact.reads_as(shown, plain(result := mend(value, signed))):
+        raise GateError(
+            "the arguments cannot be put back as they were signed, so the action did not run; "
+            "pass lists in place of sets"
+        )
+    return result
 
 
 def _rebuilt(value: Any, members: dict[Any, Any]) -> Any:

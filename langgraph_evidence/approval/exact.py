@@ -122,6 +122,16 @@ def retyped(stored: Sections, marks: Json, now: Sections) -> list[tuple[str | in
     ]
 
 
+def reads_as(signed: Json, now: Json) -> bool:
+    """Whether `now` is what was signed, in its order. A named tuple may have lost its names."""
+    if isinstance(signed, dict) and isinstance(now, dict):
+        return signed.keys() == now.keys() and all(reads_as(signed[key], now[key]) for key in now)
+    if isinstance(signed, dict | list) and isinstance(now, list):
+        members = signed.values() if isinstance(signed, dict) else signed
+        return len(members) == len(now) and all(map(reads_as, members, now))
+    return canonical(signed) == canonical(now)
+
+
 def _mended(signed: Json, now: Json) -> Json:
     """Part by part, so that a real change elsewhere is the only one that a refusal names."""
     if isinstance(signed, Spelled) and type(now) is str:
@@ -146,9 +156,9 @@ def _same_members(signed: list[Json], now: list[Json]) -> bool:
     # Only members with the same leaves can match, which spares comparing each with every other.
     left = defaultdict(list)
     for item in now:
-        left[_leaves(item)].append(item)
+        left[contents(item)].append(item)
     for member in signed:
-        alike = left[_leaves(member)]
+        alike = left[contents(member)]
         matches = (n for n, item in enumerate(alike) if _same(member, _mended(member, item)))
         if (match := next(matches, None)) is None:
             return False
@@ -156,7 +166,9 @@ def _same_members(signed: list[Json], now: list[Json]) -> bool:
     return len(signed) == len(now)
 
 
-def _leaves(value: Json) -> tuple[str, ...]:
+def contents(value: Json) -> tuple[str, ...]:
+    """Its leaves, in a form that no checkpoint changes."""
+
     def texts() -> Iterator[str]:
         for _, leaf in walk(value):
             if not isinstance(leaf, dict | list):

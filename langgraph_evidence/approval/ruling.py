@@ -56,7 +56,7 @@ class Ask:
         if ERASED not in canonical(facts.action):
             return self.repeats(facts)
         left = leaves(facts.action)
-        return bool(left) and left <= leaves(self.sections["action"])
+        return bool(left) and left <= leaves(self.as_signed(facts).sections["action"])
 
 
 def leaves(action: Json) -> set[str]:

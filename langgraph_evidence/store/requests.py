@@ -123,10 +123,16 @@ def cases(thread: str | None, ids: Sequence[str]) -> Op[list[Case]]:
         if thread not in (None, row.thread) or row.seq <= 0 or row.request not in wanted:
             continue
         # A row that was put into a gap before the request must not hide it, or the no to it.
-        if (place := (row.thread, row.request)) in by_request or row.kind == "request":
-            by_request[place].append(row)
+        if (key := (row.thread, row.request)) in by_request or row.kind == "request":
+            by_request[key].append(row)
     found = []
     for place, rows in by_request.items():
+        # One of them may stand in a gap before the true one, and would hide the no to it.
+        if again := [row for row in rows[1:] if row.kind == "request"]:
+            raise EvidenceError(
+                f"request {place[1]} of thread {place[0]!r} is opened more than once, at rows "
+                f"{rows[0].seq} and {again[0].seq}; run verify"
+            )
         with well_formed(rows[0]):
             case = Case.live(rows)
             # A copy in another thread or under another id would have the signatures, and not the

@@ -20,7 +20,7 @@ from pydantic import BaseModel, Field, RootModel, SecretStr, field_serializer
 
 from langgraph_evidence import GateError
 from langgraph_evidence.approval import exact
-from langgraph_evidence.approval.action import plain
+from langgraph_evidence.approval.action import plain, with_signed_text
 from langgraph_evidence.record.canonical import ERASED, SAFE_INTEGER, canonical
 
 Point = namedtuple("Point", "x y")
@@ -233,6 +233,8 @@ def test_the_signed_form_survives_json_and_whatever_a_checkpoint_gives_back(valu
     now = exact.as_signed(stored, marks, sections(serde.loads_typed(saved)))
     assert (canonical(now), exact.retyped(stored, marks, now)) == (text, [])
     assert exact.original(now) == exact.original(signed)
+    given = with_signed_text(serde.loads_typed(saved), exact.original(now["action"]))
+    assert exact.reads_as(signed["action"], plain(given))
 
 
 @given(st.lists(st.sampled_from(["\ud83d", "\ude00", "\ufffd", "(U+D83D)", "?"])), st.integers())

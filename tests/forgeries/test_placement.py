@@ -64,6 +64,25 @@ def test_a_row_in_a_gap_before_a_request_does_not_hide_its_rejection(stage):
     assert desk.paid == [5]
 
 
+@pytest.mark.parametrize("twin", ["other action", "other thread"])
+def test_a_twin_in_a_gap_before_a_request_does_not_hide_its_rejection(stage, twin):
+    with stage.desk() as desk:
+        desk.run({"amount": 5}, thread("t"))
+        insert(stage, {"v": 1, "kind": "refused", "time": timestamp(), "thread": "t", "seq": 500})
+        desk.file(desk.ask(80), "reject")
+    row = (forger := Forger(stage)).row("request")
+    if twin == "other action":
+        row["fields"][0] = forger.value([["action", "amount"], FALSE_AMOUNT])
+    else:
+        row["header"]["thread"] = "other"
+    insert(stage, row | {"seq": 400, "place": "elsewhere"})
+    with stage.desk() as desk:
+        desk.saver.policy = Policy.from_text(stage.policy_text.replace("lte = 50", "lte = 100"))
+        with pytest.raises(EvidenceError, match="opened more than once"):
+            desk.run(None, T)
+    assert desk.paid == []
+
+
 @on_sqlite
 @pytest.mark.parametrize("scene", [waiting, held])
 def test_a_value_that_poses_as_encrypted_is_a_finding(stage, scene):

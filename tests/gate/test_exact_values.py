@@ -7,7 +7,9 @@ from langgraph.graph import START, StateGraph
 from pydantic import BaseModel
 
 from langgraph_evidence import ReceiptRefused, gated
+from langgraph_evidence.approval import exact
 from tests.support.backend import payloads
+from tests.support.shop import LOOSER
 from tests.support.tooling import desk as desk
 from tests.support.tooling import either_way, told
 
@@ -99,6 +101,44 @@ def test_a_function_gets_the_signed_text_inside_any_container(shop):
     graph = graph.add_edge(START, "work").compile(checkpointer=shop.backend.saver)
     shop.approve(graph, shop.pause(graph, {"value": value}))
     assert kept == value
+
+
+@pytest.mark.parametrize(
+    ("signed", "edited"),
+    [
+        (["copy", "delete"], ["delete", "copy"]),
+        ([[1, 2], [2, 1], [3, 4]], [[3, 4], [2, 1], [1, 2]]),
+        ([{"a": 1, "b": 2}, {"a": 2, "b": 1}], [{"b": 1, "a": 2}, {"a": 1, "b": 2}]),
+    ],
+    ids=["texts", "lists", "objects"],
+)
+def test_a_function_gets_the_signed_order_though_the_row_calls_a_list_a_set(
+    shop, monkeypatch, signed, edited
+):
+    kept, unmarked = [], exact.unmarked
+    pay = gated(name="pay")(lambda steps: kept.append(steps))
+    graph = StateGraph(Held).add_node("work", lambda state: pay(state["value"]))
+    graph = graph.add_edge(START, "work").compile(checkpointer=shop.backend.saver)
+    with monkeypatch.context() as patch:
+        patch.setattr(exact, "unmarked", lambda given: (unmarked(given)[0], {"set": [1]}))
+        receipt = shop.sign(shop.pause(graph, {"value": signed}))
+    shop.edit(graph, {"value": edited})
+    shop.backend.resume(graph, receipt)
+    assert kept == [signed]
+
+
+@pytest.mark.parametrize("value", [CUT, PAIRS], ids=["text", "set"])
+def test_a_no_stands_for_such_a_value_after_another_field_is_erased(shop, value):
+    async def refund(state):
+        action = {"amount": 80, "email": "ada@example.com", "value": state["value"]}
+        shop.decisions.append(await shop.backend.gate(action))
+
+    graph = shop.backend.chain(Held, refund)
+    shop.backend.resume(graph, shop.sign(shop.pause(graph, {"value": value}), verdict="reject"))
+    shop.ledger.erase(thread="t", personal=True, reason="Asked to.")
+    shop.change_policy(LOOSER)
+    assert shop.pause(graph, {})["request"]["rule"]["name"] == "large-refund"
+    assert [decision.verdict for decision in shop.decisions] == ["reject"]
 
 
 @pytest.mark.parametrize(
