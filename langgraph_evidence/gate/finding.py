@@ -93,7 +93,8 @@ def objections(txn: Txn, ask: Ask) -> Op[list[Facts]]:
 
 def unheard(txn: Txn, call: Call) -> Op[list[Facts]]:
     """The requests at this gate, since the last input, whose no an edit or a fork went round."""
-    cases = yield from requests.cases(txn.thread, (yield from turns.unheard(txn.thread)))
+    ids = yield from turns.objected_and_closed(txn.thread)
+    cases = yield from requests.cases(txn.thread, ids)
     if cases := [case for case in cases if case.opened.fields["place"] == call.place]:
         turn = (yield from turns.last_input(txn.thread, cases[0].opened.seq, turns.END)) or 0
         cases = [case for case in cases if case.opened.seq > turn]

@@ -67,10 +67,12 @@ def objected_to(thread: str) -> Op[list[str]]:
     return _ids(thread, "kind = 'receipt' AND body LIKE ?", _NO)
 
 
-def unheard(thread: str) -> Op[list[str]]:
-    """Of those, the ones that were closed before their gate could return the no."""
-    has = "EXISTS (SELECT 1 FROM evidence_rows r WHERE r.request = evidence_rows.request AND r.kind"
-    closed = f"{has} IN ('replaced', 'withdrawn')) AND NOT {has} = 'stopped')"
+def objected_and_closed(thread: str) -> Op[list[str]]:
+    """Of those, the ones that were replaced or withdrawn."""
+    closed = (
+        "EXISTS (SELECT 1 FROM evidence_rows r WHERE r.request = evidence_rows.request "
+        "AND r.kind IN ('replaced', 'withdrawn'))"
+    )
     return _ids(thread, f"kind = 'receipt' AND body LIKE ? AND {closed}", _NO)
 
 

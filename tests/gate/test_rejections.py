@@ -157,6 +157,24 @@ def test_erasing_part_of_a_rejected_action_does_not_free_it(shop):
     assert shop.paid == [70]
 
 
+def test_an_erasure_does_not_free_what_was_edited_after_its_node_got_the_no(shop):
+    fail = fail_once()
+
+    async def refund(state):
+        action, context = {"amount": state["amount"]}, {"email": "ada@example.com"}
+        if decision := await shop.backend.gate(action, context=context):
+            shop.pay(decision)
+        fail()
+
+    graph = shop.backend.chain(State, prepare, refund)
+    with pytest.raises(ConnectionError):
+        shop.backend.resume(graph, shop.sign(shop.ask(graph, 80), verdict="reject"))
+    shop.edit(graph, {"amount": 20})
+    assert rule(shop.pause(graph, None)) == "large-refund"
+    assert shop.ledger.erase(thread="t", personal=True, reason="Asked to be forgotten.")
+    assert (rule(shop.pause(graph, None)), shop.paid) == ("large-refund", [])
+
+
 def test_a_rejection_in_review_stops_the_retry_of_that_action(shop, keys):
     graph = shop.refund_graph(fail_once(), name="notify")
     with pytest.raises(ConnectionError):

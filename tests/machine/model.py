@@ -101,9 +101,13 @@ class Model:
     def leave(self):
         """The node has finished, or the thread has gone elsewhere.
 
-        A no that the node was never told, because of an edit or a fork, holds for this turn.
+        A no that an edit or a fork went round holds for the rest of this turn.
         """
-        self.dodged += [request for request in self.here if request.no and not request.stopped]
+        self.dodged += [
+            request
+            for request in self.here
+            if request.no and (request.closed or not request.stopped)
+        ]
         for request in self.here:
             if not (request.used or request.closed):
                 request.closed = "withdrawn"
