@@ -103,11 +103,7 @@ class Model:
 
         A no that an edit or a fork went round holds for the rest of this turn.
         """
-        self.dodged += [
-            request
-            for request in self.here
-            if request.no and (request.closed or not request.stopped)
-        ]
+        self.dodged += [r for r in self.here if r.no and not (r.stopped and r is self.here[-1])]
         for request in self.here:
             if not (request.used or request.closed):
                 request.closed = "withdrawn"
