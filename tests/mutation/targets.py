@@ -35,7 +35,7 @@ TARGETS = {
         "ledger/export/test_approvals.py "
         + " ".join(
             f"ledger/export/test_verifier_{part}.py"
-            for part in ("decisions", "folder", "keys", "rules", "seals", "values")
+            for part in ("decisions", "folder", "keys", "report", "rules", "seals", "values")
         ),
     ),
 }

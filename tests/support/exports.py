@@ -140,3 +140,30 @@ def resum(folder):
         for name in verifier.FILES
     ]
     (folder / "SHA256SUMS").write_text("".join(sums))
+
+
+def checked(folder, *seals, seal_key=None):
+    return verifier.Check(folder, (), seals, seal_key)
+
+
+def rewrite(folder, name, change):
+    """`change` gets the file's lines as a list of texts, and changes it."""
+    texts = (folder / name).read_bytes().decode().split("\n")[:-1]
+    change(texts)
+    (folder / name).write_bytes("".join(f"{text}\n" for text in texts).encode())
+    resum(folder)
+
+
+def relist(folder, at, **changes):
+    def change(texts):
+        entry = json.loads(texts[at]) | changes
+        del entry["check"]
+        texts[at] = verifier.dump(entry | {"check": verifier.sha256(verifier.canonical(entry))})
+
+    rewrite(folder, "threads.jsonl", change)
+
+
+def redeclare(folder, **changes):
+    manifest = json.loads((folder / "manifest.json").read_bytes())
+    (folder / "manifest.json").write_text(json.dumps(manifest | changes))
+    resum(folder)

@@ -1,8 +1,10 @@
 import shutil
+import sys
 from types import SimpleNamespace
 
 import pytest
 
+from langgraph_evidence.ledger.export import verify as verifier
 from tests.support.backend import Backend
 from tests.support.exports import Desk
 from tests.support.records import Record
@@ -42,3 +44,16 @@ def folder(filled, tmp_path):
 @pytest.fixture
 def record(desk, keys, tmp_path):
     return Record(desk.backend, keys, tmp_path)
+
+
+@pytest.fixture
+def main(monkeypatch, capsys):
+    def main(*arguments):
+        monkeypatch.setattr(sys, "argv", ["verify.py", *map(str, arguments)])
+        try:
+            code = verifier.main()
+        except SystemExit as stopped:
+            code = stopped.code
+        return code, "".join(capsys.readouterr())
+
+    return main

@@ -85,6 +85,10 @@ SOUND = {
         more={"b": "text"}, rule=s.policy.match("refund", {})
     ),
     "no rule, beside an erasure": lambda s: s.ask(name="other", more=EMAIL).erase("email"),
+    "a header elsewhere in the row": lambda s: s.ask(other={"header": {"created": 0}}),
+    "a rule about a field named head": lambda s: s.under(rule("act", "when.head.eq = 1")).ask(
+        more={"head": 1}
+    ),
     "a held rule": lambda s: s.ask().ask(20, rule=400, replaces=0),
     "a held rule, beside a shorter expiry": lambda s: (
         s.ask().under(BRIEF).ask(rule=large(Sheet(s.keys)))
@@ -116,6 +120,10 @@ BROKEN = {
     "replacing nothing": (lambda s: s.ask(replaces=7), "replaces no request"),
     "a looser rule": (lambda s: s.ask(rule=20), RULE),
     "a looser rule again": (lambda s: s.ask(20).ask(rule=20), RULE),
+    "a rule whose field is absent": (
+        lambda s: s.under(BY_NOTE).ask(rule=s.policy.match("refund", {"note": 1})),
+        RULE,
+    ),
     "a stricter rule": (lambda s: s.ask(20, rule=400), RULE),
     "a denial for no reason": (lambda s: s.ask(rule=Match(name=None, band="deny")), RULE),
     "a held rule that asks for less": (lambda s: s.ask().ask(HUGE, rule=400), RULE),
@@ -215,9 +223,9 @@ def test_the_row_that_no_gate_can_have_written_is_named(said, name):
     ],
 )
 def test_your_keys_count_at_the_latest_time_so_far(said, yours, trusted, since_revoked):
-    _, *both = said(lambda s: s.ask(time=at(9)).sign().add("end", time=at(50)), *yours)
+    _, *both = said(lambda s: s.add("end").ask(time=at(9)).sign().add("end", time=at(50)), *yours)
     for each in both:
-        assert [(seq, "your" in text) for seq, text in each.problems] == [(2, True)] * (not trusted)
+        assert [(seq, "your" in text) for seq, text in each.problems] == [(3, True)] * (not trusted)
         assert each.counts["revoked keys"] == since_revoked
 
 
@@ -365,6 +373,7 @@ FINDINGS = {
     "a review by someone else": (reviewed, OUTSIDE, [rule("review", FINANCE)]),
     "a review where you want none": (reviewed, None, [rule("act")]),
     "a review by a key since revoked": (reviewed, OUTSIDE, [revoked(4, "support")]),
+    "a review by a key revoked later": (reviewed, None, [revoked(5, "support")]),
     "a review within your expiry": (reviewed, None, [rule("review", 'expires = "1h"')]),
     "a review's no by someone else": (
         lambda s: s.ask(name="notify").no("support").decide("support", verdict="reject"),
@@ -519,6 +528,10 @@ def test_each_condition_that_could_not_be_evaluated_is_named(said):
     [
         (lambda s: s.ask().withhold("amount"), ["withheld_field"]),
         (lambda s: s.ask().withhold("context"), []),
+        (
+            lambda s: s.under(BY_EMAIL).ask(more=EMAIL).withhold("email").withhold("context"),
+            ["withheld_field"],
+        ),
         (lambda s: s.under(BY_EMAIL).ask(more=EMAIL).withhold("email"), []),
         (lambda s: s.ask(20, personal=["amount"]).withhold("amount"), ["withheld_field"]),
         (lambda s: s.ask().withhold("amount").erase("context"), [ERASED, "withheld_field"]),

@@ -44,6 +44,8 @@ def play(sheet, story):
         elif kind == "S":
             fields = {"": {}, "fork": {"fork": True}, "source": {"source": "fork"}}[rest]
             sheet.add("checkpoint", ns="sub", checkpoint="s", **fields | row)
+        elif word == "late":
+            sheet.add("model", reply={}, run="another")
         elif word == "error":
             sheet.add("model", **row)
         elif word == "pass":
@@ -111,6 +113,13 @@ def saw(decision):
         ("input m Ca m Cba Fa Cca m Cdc plain", "inferred", 8),
         ("input m Ca m Cba resume Cba plain", "inferred", 4),
         ("input m Ca m Cba resume Cc plain", "none", None),
+        ("input m Ca resume m resume Cba plain", "inferred", 5),
+        ("input m Ca m Cba Fa Cca late plain", "inferred", 8),
+        ("input m5 resume off-resume ask", "ambiguous", [2]),
+        ("m5 resume off-resume ask", "ambiguous", [1]),
+        ("input m400 t400 resume input ask", "none", None),
+        ("input m400 t400 Sfork t400 m400 ask", "recorded", 6),
+        ("input m5 t5@act:0 t5@other ask", "ambiguous", [2]),
         ("input m resume Caz plain", "inferred", 2),
     ],
 )
@@ -174,6 +183,17 @@ def test_a_tool_call_belongs_to_a_pass_in_its_run_and_task(sheet, story, tools, 
 def test_the_first_release_took_every_tool_call_with_the_id(sheet):
     play(sheet, "m400 ask pass t5@act:0 t400@act:0")
     assert len(last(sheet, first_release=True)["happened"]["tools"]) == 2
+
+
+def test_another_tools_call_with_the_same_id_is_left_out(sheet):
+    play(sheet, "m400 ask pass t400@act:0")
+    sheet.add("tool", call="c", name="other", args={}, task="act:0", run="r0")
+    assert [tool["seq"] for tool in last(sheet)["happened"]["tools"]] == [4]
+
+
+def test_an_inferred_reply_need_not_have_proposed_the_action(sheet):
+    sheet.add("model", reply={"tool_calls": [call(5, id=None)]}).ask()
+    assert saw(last(sheet)) == ("inferred", 1)
 
 
 def test_a_request_without_a_call_has_no_tool(sheet):

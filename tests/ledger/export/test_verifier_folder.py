@@ -1,21 +1,15 @@
 """The export's verifier against a folder whose sums were all written anew after a change."""
 
-import json
 import re
-import sys
 
 import pytest
 
 from langgraph_evidence.ledger.export import verify as verifier
 from tests.format_1.test_stored import STORED
-from tests.support.exports import lines, quickly, resum
+from tests.support.exports import checked, lines, quickly, redeclare, relist, rewrite
 
 DECISIONS, NOUNS = "decisions.jsonl", ("threads", "rows", "values", "decisions")
 PAST, FUTURE = "2001-01-01T00:00:00.000000Z", "2999-01-01T00:00:00.000000Z"
-
-
-def checked(folder, *seals, seal_key=None):
-    return verifier.Check(folder, (), seals, seal_key)
 
 
 def test_the_first_releases_export_is_read_as_it_was_written():
@@ -38,29 +32,6 @@ def test_an_honest_export_has_no_problem_and_no_finding(filled, keys, policy_fil
     assert seal.endswith(" 0 are newer than it.")
     assert "are withheld" in withheld
     assert verifier.sha256((filled.export / "SHA256SUMS").read_text()) in fingerprint
-
-
-def rewrite(folder, name, change):
-    """`change` gets the file's lines as a list of texts, and changes it."""
-    texts = (folder / name).read_bytes().decode().split("\n")[:-1]
-    change(texts)
-    (folder / name).write_bytes("".join(f"{text}\n" for text in texts).encode())
-    resum(folder)
-
-
-def relist(folder, at, **changes):
-    def change(texts):
-        entry = json.loads(texts[at]) | changes
-        del entry["check"]
-        texts[at] = verifier.dump(entry | {"check": verifier.sha256(verifier.canonical(entry))})
-
-    rewrite(folder, "threads.jsonl", change)
-
-
-def redeclare(folder, **changes):
-    manifest = json.loads((folder / "manifest.json").read_bytes())
-    (folder / "manifest.json").write_text(json.dumps(manifest | changes))
-    resum(folder)
 
 
 def replacing(name, at, old, new):
@@ -98,6 +69,8 @@ def with_a_receipt_changed(folder):
 CHANGES = {
     "a newer format": (lambda f: redeclare(f, v=2), "does not know"),
     "a year as a period": (lambda f: redeclare(f, since="2001"), "period is malformed"),
+    "a later start": (lambda f: redeclare(f, since=FUTURE), "that the rows lack"),
+    "an earlier end": (lambda f: redeclare(f, until=PAST), "that the rows lack"),
     "another log": (lambda f: redeclare(f, log="0" * 32), "is of another log"),
     "a policy fewer": (
         lambda f: rewrite(f, "policies.jsonl", list.pop),
@@ -195,19 +168,6 @@ def test_part_of_a_seal_is_enough_only_for_an_export_of_that_part(filled, tmp_pa
     assert lacking(part, held) == 1
     redeclare(part, chosen=None)
     assert lacking(part) == 1
-
-
-@pytest.fixture
-def main(monkeypatch, capsys):
-    def main(*arguments):
-        monkeypatch.setattr(sys, "argv", ["verify.py", *map(str, arguments)])
-        try:
-            code = verifier.main()
-        except SystemExit as stopped:
-            code = stopped.code
-        return code, "".join(capsys.readouterr())
-
-    return main
 
 
 def test_the_script_exits_with_0_1_or_2(main, filled, folder, keys, tmp_path):

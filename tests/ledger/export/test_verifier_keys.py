@@ -148,6 +148,11 @@ def test_a_slip_in_your_file_is_wrong_use(read, text):
         read(text)
 
 
+def test_a_policy_needs_no_approver_and_a_rule_may_have_every_key(read):
+    [rule] = read(f'{HALT}quorum = 2\nexpires = "1s"\nwhen.a.eq = 1')["rules"]
+    assert (rule["quorum"], rule["expires"], rule["when"]) == (2, 1, {"a": {"eq": 1}})
+
+
 def test_a_file_that_is_not_text_is_wrong_use(tmp_path):
     (tmp_path / "keys").write_bytes(b"\xff")
     with pytest.raises(WrongUse, match="not UTF-8"):
@@ -203,6 +208,15 @@ def test_an_rsa_key_signs_with_either_hash_and_has_2048_bits(rsa_keys):
             verifier.ssh_signer(by_rsa(rsa_keys[1024], name, hashing), "statement", RECEIPTS)
 
 
+def test_an_rsa_passkey_signs_with_sha256(rsa_keys):
+    public = (
+        rsa_keys[2048].public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+    )
+    raw = rsa_keys[2048].sign(b"data", padding.PKCS1v15(), hashes.SHA256())
+    key = f"passkey id {base64.urlsafe_b64encode(public).decode()}"
+    assert verifier.check_signature(key, raw, b"data") is None
+
+
 @pytest.mark.parametrize("algorithm", ["ed25519", "ecdsa"])
 def test_a_security_key_reports_its_flags(algorithm):
     signature = (token := SecurityKey(algorithm)).signature(b"statement", flags=PRESENT)
@@ -233,6 +247,9 @@ def test_a_passkey_signs_its_flags_and_site_outside_any_frame(keys):
     for forged, message in [
         (signature | {"key": Passkey().public}, "does not match"),
         (signature | {"key": keys.lead.public}, "no passkey"),
+        (passkey.signature(b"another"), "something else"),
+        (passkey.signature(b"statement", type="webauthn.create"), "no assertion"),
+        (passkey.signature(b"statement", crossOrigin=True), "in a frame"),
         (passkey.signature(b"statement", topOrigin="https://other.example"), "in a frame"),
     ]:
         with pytest.raises(Fault, match=message):

@@ -88,6 +88,20 @@ def test_a_value_that_was_read_without_marks_still_gets_them():
     assert thread.read(ref("a")) == {"x": U(1)}
 
 
+def test_a_remainder_within_a_remainder_is_marked_once():
+    join = {"$join": [[ref("c")], []]}
+    thread = holding({"a": "b", "c": "d"}, b=join, d=1, e=ext(1, "module", ERASED, ref("c")))
+    assert thread.read(ref("a")) == thread.read({"$join": [ref("a"), []]}) == [U(1)]
+    assert thread.shows_mark("e" * 64)
+    assert thread.top(U(ref("d"))) == U(1)
+    assert verifier.members(U(join)) == U(join)
+
+
+def test_a_long_list_is_not_taken_for_a_fault():
+    assert holding(a=[1]).read({"$join": [{"$join": [ref("a"), [2]]}, [3]]}) == [1, 2, 3]
+    assert len(verifier.grow({999: (1,)})) == 1000
+
+
 def test_values_in_a_circle_are_a_fault_and_no_endless_loop():
     for thread in (holding({"a": "b", "b": "a"}), holding(a={"$join": [ref("a"), []]})):
         with pytest.raises(Fault, match="in a circle"):
