@@ -14,6 +14,7 @@ HUGE, EMAIL = 20_000, {"email": "a@example.com"}
 LOOSE = "lte = 50", "lte = 99999"
 NO_LEAD = "<lead>", "<stranger>"
 MOVED = (', "<lead_spare>"', ""), ('"<deputy>"', '"<deputy>", "<lead_spare>"')
+NO_ROLE = 'lead"\nroles = ["finance"]', 'lead"\nroles = ["support"]'
 FINANCE = 'roles = ["finance"]\n'
 
 
@@ -97,7 +98,6 @@ SOUND = {
         s.under(rule("act", "when.email.eq = 1")).ask(more=EMAIL).erase("email")
     ),
     "an asker's name in the action": lambda s: approved(s, more={"to": "finance-lead"}),
-    "a signature under a rule without roles": lambda s: s.ask(20).sign(),
 }
 
 
@@ -139,6 +139,7 @@ BROKEN = {
         lambda s: s.ask(rule=Match(name="made up", band="act")).erase("amount"),
         RULE,
     ),
+    "a signature where a rule decided": (lambda s: s.ask(20).sign(), "a rule decided"),
     "a stranger": (lambda s: s.ask().sign("stranger"), ENTITLED + "not in the policy"),
     "a stranger as nobody": (
         lambda s: s.ask().sign("stranger", approver=None),
@@ -380,6 +381,8 @@ FINDINGS = {
         None,
         [rule("review", FINANCE)],
     ),
+    "a no by someone without your role": (lambda s: s.ask().no(), OUTSIDE, [NO_ROLE]),
+    "a no by someone with a role in one of yours": (lambda s: s.ask().no(), None, [NO_ROLE], []),
     "a yes that was never used": (approved, None, [rule("deny")]),
     "a key revoked after the pass": (lambda s: approved(s).passes(), None, [revoked(5)]),
     "a signer without your role": (
@@ -441,6 +444,12 @@ def test_no_finding_takes_the_place_of_an_earlier_one(said):
     _, package, export = said(write, [rule("review", FINANCE, action="notify")])
     assert package.findings == export.findings
     assert len({request for _, _, request, _ in export.findings}) == 6
+
+
+def test_each_signer_without_your_role_is_named(said):
+    _, package, export = said(lambda s: s.ask().sign().ask().sign(), [NO_ROLE])
+    assert package.findings == export.findings
+    assert [text.split()[0] for *_, text in export.findings] == ["finance-lead"] * 2
 
 
 def test_each_signature_by_a_key_that_you_have_revoked_since_is_counted(said):
