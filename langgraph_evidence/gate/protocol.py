@@ -179,7 +179,8 @@ class _Meeting:
         task = ns.rpartition(":")[2]
         if not (asked := self.run.questions.get(task)):
             return True
-        inner = any(other != task and ids & asked for other, ids in self.run.questions.items())
+        # The tasks around this one, whose ids are in `ns`, are paused on its question too.
+        inner = any(other not in ns and ids & asked for other, ids in self.run.questions.items())
         if inner or (yield from txn.see(Stock(txn.dialect, txn.cipher, txn.thread).latest(ns))):
             return False
         lg.keep_answers(configurable, lg.take_bare_answer(configurable))
