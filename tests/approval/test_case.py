@@ -50,6 +50,19 @@ def test_a_result_and_an_outcome_belong_to_the_last_attempt(keys):
     assert (case.attempt, case.result, case.outcome, case.returned) == (2, None, None, False)
 
 
+def test_nothing_has_happened_to_a_new_request(keys):
+    case = Paper(keys).case
+    assert {case.decision, case.decided, case.stopped, case.result, case.outcome} == {None}
+    assert (case.returned, case.drew) == (False, {})
+
+
+def test_what_an_attempt_drew_is_in_its_result_or_else_in_its_outcome(keys):
+    paper = Paper(keys, 40).passed().add("outcome", attempt=1, ended="paused", drew={"call": 1})
+    assert paper.case.drew == {"call": 1}
+    assert paper.add("result", attempt=1, drew={"call": 2}).case.drew == {"call": 2}
+    assert paper.passed(returned=1).case.drew == {}
+
+
 def test_rows_that_no_gate_can_have_written_are_left_out(keys):
     def kept(paper):
         return [row.seq for row in Case.live(paper.rows).rows]

@@ -5,7 +5,7 @@ import pytest
 from langgraph_evidence.approval import exact, ruling
 from langgraph_evidence.approval.rule import Match
 from tests.approval.paper import EXPIRY, LATE, Paper, at, policy_with, revoking_lead
-from tests.support.shop import LEAD_LOSES_ROLE, LOOSER
+from tests.support.shop import EXPIRING, LEAD_LOSES_ROLE, LOOSER
 
 NO = pytest.mark.parametrize("no", ["reject", "request_changes"])
 PASS, WAIT, REPLAY = ("pass", "approve"), ("wait", None), ("replay", "approve")
@@ -212,6 +212,15 @@ def test_todays_rule_wins_unless_the_earlier_one_is_stricter_in_every_way(keys):
     assert after_a_no(20_000) == "huge-refund"
     assert after_a_no(400, "support", roles=("support",), quorum=2) == "large-refund"
     assert after_a_no(40, band="review") == "small-refund"
+
+
+def test_a_deadline_makes_neither_rule_the_stricter(keys):
+    def after_a_no(today, **rule):
+        earlier = Match(name="earlier", band="halt", roles=("finance",), **rule)
+        return held_to(Paper(keys, rule=earlier).signed(verdict="reject"), today)
+
+    assert after_a_no(policy_with(keys), expires=60) == "large-refund"
+    assert after_a_no(policy_with(keys, EXPIRING), quorum=2) == "earlier"
 
 
 def test_after_an_erasure_a_call_may_repeat_what_agrees_with_the_fields_left(keys):

@@ -8,8 +8,10 @@ from langgraph.types import interrupt
 from langgraph_evidence import gated
 from langgraph_evidence.approval.request import SECTIONS, Request
 from langgraph_evidence.gate import finding, opening
+from langgraph_evidence.record.rows import embed
 from tests.approval.paper import Paper
-from tests.support.shop import State, fail_once, history, request_id
+from tests.support.backend import thread
+from tests.support.shop import State, append, fail_once, history, request_id
 
 pytestmark = pytest.mark.parametrize("kind", ["sqlite"])
 
@@ -94,7 +96,8 @@ def test_only_the_round_just_before_at_a_gate_of_this_name_hands_on_its_history(
     one = say_no(shop, refund, shop.ask(refund, 400))
     two = say_no(shop, refund, shop.ask(refund, 500))
     say_no(shop, payment, shop.ask(payment, 700))
-    assert events(third := shop.ask(refund, 600)) == [one, two]
+    third = shop.ask(refund, 600)
+    assert events(third) == [one, two]
     shop.approve(refund, third)
     assert events(shop.ask(refund, 800)) == []
     assert events(shop.ask(refund, 500)) == [two]
@@ -150,3 +153,25 @@ def test_an_event_that_lost_more_than_its_detail_is_not_handed_on(kind, keys):
     del request.salts["/history/1/what"]
     assert opening._history(request) == [whole]
     assert opening._history(Request.new(header, dict.fromkeys(SECTIONS))) == []
+
+
+def test_an_older_no_to_this_action_is_told_beside_the_round_just_before(shop):
+    graph = shop.refund_graph()
+    older = say_no(shop, graph, shop.ask(graph, 400))
+    shop.approve(graph, shop.ask(graph, 500))
+    last = say_no(shop, graph, shop.ask(graph, 600))
+    assert events(shop.ask(graph, 400)) == [older, last]
+
+
+def test_a_planted_no_and_a_copied_request_are_not_told_and_stop_nothing(damaged_shop, keys):
+    shop = damaged_shop
+    graph = shop.refund_graph()
+    first = shop.ask(graph)
+    no = shop.sign(first, keys.stranger, "reject")
+    parts = {part: embed(no[part]) for part in ("statement", "signature")}
+    append(shop, request_id(first), "receipt", approver="finance-lead", **parts)
+    foreign = request_id(shop.ask(graph, config=thread("other")))
+    [row] = shop.rows("request", "other")
+    copied = {name: embed(row.fields[name]) for name in ("header", "checkpoints", "task", "place")}
+    append(shop, foreign, "request", **copied)
+    assert events(shop.ask(graph)) == []
