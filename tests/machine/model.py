@@ -19,6 +19,8 @@ class Request:
     rule: Rule
     opened: int
     askers: set[str]
+    policy: Policy = field(repr=False)
+    """The one in force when it opened."""
     first_try: "Request | None" = field(default=None, repr=False)
     """The first request for this action at this gate, whose idempotency key this one keeps."""
     in_doubt: bool = False
@@ -207,8 +209,10 @@ class Model:
             return self._open(amount, order, unused, "action_changed")
         if same.no:
             return self._answer(same, same.no, "a person said no")
-        if same.returned:
+        if same.returned and self._backed(same):
             return Expected("replayed", "its result is on record", same)
+        if same.returned:
+            return self._open(amount, order, same, "in_doubt")
         if self._doubtful(same):
             return self._open(amount, order, same, "in_doubt")
         if same.order != order:
@@ -220,6 +224,15 @@ class Model:
         if same.rule.band == "halt" and same.passes and not self.verdict(same):
             return self._open(amount, order, same, "not_authorized")
         return self._decide(same)
+
+    def _backed(self, request):
+        """Whether its signatures count under today's policy, or under the one that it opened in."""
+        people = (
+            {policy.signer(key, request.rule) for key, _ in request.approvals}
+            for policy in (self.policy, request.policy)
+        )
+        enough = any(len(each - {None, *request.askers}) >= request.rule.quorum for each in people)
+        return enough or request.rule.band != "halt"
 
     def _doubtful(self, request):
         """Of a request at this gate, where a node that had finished would no longer be."""
@@ -242,7 +255,8 @@ class Model:
         return Expected(outcome, why, request)
 
     def _open(self, amount, order, old, code):
-        request = Request(amount, order, self._rule_for(amount, old), self.minute, set(self.askers))
+        rule = self._rule_for(amount, old)
+        request = Request(amount, order, rule, self.minute, set(self.askers), self.policy)
         request.held = request.rule != self.policy.match(amount)
         tries = [each for each in self.here if each.amount == amount]
         request.first_try = tries[0] if tries else request
