@@ -7,7 +7,8 @@ _OTHER_MODES = "postgres or async or -exit"
 _SLOW = "second_worker or writers_write"
 # A mutant lives in one process, so a test that starts others would not see it there.
 _OTHER_PROCESSES = (
-    "process or after_a_kill or leaves_early or needs_only_cryptography or ssh_keygen"
+    "process or after_a_kill or leaves_early or needs_only_cryptography or ssh_keygen "
+    "or approve_and_reject_at_once"
 )
 QUICK = f"not ({_OTHER_MODES} or {_SLOW} or {_OTHER_PROCESSES})"
 
