@@ -228,7 +228,7 @@ ROWS = {
           lambda f: f.change("decision", verdict="approve")),
         F("change who approved", paid, PROBLEM, PROBLEM,
           lambda f: f.change("decision", approvers=[SUPPORT])),
-        F("drop a yes that was used", paid, PROBLEM, UNPINNED,
+        F("drop a yes that was used", paid, PROBLEM, PROBLEM,
           lambda f: f.drop("decision")),
         F("drop a no", vetoed, PROBLEM, UNPINNED,
           lambda f: f.drop("decision")),
@@ -339,7 +339,7 @@ ROWS = {
     "withdrawn": [
         F("append to a rejected request", vetoed, NEW, NEW,
           lambda f: f.note("withdrawn", why="new input")),
-        F("append to a request in doubt", in_doubt, NEW, NEW,
+        F("append to a request in doubt", in_doubt, PROBLEM, PROBLEM,
           lambda f: f.note("withdrawn", why="new input")),
         F("change why", withdrawn, PROBLEM, UNPINNED,
           lambda f: f.change("withdrawn", why="a fork")),

@@ -127,6 +127,9 @@ class Record(Desk):
             "receipt", under, approver=approver, **parts | {"reason": reason} | changes
         )
 
+    def approved(self, approver="finance-lead", under=None):
+        return self.note("decision", under, verdict="approve", approvers=[approver])
+
     def _payload(self, opened):
         request = yield from load_request(self.ledger._session.cipher, Case.of([opened]))
         payload = {"type": "gated_approval", "request": request.document()}

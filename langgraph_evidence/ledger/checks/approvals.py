@@ -13,7 +13,7 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Header
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.errors import ReceiptRefused
-from langgraph_evidence.ledger.checks import findings
+from langgraph_evidence.ledger.checks import findings, sequence
 from langgraph_evidence.ledger.checks.findings import Asked, same_rule
 from langgraph_evidence.ledger.checks.remainders import fields_of
 from langgraph_evidence.ledger.checks.report import Finding, need
@@ -59,6 +59,7 @@ class Approvals:
         self.unevaluated: list[str] = []
         self._halts: dict[str, set[Match]] = defaultdict(set)
         self._rejected: dict[str, list[Asked]] = defaultdict(list)
+        self._replaced: dict[str, set[str]] = defaultdict(set)
         self._ends: set[tuple[str, str, int]] = set()
 
     def check(self, row: Row, now: str) -> None:
@@ -83,8 +84,11 @@ class Approvals:
                 verdicts = ["deny"] if denied else [verdict for verdict, _ in asked.noes]
                 backed = row.fields["verdict"] in verdicts
                 need(backed, "no rule and no signature stopped the action so")
+            case "replaced":
+                self._replaced[row.fields["by"]].add(asked.case.id)
             case "result" | "outcome":
                 self._end(row, asked.case)
+        self.findings += sequence.check(row, asked, self.values.erased, self._tally)
         asked.case.apply(row)
 
     def _request(self, row: Row) -> None:
@@ -98,6 +102,8 @@ class Approvals:
         need(digest == case.digest, "the request's fields do not give its digest")
         old = self.requests.get(fields.get("replaces", ""))
         need(old or "replaces" not in fields, "it replaces no request of the thread")
+        linked = self._replaced.pop(case.id, set()) <= {fields.get("replaces")}
+        need(linked, "it does not name the request that it is said to replace")
         asked = Asked(case, fields_of(case, self.values, policy.personal), old)
         self.requests[case.id] = asked
         unknown = self._rule(asked, policy)
@@ -180,9 +186,6 @@ class Approvals:
     def _reopened(self, asked: Asked) -> None:
         need(asked.case.decision, "it reopens a request that was not decided")
         need(not asked.case.used, "it reopens a request that its gate has answered")
-        if asked.case.verdict in guard.NO:  # No problem, as the first release wrote such rows.
-            message = "a person said no, and a later row sets that decision aside"
-            self.findings.append(asked.finding("reopened_rejection", message))
 
     def _pass(self, row: Row, asked: Asked) -> None:
         case, attempt = asked.case, row.fields["attempt"]
@@ -223,6 +226,6 @@ class Approvals:
         if end[2] in range(1, len(case.passes) + 1):
             need(end not in self._ends, f"the attempt has another {row.kind} already")
         else:  # A task that was told no also comes to an end.
-            told_no = row.kind == "outcome" and case.stopped
+            told_no = end[1:] == ("outcome", 1) and case.stopped and case.verdict != "deny"
             need(told_no, f"no pass stands behind this {row.kind}")
         self._ends.add(end)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import orjson
 
 from langgraph_evidence.approval.case import Case
-from langgraph_evidence.approval.request import SECTIONS, Path, assemble, walk
+from langgraph_evidence.approval.request import SECTIONS, Path, assemble, fitting, walk
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger.checks.report import Broken, need
 from langgraph_evidence.record.canonical import ERASED, Json
@@ -124,6 +124,8 @@ def _filled(field: Field, body: Json, personal: frozenset[str]) -> Field:
 
 def _check_places(fields: Sequence[Field]) -> None:
     """Puts each field's number at its path, and reads the numbers back in the document's order."""
+    marked = [[[*f.path], None] for f in fields if f.proven and _MARKED.search(str(f.path))]
+    need(all(fitting((), marked, len(fields))), _POSING)  # In a proven key, a mark hides nothing.
     numbered = []
     for number, (section, *keys) in ((n, f.path) for n, f in enumerate(fields) if f.path):
         steps = (type(key) is str or (type(key) is int and 0 <= key < len(fields)) for key in keys)

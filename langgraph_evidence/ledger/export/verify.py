@@ -297,6 +297,8 @@ class Check:
             people = list(dict(valid))
             return "approve" if len(people) >= rule["quorum"] else None, people
 
+        if kind in ("receipt", "decision", "pass"):
+            case.counted = [tally(as_filed=True), tally(as_filed=False)]
         if kind == "receipt":  # Step 5.
             said, person = row["statement"], row["approver"]
             signer = receipt_signer(row["signature"], canonical(said))
@@ -311,9 +313,7 @@ class Check:
             self.counts["revoked keys"] += any(revoked_at(p, signer.key) != "~" for p in self.keys)
         elif kind == "decision":  # A no that counted when it was filed counts for good.
             recorded = row["verdict"], row["approvers"]
-            backed = recorded in case.noes or (
-                row["verdict"] and recorded in map(tally, (True, False))
-            )
+            backed = recorded in case.noes or (row["verdict"] and recorded in case.counted)
             need(backed, "the signatures do not come to this decision")
         elif kind == "pass":  # Step 6.
             allowed = rule["band"] != "deny" and not case.kinds["stopped"]
@@ -324,8 +324,8 @@ class Check:
                 closed = late or case.kinds["replaced"] or case.kinds["withdrawn"]
                 need(not closed, "an action passed on a request that was closed or expired")
                 need(row.get("idempotent") or row["attempt"] == 1, "one signature was used twice")
-                if tally(as_filed=True)[0] != "approve":
-                    enough = tally(as_filed=False)[0] == "approve"
+                if case.counted[0][0] != "approve":
+                    enough = case.counted[1][0] == "approve"
                     need(enough, "an action passed without the signatures that its rule asks for")
                     moved = (
                         "its quorum rests on a key that had gone to someone else since it signed"
@@ -613,6 +613,15 @@ class Case:
     noes: list[tuple[str, list[str]]] = field(default_factory=list)  # Each verdict and who gave it.
     decided: str | None = None  # The verdict that stands.
     after_no: str | None = None  # The rejected request that this one replaces, however indirectly.
+    deciders: Json = None  # Those whom the last decision names.
+    counted: Json = None  # What the receipts before a row come to: as filed, and by key holder.
+    filed: list[Json] = field(default_factory=list)  # Each receipt's statement and signature.
+    repeatable: bool = False  # Its first pass said so.
+    erased: bool = False  # One of its fields was.
+
+    @property
+    def used(self) -> bool:
+        return bool(self.kinds["pass"] or self.kinds["stopped"])
 
 
 class Requests:
@@ -624,6 +633,7 @@ class Requests:
         self.cases: dict[str, Case] = {}
         self.halts: dict[str, list[Json]] = {}  # The `halt` rules so far, by the gate's name.
         self.rejected: dict[str, list[Case]] = {}  # Those with a no, by the gate's name.
+        self.replaced: dict[str, set[str]] = {}  # The requests that each is said to replace.
 
     def find(self, code: str, case: Case, message: str) -> None:
         self.audit.find(code, case.row["thread"], case.row["request"], message)
@@ -650,6 +660,9 @@ class Requests:
             need(row["replaces"] in self.cases, "it replaces no request of the thread")
             old = self.cases[row["replaces"]]
             case.after_no = row["replaces"] if old.noes else old.after_no
+        linked = self.replaced.pop(row["request"], set()) <= {row.get("replaces")}
+        need(linked, "it does not name the request that it is said to replace")
+        case.erased = any(d in self.thread.erased for tag in row["fields"] for d in tag.values())
         self.cases[row["request"]] = case
         possible, unknown = matches(logged, case)
         halts = self.halts.setdefault(name, [])
@@ -711,31 +724,74 @@ class Requests:
                     self.rejected.setdefault(case.row["header"]["name"], []).append(case)
         elif kind == "decision":
             need(not case.decided, "the request has a decision already")
-            case.decided = row["verdict"]
-            if (band, case.decided) == ("review", "approve"):  # No pass will weigh these receipts.
+            case.deciders = row["approvers"]
+            if (band, row["verdict"]) == ("review", "approve"):  # No pass weighs these receipts.
                 self.ask_your_policies(row, case, receipts)
         elif kind == "reopened":
             need(case.decided, "it reopens a request that was not decided")
-            used = kinds["pass"] or kinds["stopped"]
-            need(not used, "it reopens a request that its gate has answered")
-            if case.decided != "approve":  # No problem, as the first release wrote such rows.
-                message = "a person said no, and a later row sets that decision aside"
-                self.find("reopened_rejection", case, message)
-            case.decided = None
+            need(not case.used, "it reopens a request that its gate has answered")
         elif kind == "stopped":
             verdicts = ["deny"] if band == "deny" else [verdict for verdict, _ in case.noes]
             need(row["verdict"] in verdicts, "no rule and no signature stopped the action so")
         elif kind in ("result", "outcome") and kinds["pass", attempt]:
             need(not kinds[kind, attempt], f"the attempt has another {kind} already")
         elif kind in ("result", "outcome"):  # A task that was told no also comes to an end.
-            need(kind == "outcome" and kinds["stopped"], f"no pass stands behind this {kind}")
+            told_no = (kind, attempt) == ("outcome", 1) and kinds["stopped"] and band != "deny"
+            need(told_no, f"no pass stands behind this {kind}")
         elif kind == "pass":
             self.audit.counts["repeated passes"] += band == "halt" and attempt > 1
             if rejected := self.overridden(case):
                 message = f"the action was let through after a person said no to request {rejected}"
                 self.find("passed_after_rejection", case, message)
             self.ask_your_policies(row, case, receipts)
+        self.check_sequence(row, case)
         kinds.update([kind, (kind, attempt)])
+
+    def check_sequence(self, row: Json, case: Case) -> None:
+        """Whether a gate can write this row next, whatever the signatures behind it."""
+        kind, kinds, band = row["kind"], case.kinds, case.row["header"]["rule"]["band"]
+        if (kinds["replaced"] or kinds["withdrawn"]) and not case.used:
+            need(kind in ("refused", "carried", "bound"), "the request was closed before this row")
+        if kind == "receipt":
+            receipt, expires = (row["statement"], row["signature"]), case.row["header"]["expires"]
+            need(receipt not in case.filed, "the receipt was filed already")
+            case.filed.append(receipt)
+            # A review takes receipts after its pass, until it is decided or withdrawn.
+            reviewing = band == "review" and not (case.decided or kinds["withdrawn"])
+            undecided = not all(verdict for verdict, _ in case.counted)
+            takes = undecided and (reviewing or not case.used)
+            need(takes, "the request was decided before this receipt")
+            in_time = receipt[0]["verdict"] != "approve" or row["time"] < (expires or "~")
+            need(in_time, "an approval was filed after the request expired")
+        elif kind in ("decision", "reopened"):  # No problem: the first release wrote such rows.
+            said_no = case.noes and row.get("verdict") == "approve"
+            if said_no or (kind == "reopened" and case.decided != "approve"):
+                message = "a person said no, and a later row sets that decision aside"
+                self.find("reopened_rejection", case, message)
+            case.decided = row["verdict"] if kind == "decision" else None
+        elif kind == "pass" and band == "halt" and not kinds["pass"]:
+            decided = case.decided == "approve" and ("approve", case.deciders) in case.counted
+            need(decided, "no decision names the signatures on which the action passed")
+            case.repeatable = bool(row.get("idempotent"))
+        elif kind == "pass" and band == "halt":
+            if kinds["returned", kinds["pass"]] or not case.repeatable:
+                message = (
+                    "one approval let the action through again, though it had returned or was not "
+                    "declared safe to repeat at first"
+                )
+                self.find("repeated_pass", case, message)
+        elif kind == "stopped":
+            need(not kinds["stopped"], "the request was stopped already")
+            # The first release could pass after a no. That pass has its finding.
+            decided = row["verdict"] in ("deny", case.decided) or (band == "halt" and case.used)
+            need(decided, "no decision stands behind this stop")
+        elif kind == "result" and "returned" in row:
+            need("error" not in row, "the action both returned and failed")
+            kinds["returned", row["attempt"]] += not row.get("lossy")
+        elif kind == "withdrawn" and case.used:
+            need(case.erased, "it withdraws a request at which no gate waits")
+        elif kind == "replaced":
+            self.replaced.setdefault(row["by"], set()).add(row["request"])
 
     def check_role(self, case: Case, person: str) -> None:
         """A no, or a yes that is never used, has no pass at which your policies would weigh it."""
@@ -960,7 +1016,7 @@ def check_fields(fields: Sequence[Field], personal: Sequence[str]) -> None:
     """
     posing = "a field is out of its place, or stands in the place of another field"
     before: tuple[Json, ...] = (-1,)
-    seen, gone = set[Json](), 0
+    seen, gone, shape = set[Json](), 0, dict[Json, type]()
     for at, each in enumerate(fields):
         if not each.path:
             gone += 1
@@ -972,6 +1028,10 @@ def check_fields(fields: Sequence[Field], personal: Sequence[str]) -> None:
         if at and each.stand_in and fields[at - 1].stand_in and each.path == fields[at - 1].path:
             continue  # All that stood under one personal key.
         if marks := [n for n, key in enumerate(keys) if MARK.search(str(key))]:
+            if each.state == "proven":  # In a proven key, a mark hides nothing.
+                need(each.path not in shape, posing)
+                for end, key in enumerate([*each.path, None]):
+                    need(shape.setdefault(each.path[:end], type(key)) is type(key), posing)
             keys[marks[0] :] = [f"{ERASED}{at}"]  # Covered keys may look alike, and yet differ.
         elif each.state == "erased" and not each.stand_in:
             need(each.personal == any(key in personal for key in keys), posing)

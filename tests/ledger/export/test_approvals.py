@@ -14,7 +14,6 @@ HUGE, EMAIL = 20_000, {"email": "a@example.com"}
 LOOSE = "lte = 50", "lte = 99999"
 NO_LEAD = "<lead>", "<stranger>"
 MOVED = (', "<lead_spare>"', ""), ('"<deputy>"', '"<deputy>", "<lead_spare>"')
-NO_ROLE = 'lead"\nroles = ["finance"]', 'lead"\nroles = ["support"]'
 FINANCE = 'roles = ["finance"]\n'
 
 
@@ -27,6 +26,7 @@ def rule(band, terms="", name="mine", action="*"):
     return f'[[rules]]\nname = "{name}"\naction = "{action}"\nband = "{band}"\n{terms}\n'
 
 
+NO_ROLE = [rule("halt", FINANCE), ('lead"\nroles = ["finance"]', 'lead"\nroles = ["support"]')]
 BRIEF = rule("halt", FINANCE + 'expires = "1m"')
 
 
@@ -45,7 +45,11 @@ def ends(sheet, *kinds, attempt=1):
 
 
 def twice(sheet):
-    return approved(sheet).passes().passes(2, idempotent=True)
+    return approved(sheet).passes(idempotent=True).passes(2, idempotent=True)
+
+
+def stopped(sheet, key="lead", verdict="reject"):
+    return sheet.sign(key, verdict).decide(key, verdict=verdict).stop(verdict)
 
 
 @pytest.fixture
@@ -61,9 +65,7 @@ SOUND = {
     "an approval": lambda s: ends(approved(s, by=["clerk"]).passes(), "result", "outcome"),
     "two signatures": lambda s: s.ask(HUGE).sign().sign("deputy").decide("lead", "deputy").passes(),
     "a rejection": lambda s: ends(s.ask().no().decide("lead", verdict="reject").stop(), "outcome"),
-    "a request for changes": lambda s: (
-        s.ask().sign(verdict="request_changes").stop("request_changes")
-    ),
+    "a request for changes": lambda s: stopped(s.ask(), verdict="request_changes"),
     "a no whose key has left": lambda s: (
         s.ask().no().under(NO_LEAD).decide("lead", verdict="reject")
     ),
@@ -72,7 +74,7 @@ SOUND = {
     ),
     "a denial": lambda s: s.ask(name="other").stop("deny"),
     "a rule's yes, twice": lambda s: s.ask(20, header={"expires": at(0)}).passes().passes(2),
-    "a review": lambda s: s.ask(name="notify").passes().no("support").stop(),
+    "a review": lambda s: stopped(s.ask(name="notify").passes(), "support"),
     "a reopened approval": lambda s: approved(s).note("reopened").decide("lead").passes(),
     "a pass just in time": lambda s: approved(s, header={"expires": at(5)}).passes(),
     "the ends of two attempts": lambda s: ends(ends(twice(s), "result"), "result", attempt=2),
@@ -167,14 +169,16 @@ BROKEN = {
     ),
     "a denied pass": (lambda s: s.ask(name="other").passes(), "denied or rejected"),
     "a stopped pass": (
-        lambda s: s.ask(name="notify").no("support").stop().passes(),
+        lambda s: stopped(s.ask(name="notify"), "support").passes(),
         "denied or rejected",
     ),
     "a second attempt first": (lambda s: s.ask(20).passes(2), "not numbered"),
     "a late pass": (lambda s: approved(s, header={"expires": at(4)}).passes(), "or expired"),
     "a withdrawn pass": (lambda s: approved(s).note("withdrawn").passes(), "was closed"),
     "a replaced pass": (
-        lambda s: approved(s).note("replaced", by=f"{1:032}").ask().passes(request="0" * 32),
+        lambda s: (
+            approved(s).note("replaced", by=f"{1:032}").ask(replaces=0).passes(request="0" * 32)
+        ),
         "was closed",
     ),
     "a second pass": (lambda s: approved(s).passes().passes(2), "used twice"),
@@ -183,15 +187,19 @@ BROKEN = {
         lambda s: s.ask(HUGE).sign().sign("lead_spare").passes(),
         "without the signatures",
     ),
-    "a yes and a no": (lambda s: s.ask().sign().no("deputy").passes(), "without the signatures"),
+    "a yes and a no": (lambda s: s.ask(HUGE).sign().no("deputy").passes(), "without the signa"),
     "a key that has left": (lambda s: approved(s).under(NO_LEAD).passes(), "without the signa"),
     "a stop by nobody": (lambda s: approved(s).stop(), "stopped the action so"),
     "a stop by a yes": (lambda s: approved(s).stop("approve"), "stopped the action so"),
     "a no as a denial": (lambda s: s.ask().no().stop("deny"), "stopped the action so"),
     "a denial as a no": (lambda s: s.ask(name="other").stop(), "stopped the action so"),
+    "a second signature too many": (lambda s: s.ask().sign().sign("deputy"), "decided before"),
+    "a no after the pass": (lambda s: approved(s).passes().no("deputy"), "decided before"),
+    "a pass with no decision": (lambda s: s.ask().sign().passes(), "no decision names"),
+    "a stop with no decision": (lambda s: s.ask().no().stop(), "no decision stands"),
     "a result of nothing": (lambda s: ends(s.ask(20), "result"), "no pass stands"),
     "an outcome of nothing": (lambda s: ends(s.ask(20), "outcome"), "no pass stands"),
-    "a result of a stop": (lambda s: ends(s.ask().no().stop(), "result"), "no pass stands"),
+    "a result of a stop": (lambda s: ends(stopped(s.ask()), "result"), "no pass stands"),
     "a result too early": (lambda s: ends(s.ask(20).passes(), "result", attempt=0), "no pass"),
     "a result too many": (lambda s: ends(s.ask(20).passes(), "result", attempt=2), "no pass"),
     "two results": (lambda s: ends(s.ask(20).passes(), "result", "result"), "another result"),
@@ -256,16 +264,18 @@ FINDINGS = {
         "reopened_rejection",
     ),
     "a moved key": (
-        lambda s: s.ask(HUGE).sign().sign("lead_spare").under(*MOVED).passes(),
+        lambda s: (
+            s.ask(HUGE).sign().sign("lead_spare").under(*MOVED).decide("lead", "deputy").passes()
+        ),
         "moved_key",
     ),
     "a moved key that is not needed": (
-        lambda s: s.ask().sign("lead_spare").sign().under(*MOVED).decide("lead").passes(),
+        lambda s: s.ask().sign("lead_spare").under(*MOVED).sign().decide("lead").passes(),
         None,
     ),
-    "a moved key's no": (
-        lambda s: s.ask().sign().no("lead_spare").under(*MOVED).passes(),
-        AFTER_NO,
+    "a second pass that the first did not announce": (
+        lambda s: approved(s).passes().passes(2, idempotent=True),
+        "repeated_pass",
     ),
     "a review's no": (lambda s: s.ask(name="notify").no("support").passes(), AFTER_NO),
     "the same by rule": (lambda s: rejected(s).ask(context="other").passes(), AFTER_NO),
@@ -381,8 +391,8 @@ FINDINGS = {
         None,
         [rule("review", FINANCE)],
     ),
-    "a no by someone without your role": (lambda s: s.ask().no(), OUTSIDE, [NO_ROLE]),
-    "a no by someone with a role in one of yours": (lambda s: s.ask().no(), None, [NO_ROLE], []),
+    "a no by someone without your role": (lambda s: s.ask().no(), OUTSIDE, NO_ROLE),
+    "a no by someone with a role in one of yours": (lambda s: s.ask().no(), None, NO_ROLE, []),
     "a yes that was never used": (approved, None, [rule("deny")]),
     "a key revoked after the pass": (lambda s: approved(s).passes(), None, [revoked(5)]),
     "a signer without your role": (
@@ -435,6 +445,14 @@ def test_both_find_what_a_person_should_look_at(said, name):
     assert (export.problems, [found[:3] for found in export.findings]) == ([], expected)
 
 
+def test_a_no_that_a_later_decision_sets_aside_is_found(said):
+    def write(sheet):
+        sheet.ask().no("lead_spare").under(*MOVED).sign().decide("lead").passes()
+
+    for each in said(write)[1:]:
+        assert [code for code, *_ in each.findings] == ["reopened_rejection", AFTER_NO]
+
+
 def test_no_finding_takes_the_place_of_an_earlier_one(said):
     def write(sheet):
         for _ in range(2):
@@ -447,7 +465,7 @@ def test_no_finding_takes_the_place_of_an_earlier_one(said):
 
 
 def test_each_signer_without_your_role_is_named(said):
-    _, package, export = said(lambda s: s.ask().sign().ask().sign(), [NO_ROLE])
+    _, package, export = said(lambda s: s.ask().sign().ask().sign(), NO_ROLE)
     assert package.findings == export.findings
     assert [text.split()[0] for *_, text in export.findings] == ["finance-lead"] * 2
 
@@ -503,7 +521,7 @@ def test_a_no_is_not_a_signature_that_your_rule_asks_for(said):
         (lambda s: s.ask().ask().erase_all().ask(), {"erased requests": 2}),
         (lambda s: s.ask(by=["[erased]"]).sign(), {"signatures": 1, "unknown askers": 1}),
         (
-            lambda s: s.ask(by="ab").sign().sign("deputy").erase("asked_by"),
+            lambda s: s.ask(HUGE, by="ab").sign().sign("deputy").erase("asked_by"),
             {"signatures": 2, "unknown askers": 2},
         ),
     ],

@@ -55,7 +55,6 @@ def test_an_honest_record_with_routine_erasures_has_no_findings(record, keys):
 def test_every_given_policy_counts(record, keys):
     strict, loose = keys.policy_text(), keys.policy_text(LOOSE)
     record.request(SMALL).note("pass", attempt=1).request(LARGE, under=loose)
-    assert record.verdicts(strict).findings() == [("outside_policy", record.last)]
     record.note("pass", attempt=1)
     assert record.verdicts(strict).findings() == [("outside_policy", record.last)]
     assert codes(record.verdicts(strict, loose)) == codes(record.verdicts(loose, strict)) == []
@@ -95,13 +94,13 @@ FINANCE = 'roles = ["finance"]\n'
 def test_a_pass_is_held_against_your_rule(record, keys, recorded, mine, allowed):
     record.request(*{"act": [SMALL], "review": [SMALL, "notify"], "halt": [LARGE]}[recorded])
     if recorded == "halt":
-        record.signed(keys.lead)
+        record.signed(keys.lead).approved()
     record.note("pass", attempt=1, time=from_now(hours=1))
     assert codes(record.verdicts(keys.policy_text(mine))) == ["outside_policy"] * (not allowed)
 
 
 def test_a_signature_does_not_outlive_its_key(record, keys):
-    record.request(LARGE).signed(keys.deputy, "finance-deputy")
+    record.request(LARGE).signed(keys.deputy, "finance-deputy").approved("finance-deputy")
     record.note("pass", attempt=1, time=from_now(days=2))
     revoked = f'revoked = [{{ key = "{keys.deputy.public}", at = {from_now(days=1)} }}]'
     mine = keys.policy_text().replace('name = "Finance deputy"', revoked)
@@ -168,8 +167,10 @@ def test_a_pass_after_a_no_is_found(record, keys):
         record.note("pass", under, attempt=1)
         found.extend([("passed_after_rejection", record.last)] * expected)
 
-    rejected(record).signed(keys.deputy, "finance-deputy")
-    passes(True, keys.policy_text().replace(keys.lead.public, keys.stranger.public))
+    left = keys.policy_text().replace(keys.lead.public, keys.stranger.public)
+    rejected(record).signed(keys.deputy, "finance-deputy", under=left)
+    found.append(("reopened_rejection", record.approved("finance-deputy", under=left).last))
+    passes(True, left)
     first = rejected(record, {"amount": 80}).last
     record.request({"amount": 70}, replaces=first).request(SMALL, replaces=record.last)
     passes(True)
@@ -181,7 +182,7 @@ def test_a_pass_after_a_no_is_found(record, keys):
     passes(False)
     record.request({"amount": 80}, "notify")
     passes(False)
-    record.request({"amount": 80}, replaces=first).signed(keys.deputy, "finance-deputy")
+    record.request({"amount": 80}, replaces=first).signed(keys.lead).approved()
     passes(False)
     assert record.verdicts().findings() == found
 
@@ -203,7 +204,7 @@ def test_a_quorum_that_rests_on_a_moved_key_is_found(record, keys):
     record.request(HUGE).signed(keys.lead).signed(keys.lead_spare)
     record.note("decision", moved, verdict="approve", approvers=["finance-lead", "finance-deputy"])
     expected = [("moved_key", record.note("pass", moved, attempt=1).last)]
-    record.request(LARGE).signed(keys.lead_spare).signed(keys.lead)
+    record.request(LARGE).signed(keys.lead_spare).signed(keys.lead, under=moved)
     record.note("decision", moved, verdict="approve", approvers=["finance-lead"])
     assert record.note("pass", moved, attempt=1).verdicts().findings() == expected
 

@@ -30,12 +30,17 @@ def approved(r):
     return r.request(LARGE).signed(r.keys.lead)
 
 
-def paid(r):
-    return approved(r).note("pass", attempt=1)
+def paid(r, **fields):
+    return approved(r).approved().note("pass", attempt=1, **fields)
 
 
 def refused(r):
     return r.request(LARGE).signed(r.keys.lead, verdict="reject")
+
+
+def stopped(r, approver="finance-lead"):
+    r.note("decision", verdict="reject", approvers=[approver])
+    return r.note("stopped", verdict="reject")
 
 
 def revoking(r, year):
@@ -118,6 +123,12 @@ ROWS = {
         lambda r: r.request(SMALL, leaves=lambda all: [(("action", "amount"), 9), *all]),
         "out of its place",
     ),
+    "one path twice, with a mark in it": (
+        lambda r: r.request(
+            {"[withheld]": 1}, leaves=lambda all: [(("action", "[withheld]"), 9), *all]
+        ),
+        "out of its place",
+    ),
     "a section left out": (
         lambda r: r.request(SMALL, leaves=lambda all: list(all)[:-1]),
         "out of its place",
@@ -184,19 +195,17 @@ ROWS = {
     ),
     "a pass on a no and a yes": (
         lambda r: refused(r).signed(r.keys.deputy, "finance-deputy").note("pass", attempt=1),
-        UNSIGNED,
+        "decided before this receipt",
     ),
     "a pass of what is denied": (
         lambda r: r.request(SMALL, "unheard-of").note("pass", attempt=1),
         "denied or rejected",
     ),
     "a pass after a stop": (
-        lambda r: (
-            r.request(SMALL, "notify")
-            .signed(r.keys.support, "support-lead", "reject")
-            .note("stopped", verdict="reject")
-            .note("pass", attempt=1)
-        ),
+        lambda r: stopped(
+            r.request(SMALL, "notify").signed(r.keys.support, "support-lead", "reject"),
+            "support-lead",
+        ).note("pass", attempt=1),
         "denied or rejected",
     ),
     "a pass out of order": (lambda r: r.request(SMALL).note("pass", attempt=2), "in order"),
@@ -227,7 +236,7 @@ ROWS = {
     "a stop that approves": (lambda r: approved(r).note("stopped", verdict="approve"), "stopped"),
     "a result with no pass": (lambda r: approved(r).note("result", attempt=1), "no pass stands"),
     "a result of a stop": (
-        lambda r: refused(r).note("stopped", verdict="reject").note("result", attempt=1),
+        lambda r: stopped(refused(r)).note("result", attempt=1),
         "no pass stands",
     ),
     "an outcome of another attempt": (
@@ -254,7 +263,9 @@ def test_a_row_that_contradicts_the_record_is_a_problem(record, name):
 
 
 def test_what_a_gate_may_write_is_no_problem(record, keys):
-    paid(record).note("result", attempt=1).note("outcome", attempt=1, ended="failed")
+    paid(record, idempotent=True).note("result", attempt=1).note(
+        "outcome", attempt=1, ended="failed"
+    )
     record.note("pass", attempt=2, idempotent=True).note("result", attempt=2)
     record.request(SMALL, "unheard-of").note("stopped", verdict="deny")
     record.request({"amount": "lots"}).note("stopped", verdict="deny")

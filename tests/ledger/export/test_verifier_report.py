@@ -180,7 +180,8 @@ def test_the_script_says_what_it_lacked(sheet, main, tmp_path, monkeypatch):
 def test_the_script_says_all_that_rests_on_the_logs_word(sheet, seal, main, keys, tmp_path):
     sheet.ask().erase_all().add("checkpoint", checkpoint="x", source="loop")
     sheet.add("checkpoint", checkpoint="y", source="loop", run="r")
-    sheet.ask(by="a").sign().passes().passes(2, idempotent=True).withhold("asked_by")
+    sheet.ask(by="a").sign().decide("lead").passes(idempotent=True)
+    sheet.passes(2, idempotent=True).withhold("asked_by")
     folder = sheet.ask().withhold("amount").export(tmp_path)
     carrying(folder, seal(sheet.rows[1], 2, 1, "a", "t", "dHNy"))
     redeclare(folder, chosen=["t"], since=at(0), until=at(59), redacted=True)
@@ -189,13 +190,13 @@ def test_the_script_says_all_that_rests_on_the_logs_word(sheet, seal, main, keys
     (yours := tmp_path / "yours").write_text(sheet.text(*edits))
     code, out = main(folder, "--keys", yours)
     expected = [
-        r"OK, with 2 finding\(s\)\. Checked threads: 1, rows: 9, values: 11, decisions: 3, "
+        r"OK, with 2 finding\(s\)\. Checked threads: 1, rows: 10, values: 11, decisions: 3, "
         r"signatures: 1\.",
         rf"finding: thread 't', request {2:032}: a signed field .* \(withheld_field\)",
         r"finding: the export holds 1 of the 2 threads of seal 1 of \S+ \(partial_export\)",
         f"note: .* only the thread.s. 't', with a row from {at(0)} up to {at(59)}, less personal.*",
         r"note: You gave no seal.*",
-        r"note: Of these rows, 2 are covered by .* SHA256:[\w+/]{43}\. 7 are newer than it\. "
+        r"note: Of these rows, 2 are covered by .* SHA256:[\w+/]{43}\. 8 are newer than it\. "
         r"It came with the export\. Its timestamp is not checked.*",
         r"note: 5 value\(s\) were erased.*",
         r"note: 1 request\(s\) were erased.*",
