@@ -193,6 +193,15 @@ class Case:
     def approvers(self) -> tuple[str, ...]:
         return self.decided.approvers if self.decided else ()
 
+    def follows(self, other: Case) -> bool:
+        """Whether this request was opened after the other, and not for another call in its step."""
+        ours, theirs = self.opened.fields, other.opened.fields
+        same_step = all(
+            theirs["checkpoints"].get(ns, id) == id for ns, id in ours["checkpoints"].items()
+        )
+        same_call = all(ours.get(key) == theirs.get(key) for key in ("task", "place", "nth"))
+        return self.opened.seq > other.opened.seq and (same_call or not same_step)
+
     def expired(self, now: str) -> bool:
         return self.header.expires is not None and now >= self.header.expires
 

@@ -100,8 +100,13 @@ def rule_for(ask: Ask, policy: Policy, replaced: Iterable[Facts], others: Iterab
     return rule
 
 
-def rule_on(ask: Ask, facts: Facts, rule: Match, policy: Policy) -> Go | Refuse:
-    """`facts` are those of the call's request, and `rule` is what `rule_for` gave."""
+def rule_on(
+    ask: Ask, facts: Facts, rule: Match, policy: Policy, alike: Iterable[Facts] = ()
+) -> Go | Refuse:
+    """`facts` are those of the call's request, and `rule` is what `rule_for` gave.
+
+    `alike` are the thread's other requests for this action to which someone may have said no.
+    """
     case, tally = facts.case, guard.decide(facts, policy)
     if case.passes and ERASED in canonical(facts.action):
         return _refuse(
@@ -121,6 +126,10 @@ def rule_on(ask: Ask, facts: Facts, rule: Match, policy: Policy) -> Go | Refuse:
         return outdated
     if rule.band != "halt":  # Step 11.
         return Go("stop", Tally("deny")) if rule.band == "deny" else Go("pass", Tally("approve"))
+    for other in alike:  # Step 8 again: appended rows can move an older approval to this gate.
+        if other.case.follows(case) and guard.objection(other, policy):
+            message = f"a person has since said no to this action, in request {other.case.id}"
+            return _refuse("ask_again", "withdrawn", message)
     if tally.verdict == "approve":
         return Go("pass", tally)
     if not case.used:

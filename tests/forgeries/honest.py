@@ -65,10 +65,11 @@ class Desk:
 
     def pay(self, state):
         action = {"amount": state["amount"], "email": EMAIL}
+        idempotent = state.get("idempotent", False)
         if state.get("bare"):
-            approved = gated_interrupt(action, name="refund").approved
+            approved = gated_interrupt(action, name="refund", idempotent=idempotent).approved
             return {"said": self._refund(**action) if approved else "No."}
-        guarded = gated(idempotent=state.get("idempotent", False))(self._refund)
+        guarded = gated(idempotent=idempotent)(self._refund)
         call = {"type": "tool_call", "id": "call-1", "name": "refund", "args": action}
         return {"said": tool(guarded, args_schema=_ARGUMENTS).invoke(call).content}
 
@@ -167,6 +168,12 @@ def withdrawn(desk):
     """Signed, and then overtaken by new input, whose request waits."""
     desk.spent.append(desk.file(desk.ask()))
     desk.ask()
+
+
+def yes_then_no(desk):
+    """An idempotent gate has paid. The next turn brings the same action, which is rejected."""
+    desk.settle(desk.ask(bare=True, idempotent=True))
+    desk.file(desk.ask(bare=True, idempotent=True), "reject")
 
 
 def reopened(desk):

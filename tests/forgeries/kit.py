@@ -183,6 +183,13 @@ class Forger:
         self.note("pass", attempt=attempt, **fields)
         return self.note("result", attempt=attempt, returned=self.value("Paid."), **fields)
 
+    def displace(self):
+        """Put the first request where the last one stands."""
+        first, last = self.row("request", 0)["request"], self.row("request")
+        self.note("withdrawn", why="new input")
+        self.note("carried", request=first, ns="", checkpoint=last["checkpoints"][""])
+        return self.note("bound", request=first, task=last["task"], checkpoints=last["checkpoints"])
+
     def borrow(self, *kinds, **changes):
         """Append these rows of the thread "other", and bring its values along."""
         self.sql(

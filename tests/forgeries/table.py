@@ -33,6 +33,7 @@ from tests.forgeries.honest import (
     vetoed,
     waiting,
     withdrawn,
+    yes_then_no,
 )
 from tests.forgeries.kit import FALSE_AMOUNT, LIE, days
 
@@ -358,6 +359,11 @@ ROWS = {
     "bound": [
         F("append, to take a used request from its task", in_doubt, NEW, NEW,
           lambda f: f.note("bound", task="pay:0", checkpoints={"": "0"})),
+        F("append, to put an older approval in the place of a no", yes_then_no, NEW, NEW,
+          lambda f: f.displace()),
+        F("append that, and a pass", yes_then_no, FINDING, FINDING,
+          lambda f: f.displace().note("pass", request=f.row("request", 0)["request"], attempt=2,
+                                      idempotent=True)),
         F("change the task", edited, PROBLEM, UNPINNED,
           lambda f: f.change("bound", task="pay:0")),
         F("drop", edited, PROBLEM, UNPINNED,

@@ -203,14 +203,19 @@ class Model:
         same = next((r for r in live[::-1] if r.amount == amount), None)
         unused = next((request for request in live if not request.used), None)
         if same is None:
+            # Going back to an action that was let through retries it. If an erasure has withdrawn
+            # what replaced its request, the gate no longer connects it with the one that waits.
+            ran = [n for n, r in enumerate(self.here) if r.amount == amount and r.passes]
+            if ran and any(r.closed == "withdrawn" for r in self.here[ran[-1] :]):
+                unused = None
             return self._open(amount, order, unused, "action_changed")
+        if same.returned and self._backed(same):  # Also a review that was rejected afterwards.
+            return Expected("replayed", "its result is on record", same)
         if same.no and same is not self.here[-1]:
             # Edited away and back. That is an edit like any other, so it is held and asked anew.
             return self._open(amount, order, unused, "action_changed")
         if same.no:
             return self._answer(same, same.no, "a person said no")
-        if same.returned and self._backed(same):
-            return Expected("replayed", "its result is on record", same)
         if same.returned:
             return self._open(amount, order, same, "in_doubt")
         if self._doubtful(same):

@@ -87,23 +87,23 @@ def _lacking(asked: Asked, policy: Policy) -> set[str] | None:
 
 def after_rejection(asked: Asked, rejected: Sequence[Asked]) -> list[Finding]:
     """For a request that passes now. `rejected` are those of its name that a person said no to."""
-    if not (which := asked.case.id if asked.noes else _overridden_by_rule(asked, rejected)):
+    if not (which := asked.case.id if asked.noes else _overridden(asked, rejected)):
         return []
     message = f"the action was let through after a person said no to request {which}"
     return [asked.finding("passed_after_rejection", message)]
 
 
-def _overridden_by_rule(asked: Asked, rejected: Sequence[Asked]) -> str | None:
-    if asked.case.header.rule.band == "halt":  # People signed for it anew.
-        return None
-    for old in rejected:
+def _overridden(asked: Asked, rejected: Sequence[Asked]) -> str | None:
+    signed = asked.case.header.rule.band == "halt"
+    # People can sign anew for what was rejected, but only on a later request.
+    for old in (old for old in rejected if not signed or old.case.follows(asked.case)):
         shared = old.action.keys() & asked.action.keys()
         if old.whole and asked.whole:
             if old.action == asked.action:
                 return old.case.id
         elif all(old.action[path] == asked.action[path] for path in shared):
             return f"{old.case.id}, which is the same in all that is disclosed"
-    earlier = asked.replaces
+    earlier = None if signed else asked.replaces
     while earlier and not earlier.noes:
         earlier = earlier.replaces
     return earlier.case.id if earlier else None
@@ -111,10 +111,16 @@ def _overridden_by_rule(asked: Asked, rejected: Sequence[Asked]) -> str | None:
 
 def without_role(asked: Asked, yours: Sequence[Policy], person: str) -> list[Finding]:
     """A no, or a yes that is never used, has no pass at which `outside` would weigh it."""
-    held = {role for p in yours if person in p.approvers for role in p.approvers[person].roles}
-    if not yours or not held.isdisjoint(asked.case.header.rule.roles):
+
+    def entitled(policy: Policy) -> bool:
+        # Whoever wrote the log chose the recorded rule, so yours counts wherever it names roles.
+        wanted = {role for rule in asked.under(policy).rules for role in rule.roles}
+        held = policy.approvers[person].roles if person in policy.approvers else ()
+        return not (wanted or set(asked.case.header.rule.roles)).isdisjoint(held)
+
+    if not yours or any(map(entitled, yours)):
         return []
-    message = f"{person} signed, and no policy of yours gives them a role that its rule asks for"
+    message = f"{person} signed, and no policy of yours gives them a role for this action"
     return [asked.finding("outside_policy", message)]
 
 

@@ -28,6 +28,7 @@ def check(row: Row, asked: Asked, erased: Container[str], count: Count) -> list[
             in_time = receipt.statement.verdict in NO or not case.expired(row.time)
             need(in_time, "an approval was filed after the request expired")
         case "decision" | "reopened":
+            need(halt or case.header.rule.band == "review", "a rule decided the request")
             # No problem, as the first release wrote such rows.
             if case.verdict in NO or (asked.noes and fields.get("verdict") == "approve"):
                 message = "a person said no, and a later row sets that decision aside"
@@ -52,5 +53,8 @@ def check(row: Row, asked: Asked, erased: Container[str], count: Count) -> list[
             need(not {"returned", "error"} <= fields.keys(), "the action both returned and failed")
         case "withdrawn" if case.used:
             by_erasure = any(digest in erased for digest in case.fields)
-            need(by_erasure, "it withdraws a request at which no gate waits")
+            need(
+                by_erasure and case.status == "review",
+                "it withdraws a request at which no gate waits",
+            )
     return []

@@ -321,8 +321,8 @@ class Check:
             need(row["attempt"] == case.kinds["pass"] + 1, "the attempts are not numbered in order")
             if rule["band"] == "halt":
                 late = row["time"] >= (header["expires"] or "~")
-                closed = late or case.kinds["replaced"] or case.kinds["withdrawn"]
-                need(not closed, "an action passed on a request that was closed or expired")
+                in_time = not (late or case.closed)
+                need(in_time, "an action passed on a request that was closed or expired")
                 need(row.get("idempotent") or row["attempt"] == 1, "one signature was used twice")
                 if case.counted[0][0] != "approve":
                     enough = case.counted[1][0] == "approve"
@@ -616,6 +616,7 @@ class Case:
     deciders: Json = None  # Those whom the last decision names.
     counted: Json = None  # What the receipts before a row come to: as filed, and by key holder.
     filed: list[Json] = field(default_factory=list)  # Each receipt's statement and signature.
+    closed: str | None = None  # The kind of the last row that closed it.
     repeatable: bool = False  # Its first pass said so.
     erased: bool = False  # One of its fields was.
 
@@ -750,20 +751,21 @@ class Requests:
     def check_sequence(self, row: Json, case: Case) -> None:
         """Whether a gate can write this row next, whatever the signatures behind it."""
         kind, kinds, band = row["kind"], case.kinds, case.row["header"]["rule"]["band"]
-        if (kinds["replaced"] or kinds["withdrawn"]) and not case.used:
+        # A review takes receipts after its pass, until it is decided or withdrawn.
+        reviewing = band == "review" and not case.decided and case.closed != "withdrawn"
+        if case.closed and not case.used:
             need(kind in ("refused", "carried", "bound"), "the request was closed before this row")
         if kind == "receipt":
             receipt, expires = (row["statement"], row["signature"]), case.row["header"]["expires"]
             need(receipt not in case.filed, "the receipt was filed already")
             case.filed.append(receipt)
-            # A review takes receipts after its pass, until it is decided or withdrawn.
-            reviewing = band == "review" and not (case.decided or kinds["withdrawn"])
             undecided = not all(verdict for verdict, _ in case.counted)
             takes = undecided and (reviewing or not case.used)
             need(takes, "the request was decided before this receipt")
             in_time = receipt[0]["verdict"] != "approve" or row["time"] < (expires or "~")
             need(in_time, "an approval was filed after the request expired")
         elif kind in ("decision", "reopened"):  # No problem: the first release wrote such rows.
+            need(band in ("halt", "review"), "a rule decided the request")
             said_no = case.noes and row.get("verdict") == "approve"
             if said_no or (kind == "reopened" and case.decided != "approve"):
                 message = "a person said no, and a later row sets that decision aside"
@@ -788,30 +790,43 @@ class Requests:
         elif kind == "result" and "returned" in row:
             need("error" not in row, "the action both returned and failed")
             kinds["returned", row["attempt"]] += not row.get("lossy")
-        elif kind == "withdrawn" and case.used:
-            need(case.erased, "it withdraws a request at which no gate waits")
+        elif kind == "withdrawn":
+            waits = not case.used or (reviewing and case.erased)
+            need(waits, "it withdraws a request at which no gate waits")
+            case.closed = kind
         elif kind == "replaced":
+            case.closed = kind
             self.replaced.setdefault(row["by"], set()).add(row["request"])
 
     def check_role(self, case: Case, person: str) -> None:
         """A no, or a yes that is never used, has no pass at which your policies would weigh it."""
-        yours = [policy["approvers"].get(person, {}) for policy in self.audit.policies]
-        held = {role for approver in yours for role in approver.get("roles", ())}
-        if yours and held.isdisjoint(case.row["header"]["rule"]["roles"]):
-            message = "signed, and no policy of yours gives them a role that its rule asks for"
+        for policy in self.audit.policies:
+            # Whoever wrote the log chose the recorded rule, so yours counts where it names roles.
+            wanted = {role for rule in matches(policy, case)[0] for role in rule["roles"]}
+            held = policy["approvers"].get(person, {}).get("roles", ())
+            if (wanted or {*case.row["header"]["rule"]["roles"]}) & {*held}:
+                return
+        if self.audit.policies:
+            message = "signed, and no policy of yours gives them a role for this action"
             self.find("outside_policy", case, f"{person} {message}")
 
     def overridden(self, case: Case) -> str | None:
         """The request whose no this pass goes against, and in words how sure that is."""
-        if case.noes or case.row["header"]["rule"]["band"] == "halt":
-            return case.row["request"] if case.noes else None
+        if case.noes:
+            return str(case.row["request"])
+        signed, step = case.row["header"]["rule"]["band"] == "halt", case.row["checkpoints"]
         for old in self.rejected.get(case.row["header"]["name"], ()):
+            # People can sign anew for what was rejected, or for its twin in the same step.
+            twin = all(step.get(ns, at) == at for ns, at in old.row["checkpoints"].items())
+            twin &= any(old.row.get(key) != case.row.get(key) for key in ("task", "place", "nth"))
+            if signed and (twin or old.row["seq"] < case.row["seq"]):
+                continue
             if old.whole and case.whole:
                 if old.leaves == case.leaves:
                     return str(old.row["request"])
             elif all(old.leaves.get(path, leaf) == leaf for path, leaf in case.leaves.items()):
                 return f"{old.row['request']}, which is the same in all that is disclosed"
-        return case.after_no
+        return None if signed else case.after_no
 
     def ask_your_policies(self, row: Json, case: Case, receipts: Iterable[Json]) -> None:
         """Whether one of them would have let the action through at this row, on these receipts."""

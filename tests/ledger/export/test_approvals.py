@@ -48,6 +48,17 @@ def twice(sheet):
     return approved(sheet).passes(idempotent=True).passes(2, idempotent=True)
 
 
+def erased_review(sheet):
+    return sheet.ask(name="notify", more=EMAIL).passes().erase("email").note("withdrawn")
+
+
+def older_yes(sheet, amount=400, inner="d", **later):
+    """It passes after a no to a later request."""
+    approved(sheet, checkpoints={"": "c", "in": inner})
+    sheet.ask(amount, **later).no().requests.reverse()
+    return sheet.passes()
+
+
 def stopped(sheet, key="lead", verdict="reject"):
     return sheet.sign(key, verdict).decide(key, verdict=verdict).stop(verdict)
 
@@ -73,6 +84,19 @@ SOUND = {
         s.ask().no("lead_spare").under(*MOVED).decide("deputy", verdict="reject")
     ),
     "a denial": lambda s: s.ask(name="other").stop("deny"),
+    "a review that an erasure withdrew": erased_review,
+    "the same, replaced and then signed": lambda s: (
+        erased_review(s)
+        .note("replaced", by=f"{1:032}")
+        .sign("support")
+        .ask(name="notify", replaces=0)
+    ),
+    "a retry after a result that could not be kept": lambda s: (
+        approved(s)
+        .passes(idempotent=True)
+        .note("result", attempt=1, returned=1, lossy=True)
+        .passes(2, idempotent=True)
+    ),
     "a rule's yes, twice": lambda s: s.ask(20, header={"expires": at(0)}).passes().passes(2),
     "a review": lambda s: stopped(s.ask(name="notify").passes(), "support"),
     "a reopened approval": lambda s: approved(s).note("reopened").decide("lead").passes(),
@@ -197,6 +221,43 @@ BROKEN = {
     "a no after the pass": (lambda s: approved(s).passes().no("deputy"), "decided before"),
     "a pass with no decision": (lambda s: s.ask().sign().passes(), "no decision names"),
     "a stop with no decision": (lambda s: s.ask().no().stop(), "no decision stands"),
+    "a no after a pass whose key has left": (
+        lambda s: approved(s).passes().under(NO_LEAD).no("deputy"),
+        "decided before",
+    ),
+    "a pass on another's decision": (
+        lambda s: approved(s).under(NO_LEAD).sign("deputy").passes(),
+        "no decision names",
+    ),
+    "a decision on a denial": (
+        lambda s: (
+            s.under(BY_EMAIL)
+            .ask(more=EMAIL, rule=Match(name="large-refund", band="deny", quorum=0))
+            .decide()
+            .erase("email")
+        ),
+        "a rule decided",
+    ),
+    "a paid request withdrawn, beside an erasure": (
+        lambda s: approved(s, more=EMAIL).passes().note("withdrawn").erase("email"),
+        "no gate waits",
+    ),
+    "a review withdrawn with no erasure": (
+        lambda s: s.ask(name="notify").passes().note("withdrawn"),
+        "no gate waits",
+    ),
+    "a review's signature after an erasure": (
+        lambda s: erased_review(s).sign("support"),
+        "decided before",
+    ),
+    "a review stopped with no decision": (
+        lambda s: s.ask(name="notify").passes().no("support").stop(),
+        "no decision stands",
+    ),
+    "a result and an error": (
+        lambda s: s.ask(20).passes().note("result", attempt=1, returned=1, error=2),
+        "both returned",
+    ),
     "a result of nothing": (lambda s: ends(s.ask(20), "result"), "no pass stands"),
     "an outcome of nothing": (lambda s: ends(s.ask(20), "outcome"), "no pass stands"),
     "a result of a stop": (lambda s: ends(stopped(s.ask()), "result"), "no pass stands"),
@@ -280,6 +341,31 @@ FINDINGS = {
     "a review's no": (lambda s: s.ask(name="notify").no("support").passes(), AFTER_NO),
     "the same by rule": (lambda s: rejected(s).ask(context="other").passes(), AFTER_NO),
     "the same, signed anew": (lambda s: approved(s.ask().no(), replaces=0).passes(), None),
+    "a yes from before the no, for the same call": (older_yes, AFTER_NO),
+    "a yes from a step before the no": (
+        lambda s: older_yes(s, checkpoints={"": "d"}, task="act:1"),
+        AFTER_NO,
+    ),
+    "a yes from before the no, in a subgraph's loop": (
+        lambda s: older_yes(s, checkpoints={"": "c", "in": "e"}, task="act:1"),
+        AFTER_NO,
+    ),
+    "a yes from before a no to another amount": (lambda s: older_yes(s, 401), None),
+    "a yes beside a no to another task": (
+        lambda s: older_yes(s, checkpoints={"": "c", "other": "e"}, task="act:1"),
+        None,
+    ),
+    "a yes beside a no to another tool call": (lambda s: older_yes(s, place="other"), None),
+    "a yes beside a no to a second call": (lambda s: older_yes(s, nth=1), None),
+    "a yes in a later step": (
+        lambda s: approved(s.ask().no(), checkpoints={"": "d"}).passes(),
+        None,
+    ),
+    "a no under a rule with other roles than yours": (
+        lambda s: s.under(rule("halt", 'roles = ["support"]')).ask().no("support"),
+        OUTSIDE,
+        [],
+    ),
     "another amount": (lambda s: rejected(s).ask(401).passes(), None),
     "a field more": (lambda s: rejected(s).ask(more=EMAIL).passes(), None),
     "another gate": (lambda s: rejected(s).ask(name="notify").passes(), None),
@@ -388,7 +474,7 @@ FINDINGS = {
     "a review within your expiry": (reviewed, None, [rule("review", 'expires = "1h"')]),
     "a review's no by someone else": (
         lambda s: s.ask(name="notify").no("support").decide("support", verdict="reject"),
-        None,
+        OUTSIDE,
         [rule("review", FINANCE)],
     ),
     "a no by someone without your role": (lambda s: s.ask().no(), OUTSIDE, NO_ROLE),
@@ -441,8 +527,8 @@ def test_both_find_what_a_person_should_look_at(said, name):
     sheet, package, export = said(write, *yours)
     assert package[:2] == export[:2]
     assert package.unevaluated == export.unevaluated
-    expected = [(code, "t", sheet.requests[-1]["request"])] if code else []
-    assert (export.problems, [found[:3] for found in export.findings]) == ([], expected)
+    expected = {(code, "t", sheet.requests[-1]["request"])} if code else set()
+    assert (export.problems, {found[:3] for found in export.findings}) == ([], expected)
 
 
 def test_a_no_that_a_later_decision_sets_aside_is_found(said):
@@ -519,7 +605,7 @@ def test_a_no_is_not_a_signature_that_your_rule_asks_for(said):
         (lambda s: twice(s).passes(3, idempotent=True), {"signatures": 1, "repeated passes": 2}),
         (lambda s: s.ask(20).passes().passes(2), {}),
         (lambda s: s.ask().ask().erase_all().ask(), {"erased requests": 2}),
-        (lambda s: s.ask(by=["[erased]"]).sign(), {"signatures": 1, "unknown askers": 1}),
+        (lambda s: s.ask(by=["a", "[erased]"]).sign(), {"signatures": 1, "unknown askers": 1}),
         (
             lambda s: s.ask(HUGE, by="ab").sign().sign("deputy").erase("asked_by"),
             {"signatures": 2, "unknown askers": 2},

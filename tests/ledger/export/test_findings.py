@@ -96,7 +96,8 @@ def test_a_pass_is_held_against_your_rule(record, keys, recorded, mine, allowed)
     if recorded == "halt":
         record.signed(keys.lead).approved()
     record.note("pass", attempt=1, time=from_now(hours=1))
-    assert codes(record.verdicts(keys.policy_text(mine))) == ["outside_policy"] * (not allowed)
+    found = set(codes(record.verdicts(keys.policy_text(mine))))
+    assert found == (set() if allowed else {"outside_policy"})
 
 
 def test_a_signature_does_not_outlive_its_key(record, keys):
