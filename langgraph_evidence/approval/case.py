@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -193,14 +193,20 @@ class Case:
     def approvers(self) -> tuple[str, ...]:
         return self.decided.approvers if self.decided else ()
 
-    def follows(self, other: Case) -> bool:
-        """Whether this request was opened after the other, and not for another call in its step."""
-        ours, theirs = self.opened.fields, other.opened.fields
-        same_step = all(
-            theirs["checkpoints"].get(ns, id) == id for ns, id in ours["checkpoints"].items()
-        )
-        same_call = all(ours.get(key) == theirs.get(key) for key in ("task", "place", "nth"))
-        return self.opened.seq > other.opened.seq and (same_call or not same_step)
+    def left_at(self, checkpoints: Iterable[Row]) -> int | None:
+        """The first of these rows that shows the thread in a later step than this request's.
+
+        An edit begins no step, and the request's own run can save earlier steps late. Appended
+        rows can move a request, but cannot take such a row away.
+        """
+        at, run = self.opened.fields["checkpoints"], self.opened.fields.get("run")
+        for row in checkpoints:
+            fields = row.fields
+            other = at.get(fields.get("ns", "")) not in (None, fields["checkpoint"])
+            later = row.seq > self.opened.seq and fields.get("run") != run
+            if other and later and fields.get("source") != "update":
+                return row.seq
+        return None
 
     def expired(self, now: str) -> bool:
         return self.header.expires is not None and now >= self.header.expires

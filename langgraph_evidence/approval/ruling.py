@@ -101,11 +101,11 @@ def rule_for(ask: Ask, policy: Policy, replaced: Iterable[Facts], others: Iterab
 
 
 def rule_on(
-    ask: Ask, facts: Facts, rule: Match, policy: Policy, alike: Iterable[Facts] = ()
+    ask: Ask, facts: Facts, rule: Match, policy: Policy, later: Iterable[Facts] = ()
 ) -> Go | Refuse:
     """`facts` are those of the call's request, and `rule` is what `rule_for` gave.
 
-    `alike` are the thread's other requests for this action to which someone may have said no.
+    `later` are requests for this action that may have got a no in a later step than that one's.
     """
     case, tally = facts.case, guard.decide(facts, policy)
     if case.passes and ERASED in canonical(facts.action):
@@ -126,8 +126,8 @@ def rule_on(
         return outdated
     if rule.band != "halt":  # Step 11.
         return Go("stop", Tally("deny")) if rule.band == "deny" else Go("pass", Tally("approve"))
-    for other in alike:  # Step 8 again: appended rows can move an older approval to this gate.
-        if other.case.follows(case) and guard.objection(other, policy):
+    for other in later:  # Step 8 again: appended rows can move an older approval to this gate.
+        if guard.objection(other, policy):
             message = f"a person has since said no to this action, in request {other.case.id}"
             return _refuse("ask_again", "withdrawn", message)
     if tally.verdict == "approve":

@@ -91,10 +91,22 @@ def objections(txn: Txn, ask: Ask) -> Op[list[Facts]]:
     return (yield from _alike(txn, ask, (yield from txn.see(turns.objected_to(txn.thread)))))
 
 
+def answered_later(txn: Txn, case: Case, others: list[Facts]) -> Op[list[Facts]]:
+    """Those of the others that got a receipt after the thread had left this request's step."""
+    answered = [(row.seq, facts) for facts in others for row in facts.case.receipts[-1:]]
+    last = max((seq for seq, facts in answered if facts.case.id != case.id), default=0)
+    if last < case.opened.seq:
+        return []
+    left = case.left_at((yield from turns.checkpoints(txn.thread, case.opened.seq, last)))
+    return [facts for seq, facts in answered if left and seq > left]
+
+
 def unheard(txn: Txn, call: Call) -> Op[list[Facts]]:
     """The requests at this gate, since the last input, whose no an edit or a fork went round."""
-    ids = yield from turns.objected_and_closed(txn.thread)
+    ids = yield from turns.objected_and_unsettled(txn.thread)
     cases = yield from requests.cases(txn.thread, ids)
+    # A fork withdraws a request only when its checkpoint is saved, which can be after this gate.
+    cases = [case for case in cases if case.closed or case.checkpoints[""] != call.checkpoints[""]]
     if cases := [case for case in cases if case.opened.fields["place"] == call.place]:
         turn = (yield from turns.last_input(txn.thread, cases[0].opened.seq, turns.END)) or 0
         cases = [case for case in cases if case.opened.seq > turn]

@@ -106,7 +106,8 @@ class _Meeting:
                 f"gate {call.name!r} cannot wait for a signature inside a subgraph that was "
                 "compiled with checkpointer=False; leave that argument out. The action did not run"
             )
-        ruled = facts and ruling.rule_on(ask, facts, rule, self.policy, objections)
+        later = (yield from finding.answered_later(txn, facts.case, objections)) if facts else []
+        ruled = facts and ruling.rule_on(ask, facts, rule, self.policy, later)
         if facts and isinstance(ruled, Refuse) and ruled.what == "fail":
             inbox.refuse(txn, facts.case, ruled.why, run=self.run.id)
             return GateError(ruled.why.message)

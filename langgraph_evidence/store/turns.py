@@ -45,6 +45,10 @@ def by_people(thread: str, first: int) -> Op[list[Row]]:
     return select(thread, condition, first, _ACTOR, *_FORKS)
 
 
+def checkpoints(thread: str, after: int, before: int) -> Op[list[Row]]:
+    return select(thread, "kind = 'checkpoint' AND seq > ? AND seq < ?", after, before)
+
+
 def of_checkpoint(thread: str, checkpoint: str) -> Op[int | None]:
     """The number of the row that stored a checkpoint."""
     condition = "kind = 'checkpoint' AND body LIKE ? ORDER BY seq DESC LIMIT 1"
@@ -67,13 +71,11 @@ def objected_to(thread: str) -> Op[list[str]]:
     return _ids(thread, "kind = 'receipt' AND body LIKE ?", _NO)
 
 
-def objected_and_closed(thread: str) -> Op[list[str]]:
-    """Of those, the ones that were replaced or withdrawn."""
-    closed = (
-        "EXISTS (SELECT 1 FROM evidence_rows r WHERE r.request = evidence_rows.request "
-        "AND r.kind IN ('replaced', 'withdrawn'))"
-    )
-    return _ids(thread, f"kind = 'receipt' AND body LIKE ? AND {closed}", _NO)
+def objected_and_unsettled(thread: str) -> Op[list[str]]:
+    """Of those, the ones that were replaced or withdrawn, or whose node has yet to get the no."""
+    has = "EXISTS (SELECT 1 FROM evidence_rows r WHERE r.request = evidence_rows.request AND r.kind"
+    unsettled = f"({has} IN ('replaced', 'withdrawn')) OR NOT {has} IN ('stopped', 'pass')))"
+    return _ids(thread, f"kind = 'receipt' AND body LIKE ? AND {unsettled}", _NO)
 
 
 def about(requests: Sequence[str]) -> Op[list[Row]]:

@@ -3,6 +3,8 @@
 import pytest
 
 from langgraph_evidence.approval.case import ANSWERABLE, OPEN, Case, Entry
+from langgraph_evidence.record.canonical import canonical
+from langgraph_evidence.record.rows import Row
 from tests.approval.paper import EXPIRY, Paper, at
 
 DECISION = {"verdict": "reject", "approvers": ["a", "b"]}
@@ -96,3 +98,19 @@ def test_the_index_entry_follows_a_request_from_task_to_task(keys):
     decided = {"status": "decided", "verdict": "reject", "approvers": "\na\nb\n", "decided": at(4)}
     assert paper.case.entry() == entry._replace(checkpoint="next", task="refund:2", **decided)
     assert paper.case.fields == [leaf.digest for leaf in paper.request.leaves]
+
+
+@pytest.mark.parametrize(
+    ("step", "left"),
+    [
+        ({}, 5),
+        ({"source": "update"}, None),
+        ({"ns": "other"}, None),
+        ({"run": None}, None),
+        ({"checkpoint": "first"}, None),
+        ({"seq": 1}, None),
+    ],
+)
+def test_a_request_is_left_at_the_next_step_of_another_run(keys, step, left):
+    fields = {"v": 1, "kind": "checkpoint", "time": at(5), "checkpoint": "next", "run": "r"} | step
+    assert Paper(keys).case.left_at([Row("t", step.get("seq", 5), canonical(fields))]) == left

@@ -4,8 +4,6 @@ import pytest
 
 from langgraph_evidence.approval import exact, ruling
 from langgraph_evidence.approval.rule import Match
-from langgraph_evidence.record.canonical import canonical
-from langgraph_evidence.record.rows import Row
 from tests.approval.paper import EXPIRY, LATE, Paper, at, policy_with, revoking_lead
 from tests.support.shop import EXPIRING, LEAD_LOSES_ROLE, LOOSER
 
@@ -240,22 +238,12 @@ def test_a_set_that_a_checkpoint_made_a_list_is_the_same_action(keys):
     assert not paper.ask({"items": [2, 3]}).repeats(paper.facts)
 
 
-@pytest.mark.parametrize(
-    ("later", "verdict", "expected"),
-    [
-        ({}, "reject", ("ask_again", "withdrawn")),
-        ({"checkpoints": {"": "next"}, "task": "refund:2"}, "reject", ("ask_again", "withdrawn")),
-        ({"checkpoints": {"": "first", "inner": "x"}, "task": "refund:2"}, "reject", PASS),
-        ({"place": "another tool call"}, "reject", PASS),
-        ({"nth": 1}, "reject", PASS),
-        ({"seq": 1}, "reject", PASS),
-        ({}, "approve", PASS),
-    ],
-)
-def test_step_8_a_later_no_outranks_an_approval_unless_it_is_for_a_twin(
-    keys, later, verdict, expected
-):
-    yes, other = Paper(keys).signed(), Paper(keys).signed(verdict=verdict)
-    other.rows[0] = Row("t", later.get("seq", 9), canonical({**other.rows[0].fields, **later}))
-    found = ruling.rule_on(yes.ask(), yes.facts, yes.case.header.rule, yes.policy, [other.facts])
-    assert (found.what, found.why.code if found.what != "pass" else "approve") == expected
+@pytest.mark.parametrize("verdict", ["approve", "reject"])
+def test_step_8_a_no_in_a_later_step_outranks_an_approval(keys, verdict):
+    yes, later = Paper(keys).signed(), Paper(keys).signed(verdict=verdict)
+    found = ruling.rule_on(yes.ask(), yes.facts, yes.case.header.rule, yes.policy, [later.facts])
+    assert found.what == ("pass" if verdict == "approve" else "ask_again")
+    assert verdict == "approve" or (found.why.code, later.case.id in found.why.message) == (
+        "withdrawn",
+        True,
+    )

@@ -130,6 +130,17 @@ def test_a_fork_that_edits_the_action_before_its_no_is_heard_waits_for_people(sh
     assert shop.backend.invoke(graph, {"amount": 40})["status"] == "paid"
 
 
+@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+def test_a_fork_to_an_earlier_action_is_held_before_its_checkpoint_is_saved(shop):
+    graph = shop.refund_graph()
+    shop.ask(graph, 400)
+    shop.edit(graph, {"amount": 40})
+    small = shop.backend.get_state(graph).config
+    shop.edit(graph, {"amount": 80})
+    shop.ledger.submit(shop.sign(shop.pause(graph, None), verdict="reject"))
+    assert (rule(shop.pause(graph, None, small)), shop.paid) == ("large-refund", [])
+
+
 def test_a_smaller_quorum_does_not_free_a_rejected_action_by_adding_a_deadline(shop):
     graph = shop.refund_graph()
     rejected(shop, graph, 20_000)
@@ -210,3 +221,20 @@ def test_a_denial_is_no_persons_no_and_goes_with_its_rule(shop):
         shop.backend.invoke(graph, {})
     shop.change_policy()
     assert shop.backend.invoke(graph, Command(update={"note": "Again."}))["status"] == "approve"
+
+
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+def test_a_no_to_one_of_two_identical_calls_leaves_the_other_approved_across_an_edit(shop):
+    async def twice(state):
+        for _ in range(2):
+            shop.decisions.append(
+                await shop.backend.gate({"amount": 400}, name="refund", idempotent=True)
+            )
+
+    graph = shop.backend.chain(State, prepare, twice)
+    first = shop.ask(graph)
+    shop.edit(graph, {"note": "Unrelated."})
+    second = shop.pause(graph, Command(resume=shop.sign(first)))
+    shop.backend.resume(graph, shop.sign(second, verdict="reject"))
+    assert [decision.verdict for decision in shop.decisions[-2:]] == ["approve", "reject"]
+    assert (shop.ledger.pending(), shop.ledger.verify().findings) == ([], [])

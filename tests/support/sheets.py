@@ -220,7 +220,7 @@ class Sheet:
             order.check(row, references(row.body))
             latest[row] = order.now
         trusted = [_policy(self.text(*edits)) for edits in yours]
-        done = Approvals(self.values, order.emptied, self.policies, trusted, counts)
+        done = Approvals(self.values, order, self.policies, trusted, counts)
         try:
             for row in (row for row in self.rows if row.request):
                 done.check(row, latest[row])

@@ -15,6 +15,7 @@ from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.ledger.checks import findings, sequence
 from langgraph_evidence.ledger.checks.findings import Asked, same_rule
+from langgraph_evidence.ledger.checks.order import Order
 from langgraph_evidence.ledger.checks.remainders import fields_of
 from langgraph_evidence.ledger.checks.report import Finding, need
 from langgraph_evidence.ledger.checks.seal_file import SKEW
@@ -24,6 +25,7 @@ from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store.read import Values
 
 _NEVER = "~"  # It sorts after every time.
+_MOVED = "it counts a key for someone who got that key after it had signed"
 
 
 def _check_times(header: Header, time: str) -> None:
@@ -39,18 +41,19 @@ def _check_times(header: Header, time: str) -> None:
 class Approvals:
     """One thread's. With `trusted` policies, a signature counts only by a key that they have.
 
-    The requests before row `emptied` were erased with all else in the thread.
+    The requests before row `order.emptied` were erased with all else in the thread.
     """
 
     def __init__(
         self,
         values: Values,
-        emptied: int,
+        order: Order,
         logged: Mapping[str, Policy],
         trusted: Sequence[Policy],
         counts: Counter[str],
     ) -> None:
-        self.values, self.emptied, self.logged = values, emptied, logged
+        self.values, self.logged = values, logged
+        self.emptied, self._checkpoints = order.emptied, order.checkpoints
         self.trusted, self.counts = trusted, counts
         self.yours = [policy for policy in trusted if policy.rules]
         """The others only give keys."""
@@ -182,6 +185,8 @@ class Approvals:
         backed = recorded in asked.noes or (recorded[0] and recorded in counted)
         need(backed, "the signatures do not come to this decision")
         need(not asked.case.decision, "the request has a decision already")
+        if recorded not in (*asked.noes, self._tally(row, asked, as_filed=True)):
+            self.findings.append(asked.finding("moved_key", _MOVED))
 
     def _reopened(self, asked: Asked) -> None:
         need(asked.case.decision, "it reopens a request that was not decided")
@@ -201,11 +206,11 @@ class Approvals:
         if self._tally(row, asked, as_filed=True)[0] != "approve":
             enough = self._tally(row, asked, as_filed=False)[0] == "approve"
             need(enough, "an action passed without the signatures that its rule asks for")
-            message = "its quorum rests on a key that had gone to someone else since it signed"
-            self.findings.append(asked.finding("moved_key", message))
+            self.findings.append(asked.finding("moved_key", _MOVED))
 
     def _weigh_pass(self, row: Row, asked: Asked, now: str) -> None:
-        self.findings += findings.after_rejection(asked, self._rejected[asked.case.header.name])
+        rejected = self._rejected[asked.case.header.name]
+        self.findings += findings.after_rejection(asked, rejected, self._checkpoints)
         self.findings += findings.outside(asked, self.yours, self._approvers(asked, now), row.time)
 
     def _weigh_review(self, row: Row, asked: Asked, now: str) -> None:

@@ -16,6 +16,7 @@ from langgraph_evidence.ledger.checks.conditions import Possible, possible
 from langgraph_evidence.ledger.checks.remainders import Field
 from langgraph_evidence.ledger.checks.report import Finding
 from langgraph_evidence.record.canonical import canonical, timestamp
+from langgraph_evidence.record.rows import Row
 
 
 @dataclass
@@ -85,8 +86,15 @@ def _lacking(asked: Asked, policy: Policy) -> set[str] | None:
     return {path for path in paths & unknown if policy.personal.isdisjoint(path.split("."))}
 
 
-def after_rejection(asked: Asked, rejected: Sequence[Asked]) -> list[Finding]:
+def after_rejection(
+    asked: Asked, rejected: Sequence[Asked], checkpoints: Sequence[Row]
+) -> list[Finding]:
     """For a request that passes now. `rejected` are those of its name that a person said no to."""
+    if asked.case.header.rule.band == "halt":
+        # People can sign anew for what was rejected. Only a no in a later step outranks them.
+        later = [old for old in rejected if old.case.receipts[-1].seq > asked.case.opened.seq]
+        left = later and asked.case.left_at(checkpoints)
+        rejected = [old for old in later if left and old.case.receipts[-1].seq > left]
     if not (which := asked.case.id if asked.noes else _overridden(asked, rejected)):
         return []
     message = f"the action was let through after a person said no to request {which}"
@@ -94,16 +102,14 @@ def after_rejection(asked: Asked, rejected: Sequence[Asked]) -> list[Finding]:
 
 
 def _overridden(asked: Asked, rejected: Sequence[Asked]) -> str | None:
-    signed = asked.case.header.rule.band == "halt"
-    # People can sign anew for what was rejected, but only on a later request.
-    for old in (old for old in rejected if not signed or old.case.follows(asked.case)):
+    for old in rejected:
         shared = old.action.keys() & asked.action.keys()
         if old.whole and asked.whole:
             if old.action == asked.action:
                 return old.case.id
         elif all(old.action[path] == asked.action[path] for path in shared):
             return f"{old.case.id}, which is the same in all that is disclosed"
-    earlier = None if signed else asked.replaces
+    earlier = None if asked.case.header.rule.band == "halt" else asked.replaces
     while earlier and not earlier.noes:
         earlier = earlier.replaces
     return earlier.case.id if earlier else None
@@ -111,12 +117,15 @@ def _overridden(asked: Asked, rejected: Sequence[Asked]) -> str | None:
 
 def without_role(asked: Asked, yours: Sequence[Policy], person: str) -> list[Finding]:
     """A no, or a yes that is never used, has no pass at which `outside` would weigh it."""
+    recorded = asked.case.header.rule
 
     def entitled(policy: Policy) -> bool:
         # Whoever wrote the log chose the recorded rule, so yours counts wherever it names roles.
-        wanted = {role for rule in asked.under(policy).rules for role in rule.roles}
+        # An action that was held waits for people even where your rule asks only for a review.
+        rules = [rule for rule in asked.under(policy).rules if rule.band in ("halt", recorded.band)]
+        wanted = {role for rule in rules for role in rule.roles}
         held = policy.approvers[person].roles if person in policy.approvers else ()
-        return not (wanted or set(asked.case.header.rule.roles)).isdisjoint(held)
+        return not (wanted or set(recorded.roles)).isdisjoint(held)
 
     if not yours or any(map(entitled, yours)):
         return []

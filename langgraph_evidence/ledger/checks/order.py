@@ -31,6 +31,8 @@ class Order:
         """The last row that erased all that the thread had."""
         self.runless = False
         """A step was saved outside any recorded run."""
+        self.checkpoints: list[Row] = []
+        """Those that came after a request."""
         self._held = False
         self._runs: set[str] = set()
         self._requests: set[str] = set()
@@ -45,6 +47,8 @@ class Order:
         self.now = max(self.now, row.time)
         if kind not in _UPKEEP:  # The reasons for those can outlive the thread's content.
             self._content.update(references)
+        if kind == "checkpoint" and self._requests:
+            self.checkpoints.append(row)
         match kind:
             case "run":
                 need(fields["run"] not in self._runs, "the run's id is used twice")

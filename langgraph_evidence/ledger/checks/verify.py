@@ -225,9 +225,7 @@ class Verification:
                 with blaming(seq):
                     logged[digest] = yield from read.policy(digest)
             self.runless += [repr(thread)] * checked.order.runless
-            approvals = Approvals(
-                checked.values, checked.order.emptied, logged, self.trusted, counts
-            )
+            approvals = Approvals(checked.values, checked.order, logged, self.trusted, counts)
             try:
                 for row in checked.about_requests:
                     with blaming(row.seq):

@@ -327,10 +327,7 @@ class Check:
                 if case.counted[0][0] != "approve":
                     enough = case.counted[1][0] == "approve"
                     need(enough, "an action passed without the signatures that its rule asks for")
-                    moved = (
-                        "its quorum rests on a key that had gone to someone else since it signed"
-                    )
-                    self.audit.find("moved_key", self.thread, row["request"], moved)
+                    self.audit.find("moved_key", self.thread, row["request"], MOVED)
 
     def check_decision(self, thread: "Thread", rows: list[Json], line: str) -> None:  # Step 7.
         decision = thread.decision(rows, self.policies)
@@ -567,6 +564,7 @@ NO_RULE: Json = {"name": None, "action": None, "when": {}, "band": "deny"}
 NO_RULE |= {"roles": [], "quorum": 1, "expires": None}
 ORDERINGS = {"lt": operator.lt, "lte": operator.le, "gt": operator.gt, "gte": operator.ge}
 UNKNOWN = object()
+MOVED = "it counts a key for someone who got that key after it had signed"
 
 
 class Audit:
@@ -616,6 +614,7 @@ class Case:
     deciders: Json = None  # Those whom the last decision names.
     counted: Json = None  # What the receipts before a row come to: as filed, and by key holder.
     filed: list[Json] = field(default_factory=list)  # Each receipt's statement and signature.
+    answered: int = 0  # The row of its last receipt.
     closed: str | None = None  # The kind of the last row that closed it.
     repeatable: bool = False  # Its first pass said so.
     erased: bool = False  # One of its fields was.
@@ -726,6 +725,8 @@ class Requests:
         elif kind == "decision":
             need(not case.decided, "the request has a decision already")
             case.deciders = row["approvers"]
+            if (row["verdict"], case.deciders) not in (*case.noes, case.counted[0]):
+                self.find("moved_key", case, MOVED)
             if (band, row["verdict"]) == ("review", "approve"):  # No pass weighs these receipts.
                 self.ask_your_policies(row, case, receipts)
         elif kind == "reopened":
@@ -759,6 +760,7 @@ class Requests:
             receipt, expires = (row["statement"], row["signature"]), case.row["header"]["expires"]
             need(receipt not in case.filed, "the receipt was filed already")
             case.filed.append(receipt)
+            case.answered = row["seq"]
             undecided = not all(verdict for verdict, _ in case.counted)
             takes = undecided and (reviewing or not case.used)
             need(takes, "the request was decided before this receipt")
@@ -800,11 +802,14 @@ class Requests:
 
     def check_role(self, case: Case, person: str) -> None:
         """A no, or a yes that is never used, has no pass at which your policies would weigh it."""
+        recorded = case.row["header"]["rule"]
         for policy in self.audit.policies:
             # Whoever wrote the log chose the recorded rule, so yours counts where it names roles.
-            wanted = {role for rule in matches(policy, case)[0] for role in rule["roles"]}
+            # An action that was held waits for people even where your rule asks only for a review.
+            rules = [r for r in matches(policy, case)[0] if r["band"] in ("halt", recorded["band"])]
+            wanted = {role for rule in rules for role in rule["roles"]}
             held = policy["approvers"].get(person, {}).get("roles", ())
-            if (wanted or {*case.row["header"]["rule"]["roles"]}) & {*held}:
+            if (wanted or {*recorded["roles"]}) & {*held}:
                 return
         if self.audit.policies:
             message = "signed, and no policy of yours gives them a role for this action"
@@ -814,12 +819,10 @@ class Requests:
         """The request whose no this pass goes against, and in words how sure that is."""
         if case.noes:
             return str(case.row["request"])
-        signed, step = case.row["header"]["rule"]["band"] == "halt", case.row["checkpoints"]
+        signed = case.row["header"]["rule"]["band"] == "halt"
         for old in self.rejected.get(case.row["header"]["name"], ()):
-            # People can sign anew for what was rejected, or for its twin in the same step.
-            twin = all(step.get(ns, at) == at for ns, at in old.row["checkpoints"].items())
-            twin &= any(old.row.get(key) != case.row.get(key) for key in ("task", "place", "nth"))
-            if signed and (twin or old.row["seq"] < case.row["seq"]):
+            # People can sign anew for what was rejected. Only a no in a later step outranks them.
+            if signed and not self.stepped(case.row, old.answered):
                 continue
             if old.whole and case.whole:
                 if old.leaves == case.leaves:
@@ -827,6 +830,14 @@ class Requests:
             elif all(old.leaves.get(path, leaf) == leaf for path, leaf in case.leaves.items()):
                 return f"{old.row['request']}, which is the same in all that is disclosed"
         return None if signed else case.after_no
+
+    def stepped(self, request: Json, until: int) -> bool:
+        """Whether another run took the thread past this request's step before that row."""
+        return until > request["seq"] and any(
+            request["checkpoints"].get(step.get("ns", "")) not in (None, step["checkpoint"])
+            for step in self.order.steps
+            if request["seq"] < step["seq"] < until and step.get("run") != request.get("run")
+        )
 
     def ask_your_policies(self, row: Json, case: Case, receipts: Iterable[Json]) -> None:
         """Whether one of them would have let the action through at this row, on these receipts."""
@@ -951,6 +962,7 @@ class Order:
         self.promised: dict[str, int] = {}  # The requests that a `replaced` row says will follow.
         self.listed: dict[str, int] = {}  # The row that erased each value.
         self.live = set[str]()  # What the rows still refer to, apart from the reasons for upkeep.
+        self.steps: list[Json] = []  # The checkpoints after a request, except for edits.
         self.emptied = 0  # The last row that erased the whole thread.
 
     def check(self, row: Json, references: Sequence[str]) -> None:
@@ -965,6 +977,8 @@ class Order:
             self.held = kind == "hold"
         else:
             self.live.update(references)
+        if kind == "checkpoint" and self.requests and row.get("source") != "update":
+            self.steps.append(row)
         if kind == "run":
             need(row["run"] not in self.runs, "the run's id is used twice")
             self.runs.add(row["run"])
@@ -1740,7 +1754,7 @@ class Thread:
 
     def files(self) -> Iterator[tuple[str, bytes]]:
         """What signatures/ holds for this thread."""
-        for row in (row for rows in self.cases.values() for row in rows if "statement" in row):
+        for row in (row for row in chain(*self.cases.values()) if row["kind"] == "receipt"):
             name = f"{row['request']}-{row['seq']:d}.json"
             yield name, canonical(row["statement"]).encode()
             if armored := row["signature"].get("armored"):

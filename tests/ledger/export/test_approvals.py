@@ -52,10 +52,17 @@ def erased_review(sheet):
     return sheet.ask(name="notify", more=EMAIL).passes().erase("email").note("withdrawn")
 
 
-def older_yes(sheet, amount=400, inner="d", **later):
-    """It passes after a no to a later request."""
-    approved(sheet, checkpoints={"": "c", "in": inner})
-    sheet.ask(amount, **later).no().requests.reverse()
+def older_yes(sheet, amount=400, **step):
+    """It passes after a checkpoint, and then a no to another request."""
+    approved(sheet, checkpoints={"": "c", "in": "d"})
+    sheet.add("checkpoint", **{"checkpoint": "e", "run": "later"} | step)
+    sheet.ask(amount).no().requests.reverse()
+    return sheet.passes()
+
+
+def step_after_the_no(sheet):
+    approved(sheet.ask(20).add("checkpoint", checkpoint="b"))
+    sheet.ask().no().add("checkpoint", checkpoint="e").requests.pop()
     return sheet.passes()
 
 
@@ -79,9 +86,6 @@ SOUND = {
     "a request for changes": lambda s: stopped(s.ask(), verdict="request_changes"),
     "a no whose key has left": lambda s: (
         s.ask().no().under(NO_LEAD).decide("lead", verdict="reject")
-    ),
-    "a no whose key has moved": lambda s: (
-        s.ask().no("lead_spare").under(*MOVED).decide("deputy", verdict="reject")
     ),
     "a denial": lambda s: s.ask(name="other").stop("deny"),
     "a review that an erasure withdrew": erased_review,
@@ -341,22 +345,28 @@ FINDINGS = {
     "a review's no": (lambda s: s.ask(name="notify").no("support").passes(), AFTER_NO),
     "the same by rule": (lambda s: rejected(s).ask(context="other").passes(), AFTER_NO),
     "the same, signed anew": (lambda s: approved(s.ask().no(), replaces=0).passes(), None),
-    "a yes from before the no, for the same call": (older_yes, AFTER_NO),
-    "a yes from a step before the no": (
-        lambda s: older_yes(s, checkpoints={"": "d"}, task="act:1"),
-        AFTER_NO,
-    ),
-    "a yes from before the no, in a subgraph's loop": (
-        lambda s: older_yes(s, checkpoints={"": "c", "in": "e"}, task="act:1"),
-        AFTER_NO,
-    ),
+    "a yes from a step before the no": (older_yes, AFTER_NO),
+    "the same in a subgraph's loop": (lambda s: older_yes(s, ns="in"), AFTER_NO),
     "a yes from before a no to another amount": (lambda s: older_yes(s, 401), None),
-    "a yes beside a no to another task": (
-        lambda s: older_yes(s, checkpoints={"": "c", "other": "e"}, task="act:1"),
+    "a yes and a no with an edit between": (lambda s: older_yes(s, source="update"), None),
+    "the same with another task's step between": (lambda s: older_yes(s, ns="other"), None),
+    "the same with a step that was saved late": (lambda s: older_yes(s, run="r"), None),
+    "the same with its own step saved again": (
+        lambda s: older_yes(s, checkpoint="c", data=0),
         None,
     ),
-    "a yes beside a no to another tool call": (lambda s: older_yes(s, place="other"), None),
-    "a yes beside a no to a second call": (lambda s: older_yes(s, nth=1), None),
+    "the same with steps before and after": (step_after_the_no, None),
+    "a held action signed outside your reviewers": (
+        lambda s: approved(
+            s.ask().under(rule("review", 'roles = ["support"]')), rule=large(Sheet(s.keys))
+        ),
+        None,
+        [rule("review", 'roles = ["support"]')],
+    ),
+    "a decision that names a key's next holder": (
+        lambda s: s.ask().no("lead_spare").under(*MOVED).decide("deputy", verdict="reject"),
+        "moved_key",
+    ),
     "a yes in a later step": (
         lambda s: approved(s.ask().no(), checkpoints={"": "d"}).passes(),
         None,
@@ -682,3 +692,10 @@ def test_an_export_is_refused_for_what_its_rows_and_values_may_not_be(
 ):
     [(_, text)] = write(Sheet(keys)).by_export(tmp_path).problems
     assert message in text
+
+
+def test_only_a_receipt_puts_a_file_among_the_signatures(keys):
+    sheet = Sheet(keys).ask().sign()
+    parts = {part: sheet.rows[-1].fields[part] for part in ("statement", "signature")}
+    names = dict(sheet.ask(HUGE).note("refused", **parts).thread().files())
+    assert sorted(names) == [f"{0:032}-2.json", f"{0:032}-2.json.sig"]

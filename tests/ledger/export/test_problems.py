@@ -276,7 +276,7 @@ def test_what_a_gate_may_write_is_no_problem(record, keys):
     renamed = keys.policy_text().replace("approvers.finance-lead", "approvers.chief")
     approved(record).note("decision", renamed, verdict="approve", approvers=["chief"])
     verdicts = record.verdicts()
-    assert verdicts.findings() == []
+    assert verdicts.findings() == [("moved_key", record.last)]
     assert verdicts.noted("1 time(s) an approved action")
     assert [report.counts["signatures"] for report in verdicts] == [3, 3]
 
