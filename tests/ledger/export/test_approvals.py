@@ -262,6 +262,15 @@ BROKEN = {
         lambda s: s.ask(20).passes().note("result", attempt=1, returned=1, error=2),
         "both returned",
     ),
+    "a yes as the request expires": (lambda s: s.ask(header={"expires": at(2)}).sign(), "expired"),
+    "a review signed again, under a policy without its signer": (
+        lambda s: (
+            reviewed(s.under(rule("review", 'roles = ["support", "finance"]')))
+            .under(rule("review", FINANCE), ("<support>", "<stranger>"))
+            .sign()
+        ),
+        "decided before",
+    ),
     "a result of nothing": (lambda s: ends(s.ask(20), "result"), "no pass stands"),
     "an outcome of nothing": (lambda s: ends(s.ask(20), "outcome"), "no pass stands"),
     "a result of a stop": (lambda s: ends(stopped(s.ask()), "result"), "no pass stands"),
@@ -416,6 +425,11 @@ FINDINGS = {
         ),
         ERASED,
     ),
+    "an erasure beside a rule that is sure to match": (
+        lambda s: s.ask(20, more=EMAIL).erase("email"),
+        None,
+        [rule("act", name="first") + rule("deny")],
+    ),
     "a personal field that a rule turns on": (
         lambda s: s.under(BY_EMAIL).ask(more=EMAIL).erase("email"),
         None,
@@ -543,10 +557,12 @@ def test_both_find_what_a_person_should_look_at(said, name):
 
 def test_a_no_that_a_later_decision_sets_aside_is_found(said):
     def write(sheet):
-        sheet.ask().no("lead_spare").under(*MOVED).sign().decide("lead").passes()
+        """The first release passed so. Today's gate then stops the retry."""
+        sheet.ask().no("lead_spare").under(*MOVED).sign().decide("lead").passes().stop()
 
     for each in said(write)[1:]:
         assert [code for code, *_ in each.findings] == ["reopened_rejection", AFTER_NO]
+        assert each.problems == []
 
 
 def test_no_finding_takes_the_place_of_an_earlier_one(said):
@@ -615,7 +631,7 @@ def test_a_no_is_not_a_signature_that_your_rule_asks_for(said):
         (lambda s: twice(s).passes(3, idempotent=True), {"signatures": 1, "repeated passes": 2}),
         (lambda s: s.ask(20).passes().passes(2), {}),
         (lambda s: s.ask().ask().erase_all().ask(), {"erased requests": 2}),
-        (lambda s: s.ask(by=["a", "[erased]"]).sign(), {"signatures": 1, "unknown askers": 1}),
+        (lambda s: s.ask(by=["a", "b [erased]"]).sign(), {"signatures": 1, "unknown askers": 1}),
         (
             lambda s: s.ask(HUGE, by="ab").sign().sign("deputy").erase("asked_by"),
             {"signatures": 2, "unknown askers": 2},

@@ -290,6 +290,8 @@ def test_who_is_barred_is_open_once_an_asker_is_gone(sheet):
     assert barred() == barred(first_release=True) == [None, True]
     sheet.ask(by=["clerk"]).erase("asked_by", GONE)
     assert barred() == barred(first_release=True) == [None, None]
+    sheet.ask(by=["clerk"], history=["why"]).erase("history", GONE)
+    assert (barred(), barred(first_release=True)) == ([None, None], [False, False])
 
 
 @pytest.mark.parametrize("how", ["erase", "withhold"])

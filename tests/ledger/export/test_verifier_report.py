@@ -227,3 +227,8 @@ def test_the_script_names_a_problems_place(sheet, main, tmp_path, write, place):
     write(sheet)
     code, out = main(sheet.export(tmp_path))
     assert (code, f"\nproblem: {place}" in out) == (1, True), out
+
+
+def test_the_script_prints_nothing_that_a_terminal_would_obey(sheet, main, tmp_path):
+    folder = sheet.ask().sign(approver="a ~\x1b[2J\x7f\u202e").export(tmp_path)
+    assert r"a ~\x1b[2J\x7f\u202e could not sign" in main(folder)[1]

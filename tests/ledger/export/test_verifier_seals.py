@@ -80,6 +80,8 @@ def test_a_sealed_thread_may_only_grow(read, length, hashed, fault):
     seal = read(leaves("a"))
     assert seal.compare("a", 3, "h") is seal.compare("a", 4, "h") is None
     assert fault in seal.compare("a", length, hashed)
+    seal.compare("a", 3, "h")  # A sound thread after it clears nothing.
+    assert seal.differs == (length > 0)
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,8 @@ CHECKPOINT = {"checkpoint": 1, "metadata": 2}
         ({"$join": [[], ["text"]]}, False),
         ({"$join": [[], ERASED]}, False),
         ({"$map": [[1, ERASED]]}, True),
+        ([{"$opaque": [ERASED, encoded(b"ab")]}], False),
+        ({"key": {"$opaque": [ERASED, encoded(b"ab")]}}, False),
         *(({tag: ERASED}, False) for tag in ("$ref", "$personal", "$secret")),
     ],
 )
