@@ -224,7 +224,7 @@ class Model:
             return self._open(amount, order, same, "action_changed")
         if same.rule != self._rule_for(amount):
             return self._open(amount, order, same, "rule_changed")
-        if same.rule.band == "halt" and self.expired(same):
+        if self.expired(same):
             return self._open(amount, order, same, "expired")
         if same.rule.band == "halt" and same.passes and not self.verdict(same):
             return self._open(amount, order, same, "not_authorized")

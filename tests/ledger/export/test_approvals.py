@@ -56,7 +56,7 @@ def older_yes(sheet, amount=400, **step):
     """It passes after a checkpoint, and then a no to another request."""
     approved(sheet, checkpoints={"": "c", "in": "d"})
     sheet.add("checkpoint", **{"checkpoint": "e", "run": "later"} | step)
-    sheet.ask(amount).no().requests.reverse()
+    sheet.ask(amount).no().requests.pop()
     return sheet.passes()
 
 
@@ -356,6 +356,18 @@ FINDINGS = {
     "the same, signed anew": (lambda s: approved(s.ask().no(), replaces=0).passes(), None),
     "a yes from a step before the no": (older_yes, AFTER_NO),
     "the same in a subgraph's loop": (lambda s: older_yes(s, ns="in"), AFTER_NO),
+    "the same after an earlier no": (lambda s: older_yes(s.ask().no()), AFTER_NO),
+    "a retry on a key that has moved since": (
+        lambda s: (
+            s.ask()
+            .sign("lead_spare")
+            .decide("lead")
+            .passes(idempotent=True)
+            .under(*MOVED)
+            .passes(2, idempotent=True)
+        ),
+        "moved_key",
+    ),
     "a yes from before a no to another amount": (lambda s: older_yes(s, 401), None),
     "a yes and a no with an edit between": (lambda s: older_yes(s, source="update"), None),
     "the same with another task's step between": (lambda s: older_yes(s, ns="other"), None),
@@ -563,6 +575,11 @@ def test_a_no_that_a_later_decision_sets_aside_is_found(said):
     for each in said(write)[1:]:
         assert [code for code, *_ in each.findings] == ["reopened_rejection", AFTER_NO]
         assert each.problems == []
+
+
+def test_a_reviewer_is_held_to_the_roles_of_your_halt_rule(said):
+    for each in said(reviewed, [rule("halt", FINANCE)])[1:]:
+        assert any(text.startswith("support-lead signed") for *_, text in each.findings)
 
 
 def test_no_finding_takes_the_place_of_an_earlier_one(said):
