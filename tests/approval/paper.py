@@ -67,6 +67,7 @@ class Paper:
             checkpoints={"": "first"},
             task="refund:1",
             place="here",
+            run="own",
         )
 
     def add(self, kind, **fields):

@@ -106,7 +106,7 @@ def test_the_index_entry_follows_a_request_from_task_to_task(keys):
         ({}, 5),
         ({"source": "update"}, None),
         ({"ns": "other"}, None),
-        ({"run": None}, None),
+        ({"run": "own"}, None),
         ({"checkpoint": "first"}, None),
         ({"seq": 1}, None),
     ],
