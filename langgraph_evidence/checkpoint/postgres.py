@@ -131,7 +131,11 @@ class AsyncEvidencePostgresSaver(AsyncRecording, AsyncPostgresSaver):
         async with await AsyncConnection.connect(conn_string, **_CONNECT) as conn:
             await postgres.arun(conn, postgres.prepare_if_direct(conn))
             async with conn.pipeline() if pipeline else nullcontext() as pipe:
-                yield cls(conn, pipe, **options)
+                saver = cls(conn, pipe, **options)
+                try:
+                    yield saver
+                finally:
+                    saver._side.close_idle()
 
     @asynccontextmanager
     async def _connection(self) -> AsyncIterator[postgres.AsyncConnection]:

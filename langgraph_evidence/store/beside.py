@@ -78,6 +78,9 @@ class Beside:
             (settings,) = await postgres.arun(self._conn, ask(_SETTINGS))
             self._known = _Address.of(self._conn, *settings)
 
+    def close_idle(self) -> None:
+        self._own.close_idle()
+
     def _address(self) -> _Address:
         if not isinstance(self._conn, psycopg.AsyncConnection):
             with ThreadPoolExecutor(1) as elsewhere:

@@ -15,7 +15,7 @@ from contextlib import (
     nullcontext,
     suppress,
 )
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import psycopg
@@ -158,6 +158,7 @@ class Connected:
 
     def __init__(self, connect: Callable[[], AbstractContextManager[Connection]]) -> None:
         self.connect, self._turn = connect, _Turns(threading.Lock)
+        self.close_idle: Callable[[], None] = lambda: None
 
     def run(self, op: Op[T], thread: str | None = None) -> T:
         with self._turn(thread), self.connect() as conn:
@@ -213,7 +214,8 @@ def own(make: Callable[[], Connection]) -> Connected:
                 idle.append(conn)
 
     db = Connected(lend)
-    weakref.finalize(db, _close, idle)
+    db.close_idle = partial(_close, idle)
+    weakref.finalize(db, db.close_idle)
     return db
 
 
@@ -225,8 +227,9 @@ def _hung_up(conn: Connection) -> bool:
 
 
 def _close(connections: list[Connection]) -> None:
-    for conn in connections:
-        conn.close()
+    with suppress(IndexError):
+        while True:
+            connections.pop().close()
 
 
 def connect(url: str, password: str | None = None) -> Connection:

@@ -1,5 +1,6 @@
 """What a saver can be given, and what it says when that will not do."""
 
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -148,3 +149,14 @@ def test_no_error_shows_the_password(password):
     shown = "".join(traceback.format_exception(caught.value))
     assert "ter2" not in shown
     assert "hun" not in str(caught.value)
+
+
+@pytest.mark.parametrize("kind", ["async-postgres"])
+def test_an_async_saver_closes_its_ledgers_connection_too(backend):
+    count = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'closing'"
+    with Backend(backend.kind, f"{backend.db}&application_name=closing") as other:
+        other.ledger.pending()
+        assert backend.sql(count) == [(2,)]
+    deadline = time.monotonic() + 30  # The server ends a session a moment after its client.
+    while backend.sql(count) != [(0,)]:
+        assert time.monotonic() < deadline
