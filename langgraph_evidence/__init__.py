@@ -8,11 +8,11 @@ from langgraph_evidence.errors import EvidenceError, GateError, NotApproved, Rec
 if TYPE_CHECKING:
     from langgraph_evidence.approval.decision import Decision
     from langgraph_evidence.approval.policy import Policy
-    from langgraph_evidence.checkpoint.manual import record_model_call
     from langgraph_evidence.gate.decorator import gated
     from langgraph_evidence.gate.interrupt import agated_interrupt, gated_interrupt
     from langgraph_evidence.gate.resuming import aresume, aresume_ready, resume, resume_ready
-    from langgraph_evidence.ledger.ledger import Ledger
+    from langgraph_evidence.ledger import Ledger
+    from langgraph_evidence.runs.manual import record_model_call
     from langgraph_evidence.signing import sign
 
 __all__ = [
@@ -37,14 +37,14 @@ __all__ = [
 # Imported on first use: approvers and auditors should not wait for LangGraph to load.
 _HOMES = {
     "Decision": "approval.decision",
-    "Ledger": "ledger.ledger",
+    "Ledger": "ledger",
     "Policy": "approval.policy",
     "agated_interrupt": "gate.interrupt",
     "aresume": "gate.resuming",
     "aresume_ready": "gate.resuming",
     "gated": "gate.decorator",
     "gated_interrupt": "gate.interrupt",
-    "record_model_call": "checkpoint.manual",
+    "record_model_call": "runs.manual",
     "resume": "gate.resuming",
     "resume_ready": "gate.resuming",
     "sign": "signing",

@@ -18,15 +18,15 @@ from langgraph.errors import GraphInterrupt
 
 from langgraph_evidence.approval.action import plain, with_signed_text
 from langgraph_evidence.approval.decision import Decision, not_approved
-from langgraph_evidence.checkpoint import watch
-from langgraph_evidence.checkpoint.compat import moved, private
-from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
 from langgraph_evidence.checkpoint.recorder import StandDown
+from langgraph_evidence.compat import moved, private
 from langgraph_evidence.errors import EvidenceError, GateError, NotApproved
 from langgraph_evidence.gate import _langchain as lc
 from langgraph_evidence.gate import arguments, interceptors, tools
 from langgraph_evidence.gate.call import Call
 from langgraph_evidence.gate.performing import Actor, perform
+from langgraph_evidence.runs import callbacks
+from langgraph_evidence.runs.plan import Plan, Step, adrive, drive
 
 __all__ = ["EvidenceMiddleware"]
 
@@ -97,12 +97,12 @@ class EvidenceMiddleware(AgentMiddleware[Any, Any]):
         method, idempotent = "invoke" if driver is drive else "ainvoke", self._idempotent
 
         def invoke(given: Mapping[str, Any], config: Any = None) -> Plan[Any]:
-            token = watch.screen.set(_Screen(siblings or (), method, tool.name, given["id"]))
+            token = callbacks.screen.set(_Screen(siblings or (), method, tool.name, given["id"]))
             try:
                 plan = _gate(tool, method, call["args"], given, config, tool.name in idempotent)
                 return (yield from plan)
             finally:
-                watch.screen.reset(token)
+                callbacks.screen.reset(token)
 
         guarded = lc.changed(tool, **{method: lambda *given: driver(invoke(*given))})
         return request.override(tool=guarded, tool_call=call)
@@ -112,7 +112,7 @@ class _Screen:
     """Keeps a model from reaching a guarded tool by way of a sub-agent that has no gate."""
 
     def __init__(self, tools: Iterable[BaseTool], method: str, name: str, call: object) -> None:
-        outer = watch.screen.get()
+        outer = callbacks.screen.get()
         self.tools: list[BaseTool] = [*tools, *(outer.tools if isinstance(outer, _Screen) else ())]
         self.method, self.own = method, (name, call)
 

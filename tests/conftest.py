@@ -13,6 +13,9 @@ postgres_server the URL of this worker's server: LANGGRAPH_EVIDENCE_TEST_POSTGRE
 backend         runs the test on each of the four savers, set up, with `policy`. To choose:
                 `@pytest.mark.parametrize("kind", ["sqlite"])`. To set the mode of every run:
                 `@pytest.mark.parametrize("durability", ["sync", "async", "exit"])`.
+desk            a `support.exports.Desk` on SQLite; `any_desk` on both databases.
+filled          a sealed log and its export, only to be read. `folder` is a copy of that export.
+record          a `support.records.Record`: rows that a test writes and signs itself.
 
 A test of `backend` is a plain function, and its nodes are `async def` (see `support/backend.py`):
 
@@ -35,15 +38,19 @@ it fails instead. `support.programs.vectors("rfc8785")` finds public vectors or 
 
 import itertools
 import os
+import shutil
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import programs
 from tests.support.backend import SAVERS, Backend
+from tests.support.exports import Desk
 from tests.support.keys import Keys
 from tests.support.postgres import Cluster, fresh_schema
+from tests.support.records import Record
 
 settings.register_profile(
     "seeded",
@@ -141,6 +148,42 @@ def durability():
 def backend(request, kind, policy, durability):
     with Backend(kind, _empty_database(request, kind), policy, durability) as opened:
         yield opened
+
+
+@pytest.fixture
+def desk(sqlite_path, policy, keys):
+    with Backend("sqlite", sqlite_path, policy) as backend:
+        yield Desk(backend, keys)
+
+
+@pytest.fixture
+def any_desk(db, policy, keys):
+    with Backend("postgres" if "://" in db else "sqlite", db, policy) as backend:
+        yield Desk(backend, keys)
+
+
+@pytest.fixture(scope="session")
+def filled(tmp_path_factory, policy, keys):
+    """A sealed log and its export, both only to be read."""
+    home = tmp_path_factory.mktemp("filled")
+    with Backend("sqlite", str(home / "app.db"), policy) as backend:
+        ledger = Desk(backend, keys).fill().ledger
+        ledger.seal(keys.stranger, home / "seal")
+        ledger.export(home / "export")
+        yield SimpleNamespace(
+            ledger=ledger, db=backend.db, seal=home / "seal", export=home / "export"
+        )
+
+
+@pytest.fixture
+def folder(filled, tmp_path):
+    """A copy of that export."""
+    return shutil.copytree(filled.export, tmp_path / "copy")
+
+
+@pytest.fixture
+def record(desk, keys, tmp_path):
+    return Record(desk.backend, keys, tmp_path)
 
 
 def _empty_database(request, kind):

@@ -17,8 +17,8 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import _runner
 
 import langgraph_evidence.replay as api
-from langgraph_evidence.checkpoint import _langgraph as lg
 from langgraph_evidence.contract._langgraph import shape_of
+from langgraph_evidence.runs import _langgraph as lg
 from tests.support.backend import thread
 from tests.support.models import ScriptedModel
 from tests.support.renaming import rename, rename_in_metadata, stops

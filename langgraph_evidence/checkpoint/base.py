@@ -16,16 +16,16 @@ from langgraph.checkpoint.base import (
 )
 
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.checkpoint import redact
-from langgraph_evidence.checkpoint._langgraph import ERROR
-from langgraph_evidence.checkpoint.compat import private
-from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
 from langgraph_evidence.checkpoint.recorder import Recorder
+from langgraph_evidence.compat import private
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.ledger import Ledger
-from langgraph_evidence.ledger.session import Session
+from langgraph_evidence.ledger import Ledger
+from langgraph_evidence.runs import redact
+from langgraph_evidence.runs._langgraph import ERROR
+from langgraph_evidence.runs.plan import Plan, Step, adrive, drive
 from langgraph_evidence.store import metrics
 from langgraph_evidence.store.ops import Database
+from langgraph_evidence.store.session import Session
 
 Writes = Sequence[tuple[str, Any]]
 

@@ -14,10 +14,10 @@ from langgraph.checkpoint.base import CheckpointTuple
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.approval.request import is_payload
-from langgraph_evidence.checkpoint import _langgraph as lg
-from langgraph_evidence.checkpoint.run import Run, has_receipts, is_wake
 from langgraph_evidence.errors import ReceiptRefused
-from langgraph_evidence.ledger import inbox, standing
+from langgraph_evidence.requests import inbox, lifecycle
+from langgraph_evidence.runs import _langgraph as lg
+from langgraph_evidence.runs.run import Run, has_receipts, is_wake
 from langgraph_evidence.store import requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
@@ -48,7 +48,7 @@ def deliver(txn: Txn, run: Run) -> Op[ReceiptRefused | None]:
 def _withdraw_unsaved(txn: Txn) -> Op[None]:
     """Requests that outlived a crash. Resuming for one would run the graph without its input."""
     latest = yield from txn.see(Stock(txn.dialect, txn.cipher, txn.thread).latest())
-    for case in (yield from standing.open_cases(txn, requests.open_beyond(txn.thread, latest))):
+    for case in (yield from lifecycle.open_cases(txn, requests.open_beyond(txn.thread, latest))):
         if case.checkpoints[""] > latest:
             inbox.note(txn, case, "withdrawn", why="its checkpoint was never saved")
 
@@ -60,7 +60,7 @@ def _file(txn: Txn, run: Run, value: object, address: str | None) -> Op[ReceiptR
         return None
     if named and refusal.code == "already_used" and (yield from inbox.unfinished(txn, named)):
         return None  # Its task was cut short. What that means, the gate says.
-    found = yield from standing.open_cases(txn, requests.with_status(OPEN, txn.thread))
+    found = yield from lifecycle.open_cases(txn, requests.with_status(OPEN, txn.thread))
     waiting = {case.id: case for case in found}
     shown = next((id for id in (address, named and named.id, *waiting) if id in waiting), None)
     case = waiting[shown] if shown else named

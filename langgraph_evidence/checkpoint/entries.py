@@ -7,11 +7,11 @@ from itertools import groupby
 
 import orjson
 
-from langgraph_evidence.checkpoint import _langgraph as lg
 from langgraph_evidence.record.canonical import SAFE_INTEGER, Json
 from langgraph_evidence.record.encode import Tree
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import StockBlob, StockCheckpoint, StockWrite
+from langgraph_evidence.runs import _langgraph as lg
 from langgraph_evidence.store import read
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op

@@ -18,11 +18,11 @@ from psycopg.types.json import Jsonb
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.base import AsyncRecording, SyncRecording
-from langgraph_evidence.checkpoint.plan import adrive, drive
+from langgraph_evidence.checkpoint.intercept_sql import Rehearsal
 from langgraph_evidence.checkpoint.prune import prune
-from langgraph_evidence.checkpoint.rehearsal import Rehearsal
-from langgraph_evidence.store import postgres
-from langgraph_evidence.store.beside import Beside
+from langgraph_evidence.runs.plan import adrive, drive
+from langgraph_evidence.store.backends import postgres
+from langgraph_evidence.store.backends.sync_access import Beside
 
 __all__ = ["AsyncEvidencePostgresSaver", "EvidencePostgresSaver"]
 

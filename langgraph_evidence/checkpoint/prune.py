@@ -7,9 +7,9 @@ from typing import Any
 
 from langgraph.checkpoint.postgres import base
 
-from langgraph_evidence.checkpoint.compat import private
-from langgraph_evidence.checkpoint.plan import Plan
 from langgraph_evidence.checkpoint.recorder import Recorder
+from langgraph_evidence.compat import private
+from langgraph_evidence.runs.plan import Plan
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op, Sql
 from langgraph_evidence.store.stock import Stock

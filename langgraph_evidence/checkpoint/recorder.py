@@ -14,28 +14,29 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 from langgraph.errors import GraphBubbleUp, GraphDrained
 
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.checkpoint import _langgraph as lg
-from langgraph_evidence.checkpoint import entries, replaying, watch
+from langgraph_evidence.checkpoint import entries
 from langgraph_evidence.checkpoint.delivery import (
     address_receipt,
     deliver,
     note_pauses,
     restore_receipt,
 )
-from langgraph_evidence.checkpoint.plan import Plan, Step, sleep
-from langgraph_evidence.checkpoint.rehearsal import Rehearsal
-from langgraph_evidence.checkpoint.run import Run, describe, has_receipts
+from langgraph_evidence.checkpoint.intercept_sql import Rehearsal
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
-from langgraph_evidence.ledger import askers, inbox, standing
-from langgraph_evidence.ledger.erasure.erase import erase_thread
-from langgraph_evidence.ledger.erasure.order import Erasure, Order
-from langgraph_evidence.ledger.places import Places
-from langgraph_evidence.ledger.session import Session
+from langgraph_evidence.privacy.erase import erase_thread
+from langgraph_evidence.privacy.selection import Erasure, Order
 from langgraph_evidence.record.encode import Typed
+from langgraph_evidence.requests import askers, inbox, lifecycle
+from langgraph_evidence.requests.places import Places
+from langgraph_evidence.runs import _langgraph as lg
+from langgraph_evidence.runs import callbacks, replaying
+from langgraph_evidence.runs.plan import Plan, Step, sleep
+from langgraph_evidence.runs.run import Run, describe, has_receipts
 from langgraph_evidence.store import erase, lease, metrics, requests
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Database, Moved, Op, T
+from langgraph_evidence.store.session import Session
 from langgraph_evidence.store.stock import Stock
 
 BUSY_SECONDS = 2.0
@@ -113,8 +114,8 @@ class Recorder:
         return done[0]
 
     def load(self, config: RunnableConfig, serde: Any, get: Step) -> Plan[CheckpointTuple | None]:
-        run = watch.claim(config, lambda name, inputs: Run(self, serde, config, name, inputs))
-        if within := run or watch.run_of(config):
+        run = callbacks.claim(config, lambda name, inputs: Run(self, serde, config, name, inputs))
+        if within := run or callbacks.run_of(config):
             within.loaded.add(config["configurable"].get("checkpoint_ns", ""))
         refusal = None
         if run:
@@ -156,7 +157,7 @@ class Recorder:
     def _store(
         self, config: RunnableConfig, stored: Rehearsal, work: Callable[[Txn, Run | None], Op[None]]
     ) -> Plan[None]:
-        run = watch.run_of(config)
+        run = callbacks.run_of(config)
         run = run if run and run.recorder is self else None
 
         def both(txn: Txn) -> Op[None]:
@@ -195,7 +196,7 @@ class Recorder:
             txn.root = txn.root if item.ns else item.id
             row = yield from entries.add_checkpoint(txn, item, stored.blobs, in_blobs, **fields)
             if txn.has_open_requests or source == "update":
-                yield from standing.after_checkpoint(txn, row, root)
+                yield from lifecycle.after_checkpoint(txn, row, root)
 
         return self._store(config, stored, work)
 
@@ -208,7 +209,7 @@ class Recorder:
             row = entries.add_writes(txn, stored.writes, stored.conflict, node, run=run and run.id)
             if txn.has_open_requests and row.kind == "write" and task != lg.NULL_TASK:
                 left = requests.open_under(txn.thread, task)
-                yield from standing.withdraw(txn, left, "its task ended without it")
+                yield from lifecycle.withdraw(txn, left, "its task ended without it")
 
         if stored.writes:
             yield from self._store(config, stored, work)
@@ -223,7 +224,7 @@ class Recorder:
 
         def work(txn: Txn) -> Op[None]:
             if at_gates and txn.has_open_requests and txn.lease == run.token:
-                yield from standing.withdraw_left_behind(txn)
+                yield from lifecycle.withdraw_left_behind(txn)
             txn.append("end", run=run.id, ended=ended, error=txn.value(error and describe(error)))
             lease.release(txn, run.token)
 
@@ -249,7 +250,7 @@ class Recorder:
         def work(txn: Txn) -> Op[None]:
             txn.execute(*Stock(txn.dialect, txn.cipher, txn.thread).delete_all())
             waiting = requests.with_status(("waiting", "decided"), txn.thread)
-            yield from standing.withdraw(txn, waiting, "the thread was deleted")
+            yield from lifecycle.withdraw(txn, waiting, "the thread was deleted")
             txn.append("deleted")
 
         for thread in map(str, threads):

@@ -16,10 +16,11 @@ from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.base import AsyncRecording, SyncRecording
-from langgraph_evidence.checkpoint.compat import private
-from langgraph_evidence.checkpoint.plan import Plan, Step
-from langgraph_evidence.checkpoint.rehearsal import Rehearsal
-from langgraph_evidence.store import schema, sqlite
+from langgraph_evidence.checkpoint.intercept_sql import Rehearsal
+from langgraph_evidence.compat import private
+from langgraph_evidence.runs.plan import Plan, Step
+from langgraph_evidence.store import schema
+from langgraph_evidence.store.backends import sqlite
 
 __all__ = ["AsyncEvidenceSqliteSaver", "EvidenceSqliteSaver"]
 

@@ -11,11 +11,11 @@ def command(
     thread: reading.Thread, at: reading.At = None, db: Db = None, as_json: AsJson = False
 ) -> None:
     """Print the config that `graph.get_state` or a fork needs for a point. It is always JSON."""
-    from langgraph_evidence.ledger.reading import views
+    from langgraph_evidence.render import results
 
     ledger = open_ledger(db)
     found = ledger.state_at(reading.thread_of(ledger, thread), at)
     if found["config"] is None:
-        raise EvidenceError(" ".join(views.gaps(found)))
-    output.note(*views.gaps(found))
+        raise EvidenceError(" ".join(results.gaps(found)))
+    output.note(*results.gaps(found))
     output.say_json(found["config"])

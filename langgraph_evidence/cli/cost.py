@@ -19,8 +19,8 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Add up recorded tokens and their cost, by model. An unlisted model's cost is unknown."""
-    from langgraph_evidence.ledger.reading import views
+    from langgraph_evidence.render import results
 
     ledger = open_ledger(db)
     thread = None if thread is None else reading.thread_of(ledger, thread)
-    reading.show(ledger.cost(prices, thread, since=since, until=until), as_json, views.cost)
+    reading.show(ledger.cost(prices, thread, since=since, until=until), as_json, results.cost)

@@ -32,7 +32,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """List requests and what became of them, across threads, newest first."""
-    from langgraph_evidence.ledger.reading import views
+    from langgraph_evidence.render import results
 
     ledger = open_ledger(db)
     page = partial(
@@ -48,6 +48,6 @@ def command(
         until=until,
     )
     found = page(after=after, limit=limit)
-    reading.show(found, as_json, views.decisions)
+    reading.show(found, as_json, results.decisions)
     if len(found) == limit and page(after=found[-1]["request"], limit=1):
         reading.more(found[-1]["request"])

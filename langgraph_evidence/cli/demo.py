@@ -30,19 +30,19 @@ def command(
     new subdirectory: no file is ever overwritten.
     """
     from langgraph_evidence.approval.policy import Policy
-    from langgraph_evidence.cli import demo_graph, demo_story
+    from langgraph_evidence.demo import graph, tour
     from langgraph_evidence.signing import new_key
 
     if console:  # Before any file is written: the extra can be missing, and the port taken.
-        from langgraph_evidence.cli import demo_serve
+        from langgraph_evidence.demo import serve as demo_serve
 
         listener = serve.listen("127.0.0.1", port)
     home = _free_directory(Path(directory).expanduser())
     private, public = new_key()
     files.create(home / KEY, private, 0o600)
-    files.create(home / POLICY, demo_graph.policy_text(public))
+    files.create(home / POLICY, graph.policy_text(public))
     output.say("A refund graph: up to 50 is paid by rule, and more needs a signature.", "")
-    waiting = demo_story.tell(home / DB, Policy.from_file(home / POLICY), home / KEY)
+    waiting = tour.tell(home / DB, Policy.from_file(home / POLICY), home / KEY)
     if console:
         with listener:
             return demo_serve.run(home / DB, home / POLICY, home / KEY, listener)

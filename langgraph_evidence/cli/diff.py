@@ -20,7 +20,9 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Print what changed in a thread's state between two points."""
-    from langgraph_evidence.ledger.reading import views
+    from langgraph_evidence.render import results
 
     ledger = open_ledger(db)
-    reading.show(ledger.diff(reading.thread_of(ledger, thread), before, after), as_json, views.diff)
+    reading.show(
+        ledger.diff(reading.thread_of(ledger, thread), before, after), as_json, results.diff
+    )

@@ -12,7 +12,7 @@ from langgraph_evidence.cli import output, prompt
 from langgraph_evidence.cli.options import AsJson, Db, Yes, open_ledger
 
 if TYPE_CHECKING:
-    from langgraph_evidence.ledger.erasure.order import Erased, Erasure
+    from langgraph_evidence.privacy.selection import Erased, Erasure
 
 
 def command(
@@ -41,8 +41,8 @@ def command(
     Each of --thread, --containing, --before and --personal narrows the others. It shows what will
     go and asks first. Rows, signatures and seals still verify afterwards.
     """
-    from langgraph_evidence.ledger import times
-    from langgraph_evidence.ledger.erasure.order import Blocked
+    from langgraph_evidence.privacy.selection import Blocked
+    from langgraph_evidence.record import times
 
     erase = partial(
         open_ledger(db, policy).erase,

@@ -23,11 +23,11 @@ def command(
     What the model had in front of it, what was chosen, which rule applied, who could stop it, and
     whether they did. This reads the record as it is; `verify` checks it.
     """
-    from langgraph_evidence.ledger.reading import story
-    from langgraph_evidence.ledger.reading.prices import Prices, total
+    from langgraph_evidence.history.prices import Prices, total
+    from langgraph_evidence.render import explanation
 
     listed = None if prices is None else Prices.from_file(prices)
     found = open_ledger(db).explain(request)
     if listed:
         found["cost"] = (model := found["saw"]["model"]) and total([model], listed)
-    reading.show(found, as_json, lambda told: story.sections(told, listed))
+    reading.show(found, as_json, lambda told: explanation.sections(told, listed))

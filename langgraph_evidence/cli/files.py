@@ -8,8 +8,8 @@ import sys
 from typing import Any
 
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.output import staged
 from langgraph_evidence.record.strict import each_key_once
+from langgraph_evidence.staging import staged
 
 
 def read(path: str, what: str, limit: int) -> bytes:

@@ -20,7 +20,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Show where each thread stands: threads down, stages across."""
-    from langgraph_evidence.ledger.reading import grid
+    from langgraph_evidence.history import grid
 
     found = open_ledger(db).grid(contract=contract, after=after, limit=limit)
     reading.show(found, as_json, grid.sections)

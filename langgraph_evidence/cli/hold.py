@@ -19,7 +19,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Put a thread under a legal hold, which blocks erasure; lift one; or list them."""
-    from langgraph_evidence.ledger import times
+    from langgraph_evidence.record import times
     from langgraph_evidence.record.unproven import marked
 
     ledger = open_ledger(db)

@@ -25,12 +25,13 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Print a thread's rows in words, oldest first, with forks as branches."""
-    from langgraph_evidence.ledger.reading import history, views
+    from langgraph_evidence.history import timeline
+    from langgraph_evidence.render import results
 
     ledger = open_ledger(db)
     thread = reading.thread_of(ledger, thread)
     period = (since, until)
-    found = history.log(ledger._session, thread, kind or (), node, request, branch, period, last)
+    found = timeline.log(ledger._session, thread, kind or (), node, request, branch, period, last)
     if as_json:
         return output.say_json(list(found))
     # Line by line: a long thread starts to print at once, and is never held in memory.
@@ -38,7 +39,7 @@ def command(
     for item in found:
         if not printed:
             output.say(line("row", "time", "branch", "what happened"))
-        output.say(line(*views.log_line(item)))
+        output.say(line(*results.log_line(item)))
         printed = True
     if not printed:
         output.say("No row matches.")

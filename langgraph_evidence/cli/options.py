@@ -10,7 +10,7 @@ from langgraph_evidence.errors import EvidenceError
 
 if TYPE_CHECKING:
     from langgraph_evidence.approval.policy import Policy
-    from langgraph_evidence.ledger.ledger import Ledger
+    from langgraph_evidence.ledger import Ledger
 
 Db = Annotated[
     str | None,
@@ -52,14 +52,14 @@ def open_ledger(db: str | None, policy: str | None = None) -> Ledger:
     """The ledger at `--db`, which must exist, under the policy at `--policy`."""
     if not db:
         raise EvidenceError("name the database with --db PATH_OR_URL, or in LANGGRAPH_EVIDENCE_DB")
-    from langgraph_evidence.ledger.ledger import Ledger
+    from langgraph_evidence.ledger import Ledger
 
     return Ledger.open(db, read_policy(policy))
 
 
 def check_thread(ledger: Ledger, thread: str | None) -> None:
     """A mistyped thread is wrong use, not an empty result."""
-    from langgraph_evidence.ledger.reading import lookup
+    from langgraph_evidence.history import lookup
 
     if thread is not None:
         ledger._session.read(lookup.existing(thread))

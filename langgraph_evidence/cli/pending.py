@@ -31,7 +31,7 @@ def command(
 
     With --json, it prints the payloads. A file with one of them is all that `sign` needs.
     """
-    from langgraph_evidence.ledger.waiting import waiting
+    from langgraph_evidence.history.waiting import waiting
 
     if thread is not None and request is not None:
         raise EvidenceError("give a thread or --request, not both")
@@ -54,8 +54,8 @@ def command(
 def _summary(payload: dict[str, Any]) -> list[str]:
     from langgraph_evidence.approval.request import Request
     from langgraph_evidence.approval.show import visible
-    from langgraph_evidence.ledger import times
-    from langgraph_evidence.ledger.reading.prose import signed_fields
+    from langgraph_evidence.record import times
+    from langgraph_evidence.render.blocks import signed_fields
 
     request = Request.from_payload(payload)
     header, signers = request.header, payload["signed_by"]

@@ -11,8 +11,8 @@ import typer
 from langgraph_evidence.cli import output
 
 if TYPE_CHECKING:
-    from langgraph_evidence.ledger.ledger import Ledger
-    from langgraph_evidence.ledger.reading.prose import Block, Section
+    from langgraph_evidence.ledger import Ledger
+    from langgraph_evidence.render.blocks import Block, Section
 
 POINT = "A row's number, a checkpoint's id, or a time."
 _TIME = "Like 2026-03-31, '2026-03-31 14:05' or 90d; UTC unless it names a zone."
@@ -26,7 +26,7 @@ After = Annotated[str | None, typer.Option(metavar="ID", help="The last id of th
 
 
 def thread_of(ledger: Ledger, prefix: str) -> str:
-    from langgraph_evidence.ledger.reading import lookup
+    from langgraph_evidence.history import lookup
 
     thread = ledger._session.read(lookup.thread(prefix))
     if thread != prefix:
@@ -39,7 +39,7 @@ def more(last: str) -> None:
 
 
 def show(found: Any, as_json: bool, describe: Callable[[Any], list[Section]]) -> None:
-    from langgraph_evidence.ledger.reading.lookup import readable
+    from langgraph_evidence.history.lookup import readable
 
     if as_json:
         return output.say_json(found)
@@ -52,7 +52,7 @@ def show(found: Any, as_json: bool, describe: Callable[[Any], list[Section]]) ->
 
 
 def _lines(block: Block) -> Iterator[str]:
-    from langgraph_evidence.ledger.reading.prose import Table
+    from langgraph_evidence.render.blocks import Table
 
     if isinstance(block, str):
         yield f"  {block}"

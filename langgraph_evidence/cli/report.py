@@ -10,7 +10,7 @@ import typer
 from langgraph_evidence.cli import output
 
 if TYPE_CHECKING:
-    from langgraph_evidence.ledger.checks.report import Report
+    from langgraph_evidence.verify.report import Report
 
 
 def conclude(

@@ -20,7 +20,7 @@ _WARNINGS = {
 def in_full(request: Request) -> list[str]:
     """Every field that the digest covers, with the action nearest to the question."""
     from langgraph_evidence.approval.show import fields
-    from langgraph_evidence.ledger.reading.prose import signed_fields
+    from langgraph_evidence.render.blocks import signed_fields
 
     document = request.document()
     last = ("asked_by", "history", "alternatives", "context", "action")

@@ -24,7 +24,7 @@ def command(
     Writers are not held up. Keep the file where those who run the database cannot change it.
     A log that has lost or changed a row of its last seal is not sealed.
     """
-    from langgraph_evidence.ledger.checks.seals import DoesNotExtend
+    from langgraph_evidence.verify.seals import DoesNotExtend
 
     try:
         made = open_ledger(db).seal(key, out, timestamp=timestamp)

@@ -49,7 +49,7 @@ def command(
     """
     from langgraph_evidence.console.console import Console
     from langgraph_evidence.console.origin import Origin, is_loopback
-    from langgraph_evidence.ledger.reading.contract import Contract
+    from langgraph_evidence.history.contract import Contract
 
     session = open_ledger(db)._session
     with listen(host, port) as listener:

@@ -12,7 +12,7 @@ import typer
 from langgraph_evidence.cli import files, output, prompt, request_text
 from langgraph_evidence.cli.options import AsJson, Db, PolicyFile, Yes, open_ledger
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.output import free
+from langgraph_evidence.staging import free
 
 MAX_PAYLOAD_BYTES = 64_000_000
 
@@ -59,7 +59,7 @@ def command(
     Given a request id, it submits the receipt to --db. Given a payload file, it needs no database
     and prints only the receipt on stdout, for `submit`.
     """
-    from langgraph_evidence.ledger.waiting import waiting
+    from langgraph_evidence.history.waiting import waiting
     from langgraph_evidence.signing import sign, signable
 
     # Before any question, so that nobody types a reason in vain.

@@ -10,7 +10,7 @@ def command(
     thread: reading.Thread, at: reading.At = None, db: Db = None, as_json: AsJson = False
 ) -> None:
     """Print a thread's state at any point, from the log alone."""
-    from langgraph_evidence.ledger.reading import views
+    from langgraph_evidence.render import results
 
     ledger = open_ledger(db)
-    reading.show(ledger.state_at(reading.thread_of(ledger, thread), at), as_json, views.state)
+    reading.show(ledger.state_at(reading.thread_of(ledger, thread), at), as_json, results.state)

@@ -56,7 +56,7 @@ def command(
         return
     if thread is not None or db_was_typed(context):
         raise EvidenceError("--export checks a whole folder; give no --db and no thread with it")
-    from langgraph_evidence.ledger.export.checking import check
+    from langgraph_evidence.export.checking import check
 
     report = check(Path(export).expanduser(), policy or (), seal or (), seal_key, timestamp_ca)
     conclude(

@@ -13,13 +13,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from langgraph_evidence.console.console import Console
+from langgraph_evidence.console.context import Problem, SignInNeeded, Visit, reader
 from langgraph_evidence.console.origin import Origin
 from langgraph_evidence.console.pages import decisions, enrol, grid, inbox, request, sign_in, thread
-from langgraph_evidence.console.shield import Shield
-from langgraph_evidence.console.visit import Problem, SignInNeeded, Visit, reader
+from langgraph_evidence.console.security import Shield
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.reading.contract import Given, given
-from langgraph_evidence.ledger.session import Session
+from langgraph_evidence.history.contract import Given, given
+from langgraph_evidence.store.session import Session
 
 RECORD_PAGES = (inbox, request, decisions, thread, grid)
 OPEN_PAGES = (sign_in, enrol)

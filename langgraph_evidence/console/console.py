@@ -12,8 +12,8 @@ from langgraph_evidence.approval.policy_file import read_text
 from langgraph_evidence.console.origin import Origin
 from langgraph_evidence.console.sign_ins import SignIns
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.reading.contract import Contract
-from langgraph_evidence.ledger.session import Session
+from langgraph_evidence.history.contract import Contract
+from langgraph_evidence.store.session import Session
 
 logger = logging.getLogger("langgraph_evidence.console")
 

@@ -9,9 +9,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from langgraph_evidence.approval import show
-from langgraph_evidence.ledger.reading.prose import literal, signed_fields
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.unproven import MARK, plain
+from langgraph_evidence.render.blocks import literal, signed_fields
 
 _UNUSUAL = re.compile(r"[^ -~\n\t]")
 _ESCAPE = re.compile(r"(\\u[0-9a-f]{4}|\\.)")

@@ -13,10 +13,10 @@ from langgraph.graph import StateGraph
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.prebuilt import ToolNode
 
-from langgraph_evidence.checkpoint.compat import moved, private
+from langgraph_evidence.compat import moved, private
 from langgraph_evidence.contract.paths import Shape
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.reading.contract import END, START
+from langgraph_evidence.history.contract import END, START
 
 # They handle `goto` everywhere, which says nothing about a node.
 _FRAMEWORKS = ("langgraph", "langchain", "langchain_core", "langgraph_evidence")

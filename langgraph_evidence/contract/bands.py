@@ -15,9 +15,9 @@ from langgraph_evidence.approval.policy_lint import probes
 from langgraph_evidence.approval.policy_place import quote
 from langgraph_evidence.approval.rule import Rule, holds, number
 from langgraph_evidence.contract.findings import Findings
-from langgraph_evidence.ledger.reading.contract import Node
-from langgraph_evidence.ledger.reading.prose import literal
+from langgraph_evidence.history.contract import Node
 from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.render.blocks import literal
 
 MAX_TRIALS = 200_000
 

@@ -11,8 +11,8 @@ from langgraph_evidence.contract import bands
 from langgraph_evidence.contract._langgraph import shape_of
 from langgraph_evidence.contract.findings import Findings
 from langgraph_evidence.contract.paths import Paths, Shape
-from langgraph_evidence.ledger.reading.contract import END, START, Contract, Given, given
-from langgraph_evidence.ledger.reading.words import listed
+from langgraph_evidence.history.contract import END, START, Contract, Given, given
+from langgraph_evidence.render.rows import listed
 
 
 def assert_contract(

@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from langgraph_evidence.ledger.reading.contract import END, START, Contract, Thing
+from langgraph_evidence.history.contract import END, START, Contract, Thing
 
 Trigger = tuple[frozenset[str], str]
 """The nodes that must all finish, and the node that then starts."""

@@ -9,11 +9,11 @@ from langgraph_evidence.approval.policy_place import quote
 from langgraph_evidence.contract.findings import Findings
 from langgraph_evidence.contract.paths import Paths, Shape
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.reading import handoff, trail
-from langgraph_evidence.ledger.reading.contract import START, Contract, Node
-from langgraph_evidence.ledger.reading.trail import Step, Task, Trail
-from langgraph_evidence.ledger.session import Session
+from langgraph_evidence.history import handoff, steps
+from langgraph_evidence.history.contract import START, Contract, Node
+from langgraph_evidence.history.steps import Step, Task, Trail
 from langgraph_evidence.record.rows import Row
+from langgraph_evidence.store.session import Session
 
 
 def check(session: Session, contract: Contract, found: Findings) -> int:
@@ -21,7 +21,7 @@ def check(session: Session, contract: Contract, found: Findings) -> int:
     paths, checked = Paths(Shape.of(contract), contract), 0
     for thread in session.threads():
         try:
-            with trail.opened(session, thread) as one:
+            with steps.opened(session, thread) as one:
                 if not one.of_graph(contract.graph):
                     continue
                 _thread(one, contract, paths, found)

@@ -13,7 +13,7 @@ from langgraph.runtime import Runtime
 from langgraph.store.base import BaseStore
 from langgraph.types import StreamWriter
 
-from langgraph_evidence.checkpoint.compat import moved, private
+from langgraph_evidence.compat import moved, private
 
 Parsed = tuple[tuple[Any, ...], dict[str, Any]]
 """The positional and the keyword arguments that a tool's function is called with."""

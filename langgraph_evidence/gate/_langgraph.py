@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from langgraph_evidence.checkpoint._langgraph import RESUME, check_names
-from langgraph_evidence.checkpoint.compat import moved, private
+from langgraph_evidence.compat import moved, private
+from langgraph_evidence.runs._langgraph import RESUME, check_names
 
 SEND = "__pregel_send"
 CHECKPOINTER = "__pregel_checkpointer"

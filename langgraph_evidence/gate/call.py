@@ -11,16 +11,16 @@ from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp
 
 from langgraph_evidence.approval.action import plain
-from langgraph_evidence.checkpoint import replaying, watch
-from langgraph_evidence.checkpoint._langgraph import task_of
-from langgraph_evidence.checkpoint.execution import Execution
 from langgraph_evidence.checkpoint.recorder import Recorder
-from langgraph_evidence.checkpoint.replaying import Replayed
-from langgraph_evidence.checkpoint.run import Run
-from langgraph_evidence.checkpoint.stops import CannotPause, Stop
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.gate import _langgraph as lg
 from langgraph_evidence.record.canonical import Json, canonical, sha256
+from langgraph_evidence.runs import callbacks, replaying
+from langgraph_evidence.runs._langgraph import task_of
+from langgraph_evidence.runs.execution import Execution
+from langgraph_evidence.runs.replaying import Replayed
+from langgraph_evidence.runs.run import Run
+from langgraph_evidence.runs.stops import CannotPause, Stop
 
 
 def recorder_of(saver: object) -> Recorder:
@@ -86,7 +86,7 @@ class Call:
             raise GateError(
                 "a gate works only inside a running graph; this action did not run"
             ) from None
-        configurable, frame = config.get("configurable", {}), watch.frame_of(config)
+        configurable, frame = config.get("configurable", {}), callbacks.frame_of(config)
         if stand_in := replaying.stand_in(config.get("callbacks")):
             about = config.get("metadata", {})
             task, node, _ = task_of(about) if lg.in_task(configurable) else ("", None, ())
@@ -100,7 +100,7 @@ class Call:
             )
         recorder = recorder_of(configurable[lg.CHECKPOINTER])
         run, execution = frame.run, frame.execution
-        if run is None or execution is None or run is not watch.run_of(config):
+        if run is None or execution is None or run is not callbacks.run_of(config):
             raise GateError(
                 "this gate is cut off from its run; pass on the node's config['callbacks'], "
                 "and give a graph with a thread of its own a config of its own"
@@ -117,17 +117,19 @@ class Call:
     @contextmanager
     def meeting(self) -> Iterator[None]:
         """Around the gate's decision, which ends in an answer, a pause or an error."""
-        stops, occurrence = watch.stops_of(self.run), (self.key, self.nth)
+        stops, occurrence = callbacks.stops_of(self.run), (self.key, self.nth)
         self.execution.deciding.add(token := object())
         try:
-            watch.check_not_stopped(watch.here(), occurrence)
+            callbacks.check_not_stopped(callbacks.here(), occurrence)
             tasks = list(lg.tasks(self.configurable))
             try:
-                self._keep_out_of_caches([*tasks, *lg.tasks(watch.around(self.run))])
+                self._keep_out_of_caches([*tasks, *lg.tasks(callbacks.around(self.run))])
                 yield
             except GraphBubbleUp as error:
                 drop = tasks[-1].drop_writes if tasks else lambda: None
-                watch.stopped(stops.add(Stop(error, self.name, self.execution, occurrence, drop)))
+                callbacks.stopped(
+                    stops.add(Stop(error, self.name, self.execution, occurrence, drop))
+                )
                 raise
         except Exception:
             self.give_back()

@@ -14,13 +14,13 @@ from langchain_core.callbacks import BaseCallbackManager, BaseRunManager
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.action import plain, with_signed_text
 from langgraph_evidence.approval.decision import Decision, not_approved
-from langgraph_evidence.checkpoint.plan import Plan, adrive, drive
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.gate import _langchain as lc
 from langgraph_evidence.gate import arguments, interceptors, tools
 from langgraph_evidence.gate.call import Call
 from langgraph_evidence.gate.performing import Actor, perform
 from langgraph_evidence.record.canonical import canonical
+from langgraph_evidence.runs.plan import Plan, adrive, drive
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MANAGERS = (BaseCallbackManager, BaseRunManager)  # LangChain hands these over by name.

@@ -6,10 +6,10 @@ from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.approval.guard import NO, Facts
 from langgraph_evidence.approval.ruling import Ask, leaves
 from langgraph_evidence.gate.call import Call
-from langgraph_evidence.ledger import inbox, today
 from langgraph_evidence.record.canonical import ERASED, canonical
 from langgraph_evidence.record.rows import embed
-from langgraph_evidence.store import requests, turns
+from langgraph_evidence.requests import inbox, today
+from langgraph_evidence.store import gate_rows, requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
@@ -67,7 +67,7 @@ def _is_a_siblings(case: Case, cases: list[Case], call: Call) -> bool:
 
 
 def _answered_at(case: Case) -> int:
-    return next((row.seq for row in case.rows if row.kind in ("pass", "stopped")), turns.END)
+    return next((row.seq for row in case.rows if row.kind in ("pass", "stopped")), gate_rows.END)
 
 
 def _unspent(case: Case) -> bool:
@@ -88,7 +88,7 @@ def lineage(txn: Txn, facts: Facts | None) -> Op[list[Facts]]:
 
 def objections(txn: Txn, ask: Ask) -> Op[list[Facts]]:
     """The thread's requests for this action to which someone has said no."""
-    return (yield from _alike(txn, ask, (yield from txn.see(turns.objected_to(txn.thread)))))
+    return (yield from _alike(txn, ask, (yield from txn.see(gate_rows.objected_to(txn.thread)))))
 
 
 def answered_later(txn: Txn, case: Case, others: list[Facts]) -> Op[list[Facts]]:
@@ -97,25 +97,27 @@ def answered_later(txn: Txn, case: Case, others: list[Facts]) -> Op[list[Facts]]
     last = max((seq for seq, facts in answered if facts.case.id != case.id), default=0)
     if last < case.opened.seq:
         return []
-    left = case.left_at((yield from turns.checkpoints(txn.thread, case.opened.seq, last)))
+    left = case.left_at((yield from gate_rows.checkpoints(txn.thread, case.opened.seq, last)))
     return [facts for seq, facts in answered if left and seq > left]
 
 
 def unheard(txn: Txn, call: Call) -> Op[list[Facts]]:
     """The requests at this gate, since the last input, whose no an edit or a fork went round."""
-    ids = yield from turns.objected_and_unsettled(txn.thread)
+    ids = yield from gate_rows.objected_and_unsettled(txn.thread)
     cases = yield from requests.cases(txn.thread, ids)
     # A fork withdraws a request only when its checkpoint is saved, which can be after this gate.
     cases = [case for case in cases if case.closed or case.checkpoints[""] != call.checkpoints[""]]
     if cases := [case for case in cases if case.opened.fields["place"] == call.place]:
-        turn = (yield from turns.last_input(txn.thread, cases[0].opened.seq, turns.END)) or 0
+        turn = (
+            yield from gate_rows.last_input(txn.thread, cases[0].opened.seq, gate_rows.END)
+        ) or 0
         cases = [case for case in cases if case.opened.seq > turn]
     return (yield from today.facts_of(txn.cipher, cases))
 
 
 def earlier(txn: Txn, ask: Ask, fingerprint: str) -> Op[tuple[Facts | None, list[Facts]]]:
     """The last request of this name if someone has answered it, and recent ones for this action."""
-    ids = yield from txn.see(turns.last_requests(txn.thread, RECENT))
+    ids = yield from txn.see(gate_rows.last_requests(txn.thread, RECENT))
     ids += [entry.id for entry in (yield from requests.latest_alike(txn.thread, fingerprint))]
     alike = yield from _alike(txn, ask, ids)
     named = [id for id in ids[:RECENT] if txn.actions.get(id, ("",))[0] == ask.name][-1:]

@@ -14,7 +14,7 @@ from typing import Any
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.action import plain
 from langgraph_evidence.approval.exact import original
-from langgraph_evidence.checkpoint.compat import moved
+from langgraph_evidence.compat import moved
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.record.canonical import canonical
 

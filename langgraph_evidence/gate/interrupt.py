@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from langgraph_evidence.approval.decision import Decision
-from langgraph_evidence.checkpoint.plan import adrive, drive
 from langgraph_evidence.gate.call import Call
 from langgraph_evidence.gate.protocol import meet
+from langgraph_evidence.runs.plan import adrive, drive
 
 
 def gated_interrupt(

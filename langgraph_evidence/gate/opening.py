@@ -14,12 +14,12 @@ from langgraph_evidence.approval.ruling import Ask
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.gate import finding
 from langgraph_evidence.gate.call import Call
-from langgraph_evidence.ledger import askers, inbox
-from langgraph_evidence.ledger.index import fingerprint
 from langgraph_evidence.record.canonical import Json, new_id, timestamp
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import embed
 from langgraph_evidence.record.unproven import holds
+from langgraph_evidence.requests import askers, inbox
+from langgraph_evidence.requests.index import fingerprint
 from langgraph_evidence.store import read, requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op

@@ -16,14 +16,14 @@ from langgraph.errors import GraphBubbleUp
 from langgraph.types import Command
 
 from langgraph_evidence.approval.decision import Decision
-from langgraph_evidence.checkpoint.plan import Plan, Step
-from langgraph_evidence.checkpoint.redact import describe
-from langgraph_evidence.checkpoint.replaying import Replayed
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.gate import positions
 from langgraph_evidence.gate.call import Call
 from langgraph_evidence.gate.protocol import meet
 from langgraph_evidence.record.encode import Typed
+from langgraph_evidence.runs.plan import Plan, Step
+from langgraph_evidence.runs.redact import describe
+from langgraph_evidence.runs.replaying import Replayed
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 

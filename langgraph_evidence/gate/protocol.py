@@ -20,18 +20,18 @@ from langgraph_evidence.approval.guard import Facts, Tally
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.ruling import Ask, Go, Refuse
-from langgraph_evidence.checkpoint._langgraph import CONTROL
-from langgraph_evidence.checkpoint.plan import Plan
 from langgraph_evidence.checkpoint.recorder import StandDown
-from langgraph_evidence.checkpoint.replaying import Replayed
-from langgraph_evidence.checkpoint.run import has_receipts
 from langgraph_evidence.errors import GateError, ReceiptRefused
 from langgraph_evidence.gate import _langgraph as lg
 from langgraph_evidence.gate import finding
 from langgraph_evidence.gate.call import Call
 from langgraph_evidence.gate.opening import open_request
-from langgraph_evidence.ledger import inbox
 from langgraph_evidence.record.encode import Typed
+from langgraph_evidence.requests import inbox
+from langgraph_evidence.runs._langgraph import CONTROL
+from langgraph_evidence.runs.plan import Plan
+from langgraph_evidence.runs.replaying import Replayed
+from langgraph_evidence.runs.run import has_receipts
 from langgraph_evidence.store import read
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op

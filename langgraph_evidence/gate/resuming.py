@@ -10,13 +10,13 @@ from langgraph.types import Command
 
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import OPEN, Case
-from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
 from langgraph_evidence.checkpoint.recorder import Recorder
-from langgraph_evidence.checkpoint.run import WAKE
 from langgraph_evidence.errors import GateError, ReceiptRefused
 from langgraph_evidence.gate.call import recorder_of
-from langgraph_evidence.ledger import inbox, today
 from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.requests import inbox, today
+from langgraph_evidence.runs.plan import Plan, Step, adrive, drive
+from langgraph_evidence.runs.run import WAKE
 from langgraph_evidence.store import requests
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.log import Txn

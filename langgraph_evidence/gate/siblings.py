@@ -20,8 +20,8 @@ from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt import ToolNode, tool_node
 
 from langgraph_evidence.approval.request import is_payload
-from langgraph_evidence.checkpoint import watch
-from langgraph_evidence.checkpoint.compat import moved, private
+from langgraph_evidence.compat import moved, private
+from langgraph_evidence.runs import callbacks
 
 _USES = {"_func": "get_executor_for_config", "_afunc": "_arun_one"}
 
@@ -84,12 +84,12 @@ def install() -> None:
     @contextmanager
     def patient_executor(config: Any) -> Iterator[Any]:
         with executor_for(config) as executor:
-            ours = watch.here().run
+            ours = callbacks.here().run
             yield SimpleNamespace(map=functools.partial(_map, executor)) if ours else executor
 
     @functools.wraps(run_one)
     async def patient_run(self: ToolNode, /, *args: Any, **options: Any) -> Any:
-        frame, call = watch.here(), functools.partial(run_one, self, *args, **options)
+        frame, call = callbacks.here(), functools.partial(run_one, self, *args, **options)
         key = id(self), id(frame), id(asyncio.get_running_loop())
         return await (_among_siblings(key, call) if frame.run else call())
 

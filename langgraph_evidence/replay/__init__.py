@@ -10,14 +10,14 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.ledger import Ledger
-from langgraph_evidence.ledger.reading.state import Point
+from langgraph_evidence.history.state import Point
+from langgraph_evidence.ledger import Ledger
 from langgraph_evidence.replay import running
 from langgraph_evidence.replay.manifest import Order, describe, write
 from langgraph_evidence.replay.recording import Recording
 from langgraph_evidence.replay.result import Replay
+from langgraph_evidence.runs.plan import Plan, Step, adrive, drive
 
 __all__ = ["Replay", "areplay", "replay"]
 

@@ -11,13 +11,13 @@ from typing import Any
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.checkpoint.run import versions
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.ledger import Ledger
-from langgraph_evidence.ledger.output import staged
-from langgraph_evidence.ledger.reading.state import Point
+from langgraph_evidence.history.state import Point
+from langgraph_evidence.ledger import Ledger
 from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.replay.recording import Recording, place_of
+from langgraph_evidence.runs.run import versions
+from langgraph_evidence.staging import staged
 
 MODES = ("inspect", "checkpoint_resume", "fresh_run")
 UNKNOWN = "unknown"

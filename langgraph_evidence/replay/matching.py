@@ -13,9 +13,9 @@ from langchain_core.messages import BaseMessage, message_chunk_to_message
 from pydantic import BaseModel
 
 from langgraph_evidence.approval.show import label
-from langgraph_evidence.ledger.reading import diff
-from langgraph_evidence.ledger.reading.prose import literal
+from langgraph_evidence.history import diff
 from langgraph_evidence.record.canonical import SAFE_INTEGER, Json, new_id, sha256
+from langgraph_evidence.render.blocks import literal
 
 T = TypeVar("T")
 _SALT = new_id()

@@ -16,10 +16,10 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import SystemMessage
 from langchain_core.outputs import ChatResult
 
-from langgraph_evidence.checkpoint import redact, replaying
-from langgraph_evidence.checkpoint.compat import private
+from langgraph_evidence.compat import private
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.replay.matching import view
+from langgraph_evidence.runs import redact, replaying
 
 SERVED = "evidence_served"
 SEAM = "BaseChatModel._generate_with_cache and its async twin"

@@ -20,18 +20,18 @@ from langgraph_evidence.approval import exact
 from langgraph_evidence.approval.decision import Decision
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.rule import Match
-from langgraph_evidence.checkpoint import _langgraph as lg
-from langgraph_evidence.checkpoint import replaying
-from langgraph_evidence.checkpoint.compat import Unsupported, moved, private
-from langgraph_evidence.checkpoint.plan import Plan, Step
-from langgraph_evidence.checkpoint.replaying import Replayed
-from langgraph_evidence.ledger.reading.prose import literal
+from langgraph_evidence.compat import Unsupported, moved, private
 from langgraph_evidence.record.canonical import Json, canonical, new_id
 from langgraph_evidence.record.rows import Row
+from langgraph_evidence.render.blocks import literal
 from langgraph_evidence.replay import models
 from langgraph_evidence.replay.matching import Pool, changes, text, view
 from langgraph_evidence.replay.recording import Action, Recording, place_of
 from langgraph_evidence.replay.result import Finding, rule_findings, terms
+from langgraph_evidence.runs import _langgraph as lg
+from langgraph_evidence.runs import replaying
+from langgraph_evidence.runs.plan import Plan, Step
+from langgraph_evidence.runs.replaying import Replayed
 
 T = TypeVar("T")
 register_configure_hook(replaying.current, inheritable=True)

@@ -14,19 +14,19 @@ from typing import Any
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.request import is_payload
 from langgraph_evidence.approval.show import label
-from langgraph_evidence.checkpoint import _langgraph as lg
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger import inbox
-from langgraph_evidence.ledger.checks import verify
-from langgraph_evidence.ledger.checks.report import Broken
-from langgraph_evidence.ledger.ledger import Ledger
-from langgraph_evidence.ledger.reading import prose
-from langgraph_evidence.ledger.reading.state import Point
+from langgraph_evidence.history.state import Point
+from langgraph_evidence.ledger import Ledger
 from langgraph_evidence.record import unproven
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import Projection
+from langgraph_evidence.render import blocks
+from langgraph_evidence.requests import inbox
+from langgraph_evidence.runs import _langgraph as lg
 from langgraph_evidence.store import read
+from langgraph_evidence.verify import one_thread
+from langgraph_evidence.verify.report import Broken
 
 
 @dataclass(eq=False)
@@ -59,7 +59,9 @@ class Recording:
         point = ledger.state_at(thread, at)
         rows = session.read(read.all_rows(thread))  # First: the thread may grow meanwhile.
         try:
-            self.values = session.read(verify.check_record(session.log, thread, Counter())).values
+            self.values = session.read(
+                one_thread.check_record(session.log, thread, Counter())
+            ).values
         except Broken as broken:
             raise EvidenceError(
                 f"the log of thread {thread!r} is broken ({broken.message}); run verify"
@@ -247,6 +249,6 @@ class Recording:
 
 def _erased(content: Json) -> Iterator[str]:
     """What stands in an erased value's place is unproven, also if it does not say so itself."""
-    leaves = list(prose.walk(content, ()))
+    leaves = list(blocks.walk(content, ()))
     paths = [path for path, leaf in leaves if ERASED in str(leaf) or ERASED in str(path[-1])]
     return map(label, paths or [path for path, leaf in leaves if unproven.holds(leaf)])

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.show import visible
-from langgraph_evidence.ledger.reading import display
-from langgraph_evidence.ledger.reading.prose import Fields, Section, Table, literal
 from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.render import display
+from langgraph_evidence.render.blocks import Fields, Section, Table, literal
 from langgraph_evidence.replay.matching import changes
 
 

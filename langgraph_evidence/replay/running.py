@@ -10,15 +10,11 @@ from typing import Any
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.types import Command
 
-from langgraph_evidence.checkpoint import _langgraph as lg
-from langgraph_evidence.checkpoint import replaying
-from langgraph_evidence.checkpoint.compat import Unsupported
-from langgraph_evidence.checkpoint.plan import Plan, Step
-from langgraph_evidence.checkpoint.redact import describe
+from langgraph_evidence.compat import Unsupported
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.reading.prose import lines, literal
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
+from langgraph_evidence.render.blocks import lines, literal
 from langgraph_evidence.replay import models
 from langgraph_evidence.replay.manifest import Order
 from langgraph_evidence.replay.matching import Pool, changes, view
@@ -26,6 +22,10 @@ from langgraph_evidence.replay.player import Player, gate_place
 from langgraph_evidence.replay.recording import Recording
 from langgraph_evidence.replay.result import Finding, Replay, rule_findings
 from langgraph_evidence.replay.scratch import Overlay, Scratch, config_at
+from langgraph_evidence.runs import _langgraph as lg
+from langgraph_evidence.runs import replaying
+from langgraph_evidence.runs.plan import Plan, Step
+from langgraph_evidence.runs.redact import describe
 
 _CACHE = "__pregel_cache"  # In the config, it outranks the cache of every subgraph too.
 _FAILS = {"actions": {"action"}, "decisions": {"action", "decision"}}

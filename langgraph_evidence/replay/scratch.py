@@ -11,11 +11,11 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.base import BaseStore, GetOp, Op, PutOp, Result, SearchOp
 from langgraph.store.memory import InMemoryStore
 
-from langgraph_evidence.checkpoint import _langgraph as lg
-from langgraph_evidence.checkpoint.plan import Plan, Step, adrive, drive
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.replay.recording import Recording
+from langgraph_evidence.runs import _langgraph as lg
+from langgraph_evidence.runs.plan import Plan, Step, adrive, drive
 
 
 class Scratch(InMemorySaver):

@@ -15,8 +15,8 @@ from langgraph_evidence.record.canonical import FORMAT, Json, sha256, timestamp
 from langgraph_evidence.record.encode import Encoder, Value, pack, unpack
 from langgraph_evidence.record.rows import GENESIS, NewerFormat, Row, row_body
 from langgraph_evidence.store import metrics
+from langgraph_evidence.store.backends.single_statement import combine
 from langgraph_evidence.store.cipher import Cipher
-from langgraph_evidence.store.combine import combine
 from langgraph_evidence.store.ops import COMMIT, Dialect, Moved, Op, Sql, T, proceed
 
 CACHED_THREADS, CACHED_BYTES = 256, 64_000_000

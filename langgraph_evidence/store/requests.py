@@ -13,7 +13,7 @@ from typing import Any
 from langgraph_evidence.approval.case import ANSWERABLE, OPEN, Case, Entry
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.store import turns
+from langgraph_evidence.store import gate_rows
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op, Sql, ask, marks
 
@@ -119,7 +119,7 @@ def cases(thread: str | None, ids: Sequence[str]) -> Op[list[Case]]:
     """These requests as their rows tell them, oldest first. With no thread, wherever they are."""
     by_request: defaultdict[tuple[str, str | None], list[Row]] = defaultdict(list)
     wanted = set(ids)
-    for row in (yield from turns.about(ids)):
+    for row in (yield from gate_rows.about(ids)):
         if thread not in (None, row.thread) or row.seq <= 0 or row.request not in wanted:
             continue
         # A row that was put into a gap before the request must not hide it, or the no to it.

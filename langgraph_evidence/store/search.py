@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from langgraph_evidence.approval.case import Entry
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.store import read, requests, turns
+from langgraph_evidence.store import gate_rows, read, requests
 from langgraph_evidence.store.ops import Dialect, Op, ask, marks
 
-END = turns.END
+END = gate_rows.END
 _STANDING = ("status", "verdict")
 _LAST = "\U0010ffff"
 _LIKE = "LIKE ? ESCAPE '!'"
@@ -35,12 +35,12 @@ def storable(*texts: str | None) -> bool:
 
 
 def _of_kind(thread: str, kind: str, condition: str, *params: Any) -> Op[list[Row]]:
-    return turns.select(thread, f"kind = ? AND {condition}", kind, *params)
+    return gate_rows.select(thread, f"kind = ? AND {condition}", kind, *params)
 
 
 def before(thread: str, kind: str, seq: int, limit: int) -> Op[list[Row]]:
     """The last rows of a kind before `seq`, in order."""
-    return turns.newest(thread, kind, limit, before=seq)
+    return gate_rows.newest(thread, kind, limit, before=seq)
 
 
 def after(thread: str, kind: str, seq: int, limit: int) -> Op[list[Row]]:

@@ -12,12 +12,12 @@ from langgraph_evidence import Policy
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.receipt import Reason, Statement
 from langgraph_evidence.approval.request import Header, Request
-from langgraph_evidence.ledger.index import fingerprint
-from langgraph_evidence.ledger.session import Session
 from langgraph_evidence.record.canonical import canonical, new_id, timestamp
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import embed
+from langgraph_evidence.requests.index import fingerprint
 from langgraph_evidence.store import requests
+from langgraph_evidence.store.session import Session
 from tests.support.authenticators import PASSKEYS_TABLE, Passkey
 from tests.support.backend import Backend
 

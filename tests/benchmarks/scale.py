@@ -12,7 +12,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph_evidence import Ledger
 from langgraph_evidence.checkpoint import entries
 from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver
-from langgraph_evidence.ledger.checks.verify import check_record
+from langgraph_evidence.verify.one_thread import check_record
 from tests.benchmarks.alone import apart, peak_megabytes
 from tests.benchmarks.fill import fill
 from tests.support.backend import sql

@@ -7,9 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from unittest import mock
 
-from langgraph_evidence.checkpoint import watch
 from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver, _Rehearsal
 from langgraph_evidence.record.encode import Encoder
+from langgraph_evidence.runs import callbacks
 from langgraph_evidence.store.log import Txn
 from tests.benchmarks.contender import counter
 
@@ -18,7 +18,7 @@ PARTS = {
     "stock serialising, and reading its statements": (_Rehearsal, "put put_writes"),
     "encoding and hashing values": (Encoder, "checkpoint tree revise typed store"),
     "building and hashing rows": (Txn, "append"),
-    "our callbacks": (watch._Watcher, "on_chain_start on_chain_end"),
+    "our callbacks": (callbacks._Watcher, "on_chain_start on_chain_end"),
 }
 spent, nested = Counter(), [0]
 

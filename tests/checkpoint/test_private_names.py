@@ -10,9 +10,9 @@ from langgraph.pregel._runner import CONTROL_WRITES
 from langgraph.types import Send
 
 from langgraph_evidence import EvidenceError
-from langgraph_evidence.checkpoint import _langgraph as lg
-from langgraph_evidence.checkpoint.rehearsal import Rehearsal
+from langgraph_evidence.checkpoint.intercept_sql import Rehearsal
 from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver
+from langgraph_evidence.runs import _langgraph as lg
 from tests.support.backend import thread
 
 

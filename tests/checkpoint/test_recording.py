@@ -11,8 +11,8 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command
 
 from langgraph_evidence import EvidenceError, Ledger
-from langgraph_evidence.checkpoint import watch
 from langgraph_evidence.checkpoint.sqlite import AsyncEvidenceSqliteSaver, EvidenceSqliteSaver
+from langgraph_evidence.runs import callbacks
 from langgraph_evidence.store import read
 from tests.support.backend import thread
 from tests.support.graphs import busy_graph, chat_graph, stock_content, stock_saver
@@ -86,8 +86,8 @@ def test_every_kind_of_event_is_a_row_and_the_log_rebuilds_the_state(backend):
     assert "run rebuild" in backend.ledger.verify().problems[0].message
     assert Ledger.open(backend.db).rebuild().ok
     assert stock_content(backend) == before
-    assert not watch._frames
-    assert not watch._runs
+    assert not callbacks._frames
+    assert not callbacks._runs
 
 
 def test_whatever_the_stock_saver_stores_ours_stores(backend):

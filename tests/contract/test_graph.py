@@ -14,7 +14,7 @@ from langgraph_evidence.contract._langgraph import shape_of
 from langgraph_evidence.contract.check import check
 from langgraph_evidence.contract.draft import draft
 from langgraph_evidence.contract.paths import Paths
-from langgraph_evidence.ledger.reading.handoff import Handoff
+from langgraph_evidence.history.handoff import Handoff
 from tests.support.keys import RULES
 from tests.support.refunds import CONTRACT, TEXT
 

@@ -15,8 +15,8 @@ from langgraph.errors import EmptyInputError
 
 from langgraph_evidence import EvidenceError, resume, resume_ready, sign
 from langgraph_evidence.approval.request import dotted, walk
-from langgraph_evidence.ledger.export import verify as verifier
 from langgraph_evidence.record.canonical import canonical, sha256
+from langgraph_evidence.verify import standalone as verifier
 from tests.forgeries.honest import T
 from tests.forgeries.kit import FALSE_AMOUNT, LIE
 from tests.support import cli

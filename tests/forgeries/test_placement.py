@@ -3,8 +3,8 @@
 import pytest
 
 from langgraph_evidence import EvidenceError, Policy
-from langgraph_evidence.ledger.export import verify as verifier
 from langgraph_evidence.record.canonical import canonical, timestamp
+from langgraph_evidence.verify import standalone as verifier
 from tests.forgeries import judges
 from tests.forgeries.honest import NOTE, Stage, T, held, next_door, paid, waiting
 from tests.forgeries.kit import FALSE_AMOUNT, LIE, Forger

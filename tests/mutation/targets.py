@@ -28,15 +28,14 @@ TARGETS = {
         "gate replay/test_replay.py",
     ),
     "checks": Target(
-        "ledger/checks/approvals.py ledger/checks/conditions.py ledger/checks/findings.py "
-        "ledger/checks/sequence.py",
-        "ledger/export/test_approvals.py ledger/export/test_sequences.py",
+        "verify/approvals.py verify/conditions.py verify/findings.py verify/sequence.py",
+        "verify/test_approvals.py verify/test_sequences.py",
     ),
     "verify": Target(
-        "ledger/export/verify.py",
-        "ledger/export/test_approvals.py ledger/export/test_sequences.py "
+        "verify/standalone.py",
+        "verify/test_approvals.py verify/test_sequences.py "
         + " ".join(
-            f"ledger/export/test_verifier_{part}.py"
+            f"verify/test_verifier_{part}.py"
             for part in ("decisions", "folder", "keys", "report", "rules", "seals", "values")
         ),
     ),

@@ -3,8 +3,8 @@ from base64 import b64decode
 
 import pytest
 
-from langgraph_evidence.ledger.export import verify as verifier
 from langgraph_evidence.record.merkle import Tree, leaf_hash, root_by_proof
+from langgraph_evidence.verify import standalone as verifier
 from tests.support.programs import vectors
 
 

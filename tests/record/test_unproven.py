@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from langgraph_evidence.ledger.reading.prose import literal, walk
 from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.record.unproven import Marking, Unproven, marked, separate
+from langgraph_evidence.render.blocks import literal, walk
 
 
 class Store:

@@ -12,7 +12,7 @@ from langgraph.types import Command
 from pydantic import SecretStr
 
 from langgraph_evidence import gated, sign
-from langgraph_evidence.ledger.export import verify as verifier
+from langgraph_evidence.verify import standalone as verifier
 from tests.support.backend import payloads, thread
 from tests.support.cli import run
 from tests.support.models import ScriptedModel, calls

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from langgraph_evidence import Ledger, Policy, sign
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.request import Header, walk
-from langgraph_evidence.ledger.export import checking
-from langgraph_evidence.ledger.fields import load_request
+from langgraph_evidence.export import checking
 from langgraph_evidence.record.canonical import canonical, new_id, salted, timestamp
+from langgraph_evidence.requests.fields import load_request
 from tests.support.exports import Desk
 from tests.support.graphs import drop_triggers
 

@@ -12,14 +12,14 @@ from typing import NamedTuple
 from langgraph_evidence import EvidenceError, Policy
 from langgraph_evidence.approval.receipt import NAMESPACE
 from langgraph_evidence.approval.request import Header, walk
-from langgraph_evidence.ledger.checks.approvals import Approvals
-from langgraph_evidence.ledger.checks.order import Order
-from langgraph_evidence.ledger.export import verify as verifier
 from langgraph_evidence.record.canonical import canonical, new_id, salted, sha256
 from langgraph_evidence.record.decode import references
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.signing import sign_bytes
 from langgraph_evidence.store.read import Values
+from langgraph_evidence.verify import standalone as verifier
+from langgraph_evidence.verify.approvals import Approvals
+from langgraph_evidence.verify.order import Order
 from tests.support.exports import resum
 
 LOG, GONE = "1" * 32, object()

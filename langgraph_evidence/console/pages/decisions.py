@@ -11,10 +11,10 @@ from typing import NamedTuple
 from fastapi import APIRouter
 from fastapi.responses import Response
 
-from langgraph_evidence.console.standing import VERDICTS, standing
-from langgraph_evidence.console.visit import Visiting
+from langgraph_evidence.console.context import Visiting
+from langgraph_evidence.console.status import VERDICTS, standing
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger import times
+from langgraph_evidence.record import times
 from langgraph_evidence.store import stats
 
 PAGE = 50

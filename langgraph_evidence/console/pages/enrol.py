@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from langgraph_evidence.approval import webauthn
 from langgraph_evidence.approval.show import visible
-from langgraph_evidence.console.visit import Visit, Visiting
+from langgraph_evidence.console.context import Visit, Visiting
 from langgraph_evidence.errors import EvidenceError
 
 router = APIRouter()

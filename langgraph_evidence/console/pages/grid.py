@@ -5,9 +5,9 @@ from __future__ import annotations
 from fastapi import APIRouter
 from fastapi.responses import Response
 
-from langgraph_evidence.console.visit import Visiting
-from langgraph_evidence.ledger.reading.prose import legend
+from langgraph_evidence.console.context import Visiting
 from langgraph_evidence.record.unproven import marked
+from langgraph_evidence.render.blocks import legend
 
 THREADS = 25
 router = APIRouter()

@@ -9,12 +9,12 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from fastapi.responses import Response
 
-from langgraph_evidence.console.standing import Item
-from langgraph_evidence.console.visit import Visit, Visiting
+from langgraph_evidence.console.context import Visit, Visiting
+from langgraph_evidence.console.status import Item
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger import today
-from langgraph_evidence.ledger.reading import lookup
+from langgraph_evidence.history import lookup
 from langgraph_evidence.record.canonical import timestamp
+from langgraph_evidence.requests import today
 from langgraph_evidence.store import requests, stats
 from langgraph_evidence.store.ops import Op
 

@@ -11,13 +11,15 @@ from fastapi.responses import Response
 
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.request import SECTIONS, Request, pointer, walk
-from langgraph_evidence.console.standing import VERDICTS, Item, outcome
-from langgraph_evidence.console.visit import Problem, Visit, Visiting
+from langgraph_evidence.console.context import Problem, Visit, Visiting
+from langgraph_evidence.console.status import VERDICTS, Item, outcome
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger import inbox
-from langgraph_evidence.ledger.reading import lookup, prose, story
+from langgraph_evidence.history import lookup
 from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.record.unproven import marked
+from langgraph_evidence.render import blocks
+from langgraph_evidence.render import explanation as story
+from langgraph_evidence.requests import inbox
 from langgraph_evidence.store import requests, search
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Op
@@ -65,12 +67,12 @@ def _page(visit: Visit, case: Case) -> Response:
         sections={name: _fields(item.request, name) for name in SECTIONS},
         changes=session.read(_changes(session.cipher, item)),
         outcome=outcome(case, expired),
-        wrote=[(w["channel"], prose.literal(w["value"])) for w in pending if w["seq"] == written],
+        wrote=[(w["channel"], blocks.literal(w["value"])) for w in pending if w["seq"] == written],
         explanation=explanation,
         answers=story.sections(explanation),
         keys=json.dumps(_passkeys(visit)),
         verdicts=VERDICTS,
-        legend=prose.legend(explanation),
+        legend=blocks.legend(explanation),
     )
 
 
@@ -82,7 +84,7 @@ def submit(visit: Visiting, receipt: Annotated[dict[str, Json], Body()]) -> None
 
 def _fields(request: Request, section: str) -> list[Field]:
     content = request.marked[section]
-    shown = zip(walk(content), prose.signed_fields(content), strict=True)
+    shown = zip(walk(content), blocks.signed_fields(content), strict=True)
     return [
         Field(_numbered(label), value, request.salts.get(pointer((section, *path)), ""))
         for (path, _), (label, value) in shown
@@ -129,4 +131,4 @@ def _changes(cipher: Cipher, item: Item) -> Op[dict[str, list[tuple[str, str, st
 
 def _flat(request: Request) -> dict[str, str]:
     compared = {name: request.marked[name] for name in ("action", "context", "alternatives")}
-    return dict(prose.signed_fields(compared))
+    return dict(blocks.signed_fields(compared))

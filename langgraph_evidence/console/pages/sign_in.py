@@ -7,8 +7,8 @@ from fastapi.responses import Response
 from pydantic import BaseModel
 
 from langgraph_evidence.approval import webauthn
+from langgraph_evidence.console.context import COOKIE, Visit, Visiting
 from langgraph_evidence.console.sign_ins import SIGN_IN_SECONDS
-from langgraph_evidence.console.visit import COOKIE, Visit, Visiting
 from langgraph_evidence.errors import EvidenceError
 
 router = APIRouter()

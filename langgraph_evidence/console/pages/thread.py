@@ -8,12 +8,13 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from fastapi.responses import Response
 
-from langgraph_evidence.console.visit import Problem, Visit, Visiting
+from langgraph_evidence.console.context import Problem, Visit, Visiting
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger.reading import diff, history, lineage, lookup, trail, views
-from langgraph_evidence.ledger.reading.prose import Fields, Section, leaves
+from langgraph_evidence.history import diff, lineage, lookup, steps, timeline
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.unproven import marked
+from langgraph_evidence.render import results
+from langgraph_evidence.render.blocks import Fields, Section, leaves
 from langgraph_evidence.store import search
 
 THREADS, ROWS = 50, 200
@@ -42,10 +43,10 @@ def page(visit: Visiting, id: str, at: Annotated[int | None, Query(ge=1)] = None
     rows, detail, stale, fault = [], [], [], None
     try:
         with lookup.readable(id):
-            rows = list(islice(history.log(visit.session, id), skip, skip + ROWS))
+            rows = list(islice(timeline.log(visit.session, id), skip, skip + ROWS))
             detail = _detail(visit, id, at) if at else []
         if contract := visit.console.contract:
-            with trail.opened(visit.session, id) as found:
+            with steps.opened(visit.session, id) as found:
                 stale = lineage.stale(found, contract)
     except EvidenceError as error:  # A damaged thread must still show that it does not verify.
         fault = str(error)
@@ -65,7 +66,7 @@ def page(visit: Visiting, id: str, at: Annotated[int | None, Query(ge=1)] = None
 
 def _detail(visit: Visit, thread: str, at: int) -> list[Section]:
     state = visit.ledger.state_at(thread, at)
-    place, *values = views.state(state)
+    place, *values = results.state(state)
     return [_changed(visit, state), *values, place._replace(heading="Where this state is from")]
 
 
@@ -78,7 +79,7 @@ def _changed(visit: Visit, state: dict[str, Json]) -> Section:
             before = visit.ledger.state_at(state["thread"], saved["parent"])
         except EvidenceError:
             return Section(heading, ["Not known: the state before it is not on record."])
-        return Section(heading, views.diff(diff.between(before, state))[-1].blocks)
+        return Section(heading, results.diff(diff.between(before, state))[-1].blocks)
     own = [write for write in marked(state)["pending"] if write["seq"] == state["seq"]]
     fields = [field for write in own for field in leaves(write["value"], write["channel"])]
     return Section(heading, [Fields(fields) if fields else "Nothing in the state."])

@@ -1,0 +1,86 @@
+"""Running a stock saver's `put` against a cursor that only listens.
+
+State is serialised once, by the stock code. The rows are derived from those very bytes, and the
+statements then run in the log's transaction.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+from langgraph_evidence.compat import moved
+from langgraph_evidence.record.state import StockBlob, StockCheckpoint, StockWrite
+from langgraph_evidence.store.cipher import Cipher
+from langgraph_evidence.store.ops import Sql
+
+_INSERT = re.compile(r"\s*INSERT (?:OR \w+ )?INTO (\w+) \(([^)]*)\)")
+
+
+@lru_cache(32)
+def _parse(text: str) -> tuple[str, list[str], str | None]:
+    """The table, the columns, and what happens to a row that is there already."""
+    found = _INSERT.match(text)
+    if not found or found[1] not in (
+        "checkpoints",
+        "checkpoint_blobs",
+        "checkpoint_writes",
+        "writes",
+    ):
+        raise moved(f"the stock saver's statements ({text.strip()[:60]} cannot be recorded)")
+    conflict = "replace" if "OR REPLACE" in text else "update" if "DO UPDATE" in text else None
+    return found[1], found[2].split(", "), conflict
+
+
+class Rehearsal:
+    """Mixed into a stock sync saver, in place of its connection."""
+
+    replaces: tuple[tuple[type, str], ...] = ()
+    """The stock methods that this class and its savers override. A renamed one would go unused."""
+
+    def __init__(self, serde: Any) -> None:
+        self.serde, self._cipher = serde, Cipher(serde)
+        self.statements: list[Sql] = []
+        self.checkpoints: list[StockCheckpoint] = []
+        self.blobs: list[StockBlob] = []
+        self.writes: list[StockWrite] = []
+        self.conflict: str | None = None
+
+    @contextmanager
+    def cursor(self, *_: Any, **__: Any) -> Iterator[Any]:
+        yield self
+
+    _cursor = cursor
+
+    def json(self, stored: Any) -> Any:
+        """A JSON column's content, which from here on cannot change."""
+        raise NotImplementedError
+
+    def execute(self, text: str, params: Sequence[Any]) -> None:
+        self.executemany(text, [params])
+
+    def executemany(self, text: str, rows: Iterable[Sequence[Any]]) -> None:
+        table, columns, self.conflict = _parse(text)
+        if rows := list(rows):
+            self.statements.append(Sql(text, rows, many=True, stock=True))
+        for params in rows:
+            item = dict(zip(columns, params, strict=True))
+            ns, data = item["checkpoint_ns"], item.get("blob", item.get("value"))
+            if table == "checkpoints":
+                stored = item["checkpoint"]
+                if "type" in item:
+                    stored = self._cipher.reveal_typed(item["type"], stored)
+                else:
+                    stored = self.json(stored)
+                key = (ns, item["checkpoint_id"], item["parent_checkpoint_id"])
+                self.checkpoints.append(StockCheckpoint(*key, stored, self.json(item["metadata"])))
+                continue
+            value = self._cipher.reveal_typed(item["type"], data)
+            if table == "checkpoint_blobs":
+                self.blobs.append(StockBlob(ns, item["channel"], str(item["version"]), value))
+            else:
+                task = (item["checkpoint_id"], item["task_id"], item["idx"], item["task_path"])
+                self.writes.append(StockWrite(ns, *task, item["channel"], value))

@@ -1,0 +1,1 @@
+"""A refund desk that shows the library at work."""

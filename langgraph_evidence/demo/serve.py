@@ -1,0 +1,98 @@
+"""`demo --serve`: a few requests that wait, a console, and the worker that acts on decisions."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import socket
+import threading
+from pathlib import Path
+from typing import Any
+
+from langsmith import tracing_context
+
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver
+from langgraph_evidence.cli import output, serve
+from langgraph_evidence.console.console import Console, logger
+from langgraph_evidence.console.origin import Origin
+from langgraph_evidence.demo import desk as demo_desk
+from langgraph_evidence.demo import graph as demo_graph
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.gate.resuming import resume_ready
+from langgraph_evidence.store.session import Session
+
+POLL_SECONDS = 0.3
+
+
+class _Bank(demo_graph.Bank):
+    def refund(self, order: str, amount: int) -> str:
+        output.note(f"The bank paid {amount} for {order}.")
+        return super().refund(order, amount)
+
+
+def run(db: Path, policy_file: Path, key: Path, listener: socket.socket) -> None:
+    origin = Origin.parse(f"http://localhost:{listener.getsockname()[1]}")
+    _rewrite(policy_file, demo_desk.extend_policy(policy_file.read_text("utf-8"), str(origin)))
+    logger.setLevel("ERROR")  # The policy lacks keys on purpose: the newcomer brings them.
+    console = Console(Session.open(db, None, None), str(policy_file), origin)
+    console.on_enrol = lambda person, line: _enrol(policy_file, person, line)
+    with EvidenceSqliteSaver.from_conn_string(str(db), policy=console.policy()) as saver:
+        bank, stop = _Bank(), threading.Event()
+        desk = demo_desk.build(saver, bank)
+        with tracing_context(enabled=False):
+            demo_desk.open_tickets(desk, key)
+        graphs = [desk, demo_graph.build(saver, bank)]
+        worker = threading.Thread(target=_work, args=(console, saver, graphs, stop))
+        worker.start()
+        output.note(
+            "",
+            f"Open {origin}/enrol, make a passkey, and approve a refund. Ctrl-C stops the demo.",
+            f"The demo will add your passkey to {policy_file}. A real console never does that.",
+        )
+        try:
+            serve.run(console, listener)
+        finally:
+            stop.set()
+            worker.join()
+
+
+def _work(console: Console, saver: Any, graphs: list[Any], stop: threading.Event) -> None:
+    told = None
+    with tracing_context(enabled=False):
+        while not stop.wait(POLL_SECONDS):
+            try:
+                saver.policy = console.policy()
+                for graph in graphs:
+                    resume_ready(graph, durability="sync")
+                told = None
+            except Exception as error:
+                if told != (told := str(error)):
+                    output.note(f"The demo's worker cannot go on: {error}")
+
+
+def _enrol(policy_file: Path, wanted: str, line: str) -> str:
+    """Always as a new approver, so that nothing already in the file is changed."""
+    text = policy_file.read_text("utf-8")
+    taken = Policy.from_text(text).approvers
+    ids = itertools.chain([wanted], (f"{wanted}-{number}" for number in itertools.count(2)))
+    person = next(each for each in ids if each not in taken)
+    table = f"[approvers.{json.dumps(person, ensure_ascii=False)}]"
+    _rewrite(
+        policy_file, f'{text}\n{table}\nroles = ["finance", "support"]\npasskeys = ["{line}"]\n'
+    )
+    return (
+        f"The demo has added you to its throwaway policy as {person}, with the roles finance and "
+        "support. A real console only shows the lines to add: it never edits the policy."
+    )
+
+
+def _rewrite(policy_file: Path, text: str) -> None:
+    """In one step, and only with a policy that can be read."""
+    try:
+        Policy.from_text(text)
+    except EvidenceError as error:
+        raise EvidenceError(f"the demo left its policy as it was: {error}") from None
+    draft = policy_file.with_name(f".{policy_file.name}.new")
+    draft.write_text(text, "utf-8")
+    draft.replace(policy_file)

@@ -1,0 +1,35 @@
+"""`verify --export`: this package's copy of the verifier, never the one in the folder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record.seal import Seal
+from langgraph_evidence.verify import seals
+from langgraph_evidence.verify import standalone as verifier
+from langgraph_evidence.verify.report import Finding, Problem, Report
+
+
+def check(
+    folder: Path,
+    keys: Sequence[str] = (),
+    held: Sequence[str] = (),
+    seal_key: str | None = None,
+    authority: str | None = None,
+) -> Report:
+    try:
+        done = verifier.Check(folder, [*map(verifier.read_keys, keys)], held, seal_key)
+    except verifier.WrongUse as error:
+        raise EvidenceError(str(error)) from None
+    problems = [Problem(*problem) for problem in done.problems]
+    findings = [Finding(*finding) for finding in done.audit.findings]
+    report = Report(problems, done.notes, +done.counts, findings)
+    for each in done.seals if authority else ():
+        first = Seal(each.text, each.first["signature"], each.first.get("timestamp"))
+        seals.check_timestamp(each.name, first, authority, report)
+    copy = folder / "verify.py"
+    if copy.is_file() and copy.read_bytes() != Path(verifier.__file__).read_bytes():
+        report.notes.append("The folder's verify.py is not this release's. It was not run.")
+    return report

@@ -1,0 +1,274 @@
+"""Writing an export. Each thread is read in one snapshot, and only one is in memory at a time."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+import orjson
+
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.export import checking
+from langgraph_evidence.export.page import Page
+from langgraph_evidence.history import lookup
+from langgraph_evidence.privacy.withhold import StandIn, Withholder
+from langgraph_evidence.record import seal
+from langgraph_evidence.record.canonical import FORMAT, Json, sha256, timestamp
+from langgraph_evidence.record.rows import Row, row_body
+from langgraph_evidence.record.strict import parse
+from langgraph_evidence.staging import staged
+from langgraph_evidence.store import export, read, schema, seals
+from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.session import Session
+from langgraph_evidence.verify import standalone as verifier
+from langgraph_evidence.verify.report import Problem, Report
+
+Progress = Callable[[int, int], object]
+BATCH = 100  # Threads to a snapshot: few enough that it never stays open for long.
+_POLICY = re.compile(r'"policy":"([0-9a-f]{64})"')
+_NEEDED = re.compile(r'"kind":"(?:checkpoint|run|model|tool|erased)"|"request":')
+
+
+@dataclass(frozen=True)
+class Scope:
+    chosen: list[str] | None
+    since: str | None
+    until: str | None
+
+    @property
+    def whole(self) -> bool:
+        return self == Scope(None, None, None)
+
+    def threads(self, session: Session) -> list[str]:
+        for thread in self.chosen or ():
+            session.read(lookup.existing(thread))
+        if not (self.since or self.until):
+            found = list(session.threads()) if self.chosen is None else self.chosen
+        else:
+            active = set(session.read(export.threads_between(self.since, self.until)))
+            found = sorted(active if self.chosen is None else active.intersection(self.chosen))
+        if not found:
+            raise EvidenceError("there is nothing to export: no thread has a row in this selection")
+        return found
+
+
+def write(
+    session: Session,
+    out: str | os.PathLike[str],
+    scope: Scope,
+    redact: bool,
+    progress: Progress | None,
+) -> Report:
+    with staged(out) as draft, ExitStack() as stack:
+        started = timestamp()
+        draft.mkdir(mode=0o700)
+        writer = _Writer(session, draft, scope, redact, stack)
+        writer.add_seal()  # First, so that no thread is older than it.
+        threads = scope.threads(session)
+        every = redact or not scope.whole  # Looking for secrets in SQL reads the whole table.
+        marked = set(threads) if every else session.read(export.threads_with_secrets())
+        passes = (
+            ([thread for thread in threads if thread in marked], writer.withholder.learn),
+            (threads, writer.add_thread),
+        )
+        done, total = 0, sum(len(some) for some, _ in passes)
+        for some, visit in passes:
+            for start in range(0, len(some), BATCH):
+                session.read(_visit(writer, batch := some[start : start + BATCH], visit))
+                done += len(batch)
+                if progress:
+                    progress(done, total)
+        writer.finish(threads, started)
+    return writer.report
+
+
+def _visit(
+    writer: _Writer, threads: Sequence[str], visit: Callable[[list[Row], read.Values], object]
+) -> Op[None]:
+    writer.logged = yield from read.policies()
+    for thread in threads:
+        rows = yield from read.all_rows(thread)
+        try:
+            erasures = (row for row in rows if '"erased"' in row.body)  # Without parsing the rest.
+            visit(rows, (yield from read.all_values(writer.session.cipher, thread, erasures)))
+        except (verifier.Fault, *verifier.MALFORMED) as error:
+            raise EvidenceError(
+                f"thread {thread!r} cannot be exported: {verifier.cause(error)}; run verify"
+            ) from error
+
+
+class _Writer:
+    def __init__(
+        self, session: Session, folder: Path, scope: Scope, redact: bool, stack: ExitStack
+    ) -> None:
+        self.session, self.folder, self.scope, self.redact = session, folder, scope, redact
+        self.report, self.decisions = Report(), 0
+        self.untold: list[Problem] = []
+        self.logged = session.read(read.policies())
+        self.policies: dict[str, Json] = {}
+        """Those that the exported rows name."""
+        self.withholder = Withholder(self._personal_keys() if redact else frozenset())
+        self.page = Page(stack, folder.parent)
+        self.files = {
+            name: stack.enter_context((folder / name).open("w", encoding="utf-8", newline="\n"))
+            for name in verifier.FILES
+        }
+        self.signatures = folder / "signatures"
+        self.signatures.mkdir()
+        self.seal: seal.Seal | None = None
+        self.leaves: list[str] = []
+
+    def _personal_keys(self) -> frozenset[str]:
+        keys = {key for text in self.logged.values() for key in parse(text)["personal"]}
+        keys |= self.session.policy.personal if self.session.policy else set()
+        if not keys:
+            raise EvidenceError(
+                "nothing would be withheld: no policy names a `personal` key; give one that does"
+            )
+        return frozenset(keys)
+
+    def _lines(self, name: str, lines: Iterable[str]) -> None:
+        self.files[name].writelines(f"{line}\n" for line in lines)
+
+    def add_seal(self) -> None:
+        def newest() -> Op[tuple[seal.Seal | None, list[str]]]:
+            return (yield from seals.newest())[1], (yield from seals.newest_leaves())
+
+        self.seal, self.leaves = self.session.read(newest())
+
+    def add_thread(self, rows: list[Row], values: read.Values) -> None:
+        name, withheld = rows[0].thread, self.withholder.stand_ins(rows, values)
+        start = f'{{"thread":{verifier.dump(name)},"digest":"'
+        self._lines("rows.jsonl", (row.body for row in rows))
+        self._lines(
+            "values.jsonl",
+            (start + _value(digest, values, withheld.get(digest)) for digest in values.bodies),
+        )
+        for row in rows:
+            if (named := _POLICY.search(row.body)) and named[1] not in self.policies:
+                self._add_policy(named[1])
+        shown = values.bodies | {digest: stand_in.body for digest, stand_in in withheld.items()}
+        before = self.decisions
+        try:
+            self._add_decisions(rows, verifier.Thread(shown, set(withheld)))
+        except (EvidenceError, verifier.Fault, *verifier.MALFORMED) as error:
+            # Its rows are evidence all the same, and the check of the folder names the bad one.
+            self.untold.append(Problem(name, None, f"it cannot be told: {verifier.cause(error)}"))
+        decisions = self.decisions - before
+        counts = {"rows": len(rows), "values": len(shown), "decisions": decisions}
+        self.report.counts.update(counts | {"threads": 1, "withheld values": len(withheld)})
+        entry = {
+            "n": self.report.counts["threads"],
+            "thread": name,
+            "hash": rows[-1].hash,
+            **counts,
+        }
+        self._lines("threads.jsonl", [row_body(entry | {"check": sha256(row_body(entry))})])
+        self.report.counts["exposed ids"] += self.withholder.cover(name) != name
+
+    def _add_policy(self, digest: str) -> None:
+        if digest in self.logged:  # Otherwise the check of the folder says that it is missing.
+            self.policies[digest] = parse(self.logged[digest])
+            self._lines("policies.jsonl", [self.logged[digest]])
+
+    def _add_decisions(self, rows: list[Row], thread: verifier.Thread) -> None:
+        if not any('"kind":"request"' in row.body for row in rows):
+            return
+        needed = [row for row in rows if _NEEDED.search(row.body)]
+        for row in needed:
+            thread.add(row.fields)
+        for name, content in thread.files():
+            (self.signatures / name).write_bytes(content)
+        self.report.counts["signatures"] += sum(row.kind == "receipt" for row in needed)
+        requests = []
+        for case in thread.within(self.scope.since, self.scope.until):
+            decision = thread.decision(case, self.policies)
+            self._lines("decisions.jsonl", [verifier.dump(decision)])
+            self.decisions += 1
+            self.page.count(decision)
+            requests.append(decision["request"])
+        self.page.tell(requests, needed, thread, lambda name: read.parse_policy(self.logged[name]))
+
+    def finish(self, threads: list[str], started: str) -> None:
+        counts = self.report.counts
+        if self.seal:
+            leaves = self.leaves if self.scope.whole else seal.proofs(self.leaves, set(threads))
+            self._lines("seal.jsonl", [self.seal.line])
+            self._lines("seal.jsonl", leaves)
+            for name, content in verifier.seal_files(parse(self.seal.line)):
+                (self.signatures / name).write_bytes(content)
+        manifest = {
+            "v": FORMAT,
+            "log": self.session.read(schema.log_id()),
+            "time": started,
+            **vars(self.scope),
+            "redacted": self.redact,
+            "threads": counts["threads"],
+            "policies": list(self.policies),
+        }
+        self._lines("manifest.json", [orjson.dumps(manifest, option=orjson.OPT_INDENT_2).decode()])
+        self._lines("allowed_signers", _signers(self.policies.values()))
+        self.files["FORMAT.md"].write(files(__package__).joinpath("FORMAT.md").read_text("utf-8"))
+        self.files["verify.py"].write(Path(verifier.__file__).read_text("utf-8"))
+        self._write_page(manifest, [])
+        found = checking.check(self.folder)
+        named = {problem.thread for problem in found.problems}
+        self.report.problems = found.problems + [p for p in self.untold if p.thread not in named]
+        self.report.findings = found.findings
+        if self.report.problems:
+            self._write_page(manifest, self.report.problems)
+        fingerprint = sha256((self.folder / "SHA256SUMS").read_text())
+        self.report.notes += [verifier.scope(manifest), *_notes(counts, self.seal, fingerprint)]
+        self.report.counts = +counts
+
+    def _write_page(self, manifest: Json, problems: Sequence[Problem]) -> None:
+        """And SHA256SUMS, which covers it."""
+        page = self.files["report.html"]
+        page.seek(0)
+        page.truncate()
+        self.page.write(page, manifest, self.report.counts, self.seal, problems)
+        sums = []
+        for name, file in self.files.items():
+            file.flush()
+            os.fsync(file.fileno())
+            with (self.folder / name).open("rb") as written:
+                sums.append(f"{hashlib.file_digest(written, 'sha256').hexdigest()}  {name}\n")
+        (self.folder / "SHA256SUMS").write_bytes("".join(sums).encode())
+
+
+def _value(digest: str, values: read.Values, stand_in: StandIn | None) -> str:
+    if stand_in is None:
+        return f'{digest}","salt":"{values.salts[digest]}","body":{values.bodies[digest]}}}'
+    why, body = stand_in
+    return f'{digest}","withheld":"{why}","check":"{sha256(digest + why + body)}","body":{body}}}'
+
+
+def _signers(policies: Iterable[Json]) -> list[str]:
+    """The logged SSH keys, as `ssh-keygen -Y verify` wants them. It reads ids as patterns."""
+    lines = {
+        f'"{person}" namespaces="{verifier.RECEIPTS}" {key}'
+        for policy in policies
+        for person, entry in policy["approvers"].items()
+        for key in (*entry["keys"], *(item["key"] for item in entry["revoked"]))
+        if not (key.startswith("passkey ") or re.search(r'[*?!,"\\]', person))
+    }
+    return ["# These keys come from the log itself. Compare them with your own.", *sorted(lines)]
+
+
+def _notes(counts: Counter[str], carried: seal.Seal | None, fingerprint: str) -> list[str]:
+    notes = [] if carried else ["The log has no seal, so the export carries none."]
+    if counts["withheld values"]:
+        notes.append(f"{counts['withheld values']} value(s) are withheld.")
+    if counts["exposed ids"]:
+        notes.append(
+            f"{counts['exposed ids']} thread id(s) hold personal or secret text. "
+            "A thread's id is in every row, and cannot be withheld."
+        )
+    return [*notes, f"The export's fingerprint, the hash of SHA256SUMS, is {fingerprint}."]

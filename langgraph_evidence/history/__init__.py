@@ -1,0 +1,1 @@
+"""What happened in a thread, as data: state, decisions, lineage and cost."""

@@ -1,0 +1,159 @@
+"""Finding things in a database: ids by prefix, threads, decisions, and what `explain` needs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import get_args
+
+from langgraph_evidence.approval.case import ANSWERABLE, Entry, Status
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.history import explain
+from langgraph_evidence.history.events import Rows
+from langgraph_evidence.record import times
+from langgraph_evidence.record.canonical import Json, canonical
+from langgraph_evidence.requests import today
+from langgraph_evidence.store import read, requests, search
+from langgraph_evidence.store.cipher import Cipher
+from langgraph_evidence.store.ops import Dialect, Op
+from langgraph_evidence.store.session import Session
+
+MAX_PAGE = 10_000
+CHOICES = {"verdict": ("approve", "reject", "request_changes", "deny"), "status": get_args(Status)}
+
+
+def only(found: list[str], what: str, prefix: str, hint: str) -> str:
+    """The one id that a prefix stands for."""
+    if prefix in found or (prefix and len(found) == 1):
+        return prefix if prefix in found else found[0]
+    if not (found and prefix):
+        raise EvidenceError(f"there is no {what} {prefix[:80]!r}; {hint}")
+    some = ", ".join(map(repr, found[:3]))
+    raise EvidenceError(f"{prefix!r} starts more than one {what} ({some}); give more of the id")
+
+
+def request(prefix: str, hint: str = "`decisions` lists them") -> Op[Entry]:
+    prefix = str(prefix).strip().lower()
+    found = yield from search.requests_starting(prefix, 3)
+    id = only(list(dict.fromkeys(entry.id for entry in found)), "request", prefix, hint)
+    entry, *twins = (entry for entry in found if entry.id == id)
+    if twins:
+        raise EvidenceError(f"more than one thread has a request {id}; run verify")
+    return entry
+
+
+def thread(prefix: str) -> Op[str]:
+    found = yield from search.threads_starting(prefix, 3)
+    return only(found, "thread", prefix, "`threads` lists them")
+
+
+def existing(name: str) -> Op[None]:
+    """No prefix will do here: in a program, `order-1` must never mean `order-12`."""
+    if (yield from search.threads_starting(name, 1)) != [name]:
+        raise EvidenceError(f"there is no thread {name[:80]!r}; `threads` lists them")
+
+
+@contextmanager
+def readable(thread: str | None = None) -> Iterator[None]:
+    """Readers take the shape of rows and values on trust. A damaged one gets a message here."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+        what = "the record" if thread is None else f"thread {thread!r}"
+        raise EvidenceError(
+            f"{what} is not as the log writes it ({type(error).__name__}); run verify"
+        ) from error
+
+
+def explanation(cipher: Cipher, prefix: str, policy: Policy | None) -> Op[dict[str, Json]]:
+    """Reads a bounded number of rows through indexes, however long the thread is."""
+    entry = yield from request(prefix)
+    with readable(entry.thread_id):
+        return (yield from _explanation(cipher, policy, entry))
+
+
+def _explanation(cipher: Cipher, policy: Policy | None, entry: Entry) -> Op[dict[str, Json]]:
+    name, near = entry.thread_id, (yield from read.request_rows(entry.thread_id, entry.id))
+    case = explain.case_in(entry.id, Rows(near))
+    call = f'"call":{canonical(case.opened.fields.get("call"))}'
+    for kind in explain.looked_back(case):
+        found = yield from search.before(name, kind, case.opened.seq, explain.REACH)
+        # Of the tool calls and requests, only those with this id count. The rest stay unparsed.
+        near += [row for row in found if kind not in explain.USES or call in row.body]
+    near += yield from search.after(name, "checkpoint", case.opened.seq, explain.LAG)
+    for row in explain.first_passes(case) if "call" in case.opened.fields else ():
+        near += yield from search.after(name, "tool", row.seq, explain.REACH)
+    rows, policies = Rows(near), {}
+    values = yield from read.values_of(cipher, explain.sources(entry.id, rows).rows)
+    for digest in {row.fields["policy"] for row in (case.opened, *case.receipts)}:
+        policies[digest] = yield from read.policy(digest)
+    now = yield from today.recount(cipher, policy, (yield from requests.case_of(entry)))
+    return explain.explain(entry.id, rows, values.marking, policies, now)
+
+
+def page_size(limit: int) -> int:
+    if type(limit) is not int or not 1 <= limit <= MAX_PAGE:
+        raise EvidenceError(f"the limit must be a whole number from 1 to {MAX_PAGE:,}")
+    return limit
+
+
+def threads(after: str | None, limit: int, session: Session) -> Op[list[dict[str, Json]]]:
+    if not search.storable(after := None if after is None else str(after)):
+        raise EvidenceError(f"{after!r} is not valid text, so no thread has that id")
+    found = {
+        one.thread: one._asdict() for one in (yield from search.extents(after, page_size(limit)))
+    }
+    for listed, now in (yield from today.restated(session.cipher, session.policy)).values():
+        if thread := found.get(listed.thread_id):
+            thread["waiting"] += (now.status == "waiting") - (listed.status == "waiting")
+    return list(found.values())
+
+
+def decisions(
+    dialect: Dialect,
+    equal: Mapping[str, str | None],
+    approver: str | None,
+    text: str | None,
+    period: tuple[times.When | None, times.When | None],
+    after: str | None,
+    limit: int,
+    session: Session,
+) -> Op[list[dict[str, Json]]]:
+    equal = {key: None if value is None else str(value) for key, value in equal.items()}
+    for key, choices in CHOICES.items():
+        if (given := equal[key]) is not None:
+            equal[key] = re.sub("[- ]", "_", given.strip().lower())
+            if equal[key] not in choices:
+                raise EvidenceError(f"{given[:40]!r} is no {key}; use one of {', '.join(choices)}")
+    beyond = None if after is None else (yield from request(after))
+    restated = {}
+    if equal["status"] or equal["verdict"] or approver is not None:
+        restated = yield from today.restated(session.cipher, session.policy)
+    found = yield from search.decisions(
+        dialect,
+        equal,
+        approver,
+        text and text.strip(),
+        times.span(*period),
+        beyond,
+        page_size(limit),
+        [now for _, now in restated.values()],
+    )
+    for place, entry in enumerate(found):
+        if entry.status in ANSWERABLE:
+            with suppress(EvidenceError):  # It stays listed, and `explain` says what is wrong.
+                case = yield from requests.case_of(entry)
+                case = yield from today.recount(session.cipher, session.policy, case)
+                found[place] = case.entry()
+    plain = ("seq", "time", "name", "rule", "band", "status", "verdict", "decided", "expires")
+    return [
+        {
+            "request": entry.id,
+            "thread": entry.thread_id,
+            **{key: getattr(entry, key) for key in plain},
+            "approvers": [person for person in entry.approvers.split("\n") if person],
+        }
+        for entry in found
+    ]

@@ -1,0 +1,256 @@
+"""`Ledger`: the public face of the record. Each method's work is in a module of its own."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.export import folder
+from langgraph_evidence.history import diff, grid, handoff, lineage, lookup, state, steps, timeline
+from langgraph_evidence.history.contract import Given, given
+from langgraph_evidence.history.prices import Prices
+from langgraph_evidence.privacy import erase, holds
+from langgraph_evidence.privacy.selection import Erasure, Order
+from langgraph_evidence.record import times
+from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.rows import Row
+from langgraph_evidence.render import explanation, results
+from langgraph_evidence.render.display import Document, Listing
+from langgraph_evidence.requests import inbox
+from langgraph_evidence.store.session import Session
+from langgraph_evidence.verify import database, seals
+from langgraph_evidence.verify.report import Report
+
+
+class Ledger:
+    """The record of a database, with no graph at hand. Safe to share between threads."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    @classmethod
+    def open(
+        cls, path_or_url: str | os.PathLike[str], policy: Policy | None = None, serde: Any = None
+    ) -> Ledger:
+        """Open an existing log. With `policy`, only its keys are trusted; `serde` decrypts."""
+        return cls(Session.open(path_or_url, policy, serde))
+
+    def rows(self, thread: str | None = None) -> Iterator[Row]:
+        """The rows of a thread in order, or those of every thread."""
+        for each in self._session.threads() if thread is None else [str(thread)]:
+            yield from self._session.rows(each)
+
+    def pending(self, thread: str | None = None) -> list[dict[str, Json]]:
+        """The payloads that wait for a signature, oldest first, `review` items included."""
+        return self._payloads(("waiting", "review"), thread)
+
+    def ready(self, thread: str | None = None) -> list[dict[str, Json]]:
+        """The payloads that are decided, and whose threads have not been resumed yet."""
+        return self._payloads(("decided",), thread)
+
+    def _payloads(self, statuses: tuple[str, ...], thread: str | None) -> list[dict[str, Json]]:
+        session, thread = self._session, None if thread is None else str(thread)
+        found = session.read(inbox.payloads(session.cipher, session.policy, statuses, thread))
+        return Listing([Document(payload, results.request) for payload in found], results.requests)
+
+    def submit(self, receipt: Json) -> dict[str, Json]:
+        """File a receipt and return its request's payload, or record and raise a refusal."""
+        thread = self._session.read(inbox.locate(receipt))
+        result = self._session.write(thread, lambda txn: inbox.submit(txn, receipt))
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def explain(self, request_id: str) -> dict[str, Json]:
+        """The five answers about a request, and what happened. A unique prefix of its id will do.
+
+        docs/reading.md gives the shape, under "Explain a decision".
+        """
+        session = self._session
+        found = session.read(lookup.explanation(session.cipher, request_id, session.policy))
+        return Document(found, explanation.sections)
+
+    def decisions(
+        self,
+        *,
+        thread: str | None = None,
+        name: str | None = None,
+        rule: str | None = None,
+        approver: str | None = None,
+        verdict: str | None = None,
+        status: str | None = None,
+        since: times.When | None = None,
+        until: times.When | None = None,
+        search: str | None = None,
+        after: str | None = None,
+        limit: int = 50,
+    ) -> list[dict[str, Json]]:
+        """A page of requests, newest first. For the next, pass the last `request` as `after`.
+
+        Each has request, thread, seq, time, name, rule, band, status, verdict, approvers, decided
+        and expires. `search` matches the start of an id, or part of a thread, name, rule or
+        approver.
+        """
+        equal = {"thread_id": thread, "name": name, "rule": rule}
+        equal |= {"verdict": verdict, "status": status}
+        dialect = self._session.db.dialect
+        found = lookup.decisions(
+            dialect, equal, approver, search, (since, until), after, limit, session=self._session
+        )
+        return Listing(self._session.read(found), results.decisions)
+
+    def threads(self, *, after: str | None = None, limit: int = 50) -> list[dict[str, Json]]:
+        """A page of threads by id, each with thread, rows, first, last and waiting."""
+        return Listing(
+            self._session.read(lookup.threads(after, limit, self._session)), results.threads
+        )
+
+    def log(
+        self,
+        thread: str,
+        *,
+        kinds: Collection[str] = (),
+        node: str | None = None,
+        request: str | None = None,
+        branch: int | None = None,
+        since: times.When | None = None,
+        until: times.When | None = None,
+        last: int | None = None,
+    ) -> list[dict[str, Json]]:
+        """Rows in words, each with seq, time, kind, node, request, branch, forks_from and text."""
+        only = (kinds, node, request, branch, (since, until), last)
+        return Listing(timeline.log(self._session, str(thread), *only), results.log)
+
+    def state_at(self, thread: str, at: state.Point = None) -> dict[str, Json]:
+        """The state at a row's number, a checkpoint's id or a time; by default, the latest.
+
+        Its `config` is what `graph.get_state` or a fork takes. docs/reading.md gives the shape,
+        under "Travel back".
+        """
+        found = self._session.read(state.state_at(self._session.cipher, str(thread), at))
+        return Document(found, results.state)
+
+    def diff(self, thread: str, before: state.Point, after: state.Point = None) -> dict[str, Json]:
+        """What changed in the state between two points, each as for `state_at`."""
+        found = diff.between(self.state_at(thread, before), self.state_at(thread, after))
+        return Document(found, results.diff)
+
+    def why(self, thread: str, key: str, *, contract: Given | None = None) -> dict[str, Json]:
+        """Each version of a state key, and what is stale. docs/reading.md gives the shape."""
+        declared = None if contract is None else given(contract)
+        with steps.opened(self._session, str(thread)) as found:
+            return Document(lineage.why(found, key, declared), lineage.sections)
+
+    def grid(
+        self, *, contract: Given | None = None, after: str | None = None, limit: int = 50
+    ) -> dict[str, Json]:
+        """A page of threads, each with a cell for each stage. docs/reading.md gives the shape."""
+        declared = None if contract is None else given(contract)
+        return Document(grid.page(self._session, declared, after, limit), grid.sections)
+
+    def handoffs(self, thread: str, contract: Given) -> list[dict[str, Json]]:
+        """Each finished task as an envelope, in the shape of `docs/schemas/handoff.json`."""
+        declared = given(contract)
+        with steps.opened(self._session, str(thread)) as found:
+            return [one.model_dump(mode="json") for one in handoff.all_of(found, declared)]
+
+    def cost(
+        self,
+        prices: str | os.PathLike[str],
+        thread: str | None = None,
+        *,
+        since: times.When | None = None,
+        until: times.When | None = None,
+    ) -> dict[str, Json]:
+        """Recorded tokens by model, at the prices in a TOML file. An unknown `cost` is None."""
+        thread = None if thread is None else str(thread)
+        found = timeline.cost(self._session, Prices.from_file(prices), thread, (since, until))
+        return Document(found, results.cost)
+
+    def erase(
+        self,
+        *,
+        thread: str | None = None,
+        containing: str | None = None,
+        before: times.When | None = None,
+        personal: bool = False,
+        reason: str,
+        preview: bool = False,
+    ) -> Erasure:
+        """Erase whole threads or, with `containing` or `personal`, texts in them, for good.
+
+        Each selector narrows the others; `before` takes threads that were last active before then.
+        The result is false if a thread is blocked. For a named `thread`, that raises instead.
+        """
+        order = Order.checked(thread, containing, before, personal, reason)
+        return erase.erase_all(self._session, order, preview)
+
+    def hold(self, thread: str, *, reason: str) -> None:
+        """Put a thread under a legal hold: nothing in it can be erased until `unhold`."""
+        holds.change(self._session, str(thread), "hold", reason)
+
+    def unhold(self, thread: str, *, reason: str) -> None:
+        """Lift a legal hold."""
+        holds.change(self._session, str(thread), "unhold", reason)
+
+    def holds(self) -> list[dict[str, Json]]:
+        """The legal holds in force, each with thread, time and reason."""
+        return self._session.read(holds.listed(self._session.cipher))
+
+    def verify(
+        self,
+        thread: str | None = None,
+        *,
+        seal: seals.File | Sequence[seals.File] | None = None,
+        seal_key: seals.File | None = None,
+        timestamp_ca: seals.File | None = None,
+        policies: Policy | seals.File | Sequence[Policy | seals.File] = (),
+    ) -> Report:
+        """Check chains, values and signatures, and compare the stock tables with the log.
+
+        `seal` is one seal file or several. If given, `seal_key` is the public key that must have
+        signed them, and `timestamp_ca` the root certificate of the authority that stamped them.
+        `policies`, or their files, count together with the one that the ledger was opened with.
+        """
+        thread = None if thread is None else str(thread)
+        given = [policies] if isinstance(policies, Policy | str | os.PathLike) else policies
+        own = [self._session.policy] if self._session.policy else []
+        trusted = own + [one if isinstance(one, Policy) else Policy.from_file(one) for one in given]
+        return seals.verify_all(self._session, thread, trusted, seal, seal_key, timestamp_ca)
+
+    def seal(
+        self, key: seals.File, out: seals.File, *, timestamp: str | None = None
+    ) -> dict[str, Json]:
+        """Sign the newest row of every thread into the new file `out`, and return the statement.
+
+        `key` is the path of an OpenSSH key, and `timestamp` the URL of an RFC 3161 authority.
+        It raises if the log has lost or changed a row that its last seal names.
+        """
+        return seals.make(self._session, key, out, timestamp)
+
+    def export(
+        self,
+        out: seals.File,
+        *,
+        threads: str | Collection[str] | None = None,
+        since: times.When | None = None,
+        until: times.When | None = None,
+        redact: bool = False,
+        progress: folder.Progress | None = None,
+    ) -> Report:
+        """Write the new folder `out`, which can be read and checked without this package.
+
+        A period selects the threads with a row in it, whole. `redact` withholds personal fields.
+        `progress` is called with the work done and the total. The folder is then checked, and the
+        report has what that found.
+        """
+        named = [threads] if isinstance(threads, str) else threads
+        chosen = None if named is None else sorted(set(map(str, named)))
+        scope = folder.Scope(chosen, *times.span(since, until))
+        return folder.write(self._session, out, scope, redact, progress)
+
+    def rebuild(self, thread: str | None = None) -> Report:
+        """Restore the stock tables from the log. A thread whose log is broken is left alone."""
+        return database.rebuild_all(self._session, None if thread is None else str(thread))

@@ -1,1 +1,0 @@
-"""Reading, checking and adding to the record with no graph at hand."""

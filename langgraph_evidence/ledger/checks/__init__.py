@@ -1,1 +1,0 @@
-"""Verifying the record, sealing it, and rebuilding the stock tables from it."""

@@ -1,1 +1,0 @@
-"""Erasure, retention and legal holds."""

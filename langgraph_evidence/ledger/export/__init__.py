@@ -1,1 +1,0 @@
-"""Exports: a folder that can be read and checked without this package or the database."""

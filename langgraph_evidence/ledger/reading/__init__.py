@@ -1,1 +1,0 @@
-"""Explaining decisions and travelling through a thread, as data and in words."""

@@ -1,0 +1,70 @@
+"""Legal holds. A thread is held from its `hold` row until an `unhold` row follows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from langgraph_evidence.approval.receipt import Reason
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.rows import Row
+from langgraph_evidence.record.unproven import separate
+from langgraph_evidence.store import erase, read
+from langgraph_evidence.store.cipher import NO_KEY, Cipher, NeedsKey
+from langgraph_evidence.store.log import Log, Txn
+from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.session import Session
+
+KINDS = ("hold", "unhold")
+
+
+def in_force(rows: Sequence[Row]) -> Row | None:
+    last = next((row for row in reversed(rows) if row.kind in KINDS), None)
+    return last if last and last.kind == "hold" else None
+
+
+def change(session: Session, thread: str, kind: str, reason: str) -> None:
+    text = Reason.new(reason).text
+
+    def work(txn: Txn) -> Op[None]:
+        held = in_force((yield from read.all_rows(thread, KINDS)))
+        if bool(held) == (kind == "hold"):
+            state = "is under a legal hold already" if held else "is not under a legal hold"
+            raise EvidenceError(f"thread {thread!r} {state}")
+        yield from follow_stock(session.log, txn)
+        txn.append(kind, reason=txn.value(text), unrecorded=not txn.seq or None)
+
+    session.read(known(session.log, thread))
+    session.write(thread, work)
+
+
+def listed(cipher: Cipher) -> Op[list[dict[str, Json]]]:
+    found = []
+    for thread, seq in (yield from erase.holds()):
+        (row,) = yield from read.rows(thread, seq - 1, limit=1)
+        reason = (yield from read.values_of(cipher, [row])).marking.read(row.fields.get("reason"))
+        found.append(separate({"thread": thread, "time": row.time, "reason": reason}))
+    return found
+
+
+# A hold or an erasure can be the first row of a thread that so far only the stock saver wrote.
+
+
+def known(log: Log, thread: str) -> Op[None]:
+    if not (yield from erase.knows(log.dialect, thread)):
+        raise EvidenceError(f"the database has no thread {thread!r}")
+
+
+def encrypted(log: Log, thread: str) -> Op[bool]:
+    """Whether the application encrypts this thread. Raises if it does and there is no key."""
+    found = yield from erase.in_stock(log.dialect, thread, encrypted=True)
+    if found and not log.cipher.active:
+        raise NeedsKey(NO_KEY)
+    return found
+
+
+def follow_stock(log: Log, txn: Txn) -> Op[None]:
+    """Encrypt what this transaction writes, if the application does."""
+    if not txn.cipher.encrypts and (yield from encrypted(log, txn.thread)):
+        txn.cipher = txn.cipher.encrypting()
+        txn.set_secret(txn.encoder.secret)

@@ -1,0 +1,110 @@
+"""What an erasure is asked to do, and what it reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from langgraph_evidence.approval.receipt import Reason
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record import times
+from langgraph_evidence.record.canonical import ERASED, timestamp
+from langgraph_evidence.verify.report import Problem
+
+MIN_TEXT, MAX_TEXT = 3, 10_000  # Bytes of UTF-8, so that a name of two Han characters will do.
+
+
+@dataclass(frozen=True)
+class Order:
+    reason: str
+    thread: str | None = None
+    containing: str | None = None
+    before: str | None = None
+    personal: bool = False
+
+    @classmethod
+    def checked(
+        cls,
+        thread: object,
+        containing: str | None,
+        before: times.When | None,
+        personal: bool,
+        reason: str,
+    ) -> Order:
+        if thread is None and containing is None and before is None:
+            raise EvidenceError("say what to erase: a thread, a text it contains, or a time before")
+        if (cutoff := None if before is None else times.parse(before)) and cutoff > timestamp():
+            raise EvidenceError(f"{times.shown(cutoff)} is in the future; give a time that is past")
+        thread = None if thread is None else str(thread)
+        text = None if containing is None else _text(str(containing))
+        return cls(Reason.new(reason).text, thread, text, cutoff, personal)
+
+    @property
+    def whole(self) -> bool:
+        return self.containing is None and not self.personal
+
+
+def _text(given: str) -> str:
+    text = given.strip()
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError:
+        raise EvidenceError("the text to erase is not valid Unicode") from None
+    if not MIN_TEXT <= size <= MAX_TEXT:
+        raise EvidenceError(f"the text to erase must have {MIN_TEXT} to {MAX_TEXT:,} bytes")
+    if ERASED in text:
+        raise EvidenceError(
+            f"{ERASED} marks what is gone already; give the text before or after it"
+        )
+    return text
+
+
+@dataclass(frozen=True)
+class Erased:
+    """What one thread loses."""
+
+    thread: str
+    whole: bool
+    values: int
+    older: int
+    """Values in stock rows from before the thread was recorded. Not counted if it goes whole."""
+    withdrawn: tuple[str, ...]
+    """The ids of the pending requests that lose a field."""
+
+
+@dataclass
+class Erasure:
+    """True if everything that was asked for and can be erased is gone, or in a preview would be."""
+
+    threads: list[Erased] = field(default_factory=list)
+    blocked: list[Problem] = field(default_factory=list)
+    """Threads that should have been erased, and were left as they are."""
+    kept: list[Problem] = field(default_factory=list)
+    """Threads that retention leaves alone."""
+    remaining: dict[str, list[str]] = field(default_factory=dict)
+    """By thread, where the text stays. What belongs to no thread is under the empty key."""
+    uncleared: str | None = None
+    """Why the database may still hold copies outside its tables."""
+
+    @property
+    def ok(self) -> bool:
+        return not (self.blocked or self.uncleared)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def add(self, other: Erasure) -> None:
+        self.threads += other.threads
+        self.blocked += other.blocked
+        self.kept += other.kept
+        self.remaining |= other.remaining
+
+
+class Blocked(EvidenceError):
+    """The one thread that was named cannot be erased."""
+
+    def __init__(self, erasure: Erasure) -> None:
+        super().__init__(erasure)
+        self.erasure = erasure
+
+    def __str__(self) -> str:
+        return f"{self.erasure.blocked[0]}; nothing was erased"

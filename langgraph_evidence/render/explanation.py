@@ -1,0 +1,267 @@
+"""An explanation in words: the five questions, and what happened. It adds no fact of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from langgraph_evidence.approval.request import SECTIONS
+from langgraph_evidence.approval.show import visible
+from langgraph_evidence.history.events import Event
+from langgraph_evidence.history.explain import tool_name
+from langgraph_evidence.history.prices import Prices, amount
+from langgraph_evidence.record import times
+from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.unproven import like, marked, plain
+from langgraph_evidence.render.blocks import (
+    Block,
+    Fields,
+    Section,
+    leaves,
+    legend,
+    lines,
+    literal,
+)
+from langgraph_evidence.render.rows import VERDICTS, count, listed, sentence, tokens
+
+_LINKS = {
+    "recorded": "This model call proposed the action: its reply holds the action's tool call id.",
+    "inferred": "Inferred, not recorded: the action did not come as a tool call. This is the last "
+    "model reply before it since the latest input, and it may have played no part.",
+    "ambiguous": "Not known: the id of the action's tool call was used more than once, and the "
+    "record does not tell which model call, if any, proposed this action.",
+    "capture_off": "Not recorded: capture of model calls was off.",
+    "none": "No model call on record led to this action. Either the application's own code chose "
+    "it, or a model was asked in a way that the log does not show.",
+}
+_SPEAKERS = {"human": "user", "ai": "model", "tool": "tool result"}
+_UNREAD = ("type", "role", "content", "id", "response_metadata", "usage_metadata")
+
+
+def sections(told: Json, prices: Prices | None = None) -> list[Section]:
+    """`told` is what `explain` returned. With `prices`, the model call has a cost."""
+    told = marked(told)
+    parts = {
+        f"Request {told['request']}": _summary(told),
+        "1. What did the model have in front of it?": _saw(told["saw"], prices),
+        "2. What was chosen, and what else could have been done?": _chose(told),
+        "3. Which rule applied?": _rule(told["rule"]),
+        "4. Who could stop it, and what were they shown?": _could_stop(told),
+        "5. Did they, when and why?": _answered(told),
+        "What happened": _happened(told),
+    }
+    return [Section(heading, list(blocks)) for heading, blocks in parts.items()]
+
+
+def headline(told: Json) -> str:
+    """Where the request stands, in a sentence."""
+    band, signers = told["rule"]["band"], told["answered"]["signers"]
+    people = dict.fromkeys(signer["approver"] for signer in signers if signer["counted"])
+    by = f"{VERDICTS[told['verdict']]} by {listed(people)}" if people else ""
+    if band in ("act", "deny"):
+        stands = "was allowed by rule" if band == "act" else "was denied by the policy"
+    elif band == "review":
+        stands = f"was let through, and {f'afterwards {by}' if by else 'has not been reviewed'}"
+    elif told["status"] in ("replaced", "withdrawn"):
+        stands = (
+            f"was {f'{by}, but ' if by else ''}{told['status']}, and did not run on this request"
+        )
+    elif not by:
+        stands = "is not decided"
+    else:
+        stands = f"was {by}{', and the run has not gone on yet' * (told['status'] == 'decided')}"
+    return visible(f"The action {told['name']} {stands}.")
+
+
+def _summary(told: Json) -> Iterator[Block]:
+    yield headline(told)
+    yield from legend(told)
+    run, askers = told["run"] or {}, told["could_stop"]["shown"]["asked_by"]
+    items = {
+        "thread": told["thread"],
+        "step": told["node"],
+        "asked": f"{times.shown(told['time'])} (row {told['seq']})",
+        "asked by": listed(askers or ["not recorded"]) if isinstance(askers, list) else askers,
+        "app version": run.get("app_version", "not recorded"),
+    }
+    yield Fields([(name, visible(str(text))) for name, text in items.items()])
+
+
+def _saw(saw: Json, prices: Prices | None) -> Iterator[Block]:
+    rows = f" See {_rows(saw['candidates'])}." if "candidates" in saw else ""
+    yield _LINKS[saw["link"]] + rows
+    if (model := saw["model"]) is None:
+        return
+    about = [
+        *((key, visible(model.get(key, "not recorded"))) for key in ("model", "provider")),
+        ("called", f"{times.shown(model.get('started', model['time']))} (row {model['seq']})"),
+        ("usage", tokens(model.get("usage"))),
+    ]
+    if prices:
+        cost = prices.cost(model.get("model"), model.get("usage"))
+        about.append(("cost", "unknown" if cost is None else f"{amount(cost)} {prices.currency}"))
+    yield Fields(about + leaves(model["params"], "params") if model.get("params") else about)
+    if model.get("lossy"):
+        yield "Part of this call could not be recorded, and is marked where it stood."
+    for key, title in (("system", "instructions"), ("messages", "messages"), ("tools", "tools")):
+        items = model.get(key)
+        if not isinstance(items, list):
+            yield f"Its {title}: {'not recorded' if items is None else literal(items)}."
+        elif not items:
+            yield f"It was given no {title}."
+        else:
+            yield f"Its {title}:"
+            yield Fields([_tool(item) if key == "tools" else _message(item) for item in items])
+
+
+def _rows(numbers: list[int]) -> str:
+    return f"row{'s' * (len(numbers) > 1)} {listed(numbers)}"
+
+
+def _tool(tool: Json) -> tuple[str, str]:
+    return visible(tool_name(tool)), literal(tool)
+
+
+def _message(message: Json) -> tuple[str, str]:
+    """Who speaks, and all that they say. Ids and a provider's bookkeeping are in the JSON."""
+    if not (isinstance(message, dict) and "content" in message):
+        return "message", lines(message)
+    speaker, content = plain(message.get("role")) or plain(message.get("type")), message["content"]
+    role, said = str(speaker), [lines(content)] if plain(content) else []
+    rest = {key: part for key, part in message.items() if key not in _UNREAD and plain(part)}
+    said += [f"({visible(key)}: {literal(part)})" for key, part in rest.items()]
+    return visible(_SPEAKERS.get(role, role)), "\n".join(said) or str(like(message, "(no text)"))
+
+
+def _chose(told: Json) -> Iterator[Block]:
+    chose, model = told["chose"], told["saw"]["model"]
+    if model:
+        yield "The model replied:"
+        yield Fields([_message(model["reply"])])
+    yield f"The action put to the gate {visible(told['name'])}:"
+    yield Fields(leaves(chose["action"], "action"))
+    if (proposed := chose["proposed"]) and proposed.get("args") != chose["action"]:
+        yield f"The model gave other arguments than that: {literal(proposed.get('args'))}"
+    if (tools := chose["other_tools"]) is None:
+        yield "Which other tools were on offer is not known."
+    else:
+        names = visible(listed(tools or ["none"]))
+        yield f"{'Other tools' if proposed else 'Tools'} on offer: {names}."
+    if chose["alternatives"]:
+        yield "Alternatives that the application declared:"
+        yield Fields(leaves(chose["alternatives"], "alternatives"))
+    else:
+        yield "The application declared no alternatives."
+
+
+def _rule(rule: Json) -> Iterator[Block]:
+    roles = listed(rule["roles"] or ["nobody"], "or")
+    does = {
+        "act": "lets the action go ahead without a person",
+        "review": f"lets the action go ahead, and puts it before {roles} afterwards",
+        "halt": f"holds the action until it has {count(rule['quorum'], 'signature')} from {roles}",
+        "deny": "denies the action",
+    }
+    said = (
+        f"Denied: {rule['why']}." if rule["why"] else f"Rule {rule['name']} {does[rule['band']]}."
+    )
+    yield visible(said)
+    items = [("applies to", visible(rule["action"]))] if rule["action"] else []
+    items += leaves(rule["when"], "when") if rule["when"] else []
+    yield Fields([*items, ("policy", rule["policy"])])
+
+
+def _could_stop(told: Json) -> Iterator[Block]:
+    band, (people, shown) = told["rule"]["band"], map(told["could_stop"].get, ("people", "shown"))
+    if band in ("act", "deny"):
+        yield "Nobody was asked: the policy decided. This is the request as it was recorded:"
+    else:
+        if band == "review":
+            yield "Nobody could stop it beforehand."
+        if people is None:
+            yield "Who could sign is not known: the policy is not at hand."
+        else:
+            yield "These people could sign, under the policy at the time of the request:"
+            barred = {True: "; barred, having asked or edited", None: "; may have been barred"}
+            yield Fields(
+                [
+                    (
+                        visible(one["id"]),
+                        visible(f"{one['name']} ({', '.join(one['roles'])})")
+                        + barred.get(one["barred"], ""),
+                    )
+                    for one in people
+                ]
+            )
+        yield "This request was put before them. A signature covers it, not what a screen showed:"
+    items = [item for name in SECTIONS for item in leaves(shown[name], name)]
+    expires = times.shown(shown["expires"]) if shown["expires"] else "never"
+    yield Fields([*items, ("expires", expires), ("digest", told["digest"])])
+    for marker, number in told["could_stop"]["undisclosed"].items():
+        yield f"It had {count(number, 'field')} whose name and content are now {visible(marker)}."
+
+
+def _answered(told: Json) -> Iterator[Block]:
+    answered = told["answered"]
+    if not answered["signers"]:
+        asked = told["rule"]["band"] in ("halt", "review")
+        yield "Nobody has signed." if asked else "No signature was needed."
+    for signer in answered["signers"]:
+        yield visible(f"{signer['name'] or 'Name not known'} ({signer['approver']}) signed:")
+        items = [
+            ("verdict", signer["verdict"].replace("_", " ")),
+            ("reason", lines(signer["reason"])),
+            ("signed", f"{times.shown(signer['signed'])}, by the signer's clock"),
+            ("filed", f"{times.shown(signer['time'])} (row {signer['seq']})"),
+        ]
+        if told["verdict"] and not signer["counted"]:
+            items.append(("note", "this signature is not part of the decision"))
+        yield Fields(items)
+    events = [answered["decision"], *answered["refused"], *answered["reopened"]]
+    if any(events):
+        yield "Decisions and refused attempts:"
+        yield from _timeline(events)
+
+
+def _happened(told: Json) -> Iterator[Block]:
+    happened, history = told["happened"], told["could_stop"]["shown"]["history"]
+    for earlier in history if isinstance(history, list) else ():
+        if isinstance(earlier, dict):
+            id, what, detail = (earlier.get(key, "?") for key in ("request", "what", "detail"))
+            about, id, what = [id, what], str(plain(id)), str(plain(what))
+            what = VERDICTS.get(what, what.replace("_", " "))
+            which = like(about, f"request {id[:8]} ({what})")
+            yield visible(f"Earlier, {which}: {detail}")
+    attempts = happened["attempts"]
+    events = [attempt[key] for attempt in attempts for key in ("pass", "result", "outcome")]
+    events += [*happened["tools"], *happened["moved"], happened["stopped"], happened["closed"]]
+    yield from _timeline(events)
+    if not attempts:
+        yield "The gate has not let the action through on this request."
+    for attempt in attempts:
+        which = f"Attempt {attempt['attempt']}" if attempts[1:] else "The action"
+        if attempt["result"] and "returned" in attempt["result"]:
+            yield f"{which} returned:"
+            yield Fields(_result(attempt["result"]["returned"]))
+        elif not (attempt["result"] or attempt["outcome"]):
+            yield f"{which} has no recorded end: it runs still, or was cut off. It may have run."
+        elif not (attempt["result"] or happened["tools"] or "candidates" in happened):
+            yield f"{which} has no recorded result: only a @gated function or a tool has one."
+    if "candidates" in happened:
+        yield (
+            "Which tool call was this action's is not known: "
+            f"{_rows(happened['candidates'])} have the same id, and nothing tells them apart."
+        )
+    if not any(attempt["result"] for attempt in attempts):
+        for tool in (tool for tool in happened["tools"] if "result" in tool):
+            yield f"The tool's result (row {tool['seq']}):"
+            yield Fields(_result(tool["result"]))
+
+
+def _result(value: Json) -> list[tuple[str, str]]:
+    is_message = isinstance(value, dict) and value.get("type") == "tool" and "content" in value
+    return [_message(value)] if is_message else leaves(value, "result")
+
+
+def _timeline(events: list[Event | None]) -> Iterator[Block]:
+    if found := sorted(filter(None, events), key=lambda item: int(item["seq"])):
+        yield Fields([(f"{times.shown(e['time'])} (row {e['seq']})", sentence(e)) for e in found])

@@ -1,0 +1,230 @@
+"""Requests, logs, lists, states, differences and costs in words, as sections."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from langgraph_evidence.approval.request import SECTIONS, Request
+from langgraph_evidence.approval.show import label, visible
+from langgraph_evidence.record import times
+from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.unproven import marked
+from langgraph_evidence.render.blocks import (
+    Block,
+    Fields,
+    Section,
+    Table,
+    leaves,
+    legend,
+    literal,
+)
+from langgraph_evidence.render.rows import VERDICTS, count, listed
+
+_GAPS = {
+    "adopted": "The log took this thread over at row {seq}. What came before is not recorded.",
+    "unsaved": "{steps} before this state went unsaved, as the run kept only its last state.",
+    "behind": "The state at row {seq} was never saved. This is the last one before it.",
+    "no_checkpoint": "No state had been saved by row {seq}.",
+    "deleted": "The thread was deleted at row {seq}. Ask for a row before that.",
+    "removed": "At row {seq} this state was taken from the application's tables. It is in the "
+    "log alone, so its config finds nothing.",
+    "incomplete": "The writes to {channel} go back beyond row {seq}, where the record starts.",
+}
+
+
+def request(payload: Json) -> list[Section]:
+    """An interrupt's payload."""
+    shown, signers = payload["request"], payload["signed_by"]
+    rule = shown["rule"]
+    roles = listed(rule["roles"] or ["nobody"], "or")
+    about = {
+        "gate": shown["name"],
+        "thread": shown["thread"],
+        "rule": f"{rule['name']} ({rule['band']})",
+        "for": f"{roles}; {len(signers)} of {rule['quorum']} signed",
+        "signed by": listed(signers or ["nobody"]),
+        "asked": times.shown(shown["created"]),
+        "expires": times.shown(shown["expires"]) if shown["expires"] else "never",
+        "digest": payload["digest"],
+    }
+    sections = Request.from_payload(payload).marked
+    fields = [item for name in SECTIONS for item in leaves(sections[name], name)]
+    fields += [(name, visible(text)) for name, text in about.items()]
+    return [Section(visible(f"Request {shown['id']}"), [Fields(fields)])]
+
+
+def requests(payloads: Json) -> list[Section]:
+    return [part for payload in payloads for part in request(payload)] or [
+        Section("No requests", [])
+    ]
+
+
+def log_line(item: Json) -> tuple[str, str, str, str]:
+    """Row, time, branch and words. A fork gets one more lane, as in a drawing of a history."""
+    number, origin = item["branch"], item["forks_from"]
+    start = f"Branch {number} starts from the state at row {origin}. " if origin else ""
+    lanes = "| " * min(number - 1, 3) + str(number)
+    return str(item["seq"]), times.shown(item["time"]), lanes, start + item["text"]
+
+
+def log(items: Json) -> list[Section]:
+    columns = ("row", "time", "branch", "what happened")
+    return [_table("Log", columns, [log_line(item) for item in items], "No row matches.")]
+
+
+def _table(heading: str, columns: tuple[str, ...], rows: Json, none: str) -> Section:
+    return Section(heading, [Table(columns, rows) if rows else none])
+
+
+def threads(items: Json) -> list[Section]:
+    rows = [
+        (
+            visible(i["thread"]),
+            f"{i['rows']:,}",
+            *map(times.shown, (i["first"], i["last"])),
+            str(i["waiting"]),
+        )
+        for i in items
+    ]
+    return [_table("Threads", ("thread", "rows", "first", "last", "undecided"), rows, "None.")]
+
+
+def decisions(items: Json) -> list[Section]:
+    rows = []
+    for item in items:
+        verdict = VERDICTS.get(item["verdict"], "not decided")
+        by = listed(item["approvers"] or ["rule" if item["verdict"] else "-"])
+        cells = (
+            item["thread"],
+            item["name"],
+            item["rule"] or "(none)",
+            verdict,
+            by,
+            item["status"],
+        )
+        rows.append((item["request"][:12], times.shown(item["time"]), *map(visible, cells)))
+    columns = ("request", "asked", "thread", "name", "rule", "verdict", "by", "status")
+    return [_table("Decisions, newest first", columns, rows, "No request matches.")]
+
+
+def gaps(point: Json) -> list[str]:
+    return [
+        visible(_GAPS[gap["what"]].format(**gap | {"steps": count(gap.get("steps", 0), "step")}))
+        for gap in point["gaps"]
+    ]
+
+
+def _point(point: Json) -> Iterator[Block]:
+    if saved := point["checkpoint"]:
+        about = {
+            "checkpoint": saved["id"],
+            "saved": f"{times.shown(saved['time'])} (row {saved['seq']})",
+            "inside": saved["ns"],
+            "next": ", ".join(saved["next"]),
+        }
+        yield Fields([(name, visible(text)) for name, text in about.items() if text])
+    yield from gaps(point)
+
+
+def state(found: Json) -> list[Section]:
+    found = marked(found)
+    heading = visible(f"Thread {found['thread']} at row {found['seq']}")
+    parts, values = [Section(heading, [*_point(found), *legend(found)])], found["values"]
+    if values:
+        path = () if isinstance(values, dict) and "$opaque" not in values else ("state",)
+        parts.append(Section("State", [Fields(leaves(_brief(values), *path))]))
+    elif values is not None and not found["unreduced"]:
+        parts.append(Section("State", ["No key had a value yet."]))
+    if found["input"] is not None:
+        parts.append(Section("Input, not yet applied", [Fields(leaves(found["input"], "input"))]))
+    for name, channel in found["unreduced"].items():
+        seed = channel["seed"]
+        start = leaves(seed["value"], "seed") if seed else [("seed", "none on record")]
+        said = (
+            "This key is a DeltaChannel. Its value is the seed with these writes applied by the "
+            "application's reducer, which the log does not hold."
+        )
+        blocks: list[Block] = [said, Fields(start + _writes(channel["writes"]))]
+        parts.append(Section(f"{visible(name)}, unreduced", blocks))
+    if found["pending"]:
+        parts.append(Section("Written since, not yet applied", [Fields(_writes(found["pending"]))]))
+    return parts
+
+
+def _brief(value: Json) -> Json:
+    """Without the fields that LangChain gives every message, where they are empty."""
+    if isinstance(value, list):
+        return [_brief(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if {"type", "content", "additional_kwargs", "response_metadata"} <= value.keys():
+        kept = {key: part for key, part in value.items() if part not in (None, [], {})}
+        return {"type": value["type"], "content": value["content"]} | kept
+    return {key: _brief(item) for key, item in value.items()}
+
+
+def _writes(writes: Json) -> list[tuple[str, str]]:
+    return [
+        (f"row {write['seq']}: {name}", text)
+        for write in writes
+        for name, text in leaves(write["value"], write["channel"])
+    ]
+
+
+def diff(found: Json) -> list[Section]:
+    found = marked(found)
+    parts = [
+        Section(f"{side.title()}: row {found[side]['seq']}", list(_point(found[side])))
+        for side in ("before", "after")
+    ]
+    items = [
+        (f"{sign} {label(tuple(change['path']))}", literal(change[side]))
+        for change in found["changes"] or ()
+        for sign, side in (("-", "before"), ("+", "after"))
+        if side in change
+    ]
+    unknown = "Not known: one of the two points has no readable state."
+    blocks: list[Block] = [
+        unknown if found["changes"] is None else Fields(items) if items else "Nothing differs."
+    ]
+    if found["unreduced"]:
+        blocks.append(
+            visible(f"Compared unreduced, as seed and writes: {listed(found['unreduced'])}.")
+        )
+    if any("unproven" in found[side] for side in ("before", "after")):
+        blocks.append("Part of the state is unproven, so a change to that part may not show.")
+    return [*parts, Section("Changes", [*blocks, *legend(found)])]
+
+
+def cost(found: Json) -> list[Section]:
+    def money(line: Json) -> str:
+        known = f"{line['known']} {found['currency']}"
+        if line["cost"] is not None:
+            return known
+        priced = line["calls"] - line["unknown"]
+        return f"unknown; {known} for {count(priced, 'priced call')}" if priced else "unknown"
+
+    def used(line: Json, key: str) -> str:
+        if line["uncounted"] == line["calls"]:
+            return "unknown"
+        return f"{'at least ' * bool(line['uncounted'])}{line[key]:,}"
+
+    rows = [
+        (
+            visible(m["model"] or "(unnamed)"),
+            f"{m['calls']:,}",
+            used(m, "input_tokens"),
+            used(m, "output_tokens"),
+            money(m),
+        )
+        for m in found["models"]
+    ]
+    columns = ("model", "calls", "tokens in", "tokens out", "cost")
+    blocks: list[Block] = [Table(columns, rows) if rows else "No model call is on record."]
+    if found["uncaptured"]:
+        blocks.append(f"Capture was off in {count(found['uncaptured'], 'run')}.")
+    if found["unknown"]:
+        blocks.append(
+            "A cost is unknown if the model has no price, or its tokens were not recorded."
+        )
+    return [Section("Cost", [*blocks, f"Total: {money(found)}"])]

@@ -1,0 +1,236 @@
+"""Every kind of row in one line of words, for a reader who has never heard of a superstep.
+
+A line is plain text with nothing invisible in it. Whoever puts it into HTML still escapes it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from langgraph_evidence.approval.show import visible
+from langgraph_evidence.history.events import SHORT, Event, event, is_reference
+from langgraph_evidence.history.prices import is_counted
+from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.decode import Legible
+from langgraph_evidence.record.rows import Row
+from langgraph_evidence.store import read
+from langgraph_evidence.store.cipher import Cipher
+from langgraph_evidence.store.ops import Op
+
+VERDICTS = {
+    "approve": "approved",
+    "reject": "rejected",
+    "request_changes": "sent back for changes",
+    "deny": "denied",
+}
+
+
+def say(row: Row, values: Legible | None = None) -> str:
+    """A row in words. Without `values`, actors, reasons and errors read `[not loaded]`."""
+    return sentence(event(row, values, SHORT))
+
+
+def say_all(cipher: Cipher, rows: Sequence[Row]) -> Op[list[str]]:
+    """The same for rows of one thread, loading only the short values that the lines quote."""
+    quoted = [row.fields.get(key, {}) for row in rows for key in SHORT]
+    digests = [digest for field in quoted if is_reference(field) for digest in field.values()]
+    values = (yield from read.values(cipher, rows[0].thread, digests)) if digests else read.Values()
+    return [say(row, values.marking) for row in rows]
+
+
+def sentence(item: Event) -> str:
+    """The same for an event. A kind from a later release is named, and not left out."""
+    words = _KINDS.get(item["kind"])
+    try:
+        return visible(words(item) if words else f"A row of the kind {item['kind']}.")
+    except (KeyError, TypeError, ValueError, AttributeError):
+        return visible(f"A damaged row of the kind {item['kind']}; run verify.")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(items: Iterable[object], joint: str = "and") -> str:
+    *first, last = map(str, items)
+    return f"{', '.join(first)} {joint} {last}" if first else last
+
+
+def _text(item: Event, key: str, form: str = "{}") -> str:
+    value: Json = item.get(key)
+    return "" if value is None else form.format("[not loaded]" if is_reference(value) else value)
+
+
+def _why(item: Event) -> str:
+    return _text(item, "reason", ' Reason: "{}"')
+
+
+def _request(item: Event) -> str:
+    return f"request {item['request'][:8]}"
+
+
+def _node(item: Event) -> str:
+    return _text(item, "node", "Step {}") or "A step"
+
+
+def _within(item: Event) -> str:
+    names = [part.partition(":")[0] for part in item.get("ns", "").split("|") if part]
+    return f" inside {' > '.join(names)}" if names else ""
+
+
+def _run(item: Event) -> str:
+    given = {"input": "started on new input", "none": "went on from a saved state"}
+    how = given.get(item["given"], "was resumed with an edit" if "edits" in item else "was resumed")
+    off = " Model and tool calls were not captured." if item.get("capture") is False else ""
+    last = " Only its last state is saved." if item.get("durability") == "exit" else ""
+    how += " with an unsigned answer" if "unsigned" in item else ""
+    return f"The graph {how}{_text(item, 'actor', ' (actor: {})')}.{off}{last}{_why(item)}"
+
+
+def _end(item: Event) -> str:
+    ended = {"refused": "was refused", "stopped": "was stopped by its caller"}
+    return f"The run {ended.get(item['ended'], item['ended'])}{_text(item, 'error', ': {}') or '.'}"
+
+
+def _checkpoint(item: Event) -> str:
+    source, by = item.get("source"), _text(item, "actor", " by {}")
+    if "adopted" in item:
+        what = "State from before the log was taken over"
+    elif source == "update":
+        what = "An earlier state" if "fork" in item else "State"
+        what += f" was edited{by or ' by an unnamed caller'}, and saved"
+    else:
+        saved = {"input": "The input was saved", "fork": "An earlier state was copied"}
+        what = saved.get(str(source), "State was saved") + by
+    upcoming = f" Next: {listed(item['next'])}." if "next" in item else ""
+    gap = f" {count(item['unsaved'], 'step')} before it went unsaved." if "unsaved" in item else ""
+    return f"{what}{_within(item)} as {item['checkpoint']}.{upcoming}{gap}{_why(item)}"
+
+
+def _write(item: Event) -> str:
+    channels = [name for _, name in item["writes"] if not name.startswith(("branch:", "join:"))]
+    names = [name for name in dict.fromkeys(channels) if not name.startswith("__")]
+    what = f"set {listed(names)}" if names else "changed no state"
+    what = "returned a value" if not names and "__return__" in channels else what
+    answered = ", after an unsigned answer" if "unsigned" in item else ""
+    who = "The input" if item.get("node") == "__start__" else _node(item)
+    who = who if "node" in item or "path" in item else "The caller"
+    return f"{who}{_within(item)} {what}{answered}."
+
+
+def _answer(item: Event) -> str:
+    if "unsigned" in item:
+        return f"{_node(item)}{_within(item)} got an unsigned answer."
+    return "The caller sent an answer."
+
+
+def _model(item: Event) -> str:
+    who = f"Model {item.get('model') or '(unnamed)'}{_text(item, 'node', ' in step {}')}"
+    if "unfinished" in item:
+        return f"{who} had not replied when the run ended."
+    if "error" in item:
+        return f"{who} failed: {_text(item, 'error')}"
+    calls = f" with {count(len(item['tool_calls']), 'tool call')}" if item.get("tool_calls") else ""
+    usage = "from a cache" if "cached" in item else tokens(item.get("usage"))
+    return f"{who} replied{calls} ({usage})."
+
+
+def tokens(usage: Json) -> str:
+    if not is_counted(usage):
+        return "token usage not recorded"
+    return f"{count(usage['input_tokens'], 'token')} in, {usage['output_tokens']:,} out"
+
+
+def _attempt(item: Event) -> str:
+    return f" (attempt {item['attempt']})" if item.get("attempt", 1) > 1 else ""
+
+
+def _tool(item: Event) -> str:
+    ended = "returned an error." if item.get("status") == "error" else "returned."
+    ended = f"failed: {_text(item, 'error')}" if "error" in item else ended
+    ended = "had not returned when the run ended." if "unfinished" in item else ended
+    return f"Tool {item.get('name') or '(unnamed)'}{_attempt(item)} {ended}"
+
+
+def _opened(item: Event) -> str:
+    rule = item["header"]["rule"]
+    roles = listed(rule["roles"] or ["nobody"], "or")
+    does = {
+        "act": "allows it",
+        "review": f"allows it, for review by {roles}",
+        "halt": f"holds it for {count(rule['quorum'], 'signature')} from {roles}",
+        "deny": "denies it",
+    }
+    ruling = f"denied, as {rule['why']}" if rule["why"] else f"rule {rule['name']} "
+    ruling += "" if rule["why"] else does[rule["band"]]
+    return f"Request {item['request'][:8]} for {item['header']['name']}: {ruling}."
+
+
+def _receipt(item: Event) -> str:
+    verdict = item["statement"]["verdict"].replace("_", " ")
+    return f"{item['approver']} signed {_request(item)}: {verdict}.{_why(item)}"
+
+
+def _refused(item: Event) -> str:
+    about = f" at {_request(item)}" if "request" in item else ""
+    return f"An attempt{about} was refused ({item['code']}): {_text(item, 'message')}"
+
+
+def _result(item: Event) -> str:
+    ended = f"failed: {_text(item, 'error')}" if "error" in item else "returned."
+    return f"The action of {_request(item)}{_attempt(item)} {ended}"
+
+
+def _outcome(item: Event) -> str:
+    ended = f"{item['ended']}{_text(item, 'error', ': {}') or '.'}"
+    return f"{_node(item)}, which met {_request(item)}{_attempt(item)}, {ended}"
+
+
+def _erased(item: Event) -> str:
+    scopes = {"thread": "All the thread's content", "personal": "Personal data", "text": "A text"}
+    what = scopes.get(item.get("scope", ""), "Content")
+    return f"{what} was erased ({count(len(item['values']), 'value')}).{_why(item)}"
+
+
+_KINDS: dict[str, Callable[[Event], str]] = {
+    "run": _run,
+    "end": _end,
+    "checkpoint": _checkpoint,
+    "write": _write,
+    "error": lambda item: f"{_node(item)}{_within(item)} failed.",
+    "pause": lambda item: f"{_node(item)}{_within(item)} paused for an answer.",
+    "answer": _answer,
+    "adopted": lambda _: "The log took this thread over. What happened before is not recorded.",
+    "deleted": lambda _: "The thread was deleted from the application's tables. Its rows stay.",
+    "pruned": lambda item: (
+        f"Old states were pruned, leaving {len(item['kept'])}. The record stays."
+    ),
+    "model": _model,
+    "tool": _tool,
+    "request": _opened,
+    "receipt": _receipt,
+    "decision": lambda item: (
+        f"Request {item['request'][:8]} was {VERDICTS[item['verdict']]} "
+        f"by {listed(item['approvers'])}."
+    ),
+    "reopened": lambda item: (
+        f"The decision on {_request(item)} no longer counts ({item['code']}): "
+        f"{_text(item, 'message')}"
+    ),
+    "refused": _refused,
+    "pass": lambda item: f"The gate let {_request(item)} through{_attempt(item)}.",
+    "stopped": lambda item: f"The gate stopped {_request(item)}: {VERDICTS[item['verdict']]}.",
+    "result": _result,
+    "outcome": _outcome,
+    "replaced": lambda item: (
+        f"Request {item['request'][:8]} was replaced by {item['by'][:8]} ({item['code']}): "
+        f"{_text(item, 'message')}"
+    ),
+    "withdrawn": lambda item: f"Request {item['request'][:8]} was withdrawn: {item['why']}.",
+    "carried": lambda item: f"The state was edited, and {_request(item)} was carried over.",
+    "bound": lambda item: f"{_node(item)} took up {_request(item)} again after the edit.",
+    "erased": _erased,
+    "hold": lambda item: f"The thread was put on hold, which blocks erasure.{_why(item)}",
+    "unhold": lambda item: f"The hold on the thread was lifted.{_why(item)}",
+}
+KINDS = tuple(_KINDS)

@@ -1,0 +1,1 @@
+"""A request's life: opening it, filing its receipts, closing it, and its index."""

@@ -1,0 +1,138 @@
+"""Who asked for a thread's current work: whoever started, forked or edited it, from the rows.
+
+`evidence_threads.askers` repeats the list for workers of older releases. A gate reads it only after
+an erasure, which takes an actor out of the rows and leaves an approver's id in that list.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from langgraph_evidence.approval.guard import Facts
+from langgraph_evidence.errors import EvidenceError, GateError
+from langgraph_evidence.record.rows import Row
+from langgraph_evidence.requests import today
+from langgraph_evidence.store import gate_rows, read, requests
+from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.ops import Op
+
+
+def current(txn: Txn) -> Op[list[str]]:
+    """Reads back no further than the last request, which names those who had asked until then."""
+    thread, found = txn.thread, list[str]()
+    last = yield from txn.see(gate_rows.newest(thread, "request", 1))
+    floor = last[0].seq if last else 0
+    if (first := (yield from gate_rows.last_input(thread, floor, gate_rows.END))) is None:
+        first = floor
+        for case in (yield from requests.cases(thread, [row.request or "" for row in last])):
+            found += yield from of_request(txn, (yield from today.facts(txn.cipher, case)))
+    rows = yield from gate_rows.by_people(thread, first)
+    # A fork can go back to an earlier turn, and the work of that turn is still its askers' own.
+    while (earlier := (yield from _forked_turn(thread, rows, first))) < first:
+        rows = yield from gate_rows.by_people(thread, first := earlier)
+    actors = [
+        row.fields["actor"]["$ref"] for row in rows if "actor" in row.fields and _may_ask(row)
+    ]
+    values = yield from read.values(txn.cipher, thread, actors)
+    if not (values.bodies.keys() | values.erased.keys()).issuperset(actors):
+        raise _unknown("an actor's name")
+    found += [str(values.legible.read({"$ref": digest})) for digest in actors]
+    if not values.bodies.keys() >= set(actors):
+        found += yield from _listed(txn)
+    return list(dict.fromkeys(found))
+
+
+def nobody_yet(txn: Txn) -> Op[bool]:
+    """Whether the work has no asker, so that whoever sets it going is the first. In doubt, so."""
+    try:
+        return not (yield from current(txn))
+    except EvidenceError:
+        return True
+
+
+def of_request(txn: Txn, facts: Facts) -> Op[list[str]]:
+    """Who had asked when a request opened, for a later one to take over."""
+    if facts.damaged:
+        raise _unknown(f"a field of request {facts.case.id}")
+    whole = len(facts.request.salts) == len(facts.case.fields)
+    return facts.asked_by + ([] if whole else (yield from _listed(txn)))
+
+
+def _unknown(what: str) -> GateError:
+    return GateError(
+        f"{what} is missing or was changed, so it is not known who asked; this action did not run. "
+        "Run verify"
+    )
+
+
+def _may_ask(row: Row) -> bool:
+    """A run row without `asks` is from an older release, and in doubt its actor asked."""
+    fields = row.fields
+    older = fields.get("given") != "command" or "edits" in fields or "unsigned" in fields
+    return bool(fields.get("asks", older))
+
+
+def _forked_turn(thread: str, rows: Sequence[Row], first: int) -> Op[int]:
+    """Where the earliest turn began that one of these rows went back to."""
+    parents = [row.fields.get("parent" if "fork" in row.fields else "forks") for row in rows]
+    if parent := min(filter(None, parents), default=None):  # Checkpoint ids sort by time.
+        stored = yield from gate_rows.of_checkpoint(thread, parent)
+        return (yield from gate_rows.last_input(thread, 0, stored or first)) or 0
+    return first
+
+
+def _listed(txn: Txn) -> Op[list[str]]:
+    if txn.askers is None:
+        return []
+    return _names(
+        txn.askers, (yield from txn.see(read.values(txn.cipher, txn.thread, [txn.askers])))
+    )
+
+
+def _names(digest: str | None, values: read.Values) -> list[str]:
+    found = digest and values.legible.read({"$ref": digest})
+    return list(map(str, found)) if isinstance(found, list) else []
+
+
+def add(txn: Txn, actor: str | None, anew: bool = False) -> Op[None]:
+    """Keep `evidence_threads.askers` in step with a row that names an asker."""
+    known = [] if anew or actor is None else (yield from _listed(txn))
+    if actor is not None and actor not in known:
+        txn.set_askers(txn.encoder.digest(txn.encoder.text([*known, actor], flat=True)))
+    elif anew:
+        txn.set_askers(None)
+
+
+def _actors(digests: Iterable[str], values: read.Values) -> set[str]:
+    return {str(values.legible.read({"$ref": each})) for each in digests if each in values.bodies}
+
+
+class Listed:
+    """Follows a thread's rows, to tell whether `evidence_threads.askers` is what they make it."""
+
+    def __init__(self) -> None:
+        self._sure: set[str] = set()
+        self._possible: set[str] = set()
+
+    def apply(self, row: Row) -> None:
+        fields = row.fields
+        if fields.get("given") == "input" or fields.get("scope") == "thread":
+            self._sure, self._possible = set(), set()
+        if "actor" in fields and _may_ask(row):
+            self._possible.add(digest := fields["actor"]["$ref"])
+            if fields.get("given", "input") == "input" or fields.get("asks") or "edits" in fields:
+                self._sure.add(digest)
+
+    def restore(self, txn: Txn, values: read.Values) -> None:
+        if not self.agrees(txn.askers, values):
+            names = sorted(_actors(self._possible, values))
+            txn.set_askers(
+                txn.encoder.digest(txn.encoder.text(names, flat=True)) if names else None
+            )
+
+    def agrees(self, column: str | None, values: read.Values) -> bool:
+        if column is not None and column not in values.bodies:
+            return False
+        listed, erased = set(_names(column, values)), self._possible - values.bodies.keys()
+        unknown = listed - _actors(self._possible, values)
+        return _actors(self._sure, values) <= listed and len(unknown) <= len(erased)

@@ -1,0 +1,187 @@
+"""Requests as approvers meet them: listing them, and filing a receipt."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, replace
+from functools import partial
+
+import orjson
+
+from langgraph_evidence.approval import guard
+from langgraph_evidence.approval.case import ANSWERABLE, OPEN, Case
+from langgraph_evidence.approval.guard import asked_by as asked_by
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.receipt import Receipt
+from langgraph_evidence.approval.request import PAYLOAD_TYPE, Request
+from langgraph_evidence.errors import EvidenceError, ReceiptRefused
+from langgraph_evidence.record.canonical import Json, canonical, timestamp
+from langgraph_evidence.record.decode import references
+from langgraph_evidence.record.encode import Value
+from langgraph_evidence.record.rows import Row, embed
+from langgraph_evidence.requests import today
+from langgraph_evidence.requests.fields import load_request as load_request
+from langgraph_evidence.requests.fields import request_from as request_from
+from langgraph_evidence.store import metrics, read, requests
+from langgraph_evidence.store.cipher import Cipher, NeedsKey
+from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.stock import Stock
+
+
+@dataclass(frozen=True)
+class Filed:
+    """What became of one receipt."""
+
+    case: Case | None
+    refusal: ReceiptRefused | None = None
+
+
+def text_of(cipher: Cipher, row: Row, name: str) -> Op[Json]:
+    """The value that a row refers to under `name`."""
+    if (reference := row.fields.get(name)) is None:
+        return None
+    digests = references(orjson.dumps(reference).decode())
+    return (yield from read.values(cipher, row.thread, digests)).legible.read(reference)
+
+
+def payload(
+    case: Case, request: Request, tally: guard.Tally, refusal: ReceiptRefused | None = None
+) -> dict[str, Json]:
+    """What a gate pauses with. `signed_by` has only those who still count."""
+    return {
+        "type": PAYLOAD_TYPE,
+        "request": request.document(),
+        "salts": dict(request.salts),
+        "digest": case.digest,
+        "refused": refusal and {"code": refusal.code, "message": refusal.message},
+        "signed_by": list(tally.signers),
+        **({"unproven": request.unproven} if request.unproven else {}),
+    }
+
+
+def shown(cipher: Cipher, policy: Policy | None, case: Case) -> Op[tuple[Case, dict[str, Json]]]:
+    """A request as it stands under today's policy, and its payload."""
+    facts, tally = (yield from today.facts(cipher, case)), guard.Tally(None)
+    if case.receipts:
+        tally = guard.decide(facts, (yield from today.policy_for(case, policy)))
+    if case.status in ANSWERABLE:
+        case = case.counted(tally.verdict, tally.signers)
+    return case, payload(case, facts.request, tally)
+
+
+def payloads(
+    cipher: Cipher, policy: Policy | None, statuses: tuple[str, ...], thread: str | None
+) -> Op[list[dict[str, Json]]]:
+    now, found = timestamp(), []
+    ready = statuses == ("decided",)
+    listed = requests.with_receipts(thread) if ready else requests.with_status(ANSWERABLE, thread)
+    for entry in (yield from listed):
+        try:
+            # A decided request stays listed past its expiry: its thread must wake to ask again.
+            if ready or entry.expires is None or now < entry.expires:
+                case, item = yield from shown(cipher, policy, (yield from requests.case_of(entry)))
+                found += [item] * (case.status in statuses and (ready or not case.expired(now)))
+        except NeedsKey:
+            raise
+        except EvidenceError as error:  # One damaged request must not hide the others.
+            warnings.warn(f"request {entry.id} is left out: {error}", RuntimeWarning, stacklevel=1)
+    return found
+
+
+def note(txn: Txn, case: Case, kind: str, **fields: Json) -> Row:
+    """Add a row to a case, and keep the index in step."""
+    before = case.entry()
+    case.apply(row := txn.append(kind, case.opened.node, case.id, **fields))
+    requests.update(txn, before, case.entry())
+    return row
+
+
+def refuse(txn: Txn, case: Case | None, refusal: ReceiptRefused, **fields: Json) -> None:
+    fields.update(code=refusal.code, message=txn.value(refusal.message))
+    if case is None:
+        txn.append("refused", **fields)
+    else:
+        note(txn, case, "refused", **fields)
+
+
+def settle(txn: Txn, case: Case, tally: guard.Tally, policy: Policy) -> None:
+    """Record what the receipts come to under `policy`, unless that is recorded already."""
+    if case.decision and (tally.verdict, tuple(tally.signers)) != (case.verdict, case.approvers):
+        other = ReceiptRefused("not_authorized", "the signatures come to another decision now")
+        why, digest = tally.refusal or other, txn.policy_digest(policy)
+        note(txn, case, "reopened", code=why.code, message=txn.value(why.message), policy=digest)
+    if tally.verdict and not case.decision:
+        signers, digest = list(tally.signers), txn.policy_digest(tally.policy or policy)
+        note(txn, case, "decision", verdict=tally.verdict, approvers=signers, policy=digest)
+        band, asked = case.header.rule.band, case.header.created
+        txn.on_commit.append(partial(metrics.decided, band, tally.verdict, asked, txn.now))
+
+
+def recount(txn: Txn, request: str) -> Op[None]:
+    """Record what an open request's receipts come to now, for ledgers that have no policy."""
+    case = yield from txn.see(requests.case(txn.thread, request))
+    if case and case.status in OPEN and txn.policy:
+        facts = yield from today.facts(txn.cipher, case)
+        settle(txn, case, guard.decide(facts, txn.policy), txn.policy)
+
+
+def unfinished(txn: Txn, case: Case) -> Op[bool]:
+    """Whether the thread still stands at this gate, with the gate's task yet to be completed."""
+    if case.status in OPEN:
+        return True
+    if case.closed or case.header.rule.band != "halt" or case.ended in ("finished", "paused"):
+        return False
+    latest = yield from txn.see(Stock(txn.dialect, txn.cipher, txn.thread).latest())
+    return latest == case.checkpoints[""]
+
+
+def file(txn: Txn, value: object) -> Op[Filed]:
+    """Admit a receipt and record it. A refusal is returned: where it belongs, the caller knows."""
+    case = None
+    try:
+        receipt = Receipt.parse(value)
+        case = yield from txn.see(requests.case(txn.thread, receipt.statement.request))
+        if case is None:
+            if txn.policy is not None:
+                receipt.check(txn.policy)
+            raise ReceiptRefused(
+                "unknown_request", f"this thread has no request {receipt.statement.request}"
+            )
+        policy = yield from txn.see(today.policy_for(case, txn.policy))
+        facts = yield from txn.see(today.facts(txn.cipher, case))
+        person = guard.admit(receipt, facts, policy, txn.now)
+    except ReceiptRefused as refusal:
+        return Filed(case, refusal)
+    if not guard.filed_as(receipt, case):
+        reason = Value(receipt.reason.digest, receipt.reason.salt, canonical(receipt.reason.text))
+        note(
+            txn,
+            case,
+            "receipt",
+            approver=person,
+            statement=embed(receipt.statement.model_dump(mode="json")),
+            signature=embed(receipt.signature.model_dump(mode="json")),
+            reason=txn.salted(reason),
+            policy=txn.policy_digest(policy),
+        )
+    facts = replace(facts, logged={**facts.logged, policy.digest: policy})
+    settle(txn, case, guard.decide(facts, policy), policy)
+    return Filed(case)
+
+
+def locate(value: object) -> Op[str]:
+    """The thread whose request a receipt names."""
+    request = Receipt.parse(value).statement.request
+    for case in (yield from requests.cases(None, [request])):
+        return case.opened.thread
+    raise ReceiptRefused("unknown_request", f"this database has no request {request}")
+
+
+def submit(txn: Txn, value: object) -> Op[dict[str, Json] | ReceiptRefused]:
+    filed = yield from file(txn, value)
+    if filed.refusal:
+        refuse(txn, filed.case, filed.refusal)
+        return filed.refusal
+    assert filed.case is not None
+    return (yield from txn.see(shown(txn.cipher, txn.policy, filed.case)))[1]

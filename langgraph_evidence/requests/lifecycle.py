@@ -1,0 +1,69 @@
+"""Keeping requests where their thread stands: carried over an update, otherwise withdrawn."""
+
+from __future__ import annotations
+
+from langgraph_evidence.approval.case import OPEN, Case, Entry
+from langgraph_evidence.record.rows import Row
+from langgraph_evidence.requests.inbox import note
+from langgraph_evidence.requests.places import Places
+from langgraph_evidence.store import requests
+from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.stock import Stock
+
+_WHY = {"input": "new input", "fork": "a fork", "update": "update_state went round the gate"}
+
+
+def open_cases(txn: Txn, found: Op[list[Entry]]) -> Op[list[Case]]:
+    """Of the requests that the index points to, those that are open by their rows."""
+    cases = yield from requests.cases(
+        txn.thread, [entry.id for entry in (yield from txn.see(found))]
+    )
+    return [case for case in cases if case.status in OPEN]
+
+
+def withdraw(txn: Txn, found: Op[list[Entry]], why: str) -> Op[None]:
+    for case in (yield from open_cases(txn, found)):
+        note(txn, case, "withdrawn", why=why)
+
+
+def withdraw_left_behind(txn: Txn) -> Op[None]:
+    """A run has paused at all its gates, and took up none of these after `update_state`."""
+    for case in (yield from open_cases(txn, requests.without_task(txn.thread))):
+        if case.loose:
+            note(txn, case, "withdrawn", why="the edited run did not come back to it")
+
+
+def catch_up(txn: Txn) -> Op[None]:
+    """Withdraw the requests that the thread left while the index did not list them as open."""
+    latest = yield from txn.see(Stock(txn.dialect, txn.cipher, txn.thread).latest())
+    for case in (yield from open_cases(txn, requests.with_status(OPEN, txn.thread))):
+        if case.checkpoints[""] < latest:
+            note(txn, case, "withdrawn", why="the thread went on")
+
+
+def after_checkpoint(txn: Txn, row: Row, root: str | None) -> Op[None]:
+    """`root` is the root checkpoint that the thread stood at before this one was written."""
+    fields = row.fields
+    ns, checkpoint = fields.get("ns", ""), fields["checkpoint"]
+    source = "fork" if fields.get("fork") else fields.get("source", "")
+    cases: list[Case] = []
+    if source == "update" and root is not None:
+        cases = yield from txn.see(Places(txn.thread).all_at(root))
+    elif txn.has_open_requests and (not ns or source == "fork"):
+        cases = yield from open_cases(txn, requests.with_status(OPEN, txn.thread))
+    for case in cases:
+        # Ids sort by time. A checkpoint can be written after a request that follows it.
+        if case.checkpoints.get(ns, checkpoint) >= checkpoint:
+            continue
+        follows = source == "update" and case.checkpoints[ns] == fields.get("parent")
+        if follows and _node(case, ns) in fields.get("next", ()):
+            if case.passes or not case.closed:  # A pass stays with its gate, whatever came later.
+                note(txn, case, "carried", ns=ns, checkpoint=checkpoint)
+        elif case.status in OPEN:
+            note(txn, case, "withdrawn", why=_WHY.get(source, "the thread went on"))
+
+
+def _node(case: Case, ns: str) -> str:
+    """The node of the graph at `ns` that the gate is in."""
+    return case.task.split("|")[ns.count("|") + 1 if ns else 0].partition(":")[0]

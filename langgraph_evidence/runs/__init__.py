@@ -1,0 +1,1 @@
+"""Following runs, tasks, and model and tool calls through callbacks."""

@@ -1,0 +1,321 @@
+"""Following runs and tasks through callbacks, with nothing for the user to set up.
+
+LangChain adds the handlers here to every run in the process. A chain's start leaves a frame. When
+an evidence saver is then asked for that run's checkpoint, it claims the frame, and the frames below
+belong to its run. Unclaimed frames do nothing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+from uuid import UUID
+from weakref import WeakKeyDictionary, ref
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.runnables import RunnableWithFallbacks
+from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.tracers.context import register_configure_hook
+
+from langgraph_evidence.runs import _langgraph as lg
+from langgraph_evidence.runs import capture, replaying
+from langgraph_evidence.runs.capture import Capture, Site
+from langgraph_evidence.runs.execution import Execution
+from langgraph_evidence.runs.plan import Plan, Step, adrive, drive
+from langgraph_evidence.runs.run import Run
+from langgraph_evidence.runs.stops import Stops, caught_by_fallbacks
+from langgraph_evidence.store.backends.loop import OnLoop, running_loop
+
+
+@dataclass(slots=True)
+class Frame:
+    """Where in a run a chain or a tool is."""
+
+    run: Run | None = None
+    execution: Execution | None = None
+    call: str | None = None
+    """The id of the tool call."""
+    site: Site | None = None
+    """Where its model and tool calls are recorded, if they are."""
+    opens: Run | Execution | None = None
+    """What began with this frame, and ends with it."""
+    start: tuple[str, object] | None = None
+    """Name and input, in case this is a root graph."""
+    was: ref[Run] | None = None
+    """The run of a frame that has ended. A `@task` can start after its caller has paused."""
+    mark: object = None
+    """That of the stop which ended this frame."""
+    received: BaseException | None = None
+    """A stop that came out of something which this frame started."""
+
+
+_NOWHERE = Frame()
+_frames: dict[UUID | None, Frame] = {}
+# Background work holds the id of the frame that started it, and may call a model much later.
+_left: WeakKeyDictionary[UUID, Frame] = WeakKeyDictionary()
+_runs: dict[int, Run] = {}  # By the identity of the root graph's `Runtime`.
+_latest: ContextVar[Frame] = ContextVar("evidence_latest", default=_NOWHERE)
+_stops: dict[Run, Stops] = {}
+_around: dict[Run, Mapping[str, Any]] = {}
+_mark: ContextVar[object] = ContextVar("evidence_mark", default=None)
+"""That of the last stop to be raised in this context. Work beside it has contexts of its own."""
+_ending: ContextVar[asyncio.Task[None] | None] = ContextVar("evidence_ending", default=None)
+screen: ContextVar[Callable[[object, object], None] | None] = ContextVar("screen", default=None)
+"""Given the name and the call id of a tool that is about to start. It may raise."""
+
+
+def frame_of(config: Mapping[str, Any]) -> Frame:
+    return _frames.get(getattr(config.get("callbacks"), "parent_run_id", None), _NOWHERE)
+
+
+def here() -> Frame:
+    """The frame of the code that is running."""
+    callbacks = (var_child_runnable_config.get() or {}).get("callbacks")
+    return _known(getattr(callbacks, "parent_run_id", None)) or _NOWHERE
+
+
+def _known(id: UUID | None) -> Frame | None:
+    return _frames.get(id) or (_left.get(id) if isinstance(id, UUID) else None)
+
+
+def _parent(id: UUID | None) -> Frame:
+    """A call that was given its own callbacks, or that a tracer adopted, names no frame of ours."""
+    return _known(id) or here()
+
+
+def run_of(config: Mapping[str, Any]) -> Run | None:
+    """The run that a saver is called for. None for `update_state` and other direct calls."""
+    configurable = config["configurable"]
+    run = _runs.get(id(configurable.get(lg.RUNTIME))) or frame_of(config).run
+    return run if run and run.thread == str(configurable["thread_id"]) else None
+
+
+def stops_of(run: Run | None) -> Stops:
+    """Nothing is kept for a run that has ended."""
+    return (run and _stops.get(run)) or Stops()
+
+
+def around(run: Run) -> Mapping[str, Any]:
+    """The `configurable` of the task that started this run, which is on a thread of its own."""
+    return _around.get(run, {})
+
+
+def stopped(mark: object) -> None:
+    """Whatever the running code starts from now on comes after this stop."""
+    _mark.set(mark)
+
+
+def check_not_stopped(parent: Frame, occurrence: object = None) -> None:
+    """Let nothing start in the place of a gate whose stop was caught."""
+    stops = _stops.get(parent.run) if parent.run else None
+    if not (stops and parent.execution and stops.holds(parent.execution)):
+        return
+    falls_back = any(map(_falls_back, (parent, here())))
+    stops.check(parent.execution, (_mark.get(), _latest.get().mark), falls_back, occurrence)
+
+
+def _falls_back(frame: Frame) -> bool:
+    """Each fallback gets a fresh context. In a batch, something else catches for it."""
+    named = frame.start is not None and frame.start[0] == RunnableWithFallbacks.__name__
+    return frame.received is not None and (named or caught_by_fallbacks(frame.received))
+
+
+def claim(config: Mapping[str, Any], make: Callable[[str, object], Run]) -> Run | None:
+    """Begin a run, if this is a root graph loading its checkpoint."""
+    configurable, frame = config["configurable"], _latest.get()
+    runtime = lg.runtime_of(configurable)
+    if runtime is None or id(runtime) in _runs or lg.TASK_ID in configurable or not frame.start:
+        return None
+    lg.check_channels()
+    name, inputs = frame.start
+    frame.run = frame.opens = _runs[id(runtime)] = run = make(name, inputs)
+    _stops[run] = Stops()
+    _around[run] = (var_child_runnable_config.get() or {}).get("configurable", {})
+    frame.execution = frame.call = frame.start = None
+    frame.site = Site(Capture(run)) if run.recorder.capture else None
+    return run
+
+
+def _chain_ends(run_id: UUID, error: BaseException | None, parent_id: UUID | None = None) -> None:
+    """`gather` leaves at the first error, while a gate beside it may be about to pause."""
+    frame = _frames.get(run_id, _NOWHERE)
+    execution, goes_on = frame.opens, error is None or isinstance(error, Exception)
+    if frame.run and isinstance(execution, Execution) and execution.deciding and goes_on:
+        db = frame.run.recorder.session.db
+        if isinstance(db, OnLoop) and db.loop is running_loop():
+
+            async def when_decided() -> None:
+                while execution.deciding:
+                    await asyncio.sleep(0.005)
+                _end(run_id, error, parent_id)
+
+            _ending.set(db.loop.create_task(when_decided()))
+            return
+    _end(run_id, error, parent_id)
+
+
+def _end(run_id: UUID, error: BaseException | None, parent_id: UUID | None = None) -> None:
+    """Raises a stop that the frame's task or run would otherwise lose."""
+    frame = _frames.get(run_id, _NOWHERE)
+    ending = error
+    if frame.run and frame.opens is frame.run:
+        if error is None and (lost := _stops[frame.run].lost):
+            raise lost  # LangGraph then ends the frame again, with this error.
+    elif frame.run and (frame.opens or error):
+        stops = stops_of(frame.run)
+        if isinstance(frame.opens, Execution):
+            ending = stops.task_ends(frame.opens, error)
+        if ending and (mark := stops.carried(frame.execution, ending)):
+            _pass_on(frame, _frames.get(parent_id, _NOWHERE), mark, ending)
+    _leave(run_id, ending)
+    if ending is not None and ending is not error:
+        raise ending
+
+
+def _pass_on(frame: Frame, parent: Frame, mark: object, stop: BaseException) -> None:
+    """Leave word of a stop with the code that it is about to reach."""
+    current = here()
+    if current.execution:  # Otherwise this is a plain pool's thread, whose next job is no sequel.
+        stopped(mark)
+        frame.mark = mark  # An async chain ends in a copy of the context, and `_latest` is in both.
+    for caller in (parent, current):
+        if caller.run:
+            caller.received = stop
+
+
+def _leave(run_id: UUID, error: BaseException | None) -> None:
+    frame = _frames.pop(run_id, _NOWHERE)
+    opened, run = frame.opens, frame.run
+    frame.start = frame.opens = frame.run = frame.received = None
+    if (run or frame.site) and isinstance(run_id, UUID):
+        _left[run_id] = Frame(
+            None, frame.execution, frame.call, frame.site, was=ref(run) if run else None
+        )
+    if run and isinstance(opened, Execution):
+        assert opened.ended is not None
+        run.task_ended(opened, opened.ended, error)
+    elif run and opened:
+        del _runs[id(run.runtime)], _stops[run], _around[run]
+        plan, db = _close(run, frame.site, error), run.recorder.session.db
+        if isinstance(db, OnLoop) and db.loop is running_loop():
+            _ending.set(db.loop.create_task(adrive(plan)))
+        else:
+            drive(plan)
+
+
+def _close(run: Run, site: Site | None, error: BaseException | None) -> Plan[None]:
+    try:
+        yield Step(lambda: None, run.calls_ended)
+    finally:
+        if site:
+            site.capture.close()
+    yield from run.recorder.end(run, error)
+
+
+class _Watcher(BaseCallbackHandler):
+    run_inline = raise_error = True
+    ignore_retry = ignore_custom_event = True
+
+    def on_chain_start(
+        self,
+        serialized: Any,
+        inputs: Any,
+        *,
+        run_id: UUID,
+        parent_run_id: UUID | None = None,
+        metadata: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        parent, metadata = _parent(parent_run_id), metadata or {}
+        frame = Frame(parent.run, parent.execution, parent.call, parent.site)
+        ns, outer = metadata.get(lg.TASK_NS), parent.execution
+        run = parent.run or (parent.was and parent.was())
+        in_root = isinstance(_frames.get(parent_run_id, _NOWHERE).opens, Run)
+        is_task = in_root or (ns and (outer is None or outer.ns != ns))
+        if run and id(run.runtime) in _runs and is_task:
+            ns, node, path = lg.task_of(metadata)
+            place = f"{outer.place if outer else ''}|{parent.call}|{node}{path}"
+            frame.run = run
+            frame.execution = frame.opens = Execution(ns, node, place, path, outer)
+            stops_of(run).task_starts(frame.execution)
+            frame.call, frame.site = None, parent.site and Site(parent.site.capture, node, ns)
+            run.nodes[ns.rpartition(":")[2]] = node
+        else:
+            frame.start = (kwargs.get("name") or "", inputs)
+        check_not_stopped(parent)
+        _frames[run_id] = frame
+        _latest.set(frame)
+
+    def on_chain_end(self, *_: Any, run_id: UUID, **kwargs: Any) -> None:
+        _chain_ends(run_id, None)
+
+    def on_chain_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        _chain_ends(run_id, error, kwargs.get("parent_run_id"))
+
+    def on_retriever_start(self, *_: Any, run_id: UUID, **kwargs: Any) -> None:
+        parent = _parent(kwargs.get("parent_run_id"))
+        check_not_stopped(parent)
+        if parent.run or parent.site or replaying.current.get():
+            call = kwargs.get("tool_call_id") or parent.call
+            _frames[run_id] = Frame(parent.run, parent.execution, call, parent.site)
+
+    on_retriever_end, on_retriever_error = on_chain_end, on_chain_error
+
+    def on_tool_start(
+        self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any
+    ) -> None:
+        name, call = (serialized or {}).get("name"), kwargs.get("tool_call_id")
+        if check := screen.get():
+            check(name, call)
+        self.on_retriever_start(run_id=run_id, **kwargs)
+        if site := _frames.get(run_id, _NOWHERE).site:
+            args = input_str if kwargs.get("inputs") is None else kwargs["inputs"]
+            capture.tool_started(site, run_id, name, call, args)
+
+    def on_tool_end(self, output: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        _end(run_id, None)
+        capture.tool_ended(run_id, output)
+
+    def on_tool_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        _end(run_id, error, kwargs.get("parent_run_id"))
+        capture.tool_ended(run_id, None, error)
+
+    def on_llm_start(self, serialized: Any, prompts: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        check_not_stopped(parent := _parent(kwargs.get("parent_run_id")))
+        if site := parent.site:
+            capture.model_started(site, run_id, prompts, kwargs)
+
+    def on_chat_model_start(self, serialized: Any, messages: Any, **kwargs: Any) -> None:
+        self.on_llm_start(serialized, messages[0], **kwargs)  # A batch comes one prompt at a time.
+
+    def on_llm_end(self, response: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        capture.model_ended(run_id, response)
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        capture.model_ended(run_id, kwargs.get("response"), error)
+
+
+class _Waiter(BaseCallbackHandler):
+    """Makes an async run or task wait for its ending, which the sync watcher could only start."""
+
+    run_inline = raise_error = True
+    ignore_llm = ignore_chat_model = ignore_retry = ignore_custom_event = True
+    ignore_agent = ignore_retriever = True
+
+    @property
+    def ignore_chain(self) -> bool:
+        return _ending.get() is None
+
+    async def on_chain_end(self, *_: Any, **kwargs: Any) -> None:
+        if task := _ending.get():
+            _ending.set(None)
+            await asyncio.shield(task)
+
+    on_chain_error = on_chain_end
+
+
+for _handler in (_Watcher(), _Waiter()):
+    register_configure_hook(ContextVar(type(_handler).__name__, default=_handler), inheritable=True)

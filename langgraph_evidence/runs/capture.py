@@ -1,0 +1,281 @@
+"""The rows for model calls and tool calls.
+
+Content is serialised when its event happens, since nodes mutate in place, and in the bytes that a
+checkpoint would hold, so that a message is stored once. A row rides on its run's next transaction.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import threading
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from uuid import UUID
+from weakref import WeakKeyDictionary
+
+from langchain_core.messages import BaseMessage, SystemMessage, ToolMessage
+from langchain_core.outputs import LLMResult
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.errors import GraphBubbleUp, ParentCommand
+
+from langgraph_evidence.record.canonical import SAFE_INTEGER, Json, timestamp
+from langgraph_evidence.record.encode import Typed
+from langgraph_evidence.runs import redact
+from langgraph_evidence.runs.plan import Plan, adrive, drive
+from langgraph_evidence.runs.run import Note, Run
+from langgraph_evidence.store.backends.loop import OnLoop, running_loop
+from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.ops import Op
+
+MAX_WAITING = 64  # Each waiting row holds a whole prompt. So many get a transaction of their own.
+UNFINISHED = "the run ended before this call did"
+TOKENS = ("input_tokens", "output_tokens", "total_tokens")
+DETAILS = {
+    "cache_read": "input_token_details",
+    "cache_creation": "input_token_details",
+    "reasoning": "output_token_details",
+}
+
+_serde = JsonPlusSerializer()
+_logger = logging.getLogger("langgraph_evidence")
+_open: dict[UUID, Entry] = {}
+# LangChain holds a call's id for as long as the call can still end, and no longer.
+_outlived: WeakKeyDictionary[UUID, Entry] = WeakKeyDictionary()
+_writing: set[asyncio.Task[None]] = set()
+
+
+class Site(NamedTuple):
+    """Where calls are made. It may outlive its run, and does not keep the run alive."""
+
+    capture: Capture
+    node: str | None = None
+    task: str | None = None
+
+
+@dataclass(eq=False)
+class Entry:
+    """A row in the making."""
+
+    site: Site
+    kind: str
+    fields: dict[str, Json] = field(default_factory=lambda: {"started": timestamp()})
+    contents: dict[str, Typed] = field(default_factory=dict)
+    hidden: list[str] = field(default_factory=list)
+    """Credentials that were kept out of the parameters, and that an error may quote."""
+
+    def keep(self, **contents: object) -> None:
+        for name, content in contents.items():
+            if (typed := _dump(content)) is None:
+                typed = _dump(_salvage(content, set())) or _dump(redact.unrecorded(content))
+                self.fields["lossy"] = True
+            assert typed is not None
+            self.contents[name] = typed
+
+    def keep_settings(self, **contents: object) -> None:
+        for name, content in contents.items():
+            try:
+                content = redact.settings(content, self.hidden)
+            except Exception:
+                content, self.fields["lossy"] = redact.unrecorded(content), True
+            self.keep(**{name: content})
+
+    def note(self, **more: Json) -> Note:
+        site, kind, fields, contents = self.site, self.kind, self.fields | more, dict(self.contents)
+
+        def note(txn: Txn) -> None:
+            refs = {name: txn.refer(txn.encoder.typed(typed)) for name, typed in contents.items()}
+            txn.append(kind, site.node, None, run=site.capture.id, task=site.task, **fields, **refs)
+
+        return note
+
+
+def _dump(content: object) -> Typed | None:
+    try:
+        return Typed(*_serde.dumps_typed(content))
+    except Exception:
+        return None
+
+
+def _salvage(content: Any, seen: set[int], depth: int = 0) -> object:
+    """`content` with a marker for each part that cannot be serialised."""
+    if _dump(content):
+        return content
+    if id(content) not in seen and depth < redact.MAX_DEPTH:
+        seen.add(id(content))
+        if isinstance(content, BaseMessage):
+            fields = {key: _salvage(part, seen, depth + 1) for key, part in content}
+            return content.model_copy(update=fields)
+        if isinstance(content, dict):
+            return {key: _salvage(part, seen, depth + 1) for key, part in content.items()}
+        if isinstance(content, list | tuple):
+            return [_salvage(part, seen, depth + 1) for part in content]
+    return redact.unrecorded(content)
+
+
+def label(name: object) -> str | None:
+    """A name or an id as text that a row can hold."""
+    return None if name is None else str(name).encode(errors="replace").decode()
+
+
+def is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value <= SAFE_INTEGER
+
+
+class Capture:
+    """One run's calls."""
+
+    def __init__(self, run: Run) -> None:
+        self.run: Run | None = run
+        self.id, self.thread, self.recorder = run.id, run.thread, run.recorder
+        self.attempts: Counter[object] = Counter()
+        self._calls: dict[UUID, Entry] = {}
+        self._lock = threading.RLock()  # The collector may close a stream while this is held.
+
+    def begin(self, id: UUID, entry: Entry) -> None:
+        with self._lock:
+            if self.run:
+                _open[id] = self._calls[id] = entry
+            elif isinstance(id, UUID):
+                _outlived[id] = entry
+
+    def finish(self, entry: Entry | None, id: UUID | None = None, wait: bool = True) -> None:
+        """Without `wait`, the caller may be the garbage collector, under any lock at all."""
+        with self._lock:
+            if id is not None:
+                self._calls.pop(id, None)
+                if _open.pop(id, None) is None and isinstance(id, UUID):
+                    _outlived.pop(id, None)
+            if entry is None:
+                return
+            entry.fields["finished"] = timestamp()
+            if run := self.run:
+                run.notes.append(entry.note())
+        if run is None or (wait and len(run.notes) >= MAX_WAITING):
+            self._write(self._plan(run, None if run else entry.note(late=True)), wait)
+
+    def close(self) -> None:
+        """The run ends. A call that goes on is recorded as it stands, and again if it ends."""
+        with self._lock:
+            run, self.run = self.run, None
+            while run and self._calls:
+                id = next(iter(self._calls))
+                entry = self._calls.pop(id)
+                if isinstance(id, UUID):
+                    _outlived[id] = entry
+                del _open[id]
+                cut = Entry(entry.site, entry.kind, dict(entry.fields), dict(entry.contents))
+                cut.keep(error=UNFINISHED)
+                run.notes.append(cut.note(unfinished=True))
+
+    def _plan(self, run: Run | None, note: Note | None) -> Plan[None]:
+        def work(txn: Txn) -> Op[None]:
+            yield from (note and note(txn)) or ()
+
+        try:
+            yield from self.recorder.write(self.thread, run, work)
+        except Exception:
+            # A live run keeps its rows, and fails if its next transaction cannot write them.
+            if run is None:
+                _logger.exception("a call that outlived run %s could not be recorded", self.id)
+
+    def _write(self, plan: Plan[None], wait: bool) -> None:
+        db = self.recorder.session.db
+        if isinstance(db, OnLoop) and db.loop is running_loop():
+            _writing.add(task := db.loop.create_task(adrive(plan)))
+            task.add_done_callback(_writing.discard)
+        elif isinstance(db, OnLoop) and not db.loop.is_running():
+            _logger.error("a call outlived run %s and its event loop; it is not recorded", self.id)
+        elif wait:
+            drive(plan)
+        else:
+            with suppress(RuntimeError):  # The interpreter is shutting down.
+                threading.Thread(target=drive, args=[plan]).start()
+
+
+def _entry(id: UUID) -> Entry | None:
+    return _open.get(id) or (_outlived.get(id) if _outlived and isinstance(id, UUID) else None)
+
+
+def model_started(
+    site: Site, id: UUID, messages: Sequence[object], about: Mapping[str, Any]
+) -> None:
+    """`about` is the callback's keywords."""
+    entry, metadata = Entry(site, "model"), about.get("metadata") or {}
+    params = dict(about.get("invocation_params") or {})
+    name = metadata.get("ls_model_name") or params.get("model") or params.get("model_name")
+    entry.fields.update(model=label(name), provider=label(metadata.get("ls_provider")))
+    lead = next((n for n, m in enumerate(messages) if not isinstance(m, SystemMessage)), None)
+    lead = len(messages) if lead is None else lead
+    entry.keep(system=messages[:lead], messages=messages[lead:])
+    entry.keep_settings(tools=params.pop("tools", None) or [], params=params)
+    site.capture.begin(id, entry)
+
+
+def model_ended(id: UUID, result: LLMResult | None, error: BaseException | None = None) -> None:
+    if (entry := _entry(id)) is None:
+        return
+    choices = result.generations[0] if result and result.generations else []
+    replies = [getattr(choice, "message", choice.text) for choice in choices]
+    usage = usage_of(getattr(replies[0], "usage_metadata", None)) if replies else None
+    if error is not None:
+        entry.keep(error=redact.describe(error, entry.hidden))
+        # A failed request's "reply" is the HTTP response, headers and all. A stream's is a chunk.
+        if choices and choices[0].type == "ChatGenerationChunk":
+            entry.keep(partial=replies[0])
+    else:
+        entry.keep(reply=replies[0] if replies else None)
+        entry.keep(**({"others": replies[1:]} if replies[1:] else {}))
+        entry.fields["tool_calls"] = [id for reply in replies for id in proposed(reply)]
+        # This is how LangChain marks a reply from its cache, whose tokens were spent earlier.
+        if replies and (getattr(replies[0], "usage_metadata", None) or {}).get("total_cost") == 0:
+            usage, entry.fields["cached"] = dict.fromkeys(TOKENS, 0), True
+    entry.fields["usage"] = usage
+    entry.site.capture.finish(entry, id, wait=not isinstance(error, GeneratorExit))
+
+
+def proposed(reply: object) -> list[str | None]:
+    calls = getattr(reply, "tool_calls", None) if isinstance(reply, BaseMessage) else None
+    return [label(call["id"]) for call in calls or () if call.get("id") is not None]
+
+
+def usage_of(usage: Mapping[str, Any] | None) -> dict[str, int] | None:
+    if not usage:
+        return None
+    counts = {name: usage.get(name) for name in TOKENS}
+    counts |= {name: (usage.get(group) or {}).get(name) for name, group in DETAILS.items()}
+    return {name: count for name, count in counts.items() if count is not None and is_count(count)}
+
+
+def tool_started(site: Site, id: UUID, name: object, call: object, args: object) -> None:
+    entry = Entry(site, "tool")
+    entry.fields.update(name=label(name), call=label(call), attempt=1)
+    if call is not None:
+        entry.fields["attempt"] += site.capture.attempts[_attempt_key(entry)]
+    entry.keep(args=args)
+    site.capture.begin(id, entry)
+
+
+def _attempt_key(entry: Entry) -> object:
+    return entry.site.task, entry.fields["call"], entry.fields["name"]
+
+
+def tool_ended(id: UUID, result: object, error: BaseException | None = None) -> None:
+    if (entry := _entry(id)) is None:
+        return
+    capture = entry.site.capture
+    if isinstance(error, ParentCommand):
+        result, error = error.args[0], None
+    if isinstance(error, GraphBubbleUp):  # A pause has a row of its own, and the call comes again.
+        return capture.finish(None, id)
+    if error is not None:
+        entry.keep(error=redact.describe(error))
+    else:
+        entry.keep(result=result)
+        if isinstance(result, ToolMessage) and result.status == "error":
+            entry.fields["status"] = "error"
+    capture.attempts[_attempt_key(entry)] += 1
+    capture.finish(entry, id)

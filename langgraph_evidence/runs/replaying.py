@@ -1,0 +1,53 @@
+"""How gates and savers learn that the code calling them is a replay."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple, NoReturn
+
+from langchain_core.callbacks import BaseCallbackHandler
+
+from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.runs.plan import Plan
+
+
+class StandIn(BaseCallbackHandler):
+    """Answers in place of the gates. A handler, so that it also travels in a node's config."""
+
+    def stop_at(self, call: Replayed) -> NoReturn:
+        """At a bare gate."""
+        raise NotImplementedError
+
+    def perform(
+        self,
+        call: Replayed,
+        refuse: Callable[[Any], Any],
+        failed: Callable[[Any], Any] | None = None,
+    ) -> Plan[Any]:
+        """For a guarded function, which it is never given.
+
+        `failed` returns or raises what its caller got for an error that a tool reported.
+        """
+        raise NotImplementedError
+
+
+class Replayed(NamedTuple):
+    """A call of a gate in a replay. It has no run and no log, so no request can come of it."""
+
+    stand_in: StandIn
+    task: str
+    name: str
+    sections: Mapping[str, Json]
+    tool_call: str | None
+    whole_tool: bool
+    """The gate stands around a tool, and not around the tool's function."""
+
+
+current: ContextVar[StandIn | None] = ContextVar("evidence_replay", default=None)
+
+
+def stand_in(callbacks: Any) -> StandIn | None:
+    """A thread that was handed a node's config has its callbacks, though not its context."""
+    handlers = getattr(callbacks, "handlers", callbacks) or ()
+    return current.get() or next((one for one in handlers if isinstance(one, StandIn)), None)

@@ -1,0 +1,1 @@
+"""Every check of the record, seals, and the verifier that an export carries."""

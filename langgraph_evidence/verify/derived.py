@@ -1,0 +1,40 @@
+"""Holding the request index and the list of askers against the rows that they repeat."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from langgraph_evidence.approval.case import Case
+from langgraph_evidence.record.encode import Encoder
+from langgraph_evidence.requests import index
+from langgraph_evidence.requests.askers import Listed
+from langgraph_evidence.store import derived, read
+from langgraph_evidence.store.cipher import Cipher
+from langgraph_evidence.store.ops import Op
+from langgraph_evidence.verify.report import Broken
+
+
+def check(
+    cipher: Cipher, thread: str, cases: Iterable[Case], askers: Listed, values: read.Values | None
+) -> Op[None]:
+    """Without `values`, as in an encrypted thread, fingerprints and askers cannot be checked."""
+    secret, listed = yield from derived.secret_and_askers(thread)
+    if secret is None:
+        raise Broken(None, "its line in evidence_threads is missing")
+    lines = {entry.id: (entry, mark) for entry, mark in (yield from derived.index_lines(thread))}
+    encoder = None
+    if values is not None and (cipher.active or ":" not in secret):
+        key = bytes.fromhex(cipher.reveal(secret) if ":" in secret else secret)
+        encoder = Encoder(key, frozenset())
+    for case in cases:
+        entry, mark = lines.pop(case.id, (None, None))
+        if entry != case.entry() or (
+            encoder and values and mark != index.mark(encoder, case, values)
+        ):
+            raise Broken(case.opened.seq, "evidence_requests differs from the rows; run rebuild")
+    for request in lines:
+        raise Broken(None, f"evidence_requests lists {request}, but its rows are gone")
+    if shared := (yield from derived.shared_id(thread)):  # Readers find a request by its id alone.
+        raise Broken(None, f"the id of request {shared[0]} is also used in thread {shared[1]!r}")
+    if values is not None and not askers.agrees(listed, values):
+        raise Broken(None, "evidence_threads.askers differs from the rows; run rebuild")

@@ -1,0 +1,147 @@
+"""What an erasure may leave in a value's place: one reading, a visible mark, the same spot."""
+
+from __future__ import annotations
+
+import json
+import re
+from base64 import b64decode
+from collections.abc import Container, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
+
+import orjson
+
+from langgraph_evidence.approval.case import Case
+from langgraph_evidence.approval.request import SECTIONS, Path, assemble, fitting, walk
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record.canonical import ERASED, Json
+from langgraph_evidence.record.decode import REFERENCES, Legible, parse_value, references, tag_of
+from langgraph_evidence.store.read import Values
+from langgraph_evidence.verify.report import Broken, need
+
+_MARKED = re.compile(r"\[(erased|withheld)]")
+_DROPS_MARKED_KEY = re.compile(r'\[erased][^"]*":\{"\$drop":1}')
+_POSING = "a field is out of its place, or stands in the place of another field"
+
+
+def check(values: Values, encrypted: Container[str], erased_at: Mapping[str, int]) -> None:
+    """Raises `Broken` for the erasure that is at fault."""
+    if not erased_at:
+        return
+    for digest, seq in erased_at.items():
+        if digest in values.bodies or digest in encrypted:
+            raise Broken(seq, f"value {digest[:12]} is listed as erased, but is still there")
+    graph = TopologicalSorter({name: _followed(body) for name, body in values.bodies.items()})
+    for digest, left in values.erased.items():
+        graph.add(digest, *filter(None, [left]))
+    try:
+        graph.prepare()
+    except CycleError as circle:
+        last = max(erased_at.get(digest, 0) for digest in circle.args[1])
+        raise Broken(last, "values refer to each other in a circle") from None
+    reader = _OwnText(values)
+    for digest, seq in erased_at.items():
+        if (left := values.erased[digest] or "") in values.bodies and not reader.shows_gap(left):
+            raise Broken(seq, f"value {left[:12]} replaces another, but marks no gap")
+
+
+def _followed(body: str) -> list[str]:
+    """A reader follows a reference however it is spelt, also with spaces or escapes."""
+    try:
+        return references(json.dumps(json.loads(body), separators=(",", ":")))
+    except (ValueError, RecursionError):
+        raise Broken(None, "a value is nested too deeply") from None
+
+
+class _OwnText(Legible):
+    """Shows a value as every reader does, but without the values that it only refers to."""
+
+    def __init__(self, values: Values) -> None:
+        super().__init__(values.bodies, values.erased)
+        self._whole_text = values.legible
+
+    def shows_gap(self, digest: str) -> bool:
+        try:
+            node = parse_value(digest, self.bodies[digest])
+            if ERASED in orjson.dumps(shown := self.read(node)).decode():
+                return True
+            # A checkpoint's patch can drop a key that held the text, and then nothing shows it.
+            is_checkpoint = tag_of(node) == "$patch" and {"checkpoint", "metadata"} <= {*shown}
+            return is_checkpoint and bool(_DROPS_MARKED_KEY.search(orjson.dumps(node).decode()))
+        except (EvidenceError, LookupError, TypeError, ValueError, AttributeError, RecursionError):
+            return False
+
+    def read(self, node: Json) -> Json:
+        match tag := tag_of(node):
+            case "$patch":
+                return self.read(self._patched(node))
+            case "$join":
+                return [self.read(node[tag][0]), *map(self.read, node[tag][1])]
+            case "$ext" if type(node[tag][1]) is not list:  # Which part shows depends on all parts.
+                return self._whole_text.read(node)
+            case "$bytes":
+                return b64decode(node[tag]).decode("latin-1")
+            case "$opaque":  # Where a length must stay, a short gap is filled with stars.
+                return b64decode(node[tag][1]).decode("latin-1").replace("*", ERASED)
+        return None if tag in REFERENCES else super().read(node)
+
+
+class Field(NamedTuple):
+    """One field of a request. Unless it is `proven`, its path and leaf are anyone's word."""
+
+    proven: bool
+    erased: bool
+    personal: bool
+    path: Path = ()
+    """Empty if nothing of it can be read."""
+    leaf: Json = None
+
+
+def fields_of(case: Case, values: Values, personal: frozenset[str]) -> list[Field]:
+    """Raises unless they are the leaves of one document, in its order, less those that are gone."""
+    fields = []
+    for tag, digest in (item for each in case.opened.fields["fields"] for item in each.items()):
+        left = values.legible.left_of(digest)
+        field = Field(digest in values.bodies, digest in values.erased, tag == "$personal")
+        if left in values.bodies:
+            field = _filled(field, parse_value(left, values.bodies[left]), personal)
+        elif left is not None:  # It is encrypted, and nothing can be said about it.
+            field = field._replace(erased=False)
+        fields.append(field)
+    _check_places(fields)
+    return fields
+
+
+def _filled(field: Field, body: Json, personal: frozenset[str]) -> Field:
+    pair = type(body) is list and len(body) == 2 and type(body[0]) is list and body[0]
+    need(pair, "a field holds something besides its path and leaf, such as another field")
+    path, leaf = body
+    need(not (isinstance(leaf, dict | list) and leaf), "a field is not a leaf")
+    if field.erased and not any(_MARKED.search(str(key)) for key in path):
+        need(field.personal == any(key in personal for key in map(str, path[1:])), _POSING)
+    return field._replace(path=tuple(path), leaf=leaf)
+
+
+def _check_places(fields: Sequence[Field]) -> None:
+    """Puts each field's number at its path, and reads the numbers back in the document's order."""
+    marked = [[[*f.path], None] for f in fields if f.proven and _MARKED.search(str(f.path))]
+    need(all(fitting((), marked, len(fields))), _POSING)  # In a proven key, a mark hides nothing.
+    numbered = []
+    for number, (section, *keys) in ((n, f.path) for n, f in enumerate(fields) if f.path):
+        steps = (type(key) is str or (type(key) is int and 0 <= key < len(fields)) for key in keys)
+        need(section in SECTIONS and all(steps), _POSING)
+        # Keys with a gap in them may look alike and yet differ, so each counts as one of its own.
+        if (
+            at := next((n for n, k in enumerate(keys) if _MARKED.search(str(k))), None)
+        ) is not None:
+            keys[at:] = [f"{ERASED} {number}"]
+        numbered.append(((section, *keys), number))
+    read_back, free = [], 0
+    for _, number in walk(assemble(numbered)):
+        if number == ERASED:  # An item or a section that no field fills: one must be gone here.
+            free += 1
+        else:
+            need(number >= free, _POSING)
+            read_back.append(number)
+            free = number + 1
+    need(free <= len(fields) and len(read_back) == len(numbered), _POSING)

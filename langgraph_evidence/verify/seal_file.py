@@ -1,0 +1,115 @@
+"""Reading a seal that someone holds, and checking it as far as the file alone can tell."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from base64 import b64decode, b64encode
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import NamedTuple
+
+from langgraph_evidence.approval import sshsig
+from langgraph_evidence.errors import EvidenceError, ReceiptRefused
+from langgraph_evidence.record import merkle, seal
+from langgraph_evidence.record.canonical import FORMAT, Json, canonical, timestamp
+from langgraph_evidence.record.strict import RepeatedKey, parse
+from langgraph_evidence.verify.report import Contradiction, need
+
+File = str | os.PathLike[str]
+SKEW = timedelta(minutes=5)
+"""How far a writer's clock may lag behind the sealer's."""
+
+
+class Head(NamedTuple):
+    """A thread's newest row."""
+
+    seq: int
+    hash: str
+
+
+@dataclass(frozen=True)
+class Held:
+    first: seal.Seal
+    name: str
+    log: str
+    number: int
+    previous: str | None
+    earliest: str
+    """No row that it does not cover can be older than this."""
+    heads: dict[str, Head]
+    whole: bool
+    """Whether `heads` has every thread of the seal."""
+    signed_by: str
+
+
+class _AnyKey:
+    """Seals are made on a schedule, so a security key needs no PIN for one."""
+
+    def __contains__(self, key: object) -> bool:
+        return True
+
+
+def sealing_keys(path: File) -> list[str]:
+    if not (keys := re.findall(r"\S+ AAAA\S+", _text(path))):
+        raise EvidenceError(f"{path} holds no public key; give the sealing key's .pub file")
+    return keys
+
+
+def read(path: File, keys: Collection[str] | None) -> Held:
+    """Raises `Contradiction` if the seal does not hold, and `EvidenceError` if it is none."""
+    first, *leaves = _text(path).strip().split("\n")
+    if f'"{seal.SEAL_TYPE}"' not in first:
+        raise EvidenceError(f"{path} is not a seal; give the file that `seal --out` wrote")
+    try:
+        return _checked(seal.Seal.parse(first), [*map(parse, leaves)], keys)
+    except (Contradiction, RepeatedKey) as error:
+        cause = str(error)
+    except ReceiptRefused as refusal:
+        cause = refusal.message
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+        cause = "it does not have the recorded form"
+    raise Contradiction(f"{path}: {cause}")
+
+
+def _checked(first: seal.Seal, leaves: Sequence[Json], keys: Collection[str] | None) -> Held:
+    key = sshsig.verify(first.signature, first.statement.encode(), seal.NAMESPACE, _AnyKey())
+    need(keys is None or key in keys, "it was not signed by your sealing key")
+    says, unproved = parse(first.statement), []
+    need(says["v"] == FORMAT, "it is in a newer format")
+    for leaf in leaves:
+        index, proof = leaf.pop("index", None), leaf.pop("proof", None)
+        if proof is None:
+            unproved.append(canonical(leaf))
+        else:
+            path, node = [*map(bytes.fromhex, proof)], seal.hashed(canonical(leaf))
+            root = merkle.root_by_proof(node, index, says["threads"], path)
+            need(root and root.hex() == says["root"], "a proof does not lead to the signed root")
+    rooted = not unproved or seal.root(unproved) == says["root"]
+    need(rooted, "its leaves do not give the signed root")
+    heads = {leaf["thread"]: Head(leaf["seq"], leaf["hash"]) for leaf in leaves}
+    need(len(heads) == len(leaves), "a thread stands twice")
+    fingerprint = b64encode(hashlib.sha256(b64decode(key.split()[1])).digest()).decode()
+    return Held(
+        first,
+        name=f"seal {says['number']:d} of {says['time']}",
+        log=says["log"],
+        number=says["number"],
+        previous=says["previous"],
+        earliest=timestamp(datetime.fromisoformat(says["time"]) - SKEW),
+        heads=heads,
+        whole=len(heads) == says["threads"],
+        signed_by=f"SHA256:{fingerprint.rstrip('=')}",
+    )
+
+
+def _text(path: File) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise EvidenceError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError:
+        raise EvidenceError(f"cannot read {path}: it is not UTF-8 text") from None

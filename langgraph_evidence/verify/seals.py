@@ -1,0 +1,206 @@
+"""Making a seal, and holding a database against seals that were kept somewhere else."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record import seal
+from langgraph_evidence.record.canonical import Json, timestamp
+from langgraph_evidence.record.rows import Row
+from langgraph_evidence.record.strict import parse
+from langgraph_evidence.signing import sign_bytes
+from langgraph_evidence.staging import staged
+from langgraph_evidence.store import read, schema, seals
+from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.session import Session
+from langgraph_evidence.verify import database, seal_file
+from langgraph_evidence.verify.report import Contradiction, Finding, Problem, Report, some
+from langgraph_evidence.verify.seal_file import File as File
+from langgraph_evidence.verify.seal_file import Head, Held
+
+
+class DoesNotExtend(EvidenceError):
+    """The log has lost or changed something that its last seal covers."""
+
+
+def make(session: Session, key: File, out: File, authority: str | None) -> dict[str, Json]:
+    leaves: list[str] = []
+    heads: dict[str, Head] = {}
+
+    def note(head: Row) -> None:
+        leaves.append(seal.leaf(head))
+        heads[head.thread] = Head(head.seq, head.hash)
+
+    def snapshot() -> Op[tuple[str, int, seal.Seal | None]]:
+        log = yield from schema.log_id()
+        yield from seals.heads(note)
+        number, before = yield from seals.newest()
+        if before and (faults := (yield from _lost_since(before, heads))):
+            raise DoesNotExtend(
+                f"the log does not extend seal {number}: {some(faults)}. No seal was "
+                "made; run verify with the seals that you hold"
+            )
+        return log, number, before
+
+    with staged(out) as draft:
+        # Taken first: a row that is written while the threads are read must not seem backdated.
+        now = timestamp()
+        log, number, before = session.read(snapshot())
+        leaves.sort(key=seal.hashed)
+        statement = seal.statement(log, number + 1, now, leaves, before)
+        made = seal.Seal(statement, sign_bytes(statement.encode(), key, seal.NAMESPACE))
+        if authority is not None:
+            from langgraph_evidence.verify import timestamps
+
+            made = made._replace(timestamp=timestamps.fetch(authority, statement))
+        with draft.open("w", encoding="utf-8", newline="\n") as file:
+            file.writelines(f"{line}\n" for line in (made.line, *leaves))
+            file.flush()
+            os.fsync(file.fileno())
+        # Before the file appears: a seal that nobody holds is a gap, a number used twice a fork.
+        session.db.run(seals.add(session.db.dialect, number + 1, made, leaves))
+    return {**parse(statement), "digest": made.digest}
+
+
+def _lost_since(before: seal.Seal, heads: Mapping[str, Head]) -> Op[list[str]]:
+    leaves = yield from seals.newest_leaves()
+    if seal.root(leaves) != parse(before.statement)["root"]:
+        return ["the database's copy of that seal was changed"]
+    faults = []
+    for leaf in map(parse, leaves):
+        length, hashed = yield from _standing(leaf["thread"], leaf["seq"], heads)
+        if hashed != leaf["hash"]:
+            what = "was rewritten" if length >= leaf["seq"] else "was cut" if length else "is gone"
+            faults.append(f"thread {leaf['thread']!r} {what}")
+    return sorted(faults)
+
+
+def _standing(thread: str, seq: int, heads: Mapping[str, Head]) -> Op[tuple[int, str]]:
+    """A thread's length, and the hash of its row `seq` or, if it is shorter, of its last."""
+    length, hashed = heads.get(thread, (0, ""))
+    if length > seq:
+        row = yield from read.row(thread, seq)
+        hashed = row.hash if row else ""
+    return length, hashed
+
+
+def load(
+    files: Sequence[File], key: File | None, authority: File | None, report: Report
+) -> list[Held]:
+    """The seals that hold in themselves. What is wrong with the others goes into the report."""
+    if not files and (key or authority):
+        raise EvidenceError("a sealing key or a timestamp certificate needs a seal to check")
+    found, keys = [], None if key is None else seal_file.sealing_keys(key)
+    for file in files:
+        try:
+            found.append(seal_file.read(file, keys))
+        except Contradiction as fault:
+            report.problems.append(Problem("", None, str(fault)))
+    for each in found:
+        check_timestamp(each.name, each.first, authority, report)
+    for old, new in pairwise(sorted(found, key=lambda each: each.number)):
+        if (missing := new.number - old.number - 1) > 0:
+            message = f"{missing:,} seal(s) are missing between {old.name} and {new.name}"
+            report.findings.append(Finding("seal_gap", None, None, message))
+        elif old.first.digest != (new.previous if missing == 0 else new.first.digest):
+            message = f"{new.name} does not follow {old.name}: the series of seals has forked"
+            report.problems.append(Problem("", None, message))
+    return found
+
+
+def check_timestamp(name: str, held: seal.Seal, authority: File | None, report: Report) -> None:
+    if authority is None:
+        if held.timestamp:
+            report.notes.append(
+                f"The timestamp of {name} was not checked: give its authority's certificate."
+            )
+        return
+    from langgraph_evidence.verify import timestamps
+
+    if time := timestamps.check(str(held.timestamp), held.statement, authority):
+        report.notes.append(f"Your timestamp authority says that {name} existed at {time}.")
+    else:
+        report.problems.append(Problem("", None, f"{name} has no timestamp by your authority"))
+
+
+def compare(held: Held, only: str | None, report: Report) -> Op[None]:
+    """With the chains verified, one matching hash vouches for every row up to it."""
+    if held.log != (yield from schema.log_id()):
+        report.problems.append(Problem("", None, f"{held.name} is of another log"))
+        return
+    if not (held.whole or only in held.heads):
+        report.problems.append(Problem("", None, f"{held.name} lacks the leaves of some threads"))
+    heads: dict[str, Head] = {}
+
+    def note(head: Row) -> None:
+        if only in (None, head.thread):
+            heads[head.thread] = Head(head.seq, head.hash)
+
+    yield from seals.heads(note)
+    covered, differs = 0, False
+    for thread in sorted(name for name in held.heads if only in (None, name)):
+        seq, sealed = held.heads[thread]
+        length, hashed = yield from _standing(thread, seq, heads)
+        if hashed == sealed:
+            covered += seq
+        else:
+            differs |= length > 0
+            report.problems.append(Problem(thread, None, _loss(held.name, seq, length)))
+    report.problems += yield from _backdated(held, only)
+    rows = sum(head.seq for head in heads.values())
+    report.notes.append(
+        f"Of these rows, {covered:,} are covered by {held.name}, signed by {held.signed_by}. "
+        f"{rows - covered:,} are newer than it{' or differ from it' * differs}."
+    )
+    report.counts["sealed rows"] = max(report.counts["sealed rows"], covered)
+    report.counts["unsealed rows"] = rows - report.counts["sealed rows"]
+
+
+def _loss(name: str, sealed: int, length: int) -> str:
+    if length == 0:
+        return f"the thread has vanished; {name} has {sealed} rows of it"
+    if length < sealed:
+        return f"its tail was cut: it ends at row {length}, and {name} has row {sealed}"
+    return f"it was rewritten: row {sealed} is not the one in {name}"
+
+
+def _backdated(held: Held, only: str | None) -> Op[list[Problem]]:
+    found = []
+    for thread, last in sorted((yield from seals.last_before(held.earliest))):
+        covered = held.heads[thread].seq if thread in held.heads else 0
+        # Part of a seal cannot show that it lacks a thread.
+        if only in (None, thread) and last > covered and (covered or held.whole):
+            seq, time = yield from seals.first_before(thread, covered, held.earliest)
+            message = f"it is dated {time}, but {held.name} does not cover it: it was written later"
+            found.append(Problem(thread, seq, message))
+    return found
+
+
+def verify_all(
+    session: Session,
+    thread: str | None,
+    trusted: Sequence[Policy],
+    files: File | Sequence[File] | None,
+    key: File | None,
+    authority: File | None,
+) -> Report:
+    """The log's own checks, and then each seal."""
+    sealed = Report()
+    found = load(
+        [files] if isinstance(files, str | os.PathLike) else files or (), key, authority, sealed
+    )
+    vanished = thread is not None and not session.read(read.rows(thread, limit=1))
+    if vanished and any(thread in each.heads for each in found):
+        report = Report()
+    else:
+        report = database.verify_all(session, thread, trusted)
+    report.problems += sealed.problems
+    for each in found:
+        session.read(compare(each, thread, report))
+    report.notes += sealed.notes
+    report.findings[:0] = sealed.findings
+    return report

@@ -1,0 +1,52 @@
+import shlex
+
+import pytest
+
+from langgraph_evidence.demo import graph, tour
+from langgraph_evidence.verify.report import Report
+from tests.support.cli import run
+
+
+def test_the_demo_runs_and_what_it_suggests_works(tmp_path):
+    done = run("demo", "--dir", tmp_path / "new dir")
+    assert (done.code, done.err, "throwaway" in done.out) == (0, "", True)
+    lines = [line for line in done.out.splitlines() if line.startswith("  langgraph-evidence ")]
+    tried = [run(*shlex.split(line)[1:], typed="approve\nFine.\ny\n") for line in lines]
+    assert [each.code for each in tried] == [0] * len(lines)
+    assert "3 signatures" in "".join(each.out for each in tried)
+
+
+@pytest.mark.parametrize("name", ["policy.toml", "demo.db"])
+def test_the_demo_overwrites_nothing(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_text("mine")
+    (tmp_path / "demo-2").mkdir()
+    assert run("demo").code == 0
+    assert (tmp_path / name).read_text() == "mine"
+    assert {path.name for path in tmp_path.iterdir()} == {name, "demo-2", "demo-3"}
+    assert run("verify", "--db", "demo-3/demo.db", "--policy", "demo-3/policy.toml").code == 0
+
+
+def pay_twice(bank, order, amount):
+    bank.paid += [(order, amount)] * (1 + (amount > 50))
+
+
+def blind(ledger, thread=None):
+    return Report(counts={"rows": 1, "signatures": 2})
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "step"),
+    [
+        (graph, "_POLICY", graph._POLICY.replace("50", "500"), 2),
+        (tour, "resume", lambda *args, **options: None, 4),
+        (graph.Bank, "refund", pay_twice, 5),
+        (tour.Ledger, "verify", blind, 8),
+    ],
+    ids=["no pause", "no refusal", "paid twice", "edit unseen"],
+)
+def test_the_demo_never_tells_what_did_not_happen(tmp_path, monkeypatch, owner, name, fault, step):
+    monkeypatch.setattr(owner, name, fault)
+    done = run("demo", "--dir", tmp_path)
+    assert (done.code, "THE DEMO FAILED" in done.err) == (1, True)
+    assert (f"\n{step - 1}. " in done.out, f"\n{step}. " in done.out) == (True, False)
