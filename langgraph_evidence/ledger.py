@@ -12,7 +12,7 @@ from langgraph_evidence.history import diff, grid, handoff, lineage, lookup, sta
 from langgraph_evidence.history.contract import Given, given
 from langgraph_evidence.history.prices import Prices
 from langgraph_evidence.privacy import erase, holds
-from langgraph_evidence.privacy.selection import Erasure, Order
+from langgraph_evidence.privacy.selection import Erasure, Selection
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
@@ -184,7 +184,7 @@ class Ledger:
         Each selector narrows the others; `before` takes threads that were last active before then.
         The result is false if a thread is blocked. For a named `thread`, that raises instead.
         """
-        order = Order.checked(thread, containing, before, personal, reason)
+        order = Selection.checked(thread, containing, before, personal, reason)
         return erase.erase_all(self._session, order, preview)
 
     def hold(self, thread: str, *, reason: str) -> None:

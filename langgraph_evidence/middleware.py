@@ -26,7 +26,7 @@ from langgraph_evidence.gate import arguments, interceptors, tools
 from langgraph_evidence.gate.call import Call
 from langgraph_evidence.gate.performing import Actor, perform
 from langgraph_evidence.runs import callbacks
-from langgraph_evidence.runs.plan import Plan, Step, adrive, drive
+from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
 
 __all__ = ["EvidenceMiddleware"]
 
@@ -69,13 +69,13 @@ class EvidenceMiddleware(AgentMiddleware[Any, Any]):
             if stops:
                 raise stops[0]
             try:
-                return (yield Step.of(lambda: execute(self._guarded(final, driver))))
+                return (yield Wait.of(lambda: execute(self._guarded(final, driver))))
             except (GraphInterrupt, StandDown, GateError) as stop:
                 stops.append(stop)
                 raise
 
         try:
-            result = yield Step.of(lambda: rest(request, lambda final: driver(last(final))))
+            result = yield Wait.of(lambda: rest(request, lambda final: driver(last(final))))
         except Exception:
             if not stops:
                 raise
@@ -150,7 +150,7 @@ def _gate(
         return tell(arguments.explained(error))
     if not own_entry and tools.gate_of(tool, is_async):
         try:
-            return (yield Step.of(lambda: run(tool)))
+            return (yield Wait.of(lambda: run(tool)))
         except NotApproved as refusal:
             return tell(str(refusal))
     # Parsed once, since twice could give two answers: validators and default factories are code.
@@ -166,7 +166,7 @@ def _gate(
         if own_entry:
             raise
         failing = lc.parsing_with(tool, functools.partial(_fail, error))
-        return (yield Step.of(lambda: run(failing)))
+        return (yield Wait.of(lambda: run(failing)))
     names = [*tool.args, *map(str, range(len(args)))][: len(args)] if args else []
     received = {**dict(zip(names, args, strict=True)), **kwargs}
     action = _not_injected(tool, received, proposed, given["args"])

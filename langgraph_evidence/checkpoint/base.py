@@ -22,7 +22,7 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger import Ledger
 from langgraph_evidence.runs import redact
 from langgraph_evidence.runs._langgraph import ERROR
-from langgraph_evidence.runs.plan import Plan, Step, adrive, drive
+from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
 from langgraph_evidence.store import metrics
 from langgraph_evidence.store.ops import Database
 from langgraph_evidence.store.session import Session
@@ -30,7 +30,7 @@ from langgraph_evidence.store.session import Session
 Writes = Sequence[tuple[str, Any]]
 
 
-class Recording(BaseCheckpointSaver[str]):
+class EvidenceSaver(BaseCheckpointSaver[str]):
     _evidence: Recorder
     _rehearsal: Any
     """A `Rehearsal` of the stock sync saver for this database."""
@@ -73,7 +73,7 @@ class Recording(BaseCheckpointSaver[str]):
         """What must happen before the database is used."""
         yield from ()
 
-    def _get(self, config: RunnableConfig, get: Step) -> Plan[CheckpointTuple | None]:
+    def _get(self, config: RunnableConfig, get: Wait) -> Plan[CheckpointTuple | None]:
         yield from self._prepare()
         return (yield from self._evidence.load(config, self.serde, get))
 
@@ -98,9 +98,9 @@ class Recording(BaseCheckpointSaver[str]):
         yield from self._evidence.delete([thread_id])
 
 
-class SyncRecording(Recording):
+class SyncRecording(EvidenceSaver):
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return drive(self._get(config, Step.of(partial(super().get_tuple, config))))
+        return drive(self._get(config, Wait.of(partial(super().get_tuple, config))))
 
     def put(
         self,
@@ -120,11 +120,11 @@ class SyncRecording(Recording):
         drive(self._delete(thread_id))
 
 
-class AsyncRecording(Recording):
+class AsyncRecording(EvidenceSaver):
     """The stock class's sync methods call these on its event loop."""
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return await adrive(self._get(config, Step.of(partial(super().aget_tuple, config))))
+        return await adrive(self._get(config, Wait.of(partial(super().aget_tuple, config))))
 
     async def aput(
         self,

@@ -30,7 +30,7 @@ def deliver(txn: Txn, run: Run) -> Op[ReceiptRefused | None]:
         yield from _withdraw_unsaved(txn)
     homeless, useful = None, False
     for address, answer in run.answers.items():
-        addressee = (yield from txn.see(requests.case(txn.thread, address))) if address else None
+        addressee = (yield from txn.query(requests.case(txn.thread, address))) if address else None
         if addressee is None and not has_receipts(answer):
             useful = True  # It is for a plain interrupt(), or for a gate to refuse.
         elif addressee and is_wake(answer):
@@ -47,7 +47,7 @@ def deliver(txn: Txn, run: Run) -> Op[ReceiptRefused | None]:
 
 def _withdraw_unsaved(txn: Txn) -> Op[None]:
     """Requests that outlived a crash. Resuming for one would run the graph without its input."""
-    latest = yield from txn.see(Stock(txn.dialect, txn.cipher, txn.thread).latest())
+    latest = yield from txn.query(Stock(txn.dialect, txn.cipher, txn.thread).latest())
     for case in (yield from lifecycle.open_cases(txn, requests.open_beyond(txn.thread, latest))):
         if case.checkpoints[""] > latest:
             inbox.note(txn, case, "withdrawn", why="its checkpoint was never saved")

@@ -74,7 +74,7 @@ def _blobs(
         elif str(known.get(channel)).startswith(start):
             found[channel] = known[channel]
         elif channel in channels and (
-            value := (yield from txn.see(stock.blob(ns, channel, version)))
+            value := (yield from txn.query(stock.blob(ns, channel, version)))
         ):
             found[channel] = f"{start}{encoder.typed(value, channel)}]"
     return found
@@ -109,7 +109,7 @@ def add_writes(
 def adopt(txn: Txn) -> Op[None]:
     """Log the state that a stock saver left in this thread, if the log does not have it."""
     stock = Stock(txn.dialect, txn.cipher, txn.thread)
-    if (latest := (yield from txn.see(stock.latest()))) in ("", txn.root):
+    if (latest := (yield from txn.query(stock.latest()))) in ("", txn.root):
         return
     last = (yield from read.last_root_checkpoint(txn.thread)) if txn.seq else None
     if floor := last and last.fields.get("checkpoint"):

@@ -33,7 +33,7 @@ def prune(recorder: Recorder, threads: Sequence[str], strategy: str) -> Plan[Non
 
 def _keep_latest(txn: Txn) -> Op[None]:
     stock = Stock(txn.dialect, txn.cipher, txn.thread)
-    yield from txn.see(_run(base._keep_latest(txn.thread)))
+    yield from txn.query(_run(base._keep_latest(txn.thread)))
     kept, written = (yield from stock.keys()), (yield from stock.written_to())
     txn.append("pruned", kept=kept, kept_writes=written)
 

@@ -24,13 +24,13 @@ from langgraph_evidence.checkpoint.delivery import (
 from langgraph_evidence.checkpoint.intercept_sql import Rehearsal
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
 from langgraph_evidence.privacy.erase import erase_thread
-from langgraph_evidence.privacy.selection import Erasure, Order
+from langgraph_evidence.privacy.selection import Erasure, Selection
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.requests import askers, inbox, lifecycle
 from langgraph_evidence.requests.places import Places
 from langgraph_evidence.runs import _langgraph as lg
 from langgraph_evidence.runs import callbacks, replaying
-from langgraph_evidence.runs.plan import Plan, Step, sleep
+from langgraph_evidence.runs.plan import Plan, Wait, sleep
 from langgraph_evidence.runs.run import Run, describe, has_receipts
 from langgraph_evidence.store import erase, lease, metrics, requests
 from langgraph_evidence.store.cipher import Cipher
@@ -66,7 +66,7 @@ class Recorder:
         if replaying.current.get():
             raise EvidenceError("a replay may not use a live evidence saver; nothing was written")
         db = self.session.db
-        result: T = yield Step(lambda: db.run(op, thread), lambda: db.arun(op, thread))
+        result: T = yield Wait(lambda: db.run(op, thread), lambda: db.arun(op, thread))
         return result
 
     def write(
@@ -93,7 +93,7 @@ class Recorder:
                     return (yield from self.ask(log.write(thread, policy, whole, True), thread))
             return (yield from self.ask(log.write(thread, policy, whole), thread))
 
-    def alone(self, run: Run, work: Callable[[Txn], Op[T]]) -> Plan[T]:
+    def write_with_lease(self, run: Run, work: Callable[[Txn], Op[T]]) -> Plan[T]:
         """Like `write`, as the thread's only gated run from now until this run ends."""
         deadline, delay = time.monotonic() + BUSY_SECONDS, 0.01
 
@@ -113,7 +113,7 @@ class Recorder:
             raise StandDown("busy", _BUSY)
         return done[0]
 
-    def load(self, config: RunnableConfig, serde: Any, get: Step) -> Plan[CheckpointTuple | None]:
+    def load(self, config: RunnableConfig, serde: Any, get: Wait) -> Plan[CheckpointTuple | None]:
         run = callbacks.claim(config, lambda name, inputs: Run(self, serde, config, name, inputs))
         if within := run or callbacks.run_of(config):
             within.loaded.add(config["configurable"].get("checkpoint_ns", ""))
@@ -121,7 +121,7 @@ class Recorder:
         if run:
             run.generation = yield from self.ask(erase.generation(run.thread))
         if run and run.for_gates:
-            refusal = yield from self.alone(run, lambda txn: deliver(txn, run))
+            refusal = yield from self.write_with_lease(run, lambda txn: deliver(txn, run))
         elif run and None not in run.answers:
             refusal = yield from self.write(run.thread, run, lambda txn: deliver(txn, run))
         if refusal:
@@ -182,7 +182,7 @@ class Recorder:
             source, root = item.metadata.get("source"), None
             if source == "update":
                 stock = Stock(txn.dialect, txn.cipher, txn.thread)
-                root = yield from txn.see(stock.latest())
+                root = yield from txn.query(stock.latest())
                 latest = (yield from stock.latest(item.ns)) if item.ns else root
                 fields["fork"] = latest != (item.parent or "") or None
             if run is None or source == "update":
@@ -235,7 +235,7 @@ class Recorder:
 
         try:
             restore_receipt(run)
-            yield Step(lambda: None, run.calls_ended)  # Sync executors join their threads.
+            yield Wait(lambda: None, run.calls_ended)  # Sync executors join their threads.
             yield from self.write(run.thread, run, work, repeatable=True)
         except _Outlived:
             yield from self.write(run.thread, None, stopped)
@@ -261,7 +261,9 @@ class Recorder:
         log, result = self.session.log, Erasure()
         for thread in map(str, threads):
             if (yield from self.ask(log.read(erase.knows(log.dialect, thread)))):
-                work = partial(erase_thread, log, Order("The thread was deleted.", thread), result)
+                work = partial(
+                    erase_thread, log, Selection("The thread was deleted.", thread), result
+                )
                 yield from self.ask(log.write(thread, self.session.policy, work), thread)
         try:
             left = yield from self.ask(erase.clear_copies(log.dialect))

@@ -18,7 +18,7 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.base import AsyncRecording, SyncRecording
 from langgraph_evidence.checkpoint.intercept_sql import Rehearsal
 from langgraph_evidence.compat import private
-from langgraph_evidence.runs.plan import Plan, Step
+from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.store import schema
 from langgraph_evidence.store.backends import sqlite
 
@@ -106,7 +106,7 @@ class AsyncEvidenceSqliteSaver(AsyncRecording, AsyncSqliteSaver):
 
     def _prepare(self) -> Plan[None]:
         if not self.is_setup:
-            yield Step.of(self.setup)
+            yield Wait.of(self.setup)
 
     async def setup(self) -> None:
         if not self.is_setup:

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from langgraph_evidence.console.console import Console
-from langgraph_evidence.console.context import Problem, SignInNeeded, Visit, reader
+from langgraph_evidence.console.context import PageError, SignInNeeded, Visit, reader
 from langgraph_evidence.console.origin import Origin
 from langgraph_evidence.console.pages import decisions, enrol, grid, inbox, request, sign_in, thread
 from langgraph_evidence.console.security import Shield
@@ -56,7 +56,7 @@ def build(console: Console) -> ASGIApp:
     for page in OPEN_PAGES:
         app.include_router(page.router)
     app.mount("/static", StaticFiles(packages=[("langgraph_evidence.console", "static")]))
-    expected = (Problem, SignInNeeded, EvidenceError, RequestValidationError, HTTPException)
+    expected = (PageError, SignInNeeded, EvidenceError, RequestValidationError, HTTPException)
     for kind in (*expected, Exception):
         app.add_exception_handler(kind, _answer)
     return Shield(app, console.origin)
@@ -70,19 +70,19 @@ def _answer(asked: Request, error: Exception) -> Response:
     return Visit(asked).page(template, problem.status, problem=problem)
 
 
-def _problem(error: Exception) -> Problem:
+def _problem(error: Exception) -> PageError:
     match error:
-        case Problem():
+        case PageError():
             return error
         case SignInNeeded():
-            return Problem(401, "Sign in", "You are not signed in. Reload the page to sign in.")
+            return PageError(401, "Sign in", "You are not signed in. Reload the page to sign in.")
         case EvidenceError():
-            return Problem(400, "That did not work", getattr(error, "message", str(error)))
+            return PageError(400, "That did not work", getattr(error, "message", str(error)))
         case RequestValidationError():
             first = error.errors()[0]
-            return Problem(400, "That cannot be used", f"{first['loc'][-1]}: {first['msg']}")
+            return PageError(400, "That cannot be used", f"{first['loc'][-1]}: {first['msg']}")
         case HTTPException():
-            return Problem(error.status_code, "No such page", "There is nothing at this address.")
+            return PageError(error.status_code, "No such page", "There is nothing at this address.")
     # The server logs the error itself, whose text can name a host or a user.
     message = "The console failed, or cannot reach its database. Its own log has the cause."
-    return Problem(500, "Something went wrong", message)
+    return PageError(500, "Something went wrong", message)

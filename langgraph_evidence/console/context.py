@@ -22,7 +22,7 @@ COOKIE = "evidence_sign_in"
 _PROXIED = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 
 
-class Problem(Exception):
+class PageError(Exception):
     """Ends a visit with an error page or, for a script, with its message."""
 
     def __init__(self, status: int, title: str, message: str) -> None:
@@ -71,7 +71,7 @@ class Visit:
 
     def sound_policy(self) -> Policy:
         if self.policy is None:
-            raise Problem(
+            raise PageError(
                 503,
                 "The policy file has a mistake",
                 "The policy file cannot be read, so nobody can sign or sign in until it is "

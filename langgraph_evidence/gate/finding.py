@@ -20,14 +20,14 @@ RECENT = 25
 def find(txn: Txn, call: Call, ask: Ask, adopt: bool = True) -> Op[Facts | None]:
     """This occurrence's request or, failing that, the one whose action it has changed."""
     task, checkpoints = call.execution.ns, call.checkpoints
-    there = yield from txn.see(call.run.places.at(checkpoints[""], call.place, task))
+    there = yield from txn.query(call.run.places.at(checkpoints[""], call.place, task))
     own = [case for case in there if not case.loose]
     if adopt and not own:
         # After update_state. Of several turns of a loop in a subgraph, adopt only the first.
         own = [case for case in there if case.task == there[0].task]
         for case in own:
             inbox.note(txn, case, "bound", task=task, checkpoints=embed(checkpoints))
-    found = yield from txn.see(today.facts_of(txn.cipher, own))
+    found = yield from txn.query(today.facts_of(txn.cipher, own))
     unmet = {
         f.case.id: f for f in found if f.case.id not in call.execution.met and _unspent(f.case)
     }
@@ -80,7 +80,7 @@ def lineage(txn: Txn, facts: Facts | None) -> Op[list[Facts]]:
     earlier: dict[str, Case] = {}
     id = facts and facts.case.opened.fields.get("replaces")
     while (
-        id and id not in earlier and (case := (yield from txn.see(requests.case(txn.thread, id))))
+        id and id not in earlier and (case := (yield from txn.query(requests.case(txn.thread, id))))
     ):
         earlier[id], id = case, case.opened.fields.get("replaces")
     return [facts, *(yield from today.facts_of(txn.cipher, [*earlier.values()]))] if facts else []
@@ -88,7 +88,7 @@ def lineage(txn: Txn, facts: Facts | None) -> Op[list[Facts]]:
 
 def objections(txn: Txn, ask: Ask) -> Op[list[Facts]]:
     """The thread's requests for this action to which someone has said no."""
-    return (yield from _alike(txn, ask, (yield from txn.see(gate_rows.objected_to(txn.thread)))))
+    return (yield from _alike(txn, ask, (yield from txn.query(gate_rows.objected_to(txn.thread)))))
 
 
 def answered_later(txn: Txn, case: Case, others: list[Facts]) -> Op[list[Facts]]:
@@ -117,7 +117,7 @@ def unheard(txn: Txn, call: Call) -> Op[list[Facts]]:
 
 def earlier(txn: Txn, ask: Ask, fingerprint: str) -> Op[tuple[Facts | None, list[Facts]]]:
     """The last request of this name if someone has answered it, and recent ones for this action."""
-    ids = yield from txn.see(gate_rows.last_requests(txn.thread, RECENT))
+    ids = yield from txn.query(gate_rows.last_requests(txn.thread, RECENT))
     ids += [entry.id for entry in (yield from requests.latest_alike(txn.thread, fingerprint))]
     alike = yield from _alike(txn, ask, ids)
     named = [id for id in ids[:RECENT] if txn.actions.get(id, ("",))[0] == ask.name][-1:]

@@ -21,7 +21,7 @@ from langgraph_evidence.gate import positions
 from langgraph_evidence.gate.call import Call
 from langgraph_evidence.gate.protocol import meet
 from langgraph_evidence.record.encode import Typed
-from langgraph_evidence.runs.plan import Plan, Step
+from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.redact import describe
 from langgraph_evidence.runs.replaying import Replayed
 from langgraph_evidence.store.log import Txn
@@ -77,7 +77,7 @@ def _perform(call: Call, actor: Actor) -> Plan[Any]:
     drawn = call.execution.drew[decision.request_id] = Counter()
     try:
         with positions.counting(call.configurable, drawn):
-            result = yield Step.of(lambda: actor.act(decision))
+            result = yield Wait.of(lambda: actor.act(decision))
     except GraphBubbleUp:
         raise
     except asyncio.CancelledError as error:  # As by a timeout. A cancelled task may not wait.

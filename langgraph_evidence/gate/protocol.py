@@ -62,7 +62,7 @@ def meet(call: Call | Replayed, records: bool = False) -> Plan[Answer]:
     if isinstance(call, Replayed):
         call.stand_in.stop_at(call)
     with call.meeting():
-        answer = yield from call.run.recorder.alone(
+        answer = yield from call.run.recorder.write_with_lease(
             call.run, lambda txn: _Meeting(txn, call, records).decide()
         )
         if isinstance(answer, Exception):
@@ -122,7 +122,7 @@ class _Meeting:
         """Why this task may not act, if the thread has gone on past it."""
         txn, checkpoints = self.txn, self.call.checkpoints
         stock, gone = Stock(txn.dialect, txn.cipher, txn.thread), "the thread has gone on"
-        if (latest := (yield from txn.see(stock.latest()))) > checkpoints[""]:
+        if (latest := (yield from txn.query(stock.latest()))) > checkpoints[""]:
             # Ids sort by time, so LangGraph takes the checkpoint that we began from for the newer.
             behind = "this worker's clock is behind that of the worker which saved the thread"
             return behind if latest == self.run.began_at else gone
@@ -182,7 +182,7 @@ class _Meeting:
             return True
         # The tasks around this one, whose ids are in `ns`, are paused on its question too.
         inner = any(other not in ns and ids & asked for other, ids in self.run.questions.items())
-        if inner or (yield from txn.see(Stock(txn.dialect, txn.cipher, txn.thread).latest(ns))):
+        if inner or (yield from txn.query(Stock(txn.dialect, txn.cipher, txn.thread).latest(ns))):
             return False
         lg.keep_answers(configurable, lg.take_bare_answer(configurable))
         return True
@@ -191,7 +191,7 @@ class _Meeting:
         txn, run, case = self.txn, self.run, facts.case
         if go.what == "replay":
             assert case.result is not None
-            values = yield from txn.see(read.values_of(txn.cipher, [case.result]))
+            values = yield from txn.query(read.values_of(txn.cipher, [case.result]))
             recorded = values.exact.typed(
                 case.result.fields["returned" if case.returned else "reported"]
             )
@@ -220,7 +220,9 @@ class _Meeting:
         rule, reasons = case.header.rule, []
         verdict: Any = tally.verdict
         for row in tally.signers.values():
-            reasons.append((yield from self.txn.see(inbox.text_of(self.txn.cipher, row, "reason"))))
+            reasons.append(
+                (yield from self.txn.query(inbox.text_of(self.txn.cipher, row, "reason")))
+            )
         by_rule = f"rule {rule.name!r} {'denies' if verdict == 'deny' else 'allows'} this action"
         return Decision(
             verdict,

@@ -15,7 +15,7 @@ from langgraph_evidence.errors import GateError, ReceiptRefused
 from langgraph_evidence.gate.call import recorder_of
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.requests import inbox, today
-from langgraph_evidence.runs.plan import Plan, Step, adrive, drive
+from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
 from langgraph_evidence.runs.run import WAKE
 from langgraph_evidence.store import requests
 from langgraph_evidence.store.cipher import Cipher
@@ -65,9 +65,9 @@ def _for_thread(config: RunnableConfig | None, thread: str) -> RunnableConfig:
     return {**(config or {}), "configurable": {**kept, "thread_id": thread}}
 
 
-def _wake(graph: Any, ids: list[str], config: RunnableConfig, options: dict[str, Any]) -> Step:
+def _wake(graph: Any, ids: list[str], config: RunnableConfig, options: dict[str, Any]) -> Wait:
     command: Command[Any] = Command(resume=dict.fromkeys(ids, WAKE))
-    return Step(
+    return Wait(
         lambda: graph.invoke(command, config, **options),
         lambda: graph.ainvoke(command, config, **options),
     )
@@ -116,7 +116,7 @@ def _resume(
     case, refusal = filed
     if case.header.rule.band == "review":  # Its action has run; there is nothing to wake.
         return (
-            yield Step(lambda: graph.get_state(config), lambda: graph.aget_state(config))
+            yield Wait(lambda: graph.get_state(config), lambda: graph.aget_state(config))
         ).values
     result = yield _wake(graph, [case.id], config, options)
     if refusal := (yield from recorder.ask(_undone(recorder.session.cipher, case, refusal))):
@@ -179,6 +179,6 @@ def _ours(graph: Any, recorder: Recorder, thread: str) -> Plan[list[str]]:
         if now.status == "decided":
             ids.append(case.id)
     saver, config = graph.checkpointer, _for_thread(None, thread)
-    saved = ids and (yield Step(lambda: saver.get_tuple(config), lambda: saver.aget_tuple(config)))
+    saved = ids and (yield Wait(lambda: saver.get_tuple(config), lambda: saver.aget_tuple(config)))
     ran = saved.checkpoint["versions_seen"] if saved else ()
     return ids if all(node in graph.nodes or node.startswith("__") for node in ran) else []

@@ -18,7 +18,7 @@ from langgraph_evidence.privacy import holds
 from langgraph_evidence.privacy import plan as erase_plan
 from langgraph_evidence.privacy.finder import Finder
 from langgraph_evidence.privacy.pre_adoption import Older
-from langgraph_evidence.privacy.selection import Blocked, Erased, Erasure, Order
+from langgraph_evidence.privacy.selection import Blocked, Erased, Erasure, Selection
 from langgraph_evidence.record.canonical import timestamp
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import EVERYTHING, Projection
@@ -46,7 +46,7 @@ class _Plan:
     withdrawn: list[Case] = field(default_factory=list)
 
 
-def erase_all(session: Session, order: Order, preview: bool) -> Erasure:
+def erase_all(session: Session, order: Selection, preview: bool) -> Erasure:
     if missing := session.read(missing_tables(session.db.dialect)):
         raise EvidenceError(f"table {missing[0]} is missing; run rebuild first")
     if order.thread is not None:
@@ -83,7 +83,7 @@ def _threads(session: Session) -> Iterator[str]:
     yield from sorted(unrecorded)
 
 
-def erase_thread(log: Log, order: Order, result: Erasure, txn: Txn) -> Op[None]:
+def erase_thread(log: Log, order: Selection, result: Erasure, txn: Txn) -> Op[None]:
     found = Erasure()
     plan = yield from _plan(log, txn.policy, txn.thread, order, found)
     if plan and lease.in_force(txn):
@@ -97,7 +97,7 @@ def erase_thread(log: Log, order: Order, result: Erasure, txn: Txn) -> Op[None]:
 
 
 def _plan(
-    log: Log, policy: Policy | None, thread: str, order: Order, result: Erasure
+    log: Log, policy: Policy | None, thread: str, order: Selection, result: Erasure
 ) -> Op[_Plan | None]:
     """Says in `result` what goes, what stays and why. Returns the work, if there is any."""
     try:
@@ -136,7 +136,7 @@ def _plan(
 
 
 def _survey(
-    log: Log, policy: Policy | None, order: Order, rows: list[Row], stock: Stock
+    log: Log, policy: Policy | None, order: Selection, rows: list[Row], stock: Stock
 ) -> Op[_Plan]:
     values = yield from read.all_values(log.cipher, stock.thread)
     yield from holds.encrypted(log, stock.thread)
@@ -185,7 +185,7 @@ def _fault(log: Log, thread: str, rows: Sequence[Row]) -> Op[Problem | None]:
     return next(iter(report.problems), None)
 
 
-def _carry_out(log: Log, txn: Txn, order: Order, plan: _Plan) -> Op[None]:
+def _carry_out(log: Log, txn: Txn, order: Selection, plan: _Plan) -> Op[None]:
     cuts, values = plan.cuts, plan.values
     gone = sorted(cuts.left.keys() & values.bodies.keys())
     yield from holds.follow_stock(log, txn)
@@ -226,7 +226,7 @@ def _carry_out(log: Log, txn: Txn, order: Order, plan: _Plan) -> Op[None]:
 
 def _askers(txn: Txn, plan: _Plan) -> Op[str]:
     """Approvers who asked stay barred from signing. Their ids are in the policy anyway."""
-    policies = yield from txn.see(_policies(txn.policy, plan.rows))
+    policies = yield from txn.query(_policies(txn.policy, plan.rows))
     kept = [
         actor if any(actor in p.approvers for p in policies) else plan.cuts.finder.replace(actor)
         for actor in plan.values.legible.read({"$ref": txn.askers})

@@ -14,7 +14,7 @@ MIN_TEXT, MAX_TEXT = 3, 10_000  # Bytes of UTF-8, so that a name of two Han char
 
 
 @dataclass(frozen=True)
-class Order:
+class Selection:
     reason: str
     thread: str | None = None
     containing: str | None = None
@@ -29,7 +29,7 @@ class Order:
         before: times.When | None,
         personal: bool,
         reason: str,
-    ) -> Order:
+    ) -> Selection:
         if thread is None and containing is None and before is None:
             raise EvidenceError("say what to erase: a thread, a text it contains, or a time before")
         if (cutoff := None if before is None else times.parse(before)) and cutoff > timestamp():

@@ -14,10 +14,10 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history.state import Point
 from langgraph_evidence.ledger import Ledger
 from langgraph_evidence.replay import running
-from langgraph_evidence.replay.manifest import Order, describe, write
+from langgraph_evidence.replay.manifest import Options, describe, write
 from langgraph_evidence.replay.recording import Recording
 from langgraph_evidence.replay.result import Replay
-from langgraph_evidence.runs.plan import Plan, Step, adrive, drive
+from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
 
 __all__ = ["Replay", "areplay", "replay"]
 
@@ -46,7 +46,7 @@ def replay(
     `doubles` stand in for gated functions, by name. `ledger` and `policy` are the saver's unless
     given. `config` and `context` go to `invoke`. With `plan`, only the manifest is written.
     """
-    return drive(_replay(Order(**locals())))
+    return drive(_replay(Options(**locals())))
 
 
 async def areplay(
@@ -66,17 +66,17 @@ async def areplay(
     plan: bool = False,
 ) -> Replay:
     """`replay` for async graphs."""
-    return await adrive(_replay(Order(**locals())))
+    return await adrive(_replay(Options(**locals())))
 
 
-def _replay(order: Order) -> Plan[Replay]:
+def _replay(order: Options) -> Plan[Replay]:
     def read() -> Recording:
         from_input = order.mode == "fresh_run" or order.at is None
         return Recording(order.ledger, str(order.thread), order.at, from_input)
 
     if order.mode != "inspect":
         running.check_names()
-    record: Recording = yield Step(read, lambda: asyncio.to_thread(read))
+    record: Recording = yield Wait(read, lambda: asyncio.to_thread(read))
     if order.same and order.policy is None and (order.same == "decisions" or record.actions()):
         raise EvidenceError("give the policy to apply now; the logged one would prove nothing")
     manual = [row.seq for row in record.model_calls() if "manual" in row.fields]

@@ -24,7 +24,7 @@ UNKNOWN = "unknown"
 
 
 @dataclass
-class Order:
+class Options:
     """The arguments of `replay`, checked, and with the saver's ledger and policy filled in."""
 
     graph: Any
@@ -76,7 +76,7 @@ class Order:
         return list(map(str, self.same)) if isinstance(self.same, list | tuple | set) else []
 
 
-def describe(order: Order, record: Recording) -> dict[str, Json]:
+def describe(order: Options, record: Recording) -> dict[str, Json]:
     runs, until = [run.fields for run in record.runs], record.until
     app = order.config.get("configurable", {}).get("app_version")
     why = "the end of this branch"

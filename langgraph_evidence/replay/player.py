@@ -27,17 +27,17 @@ from langgraph_evidence.render.blocks import literal
 from langgraph_evidence.replay import models
 from langgraph_evidence.replay.matching import Pool, changes, text, view
 from langgraph_evidence.replay.recording import Action, Recording, place_of
-from langgraph_evidence.replay.result import Finding, rule_findings, terms
+from langgraph_evidence.replay.result import Discrepancy, rule_findings, terms
 from langgraph_evidence.runs import _langgraph as lg
 from langgraph_evidence.runs import replaying
-from langgraph_evidence.runs.plan import Plan, Step
+from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.replaying import Replayed
 
 T = TypeVar("T")
 register_configure_hook(replaying.current, inheritable=True)
 
 
-class Player(replaying.StandIn):
+class Player(replaying.GateDouble):
     run_inline = raise_error = True
 
     def __init__(
@@ -50,9 +50,9 @@ class Player(replaying.StandIn):
     ) -> None:
         self.record, self.serde, self.policy = record, serde, policy
         self.doubles, self.restores = doubles, restores
-        self.restored: list[Finding] = []
-        self.ran: list[Finding] = []
-        self.found: list[Finding] = []
+        self.restored: list[Discrepancy] = []
+        self.ran: list[Discrepancy] = []
+        self.found: list[Discrepancy] = []
         self.stops: dict[str, str] = {}
         """Why a task was stopped, by the id of the interrupt that did it."""
         self.unsupported: Unsupported | None = None
@@ -102,7 +102,7 @@ class Player(replaying.StandIn):
         """A pause: parallel tasks finish, and nothing is retried. It is noted even if caught."""
         self.stops[id := new_id()] = f"{place}: {why}"
         if kind:
-            self._once((place, why), lambda: self.found.append(Finding(kind, place, why)))
+            self._once((place, why), lambda: self.found.append(Discrepancy(kind, place, why)))
         raise GraphInterrupt((Interrupt(f"the replay stops here: {why}", id=id),))
 
     def give_up(self, name: str) -> NoReturn:
@@ -121,7 +121,7 @@ class Player(replaying.StandIn):
                 self._calls[task] = Counter()
                 if not task.rpartition("|")[2].startswith("__start__:"):
                     self._once(
-                        task, lambda: self.ran.append(Finding("node", place_of(task), "ran"))
+                        task, lambda: self.ran.append(Discrepancy("node", place_of(task), "ran"))
                     )
 
     def on_llm_start(self, serialized: Any, prompts: Any, *, run_id: UUID, **about: Any) -> None:
@@ -132,12 +132,12 @@ class Player(replaying.StandIn):
         key = self._key(task, now)
         row = self._once(key, lambda: self.prompts.take(place, now))
         if not self.restores:
-            self.ran.append(Finding("model", place, f"called {now['model'] or 'a model'}"))
+            self.ran.append(Discrepancy("model", place, f"called {now['model'] or 'a model'}"))
             return
         if row and not self._is_whole(row, "reply"):
             row = None
         if row:
-            restored = Finding("model", place, f"the reply of row {row.seq}")
+            restored = Discrepancy("model", place, f"the reply of row {row.seq}")
             self._once(row, lambda: self.restored.append(restored))
         self._replies[run_id] = place, row
 
@@ -170,7 +170,9 @@ class Player(replaying.StandIn):
 
         def take() -> list[Any] | None:
             if found := self.questions.take(node, {"question": view(pause.value)}):
-                self.restored.append(Finding("answer", node, "an unsigned answer to interrupt()"))
+                self.restored.append(
+                    Discrepancy("answer", node, "an unsigned answer to interrupt()")
+                )
             return found
 
         return self._once(pause.id, take)
@@ -184,13 +186,15 @@ class Player(replaying.StandIn):
         def compare() -> Action | None:
             # As a request holds it: 20.0 is 20 there.
             now = {name: json.loads(canonical(part)) for name, part in call.sections.items()}
-            self.ran.append(Finding("request", place, f"{literal(action)} falls in {rule.band}"))
+            self.ran.append(
+                Discrepancy("request", place, f"{literal(action)} falls in {rule.band}")
+            )
             if then := self.actions.take(place, {"action": now["action"]}):
                 self.compared += 1
                 self.found += rule_findings(place, then.case, rule)
                 for name in ("context", "alternatives"):
                     changed = changes(then.sections[name], now[name], name)
-                    self.found += (Finding("context", place, change) for change in changed)
+                    self.found += (Discrepancy("context", place, change) for change in changed)
             return then
 
         return key, place, rule, self._once(key, compare)
@@ -213,7 +217,7 @@ class Player(replaying.StandIn):
                 self._stop(place, "this needs a signature, and none on record is for it")
             if not then.case.used:
                 self._stop(place, "it waits for a signature, as it does on record", None)
-            verdict = Finding("verdict", place, f"{then.case.verdict}, request {then.case.id}")
+            verdict = Discrepancy("verdict", place, f"{then.case.verdict}, request {then.case.id}")
             self._once((key, "verdict"), lambda: self.restored.append(verdict))
             if not then.case.passes:
                 return refuse(self._rejection(then))
@@ -237,12 +241,12 @@ class Player(replaying.StandIn):
                 result = double(**arguments)
                 return await result if inspect.isawaitable(result) else result
 
-            self.ran.append(Finding("double", place, "stood in for the function"))
-            return "returned", (yield Step(lambda: double(**arguments), later))
+            self.ran.append(Discrepancy("double", place, "stood in for the function"))
+            return "returned", (yield Wait(lambda: double(**arguments), later))
         row, field = (then and then.result) or (None, "")
         if row is None or not self._is_whole(row, field):
             self._stop(place, "no whole result of this action is on record; give a test double")
-        self.restored.append(Finding("result", place, f"the result of row {row.seq}"))
+        self.restored.append(Discrepancy("result", place, f"the result of row {row.seq}"))
         return field, self._load(row, field)
 
     def _rejection(self, then: Action) -> Decision:

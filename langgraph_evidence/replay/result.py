@@ -15,7 +15,7 @@ from langgraph_evidence.render.blocks import Fields, Section, Table, literal
 from langgraph_evidence.replay.matching import changes
 
 
-class Finding(NamedTuple):
+class Discrepancy(NamedTuple):
     kind: str
     place: str
     detail: str
@@ -28,9 +28,9 @@ class Replay:
     manifest: dict[str, Json]
     passed: bool | None
     summary: str
-    restored: Sequence[Finding] = field(default_factory=list)
-    ran: Sequence[Finding] = field(default_factory=list)
-    discrepancies: Sequence[Finding] = field(default_factory=list)
+    restored: Sequence[Discrepancy] = field(default_factory=list)
+    ran: Sequence[Discrepancy] = field(default_factory=list)
+    discrepancies: Sequence[Discrepancy] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return self.passed is True
@@ -44,16 +44,18 @@ def terms(rule: Match) -> Json:
     return {"band": rule.band, "roles": sorted(rule.roles), "quorum": rule.quorum}
 
 
-def rule_findings(place: str, case: Case, now: Match) -> Iterator[Finding]:
+def rule_findings(place: str, case: Case, now: Match) -> Iterator[Discrepancy]:
     then = case.header.rule
     if terms(then) != terms(now):
-        yield Finding("decision", place, f"was {_decides(then)}, and is now {_decides(now)}")
+        yield Discrepancy("decision", place, f"was {_decides(then)}, and is now {_decides(now)}")
     elif then != now:
         old, new = (rule.model_dump(mode="json") for rule in (then, now))
-        yield from (Finding("rule", place, change) for change in changes(old, new, "rule"))
+        yield from (Discrepancy("rule", place, change) for change in changes(old, new, "rule"))
     if now.band != "halt" and bool(case.passes) == (now.band == "deny"):
         what = "was let through, and is denied now"
-        yield Finding("action", place, what if case.passes else "did not run, and would run now")
+        yield Discrepancy(
+            "action", place, what if case.passes else "did not run, and would run now"
+        )
 
 
 def _decides(rule: Match) -> str:

@@ -16,30 +16,32 @@ from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.render.blocks import lines, literal
 from langgraph_evidence.replay import models
-from langgraph_evidence.replay.manifest import Order
+from langgraph_evidence.replay.manifest import Options
 from langgraph_evidence.replay.matching import Pool, changes, view
 from langgraph_evidence.replay.player import Player, gate_place
 from langgraph_evidence.replay.recording import Recording
-from langgraph_evidence.replay.result import Finding, Replay, rule_findings
+from langgraph_evidence.replay.result import Discrepancy, Replay, rule_findings
 from langgraph_evidence.replay.scratch import Overlay, Scratch, config_at
 from langgraph_evidence.runs import _langgraph as lg
 from langgraph_evidence.runs import replaying
-from langgraph_evidence.runs.plan import Plan, Step
+from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.redact import describe
 
 _CACHE = "__pregel_cache"  # In the config, it outranks the cache of every subgraph too.
 _FAILS = {"actions": {"action"}, "decisions": {"action", "decision"}}
 
 
-def inspect(order: Order, record: Recording, manifest: Json) -> Replay:
+def inspect(order: Options, record: Recording, manifest: Json) -> Replay:
     if order.same is None or order.policy is None:
         return Replay(manifest, None, "Read from the record. Nothing ran.")
-    actions, found = record.actions(), list[Finding]()
+    actions, found = record.actions(), list[Discrepancy]()
     for action in actions:
         name, asked = action.case.header.name, action.sections["action"]
         place = gate_place(action.case.task, name)
         if f"row {action.case.opened.seq} (request)" in "".join(manifest["erased"]):
-            found.append(Finding("stop", place, "part of the action is erased, and is not judged"))
+            found.append(
+                Discrepancy("stop", place, "part of the action is erased, and is not judged")
+            )
         else:
             found += rule_findings(place, action.case, order.policy.match(name, asked))
     passed, summary = _judge(order, found, len(actions))
@@ -54,9 +56,9 @@ def check_names() -> None:
     models.check()
 
 
-def run(order: Order, record: Recording, manifest: Json) -> Plan[Replay]:
+def run(order: Options, record: Recording, manifest: Json) -> Plan[Replay]:
     if erased := record.erased_at_start():
-        found = [Finding("erased", path, "was erased, and is not guessed") for path in erased]
+        found = [Discrepancy("erased", path, "was erased, and is not guessed") for path in erased]
         return Replay(manifest, False, "Part of the start is erased. Nothing ran.", [], [], found)
     serde = order.serde
     player = Player(record, serde, order.policy, order.doubles, order.models == "restored")
@@ -66,11 +68,11 @@ def run(order: Order, record: Recording, manifest: Json) -> Plan[Replay]:
         if not at_input or (given := at_input["channel_values"].get("__start__")) is None:
             raise EvidenceError("this graph's input is not on record; use checkpoint_resume")
         last = next(reversed(record.ancestors(record.start)[:-1]), None)
-        player.restored.append(Finding("input", "", f"the input of row {record.start.seq}"))
+        player.restored.append(Discrepancy("input", "", f"the input of row {record.start.seq}"))
     else:
         last = record.start
     if last:
-        player.restored.append(Finding("state", "", f"the checkpoint of row {last.seq}"))
+        player.restored.append(Discrepancy("state", "", f"the checkpoint of row {last.seq}"))
     graph, ending = _on_scratch(order, record, last, start), "The run failed."
     models.install()
     tokens = replaying.current.set(player), var_child_runnable_config.set(None)
@@ -79,7 +81,7 @@ def run(order: Order, record: Recording, manifest: Json) -> Plan[Replay]:
     except Unsupported:
         raise
     except Exception as error:
-        player.found.append(Finding("error", "", lines(describe(error))))
+        player.found.append(Discrepancy("error", "", lines(describe(error))))
     finally:
         replaying.current.reset(tokens[0])
         var_child_runnable_config.reset(tokens[1])
@@ -89,33 +91,33 @@ def run(order: Order, record: Recording, manifest: Json) -> Plan[Replay]:
     found = [*_differences(player), *player.found]
     for key in then | now:
         old, new = ({key: state[key]} if key in state else {} for state in (then, now))
-        found += (Finding("value", key, change) for change in changes(old, new))
+        found += (Discrepancy("value", key, change) for change in changes(old, new))
     for key in order.keys:
         if key not in then:
-            found.append(Finding("value", key, "is not in the recorded state"))
+            found.append(Discrepancy("value", key, "is not in the recorded state"))
         elif key not in graph.checkpointer.written:
-            found.append(Finding("value", key, "was written by no node in the replay"))
+            found.append(Discrepancy("value", key, "was written by no node in the replay"))
     passed, summary = _judge(order, found, len(order.keys) or player.compared)
     return Replay(manifest, passed, f"{summary} {ending}", player.restored, player.ran, found)
 
 
-def _on_scratch(order: Order, record: Recording, last: Row | None, before: str) -> Any:
+def _on_scratch(order: Options, record: Recording, last: Row | None, before: str) -> Any:
     graph = copy.copy(order.graph)
     graph.checkpointer = Scratch(record, last, before, order.serde)
     graph.store, graph.cache = None if graph.store is None else Overlay(graph.store), None
     return graph
 
 
-def _play(order: Order, graph: Any, player: Player, given: Any, start: str | None) -> Plan[str]:
+def _play(order: Options, graph: Any, player: Player, given: Any, start: str | None) -> Plan[str]:
     """Go on through each pause that the record went through, and say how that ended."""
     record = player.record
 
-    def invoke(given: Any, checkpoint: str | None) -> Step:
+    def invoke(given: Any, checkpoint: str | None) -> Wait:
         where = config_at(record.thread, checkpoint)["configurable"]
         configurable = {**order.config.get("configurable", {}), **where, _CACHE: None}
         config = {**order.config, "configurable": configurable}
         options = {"context": order.context, "durability": "sync"}
-        return Step(
+        return Wait(
             lambda: graph.invoke(given, config, **options),
             lambda: graph.ainvoke(given, config, **options),
         )
@@ -137,7 +139,9 @@ def _play(order: Order, graph: Any, player: Player, given: Any, start: str | Non
         elif pauses or at_end or not breakpoints:
             where = literal([task.name for task in state.tasks])
             if early or not (record.end.fields.get("next") or record.end_began):
-                player.found.append(Finding("stop", "", f"it paused at {where}, unlike the record"))
+                player.found.append(
+                    Discrepancy("stop", "", f"it paused at {where}, unlike the record")
+                )
             return f"It paused at {where}."
         else:
             given, breakpoints = None, breakpoints - 1
@@ -151,12 +155,12 @@ def _values(graph: Any, record: Recording) -> dict[str, Json]:
     return dict(view({channels: values} if isinstance(channels, str) else values))
 
 
-def _differences(player: Player) -> Iterator[Finding]:
+def _differences(player: Player) -> Iterator[Discrepancy]:
     stopped = bool(player.stops)
     pools: dict[str, Pool[Any]]
     pools = {"prompt": player.prompts, "question": player.questions, "action": player.actions}
     for kind, pool in pools.items():
-        yield from (Finding(kind, *item) for item in pool.differences(stopped))
+        yield from (Discrepancy(kind, *item) for item in pool.differences(stopped))
     if (steps := player.record.steps()) is not None:
         now = Counter(
             one.place for one in player.ran if one.kind == "node" and "/" not in one.place
@@ -164,10 +168,10 @@ def _differences(player: Player) -> Iterator[Finding]:
         then = Counter(steps)
         for node in then | now:
             if then[node] != now[node]:
-                yield Finding("step", node, f"ran {then[node]} time(s), and now {now[node]}")
+                yield Discrepancy("step", node, f"ran {then[node]} time(s), and now {now[node]}")
 
 
-def _judge(order: Order, found: list[Finding], compared: int) -> tuple[bool, str]:
+def _judge(order: Options, found: list[Discrepancy], compared: int) -> tuple[bool, str]:
     what = f"values of {literal(order.keys)}" if order.keys else order.same
     kinds = set() if order.keys else _FAILS[order.same]
     if any(one.kind in ("stop", "error") for one in found):

@@ -15,7 +15,7 @@ from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.replay.recording import Recording
 from langgraph_evidence.runs import _langgraph as lg
-from langgraph_evidence.runs.plan import Plan, Step, adrive, drive
+from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
 
 
 class Scratch(InMemorySaver):
@@ -96,7 +96,7 @@ class Overlay(BaseStore):
                 results += copy.deepcopy((yield self._read(op)))  # Nodes mutate in place.
         return results
 
-    def _read(self, op: Op) -> Step:
+    def _read(self, op: Op) -> Wait:
         if isinstance(op, GetOp | SearchOp):
             op = op._replace(refresh_ttl=False)  # That would be a write.
-        return Step(lambda: self._live.batch([op]), lambda: self._live.abatch([op]))
+        return Wait(lambda: self._live.batch([op]), lambda: self._live.abatch([op]))

@@ -20,7 +20,7 @@ from langgraph_evidence.store.ops import Op
 def current(txn: Txn) -> Op[list[str]]:
     """Reads back no further than the last request, which names those who had asked until then."""
     thread, found = txn.thread, list[str]()
-    last = yield from txn.see(gate_rows.newest(thread, "request", 1))
+    last = yield from txn.query(gate_rows.newest(thread, "request", 1))
     floor = last[0].seq if last else 0
     if (first := (yield from gate_rows.last_input(thread, floor, gate_rows.END))) is None:
         first = floor
@@ -85,7 +85,7 @@ def _listed(txn: Txn) -> Op[list[str]]:
     if txn.askers is None:
         return []
     return _names(
-        txn.askers, (yield from txn.see(read.values(txn.cipher, txn.thread, [txn.askers])))
+        txn.askers, (yield from txn.query(read.values(txn.cipher, txn.thread, [txn.askers])))
     )
 
 

@@ -120,7 +120,7 @@ def settle(txn: Txn, case: Case, tally: guard.Tally, policy: Policy) -> None:
 
 def recount(txn: Txn, request: str) -> Op[None]:
     """Record what an open request's receipts come to now, for ledgers that have no policy."""
-    case = yield from txn.see(requests.case(txn.thread, request))
+    case = yield from txn.query(requests.case(txn.thread, request))
     if case and case.status in OPEN and txn.policy:
         facts = yield from today.facts(txn.cipher, case)
         settle(txn, case, guard.decide(facts, txn.policy), txn.policy)
@@ -132,7 +132,7 @@ def unfinished(txn: Txn, case: Case) -> Op[bool]:
         return True
     if case.closed or case.header.rule.band != "halt" or case.ended in ("finished", "paused"):
         return False
-    latest = yield from txn.see(Stock(txn.dialect, txn.cipher, txn.thread).latest())
+    latest = yield from txn.query(Stock(txn.dialect, txn.cipher, txn.thread).latest())
     return latest == case.checkpoints[""]
 
 
@@ -141,15 +141,15 @@ def file(txn: Txn, value: object) -> Op[Filed]:
     case = None
     try:
         receipt = Receipt.parse(value)
-        case = yield from txn.see(requests.case(txn.thread, receipt.statement.request))
+        case = yield from txn.query(requests.case(txn.thread, receipt.statement.request))
         if case is None:
             if txn.policy is not None:
                 receipt.check(txn.policy)
             raise ReceiptRefused(
                 "unknown_request", f"this thread has no request {receipt.statement.request}"
             )
-        policy = yield from txn.see(today.policy_for(case, txn.policy))
-        facts = yield from txn.see(today.facts(txn.cipher, case))
+        policy = yield from txn.query(today.policy_for(case, txn.policy))
+        facts = yield from txn.query(today.facts(txn.cipher, case))
         person = guard.admit(receipt, facts, policy, txn.now)
     except ReceiptRefused as refusal:
         return Filed(case, refusal)
@@ -184,4 +184,4 @@ def submit(txn: Txn, value: object) -> Op[dict[str, Json] | ReceiptRefused]:
         refuse(txn, filed.case, filed.refusal)
         return filed.refusal
     assert filed.case is not None
-    return (yield from txn.see(shown(txn.cipher, txn.policy, filed.case)))[1]
+    return (yield from txn.query(shown(txn.cipher, txn.policy, filed.case)))[1]

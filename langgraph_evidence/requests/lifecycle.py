@@ -17,7 +17,7 @@ _WHY = {"input": "new input", "fork": "a fork", "update": "update_state went rou
 def open_cases(txn: Txn, found: Op[list[Entry]]) -> Op[list[Case]]:
     """Of the requests that the index points to, those that are open by their rows."""
     cases = yield from requests.cases(
-        txn.thread, [entry.id for entry in (yield from txn.see(found))]
+        txn.thread, [entry.id for entry in (yield from txn.query(found))]
     )
     return [case for case in cases if case.status in OPEN]
 
@@ -36,7 +36,7 @@ def withdraw_left_behind(txn: Txn) -> Op[None]:
 
 def catch_up(txn: Txn) -> Op[None]:
     """Withdraw the requests that the thread left while the index did not list them as open."""
-    latest = yield from txn.see(Stock(txn.dialect, txn.cipher, txn.thread).latest())
+    latest = yield from txn.query(Stock(txn.dialect, txn.cipher, txn.thread).latest())
     for case in (yield from open_cases(txn, requests.with_status(OPEN, txn.thread))):
         if case.checkpoints[""] < latest:
             note(txn, case, "withdrawn", why="the thread went on")
@@ -49,7 +49,7 @@ def after_checkpoint(txn: Txn, row: Row, root: str | None) -> Op[None]:
     source = "fork" if fields.get("fork") else fields.get("source", "")
     cases: list[Case] = []
     if source == "update" and root is not None:
-        cases = yield from txn.see(Places(txn.thread).all_at(root))
+        cases = yield from txn.query(Places(txn.thread).all_at(root))
     elif txn.has_open_requests and (not ns or source == "fork"):
         cases = yield from open_cases(txn, requests.with_status(OPEN, txn.thread))
     for case in cases:

@@ -22,9 +22,9 @@ from langchain_core.tracers.context import register_configure_hook
 
 from langgraph_evidence.runs import _langgraph as lg
 from langgraph_evidence.runs import capture, replaying
-from langgraph_evidence.runs.capture import Capture, Site
+from langgraph_evidence.runs.capture import CallSite, Capture
 from langgraph_evidence.runs.execution import Execution
-from langgraph_evidence.runs.plan import Plan, Step, adrive, drive
+from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
 from langgraph_evidence.runs.run import Run
 from langgraph_evidence.runs.stops import Stops, caught_by_fallbacks
 from langgraph_evidence.store.backends.loop import OnLoop, running_loop
@@ -38,7 +38,7 @@ class Frame:
     execution: Execution | None = None
     call: str | None = None
     """The id of the tool call."""
-    site: Site | None = None
+    site: CallSite | None = None
     """Where its model and tool calls are recorded, if they are."""
     opens: Run | Execution | None = None
     """What began with this frame, and ends with it."""
@@ -135,7 +135,7 @@ def claim(config: Mapping[str, Any], make: Callable[[str, object], Run]) -> Run 
     _stops[run] = Stops()
     _around[run] = (var_child_runnable_config.get() or {}).get("configurable", {})
     frame.execution = frame.call = frame.start = None
-    frame.site = Site(Capture(run)) if run.recorder.capture else None
+    frame.site = CallSite(Capture(run)) if run.recorder.capture else None
     return run
 
 
@@ -206,9 +206,9 @@ def _leave(run_id: UUID, error: BaseException | None) -> None:
             drive(plan)
 
 
-def _close(run: Run, site: Site | None, error: BaseException | None) -> Plan[None]:
+def _close(run: Run, site: CallSite | None, error: BaseException | None) -> Plan[None]:
     try:
-        yield Step(lambda: None, run.calls_ended)
+        yield Wait(lambda: None, run.calls_ended)
     finally:
         if site:
             site.capture.close()
@@ -241,7 +241,7 @@ class _Watcher(BaseCallbackHandler):
             frame.run = run
             frame.execution = frame.opens = Execution(ns, node, place, path, outer)
             stops_of(run).task_starts(frame.execution)
-            frame.call, frame.site = None, parent.site and Site(parent.site.capture, node, ns)
+            frame.call, frame.site = None, parent.site and CallSite(parent.site.capture, node, ns)
             run.nodes[ns.rpartition(":")[2]] = node
         else:
             frame.start = (kwargs.get("name") or "", inputs)

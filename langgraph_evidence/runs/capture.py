@@ -42,13 +42,13 @@ DETAILS = {
 
 _serde = JsonPlusSerializer()
 _logger = logging.getLogger("langgraph_evidence")
-_open: dict[UUID, Entry] = {}
+_open: dict[UUID, DraftRow] = {}
 # LangChain holds a call's id for as long as the call can still end, and no longer.
-_outlived: WeakKeyDictionary[UUID, Entry] = WeakKeyDictionary()
+_outlived: WeakKeyDictionary[UUID, DraftRow] = WeakKeyDictionary()
 _writing: set[asyncio.Task[None]] = set()
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     """Where calls are made. It may outlive its run, and does not keep the run alive."""
 
     capture: Capture
@@ -57,10 +57,10 @@ class Site(NamedTuple):
 
 
 @dataclass(eq=False)
-class Entry:
+class DraftRow:
     """A row in the making."""
 
-    site: Site
+    site: CallSite
     kind: str
     fields: dict[str, Json] = field(default_factory=lambda: {"started": timestamp()})
     contents: dict[str, Typed] = field(default_factory=dict)
@@ -132,17 +132,17 @@ class Capture:
         self.run: Run | None = run
         self.id, self.thread, self.recorder = run.id, run.thread, run.recorder
         self.attempts: Counter[object] = Counter()
-        self._calls: dict[UUID, Entry] = {}
+        self._calls: dict[UUID, DraftRow] = {}
         self._lock = threading.RLock()  # The collector may close a stream while this is held.
 
-    def begin(self, id: UUID, entry: Entry) -> None:
+    def begin(self, id: UUID, entry: DraftRow) -> None:
         with self._lock:
             if self.run:
                 _open[id] = self._calls[id] = entry
             elif isinstance(id, UUID):
                 _outlived[id] = entry
 
-    def finish(self, entry: Entry | None, id: UUID | None = None, wait: bool = True) -> None:
+    def finish(self, entry: DraftRow | None, id: UUID | None = None, wait: bool = True) -> None:
         """Without `wait`, the caller may be the garbage collector, under any lock at all."""
         with self._lock:
             if id is not None:
@@ -167,7 +167,7 @@ class Capture:
                 if isinstance(id, UUID):
                     _outlived[id] = entry
                 del _open[id]
-                cut = Entry(entry.site, entry.kind, dict(entry.fields), dict(entry.contents))
+                cut = DraftRow(entry.site, entry.kind, dict(entry.fields), dict(entry.contents))
                 cut.keep(error=UNFINISHED)
                 run.notes.append(cut.note(unfinished=True))
 
@@ -196,15 +196,15 @@ class Capture:
                 threading.Thread(target=drive, args=[plan]).start()
 
 
-def _entry(id: UUID) -> Entry | None:
+def _entry(id: UUID) -> DraftRow | None:
     return _open.get(id) or (_outlived.get(id) if _outlived and isinstance(id, UUID) else None)
 
 
 def model_started(
-    site: Site, id: UUID, messages: Sequence[object], about: Mapping[str, Any]
+    site: CallSite, id: UUID, messages: Sequence[object], about: Mapping[str, Any]
 ) -> None:
     """`about` is the callback's keywords."""
-    entry, metadata = Entry(site, "model"), about.get("metadata") or {}
+    entry, metadata = DraftRow(site, "model"), about.get("metadata") or {}
     params = dict(about.get("invocation_params") or {})
     name = metadata.get("ls_model_name") or params.get("model") or params.get("model_name")
     entry.fields.update(model=label(name), provider=label(metadata.get("ls_provider")))
@@ -250,8 +250,8 @@ def usage_of(usage: Mapping[str, Any] | None) -> dict[str, int] | None:
     return {name: count for name, count in counts.items() if count is not None and is_count(count)}
 
 
-def tool_started(site: Site, id: UUID, name: object, call: object, args: object) -> None:
-    entry = Entry(site, "tool")
+def tool_started(site: CallSite, id: UUID, name: object, call: object, args: object) -> None:
+    entry = DraftRow(site, "tool")
     entry.fields.update(name=label(name), call=label(call), attempt=1)
     if call is not None:
         entry.fields["attempt"] += site.capture.attempts[_attempt_key(entry)]
@@ -259,7 +259,7 @@ def tool_started(site: Site, id: UUID, name: object, call: object, args: object)
     site.capture.begin(id, entry)
 
 
-def _attempt_key(entry: Entry) -> object:
+def _attempt_key(entry: DraftRow) -> object:
     return entry.site.task, entry.fields["call"], entry.fields["name"]
 
 

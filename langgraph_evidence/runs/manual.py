@@ -37,7 +37,7 @@ def record_model_call(
     if not all(isinstance(id, str) for id in ids):
         ids, problem = [], "tool_calls must be the ids of the calls, as text"
     if site := callbacks.here().site:
-        entry = capture.Entry(site, "model", {"manual": True})
+        entry = capture.DraftRow(site, "model", {"manual": True})
         entry.fields.update(model=capture.label(model), provider=capture.label(provider))
         entry.fields["usage"] = dict(usage) if usage else None
         if reply is not None:

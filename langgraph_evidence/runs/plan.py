@@ -10,23 +10,23 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 T = TypeVar("T")
 
 
-class Step(NamedTuple):
+class Wait(NamedTuple):
     """One thing to do, in its sync and its async form."""
 
     now: Callable[[], Any]
     later: Callable[[], Awaitable[Any]]
 
     @classmethod
-    def of(cls, call: Callable[[], Any]) -> Step:
+    def of(cls, call: Callable[[], Any]) -> Wait:
         """For a call that has the form which the plan's driver needs."""
         return cls(call, call)
 
 
-Plan: TypeAlias = Generator[Step, Any, T]
+Plan: TypeAlias = Generator[Wait, Any, T]
 
 
-def sleep(seconds: float) -> Step:
-    return Step(lambda: time.sleep(seconds), lambda: asyncio.sleep(seconds))
+def sleep(seconds: float) -> Wait:
+    return Wait(lambda: time.sleep(seconds), lambda: asyncio.sleep(seconds))
 
 
 def drive(plan: Plan[T]) -> T:

@@ -12,7 +12,7 @@ from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.runs.plan import Plan
 
 
-class StandIn(BaseCallbackHandler):
+class GateDouble(BaseCallbackHandler):
     """Answers in place of the gates. A handler, so that it also travels in a node's config."""
 
     def stop_at(self, call: Replayed) -> NoReturn:
@@ -35,7 +35,7 @@ class StandIn(BaseCallbackHandler):
 class Replayed(NamedTuple):
     """A call of a gate in a replay. It has no run and no log, so no request can come of it."""
 
-    stand_in: StandIn
+    stand_in: GateDouble
     task: str
     name: str
     sections: Mapping[str, Json]
@@ -44,10 +44,10 @@ class Replayed(NamedTuple):
     """The gate stands around a tool, and not around the tool's function."""
 
 
-current: ContextVar[StandIn | None] = ContextVar("evidence_replay", default=None)
+current: ContextVar[GateDouble | None] = ContextVar("evidence_replay", default=None)
 
 
-def stand_in(callbacks: Any) -> StandIn | None:
+def stand_in(callbacks: Any) -> GateDouble | None:
     """A thread that was handed a node's config has its callbacks, though not its context."""
     handlers = getattr(callbacks, "handlers", callbacks) or ()
-    return current.get() or next((one for one in handlers if isinstance(one, StandIn)), None)
+    return current.get() or next((one for one in handlers if isinstance(one, GateDouble)), None)

@@ -156,7 +156,7 @@ class Run:
         if not (addressed := configurable.get("checkpoint_id")):
             return None
         stock = Stock(txn.dialect, txn.cipher, txn.thread)
-        latest = yield from txn.see(stock.latest(configurable.get("checkpoint_ns", "")))
+        latest = yield from txn.query(stock.latest(configurable.get("checkpoint_ns", "")))
         # With no answer to deliver, LangGraph forks even at the newest checkpoint.
         forks = str(addressed) != latest or (self.resume is None and not self.on_branch)
         return str(addressed) if forks else None
@@ -168,7 +168,7 @@ class Run:
                 continue
             if address is None:
                 return not self.only_gates
-            if not (yield from txn.see(requests.case(self.thread, address))):
+            if not (yield from txn.query(requests.case(self.thread, address))):
                 return True
         return False
 
@@ -183,7 +183,7 @@ class Run:
         """Whether the thread was erased after this run loaded it."""
         if self.generation is None or self.generation.secret == txn.secret:
             return False
-        now = yield from txn.see(erase.generation(self.thread))
+        now = yield from txn.query(erase.generation(self.thread))
         if now.erasures != self.generation.erasures:
             return True
         self.generation = now
@@ -193,7 +193,7 @@ class Run:
         """Write the waiting notes exactly once, even if an earlier commit's answer was lost."""
         if self._unsure:
             seq, expected, notes = self._unsure
-            row = (yield from txn.see(read.row(txn.thread, seq))) if seq else None
+            row = (yield from txn.query(read.row(txn.thread, seq))) if seq else None
             if row is None or row.hash != expected:
                 self.notes.extendleft(reversed(notes))
             self._unsure = None

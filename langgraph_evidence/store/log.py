@@ -106,15 +106,15 @@ class Log:
         thread: str,
         policy: Policy | None,
         work: Callable[[Txn], Op[T]],
-        hopeful: bool = False,
+        optimistic: bool = False,
     ) -> Op[T]:
-        """If `hopeful`, it may skip reading the head and raise `Moved`, having written nothing."""
+        """If `optimistic`, it may skip reading the head and raise `Moved`, having written nothing."""
         # Taken out, so that what is learnt in a transaction that fails is lost with it.
         memory = self._swap(thread, None)
         name, seq = f"thread {thread}", memory.head.seq if memory else 0
         begin = [*lock(self.dialect, name), Sql(_HEAD, (thread, thread, seq, thread, thread))]
-        hopeful &= self.dialect == "postgres"
-        if hopeful and memory and not memory.head.has_open_requests:
+        optimistic &= self.dialect == "postgres"
+        if optimistic and memory and not memory.head.has_open_requests:
             txn = Txn(self, thread, policy, memory.head, memory)
             op = txn.whole(work)
             batch = next(op)
@@ -223,7 +223,7 @@ class Txn:
         self._statements, self._rows, self.encoder.new = [], [], []
         return batch
 
-    def see(self, op: Op[T]) -> Op[T]:
+    def query(self, op: Op[T]) -> Op[T]:
         """Run a reading op so that it sees this transaction's writes."""
         try:
             batch = next(op)

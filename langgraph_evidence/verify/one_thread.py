@@ -21,7 +21,7 @@ from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.stock import Stock
 from langgraph_evidence.verify import derived, remainders
 from langgraph_evidence.verify.approvals import Approvals
-from langgraph_evidence.verify.order import Order
+from langgraph_evidence.verify.order import OrderCheck
 from langgraph_evidence.verify.report import Broken, Finding, Problem, Report, some
 from langgraph_evidence.verify.tables import compare
 
@@ -52,7 +52,7 @@ class Checked:
     values: read.Values
     projection: Projection
     readable: bool
-    order: Order = field(default_factory=Order)
+    order: OrderCheck = field(default_factory=OrderCheck)
     askers: Listed = field(default_factory=Listed)
     policies: dict[str, int] = field(default_factory=dict)
     """The first row to name each policy, by its digest."""

@@ -19,7 +19,7 @@ _OF_REQUESTS = _ANSWERS | {"request", "replaced", "withdrawn", "carried", "bound
 _TIME = re.compile(r"[0-9]{4}(-[0-9]{2}){2}T([0-9]{2}:){2}[0-9]{2}\.[0-9]{6}Z")
 
 
-class Order:
+class OrderCheck:
     """`check` each row in turn, and then `finish`."""
 
     def __init__(self) -> None:

@@ -24,7 +24,7 @@ SKEW = timedelta(minutes=5)
 """How far a writer's clock may lag behind the sealer's."""
 
 
-class Head(NamedTuple):
+class NewestRow(NamedTuple):
     """A thread's newest row."""
 
     seq: int
@@ -40,7 +40,7 @@ class Held:
     previous: str | None
     earliest: str
     """No row that it does not cover can be older than this."""
-    heads: dict[str, Head]
+    heads: dict[str, NewestRow]
     whole: bool
     """Whether `heads` has every thread of the seal."""
     signed_by: str
@@ -90,7 +90,7 @@ def _checked(first: seal.Seal, leaves: Sequence[Json], keys: Collection[str] | N
             need(root and root.hex() == says["root"], "a proof does not lead to the signed root")
     rooted = not unproved or seal.root(unproved) == says["root"]
     need(rooted, "its leaves do not give the signed root")
-    heads = {leaf["thread"]: Head(leaf["seq"], leaf["hash"]) for leaf in leaves}
+    heads = {leaf["thread"]: NewestRow(leaf["seq"], leaf["hash"]) for leaf in leaves}
     need(len(heads) == len(leaves), "a thread stands twice")
     fingerprint = b64encode(hashlib.sha256(b64decode(key.split()[1])).digest()).decode()
     return Held(

@@ -20,7 +20,7 @@ from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify import database, seal_file
 from langgraph_evidence.verify.report import Contradiction, Finding, Problem, Report, some
 from langgraph_evidence.verify.seal_file import File as File
-from langgraph_evidence.verify.seal_file import Head, Held
+from langgraph_evidence.verify.seal_file import Held, NewestRow
 
 
 class DoesNotExtend(EvidenceError):
@@ -29,11 +29,11 @@ class DoesNotExtend(EvidenceError):
 
 def make(session: Session, key: File, out: File, authority: str | None) -> dict[str, Json]:
     leaves: list[str] = []
-    heads: dict[str, Head] = {}
+    heads: dict[str, NewestRow] = {}
 
     def note(head: Row) -> None:
         leaves.append(seal.leaf(head))
-        heads[head.thread] = Head(head.seq, head.hash)
+        heads[head.thread] = NewestRow(head.seq, head.hash)
 
     def snapshot() -> Op[tuple[str, int, seal.Seal | None]]:
         log = yield from schema.log_id()
@@ -66,7 +66,7 @@ def make(session: Session, key: File, out: File, authority: str | None) -> dict[
     return {**parse(statement), "digest": made.digest}
 
 
-def _lost_since(before: seal.Seal, heads: Mapping[str, Head]) -> Op[list[str]]:
+def _lost_since(before: seal.Seal, heads: Mapping[str, NewestRow]) -> Op[list[str]]:
     leaves = yield from seals.newest_leaves()
     if seal.root(leaves) != parse(before.statement)["root"]:
         return ["the database's copy of that seal was changed"]
@@ -79,7 +79,7 @@ def _lost_since(before: seal.Seal, heads: Mapping[str, Head]) -> Op[list[str]]:
     return sorted(faults)
 
 
-def _standing(thread: str, seq: int, heads: Mapping[str, Head]) -> Op[tuple[int, str]]:
+def _standing(thread: str, seq: int, heads: Mapping[str, NewestRow]) -> Op[tuple[int, str]]:
     """A thread's length, and the hash of its row `seq` or, if it is shorter, of its last."""
     length, hashed = heads.get(thread, (0, ""))
     if length > seq:
@@ -134,11 +134,11 @@ def compare(held: Held, only: str | None, report: Report) -> Op[None]:
         return
     if not (held.whole or only in held.heads):
         report.problems.append(Problem("", None, f"{held.name} lacks the leaves of some threads"))
-    heads: dict[str, Head] = {}
+    heads: dict[str, NewestRow] = {}
 
     def note(head: Row) -> None:
         if only in (None, head.thread):
-            heads[head.thread] = Head(head.seq, head.hash)
+            heads[head.thread] = NewestRow(head.seq, head.hash)
 
     yield from seals.heads(note)
     covered, differs = 0, False

@@ -83,7 +83,7 @@ def restore(txn: Txn, logged: Projection) -> Op[None]:
     stock = Stock(txn.dialect, txn.cipher, txn.thread)
     blobs = logged.blobs()
     if logged.horizon:
-        keys = (yield from txn.see(stock.keys())) + (yield from txn.see(stock.written_to()))
+        keys = (yield from txn.query(stock.keys())) + (yield from txn.query(stock.written_to()))
         for ns, checkpoint in {tuple(key[:2]) for key in keys}:
             if not logged.unrecorded(ns, checkpoint):
                 txn.execute(*stock.delete(ns, checkpoint))

@@ -19,7 +19,7 @@ from langgraph_evidence.signing import sign_bytes
 from langgraph_evidence.store.read import Values
 from langgraph_evidence.verify import standalone as verifier
 from langgraph_evidence.verify.approvals import Approvals
-from langgraph_evidence.verify.order import Order
+from langgraph_evidence.verify.order import OrderCheck
 from tests.support.exports import resum
 
 LOG, GONE = "1" * 32, object()
@@ -215,7 +215,7 @@ class Sheet:
         return Said(problems, [*done.audit.findings], +done.counts, done.audit.unevaluated)
 
     def by_package(self, *yours):
-        order, latest, counts, problems = Order(), {}, Counter(), []
+        order, latest, counts, problems = OrderCheck(), {}, Counter(), []
         for row in self.rows:
             order.check(row, references(row.body))
             latest[row] = order.now

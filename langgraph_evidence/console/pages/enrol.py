@@ -23,7 +23,7 @@ class Enrolment(BaseModel):
     public_key: str
 
 
-class Step(BaseModel):
+class Instruction(BaseModel):
     say: str
     lines: str = ""
 
@@ -45,7 +45,7 @@ def page(visit: Visiting) -> Response:
 
 
 @router.post("/enrol")
-def enrol(visit: Visiting, new: Enrolment) -> list[Step]:
+def enrol(visit: Visiting, new: Enrolment) -> list[Instruction]:
     policy, person = visit.sound_policy(), new.person.strip()
     if not person or visible(person) != person:
         raise EvidenceError("give an approver id with no backslash or invisible character")
@@ -54,23 +54,27 @@ def enrol(visit: Visiting, new: Enrolment) -> list[Step]:
     except ValueError:
         raise EvidenceError("the passkey is not base64url") from None
     if visit.console.on_enrol and visit.may_read:
-        return [Step(say=visit.console.on_enrol(person, line))]
+        return [Instruction(say=visit.console.on_enrol(person, line))]
 
     key = person if re.fullmatch(r"[A-Za-z0-9_-]+", person) else _toml(person)
     table, entry = f"[approvers.{key}]", f"passkeys = [{_toml(line)}]"
     # A stranger is not told who is in the policy.
     known = policy.approvers.get(person) if visit.may_read else None
     if known and known.passkeys:
-        steps = [Step(say=f"Add this to the passkeys list under {table}.", lines=_toml(line))]
+        steps = [
+            Instruction(say=f"Add this to the passkeys list under {table}.", lines=_toml(line))
+        ]
     elif known:
-        steps = [Step(say=f"Add this line under {table}.", lines=entry)]
+        steps = [Instruction(say=f"Add this line under {table}.", lines=entry)]
     else:
         say = "Add this table and fill in the roles. If it is there already, add only the passkey."
-        steps = [Step(say=say, lines=f"{table}\nroles = []\n{entry}")]
+        steps = [Instruction(say=say, lines=f"{table}\nroles = []\n{entry}")]
     if visit.site is None:
         site = f"relying_party = {_toml(_party(visit))}\norigins = [{_toml(visit.origin)}]"
         verb = "Make the [passkeys] table allow" if policy.passkeys else "Add this table to allow"
-        steps.append(Step(say=f"{verb} signing at this address.", lines=f"[passkeys]\n{site}"))
+        steps.append(
+            Instruction(say=f"{verb} signing at this address.", lines=f"[passkeys]\n{site}")
+        )
     return steps
 
 

@@ -11,7 +11,7 @@ from fastapi.responses import Response
 
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.request import SECTIONS, Request, pointer, walk
-from langgraph_evidence.console.context import Problem, Visit, Visiting
+from langgraph_evidence.console.context import PageError, Visit, Visiting
 from langgraph_evidence.console.status import VERDICTS, Item, outcome
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import lookup
@@ -28,7 +28,7 @@ router = APIRouter()
 _NEARBY = 50  # A task's writes follow its pass, among those of the tasks that ran beside it.
 
 
-class Field(NamedTuple):
+class ShownField(NamedTuple):
     """As `digest.js` reads it back from the page."""
 
     label: str
@@ -42,7 +42,7 @@ def page(visit: Visiting, id: str) -> Response:
     try:
         entry = session.read(lookup.request(id))
     except EvidenceError as error:
-        raise Problem(404, "No such request", str(error).partition("; `")[0]) from None
+        raise PageError(404, "No such request", str(error).partition("; `")[0]) from None
     with lookup.readable(entry.thread_id):
         return _page(visit, session.read(requests.case_of(entry)))
 
@@ -82,11 +82,11 @@ def submit(visit: Visiting, receipt: Annotated[dict[str, Json], Body()]) -> None
     visit.ledger.submit(receipt)
 
 
-def _fields(request: Request, section: str) -> list[Field]:
+def _fields(request: Request, section: str) -> list[ShownField]:
     content = request.marked[section]
     shown = zip(walk(content), blocks.signed_fields(content), strict=True)
     return [
-        Field(_numbered(label), value, request.salts.get(pointer((section, *path)), ""))
+        ShownField(_numbered(label), value, request.salts.get(pointer((section, *path)), ""))
         for (path, _), (label, value) in shown
     ]
 

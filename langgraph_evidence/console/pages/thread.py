@@ -8,7 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from fastapi.responses import Response
 
-from langgraph_evidence.console.context import Problem, Visit, Visiting
+from langgraph_evidence.console.context import PageError, Visit, Visiting
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import diff, lineage, lookup, steps, timeline
 from langgraph_evidence.record.canonical import Json
@@ -36,9 +36,9 @@ def threads(visit: Visiting, after: str | None = None) -> Response:
 @router.get("/thread")
 def page(visit: Visiting, id: str, at: Annotated[int | None, Query(ge=1)] = None) -> Response:
     if (last := visit.session.read(search.row_at(id))) is None:
-        raise Problem(404, "No such thread", f"the log has no thread {id!r}")
+        raise PageError(404, "No such thread", f"the log has no thread {id!r}")
     if at is not None and at > last.seq:
-        raise Problem(404, "No such row", f"this thread has rows 1 to {last.seq}")
+        raise PageError(404, "No such row", f"this thread has rows 1 to {last.seq}")
     report, skip = visit.ledger.verify(id), ((at or last.seq) - 1) // ROWS * ROWS
     rows, detail, stale, fault = [], [], [], None
     try:
