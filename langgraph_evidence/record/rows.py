@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import orjson
 
@@ -23,27 +25,67 @@ class NewerFormat(EvidenceError):
         )
 
 
+_REQUIRED: Any = object()
+_COMMON = ("node", "request", "run", "policy")
+
+
+class _Field:
+    """Reads one of a row's fields. One that is required and absent raises `KeyError`."""
+
+    def __init__(self, name: str, default: Json = _REQUIRED) -> None:
+        self.name, self.default = name, default
+
+    def __get__(self, row: Row | None, owner: type) -> Json:
+        if row is None:
+            return self
+        if self.default is _REQUIRED:
+            return row.fields[self.name]
+        return row.fields.get(self.name, self.default)
+
+
 @dataclass(frozen=True)
 class Row:
-    """One row as it is stored. `body` is what is hashed; `fields` is `body` parsed."""
+    """One row as it is stored. `body` is what is hashed; `fields` is `body`, parsed once.
+
+    A row is made as the class in `kinds` that names its fields. One that cannot be read stays a
+    plain `Row`, and raises when it is asked for a field.
+    """
 
     thread: str
     seq: int
     body: str
 
+    KINDS: ClassVar[dict[str, type[Row]]] = {}
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        for name in inspect.get_annotations(cls):
+            if not isinstance(default := vars(cls).get(name, _REQUIRED), _Field):
+                setattr(cls, name, _Field(name, default))
+        if kind:
+            Row.KINDS[kind] = cls
+
+    def __new__(cls, thread: str, seq: int, body: str) -> Self:
+        if cls is not Row:
+            return super().__new__(cls)
+        try:
+            fields = _parsed(thread, seq, body)
+        except EvidenceError:
+            return super().__new__(cls)
+        row: Any = super().__new__(Row.KINDS.get(str(fields["kind"]), Row))
+        vars(row)["fields"] = fields
+        return cast(Self, row)
+
+    def __getnewargs__(self) -> tuple[str, int, str]:
+        return self.thread, self.seq, self.body
+
+    @staticmethod
+    def named(name: str) -> Any:
+        """For a field whose own name is taken."""
+        return _Field(name)
+
     @cached_property
     def fields(self) -> Mapping[str, Json]:
-        try:
-            fields = parse(self.body)
-        except RepeatedKey as error:
-            raise EvidenceError(
-                f"row {self.seq} of thread {self.thread!r} cannot be read: {error}; run verify"
-            ) from None
-        except ValueError:
-            fields = None
-        if not isinstance(fields, dict) or not {"v", "kind", "time"} <= fields.keys():
-            raise EvidenceError(f"row {self.seq} of thread {self.thread!r} is not a row any more")
-        return fields
+        return _parsed(self.thread, self.seq, self.body)
 
     @property
     def hash(self) -> str:
@@ -57,13 +99,27 @@ class Row:
     def time(self) -> str:
         return str(self.fields["time"])
 
-    @property
-    def node(self) -> str | None:
-        return self.fields.get("node")
+    if TYPE_CHECKING:  # As attributes, so that a kind can say that it always has one of them.
+        node: str | None = field(init=False)
+        request: str | None = field(init=False)
+        run: str | None = field(init=False)
+        policy: str | None = field(init=False)
+    else:
+        node, request, run, policy = (_Field(name, None) for name in _COMMON)
 
-    @property
-    def request(self) -> str | None:
-        return self.fields.get("request")
+
+def _parsed(thread: str, seq: int, body: str) -> Mapping[str, Json]:
+    try:
+        fields = parse(body)
+    except RepeatedKey as error:
+        raise EvidenceError(
+            f"row {seq} of thread {thread!r} cannot be read: {error}; run verify"
+        ) from None
+    except (ValueError, TypeError):
+        fields = None
+    if not isinstance(fields, dict) or not {"v", "kind", "time"} <= fields.keys():
+        raise EvidenceError(f"row {seq} of thread {thread!r} is not a row any more")
+    return fields
 
 
 def row_body(fields: Mapping[str, Json]) -> str:

@@ -238,7 +238,7 @@ class Txn:
         prev, self.seq = self.head, self.seq + 1
         fields.update(v=FORMAT, log=self.log_id, thread=self.thread, seq=self.seq, prev=prev)
         fields.update(time=self.now, kind=kind, node=node, request=request)
-        row = Row(self.thread, self.seq, row_body(fields))
+        row = Row.KINDS.get(kind, Row)(self.thread, self.seq, row_body(fields))  # Not parsed yet.
         self._rows.append((self.thread, self.seq, kind, self.now, node, request, row.body))
         self._last = row.body
         self.appended.append((kind, row))

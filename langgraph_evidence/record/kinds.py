@@ -1,0 +1,243 @@
+"""Every kind of row, with its fields. docs/format.md says what each one means.
+
+`Row(thread, seq, body)` gives the class of the body's kind. A field with a default may be left out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, TypeAlias
+
+from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.rows import Row
+
+Ref: TypeAlias = Json
+"""Refers to a value, as `{"$ref": digest}` does."""
+
+
+# Runs and state.
+
+
+class Run(Row, kind="run"):
+    run: str
+    given: Literal["input", "command", "none"]
+    graph: str | None = None
+    edits: bool = False
+    forks: str | None = None
+    actor: Ref = None
+    asks: bool | None = None
+    reason: Ref = None
+    answer: Ref = None
+    unsigned: bool = False
+    app_version: str | None = None
+    versions: Mapping[str, str] | None = None
+    durability: str | None = None
+    capture: bool = True
+
+
+class End(Row, kind="end"):
+    ended: Literal["finished", "paused", "failed", "refused", "stopped"]
+    error: Ref = None
+
+
+class Stored(Row):
+    """Repeats something that was stored in LangGraph's tables."""
+
+    checkpoint: str
+    data: Ref
+    ns: str = ""
+    adopted: bool = False
+
+
+class Checkpoint(Stored, kind="checkpoint"):
+    parent: str | None = None
+    step: int | None = None
+    source: Literal["input", "loop", "update", "fork"] | None = None
+    fork: bool = False
+    next: Sequence[str] = ()
+    unsaved: int = 0
+    actor: Ref = None
+    reason: Ref = None
+
+
+class TaskWrites(Stored):
+    task: str
+    writes: Sequence[tuple[int, str]]
+    path: str = ""
+    conflict: Literal["replace", "update"] | None = None
+    unsigned: bool = False
+
+
+class Write(TaskWrites, kind="write"): ...
+
+
+class Error(TaskWrites, kind="error"): ...
+
+
+class Pause(TaskWrites, kind="pause"): ...
+
+
+class Answer(TaskWrites, kind="answer"): ...
+
+
+class Adopted(Row, kind="adopted"):
+    checkpoint: str
+    horizon: str | None = None
+
+
+class Deleted(Row, kind="deleted"): ...
+
+
+class Pruned(Row, kind="pruned"):
+    kept: Sequence[tuple[str, str, str | None]]
+    kept_writes: Sequence[tuple[str, str]]
+
+
+# Model and tool calls.
+
+
+class Captured(Row):
+    task: str | None = None
+    started: str | None = None
+    finished: str | None = None
+    error: Ref = None
+    lossy: bool = False
+    unfinished: bool = False
+    late: bool = False
+
+
+class Model(Captured, kind="model"):
+    model: str | None = None
+    provider: str | None = None
+    system: Ref = None
+    messages: Ref = None
+    tools: Ref = None
+    params: Ref = None
+    reply: Ref = None
+    others: Ref = None
+    partial: Ref = None
+    tool_calls: Sequence[str] = ()
+    usage: Mapping[str, int] | None = None
+    cached: bool = False
+    manual: bool = False
+
+
+class Tool(Captured, kind="tool"):
+    name: str | None = None
+    call: str | None = None
+    attempt: int | None = None
+    args: Ref = None
+    result: Ref = None
+    status: Literal["error"] | None = None
+
+
+# Gates.
+
+
+class Request(Row, kind="request"):
+    request: str
+    policy: str
+    header: Mapping[str, Json]
+    leaves: Sequence[Mapping[str, str]] = Row.named("fields")
+    digest: str
+    key: str
+    checkpoints: Mapping[str, str]
+    task: str
+    place: str
+    nth: int
+    call: str | None = None
+    replaces: str | None = None
+    graph: str | None = None
+    marks: Mapping[str, Sequence[int]] | None = None
+
+
+class Receipt(Row, kind="receipt"):
+    policy: str
+    approver: str
+    statement: Mapping[str, Json]
+    signature: Mapping[str, Json]
+    reason: Ref
+
+
+class Decision(Row, kind="decision"):
+    policy: str
+    verdict: str
+    approvers: Sequence[str]
+
+
+class Explained(Row):
+    code: str
+    message: Ref = None
+
+
+class Reopened(Explained, kind="reopened"): ...
+
+
+class Refused(Explained, kind="refused"):
+    names: str | None = None
+
+
+class Replaced(Explained, kind="replaced"):
+    by: str
+
+
+class Withdrawn(Row, kind="withdrawn"):
+    why: str
+
+
+class Pass(Row, kind="pass"):
+    policy: str
+    attempt: int
+    idempotent: bool = False
+
+
+class Stopped(Row, kind="stopped"):
+    verdict: str
+
+
+class AttemptEnd(Row):
+    attempt: int
+    error: Ref = None
+    drew: Mapping[str, int] | None = None
+
+
+class Result(AttemptEnd, kind="result"):
+    returned: Ref = None
+    reported: Ref = None
+    lossy: bool = False
+
+
+class Outcome(AttemptEnd, kind="outcome"):
+    ended: Literal["finished", "paused", "failed"]
+
+
+class Carried(Row, kind="carried"):
+    ns: str
+    checkpoint: str
+
+
+class Bound(Row, kind="bound"):
+    task: str
+    checkpoints: Mapping[str, str]
+
+
+# Erasure.
+
+
+class Erased(Row, kind="erased"):
+    values: Sequence[tuple[str, Ref]]
+    scope: Literal["thread", "personal", "text"]
+    reason: Ref = None
+    before: str | None = None
+    unrecorded: bool = False
+
+
+class HoldChange(Row):
+    reason: Ref = None
+    unrecorded: bool = False
+
+
+class Hold(HoldChange, kind="hold"): ...
+
+
+class Unhold(HoldChange, kind="unhold"): ...
