@@ -21,7 +21,6 @@ from langgraph_evidence.runs.run import Run, has_receipts, is_wake
 from langgraph_evidence.store import requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
-from langgraph_evidence.store.stock import Stock
 
 
 def deliver(txn: Txn, run: Run) -> Op[ReceiptRefused | None]:
@@ -47,7 +46,7 @@ def deliver(txn: Txn, run: Run) -> Op[ReceiptRefused | None]:
 
 def _withdraw_unsaved(txn: Txn) -> Op[None]:
     """Requests that outlived a crash. Resuming for one would run the graph without its input."""
-    latest = yield from txn.query(Stock(txn.dialect, txn.cipher, txn.thread).latest())
+    latest = yield from txn.query(txn.tables.latest())
     for case in (yield from lifecycle.open_cases(txn, requests.open_beyond(txn.thread, latest))):
         if case.checkpoints[""] > latest:
             inbox.note(txn, case, "withdrawn", why="its checkpoint was never saved")

@@ -60,7 +60,7 @@ def _blobs(
     channels: Collection[str] | None,
 ) -> Op[dict[str, Tree]]:
     """Postgres stores a blob once per version. Each row names them all, so it stands alone."""
-    encoder, stock = txn.encoder, Stock(txn.dialect, txn.cipher, txn.thread)
+    encoder, stock = txn.encoder, txn.tables
     known = encoder.previous[ns][1].get("blobs", {}) if ns in encoder.previous else {}
     assert isinstance(known, dict)
     fresh = {blob.channel: blob for blob in new}
@@ -108,7 +108,7 @@ def add_writes(
 
 def adopt(txn: Txn) -> Op[None]:
     """Log the state that a stock saver left in this thread, if the log does not have it."""
-    stock = Stock(txn.dialect, txn.cipher, txn.thread)
+    stock = txn.tables
     if (latest := (yield from txn.query(stock.latest()))) in ("", txn.root):
         return
     last = (yield from read.last_root_checkpoint(txn.thread)) if txn.seq else None

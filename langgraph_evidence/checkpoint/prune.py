@@ -12,7 +12,6 @@ from langgraph_evidence.compat import private
 from langgraph_evidence.runs.plan import Plan
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op, Sql
-from langgraph_evidence.store.stock import Stock
 
 
 def prune(recorder: Recorder, threads: Sequence[str], strategy: str) -> Plan[None]:
@@ -32,7 +31,7 @@ def prune(recorder: Recorder, threads: Sequence[str], strategy: str) -> Plan[Non
 
 
 def _keep_latest(txn: Txn) -> Op[None]:
-    stock = Stock(txn.dialect, txn.cipher, txn.thread)
+    stock = txn.tables
     yield from txn.query(_run(base._keep_latest(txn.thread)))
     kept, written = (yield from stock.keys()), (yield from stock.written_to())
     txn.append("pruned", kept=kept, kept_writes=written)

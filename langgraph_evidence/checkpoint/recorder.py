@@ -37,7 +37,6 @@ from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Database, Moved, Op, T
 from langgraph_evidence.store.session import Session
-from langgraph_evidence.store.stock import Stock
 
 BUSY_SECONDS = 2.0
 _BUSY = "another run is at a gate in this thread, so this run stopped. Try again when it has ended"
@@ -181,7 +180,7 @@ class Recorder:
             fields: dict[str, Any] = {"run": run and run.id, "next": upcoming or None}
             source, root = item.metadata.get("source"), None
             if source == "update":
-                stock = Stock(txn.dialect, txn.cipher, txn.thread)
+                stock = txn.tables
                 root = yield from txn.query(stock.latest())
                 latest = (yield from stock.latest(item.ns)) if item.ns else root
                 fields["fork"] = latest != (item.parent or "") or None
@@ -248,7 +247,7 @@ class Recorder:
             return (yield from self._erase(threads))
 
         def work(txn: Txn) -> Op[None]:
-            txn.execute(*Stock(txn.dialect, txn.cipher, txn.thread).delete_all())
+            txn.execute(*txn.tables.delete_all())
             waiting = requests.with_status(("waiting", "decided"), txn.thread)
             yield from lifecycle.withdraw(txn, waiting, "the thread was deleted")
             txn.append("deleted")

@@ -35,7 +35,6 @@ from langgraph_evidence.runs.run import has_receipts
 from langgraph_evidence.store import read
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
-from langgraph_evidence.store.stock import Stock
 
 _ANSWER_AGAIN = (
     "The answer to the question inside the action cannot be kept: send it again with the receipt, "
@@ -121,7 +120,7 @@ class _Meeting:
     def _stale(self) -> Op[str | None]:
         """Why this task may not act, if the thread has gone on past it."""
         txn, checkpoints = self.txn, self.call.checkpoints
-        stock, gone = Stock(txn.dialect, txn.cipher, txn.thread), "the thread has gone on"
+        stock, gone = txn.tables, "the thread has gone on"
         if (latest := (yield from txn.query(stock.latest()))) > checkpoints[""]:
             # Ids sort by time, so LangGraph takes the checkpoint that we began from for the newer.
             behind = "this worker's clock is behind that of the worker which saved the thread"
@@ -182,7 +181,7 @@ class _Meeting:
             return True
         # The tasks around this one, whose ids are in `ns`, are paused on its question too.
         inner = any(other not in ns and ids & asked for other, ids in self.run.questions.items())
-        if inner or (yield from txn.query(Stock(txn.dialect, txn.cipher, txn.thread).latest(ns))):
+        if inner or (yield from txn.query(txn.tables.latest(ns))):
             return False
         lg.keep_answers(configurable, lg.take_bare_answer(configurable))
         return True

@@ -103,7 +103,7 @@ def _plan(
     try:
         with one_thread.blaming(None):
             rows = yield from read.all_rows(thread)
-            stock = Stock(log.dialect, log.cipher, thread)
+            stock = log.tables(thread)
             if order.before and (yield from _last_activity(rows, stock)) >= order.before:
                 return None
             plan = yield from _survey(log, policy, order, rows, stock)
@@ -214,7 +214,7 @@ def _carry_out(log: Log, txn: Txn, order: Selection, plan: _Plan) -> Op[None]:
         about_requests.append(inbox.note(txn, case, "withdrawn", why="part of it was erased"))
     values = read.Values(values.bodies, values.salts, values.erased)  # Its readers remember.
     if order.whole:
-        txn.execute(*Stock(txn.dialect, txn.cipher, txn.thread).delete_all())
+        txn.execute(*txn.tables.delete_all())
         txn.append("deleted")
     else:
         plan.logged.values = values.exact

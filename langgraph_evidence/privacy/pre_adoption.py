@@ -73,7 +73,7 @@ class Older:
         left = {digest: body or '"[erased]"' for digest, body in cuts.items()}
         values, stock = (
             Exact(ChainMap(left, self.bodies), {}),
-            Stock(txn.dialect, txn.cipher, txn.thread),
+            txn.tables,
         )
         # Deleting a checkpoint deletes its writes, so nothing is inserted until all are gone.
         for item, _ in self._items:

@@ -26,7 +26,6 @@ from langgraph_evidence.store import metrics, read, requests
 from langgraph_evidence.store.cipher import Cipher, NeedsKey
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
-from langgraph_evidence.store.stock import Stock
 
 
 @dataclass(frozen=True)
@@ -132,7 +131,7 @@ def unfinished(txn: Txn, case: Case) -> Op[bool]:
         return True
     if case.closed or case.header.rule.band != "halt" or case.ended in ("finished", "paused"):
         return False
-    latest = yield from txn.query(Stock(txn.dialect, txn.cipher, txn.thread).latest())
+    latest = yield from txn.query(txn.tables.latest())
     return latest == case.checkpoints[""]
 
 

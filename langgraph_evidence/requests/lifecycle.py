@@ -9,7 +9,6 @@ from langgraph_evidence.requests.places import Places
 from langgraph_evidence.store import requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
-from langgraph_evidence.store.stock import Stock
 
 _WHY = {"input": "new input", "fork": "a fork", "update": "update_state went round the gate"}
 
@@ -36,7 +35,7 @@ def withdraw_left_behind(txn: Txn) -> Op[None]:
 
 def catch_up(txn: Txn) -> Op[None]:
     """Withdraw the requests that the thread left while the index did not list them as open."""
-    latest = yield from txn.query(Stock(txn.dialect, txn.cipher, txn.thread).latest())
+    latest = yield from txn.query(txn.tables.latest())
     for case in (yield from open_cases(txn, requests.with_status(OPEN, txn.thread))):
         if case.checkpoints[""] < latest:
             note(txn, case, "withdrawn", why="the thread went on")

@@ -28,7 +28,6 @@ from langgraph_evidence.runs.redact import describe as describe
 from langgraph_evidence.store import erase, lease, read, requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
-from langgraph_evidence.store.stock import Stock
 
 if TYPE_CHECKING:
     from langgraph_evidence.checkpoint.recorder import Recorder
@@ -155,7 +154,7 @@ class Run:
         """The checkpoint from which this run starts a branch, if it does."""
         if not (addressed := configurable.get("checkpoint_id")):
             return None
-        stock = Stock(txn.dialect, txn.cipher, txn.thread)
+        stock = txn.tables
         latest = yield from txn.query(stock.latest(configurable.get("checkpoint_ns", "")))
         # With no answer to deliver, LangGraph forks even at the newest checkpoint.
         forks = str(addressed) != latest or (self.resume is None and not self.on_branch)

@@ -18,6 +18,7 @@ from langgraph_evidence.store import metrics
 from langgraph_evidence.store.backends.single_statement import combine
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import COMMIT, Dialect, Moved, Op, Sql, T, proceed
+from langgraph_evidence.store.stock import Stock
 
 CACHED_THREADS, CACHED_BYTES = 256, 64_000_000
 
@@ -96,6 +97,10 @@ class Log:
         result = yield from op
         yield [COMMIT]
         return result
+
+    def tables(self, thread: str, cipher: Cipher | None = None) -> Stock:
+        """A thread in LangGraph's own tables."""
+        return Stock(self.dialect, cipher or self.cipher, thread)
 
     def wrote(self, thread: str, root: str) -> bool:
         """Whether this root checkpoint is the last that we recorded, as far as we remember."""
@@ -185,6 +190,7 @@ class Txn:
             self.encoder = Encoder(bytes.fromhex(head.secret), self._personal)
         if ":" in (head.secret or ""):
             self.cipher = self.cipher.encrypting()
+        self.tables = log.tables(thread, self.cipher)
 
     @property
     def head(self) -> str:

@@ -18,7 +18,6 @@ from langgraph_evidence.store import read, schema
 from langgraph_evidence.store.cipher import NeedsKey
 from langgraph_evidence.store.log import Log
 from langgraph_evidence.store.ops import Op
-from langgraph_evidence.store.stock import Stock
 from langgraph_evidence.verify import derived, remainders
 from langgraph_evidence.verify.approvals import Approvals
 from langgraph_evidence.verify.order import OrderCheck
@@ -237,7 +236,7 @@ class Verification:
             self.unread += [repr(thread)] * (not checked.readable)
             with blaming(None):
                 if checked.readable and stock:
-                    tables = Stock(log.dialect, log.cipher, thread)
+                    tables = log.tables(thread)
                     yield from compare(tables, checked.projection, counts)
                 values = checked.values if checked.readable else None
                 cases = (asked.case for asked in approvals.requests.values())

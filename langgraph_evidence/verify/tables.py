@@ -80,7 +80,7 @@ def compare(stock: Stock, logged: Projection, counts: Counter[str]) -> Op[None]:
 
 def restore(txn: Txn, logged: Projection) -> Op[None]:
     """Make the stock tables what the log says, leaving what is older than the log."""
-    stock = Stock(txn.dialect, txn.cipher, txn.thread)
+    stock = txn.tables
     blobs = logged.blobs()
     if logged.horizon:
         keys = (yield from txn.query(stock.keys())) + (yield from txn.query(stock.written_to()))
