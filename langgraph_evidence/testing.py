@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from langgraph_evidence.approval.guard import asked_by
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.receipt import Verdict
 from langgraph_evidence.approval.request import Request
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.requests.inbox import asked_by
 from langgraph_evidence.signing import new_key, sign
 
 __all__ = ["ThrowawayApprover"]

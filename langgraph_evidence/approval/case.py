@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from langgraph_evidence.approval.request import Header
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.rows import Row
 
 Status = Literal["waiting", "decided", "review", "used", "replaced", "withdrawn"]
@@ -46,20 +47,20 @@ class Entry(NamedTuple):
 
 @dataclass
 class Case:
-    opened: Row
+    opened: kinds.Request
     rows: list[Row] = field(default_factory=list)
-    receipts: list[Row] = field(default_factory=list)
-    decision: Row | None = None
+    receipts: list[kinds.Receipt] = field(default_factory=list)
+    decision: kinds.Decision | None = None
     decided: Decided | None = None
     """What the `decision` row says or, after `counted`, what the signatures come to."""
-    passes: list[Row] = field(default_factory=list)
-    stopped: Row | None = None
+    passes: list[kinds.Pass] = field(default_factory=list)
+    stopped: kinds.Stopped | None = None
     """The gate returned a rejection or a denial."""
-    result: Row | None = None
+    result: kinds.Result | None = None
     """What a `@gated` function returned or raised at the last attempt."""
-    outcome: Row | None = None
+    outcome: kinds.Outcome | None = None
     """How the task of the last attempt ended. None if it runs still, or vanished."""
-    closed: Row | None = None
+    closed: kinds.Replaced | kinds.Withdrawn | None = None
     """The request was replaced or withdrawn."""
     checkpoints: dict[str, str] = field(default_factory=dict)
     """Where the request stands: a checkpoint id for each namespace down to its task."""
@@ -69,6 +70,8 @@ class Case:
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> Case:
+        if not isinstance(rows[0], kinds.Request):
+            raise TypeError(f"row {rows[0].seq} opens no request")
         case = cls(rows[0])
         for row in rows:
             case.apply(row)
@@ -107,34 +110,33 @@ class Case:
 
     def apply(self, row: Row) -> None:
         self.rows.append(row)
-        match row.kind:
-            case "request" | "bound":
-                self.checkpoints = dict(row.fields["checkpoints"])
-                self.task, self.loose = row.fields["task"], False
-            case "carried":
-                self.checkpoints[row.fields["ns"]], self.loose = row.fields["checkpoint"], True
-            case "receipt":
+        match row:
+            case kinds.Request() | kinds.Bound():
+                self.checkpoints, self.task, self.loose = dict(row.checkpoints), row.task, False
+            case kinds.Carried():
+                self.checkpoints[row.ns], self.loose = row.checkpoint, True
+            case kinds.Receipt():
                 self.receipts.append(row)
-            case "decision":
-                self.decision, approvers = row, tuple(row.fields["approvers"])
-                self.decided = Decided(str(row.fields["verdict"]), approvers, row.time)
-            case "reopened":
+            case kinds.Decision():
+                self.decision = row
+                self.decided = Decided(str(row.verdict), tuple(row.approvers), row.time)
+            case kinds.Reopened():
                 self.decision = self.decided = None
-            case "pass":
+            case kinds.Pass():
                 self.passes.append(row)
                 self.result = self.outcome = None
-            case "stopped":
+            case kinds.Stopped():
                 self.stopped = row
-            case "result" if row.fields["attempt"] == self.attempt:
+            case kinds.Result() if row.attempt == self.attempt:
                 self.result = row
-            case "outcome" if row.fields["attempt"] == self.attempt:
+            case kinds.Outcome() if row.attempt == self.attempt:
                 self.outcome = row
-            case "replaced" | "withdrawn":
+            case kinds.Replaced() | kinds.Withdrawn():
                 self.closed = row
 
     @cached_property
     def header(self) -> Header:
-        return Header.model_validate(self.opened.fields["header"])
+        return Header.model_validate(self.opened.header)
 
     @property
     def id(self) -> str:
@@ -142,12 +144,12 @@ class Case:
 
     @property
     def digest(self) -> str:
-        return str(self.opened.fields["digest"])
+        return str(self.opened.digest)
 
     @property
     def fields(self) -> list[str]:
         """The digest of each field, which is also the name of the value that discloses it."""
-        return [digest for tag in self.opened.fields["fields"] for digest in tag.values()]
+        return [digest for tag in self.opened.leaves for digest in tag.values()]
 
     @property
     def attempt(self) -> int:
@@ -159,18 +161,18 @@ class Case:
 
     @property
     def returned(self) -> bool:
-        return self.result is not None and "returned" in self.result.fields
+        return self.result is not None and self.result.returned is not None
 
     @property
     def drew(self) -> dict[str, int]:
         """How many `interrupt()`, `@task` and subgraph calls its last attempt made."""
         last = self.result or self.outcome
-        return dict(last.fields.get("drew", {})) if last else {}
+        return dict(last.drew or {}) if last else {}
 
     @property
     def ended(self) -> str | None:
         """`finished`, `paused` or `failed`."""
-        return self.outcome.fields["ended"] if self.outcome else None
+        return self.outcome.ended if self.outcome else None
 
     @property
     def status(self) -> Status:
@@ -199,13 +201,12 @@ class Case:
         An edit begins no step, and the request's own run can save earlier steps late. Appended
         rows can move a request, but cannot take such a row away.
         """
-        at, run = self.opened.fields["checkpoints"], self.opened.fields.get("run")
+        opened = self.opened
         for row in checkpoints:
-            fields = row.fields
-            other = at.get(fields.get("ns", "")) not in (None, fields["checkpoint"])
-            later = row.seq > self.opened.seq and fields.get("run") != run
-            if other and later and fields.get("source") != "update":
-                return row.seq
+            if isinstance(row, kinds.Checkpoint) and row.source != "update":
+                other = opened.checkpoints.get(row.ns) not in (None, row.checkpoint)
+                if other and row.seq > opened.seq and row.run != opened.run:
+                    return row.seq
         return None
 
     def expired(self, now: str) -> bool:
@@ -227,6 +228,6 @@ class Case:
             approvers="\n".join(("", *self.approvers, "")),
             decided=self.decided.time if self.decided else None,
             checkpoint=self.checkpoints[""],
-            place=self.opened.fields["place"],
+            place=self.opened.place,
             task="" if self.loose else self.task,
         )

@@ -23,8 +23,8 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.receipt import Signed
 from langgraph_evidence.approval.request import Request, dotted, walk
 from langgraph_evidence.errors import Code, ReceiptRefused
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json, canonical
-from langgraph_evidence.record.rows import Row
 
 NO = ("reject", "request_changes")
 
@@ -53,7 +53,7 @@ class Tally:
     """Who signed, and what that comes to."""
 
     verdict: str | None
-    signers: Mapping[str, Row] = field(default_factory=dict)
+    signers: Mapping[str, kinds.Receipt] = field(default_factory=dict)
     """The receipts behind the verdict or, while there is none, the approvals so far."""
     refusal: ReceiptRefused | None = None
     """Why a receipt that was admitted no longer counts."""
@@ -68,11 +68,11 @@ def asked_by(request: Request) -> list[str]:
 
 def policies_needed(case: Case) -> set[str]:
     """The logged policies that judge what is past: each no, and a pass that has its result."""
-    rows = [*_objections(case), *([case.opened] if case.result else [])]
-    return {str(row.fields.get("policy")) for row in rows}
+    opening = [case.opened.policy] if case.result else []
+    return set(map(str, [*opening, *(row.policy for row in _objections(case))]))
 
 
-def _objections(case: Case) -> list[Row]:
+def _objections(case: Case) -> list[kinds.Receipt]:
     found = []
     for row in case.receipts:
         with suppress(ReceiptRefused):
@@ -80,7 +80,7 @@ def _objections(case: Case) -> list[Row]:
     return found
 
 
-def signed(row: Row) -> Signed:
+def signed(row: kinds.Receipt) -> Signed:
     parts = {part: row.fields.get(part) for part in ("statement", "signature")}
     try:
         return Signed.model_validate(parts)
@@ -130,7 +130,7 @@ def admit(receipt: Signed, facts: Facts, policy: Policy, now: str) -> str:
     return person
 
 
-def filed_as(receipt: Signed, case: Case) -> Row | None:
+def filed_as(receipt: Signed, case: Case) -> kinds.Receipt | None:
     """The row that holds this receipt already."""
     parts = receipt.model_dump(mode="json", include={"statement", "signature"})
     return next((row for row in case.receipts if parts.items() <= row.fields.items()), None)
@@ -152,12 +152,11 @@ def replaced(code: Code, why: str, tried: bool, by: str) -> ReceiptRefused:
 
 def closure(case: Case) -> ReceiptRefused:
     """The answer to a receipt for a request that is closed."""
-    fields = case.closed.fields if case.closed else {}
-    if "by" in fields:
+    if isinstance(row := case.closed, kinds.Replaced):
         return ReceiptRefused(
-            fields["code"], f"request {case.id} was replaced; sign request {fields['by']} to go on"
+            row.code, f"request {case.id} was replaced; sign request {row.by} to go on"
         )
-    why = fields.get("why", "the thread went on")
+    why = row.why if row else "the thread went on"
     return ReceiptRefused("withdrawn", f"request {case.id} was withdrawn ({why})")
 
 
@@ -167,9 +166,9 @@ def decide(facts: Facts, policy: Policy) -> Tally:
     An approval counts while its signer may sign. A no counts for good if it counted when it came.
     """
     for row in _objections(facts.case):
-        receipt, then = signed(row), facts.logged.get(str(row.fields.get("policy")))
+        receipt, then = signed(row), facts.logged.get(str(row.policy))
         if then is None:  # It cannot be checked any more. In doubt, the action does not run.
-            return Tally(receipt.statement.verdict, {str(row.fields.get("approver")): row})
+            return Tally(receipt.statement.verdict, {str(row.approver): row})
         with suppress(ReceiptRefused):
             person = signer(receipt, facts.case, facts.asked_by, then)
             return Tally(receipt.statement.verdict, {person: row}, policy=then)
@@ -194,7 +193,7 @@ def tally(
 
     With `as_filed`, a key that has gone to someone else since it signed counts for nobody.
     """
-    approvals: dict[str, Row] = {}
+    approvals: dict[str, kinds.Receipt] = {}
     refusal = None
     for row in case.receipts:
         try:
@@ -202,7 +201,7 @@ def tally(
         except ReceiptRefused as refused:
             refusal = refused
             continue
-        if as_filed and person != row.fields.get("approver"):
+        if as_filed and person != row.approver:
             refusal = ReceiptRefused("not_authorized", f"a key that signed is now {person}'s")
             continue
         if receipt.statement.verdict != "approve":

@@ -44,7 +44,7 @@ class Ask:
 
     def as_signed(self, facts: Facts) -> Ask:
         """This call, with whatever a checkpoint has changed put back as that request has it."""
-        marks = facts.case.opened.fields.get("marks")
+        marks = facts.case.opened.marks
         return replace(self, sections=exact.as_signed(facts.request.sections, marks, self.sections))
 
     def repeats(self, facts: Facts) -> bool:
@@ -144,16 +144,17 @@ def _refuse(what: Literal["ask_again", "fail"], code: Code, message: str) -> Ref
 
 
 def _has_result(case: Case, ask: Ask) -> bool:
-    result = case.result.fields if case.result else {}
+    if (result := case.result) is None:
+        return False
     # An error that the model was told is handed out again when a sibling's pause reruns the node.
-    told = "reported" in result and case.ended == "paused" and not (case.closed or ask.retry)
-    return told or (case.returned and not result.get("lossy"))
+    told = result.reported is not None and case.ended == "paused" and not (case.closed or ask.retry)
+    return told or (case.returned and not result.lossy)
 
 
 def _backing(facts: Facts, policy: Policy) -> Tally | None:
     """What allowed the last pass. A key that has left the policy since does not undo it."""
     case, header = facts.case, facts.case.header
-    opening = facts.logged.get(case.opened.fields["policy"])
+    opening = facts.logged.get(case.opened.policy)
     if header.rule.band != "halt":
         allowed = opening and opening.match(header.name, facts.action) == header.rule
         return Tally("approve") if allowed and header.rule.band != "deny" else None
@@ -210,7 +211,7 @@ def _outdated(ask: Ask, facts: Facts, rule: Match) -> Refuse | None:
         return _refuse(
             "ask_again", "action_changed", guard.difference(stored.sections, ask.sections)
         )
-    for path in exact.retyped(stored.sections, case.opened.fields.get("marks"), ask.sections):
+    for path in exact.retyped(stored.sections, case.opened.marks, ask.sections):
         return _refuse("ask_again", "action_changed", f"{dotted(path)} changed its type")
     if rule != case.header.rule:
         return _refuse("ask_again", "rule_changed", "the rule for this action changed")

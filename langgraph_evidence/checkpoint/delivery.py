@@ -26,7 +26,7 @@ from langgraph_evidence.store.ops import Op
 def deliver(txn: Txn, run: Run) -> Op[ReceiptRefused | None]:
     """Returns a refusal if the run has nothing else to do, and no gate is there to show it."""
     if run.for_gates and txn.has_open_requests:  # We hold the lease: no checkpoint is on its way.
-        yield from _withdraw_unsaved(txn)
+        yield from lifecycle.withdraw_unsaved(txn)
     homeless, useful = None, False
     for address, answer in run.answers.items():
         addressee = (yield from txn.query(requests.case(txn.thread, address))) if address else None
@@ -42,14 +42,6 @@ def deliver(txn: Txn, run: Run) -> Op[ReceiptRefused | None]:
                 refusal = yield from _file(txn, run, value, address)
                 homeless, useful = refusal or homeless, useful or refusal is None
     return None if useful else homeless
-
-
-def _withdraw_unsaved(txn: Txn) -> Op[None]:
-    """Requests that outlived a crash. Resuming for one would run the graph without its input."""
-    latest = yield from txn.query(txn.tables.latest())
-    for case in (yield from lifecycle.open_cases(txn, requests.open_beyond(txn.thread, latest))):
-        if case.checkpoints[""] > latest:
-            inbox.note(txn, case, "withdrawn", why="its checkpoint was never saved")
 
 
 def _file(txn: Txn, run: Run, value: object, address: str | None) -> Op[ReceiptRefused | None]:

@@ -7,6 +7,7 @@ from itertools import groupby
 
 import orjson
 
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import SAFE_INTEGER, Json
 from langgraph_evidence.record.encode import Tree
 from langgraph_evidence.record.rows import Row
@@ -29,7 +30,7 @@ def add_checkpoint(
     blobs: Sequence[StockBlob],
     channels: Collection[str] | None,
     **fields: Json,
-) -> Op[Row]:
+) -> Op[kinds.Checkpoint]:
     """`blobs` are stored with it. `channels` are those that have a blob, if that is known."""
     encoder = txn.encoder
     document = {
@@ -39,7 +40,7 @@ def add_checkpoint(
     if isinstance(item.checkpoint, dict):
         document["blobs"] = yield from _blobs(txn, item.ns, item.checkpoint, blobs, channels)
     source = item.metadata.get("source") if isinstance(item.metadata, dict) else None
-    return txn.append(
+    row = txn.append(
         "checkpoint",
         item.ns or None,
         ns=item.ns or None,
@@ -50,6 +51,8 @@ def add_checkpoint(
         data=orjson.Fragment(encoder.revise(item.ns, document)),
         **fields,
     )
+    assert isinstance(row, kinds.Checkpoint)
+    return row
 
 
 def _blobs(

@@ -15,6 +15,7 @@ from langgraph_evidence.checkpoint.recorder import Recorder
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.gate import _langgraph as lg
 from langgraph_evidence.record.canonical import Json, canonical, sha256
+from langgraph_evidence.requests.occurrence import Occurrence
 from langgraph_evidence.runs import callbacks, replaying
 from langgraph_evidence.runs._langgraph import task_of
 from langgraph_evidence.runs.execution import Execution
@@ -115,7 +116,7 @@ class Call:
         return cls(run, execution, configurable, tool_call, name, sections, idempotent, key, nth)
 
     @contextmanager
-    def meeting(self) -> Iterator[None]:
+    def deciding(self) -> Iterator[None]:
         """Around the gate's decision, which ends in an answer, a pause or an error."""
         stops, occurrence = callbacks.stops_of(self.run), (self.key, self.nth)
         self.execution.deciding.add(token := object())
@@ -171,9 +172,19 @@ class Call:
         return all(id in saved for ns, id in ids.items() if task.startswith(f"{ns}|"))
 
     @property
-    def place(self) -> str:
-        return sha256(repr((self.execution.place, self.tool_call, self.name)))[:32]
-
-    @property
     def checkpoints(self) -> dict[str, str]:
         return dict(self.configurable["checkpoint_map"])
+
+    def occurrence(self) -> Occurrence:
+        return Occurrence(
+            run=self.run.id,
+            graph=self.run.graph,
+            node=self.execution.node,
+            task=self.execution.ns,
+            checkpoints=self.checkpoints,
+            place=sha256(repr((self.execution.place, self.tool_call, self.name)))[:32],
+            tool_call=self.tool_call,
+            nth=self.nth,
+            met=self.execution.met,
+            edited=self.run.edits,
+        )

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from langgraph_evidence.approval.decision import Decision
 from langgraph_evidence.gate.call import Call
-from langgraph_evidence.gate.protocol import meet
+from langgraph_evidence.gate.protocol import decide
 from langgraph_evidence.runs.plan import adrive, drive
 
 
@@ -24,7 +24,7 @@ def gated_interrupt(
     `alternatives` are shown to the approver and signed too. `idempotent` declares that what follows
     is safe to repeat, so that one signature also covers retries.
     """
-    return drive(meet(Call.here(action, name, context, alternatives, idempotent))).decision
+    return drive(decide(Call.here(action, name, context, alternatives, idempotent))).decision
 
 
 async def agated_interrupt(
@@ -36,4 +36,6 @@ async def agated_interrupt(
     idempotent: bool = False,
 ) -> Decision:
     """`gated_interrupt` for async nodes."""
-    return (await adrive(meet(Call.here(action, name, context, alternatives, idempotent)))).decision
+    return (
+        await adrive(decide(Call.here(action, name, context, alternatives, idempotent)))
+    ).decision

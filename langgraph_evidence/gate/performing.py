@@ -19,7 +19,7 @@ from langgraph_evidence.approval.decision import Decision
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.gate import positions
 from langgraph_evidence.gate.call import Call
-from langgraph_evidence.gate.protocol import meet
+from langgraph_evidence.gate.protocol import decide
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.redact import describe
@@ -62,7 +62,7 @@ def perform(call: Call | Replayed, actor: Actor) -> Plan[Any]:
 
 
 def _perform(call: Call, actor: Actor) -> Plan[Any]:
-    run, answer = call.run, (yield from meet(call, records=True))
+    run, answer = call.run, (yield from decide(call, records=True))
     positions.skip(call.configurable, answer.drew)
     if not (decision := answer.decision):
         if actor.tool:  # Whatever retries a tool on any error must get the same answer.

@@ -23,11 +23,10 @@ from langgraph_evidence.approval.ruling import Ask, Go, Refuse
 from langgraph_evidence.checkpoint.recorder import StandDown
 from langgraph_evidence.errors import GateError, ReceiptRefused
 from langgraph_evidence.gate import _langgraph as lg
-from langgraph_evidence.gate import finding
 from langgraph_evidence.gate.call import Call
-from langgraph_evidence.gate.opening import open_request
 from langgraph_evidence.record.encode import Typed
-from langgraph_evidence.requests import inbox
+from langgraph_evidence.requests import askers, finding, inbox
+from langgraph_evidence.requests.opening import open_request
 from langgraph_evidence.runs._langgraph import CONTROL
 from langgraph_evidence.runs.plan import Plan
 from langgraph_evidence.runs.replaying import Replayed
@@ -53,29 +52,29 @@ class Answer:
     """What a function that is not run now drew when it did run. See `positions`."""
 
 
-def meet(call: Call | Replayed, records: bool = False) -> Plan[Answer]:
+def decide(call: Call | Replayed, records: bool = False) -> Plan[Answer]:
     """Returns a decision that is on record, or raises: a pause, a refusal or an error.
 
     A caller that `records` its action's result may be handed that result in place of a pass.
     """
     if isinstance(call, Replayed):
         call.stand_in.stop_at(call)
-    with call.meeting():
+    with call.deciding():
         answer = yield from call.run.recorder.write_with_lease(
-            call.run, lambda txn: _Meeting(txn, call, records).decide()
+            call.run, lambda txn: _Gate(txn, call, records).decide()
         )
         if isinstance(answer, Exception):
             raise answer
     return answer
 
 
-class _Meeting:
-    """Its errors are returned, not raised, so that the rows that explain them commit."""
+class _Gate:
+    """One call of a gate. Errors are returned, not raised, so that their rows commit."""
 
     def __init__(self, txn: Txn, call: Call, records: bool) -> None:
         if txn.policy is None:
             raise GateError("a gate needs a policy, and the saver's was taken away")
-        self.txn, self.call, self.run = txn, call, call.run
+        self.txn, self.call, self.run, self.here = txn, call, call.run, call.occurrence()
         self.policy: Policy = txn.policy
         self.ask = Ask(
             txn.log_id, txn.thread, call.name, call.sections, txn.now, call.idempotent, records
@@ -90,7 +89,7 @@ class _Meeting:
             lg.take_bare_answer(call.configurable)
         if stale := (yield from self._stale()):
             return (yield from self._stand_down(stale))
-        if facts := (yield from finding.find(txn, call, ask)):
+        if facts := (yield from finding.find(txn, self.run.places, self.here, ask)):
             retry = facts.case.id in call.execution.met
             ask = self.ask = replace(ask.as_signed(facts), retry=retry)
             call.execution.met.add(facts.case.id)
@@ -98,8 +97,8 @@ class _Meeting:
         lineage = yield from finding.lineage(txn, facts)
         self.tried = next((f.case for f in lineage if f.case.passes and ask.may_repeat(f)), None)
         objections = yield from finding.objections(txn, ask)
-        unheard = yield from finding.unheard(txn, call)
-        rule = ruling.rule_for(ask, self.policy, lineage, [*objections, *unheard])
+        bypassed = yield from finding.bypassed(txn, self.here)
+        rule = ruling.rule_for(ask, self.policy, lineage, [*objections, *bypassed])
         if rule.band == "halt" and not call.can_pause:
             return GateError(
                 f"gate {call.name!r} cannot wait for a signature inside a subgraph that was "
@@ -131,7 +130,7 @@ class _Meeting:
         return gone if written - CONTROL else None
 
     def _stand_down(self, why: str) -> Op[Exception]:
-        facts = yield from finding.find(self.txn, self.call, self.ask, adopt=False)
+        facts = yield from finding.find(self.txn, self.run.places, self.here, self.ask, adopt=False)
         case = facts.case if facts else None
         if case and case.used:
             refusal = StandDown("already_used", guard.used(case).message)
@@ -154,14 +153,18 @@ class _Meeting:
         old = lineage[0].case if lineage else None
         if old and why and why.code == "action_changed":
             why = self._with_likely_cause(old, why)
-        facts = yield from open_request(self.txn, self.call, self.ask, rule, lineage, why)
-        self.run.opened.add(id := facts.case.id)
+        txn, run = self.txn, self.run
+        if run.askers is None:
+            # Add this run's own asker: in the rows, another run may have begun a new turn since.
+            run.askers = [*(yield from askers.current(txn)), *filter(None, [run.asker])]
+        facts = yield from open_request(txn, self.here, self.ask, run.askers, rule, lineage, why)
+        run.opened.add(id := facts.case.id)
         self.call.execution.met.add(id)
         if old and why:
             refusal = guard.replaced(why.code, why.message, self.tried is not None, id)
             if old.passes and rule.band == "halt" and not (yield from self._keep_answers()):
                 refusal = ReceiptRefused(why.code, f"{refusal.message}. {_ANSWER_AGAIN}")
-            self.run.refusals[id] = refusal
+            run.refusals[id] = refusal
         return facts
 
     def _with_likely_cause(self, case: Case, why: ReceiptRefused) -> ReceiptRefused:
@@ -191,9 +194,7 @@ class _Meeting:
         if go.what == "replay":
             assert case.result is not None
             values = yield from txn.query(read.values_of(txn.cipher, [case.result]))
-            recorded = values.exact.typed(
-                case.result.fields["returned" if case.returned else "reported"]
-            )
+            recorded = values.exact.typed(case.result.returned or case.result.reported)
             return Answer(
                 (yield from self._decision(case, go.tally)), recorded, not case.returned, case.drew
             )
@@ -220,7 +221,7 @@ class _Meeting:
         verdict: Any = tally.verdict
         for row in tally.signers.values():
             reasons.append(
-                (yield from self.txn.query(inbox.text_of(self.txn.cipher, row, "reason")))
+                (yield from self.txn.query(inbox.text_of(self.txn.cipher, row, row.reason)))
             )
         by_rule = f"rule {rule.name!r} {'denies' if verdict == 'deny' else 'allows'} this action"
         return Decision(
@@ -230,7 +231,7 @@ class _Meeting:
             rule.name,
             case.id,
             case.attempt,
-            case.opened.fields["key"],
+            case.opened.key,
             exact.original(self.ask.sections["action"]) if verdict == "approve" else None,
             self.tried is not None,
         )

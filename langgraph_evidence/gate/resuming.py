@@ -13,6 +13,7 @@ from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.checkpoint.recorder import Recorder
 from langgraph_evidence.errors import GateError, ReceiptRefused
 from langgraph_evidence.gate.call import recorder_of
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.requests import inbox, today
 from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
@@ -79,8 +80,7 @@ def _root_node(case: Case) -> str:
 
 
 def _is_from(graph: Any, case: Case) -> bool:
-    name = case.opened.fields.get("graph", graph.get_name())
-    return name == graph.get_name() and _root_node(case) in graph.nodes
+    return case.opened.graph in (None, graph.get_name()) and _root_node(case) in graph.nodes
 
 
 def _resume(
@@ -134,14 +134,14 @@ def _undone(
             return None
         if row.kind == "withdrawn":
             return guard.closure(case)
-        if row.kind == "replaced":
-            code, why = row.fields["code"], (yield from inbox.text_of(cipher, row, "message"))
-            new = yield from requests.case(case.opened.thread, row.fields["by"])
+        if isinstance(row, kinds.Replaced):
+            code, why = row.code, (yield from inbox.text_of(cipher, row, row.message))
+            new = yield from requests.case(case.opened.thread, row.by)
             if new and new.passes:  # Today's rule needs no signature.
                 return None
             if new and new.stopped:
                 return ReceiptRefused(code, f"{why}; the policy now denies this action")
-            return guard.replaced(code, why, bool(case.passes), row.fields["by"])
+            return guard.replaced(code, why, bool(case.passes), row.by)
     return refusal
 
 

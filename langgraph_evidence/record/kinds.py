@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Literal, TypeAlias
 
+from langgraph_evidence.errors import Code
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
 
@@ -20,7 +21,7 @@ Ref: TypeAlias = Json
 
 class Run(Row, kind="run"):
     run: str
-    given: Literal["input", "command", "none"]
+    given: Literal["input", "command", "none"] | None = None
     graph: str | None = None
     edits: bool = False
     forks: str | None = None
@@ -152,8 +153,10 @@ class Request(Row, kind="request"):
 
 
 class Receipt(Row, kind="receipt"):
-    policy: str
-    approver: str
+    """A gate must get past a forged one that lacks its policy or its approver."""
+
+    policy: str = ""
+    approver: str = ""
     statement: Mapping[str, Json]
     signature: Mapping[str, Json]
     reason: Ref
@@ -166,7 +169,7 @@ class Decision(Row, kind="decision"):
 
 
 class Explained(Row):
-    code: str
+    code: Code
     message: Ref = None
 
 
@@ -182,7 +185,7 @@ class Replaced(Explained, kind="replaced"):
 
 
 class Withdrawn(Row, kind="withdrawn"):
-    why: str
+    why: str = "the thread went on"
 
 
 class Pass(Row, kind="pass"):
@@ -212,6 +215,7 @@ class Outcome(AttemptEnd, kind="outcome"):
 
 
 class Carried(Row, kind="carried"):
+    request: str
     ns: str
     checkpoint: str
 
@@ -226,7 +230,7 @@ class Bound(Row, kind="bound"):
 
 class Erased(Row, kind="erased"):
     values: Sequence[tuple[str, Ref]]
-    scope: Literal["thread", "personal", "text"]
+    scope: Literal["thread", "personal", "text"] | None = None
     reason: Ref = None
     before: str | None = None
     unrecorded: bool = False

@@ -55,6 +55,7 @@ class Row:
     seq: int
     body: str
 
+    KIND: ClassVar[str]
     KINDS: ClassVar[dict[str, type[Row]]] = {}
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
@@ -62,7 +63,7 @@ class Row:
             if not isinstance(default := vars(cls).get(name, _REQUIRED), _Field):
                 setattr(cls, name, _Field(name, default))
         if kind:
-            Row.KINDS[kind] = cls
+            cls.KIND, Row.KINDS[kind] = kind, cls
 
     def __new__(cls, thread: str, seq: int, body: str) -> Self:
         if cls is not Row:

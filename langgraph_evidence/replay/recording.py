@@ -22,7 +22,7 @@ from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import Projection
 from langgraph_evidence.render import blocks
-from langgraph_evidence.requests import inbox
+from langgraph_evidence.requests.fields import request_from
 from langgraph_evidence.runs import _langgraph as lg
 from langgraph_evidence.store import read
 from langgraph_evidence.verify import one_thread
@@ -189,7 +189,7 @@ class Recording:
                 about[row.request].append(row)
         cases = [Case.of(rows) for rows in about.values() if any(map(self._inside, rows))]
         return [
-            Action(case, dict(inbox.request_from(case, self.values).sections))
+            Action(case, dict(request_from(case, self.values).sections))
             for case in cases
             if case.used or case.status != "replaced"
         ]

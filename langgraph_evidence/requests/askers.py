@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from langgraph_evidence.approval.guard import Facts
 from langgraph_evidence.errors import EvidenceError, GateError
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.requests import today
 from langgraph_evidence.store import gate_rows, read, requests
@@ -22,7 +23,7 @@ def current(txn: Txn) -> Op[list[str]]:
     thread, found = txn.thread, list[str]()
     last = yield from txn.query(gate_rows.newest(thread, "request", 1))
     floor = last[0].seq if last else 0
-    if (first := (yield from gate_rows.last_input(thread, floor, gate_rows.END))) is None:
+    if (first := (yield from gate_rows.last_input(thread, floor))) is None:
         first = floor
         for case in (yield from requests.cases(thread, [row.request or "" for row in last])):
             found += yield from of_request(txn, (yield from today.facts(txn.cipher, case)))
@@ -30,9 +31,7 @@ def current(txn: Txn) -> Op[list[str]]:
     # A fork can go back to an earlier turn, and the work of that turn is still its askers' own.
     while (earlier := (yield from _forked_turn(thread, rows, first))) < first:
         rows = yield from gate_rows.by_people(thread, first := earlier)
-    actors = [
-        row.fields["actor"]["$ref"] for row in rows if "actor" in row.fields and _may_ask(row)
-    ]
+    actors = [digest for row in rows if (digest := _asker(row))]
     values = yield from read.values(txn.cipher, thread, actors)
     if not (values.bodies.keys() | values.erased.keys()).issuperset(actors):
         raise _unknown("an actor's name")
@@ -65,16 +64,22 @@ def _unknown(what: str) -> GateError:
     )
 
 
-def _may_ask(row: Row) -> bool:
-    """A run row without `asks` is from an older release, and in doubt its actor asked."""
-    fields = row.fields
-    older = fields.get("given") != "command" or "edits" in fields or "unsigned" in fields
-    return bool(fields.get("asks", older))
+def _asker(row: Row) -> str | None:
+    """The digest of the name of this row's actor, if they did more than resume."""
+    if not isinstance(row, kinds.Run | kinds.Checkpoint) or row.actor is None:
+        return None
+    asks = True
+    if isinstance(row, kinds.Run):
+        # The first release wrote no `asks`. In doubt, its actor asked.
+        older = row.given != "command" or row.edits or row.unsigned
+        asks = older if row.asks is None else row.asks
+    return row.actor["$ref"] if asks else None
 
 
 def _forked_turn(thread: str, rows: Sequence[Row], first: int) -> Op[int]:
     """Where the earliest turn began that one of these rows went back to."""
-    parents = [row.fields.get("parent" if "fork" in row.fields else "forks") for row in rows]
+    parents = [row.parent for row in rows if isinstance(row, kinds.Checkpoint) and row.fork]
+    parents += [row.forks for row in rows if isinstance(row, kinds.Run)]
     if parent := min(filter(None, parents), default=None):  # Checkpoint ids sort by time.
         stored = yield from gate_rows.of_checkpoint(thread, parent)
         return (yield from gate_rows.last_input(thread, 0, stored or first)) or 0
@@ -115,12 +120,12 @@ class Listed:
         self._possible: set[str] = set()
 
     def apply(self, row: Row) -> None:
-        fields = row.fields
-        if fields.get("given") == "input" or fields.get("scope") == "thread":
+        starts = isinstance(row, kinds.Run) and row.given == "input"
+        if starts or (isinstance(row, kinds.Erased) and row.scope == "thread"):
             self._sure, self._possible = set(), set()
-        if "actor" in fields and _may_ask(row):
-            self._possible.add(digest := fields["actor"]["$ref"])
-            if fields.get("given", "input") == "input" or fields.get("asks") or "edits" in fields:
+        if digest := _asker(row):
+            self._possible.add(digest)
+            if starts or not isinstance(row, kinds.Run) or row.asks or row.edits:
                 self._sure.add(digest)
 
     def restore(self, txn: Txn, values: read.Values) -> None:

@@ -10,7 +10,6 @@ import orjson
 
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import ANSWERABLE, OPEN, Case
-from langgraph_evidence.approval.guard import asked_by as asked_by
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.receipt import Receipt
 from langgraph_evidence.approval.request import PAYLOAD_TYPE, Request
@@ -18,10 +17,9 @@ from langgraph_evidence.errors import EvidenceError, ReceiptRefused
 from langgraph_evidence.record.canonical import Json, canonical, timestamp
 from langgraph_evidence.record.decode import references
 from langgraph_evidence.record.encode import Value
+from langgraph_evidence.record.kinds import Ref
 from langgraph_evidence.record.rows import Row, embed
 from langgraph_evidence.requests import today
-from langgraph_evidence.requests.fields import load_request as load_request
-from langgraph_evidence.requests.fields import request_from as request_from
 from langgraph_evidence.store import metrics, read, requests
 from langgraph_evidence.store.cipher import Cipher, NeedsKey
 from langgraph_evidence.store.log import Txn
@@ -36,9 +34,9 @@ class Filed:
     refusal: ReceiptRefused | None = None
 
 
-def text_of(cipher: Cipher, row: Row, name: str) -> Op[Json]:
-    """The value that a row refers to under `name`."""
-    if (reference := row.fields.get(name)) is None:
+def text_of(cipher: Cipher, row: Row, reference: Ref) -> Op[Json]:
+    """The value that one of this row's fields refers to."""
+    if reference is None:
         return None
     digests = references(orjson.dumps(reference).decode())
     return (yield from read.values(cipher, row.thread, digests)).legible.read(reference)

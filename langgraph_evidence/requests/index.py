@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from langgraph_evidence.approval.case import Case
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import ERASED, Json, canonical
 from langgraph_evidence.record.encode import Encoder
 from langgraph_evidence.record.rows import Row
@@ -28,8 +29,8 @@ def mark(encoder: Encoder, case: Case, values: Values) -> str:
 def cases(rows: Iterable[Row]) -> dict[str, Case]:
     found: dict[str, Case] = {}
     for row in rows:
-        if row.kind == "request":
-            found[row.fields["request"]] = Case.of([row])
+        if isinstance(row, kinds.Request):
+            found[row.request] = Case.of([row])
         elif row.request in found:
             found[row.request].apply(row)
     return found

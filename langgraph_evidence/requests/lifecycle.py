@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from langgraph_evidence.approval.case import OPEN, Case, Entry
-from langgraph_evidence.record.rows import Row
+from langgraph_evidence.record import kinds
 from langgraph_evidence.requests.inbox import note
 from langgraph_evidence.requests.places import Places
 from langgraph_evidence.store import requests
@@ -33,6 +33,17 @@ def withdraw_left_behind(txn: Txn) -> Op[None]:
             note(txn, case, "withdrawn", why="the edited run did not come back to it")
 
 
+def withdraw_unsaved(txn: Txn) -> Op[None]:
+    """Withdraw the requests whose checkpoint was lost in a crash.
+
+    Resuming for one of them would run the graph without its input.
+    """
+    latest = yield from txn.query(txn.tables.latest())
+    for case in (yield from open_cases(txn, requests.open_beyond(txn.thread, latest))):
+        if case.checkpoints[""] > latest:
+            note(txn, case, "withdrawn", why="its checkpoint was never saved")
+
+
 def catch_up(txn: Txn) -> Op[None]:
     """Withdraw the requests that the thread left while the index did not list them as open."""
     latest = yield from txn.query(txn.tables.latest())
@@ -41,11 +52,9 @@ def catch_up(txn: Txn) -> Op[None]:
             note(txn, case, "withdrawn", why="the thread went on")
 
 
-def after_checkpoint(txn: Txn, row: Row, root: str | None) -> Op[None]:
+def after_checkpoint(txn: Txn, row: kinds.Checkpoint, root: str | None) -> Op[None]:
     """`root` is the root checkpoint that the thread stood at before this one was written."""
-    fields = row.fields
-    ns, checkpoint = fields.get("ns", ""), fields["checkpoint"]
-    source = "fork" if fields.get("fork") else fields.get("source", "")
+    ns, checkpoint, source = row.ns, row.checkpoint, "fork" if row.fork else row.source or ""
     cases: list[Case] = []
     if source == "update" and root is not None:
         cases = yield from txn.query(Places(txn.thread).all_at(root))
@@ -55,8 +64,8 @@ def after_checkpoint(txn: Txn, row: Row, root: str | None) -> Op[None]:
         # Ids sort by time. A checkpoint can be written after a request that follows it.
         if case.checkpoints.get(ns, checkpoint) >= checkpoint:
             continue
-        follows = source == "update" and case.checkpoints[ns] == fields.get("parent")
-        if follows and _node(case, ns) in fields.get("next", ()):
+        follows = source == "update" and case.checkpoints[ns] == row.parent
+        if follows and _node(case, ns) in row.next:
             if case.passes or not case.closed:  # A pass stays with its gate, whatever came later.
                 note(txn, case, "carried", ns=ns, checkpoint=checkpoint)
         elif case.status in OPEN:

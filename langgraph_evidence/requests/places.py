@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import TypeVar
 
 from langgraph_evidence.approval.case import Case
-from langgraph_evidence.record.rows import Row
+from langgraph_evidence.record import kinds
 from langgraph_evidence.store import gate_rows, requests
 from langgraph_evidence.store.ops import Op
+
+R = TypeVar("R", kinds.Request, kinds.Carried)
 
 
 class Places:
@@ -39,22 +42,24 @@ class Places:
     def _read(self, root: str) -> Op[None]:
         if root != self._root:
             self._root, self._seen, self._ids = root, 0, defaultdict(set)
-        opened = yield from self._since("request", lambda row: row.fields["checkpoints"][""])
-        moved = yield from self._since("carried", lambda row: row.fields["checkpoint"])
+        opened = yield from self._since(kinds.Request, lambda row: row.checkpoints[""])
+        moved = yield from self._since(kinds.Carried, lambda row: row.checkpoint)
         for row in opened:
-            self._ids[row.fields["place"], row.fields["task"]].add(row.fields["request"])
-        for case in (yield from requests.cases(self._thread, [r.fields["request"] for r in moved])):
-            self._ids[case.opened.fields["place"], None].add(case.id)
+            self._ids[row.place, row.task].add(row.request)
+        for case in (yield from requests.cases(self._thread, [r.request for r in moved])):
+            self._ids[case.opened.place, None].add(case.id)
         self._seen = max([self._seen, *(row.seq for row in (*opened, *moved))])
 
-    def _since(self, kind: str, checkpoint: Callable[[Row], str]) -> Op[list[Row]]:
+    def _since(self, kind: type[R], checkpoint: Callable[[R], str]) -> Op[list[R]]:
         """The new rows of a kind, back to one from before this checkpoint. Ids sort by time."""
-        found: list[Row] = []
+        found: list[R] = []
         limit, before = 2, gate_rows.END
         while True:
-            page = yield from gate_rows.newest(self._thread, kind, limit, self._seen, before)
+            page = yield from gate_rows.newest(self._thread, kind.KIND, limit, self._seen, before)
             for row in reversed(page):
                 with requests.well_formed(row):
+                    if not isinstance(row, kind):
+                        raise TypeError(f"it is listed as a {kind.KIND} row, and is none")
                     if checkpoint(row) < self._root:
                         return found
                 found.append(row)

@@ -45,8 +45,8 @@ def policy_for(case: Case, given: Policy | None) -> Op[Policy]:
     if given is not None:
         return given
     rows = [*case.rows, *(yield from gate_rows.newest(case.opened.thread, "run", 1))]
-    last = max((row for row in rows if "policy" in row.fields), key=lambda row: row.seq)
-    return (yield from read.policy(last.fields["policy"]))
+    last = max((row for row in rows if row.policy), key=lambda row: row.seq)
+    return (yield from read.policy(str(last.policy)))
 
 
 def recount(cipher: Cipher, policy: Policy | None, case: Case) -> Op[Case]:

@@ -31,7 +31,7 @@ def newest(thread: str, kind: str, limit: int, after: int = 0, before: int = END
     return select(thread, condition, kind, after, before)
 
 
-def last_input(thread: str, after: int, before: int) -> Op[int | None]:
+def last_input(thread: str, after: int, before: int = END) -> Op[int | None]:
     """The number of the last row between two others that began a run with new input."""
     condition = "kind = 'run' AND seq > ? AND seq < ? AND body LIKE ? ORDER BY seq DESC LIMIT 1"
     found = yield from select(thread, condition, after, before, _INPUT)

@@ -113,7 +113,7 @@ class Log:
         work: Callable[[Txn], Op[T]],
         optimistic: bool = False,
     ) -> Op[T]:
-        """If `optimistic`, it may skip reading the head and raise `Moved`, having written nothing."""
+        """An `optimistic` write may skip reading the head. If it changed, it raises `Moved`."""
         # Taken out, so that what is learnt in a transaction that fails is lost with it.
         memory = self._swap(thread, None)
         name, seq = f"thread {thread}", memory.head.seq if memory else 0

@@ -7,8 +7,8 @@ from langgraph.types import interrupt
 
 from langgraph_evidence import gated
 from langgraph_evidence.approval.request import SECTIONS, Request
-from langgraph_evidence.gate import finding, opening
 from langgraph_evidence.record.rows import embed
+from langgraph_evidence.requests import finding, opening
 from tests.approval.paper import Paper
 from tests.support.backend import thread
 from tests.support.shop import State, append, fail_once, history, request_id

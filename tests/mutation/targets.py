@@ -24,8 +24,8 @@ TARGETS = {
         "approval/test_guard.py approval/test_ruling.py approval/test_case.py",
     ),
     "gate": Target(
-        "gate/protocol.py gate/finding.py gate/opening.py",
-        "gate replay/test_replay.py",
+        "gate/protocol.py requests/finding.py requests/opening.py",
+        "gate requests replay/test_replay.py",
     ),
     "checks": Target(
         "verify/approvals.py verify/conditions.py verify/findings.py verify/sequence.py",

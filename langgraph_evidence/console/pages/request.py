@@ -19,7 +19,7 @@ from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.record.unproven import marked
 from langgraph_evidence.render import blocks
 from langgraph_evidence.render import explanation as story
-from langgraph_evidence.requests import inbox
+from langgraph_evidence.requests.fields import load_request
 from langgraph_evidence.store import requests, search
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Op
@@ -122,7 +122,7 @@ def _changes(cipher: Cipher, item: Item) -> Op[dict[str, list[tuple[str, str, st
     found = {}
     for id in [*earlier, later] if later else earlier:
         if other := (yield from requests.case(item.case.opened.thread, id)):
-            old, new = _flat((yield from inbox.load_request(cipher, other))), _flat(item.request)
+            old, new = _flat((yield from load_request(cipher, other))), _flat(item.request)
             old, new = (new, old) if id == later else (old, new)
             both = [(key, old.get(key, "absent"), new.get(key, "absent")) for key in old | new]
             found[id] = [change for change in both if change[1] != change[2]]

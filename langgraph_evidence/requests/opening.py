@@ -12,14 +12,13 @@ from langgraph_evidence.approval.request import Header, Request
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.ruling import Ask
 from langgraph_evidence.errors import ReceiptRefused
-from langgraph_evidence.gate import finding
-from langgraph_evidence.gate.call import Call
 from langgraph_evidence.record.canonical import Json, new_id, timestamp
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import embed
 from langgraph_evidence.record.unproven import holds
-from langgraph_evidence.requests import askers, inbox
+from langgraph_evidence.requests import askers, finding, inbox
 from langgraph_evidence.requests.index import fingerprint
+from langgraph_evidence.requests.occurrence import Occurrence
 from langgraph_evidence.store import read, requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
@@ -29,20 +28,18 @@ MAX_HISTORY = 10
 
 def open_request(
     txn: Txn,
-    call: Call,
+    here: Occurrence,
     ask: Ask,
+    asked_by: Sequence[str],
     rule: Match,
     lineage: Sequence[Facts],
     why: ReceiptRefused | None,
 ) -> Op[Facts]:
     """It replaces the first of `lineage`, for the reason `why`."""
-    id, run = new_id(), call.run
-    key = next((f.case.opened.fields["key"] for f in lineage if ask.repeats(f)), None) or new_id()
+    id = new_id()
+    key = next((f.case.opened.key for f in lineage if ask.repeats(f)), None) or new_id()
     mark = fingerprint(txn.encoder, ask.name, ask.sections["action"])
-    if run.askers is None:
-        # Its own too: in the rows, another run's input can have begun a new turn meanwhile.
-        run.askers = [*(yield from askers.current(txn)), *filter(None, [run.asker])]
-    asked_by, history, replaces = run.askers, [], None
+    history, replaces = [], None
     if why is not None:
         old, replaces = lineage[0], lineage[0].case.id
         # Keep the earlier askers. Otherwise a colleague's trivial edit would let the original asker
@@ -60,7 +57,7 @@ def open_request(
         id=id,
         log=txn.log_id,
         thread=txn.thread,
-        name=call.name,
+        name=ask.name,
         rule=rule,
         created=txn.now,
         expires=timestamp(expires) if expires else None,
@@ -71,7 +68,7 @@ def open_request(
     request, personal = Request.new(header, sections), txn.encoder.personal
     row = txn.append(
         "request",
-        call.execution.node,
+        here.node,
         id,
         header=embed(header.model_dump(mode="json")),
         fields=[
@@ -85,13 +82,13 @@ def open_request(
         policy=txn.policy_digest(),
         key=key,
         replaces=replaces,
-        run=call.run.id,
-        graph=call.run.graph,
-        checkpoints=embed(call.checkpoints),
-        task=call.execution.ns,
-        place=call.place,
-        call=call.tool_call,
-        nth=call.nth,
+        run=here.run,
+        graph=here.graph,
+        checkpoints=embed(here.checkpoints),
+        task=here.task,
+        place=here.place,
+        call=here.tool_call,
+        nth=here.nth,
     )
     requests.add(txn, case := Case.of([row]), mark)
     return Facts(case, request, {})
@@ -105,7 +102,7 @@ def _earlier(txn: Txn, ask: Ask, mark: str) -> Op[list[Json]]:
         if txn.policy and (no := guard.objection(facts, txn.policy)):
             [row] = no.signers.values()
             values = yield from read.values_of(txn.cipher, [row])
-            reason = str(values.marking.read(row.fields["reason"]))
+            reason = str(values.marking.read(row.reason))
             history += _history(facts.request) if facts is last else []
             history.append(_event(facts.case, str(no.verdict), row.time, reason))
     return history + [_ran(facts.case) for facts in alike if facts.case.passes][-3:]

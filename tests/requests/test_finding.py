@@ -7,8 +7,8 @@ import pytest
 from langgraph_evidence import GateError
 from langgraph_evidence.approval import exact
 from langgraph_evidence.approval.case import Case
-from langgraph_evidence.gate import finding
 from langgraph_evidence.ledger import today
+from langgraph_evidence.requests import finding
 from langgraph_evidence.store import requests
 from tests.approval.paper import Paper
 from tests.support.shop import State, append, fail_once, history, request_id

@@ -5,10 +5,12 @@ from __future__ import annotations
 from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.approval.guard import NO, Facts
 from langgraph_evidence.approval.ruling import Ask, leaves
-from langgraph_evidence.gate.call import Call
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import ERASED, canonical
 from langgraph_evidence.record.rows import embed
 from langgraph_evidence.requests import inbox, today
+from langgraph_evidence.requests.occurrence import Occurrence
+from langgraph_evidence.requests.places import Places
 from langgraph_evidence.store import gate_rows, requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
@@ -17,49 +19,50 @@ RECENT = 25
 """How many of a thread's last requests are compared with a new one without the index's help."""
 
 
-def find(txn: Txn, call: Call, ask: Ask, adopt: bool = True) -> Op[Facts | None]:
+def find(
+    txn: Txn, places: Places, here: Occurrence, ask: Ask, adopt: bool = True
+) -> Op[Facts | None]:
     """This occurrence's request or, failing that, the one whose action it has changed."""
-    task, checkpoints = call.execution.ns, call.checkpoints
-    there = yield from txn.query(call.run.places.at(checkpoints[""], call.place, task))
+    there = yield from txn.query(places.at(here.checkpoints[""], here.place, here.task))
     own = [case for case in there if not case.loose]
     if adopt and not own:
         # After update_state. Of several turns of a loop in a subgraph, adopt only the first.
         own = [case for case in there if case.task == there[0].task]
         for case in own:
-            inbox.note(txn, case, "bound", task=task, checkpoints=embed(checkpoints))
+            inbox.note(txn, case, "bound", task=here.task, checkpoints=embed(here.checkpoints))
     found = yield from txn.query(today.facts_of(txn.cipher, own))
-    unmet = {
-        f.case.id: f for f in found if f.case.id not in call.execution.met and _unspent(f.case)
-    }
+    unmet = {f.case.id: f for f in found if f.case.id not in here.met and _carries_on(f.case)}
     for facts in reversed(found):
         case = facts.case
         live = case.used or not case.closed
-        if live and case.opened.fields["nth"] == call.nth and ask.repeats(facts):
+        if live and case.opened.nth == here.nth and ask.repeats(facts):
             # If the action was changed and changed back, the request in between still waits.
             return unmet.get((yield from _last_replacement(case)), facts)
     for facts in found:  # It ran, and what it was can no longer be told: it may be this call.
         if facts.case.passes and ERASED in canonical(facts.action):
             return facts
-    return next((f for f in unmet.values() if not _is_a_siblings(f.case, own, call)), None)
+    return next(
+        (f for f in unmet.values() if not _belongs_to_another_call(f.case, own, here)), None
+    )
 
 
 def _last_replacement(case: Case) -> Op[str]:
-    while case.closed and "by" in case.closed.fields:
-        later = yield from requests.case(case.opened.thread, case.closed.fields["by"])
+    while isinstance(case.closed, kinds.Replaced):
+        later = yield from requests.case(case.opened.thread, case.closed.by)
         if later is None or later.opened.seq <= case.opened.seq:
             break
         case = later
     return case.id
 
 
-def _is_a_siblings(case: Case, cases: list[Case], call: Call) -> bool:
+def _belongs_to_another_call(case: Case, cases: list[Case], here: Occurrence) -> bool:
     """Whether a call that runs beside this one has yet to come for this request.
 
     That is so if it waited together with one that has just been answered, and nobody edited.
     """
-    if call.run.edits or case.rows[-1].kind == "bound":
+    if here.edited or case.rows[-1].kind == "bound":
         return False
-    answered = (each for each in cases if each.used and each.id in call.execution.met)
+    answered = (each for each in cases if each.used and each.id in here.met)
     return any(
         case.opened.seq < _answered_at(each) and each.opened.seq < _answered_at(case)
         for each in answered
@@ -70,7 +73,7 @@ def _answered_at(case: Case) -> int:
     return next((row.seq for row in case.rows if row.kind in ("pass", "stopped")), gate_rows.END)
 
 
-def _unspent(case: Case) -> bool:
+def _carries_on(case: Case) -> bool:
     """Whether a call with another action carries on from this request."""
     return case.status in OPEN or (bool(case.stopped) and case.verdict in NO and not case.closed)
 
@@ -78,11 +81,11 @@ def _unspent(case: Case) -> bool:
 def lineage(txn: Txn, facts: Facts | None) -> Op[list[Facts]]:
     """A request, the one that it replaced, and so on."""
     earlier: dict[str, Case] = {}
-    id = facts and facts.case.opened.fields.get("replaces")
+    id = facts.case.opened.replaces if facts else None
     while (
         id and id not in earlier and (case := (yield from txn.query(requests.case(txn.thread, id))))
     ):
-        earlier[id], id = case, case.opened.fields.get("replaces")
+        earlier[id], id = case, case.opened.replaces
     return [facts, *(yield from today.facts_of(txn.cipher, [*earlier.values()]))] if facts else []
 
 
@@ -101,16 +104,14 @@ def answered_later(txn: Txn, case: Case, others: list[Facts]) -> Op[list[Facts]]
     return [facts for seq, facts in answered if left and seq > left]
 
 
-def unheard(txn: Txn, call: Call) -> Op[list[Facts]]:
-    """The requests at this gate, since the last input, whose no an edit or a fork went round."""
+def bypassed(txn: Txn, here: Occurrence) -> Op[list[Facts]]:
+    """The requests at this gate, since the last input, whose no the node never got."""
     ids = yield from gate_rows.objected_and_unsettled(txn.thread)
     cases = yield from requests.cases(txn.thread, ids)
     # A fork withdraws a request only when its checkpoint is saved, which can be after this gate.
-    cases = [case for case in cases if case.closed or case.checkpoints[""] != call.checkpoints[""]]
-    if cases := [case for case in cases if case.opened.fields["place"] == call.place]:
-        turn = (
-            yield from gate_rows.last_input(txn.thread, cases[0].opened.seq, gate_rows.END)
-        ) or 0
+    cases = [case for case in cases if case.closed or case.checkpoints[""] != here.checkpoints[""]]
+    if cases := [case for case in cases if case.opened.place == here.place]:
+        turn = (yield from gate_rows.last_input(txn.thread, cases[0].opened.seq)) or 0
         cases = [case for case in cases if case.opened.seq > turn]
     return (yield from today.facts_of(txn.cipher, cases))
 
@@ -140,7 +141,7 @@ def _alike(txn: Txn, ask: Ask, ids: list[str]) -> Op[list[Facts]]:
     found = yield from today.facts_of(txn.cipher, (yield from requests.cases(txn.thread, ids)))
     for facts in found:
         # An action with marks can come back from a checkpoint in another form.
-        sure = () if "marks" in facts.case.opened.fields else leaves(facts.action)
+        sure = () if facts.case.opened.marks is not None else leaves(facts.action)
         known[facts.case.id] = facts.case.header.name, frozenset(map(hash, sure))
     return [
         facts for facts in found if facts.case.header.name == ask.name and ask.may_repeat(facts)
