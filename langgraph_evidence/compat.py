@@ -1,16 +1,33 @@
-"""Stopping when a private name of LangGraph, LangChain or the Agent Server is not where it was.
+"""Every private name of LangGraph, LangChain and the Agent Server that this package relies on.
 
-Going on without it would leave rows out of the record, or a check undone, and nothing would show.
+Each is checked where it is first needed. If one has moved, the package stops with `Unsupported`:
+going on would leave rows out of the record, or a check undone, and nothing would show.
 """
 
 from __future__ import annotations
 
+import copy
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+from importlib.util import find_spec
+from types import CellType, FunctionType
+from typing import Any, TypedDict, get_args, get_type_hints
+
+from langchain_core.runnables import RunnableConfig, RunnablePassthrough
+from langchain_core.tools import BaseTool, StructuredTool, Tool
+from langgraph.checkpoint.base import CheckpointMetadata
+from langgraph.runtime import Runtime
+from langgraph.store.base import BaseStore
+from langgraph.types import StreamWriter
 
 from langgraph_evidence.errors import GateError
+from langgraph_evidence.record import channels
 
 _PACKAGES = (
     "langgraph",
@@ -41,10 +58,507 @@ def moved(name: str) -> Unsupported:
     )
 
 
-def private(owner: object, name: str) -> Any:
+def _private(owner: object, name: str) -> Any:
     """An attribute of an object, a class, or the module whose dotted name `owner` is."""
     try:
         return getattr(import_module(owner) if isinstance(owner, str) else owner, name)
     except (ImportError, AttributeError) as error:
         home = owner if isinstance(owner, str) else getattr(owner, "__name__", type(owner).__name__)
         raise moved(f"{home}.{name}") from error
+
+
+def _check_uses(owner: Any, method: str, *names: str) -> None:
+    """Overriding a name is of use only while this method still reads it."""
+    used = inspect.unwrap(_private(owner, method)).__code__.co_names
+    for name in names:
+        if name not in used:
+            raise moved(f"{owner.__name__}.{method}'s use of {name}")
+
+
+def _cells(function: Any) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+# Names in a config, in a task's metadata and in a stored checkpoint.
+
+RUNTIME = "__pregel_runtime"
+TASK_ID = "__pregel_task_id"
+DURABILITY = "__pregel_durability"
+STRICT_RESUME = "__pregel_strict_resume"
+CHECKPOINTER = "__pregel_checkpointer"
+REPLAY_STATE = "__pregel_replay_state"
+CACHE = "__pregel_cache"
+CHECKPOINT_MAP = "checkpoint_map"
+TASK_NS, NODE, _PATH = "langgraph_checkpoint_ns", "langgraph_node", "langgraph_path"
+_SEND, _SCRATCHPAD, _CALL = "__pregel_send", "__pregel_scratchpad", "__pregel_call"
+_CONSTANTS = "langgraph._internal._constants"
+_INTERRUPT_ID = re.compile(r"[0-9a-f]{32}")
+
+# By LangGraph's name for each: what every run needs, and what only a gate or a replay needs.
+RUN_NAMES = {
+    "CONFIG_KEY_RUNTIME": RUNTIME,
+    "CONFIG_KEY_TASK_ID": TASK_ID,
+    "CONFIG_KEY_DURABILITY": DURABILITY,
+    "CONFIG_KEY_STRICT_RESUME": STRICT_RESUME,
+    "NULL_TASK_ID": channels.NULL_TASK,
+    "ERROR": channels.ERROR,
+    "ERROR_SOURCE_NODE": channels.ERROR_SOURCE,
+    "INTERRUPT": channels.INTERRUPT,
+    "RESUME": channels.RESUME,
+    "TASKS": channels.SENDS,
+    "PULL": channels.PULL,
+    "PUSH": channels.PUSH,
+    "RETURN": channels.RETURN,
+    "NO_WRITES": channels.NO_WRITES,
+    "ROOT": channels.ROOT,
+    "NS_SEP": "|",
+    "NS_END": ":",
+}
+GATE_NAMES = {
+    "CONFIG_KEY_SEND": _SEND,
+    "CONFIG_KEY_CHECKPOINTER": CHECKPOINTER,
+    "CONFIG_KEY_SCRATCHPAD": _SCRATCHPAD,
+    "CONFIG_KEY_REPLAY_STATE": REPLAY_STATE,
+    "CONFIG_KEY_CALL": _CALL,
+    "CONFIG_KEY_CHECKPOINT_MAP": CHECKPOINT_MAP,
+}
+REPLAY_NAMES = RUN_NAMES | {"CONFIG_KEY_CACHE": CACHE}
+
+
+def check_names(names: Mapping[str, str] = RUN_NAMES) -> None:
+    """A key that is missing from a config, or a write that never comes, would show nothing."""
+    theirs = getattr(sys.modules.get(_CONSTANTS), "__dict__", {})
+    if not names.items() <= theirs.items():
+        name = next(name for name in names if theirs.get(name) != names[name])
+        raise moved(f"{names[name]!r} ({_CONSTANTS}.{name})")
+
+
+@functools.cache
+def check_channels() -> None:
+    """The stored names for which LangGraph has no constant, from a graph that is never run."""
+    from langgraph.graph import START, StateGraph
+
+    class State(TypedDict):
+        value: int
+
+    builder = StateGraph(State)
+    for node in "abc":
+        builder.add_node(node, RunnablePassthrough())  # LangGraph would read a function's source.
+    found = builder.add_edge(START, "a").add_edge(["a", "b"], "c").compile().channels
+    for channel in (channels.START, f"{channels.GOTO}a", f"{channels.JOIN}a+b:c"):
+        if channel not in found:
+            raise moved(f"channel names like {channel!r}")
+    if _private("langgraph.pregel._task_status", "CONTROL_WRITES") != channels.CONTROL:
+        raise moved("the set of writes that are not a task's output")
+    hints = get_type_hints(CheckpointMetadata)
+    if channels.DELTA_COUNTERS not in hints or not set(channels.SOURCES) <= set(
+        get_args(hints.get("source"))
+    ):
+        raise moved(f"{channels.DELTA_COUNTERS!r} and the sources in a checkpoint's metadata")
+
+
+def runtime_of(configurable: Mapping[str, Any]) -> object:
+    """None for `get_state`, `update_state` and direct calls of a saver."""
+    check_names()
+    runtime = configurable.get(RUNTIME)
+    if runtime is None and any(
+        type(value) is Runtime and str(key).startswith("__") for key, value in configurable.items()
+    ):
+        raise moved(repr(RUNTIME))
+    return runtime
+
+
+def task_of(metadata: Mapping[str, Any]) -> tuple[str, str, tuple[object, ...]]:
+    """A task's namespace, node and path."""
+    try:
+        return metadata[TASK_NS], metadata[NODE], metadata[_PATH]
+    except KeyError as error:
+        raise moved(f"{error} in a task's metadata") from None
+
+
+def is_task_call(path: tuple[object, ...]) -> bool:
+    """Whether this is the path of a `@task`."""
+    return path[-1] is True
+
+
+def handled_path(path: tuple[object, ...]) -> tuple[object, ...] | None:
+    """For the path of an error handler, that of the node which failed."""
+    return path[:-2] if path[-2:] == ("node_error_handler", False) else None
+
+
+def is_resume_map(resume: object) -> bool:
+    return isinstance(resume, dict) and all(
+        isinstance(key, str) and _INTERRUPT_ID.fullmatch(key) for key in resume
+    )
+
+
+# The Agent Server.
+
+_SERVER = "langgraph_api.utils"
+
+
+def actor(configurable: Mapping[str, Any]) -> str | None:
+    """Who is calling. A user whom the Agent Server authenticated outranks what the client says."""
+    user = configurable.get("langgraph_auth_user")
+    if _is_served():
+        user = user or _server_user()
+        who = None if user is None else _private(user, "identity")
+    else:
+        who = getattr(user, "identity", None)
+    who = who or configurable.get("actor")
+    return None if who is None else str(who)
+
+
+def _is_served() -> bool:
+    """The server's package may be imported and no more. If it serves, this module is loaded."""
+    if _SERVER not in sys.modules and "langgraph_api" in sys.modules and not find_spec(_SERVER):
+        raise moved(_SERVER)
+    return _SERVER in sys.modules
+
+
+def _server_user() -> object:
+    """For `update_state` the server puts no user in the config, only in its request's context."""
+    context = _private(_SERVER, "get_auth_ctx")()
+    user = None if context is None else _private(context, "user")
+    return user if user is not None and _private(user, "is_authenticated") else None
+
+
+# A running task.
+
+_COUNTERS = {kind: f"{kind}_counter" for kind in ("interrupt", "call", "subgraph")}
+
+
+def in_task(configurable: Mapping[str, Any]) -> bool:
+    """Also checks what the gate will need later, while nothing has been let through yet."""
+    check_names(GATE_NAMES)
+    needed = (_SCRATCHPAD, _CALL, _SEND, CHECKPOINTER, CHECKPOINT_MAP)
+    if _SCRATCHPAD not in configurable and _CALL not in configurable:
+        return False
+    if missing := [key for key in needed if key not in configurable]:
+        raise moved(f"{missing[0]!r} in a task's config")
+    for name in ("get_null_resume", "resume", *_COUNTERS.values()):
+        _private(configurable[_SCRATCHPAD], name)
+    return True
+
+
+class Task:
+    """LangGraph's own object for a running task."""
+
+    def __init__(self, task: Any, loop: Any) -> None:
+        self._task, self._writes = task, _private(task, "writes")
+        self.name: str = _private(task, "name")
+        self.cached = bool(_private(task, "cache_key")) and _private(loop, "cache") is not None
+
+    def keep_out_of_cache(self) -> None:
+        object.__setattr__(self._task, "cache_key", None)  # It is frozen.
+
+    def drop_writes(self) -> None:
+        """LangGraph saves no output of a task that paused, but would show it to the caller."""
+        answers = [write for write in self._writes if write[0] == channels.RESUME]
+        self._writes.clear()
+        self._writes.extend(answers)
+
+
+def tasks(configurable: Mapping[str, Any]) -> Iterator[Task]:
+    """The task that has this config, and then those that it is nested in, outwards."""
+    while _CALL in configurable:
+        try:
+            call = configurable[_CALL]
+            while not isinstance(call, functools.partial):  # A node's timeout wraps it.
+                call = inspect.getclosurevars(call).nonlocals["call"]
+            task, loop = call.args[0](), call.keywords["schedule_task"].__self__
+            if task is None:  # It has ended, and left this code running.
+                return
+            # A `@task` has its caller's namespace before its own, and shares its caller's loop.
+            parts = task.config["configurable"]["checkpoint_ns"].split("|")[-2::-1]
+            callers = [loop.tasks.get(part.rpartition(":")[2]) for part in parts]
+            configurable = loop.config["configurable"]
+        except (AttributeError, LookupError, TypeError) as error:
+            raise moved(f"the way from {_CALL!r} to its task") from error
+        yield from (Task(one, loop) for one in (task, *callers) if one is not None)
+
+
+def take_bare_answer(configurable: Mapping[str, Any]) -> object:
+    """Use up the value of `Command(resume=value)`, so that no `interrupt()` gets it."""
+    return configurable[_SCRATCHPAD].get_null_resume(True)
+
+
+def keep_answers(configurable: Mapping[str, Any], bare: object = None) -> None:
+    """Store with the task the answers that its `interrupt()` calls have yet to be given."""
+    answers = configurable[_SCRATCHPAD].resume
+    if bare is not None:
+        answers.append(bare)
+    if answers:
+        configurable[_SEND]([(channels.RESUME, answers)])
+
+
+def pass_over_answers(configurable: Mapping[str, Any], count: int) -> None:
+    """Make sure that the task has this many answers. After `update_state` it has none."""
+    answers = configurable[_SCRATCHPAD].resume
+    answers += [None] * (count - len(answers))
+    configurable[_SEND]([(channels.RESUME, answers[:count])])
+
+
+def counters(configurable: Mapping[str, Any]) -> dict[str, Callable[[], int]]:
+    """What numbers a task's calls of `interrupt()`, of a `@task` and of a subgraph."""
+    return {kind: getattr(configurable[_SCRATCHPAD], name) for kind, name in _COUNTERS.items()}
+
+
+def set_counter(configurable: Mapping[str, Any], kind: str, counter: Callable[[], int]) -> None:
+    object.__setattr__(configurable[_SCRATCHPAD], _COUNTERS[kind], counter)  # It is frozen.
+
+
+# The savers.
+
+_POSTGRES = "langgraph.checkpoint.postgres"
+
+
+class OwnCursor:
+    """Mixed in before one of LangGraph's savers, which then gets its cursors from us."""
+
+    def _cursor(self, *, pipeline: bool = False) -> Any:
+        return self._own_cursor()
+
+    def _own_cursor(self) -> Any:
+        raise NotImplementedError
+
+
+class LoadsOnLoop:
+    """Mixed in before `AsyncPostgresSaver`, which would wait for a thread of the loop's executor to
+    load a checkpoint. Sync gates may have taken them all."""
+
+    async def _load_checkpoint_tuple(self, value: Any) -> Any:
+        return _private(_POSTGRES, "PostgresSaver")._load_checkpoint_tuple(self, value)
+
+
+def check_sqlite_saver() -> None:
+    _private(_private("langgraph.checkpoint.sqlite", "SqliteSaver"), "cursor")
+
+
+def check_postgres_savers() -> None:
+    for home, name in ((_POSTGRES, "PostgresSaver"), (f"{_POSTGRES}.aio", "AsyncPostgresSaver")):
+        _private(_private(home, name), "_cursor")
+        _private(_private(home, name), "_load_checkpoint_tuple")
+
+
+async def connect_sqlite(conn: Any) -> None:
+    await _private("langgraph.checkpoint.sqlite.aio", "_ensure_connected")(conn)
+
+
+class Pruning:
+    """The statements with which LangGraph's Postgres saver prunes."""
+
+    def __init__(self) -> None:
+        home = f"{_POSTGRES}.base"
+        self.strategies = _private(home, "PRUNE_STRATEGIES")
+        self.snapshot = _private(home, "PRUNE_SNAPSHOT_SQL")
+        self.refuse_delta_threads = _private(home, "_refuse_delta_threads")
+        self.keep_latest = _private(home, "_keep_latest")
+
+
+# Tools.
+
+Parsed = tuple[tuple[Any, ...], dict[str, Any]]
+"""The positional and the keyword arguments that a tool's function is called with."""
+
+_TOOLS = "langchain_core.tools.base"
+
+
+def check_tools() -> None:
+    """A copy of a tool overrides these names."""
+    for method, own in (("run", "_run"), ("arun", "_arun")):
+        _check_uses(BaseTool, method, own, "_to_args_and_kwargs", "handle_tool_error")
+    for name in ("_to_args_and_kwargs", "_filter_injected_args", "_injected_args_keys"):
+        _private(BaseTool, name)
+    _private(_TOOLS, "_get_runnable_config_param")
+
+
+def is_injected(annotation: Any) -> bool:
+    """Whether LangChain or LangGraph fills in a parameter of this type, and not the model."""
+    origin = getattr(annotation, "__origin__", annotation)
+    return (
+        annotation
+        in (RunnableConfig, RunnableConfig | None, StreamWriter, BaseStore, BaseStore | None)
+        or origin is Runtime
+        or _private(_TOOLS, "_is_injected_arg_type")(annotation)
+    )
+
+
+def tool_with(tool: BaseTool, **members: object) -> BaseTool:
+    """A copy of `tool` with other members. The user's own object never changes."""
+    other = copy.copy(tool)
+    vars(other).update(members)
+    return other
+
+
+def parsing_with(tool: BaseTool, parse: Callable[[Any, str | None], Parsed]) -> BaseTool:
+    """A copy that gets its arguments from `parse`. It calls the original, which may keep state."""
+    return tool_with(tool, _to_args_and_kwargs=parse, _run=tool._run, _arun=tool._arun)
+
+
+def parse_arguments(tool: BaseTool, given: Any, call: str | None) -> Parsed:
+    return tool._to_args_and_kwargs(given, call)
+
+
+def has_own_entry(tool: BaseTool) -> bool:
+    homes = (getattr(tool, name).__module__ for name in ("invoke", "ainvoke", "run", "arun"))
+    return not all(home.startswith("langchain_core.tools.") for home in homes)
+
+
+def function_of(tool: BaseTool, is_async: bool) -> Any:
+    """The user's function that a call of the tool ends in."""
+    method = _method(tool, is_async)
+    if _passes_on(method):
+        return (getattr(tool, "coroutine", None) if is_async else None) or getattr(
+            tool, "func", None
+        )
+    return method
+
+
+def _method(tool: BaseTool, is_async: bool) -> Any:
+    if isinstance(tool, StructuredTool | Tool) and not tool.coroutine:
+        is_async = False  # Its `ainvoke` calls `invoke`.
+    own = is_async and _private(type(tool), "_arun") is not _private(BaseTool, "_arun")
+    return _private(tool, "_arun" if own else "_run")
+
+
+def _passes_on(method: Any) -> bool:
+    stock = (StructuredTool._run, StructuredTool._arun, Tool._run, Tool._arun)
+    return getattr(method, "__func__", None) in stock
+
+
+def overwritten_keywords(tool: BaseTool, is_async: bool) -> set[str]:
+    """The keywords that LangChain takes for its own between validation and the function."""
+    config_of, method = _private(_TOOLS, "_get_runnable_config_param"), _method(tool, is_async)
+    names = {"self", config_of(method), *{"run_manager"}.intersection(parameters(method))}
+    if _passes_on(method) and (function := function_of(tool, is_async)):
+        names |= {config_of(function), *{"callbacks"}.intersection(parameters(function))}
+    return names - {None}
+
+
+def injected_keys(tool: BaseTool) -> frozenset[str]:
+    return tool._injected_args_keys
+
+
+def without_injected(tool: BaseTool, arguments: dict[str, Any]) -> dict[str, Any]:
+    return tool._filter_injected_args(arguments)
+
+
+def parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
+        return {}
+
+
+def tool_message(result: Any, call: str | None, name: str) -> Any:
+    """What LangChain makes of a tool's result."""
+    return _private(_TOOLS, "_format_output")(result, None, call, name, "success")
+
+
+# ToolNode, create_agent and MCP.
+
+_TOOL_NODE = "langgraph.prebuilt.tool_node"
+_MCP = "langchain_mcp_adapters.tools"
+
+
+def check_tool_node() -> None:
+    node = _private(_TOOL_NODE, "ToolNode")
+    _check_uses(node, "_func", "get_executor_for_config")
+    _check_uses(node, "_afunc", "_arun_one")
+
+
+def wrap_tool_node(executor: Callable[[Any], Any], async_call: Callable[[Any], Any]) -> None:
+    """Wrap what gives `ToolNode` its threads, and what runs one of its calls on an event loop.
+
+    What is missing is left for `check_tool_node`: a graph with no tools does not need it.
+    """
+    module: Any = import_module(_TOOL_NODE)
+    if hasattr(module, "get_executor_for_config") and hasattr(module.ToolNode, "_arun_one"):
+        module.get_executor_for_config = executor(module.get_executor_for_config)
+        module.ToolNode._arun_one = async_call(module.ToolNode._arun_one)
+
+
+def tools_beside(runtime: Any) -> Any:
+    """The tools of the `ToolNode` that this `ToolRuntime` is from."""
+    return _private(runtime, "tools")
+
+
+def split_handler(handler: Any) -> tuple[Callable[[Any, Any], Any], Callable[[Any], Any]]:
+    """The middleware after ours, as one wrapper, and the step that executes the tool."""
+    module, name = getattr(handler, "__module__", None), getattr(handler, "__name__", None)
+    if module == _TOOL_NODE:
+        return lambda request, execute: execute(request), handler
+    is_chain = (module, name) == ("langchain.agents.factory", "call_inner")
+    if is_chain and (cells := _cells(handler)).keys() == {"inner", "execute"}:
+        return cells["inner"].cell_contents, cells["execute"].cell_contents
+    raise Unsupported(
+        "EvidenceMiddleware cannot find the step that executes the tool, which did not run. List "
+        "it directly in create_agent(middleware=[...]). If it is so listed: "
+        f"{moved('the step that executes a tool in create_agent')}"
+    )
+
+
+def mcp_tool(function: Any) -> tuple[str, list[Any]] | None:
+    """For the function of a tool from `langchain-mcp-adapters`: its name and its interceptors."""
+    if getattr(function, "__globals__", {}).get("__name__") != _MCP:
+        return None
+    if not {"tool", "tool_interceptors"} <= (cells := _cells(function)).keys():
+        raise moved(f"the variables of {_MCP}'s {function.__name__}")
+    return cells["tool"].cell_contents.name, cells["tool_interceptors"].cell_contents
+
+
+def with_interceptors(function: Any, interceptors: list[Any]) -> Any:
+    closure = tuple({**_cells(function), "tool_interceptors": CellType(interceptors)}.values())
+    return FunctionType(function.__code__, function.__globals__, closure=closure)
+
+
+# Chat models, for a replay.
+
+MODEL_HOOK = "BaseChatModel._generate_with_cache and its async twin"
+
+
+def _chat_model() -> Any:
+    return _private("langchain_core.language_models", "BaseChatModel")
+
+
+def check_replay() -> None:
+    check_names(REPLAY_NAMES)
+    check_channels()
+    _private(_TOOLS, "_format_output")
+    for name in ("_generate_with_cache", "_agenerate_with_cache", "_should_stream"):
+        _private(_chat_model(), name)
+
+
+def wrap_chat_models(generate: Any, agenerate: Any, should_stream: Any) -> None:
+    wrappers = {"generate": generate, "agenerate": agenerate, "_should_stream": should_stream}
+    for name, wrap in wrappers.items():
+        original = getattr(_chat_model(), name)
+        setattr(_chat_model(), name, functools.wraps(original)(wrap(original)))
+
+
+def serve_replies(model: Any, serve: Any, aserve: Any, live: Any) -> None:
+    """Have this model take its replies from `serve`. If LangChain goes round it, `live` runs."""
+    vars(model).update(_generate_with_cache=serve, _agenerate_with_cache=aserve)
+    vars(model).update(dict.fromkeys(("_generate", "_agenerate", "_stream", "_astream"), live))
+
+
+# A graph's builder, for a contract.
+
+
+def builder_of(graph: Any) -> Any:
+    if isinstance(graph, _private("langgraph.graph.state", "CompiledStateGraph")):
+        return _private(graph, "builder")
+    return getattr(graph, "builder", None)  # A graph with a binding around it passes this on.
+
+
+def functions_of(runnable: Any) -> list[Any]:
+    """The functions that a node calls, its tools' included."""
+    # Other runnables lack these names too, so a renamed one would only look like no function.
+    if isinstance(runnable, _private(_TOOL_NODE, "ToolNode")):
+        _private(runnable, "tools_by_name")
+    if isinstance(runnable, _private("langgraph._internal._runnable", "RunnableCallable")):
+        _private(runnable, "func")
+        _private(runnable, "afunc")
+    owners = (runnable, *getattr(runnable, "tools_by_name", {}).values())
+    return [getattr(one, slot, None) for one in owners for slot in ("func", "afunc", "coroutine")]

@@ -16,12 +16,11 @@ from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt
 
+from langgraph_evidence import compat
 from langgraph_evidence.approval.action import plain, with_signed_text
 from langgraph_evidence.approval.decision import Decision, not_approved
 from langgraph_evidence.checkpoint.recorder import StandDown
-from langgraph_evidence.compat import moved, private
 from langgraph_evidence.errors import EvidenceError, GateError, NotApproved
-from langgraph_evidence.gate import _langchain as lc
 from langgraph_evidence.gate import arguments, interceptors, tools
 from langgraph_evidence.gate.call import Call
 from langgraph_evidence.gate.performing import Actor, perform
@@ -62,7 +61,7 @@ class EvidenceMiddleware(AgentMiddleware[Any, Any]):
         self, request: ToolCallRequest, handler: Any, driver: Callable[[Plan[Any]], Any]
     ) -> Plan[Any]:
         """Run the middleware after this one, with the gate in place of their last step."""
-        rest, execute = _split(handler)
+        rest, execute = compat.split_handler(handler)
         stops: list[Exception] = []
 
         def last(final: ToolCallRequest) -> Plan[Any]:
@@ -90,7 +89,7 @@ class EvidenceMiddleware(AgentMiddleware[Any, Any]):
         if (tool := request.tool) is None:  # The model made the name up, and is told so.
             return request
         tools.check()
-        siblings = private(request.runtime, "tools") if request.runtime else ()
+        siblings = compat.tools_beside(request.runtime) if request.runtime else ()
         # Our own copy: nobody else can change it between the signature and the call.
         call = request.tool_call.copy()
         call["args"] = copy.deepcopy(call["args"])
@@ -104,7 +103,7 @@ class EvidenceMiddleware(AgentMiddleware[Any, Any]):
             finally:
                 callbacks.screen.reset(token)
 
-        guarded = lc.changed(tool, **{method: lambda *given: driver(invoke(*given))})
+        guarded = compat.tool_with(tool, **{method: lambda *given: driver(invoke(*given))})
         return request.override(tool=guarded, tool_call=call)
 
 
@@ -136,7 +135,7 @@ def _gate(
     idempotent: bool,
 ) -> Plan[Any]:
     """`given` is the tool call, with what LangGraph injects added to the `proposed` arguments."""
-    is_async, own_entry = method == "ainvoke", lc.has_own_entry(tool)
+    is_async, own_entry = method == "ainvoke", compat.has_own_entry(tool)
 
     def tell(content: Any) -> ToolMessage:
         return ToolMessage(content, name=tool.name, tool_call_id=given["id"], status="error")
@@ -165,7 +164,7 @@ def _gate(
     except Exception as error:  # The tool reports its invalid arguments in its usual way.
         if own_entry:
             raise
-        failing = lc.parsing_with(tool, functools.partial(_fail, error))
+        failing = compat.parsing_with(tool, functools.partial(_fail, error))
         return (yield Wait.of(lambda: run(failing)))
     names = [*tool.args, *map(str, range(len(args)))][: len(args)] if args else []
     received = {**dict(zip(names, args, strict=True)), **kwargs}
@@ -182,9 +181,9 @@ def _gate(
         target, function = tool, getattr(tool, "coroutine", None)
         once = bool(decision.approvers) and not idempotent
         if (supervised := interceptors.supervised(function, once)) is not function:
-            target = lc.changed(tool, coroutine=supervised)
+            target = compat.tool_with(tool, coroutine=supervised)
         parsed = tuple(map(signed.get, names)), {key: signed[key] for key in kwargs}
-        return run(lc.parsing_with(target, lambda *_: parsed))
+        return run(compat.parsing_with(target, lambda *_: parsed))
 
     call = Call.here(action, tool.name, idempotent=idempotent, tool_call=given["id"])
     actor = Actor(act, lambda decision: tell(str(not_approved(decision))), tool, tell)
@@ -201,21 +200,7 @@ def _not_injected(
     """Whatever a model, a middleware or a default supplied is in the action, under any name."""
     supplied = {key for key in given if key in proposed and given[key] is proposed[key]}
     is_json = isinstance(tool.args_schema, dict)
-    defaults = (received if is_json else lc.without_injected(tool, received)).keys() - given.keys()
+    defaults = (
+        received if is_json else compat.without_injected(tool, received)
+    ).keys() - given.keys()
     return {key: value for key, value in received.items() if key in supplied or key in defaults}
-
-
-def _split(handler: Any) -> tuple[Callable[[Any, Any], Any], Callable[[Any], Any]]:
-    """The middleware after this one, as one wrapper, and the step that executes the tool."""
-    module, name = getattr(handler, "__module__", None), getattr(handler, "__name__", None)
-    if module == "langgraph.prebuilt.tool_node":
-        return lambda request, execute: execute(request), handler
-    if (module, name) == ("langchain.agents.factory", "call_inner"):
-        cells = dict(zip(handler.__code__.co_freevars, handler.__closure__, strict=True))
-        if cells.keys() == {"inner", "execute"}:
-            return cells["inner"].cell_contents, cells["execute"].cell_contents
-    error = moved("the step that executes a tool in create_agent")
-    raise type(error)(
-        "EvidenceMiddleware cannot find the step that executes the tool, which did not run. List "
-        f"it directly in create_agent(middleware=[...]). If it is so listed: {error}"
-    )

@@ -17,8 +17,8 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import _runner
 
 import langgraph_evidence.replay as api
-from langgraph_evidence.contract._langgraph import shape_of
-from langgraph_evidence.runs import _langgraph as lg
+from langgraph_evidence import compat
+from langgraph_evidence.contract.shape import shape_of
 from tests.support.backend import thread
 from tests.support.models import ScriptedModel
 from tests.support.renaming import rename, rename_in_metadata, stops
@@ -58,7 +58,7 @@ def test_no_run_goes_unrecorded_without_its_runtime(backend, app, monkeypatch, o
 
 @one_saver
 def test_nothing_is_stored_under_a_name_that_the_log_would_misread(backend, app):
-    for constant in lg._NAMES:
+    for constant in compat.RUN_NAMES:
         with pytest.MonkeyPatch.context() as monkeypatch:
             name = rename(monkeypatch, constant)
             with stops(name):
@@ -71,7 +71,7 @@ def test_nothing_is_stored_under_a_name_that_the_log_would_misread(backend, app)
 @one_saver
 def test_a_run_needs_the_names_of_routing_channels(backend, app, monkeypatch):
     monkeypatch.setattr(graphs, "_CHANNEL_BRANCH_TO", "goto:{}")
-    lg.check_channels.cache_clear()
+    compat.check_channels.cache_clear()
     with stops("branch:to:"):
         backend.invoke(app.graph, {})
     assert (app.model.seen, kinds(backend)) == ([], [])
@@ -123,7 +123,7 @@ def server(monkeypatch):
 @pytest.mark.parametrize("name", ["get_auth_ctx", "user", "identity", "is_authenticated", "utils"])
 def test_the_clients_actor_is_not_believed_in_the_servers_place(backend, app, server, name):
     config = thread(actor="someone-else")
-    assert lg.actor(config["configurable"]) == "support-lead"
+    assert compat.actor(config["configurable"]) == "support-lead"
     if name == "utils":
         del sys.modules["langgraph_api.utils"]
     else:

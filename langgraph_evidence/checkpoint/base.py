@@ -17,11 +17,10 @@ from langgraph.checkpoint.base import (
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.recorder import Recorder
-from langgraph_evidence.compat import private
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger import Ledger
+from langgraph_evidence.record.channels import ERROR
 from langgraph_evidence.runs import redact
-from langgraph_evidence.runs._langgraph import ERROR
 from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
 from langgraph_evidence.store import metrics
 from langgraph_evidence.store.ops import Database
@@ -44,8 +43,6 @@ class EvidenceSaver(BaseCheckpointSaver[str]):
         erase_on_delete: bool = False,
     ) -> None:
         """`beside` is for the ledger, whose methods are sync wherever they are called."""
-        for stock, name in self._rehearsal.replaces:
-            private(stock, name)
         self._evidence = Recorder(db, self.serde, None)
         self._beside = Session(beside, self._evidence.session.log, None)
         self._evidence.capture = capture

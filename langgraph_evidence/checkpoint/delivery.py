@@ -11,12 +11,13 @@ from typing import Any
 
 from langgraph.checkpoint.base import CheckpointTuple
 
+from langgraph_evidence import compat
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.approval.request import is_payload
 from langgraph_evidence.errors import ReceiptRefused
+from langgraph_evidence.record import channels
 from langgraph_evidence.requests import inbox, lifecycle
-from langgraph_evidence.runs import _langgraph as lg
 from langgraph_evidence.runs.run import Run, has_receipts, is_wake
 from langgraph_evidence.store import requests
 from langgraph_evidence.store.log import Txn
@@ -70,9 +71,9 @@ def _spent(case: Case) -> ReceiptRefused:
 def _pauses(saved: CheckpointTuple) -> Iterator[tuple[str, Any]]:
     """Each interrupt that still waits, with its task."""
     writes = saved.pending_writes or []
-    done = {task for task, channel, _ in writes if channel not in lg.CONTROL}
+    done = {task for task, channel, _ in writes if channel not in channels.CONTROL}
     for task, channel, value in writes:
-        if channel == lg.INTERRUPT and task not in done:
+        if channel == channels.INTERRUPT and task not in done:
             yield from (
                 (task, one) for one in (value if isinstance(value, list | tuple) else [value])
             )
@@ -85,7 +86,9 @@ def note_pauses(run: Run, saved: CheckpointTuple, is_root: bool) -> None:
         if not is_payload(getattr(pause, "value", None)):
             run.questions.setdefault(task, set()).add(getattr(pause, "id", ""))
     if is_root:
-        failed = {task for task, channel, _ in saved.pending_writes or () if channel == lg.ERROR}
+        failed = {
+            task for task, channel, _ in saved.pending_writes or () if channel == channels.ERROR
+        }
         run.resumes = bool(pauses or failed)
         run.only_gates = bool(pauses) and not (run.questions or failed - dict(pauses).keys())
         run.on_branch = saved.metadata.get("source") in ("update", "fork")
@@ -99,7 +102,7 @@ def address_receipt(run: Run, saved: CheckpointTuple, configurable: Mapping[str,
     """
     if run.command is not None and has_receipts(run.answers.get(None)):
         gates = [one.id for _, one in _pauses(saved) if is_payload(getattr(one, "value", None))]
-        if gates or not configurable.get(lg.STRICT_RESUME):
+        if gates or not configurable.get(compat.STRICT_RESUME):
             object.__setattr__(run.command, "resume", {(*gates, "0" * 32)[0]: run.resume})
 
 

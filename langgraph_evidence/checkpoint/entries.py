@@ -7,12 +7,11 @@ from itertools import groupby
 
 import orjson
 
-from langgraph_evidence.record import kinds
+from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import SAFE_INTEGER, Json
 from langgraph_evidence.record.encode import Tree
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import StockBlob, StockCheckpoint, StockWrite
-from langgraph_evidence.runs import _langgraph as lg
 from langgraph_evidence.store import read
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
@@ -28,17 +27,17 @@ def add_checkpoint(
     txn: Txn,
     item: StockCheckpoint,
     blobs: Sequence[StockBlob],
-    channels: Collection[str] | None,
+    with_blobs: Collection[str] | None,
     **fields: Json,
 ) -> Op[kinds.Checkpoint]:
-    """`blobs` are stored with it. `channels` are those that have a blob, if that is known."""
+    """`blobs` are stored with it. `with_blobs` are those that have a blob, if that is known."""
     encoder = txn.encoder
     document = {
         "checkpoint": encoder.checkpoint(item.checkpoint),
         "metadata": encoder.tree(item.metadata),
     }
     if isinstance(item.checkpoint, dict):
-        document["blobs"] = yield from _blobs(txn, item.ns, item.checkpoint, blobs, channels)
+        document["blobs"] = yield from _blobs(txn, item.ns, item.checkpoint, blobs, with_blobs)
     source = item.metadata.get("source") if isinstance(item.metadata, dict) else None
     row = txn.append(
         "checkpoint",
@@ -46,7 +45,7 @@ def add_checkpoint(
         ns=item.ns or None,
         checkpoint=item.id,
         parent=item.parent,
-        source=source if source in lg.SOURCES else None,
+        source=source if source in channels.SOURCES else None,
         step=step_of(item.metadata),
         data=orjson.Fragment(encoder.revise(item.ns, document)),
         **fields,
@@ -60,7 +59,7 @@ def _blobs(
     ns: str,
     checkpoint: dict[str, Json],
     new: Sequence[StockBlob],
-    channels: Collection[str] | None,
+    with_blobs: Collection[str] | None,
 ) -> Op[dict[str, Tree]]:
     """Postgres stores a blob once per version. Each row names them all, so it stands alone."""
     encoder, stock = txn.encoder, txn.tables
@@ -68,7 +67,7 @@ def _blobs(
     assert isinstance(known, dict)
     fresh = {blob.channel: blob for blob in new}
     versions = {channel: str(v) for channel, v in checkpoint.get("channel_versions", {}).items()}
-    channels = versions if channels is None else channels
+    with_blobs = versions if with_blobs is None else with_blobs
     found: dict[str, Tree] = {}
     for channel, version in (versions | {blob.channel: blob.version for blob in new}).items():
         start = f"[{encoder.text(version, flat=True)},"
@@ -76,7 +75,7 @@ def _blobs(
             found[channel] = f"{start}{encoder.typed(fresh[channel].value, channel)}]"
         elif str(known.get(channel)).startswith(start):
             found[channel] = known[channel]
-        elif channel in channels and (
+        elif channel in with_blobs and (
             value := (yield from txn.query(stock.blob(ns, channel, version)))
         ):
             found[channel] = f"{start}{encoder.typed(value, channel)}]"
@@ -87,15 +86,15 @@ def add_writes(
     txn: Txn, writes: Sequence[StockWrite], conflict: str | None, node: str | None, **fields: Json
 ) -> Row:
     """One task's writes. The kind says whether it produced, failed, paused or was answered."""
-    first, channels = writes[0], {write.channel for write in writes}
-    if lg.ERROR in channels or lg.INTERRUPT in channels:
-        kind = "error" if lg.ERROR in channels else "pause"
+    first, written = writes[0], {write.channel for write in writes}
+    if channels.ERROR in written or channels.INTERRUPT in written:
+        kind = "error" if channels.ERROR in written else "pause"
     else:
-        kind = "answer" if channels == {lg.RESUME} else "write"
+        kind = "answer" if written == {channels.RESUME} else "write"
     texts = [txn.encoder.typed(write.value, write.channel) for write in writes]
     return txn.append(
         kind,
-        node or lg.node_of(first.path),
+        node or channels.node_of(first.path),
         ns=first.ns or None,
         checkpoint=first.checkpoint,
         task=first.task,
@@ -103,7 +102,7 @@ def add_writes(
         writes=[[write.idx, write.channel] for write in writes],
         conflict=conflict,
         # Only a plain interrupt() keeps answers with its task. A gate takes receipts by id.
-        unsigned=(lg.RESUME in channels and first.task != lg.NULL_TASK) or None,
+        unsigned=(channels.RESUME in written and first.task != channels.NULL_TASK) or None,
         data=txn.refer(f"[{','.join(texts)}]"),
         **fields,
     )
@@ -141,4 +140,4 @@ def _floor(stock: Stock, latest: str) -> Op[str]:
     recent: list[Json] = []
     yield from stock.checkpoints(lambda item: recent.append(item.metadata or {}), floor)
     # A DeltaChannel's value is its writes since the last snapshot, wherever that is.
-    return "" if any(lg.DELTA_COUNTERS in metadata for metadata in recent) else floor
+    return "" if any(channels.DELTA_COUNTERS in metadata for metadata in recent) else floor

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from langgraph_evidence.compat import moved
+from langgraph_evidence.compat import OwnCursor, moved
 from langgraph_evidence.record.state import StockBlob, StockCheckpoint, StockWrite
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Sql
@@ -35,11 +35,8 @@ def _parse(text: str) -> tuple[str, list[str], str | None]:
     return found[1], found[2].split(", "), conflict
 
 
-class Rehearsal:
+class Rehearsal(OwnCursor):
     """Mixed into a stock sync saver, in place of its connection."""
-
-    replaces: tuple[tuple[type, str], ...] = ()
-    """The stock methods that this class and its savers override. A renamed one would go unused."""
 
     def __init__(self, serde: Any) -> None:
         self.serde, self._cipher = serde, Cipher(serde)
@@ -53,7 +50,7 @@ class Rehearsal:
     def cursor(self, *_: Any, **__: Any) -> Iterator[Any]:
         yield self
 
-    _cursor = cursor
+    _own_cursor = cursor
 
     def json(self, stored: Any) -> Any:
         """A JSON column's content, which from here on cannot change."""

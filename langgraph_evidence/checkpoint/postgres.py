@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from typing import Any, Self
 
-from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -16,6 +15,7 @@ from psycopg.adapt import PyFormat, Transformer
 from psycopg.rows import dict_row
 from psycopg.types.json import Jsonb
 
+from langgraph_evidence import compat
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.base import AsyncRecording, SyncRecording
 from langgraph_evidence.checkpoint.intercept_sql import Rehearsal
@@ -30,20 +30,13 @@ _CONNECT: dict[str, Any] = {"autocommit": True, "prepare_threshold": None, "row_
 
 
 class _Rehearsal(Rehearsal, PostgresSaver):
-    replaces = (
-        (PostgresSaver, "_cursor"),
-        (AsyncPostgresSaver, "_cursor"),
-        (PostgresSaver, "_load_checkpoint_tuple"),
-        (AsyncPostgresSaver, "_load_checkpoint_tuple"),
-    )
-
     def json(self, stored: Jsonb) -> Any:
         text = bytes(Transformer().get_dumper(stored, PyFormat.TEXT).dump(stored) or b"")
         stored.dumps = lambda _: text
         return json.loads(text)
 
 
-class EvidencePostgresSaver(SyncRecording, PostgresSaver):
+class EvidencePostgresSaver(SyncRecording, compat.OwnCursor, PostgresSaver):
     """`PostgresSaver` with a decision log. With no `policy` it records, and gates are errors."""
 
     _rehearsal = _Rehearsal
@@ -58,6 +51,7 @@ class EvidencePostgresSaver(SyncRecording, PostgresSaver):
         capture: bool = True,
         erase_on_delete: bool = False,
     ) -> None:
+        compat.check_postgres_savers()
         super().__init__(conn, pipe, serde)
         self._db = postgres.Connected(self._connection)
         self._record_to(self._db, self._db, policy, capture, erase_on_delete)
@@ -88,7 +82,7 @@ class EvidencePostgresSaver(SyncRecording, PostgresSaver):
                 yield conn
 
     @contextmanager
-    def _cursor(self, *, pipeline: bool = False) -> Iterator[Any]:
+    def _own_cursor(self) -> Iterator[Any]:
         with postgres.explained(), self._connection() as conn:
             postgres.check(conn)
             with conn.cursor(binary=True, row_factory=dict_row) as cursor:
@@ -102,7 +96,9 @@ class EvidencePostgresSaver(SyncRecording, PostgresSaver):
         drive(prune(self._evidence, thread_ids, strategy))
 
 
-class AsyncEvidencePostgresSaver(AsyncRecording, AsyncPostgresSaver):
+class AsyncEvidencePostgresSaver(
+    AsyncRecording, compat.OwnCursor, compat.LoadsOnLoop, AsyncPostgresSaver
+):
     """`AsyncPostgresSaver` with a decision log."""
 
     _rehearsal = _Rehearsal
@@ -117,6 +113,7 @@ class AsyncEvidencePostgresSaver(AsyncRecording, AsyncPostgresSaver):
         capture: bool = True,
         erase_on_delete: bool = False,
     ) -> None:
+        compat.check_postgres_savers()
         super().__init__(conn, pipe, serde)
         self._db = postgres.AsyncConnected(self._connection, self.loop)
         self._side = Beside(conn, self._db)
@@ -152,16 +149,12 @@ class AsyncEvidencePostgresSaver(AsyncRecording, AsyncPostgresSaver):
                 yield conn
 
     @asynccontextmanager
-    async def _cursor(self, *, pipeline: bool = False) -> AsyncIterator[Any]:
+    async def _own_cursor(self) -> AsyncIterator[Any]:
         with postgres.explained():
             async with self._connection() as conn:
                 postgres.check(conn)
                 async with conn.cursor(binary=True, row_factory=dict_row) as cursor:
                     yield cursor
-
-    async def _load_checkpoint_tuple(self, value: Any) -> CheckpointTuple:
-        # The stock method waits for the executor here, which sync gates may have filled.
-        return PostgresSaver._load_checkpoint_tuple(self, value)  # type: ignore[arg-type]
 
     async def setup(self) -> None:
         """Create or update the stock tables and the evidence tables. Safe from many workers."""

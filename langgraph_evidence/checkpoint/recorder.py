@@ -13,6 +13,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 from langgraph.errors import GraphBubbleUp, GraphDrained
 
+from langgraph_evidence import compat
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint import entries
 from langgraph_evidence.checkpoint.delivery import (
@@ -25,10 +26,10 @@ from langgraph_evidence.checkpoint.intercept_sql import Rehearsal
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
 from langgraph_evidence.privacy.erase import erase_thread
 from langgraph_evidence.privacy.selection import Erasure, Selection
+from langgraph_evidence.record import channels
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.requests import askers, inbox, lifecycle
 from langgraph_evidence.requests.places import Places
-from langgraph_evidence.runs import _langgraph as lg
 from langgraph_evidence.runs import callbacks, replaying
 from langgraph_evidence.runs.plan import Plan, Wait, sleep
 from langgraph_evidence.runs.run import Run, describe, has_receipts
@@ -142,7 +143,7 @@ class Recorder:
     def _without_gate_answers(self, saved: CheckpointTuple) -> Plan[CheckpointTuple]:
         """LangGraph keeps a bare answer, and would hand one meant for a gate to an interrupt()."""
         writes = saved.pending_writes or []
-        bare = [write for write in writes if write[:2] == (lg.NULL_TASK, lg.RESUME)]
+        bare = [write for write in writes if write[:2] == (channels.NULL_TASK, channels.RESUME)]
         if bare and not has_receipts(bare[0][2]):
             thread = str(saved.config["configurable"]["thread_id"])
             found = yield from self.ask(Places(thread).all_at(saved.checkpoint["id"]))
@@ -169,7 +170,7 @@ class Recorder:
 
     def put(self, config: RunnableConfig, checkpoint: Checkpoint, stored: Rehearsal) -> Plan[None]:
         (item,), configurable = stored.checkpoints, config["configurable"]
-        upcoming = lg.next_nodes(checkpoint)
+        upcoming = channels.next_nodes(checkpoint)
         inline = {} if isinstance(item.checkpoint, Typed) else item.checkpoint["channel_values"]
         values = checkpoint["channel_values"]
         in_blobs = {name for name in values if inline.get(name, True) is True} - {
@@ -185,7 +186,7 @@ class Recorder:
                 latest = (yield from stock.latest(item.ns)) if item.ns else root
                 fields["fork"] = latest != (item.parent or "") or None
             if run is None or source == "update":
-                actor, reason = lg.actor(configurable), configurable.get("reason")
+                actor, reason = compat.actor(configurable), configurable.get("reason")
                 fields["actor"] = txn.value(actor)
                 fields["reason"] = txn.value(None if reason is None else str(reason))
                 yield from askers.add(txn, actor)
@@ -206,7 +207,7 @@ class Recorder:
             if run:
                 txn.on_commit.append(partial(run.nodes.pop, task, None))
             row = entries.add_writes(txn, stored.writes, stored.conflict, node, run=run and run.id)
-            if txn.has_open_requests and row.kind == "write" and task != lg.NULL_TASK:
+            if txn.has_open_requests and row.kind == "write" and task != channels.NULL_TASK:
                 left = requests.open_under(txn.thread, task)
                 yield from lifecycle.withdraw(txn, left, "its task ended without it")
 

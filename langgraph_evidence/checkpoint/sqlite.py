@@ -14,10 +14,10 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
+from langgraph_evidence import compat
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.base import AsyncRecording, SyncRecording
 from langgraph_evidence.checkpoint.intercept_sql import Rehearsal
-from langgraph_evidence.compat import private
 from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.store import schema
 from langgraph_evidence.store.backends import sqlite
@@ -26,8 +26,6 @@ __all__ = ["AsyncEvidenceSqliteSaver", "EvidenceSqliteSaver"]
 
 
 class _Rehearsal(Rehearsal, SqliteSaver):
-    replaces = ((SqliteSaver, "cursor"),)
-
     def json(self, stored: bytes) -> Any:
         return json.loads(stored)
 
@@ -46,6 +44,7 @@ class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
         capture: bool = True,
         erase_on_delete: bool = False,
     ) -> None:
+        compat.check_sqlite_saver()
         super().__init__(conn, serde=serde)
         # Closing cannot wait for `self.lock`: a half-read `list()` holds that for good.
         self._in_use = threading.Lock()
@@ -93,6 +92,7 @@ class AsyncEvidenceSqliteSaver(AsyncRecording, AsyncSqliteSaver):
         capture: bool = True,
         erase_on_delete: bool = False,
     ) -> None:
+        compat.check_sqlite_saver()
         super().__init__(conn, serde=serde)
         self._db = sqlite.AsyncSqlite(conn, self.lock, self.loop)
         self._record_to(self._db, sqlite.BesideAsync(self._db), policy, capture, erase_on_delete)
@@ -111,7 +111,7 @@ class AsyncEvidenceSqliteSaver(AsyncRecording, AsyncSqliteSaver):
     async def setup(self) -> None:
         if not self.is_setup:
             async with self.lock:
-                await private(AsyncSqliteSaver.__module__, "_ensure_connected")(self.conn)
+                await compat.connect_sqlite(self.conn)
             if not await self._db.arun(schema.exists("sqlite")):
                 await self._db.arun(schema.setup_sqlite())
             await super().setup()

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from langgraph_evidence.contract._langgraph import shape_of
-from langgraph_evidence.history.contract import END, START
+from langgraph_evidence.contract.shape import shape_of
+from langgraph_evidence.record.channels import END, START
 
 _GATE = """\
 # For a node whose action cannot be undone, add:

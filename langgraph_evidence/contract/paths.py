@@ -10,7 +10,8 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from langgraph_evidence.history.contract import END, START, Contract, Thing
+from langgraph_evidence.history.contract import Contract, Thing
+from langgraph_evidence.record.channels import END, START
 
 Trigger = tuple[frozenset[str], str]
 """The nodes that must all finish, and the node that then starts."""

@@ -10,8 +10,9 @@ from langgraph_evidence.contract.findings import Findings
 from langgraph_evidence.contract.paths import Paths, Shape
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import handoff, steps
-from langgraph_evidence.history.contract import START, Contract, Node
+from langgraph_evidence.history.contract import Contract, Node
 from langgraph_evidence.history.steps import Step, Task, Trail
+from langgraph_evidence.record.channels import START
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store.session import Session
 

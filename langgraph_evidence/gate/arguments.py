@@ -9,9 +9,9 @@ from typing import Any
 from langchain_core.tools import BaseTool
 from langgraph.prebuilt import ToolRuntime
 
+from langgraph_evidence import compat
 from langgraph_evidence.approval.action import plain
 from langgraph_evidence.errors import GateError
-from langgraph_evidence.gate import _langchain as lc
 
 
 class Unfit(GateError):
@@ -22,13 +22,13 @@ def explained(error: GateError) -> str:
     return f"The action did not run: it cannot be put to the policy. Reason: {error}"
 
 
-def received(tool: BaseTool, is_async: bool, given: Any, call: str | None) -> lc.Parsed:
+def received(tool: BaseTool, is_async: bool, given: Any, call: str | None) -> compat.Parsed:
     """Raises `Unfit`, or whatever the tool's own validation raises."""
     if not isinstance(given, dict):
-        return lc.parse(tool, given, call)
-    args, kwargs = lc.parse(tool, with_defaults(tool, is_async, given), call)
-    own = lc.parameters(lc.function_of(tool, is_async))
-    for name in sorted(lc.overwritten(tool, is_async)) if not args else ():
+        return compat.parse_arguments(tool, given, call)
+    args, kwargs = compat.parse_arguments(tool, with_defaults(tool, is_async, given), call)
+    own = compat.parameters(compat.function_of(tool, is_async))
+    for name in sorted(compat.overwritten_keywords(tool, is_async)) if not args else ():
         # A default that LangChain drops does no harm if the function falls back on the same one.
         default = own[name].default if name in own else None
         is_for_function = name in kwargs or name in own
@@ -43,7 +43,10 @@ def with_defaults(tool: BaseTool, is_async: bool, given: dict[str, Any]) -> dict
         return dict(given)
     from langgraph_evidence.gate import json_schema  # Slow to import, and few programs need it.
 
-    injected = {*lc.injected(tool), *(k for k, v in given.items() if isinstance(v, ToolRuntime))}
+    injected = {
+        *compat.injected_keys(tool),
+        *(k for k, v in given.items() if isinstance(v, ToolRuntime)),
+    }
     if isinstance(required := schema.get("required"), list):
         schema = {**schema, "required": [name for name in required if name not in injected]}
     try:
@@ -53,7 +56,7 @@ def with_defaults(tool: BaseTool, is_async: bool, given: dict[str, Any]) -> dict
     for name in injected.intersection(filled):
         if filled.pop(name) is not None:
             raise _taken(name)
-    for name, parameter in lc.parameters(lc.function_of(tool, is_async)).items():
+    for name, parameter in compat.parameters(compat.function_of(tool, is_async)).items():
         has_default = parameter.default is not parameter.empty
         if has_default and name in _offered(tool) and name not in injected:
             with suppress(GateError):  # A sentinel stands for no value at all.

@@ -10,14 +10,13 @@ from typing import Any
 from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp
 
+from langgraph_evidence import compat
 from langgraph_evidence.approval.action import plain
 from langgraph_evidence.checkpoint.recorder import Recorder
 from langgraph_evidence.errors import GateError
-from langgraph_evidence.gate import _langgraph as lg
 from langgraph_evidence.record.canonical import Json, canonical, sha256
 from langgraph_evidence.requests.occurrence import Occurrence
 from langgraph_evidence.runs import callbacks, replaying
-from langgraph_evidence.runs._langgraph import task_of
 from langgraph_evidence.runs.execution import Execution
 from langgraph_evidence.runs.replaying import Replayed
 from langgraph_evidence.runs.run import Run
@@ -90,16 +89,18 @@ class Call:
         configurable, frame = config.get("configurable", {}), callbacks.frame_of(config)
         if stand_in := replaying.stand_in(config.get("callbacks")):
             about = config.get("metadata", {})
-            task, node, _ = task_of(about) if lg.in_task(configurable) else ("", None, ())
+            task, node, _ = (
+                compat.task_of(about) if compat.in_task(configurable) else ("", None, ())
+            )
             name, sections = _named(name, node), _sections(action, context, alternatives)
             return Replayed(
                 stand_in, task, name, sections, tool_call or frame.call, bool(tool_call)
             )
-        if not lg.in_task(configurable):  # As in an edge function that update_state calls.
+        if not compat.in_task(configurable):  # As in an edge function that update_state calls.
             raise GateError(
                 "a gate works only inside a running graph's task; this action did not run"
             )
-        recorder = recorder_of(configurable[lg.CHECKPOINTER])
+        recorder = recorder_of(configurable[compat.CHECKPOINTER])
         run, execution = frame.run, frame.execution
         if run is None or execution is None or run is not callbacks.run_of(config):
             raise GateError(
@@ -122,9 +123,9 @@ class Call:
         self.execution.deciding.add(token := object())
         try:
             callbacks.check_not_stopped(callbacks.here(), occurrence)
-            tasks = list(lg.tasks(self.configurable))
+            tasks = list(compat.tasks(self.configurable))
             try:
-                self._keep_out_of_caches([*tasks, *lg.tasks(callbacks.around(self.run))])
+                self._keep_out_of_caches([*tasks, *compat.tasks(callbacks.around(self.run))])
                 yield
             except GraphBubbleUp as error:
                 drop = tasks[-1].drop_writes if tasks else lambda: None
@@ -139,7 +140,7 @@ class Call:
             self.execution.deciding.discard(token)
         stops.answered(self.execution, occurrence)
 
-    def _keep_out_of_caches(self, tasks: list[lg.Task]) -> None:
+    def _keep_out_of_caches(self, tasks: list[compat.Task]) -> None:
         """A cached result would answer for the gate, in any thread, with no request at all.
 
         A task further out can finish in a later run that never comes by the gate, and would be
@@ -164,7 +165,7 @@ class Call:
     @property
     def can_pause(self) -> bool:
         """Under checkpointer=False every run has new tasks, so no receipt would find its gate."""
-        if self.configurable.get(lg.REPLAY_STATE):  # Time travel loads subgraphs another way.
+        if self.configurable.get(compat.REPLAY_STATE):  # Time travel loads subgraphs another way.
             return True
         # By id, because a @task has a namespace of its own at its caller's checkpoint.
         ids, task = self.checkpoints, self.execution.ns
@@ -173,7 +174,7 @@ class Call:
 
     @property
     def checkpoints(self) -> dict[str, str]:
-        return dict(self.configurable["checkpoint_map"])
+        return dict(self.configurable[compat.CHECKPOINT_MAP])
 
     def occurrence(self) -> Occurrence:
         return Occurrence(

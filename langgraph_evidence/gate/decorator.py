@@ -11,11 +11,11 @@ from typing import Any, NoReturn, TypeVar, get_type_hints, overload
 
 from langchain_core.callbacks import BaseCallbackManager, BaseRunManager
 
+from langgraph_evidence import compat
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.action import plain, with_signed_text
 from langgraph_evidence.approval.decision import Decision, not_approved
 from langgraph_evidence.errors import GateError
-from langgraph_evidence.gate import _langchain as lc
 from langgraph_evidence.gate import arguments, interceptors, tools
 from langgraph_evidence.gate.call import Call
 from langgraph_evidence.gate.performing import Actor, perform
@@ -111,4 +111,4 @@ def _injected(function: Callable[..., Any], signature: inspect.Signature) -> set
     in_class = function.__qualname__.rpartition(".")[0].rpartition(".")[2] not in ("", "<locals>")
     first = list(signature.parameters)[: in_class and not inspect.ismethod(function)]
     method = {"self", "cls"}.intersection(first)
-    return method | {key for key, hint in hints.items() if lc.is_injected(hint)}
+    return method | {key for key, hint in hints.items() if compat.is_injected(hint)}

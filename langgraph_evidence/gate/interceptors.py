@@ -8,28 +8,20 @@ from __future__ import annotations
 
 import functools
 import inspect
-from types import CellType, FunctionType
 from typing import Any
 
+from langgraph_evidence import compat
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.action import plain
 from langgraph_evidence.approval.exact import original
-from langgraph_evidence.compat import moved
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.record.canonical import canonical
-
-_HOME = "langchain_mcp_adapters.tools"
 
 
 def supervised(function: Any, once: bool) -> Any:
     """`function`, unless it has interceptors. With `once`, they may not repeat the call."""
     inner = inspect.unwrap(function)
-    if getattr(inner, "__globals__", {}).get("__name__") != _HOME:
-        return function
-    cells = dict(zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True))
-    if not {"tool", "tool_interceptors"} <= cells.keys():
-        raise moved(f"the variables of {_HOME}'s {inner.__name__}")
-    name, interceptors = cells["tool"].cell_contents.name, cells["tool_interceptors"].cell_contents
+    name, interceptors = compat.mcp_tool(inner) or ("", [])
     if not interceptors:
         return function
     if inner is not function:
@@ -41,8 +33,7 @@ def supervised(function: Any, once: bool) -> Any:
     @functools.wraps(function)
     async def call(runtime: object = None, **arguments: Any) -> Any:
         last = _Last(name, arguments, once)
-        closure = tuple({**cells, "tool_interceptors": CellType([*interceptors, last])}.values())
-        checked = FunctionType(inner.__code__, inner.__globals__, closure=closure)
+        checked = compat.with_interceptors(inner, [*interceptors, last])
         try:
             result = await checked(runtime, **arguments)
         except Exception:

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
-from langgraph_evidence.gate import _langgraph as lg
+from langgraph_evidence import compat
 from langgraph_evidence.record.canonical import Json
 
 MAX_DRAWN = 1_000_000
@@ -39,9 +39,9 @@ def counting(configurable: Mapping[str, Any], drawn: Counter[str]) -> Iterator[N
     """Count into `drawn` the numbers that the code inside takes from this task's counters."""
     kinds: dict[object, str] = {}
     with _wrapping:
-        for kind, counter in lg.counters(configurable).items():
+        for kind, counter in compat.counters(configurable).items():
             if not isinstance(counter, _Watched):
-                lg.set_counter(configurable, kind, counter := _Watched(counter))
+                compat.set_counter(configurable, kind, counter := _Watched(counter))
             kinds[counter] = kind
 
     def count(counter: object) -> None:
@@ -57,7 +57,7 @@ def counting(configurable: Mapping[str, Any], drawn: Counter[str]) -> Iterator[N
 
 
 def skip(configurable: Mapping[str, Any], drawn: Mapping[str, Json]) -> None:
-    for kind, counter in lg.counters(configurable).items():
+    for kind, counter in compat.counters(configurable).items():
         numbers = [counter() for _ in range(min(drawn.get(kind, 0), MAX_DRAWN))]
         if numbers and kind == "interrupt":
-            lg.pass_over_answers(configurable, numbers[-1] + 1)
+            compat.pass_over_answers(configurable, numbers[-1] + 1)

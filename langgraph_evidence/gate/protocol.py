@@ -13,6 +13,7 @@ from typing import Any
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt
 
+from langgraph_evidence import compat
 from langgraph_evidence.approval import exact, guard, ruling
 from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.approval.decision import Decision
@@ -22,12 +23,11 @@ from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.ruling import Ask, Go, Refuse
 from langgraph_evidence.checkpoint.recorder import StandDown
 from langgraph_evidence.errors import GateError, ReceiptRefused
-from langgraph_evidence.gate import _langgraph as lg
 from langgraph_evidence.gate.call import Call
+from langgraph_evidence.record.channels import CONTROL
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.requests import askers, finding, inbox
 from langgraph_evidence.requests.opening import open_request
-from langgraph_evidence.runs._langgraph import CONTROL
 from langgraph_evidence.runs.plan import Plan
 from langgraph_evidence.runs.replaying import Replayed
 from langgraph_evidence.runs.run import has_receipts
@@ -86,7 +86,7 @@ class _Gate:
         """Gathers the facts, has the guard rule on them, and records and carries out its ruling."""
         txn, call, ask = self.txn, self.call, self.ask
         if has_receipts(self.run.answers.get(None)):
-            lg.take_bare_answer(call.configurable)
+            compat.take_bare_answer(call.configurable)
         if stale := (yield from self._stale()):
             return (yield from self._stand_down(stale))
         if facts := (yield from finding.find(txn, self.run.places, self.here, ask)):
@@ -144,7 +144,7 @@ class _Gate:
         run = self.run
         waited = case.status in OPEN and case.id not in run.opened and not run.questions
         if waited and run.answers.get(None) is not None:
-            answer = lg.take_bare_answer(self.call.configurable)
+            answer = compat.take_bare_answer(self.call.configurable)
             if answer is not None and (why := (yield from inbox.file(self.txn, answer)).refusal):
                 inbox.refuse(self.txn, case, why, run=run.id)
                 run.refusals[case.id] = why
@@ -186,7 +186,7 @@ class _Gate:
         inner = any(other not in ns and ids & asked for other, ids in self.run.questions.items())
         if inner or (yield from txn.query(txn.tables.latest(ns))):
             return False
-        lg.keep_answers(configurable, lg.take_bare_answer(configurable))
+        compat.keep_answers(configurable, compat.take_bare_answer(configurable))
         return True
 
     def _carry_out(self, facts: Facts, go: Go) -> Op[Answer | Exception]:

@@ -13,7 +13,7 @@ from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.checkpoint.recorder import Recorder
 from langgraph_evidence.errors import GateError, ReceiptRefused
 from langgraph_evidence.gate.call import recorder_of
-from langgraph_evidence.record import kinds
+from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.requests import inbox, today
 from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
@@ -181,4 +181,4 @@ def _ours(graph: Any, recorder: Recorder, thread: str) -> Plan[list[str]]:
     saver, config = graph.checkpointer, _for_thread(None, thread)
     saved = ids and (yield Wait(lambda: saver.get_tuple(config), lambda: saver.aget_tuple(config)))
     ran = saved.checkpoint["versions_seen"] if saved else ()
-    return ids if all(node in graph.nodes or node.startswith("__") for node in ran) else []
+    return ids if all(node in graph.nodes or channels.is_internal(node) for node in ran) else []

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -17,19 +16,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from langgraph.errors import GraphInterrupt
-from langgraph.prebuilt import ToolNode, tool_node
 
+from langgraph_evidence import compat
 from langgraph_evidence.approval.request import is_payload
-from langgraph_evidence.compat import moved, private
 from langgraph_evidence.runs import callbacks
-
-_USES = {"_func": "get_executor_for_config", "_afunc": "_arun_one"}
-
-
-def check() -> None:
-    for method, name in _USES.items():
-        if name not in inspect.unwrap(private(ToolNode, method)).__code__.co_names:
-            raise moved(f"ToolNode.{method}'s use of {name}")
 
 
 def _is_gates(error: BaseException) -> bool:
@@ -76,23 +66,25 @@ async def _among_siblings(key: tuple[int, ...], call: Callable[[], Any]) -> Any:
     raise pause
 
 
-def install() -> None:
-    """What is missing is left for `check` to report: a graph with no tools does not need it."""
-    executor_for: Any = getattr(tool_node, _USES["_func"], None)
-    run_one: Any = getattr(ToolNode, _USES["_afunc"], None)
-
+def _patient_executor(executor_for: Any) -> Any:
     @contextmanager
-    def patient_executor(config: Any) -> Iterator[Any]:
+    def wrapper(config: Any) -> Iterator[Any]:
         with executor_for(config) as executor:
             ours = callbacks.here().run
             yield SimpleNamespace(map=functools.partial(_map, executor)) if ours else executor
 
+    return wrapper
+
+
+def _patient_call(run_one: Any) -> Any:
     @functools.wraps(run_one)
-    async def patient_run(self: ToolNode, /, *args: Any, **options: Any) -> Any:
-        frame, call = callbacks.here(), functools.partial(run_one, self, *args, **options)
-        key = id(self), id(frame), id(asyncio.get_running_loop())
+    async def wrapper(node: object, /, *args: Any, **options: Any) -> Any:
+        frame, call = callbacks.here(), functools.partial(run_one, node, *args, **options)
+        key = id(node), id(frame), id(asyncio.get_running_loop())
         return await (_among_siblings(key, call) if frame.run else call())
 
-    if executor_for and run_one:
-        setattr(tool_node, _USES["_func"], patient_executor)
-        setattr(ToolNode, _USES["_afunc"], patient_run)
+    return wrapper
+
+
+def install() -> None:
+    compat.wrap_tool_node(_patient_executor, _patient_call)

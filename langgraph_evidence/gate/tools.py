@@ -19,10 +19,9 @@ from weakref import WeakSet
 from langchain_core.exceptions import ModelError
 from langchain_core.tools import BaseTool, ToolException
 
-from langgraph_evidence import errors
+from langgraph_evidence import compat, errors
 from langgraph_evidence.approval.decision import Decision, not_approved
-from langgraph_evidence.gate import _langchain as lc
-from langgraph_evidence.gate import arguments, siblings
+from langgraph_evidence.gate import arguments
 
 _gates: WeakSet[Any] = WeakSet()
 
@@ -78,7 +77,7 @@ def within(invocation: Invocation | None) -> Iterator[None]:
 
 def gate_of(tool: BaseTool, is_async: bool) -> object:
     """The gate of the function that will run, beneath any other decorators. None if it has none."""
-    function = lc.function_of(tool, is_async)
+    function = compat.function_of(tool, is_async)
     while True:
         function = inspect.unwrap(function, stop=lambda f: _is_gate(f) or inspect.ismethod(f))
         if isinstance(function, functools.partial):
@@ -94,8 +93,8 @@ def _is_gate(function: object) -> bool:
 
 
 def check() -> None:
-    lc.check()
-    siblings.check()
+    compat.check_tools()
+    compat.check_tool_node()
 
 
 def _begin(tool: BaseTool, is_async: bool) -> Invocation | None:
@@ -103,13 +102,13 @@ def _begin(tool: BaseTool, is_async: bool) -> Invocation | None:
         return None
     check()
 
-    def parse(given: Any, call: str | None) -> lc.Parsed:
+    def parse(given: Any, call: str | None) -> compat.Parsed:
         try:
             return arguments.received(tool, is_async, given, call)
         except arguments.Unfit as error:
             invocation.tell(arguments.explained(error))
 
-    invocation = Invocation(tool, gate, lc.parsing_with(tool, parse))
+    invocation = Invocation(tool, gate, compat.parsing_with(tool, parse))
     return invocation
 
 

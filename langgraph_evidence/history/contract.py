@@ -14,8 +14,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 from langgraph_evidence.approval import policy_file
 from langgraph_evidence.approval.policy_place import Place, quote, suggest
 from langgraph_evidence.approval.rule import Match, Rule
+from langgraph_evidence.record.channels import END, START
 
-START, END = "__start__", "__end__"
 MAX_NODES = 500
 Band = Literal["act", "review", "halt"]
 """From the weakest to the strongest."""

@@ -26,9 +26,10 @@ from __future__ import annotations
 from langgraph_evidence.approval.policy_place import quote, suggest
 from langgraph_evidence.approval.show import visible
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.history.contract import START, Contract, Node, Thing
+from langgraph_evidence.history.contract import Contract, Node, Thing
 from langgraph_evidence.history.steps import Step, Trail
 from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.channels import START
 from langgraph_evidence.record.decode import Legible, tag_of
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.unproven import Unproven, marked, separate

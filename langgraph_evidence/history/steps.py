@@ -14,9 +14,9 @@ from typing import Literal
 
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.history import lookup
-from langgraph_evidence.history.contract import START
 from langgraph_evidence.history.stored import COUNTERS, channels_of, members_of, part_of
 from langgraph_evidence.record.canonical import ERASED, Json
+from langgraph_evidence.record.channels import START
 from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.unproven import Unproven, holds

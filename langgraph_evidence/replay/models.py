@@ -12,18 +12,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from langchain_core.globals import get_llm_cache
-from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import SystemMessage
 from langchain_core.outputs import ChatResult
 
-from langgraph_evidence.compat import private
+from langgraph_evidence import compat
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.replay.matching import view
 from langgraph_evidence.runs import redact, replaying
 
 SERVED = "evidence_served"
-SEAM = "BaseChatModel._generate_with_cache and its async twin"
-_PROVIDER = ("_generate", "_agenerate", "_stream", "_astream")
 
 
 def prompt(model: object, messages: Sequence[object], tools: object, params: Any) -> Json:
@@ -57,13 +54,12 @@ def _prepared(model: Any, callbacks: Any, options: dict[str, Any]) -> Any:
         return serve(*args, **kwargs)
 
     def live(*_: Any, **__: Any) -> None:
-        stand_in.give_up(SEAM)
+        stand_in.give_up(compat.MODEL_HOOK)
 
     model = copy.copy(model)
     vars(model)["cache"] = False  # A fresh reply is not one from the cache, nor one for it.
     if stand_in.restores:
-        vars(model).update(_generate_with_cache=serve, _agenerate_with_cache=aserve)
-        vars(model).update(dict.fromkeys(_PROVIDER, live))  # Should LangChain go round those two.
+        compat.serve_replies(model, serve, aserve, live)
         options["metadata"] = {**(options.get("metadata") or {}), SERVED: True}
     return model
 
@@ -93,14 +89,6 @@ def _streaming(original: Callable[..., Any]) -> Callable[..., Any]:
     return should_stream
 
 
-def check() -> None:
-    for name in ("_generate_with_cache", "_agenerate_with_cache", "_should_stream"):
-        private(BaseChatModel, name)
-
-
 @functools.cache
 def install() -> None:
-    wrappers = {"generate": _generating, "agenerate": _agenerating, "_should_stream": _streaming}
-    for name, wrap in wrappers.items():
-        original = getattr(BaseChatModel, name)
-        setattr(BaseChatModel, name, functools.wraps(original)(wrap(original)))
+    compat.wrap_chat_models(_generating, _agenerating, _streaming)

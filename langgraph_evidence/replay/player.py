@@ -16,11 +16,12 @@ from langchain_core.tracers.context import register_configure_hook
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt
 
+from langgraph_evidence import compat
 from langgraph_evidence.approval import exact
 from langgraph_evidence.approval.decision import Decision
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.rule import Match
-from langgraph_evidence.compat import Unsupported, moved, private
+from langgraph_evidence.compat import Unsupported, moved
 from langgraph_evidence.record.canonical import Json, canonical, new_id
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.render.blocks import literal
@@ -28,7 +29,6 @@ from langgraph_evidence.replay import models
 from langgraph_evidence.replay.matching import Pool, changes, text, view
 from langgraph_evidence.replay.recording import Action, Recording, place_of
 from langgraph_evidence.replay.result import Discrepancy, rule_findings, terms
-from langgraph_evidence.runs import _langgraph as lg
 from langgraph_evidence.runs import replaying
 from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.replaying import Replayed
@@ -57,7 +57,6 @@ class Player(replaying.GateDouble):
         """Why a task was stopped, by the id of the interrupt that did it."""
         self.unsupported: Unsupported | None = None
         """Kept for the end of the replay, because a node may catch it."""
-        self._format_output = private("langchain_core.tools.base", "_format_output")
         self.compared = 0
         self.prompts, self.actions, self.questions = Pool[Row](), Pool[Action](), Pool[list[Any]]()
         self._lock = threading.RLock()
@@ -111,10 +110,10 @@ class Player(replaying.GateDouble):
         raise self.unsupported
 
     def on_chain_start(self, *_: Any, run_id: UUID, **about: Any) -> None:
-        task = (about.get("metadata") or {}).get(lg.TASK_NS, "")
+        task = (about.get("metadata") or {}).get(compat.TASK_NS, "")
         self._root = self._root or run_id
         if not task and about.get("parent_run_id") == self._root:
-            self.give_up(f"{lg.TASK_NS!r} in a task's metadata")
+            self.give_up(f"{compat.TASK_NS!r} in a task's metadata")
         self._tasks[run_id] = task
         if task and task != self._tasks.get(about.get("parent_run_id"), task):
             with self._lock:
@@ -126,7 +125,7 @@ class Player(replaying.GateDouble):
 
     def on_llm_start(self, serialized: Any, prompts: Any, *, run_id: UUID, **about: Any) -> None:
         metadata, now = about.get("metadata") or {}, models.prompt_now(prompts, about)
-        place = place_of(task := metadata.get(lg.TASK_NS, ""))
+        place = place_of(task := metadata.get(compat.TASK_NS, ""))
         if self.restores and not metadata.get(models.SERVED):
             self._stop(place, "this kind of model call cannot be restored; use fresh models")
         key = self._key(task, now)
@@ -146,7 +145,7 @@ class Player(replaying.GateDouble):
 
     def on_llm_end(self, *_: Any, run_id: UUID, **about: Any) -> None:
         if run_id in self._replies:  # The reply came from somewhere else.
-            self.give_up(models.SEAM)
+            self.give_up(compat.MODEL_HOOK)
 
     def _is_whole(self, row: Row, name: str) -> bool:
         if "lossy" in row.fields and (
@@ -230,7 +229,7 @@ class Player(replaying.GateDouble):
             return result
         if isinstance(result, ToolMessage):  # A fresh model gives its calls new ids.
             return result.model_copy(update={"tool_call_id": call.tool_call})
-        return self._format_output(result, None, call.tool_call, call.name, "success")
+        return compat.tool_message(result, call.tool_call, call.name)
 
     def _result(self, call: Replayed, place: str, then: Action | None) -> Plan[tuple[str, Any]]:
         """What the function gave, and whether it `returned` that or `reported` it as an error."""

@@ -11,19 +11,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from langgraph_evidence import compat
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.request import is_payload
 from langgraph_evidence.approval.show import label
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history.state import Point
 from langgraph_evidence.ledger import Ledger
-from langgraph_evidence.record import unproven
+from langgraph_evidence.record import channels, unproven
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import Projection
 from langgraph_evidence.render import blocks
 from langgraph_evidence.requests.fields import request_from
-from langgraph_evidence.runs import _langgraph as lg
 from langgraph_evidence.store import read
 from langgraph_evidence.verify import one_thread
 from langgraph_evidence.verify.report import Broken
@@ -124,7 +124,11 @@ class Recording:
                 run if run and (run.fields["given"] == "input" or "edits" in run.fields) else None
             )
         run = self._runs.get(row.fields.get("run"))
-        return run if run and "edits" in run.fields and row.fields["task"] == lg.NULL_TASK else None
+        return (
+            run
+            if run and "edits" in run.fields and row.fields["task"] == channels.NULL_TASK
+            else None
+        )
 
     def _follow(self, preferred: set[str]) -> None:
         children, writes = defaultdict(list), defaultdict(list)
@@ -204,7 +208,7 @@ class Recording:
         found: dict[str, tuple[str, Any, list[Any]]] = {}
         for row in sorted(self._writes + self.answering(), key=lambda row: row.seq):
             if row.kind == "pause":
-                position = [to for _, to in row.fields["writes"]].index(lg.INTERRUPT)
+                position = [to for _, to in row.fields["writes"]].index(channels.INTERRUPT)
                 asked = self.load(serde, self.values.exact.top(row.fields["data"])[position])
                 plain = [one for one in asked if not is_payload(one.value)]
                 waiting[row.fields["task"]] = [(row.node or "", one) for one in plain]
@@ -215,7 +219,7 @@ class Recording:
             elif row.kind == "run" and not self.erased_in(row, "answer"):
                 given = self.load(serde, row.fields["answer"])
                 for node, one in (item for items in waiting.values() for item in items):
-                    if not lg.is_resume_map(given):
+                    if not compat.is_resume_map(given):
                         found[one.id] = node, one.value, [given]
                     elif one.id in given:
                         found[one.id] = node, one.value, [given[one.id]]

@@ -10,6 +10,7 @@ from typing import Any
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.types import Command
 
+from langgraph_evidence import compat
 from langgraph_evidence.compat import Unsupported
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.canonical import Json
@@ -22,12 +23,10 @@ from langgraph_evidence.replay.player import Player, gate_place
 from langgraph_evidence.replay.recording import Recording
 from langgraph_evidence.replay.result import Discrepancy, Replay, rule_findings
 from langgraph_evidence.replay.scratch import Overlay, Scratch, config_at
-from langgraph_evidence.runs import _langgraph as lg
 from langgraph_evidence.runs import replaying
 from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.redact import describe
 
-_CACHE = "__pregel_cache"  # In the config, it outranks the cache of every subgraph too.
 _FAILS = {"actions": {"action"}, "decisions": {"action", "decision"}}
 
 
@@ -50,10 +49,7 @@ def inspect(order: Options, record: Recording, manifest: Json) -> Replay:
 
 def check_names() -> None:
     """A replay has no evidence saver to check them."""
-    lg.check_names()
-    lg.check_names({"CONFIG_KEY_CACHE": _CACHE})
-    lg.check_channels()
-    models.check()
+    compat.check_replay()
 
 
 def run(order: Options, record: Recording, manifest: Json) -> Plan[Replay]:
@@ -114,7 +110,8 @@ def _play(order: Options, graph: Any, player: Player, given: Any, start: str | N
 
     def invoke(given: Any, checkpoint: str | None) -> Wait:
         where = config_at(record.thread, checkpoint)["configurable"]
-        configurable = {**order.config.get("configurable", {}), **where, _CACHE: None}
+        # In the config, no cache outranks the cache of every subgraph too.
+        configurable = {**order.config.get("configurable", {}), **where, compat.CACHE: None}
         config = {**order.config, "configurable": configurable}
         options = {"context": order.context, "durability": "sync"}
         return Wait(

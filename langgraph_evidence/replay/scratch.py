@@ -11,10 +11,10 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.base import BaseStore, GetOp, Op, PutOp, Result, SearchOp
 from langgraph.store.memory import InMemoryStore
 
+from langgraph_evidence.record import channels
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.replay.recording import Recording
-from langgraph_evidence.runs import _langgraph as lg
 from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
 
 
@@ -45,7 +45,7 @@ class Scratch(InMemorySaver):
             super().put(config, checkpoint, item.metadata, checkpoint["channel_versions"])
         applied = set(keys[:-1] + kept)  # A DeltaChannel's value is made of these writes.
         for place, entry in logged.writes.items():
-            if place[:2] in applied and entry.channel not in lg.CONTROL:
+            if place[:2] in applied and entry.channel not in channels.CONTROL:
                 write = logged.write(place)
                 stored = write.task, write.channel, tuple(write.value), write.path
                 self.writes[record.thread, *place[:2]][place[2:]] = stored  # type: ignore[assignment]
@@ -62,7 +62,10 @@ class Scratch(InMemorySaver):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        if not config["configurable"].get("checkpoint_ns") and lg.node_of(task_path) != "__start__":
+        if (
+            not config["configurable"].get("checkpoint_ns")
+            and channels.node_of(task_path) != "__start__"
+        ):
             self.written.update(channel for channel, _ in writes)
         super().put_writes(config, writes, task_id, task_path)
 

@@ -20,7 +20,7 @@ from langchain_core.runnables import RunnableWithFallbacks
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.context import register_configure_hook
 
-from langgraph_evidence.runs import _langgraph as lg
+from langgraph_evidence import compat
 from langgraph_evidence.runs import capture, replaying
 from langgraph_evidence.runs.capture import CallSite, Capture
 from langgraph_evidence.runs.execution import Execution
@@ -89,7 +89,7 @@ def _parent(id: UUID | None) -> Frame:
 def run_of(config: Mapping[str, Any]) -> Run | None:
     """The run that a saver is called for. None for `update_state` and other direct calls."""
     configurable = config["configurable"]
-    run = _runs.get(id(configurable.get(lg.RUNTIME))) or frame_of(config).run
+    run = _runs.get(id(configurable.get(compat.RUNTIME))) or frame_of(config).run
     return run if run and run.thread == str(configurable["thread_id"]) else None
 
 
@@ -126,10 +126,10 @@ def _falls_back(frame: Frame) -> bool:
 def claim(config: Mapping[str, Any], make: Callable[[str, object], Run]) -> Run | None:
     """Begin a run, if this is a root graph loading its checkpoint."""
     configurable, frame = config["configurable"], _latest.get()
-    runtime = lg.runtime_of(configurable)
-    if runtime is None or id(runtime) in _runs or lg.TASK_ID in configurable or not frame.start:
+    runtime = compat.runtime_of(configurable)
+    if runtime is None or id(runtime) in _runs or compat.TASK_ID in configurable or not frame.start:
         return None
-    lg.check_channels()
+    compat.check_channels()
     name, inputs = frame.start
     frame.run = frame.opens = _runs[id(runtime)] = run = make(name, inputs)
     _stops[run] = Stops()
@@ -231,12 +231,12 @@ class _Watcher(BaseCallbackHandler):
     ) -> None:
         parent, metadata = _parent(parent_run_id), metadata or {}
         frame = Frame(parent.run, parent.execution, parent.call, parent.site)
-        ns, outer = metadata.get(lg.TASK_NS), parent.execution
+        ns, outer = metadata.get(compat.TASK_NS), parent.execution
         run = parent.run or (parent.was and parent.was())
         in_root = isinstance(_frames.get(parent_run_id, _NOWHERE).opens, Run)
         is_task = in_root or (ns and (outer is None or outer.ns != ns))
         if run and id(run.runtime) in _runs and is_task:
-            ns, node, path = lg.task_of(metadata)
+            ns, node, path = compat.task_of(metadata)
             place = f"{outer.place if outer else ''}|{parent.call}|{node}{path}"
             frame.run = run
             frame.execution = frame.opens = Execution(ns, node, place, path, outer)

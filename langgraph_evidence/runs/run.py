@@ -15,6 +15,7 @@ import orjson
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Command
 
+from langgraph_evidence import compat
 from langgraph_evidence.approval.receipt import MAX_TEXT, looks_like_receipt
 from langgraph_evidence.approval.request import is_payload
 from langgraph_evidence.errors import ReceiptRefused
@@ -22,7 +23,6 @@ from langgraph_evidence.record.canonical import new_id
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.requests import askers
 from langgraph_evidence.requests.places import Places
-from langgraph_evidence.runs import _langgraph as lg
 from langgraph_evidence.runs.execution import Execution
 from langgraph_evidence.runs.redact import describe as describe
 from langgraph_evidence.store import erase, lease, read, requests
@@ -67,7 +67,7 @@ class Run:
         self.id = new_id()[:16]
         self.thread = str(configurable["thread_id"])
         self.graph = None if config.get("run_name") else name
-        self.runtime = configurable[lg.RUNTIME]
+        self.runtime = configurable[compat.RUNTIME]
         self.token = lease.token(self.id)
         self.in_step = False
         """Whether the log is known to have the state that this run began with."""
@@ -104,7 +104,7 @@ class Run:
         self.command = inputs if isinstance(inputs, Command) else None
         self.resume = self.command and self.command.resume
         self.answers: dict[str | None, object] = (
-            dict(self.resume) if lg.is_resume_map(self.resume) else {None: self.resume}  # type: ignore[arg-type]
+            dict(self.resume) if compat.is_resume_map(self.resume) else {None: self.resume}  # type: ignore[arg-type]
         )
         self.for_gates = any(map(_for_gate, self.answers.values()))
         self.notes: deque[Note] = deque([self._start(configurable, inputs)])
@@ -114,7 +114,7 @@ class Run:
         command = inputs if isinstance(inputs, Command) else None
         given = "command" if command else "none" if inputs is None else "input"
         edits = self.edits = command is not None and bool(command.update or command.goto)
-        actor, app = lg.actor(configurable), configurable.get("app_version")
+        actor, app = compat.actor(configurable), configurable.get("app_version")
         reason = configurable.get("reason")
         # Kept here too: with durability="exit", LangGraph never stores an answer that was used.
         plain = self.resume is not None and not all(map(_for_gate, self.answers.values()))
@@ -145,7 +145,7 @@ class Run:
                 versions=versions(),
                 capture=None if self.recorder.capture else False,
                 policy=txn.policy_digest(),
-                durability=configurable.get(lg.DURABILITY, "async"),
+                durability=configurable.get(compat.DURABILITY, "async"),
             )
 
         return note

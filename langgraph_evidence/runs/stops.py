@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from langchain_core.runnables import RunnableWithFallbacks
 from langgraph.errors import GraphBubbleUp, GraphDrained, GraphInterrupt, ParentCommand
 
+from langgraph_evidence import compat
 from langgraph_evidence.errors import GateError
-from langgraph_evidence.runs import _langgraph as lg
 from langgraph_evidence.runs.execution import Execution
 
 # These catch an exception only to hand it on.
@@ -103,7 +103,7 @@ class Stops:
             earlier = self._by_path.get((execution.outer, execution.path))
             for stop in self._of(earlier) if earlier and earlier.ns == execution.ns else ():
                 self._forget(stop)
-            failed = self._by_path.get((execution.outer, lg.handled_path(execution.path)))
+            failed = self._by_path.get((execution.outer, compat.handled_path(execution.path)))
             if failed and failed.ended == "failed" and (stops := self._of(failed)):
                 stop = stops[0]
                 if isinstance(stop.error, GraphInterrupt):
@@ -155,7 +155,7 @@ class Stops:
                 elif (
                     execution.outer
                     and isinstance(error, GraphBubbleUp)
-                    and lg.is_call(execution.path)
+                    and compat.is_task_call(execution.path)
                 ):
                     self._from_tasks[execution.outer].append(error)
             finished = error is None or isinstance(error, ParentCommand)

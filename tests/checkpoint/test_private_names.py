@@ -9,27 +9,33 @@ from langgraph.pregel._loop import is_xxh3_128_hexdigest
 from langgraph.pregel._runner import CONTROL_WRITES
 from langgraph.types import Send
 
-from langgraph_evidence import EvidenceError
+from langgraph_evidence import EvidenceError, compat
 from langgraph_evidence.checkpoint.intercept_sql import Rehearsal
 from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver
-from langgraph_evidence.runs import _langgraph as lg
+from langgraph_evidence.record import channels
 from tests.support.backend import thread
 
 
 def test_the_names_are_langgraphs():
-    assert (lg.RUNTIME, lg.TASK_ID, lg.DURABILITY, lg.NULL_TASK, lg.SENDS) == (
+    assert (
+        compat.RUNTIME,
+        compat.TASK_ID,
+        compat.DURABILITY,
+        channels.NULL_TASK,
+        channels.SENDS,
+    ) == (
         constants.CONFIG_KEY_RUNTIME,
         constants.CONFIG_KEY_TASK_ID,
         constants.CONFIG_KEY_DURABILITY,
         constants.NULL_TASK_ID,
         constants.TASKS,
     )
-    assert lg.CONTROL == CONTROL_WRITES
+    assert channels.CONTROL == CONTROL_WRITES
 
 
 @pytest.mark.parametrize("key", ["a" * 32, "A" * 32, "a" * 31, "g" * 32, "type"])
 def test_we_know_an_interrupt_id_as_langgraph_does(key):
-    assert lg.is_resume_map({key: 1}) == is_xxh3_128_hexdigest(key)
+    assert compat.is_resume_map({key: 1}) == is_xxh3_128_hexdigest(key)
 
 
 def test_next_nodes_are_the_ones_that_langgraph_runs():

@@ -10,9 +10,9 @@ from langgraph.func import task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, interrupt
-from langgraph_evidence.checkpoint._langgraph import STRICT_RESUME
 
 from langgraph_evidence import GateError, NotApproved, ReceiptRefused, gated
+from langgraph_evidence.compat import STRICT_RESUME
 from tests.support.backend import payloads, thread
 from tests.support.shop import LEAD_LOSES_ROLE, State, fail_once, prepare, request_id
 

@@ -11,8 +11,7 @@ from langgraph.prebuilt import InjectedState, ToolRuntime
 from langgraph.runtime import Runtime
 from langgraph.types import Command, interrupt
 
-from langgraph_evidence.gate import _langchain as lc
-from langgraph_evidence.gate import _langgraph as lg
+from langgraph_evidence import compat
 from tests.support.backend import payloads, thread
 from tests.support.shop import State
 
@@ -22,7 +21,9 @@ def test_a_node_can_see_its_saver_and_take_a_bare_answer_away_from_interrupt():
 
     def ask(state, config):
         configurable = config["configurable"]
-        seen.append((type(configurable[lg.CHECKPOINTER]), lg.take_bare_answer(configurable)))
+        seen.append(
+            (type(configurable[compat.CHECKPOINTER]), compat.take_bare_answer(configurable))
+        )
         interrupt("Which colour?")
 
     graph = StateGraph(State).add_node(ask).add_edge(START, "ask").compile(InMemorySaver())
@@ -32,11 +33,11 @@ def test_a_node_can_see_its_saver_and_take_a_bare_answer_away_from_interrupt():
 
 
 def test_time_travel_is_marked_in_the_config():
-    assert lg.REPLAY_STATE == CONFIG_KEY_REPLAY_STATE
+    assert compat.REPLAY_STATE == CONFIG_KEY_REPLAY_STATE
 
 
 def test_injected_parameters_are_told_from_those_that_the_model_fills_in():
     injected = [RunnableConfig, Runtime, Runtime[dict], ToolRuntime, ToolRuntime[dict, dict]]
     injected += [Annotated[dict, InjectedState], Annotated[str, InjectedToolCallId]]
-    assert [hint for hint in injected if not lc.is_injected(hint)] == []
-    assert not any(map(lc.is_injected, [int, dict, list[str], Annotated[int, "An amount."]]))
+    assert [hint for hint in injected if not compat.is_injected(hint)] == []
+    assert not any(map(compat.is_injected, [int, dict, list[str], Annotated[int, "An amount."]]))

@@ -10,20 +10,18 @@ from types import CodeType
 from typing import Any
 
 from langgraph.graph import StateGraph
-from langgraph.graph.state import CompiledStateGraph
-from langgraph.prebuilt import ToolNode
 
-from langgraph_evidence.compat import moved, private
+from langgraph_evidence import compat
 from langgraph_evidence.contract.paths import Shape
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.history.contract import END, START
+from langgraph_evidence.record.channels import END, START
 
 # They handle `goto` everywhere, which says nothing about a node.
 _FRAMEWORKS = ("langgraph", "langchain", "langchain_core", "langgraph_evidence")
 
 
 def shape_of(graph: Any) -> Shape:
-    builder = _builder_of(graph) or graph
+    builder = compat.builder_of(graph) or graph
     if not isinstance(builder, StateGraph):
         raise EvidenceError(
             f"a contract needs a StateGraph, compiled or not, and this is a {type(graph).__name__}"
@@ -31,13 +29,7 @@ def shape_of(graph: Any) -> Shape:
     try:
         return _shape(builder)
     except AttributeError as error:
-        raise moved(f"{type(error.obj).__name__}.{error.name}") from error
-
-
-def _builder_of(graph: Any) -> Any:
-    if isinstance(graph, CompiledStateGraph):
-        return private(graph, "builder")
-    return getattr(graph, "builder", None)  # A graph with a binding around it passes this on.
+        raise compat.moved(f"{type(error.obj).__name__}.{error.name}") from error
 
 
 def _shape(builder: Any) -> Shape:
@@ -68,17 +60,9 @@ def _shape(builder: Any) -> Shape:
 
 def _jumps(runnable: Any, word: str = "goto") -> bool:
     """Whether its code visibly jumps. Nothing is run, so a jump can still go unseen."""
-    if builder := _builder_of(runnable):
+    if builder := compat.builder_of(runnable):
         return any(_jumps(spec.runnable, "PARENT") for spec in builder.nodes.values())
-    # Other runnables lack these names too, so a missing one would only look like no jump.
-    if isinstance(runnable, ToolNode):
-        private(runnable, "tools_by_name")
-    if isinstance(runnable, private("langgraph._internal._runnable", "RunnableCallable")):
-        private(runnable, "func")
-        private(runnable, "afunc")
-    tools = getattr(runnable, "tools_by_name", {}).values()
-    slots = ("func", "afunc", "coroutine")
-    todo, seen = [getattr(one, slot, None) for one in (runnable, *tools) for slot in slots], set()
+    todo, seen = compat.functions_of(runnable), set()
     while todo:
         function = todo.pop()
         if isinstance(function, partial):

@@ -1,0 +1,69 @@
+"""The names that LangGraph gives to its own channels, tasks and nodes in a stored checkpoint.
+
+They are part of what the log holds, so readers need them without LangGraph. Before a run writes
+anything, `compat.py` checks that the installed LangGraph still uses them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+START, END, ROOT = "__start__", "__end__", "__root__"
+ERROR, INTERRUPT, RESUME = "__error__", "__interrupt__", "__resume__"
+ERROR_SOURCE, RETURN, NO_WRITES = "__error_source_node__", "__return__", "__no_writes__"
+CONTROL = frozenset((ERROR, INTERRUPT, RESUME, ERROR_SOURCE))
+"""Channels that say what happened to a task, and not what it produced."""
+SENDS, PULL, PUSH = "__pregel_tasks", "__pregel_pull", "__pregel_push"
+GOTO, JOIN = "branch:to:", "join:"
+NULL_TASK = "00000000-0000-0000-0000-000000000000"
+"""Stands for the caller, in the writes that a `Command` brings."""
+DELTA_COUNTERS = "counters_since_delta_snapshot"
+SOURCES = ("input", "loop", "update", "fork")
+_PREGEL = "__pregel_"
+
+
+def is_internal(name: str) -> bool:
+    """Whether this node or channel is LangGraph's own, like `__start__`."""
+    return name.startswith("__")
+
+
+def is_routing(channel: str) -> bool:
+    """Whether this channel only tells LangGraph what to run next."""
+    return channel.startswith((GOTO, JOIN, _PREGEL, NO_WRITES))
+
+
+def is_state_key(channel: str) -> bool:
+    return channel == ROOT or not (is_internal(channel) or is_routing(channel))
+
+
+def target_of(channel: str) -> str | None:
+    """The node that a write to this channel leads to."""
+    return channel.rpartition(":")[2] if channel.startswith((GOTO, JOIN)) else None
+
+
+def node_of(task_path: str) -> str | None:
+    """The node of a task that an edge started."""
+    prefix = f"~{PULL}, "
+    return task_path.removeprefix(prefix) if task_path.startswith(prefix) else None
+
+
+def is_step_task(task_path: str) -> bool:
+    """Whether an edge or a `Send` started this task, and not a `@task` call inside another."""
+    return task_path.count(_PREGEL) == 1
+
+
+def next_nodes(checkpoint: Mapping[str, Any]) -> list[str]:
+    """The nodes that a live checkpoint's routing channels point to."""
+    nodes = []
+    for channel, value in checkpoint.get("channel_values", {}).items():
+        if channel == SENDS and isinstance(value, list):
+            nodes += [send.node for send in value if hasattr(send, "node")]
+        elif str(channel).startswith(GOTO):
+            nodes.append(channel.removeprefix(GOTO))
+        elif str(channel).startswith(JOIN):
+            sources, _, node = channel.removeprefix(JOIN).rpartition(":")
+            seen = value[0] if isinstance(value, tuple | list) and value else value
+            if isinstance(seen, set) and seen == set(sources.split("+")):
+                nodes.append(node)
+    return list(dict.fromkeys(nodes))
