@@ -135,7 +135,11 @@ class Tool(Captured, kind="tool"):
 # Gates.
 
 
-class Request(Row, kind="request"):
+class AboutRequest(Row):
+    """Its `request` names one. Only a `refused` row can do without."""
+
+
+class Request(AboutRequest, kind="request"):
     request: str
     policy: str
     header: Mapping[str, Json]
@@ -152,7 +156,7 @@ class Request(Row, kind="request"):
     marks: Mapping[str, Sequence[int]] | None = None
 
 
-class Receipt(Row, kind="receipt"):
+class Receipt(AboutRequest, kind="receipt"):
     """A gate must get past a forged one that lacks its policy or its approver."""
 
     policy: str = ""
@@ -162,13 +166,13 @@ class Receipt(Row, kind="receipt"):
     reason: Ref
 
 
-class Decision(Row, kind="decision"):
+class Decision(AboutRequest, kind="decision"):
     policy: str
     verdict: str
-    approvers: Sequence[str]
+    approvers: list[str]
 
 
-class Explained(Row):
+class Explained(AboutRequest):
     code: Code
     message: Ref = None
 
@@ -184,21 +188,21 @@ class Replaced(Explained, kind="replaced"):
     by: str
 
 
-class Withdrawn(Row, kind="withdrawn"):
+class Withdrawn(AboutRequest, kind="withdrawn"):
     why: str = "the thread went on"
 
 
-class Pass(Row, kind="pass"):
+class Pass(AboutRequest, kind="pass"):
     policy: str
     attempt: int
     idempotent: bool = False
 
 
-class Stopped(Row, kind="stopped"):
+class Stopped(AboutRequest, kind="stopped"):
     verdict: str
 
 
-class AttemptEnd(Row):
+class AttemptEnd(AboutRequest):
     attempt: int
     error: Ref = None
     drew: Mapping[str, int] | None = None
@@ -214,13 +218,13 @@ class Outcome(AttemptEnd, kind="outcome"):
     ended: Literal["finished", "paused", "failed"]
 
 
-class Carried(Row, kind="carried"):
+class Carried(AboutRequest, kind="carried"):
     request: str
     ns: str
     checkpoint: str
 
 
-class Bound(Row, kind="bound"):
+class Bound(AboutRequest, kind="bound"):
     task: str
     checkpoints: Mapping[str, str]
 
@@ -228,20 +232,20 @@ class Bound(Row, kind="bound"):
 # Erasure.
 
 
-class Erased(Row, kind="erased"):
+class Upkeep(Row):
+    """Its reason can outlive all else in the thread."""
+
+    reason: Ref = None
+    unrecorded: bool = False
+
+
+class Erased(Upkeep, kind="erased"):
     values: Sequence[tuple[str, Ref]]
     scope: Literal["thread", "personal", "text"] | None = None
-    reason: Ref = None
     before: str | None = None
-    unrecorded: bool = False
 
 
-class HoldChange(Row):
-    reason: Ref = None
-    unrecorded: bool = False
+class Hold(Upkeep, kind="hold"): ...
 
 
-class Hold(HoldChange, kind="hold"): ...
-
-
-class Unhold(HoldChange, kind="unhold"): ...
+class Unhold(Upkeep, kind="unhold"): ...

@@ -105,7 +105,10 @@ class Row:
         request: str | None = field(init=False)
         run: str | None = field(init=False)
         policy: str | None = field(init=False)
+        log: str = field(init=False)
+        prev: str = field(init=False)
     else:
+        log, prev = _Field("log"), _Field("prev")
         node, request, run, policy = (_Field(name, None) for name in _COMMON)
 
 

@@ -13,13 +13,14 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Header
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.errors import ReceiptRefused
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import ERASED, canonical, timestamp
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.requests.fields import disclosed
 from langgraph_evidence.store.read import Values
 from langgraph_evidence.verify import findings, sequence
 from langgraph_evidence.verify.findings import Asked, same_rule
-from langgraph_evidence.verify.order import Order
+from langgraph_evidence.verify.order import OrderCheck
 from langgraph_evidence.verify.remainders import fields_of
 from langgraph_evidence.verify.report import Finding, need
 from langgraph_evidence.verify.seal_file import SKEW
@@ -47,7 +48,7 @@ class Approvals:
     def __init__(
         self,
         values: Values,
-        order: Order,
+        order: OrderCheck,
         logged: Mapping[str, Policy],
         trusted: Sequence[Policy],
         counts: Counter[str],
@@ -67,45 +68,45 @@ class Approvals:
 
     def check(self, row: Row, now: str) -> None:
         """`now` is the latest time of any row so far: no row is older than those before it."""
-        if row.kind == "request":
+        if isinstance(row, kinds.Request):
             self._request(row)
             return
-        asked = self.requests[row.fields["request"]]
-        match row.kind:
-            case "receipt":
+        asked = self.requests[str(row.request)]
+        match row:
+            case kinds.Receipt():
                 self._receipt(row, asked, now)
-            case "decision":
+            case kinds.Decision():
                 self._decision(row, asked)
                 self._weigh_review(row, asked, now)
-            case "reopened":
+            case kinds.Reopened():
                 self._reopened(asked)
-            case "pass":
+            case kinds.Pass():
                 self._pass(row, asked)
                 self._weigh_pass(row, asked, now)
-            case "stopped":
+            case kinds.Stopped():
                 denied = asked.case.header.rule.band == "deny"
                 verdicts = ["deny"] if denied else [verdict for verdict, _ in asked.noes]
-                backed = row.fields["verdict"] in verdicts
+                backed = row.verdict in verdicts
                 need(backed, "no rule and no signature stopped the action so")
-            case "replaced":
-                self._replaced[row.fields["by"]].add(asked.case.id)
-            case "result" | "outcome":
+            case kinds.Replaced():
+                self._replaced[row.by].add(asked.case.id)
+            case kinds.Result() | kinds.Outcome():
                 self._end(row, asked.case)
         self.findings += sequence.check(row, asked, self.values.erased, self._tally)
         asked.case.apply(row)
 
-    def _request(self, row: Row) -> None:
-        case, fields = Case.of([row]), row.fields
-        header, policy = case.header, self.logged[fields["policy"]]
-        place = (fields["log"], row.thread, fields["prev"])
+    def _request(self, row: kinds.Request) -> None:
+        case = Case.of([row])
+        header, policy = case.header, self.logged[row.policy]
+        place = (row.log, row.thread, row.prev)
         signed_for = (header.log, header.thread, header.head)
         need(signed_for == place, "the request was made for another thread or another history")
         _check_times(header, row.time)
         digest = header.digest(case.fields)
         need(digest == case.digest, "the request's fields do not give its digest")
-        old = self.requests.get(fields.get("replaces", ""))
-        need(old or "replaces" not in fields, "it replaces no request of the thread")
-        linked = self._replaced.pop(case.id, set()) <= {fields.get("replaces")}
+        old = self.requests.get(row.replaces or "")
+        need(old or row.replaces is None, "it replaces no request of the thread")
+        linked = self._replaced.pop(case.id, set()) <= {row.replaces}
         need(linked, "it does not name the request that it is said to replace")
         asked = Asked(case, fields_of(case, self.values, policy.personal), old)
         self.requests[case.id] = asked
@@ -134,16 +135,16 @@ class Approvals:
             earlier.add(rule)
         return unknown
 
-    def _receipt(self, row: Row, asked: Asked, now: str) -> None:
-        receipt, approver, case = guard.signed(row), row.fields["approver"], asked.case
+    def _receipt(self, row: kinds.Receipt, asked: Asked, now: str) -> None:
+        receipt, approver, case = guard.signed(row), row.approver, asked.case
         need(
             case.header.rule.band in ("halt", "review"), "a rule decided the request, not a person"
         )
         # With no time given: a gate takes no key that its policy revokes, whatever the clock says.
-        signer = guard.signer(receipt, case, asked.askers, self.logged[row.fields["policy"]])
+        signer = guard.signer(receipt, case, asked.askers, self.logged[row.policy])
         need(signer == approver, f"the key is not {approver}'s")
         signed_reason = {"$ref": receipt.statement.reason}
-        need(row.fields["reason"] == signed_reason, "the reason is not the one that was signed")
+        need(row.reason == signed_reason, "the reason is not the one that was signed")
         if self.trusted:
             refusal = f"your policy does not give this key to {approver}, or had revoked it by then"
             need(self._trusts(row, now), refusal)
@@ -157,12 +158,12 @@ class Approvals:
             if case.opened.seq > self.emptied:
                 self._rejected[case.header.name].append(asked)
 
-    def _trusts(self, receipt: Row, now: str) -> bool:
+    def _trusts(self, receipt: kinds.Receipt, now: str) -> bool:
         """One trusted policy must give the signer this key, and none may have revoked it."""
         for policy in self.trusted:
             with suppress(ReceiptRefused):
                 key = guard.signed(receipt).check(policy)
-                if policy.holder(key, now) == receipt.fields["approver"]:
+                if policy.holder(key, now) == receipt.approver:
                     return all(
                         now < revoked.at
                         for other in self.trusted
@@ -174,12 +175,12 @@ class Approvals:
 
     def _tally(self, row: Row, asked: Asked, as_filed: bool) -> tuple[str | None, list[str]]:
         """Not `as_filed` is how the first release counted: by whoever holds each key now."""
-        policy = self.logged[row.fields["policy"]]
+        policy = self.logged[str(row.policy)]
         tally = guard.tally(asked.case, asked.askers, policy, as_filed=as_filed)
         return tally.verdict, list(tally.signers)
 
-    def _decision(self, row: Row, asked: Asked) -> None:
-        recorded = row.fields["verdict"], row.fields["approvers"]
+    def _decision(self, row: kinds.Decision, asked: Asked) -> None:
+        recorded = row.verdict, row.approvers
         counted = (self._tally(row, asked, as_filed) for as_filed in (True, False))
         # A no that counted when it was filed counts for good.
         backed = recorded in asked.noes or (recorded[0] and recorded in counted)
@@ -192,8 +193,8 @@ class Approvals:
         need(asked.case.decision, "it reopens a request that was not decided")
         need(not asked.case.used, "it reopens a request that its gate has answered")
 
-    def _pass(self, row: Row, asked: Asked) -> None:
-        case, attempt = asked.case, row.fields["attempt"]
+    def _pass(self, row: kinds.Pass, asked: Asked) -> None:
+        case, attempt = asked.case, row.attempt
         band = case.header.rule.band
         need(band != "deny" and not case.stopped, "an action passed that was denied or rejected")
         need(attempt == len(case.passes) + 1, "the attempts are not numbered in order")
@@ -201,7 +202,7 @@ class Approvals:
             return
         closed = case.closed or case.expired(row.time)
         need(not closed, "an action passed on a request that was closed or expired")
-        need(attempt == 1 or row.fields.get("idempotent"), "one signature was used twice")
+        need(attempt == 1 or row.idempotent, "one signature was used twice")
         self.counts["repeated passes"] += attempt > 1
         if self._tally(row, asked, as_filed=True)[0] != "approve":
             enough = self._tally(row, asked, as_filed=False)[0] == "approve"
@@ -213,21 +214,21 @@ class Approvals:
         self.findings += findings.after_rejection(asked, rejected, self._checkpoints)
         self.findings += findings.outside(asked, self.yours, self._approvers(asked, now), row.time)
 
-    def _weigh_review(self, row: Row, asked: Asked, now: str) -> None:
+    def _weigh_review(self, row: kinds.Decision, asked: Asked, now: str) -> None:
         """Its action has passed already, so no pass will put these signatures to your policies."""
-        if (asked.case.header.rule.band, row.fields["verdict"]) == ("review", "approve"):
+        if (asked.case.header.rule.band, row.verdict) == ("review", "approve"):
             approvers = self._approvers(asked, now)
             self.findings += findings.outside(asked, self.yours, approvers, row.time, reviewed=True)
 
     def _approvers(self, asked: Asked, now: str) -> set[str]:
         return {
-            receipt.fields["approver"]
+            receipt.approver
             for receipt in asked.case.receipts
-            if receipt.fields["statement"]["verdict"] == "approve" and self._trusts(receipt, now)
+            if receipt.statement["verdict"] == "approve" and self._trusts(receipt, now)
         }
 
-    def _end(self, row: Row, case: Case) -> None:
-        end = (case.id, row.kind, row.fields["attempt"])
+    def _end(self, row: kinds.AttemptEnd, case: Case) -> None:
+        end = (case.id, row.kind, row.attempt)
         if end[2] in range(1, len(case.passes) + 1):
             need(end not in self._ends, f"the attempt has another {row.kind} already")
         else:  # A task that was told no also comes to an end.

@@ -165,7 +165,7 @@ def outside(
         return []
     message = (
         f"{header.name!r} was let through under rule {header.rule.name!r} of policy "
-        f"{asked.case.opened.fields['policy'][:12]}; no policy of yours is shown to allow it as "
+        f"{asked.case.opened.policy[:12]}; no policy of yours is shown to allow it as "
         "it was"
     )
     return [asked.finding("outside_policy", message)]

@@ -5,17 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json, canonical
 from langgraph_evidence.record.decode import REFERENCE
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.verify.report import Broken, need
 
-_WRITES = {"write", "error", "pause", "answer"}
-_UPKEEP = {"erased", "hold", "unhold"}
-_STATE = {"checkpoint", "adopted", "deleted", "pruned"}
-_OF_THREADS = _WRITES | _UPKEEP | _STATE | {"run", "end", "model", "tool", "refused"}
-_ANSWERS = {"receipt", "decision", "reopened", "refused", "pass", "stopped", "result", "outcome"}
-_OF_REQUESTS = _ANSWERS | {"request", "replaced", "withdrawn", "carried", "bound"}
 _TIME = re.compile(r"[0-9]{4}(-[0-9]{2}){2}T([0-9]{2}:){2}[0-9]{2}\.[0-9]{6}Z")
 
 
@@ -40,39 +35,41 @@ class OrderCheck:
         self._content: set[str] = set()
 
     def check(self, row: Row, references: Sequence[str]) -> None:
-        fields, kind = row.fields, row.kind
-        known = kind in (_OF_REQUESTS if "request" in fields else _OF_THREADS)
-        need(known and ("writes" in fields) == (kind in _WRITES), "it is of no kind that a log has")
+        fields = row.fields
+        placed = ("request" in fields) == isinstance(row, kinds.AboutRequest)
+        known = row.kind in Row.KINDS and (placed or isinstance(row, kinds.Refused))
+        shaped = ("writes" in fields) == isinstance(row, kinds.TaskWrites)
+        need(known and shaped, "it is of no kind that a log has")
         need(_TIME.fullmatch(row.time), "its time is malformed")
         self.now = max(self.now, row.time)
-        if kind not in _UPKEEP:  # The reasons for those can outlive the thread's content.
+        if not isinstance(row, kinds.Upkeep):
             self._content.update(references)
-        if kind == "checkpoint" and self._requests:
+        if isinstance(row, kinds.Checkpoint) and self._requests:
             self.checkpoints.append(row)
-        match kind:
-            case "run":
-                need(fields["run"] not in self._runs, "the run's id is used twice")
-                self._runs.add(fields["run"])
-            case "checkpoint" if fields.get("source") == "loop":
-                self.runless |= fields.keys().isdisjoint(("run", "adopted"))
-            case "request":
+        match row:
+            case kinds.Run():
+                need(row.run not in self._runs, "the run's id is used twice")
+                self._runs.add(row.run)
+            case kinds.Checkpoint(source="loop"):
+                self.runless |= row.run is None and not row.adopted
+            case kinds.Request():
                 self._request(row, references)
-            case "replaced":
-                self._successors[fields["by"]] = row.seq
-            case "hold":
+            case kinds.Replaced():
+                self._successors[row.by] = row.seq
+            case kinds.Hold():
                 self._held = True
-            case "unhold":
+            case kinds.Unhold():
                 need(self._held, "it lifts a legal hold that was not set")
                 self._held = False
-            case "erased":
-                self._erasure(row.seq, fields["values"])
+            case kinds.Erased():
+                self._erasure(row.seq, row.values)
         if "request" in fields:
             need(row.request in self._requests, "it is about a request that the thread lacks")
 
-    def _request(self, row: Row, references: Sequence[str]) -> None:
-        id, fields = row.fields["request"], row.fields["fields"]
+    def _request(self, row: kinds.Request, references: Sequence[str]) -> None:
+        id, fields = row.request, row.leaves
         need(id not in self._requests, "the request's id is used twice")
-        need(id == row.fields["header"]["id"], "its header is that of another request")
+        need(id == row.header["id"], "its header is that of another request")
         # Only a reference in the usual spelling is checked for having its value.
         spelt = set(references).issuperset(digest for tag in fields for digest in tag.values())
         plain = all([*tag] in (["$ref"], ["$personal"]) for tag in fields)
@@ -80,7 +77,7 @@ class OrderCheck:
         self._requests.add(id)
         self._successors.pop(id, None)
 
-    def _erasure(self, seq: int, values: list[Json]) -> None:
+    def _erasure(self, seq: int, values: Sequence[Json]) -> None:
         need(not self._held, "values were erased under a legal hold")
         for digest, left in values:
             need(digest not in self.erased_at, f"value {digest[:12]} is erased twice")
