@@ -13,6 +13,7 @@ postgres_server the URL of this worker's server: LANGGRAPH_EVIDENCE_TEST_POSTGRE
 backend         runs the test on each of the four savers, set up, with `policy`. To choose:
                 `@pytest.mark.parametrize("kind", ["sqlite"])`. To set the mode of every run:
                 `@pytest.mark.parametrize("durability", ["sync", "async", "exit"])`.
+shop            a `support.shop.Shop` on `backend`, whose log must verify when the test ends.
 desk            a `support.exports.Desk` on SQLite; `any_desk` on both databases.
 filled          a sealed log and its export, only to be read. `folder` is a copy of that export.
 record          a `support.records.Record`: rows that a test writes and signs itself.
@@ -40,17 +41,21 @@ import itertools
 import os
 import shutil
 from contextlib import ExitStack
+from datetime import datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from langgraph_evidence.record import canonical
+from langgraph_evidence.store import lease
 from tests.support import programs
 from tests.support.backend import SAVERS, Backend
 from tests.support.exports import Desk
 from tests.support.keys import Keys
 from tests.support.postgres import Cluster, fresh_schema
 from tests.support.records import Record
+from tests.support.shop import Effects, Shop
 
 settings.register_profile(
     "seeded",
@@ -184,6 +189,39 @@ def folder(filled, tmp_path):
 @pytest.fixture
 def record(desk, keys, tmp_path):
     return Record(desk.backend, keys, tmp_path)
+
+
+@pytest.fixture
+def shop(backend, keys, tmp_path):
+    held = set(lease._held)
+    yield (shop := Shop(backend, keys, Effects(tmp_path / "effects")))
+    if shop.policy_changed:  # The last policy alone would disown the keys of the earlier ones.
+        backend.saver.policy = None
+    assert set(lease._held) <= held, "a run ended, and its lease is still being renewed"
+    report = backend.ledger.verify()
+    assert report.ok, report.problems
+
+
+@pytest.fixture
+def damaged_shop(backend, keys, tmp_path):
+    """For a test that tampers with the log, which must then fail to verify."""
+    yield Shop(backend, keys, Effects(tmp_path / "effects"))
+    assert not backend.ledger.verify().ok
+
+
+@pytest.fixture
+def let_pass(monkeypatch):
+    """`let_pass(hours=2)` sets the package's clock ahead."""
+
+    def shift(**span):
+        class Later(datetime):
+            @classmethod
+            def now(cls, tz=None):
+                return datetime.now(tz) + timedelta(**span)
+
+        monkeypatch.setattr(canonical, "datetime", Later)
+
+    return shift
 
 
 def _empty_database(request, kind):

@@ -7,8 +7,7 @@ import pytest
 from langgraph_evidence import GateError
 from langgraph_evidence.approval import exact
 from langgraph_evidence.approval.case import Case
-from langgraph_evidence.ledger import today
-from langgraph_evidence.requests import finding
+from langgraph_evidence.requests import finding, today
 from langgraph_evidence.store import requests
 from tests.approval.paper import Paper
 from tests.support.shop import State, append, fail_once, history, request_id
@@ -32,7 +31,7 @@ def test_only_an_open_request_or_a_standing_no_is_taken_over(keys, kinds, verdic
     paper = Paper(keys)
     for kind in kinds.split():
         paper.add(kind, verdict=verdict, approvers=[])
-    assert finding._unspent(paper.case) is taken
+    assert finding._carries_on(paper.case) is taken
 
 
 def interleaved(keys, story):
@@ -64,9 +63,8 @@ def interleaved(keys, story):
 )
 def test_a_request_is_left_to_a_sibling_only_if_both_waited_at_once(keys, story, met, edits, left):
     a, b = interleaved(keys, story)
-    execution = SimpleNamespace(met={a.id} if met else set())
-    call = SimpleNamespace(run=SimpleNamespace(edits=edits), execution=execution)
-    assert finding._is_a_siblings(b, [a, b], call) is left
+    call = SimpleNamespace(edited=edits, met={a.id} if met else set())
+    assert finding._belongs_to_another_call(b, [a, b], call) is left
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])
