@@ -16,8 +16,9 @@ from langgraph_evidence.privacy.selection import Erasure, Selection
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.render import explanation, results
+from langgraph_evidence.render import explanation, log, results
 from langgraph_evidence.render.display import Document, Listing
+from langgraph_evidence.render.lineage import sections as lineage_sections
 from langgraph_evidence.requests import inbox
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify import database, seals
@@ -121,7 +122,7 @@ class Ledger:
     ) -> list[dict[str, Json]]:
         """Rows in words, each with seq, time, kind, node, request, branch, forks_from and text."""
         only = (kinds, node, request, branch, (since, until), last)
-        return Listing(timeline.log(self._session, str(thread), *only), results.log)
+        return Listing(log.log(self._session, str(thread), *only), results.log)
 
     def state_at(self, thread: str, at: state.Point = None) -> dict[str, Json]:
         """The state at a row's number, a checkpoint's id or a time; by default, the latest.
@@ -141,7 +142,7 @@ class Ledger:
         """Each version of a state key, and what is stale. docs/reading.md gives the shape."""
         declared = None if contract is None else given(contract)
         with steps.opened(self._session, str(thread)) as found:
-            return Document(lineage.why(found, key, declared), lineage.sections)
+            return Document(lineage.why(found, key, declared), lineage_sections)
 
     def grid(
         self, *, contract: Given | None = None, after: str | None = None, limit: int = 50

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterable
 
 from langgraph_evidence.approval.request import Path, walk
 from langgraph_evidence.record.canonical import Json, canonical
@@ -56,3 +57,8 @@ def _escape(found: re.Match[str]) -> str:
     if character != "\\" and character.isprintable() and not _BLANK.match(character):
         return character
     return json.dumps(character)[1:-1]
+
+
+def listed(items: Iterable[object], joint: str = "and") -> str:
+    *first, last = map(str, items)
+    return f"{', '.join(first)} {joint} {last}" if first else last

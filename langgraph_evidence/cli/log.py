@@ -8,6 +8,7 @@ import typer
 
 from langgraph_evidence.cli import output, reading
 from langgraph_evidence.cli.options import AsJson, Db, open_ledger
+from langgraph_evidence.render.log import log as log_lines
 
 
 def command(
@@ -25,13 +26,12 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Print a thread's rows in words, oldest first, with forks as branches."""
-    from langgraph_evidence.history import timeline
     from langgraph_evidence.render import results
 
     ledger = open_ledger(db)
     thread = reading.thread_of(ledger, thread)
     period = (since, until)
-    found = timeline.log(ledger._session, thread, kind or (), node, request, branch, period, last)
+    found = log_lines(ledger._session, thread, kind or (), node, request, branch, period, last)
     if as_json:
         return output.say_json(list(found))
     # Line by line: a long thread starts to print at once, and is never held in memory.

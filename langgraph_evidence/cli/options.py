@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.store import search
 
 if TYPE_CHECKING:
     from langgraph_evidence.approval.policy import Policy
@@ -59,7 +60,6 @@ def open_ledger(db: str | None, policy: str | None = None) -> Ledger:
 
 def check_thread(ledger: Ledger, thread: str | None) -> None:
     """A mistyped thread is wrong use, not an empty result."""
-    from langgraph_evidence.history import lookup
 
     if thread is not None:
-        ledger._session.read(lookup.existing(thread))
+        ledger._session.read(search.existing(thread))

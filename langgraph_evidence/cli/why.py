@@ -20,7 +20,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """List each version of a state key: who or what set it, and why."""
-    from langgraph_evidence.history import lineage
+    from langgraph_evidence.render import lineage
 
     ledger = open_ledger(db)
     found = ledger.why(reading.thread_of(ledger, thread), key, contract=contract)

@@ -7,13 +7,13 @@ from typing import Any
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.policy_place import quote, suggest
+from langgraph_evidence.approval.show import listed
 from langgraph_evidence.contract import bands
 from langgraph_evidence.contract.findings import Findings
 from langgraph_evidence.contract.paths import Paths, Shape
 from langgraph_evidence.contract.shape import shape_of
 from langgraph_evidence.history.contract import Contract, Given, given
 from langgraph_evidence.record.channels import END, START
-from langgraph_evidence.render.rows import listed
 
 
 def assert_contract(

@@ -17,14 +17,13 @@ import orjson
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.export import checking
 from langgraph_evidence.export.page import Page
-from langgraph_evidence.history import lookup
 from langgraph_evidence.privacy.withhold import StandIn, Withholder
 from langgraph_evidence.record import seal
 from langgraph_evidence.record.canonical import FORMAT, Json, sha256, timestamp
 from langgraph_evidence.record.rows import Row, row_body
 from langgraph_evidence.record.strict import parse
 from langgraph_evidence.staging import staged
-from langgraph_evidence.store import export, read, schema, seals
+from langgraph_evidence.store import export, read, schema, seals, search
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify import standalone as verifier
@@ -48,7 +47,7 @@ class Scope:
 
     def threads(self, session: Session) -> list[str]:
         for thread in self.chosen or ():
-            session.read(lookup.existing(thread))
+            session.read(search.existing(thread))
         if not (self.since or self.until):
             found = list(session.threads()) if self.chosen is None else self.chosen
         else:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TextIO
 
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.approval.show import visible
+from langgraph_evidence.approval.show import listed, visible
 from langgraph_evidence.history import explain
 from langgraph_evidence.history.events import Rows
 from langgraph_evidence.record import times
@@ -23,7 +23,7 @@ from langgraph_evidence.record.unproven import Marking
 from langgraph_evidence.render import explanation
 from langgraph_evidence.render.blocks import Fields, Table
 from langgraph_evidence.render.display import block, cells, section
-from langgraph_evidence.render.rows import VERDICTS, count, listed
+from langgraph_evidence.render.rows import VERDICTS, count
 from langgraph_evidence.verify.report import Problem
 from langgraph_evidence.verify.standalone import Thread
 

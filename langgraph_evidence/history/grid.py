@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from langgraph_evidence.approval.case import Case
-from langgraph_evidence.approval.show import visible
+from langgraph_evidence.approval.show import listed, visible
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import lineage, lookup, steps
 from langgraph_evidence.history.contract import Contract
@@ -24,7 +24,7 @@ from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.unproven import Unproven, marked, separate
 from langgraph_evidence.render.blocks import Block, Section, Table, legend
-from langgraph_evidence.render.rows import VERDICTS, listed
+from langgraph_evidence.render.rows import VERDICTS
 from langgraph_evidence.store import read
 from langgraph_evidence.store.session import Session
 

@@ -11,7 +11,7 @@ A version has
     status          `current`, `superseded`, or `abandoned`: on a branch that the thread has left
     replaces        the number of the version before it on its own branch, or null
     superseded_by   the number of the version that took its place, or null
-    reason          one of `REASONS`
+    reason          new_input, computed, recomputed, rework, manual_update or fork
     nodes, actor    the nodes that wrote it; who edited, gave the input or asked for the rework
     words           that person's reason
     form, value     `whole`; `added`, the items that a list gained; or `written`, a list of writes
@@ -24,7 +24,7 @@ seq (the node's last row), irreversible and text.
 from __future__ import annotations
 
 from langgraph_evidence.approval.policy_place import quote, suggest
-from langgraph_evidence.approval.show import visible
+from langgraph_evidence.approval.show import listed, visible
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history.contract import Contract, Node, Thing
 from langgraph_evidence.history.steps import Step, Trail
@@ -32,19 +32,7 @@ from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.channels import START
 from langgraph_evidence.record.decode import Legible, tag_of
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.record.unproven import Unproven, marked, separate
-from langgraph_evidence.render.blocks import Block, Fields, Section, legend, literal
-from langgraph_evidence.render.rows import listed
-
-REASONS = {
-    "new_input": "new input",
-    "computed": "computed",
-    "recomputed": "recomputed",
-    "rework": "rework",
-    "manual_update": "manual update",
-    "fork": "fork",
-    "unrecorded": "unknown, as the steps that led to it were not saved",
-}
+from langgraph_evidence.record.unproven import Unproven, separate
 
 
 def why(trail: Trail, key: str, contract: Contract | None) -> dict[str, Json]:
@@ -204,27 +192,3 @@ def _entry(
         "irreversible": node.gate is not None,
         "text": visible(f"{text}; {advice}."),
     }
-
-
-def sections(found: dict[str, Json]) -> list[Section]:
-    found, result = marked(found), []
-    for version in found["versions"]:
-        status = version["status"]
-        if after := version["superseded_by"]:
-            status += f" {'by' if status == 'superseded' else 'for'} version {after}"
-        label = "value" if version["form"] == "whole" else version["form"]
-        parts = [version["value"]] if label == "value" else version["value"]
-        items = [(label, literal(part)) for part in parts]
-        items += [("why", REASONS[version["reason"]])]
-        if version["nodes"]:
-            items += [("step", visible(listed(version["nodes"])))]
-        if version["actor"] or version["reason"] == "manual_update":
-            items += [("who", visible(str(version["actor"] or "not recorded")))]
-        if version["words"] is not None:
-            items += [("in their words", literal(version["words"]))]
-        items += [("when", f"{version['time'][:19].replace('T', ' ')} UTC, row {version['seq']}")]
-        heading = f"{visible(found['key'])}, version {version['number']}: {status}"
-        result.append(Section(heading, [Fields(items)]))
-    lines: list[Block] = [item["text"] for item in found["stale"] or ()]
-    notes = [Section("Stale", lines), Section("Unproven", legend(found))]
-    return [*result, *(note for note in notes if note.blocks)]

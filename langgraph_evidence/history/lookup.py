@@ -49,24 +49,6 @@ def thread(prefix: str) -> Op[str]:
     return only(found, "thread", prefix, "`threads` lists them")
 
 
-def existing(name: str) -> Op[None]:
-    """No prefix will do here: in a program, `order-1` must never mean `order-12`."""
-    if (yield from search.threads_starting(name, 1)) != [name]:
-        raise EvidenceError(f"there is no thread {name[:80]!r}; `threads` lists them")
-
-
-@contextmanager
-def readable(thread: str | None = None) -> Iterator[None]:
-    """Readers take the shape of rows and values on trust. A damaged one gets a message here."""
-    try:
-        yield
-    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
-        what = "the record" if thread is None else f"thread {thread!r}"
-        raise EvidenceError(
-            f"{what} is not as the log writes it ({type(error).__name__}); run verify"
-        ) from error
-
-
 def explanation(cipher: Cipher, prefix: str, policy: Policy | None) -> Op[dict[str, Json]]:
     """Reads a bounded number of rows through indexes, however long the thread is."""
     entry = yield from request(prefix)
@@ -157,3 +139,15 @@ def decisions(
         }
         for entry in found
     ]
+
+
+@contextmanager
+def readable(thread: str | None = None) -> Iterator[None]:
+    """Readers take the shape of rows and values on trust. A damaged one gets a message here."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+        what = "the record" if thread is None else f"thread {thread!r}"
+        raise EvidenceError(
+            f"{what} is not as the log writes it ({type(error).__name__}); run verify"
+        ) from error

@@ -93,7 +93,7 @@ def _has_content(channel: Json) -> bool:
 
 def _row(thread: str, at: Point) -> Op[tuple[Row, bool]]:
     """The row at a point, and whether it was named itself and not by a time."""
-    yield from lookup.existing(thread)
+    yield from search.existing(thread)
     last = yield from search.row_at(thread)
     assert last is not None
     if at is None:

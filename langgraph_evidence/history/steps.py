@@ -20,7 +20,7 @@ from langgraph_evidence.record.channels import START
 from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.unproven import Unproven, holds
-from langgraph_evidence.store import read
+from langgraph_evidence.store import read, search
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
@@ -282,7 +282,7 @@ def opened(session: Session, thread: str) -> Iterator[Trail]:
 
 
 def _load(cipher: Cipher, thread: str) -> Op[Trail]:
-    yield from lookup.existing(thread)
+    yield from search.existing(thread)
     rows = yield from read.all_rows(thread)
     values = yield from read.sound_values(cipher, thread)
     # A trail reads every checkpoint, and the plain reader is the quicker where nothing is erased.

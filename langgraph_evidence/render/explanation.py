@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from langgraph_evidence.approval.request import SECTIONS
-from langgraph_evidence.approval.show import visible
+from langgraph_evidence.approval.show import listed, visible
 from langgraph_evidence.history.events import Event
 from langgraph_evidence.history.explain import tool_name
 from langgraph_evidence.history.prices import Prices, amount
@@ -21,7 +21,7 @@ from langgraph_evidence.render.blocks import (
     lines,
     literal,
 )
-from langgraph_evidence.render.rows import VERDICTS, count, listed, sentence, tokens
+from langgraph_evidence.render.rows import VERDICTS, count, sentence, tokens
 
 _LINKS = {
     "recorded": "This model call proposed the action: its reply holds the action's tool call id.",

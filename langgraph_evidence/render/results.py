@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from langgraph_evidence.approval.request import SECTIONS, Request
-from langgraph_evidence.approval.show import label, visible
+from langgraph_evidence.approval.show import label, listed, visible
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.unproven import marked
@@ -18,7 +18,7 @@ from langgraph_evidence.render.blocks import (
     legend,
     literal,
 )
-from langgraph_evidence.render.rows import VERDICTS, count, listed
+from langgraph_evidence.render.rows import VERDICTS, count
 
 _GAPS = {
     "adopted": "The log took this thread over at row {seq}. What came before is not recorded.",

@@ -5,9 +5,9 @@ A line is plain text with nothing invisible in it. Whoever puts it into HTML sti
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
-from langgraph_evidence.approval.show import visible
+from langgraph_evidence.approval.show import listed, visible
 from langgraph_evidence.history.events import SHORT, Event, event, is_reference
 from langgraph_evidence.history.prices import is_counted
 from langgraph_evidence.record.canonical import Json
@@ -49,11 +49,6 @@ def sentence(item: Event) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def listed(items: Iterable[object], joint: str = "and") -> str:
-    *first, last = map(str, items)
-    return f"{', '.join(first)} {joint} {last}" if first else last
 
 
 def _text(item: Event, key: str, form: str = "{}") -> str:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from langgraph_evidence.approval.case import Entry
+from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import gate_rows, read, requests
 from langgraph_evidence.store.ops import Dialect, Op, ask, marks
@@ -179,3 +180,9 @@ def decisions(
     page = f"SELECT id FROM evidence_requests {hint} WHERE {condition} {order}"
     found = yield from requests.select(f"id IN ({page})", *params)
     return sorted(found, key=lambda entry: (entry.time, entry.id), reverse=True)
+
+
+def existing(name: str) -> Op[None]:
+    """No prefix will do here: in a program, `order-1` must never mean `order-12`."""
+    if (yield from threads_starting(name, 1)) != [name]:
+        raise EvidenceError(f"there is no thread {name[:80]!r}; `threads` lists them")

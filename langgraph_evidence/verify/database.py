@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.history import lookup
 from langgraph_evidence.requests import lifecycle
 from langgraph_evidence.requests.index import reindex
-from langgraph_evidence.store import read, schema
+from langgraph_evidence.store import read, schema, search
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
@@ -24,7 +23,7 @@ def verify_all(session: Session, thread: str | None, trusted: Sequence[Policy]) 
     session.read(schema.log_id())
     stock = not (missing := session.read(missing_tables(session.db.dialect)))
     if thread is not None:
-        session.read(lookup.existing(thread))
+        session.read(search.existing(thread))
     for each in session.threads() if thread is None else [thread]:
         session.read(verification.thread(each, stock))
     if missing:
@@ -58,7 +57,7 @@ def rebuild_all(session: Session, thread: str | None) -> Report:
 
     session.read(schema.log_id())
     if thread is not None:
-        session.read(lookup.existing(thread))
+        session.read(search.existing(thread))
     if session.read(missing_tables(session.db.dialect)):
         session.create_stock_tables()
     for each in session.threads() if thread is None else [thread]:

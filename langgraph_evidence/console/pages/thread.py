@@ -10,11 +10,12 @@ from fastapi.responses import Response
 
 from langgraph_evidence.console.context import PageError, Visit, Visiting
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.history import diff, lineage, lookup, steps, timeline
+from langgraph_evidence.history import diff, lineage, lookup, steps
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.unproven import marked
 from langgraph_evidence.render import results
 from langgraph_evidence.render.blocks import Fields, Section, leaves
+from langgraph_evidence.render.log import log
 from langgraph_evidence.store import search
 
 THREADS, ROWS = 50, 200
@@ -43,7 +44,7 @@ def page(visit: Visiting, id: str, at: Annotated[int | None, Query(ge=1)] = None
     rows, detail, stale, fault = [], [], [], None
     try:
         with lookup.readable(id):
-            rows = list(islice(timeline.log(visit.session, id), skip, skip + ROWS))
+            rows = list(islice(log(visit.session, id), skip, skip + ROWS))
             detail = _detail(visit, id, at) if at else []
         if contract := visit.console.contract:
             with steps.opened(visit.session, id) as found:
