@@ -1,4 +1,4 @@
-"""A case: one request and all that happened to it, derived from its rows alone."""
+"""A case is one request and all that has happened to it, worked out from its rows alone."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Status = Literal["waiting", "decided", "review", "used", "replaced", "withdrawn"
 OPEN = ("waiting", "decided")
 """A gate is paused on such a request."""
 ANSWERABLE = (*OPEN, "review")
-"""What such a request's signatures come to can still change."""
+"""Such a request can still take a receipt, or lose a signer to a change of policy."""
 
 
 class Decided(NamedTuple):
@@ -52,21 +52,21 @@ class Case:
     receipts: list[kinds.Receipt] = field(default_factory=list)
     decision: kinds.Decision | None = None
     decided: Decided | None = None
-    """What the `decision` row says or, after `counted`, what the signatures come to."""
+    """What the `decision` row says. `counted` replaces it with a fresh count of the signatures."""
     passes: list[kinds.Pass] = field(default_factory=list)
     stopped: kinds.Stopped | None = None
     """The gate returned a rejection or a denial."""
     result: kinds.Result | None = None
     """What a `@gated` function returned or raised at the last attempt."""
     outcome: kinds.Outcome | None = None
-    """How the task of the last attempt ended. None if it runs still, or vanished."""
+    """How the task of the last attempt ended. None while it runs, or if its process died."""
     closed: kinds.Replaced | kinds.Withdrawn | None = None
     """The request was replaced or withdrawn."""
     checkpoints: dict[str, str] = field(default_factory=dict)
     """Where the request stands: a checkpoint id for each namespace down to its task."""
     task: str = ""
     loose: bool = False
-    """`update_state` took its task away, and the next task at the same place adopts it."""
+    """`update_state` has discarded the request's task. The next task at that gate takes it over."""
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> Case:
@@ -79,7 +79,10 @@ class Case:
 
     @classmethod
     def live(cls, rows: Sequence[Row]) -> Case:
-        """Without the rows that no gate can have written, so that they block no real answer."""
+        """The case without any row that no gate can have written.
+
+        Otherwise a forged `pass` row would make the request look used, and block its real answer.
+        """
         case = cls.of(rows[:1])
         for row in rows[1:]:
             if case._can_follow(row):
@@ -100,7 +103,7 @@ class Case:
         return True
 
     def counted(self, verdict: str | None, signers: Mapping[str, Row]) -> Case:
-        """A copy that stands as these signatures make it, whatever its `decision` row says."""
+        """A copy with this verdict and these signers, whatever its `decision` row says."""
         if verdict is None:
             return replace(self, decided=None)
         if (verdict, tuple(signers)) == (self.verdict, self.approvers):

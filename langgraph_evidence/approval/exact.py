@@ -113,7 +113,7 @@ def as_signed(stored: Sections, marks: Json, now: Sections) -> Sections:
 
 
 def retyped(stored: Sections, marks: Json, now: Sections) -> list[tuple[str | int, ...]]:
-    """The fields that read as they did, though text has taken a value's place or given it up."""
+    """The fields with the same signed form and another type, like a large integer and its text."""
     before = dict(walk(marked(stored, marks)))
     return [
         path
@@ -133,7 +133,7 @@ def reads_as(signed: Json, now: Json) -> bool:
 
 
 def _mended(signed: Json, now: Json) -> Json:
-    """Part by part, so that a real change elsewhere is the only one that a refusal names."""
+    """`as_signed` for one value. It goes part by part, so that a refusal names only real changes."""
     if isinstance(signed, Spelled) and type(now) is str:
         return signed if checkpointed(original(signed)) == now else now
     if isinstance(signed, Named) and type(now) is list and len(now) == len(signed):

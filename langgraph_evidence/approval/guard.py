@@ -31,7 +31,7 @@ NO = ("reject", "request_changes")
 
 @dataclass(frozen=True)
 class Facts:
-    """All that is decided from: a request's rows, its fields, and `policies_needed`."""
+    """All that the guard decides from: a request's rows, its fields, and `policies_needed`."""
 
     case: Case
     request: Request
@@ -67,9 +67,9 @@ def asked_by(request: Request) -> list[str]:
 
 
 def policies_needed(case: Case) -> set[str]:
-    """The logged policies that judge what is past: each no, and a pass that has its result."""
+    """The logged policies under which a past no, or a pass with a result, has to be judged."""
     opening = [case.opened.policy] if case.result else []
-    return set(map(str, [*opening, *(row.policy for row in _objections(case))]))
+    return {str(policy) for policy in (*opening, *(row.policy for row in _objections(case)))}
 
 
 def _objections(case: Case) -> list[kinds.Receipt]:

@@ -43,16 +43,16 @@ class Ask:
     """Whether this execution of the node has met the call's request before."""
 
     def as_signed(self, facts: Facts) -> Ask:
-        """This call, with whatever a checkpoint has changed put back as that request has it."""
+        """This call, with each value that a checkpoint has altered back in its signed form."""
         marks = facts.case.opened.marks
         return replace(self, sections=exact.as_signed(facts.request.sections, marks, self.sections))
 
     def repeats(self, facts: Facts) -> bool:
-        """Whether that request was for this very action."""
+        """Whether the request in `facts` was for exactly this action."""
         return canonical(facts.action) == canonical(self.as_signed(facts).sections["action"])
 
     def may_repeat(self, facts: Facts) -> bool:
-        """The same, as far as the fields that are left after an erasure can tell."""
+        """Like `repeats`, judged only by the fields that an erasure has left."""
         if ERASED not in canonical(facts.action):
             return self.repeats(facts)
         left = leaves(facts.action)
@@ -152,7 +152,7 @@ def _has_result(case: Case, ask: Ask) -> bool:
 
 
 def _backing(facts: Facts, policy: Policy) -> Tally | None:
-    """What allowed the last pass. A key that has left the policy since does not undo it."""
+    """The signatures or the rule behind the last pass, even if a key has since left the policy."""
     case, header = facts.case, facts.case.header
     opening = facts.logged.get(case.opened.policy)
     if header.rule.band != "halt":
@@ -166,9 +166,10 @@ def _backing(facts: Facts, policy: Policy) -> Tally | None:
 
 
 def _spent(ask: Ask, facts: Facts, rule: Match) -> Refuse | None:
+    """Why a request that was let through cannot let this call through as well."""
     case = facts.case
-    # A guarded function that paused inside itself can be asked for again. Whatever else ran before
-    # a later pause would be asked for again at every resume, so the program has to change.
+    # If the node paused after its action, every resume would come back here and ask again, so the
+    # program has to change. A `@gated` function that paused inside itself can simply ask again.
     ran = case.returned if ask.records else case.header.rule.band == "halt"
     if ran and case.ended == "paused":
         advice = (

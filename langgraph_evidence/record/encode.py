@@ -146,7 +146,7 @@ class Encoder:
         return self.store(_opaque(typed), "$personal" if key in self.personal else "$ref")
 
     def checkpoint(self, source: Typed | dict[str, Any]) -> Tree:
-        """A checkpoint, open down to its channels. Only their values can be personal."""
+        """A checkpoint as a tree, down to its channels. Only their values can be personal."""
         try:
             if not isinstance(source, Typed):
                 return self._envelope(source)

@@ -2,8 +2,8 @@
 
 A row's hash covers the values that it names, and the values that those name. It does not cover
 what an erasure left of one, an export's stand-in, or anything that these refer to. Such text is
-unproven, whatever it says. What counts is the way to a text, so the same value can be proven in
-one place and unproven in another.
+unproven, whatever it says. It depends on how a value is reached, so the same value can be proven
+where a row names it and unproven where a remainder does.
 
 Inside the package an unproven leaf is an `Unproven`. A result for users is plain JSON that lists
 their paths: `separate` makes one, and `marked` turns it back for a renderer.

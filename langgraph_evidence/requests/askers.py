@@ -19,7 +19,7 @@ from langgraph_evidence.store.ops import Op
 
 
 def current(txn: Txn) -> Op[list[str]]:
-    """Reads back no further than the last request, which names those who had asked until then."""
+    """Who has asked in this turn. The last request names them so far, so no older row is read."""
     thread, found = txn.thread, list[str]()
     last = yield from txn.query(gate_rows.newest(thread, "request", 1))
     floor = last[0].seq if last else 0
@@ -42,7 +42,7 @@ def current(txn: Txn) -> Op[list[str]]:
 
 
 def nobody_yet(txn: Txn) -> Op[bool]:
-    """Whether the work has no asker, so that whoever sets it going is the first. In doubt, so."""
+    """Whether nobody has asked yet, so that whoever starts the work is its asker. True in doubt."""
     try:
         return not (yield from current(txn))
     except EvidenceError:
@@ -77,7 +77,7 @@ def _asker(row: Row) -> str | None:
 
 
 def _forked_turn(thread: str, rows: Sequence[Row], first: int) -> Op[int]:
-    """Where the earliest turn began that one of these rows went back to."""
+    """The row that began the earliest turn to which one of these rows forked."""
     parents = [row.parent for row in rows if isinstance(row, kinds.Checkpoint) and row.fork]
     parents += [row.forks for row in rows if isinstance(row, kinds.Run)]
     if parent := min(filter(None, parents), default=None):  # Checkpoint ids sort by time.

@@ -24,7 +24,7 @@ class Disclosed(NamedTuple):
     proven: dict[str, Path]
     """By digest."""
     gone: Counter[str]
-    """A field of which nothing can be shown takes its path with it, so these are counted."""
+    """How many fields are gone together with their paths, by the mark that says why."""
     all_askers: bool
     """False if someone who asked may have been among the fields that are not proven."""
     lost_action: bool
@@ -32,7 +32,11 @@ class Disclosed(NamedTuple):
 
 
 def disclosed(case: Case, values: Marking) -> Disclosed:
-    """What stands in for a field counts only as one leaf, in a place that no other field has."""
+    """The request's fields, as far as they can still be read.
+
+    Text that an erasure left for a field is not signed. So it counts only if it is a single leaf
+    at a path that no other field has: otherwise it could hide a signed field.
+    """
     digests = case.fields
     found = {digest: values.unmarked.top({"$ref": digest}) for digest in digests}
     proven = {digest: field for digest, field in found.items() if values.proves(digest)}

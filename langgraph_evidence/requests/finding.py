@@ -38,7 +38,7 @@ def find(
         if live and case.opened.nth == here.nth and ask.repeats(facts):
             # If the action was changed and changed back, the request in between still waits.
             return unmet.get((yield from _last_replacement(case)), facts)
-    for facts in found:  # It ran, and what it was can no longer be told: it may be this call.
+    for facts in found:  # An erased action that ran may be this very call.
         if facts.case.passes and ERASED in canonical(facts.action):
             return facts
     return next(
@@ -117,7 +117,7 @@ def bypassed(txn: Txn, here: Occurrence) -> Op[list[Facts]]:
 
 
 def earlier(txn: Txn, ask: Ask, fingerprint: str) -> Op[tuple[Facts | None, list[Facts]]]:
-    """The last request of this name if someone has answered it, and recent ones for this action."""
+    """The last request of this name if someone said no to it, and recent ones for this action."""
     ids = yield from txn.query(gate_rows.last_requests(txn.thread, RECENT))
     ids += [entry.id for entry in (yield from requests.latest_alike(txn.thread, fingerprint))]
     alike = yield from _alike(txn, ask, ids)
@@ -130,7 +130,7 @@ def earlier(txn: Txn, ask: Ask, fingerprint: str) -> Op[tuple[Facts | None, list
 
 
 def _alike(txn: Txn, ask: Ask, ids: list[str]) -> Op[list[Facts]]:
-    """Of these requests, those for this action. One that differs is read once, and not again."""
+    """Of these requests, those for this action. `txn.actions` spares rereading the others."""
     known = txn.actions
     if len(known) > 4 * (len(ids) + RECENT):
         known = txn.actions = {id: known[id] for id in ids if id in known}

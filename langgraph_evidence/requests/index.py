@@ -16,12 +16,12 @@ from langgraph_evidence.store.read import Values
 
 
 def fingerprint(encoder: Encoder, name: str, action: Json) -> str:
-    """Equal for equal actions in one thread, and no help in guessing one without its secret."""
+    """The same for equal actions in one thread. It is keyed, so it gives no action away."""
     return encoder.mac("action " + canonical([name, action]))
 
 
 def mark(encoder: Encoder, case: Case, values: Values) -> str:
-    """A request's fingerprint. What an erasure left of an action does not tell it from another."""
+    """A stored request's fingerprint. All partly erased actions get the same one."""
     action = request_from(case, values).sections["action"]
     return ERASED if ERASED in canonical(action) else fingerprint(encoder, case.header.name, action)
 

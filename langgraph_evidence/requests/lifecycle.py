@@ -1,4 +1,7 @@
-"""Keeping requests where their thread stands: carried over an update, otherwise withdrawn."""
+"""What happens to an open request when its thread moves.
+
+`update_state` carries it to the new checkpoint. Anything else that leaves its gate withdraws it.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ def withdraw(txn: Txn, found: Op[list[Entry]], why: str) -> Op[None]:
 
 
 def withdraw_left_behind(txn: Txn) -> Op[None]:
-    """A run has paused at all its gates, and took up none of these after `update_state`."""
+    """Withdraw what `update_state` carried along and the edited run did not come back to."""
     for case in (yield from open_cases(txn, requests.without_task(txn.thread))):
         if case.loose:
             note(txn, case, "withdrawn", why="the edited run did not come back to it")

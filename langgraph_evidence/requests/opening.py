@@ -35,7 +35,7 @@ def open_request(
     lineage: Sequence[Facts],
     why: ReceiptRefused | None,
 ) -> Op[Facts]:
-    """It replaces the first of `lineage`, for the reason `why`."""
+    """Write a new request. With `why`, it replaces the first of `lineage` for that reason."""
     id = new_id()
     key = next((f.case.opened.key for f in lineage if ask.repeats(f)), None) or new_id()
     mark = fingerprint(txn.encoder, ask.name, ask.sections["action"])
@@ -49,7 +49,7 @@ def open_request(
         inbox.note(txn, old.case, "replaced", by=id, code=why.code, message=txn.value(why.message))
     if rule.band in ("halt", "review"):
         history = (yield from _earlier(txn, ask, mark)) + history
-    # Whether a request ran is said once, and the later word on it counts.
+    # Keep one event for whether a request ran: a later "ran" or "in_doubt" replaces an earlier one.
     events = {(e["request"], "ran" if e["what"] == "in_doubt" else e["what"]): e for e in history}
     history = sorted(events.values(), key=lambda event: str(event["time"]))[-MAX_HISTORY:]
     expires = rule.expires and datetime.fromisoformat(txn.now) + timedelta(seconds=rule.expires)
@@ -95,7 +95,7 @@ def open_request(
 
 
 def _earlier(txn: Txn, ask: Ask, mark: str) -> Op[list[Json]]:
-    """The round that was sent back just before, and what became of this very action before."""
+    """The history for a new request: the last no at this gate, and this action's earlier fate."""
     last, alike = yield from finding.earlier(txn, ask, mark)
     history = []
     for facts in filter(None, [*(yield from finding.objections(txn, ask)), last]):
@@ -116,7 +116,8 @@ def _ran(case: Case) -> dict[str, str]:
 
 
 def _history(request: Request) -> list[Json]:
-    """What an erasure left of a detail keeps its mark, or a new signature would vouch for it."""
+    """An earlier request's history. Unproven text keeps its mark, or the next signature would
+    vouch for it."""
     events, whole = request.marked["history"], {"request", "what", "time", "detail"}
     return [
         event | {"detail": str(event["detail"])}

@@ -61,7 +61,7 @@ def recount(cipher: Cipher, policy: Policy | None, case: Case) -> Op[Case]:
 
 
 def restated(cipher: Cipher, policy: Policy | None) -> Op[dict[str, tuple[Entry, Entry]]]:
-    """By id, the requests that the index lists otherwise: as it does, and as they stand today."""
+    """The index entries that are out of date under this policy, each with a corrected one."""
     found = {}
     for entry in (yield from requests.with_receipts()):
         with suppress(EvidenceError):  # A damaged request is reported where it is shown.
