@@ -12,7 +12,7 @@ from tests.support.programs import REPOSITORY
 
 PAGES = [
     page
-    for page in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+    for page in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
     if any(block.language in ("python", "toml") for block in docs.blocks(page))
 ]
 
@@ -45,7 +45,7 @@ def links(page):
 
 
 def test_every_link_leads_somewhere():
-    for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]:
+    for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/**/*.md")]:
         for path, anchor in links(page):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
