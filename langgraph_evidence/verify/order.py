@@ -35,10 +35,11 @@ class OrderCheck:
         self._content: set[str] = set()
 
     def check(self, row: Row, references: Sequence[str]) -> None:
-        fields = row.fields
-        placed = ("request" in fields) == isinstance(row, kinds.AboutRequest)
+        # Some readers would take a null for a field that is present, and others for an absent one.
+        need(None not in row.fields.values(), "one of its fields is null")
+        placed = ("request" in row.fields) == isinstance(row, kinds.AboutRequest)
         known = row.kind in Row.KINDS and (placed or isinstance(row, kinds.Refused))
-        shaped = ("writes" in fields) == isinstance(row, kinds.TaskWrites)
+        shaped = ("writes" in row.fields) == isinstance(row, kinds.TaskWrites)
         need(known and shaped, "it is of no kind that a log has")
         need(_TIME.fullmatch(row.time), "its time is malformed")
         self.now = max(self.now, row.time)
@@ -63,7 +64,7 @@ class OrderCheck:
                 self._held = False
             case kinds.Erased():
                 self._erasure(row.seq, row.values)
-        if "request" in fields:
+        if row.request is not None:
             need(row.request in self._requests, "it is about a request that the thread lacks")
 
     def _request(self, row: kinds.Request, references: Sequence[str]) -> None:

@@ -967,6 +967,7 @@ class Order:
 
     def check(self, row: Json, references: Sequence[str]) -> None:
         kind = row["kind"]
+        need(None not in row.values(), "one of its fields is null")  # A writer leaves it out.
         known = kind in (OF_REQUESTS if "request" in row else OF_THREADS)
         need(known and ("writes" in row) == (kind in OF_TASKS), "it is of no kind that a log has")
         need(TIME.fullmatch(row["time"]), "its time is malformed")

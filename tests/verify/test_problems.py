@@ -58,6 +58,10 @@ def under_another_header(r):
     return r.request(LARGE, "payment", retype=retype)
 
 
+def with_null(name):
+    return lambda text: canonical(json.loads(text) | {name: None})
+
+
 NAMED = {"name": "payroll"}
 UNSIGNED = "without the signatures that its rule asks for"
 CLOSED, UNDECIDED = "closed or expired", "do not come to this decision"
@@ -74,6 +78,18 @@ ROWS = {
     "a value that is not JSON": (
         lambda r: r.request(SMALL).value("NaN"),
         ("cannot be read", "recorded form"),
+    ),
+    "a field that is null": (
+        lambda r: r.request(SMALL).append("end", with_null("error")),
+        "one of its fields is null",
+    ),
+    "a request that is null": (
+        lambda r: r.request(SMALL).append("refused", with_null("request")),
+        "one of its fields is null",
+    ),
+    "a request that replaces null": (
+        lambda r: r.request(SMALL, retype=with_null("replaces")),
+        "one of its fields is null",
     ),
     "an unknown kind": (lambda r: r.request(SMALL).append("other"), "no kind"),
     "a pass of no request": (lambda r: r.request(SMALL).append("pass", attempt=1), "no kind"),
