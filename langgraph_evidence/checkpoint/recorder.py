@@ -15,8 +15,8 @@ from langgraph.errors import GraphBubbleUp, GraphDrained
 
 from langgraph_evidence import compat
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.checkpoint import entries
-from langgraph_evidence.checkpoint.delivery import (
+from langgraph_evidence.runs import state_rows
+from langgraph_evidence.requests.delivery import (
     address_receipt,
     deliver,
     note_pauses,
@@ -82,7 +82,7 @@ class Recorder:
             if run is not None and (yield from run.was_erased(txn)):
                 raise _Outlived("withdrawn", _ERASED)
             if run is None or not run.in_step:
-                yield from entries.adopt(txn)
+                yield from state_rows.adopt(txn)
             if run is not None:
                 yield from run.flush(txn)
             return (yield from work(txn))
@@ -132,7 +132,7 @@ class Recorder:
         if run and not config["configurable"].get("checkpoint_id"):
             run.began_at = saved.checkpoint["id"]
             run.in_step |= self.session.log.wrote(run.thread, saved.checkpoint["id"])
-        if run and (step := entries.step_of(saved.metadata)) is not None:
+        if run and (step := state_rows.step_of(saved.metadata)) is not None:
             run.step = step
         if within:
             note_pauses(within, saved, is_root=run is not None)
@@ -190,11 +190,11 @@ class Recorder:
                 fields["actor"] = txn.value(actor)
                 fields["reason"] = txn.value(None if reason is None else str(reason))
                 yield from askers.add(txn, actor)
-            elif not item.ns and (step := entries.step_of(item.metadata)) is not None:
+            elif not item.ns and (step := state_rows.step_of(item.metadata)) is not None:
                 fields["unsaved"] = max(step - run.step - 1, 0) or None
                 txn.on_commit.append(partial(run.stepped, step, bool(upcoming)))
             txn.root = txn.root if item.ns else item.id
-            row = yield from entries.add_checkpoint(txn, item, stored.blobs, in_blobs, **fields)
+            row = yield from state_rows.add_checkpoint(txn, item, stored.blobs, in_blobs, **fields)
             if txn.has_open_requests or source == "update":
                 yield from lifecycle.after_checkpoint(txn, row, root)
 
@@ -206,7 +206,7 @@ class Recorder:
             node = run.nodes.get(task) if run else None
             if run:
                 txn.on_commit.append(partial(run.nodes.pop, task, None))
-            row = entries.add_writes(txn, stored.writes, stored.conflict, node, run=run and run.id)
+            row = state_rows.add_writes(txn, stored.writes, stored.conflict, node, run=run and run.id)
             if txn.has_open_requests and row.kind == "write" and task != channels.NULL_TASK:
                 left = requests.open_under(txn.thread, task)
                 yield from lifecycle.withdraw(txn, left, "its task ended without it")

@@ -10,7 +10,7 @@ from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_evidence import Ledger
-from langgraph_evidence.checkpoint import entries
+from langgraph_evidence.runs import state_rows
 from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver
 from langgraph_evidence.verify.one_thread import check_record
 from tests.benchmarks.alone import apart, peak_megabytes
@@ -36,8 +36,8 @@ def build(directory, rows):
             }
             config = stored.put(config, checkpoint, {"source": "loop", "step": step}, {})
             stored.put_writes(config, [("count", step + 1)], checkpoint["id"])
-            yield from entries.add_checkpoint(txn, stored.checkpoints[0], (), ())
-            entries.add_writes(txn, stored.writes, None, "step")
+            yield from state_rows.add_checkpoint(txn, stored.checkpoints[0], (), ())
+            state_rows.add_writes(txn, stored.writes, None, "step")
             txn.execute(*stored.statements)
 
     missing = rows - sql(db, "SELECT count(*) FROM evidence_rows")[0][0]
