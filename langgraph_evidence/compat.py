@@ -11,20 +11,21 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from types import CellType, FunctionType
-from typing import Any, TypedDict, get_args, get_type_hints
+from typing import Any, NamedTuple, TypedDict, get_args, get_type_hints
 
-from langchain_core.runnables import RunnableConfig, RunnablePassthrough
+from langchain_core.runnables import RunnableConfig, RunnablePassthrough, RunnableWithFallbacks
+from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langgraph.checkpoint.base import CheckpointMetadata
 from langgraph.runtime import Runtime
 from langgraph.store.base import BaseStore
-from langgraph.types import StreamWriter
+from langgraph.types import Command, StreamWriter
 
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.record import channels
@@ -93,6 +94,11 @@ TASK_NS, NODE, _PATH = "langgraph_checkpoint_ns", "langgraph_node", "langgraph_p
 _SEND, _SCRATCHPAD, _CALL = "__pregel_send", "__pregel_scratchpad", "__pregel_call"
 _CONSTANTS = "langgraph._internal._constants"
 _INTERRUPT_ID = re.compile(r"[0-9a-f]{32}")
+UNUSED_INTERRUPT_ID = "0" * 32
+FALLBACKS_NAME, FALLBACKS_MODULE = RunnableWithFallbacks.__name__, RunnableWithFallbacks.__module__
+"""What `with_fallbacks` calls its chain, and the module in which it catches errors."""
+running_config = var_child_runnable_config
+"""The context variable that holds the config of the code that is running."""
 
 # By LangGraph's name for each: what every run needs, and what only a gate or a replay needs.
 RUN_NAMES = {
@@ -190,6 +196,11 @@ def is_resume_map(resume: object) -> bool:
     return isinstance(resume, dict) and all(
         isinstance(key, str) and _INTERRUPT_ID.fullmatch(key) for key in resume
     )
+
+
+def set_resume(command: Command[Any], resume: object) -> None:
+    """LangGraph reads a command's `resume` only after it has loaded the checkpoint."""
+    object.__setattr__(command, "resume", resume)  # A command is frozen.
 
 
 # The Agent Server.
@@ -311,6 +322,7 @@ def set_counter(configurable: Mapping[str, Any], kind: str, counter: Callable[[]
 # The savers.
 
 _POSTGRES = "langgraph.checkpoint.postgres"
+StoredWrite = tuple[str, int, str, tuple[str, bytes], str]
 
 
 class OwnCursor:
@@ -343,6 +355,12 @@ def check_postgres_savers() -> None:
 
 async def connect_sqlite(conn: Any) -> None:
     await _private("langgraph.checkpoint.sqlite.aio", "_ensure_connected")(conn)
+
+
+def put_stored_write(saver: Any, thread: str, ns: str, checkpoint: str, write: StoredWrite) -> None:
+    """Give an `InMemorySaver` a write that is serialised already."""
+    task, index, channel, value, path = write
+    _private(saver, "writes")[thread, ns, checkpoint][task, index] = task, channel, value, path
 
 
 class Pruning:
@@ -513,9 +531,20 @@ def with_interceptors(function: Any, interceptors: list[Any]) -> Any:
     return FunctionType(function.__code__, function.__globals__, closure=closure)
 
 
-# Chat models, for a replay.
+# Chat models.
 
 MODEL_HOOK = "BaseChatModel._generate_with_cache and its async twin"
+
+
+def model_and_provider(about: Mapping[str, Any]) -> tuple[object, object]:
+    """Their names, from the keywords of the callback that a model's start makes."""
+    metadata, params = about.get("metadata") or {}, about.get("invocation_params") or {}
+    model = metadata.get("ls_model_name") or params.get("model") or params.get("model_name")
+    return model, metadata.get("ls_provider")
+
+
+def is_from_cache(reply: object) -> bool:
+    return (getattr(reply, "usage_metadata", None) or {}).get("total_cost") == 0
 
 
 def _chat_model() -> Any:
@@ -544,6 +573,35 @@ def serve_replies(model: Any, serve: Any, aserve: Any, live: Any) -> None:
 
 
 # A graph's builder, for a contract.
+
+
+class Node(NamedTuple):
+    runnable: Any
+    destinations: Collection[str]
+    deferred: bool
+    error_handler: str | None
+    is_error_handler: bool
+
+
+class Layout(NamedTuple):
+    nodes: dict[str, Node]
+    channels: set[str]
+    edges: set[tuple[str, str]]
+    joins: set[tuple[tuple[str, ...], str]]
+    branches: list[tuple[str, Mapping[Any, str] | None]]
+    """The source of each conditional edge, and its path map if it has one."""
+
+
+def layout_of(builder: Any) -> Layout:
+    try:
+        nodes = {
+            name: Node(n.runnable, n.ends or (), n.defer, n.error_handler_node, n.is_error_handler)
+            for name, n in builder.nodes.items()
+        }
+        branches = [(at, one.ends) for at, all in builder.branches.items() for one in all.values()]
+        return Layout(nodes, set(builder.channels), builder.edges, builder.waiting_edges, branches)
+    except AttributeError as error:
+        raise moved(f"{type(error.obj).__name__}.{error.name}") from error
 
 
 def builder_of(graph: Any) -> Any:

@@ -19,13 +19,13 @@ from langgraph.errors import GraphInterrupt
 from langgraph_evidence import compat
 from langgraph_evidence.approval.action import plain, with_signed_text
 from langgraph_evidence.approval.decision import Decision, not_approved
-from langgraph_evidence.checkpoint.recorder import StandDown
 from langgraph_evidence.errors import EvidenceError, GateError, NotApproved
 from langgraph_evidence.gate import arguments, interceptors, tools
 from langgraph_evidence.gate.call import Call
 from langgraph_evidence.gate.performing import Actor, perform
 from langgraph_evidence.runs import callbacks
 from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
+from langgraph_evidence.runs.stops import StandDown
 
 __all__ = ["EvidenceMiddleware"]
 

@@ -16,6 +16,7 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.receipt import Verdict
 from langgraph_evidence.approval.request import Request
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record import channels
 from langgraph_evidence.signing import new_key, sign
 
 __all__ = ["ThrowawayApprover"]
@@ -81,7 +82,7 @@ def _payload(paused: Any) -> Any:
     if hasattr(paused, "interrupts"):  # A state snapshot, or the output of `version="v2"`.
         found = paused.interrupts
     elif isinstance(paused, Mapping) and not {"request", "salts"} <= paused.keys():
-        found = paused.get("__interrupt__", ())
+        found = paused.get(channels.INTERRUPT, ())
     else:
         return getattr(paused, "value", paused)
     if not found:

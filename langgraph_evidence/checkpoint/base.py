@@ -1,4 +1,4 @@
-"""The methods that the savers share, around the stock class that each is mixed with."""
+"""The methods that the savers share, around LangGraph's saver that each is mixed with."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ from langgraph_evidence.ledger import Ledger
 from langgraph_evidence.record.channels import ERROR
 from langgraph_evidence.runs import redact
 from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
+from langgraph_evidence.runs.writer import Writer
 from langgraph_evidence.store import metrics
+from langgraph_evidence.store.cipher import Cipher
+from langgraph_evidence.store.log import Log
 from langgraph_evidence.store.ops import Database
 from langgraph_evidence.store.session import Session
 
@@ -32,39 +35,38 @@ Writes = Sequence[tuple[str, Any]]
 class EvidenceSaver(BaseCheckpointSaver[str]):
     _evidence: Recorder
     _rehearsal: Any
-    """A `Rehearsal` of the stock sync saver for this database."""
+    """A `Rehearsal` of LangGraph's sync saver for this database."""
 
     def _record_to(
         self,
         db: Database,
-        beside: Database,
+        sync_db: Database,
         policy: Policy | None,
         capture: bool = True,
         erase_on_delete: bool = False,
     ) -> None:
-        """`beside` is for the ledger, whose methods are sync wherever they are called."""
-        self._evidence = Recorder(db, self.serde, None)
-        self._beside = Session(beside, self._evidence.session.log, None)
-        self._evidence.capture = capture
-        self._evidence.erase_on_delete = erase_on_delete
+        """`sync_db` is for the ledger, whose methods are sync wherever they are called."""
+        log = Log(db.dialect, Cipher(self.serde))
+        self._evidence = Recorder(Writer(Session(db, log, None), capture), erase_on_delete)
+        self._ledger_session = Session(sync_db, log, None)
         self.policy = policy
-        metrics.watch(beside)
+        metrics.watch(sync_db)
 
     @property
     def policy(self) -> Policy | None:
         """The policy in force. Assign a new one at any time."""
-        return self._evidence.session.policy
+        return self._evidence.writer.session.policy
 
     @policy.setter
     def policy(self, policy: Policy | None) -> None:
         if not (policy is None or isinstance(policy, Policy)):
             raise EvidenceError("policy must be a Policy; for a file, use Policy.from_file(path)")
-        self._evidence.session.policy = self._beside.policy = policy
+        self._evidence.writer.session.policy = self._ledger_session.policy = policy
 
     @property
     def ledger(self) -> Ledger:
         """The record of this saver's database."""
-        return Ledger(self._beside)
+        return Ledger(self._ledger_session)
 
     def _prepare(self) -> Plan[None]:
         """What must happen before the database is used."""
@@ -118,7 +120,7 @@ class SyncRecording(EvidenceSaver):
 
 
 class AsyncRecording(EvidenceSaver):
-    """The stock class's sync methods call these on its event loop."""
+    """The sync methods of LangGraph's async saver call these on its event loop."""
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return await adrive(self._get(config, Wait.of(partial(super().aget_tuple, config))))

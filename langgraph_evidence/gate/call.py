@@ -12,7 +12,6 @@ from langgraph.errors import GraphBubbleUp
 
 from langgraph_evidence import compat
 from langgraph_evidence.approval.action import plain
-from langgraph_evidence.checkpoint.recorder import Recorder
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.record.canonical import Json, canonical, sha256
 from langgraph_evidence.requests.occurrence import Occurrence
@@ -21,19 +20,20 @@ from langgraph_evidence.runs.execution import Execution
 from langgraph_evidence.runs.replaying import Replayed
 from langgraph_evidence.runs.run import Run
 from langgraph_evidence.runs.stops import CannotPause, Stop
+from langgraph_evidence.runs.writer import Writer
 
 
-def recorder_of(saver: object) -> Recorder:
+def writer_of(saver: object) -> Writer:
     """Found by attribute: LangGraph copies savers, and the Agent Server wraps them."""
-    recorder: Recorder | None = getattr(saver, "_evidence", None)
-    if recorder is None:
+    writer: Writer | None = getattr(getattr(saver, "_evidence", None), "writer", None)
+    if writer is None:
         raise GateError(
             "a gate needs an evidence saver; compile the graph with "
             "checkpointer=EvidenceSqliteSaver(..., policy=...) or one of its three siblings"
         )
-    if recorder.session.policy is None:
+    if writer.session.policy is None:
         raise GateError("a gate needs a policy; give the saver policy=Policy.from_file(...)")
-    return recorder
+    return writer
 
 
 def _named(name: str | None, node: str | None) -> str:
@@ -100,14 +100,14 @@ class Call:
             raise GateError(
                 "a gate works only inside a running graph's task; this action did not run"
             )
-        recorder = recorder_of(configurable[compat.CHECKPOINTER])
+        writer = writer_of(configurable[compat.CHECKPOINTER])
         run, execution = frame.run, frame.execution
         if run is None or execution is None or run is not callbacks.run_of(config):
             raise GateError(
                 "this gate is cut off from its run; pass on the node's config['callbacks'], "
                 "and give a graph with a thread of its own a config of its own"
             )
-        assert run.recorder is recorder
+        assert run.writer is writer
         name, sections = _named(name, execution.node), _sections(action, context, alternatives)
         tool_call = tool_call or frame.call
         key = (tool_call, name, sha256(canonical(sections["action"])))
@@ -169,7 +169,7 @@ class Call:
             return True
         # By id, because a @task has a namespace of its own at its caller's checkpoint.
         ids, task = self.checkpoints, self.execution.ns
-        saved = {id for ns, id in ids.items() if not ns or ns in self.run.loaded}
+        saved = {id for ns, id in ids.items() if not ns or ns in self.run.loaded.namespaces}
         return all(id in saved for ns, id in ids.items() if task.startswith(f"{ns}|"))
 
     @property
@@ -187,5 +187,5 @@ class Call:
             tool_call=self.tool_call,
             nth=self.nth,
             met=self.execution.met,
-            edited=self.run.edits,
+            edited=self.run.given.edits,
         )

@@ -24,8 +24,9 @@ from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.redact import describe
 from langgraph_evidence.runs.replaying import Replayed
+from langgraph_evidence.runs.state_rows import refer
+from langgraph_evidence.runs.writer import Rows, as_work
 from langgraph_evidence.store.log import Txn
-from langgraph_evidence.store.ops import Op
 
 
 @dataclass(eq=False)
@@ -54,11 +55,11 @@ def perform(call: Call | Replayed, actor: Actor) -> Plan[Any]:
     if isinstance(call, Replayed):
         failed = functools.partial(actor.failed, call.tool_call)
         return (yield from call.stand_in.perform(call, actor.refuse, failed))
-    call.run.acting.add(actor)
+    call.run.gates.acting.add(actor)
     try:
         return (yield from _perform(call, actor))
     finally:
-        call.run.acting.discard(actor)
+        call.run.gates.acting.discard(actor)
 
 
 def _perform(call: Call, actor: Actor) -> Plan[Any]:
@@ -81,51 +82,38 @@ def _perform(call: Call, actor: Actor) -> Plan[Any]:
     except GraphBubbleUp:
         raise
     except asyncio.CancelledError as error:  # As by a timeout. A cancelled task may not wait.
-        run.notes.append(_failure(call, decision, error, _told(actor.tool, error)))
+        run.backlog.waiting.append(_failure(call, decision, error, _told(actor.tool, error)))
         raise
     except Exception as error:
         row = _failure(call, decision, error, _told(actor.tool, error))
-        yield from run.recorder.write(run.thread, run, row)
+        yield from run.write(as_work(row))
         raise
     if complaint := _complaint(result, call.tool_call):
         row = _failure(call, decision, complaint, result)
-    elif typed := _stored(call, result):
+    elif typed := run.serialise(result):
         row = _row(call, decision, {"returned": typed})
     else:  # It ran, and that must be on record. It just cannot be handed out again.
         row = _row(call, decision, {"returned": repr(result)}, lossy=True)
-    yield from run.recorder.write(run.thread, run, row)
+    yield from run.write(as_work(row))
     return result
 
 
-def _failure(
-    call: Call, decision: Decision, error: BaseException, reported: object
-) -> Callable[[Txn], Op[None]]:
+def _failure(call: Call, decision: Decision, error: BaseException, reported: object) -> Rows:
     call.give_back()
-    typed = None if reported is None else _stored(call, reported)
+    typed = None if reported is None else call.run.serialise(reported)
     return _row(call, decision, {"error": describe(error), "reported": typed})
 
 
 def _row(
     call: Call, decision: Decision, contents: dict[str, Typed | str | None], **fields: Any
-) -> Callable[[Txn], Op[None]]:
-    def write(txn: Txn) -> Op[None]:
-        yield from ()
-        refs = {
-            name: txn.refer(txn.encoder.typed(one)) if isinstance(one, Typed) else txn.value(one)
-            for name, one in contents.items()
-        }
+) -> Rows:
+    def append(txn: Txn) -> None:
+        refs = {name: refer(txn, content) for name, content in contents.items()}
         node, request = call.execution.node, decision.request_id
         drew = call.execution.drew[request] or None
         txn.append("result", node, request, attempt=decision.attempt, drew=drew, **refs, **fields)
 
-    return write
-
-
-def _stored(call: Call, result: object) -> Typed | None:
-    try:
-        return call.run.recorder.session.cipher.reveal_typed(*call.run.serde.dumps_typed(result))
-    except TypeError:
-        return None
+    return append
 
 
 def _complaint(result: object, call: str | None) -> ToolException | None:

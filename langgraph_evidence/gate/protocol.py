@@ -21,16 +21,16 @@ from langgraph_evidence.approval.guard import Facts, Tally
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.ruling import Ask, Go, Refuse
-from langgraph_evidence.checkpoint.recorder import StandDown
 from langgraph_evidence.errors import GateError, ReceiptRefused
 from langgraph_evidence.gate.call import Call
 from langgraph_evidence.record.channels import CONTROL
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.requests import askers, finding, inbox
+from langgraph_evidence.requests.delivery import has_receipts
 from langgraph_evidence.requests.opening import open_request
 from langgraph_evidence.runs.plan import Plan
 from langgraph_evidence.runs.replaying import Replayed
-from langgraph_evidence.runs.run import has_receipts
+from langgraph_evidence.runs.stops import StandDown
 from langgraph_evidence.store import read
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
@@ -60,8 +60,8 @@ def decide(call: Call | Replayed, records: bool = False) -> Plan[Answer]:
     if isinstance(call, Replayed):
         call.stand_in.stop_at(call)
     with call.deciding():
-        answer = yield from call.run.recorder.write_with_lease(
-            call.run, lambda txn: _Gate(txn, call, records).decide()
+        answer = yield from call.run.write_with_lease(
+            lambda txn: _Gate(txn, call, records).decide()
         )
         if isinstance(answer, Exception):
             raise answer
@@ -85,11 +85,11 @@ class _Gate:
     def decide(self) -> Op[Answer | Exception]:
         """Gathers the facts, has the guard rule on them, and records and carries out its ruling."""
         txn, call, ask = self.txn, self.call, self.ask
-        if has_receipts(self.run.answers.get(None)):
+        if has_receipts(self.run.given.bare_answer):
             compat.take_bare_answer(call.configurable)
         if stale := (yield from self._stale()):
             return (yield from self._stand_down(stale))
-        if facts := (yield from finding.find(txn, self.run.places, self.here, ask)):
+        if facts := (yield from finding.find(txn, self.run.gates.places, self.here, ask)):
             retry = facts.case.id in call.execution.met
             ask = self.ask = replace(ask.as_signed(facts), retry=retry)
             call.execution.met.add(facts.case.id)
@@ -123,14 +123,16 @@ class _Gate:
         if (latest := (yield from txn.query(stock.latest()))) > checkpoints[""]:
             # Ids sort by time, so LangGraph takes the checkpoint that we began from for the newer.
             behind = "this worker's clock is behind that of the worker which saved the thread"
-            return behind if latest == self.run.began_at else gone
-        task = self.call.execution.ns.rpartition(":")[2]
+            return behind if latest == self.run.loaded.newest else gone
+        task = self.call.execution.task_id
         innermost = checkpoints[max(checkpoints, key=lambda ns: (ns.count("|"), len(ns)))]
         written = yield from stock.channels_written(list(checkpoints), innermost, task)
         return gone if written - CONTROL else None
 
     def _stand_down(self, why: str) -> Op[Exception]:
-        facts = yield from finding.find(self.txn, self.run.places, self.here, self.ask, adopt=False)
+        facts = yield from finding.find(
+            self.txn, self.run.gates.places, self.here, self.ask, adopt=False
+        )
         case = facts.case if facts else None
         if case and case.used:
             refusal = StandDown("already_used", guard.used(case).message)
@@ -142,33 +144,37 @@ class _Gate:
     def _refuse_bare_answer(self, case: Case) -> Op[None]:
         """An answer with no id, to a gate that was waiting, is meant for that gate."""
         run = self.run
-        waited = case.status in OPEN and case.id not in run.opened and not run.questions
-        if waited and run.answers.get(None) is not None:
+        waited = (
+            case.status in OPEN and case.id not in run.gates.opened and not run.loaded.questions
+        )
+        if waited and run.given.bare_answer is not None:
             answer = compat.take_bare_answer(self.call.configurable)
             if answer is not None and (why := (yield from inbox.file(self.txn, answer)).refusal):
                 inbox.refuse(self.txn, case, why, run=run.id)
-                run.refusals[case.id] = why
+                run.gates.refusals[case.id] = why
 
     def _open(self, rule: Match, lineage: list[Facts], why: ReceiptRefused | None) -> Op[Facts]:
         old = lineage[0].case if lineage else None
         if old and why and why.code == "action_changed":
             why = self._with_likely_cause(old, why)
         txn, run = self.txn, self.run
-        if run.askers is None:
+        if run.gates.askers is None:
             # Add this run's own asker: in the rows, another run may have begun a new turn since.
-            run.askers = [*(yield from askers.current(txn)), *filter(None, [run.asker])]
-        facts = yield from open_request(txn, self.here, self.ask, run.askers, rule, lineage, why)
-        run.opened.add(id := facts.case.id)
+            run.gates.askers = [*(yield from askers.current(txn)), *filter(None, [run.asker])]
+        facts = yield from open_request(
+            txn, self.here, self.ask, run.gates.askers, rule, lineage, why
+        )
+        run.gates.opened.add(id := facts.case.id)
         self.call.execution.met.add(id)
         if old and why:
             refusal = guard.replaced(why.code, why.message, self.tried is not None, id)
             if old.passes and rule.band == "halt" and not (yield from self._keep_answers()):
                 refusal = ReceiptRefused(why.code, f"{refusal.message}. {_ANSWER_AGAIN}")
-            run.refusals[id] = refusal
+            run.gates.refusals[id] = refusal
         return facts
 
     def _with_likely_cause(self, case: Case, why: ReceiptRefused) -> ReceiptRefused:
-        if self.run.edits or case.rows[-1].kind == "bound":
+        if self.run.given.edits or case.rows[-1].kind == "bound":
             return why
         hint = " (if nobody edited it, it differs on every run, like now() or a random id: "
         return ReceiptRefused(why.code, f"{why.message}{hint}compute it in an earlier node)")
@@ -179,11 +185,11 @@ class _Gate:
         False if that answer is lost, because the question came from a subgraph or a `@task`.
         """
         txn, ns, configurable = self.txn, self.call.execution.ns, self.call.configurable
-        task = ns.rpartition(":")[2]
-        if not (asked := self.run.questions.get(task)):
+        questions = self.run.loaded.questions
+        if not (asked := questions.get(self.call.execution.task_id)):
             return True
         # The tasks around this one, whose ids are in `ns`, are paused on its question too.
-        inner = any(other not in ns and ids & asked for other, ids in self.run.questions.items())
+        inner = any(other not in ns and ids & asked for other, ids in questions.items())
         if inner or (yield from txn.query(txn.tables.latest(ns))):
             return False
         compat.keep_answers(configurable, compat.take_bare_answer(configurable))
@@ -198,7 +204,7 @@ class _Gate:
             return Answer(
                 (yield from self._decision(case, go.tally)), recorded, not case.returned, case.drew
             )
-        refusal = run.refusals.get(case.id) or (go.tally.refusal if case.decision else None)
+        refusal = run.gates.refusals.get(case.id) or (go.tally.refusal if case.decision else None)
         if case.header.rule.band == "halt" and not case.used:
             inbox.settle(txn, case, go.tally, self.policy)
         if go.what == "wait":

@@ -8,22 +8,22 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Command
 
+from langgraph_evidence import compat
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import OPEN, Case
-from langgraph_evidence.checkpoint.recorder import Recorder
 from langgraph_evidence.errors import GateError, ReceiptRefused
-from langgraph_evidence.gate.call import recorder_of
+from langgraph_evidence.gate.call import writer_of
 from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import Json
-from langgraph_evidence.requests import inbox, today
+from langgraph_evidence.requests import delivery, inbox, today
 from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
-from langgraph_evidence.runs.run import WAKE
+from langgraph_evidence.runs.writer import Writer
 from langgraph_evidence.store import requests
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
-_POSITION = ("checkpoint_id", "checkpoint_ns", "checkpoint_map")
+_POSITION = ("checkpoint_id", "checkpoint_ns", compat.CHECKPOINT_MAP)
 
 
 def resume(graph: Any, receipt: Json, config: RunnableConfig | None = None, **options: Any) -> Any:
@@ -67,11 +67,14 @@ def _for_thread(config: RunnableConfig | None, thread: str) -> RunnableConfig:
 
 
 def _wake(graph: Any, ids: list[str], config: RunnableConfig, options: dict[str, Any]) -> Wait:
-    command: Command[Any] = Command(resume=dict.fromkeys(ids, WAKE))
-    return Wait(
-        lambda: graph.invoke(command, config, **options),
-        lambda: graph.ainvoke(command, config, **options),
-    )
+    command: Command[Any] = Command(resume=dict.fromkeys(ids, delivery.WAKE))
+    return Wait.method(graph, "invoke", command, config, **options)
+
+
+def _prepared_writer(graph: Any) -> Plan[Writer]:
+    writer = writer_of(graph.checkpointer)
+    yield from graph.checkpointer._prepare()
+    return writer
 
 
 def _root_node(case: Case) -> str:
@@ -86,22 +89,19 @@ def _is_from(graph: Any, case: Case) -> bool:
 def _resume(
     graph: Any, receipt: Json, config: RunnableConfig | None, options: dict[str, Any]
 ) -> Plan[Any]:
-    recorder = recorder_of(graph.checkpointer)
-    yield from graph.checkpointer._prepare()
+    writer = yield from _prepared_writer(graph)
     named = (config or {}).get("configurable", {}).get("thread_id")
-    thread = (yield from recorder.ask(inbox.locate(receipt))) if named is None else str(named)
+    thread = (yield from writer.ask(inbox.locate(receipt))) if named is None else str(named)
     config = _for_thread(config, thread)
 
     def file(txn: Txn) -> Op[tuple[Case, ReceiptRefused | None] | ReceiptRefused]:
-        filed = yield from inbox.file(txn, receipt)
+        filed = yield from delivery.file(txn, receipt)
         case, refusal = filed.case, filed.refusal
         if case and not _is_from(graph, case):
             raise GateError(
                 f"request {case.id} is from node {_root_node(case)!r} of another graph; "
                 "resume the one that asked or, if it was renamed, use Command(resume=receipt)"
             )
-        if case and refusal and refusal.code == "already_used":
-            refusal = None if (yield from inbox.unfinished(txn, case)) else refusal
         if refusal:
             inbox.refuse(txn, case, refusal)
             # An expired request's thread is woken, so that it asks again.
@@ -110,16 +110,14 @@ def _resume(
         assert case is not None
         return case, refusal
 
-    filed = yield from recorder.write(thread, None, file)
+    filed = yield from writer.write(thread, file)
     if isinstance(filed, ReceiptRefused):
         raise filed
     case, refusal = filed
     if case.header.rule.band == "review":  # Its action has run; there is nothing to wake.
-        return (
-            yield Wait(lambda: graph.get_state(config), lambda: graph.aget_state(config))
-        ).values
+        return (yield Wait.method(graph, "get_state", config)).values
     result = yield _wake(graph, [case.id], config, options)
-    if refusal := (yield from recorder.ask(_undone(recorder.session.cipher, case, refusal))):
+    if refusal := (yield from writer.ask(_undone(writer.session.cipher, case, refusal))):
         raise refusal
     return result
 
@@ -148,13 +146,12 @@ def _undone(
 def _resume_ready(
     graph: Any, config: RunnableConfig | None, options: dict[str, Any]
 ) -> Plan[dict[str, Any]]:
-    recorder = recorder_of(graph.checkpointer)
-    yield from graph.checkpointer._prepare()
+    writer = yield from _prepared_writer(graph)
     results, errors = {}, []
-    signed = yield from recorder.ask(requests.with_receipts())
+    signed = yield from writer.ask(requests.with_receipts())
     for thread in dict.fromkeys(entry.thread_id for entry in signed if entry.status in OPEN):
         try:
-            if ids := (yield from _ours(graph, recorder, thread)):
+            if ids := (yield from _ours(graph, writer, thread)):
                 results[thread] = yield _wake(graph, ids, _for_thread(config, thread), options)
         except ReceiptRefused:
             continue  # On record already.
@@ -166,19 +163,18 @@ def _resume_ready(
     return results
 
 
-def _ours(graph: Any, recorder: Recorder, thread: str) -> Plan[list[str]]:
+def _ours(graph: Any, writer: Writer, thread: str) -> Plan[list[str]]:
     """The thread's decided requests, if its graph has our name and only nodes that we have."""
-    cipher, policy, ids = recorder.session.cipher, recorder.session.policy, []
-    for entry in (yield from recorder.ask(requests.with_receipts(thread))):
-        case = yield from recorder.ask(requests.case_of(entry))
-        now = yield from recorder.ask(today.recount(cipher, policy, case))
+    cipher, policy, ids = writer.session.cipher, writer.session.policy, []
+    for entry in (yield from writer.ask(requests.with_receipts(thread))):
+        case = yield from writer.ask(requests.case_of(entry))
+        now = yield from writer.ask(today.recount(cipher, policy, case))
         if not _is_from(graph, case):
             continue
         if now.status != case.status:
-            yield from recorder.write(thread, None, partial(inbox.recount, request=case.id))
+            yield from writer.write(thread, partial(inbox.recount, request=case.id))
         if now.status == "decided":
             ids.append(case.id)
-    saver, config = graph.checkpointer, _for_thread(None, thread)
-    saved = ids and (yield Wait(lambda: saver.get_tuple(config), lambda: saver.aget_tuple(config)))
+    saved = ids and (yield Wait.method(graph.checkpointer, "get_tuple", _for_thread(None, thread)))
     ran = saved.checkpoint["versions_seen"] if saved else ()
     return ids if all(node in graph.nodes or channels.is_internal(node) for node in ran) else []

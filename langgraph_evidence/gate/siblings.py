@@ -18,13 +18,13 @@ from typing import Any
 from langgraph.errors import GraphInterrupt
 
 from langgraph_evidence import compat
-from langgraph_evidence.approval.request import is_payload
 from langgraph_evidence.runs import callbacks
+from langgraph_evidence.runs.start import is_gate_pause
 
 
 def _is_gates(error: BaseException) -> bool:
     pauses = error.args[0] if isinstance(error, GraphInterrupt) and error.args else ()
-    return any(is_payload(getattr(pause, "value", None)) for pause in pauses)
+    return any(map(is_gate_pause, pauses))
 
 
 def _map(executor: Executor, function: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:

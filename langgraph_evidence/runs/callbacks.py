@@ -16,8 +16,6 @@ from uuid import UUID
 from weakref import WeakKeyDictionary, ref
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.runnables import RunnableWithFallbacks
-from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.context import register_configure_hook
 
 from langgraph_evidence import compat
@@ -27,7 +25,6 @@ from langgraph_evidence.runs.execution import Execution
 from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
 from langgraph_evidence.runs.run import Run
 from langgraph_evidence.runs.stops import Stops, caught_by_fallbacks
-from langgraph_evidence.store.backends.loop import OnLoop, running_loop
 
 
 @dataclass(slots=True)
@@ -73,7 +70,7 @@ def frame_of(config: Mapping[str, Any]) -> Frame:
 
 def here() -> Frame:
     """The frame of the code that is running."""
-    callbacks = (var_child_runnable_config.get() or {}).get("callbacks")
+    callbacks = (compat.running_config.get() or {}).get("callbacks")
     return _known(getattr(callbacks, "parent_run_id", None)) or _NOWHERE
 
 
@@ -119,7 +116,7 @@ def check_not_stopped(parent: Frame, occurrence: object = None) -> None:
 
 def _falls_back(frame: Frame) -> bool:
     """Each fallback gets a fresh context. In a batch, something else catches for it."""
-    named = frame.start is not None and frame.start[0] == RunnableWithFallbacks.__name__
+    named = frame.start is not None and frame.start[0] == compat.FALLBACKS_NAME
     return frame.received is not None and (named or caught_by_fallbacks(frame.received))
 
 
@@ -133,9 +130,9 @@ def claim(config: Mapping[str, Any], make: Callable[[str, object], Run]) -> Run 
     name, inputs = frame.start
     frame.run = frame.opens = _runs[id(runtime)] = run = make(name, inputs)
     _stops[run] = Stops()
-    _around[run] = (var_child_runnable_config.get() or {}).get("configurable", {})
+    _around[run] = (compat.running_config.get() or {}).get("configurable", {})
     frame.execution = frame.call = frame.start = None
-    frame.site = CallSite(Capture(run)) if run.recorder.capture else None
+    frame.site = CallSite(Capture(run)) if run.writer.capture else None
     return run
 
 
@@ -143,18 +140,21 @@ def _chain_ends(run_id: UUID, error: BaseException | None, parent_id: UUID | Non
     """`gather` leaves at the first error, while a gate beside it may be about to pause."""
     frame = _frames.get(run_id, _NOWHERE)
     execution, goes_on = frame.opens, error is None or isinstance(error, Exception)
-    if frame.run and isinstance(execution, Execution) and execution.deciding and goes_on:
-        db = frame.run.recorder.session.db
-        if isinstance(db, OnLoop) and db.loop is running_loop():
+    deciding = execution.deciding if isinstance(execution, Execution) else set()
+    if frame.run and deciding and goes_on and (loop := frame.run.writer.loop_here()):
 
-            async def when_decided() -> None:
-                while execution.deciding:
-                    await asyncio.sleep(0.005)
-                _end(run_id, error, parent_id)
+        async def when_decided() -> None:
+            await _until_empty(deciding)
+            _end(run_id, error, parent_id)
 
-            _ending.set(db.loop.create_task(when_decided()))
-            return
-    _end(run_id, error, parent_id)
+        _ending.set(loop.create_task(when_decided()))
+    else:
+        _end(run_id, error, parent_id)
+
+
+async def _until_empty(calls: set[object]) -> None:
+    while calls:
+        await asyncio.sleep(0.005)
 
 
 def _end(run_id: UUID, error: BaseException | None, parent_id: UUID | None = None) -> None:
@@ -195,24 +195,25 @@ def _leave(run_id: UUID, error: BaseException | None) -> None:
             None, frame.execution, frame.call, frame.site, was=ref(run) if run else None
         )
     if run and isinstance(opened, Execution):
-        assert opened.ended is not None
-        run.task_ended(opened, opened.ended, error)
+        run.task_ended(opened, error)
     elif run and opened:
         del _runs[id(run.runtime)], _stops[run], _around[run]
-        plan, db = _close(run, frame.site, error), run.recorder.session.db
-        if isinstance(db, OnLoop) and db.loop is running_loop():
-            _ending.set(db.loop.create_task(adrive(plan)))
+        plan = _close(run, frame.site, error)
+        if loop := run.writer.loop_here():
+            _ending.set(loop.create_task(adrive(plan)))
         else:
             drive(plan)
 
 
 def _close(run: Run, site: CallSite | None, error: BaseException | None) -> Plan[None]:
     try:
-        yield Wait(lambda: None, run.calls_ended)
+        # When one of several gathered calls pauses, its task ends while the others still act.
+        # A sync run need not wait for them, because its executors join their threads.
+        yield Wait(lambda: None, lambda: _until_empty(run.gates.acting))
     finally:
         if site:
             site.capture.close()
-    yield from run.recorder.end(run, error)
+    yield from run.end(error)
 
 
 class _Watcher(BaseCallbackHandler):
@@ -242,7 +243,7 @@ class _Watcher(BaseCallbackHandler):
             frame.execution = frame.opens = Execution(ns, node, place, path, outer)
             stops_of(run).task_starts(frame.execution)
             frame.call, frame.site = None, parent.site and CallSite(parent.site.capture, node, ns)
-            run.nodes[ns.rpartition(":")[2]] = node
+            run.progress.nodes[frame.execution.task_id] = node
         else:
             frame.start = (kwargs.get("name") or "", inputs)
         check_not_stopped(parent)

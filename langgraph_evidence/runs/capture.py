@@ -22,14 +22,15 @@ from langchain_core.outputs import LLMResult
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.errors import GraphBubbleUp, ParentCommand
 
+from langgraph_evidence import compat
 from langgraph_evidence.record.canonical import SAFE_INTEGER, Json, timestamp
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.runs import redact
 from langgraph_evidence.runs.plan import Plan, adrive, drive
-from langgraph_evidence.runs.run import Note, Run
-from langgraph_evidence.store.backends.loop import OnLoop, running_loop
+from langgraph_evidence.runs.run import Run
+from langgraph_evidence.runs.state_rows import refer
+from langgraph_evidence.runs.writer import Rows, as_work
 from langgraph_evidence.store.log import Txn
-from langgraph_evidence.store.ops import Op
 
 MAX_WAITING = 64  # Each waiting row holds a whole prompt. So many get a transaction of their own.
 UNFINISHED = "the run ended before this call did"
@@ -83,14 +84,14 @@ class DraftRow:
                 content, self.fields["lossy"] = redact.unrecorded(content), True
             self.keep(**{name: content})
 
-    def note(self, **more: Json) -> Note:
+    def as_rows(self, **more: Json) -> Rows:
         site, kind, fields, contents = self.site, self.kind, self.fields | more, dict(self.contents)
 
-        def note(txn: Txn) -> None:
-            refs = {name: txn.refer(txn.encoder.typed(typed)) for name, typed in contents.items()}
+        def append(txn: Txn) -> None:
+            refs = {name: refer(txn, typed) for name, typed in contents.items()}
             txn.append(kind, site.node, None, run=site.capture.id, task=site.task, **fields, **refs)
 
-        return note
+        return append
 
 
 def _dump(content: object) -> Typed | None:
@@ -130,32 +131,34 @@ class Capture:
 
     def __init__(self, run: Run) -> None:
         self.run: Run | None = run
-        self.id, self.thread, self.recorder = run.id, run.thread, run.recorder
+        self.id, self.thread, self.writer = run.id, run.thread, run.writer
         self.attempts: Counter[object] = Counter()
         self._calls: dict[UUID, DraftRow] = {}
         self._lock = threading.RLock()  # The collector may close a stream while this is held.
 
-    def begin(self, id: UUID, entry: DraftRow) -> None:
+    def begin(self, id: UUID, draft: DraftRow) -> None:
         with self._lock:
             if self.run:
-                _open[id] = self._calls[id] = entry
+                _open[id] = self._calls[id] = draft
             elif isinstance(id, UUID):
-                _outlived[id] = entry
+                _outlived[id] = draft
 
-    def finish(self, entry: DraftRow | None, id: UUID | None = None, wait: bool = True) -> None:
+    def finish(self, draft: DraftRow | None, id: UUID | None = None, wait: bool = True) -> None:
         """Without `wait`, the caller may be the garbage collector, under any lock at all."""
         with self._lock:
             if id is not None:
                 self._calls.pop(id, None)
                 if _open.pop(id, None) is None and isinstance(id, UUID):
                     _outlived.pop(id, None)
-            if entry is None:
+            if draft is None:
                 return
-            entry.fields["finished"] = timestamp()
+            draft.fields["finished"] = timestamp()
             if run := self.run:
-                run.notes.append(entry.note())
-        if run is None or (wait and len(run.notes) >= MAX_WAITING):
-            self._write(self._plan(run, None if run else entry.note(late=True)), wait)
+                run.backlog.waiting.append(draft.as_rows())
+        if run is None:
+            self._start(self._write_late(draft.as_rows(late=True)), wait)
+        elif wait and len(run.backlog.waiting) >= MAX_WAITING:
+            self._start(_write_backlog(run), wait)
 
     def close(self) -> None:
         """The run ends. A call that goes on is recorded as it stands, and again if it ends."""
@@ -163,31 +166,25 @@ class Capture:
             run, self.run = self.run, None
             while run and self._calls:
                 id = next(iter(self._calls))
-                entry = self._calls.pop(id)
+                draft = self._calls.pop(id)
                 if isinstance(id, UUID):
-                    _outlived[id] = entry
+                    _outlived[id] = draft
                 del _open[id]
-                cut = DraftRow(entry.site, entry.kind, dict(entry.fields), dict(entry.contents))
+                cut = DraftRow(draft.site, draft.kind, dict(draft.fields), dict(draft.contents))
                 cut.keep(error=UNFINISHED)
-                run.notes.append(cut.note(unfinished=True))
+                run.backlog.waiting.append(cut.as_rows(unfinished=True))
 
-    def _plan(self, run: Run | None, note: Note | None) -> Plan[None]:
-        def work(txn: Txn) -> Op[None]:
-            yield from (note and note(txn)) or ()
-
+    def _write_late(self, rows: Rows) -> Plan[None]:
         try:
-            yield from self.recorder.write(self.thread, run, work)
+            yield from self.writer.write(self.thread, as_work(rows))
         except Exception:
-            # A live run keeps its rows, and fails if its next transaction cannot write them.
-            if run is None:
-                _logger.exception("a call that outlived run %s could not be recorded", self.id)
+            _logger.exception("a call that outlived run %s could not be recorded", self.id)
 
-    def _write(self, plan: Plan[None], wait: bool) -> None:
-        db = self.recorder.session.db
-        if isinstance(db, OnLoop) and db.loop is running_loop():
-            _writing.add(task := db.loop.create_task(adrive(plan)))
+    def _start(self, plan: Plan[None], wait: bool) -> None:
+        if loop := self.writer.loop_here():
+            _writing.add(task := loop.create_task(adrive(plan)))
             task.add_done_callback(_writing.discard)
-        elif isinstance(db, OnLoop) and not db.loop.is_running():
+        elif self.writer.loop_has_stopped():
             _logger.error("a call outlived run %s and its event loop; it is not recorded", self.id)
         elif wait:
             drive(plan)
@@ -196,7 +193,12 @@ class Capture:
                 threading.Thread(target=drive, args=[plan]).start()
 
 
-def _entry(id: UUID) -> DraftRow | None:
+def _write_backlog(run: Run) -> Plan[None]:
+    with suppress(Exception):  # The run keeps its rows, and fails if its next write fails too.
+        yield from run.write(as_work())
+
+
+def _draft(id: UUID) -> DraftRow | None:
     return _open.get(id) or (_outlived.get(id) if _outlived and isinstance(id, UUID) else None)
 
 
@@ -204,37 +206,35 @@ def model_started(
     site: CallSite, id: UUID, messages: Sequence[object], about: Mapping[str, Any]
 ) -> None:
     """`about` is the callback's keywords."""
-    entry, metadata = DraftRow(site, "model"), about.get("metadata") or {}
-    params = dict(about.get("invocation_params") or {})
-    name = metadata.get("ls_model_name") or params.get("model") or params.get("model_name")
-    entry.fields.update(model=label(name), provider=label(metadata.get("ls_provider")))
+    draft, params = DraftRow(site, "model"), dict(about.get("invocation_params") or {})
+    model, provider = compat.model_and_provider(about)
+    draft.fields.update(model=label(model), provider=label(provider))
     lead = next((n for n, m in enumerate(messages) if not isinstance(m, SystemMessage)), None)
     lead = len(messages) if lead is None else lead
-    entry.keep(system=messages[:lead], messages=messages[lead:])
-    entry.keep_settings(tools=params.pop("tools", None) or [], params=params)
-    site.capture.begin(id, entry)
+    draft.keep(system=messages[:lead], messages=messages[lead:])
+    draft.keep_settings(tools=params.pop("tools", None) or [], params=params)
+    site.capture.begin(id, draft)
 
 
 def model_ended(id: UUID, result: LLMResult | None, error: BaseException | None = None) -> None:
-    if (entry := _entry(id)) is None:
+    if (draft := _draft(id)) is None:
         return
     choices = result.generations[0] if result and result.generations else []
     replies = [getattr(choice, "message", choice.text) for choice in choices]
     usage = usage_of(getattr(replies[0], "usage_metadata", None)) if replies else None
     if error is not None:
-        entry.keep(error=redact.describe(error, entry.hidden))
+        draft.keep(error=redact.describe(error, draft.hidden))
         # A failed request's "reply" is the HTTP response, headers and all. A stream's is a chunk.
         if choices and choices[0].type == "ChatGenerationChunk":
-            entry.keep(partial=replies[0])
+            draft.keep(partial=replies[0])
     else:
-        entry.keep(reply=replies[0] if replies else None)
-        entry.keep(**({"others": replies[1:]} if replies[1:] else {}))
-        entry.fields["tool_calls"] = [id for reply in replies for id in proposed(reply)]
-        # This is how LangChain marks a reply from its cache, whose tokens were spent earlier.
-        if replies and (getattr(replies[0], "usage_metadata", None) or {}).get("total_cost") == 0:
-            usage, entry.fields["cached"] = dict.fromkeys(TOKENS, 0), True
-    entry.fields["usage"] = usage
-    entry.site.capture.finish(entry, id, wait=not isinstance(error, GeneratorExit))
+        draft.keep(reply=replies[0] if replies else None)
+        draft.keep(**({"others": replies[1:]} if replies[1:] else {}))
+        draft.fields["tool_calls"] = [id for reply in replies for id in proposed(reply)]
+        if replies and compat.is_from_cache(replies[0]):  # Its tokens were spent earlier.
+            usage, draft.fields["cached"] = dict.fromkeys(TOKENS, 0), True
+    draft.fields["usage"] = usage
+    draft.site.capture.finish(draft, id, wait=not isinstance(error, GeneratorExit))
 
 
 def proposed(reply: object) -> list[str | None]:
@@ -251,31 +251,31 @@ def usage_of(usage: Mapping[str, Any] | None) -> dict[str, int] | None:
 
 
 def tool_started(site: CallSite, id: UUID, name: object, call: object, args: object) -> None:
-    entry = DraftRow(site, "tool")
-    entry.fields.update(name=label(name), call=label(call), attempt=1)
+    draft = DraftRow(site, "tool")
+    draft.fields.update(name=label(name), call=label(call), attempt=1)
     if call is not None:
-        entry.fields["attempt"] += site.capture.attempts[_attempt_key(entry)]
-    entry.keep(args=args)
-    site.capture.begin(id, entry)
+        draft.fields["attempt"] += site.capture.attempts[_attempt_key(draft)]
+    draft.keep(args=args)
+    site.capture.begin(id, draft)
 
 
-def _attempt_key(entry: DraftRow) -> object:
-    return entry.site.task, entry.fields["call"], entry.fields["name"]
+def _attempt_key(draft: DraftRow) -> object:
+    return draft.site.task, draft.fields["call"], draft.fields["name"]
 
 
 def tool_ended(id: UUID, result: object, error: BaseException | None = None) -> None:
-    if (entry := _entry(id)) is None:
+    if (draft := _draft(id)) is None:
         return
-    capture = entry.site.capture
+    capture = draft.site.capture
     if isinstance(error, ParentCommand):
         result, error = error.args[0], None
     if isinstance(error, GraphBubbleUp):  # A pause has a row of its own, and the call comes again.
         return capture.finish(None, id)
     if error is not None:
-        entry.keep(error=redact.describe(error))
+        draft.keep(error=redact.describe(error))
     else:
-        entry.keep(result=result)
+        draft.keep(result=result)
         if isinstance(result, ToolMessage) and result.status == "error":
-            entry.fields["status"] = "error"
-    capture.attempts[_attempt_key(entry)] += 1
-    capture.finish(entry, id)
+            draft.fields["status"] = "error"
+    capture.attempts[_attempt_key(draft)] += 1
+    capture.finish(draft, id)

@@ -33,6 +33,10 @@ class Execution:
     drew: dict[str, Counter[str]] = field(default_factory=dict)
     """By request, the numbers that its guarded function has drawn from the task's counters."""
 
+    @property
+    def task_id(self) -> str:
+        return self.ns.rpartition(":")[2]
+
     def outwards(self) -> Iterator[Execution]:
         """This execution, and then each one that it is nested in."""
         execution: Execution | None = self

@@ -37,19 +37,19 @@ def record_model_call(
     if not all(isinstance(id, str) for id in ids):
         ids, problem = [], "tool_calls must be the ids of the calls, as text"
     if site := callbacks.here().site:
-        entry = capture.DraftRow(site, "model", {"manual": True})
-        entry.fields.update(model=capture.label(model), provider=capture.label(provider))
-        entry.fields["usage"] = dict(usage) if usage else None
+        draft = capture.DraftRow(site, "model", {"manual": True})
+        draft.fields.update(model=capture.label(model), provider=capture.label(provider))
+        draft.fields["usage"] = dict(usage) if usage else None
         if reply is not None:
-            entry.fields["tool_calls"] = list(map(capture.label, ids)) or capture.proposed(reply)
-        entry.keep_settings(**_given(tools=tools, params=params))
+            draft.fields["tool_calls"] = list(map(capture.label, ids)) or capture.proposed(reply)
+        draft.keep_settings(**_given(tools=tools, params=params))
         if isinstance(error, BaseException):
-            error = redact.describe(error, entry.hidden)
+            error = redact.describe(error, draft.hidden)
         elif error is not None:
-            error = redact.scrub(str(error), None, entry.hidden)
+            error = redact.scrub(str(error), None, draft.hidden)
         system = [system] if isinstance(system, str) else system
-        entry.keep(**_given(system=system, messages=messages, reply=reply, error=error))
-        site.capture.finish(entry)
+        draft.keep(**_given(system=system, messages=messages, reply=reply, error=error))
+        site.capture.finish(draft)
     if problem:
         raise EvidenceError(f"{problem}{'; the rest of the call was recorded' if site else ''}")
     return site is not None

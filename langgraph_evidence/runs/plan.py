@@ -21,6 +21,14 @@ class Wait(NamedTuple):
         """For a call that has the form which the plan's driver needs."""
         return cls(call, call)
 
+    @classmethod
+    def method(cls, owner: object, name: str, /, *args: Any, **options: Any) -> Wait:
+        """For a method whose async twin has an `a` before its name."""
+        return cls(
+            lambda: getattr(owner, name)(*args, **options),
+            lambda: getattr(owner, f"a{name}")(*args, **options),
+        )
+
 
 Plan: TypeAlias = Generator[Wait, Any, T]
 

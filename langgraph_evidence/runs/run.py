@@ -1,42 +1,42 @@
-"""A run: one call of `invoke` or `stream` on a root graph, while it lasts."""
+"""A run: one call of `invoke` or `stream` on a root graph, from its first row to its last."""
 
 from __future__ import annotations
 
-import asyncio
 import platform
-from collections import deque
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import orjson
-from langgraph.errors import GraphInterrupt
-from langgraph.types import Command
+from langgraph.errors import GraphDrained, GraphInterrupt
 
 from langgraph_evidence import compat
-from langgraph_evidence.approval.receipt import MAX_TEXT, looks_like_receipt
-from langgraph_evidence.approval.request import is_payload
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.record.canonical import new_id
 from langgraph_evidence.record.encode import Typed
-from langgraph_evidence.requests import askers
+from langgraph_evidence.requests import askers, delivery, inbox, lifecycle
 from langgraph_evidence.requests.places import Places
 from langgraph_evidence.runs.execution import Execution
-from langgraph_evidence.runs.redact import describe as describe
-from langgraph_evidence.store import erase, lease, read, requests
+from langgraph_evidence.runs.plan import Plan, sleep
+from langgraph_evidence.runs.redact import describe
+from langgraph_evidence.runs.start import Given, Loaded, is_gate_pause
+from langgraph_evidence.runs.state_rows import adopt, refer
+from langgraph_evidence.runs.stops import StandDown
+from langgraph_evidence.runs.writer import Backlog, Rows, Work, Writer, as_work
+from langgraph_evidence.store import erase, lease, metrics, requests
 from langgraph_evidence.store.log import Txn
-from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.ops import Moved, Op, T
 
-if TYPE_CHECKING:
-    from langgraph_evidence.checkpoint.recorder import Recorder
+BUSY_SECONDS = 2.0
+_BUSY = "another run is at a gate in this thread, so this run stopped. Try again when it has ended"
+_ERASED = "the thread was erased during this run, which was stopped; its last step was not saved"
 
-WAKE = {"type": "gated_wake"}
-"""Sent under a request's id to say that the log has news for it."""
 
-Note = Callable[[Txn], Op[None] | None]
-"""Rows that can wait for the run's next transaction."""
+class _ThreadErased(ReceiptRefused):
+    """The run still holds erased state. Not a `GraphBubbleUp`, which a failed save would hide."""
 
 
 @cache
@@ -45,199 +45,232 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version(), **{name: version(name) for name in packages}}
 
 
-def has_receipts(value: object) -> bool:
-    values = value if isinstance(value, list) else [value]
-    return bool(values) and all(map(_is_receipt, values))
+@dataclass
+class GateNotes:
+    """What a run's gates keep from one call to the next."""
+
+    places: Places
+    opened: set[str] = field(default_factory=set)
+    """The requests that this run has opened."""
+    askers: list[str] | None = None
+    """Who asked for this run's work, once a gate has needed to know."""
+    refusals: dict[str, ReceiptRefused] = field(default_factory=dict)
+    """What to tell each request's approver in this run's pause."""
+    acting: set[object] = field(default_factory=set)
+    """The calls of guarded functions that are under way."""
 
 
-def _is_receipt(value: object) -> bool:
-    """Also as the JSON text that `langgraph-evidence sign` prints."""
-    if isinstance(value, str | bytes) and len(value) <= MAX_TEXT:
-        with suppress(orjson.JSONDecodeError):
-            value = orjson.loads(value)
-    return looks_like_receipt(value)
+@dataclass
+class Progress:
+    """How far a run has got."""
 
-
-class Run:
-    def __init__(
-        self, recorder: Recorder, serde: Any, config: Mapping[str, Any], name: str, inputs: object
-    ) -> None:
-        configurable = config["configurable"]
-        self.recorder, self.serde = recorder, serde
-        self.id = new_id()[:16]
-        self.thread = str(configurable["thread_id"])
-        self.graph = None if config.get("run_name") else name
-        self.runtime = configurable[compat.RUNTIME]
-        self.token = lease.token(self.id)
-        self.in_step = False
-        """Whether the log is known to have the state that this run began with."""
-        self.leased = self.interrupted = self.has_next = False
-        self.step = -2
-        self.began_at: str | None = None
-        """The checkpoint that it loaded, if that was the thread's newest."""
-        self.generation: erase.Generation | None = None
-        """The thread's, just before this run loaded it."""
-        self.nodes: dict[str, str] = {}
-        """By task id, until the task's writes are recorded."""
-        self.loaded: set[str] = set()
-        """The namespaces whose checkpoints were asked for."""
-        self.opened: set[str] = set()
-        self.places = Places(self.thread)
-        self.asker: str | None = None
-        """Its actor, if they do more than resume."""
-        self.askers: list[str] | None = None
-        """Who asked for this run's work, once a gate has needed to know."""
-        self.questions: dict[str, set[str]] = {}
-        """By task, the ids of the plain `interrupt()` calls that it was paused on when loaded."""
-        self.asks_more = False
-        """Whether it has paused on a plain `interrupt()`, behind which a gate may still wait."""
-        self.only_gates = False
-        """Whether gates were all that the loaded checkpoint was waiting for."""
-        self.resumes = False
-        """Whether the checkpoint that it loaded had a task that paused or failed."""
-        self.on_branch = False
-        """Whether that checkpoint was made by a fork or an edit."""
-        self.acting: set[object] = set()
-        """The `@gated` calls that are under way."""
-        self.refusals: dict[str, ReceiptRefused] = {}
-        """What to tell each request's approver in this run's pause."""
-        self.command = inputs if isinstance(inputs, Command) else None
-        self.resume = self.command and self.command.resume
-        self.answers: dict[str | None, object] = (
-            dict(self.resume) if compat.is_resume_map(self.resume) else {None: self.resume}  # type: ignore[arg-type]
-        )
-        self.for_gates = any(map(_for_gate, self.answers.values()))
-        self.notes: deque[Note] = deque([self._start(configurable, inputs)])
-        self._unsure: tuple[int, str, list[Note]] | None = None
-
-    def _start(self, configurable: Mapping[str, Any], inputs: object) -> Note:
-        command = inputs if isinstance(inputs, Command) else None
-        given = "command" if command else "none" if inputs is None else "input"
-        edits = self.edits = command is not None and bool(command.update or command.goto)
-        actor, app = compat.actor(configurable), configurable.get("app_version")
-        reason = configurable.get("reason")
-        # Kept here too: with durability="exit", LangGraph never stores an answer that was used.
-        plain = self.resume is not None and not all(map(_for_gate, self.answers.values()))
-        answer = self._frozen(self.resume) if plain else None
-
-        def note(txn: Txn) -> Op[None]:
-            forks = None if given == "input" else (yield from self._forks(txn, configurable))
-            starts = given == "input"
-            if given == "none" and actor is not None and not self.resumes:
-                starts = yield from askers.nobody_yet(txn)
-            asks = starts or edits or bool(forks) or (yield from self._answers_a_question(txn))
-            if asks:
-                self.asker = actor
-                yield from askers.add(txn, actor, anew=given == "input")
-            txn.append(
-                "run",
-                run=self.id,
-                graph=self.graph,
-                given=given,
-                edits=edits or None,
-                forks=forks,
-                asks=None if actor is None else asks,
-                actor=txn.value(actor),
-                reason=txn.value(None if reason is None else str(reason)),
-                answer=answer and txn.refer(txn.encoder.typed(answer)),
-                unsigned=plain or None,
-                app_version=None if app is None else str(app),
-                versions=versions(),
-                capture=None if self.recorder.capture else False,
-                policy=txn.policy_digest(),
-                durability=configurable.get(compat.DURABILITY, "async"),
-            )
-
-        return note
-
-    def _forks(self, txn: Txn, configurable: Mapping[str, Any]) -> Op[str | None]:
-        """The checkpoint from which this run starts a branch, if it does."""
-        if not (addressed := configurable.get("checkpoint_id")):
-            return None
-        stock = txn.tables
-        latest = yield from txn.query(stock.latest(configurable.get("checkpoint_ns", "")))
-        # With no answer to deliver, LangGraph forks even at the newest checkpoint.
-        forks = str(addressed) != latest or (self.resume is None and not self.on_branch)
-        return str(addressed) if forks else None
-
-    def _answers_a_question(self, txn: Txn) -> Op[bool]:
-        """An answer to a plain `interrupt()` is input, and can shape the action like any other."""
-        for address, answer in self.answers.items():
-            if answer is None or _for_gate(answer):
-                continue
-            if address is None:
-                return not self.only_gates
-            if not (yield from txn.query(requests.case(self.thread, address))):
-                return True
-        return False
-
-    def _frozen(self, value: object) -> Typed:
-        try:
-            stored = self.serde.dumps_typed(value)
-        except TypeError:
-            stored = self.serde.dumps_typed(repr(value))
-        return self.recorder.session.cipher.reveal_typed(*stored)
-
-    def was_erased(self, txn: Txn) -> Op[bool]:
-        """Whether the thread was erased after this run loaded it."""
-        if self.generation is None or self.generation.secret == txn.secret:
-            return False
-        now = yield from txn.query(erase.generation(self.thread))
-        if now.erasures != self.generation.erasures:
-            return True
-        self.generation = now
-        return False
-
-    def flush(self, txn: Txn) -> Op[None]:
-        """Write the waiting notes exactly once, even if an earlier commit's answer was lost."""
-        if self._unsure:
-            seq, expected, notes = self._unsure
-            row = (yield from txn.query(read.row(txn.thread, seq))) if seq else None
-            if row is None or row.hash != expected:
-                self.notes.extendleft(reversed(notes))
-            self._unsure = None
-        if self.notes:
-            notes = [self.notes.popleft() for _ in range(len(self.notes))]
-            self._unsure = (0, "", notes)
-            for note in notes:
-                yield from note(txn) or ()
-            self._unsure = (txn.seq, txn.head, notes)
-            txn.on_commit.append(self._flushed)
-
-    def _flushed(self) -> None:
-        self._unsure, self.in_step = None, True
-
-    async def calls_ended(self) -> None:
-        """When one of several gathered calls pauses, its task ends while the others still act."""
-        while self.acting:
-            await asyncio.sleep(0.005)
+    step: int = -2
+    """The step of the last root checkpoint. A thread's first is -1."""
+    has_next: bool = False
+    """Whether that checkpoint has nodes left to run."""
+    paused: bool = False
+    asks_more: bool = False
+    """Whether a task has paused on a plain `interrupt()`, behind which a gate may still wait."""
+    nodes: dict[str, str] = field(default_factory=dict)
+    """The node of each task by its id, until the task's writes are recorded."""
 
     def stepped(self, step: int, has_next: bool) -> None:
         self.step, self.has_next = step, has_next
 
-    def task_ended(self, execution: Execution, ended: str, error: BaseException | None) -> None:
-        self.interrupted |= ended == "paused"
+
+class Run:
+    def __init__(
+        self, writer: Writer, serde: Any, config: Mapping[str, Any], name: str, inputs: object
+    ) -> None:
+        configurable = config["configurable"]
+        self.writer, self.serde = writer, serde
+        self.id, self.thread = new_id()[:16], str(configurable["thread_id"])
+        self.graph = None if config.get("run_name") else name
+        self.runtime = configurable[compat.RUNTIME]
+        self.given, self.loaded = Given(inputs), Loaded()
+        self.gates, self.progress = GateNotes(Places(self.thread)), Progress()
+        self.backlog = Backlog(self._first_row(configurable))
+        self.asker: str | None = None
+        """The run's actor, if they do more than resume. Known once the first row is written."""
+        self._token, self._leased = lease.token(self.id), False
+        self._generation: erase.Generation | None = None
+
+    def begin(self) -> Plan[None]:
+        """Before the checkpoint is loaded: note the thread's erasures, and file the receipts."""
+        self._generation = yield from self.writer.ask(erase.generation(self.thread))
+
+        def deliver(txn: Txn) -> Op[ReceiptRefused | None]:
+            return delivery.deliver(txn, self.id, self.given.answers, self.gates.refusals)
+
+        if self.given.for_gates or None not in self.given.answers:
+            write = self.write_with_lease if self.given.for_gates else self.write
+            if refusal := (yield from write(deliver)):
+                raise StandDown(refusal.code, refusal.message)
+
+    def write(self, work: Work[T], repeatable: bool = False) -> Plan[T]:
+        """One transaction: any state that the log is missing, then the backlog, then `work`.
+
+        Work that is `repeatable` changes nothing outside the transaction until it commits.
+        """
+
+        def whole(txn: Txn) -> Op[T]:
+            yield from self._check_not_erased(txn)
+            if not self._log_has_state():
+                yield from adopt(txn)
+            yield from self.backlog.flush(txn)
+            return (yield from work(txn))
+
+        with metrics.writing():
+            if repeatable and self._log_has_state():
+                with suppress(Moved):
+                    return (yield from self.writer.commit(self.thread, whole, optimistic=True))
+            return (yield from self.writer.commit(self.thread, whole))
+
+    def write_with_lease(self, work: Work[T]) -> Plan[T]:
+        """Like `write`, as the thread's only gated run from now until this run ends."""
+        deadline, delay = time.monotonic() + BUSY_SECONDS, 0.01
+
+        def attempt(txn: Txn) -> Op[list[T] | None]:
+            """The work's result in a list; an empty list to try again; None to give up."""
+            lost = self.lost_lease(txn)
+            if not lost and lease.take(txn, self._token, self.writer.session.db):
+                txn.on_commit.append(lambda: setattr(self, "_leased", True))
+                return [(yield from work(txn))]
+            if not lost and time.monotonic() < deadline:
+                return []
+            inbox.refuse(txn, None, ReceiptRefused("busy", _BUSY), run=self.id)
+            return None
+
+        while (done := (yield from self.write(attempt))) == []:
+            yield sleep(delay := min(delay * 2, 0.25))
+        if done is None:
+            raise StandDown("busy", _BUSY)
+        return done[0]
+
+    def lost_lease(self, txn: Txn) -> bool:
+        return self._leased and txn.lease != self._token
+
+    def serialise(self, value: object) -> Typed | None:
+        """The bytes that a checkpoint would hold for `value`, unencrypted. None if it has none."""
+        try:
+            return self.writer.session.cipher.reveal_typed(*self.serde.dumps_typed(value))
+        except TypeError:
+            return None
+
+    def task_ended(self, execution: Execution, error: BaseException | None) -> None:
+        ended = execution.ended
+        self.progress.paused |= ended == "paused"
         if isinstance(error, GraphInterrupt):
-            self.asks_more |= not all(is_payload(pause.value) for pause in error.args[0])
+            self.progress.asks_more |= not all(map(is_gate_pause, error.args[0]))
         text = describe(error) if error and ended == "failed" else None
 
-        def note(txn: Txn) -> None:
+        def outcomes(txn: Txn) -> None:
             for request, attempt in execution.attempts:
-                fields: dict[str, Any] = {
+                drew = execution.drew.get(request) or None
+                fields = {
                     "attempt": attempt,
                     "ended": ended,
                     "error": txn.value(text),
+                    "drew": drew,
                 }
-                fields["drew"] = execution.drew.get(request) or None
                 txn.append("outcome", execution.node, request, run=self.id, **fields)
 
         if execution.attempts:
-            self.notes.append(note)
+            self.backlog.waiting.append(outcomes)
 
+    def end(self, error: BaseException | None) -> Plan[None]:
+        """Write the last row and give up the lease."""
+        progress = self.progress
+        ended = "paused" if progress.paused or progress.has_next else "finished"
+        at_gates = error is None and progress.paused and not progress.asks_more
+        if isinstance(error, GeneratorExit | GraphDrained):
+            ended, error = "paused" if progress.paused else "stopped", None
+        elif error is not None:
+            ended = "refused" if isinstance(error, ReceiptRefused) else "failed"
 
-def _for_gate(answer: object) -> bool:
-    return has_receipts(answer) or is_wake(answer)
+        def last_row(txn: Txn, ended: str = "refused", why: str | None = _ERASED) -> None:
+            txn.append("end", run=self.id, ended=ended, error=txn.value(why))
+            lease.release(txn, self._token)
 
+        def work(txn: Txn) -> Op[None]:
+            if at_gates and txn.has_open_requests and txn.lease == self._token:
+                yield from lifecycle.withdraw_left_behind(txn)
+            last_row(txn, ended, describe(error) if error else None)
 
-def is_wake(answer: object) -> bool:
-    return type(answer) is dict and answer.keys() == WAKE.keys() and answer == WAKE
+        try:
+            self.given.restore_receipt()
+            yield from self.write(work, repeatable=True)
+        except _ThreadErased:  # Leave out the backlog, which may repeat what was erased.
+            yield from self.writer.write(self.thread, as_work(last_row))
+        finally:
+            lease.forget(self._token)
+
+    def _log_has_state(self) -> bool:
+        """Whether the log is known to have the state that this run began with."""
+        return self.loaded.in_log or self.backlog.has_committed
+
+    def _check_not_erased(self, txn: Txn) -> Op[None]:
+        """Every erasure replaces the thread's secret, so the same secret means no erasure."""
+        if self._generation is not None and self._generation.secret != txn.secret:
+            now = yield from txn.query(erase.generation(self.thread))
+            if now.erasures != self._generation.erasures:
+                raise _ThreadErased("withdrawn", _ERASED)
+            self._generation = now
+
+    def _first_row(self, configurable: Mapping[str, Any]) -> Rows:
+        given, actor = self.given, compat.actor(configurable)
+        app, reason = configurable.get("app_version"), configurable.get("reason")
+        # With durability="exit", LangGraph never stores an answer that was used, so the row does.
+        answer = None
+        if given.unsigned:
+            answer = self.serialise(given.resume) or self.serialise(repr(given.resume))
+
+        def append(txn: Txn) -> Op[None]:
+            starts = new_input = given.kind == "input"
+            forks = None if new_input else (yield from self._forks_from(txn, configurable))
+            if given.kind == "none" and actor is not None and not self.loaded.resumes:
+                starts = yield from askers.nobody_yet(txn)
+            asks = starts or given.edits or bool(forks) or (yield from self._answers_question(txn))
+            if asks:
+                self.asker = actor
+                yield from askers.add(txn, actor, anew=new_input)
+            txn.append(
+                "run",
+                run=self.id,
+                graph=self.graph,
+                given=given.kind,
+                edits=given.edits or None,
+                forks=forks,
+                asks=None if actor is None else asks,
+                actor=txn.value(actor),
+                reason=txn.value(None if reason is None else str(reason)),
+                answer=refer(txn, answer),
+                unsigned=given.unsigned or None,
+                app_version=None if app is None else str(app),
+                versions=versions(),
+                capture=None if self.writer.capture else False,
+                policy=txn.policy_digest(),
+                durability=configurable.get(compat.DURABILITY, "async"),
+            )
+
+        return append
+
+    def _forks_from(self, txn: Txn, configurable: Mapping[str, Any]) -> Op[str | None]:
+        """The checkpoint from which this run starts a branch, if it does."""
+        if not (chosen := configurable.get("checkpoint_id")):
+            return None
+        latest = yield from txn.query(txn.tables.latest(configurable.get("checkpoint_ns", "")))
+        # With no answer to deliver, LangGraph forks even at the newest checkpoint.
+        forks = str(chosen) != latest or (self.given.resume is None and not self.loaded.on_branch)
+        return str(chosen) if forks else None
+
+    def _answers_question(self, txn: Txn) -> Op[bool]:
+        """An answer to a plain `interrupt()` is input, and can shape the action like any other."""
+        for address, answer in self.given.answers.items():
+            if answer is None or delivery.is_for_gate(answer):
+                continue
+            if address is None:
+                return not self.loaded.only_gates
+            if not (yield from txn.query(requests.case(self.thread, address))):
+                return True
+        return False

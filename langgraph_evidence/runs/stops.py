@@ -12,11 +12,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from langchain_core.runnables import RunnableWithFallbacks
 from langgraph.errors import GraphBubbleUp, GraphDrained, GraphInterrupt, ParentCommand
 
 from langgraph_evidence import compat
-from langgraph_evidence.errors import GateError
+from langgraph_evidence.errors import GateError, ReceiptRefused
 from langgraph_evidence.runs.execution import Execution
 
 # These catch an exception only to hand it on.
@@ -31,6 +30,10 @@ class Pause(GraphInterrupt):
 
     def __repr__(self) -> str:
         return f"GraphInterrupt({str(self)!r})"  # Tracers know a pause by this name.
+
+
+class StandDown(ReceiptRefused, GraphBubbleUp):
+    """Ends a run that must not go on. LangGraph neither stores nor retries a bubble-up."""
 
 
 class CannotPause(GateError, GraphBubbleUp):
@@ -165,7 +168,7 @@ class Stops:
 
 
 def caught_by_fallbacks(error: BaseException) -> bool:
-    return _reached(error) == RunnableWithFallbacks.__module__
+    return _reached(error) == compat.FALLBACKS_MODULE
 
 
 def _ending(stops: list[Stop], error: BaseException | None) -> BaseException:

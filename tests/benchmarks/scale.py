@@ -10,8 +10,8 @@ from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_evidence import Ledger
-from langgraph_evidence.runs import state_rows
 from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver
+from langgraph_evidence.runs import state_rows
 from langgraph_evidence.verify.one_thread import check_record
 from tests.benchmarks.alone import apart, peak_megabytes
 from tests.benchmarks.fill import fill

@@ -13,6 +13,7 @@ from langgraph.types import Command, interrupt
 
 from langgraph_evidence import GateError, NotApproved, ReceiptRefused, gated
 from langgraph_evidence.compat import STRICT_RESUME
+from langgraph_evidence.runs.run import Run
 from tests.support.backend import payloads, thread
 from tests.support.shop import LEAD_LOSES_ROLE, State, fail_once, prepare, request_id
 
@@ -70,14 +71,13 @@ def test_a_task_that_an_edit_has_overtaken_stands_down_and_adopts_nothing(shop):
 
 
 def test_a_gate_whose_policy_is_taken_away_as_it_is_reached_fails(shop, monkeypatch):
-    recorder = shop.backend.saver._evidence
-    alone = type(recorder).write_with_lease
+    write_with_lease = Run.write_with_lease
 
     def without_a_policy(*arguments):
         shop.backend.saver.policy = None
-        return alone(*arguments)
+        return write_with_lease(*arguments)
 
-    monkeypatch.setattr(type(recorder), "write_with_lease", without_a_policy)
+    monkeypatch.setattr(Run, "write_with_lease", without_a_policy)
     with pytest.raises(GateError, match="taken away"):
         shop.backend.invoke(shop.refund_graph(), {"amount": 40})
     assert shop.paid == []
