@@ -29,8 +29,9 @@ from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.store.stock import TABLES, Stock, missing_tables
-from langgraph_evidence.verify import one_thread
-from langgraph_evidence.verify.report import Broken, Problem, Report
+from langgraph_evidence.verify.database import Verification, threads_without_rows
+from langgraph_evidence.verify.one_thread import blaming
+from langgraph_evidence.verify.report import Broken, Problem
 from langgraph_evidence.verify.tables import restore
 
 _UPKEEP = ("erased", "hold", "unhold", "deleted", "withdrawn")
@@ -74,13 +75,9 @@ def erase_all(session: Session, order: Selection, preview: bool) -> Erasure:
 
 
 def _threads(session: Session) -> Iterator[str]:
-    unrecorded = {
-        thread
-        for table in TABLES[session.db.dialect]
-        for thread in session.read(read.threads_without_rows(table))
-    }
+    unrecorded = threads_without_rows(session, TABLES[session.db.dialect])
     yield from session.threads()
-    yield from sorted(unrecorded)
+    yield from unrecorded
 
 
 def erase_thread(log: Log, order: Selection, result: Erasure, txn: Txn) -> Op[None]:
@@ -101,7 +98,7 @@ def _plan(
 ) -> Op[_Plan | None]:
     """Says in `result` what goes, what stays and why. Returns the work, if there is any."""
     try:
-        with one_thread.blaming(None):
+        with blaming(None):
             rows = yield from read.all_rows(thread)
             stock = log.tables(thread)
             if order.before and (yield from _last_activity(rows, stock)) >= order.before:
@@ -179,10 +176,10 @@ def _last_activity(rows: Sequence[Row], stock: Stock) -> Op[str]:
 
 def _fault(log: Log, thread: str, rows: Sequence[Row]) -> Op[Problem | None]:
     """Rewriting a thread that does not verify would destroy the evidence of what was done to it."""
-    report = Report()
+    verification = Verification(log)
     if rows or (yield from erase.is_recorded(thread)):
-        yield from one_thread.check_thread(log, thread, None, True, report)
-    return next(iter(report.problems), None)
+        yield from verification.thread(thread)
+    return next(iter(verification.report.problems), None)
 
 
 def _carry_out(log: Log, txn: Txn, order: Selection, plan: _Plan) -> Op[None]:

@@ -1,11 +1,10 @@
-"""Checking, row by row, that each request had its rule, and each answer what it takes."""
+"""Checking, row by row, that each request got the right rule and the signatures it needed."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime, timedelta
 
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import Case
@@ -14,35 +13,34 @@ from langgraph_evidence.approval.request import Header
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.record import kinds
-from langgraph_evidence.record.canonical import ERASED, canonical, timestamp
+from langgraph_evidence.record.canonical import ERASED, canonical
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.requests.fields import disclosed
 from langgraph_evidence.store.read import Values
 from langgraph_evidence.verify import findings, sequence
 from langgraph_evidence.verify.findings import Asked, same_rule
-from langgraph_evidence.verify.order import OrderCheck
+from langgraph_evidence.verify.order import SKEW, OrderCheck, later
 from langgraph_evidence.verify.remainders import fields_of
 from langgraph_evidence.verify.report import Finding, need
-from langgraph_evidence.verify.seal_file import SKEW
 
 _NEVER = "~"  # It sorts after every time.
 _MOVED = "it counts a key for someone who got that key after it had signed"
 
 
 def _check_times(header: Header, time: str) -> None:
-    """Lists go by the header's times, and a seal bounds only the row's."""
-    written = datetime.fromisoformat(time)
-    dated = timestamp(written - SKEW) <= header.created <= timestamp(written + SKEW)
+    """Readers show the header's times, but a seal vouches only for the time of the row."""
+    dated = later(time, -SKEW) <= header.created <= later(time, SKEW)
     need(dated, "the request is not dated as its row is")
     if span := header.rule.expires:
-        end = timestamp(datetime.fromisoformat(header.created) + timedelta(seconds=span))
+        end = later(header.created, span)
         need((header.expires or _NEVER) <= end, "the request expires later than its rule allows")
 
 
 class Approvals:
-    """One thread's. With `trusted` policies, a signature counts only by a key that they have.
+    """Checks one thread's requests.
 
-    The requests before row `order.emptied` were erased with all else in the thread.
+    `logged` are the log's policies, by digest. `trusted` are those of whoever checks: if there
+    are any, a signature counts only if one of them lists its key.
     """
 
     def __init__(
@@ -53,21 +51,20 @@ class Approvals:
         trusted: Sequence[Policy],
         counts: Counter[str],
     ) -> None:
-        self.values, self.logged = values, logged
-        self.emptied, self._checkpoints = order.emptied, order.checkpoints
+        self.values, self.order, self.logged = values, order, logged
         self.trusted, self.counts = trusted, counts
         self.yours = [policy for policy in trusted if policy.rules]
-        """The others only give keys."""
+        """The trusted policies that have rules, and not only keys."""
         self.requests: dict[str, Asked] = {}
         self.findings: list[Finding] = []
         self.unevaluated: list[str] = []
-        self._halts: dict[str, set[Match]] = defaultdict(set)
+        self._halt_rules: dict[str, set[Match]] = defaultdict(set)
         self._rejected: dict[str, list[Asked]] = defaultdict(list)
         self._replaced: dict[str, set[str]] = defaultdict(set)
-        self._ends: set[tuple[str, str, int]] = set()
+        self._attempt_ends: set[tuple[str, str, int]] = set()
 
     def check(self, row: Row, now: str) -> None:
-        """`now` is the latest time of any row so far: no row is older than those before it."""
+        """`now` is the latest time of any row so far, so that backdating a row gains nothing."""
         if isinstance(row, kinds.Request):
             self._request(row)
             return
@@ -85,7 +82,7 @@ class Approvals:
                 self._weigh_pass(row, asked, now)
             case kinds.Stopped():
                 denied = asked.case.header.rule.band == "deny"
-                verdicts = ["deny"] if denied else [verdict for verdict, _ in asked.noes]
+                verdicts = ["deny"] if denied else [verdict for verdict, _ in asked.rejections]
                 backed = row.verdict in verdicts
                 need(backed, "no rule and no signature stopped the action so")
             case kinds.Replaced():
@@ -113,9 +110,9 @@ class Approvals:
         unknown = self._rule(asked, policy)
         self.counts["requests"] += 1
         self.counts["other policy"] += bool(self.trusted) and policy not in self.trusted
-        if header.rule.band in ("act", "review"):  # It is a yes, with or without its pass.
+        if header.rule.band in ("act", "review"):  # The rule itself lets the action through.
             self.findings += findings.outside(asked, self.yours, (), row.time)
-        if row.seq < self.emptied:
+        if row.seq < self.order.emptied_at:
             self.counts["erased requests"] += 1
         elif not asked.whole:
             self.findings += findings.erased_fields(asked, policy, self.yours)
@@ -124,11 +121,11 @@ class Approvals:
                 self.unevaluated.append(f"request {case.id} of thread {row.thread!r} ({listed})")
 
     def _rule(self, asked: Asked, policy: Policy) -> set[str]:
-        """Returns the paths whose conditions could not be evaluated."""
-        rule, earlier = asked.case.header.rule, self._halts[asked.case.header.name]
+        """Checks the recorded rule. Returns the paths whose conditions could not be evaluated."""
+        rule, earlier = asked.case.header.rule, self._halt_rules[asked.case.header.name]
         rules, unknown = asked.under(policy)
         given = any(same_rule(rule, each) for each in rules) or (unknown and rule.band == "deny")
-        # After a rejection, or in doubt, a gate goes on asking under the earlier request's rule.
+        # After a rejection, or an attempt of unknown outcome, a gate keeps the earlier rule.
         held = rule in earlier and any(rule.covers(each, timed=False) for each in rules)
         need(given or held, "the logged policy does not give this action the recorded rule")
         if rule.band == "halt":
@@ -137,10 +134,9 @@ class Approvals:
 
     def _receipt(self, row: kinds.Receipt, asked: Asked, now: str) -> None:
         receipt, approver, case = guard.signed(row), row.approver, asked.case
-        need(
-            case.header.rule.band in ("halt", "review"), "a rule decided the request, not a person"
-        )
-        # With no time given: a gate takes no key that its policy revokes, whatever the clock says.
+        signable = case.header.rule.band in ("halt", "review")
+        need(signable, "a rule decided the request, not a person")
+        # No time is passed, because a gate refuses a revoked key whatever the date of revocation.
         signer = guard.signer(receipt, case, asked.askers, self.logged[row.policy])
         need(signer == approver, f"the key is not {approver}'s")
         signed_reason = {"$ref": receipt.statement.reason}
@@ -154,8 +150,8 @@ class Approvals:
         all_known = disclosed(case, self.values.marking).all_askers
         self.counts["unknown askers"] += not all_known or ERASED in canonical(asked.askers)
         if receipt.statement.verdict in guard.NO:
-            asked.noes.append((receipt.statement.verdict, [approver]))
-            if case.opened.seq > self.emptied:
+            asked.rejections.append((receipt.statement.verdict, [approver]))
+            if case.opened.seq > self.order.emptied_at:
                 self._rejected[case.header.name].append(asked)
 
     def _trusts(self, receipt: kinds.Receipt, now: str) -> bool:
@@ -174,7 +170,7 @@ class Approvals:
         return False
 
     def _tally(self, row: Row, asked: Asked, as_filed: bool) -> tuple[str | None, list[str]]:
-        """Not `as_filed` is how the first release counted: by whoever holds each key now."""
+        """Without `as_filed`, a key counts for its holder now, as in the first release."""
         policy = self.logged[str(row.policy)]
         tally = guard.tally(asked.case, asked.askers, policy, as_filed=as_filed)
         return tally.verdict, list(tally.signers)
@@ -182,11 +178,11 @@ class Approvals:
     def _decision(self, row: kinds.Decision, asked: Asked) -> None:
         recorded = row.verdict, row.approvers
         counted = (self._tally(row, asked, as_filed) for as_filed in (True, False))
-        # A no that counted when it was filed counts for good.
-        backed = recorded in asked.noes or (recorded[0] and recorded in counted)
+        # A rejection that was valid when it was filed stays valid under any later policy.
+        backed = recorded in asked.rejections or (recorded[0] and recorded in counted)
         need(backed, "the signatures do not come to this decision")
         need(not asked.case.decision, "the request has a decision already")
-        if recorded not in (*asked.noes, self._tally(row, asked, as_filed=True)):
+        if recorded not in (*asked.rejections, self._tally(row, asked, as_filed=True)):
             self.findings.append(asked.finding("moved_key", _MOVED))
 
     def _reopened(self, asked: Asked) -> None:
@@ -211,11 +207,11 @@ class Approvals:
 
     def _weigh_pass(self, row: Row, asked: Asked, now: str) -> None:
         rejected = self._rejected[asked.case.header.name]
-        self.findings += findings.after_rejection(asked, rejected, self._checkpoints)
+        self.findings += findings.after_rejection(asked, rejected, self.order.checkpoints)
         self.findings += findings.outside(asked, self.yours, self._approvers(asked, now), row.time)
 
     def _weigh_review(self, row: kinds.Decision, asked: Asked, now: str) -> None:
-        """Its action has passed already, so no pass will put these signatures to your policies."""
+        """A reviewed action has no later `pass` row, so its signatures are weighed here."""
         if (asked.case.header.rule.band, row.verdict) == ("review", "approve"):
             approvers = self._approvers(asked, now)
             self.findings += findings.outside(asked, self.yours, approvers, row.time, reviewed=True)
@@ -230,8 +226,8 @@ class Approvals:
     def _end(self, row: kinds.AttemptEnd, case: Case) -> None:
         end = (case.id, row.kind, row.attempt)
         if end[2] in range(1, len(case.passes) + 1):
-            need(end not in self._ends, f"the attempt has another {row.kind} already")
-        else:  # A task that was told no also comes to an end.
-            told_no = end[1:] == ("outcome", 1) and case.stopped and case.verdict != "deny"
-            need(told_no, f"no pass stands behind this {row.kind}")
-        self._ends.add(end)
+            need(end not in self._attempt_ends, f"the attempt has another {row.kind} already")
+        else:  # A task whose action was rejected has an outcome too, without a pass.
+            rejected = end[1:] == ("outcome", 1) and case.stopped and case.verdict != "deny"
+            need(rejected, f"no pass stands behind this {row.kind}")
+        self._attempt_ends.add(end)

@@ -15,9 +15,9 @@ from langgraph_evidence.verify.remainders import Field
 
 class Possible(NamedTuple):
     rules: list[Match]
-    """Each can have been the first to match."""
+    """Each of these rules can have been the first to match."""
     unknown: set[str]
-    """The paths whose conditions could not be evaluated. Any of them may also have denied."""
+    """The paths whose conditions could not be evaluated. Each may also have denied the action."""
 
 
 def possible(policy: Policy, name: str, fields: Sequence[Field]) -> Possible:
@@ -28,7 +28,7 @@ def possible(policy: Policy, name: str, fields: Sequence[Field]) -> Possible:
     paths = [path[1:] for path, _ in proven if path[0] == "action"]
     found = Possible([], set())
     for rule in (rule for rule in policy.rules if fnmatchcase(name, rule.action)):
-        known = {key: tests for key, tests in rule.when.items() if _settled(key, paths)}
+        known = {key: tests for key, tests in rule.when.items() if _is_proven(key, paths)}
         match = rule.model_copy(update={"when": known}).match(name, action)
         if match is not None:
             found.rules.append(match.model_copy(update={"when": rule.model_dump()["when"]}))
@@ -39,7 +39,7 @@ def possible(policy: Policy, name: str, fields: Sequence[Field]) -> Possible:
     return found
 
 
-def _settled(dotted: str, proven: Sequence[Path]) -> bool:
+def _is_proven(dotted: str, proven: Sequence[Path]) -> bool:
     """Whether a proven leaf stands at this path, above it or below it."""
 
     def same(key: str, step: str | int) -> bool:

@@ -3,64 +3,167 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.requests import lifecycle
 from langgraph_evidence.requests.index import reindex
 from langgraph_evidence.store import read, schema, search
-from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.store.stock import missing_tables
-from langgraph_evidence.verify import one_thread
-from langgraph_evidence.verify.report import Broken, Problem, Report
-from langgraph_evidence.verify.tables import restore
+from langgraph_evidence.verify import derived
+from langgraph_evidence.verify.approvals import Approvals
+from langgraph_evidence.verify.one_thread import NO_ROWS, Checked, blaming, check_record
+from langgraph_evidence.verify.report import Broken, Finding, Problem, Report, some
+from langgraph_evidence.verify.tables import compare, restore
+
+NOTES = {
+    "encrypted threads": "{} thread(s) are encrypted and no key was given: their chains and "
+    "signatures were checked, their values and state were not.",
+    "unrecorded threads": "{} thread(s) in LangGraph's tables have no rows: they are older than "
+    "the log, and unrecorded.",
+    "unrecorded checkpoints": "{} checkpoint(s) are from before their thread was adopted, and "
+    "unrecorded.",
+    "gaps": "{} time(s) a thread went on without the log and was adopted again: who wrote those "
+    "checkpoints is unrecorded.",
+    "other policy": "{} request(s) were made under a policy other than yours.",
+    "erased values": "{} value(s) were erased, each listed by an erasure row.",
+    "erased requests": "{} request(s) were erased with their whole thread: what they asked for, "
+    "and so whether that met their rule's conditions, is no longer known.",
+    "unknown askers": "For {} signature(s), who asked is erased or unread: it may be the signer.",
+    "revoked keys": "{} signature(s) are by a key that you have revoked. That they are older than "
+    "that is the log's word, unless a seal from before the revocation covers them.",
+    "repeated passes": "{} time(s) an approved action, declared safe to repeat, passed again.",
+}
+
+
+class Verification:
+    """Fills a report, one thread at a time. `trusted` are the policies of whoever checks."""
+
+    def __init__(self, log: Log, trusted: Sequence[Policy] = ()) -> None:
+        self.log, self.trusted, self.report = log, trusted, Report()
+        # The requests and threads that `finish` lists in its notes.
+        self.unevaluated: list[str] = []
+        self.outside_runs: list[str] = []
+        self.unread: list[str] = []
+
+    def thread(self, thread: str, compare_tables: bool = True) -> Op[None]:
+        """Adds the thread's findings and its first problem to the report."""
+        log, counts = self.log, self.report.counts
+        counts["threads"] += 1
+        try:
+            checked = yield from check_record(log, thread, counts)
+            cases = yield from self._check_approvals(thread, checked)
+            values = None if checked.encrypted else checked.values
+            if checked.encrypted:
+                counts["encrypted threads"] += 1
+                self.unread.append(repr(thread))
+            with blaming(None):
+                if values is not None and compare_tables:
+                    yield from compare(log.tables(thread), checked.projection, counts)
+                yield from derived.check(log.cipher, thread, cases, checked.askers, values)
+        except Broken as broken:
+            self.report.problems.append(Problem(thread, broken.seq, broken.message))
+
+    def _check_approvals(self, thread: str, checked: Checked) -> Op[list[Case]]:
+        logged = {}
+        for digest, seq in checked.policies.items():
+            with blaming(seq):
+                logged[digest] = yield from read.policy(digest)
+        if checked.order.step_outside_run:
+            self.outside_runs.append(repr(thread))
+        report = self.report
+        approvals = Approvals(checked.values, checked.order, logged, self.trusted, report.counts)
+        try:
+            for row, now in checked.about_requests.items():
+                with blaming(row.seq):
+                    approvals.check(row, now)
+        finally:
+            report.findings += dict.fromkeys(approvals.findings)
+            self.unevaluated += approvals.unevaluated
+        return [asked.case for asked in approvals.requests.values()]
+
+    def finish(self) -> None:
+        report = self.report
+        if not self.trusted:
+            report.notes.append(
+                "The approvers' keys came from the log itself. To trust only keys that you hold, "
+                "give a policy file."
+            )
+        elif not any(policy.rules for policy in self.trusted):
+            report.notes.append(
+                "You gave keys but no rules: the rules and roles came from the log itself."
+            )
+        report.notes += [
+            text.format(n) for name, text in NOTES.items() if (n := report.counts[name])
+        ]
+        if self.unread:  # Without the key, a destroyed value looks just like an encrypted one.
+            message = (
+                f"values of thread(s) {some(self.unread)} are stored as encrypted and were not "
+                "read: verify with the key. If the application has none, they were tampered with"
+            )
+            report.findings.append(Finding("unread_values", None, None, message))
+        if self.outside_runs:
+            report.notes.append(
+                "Steps were saved outside any recorded run, so who ran them and their model and "
+                f"tool calls are not on record, in thread(s) {some(self.outside_runs)}."
+            )
+        if self.unevaluated:
+            report.notes.append(
+                f"For {len(self.unevaluated):,} request(s), a rule's condition could not be "
+                f"evaluated, as its field is not disclosed: {some(self.unevaluated)}."
+            )
+        report.counts = +report.counts
+
+
+def _chosen(session: Session, thread: str | None) -> Iterable[str]:
+    """The named thread, or else all. Raises if there is no such thread, or no readable log."""
+    session.read(schema.log_id())
+    if thread is None:
+        return session.threads()
+    session.read(search.existing(thread))
+    return [thread]
+
+
+def threads_without_rows(session: Session, tables: Iterable[str]) -> list[str]:
+    """The threads that these tables know, and the log does not."""
+    return sorted({t for table in tables for t in session.read(read.threads_without_rows(table))})
 
 
 def verify_all(session: Session, thread: str | None, trusted: Sequence[Policy]) -> Report:
-    verification = one_thread.Verification(session.log, trusted, report := Report())
-    session.read(schema.log_id())
-    stock = not (missing := session.read(missing_tables(session.db.dialect)))
-    if thread is not None:
-        session.read(search.existing(thread))
-    for each in session.threads() if thread is None else [thread]:
-        session.read(verification.thread(each, stock))
+    verification, threads = Verification(session.log, trusted), _chosen(session, thread)
+    report, missing = verification.report, session.read(missing_tables(session.db.dialect))
+    for each in threads:
+        session.read(verification.thread(each, compare_tables=not missing))
     if missing:
         report.problems.append(Problem("", None, f"table {missing[0]} is missing; run rebuild"))
     if thread is None:
-        tables = ("evidence_threads", "evidence_requests")
-        known = {
-            each for table in tables for each in session.read(read.threads_without_rows(table))
-        }
-        report.problems += [
-            Problem(each, 1, "every row of the thread is missing") for each in sorted(known)
-        ]
-        if stock:
-            unrecorded = session.read(read.threads_without_rows("checkpoints"))
-            report.counts["unrecorded threads"] = len(unrecorded)
+        emptied = threads_without_rows(session, ("evidence_threads", "evidence_requests"))
+        report.problems += [Problem(each, 1, NO_ROWS) for each in emptied]
+    if thread is None and not missing:
+        report.counts["unrecorded threads"] = len(threads_without_rows(session, ["checkpoints"]))
     verification.finish()
     return report
 
 
 def rebuild_all(session: Session, thread: str | None) -> Report:
-    report = Report()
+    report, threads = Report(), _chosen(session, thread)
 
     def rebuild(txn: Txn) -> Op[None]:
-        checked = yield from one_thread.check_record(session.log, txn.thread, Counter())
-        with one_thread.blaming(None):
+        checked = yield from check_record(session.log, txn.thread, Counter())
+        with blaming(None):
             yield from restore(txn, checked.projection)
             reindex(txn, checked.about_requests, checked.values)
             yield from lifecycle.catch_up(txn)
             checked.askers.restore(txn, checked.values)
         report.counts.update(threads=1, checkpoints=len(checked.projection.checkpoints))
 
-    session.read(schema.log_id())
-    if thread is not None:
-        session.read(search.existing(thread))
     if session.read(missing_tables(session.db.dialect)):
         session.create_stock_tables()
-    for each in session.threads() if thread is None else [thread]:
+    for each in threads:
         try:
             session.write(each, rebuild)
         except Broken as broken:

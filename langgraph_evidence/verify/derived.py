@@ -1,4 +1,4 @@
-"""Holding the request index and the list of askers against the rows that they repeat."""
+"""Comparing the request index and the list of askers with the rows that they are made from."""
 
 from __future__ import annotations
 

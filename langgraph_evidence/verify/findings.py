@@ -1,10 +1,12 @@
-"""What is consistent in a thread's requests, and still needs a person to look at it."""
+"""Findings about requests: the record is consistent, but a person should look at it.
+
+`yours` are the policies that whoever checks has given. `logged` is the one in the log.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
 from functools import cached_property
 
@@ -12,9 +14,10 @@ from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import SECTIONS, Path
 from langgraph_evidence.approval.rule import Match
-from langgraph_evidence.record.canonical import canonical, timestamp
+from langgraph_evidence.record.canonical import canonical
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.verify.conditions import Possible, possible
+from langgraph_evidence.verify.order import later
 from langgraph_evidence.verify.remainders import Field
 from langgraph_evidence.verify.report import Finding
 
@@ -26,8 +29,8 @@ class Asked:
     case: Case
     fields: Sequence[Field]
     replaces: Asked | None
-    noes: list[tuple[str, list[str]]] = field(default_factory=list)
-    """Each as a `decision` row would have it: the verdict, and who gave it."""
+    rejections: list[tuple[str, list[str]]] = field(default_factory=list)
+    """Each rejection as a `decision` row would state it: the verdict, and who gave it."""
 
     @cached_property
     def askers(self) -> list[str]:
@@ -35,7 +38,7 @@ class Asked:
 
     @cached_property
     def action(self) -> dict[Path, str]:
-        """Its proven leaves."""
+        """The action's proven leaves, by path."""
         leaves = (each for each in self.fields if each.proven and each.path[0] == "action")
         return {each.path: canonical(each.leaf) for each in leaves}
 
@@ -51,21 +54,21 @@ class Asked:
 
 
 def same_rule(one: Match, other: Match) -> bool:
-    """`why` only puts a denial into words, and those depend on fields that may be gone."""
+    """Ignores `why`, the wording of a denial, because it depends on fields that may be erased."""
     return one.model_copy(update={"why": other.why}) == other
 
 
 def erased_fields(asked: Asked, logged: Policy, yours: Sequence[Policy]) -> list[Finding]:
-    # A policy that nobody approved could call the amount personal.
+    # A forged policy could call the amount personal, so your policies must name the same keys.
     agreed = not yours or logged.personal <= set().union(*(policy.personal for policy in yours))
     count, past_context = 0, False
     for each in asked.fields:
         past_context |= each.proven and each.path[0] in SECTIONS[2:]
-        # Who asked, and the reasons in the history, are about people. Only a proven field before
-        # it shows that this one really stood so far back.
+        # The askers and the history are about people, and may be erased. But an erased field's
+        # path is unproven, so a proven field before it must show that the action has ended.
         of_people = past_context and each.path[:1] in (("asked_by",), ("history",))
         count += each.erased and not (of_people or (each.personal and agreed))
-    # No signature covers the row's word that a field is personal, so the rules are asked too.
+    # No signature covers the mark that a field is personal, so also see what the rules needed.
     if not count and all(each.proven or each.erased for each in asked.fields):
         lacking = (_lacking(asked, policy) for policy in yours or [logged])
         count = min((len(paths) for paths in lacking if paths is not None), default=0)
@@ -89,13 +92,14 @@ def _lacking(asked: Asked, policy: Policy) -> set[str] | None:
 def after_rejection(
     asked: Asked, rejected: Sequence[Asked], checkpoints: Sequence[Row]
 ) -> list[Finding]:
-    """For a request that passes now. `rejected` are those of its name that a person said no to."""
+    """For a request that passes now. `rejected` are the rejected requests of the same gate."""
     if asked.case.header.rule.band == "halt":
-        # People can sign anew for what was rejected. Only a no in a later step outranks them.
-        later = [old for old in rejected if old.case.receipts[-1].seq > asked.case.opened.seq]
-        left = later and asked.case.left_at(checkpoints)
-        rejected = [old for old in later if left and old.case.receipts[-1].seq > left]
-    if not (which := asked.case.id if asked.noes else _overridden(asked, rejected)):
+        # People may approve what was once rejected. A rejection overrules their signatures only
+        # if it came after the thread had left this request's step.
+        newer = [old for old in rejected if old.case.receipts[-1].seq > asked.case.opened.seq]
+        left = newer and asked.case.left_at(checkpoints)
+        rejected = [old for old in newer if left and old.case.receipts[-1].seq > left]
+    if not (which := asked.case.id if asked.rejections else _overridden(asked, rejected)):
         return []
     message = f"the action was let through after a person said no to request {which}"
     return [asked.finding("passed_after_rejection", message)]
@@ -110,18 +114,18 @@ def _overridden(asked: Asked, rejected: Sequence[Asked]) -> str | None:
         elif all(old.action[path] == asked.action[path] for path in shared):
             return f"{old.case.id}, which is the same in all that is disclosed"
     earlier = None if asked.case.header.rule.band == "halt" else asked.replaces
-    while earlier and not earlier.noes:
+    while earlier and not earlier.rejections:
         earlier = earlier.replaces
     return earlier.case.id if earlier else None
 
 
 def without_role(asked: Asked, yours: Sequence[Policy], person: str) -> list[Finding]:
-    """A no, or a yes that is never used, has no pass at which `outside` would weigh it."""
+    """Checks every signer's role. `outside` sees only approvals that led to a pass."""
     recorded = asked.case.header.rule
 
     def entitled(policy: Policy) -> bool:
-        # Whoever wrote the log chose the recorded rule, so yours counts wherever it names roles.
-        # An action that was held waits for people even where your rule asks only for a review.
+        # Whoever wrote the log chose the recorded rule, so prefer the roles that your rule names.
+        # Where your rule names none for this band, the recorded roles count.
         rules = [rule for rule in asked.under(policy).rules if rule.band in ("halt", recorded.band)]
         wanted = {role for rule in rules for role in rule.roles}
         held = policy.approvers[person].roles if person in policy.approvers else ()
@@ -140,9 +144,9 @@ def outside(
     time: str,
     reviewed: bool = False,
 ) -> list[Finding]:
-    """Unless one of your policies would have let the action through then, with these approvers.
+    """A finding, unless one of your policies lets the action through at `time` with these people.
 
-    Once it is said to be `reviewed`, a `review` rule needs its signatures too.
+    If the log says that the action was `reviewed`, a `review` rule needs its signatures too.
     """
     header = asked.case.header
 
@@ -152,8 +156,7 @@ def outside(
         people = [policy.approvers[person] for person in approvers if person in policy.approvers]
         if sum(not set(rule.roles).isdisjoint(person.roles) for person in people) < rule.quorum:
             return False
-        span = rule.expires and timedelta(seconds=rule.expires)
-        return not span or time < timestamp(datetime.fromisoformat(header.created) + span)
+        return not rule.expires or time < later(header.created, rule.expires)
 
     def allows(policy: Policy) -> bool:
         rules = asked.under(policy).rules
@@ -165,7 +168,6 @@ def outside(
         return []
     message = (
         f"{header.name!r} was let through under rule {header.rule.name!r} of policy "
-        f"{asked.case.opened.policy[:12]}; no policy of yours is shown to allow it as "
-        "it was"
+        f"{asked.case.opened.policy[:12]}; no policy of yours is shown to allow it as it was"
     )
     return [asked.finding("outside_policy", message)]

@@ -1,17 +1,24 @@
-"""What a row may claim, given the rows before it in its thread."""
+"""Checking that each row is well formed, and fits the rows before it in its thread."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from datetime import datetime, timedelta
 
 from langgraph_evidence.record import kinds
-from langgraph_evidence.record.canonical import Json, canonical
+from langgraph_evidence.record.canonical import canonical, timestamp
 from langgraph_evidence.record.decode import REFERENCE
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.verify.report import Broken, need
 
+SKEW = 300
+"""The seconds by which two machines' clocks may differ."""
 _TIME = re.compile(r"[0-9]{4}(-[0-9]{2}){2}T([0-9]{2}:){2}[0-9]{2}\.[0-9]{6}Z")
+
+
+def later(time: str, seconds: int) -> str:
+    return timestamp(datetime.fromisoformat(time) + timedelta(seconds=seconds))
 
 
 class OrderCheck:
@@ -19,20 +26,19 @@ class OrderCheck:
 
     def __init__(self) -> None:
         self.now = ""
-        """The latest time of any row so far: no row is older than those before it."""
+        """The latest time of any row so far. Whatever its date, a row was written after those."""
         self.erased_at: dict[str, int] = {}
         """The row that lists each erased value."""
-        self.emptied = 0
-        """The last row that erased all that the thread had."""
-        self.runless = False
-        """A step was saved outside any recorded run."""
+        self.emptied_at = 0
+        """The last row that erased all of the thread's content, or 0."""
+        self.step_outside_run = False
         self.checkpoints: list[Row] = []
-        """Those that came after a request."""
+        """The checkpoints since the thread's first request."""
         self._held = False
         self._runs: set[str] = set()
         self._requests: set[str] = set()
-        self._successors: dict[str, int] = {}
-        self._content: set[str] = set()
+        self._awaited_replacements: dict[str, int] = {}
+        self._content: set[str] = set()  # The values that rows refer to, until they are erased.
 
     def check(self, row: Row, references: Sequence[str]) -> None:
         # Some readers would take a null for a field that is present, and others for an absent one.
@@ -52,18 +58,18 @@ class OrderCheck:
                 need(row.run not in self._runs, "the run's id is used twice")
                 self._runs.add(row.run)
             case kinds.Checkpoint(source="loop"):
-                self.runless |= row.run is None and not row.adopted
+                self.step_outside_run |= row.run is None and not row.adopted
             case kinds.Request():
                 self._request(row, references)
             case kinds.Replaced():
-                self._successors[row.by] = row.seq
+                self._awaited_replacements[row.by] = row.seq
             case kinds.Hold():
                 self._held = True
             case kinds.Unhold():
                 need(self._held, "it lifts a legal hold that was not set")
                 self._held = False
             case kinds.Erased():
-                self._erasure(row.seq, row.values)
+                self._erasure(row)
         if row.request is not None:
             need(row.request in self._requests, "it is about a request that the thread lacks")
 
@@ -71,27 +77,26 @@ class OrderCheck:
         id, fields = row.request, row.leaves
         need(id not in self._requests, "the request's id is used twice")
         need(id == row.header["id"], "its header is that of another request")
-        # Only a reference in the usual spelling is checked for having its value.
+        # A reference that is spelt in an unusual way would escape the check for missing values.
         spelt = set(references).issuperset(digest for tag in fields for digest in tag.values())
         plain = all([*tag] in (["$ref"], ["$personal"]) for tag in fields)
         need(spelt and plain, "a field is no reference")
         self._requests.add(id)
-        self._successors.pop(id, None)
+        self._awaited_replacements.pop(id, None)
 
-    def _erasure(self, seq: int, values: Sequence[Json]) -> None:
+    def _erasure(self, row: kinds.Erased) -> None:
         need(not self._held, "values were erased under a legal hold")
-        for digest, left in values:
+        for digest, left in row.values:
             need(digest not in self.erased_at, f"value {digest[:12]} is erased twice")
-            need(
-                left is None or REFERENCE.fullmatch(canonical(left)), "a remainder is no reference"
-            )
-            self.erased_at[digest] = seq
+            plain = left is None or REFERENCE.fullmatch(canonical(left))
+            need(plain, "a remainder is no reference")
+            self.erased_at[digest] = row.seq
             if digest in self._content:
                 self._content.remove(digest)
                 self._content.update(left.values() if left else ())
         if not self._content:
-            self.emptied = seq
+            self.emptied_at = row.seq
 
     def finish(self) -> None:
-        for seq in self._successors.values():
+        for seq in self._awaited_replacements.values():
             raise Broken(seq, "the request that it names as the replacement does not follow")

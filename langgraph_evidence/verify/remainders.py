@@ -1,4 +1,7 @@
-"""What an erasure may leave in a value's place: one reading, a visible mark, the same spot."""
+"""Checking remainders: the values that an erasure puts in the place of those that it removes.
+
+No signature covers a remainder, so it must show a visible mark, and must not pose as another field.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +20,11 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import REFERENCES, Legible, parse_value, references, tag_of
 from langgraph_evidence.store.read import Values
-from langgraph_evidence.verify.report import Broken, need
+from langgraph_evidence.verify.report import MALFORMED, Broken, need
 
 _MARKED = re.compile(r"\[(erased|withheld)]")
 _DROPS_MARKED_KEY = re.compile(r'\[erased][^"]*":\{"\$drop":1}')
-_POSING = "a field is out of its place, or stands in the place of another field"
+_MISPLACED = "a field is out of its place, or stands in the place of another field"
 
 
 def check(values: Values, encrypted: Container[str], erased_at: Mapping[str, int]) -> None:
@@ -46,7 +49,7 @@ def check(values: Values, encrypted: Container[str], erased_at: Mapping[str, int
 
 
 def _followed(body: str) -> list[str]:
-    """A reader follows a reference however it is spelt, also with spaces or escapes."""
+    """The digests that a reader would follow, even if spelt with spaces or escapes."""
     try:
         return references(json.dumps(json.loads(body), separators=(",", ":")))
     except (ValueError, RecursionError):
@@ -68,7 +71,7 @@ class _OwnText(Legible):
             # A checkpoint's patch can drop a key that held the text, and then nothing shows it.
             is_checkpoint = tag_of(node) == "$patch" and {"checkpoint", "metadata"} <= {*shown}
             return is_checkpoint and bool(_DROPS_MARKED_KEY.search(orjson.dumps(node).decode()))
-        except (EvidenceError, LookupError, TypeError, ValueError, AttributeError, RecursionError):
+        except (EvidenceError, *MALFORMED):
             return False
 
     def read(self, node: Json) -> Json:
@@ -77,7 +80,9 @@ class _OwnText(Legible):
                 return self.read(self._patched(node))
             case "$join":
                 return [self.read(node[tag][0]), *map(self.read, node[tag][1])]
-            case "$ext" if type(node[tag][1]) is not list:  # Which part shows depends on all parts.
+            case "$ext" if (
+                type(node[tag][1]) is not list
+            ):  # Its parts are needed to read the object.
                 return self._whole_text.read(node)
             case "$bytes":
                 return b64decode(node[tag]).decode("latin-1")
@@ -87,7 +92,7 @@ class _OwnText(Legible):
 
 
 class Field(NamedTuple):
-    """One field of a request. Unless it is `proven`, its path and leaf are anyone's word."""
+    """One field of a request. Unless it is `proven`, its path and leaf could be forged."""
 
     proven: bool
     erased: bool
@@ -98,13 +103,13 @@ class Field(NamedTuple):
 
 
 def fields_of(case: Case, values: Values, personal: frozenset[str]) -> list[Field]:
-    """Raises unless they are the leaves of one document, in its order, less those that are gone."""
+    """A request's fields. Raises unless those that are left fit one document, in its order."""
     fields = []
-    for tag, digest in (item for each in case.opened.fields["fields"] for item in each.items()):
+    for tag, digest in (item for each in case.opened.leaves for item in each.items()):
         left = values.legible.left_of(digest)
         field = Field(digest in values.bodies, digest in values.erased, tag == "$personal")
         if left in values.bodies:
-            field = _filled(field, parse_value(left, values.bodies[left]), personal)
+            field = _with_content(field, parse_value(left, values.bodies[left]), personal)
         elif left is not None:  # It is encrypted, and nothing can be said about it.
             field = field._replace(erased=False)
         fields.append(field)
@@ -112,36 +117,35 @@ def fields_of(case: Case, values: Values, personal: frozenset[str]) -> list[Fiel
     return fields
 
 
-def _filled(field: Field, body: Json, personal: frozenset[str]) -> Field:
+def _with_content(field: Field, body: Json, personal: frozenset[str]) -> Field:
     pair = type(body) is list and len(body) == 2 and type(body[0]) is list and body[0]
     need(pair, "a field holds something besides its path and leaf, such as another field")
     path, leaf = body
     need(not (isinstance(leaf, dict | list) and leaf), "a field is not a leaf")
     if field.erased and not any(_MARKED.search(str(key)) for key in path):
-        need(field.personal == any(key in personal for key in map(str, path[1:])), _POSING)
+        need(field.personal == any(key in personal for key in map(str, path[1:])), _MISPLACED)
     return field._replace(path=tuple(path), leaf=leaf)
 
 
 def _check_places(fields: Sequence[Field]) -> None:
     """Puts each field's number at its path, and reads the numbers back in the document's order."""
     marked = [[[*f.path], None] for f in fields if f.proven and _MARKED.search(str(f.path))]
-    need(all(fitting((), marked, len(fields))), _POSING)  # In a proven key, a mark hides nothing.
+    # A proven key that looks like a mark is ordinary text, so its path must fit as it is.
+    need(all(fitting((), marked, len(fields))), _MISPLACED)
     numbered = []
     for number, (section, *keys) in ((n, f.path) for n, f in enumerate(fields) if f.path):
         steps = (type(key) is str or (type(key) is int and 0 <= key < len(fields)) for key in keys)
-        need(section in SECTIONS and all(steps), _POSING)
+        need(section in SECTIONS and all(steps), _MISPLACED)
         # Keys with a gap in them may look alike and yet differ, so each counts as one of its own.
-        if (
-            at := next((n for n, k in enumerate(keys) if _MARKED.search(str(k))), None)
-        ) is not None:
-            keys[at:] = [f"{ERASED} {number}"]
+        if gaps := [n for n, key in enumerate(keys) if _MARKED.search(str(key))]:
+            keys[gaps[0] :] = [f"{ERASED} {number}"]
         numbered.append(((section, *keys), number))
-    read_back, free = [], 0
+    read_back, next_number = [], 0
     for _, number in walk(assemble(numbered)):
-        if number == ERASED:  # An item or a section that no field fills: one must be gone here.
-            free += 1
+        if number == ERASED:  # No field fills this item or section, so an erased one stood here.
+            next_number += 1
         else:
-            need(number >= free, _POSING)
+            need(number >= next_number, _MISPLACED)
             read_back.append(number)
-            free = number + 1
-    need(free <= len(fields) and len(read_back) == len(numbered), _POSING)
+            next_number = number + 1
+    need(next_number <= len(fields) and len(read_back) == len(numbered), _MISPLACED)

@@ -1,4 +1,4 @@
-"""What verification found."""
+"""What verification found, and how a check says that something is wrong."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from langgraph_evidence.errors import EvidenceError
+
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError, OverflowError)
+"""What Python raises when code meets stored JSON of the wrong shape."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Finding:
-    """Something consistent that a person should look at. Some are about no one request."""
+    """Something that is consistent, but that a person should look at. It may name a request."""
 
     code: str
     thread: str | None
@@ -40,7 +43,7 @@ class Finding:
 
 @dataclass
 class Report:
-    """True if there is no problem. `notes` say what was not checked, or rests on the log's word."""
+    """True if there is no problem. `notes` say what was not checked, or was taken on trust."""
 
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -64,7 +67,7 @@ class Broken(Exception):
 
 
 class Contradiction(EvidenceError):
-    """What is being checked does not hold. The caller knows which row to blame."""
+    """A check failed. The caller knows which row or file to blame."""
 
 
 def need(condition: object, otherwise: str) -> None:

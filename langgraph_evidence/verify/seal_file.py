@@ -1,4 +1,4 @@
-"""Reading a seal that someone holds, and checking it as far as the file alone can tell."""
+"""Reading a seal file, and checking its signature and its Merkle root. It needs no database."""
 
 from __future__ import annotations
 
@@ -8,38 +8,34 @@ import re
 from base64 import b64decode, b64encode
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
 from langgraph_evidence.approval import sshsig
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
 from langgraph_evidence.record import merkle, seal
-from langgraph_evidence.record.canonical import FORMAT, Json, canonical, timestamp
+from langgraph_evidence.record.canonical import FORMAT, Json, canonical
 from langgraph_evidence.record.strict import RepeatedKey, parse
-from langgraph_evidence.verify.report import Contradiction, need
+from langgraph_evidence.verify.order import SKEW, later
+from langgraph_evidence.verify.report import MALFORMED, Contradiction, need
 
 File = str | os.PathLike[str]
-SKEW = timedelta(minutes=5)
-"""How far a writer's clock may lag behind the sealer's."""
 
 
 class NewestRow(NamedTuple):
-    """A thread's newest row."""
-
     seq: int
     hash: str
 
 
 @dataclass(frozen=True)
-class Held:
+class SealFile:
     first: seal.Seal
     name: str
     log: str
     number: int
     previous: str | None
     earliest: str
-    """No row that it does not cover can be older than this."""
+    """A row that the seal does not cover cannot honestly be dated before this."""
     heads: dict[str, NewestRow]
     whole: bool
     """Whether `heads` has every thread of the seal."""
@@ -47,7 +43,7 @@ class Held:
 
 
 class _AnyKey:
-    """Seals are made on a schedule, so a security key needs no PIN for one."""
+    """Lets every security key sign without its PIN, because seals are made on a schedule."""
 
     def __contains__(self, key: object) -> bool:
         return True
@@ -59,8 +55,8 @@ def sealing_keys(path: File) -> list[str]:
     return keys
 
 
-def read(path: File, keys: Collection[str] | None) -> Held:
-    """Raises `Contradiction` if the seal does not hold, and `EvidenceError` if it is none."""
+def read(path: File, keys: Collection[str] | None) -> SealFile:
+    """Raises `Contradiction` for an invalid seal, and `EvidenceError` for any other file."""
     first, *leaves = _text(path).strip().split("\n")
     if f'"{seal.SEAL_TYPE}"' not in first:
         raise EvidenceError(f"{path} is not a seal; give the file that `seal --out` wrote")
@@ -70,38 +66,40 @@ def read(path: File, keys: Collection[str] | None) -> Held:
         cause = str(error)
     except ReceiptRefused as refusal:
         cause = refusal.message
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+    except MALFORMED:
         cause = "it does not have the recorded form"
     raise Contradiction(f"{path}: {cause}")
 
 
-def _checked(first: seal.Seal, leaves: Sequence[Json], keys: Collection[str] | None) -> Held:
+def _checked(first: seal.Seal, leaves: Sequence[Json], keys: Collection[str] | None) -> SealFile:
     key = sshsig.verify(first.signature, first.statement.encode(), seal.NAMESPACE, _AnyKey())
     need(keys is None or key in keys, "it was not signed by your sealing key")
-    says, unproved = parse(first.statement), []
-    need(says["v"] == FORMAT, "it is in a newer format")
+    statement, without_proof = parse(first.statement), []
+    need(statement["v"] == FORMAT, "it is in a newer format")
     for leaf in leaves:
         index, proof = leaf.pop("index", None), leaf.pop("proof", None)
         if proof is None:
-            unproved.append(canonical(leaf))
+            without_proof.append(canonical(leaf))
         else:
             path, node = [*map(bytes.fromhex, proof)], seal.hashed(canonical(leaf))
-            root = merkle.root_by_proof(node, index, says["threads"], path)
-            need(root and root.hex() == says["root"], "a proof does not lead to the signed root")
-    rooted = not unproved or seal.root(unproved) == says["root"]
+            root = merkle.root_by_proof(node, index, statement["threads"], path)
+            need(
+                root and root.hex() == statement["root"], "a proof does not lead to the signed root"
+            )
+    rooted = not without_proof or seal.root(without_proof) == statement["root"]
     need(rooted, "its leaves do not give the signed root")
     heads = {leaf["thread"]: NewestRow(leaf["seq"], leaf["hash"]) for leaf in leaves}
     need(len(heads) == len(leaves), "a thread stands twice")
     fingerprint = b64encode(hashlib.sha256(b64decode(key.split()[1])).digest()).decode()
-    return Held(
+    return SealFile(
         first,
-        name=f"seal {says['number']:d} of {says['time']}",
-        log=says["log"],
-        number=says["number"],
-        previous=says["previous"],
-        earliest=timestamp(datetime.fromisoformat(says["time"]) - SKEW),
+        name=f"seal {statement['number']:d} of {statement['time']}",
+        log=statement["log"],
+        number=statement["number"],
+        previous=statement["previous"],
+        earliest=later(statement["time"], -SKEW),
         heads=heads,
-        whole=len(heads) == says["threads"],
+        whole=len(heads) == statement["threads"],
         signed_by=f"SHA256:{fingerprint.rstrip('=')}",
     )
 

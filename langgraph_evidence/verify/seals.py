@@ -1,9 +1,9 @@
-"""Making a seal, and holding a database against seals that were kept somewhere else."""
+"""Making a seal, and comparing a database with seals that were kept somewhere else."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from langgraph_evidence.approval.policy import Policy
@@ -20,7 +20,9 @@ from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify import database, seal_file
 from langgraph_evidence.verify.report import Contradiction, Finding, Problem, Report, some
 from langgraph_evidence.verify.seal_file import File as File
-from langgraph_evidence.verify.seal_file import Held, NewestRow
+from langgraph_evidence.verify.seal_file import NewestRow, SealFile
+
+Heads = dict[str, NewestRow]
 
 
 class DoesNotExtend(EvidenceError):
@@ -29,15 +31,10 @@ class DoesNotExtend(EvidenceError):
 
 def make(session: Session, key: File, out: File, authority: str | None) -> dict[str, Json]:
     leaves: list[str] = []
-    heads: dict[str, NewestRow] = {}
-
-    def note(head: Row) -> None:
-        leaves.append(seal.leaf(head))
-        heads[head.thread] = NewestRow(head.seq, head.hash)
 
     def snapshot() -> Op[tuple[str, int, seal.Seal | None]]:
         log = yield from schema.log_id()
-        yield from seals.heads(note)
+        heads = yield from _newest_rows(lambda row: leaves.append(seal.leaf(row)))
         number, before = yield from seals.newest()
         if before and (faults := (yield from _lost_since(before, heads))):
             raise DoesNotExtend(
@@ -47,7 +44,7 @@ def make(session: Session, key: File, out: File, authority: str | None) -> dict[
         return log, number, before
 
     with staged(out) as draft:
-        # Taken first: a row that is written while the threads are read must not seem backdated.
+        # The time is taken first, or a row written while we read the threads would seem backdated.
         now = timestamp()
         log, number, before = session.read(snapshot())
         leaves.sort(key=seal.hashed)
@@ -61,37 +58,53 @@ def make(session: Session, key: File, out: File, authority: str | None) -> dict[
             file.writelines(f"{line}\n" for line in (made.line, *leaves))
             file.flush()
             os.fsync(file.fileno())
-        # Before the file appears: a seal that nobody holds is a gap, a number used twice a fork.
+        # Store the number before the file appears. A crash then leaves a gap in the series, which
+        # is only a finding. The other way round, a number could be used twice.
         session.db.run(seals.add(session.db.dialect, number + 1, made, leaves))
     return {**parse(statement), "digest": made.digest}
 
 
-def _lost_since(before: seal.Seal, heads: Mapping[str, NewestRow]) -> Op[list[str]]:
+def _lost_since(before: seal.Seal, heads: Heads) -> Op[list[str]]:
     leaves = yield from seals.newest_leaves()
     if seal.root(leaves) != parse(before.statement)["root"]:
         return ["the database's copy of that seal was changed"]
+    sealed = {leaf["thread"]: NewestRow(leaf["seq"], leaf["hash"]) for leaf in map(parse, leaves)}
     faults = []
-    for leaf in map(parse, leaves):
-        length, hashed = yield from _standing(leaf["thread"], leaf["seq"], heads)
-        if hashed != leaf["hash"]:
-            what = "was rewritten" if length >= leaf["seq"] else "was cut" if length else "is gone"
-            faults.append(f"thread {leaf['thread']!r} {what}")
+    for thread, length in (yield from _differing(sealed, heads)).items():
+        seq = sealed[thread].seq
+        what = "was rewritten" if length >= seq else "was cut" if length else "is gone"
+        faults.append(f"thread {thread!r} {what}")
     return sorted(faults)
 
 
-def _standing(thread: str, seq: int, heads: Mapping[str, NewestRow]) -> Op[tuple[int, str]]:
-    """A thread's length, and the hash of its row `seq` or, if it is shorter, of its last."""
-    length, hashed = heads.get(thread, (0, ""))
-    if length > seq:
-        row = yield from read.row(thread, seq)
-        hashed = row.hash if row else ""
-    return length, hashed
+def _newest_rows(visit: Callable[[Row], object] = lambda row: None) -> Op[Heads]:
+    heads: Heads = {}
+
+    def note(row: Row) -> None:
+        heads[row.thread] = NewestRow(row.seq, row.hash)
+        visit(row)
+
+    yield from seals.heads(note)
+    return heads
 
 
-def load(
+def _differing(sealed: Heads, heads: Heads) -> Op[dict[str, int]]:
+    """The threads that no longer have their sealed row, each with its number of rows today."""
+    found = {}
+    for thread, (seq, expected) in sorted(sealed.items()):
+        length, hashed = heads.get(thread, (0, ""))
+        if length > seq:
+            row = yield from read.row(thread, seq)
+            hashed = row.hash if row else ""
+        if hashed != expected:
+            found[thread] = length
+    return found
+
+
+def _load(
     files: Sequence[File], key: File | None, authority: File | None, report: Report
-) -> list[Held]:
-    """The seals that hold in themselves. What is wrong with the others goes into the report."""
+) -> list[SealFile]:
+    """The valid seals. What is wrong with the others, or with the series, goes into `report`."""
     if not files and (key or authority):
         raise EvidenceError("a sealing key or a timestamp certificate needs a seal to check")
     found, keys = [], None if key is None else seal_file.sealing_keys(key)
@@ -112,55 +125,47 @@ def load(
     return found
 
 
-def check_timestamp(name: str, held: seal.Seal, authority: File | None, report: Report) -> None:
+def check_timestamp(name: str, first: seal.Seal, authority: File | None, report: Report) -> None:
     if authority is None:
-        if held.timestamp:
+        if first.timestamp:
             report.notes.append(
                 f"The timestamp of {name} was not checked: give its authority's certificate."
             )
         return
     from langgraph_evidence.verify import timestamps
 
-    if time := timestamps.check(str(held.timestamp), held.statement, authority):
+    if time := timestamps.check(str(first.timestamp), first.statement, authority):
         report.notes.append(f"Your timestamp authority says that {name} existed at {time}.")
     else:
         report.problems.append(Problem("", None, f"{name} has no timestamp by your authority"))
 
 
-def compare(held: Held, only: str | None, report: Report) -> Op[None]:
-    """With the chains verified, one matching hash vouches for every row up to it."""
-    if held.log != (yield from schema.log_id()):
-        report.problems.append(Problem("", None, f"{held.name} is of another log"))
+def _compare(sealed: SealFile, only: str | None, report: Report) -> Op[None]:
+    """Compares each thread's sealed row. The chain, checked already, covers the rows before it."""
+    if sealed.log != (yield from schema.log_id()):
+        report.problems.append(Problem("", None, f"{sealed.name} is of another log"))
         return
-    if not (held.whole or only in held.heads):
-        report.problems.append(Problem("", None, f"{held.name} lacks the leaves of some threads"))
-    heads: dict[str, NewestRow] = {}
-
-    def note(head: Row) -> None:
-        if only in (None, head.thread):
-            heads[head.thread] = NewestRow(head.seq, head.hash)
-
-    yield from seals.heads(note)
-    covered, differs = 0, False
-    for thread in sorted(name for name in held.heads if only in (None, name)):
-        seq, sealed = held.heads[thread]
-        length, hashed = yield from _standing(thread, seq, heads)
-        if hashed == sealed:
-            covered += seq
-        else:
-            differs |= length > 0
-            report.problems.append(Problem(thread, None, _loss(held.name, seq, length)))
-    report.problems += yield from _backdated(held, only)
+    if not (sealed.whole or only in sealed.heads):
+        report.problems.append(Problem("", None, f"{sealed.name} lacks the leaves of some threads"))
+    heads, covers = (yield from _newest_rows()), sealed.heads
+    if only is not None:
+        heads, covers = ({only: each[only]} if only in each else {} for each in (heads, covers))
+    lost = yield from _differing(covers, heads)
+    for thread, length in lost.items():
+        loss = _describe_loss(sealed.name, covers[thread].seq, length)
+        report.problems.append(Problem(thread, None, loss))
+    covered = sum(head.seq for thread, head in covers.items() if thread not in lost)
+    report.problems += yield from _backdated(sealed, only)
     rows = sum(head.seq for head in heads.values())
     report.notes.append(
-        f"Of these rows, {covered:,} are covered by {held.name}, signed by {held.signed_by}. "
-        f"{rows - covered:,} are newer than it{' or differ from it' * differs}."
+        f"Of these rows, {covered:,} are covered by {sealed.name}, signed by {sealed.signed_by}. "
+        f"{rows - covered:,} are newer than it{' or differ from it' * any(lost.values())}."
     )
     report.counts["sealed rows"] = max(report.counts["sealed rows"], covered)
     report.counts["unsealed rows"] = rows - report.counts["sealed rows"]
 
 
-def _loss(name: str, sealed: int, length: int) -> str:
+def _describe_loss(name: str, sealed: int, length: int) -> str:
     if length == 0:
         return f"the thread has vanished; {name} has {sealed} rows of it"
     if length < sealed:
@@ -168,14 +173,16 @@ def _loss(name: str, sealed: int, length: int) -> str:
     return f"it was rewritten: row {sealed} is not the one in {name}"
 
 
-def _backdated(held: Held, only: str | None) -> Op[list[Problem]]:
+def _backdated(sealed: SealFile, only: str | None) -> Op[list[Problem]]:
     found = []
-    for thread, last in sorted((yield from seals.last_before(held.earliest))):
-        covered = held.heads[thread].seq if thread in held.heads else 0
-        # Part of a seal cannot show that it lacks a thread.
-        if only in (None, thread) and last > covered and (covered or held.whole):
-            seq, time = yield from seals.first_before(thread, covered, held.earliest)
-            message = f"it is dated {time}, but {held.name} does not cover it: it was written later"
+    for thread, last in sorted((yield from seals.last_before(sealed.earliest))):
+        covered = sealed.heads[thread].seq if thread in sealed.heads else 0
+        # A file with only some of a seal's leaves cannot show that the seal lacks a thread.
+        if only in (None, thread) and last > covered and (covered or sealed.whole):
+            seq, time = yield from seals.first_before(thread, covered, sealed.earliest)
+            message = (
+                f"it is dated {time}, but {sealed.name} does not cover it: it was written later"
+            )
             found.append(Problem(thread, seq, message))
     return found
 
@@ -190,7 +197,7 @@ def verify_all(
 ) -> Report:
     """The log's own checks, and then each seal."""
     sealed = Report()
-    found = load(
+    found = _load(
         [files] if isinstance(files, str | os.PathLike) else files or (), key, authority, sealed
     )
     vanished = thread is not None and not session.read(read.rows(thread, limit=1))
@@ -200,7 +207,7 @@ def verify_all(
         report = database.verify_all(session, thread, trusted)
     report.problems += sealed.problems
     for each in found:
-        session.read(compare(each, thread, report))
+        session.read(_compare(each, thread, report))
     report.notes += sealed.notes
     report.findings[:0] = sealed.findings
     return report

@@ -1,4 +1,4 @@
-"""Which row a gate can write next about a request, whatever the signatures behind it."""
+"""Checking that the rows about a request come in an order in which a gate can write them."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ def check(row: Row, asked: Asked, erased: Container[str], count: Count) -> list[
             need(in_time, "an approval was filed after the request expired")
         case kinds.Decision() | kinds.Reopened():
             need(halt or case.header.rule.band == "review", "a rule decided the request")
-            # No problem, as the first release wrote such rows.
+            # This is only a finding, because the first release wrote such rows.
             approves = isinstance(row, kinds.Decision) and row.verdict == "approve"
-            if case.verdict in NO or (asked.noes and approves):
+            if case.verdict in NO or (asked.rejections and approves):
                 message = "a person said no, and a later row sets that decision aside"
                 return [asked.finding("reopened_rejection", message)]
         case kinds.Pass() if halt and not case.passes:
@@ -48,15 +48,13 @@ def check(row: Row, asked: Asked, erased: Container[str], count: Count) -> list[
                 return [asked.finding("repeated_pass", message)]
         case kinds.Stopped():
             need(not case.stopped, "the request was stopped already")
-            # The first release could pass after a no. That pass has its finding.
+            # The first release could pass after a rejection. That pass gets a finding of its own.
             decided = row.verdict == case.verdict or (halt and bool(case.passes))
             need(decided, "no decision stands behind this stop")
         case kinds.Result():
             need(None in (row.returned, row.error), "the action both returned and failed")
         case kinds.Withdrawn() if case.used:
             by_erasure = any(digest in erased for digest in case.fields)
-            need(
-                by_erasure and case.status == "review",
-                "it withdraws a request at which no gate waits",
-            )
+            waits = by_erasure and case.status == "review"
+            need(waits, "it withdraws a request at which no gate waits")
     return []

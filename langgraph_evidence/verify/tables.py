@@ -1,4 +1,4 @@
-"""Holding the stock tables against what the log says they hold, and restoring them from it."""
+"""Comparing LangGraph's tables with what the log says they hold, and restoring them from it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from langgraph_evidence.store.stock import Stock
 from langgraph_evidence.verify.report import Broken
 
 
-def _normal(item: StockCheckpoint) -> object:
+def _comparable(item: StockCheckpoint) -> object:
     if isinstance(item.checkpoint, Typed):
         return item.parent, item.checkpoint, json.dumps(item.metadata)
 
@@ -27,22 +27,26 @@ def _normal(item: StockCheckpoint) -> object:
     return item.parent, json.loads(text, parse_int=number, parse_float=number)
 
 
-def compare(stock: Stock, logged: Projection, counts: Counter[str]) -> Op[None]:
-    """Raises `Broken` for the earliest row that the stock tables contradict."""
+def compare(tables: Stock, logged: Projection, counts: Counter[str]) -> Op[None]:
+    """Raises `Broken` for the earliest row that LangGraph's tables contradict."""
     faults: list[tuple[int | None, str]] = []
     checkpoints, blobs = dict(logged.checkpoints), dict(logged.blobs())
     writes = {key: item for key, item in logged.writes.items() if not logged.unrecorded(*key[:2])}
     extra_blobs = set()
 
+    def unlogged(what: str, seq: int | None = None) -> None:
+        faults.append((seq, f"LangGraph's tables have {what}, and the log has not"))
+
+    def differs(what: str, seq: int) -> None:
+        faults.append((seq, f"{what} differs in LangGraph's tables"))
+
     def checkpoint(item: StockCheckpoint) -> None:
         if logged.unrecorded(item.ns, item.id):
             counts["unrecorded checkpoints"] += 1
         elif (known := checkpoints.pop((item.ns, item.id), None)) is None:
-            faults.append(
-                (None, f"the stock tables have checkpoint {item.id}, and the log has not")
-            )
-        elif _normal(item) != _normal(logged.checkpoint((item.ns, item.id))):
-            faults.append((known.seq, f"checkpoint {item.id} differs in the stock tables"))
+            unlogged(f"checkpoint {item.id}")
+        elif _comparable(item) != _comparable(logged.checkpoint((item.ns, item.id))):
+            differs(f"checkpoint {item.id}", known.seq)
 
     def write(item: StockWrite) -> None:
         key = (item.ns, item.checkpoint, item.task, item.idx)
@@ -50,50 +54,47 @@ def compare(stock: Stock, logged: Projection, counts: Counter[str]) -> Op[None]:
         if logged.unrecorded(item.ns, item.checkpoint):
             return
         if (known := writes.pop(key, None)) is None:
-            faults.append((None, f"the stock tables have {what}, and the log has not"))
+            unlogged(what)
         elif item != logged.write(key):
-            faults.append((known.seq, f"{what} differs in the stock tables"))
+            differs(what, known.seq)
 
     def blob(item: StockBlob) -> None:
         if (known := blobs.pop((item.ns, item.channel, item.version), None)) is None:
             if item.value.type != "empty":
                 extra_blobs.add((item.ns, item.channel, item.version))
         elif item.value != logged.values.typed(known[1]):
-            faults.append((known[0], f"the value of {item.channel!r} differs in the stock tables"))
+            differs(f"the value of {item.channel!r}", known[0])
 
-    yield from stock.checkpoints(checkpoint)
-    yield from stock.writes(write)
-    yield from stock.blobs(blob)
+    yield from tables.checkpoints(checkpoint)
+    yield from tables.writes(write)
+    yield from tables.blobs(blob)
     counts["checkpoints"] += len(logged.checkpoints)
     gone = [known[0] for left in (checkpoints, writes, blobs) for known in left.values()]
-    faults += [(seq, "what it recorded is missing from the stock tables") for seq in gone]
-    if extra_blobs:  # One that no logged checkpoint would load belongs to an unrecorded one.
-        faults += [
-            (seq, f"the stock tables have a value of {key[1]!r}, and the log has not")
-            for key, seq in logged.versions()
-            if key in extra_blobs
-        ]
+    faults += [(seq, "what it recorded is missing from LangGraph's tables") for seq in gone]
+    # An extra blob that no logged checkpoint would load belongs to an unrecorded checkpoint.
+    for key, seq in logged.versions() if extra_blobs else ():
+        if key in extra_blobs:
+            unlogged(f"a value of {key[1]!r}", seq)
     if faults:
-        seq, message = min(faults, key=lambda fault: (fault[0] is None, fault[0] or 0))
-        raise Broken(seq, message)
+        raise Broken(*min(faults, key=lambda fault: (fault[0] is None, fault[0] or 0)))
 
 
 def restore(txn: Txn, logged: Projection) -> Op[None]:
-    """Make the stock tables what the log says, leaving what is older than the log."""
-    stock = txn.tables
+    """Rewrites LangGraph's tables from the log. What is older than the log stays."""
+    tables = txn.tables
     blobs = logged.blobs()
     if logged.horizon:
-        keys = (yield from txn.query(stock.keys())) + (yield from txn.query(stock.written_to()))
+        keys = (yield from txn.query(tables.keys())) + (yield from txn.query(tables.written_to()))
         for ns, checkpoint in {tuple(key[:2]) for key in keys}:
             if not logged.unrecorded(ns, checkpoint):
-                txn.execute(*stock.delete(ns, checkpoint))
-        txn.execute(*(stock.delete_blob(*key) for key in dict(logged.versions()) | dict(blobs)))
+                txn.execute(*tables.delete(ns, checkpoint))
+        txn.execute(*(tables.delete_blob(*key) for key in dict(logged.versions()) | dict(blobs)))
     else:
-        txn.execute(*stock.delete_all())
+        txn.execute(*tables.delete_all())
     for key in logged.checkpoints:
-        yield [*txn.take(), stock.insert(logged.checkpoint(key))]
+        yield [*txn.take(), tables.insert(logged.checkpoint(key))]
     for write in logged.writes:
         if not logged.unrecorded(*write[:2]):
-            yield [*txn.take(), stock.insert(logged.write(write))]
+            yield [*txn.take(), tables.insert(logged.write(write))]
     for blob, (_, node) in blobs.items():
-        yield [*txn.take(), stock.insert(StockBlob(*blob, logged.values.typed(node)))]
+        yield [*txn.take(), tables.insert(StockBlob(*blob, logged.values.typed(node)))]

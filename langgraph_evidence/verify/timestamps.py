@@ -1,4 +1,4 @@
-"""RFC 3161 timestamps: an authority's word that a seal existed at a certain time."""
+"""RFC 3161 timestamps: an authority's signed statement that a seal existed at a certain time."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ TIMEOUT, MAX_BYTES = 30, 1_000_000
 
 
 def fetch(url: str, statement: str) -> str:
-    """The authority's response in base64. It is sent the statement's hash and nothing else."""
+    """The authority's response, in base64. The authority sees only the statement's hash."""
     if not url.lower().startswith(("http://", "https://")):
         raise EvidenceError("the timestamp authority's address must start with http:// or https://")
     data = statement.encode()
@@ -52,7 +52,7 @@ def _failed(cause: str) -> EvidenceError:
 
 
 def check(token: str, statement: str, authority: str | os.PathLike[str]) -> str | None:
-    """The time that the authority with this root certificate vouches for, if it does."""
+    """The token's time. None unless it is for this statement, and by this root certificate."""
     try:
         roots = x509.load_pem_x509_certificates(Path(authority).expanduser().read_bytes())
     except (OSError, ValueError) as error:
