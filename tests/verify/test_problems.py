@@ -187,7 +187,7 @@ ROWS = {
         lambda r: r.request(LARGE).note(
             "decision", approvers=[], retype=lambda text: text[:-1] + ',"verdict":null}'
         ),
-        UNDECIDED,
+        "one of its fields is null",
     ),
     "a no turned into a yes": (
         lambda r: refused(r).note("decision", verdict="approve", approvers=LEAD),
