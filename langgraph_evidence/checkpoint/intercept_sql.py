@@ -1,7 +1,7 @@
-"""Running a stock saver's `put` against a cursor that only listens.
+"""Running the `put` of LangGraph's saver against a cursor that collects statements and runs none.
 
-State is serialised once, by the stock code. The rows are derived from those very bytes, and the
-statements then run in the log's transaction.
+So state is serialised once, by LangGraph's code. The log's rows are derived from those very bytes,
+and the statements then run in the log's transaction.
 """
 
 from __future__ import annotations
@@ -14,29 +14,26 @@ from typing import Any
 
 from langgraph_evidence.compat import OwnCursor, moved
 from langgraph_evidence.record.state import StockBlob, StockCheckpoint, StockWrite
+from langgraph_evidence.store.backends import BACKENDS
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Sql
 
 _INSERT = re.compile(r"\s*INSERT (?:OR \w+ )?INTO (\w+) \(([^)]*)\)")
+_TABLES = {table for backend in BACKENDS.values() for table in backend.layout.tables}
 
 
 @lru_cache(32)
 def _parse(text: str) -> tuple[str, list[str], str | None]:
     """The table, the columns, and what happens to a row that is there already."""
     found = _INSERT.match(text)
-    if not found or found[1] not in (
-        "checkpoints",
-        "checkpoint_blobs",
-        "checkpoint_writes",
-        "writes",
-    ):
-        raise moved(f"the stock saver's statements ({text.strip()[:60]} cannot be recorded)")
+    if not found or found[1] not in _TABLES:
+        raise moved(f"the statements of LangGraph's saver ({text.strip()[:60]} cannot be recorded)")
     conflict = "replace" if "OR REPLACE" in text else "update" if "DO UPDATE" in text else None
     return found[1], found[2].split(", "), conflict
 
 
-class Rehearsal(OwnCursor):
-    """Mixed into a stock sync saver, in place of its connection."""
+class Intercepted(OwnCursor):
+    """Mixed into LangGraph's sync saver, in place of its connection. Holds what one call wrote."""
 
     def __init__(self, serde: Any) -> None:
         self.serde, self._cipher = serde, Cipher(serde)
@@ -53,7 +50,7 @@ class Rehearsal(OwnCursor):
     _own_cursor = cursor
 
     def json(self, stored: Any) -> Any:
-        """A JSON column's content, which from here on cannot change."""
+        """Parse the parameter for a JSON column, and make sure that just this text is stored."""
         raise NotImplementedError
 
     def execute(self, text: str, params: Sequence[Any]) -> None:
@@ -62,7 +59,7 @@ class Rehearsal(OwnCursor):
     def executemany(self, text: str, rows: Iterable[Sequence[Any]]) -> None:
         table, columns, self.conflict = _parse(text)
         if rows := list(rows):
-            self.statements.append(Sql(text, rows, many=True, stock=True))
+            self.statements.append(Sql(text, rows, many=True, native=True))
         for params in rows:
             item = dict(zip(columns, params, strict=True))
             ns, data = item["checkpoint_ns"], item.get("blob", item.get("value"))
@@ -81,3 +78,6 @@ class Rehearsal(OwnCursor):
             else:
                 task = (item["checkpoint_id"], item["task_id"], item["idx"], item["task_path"])
                 self.writes.append(StockWrite(ns, *task, item["channel"], value))
+
+
+Rehearsal = Intercepted  # Old name.

@@ -18,18 +18,24 @@ from psycopg.types.json import Jsonb
 from langgraph_evidence import compat
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.base import AsyncRecording, SyncRecording
-from langgraph_evidence.checkpoint.intercept_sql import Rehearsal
+from langgraph_evidence.checkpoint.intercept_sql import Intercepted
 from langgraph_evidence.checkpoint.prune import prune
 from langgraph_evidence.runs.plan import adrive, drive
-from langgraph_evidence.store.backends import postgres
-from langgraph_evidence.store.backends.sync_access import Beside
+from langgraph_evidence.store import schema
+from langgraph_evidence.store.backends.postgres import POSTGRES, driver
+from langgraph_evidence.store.backends.postgres.sync_access import SyncAccess
+from langgraph_evidence.store.ops import Op
 
 __all__ = ["AsyncEvidencePostgresSaver", "EvidencePostgresSaver"]
 
 _CONNECT: dict[str, Any] = {"autocommit": True, "prepare_threshold": None, "row_factory": dict_row}
 
 
-class _Rehearsal(Rehearsal, PostgresSaver):
+def _setup(migrations: Sequence[str]) -> Op[None]:
+    return POSTGRES.setup(schema.create(POSTGRES), POSTGRES.migrate(migrations))
+
+
+class _Intercepted(Intercepted, PostgresSaver):
     def json(self, stored: Jsonb) -> Any:
         text = bytes(Transformer().get_dumper(stored, PyFormat.TEXT).dump(stored) or b"")
         stored.dumps = lambda _: text
@@ -39,7 +45,7 @@ class _Rehearsal(Rehearsal, PostgresSaver):
 class EvidencePostgresSaver(SyncRecording, compat.OwnCursor, PostgresSaver):
     """`PostgresSaver` with a decision log. With no `policy` it records, and gates are errors."""
 
-    _rehearsal = _Rehearsal
+    _rehearsal = _Intercepted
 
     def __init__(
         self,
@@ -53,7 +59,7 @@ class EvidencePostgresSaver(SyncRecording, compat.OwnCursor, PostgresSaver):
     ) -> None:
         compat.check_postgres_savers()
         super().__init__(conn, pipe, serde)
-        self._db = postgres.Connected(self._connection)
+        self._db = driver.Driver(POSTGRES, self._connection)
         self._record_to(self._db, self._db, policy, capture, erase_on_delete)
 
     @classmethod
@@ -63,13 +69,13 @@ class EvidencePostgresSaver(SyncRecording, compat.OwnCursor, PostgresSaver):
     ) -> Iterator[Self]:
         """`options` are the constructor's, such as `policy=`."""
         with Connection.connect(conn_string, **_CONNECT) as conn:
-            postgres.run(conn, postgres.prepare_if_direct(conn))
+            driver.run(conn, driver.prepare_if_direct(conn))
             with conn.pipeline() if pipeline else nullcontext() as pipe:
                 yield cls(conn, pipe, **options)
 
     @contextmanager
-    def _connection(self) -> Iterator[postgres.Connection]:
-        """On a pool, callers do not share a lock, as they do in the stock saver."""
+    def _connection(self) -> Iterator[driver.Connection]:
+        """On a pool, callers do not share a lock, as they do in LangGraph's saver."""
         if isinstance(self.conn, Connection):
             with self.lock:
                 try:
@@ -83,14 +89,14 @@ class EvidencePostgresSaver(SyncRecording, compat.OwnCursor, PostgresSaver):
 
     @contextmanager
     def _own_cursor(self) -> Iterator[Any]:
-        with postgres.explained(), self._connection() as conn:
-            postgres.check(conn)
+        with driver.explained(), self._connection() as conn:
+            driver.check_usable(conn)
             with conn.cursor(binary=True, row_factory=dict_row) as cursor:
                 yield cursor
 
     def setup(self) -> None:
-        """Create or update the stock tables and the evidence tables. Safe from many workers."""
-        self._db.run(postgres.setup(self.MIGRATIONS))
+        """Create or update LangGraph's tables and the evidence tables. Safe from many workers."""
+        self._db.run(_setup(self.MIGRATIONS))
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         drive(prune(self._evidence, thread_ids, strategy))
@@ -101,7 +107,7 @@ class AsyncEvidencePostgresSaver(
 ):
     """`AsyncPostgresSaver` with a decision log."""
 
-    _rehearsal = _Rehearsal
+    _rehearsal = _Intercepted
 
     def __init__(
         self,
@@ -115,9 +121,9 @@ class AsyncEvidencePostgresSaver(
     ) -> None:
         compat.check_postgres_savers()
         super().__init__(conn, pipe, serde)
-        self._db = postgres.AsyncConnected(self._connection, self.loop)
-        self._side = Beside(conn, self._db)
-        self._record_to(self._db, self._side, policy, capture, erase_on_delete)
+        self._db = driver.AsyncDriver(POSTGRES, self._connection, self.loop)
+        self._sync_access = SyncAccess(conn, self._db)
+        self._record_to(self._db, self._sync_access, policy, capture, erase_on_delete)
 
     @classmethod
     @asynccontextmanager
@@ -126,20 +132,20 @@ class AsyncEvidencePostgresSaver(
     ) -> AsyncIterator[Self]:
         """`options` are the constructor's, such as `policy=`."""
         async with await AsyncConnection.connect(conn_string, **_CONNECT) as conn:
-            await postgres.arun(conn, postgres.prepare_if_direct(conn))
+            await driver.arun(conn, driver.prepare_if_direct(conn))
             async with conn.pipeline() if pipeline else nullcontext() as pipe:
                 saver = cls(conn, pipe, **options)
                 try:
                     yield saver
                 finally:
-                    saver._side.close_idle()
+                    saver._sync_access.pool.close()
 
     @asynccontextmanager
-    async def _connection(self) -> AsyncIterator[postgres.AsyncConnection]:
+    async def _connection(self) -> AsyncIterator[driver.AsyncConnection]:
         if isinstance(self.conn, AsyncConnection):
             async with self.lock:
                 try:
-                    await self._side.learn()
+                    await self._sync_access.learn_address()
                     yield self.conn
                 finally:
                     if self.pipe:
@@ -150,15 +156,15 @@ class AsyncEvidencePostgresSaver(
 
     @asynccontextmanager
     async def _own_cursor(self) -> AsyncIterator[Any]:
-        with postgres.explained():
+        with driver.explained():
             async with self._connection() as conn:
-                postgres.check(conn)
+                driver.check_usable(conn)
                 async with conn.cursor(binary=True, row_factory=dict_row) as cursor:
                     yield cursor
 
     async def setup(self) -> None:
-        """Create or update the stock tables and the evidence tables. Safe from many workers."""
-        await self._db.arun(postgres.setup(self.MIGRATIONS))
+        """Create or update LangGraph's tables and the evidence tables. Safe from many workers."""
+        await self._db.arun(_setup(self.MIGRATIONS))
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         await adrive(prune(self._evidence, thread_ids, strategy))

@@ -1,4 +1,4 @@
-"""Pruning on Postgres: the stock saver's own statements, and a row that says what they kept."""
+"""Pruning on Postgres: the statements of LangGraph's saver, and a row that says what they kept."""
 
 from __future__ import annotations
 
@@ -28,19 +28,19 @@ def prune(recorder: Recorder, threads: Sequence[str], strategy: str) -> Plan[Non
 
 
 def _prune_thread(txn: Txn) -> Op[None]:
-    stock = txn.tables
     yield from txn.query(_run(Pruning().keep_latest(txn.thread)))
-    kept, written = (yield from stock.keys()), (yield from stock.written_to())
+    kept, written = (yield from txn.tables.keys()), (yield from txn.tables.written_to())
     txn.append("pruned", kept=kept, kept_writes=written)
 
 
 def _run(statements: Any) -> Op[None]:
+    """Turn one of LangGraph's generators of statements into an op."""
     rows, snapshot = None, Pruning().snapshot
     while True:
         try:
             text, params, _ = statements.send(rows)
         except StopIteration:
             return
-        # The thread's lock keeps writers out, which is what the stock saver wants a snapshot for.
+        # LangGraph's saver takes a snapshot to keep writers out. The thread's lock does that here.
         skipped = text == snapshot
-        rows = [] if skipped else (yield [Sql(text, params, stock=True, once=True)])
+        rows = [] if skipped else (yield [Sql(text, params, native=True, once=True)])

@@ -17,7 +17,7 @@ from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph_evidence import compat
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.base import AsyncRecording, SyncRecording
-from langgraph_evidence.checkpoint.intercept_sql import Rehearsal
+from langgraph_evidence.checkpoint.intercept_sql import Intercepted
 from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.store import schema
 from langgraph_evidence.store.backends import sqlite
@@ -25,7 +25,7 @@ from langgraph_evidence.store.backends import sqlite
 __all__ = ["AsyncEvidenceSqliteSaver", "EvidenceSqliteSaver"]
 
 
-class _Rehearsal(Rehearsal, SqliteSaver):
+class _Intercepted(Intercepted, SqliteSaver):
     def json(self, stored: bytes) -> Any:
         return json.loads(stored)
 
@@ -33,7 +33,7 @@ class _Rehearsal(Rehearsal, SqliteSaver):
 class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
     """`SqliteSaver` with a decision log. Without a `policy` it records, and a gate is an error."""
 
-    _rehearsal = _Rehearsal
+    _rehearsal = _Intercepted
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
         super().__init__(conn, serde=serde)
         # Closing cannot wait for `self.lock`: a half-read `list()` holds that for good.
         self._in_use = threading.Lock()
-        db = sqlite.Connected(self._connection)
+        db = sqlite.Driver(self._connection)
         self._record_to(db, db, policy, capture, erase_on_delete)
 
     @classmethod
@@ -73,15 +73,14 @@ class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
 
     def setup(self) -> None:
         if not self.is_setup:
-            if not sqlite.run(self.conn, schema.exists("sqlite")):
-                sqlite.run(self.conn, schema.setup_sqlite())
+            sqlite.run(self.conn, schema.setup(sqlite.SQLITE))
             super().setup()
 
 
 class AsyncEvidenceSqliteSaver(AsyncRecording, AsyncSqliteSaver):
     """`AsyncSqliteSaver` with a decision log."""
 
-    _rehearsal = _Rehearsal
+    _rehearsal = _Intercepted
 
     def __init__(
         self,
@@ -94,8 +93,8 @@ class AsyncEvidenceSqliteSaver(AsyncRecording, AsyncSqliteSaver):
     ) -> None:
         compat.check_sqlite_saver()
         super().__init__(conn, serde=serde)
-        self._db = sqlite.AsyncSqlite(conn, self.lock, self.loop)
-        self._record_to(self._db, sqlite.BesideAsync(self._db), policy, capture, erase_on_delete)
+        self._db = sqlite.AsyncDriver(conn, self.lock, self.loop)
+        self._record_to(self._db, sqlite.SyncAccess(self._db), policy, capture, erase_on_delete)
 
     @classmethod
     @asynccontextmanager
@@ -112,6 +111,5 @@ class AsyncEvidenceSqliteSaver(AsyncRecording, AsyncSqliteSaver):
         if not self.is_setup:
             async with self.lock:
                 await compat.connect_sqlite(self.conn)
-            if not await self._db.arun(schema.exists("sqlite")):
-                await self._db.arun(schema.setup_sqlite())
+            await self._db.arun(schema.setup(sqlite.SQLITE))
             await super().setup()

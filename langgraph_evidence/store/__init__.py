@@ -1,1 +1,1 @@
-"""All SQL, for SQLite and Postgres. Logic yields statements; thin drivers run them."""
+"""All SQL. Logic is written once, as `ops`, and a `backend` holds what differs by database."""

@@ -21,14 +21,14 @@ NO_KEY = (
 
 
 class Cipher:
-    """Changes nothing if the serializer does not encrypt."""
+    """Encrypts (`hide`) and decrypts (`reveal`). Encrypts only if the serializer does."""
 
     def __init__(self, serde: Any = None, encrypts: bool = True) -> None:
         self._serde, self._cipher = serde, getattr(serde, "cipher", None)
         self.active = self._cipher is not None
         self.encrypts = self.active and encrypts
-        """A ledger's does not, until it meets an encrypted thread: only the application decides
-        to encrypt, as it must be able to read what is written."""
+        """A ledger's cipher encrypts only in a thread that is encrypted already. The application
+        alone decides to encrypt, because it must be able to read what is written."""
 
     def encrypting(self) -> Cipher:
         return self if self.encrypts else Cipher(self._serde)

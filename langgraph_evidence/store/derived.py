@@ -1,4 +1,4 @@
-"""What the log keeps about a thread beside its rows, read whole so that it can be checked."""
+"""Reading what is derived from a thread's rows, so that `verify` can compare it with them."""
 
 from __future__ import annotations
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from langgraph_evidence.store.ops import Op, ask
+from langgraph_evidence.store.ops import Op, column
 
 
 def threads_between(since: str | None, until: str | None) -> Op[list[str]]:
     query = "SELECT DISTINCT thread_id FROM evidence_rows WHERE time >= ? AND time <= ?"
-    return [thread for (thread,) in (yield from ask(query, since or "", until or "~"))]
+    return column(query, since or "", until or "~")
 
 
 def threads_with_secrets() -> Op[set[str]]:
-    """An encrypted value, which has no salt of its own, may hold one too."""
+    """Includes every thread with an encrypted value (one without a salt), which may hold one."""
     query = "SELECT DISTINCT thread_id FROM evidence_values WHERE salt = '' OR body LIKE ?"
-    return {thread for (thread,) in (yield from ask(query, '%{"$secret":%'))}
+    return set((yield from column(query, '%{"$secret":%')))

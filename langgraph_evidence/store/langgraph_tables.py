@@ -8,36 +8,39 @@ from typing import Any
 
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.record.state import StockBlob, StockCheckpoint, StockWrite
+from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.cipher import Cipher
-from langgraph_evidence.store.ops import Dialect, Op, Sql, ask, marks
-from langgraph_evidence.store.schema import has_table
+from langgraph_evidence.store.ops import Op, Sql, ask, column, marks
 
 _PAGE = 100
 _KEY = "thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ?"
 _BLOB_KEY = "thread_id = ? AND checkpoint_ns = ? AND channel = ? AND version = ?"
 
-TABLES = {
-    "sqlite": ("checkpoints", "writes"),
-    "postgres": ("checkpoints", "checkpoint_writes", "checkpoint_blobs"),
-}
 
-
-def missing_tables(dialect: Dialect) -> Op[list[str]]:
+def missing_tables(backend: Backend) -> Op[list[str]]:
     missing = []
-    for table in TABLES[dialect]:
-        if not (yield from has_table(dialect, table)):
+    for table in backend.layout.tables:
+        if not (yield from ask(backend.table_query, table)):
             missing.append(table)
     return missing
 
 
-class Stock:
-    """One thread in the stock tables."""
+def has_thread(backend: Backend, thread: str, encrypted: bool = False) -> Op[bool]:
+    """Whether the tables hold anything of this thread, or anything that is `encrypted`."""
+    only = "AND type LIKE '%+%'" if encrypted else ""
+    for table in backend.layout.tables:
+        if (yield from ask(f"SELECT 1 FROM {table} WHERE thread_id = ? {only} LIMIT 1", thread)):
+            return True
+    return False
 
-    def __init__(self, dialect: Dialect, cipher: Cipher, thread: str) -> None:
-        self.cipher, self.thread, self.has_blobs = cipher, thread, dialect == "postgres"
-        self._writes, self._data = (
-            ("checkpoint_writes", "blob") if self.has_blobs else ("writes", "value")
-        )
+
+class LangGraphTables:
+    """One thread in LangGraph's tables. Get it from `Log.tables` or `Txn.tables`."""
+
+    def __init__(self, backend: Backend, cipher: Cipher, thread: str) -> None:
+        self.cipher, self.thread = cipher, thread
+        self._tables, self._data, self._json = backend.layout
+        self._writes = self._tables[1]
 
     def _scan(
         self,
@@ -47,7 +50,7 @@ class Stock:
         floor: str | None,
         visit: Callable[..., Any],
     ) -> Op[None]:
-        """Call `visit` with each row's columns, a page at a time. It may be an op itself."""
+        """Call `visit` with each row's columns, a page at a time. It may return an op."""
         order = ", ".join(key)
         query, params = f"SELECT {order}, {rest} FROM {table} WHERE thread_id = ?", [self.thread]
         if floor is not None:
@@ -64,10 +67,10 @@ class Stock:
 
     def checkpoints(self, visit: Callable[[StockCheckpoint], Any], floor: str = "") -> Op[None]:
         def parse(ns: str, id: str, parent: str | None, kind: str, data: Any, metadata: Any) -> Any:
-            stored = json.loads(data) if self.has_blobs else self.cipher.reveal_typed(kind, data)
+            stored = json.loads(data) if self._json else self.cipher.reveal_typed(kind, data)
             return visit(StockCheckpoint(ns, id, parent, stored, metadata and json.loads(metadata)))
 
-        rest = "checkpoint::text, metadata::text" if self.has_blobs else "checkpoint, metadata"
+        rest = "checkpoint::text, metadata::text" if self._json else "checkpoint, metadata"
         key = ("checkpoint_ns", "checkpoint_id")
         return self._scan("checkpoints", key, f"parent_checkpoint_id, type, {rest}", floor, parse)
 
@@ -84,7 +87,7 @@ class Stock:
         def parse(ns: str, channel: str, version: str, kind: str, data: bytes | None) -> Any:
             return visit(StockBlob(ns, channel, version, self.cipher.reveal_typed(kind, data)))
 
-        if self.has_blobs:
+        if self._json:
             key = ("checkpoint_ns", "channel", "version")
             yield from self._scan("checkpoint_blobs", key, "type, blob", None, parse)
 
@@ -94,7 +97,7 @@ class Stock:
         return self.cipher.reveal_typed(*found[0]) if found else None
 
     def latest(self, ns: str = "") -> Op[str]:
-        """The id of the newest checkpoint, or nothing."""
+        """The id of the newest checkpoint. Empty if there is none."""
         query = (
             "SELECT max(checkpoint_id) FROM checkpoints WHERE thread_id = ? AND checkpoint_ns = ?"
         )
@@ -113,16 +116,15 @@ class Stock:
     def channels_written(
         self, namespaces: Sequence[str], checkpoint: str, task: str
     ) -> Op[set[str]]:
-        found = yield from ask(
+        found = yield from column(
             f"SELECT channel FROM {self._writes} WHERE thread_id = ? AND checkpoint_id = ? "
             f"AND task_id = ? AND checkpoint_ns IN {marks(namespaces)}",
             *(self.thread, checkpoint, task, *namespaces),
         )
-        return {channel for (channel,) in found}
+        return set(found)
 
     def delete_all(self) -> list[Sql]:
-        tables = ["checkpoints", self._writes, *["checkpoint_blobs"] * self.has_blobs]
-        return [Sql(f"DELETE FROM {table} WHERE thread_id = ?", (self.thread,)) for table in tables]
+        return [Sql(f"DELETE FROM {t} WHERE thread_id = ?", (self.thread,)) for t in self._tables]
 
     def delete(self, ns: str, checkpoint: str) -> list[Sql]:
         """Remove a checkpoint and its writes."""
@@ -151,7 +153,8 @@ class Stock:
         if isinstance(item.checkpoint, Typed):
             slots, stored = "?, ?", (*self.cipher.hide_typed(item.checkpoint), metadata.encode())
         else:
-            slots, stored = "?::jsonb, ?::jsonb", (None, json.dumps(item.checkpoint), metadata)
+            slots = f"?::{self._json}, ?::{self._json}"
+            stored = (None, json.dumps(item.checkpoint), metadata)
         return Sql(
             "INSERT INTO checkpoints (thread_id, checkpoint_ns, checkpoint_id, "
             f"parent_checkpoint_id, type, checkpoint, metadata) VALUES (?, ?, ?, ?, ?, {slots})",

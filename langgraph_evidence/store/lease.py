@@ -1,7 +1,7 @@
 """One gated run per thread: a lease that lapses with its process.
 
-It is a column, so it holds no connection and works behind a transaction pooler. Its holder renews
-it. Where the holder can be seen to be dead, on the same host, it lapses at once.
+The lease is a column, so it holds no connection and works behind a transaction pooler. Its holder
+renews it. It lapses at once if its holder was a process on this host that has died.
 """
 
 from __future__ import annotations
@@ -14,8 +14,9 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from langgraph_evidence.record.canonical import timestamp
-from langgraph_evidence.store.log import Txn, lock
-from langgraph_evidence.store.ops import COMMIT, Database, Op, Sql
+from langgraph_evidence.store.backend import Database
+from langgraph_evidence.store.log import Txn, thread_lock
+from langgraph_evidence.store.ops import COMMIT, Op, Sql
 
 SECONDS = 30.0
 _SET = "UPDATE evidence_threads SET lease = ?, lease_until = ? WHERE thread_id = ?"
@@ -23,24 +24,24 @@ _logger = logging.getLogger("langgraph_evidence")
 _held: dict[str, tuple[Database, str]] = {}
 _abandoned: dict[str, tuple[Database, str, float]] = {}
 """Leases whose release could not be written, each with the time at which it lapses anyway."""
-_kept: set[int] = set()
-"""The databases that have a keeper. Each has its own, so that one that hangs delays no other."""
+_renewing: set[int] = set()
+"""The databases with a renewing thread. Each has its own, so one that hangs delays no other."""
 _guard = threading.Lock()
 
 
-def _forked() -> None:
+def _reset_after_fork() -> None:
     global _guard
     _guard = threading.Lock()
-    for inherited in (_held, _abandoned, _kept):
+    for inherited in (_held, _abandoned, _renewing):
         inherited.clear()
 
 
 if hasattr(os, "fork"):
-    os.register_at_fork(after_in_child=_forked)
+    os.register_at_fork(after_in_child=_reset_after_fork)
 
 
 def _host() -> str:
-    """Names the processes whose ids mean the same as ours. Empty where that is not known."""
+    """Identifies this boot and namespace, in which a process id is unique. Empty if unknown."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot}-{os.stat('/proc/self/ns/pid').st_ino}"
@@ -86,9 +87,9 @@ def take(txn: Txn, holder: str, db: Database) -> bool:
         txn.execute(Sql(_SET, (holder, txn.lease_until, txn.thread)))
     with _guard:
         _held[holder] = (db, txn.thread)
-        if id(db) not in _kept:
-            _kept.add(id(db))
-            threading.Thread(target=_keep, args=[db], name="evidence-leases", daemon=True).start()
+        if id(db) not in _renewing:
+            _renewing.add(id(db))
+            threading.Thread(target=_renew, args=[db], name="evidence-leases", daemon=True).start()
     return True
 
 
@@ -115,7 +116,7 @@ def _change(db: Database, thread: str, holder: str, renew: bool) -> bool:
     def op() -> Op[None]:
         new = (holder, _until()) if renew else (None, None)
         change = Sql(f"{_SET} AND lease = ?", (*new, thread, holder))
-        yield [*lock(db.dialect, f"thread {thread}"), change, COMMIT]
+        yield [*db.backend.lock(thread_lock(thread)), change, COMMIT]
 
     try:
         db.run(op(), thread)
@@ -127,7 +128,7 @@ def _change(db: Database, thread: str, holder: str, renew: bool) -> bool:
     return True
 
 
-def _keep(db: Database) -> None:
+def _renew(db: Database) -> None:
     """Renew the leases that are held through `db`, and release those that were abandoned."""
     due = time.monotonic() + SECONDS / 4
     while True:
@@ -136,7 +137,7 @@ def _keep(db: Database) -> None:
             held = {holder: lease for holder, lease in _held.items() if lease[0] is db}
             abandoned = {holder: lease for holder, lease in _abandoned.items() if lease[0] is db}
             if not (held or abandoned):
-                _kept.discard(id(db))
+                _renewing.discard(id(db))
                 return
         if time.monotonic() > due:
             due = time.monotonic() + SECONDS / 4

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import secrets
 import threading
 from collections.abc import Callable
@@ -15,10 +14,10 @@ from langgraph_evidence.record.canonical import FORMAT, Json, sha256, timestamp
 from langgraph_evidence.record.encode import Encoder, Value, pack, unpack
 from langgraph_evidence.record.rows import GENESIS, NewerFormat, Row, row_body
 from langgraph_evidence.store import metrics
-from langgraph_evidence.store.backends.single_statement import combine
+from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.cipher import Cipher
-from langgraph_evidence.store.ops import COMMIT, Dialect, Moved, Op, Sql, T, proceed
-from langgraph_evidence.store.stock import Stock
+from langgraph_evidence.store.langgraph_tables import LangGraphTables
+from langgraph_evidence.store.ops import COMMIT, Moved, Op, Sql, T, proceed
 
 CACHED_THREADS, CACHED_BYTES = 256, 64_000_000
 
@@ -42,7 +41,7 @@ _POLICY = "INSERT INTO evidence_policies (digest, body) VALUES (?, ?) ON CONFLIC
 
 
 class Head(NamedTuple):
-    """Where a thread stands."""
+    """A thread's newest row, and what its writers share in `evidence_threads`."""
 
     format: int
     log: str
@@ -66,41 +65,31 @@ class _Memory(NamedTuple):
     actions: dict[str, Any]
 
 
-def _key(name: str) -> int:
-    return int.from_bytes(hashlib.sha256(f"evidence {name}".encode()).digest()[:8], signed=True)
-
-
-def lock(dialect: Dialect, name: str) -> list[Sql]:
-    """Begin a transaction that no other with this name overlaps."""
-    if dialect == "sqlite":
-        return [Sql("BEGIN IMMEDIATE")]
-    # At this level the next statement sees what the last holder of the lock committed.
-    return [
-        Sql("BEGIN ISOLATION LEVEL READ COMMITTED"),
-        Sql("SELECT pg_advisory_xact_lock(?::bigint)", (_key(name),)),
-    ]
+def thread_lock(thread: str) -> str:
+    """The name of the lock that every write to this thread takes."""
+    return f"thread {thread}"
 
 
 class Log:
     """Opens transactions, and remembers the threads that it wrote to most recently."""
 
-    def __init__(self, dialect: Dialect, cipher: Cipher) -> None:
-        self.dialect, self.cipher = dialect, cipher
+    def __init__(self, backend: Backend, cipher: Cipher) -> None:
+        self.backend, self.cipher = backend, cipher
+        self.dialect = backend  # Old name.
         self._memories: dict[str, _Memory] = {}
         self._weight = 0
         self._guard = threading.Lock()
 
     def read(self, op: Op[T]) -> Op[T]:
         """Run `op` on one snapshot."""
-        snapshot = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
-        yield [Sql("BEGIN" if self.dialect == "sqlite" else snapshot)]
+        yield [Sql(self.backend.begin_snapshot)]
         result = yield from op
         yield [COMMIT]
         return result
 
-    def tables(self, thread: str, cipher: Cipher | None = None) -> Stock:
+    def tables(self, thread: str, cipher: Cipher | None = None) -> LangGraphTables:
         """A thread in LangGraph's own tables."""
-        return Stock(self.dialect, cipher or self.cipher, thread)
+        return LangGraphTables(self.backend, cipher or self.cipher, thread)
 
     def wrote(self, thread: str, root: str) -> bool:
         """Whether this root checkpoint is the last that we recorded, as far as we remember."""
@@ -113,26 +102,36 @@ class Log:
         work: Callable[[Txn], Op[T]],
         optimistic: bool = False,
     ) -> Op[T]:
-        """An `optimistic` write may skip reading the head. If it changed, it raises `Moved`."""
-        # Taken out, so that what is learnt in a transaction that fails is lost with it.
+        """Run `work` in one transaction under the thread's lock.
+
+        An `optimistic` write works from the head that this process remembers, and does not read it
+        first. If the head has changed, it raises `Moved`.
+        """
+        # The memory is taken out, so that what a failed transaction learnt is lost with it.
         memory = self._swap(thread, None)
-        name, seq = f"thread {thread}", memory.head.seq if memory else 0
-        begin = [*lock(self.dialect, name), Sql(_HEAD, (thread, thread, seq, thread, thread))]
-        optimistic &= self.dialect == "postgres"
+        lock, seq = thread_lock(thread), memory.head.seq if memory else 0
+        begin = [*self.backend.lock(lock), Sql(_HEAD, (thread, thread, seq, thread, thread))]
+        optimistic &= self.backend.has_single_statement
         if optimistic and memory and not memory.head.has_open_requests:
-            txn = Txn(self, thread, policy, memory.head, memory)
-            op = txn.whole(work)
+            known = memory.head
+            txn = Txn(self, thread, policy, known, memory)
+            op = txn.run_and_commit(work)
             batch = next(op)
-            single = txn.ends_with_rows and combine(batch[:-1], _key(name), memory.head.body)
-            if not single and Head(*(yield begin)[0][:-1])[6:] != memory.head[6:]:
-                raise Moved
-            result = yield from proceed(op, [single] if single else batch)
+            if txn.ends_with_rows and (
+                single := self.backend.single_statement(batch[:-1], lock, known.body)
+            ):
+                batch = [single]
+            else:
+                now = Head(*(yield begin)[0][:-1])
+                if now.has_open_requests or (now.seq, now.body) != (known.seq, known.body):
+                    raise Moved
+            result = yield from proceed(op, batch)
         else:
             ((*head, ours),) = yield begin
             # Our last row is gone if the database was restored, and then our values may be too.
             memory = memory if memory and memory.head.body == ours else None
             txn = Txn(self, thread, policy, Head(*head), memory)
-            result = yield from txn.whole(work)
+            result = yield from txn.run_and_commit(work)
         self._swap(thread, txn.memory())
         for effect in txn.on_commit:
             effect()
@@ -140,6 +139,7 @@ class Log:
         return result
 
     def _swap(self, thread: str, new: _Memory | None) -> _Memory | None:
+        """Replace the memory of a thread, and forget the oldest ones while there is too much."""
         with self._guard:
             if old := self._memories.pop(thread, None):
                 self._weight -= old.weight
@@ -159,12 +159,14 @@ class Txn:
     ) -> None:
         if head.format > FORMAT:
             raise NewerFormat(head.format)
-        self.dialect, self.cipher = log.dialect, log.cipher
+        self.backend, self.cipher = log.backend, log.cipher
+        self.dialect = log.backend  # Old name.
         self.thread, self.policy, self.now = thread, policy, timestamp()
         self.log_id, self.secret, self.askers, self.lease, self.lease_until = head[1:6]
         self.seq, self._last = head.seq or 0, head.body
         self.has_open_requests = bool(head.has_open_requests)
         self.root = memory.root if memory and memory.head.seq == head.seq else None
+        """The id of the root graph's last recorded checkpoint, if this process knows it."""
         self.ends_with_rows = False
         self.on_commit: list[Callable[[], object]] = []
         self.appended: list[tuple[str, Row]] = []
@@ -172,22 +174,19 @@ class Txn:
         self._rows: list[tuple[Any, ...]] = []
         self.actions: dict[str, Any] = {}
         """Hashes of some requests' actions, kept for the next transaction until an erasure."""
-        self._personal = policy.personal if policy else frozenset()
+        self._personal = personal = policy.personal if policy else frozenset()
         self._policies = memory.policies if memory else frozenset()
-        # An erasure replaces the secret. An encoder from before it believes in values now gone.
-        if memory and (memory.head.secret, memory.encoder.personal) == (
-            head.secret,
-            self._personal,
-        ):
+        # An erasure replaces the secret. An older encoder would refer to values that are gone.
+        if memory and memory.head.secret == head.secret and memory.encoder.personal == personal:
             self.encoder, self.actions = memory.encoder, memory.actions
         elif head.secret is None:
             self.set_secret(secrets.token_bytes(32))
-        elif ":" in head.secret:
-            self.encoder = Encoder(bytes.fromhex(self.cipher.reveal(head.secret)), self._personal)
+        elif ":" in head.secret:  # It is encrypted.
+            self.encoder = Encoder(bytes.fromhex(self.cipher.reveal(head.secret)), personal)
         elif self.cipher.encrypts:
             self.set_secret(bytes.fromhex(head.secret))
         else:
-            self.encoder = Encoder(bytes.fromhex(head.secret), self._personal)
+            self.encoder = Encoder(bytes.fromhex(head.secret), personal)
         if ":" in (head.secret or ""):
             self.cipher = self.cipher.encrypting()
         self.tables = log.tables(thread, self.cipher)
@@ -197,7 +196,7 @@ class Txn:
         """The hash of the thread's newest row."""
         return sha256(self._last) if self.seq else GENESIS
 
-    def whole(self, work: Callable[[Txn], Op[T]]) -> Op[T]:
+    def run_and_commit(self, work: Callable[[Txn], Op[T]]) -> Op[T]:
         result = yield from work(self)
         self.ends_with_rows = bool(self._rows)
         yield [*self.take(), COMMIT]
@@ -219,7 +218,7 @@ class Txn:
         self._statements += statements
 
     def take(self) -> list[Sql]:
-        """The writes so far."""
+        """Hand over the writes that are waiting, for the caller to run."""
         values = [(self.thread, *self.cipher.hide_value(value)) for value in self.encoder.new]
         batch = self._statements
         if values:
@@ -255,11 +254,11 @@ class Txn:
         return None if data is None else self.refer(self.encoder.text(unpack(pack(data))))
 
     def refer(self, text: str) -> orjson.Fragment:
-        """The same for text from the encoder."""
+        """Store text from the encoder as a value, and return its reference."""
         return orjson.Fragment(self.encoder.store(text))
 
     def salted(self, value: Value, personal: bool = False) -> dict[str, str]:
-        """The same for a value with a salt of its own."""
+        """Store a value that has a salt of its own, and return its reference."""
         self.encoder.new.append(value)
         return {"$personal" if personal else "$ref": value.digest}
 

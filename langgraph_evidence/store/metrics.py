@@ -15,13 +15,15 @@ from datetime import UTC, datetime
 from typing import Any
 
 from langgraph_evidence.errors import GateError, ReceiptRefused
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import timestamp
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.store.ops import Database, ask
+from langgraph_evidence.store.backend import Database
+from langgraph_evidence.store.ops import ask
 
 _logger = logging.getLogger("langgraph_evidence")
 _logger.addHandler(logging.NullHandler())
-_REFUSALS = ("refused", "replaced", "reopened")
+_REFUSALS = (kinds.Refused, kinds.Replaced, kinds.Reopened)
 _PENDING = """
 SELECT m.log, r.band, count(r.id), min(r.time) FROM evidence_meta m
 LEFT JOIN evidence_requests r
@@ -69,7 +71,7 @@ def _pending() -> dict[tuple[str, str], tuple[int, float]]:
     for db in list(_watched):
         try:
             lines = db.run(ask(_PENDING, timestamp()))
-        except Exception as error:  # Closed, or not set up yet. No figure is better than a zero.
+        except Exception as error:  # Closed, or not set up yet. A zero would mislead.
             _logger.debug("cannot count pending requests: %s", type(error).__name__)
             continue
         found |= {(lines[0][0], band): (0, 0) for band in ("halt", "review")}
@@ -95,6 +97,7 @@ def watch(db: Database) -> None:
 
 @contextmanager
 def writing() -> Iterator[None]:
+    """Time a write, or count its failure."""
     start = time.perf_counter()
     try:
         yield
@@ -108,16 +111,16 @@ def writing() -> Iterator[None]:
 
 def committed(rows: Iterable[tuple[str, Row]]) -> None:
     for kind, row in rows:
-        if kind in _REFUSALS:
-            code = row.fields["code"]
-            _logger.warning("refused (%s): thread %r, request %s", code, row.thread, row.request)
+        if isinstance(row, _REFUSALS):
+            line = "refused (%s): thread %r, request %s"
+            _logger.warning(line, row.code, row.thread, row.request)
         if not _otel:
             continue
         _otel.rows.add(1, {"kind": kind})
-        if kind in _REFUSALS:
-            _otel.refusals.add(1, {"code": code})
-        elif kind == "request":
-            band = row.fields["header"]["rule"]["band"]
+        if isinstance(row, _REFUSALS):
+            _otel.refusals.add(1, {"code": row.code})
+        elif isinstance(row, kinds.Request):
+            band = row.header["rule"]["band"]
             _otel.requests.add(1, {"band": band})
             if verdict := {"act": "approve", "deny": "deny"}.get(band):
                 _otel.verdicts.add(1, {"band": band, "verdict": verdict})

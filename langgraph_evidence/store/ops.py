@@ -1,27 +1,26 @@
 """Database logic without I/O.
 
 An `Op` is a generator. It yields batches of statements, and is sent the rows of each batch's last
-statement. A driver runs a whole op on one connection and rolls back if it raises.
+statement. A driver runs a whole op on one connection, and rolls back if the op raises.
 """
 
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from langgraph_evidence.errors import EvidenceError
 
 T = TypeVar("T")
-Dialect: TypeAlias = Literal["sqlite", "postgres"]
 
 
 class Sql(NamedTuple):
     text: str
-    """With `?` for parameters, in both dialects."""
+    """With `?` for parameters, on every database."""
     params: Sequence[Any] = ()
     many: bool = False
-    stock: bool = False
-    """Taken from a stock saver: in the driver's own style, and answered with dicts."""
+    native: bool = False
+    """In the style of LangGraph's saver: the driver's own placeholders, and rows as dicts."""
     once: bool = False
     """Never to be a prepared statement."""
 
@@ -51,16 +50,15 @@ def ask(text: str, *params: Any) -> Op[list[Any]]:
     return (yield [Sql(text, params)])
 
 
+def column(text: str, *params: Any) -> Op[list[Any]]:
+    """The results of a query that selects one column."""
+    return [item for (item,) in (yield from ask(text, *params))]
+
+
 def marks(items: Sequence[object]) -> str:
+    """A placeholder for each item, as in `(?,?,?)`."""
     return f"({','.join('?' * len(items))})"
 
 
-class Database(Protocol):
-    """Runs ops. Those that name the same thread take turns."""
-
-    @property
-    def dialect(self) -> Dialect: ...
-
-    def run(self, op: Op[T], thread: str | None = None) -> T: ...
-
-    async def arun(self, op: Op[T], thread: str | None = None) -> T: ...
+Database: TypeAlias = Any  # Old name: import it from store.backend.
+Dialect: TypeAlias = Any  # Old name of store.backend.Backend.

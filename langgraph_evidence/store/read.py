@@ -5,24 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from typing import cast
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.canonical import salted, sha256
 from langgraph_evidence.record.decode import Exact, Legible, references
 from langgraph_evidence.record.encode import Value
+from langgraph_evidence.record.kinds import Erased
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.unproven import Marking
 from langgraph_evidence.store.cipher import Cipher
-from langgraph_evidence.store.ops import Op, ask, marks
+from langgraph_evidence.store.ops import Op, ask, column, marks
 
 PAGE = 2000
+END = 2**62
+"""A number beyond that of every row."""
+_REQUESTS_PER_QUERY = 500
 _ROWS = "SELECT seq, body FROM evidence_rows WHERE thread_id = ?"
-# Asked for bodies, SQLite walks the whole thread. Asked for `seq` alone, it takes an index.
-_INDEXED = f"{_ROWS} AND seq IN (SELECT seq FROM evidence_rows WHERE thread_id = ?"
 _VALUES = "SELECT digest, salt, body FROM evidence_values WHERE thread_id = ?"
-# A long list is a long chain, with a query for each link. One query for everything is quicker,
-# unless the thread has many more values than the chain has links.
+# A long list is stored as a chain of values, and each link costs a query. After this many rounds,
+# reading all values is quicker, unless the thread has many more values than the chain has links.
 _ROUNDS, _VALUES_PER_ROUND = 40, 50
 
 
@@ -33,7 +36,7 @@ def any_encrypted() -> Op[bool]:
 def threads(after: str | None = None) -> Op[list[str]]:
     """A page of thread ids, skipping from one to the next along the index."""
     beyond = ">=" if after is None else ">"
-    found = yield from ask(
+    return column(
         f"""WITH RECURSIVE t (id) AS (
             SELECT min(thread_id) FROM evidence_rows WHERE thread_id {beyond} ?
             UNION ALL
@@ -42,25 +45,43 @@ def threads(after: str | None = None) -> Op[list[str]]:
         ) SELECT id FROM t WHERE id IS NOT NULL LIMIT {PAGE}""",
         after or "",
     )
-    return [thread for (thread,) in found]
 
 
 def threads_without_rows(table: str) -> Op[list[str]]:
     has_rows = f"SELECT 1 FROM evidence_rows r WHERE r.thread_id = {table}.thread_id"
-    found = yield from ask(f"SELECT DISTINCT thread_id FROM {table} WHERE NOT EXISTS ({has_rows})")
-    return [thread for (thread,) in found]
+    return column(f"SELECT DISTINCT thread_id FROM {table} WHERE NOT EXISTS ({has_rows})")
+
+
+def by_index(condition: str) -> str:
+    """Confine a condition to one thread. The thread's id goes twice before its parameters."""
+    # Asked for bodies, SQLite walks the whole thread. Asked for `seq` alone, it takes an index.
+    numbers = f"SELECT seq FROM evidence_rows WHERE thread_id = ? AND {condition}"
+    return f"thread_id = ? AND seq IN ({numbers})"
+
+
+def select(thread: str, condition: str, *params: object) -> Op[list[Row]]:
+    """The thread's rows that meet a condition, in order."""
+    query = f"SELECT seq, body FROM evidence_rows WHERE {by_index(condition)}"
+    return [Row(thread, *item) for item in sorted((yield from ask(query, thread, thread, *params)))]
+
+
+def newest(thread: str, kind: str, limit: int, after: int = 0, before: int = END) -> Op[list[Row]]:
+    """The last rows of a kind between two others, in order."""
+    condition = f"kind = ? AND seq > ? AND seq < ? ORDER BY seq DESC LIMIT {limit:d}"
+    return select(thread, condition, kind, after, before)
 
 
 def rows(
     thread: str, after: int = 0, kinds: Sequence[str] = (), limit: int = PAGE
 ) -> Op[list[Row]]:
     """A page of a thread's rows."""
-    page = f"AND seq > ? ORDER BY seq LIMIT {limit:d}"
+    page = f"seq > ? ORDER BY seq LIMIT {limit:d}"
     if kinds:
-        query = f"{_INDEXED} AND kind IN {marks(kinds)} {page}) ORDER BY seq"
+        condition = by_index(f"kind IN {marks(kinds)} AND {page}")
+        query = f"SELECT seq, body FROM evidence_rows WHERE {condition} ORDER BY seq"
         found = yield from ask(query, thread, thread, *kinds, after)
     else:
-        found = yield from ask(f"{_ROWS} {page}", thread, after)
+        found = yield from ask(f"{_ROWS} AND {page}", thread, after)
     return [Row(thread, *item) for item in found]
 
 
@@ -90,10 +111,18 @@ def row(thread: str, seq: int) -> Op[Row | None]:
     return Row(thread, *found[0]) if found else None
 
 
+def about(requests: Sequence[str]) -> Op[list[Row]]:
+    """The rows about these requests, in whichever threads they stand."""
+    # Given a thread too, a planner that takes it for a short one would walk all of its rows.
+    query, found = "SELECT thread_id, seq, body FROM evidence_rows WHERE request IN", []
+    for start in range(0, len(requests), _REQUESTS_PER_QUERY):
+        part = requests[start : start + _REQUESTS_PER_QUERY]
+        found += yield from ask(f"{query} {marks(part)}", *part)
+    return [Row(*item) for item in sorted(found)]
+
+
 def request_rows(thread: str, request: str) -> Op[list[Row]]:
-    # Given the thread too, a planner that takes it for a short one would walk all of its rows.
-    query = "SELECT thread_id, seq, body FROM evidence_rows WHERE request = ? AND seq > 0"
-    return [Row(*item) for item in sorted((yield from ask(query, request))) if item[0] == thread]
+    return [row for row in (yield from about([request])) if row.thread == thread and row.seq > 0]
 
 
 def last_root_checkpoint(thread: str) -> Op[Row | None]:
@@ -104,9 +133,15 @@ def last_root_checkpoint(thread: str) -> Op[Row | None]:
     return Row(thread, *max(found)) if found else None
 
 
+def checkpoint_seq(thread: str, checkpoint: str) -> Op[int | None]:
+    """The number of the row that stored a checkpoint."""
+    condition = "kind = 'checkpoint' AND body LIKE ? ORDER BY seq DESC LIMIT 1"
+    found = yield from select(thread, condition, f'%"checkpoint":"{checkpoint}"%')
+    return found[0].seq if found else None
+
+
 def has_checkpoint(thread: str, checkpoint: str) -> Op[bool]:
-    query = f"{_ROWS} AND kind = 'checkpoint' AND body LIKE ? LIMIT 1"
-    return bool((yield from ask(query, thread, f'%"checkpoint":"{checkpoint}"%')))
+    return (yield from checkpoint_seq(thread, checkpoint)) is not None
 
 
 def stored_values(thread: str, after: str = "") -> Op[list[Value]]:
@@ -120,13 +155,13 @@ def erasures(found: Iterable[Row]) -> dict[str, str | None]:
     return {
         digest: remainder and remainder["$ref"]
         for item in found
-        if item.kind == "erased"
-        for digest, remainder in item.fields["values"]
+        if item.kind == Erased.KIND  # Unlike isinstance, this raises for a row that is unreadable.
+        for digest, remainder in cast(Erased, item).values
     }
 
 
 def is_sound(value: Value) -> bool:
-    """Whoever may insert a value can put any body under a digest that has none."""
+    """Whether a value has its hash. Whoever may insert can put any body under a free digest."""
     return len(value.salt) == 32 and salted(value.salt, value.body) == value.digest
 
 
@@ -148,7 +183,7 @@ class Values:
 
     @cached_property
     def marking(self) -> Marking:
-        """For whatever a person is shown."""
+        """Marks what is not proven. Use it for whatever a person is shown."""
         return Marking(self.bodies, self.erased)
 
     def add(self, value: Value) -> None:
@@ -156,7 +191,7 @@ class Values:
 
 
 def all_values(cipher: Cipher, thread: str, known: Iterable[Row] | None = None) -> Op[Values]:
-    """As they are stored. Rows that are `known` must include the erasures, and save a query."""
+    """A thread's values, unchecked. Passing `known` rows, with the erasures, saves a query."""
     known = (yield from all_rows(thread, ["erased"])) if known is None else known
     loaded, after = Values(erased=erasures(known)), ""
     while True:
@@ -177,7 +212,7 @@ def sound_values(cipher: Cipher, thread: str) -> Op[Values]:
 
 
 def values(cipher: Cipher, thread: str, digests: Iterable[str]) -> Op[Values]:
-    """These values, and all that they refer to, as far as they have their hashes."""
+    """These values, and all that they refer to, leaving out any that lacks its hash."""
     loaded, wanted = Values(), set(digests)
     asked: set[str] = set()
     rounds, check = 0, _ROUNDS

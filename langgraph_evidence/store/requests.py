@@ -1,6 +1,6 @@
 """`evidence_requests`: one line per request, derived from its rows, so that it can be found.
 
-A line only points to a request. Whatever is decided is decided from the `Case` that its rows make.
+A line only points to a request. Every decision is made from the `Case` that the rows make.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 from langgraph_evidence.approval.case import ANSWERABLE, OPEN, Case, Entry
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.store import gate_rows
+from langgraph_evidence.store import read
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op, Sql, ask, marks
 
@@ -47,17 +47,10 @@ def select(condition: str, *params: Any) -> Op[list[Entry]]:
     return [Entry(*item) for item in found]
 
 
-def _in_order(condition: str, *params: Any) -> Op[list[Entry]]:
+def _open(thread: str, condition: str, *params: Any) -> Op[list[Entry]]:
+    condition = f"status IN ('waiting', 'decided') AND thread_id = ? AND {condition}"
     # Sorted here, so that the database picks its index by the condition alone.
-    return sorted((yield from select(condition, *params)), key=lambda entry: entry.seq)
-
-
-def find(request: str) -> Op[Entry | None]:
-    return next(iter((yield from select("id = ?", request))), None)
-
-
-def of_thread(thread: str) -> Op[list[Entry]]:
-    return _in_order("thread_id = ?", thread)
+    return sorted((yield from select(condition, thread, *params)), key=lambda entry: entry.seq)
 
 
 def with_status(statuses: tuple[str, ...], thread: str | None = None) -> Op[list[Entry]]:
@@ -79,18 +72,17 @@ def _oldest_first(statuses: tuple[str, ...], condition: str, thread: str | None)
 
 def open_under(thread: str, task: str) -> Op[list[Entry]]:
     """Open requests of the task with this id, or of a task inside it."""
-    condition = "status IN ('waiting', 'decided') AND thread_id = ? AND task LIKE ?"
-    return _in_order(condition, thread, f"%:{task}%")
+    return _open(thread, "task LIKE ?", f"%:{task}%")
 
 
 def without_task(thread: str) -> Op[list[Entry]]:
     """Open requests that `update_state` has moved, and no task has taken up."""
-    return _in_order("status IN ('waiting', 'decided') AND thread_id = ? AND task = ''", thread)
+    return _open(thread, "task = ''")
 
 
 def open_beyond(thread: str, checkpoint: str) -> Op[list[Entry]]:
-    condition = "status IN ('waiting', 'decided') AND thread_id = ? AND checkpoint > ?"
-    return _in_order(condition, thread, checkpoint)
+    """Open requests that were made on a later checkpoint than this one."""
+    return _open(thread, "checkpoint > ?", checkpoint)
 
 
 def latest_named(thread: str, name: str) -> Op[list[Entry]]:
@@ -106,6 +98,7 @@ def latest_alike(thread: str, fingerprint: str) -> Op[list[Entry]]:
 
 @contextmanager
 def well_formed(row: Row) -> Iterator[None]:
+    """Turn whatever reading a damaged request raises into one clear error."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -119,15 +112,15 @@ def cases(thread: str | None, ids: Sequence[str]) -> Op[list[Case]]:
     """These requests as their rows tell them, oldest first. With no thread, wherever they are."""
     by_request: defaultdict[tuple[str, str | None], list[Row]] = defaultdict(list)
     wanted = set(ids)
-    for row in (yield from gate_rows.about(ids)):
+    for row in (yield from read.about(ids)):
         if thread not in (None, row.thread) or row.seq <= 0 or row.request not in wanted:
             continue
-        # A row that was put into a gap before the request must not hide it, or the no to it.
+        # Skip rows before the request row. One forged there must not hide it or its rejection.
         if (key := (row.thread, row.request)) in by_request or row.kind == "request":
             by_request[key].append(row)
     found = []
     for place, rows in by_request.items():
-        # One of them may stand in a gap before the true one, and would hide the no to it.
+        # A forged request row may stand before the true one, and would hide a rejection.
         if again := [row for row in rows[1:] if row.kind == "request"]:
             raise EvidenceError(
                 f"request {place[1]} of thread {place[0]!r} is opened more than once, at rows "
@@ -135,8 +128,8 @@ def cases(thread: str | None, ids: Sequence[str]) -> Op[list[Case]]:
             )
         with well_formed(rows[0]):
             case = Case.live(rows)
-            # A copy in another thread or under another id would have the signatures, and not the
-            # pass that used them.
+            # Leave out a request that was copied to another thread or id. The copy would have the
+            # signatures, and not the pass that used them.
             if (case.header.thread, case.entry().id) == place:
                 found.append(case)
     return found

@@ -8,8 +8,12 @@ from __future__ import annotations
 
 from langgraph_evidence.record.canonical import FORMAT, new_id
 from langgraph_evidence.record.rows import NewerFormat
-from langgraph_evidence.store.ops import COMMIT, Dialect, Op, Sql, ask
+from langgraph_evidence.store.backend import Backend
+from langgraph_evidence.store.backends import BACKENDS
+from langgraph_evidence.store.ops import COMMIT, Op, Sql, ask
 
+# A backend fills in `id` (text that sorts by its bytes), `clustered` (stores the table in the order
+# of its key) and `searched` (more columns for the indexes that a search walks).
 _TABLES = """
 CREATE TABLE evidence_meta (format INTEGER NOT NULL, log TEXT PRIMARY KEY);
 CREATE TABLE evidence_rows (
@@ -77,55 +81,12 @@ _REFUSED = {
 }
 
 
-def statements(dialect: Dialect) -> list[str]:
+def statements(backend_name: str) -> list[str]:
     """The DDL of the evidence tables, down to the row that gives a new log its id."""
-    if dialect == "sqlite":
-        # With these in the index, a search that finds nothing never touches the table.
-        searched = ", name, rule, verdict, status, approvers"
-        tables = _TABLES.format(id="TEXT", clustered=" WITHOUT ROWID", searched=searched)
-        guards = _sqlite_guards()
-    else:
-        tables = _TABLES.format(id='TEXT COLLATE "C"', clustered="", searched="")
-        guards = _postgres_guards()
+    backend = BACKENDS[backend_name]
+    tables = [statement.strip() for statement in _TABLES.format_map(backend.ddl).split(";")]
     meta = f"INSERT INTO evidence_meta (format, log) VALUES ({FORMAT}, '{new_id()}')"
-    return [*(statement.strip() for statement in tables.split(";")), *guards, meta]
-
-
-def _sqlite_guards() -> list[str]:
-    def refuse(table: str, name: str, event: str, condition: str = "") -> str:
-        return (
-            f"CREATE TRIGGER {table}_no_{name} BEFORE {event} ON {table} {condition}"
-            f"BEGIN SELECT RAISE(ABORT, '{table} is append-only'); END"
-        )
-
-    # INSERT OR REPLACE deletes without firing a delete trigger.
-    taken = "SELECT 1 FROM evidence_rows WHERE thread_id = NEW.thread_id AND seq = NEW.seq"
-    return [
-        *(refuse(t, event.lower(), event) for t, events in _REFUSED.items() for event in events),
-        refuse("evidence_rows", "replace", "INSERT", f"WHEN EXISTS ({taken}) "),
-    ]
-
-
-def _postgres_guards() -> list[str]:
-    return [
-        "CREATE OR REPLACE FUNCTION evidence_refuse() RETURNS trigger LANGUAGE plpgsql AS\n"
-        "$$ BEGIN RAISE EXCEPTION USING MESSAGE = TG_TABLE_NAME || ' is append-only'; END $$",
-        *(
-            f"CREATE TRIGGER {table}_append_only BEFORE {' OR '.join(events)} OR TRUNCATE\n"
-            f"    ON {table} FOR EACH STATEMENT EXECUTE FUNCTION evidence_refuse()"
-            for table, events in _REFUSED.items()
-        ),
-        # ANALYZE would copy samples into pg_statistic, where no erasure reaches.
-        "ALTER TABLE evidence_values ALTER body SET STATISTICS 0, ALTER salt SET STATISTICS 0",
-        "ALTER TABLE evidence_threads ALTER secret SET STATISTICS 0",
-    ]
-
-
-def has_table(dialect: Dialect, name: str) -> Op[bool]:
-    if dialect == "sqlite":
-        return bool((yield from ask("SELECT 1 FROM sqlite_master WHERE name = ?", name)))
-    query = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = ?"
-    return bool((yield from ask(query, name)))
+    return [*tables, *backend.guards(_REFUSED), meta]
 
 
 def log_id() -> Op[str]:
@@ -136,18 +97,21 @@ def log_id() -> Op[str]:
     return str(log)
 
 
-def exists(dialect: Dialect) -> Op[bool]:
+def exists(backend: Backend) -> Op[bool]:
     """Whether there is a log. Raises if there is one in a newer format."""
-    return (yield from has_table(dialect, "evidence_meta")) and bool((yield from log_id()))
+    found = yield from ask(backend.table_query, "evidence_meta")
+    return bool(found and (yield from log_id()))
 
 
-def create(dialect: Dialect) -> Op[None]:
-    """Create the tables if they are not there. The caller holds the lock for that."""
-    if not (yield from exists(dialect)):
-        yield [Sql(statement) for statement in statements(dialect)]
+def create(backend: Backend) -> Op[None]:
+    """Create the tables if they are not there. The caller holds the lock named "setup"."""
+    if not (yield from exists(backend)):
+        yield [Sql(statement) for statement in statements(backend.name)]
 
 
-def setup_sqlite() -> Op[None]:
-    yield [Sql("BEGIN IMMEDIATE")]
-    yield from create("sqlite")
-    yield [COMMIT]
+def setup(backend: Backend) -> Op[None]:
+    """Create the tables in a transaction of their own. If they are there, no lock is taken."""
+    if not (yield from exists(backend)):
+        yield backend.lock("setup")
+        yield from create(backend)
+        yield [COMMIT]

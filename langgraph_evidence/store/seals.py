@@ -12,8 +12,8 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.seal import Seal
 from langgraph_evidence.store import read
-from langgraph_evidence.store.log import lock
-from langgraph_evidence.store.ops import COMMIT, Dialect, Op, Sql, ask
+from langgraph_evidence.store.backend import Backend
+from langgraph_evidence.store.ops import COMMIT, Op, Sql, ask
 
 _NEWEST = "FROM evidence_seals ORDER BY number DESC LIMIT 1"
 
@@ -38,7 +38,7 @@ def last_before(time: str) -> Op[list[tuple[str, int]]]:
 
 
 def first_before(thread: str, after: int, time: str) -> Op[tuple[int, str]]:
-    """The number and time of the first such row that follows row `after`."""
+    """The number and time of the first row after row `after` that is dated before this time."""
     query = "SELECT seq, time FROM evidence_rows WHERE thread_id = ? AND seq > ? AND time < ?"
     [(seq, dated)] = yield from ask(f"{query} ORDER BY seq LIMIT 1", thread, after, time)
     return seq, dated
@@ -54,9 +54,9 @@ def newest_leaves() -> Op[list[str]]:
     return list(found[0][0].split("\n")) if found and found[0][0] else []
 
 
-def add(dialect: Dialect, number: int, seal: Seal, leaves: list[str]) -> Op[None]:
-    """A transaction of its own. Only the newest seal keeps its leaves."""
-    yield lock(dialect, "seals")
+def add(backend: Backend, number: int, seal: Seal, leaves: list[str]) -> Op[None]:
+    """Store a seal, in a transaction of its own. Only the newest seal keeps its leaves."""
+    yield backend.lock("seals")
     if (yield from newest())[0] != number - 1:
         raise EvidenceError(
             "another seal was made at the same time; nothing was written; try again"

@@ -9,16 +9,19 @@ from typing import Any, NamedTuple
 from langgraph_evidence.approval.case import Entry
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.store import gate_rows, read, requests
-from langgraph_evidence.store.ops import Dialect, Op, ask, marks
+from langgraph_evidence.store import read, requests
+from langgraph_evidence.store.backend import Backend
+from langgraph_evidence.store.ops import Op, ask, marks
 
-END = gate_rows.END
-_STANDING = ("status", "verdict")
+END = read.END
+_OUTCOME = ("status", "verdict")
 _LAST = "\U0010ffff"
 _LIKE = "LIKE ? ESCAPE '!'"
 
 
 class Extent(NamedTuple):
+    """A thread's size, the times of its first and last rows, and its waiting requests."""
+
     thread: str
     rows: int
     first: str
@@ -31,40 +34,37 @@ def _literal(text: str) -> str:
 
 
 def storable(*texts: str | None) -> bool:
-    """Text that no database holds matches nothing, and the drivers would refuse to send it."""
+    """False for text that no database can hold: it matches nothing, and drivers refuse it."""
     return not any(re.search("[\0\ud800-\udfff]", text) for text in texts if text)
-
-
-def _of_kind(thread: str, kind: str, condition: str, *params: Any) -> Op[list[Row]]:
-    return gate_rows.select(thread, f"kind = ? AND {condition}", kind, *params)
 
 
 def before(thread: str, kind: str, seq: int, limit: int) -> Op[list[Row]]:
     """The last rows of a kind before `seq`, in order."""
-    return gate_rows.newest(thread, kind, limit, before=seq)
+    return read.newest(thread, kind, limit, before=seq)
 
 
 def after(thread: str, kind: str, seq: int, limit: int) -> Op[list[Row]]:
     """The first rows of a kind after `seq`."""
-    return _of_kind(thread, kind, f"seq > ? ORDER BY seq LIMIT {limit:d}", seq)
+    return read.select(thread, f"kind = ? AND seq > ? ORDER BY seq LIMIT {limit:d}", kind, seq)
 
 
 def root_checkpoint(thread: str, seq: int) -> Op[list[Row]]:
     """The root graph's last checkpoint at or before `seq`."""
-    return _of_kind(
-        thread, "checkpoint", "seq <= ? AND node IS NULL ORDER BY seq DESC LIMIT 1", seq
-    )
+    condition = "kind = 'checkpoint' AND seq <= ? AND node IS NULL ORDER BY seq DESC LIMIT 1"
+    return read.select(thread, condition, seq)
 
 
 def checkpoints(
     thread: str, prefix: str, limit: int, upto: int = END, since: int = 0
 ) -> Op[list[Row]]:
     """The last checkpoints whose ids start like this."""
-    condition = f"seq BETWEEN ? AND ? AND body {_LIKE} ORDER BY seq DESC LIMIT {limit:d}"
+    condition = (
+        f"kind = ? AND seq BETWEEN ? AND ? AND body {_LIKE} ORDER BY seq DESC LIMIT {limit:d}"
+    )
     pattern = f'%"checkpoint":"{_literal(prefix)}%'
     if not storable(prefix):
         return []
-    return (yield from _of_kind(thread, "checkpoint", condition, since, upto, pattern))
+    return (yield from read.select(thread, condition, "checkpoint", since, upto, pattern))
 
 
 def writes(thread: str, first: int, last: int, checkpoint: str = "") -> Op[list[Row]]:
@@ -121,7 +121,7 @@ def extents(start: str | None, limit: int) -> Op[list[Extent]]:
     return found
 
 
-def _standing(
+def _how_decided(
     equal: Mapping[str, str], approver: str | None, restated: Sequence[Entry]
 ) -> list[tuple[Any, ...]]:
     """The conditions on how a request was decided, each with its parameters."""
@@ -145,7 +145,7 @@ def _standing(
 
 
 def decisions(
-    dialect: Dialect,
+    backend: Backend,
     equal: Mapping[str, str | None],
     approver: str | None,
     text: str | None,
@@ -156,16 +156,17 @@ def decisions(
 ) -> Op[list[Entry]]:
     """Requests, newest first. The keys of `equal` are columns, and never come from a user.
 
-    The `restated` are chosen by the status, verdict and approvers given here, not by the index's.
+    `restated` has the requests that today's policy decides otherwise than the index says. They are
+    matched by the status, verdict and approvers that they have there.
     """
     if not storable(*equal.values(), approver, text):
         return []
-    tests: list[tuple[Any, ...]] = [(f"{k} = ?", v) for k, v in equal.items() if k not in _STANDING]
+    tests: list[tuple[Any, ...]] = [(f"{k} = ?", v) for k, v in equal.items() if k not in _OUTCOME]
     tests += [("time >= ?", period[0]), ("time <= ?", period[1])]
-    tests += _standing({key: v for key in _STANDING if (v := equal[key])}, approver, restated)
+    tests += _how_decided({key: v for key in _OUTCOME if (v := equal[key])}, approver, restated)
     if text:
-        # Both ignore the case of ASCII letters. One text is quicker to search than four.
-        like, word = _LIKE if dialect == "sqlite" else f"I{_LIKE}", _literal(text)
+        # Searching one joined text is quicker than searching four columns.
+        like, word = f"{backend.like_any_case} ? ESCAPE '!'", _literal(text)
         names = "thread_id || '\n' || name || '\n' || coalesce(rule, '') || approvers"
         tests.append((f"(id {_LIKE} OR ({names}) {like})", f"{word.lower()}%", f"%{word}%"))
     if beyond:
@@ -175,7 +176,7 @@ def decisions(
     params = [param for test in tests for param in test[1:]]
     # Without statistics, SQLite would take the index of a status, and sort all that have it.
     index = "time" if equal["thread_id"] is None else "thread"
-    hint = f"INDEXED BY evidence_requests_{index}" if dialect == "sqlite" else ""
+    hint = backend.index_hint.format(f"evidence_requests_{index}")
     order = f"ORDER BY time DESC, id DESC LIMIT {limit:d}"
     page = f"SELECT id FROM evidence_requests {hint} WHERE {condition} {order}"
     found = yield from requests.select(f"id IN ({page})", *params)
@@ -183,6 +184,6 @@ def decisions(
 
 
 def existing(name: str) -> Op[None]:
-    """No prefix will do here: in a program, `order-1` must never mean `order-12`."""
+    """Raise unless a thread has exactly this id. In a program, `order-1` is never `order-12`."""
     if (yield from threads_starting(name, 1)) != [name]:
         raise EvidenceError(f"there is no thread {name[:80]!r}; `threads` lists them")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +11,11 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read, schema
-from langgraph_evidence.store.backends import sqlite
+from langgraph_evidence.store.backend import Backend, Database
+from langgraph_evidence.store.backends import BACKENDS
 from langgraph_evidence.store.cipher import Cipher, serde_from_environment
 from langgraph_evidence.store.log import Log, Txn
-from langgraph_evidence.store.ops import Database, Op, T
+from langgraph_evidence.store.ops import Op, T
 
 
 @dataclass
@@ -27,29 +27,14 @@ class Session:
     @classmethod
     def open(cls, where: str | os.PathLike[str], policy: Policy | None, serde: Any) -> Session:
         where = os.fspath(where)
-        db: Database
-        if where.startswith(("postgres://", "postgresql://")):
-            try:
-                from langgraph_evidence.store.backends import postgres
-            except ImportError as error:
-                raise EvidenceError(
-                    "Postgres needs the extra langgraph-evidence[postgres]"
-                ) from error
-            db, where = postgres.open_url(where), "this Postgres database"
-        elif "://" in where or "password=" in where:
+        backend = next((each for each in BACKENDS.values() if each.accepts(where)), None)
+        if backend is None:
             raise EvidenceError("give the path of a SQLite file, or a postgresql:// URL")
-        else:
-            db = sqlite.open_file(where)
-        session = cls(db, Log(db.dialect, Cipher(serde, encrypts=False)), policy)
-        try:
-            exists = session.read(schema.exists(db.dialect))
-        except sqlite3.DatabaseError as error:
-            raise EvidenceError(f"cannot read {where} as a SQLite database: {error}") from error
-        if not exists:
-            raise EvidenceError(f"{where} has no evidence log; run setup() on an evidence saver")
+        log = Log(backend, Cipher(serde, encrypts=False))
+        session = cls(backend.open(where, log.read(_require_log(backend, where))), log, policy)
         if serde is None:
             try:
-                session.log.cipher = Cipher(serde_from_environment(), encrypts=False)
+                log.cipher = Cipher(serde_from_environment(), encrypts=False)
             except EvidenceError:
                 if session.read(read.any_encrypted()):  # Otherwise the key is another program's.
                     raise
@@ -81,16 +66,13 @@ class Session:
             more = len(page) == read.PAGE
             page = self.read(read.rows(thread, page[-1].seq, kinds)) if more else []
 
-    def create_stock_tables(self) -> None:
-        """With the stock saver's own DDL."""
-        if isinstance(self.db, sqlite.Connected):
-            from langgraph.checkpoint.sqlite import SqliteSaver
+    def restore_langgraph_tables(self) -> None:
+        self.db.backend.restore_langgraph_tables(self.db)
 
-            with self.db.connect() as conn:
-                SqliteSaver(conn).setup()
-        elif self.db.dialect == "postgres":
-            from langgraph.checkpoint.postgres import PostgresSaver
+    create_stock_tables = restore_langgraph_tables  # Old name.
 
-            from langgraph_evidence.store.backends import postgres
 
-            self.db.run(postgres.setup(PostgresSaver.MIGRATIONS, redo=True))
+def _require_log(backend: Backend, where: str) -> Op[None]:
+    if not (yield from schema.exists(backend)):
+        name = backend.describe(where)
+        raise EvidenceError(f"{name} has no evidence log; run setup() on an evidence saver")

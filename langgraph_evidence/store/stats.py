@@ -1,4 +1,4 @@
-"""Pages and totals over the request index, in a time that a long record does not stretch."""
+"""Pages and totals over the request index, that take no longer as the record grows."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ class Signature(NamedTuple):
 
 
 def _listed(status: str, now: str, moved: Mapping[str, str]) -> tuple[str, list[str]]:
-    """`moved` has the true status of each request that the index lists under another."""
-    come = [id for id, true in moved.items() if true == status]
-    stay = f"status = ? AND id NOT IN {marks(list(moved))}" if moved else "status = ?"
-    condition = f"({stay} OR id IN {marks(come)})" if come else stay
-    params = [status, *moved, *come]
+    """The condition for a status. `moved` has the true one wherever the index is out of date."""
+    arrived = [id for id, true in moved.items() if true == status]
+    stayed = f"status = ? AND id NOT IN {marks(list(moved))}" if moved else "status = ?"
+    condition = f"({stayed} OR id IN {marks(arrived)})" if arrived else stayed
+    params = [status, *moved, *arrived]
     # A decided request stays listed past its expiry: its thread must wake to ask again.
     if status == "decided":
         return condition, params

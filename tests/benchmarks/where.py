@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from unittest import mock
 
-from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver, _Rehearsal
+from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver, _Intercepted
 from langgraph_evidence.record.encode import Encoder
 from langgraph_evidence.runs import callbacks
 from langgraph_evidence.store.log import Txn
@@ -15,7 +15,7 @@ from tests.benchmarks.contender import counter
 
 PARTS = {
     "our transaction code": (EvidenceSqliteSaver, "put put_writes"),
-    "stock serialising, and reading its statements": (_Rehearsal, "put put_writes"),
+    "stock serialising, and reading its statements": (_Intercepted, "put put_writes"),
     "encoding and hashing values": (Encoder, "checkpoint tree revise typed store"),
     "building and hashing rows": (Txn, "append"),
     "our callbacks": (callbacks._Watcher, "on_chain_start on_chain_end"),

@@ -10,7 +10,7 @@ from langgraph.pregel._runner import CONTROL_WRITES
 from langgraph.types import Send
 
 from langgraph_evidence import EvidenceError, compat
-from langgraph_evidence.checkpoint.intercept_sql import Rehearsal
+from langgraph_evidence.checkpoint.intercept_sql import Intercepted
 from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver
 from langgraph_evidence.record import channels
 from tests.support.backend import thread
@@ -57,4 +57,4 @@ def test_next_nodes_are_the_ones_that_langgraph_runs():
 
 def test_a_statement_that_the_log_cannot_follow_is_refused():
     with pytest.raises(EvidenceError, match="cannot be recorded"):
-        Rehearsal(None).execute("INSERT INTO transcripts (thread_id) VALUES (?)", ["t"])
+        Intercepted(None).execute("INSERT INTO transcripts (thread_id) VALUES (?)", ["t"])

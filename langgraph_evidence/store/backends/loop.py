@@ -1,11 +1,15 @@
-"""What the two async drivers share: ops run on the saver's event loop, and run to their end."""
+"""What the async drivers share: an op runs on the saver's event loop, and is never cancelled."""
 
 from __future__ import annotations
 
 import asyncio
+from abc import abstractmethod
+from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from langgraph_evidence.errors import EvidenceError, GateError
+from langgraph_evidence.store.backend import Backend, Database
 from langgraph_evidence.store.ops import Op, T
 
 
@@ -16,13 +20,20 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
         return None
 
 
-class OnLoop:
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+def run_on_new_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    """In another thread, because this one may be running an event loop already."""
+    with ThreadPoolExecutor(1) as executor:
+        return executor.submit(asyncio.run, coroutine).result()
+
+
+class OnLoop(Database):
+    def __init__(self, backend: Backend, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(backend)
         self.loop = loop
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    async def _run(self, op: Op[T], thread: str | None) -> T:
-        raise NotImplementedError
+    @abstractmethod
+    async def _run(self, op: Op[T], thread: str | None) -> T: ...
 
     def run(self, op: Op[T], thread: str | None = None) -> T:
         if running_loop() is self.loop:

@@ -1,22 +1,90 @@
-"""Drivers for SQLite."""
+"""SQLite: its backend and its drivers."""
 
 from __future__ import annotations
 
 import asyncio
 import sqlite3
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import Any
 
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.store.backends.loop import OnLoop
-from langgraph_evidence.store.ops import Dialect, Op, T, ask
+from langgraph_evidence.store.backend import Backend, Database, Layout
+from langgraph_evidence.store.backends.loop import OnLoop, run_on_new_loop
+from langgraph_evidence.store.ops import Op, Sql, T, ask
+
+
+class Sqlite(Backend):
+    name = "sqlite"
+    layout = Layout(("checkpoints", "writes"), write_value="value")
+    begin_snapshot = "BEGIN"
+    ddl = {  # noqa: RUF012
+        "id": "TEXT",
+        "clustered": " WITHOUT ROWID",
+        # With these columns in the index, a search that finds nothing never touches the table.
+        "searched": ", name, rule, verdict, status, approvers",
+    }
+    table_query = "SELECT 1 FROM sqlite_master WHERE name = ?"
+    like_any_case = "LIKE"
+    index_hint = "INDEXED BY {}"
+    before_erasing = (Sql("PRAGMA secure_delete = ON"),)
+    copies = "the SQLite file or its WAL"
+    error = sqlite3.OperationalError
+
+    def accepts(self, where: str) -> bool:
+        return "://" not in where and "password=" not in where
+
+    def describe(self, where: str) -> str:
+        return where
+
+    def open(self, where: str, check: Op[None]) -> Database:
+        db = _open_file(where)
+        try:
+            db.run(check)
+        except sqlite3.DatabaseError as error:
+            raise EvidenceError(f"cannot read {where} as a SQLite database: {error}") from error
+        return db
+
+    def lock(self, name: str) -> list[Sql]:
+        return [Sql("BEGIN IMMEDIATE")]
+
+    def guards(self, refused: Mapping[str, Sequence[str]]) -> list[str]:
+        def refuse(table: str, name: str, event: str, condition: str = "") -> str:
+            return (
+                f"CREATE TRIGGER {table}_no_{name} BEFORE {event} ON {table} {condition}"
+                f"BEGIN SELECT RAISE(ABORT, '{table} is append-only'); END"
+            )
+
+        # INSERT OR REPLACE deletes a row without firing a delete trigger.
+        taken = "SELECT 1 FROM evidence_rows WHERE thread_id = NEW.thread_id AND seq = NEW.seq"
+        return [
+            *(refuse(table, event.lower(), event) for table in refused for event in refused[table]),
+            refuse("evidence_rows", "replace", "INSERT", f"WHEN EXISTS ({taken}) "),
+        ]
+
+    def restore_langgraph_tables(self, db: Database) -> None:
+        from langgraph.checkpoint.sqlite import SqliteSaver
+
+        if isinstance(db, Driver):  # An async saver's ledger has no connection to lend.
+            with db.connect() as conn:
+                SqliteSaver(conn).setup()
+
+    def clear_copies(self) -> Op[str | None]:
+        # Pages that were freed or split long ago still hold old rows, and so does the WAL.
+        yield from ask("VACUUM")
+        ((usual,),) = yield from ask("PRAGMA busy_timeout")
+        yield from ask(f"PRAGMA busy_timeout = {self.busy_milliseconds}")
+        ((busy, _, _),) = yield from ask("PRAGMA wal_checkpoint(TRUNCATE)")
+        yield from ask(f"PRAGMA busy_timeout = {usual}")
+        return "another connection is in a transaction" if busy else None
+
+
+SQLITE = Sqlite()
 
 
 def run(conn: sqlite3.Connection, op: Op[T]) -> T:
-    if conn.in_transaction:  # The application's own work, which the stock saver commits too.
+    if conn.in_transaction:  # The application's own work, which LangGraph's saver commits too.
         conn.commit()
     with closing(conn.cursor()) as cursor:
         cursor.row_factory = None
@@ -36,67 +104,55 @@ def run(conn: sqlite3.Connection, op: Op[T]) -> T:
             raise
 
 
-class Connected:
-    """Runs ops on a connection that `connect` lends for the duration."""
-
-    dialect: Dialect = "sqlite"
+class Driver(Database):
+    """Runs each op on a connection that `connect` lends for the duration."""
 
     def __init__(self, connect: Callable[[], AbstractContextManager[sqlite3.Connection]]) -> None:
+        super().__init__(SQLITE)
         self.connect = connect
 
     def run(self, op: Op[T], thread: str | None = None) -> T:
         with self.connect() as conn:
             return run(conn, op)
 
-    async def arun(self, op: Op[T], thread: str | None = None) -> T:
-        return self.run(op)
 
-
-def open_file(path: str | Path) -> Connected:
-    """An existing database, with a new connection for each op. Creates nothing."""
+def _open_file(path: str) -> Driver:
     file = Path(path).expanduser()
     if not file.is_file():
         raise EvidenceError(f"there is no database at {file}; check the path")
     uri = f"{file.resolve().as_uri()}?mode=rw"
-    return Connected(lambda: closing(sqlite3.connect(uri, uri=True, timeout=30)))
+    return Driver(lambda: closing(sqlite3.connect(uri, uri=True, timeout=30)))
 
 
-class AsyncSqlite(OnLoop):
+class AsyncDriver(OnLoop):
     """Runs a whole op in aiosqlite's own thread: one hop, and never half a transaction."""
 
-    dialect: Dialect = "sqlite"
-
     def __init__(self, conn: Any, lock: asyncio.Lock, loop: asyncio.AbstractEventLoop) -> None:
-        super().__init__(loop)
+        super().__init__(SQLITE, loop)
         self.conn, self.lock = conn, lock
 
-    async def in_thread(self, op: Op[T]) -> T:
+    async def run_unlocked(self, op: Op[T]) -> T:
         result: T = await self.conn._execute(run, self.conn._conn, op)
         return result
 
     async def _run(self, op: Op[T], thread: str | None) -> T:
         async with self.lock:
-            return await self.in_thread(op)
+            return await self.run_unlocked(op)
 
 
-class BesideAsync:
-    """Sync access to an async saver's database that never waits for its event loop."""
+class SyncAccess(Database):
+    """Sync access to an async saver's database that never waits for the saver's event loop."""
 
-    dialect: Dialect = "sqlite"
-
-    def __init__(self, inner: AsyncSqlite) -> None:
-        self._inner = inner
+    def __init__(self, saver: AsyncDriver) -> None:
+        super().__init__(SQLITE)
+        self._saver = saver
         self._file: str | None = None
-
-    def _borrow(self, op: Op[T]) -> T:
-        with ThreadPoolExecutor(1) as elsewhere:
-            return elsewhere.submit(asyncio.run, self._inner.in_thread(op)).result()
 
     def run(self, op: Op[T], thread: str | None = None) -> T:
         if self._file is None:
-            self._file = self._borrow(ask("PRAGMA database_list"))[0][2]
+            databases = run_on_new_loop(self._saver.run_unlocked(ask("PRAGMA database_list")))
+            self._file = databases[0][2]
+        if self._file:
+            return _open_file(self._file).run(op)
         # A database in memory has no second connection.
-        return open_file(self._file).run(op) if self._file else self._borrow(op)
-
-    async def arun(self, op: Op[T], thread: str | None = None) -> T:
-        return self.run(op)
+        return run_on_new_loop(self._saver.run_unlocked(op))

@@ -1,4 +1,4 @@
-"""What docs/production.md tells a DBA to do: partitions and backups."""
+"""What docs/reference/production.md tells a DBA to do: partitions and backups."""
 
 import re
 import subprocess

@@ -108,7 +108,7 @@ def test_a_pool_that_prepares_statements_is_told_what_to_set(shop, backend):
 
 @pytest.mark.parametrize("kind", ["postgres"])
 def test_the_documented_roles_keep_their_rights_and_limits(shop, backend, bouncer, policy):
-    page = docs.blocks(REPOSITORY / "docs" / "production.md")
+    page = docs.blocks(REPOSITORY / "docs" / "reference" / "production.md")
     [roles] = [block.text for block in page if block.info == "sql roles"]
     execute(bouncer, re.sub(r"\bagent\b", "public", roles))
     app, approver = (urlsplit(bouncer)._replace(path=role).geturl() for role in ("app", "approver"))

@@ -1,4 +1,4 @@
-"""The roles of docs/production.md, each on a connection of its own to a real server."""
+"""The roles of docs/reference/production.md, each on a connection of its own to a real server."""
 
 import json
 import re
@@ -11,7 +11,7 @@ import pytest
 
 from langgraph_evidence import EvidenceError, Ledger, Policy, ReceiptRefused
 from langgraph_evidence.record.canonical import salted
-from langgraph_evidence.store.backends import postgres
+from langgraph_evidence.store.backends.postgres import driver
 from tests.support import docs
 from tests.support.backend import thread
 from tests.support.office import client_of
@@ -21,7 +21,10 @@ from tests.support.shop import request_id, revoke_lead
 
 RECORD = ("evidence_rows", "evidence_values", "evidence_policies")
 FILING = {"receipt", "decision", "reopened", "refused"}
-PAGE = {block.info: block.text for block in docs.blocks(REPOSITORY / "docs" / "production.md")}
+PAGE = {
+    block.info: block.text
+    for block in docs.blocks(REPOSITORY / "docs" / "reference" / "production.md")
+}
 START, _, LIMITS = PAGE["sql roles"].partition("-- An approver files receipts")
 # What the page gave an approver before it had row security.
 UNLIMITED = """
@@ -67,13 +70,13 @@ def roles(backend, postgres_server, script):
 @pytest.fixture
 def sent(monkeypatch):
     """Each statement that the library sends."""
-    statements, start = [], postgres._start
+    statements, start = [], driver._start
 
     def listen(conn, sql):
         statements.append(sql)
         return start(conn, sql)
 
-    monkeypatch.setattr(postgres, "_start", listen)
+    monkeypatch.setattr(driver, "_start", listen)
     return statements
 
 
@@ -246,7 +249,7 @@ def test_row_security_changes_no_query_plan(shop, backend, roles, policy, sent):
     queries = {
         sql.text.replace("%", "%%").replace("?", "%s"): sql.params
         for sql in sent
-        if re.match(r"(?s)\s*(SELECT|WITH).* evidence_(rows|values)", sql.text) and not sql.stock
+        if re.match(r"(?s)\s*(SELECT|WITH).* evidence_(rows|values)", sql.text) and not sql.native
     }
     # Enough threads that reading a whole table would be the wrong plan.
     backend.sql(

@@ -1,4 +1,4 @@
-"""A whole Postgres transaction as one statement, which costs what the stock saver's write costs.
+"""A whole transaction as one statement, to cost what a write of LangGraph's saver costs.
 
 The statement takes the thread's lock and writes on the assumption that the thread still ends in the
 row that this process wrote last. If it does not, a constraint fails and nothing is written.
@@ -13,9 +13,10 @@ from functools import lru_cache
 from langgraph_evidence.record.canonical import FORMAT
 from langgraph_evidence.store.ops import Sql
 
-MAX_ROWS = 40  # Each shape is prepared once, so keep them few.
+MAX_ROWS = 40  # Each number of rows makes another prepared statement, so keep them few.
 _GROUP = re.compile(r"\((?:%s, ?)+%s\)")
-# Null if our last row is gone, as after a failover. A later row breaks the primary key instead.
+# The first new row's number. It is null if our last row is gone, as after a failover. If another
+# writer has added a row, it breaks the primary key.
 _NEXT = f"""(SELECT seq + 1 FROM evidence_rows, pg_advisory_xact_lock(%s::bigint)
     WHERE thread_id = %s AND seq = %s AND body = %s
     AND (SELECT format FROM evidence_meta) <= {FORMAT})"""
@@ -24,8 +25,8 @@ _NEXT = f"""(SELECT seq + 1 FROM evidence_rows, pg_advisory_xact_lock(%s::bigint
 @lru_cache(256)
 def _text(shape: tuple[tuple[str, bool, int], ...]) -> str:
     parts = []
-    for text, stock, count in shape:
-        text = (text if stock else text.replace("?", "%s")).strip().rstrip(";")
+    for text, native, count in shape:
+        text = (text if native else text.replace("?", "%s")).strip().rstrip(";")
         group = _GROUP.search(text)
         assert group is not None
         parts.append(text.replace(group[0], ",".join([group[0]] * count), 1))
@@ -34,12 +35,11 @@ def _text(shape: tuple[tuple[str, bool, int], ...]) -> str:
     return f"{f'WITH {named} ' if named else ''}{rows.replace('%s,%s', f'%s,{_NEXT}', 1)}"
 
 
-def combine(inserts: Sequence[Sql], key: int, last: str) -> Sql | None:
-    """`inserts` end with the new rows, which follow the row `last`. None if they do not fit."""
+def as_one_statement(inserts: Sequence[Sql], lock_key: int, last_row: str) -> Sql | None:
     if not all(sql.many for sql in inserts) or sum(len(sql.params) for sql in inserts) > MAX_ROWS:
         return None
     *others, rows = inserts
     params = [item for sql in others for each in sql.params for item in each]
     thread, seq, *rest = (item for each in rows.params for item in each)
-    text = _text(tuple((sql.text, sql.stock, len(sql.params)) for sql in inserts))
-    return Sql(text, [*params, thread, key, thread, seq - 1, last, *rest], stock=True)
+    text = _text(tuple((sql.text, sql.native, len(sql.params)) for sql in inserts))
+    return Sql(text, [*params, thread, lock_key, thread, seq - 1, last_row, *rest], native=True)

@@ -1,0 +1,101 @@
+"""All that differs between databases, as one interface. No other file asks which database it has.
+
+To add a database, subclass `Backend` and `Database` under `backends/`, list the backend in
+`backends/__init__.py`, and write its savers under `checkpoint/`.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from langgraph_evidence.store.ops import Op, Sql, T
+
+
+class Database(ABC):
+    """A driver: runs ops on one database. Ops that name the same thread take turns."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.dialect = backend  # Old name.
+
+    @abstractmethod
+    def run(self, op: Op[T], thread: str | None = None) -> T: ...
+
+    async def arun(self, op: Op[T], thread: str | None = None) -> T:
+        return self.run(op, thread)
+
+
+class Layout(NamedTuple):
+    """How LangGraph's saver for a database stores a thread."""
+
+    tables: tuple[str, ...]
+    """The table of checkpoints, that of task writes, and any table of blobs."""
+    write_value: str
+    """The column that holds the value of a task's write."""
+    json_type: str | None = None
+    """If a checkpoint is stored as JSON, with its larger values as blobs: the column's type."""
+
+
+class Backend(ABC):
+    name: str
+    layout: Layout
+    begin_snapshot: str
+    """Begins a transaction that reads one unchanging state of the database."""
+    ddl: Mapping[str, str]
+    """Fills the placeholders in the evidence tables of `schema.py`."""
+    table_query: str
+    """Finds a row if there is a table with the given name."""
+    like_any_case: str
+    """The operator that is LIKE, and ignores the case of ASCII letters."""
+    index_hint: str = ""
+    """Makes a query use the index `{}`, where the planner would choose badly."""
+    before_erasing: Sequence[Sql] = ()
+    """Runs in an erasure's transaction, before values are deleted."""
+    copies: str
+    """Names, for a message, where the database keeps copies of deleted data."""
+    busy_milliseconds = 3000
+    """How long `clear_copies` waits for other connections."""
+    has_single_statement = False
+    """Whether `single_statement` is implemented, which allows optimistic writes."""
+
+    @abstractmethod
+    def accepts(self, where: str) -> bool:
+        """Whether this path or URL is for this backend."""
+
+    @abstractmethod
+    def describe(self, where: str) -> str:
+        """Names the database in a message, without a password."""
+
+    @abstractmethod
+    def open(self, where: str, check: Op[None]) -> Database:
+        """Open a database that exists, and run `check` on it. Creates nothing."""
+
+    @property
+    @abstractmethod
+    def error(self) -> type[Exception]:
+        """What the driver raises when the database is busy or out of reach."""
+
+    @abstractmethod
+    def lock(self, name: str) -> list[Sql]:
+        """Begin a transaction that no other with this name overlaps."""
+
+    def single_statement(self, inserts: Sequence[Sql], lock: str, last_row: str) -> Sql | None:
+        """One statement that takes the lock and runs `inserts`, or None if they do not fit in one.
+
+        The last insert has the new rows. Unless they follow `last_row`, the driver raises `Moved`.
+        """
+        return None
+
+    @abstractmethod
+    def guards(self, refused: Mapping[str, Sequence[str]]) -> list[str]:
+        """DDL that makes each table refuse these kinds of statement."""
+
+    @abstractmethod
+    def restore_langgraph_tables(self, db: Database) -> None:
+        """Create those of LangGraph's tables that were dropped, with LangGraph's own DDL."""
+
+    @abstractmethod
+    def clear_copies(self) -> Op[str | None]:
+        """Clear the `copies`. Returns why some are left, or raises `error`."""

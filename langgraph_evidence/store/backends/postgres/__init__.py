@@ -1,0 +1,139 @@
+"""The Postgres backend. It imports psycopg late, so that `schema` prints DDL without the extra."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.store.backend import Backend, Database, Layout
+from langgraph_evidence.store.backends.postgres.single_statement import as_one_statement
+from langgraph_evidence.store.ops import COMMIT, Op, Sql, ask
+
+_SAMPLED = """
+SELECT c.relname::text, a.attname::text, format_type(a.atttypid, a.atttypmod),
+    pg_has_role(c.relowner, 'USAGE'), a.attstattarget IS NOT DISTINCT FROM 0,
+    EXISTS (SELECT 1 FROM pg_stats s
+            WHERE (s.schemaname, s.tablename, s.attname) = (n.nspname, c.relname, a.attname))
+FROM pg_attribute a JOIN pg_class c ON c.oid = a.attrelid
+JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE c.oid IN (to_regclass('checkpoints'), to_regclass('checkpoint_writes'),
+                to_regclass('checkpoint_blobs'))
+    AND a.attname IN ('checkpoint', 'metadata', 'blob')
+"""
+
+
+class Postgres(Backend):
+    name = "postgres"
+    layout = Layout(("checkpoints", "checkpoint_writes", "checkpoint_blobs"), "blob", "jsonb")
+    begin_snapshot = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+    ddl = {"id": 'TEXT COLLATE "C"', "clustered": "", "searched": ""}  # noqa: RUF012
+    table_query = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = ?"
+    like_any_case = "ILIKE"
+    copies = "pg_statistic"
+    has_single_statement = True
+
+    def accepts(self, where: str) -> bool:
+        return where.startswith(("postgres://", "postgresql://"))
+
+    def describe(self, where: str) -> str:
+        return "this Postgres database"
+
+    def open(self, where: str, check: Op[None]) -> Database:
+        try:
+            from langgraph_evidence.store.backends.postgres import driver, pool
+        except ImportError as error:
+            raise EvidenceError("Postgres needs the extra langgraph-evidence[postgres]") from error
+        db = driver.Driver(self, pool.LedgerPool(lambda: pool.connect(where)).connection)
+        db.run(check)
+        return db
+
+    @property
+    def error(self) -> type[Exception]:
+        from psycopg import Error
+
+        return Error
+
+    def lock(self, name: str) -> list[Sql]:
+        # At this level the next statement sees what the last holder of the lock committed.
+        return [
+            Sql("BEGIN ISOLATION LEVEL READ COMMITTED"),
+            Sql("SELECT pg_advisory_xact_lock(?::bigint)", (_lock_key(name),)),
+        ]
+
+    def single_statement(self, inserts: Sequence[Sql], lock: str, last_row: str) -> Sql | None:
+        return as_one_statement(inserts, _lock_key(lock), last_row)
+
+    def guards(self, refused: Mapping[str, Sequence[str]]) -> list[str]:
+        return [
+            "CREATE OR REPLACE FUNCTION evidence_refuse() RETURNS trigger LANGUAGE plpgsql AS\n"
+            "$$ BEGIN RAISE EXCEPTION USING MESSAGE = TG_TABLE_NAME || ' is append-only'; END $$",
+            *(
+                f"CREATE TRIGGER {table}_append_only BEFORE {' OR '.join(events)} OR TRUNCATE\n"
+                f"    ON {table} FOR EACH STATEMENT EXECUTE FUNCTION evidence_refuse()"
+                for table, events in refused.items()
+            ),
+            # ANALYZE would copy samples into pg_statistic, where no erasure reaches.
+            "ALTER TABLE evidence_values ALTER body SET STATISTICS 0, ALTER salt SET STATISTICS 0",
+            "ALTER TABLE evidence_threads ALTER secret SET STATISTICS 0",
+        ]
+
+    def restore_langgraph_tables(self, db: Database) -> None:
+        from langgraph.checkpoint.postgres import PostgresSaver
+
+        db.run(self.setup(self.migrate(PostgresSaver.MIGRATIONS, redo=True)))
+
+    def setup(self, *steps: Op[None]) -> Op[None]:
+        """Run DDL as one worker at a time, in one transaction, whose lock holds behind a pooler."""
+        yield [sql._replace(once=True) for sql in self.lock("setup")]
+        for step in steps:
+            # After an ALTER, psycopg drops its prepared statements. In a pipeline it does so late,
+            # and also drops those that it has prepared meanwhile. So nothing here is prepared.
+            with suppress(StopIteration):
+                batch = next(step)
+                while True:
+                    batch = step.send((yield [sql._replace(once=True) for sql in batch]))
+        yield [COMMIT._replace(once=True)]
+
+    def migrate(self, migrations: Sequence[str], redo: bool = False) -> Op[None]:
+        """Bring LangGraph's tables up to date. `redo` also runs the migrations that ran before."""
+        if not (yield from ask(self.table_query, "checkpoint_migrations")):
+            yield [Sql(migrations[0])]
+        ((done,),) = yield from ask("SELECT coalesce(max(v), -1) FROM checkpoint_migrations")
+        record = "INSERT INTO checkpoint_migrations VALUES (?) ON CONFLICT DO NOTHING"
+        for version in range(0 if redo else done + 1, len(migrations)):
+            # An index built CONCURRENTLY would deadlock with the workers that wait for the lock.
+            yield [Sql(migrations[version].replace(" CONCURRENTLY", "")), Sql(record, (version,))]
+        yield from _stop_sampling()
+
+    def clear_copies(self) -> Op[str | None]:
+        wait = f"SET LOCAL lock_timeout = {self.busy_milliseconds}"
+        yield [Sql("BEGIN", once=True), Sql(wait, once=True)]
+        left = yield from _stop_sampling(forget=True)
+        yield [COMMIT._replace(once=True)]
+        return f"this role does not own {left[0]}" if left else None
+
+
+POSTGRES = Postgres()
+
+
+def _lock_key(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"evidence {name}".encode()).digest()[:8], signed=True)
+
+
+def _stop_sampling(forget: bool = False) -> Op[list[str]]:
+    """Keep ANALYZE from copying LangGraph's content. Returns the tables that still have samples.
+
+    To `forget` samples that were taken already, the table is locked for an instant.
+    """
+    left = []
+    for table, column, kind, owned, stopped, sampled in (yield [Sql(_SAMPLED, once=True)]):
+        alter = f"ALTER TABLE {table} ALTER {column}"
+        if owned and not stopped:
+            yield [Sql(f"{alter} SET STATISTICS 0", once=True)]
+        if sampled and owned and forget:  # Giving a column its own type drops only its samples.
+            yield [Sql(f"{alter} TYPE {kind}", once=True)]
+        elif sampled:
+            left.append(table)
+    return left
