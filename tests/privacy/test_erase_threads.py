@@ -12,7 +12,7 @@ from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 
 from langgraph_evidence import EvidenceError, Ledger, sign
-from langgraph_evidence.store import erase
+from langgraph_evidence.store.backends.sqlite import SQLITE
 from tests.support.backend import payloads, thread
 from tests.support.erasing import EMAIL, dump, litter, places
 
@@ -189,7 +189,7 @@ def test_a_kill_leaves_each_thread_erased_or_untouched(backend):
 
 @one
 def test_free_pages_and_the_wal_are_cleared_or_the_erasure_says_so(backend, monkeypatch):
-    monkeypatch.setattr(erase, "BUSY_MILLISECONDS", 10)
+    monkeypatch.setattr(SQLITE, "busy_milliseconds", 10)
     chat(backend, "t")
     [(secret,)] = backend.sql("SELECT secret FROM evidence_threads")
     litter(backend.db, EMAIL)

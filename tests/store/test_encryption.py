@@ -77,8 +77,8 @@ def test_no_plaintext_reaches_the_evidence_tables(backend, keys, monkeypatch):
 @both
 def test_erasure_reaches_encrypted_content_and_encrypts_what_is_left(backend, keys):
     graph, _ = paid(backend, keys, backend.open(backend.policy, serde=serde()))
-    stock = PostgresSaver if backend.is_postgres else SqliteSaver
-    older = backend.enter(stock.from_conn_string(backend.db))
+    theirs = PostgresSaver if backend.is_postgres else SqliteSaver
+    older = backend.enter(theirs.from_conn_string(backend.db))
     older.serde = serde()
 
     async def work(state):

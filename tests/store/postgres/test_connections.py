@@ -103,11 +103,11 @@ def test_a_search_path_set_after_connecting_is_followed(shop, backend, postgres_
     assert shop.approve(graph, payload)["status"] == "paid"
 
 
-@pytest.mark.parametrize("stock_first", [False, True])
-def test_many_workers_run_setup_at_once(postgres_url, stock_first):
-    if stock_first:
-        with PostgresSaver.from_conn_string(postgres_url) as stock:
-            stock.setup()
+@pytest.mark.parametrize("theirs_first", [False, True])
+def test_many_workers_run_setup_at_once(postgres_url, theirs_first):
+    if theirs_first:
+        with PostgresSaver.from_conn_string(postgres_url) as theirs:
+            theirs.setup()
 
     def start(_):
         with EvidencePostgresSaver.from_conn_string(postgres_url) as saver:

@@ -1,4 +1,4 @@
-"""From the stock saver to ours and back, and pruning as the stock saver does it."""
+"""From LangGraph's saver to ours and back, and pruning as LangGraph's saver does it."""
 
 import operator
 from typing import Annotated, TypedDict
@@ -26,18 +26,18 @@ async def ask(state):
     return {"said": [interrupt("name?")]}
 
 
-def open_stock(backend):
+def open_theirs(backend):
     cls = AsyncPostgresSaver if backend.is_async else PostgresSaver
     return backend.enter(cls.from_conn_string(backend.db))
 
 
-def test_a_paused_thread_carries_on_under_ours_and_back_under_the_stock_saver(
+def test_a_paused_thread_carries_on_under_ours_and_back_under_langgraphs_saver(
     kind, postgres_url, policy, keys
 ):
     with Backend(kind, postgres_url, policy, setup=False) as backend:
-        stock = open_stock(backend)
-        backend.wait(stock.setup())
-        before = backend.chain(Chat, greet, ask, saver=stock)
+        theirs = open_theirs(backend)
+        backend.wait(theirs.setup())
+        before = backend.chain(Chat, greet, ask, saver=theirs)
         assert payloads(backend.invoke(before, {"said": ["hi"]})) == ["name?"]
 
         async def pay(state):
@@ -51,8 +51,8 @@ def test_a_paused_thread_carries_on_under_ours_and_back_under_the_stock_saver(
         assert next(backend.ledger.rows("t")).kind == "adopted"
         assert backend.ledger.verify().ok
 
-        backend.wait(stock.setup())
-        assert backend.call(stock, "list", thread()) == backend.call(
+        backend.wait(theirs.setup())
+        assert backend.call(theirs, "list", thread()) == backend.call(
             backend.saver, "list", thread()
         )
         backend.invoke(before, {"said": ["again"]})
@@ -62,7 +62,7 @@ def test_a_paused_thread_carries_on_under_ours_and_back_under_the_stock_saver(
             "hello",
             "Bo",
         ]
-        assert not backend.ledger.verify().ok, "the stock saver's steps are not on record"
+        assert not backend.ledger.verify().ok, "its steps are not on record"
 
 
 @pytest.mark.parametrize("kind", ["postgres"])
@@ -70,7 +70,7 @@ def test_a_plain_answer_approves_nothing_where_a_gate_replaced_an_interrupt(shop
     async def refund(state):
         interrupt("Approve?")
 
-    backend.invoke(backend.chain(State, refund, saver=open_stock(backend)), {"amount": 400})
+    backend.invoke(backend.chain(State, refund, saver=open_theirs(backend)), {"amount": 400})
     graph = backend.chain(State, shop.refund_node())
     payload = shop.pause(graph, Command(resume=True))
     assert shop.paid == []
@@ -78,8 +78,8 @@ def test_a_plain_answer_approves_nothing_where_a_gate_replaced_an_interrupt(shop
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_prune_keeps_what_the_stock_saver_keeps_and_all_of_the_evidence(backend, way):
-    savers = {"ours": open_saver(backend, way), "stock": open_stock(backend)}
+def test_prune_keeps_what_langgraphs_saver_keeps_and_all_of_the_evidence(backend, way):
+    savers = {"ours": open_saver(backend, way), "theirs": open_theirs(backend)}
     graphs, left = {}, {}
     for name, saver in savers.items():
         graphs[name] = backend.chain(Chat, greet, ask, saver=saver)
@@ -93,7 +93,7 @@ def test_prune_keeps_what_the_stock_saver_keeps_and_all_of_the_evidence(backend,
         if name == "ours":
             *kept, last = backend.ledger.rows("ours")
             assert (kept, last.kind) == (before, "pruned")
-    assert left["ours"] == left["stock"]
+    assert left["ours"] == left["theirs"]
     assert left["ours"][0] == [(1,)]
     said = backend.invoke(graphs["ours"], Command(resume="Ada"), thread("ours"))["said"]
     assert said == ["hi", "hello", "Ada"]
