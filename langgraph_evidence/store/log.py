@@ -87,9 +87,9 @@ class Log:
         yield [COMMIT]
         return result
 
-    def tables(self, thread: str, cipher: Cipher | None = None) -> LangGraphTables:
+    def tables(self, thread: str) -> LangGraphTables:
         """A thread in LangGraph's own tables."""
-        return LangGraphTables(self.backend, cipher or self.cipher, thread)
+        return LangGraphTables(self.backend, self.cipher, thread)
 
     def wrote(self, thread: str, root: str) -> bool:
         """Whether this root checkpoint is the last that we recorded, as far as we remember."""
@@ -189,7 +189,11 @@ class Txn:
             self.encoder = Encoder(bytes.fromhex(head.secret), personal)
         if ":" in (head.secret or ""):
             self.cipher = self.cipher.encrypting()
-        self.tables = log.tables(thread, self.cipher)
+
+    @property
+    def tables(self) -> LangGraphTables:
+        """Made anew each time, because an erasure can make `cipher` start to encrypt."""
+        return LangGraphTables(self.backend, self.cipher, self.thread)
 
     @property
     def head(self) -> str:
