@@ -22,9 +22,9 @@ def prune(recorder: Recorder, threads: Sequence[str], strategy: str) -> Plan[Non
     if strategy == "delete":
         yield from recorder.delete(threads)
     elif threads:
-        yield from recorder.ask(_run(pruning.refuse_delta_threads(threads)))
+        yield from recorder.writer.ask(_run(pruning.refuse_delta_threads(threads)))
         for thread in threads:
-            yield from recorder.write(thread, None, _prune_thread)
+            yield from recorder.writer.write(thread, _prune_thread)
 
 
 def _prune_thread(txn: Txn) -> Op[None]:

@@ -8,7 +8,6 @@ import pytest
 from langgraph.graph import StateGraph
 
 from langgraph_evidence import ReceiptRefused
-from langgraph_evidence.checkpoint import recorder
 from langgraph_evidence.record.canonical import timestamp
 from langgraph_evidence.store import lease
 from tests.support.backend import TIMEOUT
@@ -36,7 +35,7 @@ def lease_elsewhere(backend, seconds):
 def test_a_worker_on_another_host_keeps_its_thread_until_its_lease_lapses(
     shop, backend, monkeypatch
 ):
-    monkeypatch.setattr(recorder, "BUSY_SECONDS", 0)
+    monkeypatch.setattr("langgraph_evidence.runs.run.BUSY_SECONDS", 0)
     graph = shop.refund_graph()
     receipt = shop.sign(shop.ask(graph))
     lease_elsewhere(backend, 600)
