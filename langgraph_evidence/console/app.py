@@ -16,7 +16,7 @@ from langgraph_evidence.console.console import Console
 from langgraph_evidence.console.context import PageError, SignInNeeded, Visit, reader
 from langgraph_evidence.console.origin import Origin
 from langgraph_evidence.console.pages import decisions, enrol, grid, inbox, request, sign_in, thread
-from langgraph_evidence.console.security import Shield
+from langgraph_evidence.console.security import SecurityMiddleware
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history.contract import Given, given
 from langgraph_evidence.store.session import Session
@@ -59,7 +59,7 @@ def build(console: Console) -> ASGIApp:
     expected = (PageError, SignInNeeded, EvidenceError, RequestValidationError, HTTPException)
     for kind in (*expected, Exception):
         app.add_exception_handler(kind, _answer)
-    return Shield(app, console.origin)
+    return SecurityMiddleware(app, console.origin)
 
 
 def _answer(asked: Request, error: Exception) -> Response:

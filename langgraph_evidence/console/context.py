@@ -13,7 +13,7 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.webauthn import Site
 from langgraph_evidence.console.console import Console
 from langgraph_evidence.console.origin import is_loopback
-from langgraph_evidence.console.render import templates
+from langgraph_evidence.console.templating import templates
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger import Ledger
 from langgraph_evidence.record.canonical import sha256, timestamp

@@ -29,7 +29,7 @@ class _Refused(Exception):
         self.response = PlainTextResponse(message, status)
 
 
-class Shield:
+class SecurityMiddleware:
     """Wraps the whole application, so that even a crash is answered with the headers."""
 
     def __init__(self, app: ASGIApp, origin: Origin) -> None:
