@@ -1,25 +1,47 @@
-"""`Ledger`: the public face of the record. Each method's work is in a module of its own."""
+"""`Ledger`, the public way to the record, and `FrontLedger`, which adds what our own fronts need.
+
+Each method only hands its work to another room.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
 
+from langgraph_evidence.approval.case import Case, Entry
 from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.request import Request
 from langgraph_evidence.export import folder
-from langgraph_evidence.history import diff, grid, handoff, lineage, lookup, state, steps, timeline
-from langgraph_evidence.history.contract import Given, given
+from langgraph_evidence.history import (
+    diff,
+    grid,
+    handoff,
+    lineage,
+    lookup,
+    queues,
+    rates,
+    state,
+    steps,
+    timeline,
+    waiting,
+)
+from langgraph_evidence.history.contract import Contract, Given, given
 from langgraph_evidence.history.prices import Prices
 from langgraph_evidence.privacy import erase, holds
 from langgraph_evidence.privacy.selection import Erasure, Selection
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.render import explanation, log, results
+from langgraph_evidence.render import explanation, log, results, statuses
 from langgraph_evidence.render.display import Document, Listing
+from langgraph_evidence.render.grid import sections as grid_sections
 from langgraph_evidence.render.lineage import sections as lineage_sections
 from langgraph_evidence.requests import inbox
+from langgraph_evidence.store import schema, search
+from langgraph_evidence.store.ops import Dialect
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify import database, seals
 from langgraph_evidence.verify.report import Report
@@ -34,7 +56,7 @@ class Ledger:
     @classmethod
     def open(
         cls, path_or_url: str | os.PathLike[str], policy: Policy | None = None, serde: Any = None
-    ) -> Ledger:
+    ) -> Self:
         """Open an existing log. With `policy`, only its keys are trusted; `serde` decrypts."""
         return cls(Session.open(path_or_url, policy, serde))
 
@@ -45,16 +67,21 @@ class Ledger:
 
     def pending(self, thread: str | None = None) -> list[dict[str, Json]]:
         """The payloads that wait for a signature, oldest first, `review` items included."""
-        return self._payloads(("waiting", "review"), thread)
+        thread = _optional_id(thread)
+        edited = self._session.read(queues.edited(thread))
+        return self._payloads(("waiting", "review"), thread, edited)
 
     def ready(self, thread: str | None = None) -> list[dict[str, Json]]:
         """The payloads that are decided, and whose threads have not been resumed yet."""
-        return self._payloads(("decided",), thread)
+        return self._payloads(("decided",), _optional_id(thread))
 
-    def _payloads(self, statuses: tuple[str, ...], thread: str | None) -> list[dict[str, Json]]:
-        session, thread = self._session, None if thread is None else str(thread)
-        found = session.read(inbox.payloads(session.cipher, session.policy, statuses, thread))
-        return Listing([Document(payload, results.request) for payload in found], results.requests)
+    def _payloads(
+        self, wanted: tuple[str, ...], thread: str | None, edited: set[str] | None = None
+    ) -> list[dict[str, Json]]:
+        session = self._session
+        found = session.read(inbox.payloads(session.cipher, session.policy, wanted, thread))
+        payloads = [Document(one, partial(results.request, edited=edited)) for one in found]
+        return Listing(payloads, partial(results.requests, edited=edited))
 
     def submit(self, receipt: Json) -> dict[str, Json]:
         """File a receipt and return its request's payload, or record and raise a refusal."""
@@ -67,7 +94,7 @@ class Ledger:
     def explain(self, request_id: str) -> dict[str, Json]:
         """The five answers about a request, and what happened. A unique prefix of its id will do.
 
-        docs/reading.md gives the shape, under "Explain a decision".
+        docs/reference/reading.md gives the shape, under "Explain a decision".
         """
         session = self._session
         found = session.read(lookup.explanation(session.cipher, request_id, session.policy))
@@ -121,14 +148,16 @@ class Ledger:
         last: int | None = None,
     ) -> list[dict[str, Json]]:
         """Rows in words, each with seq, time, kind, node, request, branch, forks_from and text."""
-        only = (kinds, node, request, branch, (since, until), last)
-        return Listing(log.log(self._session, str(thread), *only), results.log)
+        found = log.log(
+            self._session, str(thread), kinds, node, request, branch, since, until, last
+        )
+        return Listing(found, results.log)
 
     def state_at(self, thread: str, at: state.Point = None) -> dict[str, Json]:
         """The state at a row's number, a checkpoint's id or a time; by default, the latest.
 
-        Its `config` is what `graph.get_state` or a fork takes. docs/reading.md gives the shape,
-        under "Travel back".
+        Its `config` is what `graph.get_state` or a fork takes. docs/reference/reading.md gives the
+        shape, under "Travel back".
         """
         found = self._session.read(state.state_at(self._session.cipher, str(thread), at))
         return Document(found, results.state)
@@ -139,7 +168,7 @@ class Ledger:
         return Document(found, results.diff)
 
     def why(self, thread: str, key: str, *, contract: Given | None = None) -> dict[str, Json]:
-        """Each version of a state key, and what is stale. docs/reading.md gives the shape."""
+        """Each version of a state key, and what is stale. See docs/reference/reading.md."""
         declared = None if contract is None else given(contract)
         with steps.opened(self._session, str(thread)) as found:
             return Document(lineage.why(found, key, declared), lineage_sections)
@@ -147,9 +176,10 @@ class Ledger:
     def grid(
         self, *, contract: Given | None = None, after: str | None = None, limit: int = 50
     ) -> dict[str, Json]:
-        """A page of threads, each with a cell for each stage. docs/reading.md gives the shape."""
+        """A page of threads, each with a cell for each stage. See docs/reference/reading.md."""
         declared = None if contract is None else given(contract)
-        return Document(grid.page(self._session, declared, after, limit), grid.sections)
+        found = grid.page(self._session, declared, after, limit, statuses.cell_detail)
+        return Document(found, grid_sections)
 
     def handoffs(self, thread: str, contract: Given) -> list[dict[str, Json]]:
         """Each finished task as an envelope, in the shape of `docs/schemas/handoff.json`."""
@@ -166,7 +196,7 @@ class Ledger:
         until: times.When | None = None,
     ) -> dict[str, Json]:
         """Recorded tokens by model, at the prices in a TOML file. An unknown `cost` is None."""
-        thread = None if thread is None else str(thread)
+        thread = _optional_id(thread)
         found = timeline.cost(self._session, Prices.from_file(prices), thread, (since, until))
         return Document(found, results.cost)
 
@@ -185,8 +215,8 @@ class Ledger:
         Each selector narrows the others; `before` takes threads that were last active before then.
         The result is false if a thread is blocked. For a named `thread`, that raises instead.
         """
-        order = Selection.checked(thread, containing, before, personal, reason)
-        return erase.erase_all(self._session, order, preview)
+        selection = Selection.checked(thread, containing, before, personal, reason)
+        return erase.erase_all(self._session, selection, preview)
 
     def hold(self, thread: str, *, reason: str) -> None:
         """Put a thread under a legal hold: nothing in it can be erased until `unhold`."""
@@ -209,13 +239,13 @@ class Ledger:
         timestamp_ca: seals.File | None = None,
         policies: Policy | seals.File | Sequence[Policy | seals.File] = (),
     ) -> Report:
-        """Check chains, values and signatures, and compare the stock tables with the log.
+        """Check chains, values and signatures, and compare LangGraph's tables with the log.
 
         `seal` is one seal file or several. If given, `seal_key` is the public key that must have
         signed them, and `timestamp_ca` the root certificate of the authority that stamped them.
         `policies`, or their files, count together with the one that the ledger was opened with.
         """
-        thread = None if thread is None else str(thread)
+        thread = _optional_id(thread)
         given = [policies] if isinstance(policies, Policy | str | os.PathLike) else policies
         own = [self._session.policy] if self._session.policy else []
         trusted = own + [one if isinstance(one, Policy) else Policy.from_file(one) for one in given]
@@ -253,5 +283,65 @@ class Ledger:
         return folder.write(self._session, out, scope, redact, progress)
 
     def rebuild(self, thread: str | None = None) -> Report:
-        """Restore the stock tables from the log. A thread whose log is broken is left alone."""
-        return database.rebuild_all(self._session, None if thread is None else str(thread))
+        """Restore LangGraph's tables from the log. A thread whose log is broken is left alone."""
+        return database.rebuild_all(self._session, _optional_id(thread))
+
+
+class FrontLedger(Ledger):
+    """The only way from the console, the command line and the demo to a database. Not public."""
+
+    def with_policy(self, policy: Policy | None) -> FrontLedger:
+        return FrontLedger(replace(self._session, policy=policy))
+
+    def find_thread(self, prefix: str) -> str:
+        return self._session.read(lookup.thread(prefix))
+
+    def require_thread(self, thread: str | None) -> None:
+        """Raise if a thread is named and the log lacks it."""
+        if thread is not None:
+            self._session.read(search.existing(thread))
+
+    def last_row(self, thread: str) -> Row | None:
+        return self._session.read(search.row_at(thread))
+
+    def stream_log(self, thread: str, **filters: Any) -> Iterator[dict[str, Json]]:
+        """The items of `log`, without holding a long thread in memory."""
+        return log.log(self._session, thread, **filters)
+
+    def stale(self, thread: str, contract: Contract) -> list[dict[str, Json]]:
+        with steps.opened(self._session, thread) as found:
+            return lineage.stale(found, contract)
+
+    def find_request(self, prefix: str) -> Entry:
+        return self._session.read(lookup.request(prefix))
+
+    def waiting_payload(self, prefix: str) -> dict[str, Json]:
+        """Raises unless the request can still be signed."""
+        return waiting.waiting(self._session, prefix)
+
+    def edited_requests(self, thread: str | None) -> set[str]:
+        return self._session.read(queues.edited(thread))
+
+    def shown_request(self, entry: Entry) -> queues.Shown:
+        return self._session.read(queues.shown(self._session, entry))
+
+    def requests_by_id(self, thread: str, ids: Iterable[str]) -> dict[str, Request]:
+        return self._session.read(queues.by_id(self._session, thread, ids))
+
+    def write_row(self, case: Case) -> int | None:
+        return self._session.read(queues.write_row(case))
+
+    def inbox(self, pages: Mapping[str, int], size: int) -> dict[str, queues.Queue]:
+        return self._session.read(queues.queues(self._session, pages, size))
+
+    def approval_rates(self, since: times.When | None) -> rates.Rates:
+        return self._session.read(rates.since(None if since is None else times.parse(since)))
+
+    @staticmethod
+    def schema_statements(dialect: Dialect) -> Sequence[str]:
+        return schema.statements(dialect)
+
+
+def _optional_id(thread: object) -> str | None:
+    """Callers may pass a UUID or a number as a thread's id, as LangGraph lets them."""
+    return None if thread is None else str(thread)

@@ -1,6 +1,7 @@
-"""A request's fields as a person sees them: all of them, whole, with nothing invisible.
+"""Text for people: whole, and with nothing invisible in it.
 
 The result is plain text. Whoever puts it into HTML or terminal markup still escapes it for that.
+The command line loads this module for `--help`, so it imports only the standard library.
 """
 
 from __future__ import annotations
@@ -8,9 +9,6 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable
-
-from langgraph_evidence.approval.request import Path, walk
-from langgraph_evidence.record.canonical import Json, canonical
 
 # What `str.isprintable` lets through although it draws nothing: fillers, selectors and blanks.
 _BLANK = re.compile(
@@ -29,15 +27,7 @@ def visible(text: str) -> str:
     return _NOT_PLAIN.sub(_escape, text)
 
 
-def fields(value: Json, path: Path = ()) -> list[tuple[str, str]]:
-    """The path and the value of every leaf. Each value is JSON, so text stands in quotes."""
-    return [
-        (label(place), quoted(leaf) if isinstance(leaf, str) else canonical(leaf))
-        for place, leaf in walk(value, path)
-    ]
-
-
-def label(path: Path) -> str:
+def label(path: Iterable[str | int]) -> str:
     """`action.items[0].price`. A key that is no plain word is quoted: `action["a.b"]`."""
     return "".join(map(_step, path)).removeprefix(".")
 
@@ -60,5 +50,11 @@ def _escape(found: re.Match[str]) -> str:
 
 
 def listed(items: Iterable[object], joint: str = "and") -> str:
+    """`a, b and c`."""
     *first, last = map(str, items)
     return f"{', '.join(first)} {joint} {last}" if first else last
+
+
+def count(number: int, noun: str) -> str:
+    """`1 row`, `1,200 rows`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

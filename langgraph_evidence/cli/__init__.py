@@ -2,12 +2,12 @@
 
 To add a command:
 
-1. Write `cli/NAME.py` (`_` for `-`) with a function `command`, whose docstring is its help.
-   `verify.py` is a short model. Import LangGraph, pydantic, cryptography and the other rooms only
-   inside functions: `--help` loads every command's module, and must stay quick.
-2. Add its name to `COMMANDS`, and a section to `docs/commands.md`.
+1. Write a function in the module of the people who will use it, and add it to `COMMANDS` there.
+   Its docstring is its help, and the first line must fit beside its name in 80 columns.
+2. Import LangGraph, pydantic, cryptography and the other rooms only inside the function: `--help`
+   loads every command, and must stay quick.
 3. Take `--db`, `--policy`, `--json` and `--yes` from `options`, and call `options.open_ledger`.
-4. Print only through `output`, and ask only through `prompt`.
+4. Print and ask only through `output`, and add a section to `docs/reference/commands.md`.
 5. Raise `EvidenceError` for wrong use (2), and `typer.Exit(1)` once a failed check is printed.
    A `ReceiptRefused` exits with 1 by itself.
 """
@@ -15,42 +15,33 @@ To add a command:
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
-from importlib import import_module
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from langgraph_evidence.cli import failure, output
+from langgraph_evidence.cli import approver, auditor, engineer, failure, output, upkeep
 
-# In the order of `--help`.
-COMMANDS = [
-    "demo",
-    "init",
-    "pending",
-    "sign",
-    "submit",
-    "serve",
-    "explain",
-    "threads",
-    "decisions",
-    "log",
-    "state",
-    "diff",
-    "why",
-    "grid",
-    "config",
-    "cost",
-    "check",
-    "replay",
-    "verify",
-    "export",
-    "seal",
-    "rebuild",
-    "erase",
-    "hold",
-    "schema",
-]
+GROUPS: dict[str, Sequence[Callable[..., None]]] = {
+    "For engineers": engineer.COMMANDS,
+    "For approvers": approver.COMMANDS,
+    "For auditors": auditor.COMMANDS,
+    "For upkeep": upkeep.COMMANDS,
+}
+COMMANDS = {command.__name__: command for group in GROUPS.values() for command in group}
+
+
+class _GroupedHelp(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """List the commands by who uses them. A narrow terminal wraps a summary, and cuts none."""
+        width = max(map(len, COMMANDS))
+        for heading, group in GROUPS.items():
+            with formatter.section(heading):
+                formatter.write_dl(
+                    (command.__name__.ljust(width), str(command.__doc__).partition("\n")[0])
+                    for command in group
+                )
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -67,13 +58,14 @@ def main(args: Sequence[str] | None = None) -> int:
 
 def _app() -> typer.Typer:
     app = typer.Typer(
+        cls=_GroupedHelp,
         add_completion=False,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
     )
     app.callback()(_root)
-    for name in COMMANDS:
-        app.command(name)(import_module(f"{__name__}.{name.replace('-', '_')}").command)
+    for name, command in COMMANDS.items():
+        app.command(name)(command)
     return app
 
 

@@ -14,7 +14,8 @@ import typer
 from langgraph_evidence.cli import output
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
 
-# A URL or a key can land in any argument, and from there in any message. Better to hide too much.
+# A password or a key can be typed as any argument, and so reach any message. These patterns would
+# rather hide too much than too little.
 _SECRETS = (
     (re.compile(r"(PRIVATE KEY-----).*", re.S), r"\1***"),
     (re.compile(r"(postgres[\w+]*:/+[^:/\s]*:).*@", re.I | re.S), r"\1***@"),

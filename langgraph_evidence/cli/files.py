@@ -1,10 +1,14 @@
-"""Reading the small files that commands take, and writing new ones without overwriting any."""
+"""Reading the files that commands take, importing a graph, and writing new files."""
 
 from __future__ import annotations
 
+import inspect
 import json
 import os
 import sys
+from contextlib import redirect_stdout
+from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 from langgraph_evidence.errors import EvidenceError
@@ -45,3 +49,20 @@ def create(path: str | os.PathLike[str], text: str, mode: int = 0o666) -> None:
     with staged(path, parents=False) as draft:
         draft.touch(mode)
         draft.write_text(text, "utf-8")
+
+
+def load_graph(name: str) -> Any:
+    """Import `MODULE:GRAPH` or `FILE.py:GRAPH`. If that is a function, return its result."""
+    module, _, attribute = name.rpartition(":")
+    if not (module and attribute):
+        raise EvidenceError(f"{name!r} names no graph; write MODULE:GRAPH, such as app:graph")
+    sys.path.insert(0, os.getcwd())
+    if module.endswith(".py"):
+        folder, module = os.path.split(os.path.abspath(os.path.expanduser(module[:-3])))
+        sys.path.insert(0, folder)
+    try:
+        with redirect_stdout(sys.stderr):  # What the application prints is not our result.
+            found = attrgetter(attribute)(import_module(module))
+            return found() if inspect.isfunction(found) else found
+    except (Exception, SystemExit) as error:
+        raise EvidenceError(f"cannot load {name}: {type(error).__name__}: {error}") from error

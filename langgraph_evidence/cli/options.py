@@ -6,12 +6,24 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from langgraph_evidence.cli import output
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.store import search
 
 if TYPE_CHECKING:
     from langgraph_evidence.approval.policy import Policy
-    from langgraph_evidence.ledger import Ledger
+    from langgraph_evidence.ledger import FrontLedger
+
+
+def option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+def argument(metavar: str, help: str) -> Any:
+    return typer.Argument(metavar=metavar, help=help)
+
+
+POINT = "A row's number, a checkpoint's id, or a time."
+_TIME = "Like 2026-03-31, '2026-03-31 14:05' or 90d; UTC unless it names a zone."
 
 Db = Annotated[
     str | None,
@@ -22,19 +34,20 @@ Db = Annotated[
         help="A SQLite file or a postgresql:// URL.",
     ),
 ]
-PolicyFile = Annotated[
-    str | None,
-    typer.Option("--policy", metavar="FILE", help="Trust only the keys in this policy."),
-]
+PolicyFile = Annotated[str | None, option("FILE", "Trust only the keys in this policy.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
-AnyThread = Annotated[
-    str | None, typer.Argument(metavar="THREAD", help="Only this thread, instead of all.")
+AnyThread = Annotated[str | None, argument("THREAD", "Only this thread, instead of all.")]
+Thread = Annotated[str, argument("THREAD", "Its id, or a unique prefix.")]
+At = Annotated[str | None, typer.Option(metavar="POINT", help=f"{POINT} By default, the end.")]
+Since = Annotated[str | None, typer.Option(metavar="TIME", help=f"From this time. {_TIME}")]
+Until = Annotated[str | None, option("TIME", "Up to and including this time.")]
+Limit = Annotated[int, option("N", "The size of a page.")]
+After = Annotated[str | None, option("ID", "The last id of the page before.")]
+ContractFile = Annotated[str | None, option("FILE", "Names the stages, and shows what is stale.")]
+Port = Annotated[
+    int, typer.Option(metavar="N", min=0, max=65535, help="The console's port; 0 takes a free one.")
 ]
-
-
-def option(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help)
 
 
 def db_was_typed(context: typer.Context) -> bool:
@@ -49,17 +62,18 @@ def read_policy(path: str | None) -> Policy | None:
     return None if path is None else Policy.from_file(path)
 
 
-def open_ledger(db: str | None, policy: str | None = None) -> Ledger:
+def open_ledger(db: str | None, policy: str | None = None) -> FrontLedger:
     """The ledger at `--db`, which must exist, under the policy at `--policy`."""
     if not db:
         raise EvidenceError("name the database with --db PATH_OR_URL, or in LANGGRAPH_EVIDENCE_DB")
-    from langgraph_evidence.ledger import Ledger
+    from langgraph_evidence.ledger import FrontLedger
 
-    return Ledger.open(db, read_policy(policy))
+    return FrontLedger.open(db, read_policy(policy))
 
 
-def check_thread(ledger: Ledger, thread: str | None) -> None:
-    """A mistyped thread is wrong use, not an empty result."""
-
-    if thread is not None:
-        ledger._session.read(search.existing(thread))
+def find_thread(ledger: FrontLedger, prefix: str) -> str:
+    """The one thread whose id starts like this."""
+    thread = ledger.find_thread(prefix)
+    if thread != prefix:
+        output.note(f"Taking {prefix} for thread {thread}.")
+    return thread

@@ -13,13 +13,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from langgraph_evidence.console.console import Console
-from langgraph_evidence.console.context import PageError, SignInNeeded, Visit, reader
+from langgraph_evidence.console.context import PageError, SignInNeeded, Visit, require_reader
 from langgraph_evidence.console.origin import Origin
 from langgraph_evidence.console.pages import decisions, enrol, grid, inbox, request, sign_in, thread
 from langgraph_evidence.console.security import SecurityMiddleware
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history.contract import Given, given
-from langgraph_evidence.store.session import Session
+from langgraph_evidence.ledger import FrontLedger
 
 RECORD_PAGES = (inbox, request, decisions, thread, grid)
 OPEN_PAGES = (sign_in, enrol)
@@ -42,27 +42,27 @@ def create_app(
     `contract` names the grid's stages, and shows what is stale.
     """
     address = Origin.parse(origin)
-    console = Console(Session.open(db, None, serde), os.fspath(policy_file), address, sign_in)
+    console = Console(FrontLedger.open(db, None, serde), os.fspath(policy_file), address, sign_in)
     console.contract = None if contract is None else given(contract)
     return build(console)
 
 
 def build(console: Console) -> ASGIApp:
-    console.policy()  # A mistake that is there from the start stops the start.
+    console.policy()  # Refuse to start on a policy file that cannot be read.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.console = console
     for page in RECORD_PAGES:
-        app.include_router(page.router, dependencies=[Depends(reader)])
+        app.include_router(page.router, dependencies=[Depends(require_reader)])
     for page in OPEN_PAGES:
         app.include_router(page.router)
     app.mount("/static", StaticFiles(packages=[("langgraph_evidence.console", "static")]))
     expected = (PageError, SignInNeeded, EvidenceError, RequestValidationError, HTTPException)
     for kind in (*expected, Exception):
-        app.add_exception_handler(kind, _answer)
+        app.add_exception_handler(kind, _error_response)
     return SecurityMiddleware(app, console.origin)
 
 
-def _answer(asked: Request, error: Exception) -> Response:
+def _error_response(asked: Request, error: Exception) -> Response:
     problem = _problem(error)
     if asked.method != "GET":
         return PlainTextResponse(problem.message, problem.status)

@@ -13,14 +13,14 @@ from langgraph_evidence.console.origin import Origin
 from langgraph_evidence.console.sign_ins import SignIns
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history.contract import Contract
-from langgraph_evidence.store.session import Session
+from langgraph_evidence.ledger import FrontLedger
 
 logger = logging.getLogger("langgraph_evidence.console")
 
 
 @dataclass
 class Console:
-    session: Session
+    ledger: FrontLedger
     policy_file: str
     origin: Origin
     always_sign_in: bool = False
@@ -28,27 +28,27 @@ class Console:
     on_enrol: Callable[[str, str], str] | None = None
     """For the demo: takes an approver's id and passkey line, and says what it did with them."""
     sign_ins: SignIns = field(default_factory=SignIns)
-    _known: tuple[str, Policy] | None = None
-    _fault: str | None = None
+    _loaded: tuple[str, Policy] | None = None
+    _last_error: str | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def policy(self) -> Policy:
-        """The file as it is now. If it is broken, this raises: no older policy stands in."""
+        """The policy in the file now. A broken file raises, and no older policy stands in."""
         with self._lock:
             try:
                 policy = self._load()
             except EvidenceError as error:
-                if self._known and self._fault != str(error):
+                if self._loaded and self._last_error != str(error):
                     logger.error("Nobody can sign until the policy is repaired: %s", error)
-                self._fault = str(error)
+                self._last_error = str(error)
                 raise
-            self._fault = None
+            self._last_error = None
             return policy
 
     def _load(self) -> Policy:
-        # By its text: two edits can leave a file with the same time and size.
+        # Compare the text, because two edits can leave a file with the same time and size.
         text = read_text(self.policy_file)
-        if self._known is None or self._known[0] != text:
+        if self._loaded is None or self._loaded[0] != text:
             try:
                 policy = Policy.from_text(text)
             except EvidenceError as error:
@@ -56,5 +56,5 @@ class Console:
             for warning in policy.warnings:
                 logger.warning("%s: %s", self.policy_file, warning)
             self.sign_ins.keep_only(policy)
-            self._known = (text, policy)
-        return self._known[1]
+            self._loaded = (text, policy)
+        return self._loaded[1]

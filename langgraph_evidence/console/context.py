@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Annotated, Any
 from urllib.parse import urlencode
 
@@ -15,7 +14,6 @@ from langgraph_evidence.console.console import Console
 from langgraph_evidence.console.origin import is_loopback
 from langgraph_evidence.console.templating import templates
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.ledger import Ledger
 from langgraph_evidence.record.canonical import sha256, timestamp
 
 COOKIE = "evidence_sign_in"
@@ -34,7 +32,7 @@ class SignInNeeded(Exception):
 
 
 class Visit:
-    """The policy is read once, so that all of a page is judged by the same one."""
+    """One HTTP request. It reads the policy once, so that the whole page goes by the same one."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -49,8 +47,7 @@ class Visit:
             self.person = self.console.sign_ins.person(request.cookies.get(COOKIE, ""), self.policy)
         except EvidenceError as error:
             self.policy_fault = str(error)
-        self.session = replace(self.console.session, policy=self.policy)
-        self.ledger = Ledger(self.session)
+        self.ledger = self.console.ledger.with_policy(self.policy)
 
     @property
     def needs_sign_in(self) -> bool:
@@ -65,11 +62,11 @@ class Visit:
 
     @property
     def site(self) -> Site | None:
-        """Where passkeys count, if they do at the address that the browser is at."""
+        """The policy's passkey settings, if they allow the address that the browser is at."""
         site = self.policy and self.policy.passkeys
         return site if site and self.origin in site.origins else None
 
-    def sound_policy(self) -> Policy:
+    def require_policy(self) -> Policy:
         if self.policy is None:
             raise PageError(
                 503,
@@ -88,12 +85,12 @@ class Visit:
         return self.prefix + path + (f"?{urlencode(given)}" if given else "")
 
     def stamp(self, *shown: object) -> str:
-        """A template that is given one keeps itself current. It also moves with the minute."""
+        """A hash of what a page shows, by which it polls for changes. It changes every minute."""
         policy = self.policy.digest if self.policy else self.policy_fault
         return sha256(ascii((shown, policy, timestamp()[:16])))
 
     def unchanged(self, stamp: str) -> Response | None:
-        """The answer to an open page that asks for news, if there is none."""
+        """An empty response, if the browser polls and already shows the page with this stamp."""
         return Response(status_code=204) if self.request.headers.get("x-seen") == stamp else None
 
     def page(self, template: str, status: int = 200, **values: Any) -> HTMLResponse:
@@ -104,8 +101,8 @@ class Visit:
 Visiting = Annotated[Visit, Depends(Visit)]
 
 
-def reader(visit: Visiting) -> None:
-    """Stands before every route that shows or changes the record."""
+def require_reader(visit: Visiting) -> None:
+    """Runs before every route that shows or changes the record."""
     if not visit.may_read:
-        visit.sound_policy()
+        visit.require_policy()
         raise SignInNeeded

@@ -57,9 +57,9 @@ class SecurityMiddleware:
         await self.app({**scope, **known}, replay, send_with_headers)
 
     def _check(self, scope: Scope) -> str:
-        """The origin that the browser is at."""
+        """Refuse a request that is unsafe, or return the origin that the browser is at."""
         headers = Headers(scope=scope)
-        # A name that someone else points at this machine must not read the record.
+        # Against DNS rebinding: a stranger's host name that points here must not read the record.
         if (at := self.origin.of_host(headers.get("host", ""))) is None:
             raise _Refused(421, f"This console answers only at {self.origin}.")
         if len(scope["query_string"]) > MAX_QUERY:

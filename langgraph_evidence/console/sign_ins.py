@@ -31,17 +31,17 @@ class SignIns:
         self._lock = threading.Lock()
 
     def challenge(self) -> bytes:
-        """It carries its own proof and expiry, so asking for one costs the console no memory."""
+        """A challenge carries its own MAC and expiry, so asking for one costs no memory."""
         until = int(time.time()) + CHALLENGE_SECONDS
-        return self._sealed(_PURPOSE + secrets.token_bytes(16) + until.to_bytes(8))
+        return self._with_mac(_PURPOSE + secrets.token_bytes(16) + until.to_bytes(8))
 
-    def _sealed(self, text: bytes) -> bytes:
+    def _with_mac(self, text: bytes) -> bytes:
         return text + hmac.digest(self._secret, text, "sha256")
 
     def begin(self, challenge: bytes, person: str, key: str) -> str:
         """The token for someone whose key has signed `challenge`, which counts only once."""
         now, until = time.time(), int.from_bytes(challenge[-40:-32])
-        ours = hmac.compare_digest(challenge, self._sealed(challenge[:-32]))
+        ours = hmac.compare_digest(challenge, self._with_mac(challenge[:-32]))
         with self._lock:
             if not ours or until <= now or challenge in self._answered:
                 raise EvidenceError("this sign-in took too long or was used already; try again")

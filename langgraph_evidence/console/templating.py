@@ -9,8 +9,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from langgraph_evidence.approval import show
+from langgraph_evidence.approval.case import Case
+from langgraph_evidence.history.queues import Shown
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.unproven import MARK, plain
+from langgraph_evidence.render import statuses, warnings
 from langgraph_evidence.render.blocks import literal, signed_fields
 
 _UNUSUAL = re.compile(r"[^ -~\n\t]")
@@ -24,8 +27,8 @@ _UNITS = (("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1))
 def span(seconds: float) -> str:
     """`3 hours`: in the largest unit that there are two of, rounded down."""
     unit, size = next((pair for pair in _UNITS if seconds >= 2 * pair[1]), _UNITS[-1])
-    count = max(int(seconds // size), 0)
-    return f"{count} {unit}{'' if count == 1 else 's'}" if count else "under a second"
+    number = max(int(seconds // size), 0)
+    return show.count(number, unit) if number else "under a second"
 
 
 def _distance(time: str) -> str:
@@ -56,14 +59,14 @@ def _conditions(when: Json) -> str:
 def _flagged(text: object) -> Markup:
     """The same text, with the mark of unproven text made to stand out."""
     flag = Markup('<span class="unproven">{}</span> ').format(MARK.strip())
-    return flag.join(str(_seen(str(text))).split(MARK))
+    return flag.join(str(_made_visible(str(text))).split(MARK))
 
 
 def _marked(value: str) -> Markup:
     """A value from `signed_fields`, with the same text, but its quotes faint and escapes marked."""
     if value.startswith(MARK):
         return _flagged(MARK) + _marked(value.removeprefix(MARK))
-    if long := _LONG_NUMBER.fullmatch(value):  # Set off in thousands, by spacing alone.
+    if long := _LONG_NUMBER.fullmatch(value):  # Group the thousands by spacing alone.
         sign, whole, fraction = long.groups("")
         first, *groups = f"{int(whole):,}".split(",")
         rest = Markup().join(map(Markup('<span class="thousands">{}</span>').format, groups))
@@ -79,7 +82,15 @@ def _marked(value: str) -> Markup:
     )
 
 
-def _seen(value: object) -> object:
+def _badge(case: Case) -> statuses.Badge:
+    return statuses.badge(case.status, case.header.rule.band, case.verdict, case.header.expires)
+
+
+def warnings_of(item: Shown) -> list[warnings.ApproverWarning]:
+    return warnings.about(item.request, edited=item.case.loose and item.case.status == "waiting")
+
+
+def _made_visible(value: object) -> object:
     if isinstance(value, str) and not isinstance(value, Markup):
         return _UNUSUAL.sub(lambda found: show.visible(found[0]), value)
     return value
@@ -88,14 +99,16 @@ def _seen(value: object) -> object:
 templates = Environment(
     loader=PackageLoader("langgraph_evidence.console"),
     autoescape=True,
-    finalize=_seen,
+    finalize=_made_visible,
     undefined=StrictUndefined,
     auto_reload=False,
     trim_blocks=True,
     lstrip_blocks=True,
 )
+templates.globals.update(statuses=statuses)
 templates.filters.update(
     span=span,
+    count_of=show.count,
     distance=_distance,
     day=_day,
     moment=_moment,
@@ -104,6 +117,8 @@ templates.filters.update(
     visible=show.visible,
     flagged=_flagged,
     plain=plain,
+    badge=_badge,
+    warnings=warnings_of,
     fields=signed_fields,
     number="{:,}".format,
     sentence=lambda text: text[:1].upper() + text[1:] + ("" if text.endswith(".") else "."),

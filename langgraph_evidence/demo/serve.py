@@ -13,66 +13,74 @@ from langsmith import tracing_context
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver
-from langgraph_evidence.cli import output, serve
+from langgraph_evidence.console import server
 from langgraph_evidence.console.console import Console, logger
 from langgraph_evidence.console.origin import Origin
 from langgraph_evidence.demo import desk as demo_desk
 from langgraph_evidence.demo import graph as demo_graph
+from langgraph_evidence.demo.tour import Say
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.gate.resuming import resume_ready
-from langgraph_evidence.store.session import Session
+from langgraph_evidence.ledger import FrontLedger
 
 POLL_SECONDS = 0.3
 
 
-class _Bank(demo_graph.Bank):
+class _AnnouncingBank(demo_graph.Bank):
+    def __init__(self, note: Say) -> None:
+        super().__init__()
+        self.note = note
+
     def refund(self, order: str, amount: int) -> str:
-        output.note(f"The bank paid {amount} for {order}.")
+        self.note(f"The bank paid {amount} for {order}.")
         return super().refund(order, amount)
 
 
-def run(db: Path, policy_file: Path, key: Path, listener: socket.socket) -> None:
+def run(db: Path, policy_file: Path, key: Path, listener: socket.socket, note: Say) -> None:
     origin = Origin.parse(f"http://localhost:{listener.getsockname()[1]}")
     _rewrite(policy_file, demo_desk.extend_policy(policy_file.read_text("utf-8"), str(origin)))
     logger.setLevel("ERROR")  # The policy lacks keys on purpose: the newcomer brings them.
-    console = Console(Session.open(db, None, None), str(policy_file), origin)
+    console = Console(FrontLedger.open(db), str(policy_file), origin)
     console.on_enrol = lambda person, line: _enrol(policy_file, person, line)
     with EvidenceSqliteSaver.from_conn_string(str(db), policy=console.policy()) as saver:
-        bank, stop = _Bank(), threading.Event()
+        bank, stop = _AnnouncingBank(note), threading.Event()
         desk = demo_desk.build(saver, bank)
         with tracing_context(enabled=False):
             demo_desk.open_tickets(desk, key)
         graphs = [desk, demo_graph.build(saver, bank)]
-        worker = threading.Thread(target=_work, args=(console, saver, graphs, stop))
+        worker = threading.Thread(target=_work, args=(console, saver, graphs, stop, note))
         worker.start()
-        output.note(
+        note(
             "",
             f"Open {origin}/enrol, make a passkey, and approve a refund. Ctrl-C stops the demo.",
             f"The demo will add your passkey to {policy_file}. A real console never does that.",
         )
         try:
-            serve.run(console, listener)
+            server.run(console, listener)
         finally:
             stop.set()
             worker.join()
 
 
-def _work(console: Console, saver: Any, graphs: list[Any], stop: threading.Event) -> None:
-    told = None
+def _work(
+    console: Console, saver: Any, graphs: list[Any], stop: threading.Event, note: Say
+) -> None:
+    """Resume the decided threads until `stop` is set. An error that repeats is printed once."""
+    last_error = None
     with tracing_context(enabled=False):
         while not stop.wait(POLL_SECONDS):
             try:
                 saver.policy = console.policy()
                 for graph in graphs:
                     resume_ready(graph, durability="sync")
-                told = None
+                last_error = None
             except Exception as error:
-                if told != (told := str(error)):
-                    output.note(f"The demo's worker cannot go on: {error}")
+                if last_error != (last_error := str(error)):
+                    note(f"The demo's worker cannot go on: {error}")
 
 
 def _enrol(policy_file: Path, wanted: str, line: str) -> str:
-    """Always as a new approver, so that nothing already in the file is changed."""
+    """Add the passkey under a new approver, so that nothing already in the file is changed."""
     text = policy_file.read_text("utf-8")
     taken = Policy.from_text(text).approvers
     ids = itertools.chain([wanted], (f"{wanted}-{number}" for number in itertools.count(2)))
@@ -88,7 +96,7 @@ def _enrol(policy_file: Path, wanted: str, line: str) -> str:
 
 
 def _rewrite(policy_file: Path, text: str) -> None:
-    """In one step, and only with a policy that can be read."""
+    """Replace the file atomically, and only with a policy that can be read."""
     try:
         Policy.from_text(text)
     except EvidenceError as error:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TextIO
 
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.approval.show import listed, visible
+from langgraph_evidence.approval.show import count, listed, visible
 from langgraph_evidence.history import explain
 from langgraph_evidence.history.events import Rows
 from langgraph_evidence.record import times
@@ -20,14 +20,13 @@ from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.seal import Seal
 from langgraph_evidence.record.strict import parse
 from langgraph_evidence.record.unproven import Marking
-from langgraph_evidence.render import explanation
+from langgraph_evidence.render import explanation, statuses
 from langgraph_evidence.render.blocks import Fields, Table
 from langgraph_evidence.render.display import block, cells, section
-from langgraph_evidence.render.rows import VERDICTS, count
 from langgraph_evidence.verify.report import Problem
 from langgraph_evidence.verify.standalone import Thread
 
-TOLD = 1000  # Actions told in full. No browser prints many more.
+TOLD = 1000  # How many requests are explained in full. No browser prints many more.
 _PROBLEMS = 10  # As many as fit on the first screen.
 _ENDS = (("from", "since"), ("up to", "until"))
 _HEAD = """<!doctype html>
@@ -73,26 +72,20 @@ _TRUST = (
 
 
 class Page:
-    """The summary comes first and is known last, so the stories wait in a temporary file."""
+    """The report. Its summary is known last, so the articles wait in a temporary file."""
 
     def __init__(self, stack: ExitStack, directory: Path) -> None:
-        self._stories = stack.enter_context(
+        self._articles = stack.enter_context(
             tempfile.TemporaryFile(dir=directory)  # noqa: SIM115
         )
         self._contents: list[tuple[str, str, int, int]] = []
-        """Each story's time, its line in the table, and its offset and length in that file."""
+        """For each request: its time, its line in the table, its article's offset and length."""
         self._tally: Counter[tuple[str, str]] = Counter()
 
     def count(self, decision: Json) -> None:
-        band, verdict, status = decision["rule"]["band"], decision["verdict"], decision["status"]
-        if band in ("act", "deny"):
-            stands = "allowed by rule" if band == "act" else "denied by the policy"
-        elif band == "review":
-            stands = f"let through, {f'then {VERDICTS[verdict]}' if verdict else 'not reviewed'}"
-        elif status in ("replaced", "withdrawn"):
-            stands = status
-        else:
-            stands = f"{VERDICTS[verdict]} by signature" if verdict else "not decided"
+        stands = statuses.category(
+            decision["status"], decision["rule"]["band"], decision["verdict"]
+        )
         self._tally[visible(decision["name"]), stands] += 1
 
     def tell(
@@ -102,7 +95,7 @@ class Page:
         thread: Thread,
         policy: Callable[[str], Policy],
     ) -> None:
-        """`thread` has only what the export discloses, so the page can show no more than that."""
+        """Add an article for each request. It can show only what `thread`, as exported, holds."""
         if not (requests := requests[: TOLD - len(self._contents)]):
             return
         found, values = Rows(rows), Marking(thread.bodies, thread.erased, thread.withheld)
@@ -113,11 +106,11 @@ class Page:
                 f'<td class="short"><a href="#r{request}">{request[:8]}</a></td>'
                 f'<td class="short">{escape(times.shown(told["time"]))}</td>'
             )
-            line += cells("td", [visible(told["thread"]), explanation.headline(told)])
+            line += cells("td", [visible(told["thread"]), statuses.headline(told)])
             first, *rest = explanation.sections(told)
             parts = [section("h2", *first), *(section("h3", *each) for each in rest)]
             article = f'<article id="r{request}">{"".join(parts)}</article>\n'.encode()
-            place = self._stories.tell(), self._stories.write(article)
+            place = self._articles.tell(), self._articles.write(article)
             self._contents.append((told["time"], f"<tr>{line}</tr>\n", *place))
 
     def write(
@@ -128,12 +121,8 @@ class Page:
         seal: Seal | None,
         problems: Sequence[Problem],
     ) -> None:
-        out.write(
-            _HEAD
-            + _failure(problems)
-            + block(_INTRODUCTION)
-            + block(_facts(manifest, counts, seal))
-        )
+        out.write(_HEAD + _failure(problems))
+        out.write(block(_INTRODUCTION) + block(_facts(manifest, counts, seal)))
         tally = [(*key, f"{number:,}") for key, number in sorted(self._tally.items())]
         summary = Table(("Action", "Decision", "Requests"), tally)
         out.write(section("h2", "Summary", [summary if tally else "No action reached a gate."]))
@@ -148,8 +137,8 @@ class Page:
             lines = "".join(line for _, line, _, _ in sorted(self._contents))
             out.write(f"<table><thead><tr>{head}</tr></thead>{lines}</table>\n")
         for _, _, offset, length in sorted(self._contents):
-            self._stories.seek(offset)
-            out.write(self._stories.read(length).decode())
+            self._articles.seek(offset)
+            out.write(self._articles.read(length).decode())
         out.write("</body></html>\n")
 
 

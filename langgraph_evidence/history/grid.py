@@ -12,27 +12,50 @@ waiting, rejected, failed, stale, not_reached or, in all of a thread's cells, de
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, cast
 
 from langgraph_evidence.approval.case import Case
-from langgraph_evidence.approval.show import listed, visible
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import lineage, lookup, steps
 from langgraph_evidence.history.contract import Contract
 from langgraph_evidence.history.steps import Step, Trail
+from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.record.unproven import Unproven, marked, separate
-from langgraph_evidence.render.blocks import Block, Section, Table, legend
-from langgraph_evidence.render.rows import VERDICTS
+from langgraph_evidence.record.unproven import Unproven, separate
 from langgraph_evidence.store import read
 from langgraph_evidence.store.session import Session
 
-Cell = dict[str, Json]
+
+class Detail(NamedTuple):
+    """Why a cell has its status. `render.statuses` has the words for each code."""
+
+    code: str
+    names: Sequence[str] = ()
+    verdict: str | None = None
+
+
+class _Cell(NamedTuple):
+    status: str | Unproven
+    row: Row | None
+    detail: Detail | None = None
+
+    def as_json(self, in_words: Callable[[Detail], str]) -> dict[str, Json]:
+        return {
+            "status": self.status,
+            "detail": in_words(self.detail) if self.detail else "",
+            "seq": self.row and self.row.seq,
+            "request": self.row and self.row.request,
+        }
 
 
 def page(
-    session: Session, contract: Contract | None, after: str | None, limit: int
+    session: Session,
+    contract: Contract | None,
+    after: str | None,
+    limit: int,
+    in_words: Callable[[Detail], str],
 ) -> dict[str, Json]:
     """A page looks at `limit` threads, and leaves out those of other graphs."""
     size, names = lookup.page_size(limit), list[str]()
@@ -48,8 +71,9 @@ def page(
                 if found.of_graph(contract.graph if contract else None):
                     stale = lineage.stale(found, contract) if contract else []
                     status = "deleted" if found.deleted else "not_reached"
-                    blank[name] = _cell(status, "", found.deleted)
-                    threads.append({"thread": name, "cells": _cells(found, stale), "stale": stale})
+                    blank[name] = _Cell(status, found.deleted).as_json(in_words)
+                    cells = {n: cell.as_json(in_words) for n, cell in _cells(found, stale).items()}
+                    threads.append({"thread": name, "cells": cells, "stale": stale})
         except EvidenceError as error:
             unreadable.append({"thread": name, "why": str(error)})
     labels = {name: node.label for name, node in contract.nodes.items()} if contract else {}
@@ -65,127 +89,99 @@ def page(
     return separate(grid)
 
 
-def _in_order(courses: Iterable[Iterable[str]]) -> list[str]:
-    """Each node once. A new one goes before those that followed it where it was met."""
+def _in_order(node_lists: Iterable[Iterable[str]]) -> list[str]:
+    """Merge lists of nodes. A new node goes before those that follow it in its own list."""
     stages: list[str] = []
-    for course in courses:
+    for nodes in node_lists:
         place = len(stages)
-        for node in reversed([*course]):
+        for node in reversed([*nodes]):
             if node not in stages:
                 stages.insert(place, node)
             place = min(place, stages.index(node))
     return stages
 
 
-def _cell(status: str, detail: str = "", row: Row | None = None) -> Cell:
-    request = row and row.request
-    return {"status": status, "detail": detail, "seq": row and row.seq, "request": request}
-
-
-def _cells(found: Trail, stale: list[dict[str, Json]]) -> dict[str, Cell]:
+def _cells(found: Trail, stale: list[dict[str, Json]]) -> dict[str, _Cell]:
     if (head := found.head) is None:
         return {}
     cells = {node: _finished(step, node) for node, step in head.ran.items()}
     for item in stale:
-        cells[item["node"]] |= {
-            "status": "stale",
-            "detail": f"used an outdated {listed(item['inputs'])}",
-        }
+        node = item["node"]
+        cells[node] = _Cell("stale", cells[node].row, Detail("outdated", item["inputs"]))
     for node, step in head.ran.items():
         if all(task.unproven for task in step.of(node)):
-            cells[node]["status"] = Unproven(cells[node]["status"])
-    cells |= {node: _cell("failed", "", row) for node, row in _handled(found, head)}
-    rows = found.on[head.checkpoint.fields["checkpoint"]]
+            cells[node] = cells[node]._replace(status=Unproven(cells[node].status))
+    cells |= {node: _Cell("failed", row) for node, row in _handled_errors(found, head)}
     done = {task.id for task in head.tasks} if head.row is not head.checkpoint else set()
     for node in head.next:
-        own = [row for row in rows if row.node == node and row.kind in ("error", "pause")]
-        left = list(
-            {row.fields["task"]: row for row in own if row.fields["task"] not in done}.values()
-        )
-        if left or not (done and head.of(node)):
-            cells[node] = _unfinished(found, head, node, left)
-    return {node: cell for node, cell in cells.items() if not node.startswith("__")}
+        stops = {
+            row.task: row
+            for row in found.on[_checkpoint_id(head)]
+            if isinstance(row, kinds.Error | kinds.Pause)
+            if row.node == node and row.task not in done
+        }
+        if stops or not (done and head.of(node)):
+            cells[node] = _unfinished(found, head, node, list(stops.values()))
+    return {node: cell for node, cell in cells.items() if not channels.is_internal(node)}
 
 
-def _handled(found: Trail, head: Step) -> Iterator[tuple[str, Row]]:
+def _checkpoint_id(step: Step) -> str:
+    return cast(kinds.Checkpoint, step.checkpoint).checkpoint
+
+
+def _handled_errors(found: Trail, head: Step) -> Iterator[tuple[str, Row]]:
     """A failure that an error handler took over leaves a row, and no task that finished."""
     step = head.parent
     while step:
-        rows = found.on[step.row.fields["checkpoint"]] if step.row is step.checkpoint else []
-        for row in rows:
-            if row.kind == "error" and row.node and row.node in step.next:
+        for row in found.on[_checkpoint_id(step)] if step.row is step.checkpoint else []:
+            if isinstance(row, kinds.Error) and row.node and row.node in step.next:
                 last = head.ran.get(row.node)
                 if last is None or last.depth <= step.depth:
                     yield row.node, row
         step = step.parent
 
 
-def _finished(step: Step, node: str) -> Cell:
+def _finished(step: Step, node: str) -> _Cell:
     tasks = step.of(node)
     for case in (case for task in tasks if task.stopped for case in task.cases):
         if case.stopped:
             return _rejected(case, case.stopped)
     for case in (case for task in tasks for case in task.cases):
         if case.status == "review":
-            return _cell("done", "to be reviewed", case.opened)
+            return _Cell("done", case.opened, Detail("unreviewed"))
         if case.decision and case.verdict != "approve" and case.passes:
-            return _cell("done", f"then {VERDICTS[str(case.verdict)]} in review", case.decision)
-    return _cell("done", "", tasks[-1].row)
+            return _Cell("done", case.decision, Detail("objected", verdict=case.verdict))
+    return _Cell("done", tasks[-1].row)
 
 
-def _rejected(case: Case, row: Row) -> Cell:
-    by = listed(case.approvers) if case.approvers else "the policy"
-    return _cell("rejected", f"{VERDICTS[case.verdict or 'reject']} by {by}", row)
+def _rejected(case: Case, row: Row) -> _Cell:
+    return _Cell("rejected", row, Detail("stopped", case.approvers, case.verdict or "reject"))
 
 
-def _unfinished(found: Trail, head: Step, node: str, rows: list[Row]) -> Cell:
-    for row in rows:
-        if row.kind == "error":
-            return _cell("failed", "", row)
-    here = head.checkpoint.fields["checkpoint"]
+def _unfinished(found: Trail, head: Step, node: str, stops: Sequence[Row]) -> _Cell:
+    """The cell of a node that is due. `stops` has the last error or pause of each of its tasks."""
+    for row in stops:
+        if isinstance(row, kinds.Error):
+            return _Cell("failed", row)
     cases = [
         case
         for task, own in found.cases.items()
         if task.rpartition(":")[0] == node
         for case in own
-        if case.checkpoints.get("") == here
+        if case.checkpoints.get("") == _checkpoint_id(head)
     ]
     for case in cases:
         if case.status == "waiting":
-            who = f"for {listed(case.header.rule.roles, 'or')} to sign"
-            late = case.expired(timestamp())
-            return _cell("waiting", "the request expired" if late else who, case.opened)
+            code = "expired" if case.expired(timestamp()) else "unsigned"
+            return _Cell("waiting", case.opened, Detail(code, case.header.rule.roles))
     for case in cases:
         if case.status == "decided" and case.decision:
             if case.verdict != "approve":
                 return _rejected(case, case.decision)
-            return _cell("waiting", "approved, not yet run", case.decision)
+            return _Cell("waiting", case.decision, Detail("approved"))
+    if stops:
+        return _Cell("waiting", stops[0], Detail("paused"))
     end = found.last_end
-    if end and end.seq > head.row.seq and end.fields["ended"] == "failed" and not rows:
-        return _cell("failed", "the run failed before it finished", end)
-    return _cell("waiting", "for an answer" if rows else "up next", rows[0] if rows else head.row)
-
-
-def sections(found: dict[str, Json]) -> list[Section]:
-    found = marked(found)
-    columns = ["thread", *(visible(stage["label"]) for stage in found["stages"])]
-    rows = [
-        [
-            visible(one["thread"]),
-            *(str(c["status"]).replace("_", " ") for c in one["cells"].values()),
-        ]
-        for one in found["threads"]
-    ]
-    stale: list[Block] = [
-        f"{visible(one['thread'])}: {item['text']}"
-        for one in found["threads"]
-        for item in one["stale"]
-    ]
-    unreadable: list[Block] = [
-        f"{visible(one['thread'])}: {one['why']}" for one in found["unreadable"]
-    ]
-    notes = [Section("Stale", stale), Section("Cannot be read", unreadable)]
-    table = Section(
-        "Grid", [Table(columns, rows) if rows else "No threads to show.", *legend(found)]
-    )
-    return [table, *(note for note in notes if note.blocks)]
+    if isinstance(end, kinds.End) and end.seq > head.row.seq and end.ended == "failed":
+        return _Cell("failed", end, Detail("run_failed"))
+    return _Cell("waiting", head.row, Detail("next"))

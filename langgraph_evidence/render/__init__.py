@@ -1,1 +1,1 @@
-"""One vocabulary for what the record says, and the blocks that every front shows."""
+"""The record in words: statuses, warnings, and the sections that every front shows."""

@@ -2,8 +2,7 @@
 
 All of it is plain text in which nothing is invisible and nothing is cut short. Only a field's text
 may hold line breaks, and a renderer keeps its lines inside the field. A renderer escapes every
-text for its own medium, and adds no wording. `story` makes sections of an explanation, and `views`
-of everything else.
+text for its own medium, and adds no wording.
 """
 
 from __future__ import annotations
@@ -13,8 +12,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from langgraph_evidence.approval.request import Path
-from langgraph_evidence.approval.show import fields, label, quoted, visible
-from langgraph_evidence.record.canonical import ERASED, Json
+from langgraph_evidence.approval.request import walk as walk_request
+from langgraph_evidence.approval.show import label, listed, quoted, visible
+from langgraph_evidence.record import times
+from langgraph_evidence.record.canonical import ERASED, Json, canonical
 from langgraph_evidence.record.decode import MISSING, SECRET
 from langgraph_evidence.record.unproven import MARK, holds, plain, wholly
 
@@ -52,7 +53,7 @@ def lines(text: Json) -> str:
 
 
 def literal(value: Json) -> str:
-    """JSON on one line, so that text stands in quotes."""
+    """A value as JSON on one line, so that text stands in quotes."""
     if wholly(value):
         return MARK + literal(plain(value))
     if isinstance(value, str):
@@ -70,18 +71,34 @@ def leaves(value: Json, *path: str | int) -> list[tuple[str, str]]:
 
 
 def signed_fields(value: Json, path: Path = ()) -> list[tuple[str, str]]:
-    """Part of `Request.marked`, spelt as an approver is shown it."""
-    shown = zip(walk(value, path), fields(plain(value), path), strict=True)
-    return [(name, MARK * holds(leaf) + text) for (_, leaf), (name, text) in shown]
+    """A field for each leaf in part of `Request.marked`, spelt as the signature covers it."""
+    fields = []
+    for place, leaf in walk_request(value, path):
+        text = quoted(bare) if isinstance(bare := plain(leaf), str) else canonical(bare)
+        fields.append((label(place), MARK * holds(leaf) + text))
+    return fields
+
+
+def time_and_row(item: Json, time: str = "time") -> str:
+    """`2026-03-31 14:05:00 UTC (row 7)`."""
+    return f"{times.shown(item[time])} (row {item['seq']})"
+
+
+def roles_of(rule: Json) -> str:
+    return listed(rule["roles"] or ["nobody"], "or")
 
 
 def legend(document: Json) -> list[Block]:
-    """What the mark means, if a result has any."""
+    """What the mark of unproven text means, if a result has such text."""
     return [UNPROVEN] if document.get("unproven") else []
 
 
+def nonempty(*sections: Section) -> list[Section]:
+    return [section for section in sections if section.blocks]
+
+
 def walk(value: Json, path: Path) -> Iterator[tuple[Path, Json]]:
-    # A request has a limit of nesting and of numbers. State has none, so `show.fields` won't do.
+    """The leaves of any value. Unlike a request, state has no limit on its nesting."""
     if isinstance(value, dict | list) and value:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from walk(item, (*path, key))

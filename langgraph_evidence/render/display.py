@@ -22,8 +22,7 @@ class _Displayed:
         self._describe = describe
 
     def _repr_html_(self) -> str:
-        with readable():
-            return html(self._describe(self))
+        return html(sections_of(self))
 
 
 class Document(_Displayed, dict[str, Json]):
@@ -37,8 +36,14 @@ class Listing(_Displayed, list[dict[str, Json]]):
         return list, (list(self),)
 
 
+def sections_of(result: Any, describe: Describe | None = None) -> list[Section]:
+    """A result in words. A `Document` or a `Listing` brings its own `describe`."""
+    with readable():
+        return (describe or result._describe)(result)
+
+
 def html(sections: Iterable[Section]) -> str:
-    """The classes keep MathJax from reading amounts as formulas."""
+    """Sections for a notebook. The classes keep MathJax from reading amounts as formulas."""
     parts = "".join(section("h4", *each, _CELL) for each in sections)
     return f'<div class="tex2jax_ignore mathjax_ignore">{parts}</div>'
 

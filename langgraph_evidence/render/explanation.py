@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from langgraph_evidence.approval.request import SECTIONS
-from langgraph_evidence.approval.show import listed, visible
+from langgraph_evidence.approval.show import count, listed, visible
 from langgraph_evidence.history.events import Event
 from langgraph_evidence.history.explain import tool_name
 from langgraph_evidence.history.prices import Prices, amount
@@ -20,8 +20,11 @@ from langgraph_evidence.render.blocks import (
     legend,
     lines,
     literal,
+    roles_of,
+    time_and_row,
 )
-from langgraph_evidence.render.rows import VERDICTS, count, sentence, tokens
+from langgraph_evidence.render.rows import sentence, tokens
+from langgraph_evidence.render.statuses import VERDICTS, headline
 
 _LINKS = {
     "recorded": "This model call proposed the action: its reply holds the action's tool call id.",
@@ -34,52 +37,33 @@ _LINKS = {
     "it, or a model was asked in a way that the log does not show.",
 }
 _SPEAKERS = {"human": "user", "ai": "model", "tool": "tool result"}
-_UNREAD = ("type", "role", "content", "id", "response_metadata", "usage_metadata")
+_BARRED = {True: "; barred, having asked or edited", None: "; may have been barred"}
+_NOT_LISTED = ("type", "role", "content", "id", "response_metadata", "usage_metadata")
 
 
-def sections(told: Json, prices: Prices | None = None) -> list[Section]:
-    """`told` is what `explain` returned. With `prices`, the model call has a cost."""
-    told = marked(told)
+def sections(explained: Json, prices: Prices | None = None) -> list[Section]:
+    """`explained` is what `Ledger.explain` returned. `prices` adds the model call's cost."""
+    explained = marked(explained)
     parts = {
-        f"Request {told['request']}": _summary(told),
-        "1. What did the model have in front of it?": _saw(told["saw"], prices),
-        "2. What was chosen, and what else could have been done?": _chose(told),
-        "3. Which rule applied?": _rule(told["rule"]),
-        "4. Who could stop it, and what were they shown?": _could_stop(told),
-        "5. Did they, when and why?": _answered(told),
-        "What happened": _happened(told),
+        f"Request {explained['request']}": _summary(explained),
+        "1. What did the model have in front of it?": _saw(explained["saw"], prices),
+        "2. What was chosen, and what else could have been done?": _chose(explained),
+        "3. Which rule applied?": _rule(explained["rule"]),
+        "4. Who could stop it, and what were they shown?": _could_stop(explained),
+        "5. Did they, when and why?": _answered(explained),
+        "What happened": _happened(explained),
     }
     return [Section(heading, list(blocks)) for heading, blocks in parts.items()]
 
 
-def headline(told: Json) -> str:
-    """Where the request stands, in a sentence."""
-    band, signers = told["rule"]["band"], told["answered"]["signers"]
-    people = dict.fromkeys(signer["approver"] for signer in signers if signer["counted"])
-    by = f"{VERDICTS[told['verdict']]} by {listed(people)}" if people else ""
-    if band in ("act", "deny"):
-        stands = "was allowed by rule" if band == "act" else "was denied by the policy"
-    elif band == "review":
-        stands = f"was let through, and {f'afterwards {by}' if by else 'has not been reviewed'}"
-    elif told["status"] in ("replaced", "withdrawn"):
-        stands = (
-            f"was {f'{by}, but ' if by else ''}{told['status']}, and did not run on this request"
-        )
-    elif not by:
-        stands = "is not decided"
-    else:
-        stands = f"was {by}{', and the run has not gone on yet' * (told['status'] == 'decided')}"
-    return visible(f"The action {told['name']} {stands}.")
-
-
-def _summary(told: Json) -> Iterator[Block]:
-    yield headline(told)
-    yield from legend(told)
-    run, askers = told["run"] or {}, told["could_stop"]["shown"]["asked_by"]
+def _summary(explained: Json) -> Iterator[Block]:
+    yield headline(explained)
+    yield from legend(explained)
+    run, askers = explained["run"] or {}, explained["could_stop"]["shown"]["asked_by"]
     items = {
-        "thread": told["thread"],
-        "step": told["node"],
-        "asked": f"{times.shown(told['time'])} (row {told['seq']})",
+        "thread": explained["thread"],
+        "step": explained["node"],
+        "asked": time_and_row(explained),
         "asked by": listed(askers or ["not recorded"]) if isinstance(askers, list) else askers,
         "app version": run.get("app_version", "not recorded"),
     }
@@ -93,7 +77,7 @@ def _saw(saw: Json, prices: Prices | None) -> Iterator[Block]:
         return
     about = [
         *((key, visible(model.get(key, "not recorded"))) for key in ("model", "provider")),
-        ("called", f"{times.shown(model.get('started', model['time']))} (row {model['seq']})"),
+        ("called", time_and_row(model, "started" if "started" in model else "time")),
         ("usage", tokens(model.get("usage"))),
     ]
     if prices:
@@ -127,17 +111,17 @@ def _message(message: Json) -> tuple[str, str]:
         return "message", lines(message)
     speaker, content = plain(message.get("role")) or plain(message.get("type")), message["content"]
     role, said = str(speaker), [lines(content)] if plain(content) else []
-    rest = {key: part for key, part in message.items() if key not in _UNREAD and plain(part)}
+    rest = {key: part for key, part in message.items() if key not in _NOT_LISTED and plain(part)}
     said += [f"({visible(key)}: {literal(part)})" for key, part in rest.items()]
     return visible(_SPEAKERS.get(role, role)), "\n".join(said) or str(like(message, "(no text)"))
 
 
-def _chose(told: Json) -> Iterator[Block]:
-    chose, model = told["chose"], told["saw"]["model"]
+def _chose(explained: Json) -> Iterator[Block]:
+    chose, model = explained["chose"], explained["saw"]["model"]
     if model:
         yield "The model replied:"
         yield Fields([_message(model["reply"])])
-    yield f"The action put to the gate {visible(told['name'])}:"
+    yield f"The action put to the gate {visible(explained['name'])}:"
     yield Fields(leaves(chose["action"], "action"))
     if (proposed := chose["proposed"]) and proposed.get("args") != chose["action"]:
         yield f"The model gave other arguments than that: {literal(proposed.get('args'))}"
@@ -154,7 +138,7 @@ def _chose(told: Json) -> Iterator[Block]:
 
 
 def _rule(rule: Json) -> Iterator[Block]:
-    roles = listed(rule["roles"] or ["nobody"], "or")
+    roles = roles_of(rule)
     does = {
         "act": "lets the action go ahead without a person",
         "review": f"lets the action go ahead, and puts it before {roles} afterwards",
@@ -170,8 +154,9 @@ def _rule(rule: Json) -> Iterator[Block]:
     yield Fields([*items, ("policy", rule["policy"])])
 
 
-def _could_stop(told: Json) -> Iterator[Block]:
-    band, (people, shown) = told["rule"]["band"], map(told["could_stop"].get, ("people", "shown"))
+def _could_stop(explained: Json) -> Iterator[Block]:
+    band, could_stop = explained["rule"]["band"], explained["could_stop"]
+    people, shown = could_stop.get("people"), could_stop["shown"]
     if band in ("act", "deny"):
         yield "Nobody was asked: the policy decided. This is the request as it was recorded:"
     else:
@@ -181,29 +166,24 @@ def _could_stop(told: Json) -> Iterator[Block]:
             yield "Who could sign is not known: the policy is not at hand."
         else:
             yield "These people could sign, under the policy at the time of the request:"
-            barred = {True: "; barred, having asked or edited", None: "; may have been barred"}
-            yield Fields(
-                [
-                    (
-                        visible(one["id"]),
-                        visible(f"{one['name']} ({', '.join(one['roles'])})")
-                        + barred.get(one["barred"], ""),
-                    )
-                    for one in people
-                ]
-            )
+            yield Fields([_person(person) for person in people])
         yield "This request was put before them. A signature covers it, not what a screen showed:"
     items = [item for name in SECTIONS for item in leaves(shown[name], name)]
     expires = times.shown(shown["expires"]) if shown["expires"] else "never"
-    yield Fields([*items, ("expires", expires), ("digest", told["digest"])])
-    for marker, number in told["could_stop"]["undisclosed"].items():
+    yield Fields([*items, ("expires", expires), ("digest", explained["digest"])])
+    for marker, number in could_stop["undisclosed"].items():
         yield f"It had {count(number, 'field')} whose name and content are now {visible(marker)}."
 
 
-def _answered(told: Json) -> Iterator[Block]:
-    answered = told["answered"]
+def _person(person: Json) -> tuple[str, str]:
+    about = visible(f"{person['name']} ({', '.join(person['roles'])})")
+    return visible(person["id"]), about + _BARRED.get(person["barred"], "")
+
+
+def _answered(explained: Json) -> Iterator[Block]:
+    answered = explained["answered"]
     if not answered["signers"]:
-        asked = told["rule"]["band"] in ("halt", "review")
+        asked = explained["rule"]["band"] in ("halt", "review")
         yield "Nobody has signed." if asked else "No signature was needed."
     for signer in answered["signers"]:
         yield visible(f"{signer['name'] or 'Name not known'} ({signer['approver']}) signed:")
@@ -211,9 +191,9 @@ def _answered(told: Json) -> Iterator[Block]:
             ("verdict", signer["verdict"].replace("_", " ")),
             ("reason", lines(signer["reason"])),
             ("signed", f"{times.shown(signer['signed'])}, by the signer's clock"),
-            ("filed", f"{times.shown(signer['time'])} (row {signer['seq']})"),
+            ("filed", time_and_row(signer)),
         ]
-        if told["verdict"] and not signer["counted"]:
+        if explained["verdict"] and not signer["counted"]:
             items.append(("note", "this signature is not part of the decision"))
         yield Fields(items)
     events = [answered["decision"], *answered["refused"], *answered["reopened"]]
@@ -222,8 +202,8 @@ def _answered(told: Json) -> Iterator[Block]:
         yield from _timeline(events)
 
 
-def _happened(told: Json) -> Iterator[Block]:
-    happened, history = told["happened"], told["could_stop"]["shown"]["history"]
+def _happened(explained: Json) -> Iterator[Block]:
+    happened, history = explained["happened"], explained["could_stop"]["shown"]["history"]
     for earlier in history if isinstance(history, list) else ():
         if isinstance(earlier, dict):
             id, what, detail = (earlier.get(key, "?") for key in ("request", "what", "detail"))
@@ -264,4 +244,4 @@ def _result(value: Json) -> list[tuple[str, str]]:
 
 def _timeline(events: list[Event | None]) -> Iterator[Block]:
     if found := sorted(filter(None, events), key=lambda item: int(item["seq"])):
-        yield Fields([(f"{times.shown(e['time'])} (row {e['seq']})", sentence(e)) for e in found])
+        yield Fields([(time_and_row(event), sentence(event)) for event in found])

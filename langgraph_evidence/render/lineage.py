@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from langgraph_evidence.approval.show import listed, visible
+from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.unproven import marked
-from langgraph_evidence.render.blocks import Block, Fields, Section, legend, literal
+from langgraph_evidence.render.blocks import Fields, Section, legend, literal, nonempty
 
 REASONS = {
     "new_input": "new input",
@@ -34,9 +35,8 @@ def sections(found: dict[str, Json]) -> list[Section]:
             items += [("who", visible(str(version["actor"] or "not recorded")))]
         if version["words"] is not None:
             items += [("in their words", literal(version["words"]))]
-        items += [("when", f"{version['time'][:19].replace('T', ' ')} UTC, row {version['seq']}")]
+        items += [("when", f"{times.shown(version['time'])}, row {version['seq']}")]
         heading = f"{visible(found['key'])}, version {version['number']}: {status}"
         result.append(Section(heading, [Fields(items)]))
-    lines: list[Block] = [item["text"] for item in found["stale"] or ()]
-    notes = [Section("Stale", lines), Section("Unproven", legend(found))]
-    return [*result, *(note for note in notes if note.blocks)]
+    stale = [item["text"] for item in found["stale"] or ()]
+    return nonempty(*result, Section("Stale", stale), Section("Unproven", legend(found)))

@@ -8,12 +8,15 @@ from itertools import islice
 
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import lookup
+from langgraph_evidence.history.events import SHORT, is_reference
 from langgraph_evidence.history.timeline import Placed, branches
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
-from langgraph_evidence.render import rows as words
+from langgraph_evidence.render import rows
 from langgraph_evidence.store import read, search
 from langgraph_evidence.store.session import Session
+
+_COPIED = ("seq", "time", "kind", "node", "request")
 
 
 def log(
@@ -23,15 +26,16 @@ def log(
     node: str | None = None,
     request: str | None = None,
     branch: int | None = None,
-    period: tuple[times.When | None, times.When | None] = (None, None),
+    since: times.When | None = None,
+    until: times.When | None = None,
     last: int | None = None,
 ) -> Iterator[dict[str, Json]]:
-    """Each has seq, time, kind, node, request, branch, forks_from and text."""
+    """The items of `Ledger.log`, read a page at a time."""
     kinds = [kinds] if isinstance(kinds, str) else kinds
     kinds = {kind.strip().lower() for item in kinds for kind in item.split(",")}
-    if unknown := sorted(kinds - set(words.KINDS)):
-        raise EvidenceError(f"{unknown[0]!r} is no kind of row; use {', '.join(words.KINDS)}")
-    since, until = times.span(*period)
+    if unknown := sorted(kinds - set(rows.KINDS)):
+        raise EvidenceError(f"{unknown[0]!r} is no kind of row; use {', '.join(rows.KINDS)}")
+    start, end = times.span(since, until)
     session.read(search.existing(thread))
     if request is not None:
         entry = session.read(lookup.request(request))
@@ -43,18 +47,20 @@ def log(
         for row, number, origin in branches(session.rows(thread))
         if (not kinds or row.kind in kinds) and node in (None, row.node)
         if request in (None, row.request) and branch in (None, number)
-        if (since or "") <= row.time and (until is None or row.time <= until)
+        if (start or "") <= row.time and (end is None or row.time <= end)
     )
-    if last is not None:
-        with lookup.readable(thread):
-            chosen = iter(deque(chosen, lookup.page_size(last)))
     with lookup.readable(thread):
-        yield from _in_words(session, chosen)
+        if last is not None:
+            chosen = iter(deque(chosen, lookup.page_size(last)))
+        while page := list(islice(chosen, read.PAGE)):
+            values = _quoted_values(session, thread, page).marking
+            for row, number, origin in page:
+                item = {key: getattr(row, key) for key in _COPIED}
+                yield item | {"branch": number, "forks_from": origin, "text": rows.say(row, values)}
 
 
-def _in_words(session: Session, chosen: Iterator[Placed]) -> Iterator[dict[str, Json]]:
-    while page := list(islice(chosen, read.PAGE)):
-        lines = session.read(words.say_all(session.cipher, [row for row, _, _ in page]))
-        for (row, number, origin), text in zip(page, lines, strict=True):
-            about = {key: getattr(row, key) for key in ("seq", "time", "kind", "node", "request")}
-            yield {**about, "branch": number, "forks_from": origin, "text": text}
+def _quoted_values(session: Session, thread: str, page: list[Placed]) -> read.Values:
+    """Load only the short values that the lines quote, whatever the kind of each row."""
+    quoted = [row.fields.get(key, {}) for row, _, _ in page for key in SHORT]
+    digests = [digest for field in quoted if is_reference(field) for digest in field.values()]
+    return session.read(read.values(session.cipher, thread, digests)) if digests else read.Values()

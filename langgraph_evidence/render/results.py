@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from langgraph_evidence.approval.request import SECTIONS, Request
-from langgraph_evidence.approval.show import label, listed, visible
+from langgraph_evidence.approval.show import count, label, listed, visible
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.unproven import marked
+from langgraph_evidence.render import warnings
 from langgraph_evidence.render.blocks import (
     Block,
     Fields,
@@ -17,9 +18,12 @@ from langgraph_evidence.render.blocks import (
     leaves,
     legend,
     literal,
+    roles_of,
+    time_and_row,
 )
-from langgraph_evidence.render.rows import VERDICTS, count
+from langgraph_evidence.render.statuses import UNDECIDED, VERDICTS
 
+LOG_COLUMNS, EMPTY_LOG = ("row", "time", "branch", "what happened"), "No row matches."
 _GAPS = {
     "adopted": "The log took this thread over at row {seq}. What came before is not recorded.",
     "unsaved": "{steps} before this state went unsaved, as the run kept only its last state.",
@@ -32,31 +36,33 @@ _GAPS = {
 }
 
 
-def request(payload: Json) -> list[Section]:
-    """An interrupt's payload."""
+def request(payload: Json, edited: Container[str] | None = None) -> list[Section]:
+    """An interrupt's payload, with its warnings if it still waits for a signature.
+
+    For one that waits, `edited` has the ids of the requests whose threads were edited since.
+    """
     shown, signers = payload["request"], payload["signed_by"]
     rule = shown["rule"]
-    roles = listed(rule["roles"] or ["nobody"], "or")
     about = {
         "gate": shown["name"],
         "thread": shown["thread"],
         "rule": f"{rule['name']} ({rule['band']})",
-        "for": f"{roles}; {len(signers)} of {rule['quorum']} signed",
+        "for": f"{roles_of(rule)}; {len(signers)} of {rule['quorum']} signed",
         "signed by": listed(signers or ["nobody"]),
         "asked": times.shown(shown["created"]),
         "expires": times.shown(shown["expires"]) if shown["expires"] else "never",
         "digest": payload["digest"],
     }
-    sections = Request.from_payload(payload).marked
-    fields = [item for name in SECTIONS for item in leaves(sections[name], name)]
+    parsed = Request.from_payload(payload)
+    fields = [item for name in SECTIONS for item in leaves(parsed.marked[name], name)]
     fields += [(name, visible(text)) for name, text in about.items()]
-    return [Section(visible(f"Request {shown['id']}"), [Fields(fields)])]
+    cautions = [] if edited is None else warnings.lines(parsed, parsed.id in edited)
+    return [Section(visible(f"Request {shown['id']}"), [*map(visible, cautions), Fields(fields)])]
 
 
-def requests(payloads: Json) -> list[Section]:
-    return [part for payload in payloads for part in request(payload)] or [
-        Section("No requests", [])
-    ]
+def requests(payloads: Json, edited: Container[str] | None = None) -> list[Section]:
+    sections = [section for payload in payloads for section in request(payload, edited)]
+    return sections or [Section("No requests", [])]
 
 
 def log_line(item: Json) -> tuple[str, str, str, str]:
@@ -68,46 +74,35 @@ def log_line(item: Json) -> tuple[str, str, str, str]:
 
 
 def log(items: Json) -> list[Section]:
-    columns = ("row", "time", "branch", "what happened")
-    return [_table("Log", columns, [log_line(item) for item in items], "No row matches.")]
+    return [_table("Log", LOG_COLUMNS, [log_line(item) for item in items], EMPTY_LOG)]
 
 
-def _table(heading: str, columns: tuple[str, ...], rows: Json, none: str) -> Section:
-    return Section(heading, [Table(columns, rows) if rows else none])
+def _table(heading: str, columns: tuple[str, ...], rows: Json, if_empty: str) -> Section:
+    return Section(heading, [Table(columns, rows) if rows else if_empty])
 
 
 def threads(items: Json) -> list[Section]:
-    rows = [
-        (
-            visible(i["thread"]),
-            f"{i['rows']:,}",
-            *map(times.shown, (i["first"], i["last"])),
-            str(i["waiting"]),
-        )
-        for i in items
-    ]
+    rows = []
+    for item in items:
+        first, last = times.shown(item["first"]), times.shown(item["last"])
+        rows += [(visible(item["thread"]), f"{item['rows']:,}", first, last, str(item["waiting"]))]
     return [_table("Threads", ("thread", "rows", "first", "last", "undecided"), rows, "None.")]
 
 
 def decisions(items: Json) -> list[Section]:
     rows = []
     for item in items:
-        verdict = VERDICTS.get(item["verdict"], "not decided")
+        verdict = VERDICTS.get(item["verdict"], UNDECIDED)
         by = listed(item["approvers"] or ["rule" if item["verdict"] else "-"])
-        cells = (
-            item["thread"],
-            item["name"],
-            item["rule"] or "(none)",
-            verdict,
-            by,
-            item["status"],
-        )
+        rule = item["rule"] or "(none)"
+        cells = (item["thread"], item["name"], rule, verdict, by, item["status"])
         rows.append((item["request"][:12], times.shown(item["time"]), *map(visible, cells)))
     columns = ("request", "asked", "thread", "name", "rule", "verdict", "by", "status")
     return [_table("Decisions, newest first", columns, rows, "No request matches.")]
 
 
 def gaps(point: Json) -> list[str]:
+    """What the record lacks about a state, in sentences."""
     return [
         visible(_GAPS[gap["what"]].format(**gap | {"steps": count(gap.get("steps", 0), "step")}))
         for gap in point["gaps"]
@@ -118,7 +113,7 @@ def _point(point: Json) -> Iterator[Block]:
     if saved := point["checkpoint"]:
         about = {
             "checkpoint": saved["id"],
-            "saved": f"{times.shown(saved['time'])} (row {saved['seq']})",
+            "saved": time_and_row(saved),
             "inside": saved["ns"],
             "next": ", ".join(saved["next"]),
         }
@@ -152,7 +147,7 @@ def state(found: Json) -> list[Section]:
 
 
 def _brief(value: Json) -> Json:
-    """Without the fields that LangChain gives every message, where they are empty."""
+    """The value without the empty fields that LangChain gives every message."""
     if isinstance(value, list):
         return [_brief(item) for item in value]
     if not isinstance(value, dict):
@@ -209,16 +204,12 @@ def cost(found: Json) -> list[Section]:
             return "unknown"
         return f"{'at least ' * bool(line['uncounted'])}{line[key]:,}"
 
-    rows = [
-        (
-            visible(m["model"] or "(unnamed)"),
-            f"{m['calls']:,}",
-            used(m, "input_tokens"),
-            used(m, "output_tokens"),
-            money(m),
-        )
-        for m in found["models"]
-    ]
+    rows = []
+    for line in found["models"]:
+        tokens = used(line, "input_tokens"), used(line, "output_tokens")
+        rows += [
+            (visible(line["model"] or "(unnamed)"), f"{line['calls']:,}", *tokens, money(line))
+        ]
     columns = ("model", "calls", "tokens in", "tokens out", "cost")
     blocks: list[Block] = [Table(columns, rows) if rows else "No model call is on record."]
     if found["uncaptured"]:

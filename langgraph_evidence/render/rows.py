@@ -5,24 +5,17 @@ A line is plain text with nothing invisible in it. Whoever puts it into HTML sti
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from langgraph_evidence.approval.show import listed, visible
+from langgraph_evidence.approval.show import count, listed, visible
 from langgraph_evidence.history.events import SHORT, Event, event, is_reference
 from langgraph_evidence.history.prices import is_counted
+from langgraph_evidence.record import channels
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.store import read
-from langgraph_evidence.store.cipher import Cipher
-from langgraph_evidence.store.ops import Op
-
-VERDICTS = {
-    "approve": "approved",
-    "reject": "rejected",
-    "request_changes": "sent back for changes",
-    "deny": "denied",
-}
+from langgraph_evidence.render.blocks import roles_of
+from langgraph_evidence.render.statuses import VERDICTS
 
 
 def say(row: Row, values: Legible | None = None) -> str:
@@ -30,16 +23,8 @@ def say(row: Row, values: Legible | None = None) -> str:
     return sentence(event(row, values, SHORT))
 
 
-def say_all(cipher: Cipher, rows: Sequence[Row]) -> Op[list[str]]:
-    """The same for rows of one thread, loading only the short values that the lines quote."""
-    quoted = [row.fields.get(key, {}) for row in rows for key in SHORT]
-    digests = [digest for field in quoted if is_reference(field) for digest in field.values()]
-    values = (yield from read.values(cipher, rows[0].thread, digests)) if digests else read.Values()
-    return [say(row, values.marking) for row in rows]
-
-
 def sentence(item: Event) -> str:
-    """The same for an event. A kind from a later release is named, and not left out."""
+    """An event in words. A kind of row from a later release is named, and not left out."""
     words = _KINDS.get(item["kind"])
     try:
         return visible(words(item) if words else f"A row of the kind {item['kind']}.")
@@ -47,16 +32,13 @@ def sentence(item: Event) -> str:
         return visible(f"A damaged row of the kind {item['kind']}; run verify.")
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def _text(item: Event, key: str, form: str = "{}") -> str:
+    """A field put into `form`, or nothing if the row lacks that field."""
     value: Json = item.get(key)
     return "" if value is None else form.format("[not loaded]" if is_reference(value) else value)
 
 
-def _why(item: Event) -> str:
+def _reason(item: Event) -> str:
     return _text(item, "reason", ' Reason: "{}"')
 
 
@@ -79,7 +61,7 @@ def _run(item: Event) -> str:
     off = " Model and tool calls were not captured." if item.get("capture") is False else ""
     last = " Only its last state is saved." if item.get("durability") == "exit" else ""
     how += " with an unsigned answer" if "unsigned" in item else ""
-    return f"The graph {how}{_text(item, 'actor', ' (actor: {})')}.{off}{last}{_why(item)}"
+    return f"The graph {how}{_text(item, 'actor', ' (actor: {})')}.{off}{last}{_reason(item)}"
 
 
 def _end(item: Event) -> str:
@@ -99,16 +81,16 @@ def _checkpoint(item: Event) -> str:
         what = saved.get(str(source), "State was saved") + by
     upcoming = f" Next: {listed(item['next'])}." if "next" in item else ""
     gap = f" {count(item['unsaved'], 'step')} before it went unsaved." if "unsaved" in item else ""
-    return f"{what}{_within(item)} as {item['checkpoint']}.{upcoming}{gap}{_why(item)}"
+    return f"{what}{_within(item)} as {item['checkpoint']}.{upcoming}{gap}{_reason(item)}"
 
 
 def _write(item: Event) -> str:
-    channels = [name for _, name in item["writes"] if not name.startswith(("branch:", "join:"))]
-    names = [name for name in dict.fromkeys(channels) if not name.startswith("__")]
+    written = dict.fromkeys(name for _, name in item["writes"] if not channels.is_routing(name))
+    names = [name for name in written if not channels.is_internal(name)]
     what = f"set {listed(names)}" if names else "changed no state"
-    what = "returned a value" if not names and "__return__" in channels else what
+    what = "returned a value" if not names and channels.RETURN in written else what
     answered = ", after an unsigned answer" if "unsigned" in item else ""
-    who = "The input" if item.get("node") == "__start__" else _node(item)
+    who = "The input" if item.get("node") == channels.START else _node(item)
     who = who if "node" in item or "path" in item else "The caller"
     return f"{who}{_within(item)} {what}{answered}."
 
@@ -149,21 +131,21 @@ def _tool(item: Event) -> str:
 
 def _opened(item: Event) -> str:
     rule = item["header"]["rule"]
-    roles = listed(rule["roles"] or ["nobody"], "or")
+    roles = roles_of(rule)
     does = {
         "act": "allows it",
         "review": f"allows it, for review by {roles}",
         "halt": f"holds it for {count(rule['quorum'], 'signature')} from {roles}",
         "deny": "denies it",
     }
-    ruling = f"denied, as {rule['why']}" if rule["why"] else f"rule {rule['name']} "
-    ruling += "" if rule["why"] else does[rule["band"]]
+    why = rule["why"]
+    ruling = f"denied, as {why}" if why else f"rule {rule['name']} {does[rule['band']]}"
     return f"Request {item['request'][:8]} for {item['header']['name']}: {ruling}."
 
 
 def _receipt(item: Event) -> str:
     verdict = item["statement"]["verdict"].replace("_", " ")
-    return f"{item['approver']} signed {_request(item)}: {verdict}.{_why(item)}"
+    return f"{item['approver']} signed {_request(item)}: {verdict}.{_reason(item)}"
 
 
 def _refused(item: Event) -> str:
@@ -184,7 +166,7 @@ def _outcome(item: Event) -> str:
 def _erased(item: Event) -> str:
     scopes = {"thread": "All the thread's content", "personal": "Personal data", "text": "A text"}
     what = scopes.get(item.get("scope", ""), "Content")
-    return f"{what} was erased ({count(len(item['values']), 'value')}).{_why(item)}"
+    return f"{what} was erased ({count(len(item['values']), 'value')}).{_reason(item)}"
 
 
 _KINDS: dict[str, Callable[[Event], str]] = {
@@ -225,7 +207,7 @@ _KINDS: dict[str, Callable[[Event], str]] = {
     "carried": lambda item: f"The state was edited, and {_request(item)} was carried over.",
     "bound": lambda item: f"{_node(item)} took up {_request(item)} again after the edit.",
     "erased": _erased,
-    "hold": lambda item: f"The thread was put on hold, which blocks erasure.{_why(item)}",
-    "unhold": lambda item: f"The hold on the thread was lifted.{_why(item)}",
+    "hold": lambda item: f"The thread was put on hold, which blocks erasure.{_reason(item)}",
+    "unhold": lambda item: f"The hold on the thread was lifted.{_reason(item)}",
 }
 KINDS = tuple(_KINDS)

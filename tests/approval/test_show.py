@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from langgraph_evidence.approval.show import fields, visible
+from langgraph_evidence.approval.show import visible
+from langgraph_evidence.render.blocks import signed_fields
 
 
 @pytest.mark.parametrize(
@@ -24,7 +25,7 @@ def test_what_cannot_be_seen_is_spelt_out(text, shown):
 
 def test_every_field_is_shown_whole_and_with_its_type():
     value = {"a": "40", "b": 40.0, "c": [None, "null", {}, []], "d": "x" * 100_000}
-    assert fields(value, ("action",)) == [
+    assert signed_fields(value, ("action",)) == [
         ("action.a", '"40"'),
         ("action.b", "40"),
         ("action.c[0]", "null"),
@@ -37,12 +38,12 @@ def test_every_field_is_shown_whole_and_with_its_type():
 
 def test_a_key_cannot_pose_as_nesting():
     value = {"a": {"b": 1}, "a.b": 1, "c": [1], "c[0]": 1, "d": {"0": 1}, "": 1, "\u0430": 1}
-    paths = [path for path, _ in fields(value)]
+    paths = [path for path, _ in signed_fields(value)]
     assert paths == ["a.b", '["a.b"]', "c[0]", '["c[0]"]', 'd["0"]', '[""]', '["\u0430"]']
 
 
 @given(st.text(st.characters(exclude_categories=["Cs"]) | st.sampled_from('\\"u\n')))
 def test_a_shown_value_reads_back_as_exactly_that_value(text):
-    [(path, shown)] = fields({text: text})
+    [(path, shown)] = signed_fields({text: text})
     assert json.loads(shown) == text
     assert (path + shown).isprintable()

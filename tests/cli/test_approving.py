@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from langgraph_evidence.cli import sign as sign_command
+from langgraph_evidence.cli import approver
 from tests.support.backend import thread
 from tests.support.cli import run
 
@@ -182,7 +182,7 @@ def test_a_damaged_payload_is_neither_shown_nor_signed(app, sign, old, new, caus
 
 
 def test_oversized_files_are_refused(app, sign, monkeypatch):
-    monkeypatch.setattr(sign_command, "MAX_PAYLOAD_BYTES", 100)
+    monkeypatch.setattr(approver, "MAX_PAYLOAD_BYTES", 100)
     assert "at most 100 bytes" in sign("-", stdin=saved(app, app.ask())).err
     done = run("submit", "-", "--db", app.db, stdin=" " * 300_000)
     assert (done.code, "at most 256,000 bytes" in done.err) == (2, True)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from langgraph_evidence import Ledger
 from langgraph_evidence.approval.show import visible
-from langgraph_evidence.cli import COMMANDS, main, output
+from langgraph_evidence.cli import COMMANDS, GROUPS, main, output
 from tests.support.cli import run
 
 
@@ -22,11 +22,22 @@ def test_help_loads_nothing_heavy():
     assert not loaded & {"langgraph", "langchain_core", "pydantic", "cryptography", "psycopg"}
 
 
+def test_help_groups_the_commands_and_fits_each_whole_summary_in_80_columns(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    shown = run("--help").out
+    assert max(map(len, shown.splitlines())) <= 80
+    assert list(GROUPS) == ["For engineers", "For approvers", "For auditors", "For upkeep"]
+    for heading, commands in GROUPS.items():
+        lines = shown.partition(f"\n{heading}:\n")[2].partition("\n\n")[0].splitlines()
+        summaries = [[each.__name__, each.__doc__.partition("\n\n")[0]] for each in commands]
+        assert [line.split(maxsplit=1) for line in lines] == summaries
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_has_help_and_is_in_the_manual(name):
     shown = run(name, "--help").out
     assert f"Usage: langgraph-evidence {name}" in shown
-    manual = Path(__file__).parents[2] / "docs" / "commands.md"
+    manual = Path(__file__).parents[2] / "docs" / "reference" / "commands.md"
     shared, *sections = manual.read_text("utf-8").split("\n## ")
     [own] = [text for text in sections if name in text.partition("\n")[0].split(", ")]
     assert f"langgraph-evidence {name}" in own

@@ -5,7 +5,8 @@ import socket
 import httpx
 
 from langgraph_evidence import Ledger, Policy
-from langgraph_evidence.cli import main, serve
+from langgraph_evidence.cli import main
+from langgraph_evidence.console import server
 from tests.support.serving import command
 
 
@@ -37,7 +38,7 @@ def test_serve_is_a_process_of_its_own_that_needs_no_graph(office):
 
 def test_serve_asks_for_a_sign_in_off_loopback_and_at_a_public_origin(office, monkeypatch):
     consoles = []
-    monkeypatch.setattr(serve, "run", lambda console, listener: consoles.append(console))
+    monkeypatch.setattr(server, "run", lambda console, listener: consoles.append(console))
     usual = ["serve", "--db", office.backend.db, "--policy", str(office.policy_file), "--port", "0"]
     for more in ([], ["--host", "0.0.0.0"], ["--origin", "https://approvals.example.com/"]):
         assert main([*usual, *more]) == 0

@@ -28,7 +28,7 @@ class Instruction(BaseModel):
     lines: str = ""
 
 
-def _party(visit: Visit) -> str | None:
+def _relying_party(visit: Visit) -> str | None:
     """The relying party for a passkey made at this address, which cannot be an IP address."""
     if visit.site:
         return visit.site.relying_party
@@ -41,12 +41,12 @@ def _party(visit: Visit) -> str | None:
 @router.get("/enrol")
 def page(visit: Visiting) -> Response:
     people = list(visit.policy.approvers) if visit.policy and visit.may_read else []
-    return visit.page("enrol.html", party=_party(visit), people=people)
+    return visit.page("enrol.html", party=_relying_party(visit), people=people)
 
 
 @router.post("/enrol")
 def enrol(visit: Visiting, new: Enrolment) -> list[Instruction]:
-    policy, person = visit.sound_policy(), new.person.strip()
+    policy, person = visit.require_policy(), new.person.strip()
     if not person or visible(person) != person:
         raise EvidenceError("give an approver id with no backslash or invisible character")
     try:
@@ -70,7 +70,7 @@ def enrol(visit: Visiting, new: Enrolment) -> list[Instruction]:
         say = "Add this table and fill in the roles. If it is there already, add only the passkey."
         steps = [Instruction(say=say, lines=f"{table}\nroles = []\n{entry}")]
     if visit.site is None:
-        site = f"relying_party = {_toml(_party(visit))}\norigins = [{_toml(visit.origin)}]"
+        site = f"relying_party = {_toml(_relying_party(visit))}\norigins = [{_toml(visit.origin)}]"
         verb = "Make the [passkeys] table allow" if policy.passkeys else "Add this table to allow"
         steps.append(
             Instruction(say=f"{verb} signing at this address.", lines=f"[passkeys]\n{site}")

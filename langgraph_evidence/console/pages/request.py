@@ -9,27 +9,22 @@ from typing import Annotated, NamedTuple
 from fastapi import APIRouter, Body
 from fastapi.responses import Response
 
-from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.request import SECTIONS, Request, pointer, walk
 from langgraph_evidence.console.context import PageError, Visit, Visiting
-from langgraph_evidence.console.status import VERDICTS, Item, outcome
+from langgraph_evidence.console.templating import warnings_of
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import lookup
+from langgraph_evidence.history.queues import Shown
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.record.unproven import marked
-from langgraph_evidence.render import blocks
-from langgraph_evidence.render import explanation as story
-from langgraph_evidence.requests.fields import load_request
-from langgraph_evidence.store import requests, search
-from langgraph_evidence.store.cipher import Cipher
-from langgraph_evidence.store.ops import Op
+from langgraph_evidence.render import blocks, explanation, statuses
 
 router = APIRouter()
-_NEARBY = 50  # A task's writes follow its pass, among those of the tasks that ran beside it.
 
 
 class ShownField(NamedTuple):
-    """As `digest.js` reads it back from the page."""
+    """A signed field, in the form in which `digest.js` reads it back from the page."""
 
     label: str
     value: str
@@ -38,25 +33,23 @@ class ShownField(NamedTuple):
 
 @router.get("/requests/{id}")
 def page(visit: Visiting, id: str) -> Response:
-    session = visit.session
     try:
-        entry = session.read(lookup.request(id))
+        entry = visit.ledger.find_request(id)
     except EvidenceError as error:
         raise PageError(404, "No such request", str(error).partition("; `")[0]) from None
     with lookup.readable(entry.thread_id):
-        return _page(visit, session.read(requests.case_of(entry)))
+        return _page(visit, visit.ledger.shown_request(entry))
 
 
-def _page(visit: Visit, case: Case) -> Response:
-    session = visit.session
-    item = session.read(Item.load(session.cipher, case, visit.policy))
-    case = item.case  # As it stands under today's policy.
-    expired, written = case.expired(timestamp()), session.read(_write_row(case))
+def _page(visit: Visit, item: Shown) -> Response:
+    case = item.case
+    expired, written = case.expired(timestamp()), visit.ledger.write_row(case)
     if same := visit.unchanged(stamp := visit.stamp(len(case.rows), case.status, expired, written)):
         return same
-    explanation = marked(visit.ledger.explain(case.id))
+    explained = marked(visit.ledger.explain(case.id))
     state = marked(visit.ledger.state_at(case.opened.thread, written)) if written else {}
     pending = state.get("pending", ())
+    replacement = case.closed.by if isinstance(case.closed, kinds.Replaced) else None
     return visit.page(
         "request.html",
         stamp=stamp,
@@ -65,20 +58,20 @@ def _page(visit: Visit, case: Case) -> Response:
         whole=len(item.request.salts) == len(case.fields),
         header=json.dumps(case.header.model_dump(mode="json"), indent=2),
         sections={name: _fields(item.request, name) for name in SECTIONS},
-        changes=session.read(_changes(session.cipher, item)),
-        outcome=outcome(case, expired),
+        replacement=replacement,
+        changes=_changes(visit, item, replacement),
+        outcome=statuses.outcome(case, expired),
         wrote=[(w["channel"], blocks.literal(w["value"])) for w in pending if w["seq"] == written],
-        explanation=explanation,
-        answers=story.sections(explanation),
+        explanation=explained,
+        answers=explanation.sections(explained),
         keys=json.dumps(_passkeys(visit)),
-        verdicts=VERDICTS,
-        legend=blocks.legend(explanation),
+        legend=blocks.legend(explained),
     )
 
 
 @router.post("/receipts", status_code=204)
 def submit(visit: Visiting, receipt: Annotated[dict[str, Json], Body()]) -> None:
-    visit.sound_policy()  # With none, the ledger would go by the policy in the log.
+    visit.require_policy()  # Without a policy, the ledger would trust the one in the log.
     visit.ledger.submit(receipt)
 
 
@@ -97,35 +90,21 @@ def _numbered(label: str) -> str:
 
 
 def _passkeys(visit: Visit) -> list[str]:
-    """Also of those who may not sign this: the guard's refusal says why, and a browser's cannot."""
+    """The passkeys to offer, even those that may not sign: only the guard can say why not."""
     people = visit.policy.approvers if visit.policy else {}
     chosen = [people[visit.person]] if visit.person else people.values()
     return [line for approver in chosen for line in approver.passkeys]
 
 
-def _write_row(case: Case) -> Op[int | None]:
-    """The row in which the gate's step set its part of the state."""
-    if case.passes and case.ended == "finished":
-        task = case.task.rpartition(":")[2]
-        for row in (
-            yield from search.after(case.opened.thread, "write", case.passes[-1].seq, _NEARBY)
-        ):
-            if row.fields["task"] == task:
-                return row.seq
-    return None
-
-
-def _changes(cipher: Cipher, item: Item) -> Op[dict[str, list[tuple[str, str, str]]]]:
+def _changes(visit: Visit, item: Shown, later: str | None) -> dict[str, list[tuple[str, str, str]]]:
     """By the id of an earlier or a later request: each field that differs, old and new."""
-    later = item.case.closed and item.case.closed.fields.get("by")
-    earlier = [one.request for one in item.warnings if one.what not in ("ran", "in_doubt")]
+    earlier = [warning.earlier for warning in warnings_of(item) if not warning.same_action]
+    others = visit.ledger.requests_by_id(item.case.opened.thread, filter(None, [*earlier, later]))
     found = {}
-    for id in [*earlier, later] if later else earlier:
-        if other := (yield from requests.case(item.case.opened.thread, id)):
-            old, new = _flat((yield from load_request(cipher, other))), _flat(item.request)
-            old, new = (new, old) if id == later else (old, new)
-            both = [(key, old.get(key, "absent"), new.get(key, "absent")) for key in old | new]
-            found[id] = [change for change in both if change[1] != change[2]]
+    for id, other in others.items():
+        old, new = map(_flat, (item.request, other) if id == later else (other, item.request))
+        both = [(key, old.get(key, "absent"), new.get(key, "absent")) for key in old | new]
+        found[id] = [change for change in both if change[1] != change[2]]
     return found
 
 

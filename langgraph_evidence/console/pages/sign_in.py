@@ -26,7 +26,7 @@ class Assertion(BaseModel):
 
 def _site(visit: Visit) -> webauthn.Site:
     """Only this origin: an assertion made at another of the policy's is not a sign-in here."""
-    visit.sound_policy()
+    visit.require_policy()
     if visit.site is None:
         raise EvidenceError(f"the policy's [passkeys] table does not list {visit.origin}")
     return webauthn.Site(relying_party=visit.site.relying_party, origins=(visit.origin,))
@@ -46,7 +46,7 @@ def sign_in(visit: Visiting, assertion: Assertion) -> Response:
     except ValueError:
         raise EvidenceError("the assertion is not base64url") from None
     credential, asked = parts.pop("credential"), parts.pop("challenge")
-    for person, approver in visit.sound_policy().approvers.items():
+    for person, approver in visit.require_policy().approvers.items():
         if line := approver.credentials.get(credential):
             key = webauthn.verify(line, asked, site, **parts)
             return _with_cookie(visit, visit.console.sign_ins.begin(asked, person, key))

@@ -10,13 +10,11 @@ from fastapi.responses import Response
 
 from langgraph_evidence.console.context import PageError, Visit, Visiting
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.history import diff, lineage, lookup, steps
+from langgraph_evidence.history import diff, lookup
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.unproven import marked
 from langgraph_evidence.render import results
 from langgraph_evidence.render.blocks import Fields, Section, leaves
-from langgraph_evidence.render.log import log
-from langgraph_evidence.store import search
 
 THREADS, ROWS = 50, 200
 router = APIRouter()
@@ -33,10 +31,10 @@ def threads(visit: Visiting, after: str | None = None) -> Response:
     )
 
 
-# In the query, because an id can be any text, `..` included, which no path can hold.
+# The thread's id is in the query, because it can be any text, such as `..`, which no path can hold.
 @router.get("/thread")
 def page(visit: Visiting, id: str, at: Annotated[int | None, Query(ge=1)] = None) -> Response:
-    if (last := visit.session.read(search.row_at(id))) is None:
+    if (last := visit.ledger.last_row(id)) is None:
         raise PageError(404, "No such thread", f"the log has no thread {id!r}")
     if at is not None and at > last.seq:
         raise PageError(404, "No such row", f"this thread has rows 1 to {last.seq}")
@@ -44,11 +42,10 @@ def page(visit: Visiting, id: str, at: Annotated[int | None, Query(ge=1)] = None
     rows, detail, stale, fault = [], [], [], None
     try:
         with lookup.readable(id):
-            rows = list(islice(log(visit.session, id), skip, skip + ROWS))
+            rows = list(islice(visit.ledger.stream_log(id), skip, skip + ROWS))
             detail = _detail(visit, id, at) if at else []
         if contract := visit.console.contract:
-            with steps.opened(visit.session, id) as found:
-                stale = lineage.stale(found, contract)
+            stale = visit.ledger.stale(id, contract)
     except EvidenceError as error:  # A damaged thread must still show that it does not verify.
         fault = str(error)
     return visit.page(

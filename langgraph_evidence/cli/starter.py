@@ -1,13 +1,12 @@
-"""`init`."""
+"""The policy that `init` writes."""
 
 from __future__ import annotations
 
 import json
-from typing import Annotated
 
-import typer
-
-from langgraph_evidence.cli import files, output
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.sshsig import SshKey
+from langgraph_evidence.cli import files
 from langgraph_evidence.errors import EvidenceError
 
 MAX_KEY_BYTES = 65_536
@@ -47,42 +46,16 @@ quorum = 1                                  # how many different people must app
 """
 
 
-def command(
-    file: Annotated[
-        str | None, typer.Argument(metavar="KEY.pub", help="An OpenSSH public key, or - for stdin.")
-    ] = None,
-    key: Annotated[
-        str | None, typer.Option("--key", metavar="KEY.pub", help="The same, as an option.")
-    ] = None,
-    approver: Annotated[
-        str, typer.Option(metavar="ID", help="The key holder's id in the log.")
-    ] = "first-approver",
-    out: Annotated[str, typer.Option(metavar="FILE", help="A new file.")] = "policy.toml",
-) -> None:
-    """Write a starter policy that enrols a public key.
-
-    Under it, every gate waits for that key's signature. No file is ever overwritten.
-    """
-    from langgraph_evidence.approval.policy import Policy
-
-    given = [path for path in (file, key) if path is not None]
-    if len(given) != 1:
-        raise EvidenceError(
-            "give one public key, such as ~/.ssh/id_ed25519.pub; "
-            "`ssh-keygen -t ed25519` makes a new one"
-        )
+def policy_text(approver: str, key_file: str) -> str:
     bare = approver.isascii() and approver.replace("-", "").replace("_", "").isalnum()
     name = approver if bare else json.dumps(approver, ensure_ascii=False)
-    text = _STARTER.format(approver=name, key=_public_key(given[0]))
+    text = _STARTER.format(approver=name, key=_public_key(key_file))
     Policy.from_text(text)  # Never write what would not load.
-    files.create(out, text)
-    output.say(f"Wrote {out}. Every gate now waits for {approver}; add rules to say otherwise.")
+    return text
 
 
 def _public_key(path: str) -> str:
     """The key without its comment, which is often an email address."""
-    from langgraph_evidence.approval.sshsig import SshKey
-
     if "PRIVATE KEY" in path or " AAAA" in path:
         raise EvidenceError("give the path of the key's .pub file, not the key itself")
     text = files.read(path, "public key", MAX_KEY_BYTES).decode("utf-8-sig", "replace")

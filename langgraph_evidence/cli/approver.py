@@ -1,0 +1,253 @@
+"""Commands for whoever signs: seeing what waits, signing it, and the web console."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+
+import typer
+
+from langgraph_evidence.approval.show import count, visible
+from langgraph_evidence.cli import files, output
+from langgraph_evidence.cli.options import (
+    AnyThread,
+    AsJson,
+    ContractFile,
+    Db,
+    PolicyFile,
+    Port,
+    Yes,
+    argument,
+    open_ledger,
+    option,
+)
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.staging import free
+
+if TYPE_CHECKING:
+    from langgraph_evidence.approval.request import Request
+
+MAX_PAYLOAD_BYTES = 64_000_000
+
+Verdict = Literal["approve", "reject", "request_changes"]
+_VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+
+
+def pending(
+    thread: AnyThread = None,
+    request: Annotated[
+        str | None, option("ID", "Only this request. A unique prefix will do.")
+    ] = None,
+    db: Db = None,
+    policy: PolicyFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """List what waits for a signature, for whom, and since when.
+
+    With --json, it prints the payloads. A file with one of them is all that `sign` needs.
+    """
+    if thread is not None and request is not None:
+        raise EvidenceError("give a thread or --request, not both")
+    ledger = open_ledger(db, policy)
+    ledger.require_thread(thread)
+    found = ledger.pending(thread) if request is None else [ledger.waiting_payload(request)]
+    if as_json:
+        return output.say_json(found)
+    edited = ledger.edited_requests(thread)
+    halted = [each for each in found if each["request"]["rule"]["band"] != "review"]
+    reviews = [each for each in found if each["request"]["rule"]["band"] == "review"]
+    output.say(f"Waiting for a signature: {len(halted) or 'none'}")
+    for payload in halted:
+        output.say("", *_summary(payload, edited))
+    if reviews:
+        output.say("", f"Let through already, and up for review: {len(reviews)}")
+    for payload in reviews:
+        output.say("", *_summary(payload, edited))
+
+
+def _summary(payload: dict[str, Any], edited: set[str]) -> list[str]:
+    from langgraph_evidence.approval.request import Request
+    from langgraph_evidence.record import times
+    from langgraph_evidence.render import warnings
+    from langgraph_evidence.render.blocks import signed_fields
+
+    request = Request.from_payload(payload)
+    header, signers = request.header, payload["signed_by"]
+    rule = header.rule
+    rows = [
+        ("gate", f"{visible(header.name)}, under rule {rule.name}"),
+        ("thread", visible(header.thread)),
+        ("since", times.shown(header.created)),
+        *([("expires", times.shown(header.expires))] if header.expires else []),
+        ("for", f"{' or '.join(rule.roles)}; {len(signers)} of {rule.quorum} signed"),
+        *([("signed by", ", ".join(signers))] if signers else []),
+        *signed_fields(request.marked["action"], ("action",)),
+    ]
+    cautions = warnings.lines(request, request.id in edited)
+    return [request.id, *output.table(rows, "  "), *(f"  {line}" for line in cautions)]
+
+
+def sign(
+    target: Annotated[
+        str,
+        argument(
+            "REQUEST_OR_FILE",
+            "A request id or a unique prefix of one; or a payload file, or - for stdin.",
+        ),
+    ],
+    key: Annotated[
+        str, option("FILE", "An OpenSSH private key, or the .pub file of a key in the SSH agent.")
+    ],
+    verdict: Annotated[
+        Verdict | None, typer.Option(help="Asked for if left out; with --yes it is approve.")
+    ] = None,
+    reason: Annotated[str | None, option("TEXT", "Why. Asked for if left out.")] = None,
+    yes: Yes = False,
+    print_only: Annotated[
+        bool, typer.Option("--print", help="Print the receipt instead of submitting it.")
+    ] = False,
+    out: Annotated[str | None, option("FILE", "Write the receipt to a new file instead.")] = None,
+    db: Db = None,
+    policy: PolicyFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a request in full, and sign a verdict on it.
+
+    Given a request id, it submits the receipt to --db. Given a payload file, it needs no database
+    and prints only the receipt on stdout, for `submit`.
+    """
+    from langgraph_evidence import signing
+    from langgraph_evidence.render import warnings
+
+    # Check the files before any question, so that nobody types a reason in vain.
+    if "PRIVATE KEY" in key or not os.path.exists(os.path.expanduser(key)):
+        raise EvidenceError("--key names no file; give the path of your OpenSSH key")
+    if out is not None:
+        free(out)
+
+    ledger = None
+    if re.fullmatch(r"[0-9a-fA-F]{1,32}", target) and not os.path.isfile(target):
+        ledger = open_ledger(db, policy)
+        payload = ledger.waiting_payload(target)
+    else:
+        payload = _single_payload(files.read_json(target, "payload", MAX_PAYLOAD_BYTES))
+    request = signing.signable(payload)
+    edited = ledger is not None and request.id in ledger.edited_requests(request.header.thread)
+    output.note(*_in_full(request), *warnings.lines(request, edited), "")
+
+    verdict = verdict or ("approve" if yes else _ask_verdict())
+    reason = output.ask("Reason", "--reason") if reason is None else reason
+    output.confirm(f"Sign '{verdict}' on request {request.id}?", yes)
+    receipt = signing.sign(payload, key, verdict=verdict, reason=reason)
+
+    if out is not None:
+        files.create(out, json.dumps(receipt, indent=2) + "\n")
+        output.note(f"Wrote {out}. It counts once it is filed with `submit`.")
+    elif ledger is None or print_only:
+        output.say_json(receipt)
+        output.note("Signed. The receipt counts once it is filed with `submit`.")
+    else:
+        _say_filed(ledger.submit(receipt), verdict, as_json)
+
+
+def _single_payload(document: Any) -> Any:
+    """A payload stands alone, or in the list that `pending --json` prints."""
+    if not isinstance(document, list):
+        return document
+    if len(document) != 1:
+        raise EvidenceError(
+            f"the file lists {len(document)} requests; "
+            "save just one with `pending --request ID --json`"
+        )
+    return document[0]
+
+
+def _ask_verdict() -> Verdict:
+    while True:
+        answer = output.ask(f"Verdict ({', '.join(_VERDICTS)})", "--reason and --yes").lower()
+        matches = [each for each in _VERDICTS if each.startswith(answer.replace(" ", "_"))]
+        if len(matches) == 1:
+            return matches[0]
+
+
+def _in_full(request: Request) -> list[str]:
+    """Every field that the digest covers, with the action nearest to the question."""
+    from langgraph_evidence.render.blocks import signed_fields
+
+    document = request.document()
+    last = ("asked_by", "history", "alternatives", "context", "action")
+    header = {name: value for name, value in document.items() if name not in last}
+    lines = [f"Request {request.id}", *output.table(signed_fields(header), "  ")]
+    for name in last:
+        lines += ["", *output.table(signed_fields(request.marked[name], (name,)), "  ")]
+    return [*lines, "", f"Digest {request.digest}"]
+
+
+def submit(
+    file: Annotated[str, argument("RECEIPT_FILE", "What `sign` printed, or - for stdin.")],
+    db: Db = None,
+    policy: PolicyFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """File a receipt that was signed elsewhere."""
+    from langgraph_evidence.approval.receipt import MAX_TEXT, Receipt
+
+    receipt = files.read_json(file, "receipt", MAX_TEXT)
+    payload = open_ledger(db, policy).submit(receipt)
+    _say_filed(payload, Receipt.parse(receipt).statement.verdict, as_json)
+
+
+def _say_filed(payload: dict[str, Any], verdict: str, as_json: bool) -> None:
+    """Say where the request stands, now that a receipt with this verdict is filed."""
+    if as_json:
+        return output.say_json(payload)
+    request, signers = payload["request"], payload["signed_by"]
+    missing = request["rule"]["quorum"] - len(signers) if verdict == "approve" else 0
+    if missing > 0:
+        then = f"It waits for {count(missing, 'more signature')}."
+    elif request["rule"]["band"] == "review":
+        then = "The review is closed."
+    else:
+        then = "It is decided. The thread goes on when the application calls resume_ready()."
+    output.say(f"Filed: {verdict} on request {request['id']}, by {', '.join(signers)}.", then)
+
+
+def serve(
+    policy: Annotated[str, option("FILE", "Who may sign. Changes are picked up.")],
+    db: Db = None,
+    port: Port = 8000,
+    host: Annotated[str, option("ADDRESS", "The address to listen on.")] = "127.0.0.1",
+    origin: Annotated[
+        str | None, option("URL", "Where people open it, if not at http://localhost:N.")
+    ] = None,
+    contract: ContractFile = None,
+) -> None:
+    """Start the web console, where approvers sign with a passkey.
+
+    On loopback, reading needs no sign-in. With another --host or a public --origin, it needs a
+    passkey of someone in the policy.
+    """
+    from langgraph_evidence.console import server
+    from langgraph_evidence.console.console import Console
+    from langgraph_evidence.console.origin import Origin, is_loopback
+    from langgraph_evidence.history.contract import Contract
+
+    ledger = open_ledger(db)
+    with server.listen(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        at = Origin.parse(origin or f"http://localhost:{port}")
+        console = Console(
+            ledger, policy, at, always_sign_in=not (at.local and is_loopback(address))
+        )
+        console.contract = None if contract is None else Contract.from_file(contract)
+        site = console.policy().passkeys
+        who = "people in the policy" if console.always_sign_in else "anyone on this machine"
+        output.note(f"The console is at {at}. It can be read by {who}. Ctrl-C stops it.")
+        if site is None or str(at) not in site.origins:
+            output.note(f"The policy allows no passkeys there yet; start at {at}/enrol.")
+        server.run(console, listener)
+
+
+COMMANDS = (pending, sign, submit, serve)

@@ -1,0 +1,234 @@
+"""Commands for whoever reviews the record: reading decisions, verifying, and exporting."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from langgraph_evidence.cli import output
+from langgraph_evidence.cli.options import (
+    After,
+    AnyThread,
+    AsJson,
+    ContractFile,
+    Db,
+    Limit,
+    Since,
+    Thread,
+    Until,
+    argument,
+    db_was_typed,
+    find_thread,
+    open_ledger,
+    option,
+)
+from langgraph_evidence.errors import EvidenceError
+
+_EXPORT_COUNTS = ("thread", "row", "value", "decision", "signature")
+
+
+def explain(
+    request: Annotated[str, argument("REQUEST", "Its id, or a unique prefix.")],
+    prices: Annotated[
+        str | None, option("FILE", "Add the model call's cost, at these prices.")
+    ] = None,
+    db: Db = None,
+    as_json: AsJson = False,
+) -> None:
+    """Answer the five questions about a request, and say what happened.
+
+    What the model had in front of it, what was chosen, which rule applied, who could stop it, and
+    whether they did. This reads the record as it is; `verify` checks it.
+    """
+    from langgraph_evidence.history.prices import Prices, total
+    from langgraph_evidence.render import explanation
+
+    listed = None if prices is None else Prices.from_file(prices)
+    found = open_ledger(db).explain(request)
+    if listed:
+        found["cost"] = (model := found["saw"]["model"]) and total([model], listed)
+    output.show(found, as_json, partial(explanation.sections, prices=listed))
+
+
+def decisions(
+    thread: AnyThread = None,
+    name: Annotated[str | None, option("GATE", "Only this gate or tool.")] = None,
+    rule: Annotated[str | None, option("NAME", "Only under this rule.")] = None,
+    approver: Annotated[str | None, option("ID", "Only those that this person decided.")] = None,
+    verdict: Annotated[
+        str | None, option("WORD", "approve, reject, request_changes, deny.")
+    ] = None,
+    status: Annotated[
+        str | None, option("WORD", "waiting, decided, review, used, replaced, withdrawn.")
+    ] = None,
+    search: Annotated[
+        str | None,
+        option("TEXT", "The start of an id, or part of a thread, name, rule or approver."),
+    ] = None,
+    since: Since = None,
+    until: Until = None,
+    after: After = None,
+    limit: Limit = 50,
+    db: Db = None,
+    as_json: AsJson = False,
+) -> None:
+    """List requests and what became of them, newest first."""
+    ledger = open_ledger(db)
+    page = partial(
+        ledger.decisions,
+        thread=None if thread is None else find_thread(ledger, thread),
+        name=name,
+        rule=rule,
+        approver=approver,
+        verdict=verdict,
+        status=status,
+        search=search,
+        since=since,
+        until=until,
+    )
+    found = page(after=after, limit=limit)
+    output.show(found, as_json)
+    if len(found) == limit and page(after=found[-1]["request"], limit=1):
+        output.hint_next_page(found[-1]["request"])
+
+
+def threads(after: After = None, limit: Limit = 50, db: Db = None, as_json: AsJson = False) -> None:
+    """List the threads in the log, in the order of their ids."""
+    ledger = open_ledger(db)
+    found = ledger.threads(after=after, limit=limit)
+    output.show(found, as_json)
+    if len(found) == limit and ledger.threads(after=found[-1]["thread"], limit=1):
+        output.hint_next_page(found[-1]["thread"])
+
+
+def log(
+    thread: Thread,
+    kind: Annotated[list[str] | None, option("KINDS", "Only these, like request,receipt.")] = None,
+    node: Annotated[str | None, option("NAME", "Only this node's.")] = None,
+    request: Annotated[str | None, option("ID", "Only this request's.")] = None,
+    branch: Annotated[int | None, option("N", "Only this branch's.")] = None,
+    since: Since = None,
+    until: Until = None,
+    last: Annotated[int | None, option("N", "Only the last N of them.")] = None,
+    db: Db = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a thread's rows in words, with forks as branches.
+
+    The oldest row is first.
+    """
+    from langgraph_evidence.render import results
+
+    ledger = open_ledger(db)
+    thread = find_thread(ledger, thread)
+    only = {"kinds": kind or (), "node": node, "request": request, "branch": branch}
+    found = ledger.stream_log(thread, since=since, until=until, last=last, **only)
+    if as_json:
+        return output.say_json(list(found))
+    # Print line by line, so that a long thread starts at once and is never held in memory.
+    line, printed = "{:>5}  {:23}  {:6}  {}".format, False
+    for item in found:
+        if not printed:
+            output.say(line(*results.LOG_COLUMNS))
+        output.say(line(*results.log_line(item)))
+        printed = True
+    if not printed:
+        output.say(results.EMPTY_LOG)
+
+
+def grid(
+    contract: ContractFile = None,
+    after: After = None,
+    limit: Limit = 50,
+    db: Db = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show where each thread stands: threads down, stages across."""
+    found = open_ledger(db).grid(contract=contract, after=after, limit=limit)
+    output.show(found, as_json)
+    if found["after"] is not None:
+        output.hint_next_page(found["after"])
+    if found["unreadable"]:
+        raise typer.Exit(1)
+
+
+def verify(
+    context: typer.Context,
+    thread: AnyThread = None,
+    db: Db = None,
+    policy: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--policy", "--keys", metavar="FILE", help="A policy of your own. May be repeated."
+        ),
+    ] = None,
+    export: Annotated[str | None, option("DIR", "Check this export, and no database.")] = None,
+    seal: Annotated[list[str] | None, option("FILE", "A seal you hold. May be repeated.")] = None,
+    seal_key: Annotated[str | None, option("FILE", "The public key that signs the seals.")] = None,
+    timestamp_ca: Annotated[
+        str | None, option("FILE", "The timestamp authority's root, as PEM.")
+    ] = None,
+    as_json: AsJson = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Also fail on a finding.")] = False,
+) -> None:
+    """Check the log, its signatures and the state that it yields.
+
+    Names the first bad row of each thread. Without --policy, the approvers' keys come from the log
+    itself. Only a seal shows that the newest rows of a thread, or whole threads, are gone.
+    A finding is consistent with the record, but a person should look at it.
+    """
+    if export is None:
+        report = open_ledger(db).verify(
+            thread, seal=seal, seal_key=seal_key, timestamp_ca=timestamp_ca, policies=policy or ()
+        )
+        nouns = ("thread", "row", "value", "checkpoint", "signature")
+        output.conclude(report, as_json, "Checked", nouns, strict)
+        return
+    if thread is not None or db_was_typed(context):
+        raise EvidenceError("--export checks a whole folder; give no --db and no thread with it")
+    from langgraph_evidence.export.checking import check
+
+    report = check(Path(export).expanduser(), policy or (), seal or (), seal_key, timestamp_ca)
+    output.conclude(report, as_json, "Checked", _EXPORT_COUNTS, strict)
+
+
+def export(
+    out: Annotated[str, option("DIR", "The folder to create.")],
+    db: Db = None,
+    thread: Annotated[list[str] | None, option("ID", "Only this thread. May be repeated.")] = None,
+    since: Annotated[str | None, option("TIME", "From this date, time or age (90d).")] = None,
+    until: Annotated[str | None, option("TIME", "Up to and including this one.")] = None,
+    redact: Annotated[bool, typer.Option("--redact", help="Withhold personal fields.")] = False,
+    policy: Annotated[
+        str | None, option("FILE", "Also take personal keys from this policy.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a folder that can be checked without this software.
+
+    A period selects the threads that have a row in it, and each is exported whole. Secrets are
+    always withheld.
+    """
+    from rich.console import Console
+    from rich.progress import Progress
+
+    ledger, console = open_ledger(db, policy), Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Exporting", total=None)
+        report = ledger.export(
+            out,
+            threads=thread or None,
+            since=since,
+            until=until,
+            redact=redact,
+            progress=lambda done, total: bar.update(task, completed=done, total=total),
+        )
+    output.conclude(report, as_json, "Exported", _EXPORT_COUNTS)
+    if not as_json:
+        output.say(f"In {out}, open report.html to read it, and run verify.py to check it.")
+
+
+COMMANDS = (explain, decisions, threads, log, grid, verify, export)

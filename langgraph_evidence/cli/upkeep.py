@@ -1,0 +1,186 @@
+"""Commands for whoever looks after the database: sealing, repairing, erasing and holding."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from langgraph_evidence.approval.show import count
+from langgraph_evidence.cli import output
+from langgraph_evidence.cli.options import AnyThread, AsJson, Db, Yes, argument, open_ledger, option
+from langgraph_evidence.errors import EvidenceError
+
+if TYPE_CHECKING:
+    from langgraph_evidence.privacy.selection import Erased, Erasure
+
+
+def seal(
+    key: Annotated[str, option("FILE", "An OpenSSH key, or the .pub of one in the agent.")],
+    out: Annotated[str, option("FILE", "The file to create.")],
+    db: Db = None,
+    timestamp: Annotated[
+        str | None, option("URL", "Add a token from this RFC 3161 authority.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Sign each thread's newest row, so that a cut or rewrite shows.
+
+    Writers are not held up. Keep the file where those who run the database cannot change it.
+    A log that has lost or changed a row of its last seal is not sealed.
+    """
+    from langgraph_evidence.verify.seals import DoesNotExtend
+
+    try:
+        made = open_ledger(db).seal(key, out, timestamp=timestamp)
+    except DoesNotExtend as error:
+        output.note(f"refused: {error}")
+        raise typer.Exit(1) from None
+    if as_json:
+        output.say_json(made)
+    else:
+        threads = count(made["threads"], "thread")
+        output.say(f"Seal {made['number']} covers {threads}. Keep {out} away from the database.")
+
+
+def rebuild(
+    thread: AnyThread = None, db: Db = None, yes: Yes = False, as_json: AsJson = False
+) -> None:
+    """Restore LangGraph's own tables from the log alone.
+
+    A thread whose log is broken is left alone, and so is what was saved before recording began.
+    """
+    ledger = open_ledger(db)
+    ledger.require_thread(thread)
+    which = "every thread" if thread is None else f"thread {thread!r}"
+    output.confirm(f"Replace the checkpoints of {which} with those in the log?", yes)
+    output.conclude(ledger.rebuild(thread), as_json, "Rebuilt", ("thread", "checkpoint"))
+
+
+def erase(
+    reason: Annotated[str, option("TEXT", "Why. It is recorded.")],
+    thread: Annotated[str | None, option("ID", "This thread.")] = None,
+    containing: Annotated[str | None, option("TEXT", "Only this text, in any letter case.")] = None,
+    before: Annotated[
+        str | None, option("DATE|AGE", "Threads last active before 2026-03-31, or 90d.")
+    ] = None,
+    personal: Annotated[
+        bool, typer.Option("--personal", help="Only the policy's personal fields.")
+    ] = False,
+    policy: Annotated[str | None, option("FILE", "Add this policy's personal keys.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
+    db: Db = None,
+    yes: Yes = False,
+    as_json: AsJson = False,
+) -> None:
+    """Erase threads, or a text or personal fields in them.
+
+    It erases from the log and from LangGraph's tables. Each of --thread, --containing, --before
+    and --personal narrows the others. It shows what will go and asks first.
+    Rows, signatures and seals still verify afterwards.
+    """
+    from langgraph_evidence.privacy.selection import Blocked
+    from langgraph_evidence.record import times
+
+    run = partial(
+        open_ledger(db, policy).erase,
+        thread=thread,
+        containing=containing,
+        # Fix an age such as 90d now, so that the preview and the erasure select the same threads.
+        before=None if before is None else times.parse(before),
+        personal=personal,
+        reason=reason,
+    )
+    if not (yes or dry_run):
+        found = run(preview=True)
+        output.note(*_erasure_lines(found, "Will erase"))
+        if found.blocked and not found.threads:
+            raise typer.Exit(1)
+        again = "Clear the copies that the database may keep from earlier erasures?"
+        output.confirm("This cannot be undone. Erase?" if found.threads else again, yes)
+    try:
+        result = run(preview=dry_run)
+    except Blocked as blocked:
+        result = blocked.erasure
+    if as_json:
+        output.say_json({"ok": result.ok, "preview": dry_run, **asdict(result)})
+    else:
+        output.say(*_erasure_lines(result, "Would erase" if dry_run else "Erased"))
+    if not result.ok:
+        raise typer.Exit(1)
+
+
+def _erasure_lines(result: Erasure, verb: str) -> list[str]:
+    threads = count(len(result.threads), "thread")
+    lines = [f"{verb} from {threads}:" if result.threads else f"{verb} nothing."]
+    lines += output.table([(each.thread, _loss(each)) for each in result.threads], "  ")
+    lines += [f"kept: {problem}" for problem in result.kept]
+    lines += [
+        f"remains: thread {thread!r}: {what}" if thread else f"remains: {what}"
+        for thread, remaining in result.remaining.items()
+        for what in remaining
+    ]
+    if result.threads:
+        lines.append("remains: the rows, with their thread ids, approver ids, names and times")
+    lines += [f"NOT ERASED: {problem}" for problem in result.blocked]
+    return lines + [f"NOT CLEARED: {result.uncleared}"] * bool(result.uncleared)
+
+
+def _loss(erased: Erased) -> str:
+    parts = [count(erased.values, "value")]
+    if erased.whole:
+        parts = [f"the whole thread: {parts[0]} and every checkpoint"]
+    if erased.older:
+        parts.append(f"{count(erased.older, 'value')} from before recording began")
+    return ", ".join([*parts, *(f"withdraws request {id[:8]}" for id in erased.withdrawn)])
+
+
+def hold(
+    thread: Annotated[str | None, argument("THREAD", "Without one, list the holds.")] = None,
+    reason: Annotated[str, option("TEXT", "Why. It is recorded.")] = "",
+    lift: Annotated[bool, typer.Option("--lift", help="Lift the hold.")] = False,
+    db: Db = None,
+    as_json: AsJson = False,
+) -> None:
+    """Put a thread under a legal hold, lift one, or list them.
+
+    A legal hold blocks erasure.
+    """
+    from langgraph_evidence.record import times
+    from langgraph_evidence.record.unproven import marked
+
+    ledger = open_ledger(db)
+    if thread is not None:
+        (ledger.unhold if lift else ledger.hold)(thread, reason=reason)
+    elif lift or reason:
+        raise EvidenceError("name the thread")
+    if as_json:
+        output.say_json(ledger.holds())
+    elif thread is not None:
+        output.say(f"Thread {thread!r} is {'no longer ' * lift}under a legal hold.")
+    elif holds := [marked(hold) for hold in ledger.holds()]:
+        rows = [(hold["thread"], times.shown(hold["time"]), hold["reason"]) for hold in holds]
+        output.say(*output.table([("THREAD", "SINCE", "REASON"), *rows]))
+    else:
+        output.say("No thread is under a legal hold.")
+
+
+def schema(
+    dialect: Annotated[
+        Literal["postgres", "sqlite"], typer.Argument(help="The kind of database.")
+    ] = "postgres",
+) -> None:
+    """Print the SQL that creates the evidence tables.
+
+    It gives the log a new random id, so print it afresh for each database. LangGraph's own tables
+    are not part of it.
+    """
+    from langgraph_evidence.ledger import FrontLedger
+
+    for statement in ("BEGIN", *FrontLedger.schema_statements(dialect), "COMMIT"):
+        output.say(*f"{statement};".splitlines())
+
+
+COMMANDS = (seal, rebuild, erase, hold, schema)

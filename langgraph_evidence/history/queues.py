@@ -1,0 +1,94 @@
+"""Requests as an approver is shown them, under today's policy: one alone, or an inbox's queues."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from math import ceil
+
+from langgraph_evidence.approval.case import OPEN, Case, Entry
+from langgraph_evidence.approval.request import Request
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.history import lookup
+from langgraph_evidence.record import kinds
+from langgraph_evidence.record.canonical import timestamp
+from langgraph_evidence.requests import inbox, today
+from langgraph_evidence.requests.fields import load_request
+from langgraph_evidence.store import requests, search, stats
+from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.session import Session
+
+_NEARBY = 50  # A task's writes follow its pass, among the writes of tasks that ran in parallel.
+
+
+@dataclass(frozen=True)
+class Shown:
+    case: Case
+    request: Request
+    signers: list[str]
+    """While the request is open, only those whose signatures still count."""
+
+
+@dataclass(frozen=True)
+class Queue:
+    status: str
+    total: int
+    page: int
+    pages: int
+    items: list[Shown]
+    unreadable: list[dict[str, str]]
+    """Damaged requests are listed apart, so that they do not hide the others."""
+
+
+def shown(session: Session, entry: Entry) -> Op[Shown]:
+    with lookup.readable(entry.thread_id):
+        case = yield from requests.case_of(entry)
+        case, payload = yield from inbox.shown(session.cipher, session.policy, case)
+        signers = payload["signed_by"]
+        if case.status not in ("waiting", "review"):
+            signers = list(dict.fromkeys(receipt.approver for receipt in case.receipts))
+        return Shown(case, Request.from_payload(payload), signers)
+
+
+def queues(session: Session, pages: Mapping[str, int], size: int) -> Op[dict[str, Queue]]:
+    """For each status in `pages`, that page of its requests, oldest first."""
+    restated = yield from today.restated(session.cipher, session.policy)
+    statuses = {id: entry.status for id, (_, entry) in restated.items()}
+    now, found = timestamp(), {}
+    for status, wanted in pages.items():
+        total = yield from stats.count(status, now, statuses)
+        # Pages vanish as requests are decided. Whoever is on one gets the last that is left.
+        last = ceil(total / size) or 1
+        queue = found[status] = Queue(status, total, min(wanted, last), last, [], [])
+        entries = yield from stats.oldest(status, now, statuses, (queue.page - 1) * size, size)
+        for entry in entries:
+            try:
+                queue.items.append((yield from shown(session, entry)))
+            except EvidenceError as error:
+                queue.unreadable.append({"thread": entry.thread_id, "why": str(error)})
+    return found
+
+
+def edited(thread: str | None) -> Op[set[str]]:
+    """The open requests whose thread was edited since. The index lists those with no task."""
+    return {entry.id for entry in (yield from requests.with_status(OPEN, thread)) if not entry.task}
+
+
+def by_id(session: Session, thread: str, ids: Iterable[str]) -> Op[dict[str, Request]]:
+    """Those of these requests that the thread has."""
+    found = {}
+    for id in ids:
+        if case := (yield from requests.case(thread, id)):
+            found[id] = yield from load_request(session.cipher, case)
+    return found
+
+
+def write_row(case: Case) -> Op[int | None]:
+    """The number of the row in which the gate's step set its part of the state."""
+    if case.passes and case.ended == "finished":
+        task = case.task.rpartition(":")[2]
+        rows = yield from search.after(case.opened.thread, "write", case.passes[-1].seq, _NEARBY)
+        for row in rows:
+            if isinstance(row, kinds.Write) and row.task == task:
+                return row.seq
+    return None

@@ -1,0 +1,148 @@
+"""The words for where a request stands. Every screen and report takes them from here.
+
+The record has three facts about a request: its status (`approval.case.Status`), its rule's band,
+and its verdict. Each function puts those into words for one kind of place.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from langgraph_evidence.approval.case import Case
+from langgraph_evidence.approval.show import listed, visible
+from langgraph_evidence.history.grid import Detail
+from langgraph_evidence.record import kinds
+from langgraph_evidence.record.canonical import Json, timestamp
+
+
+class Badge(NamedTuple):
+    label: str
+    tone: str = ""
+    """A class of the console's style sheet: good, warn, bad or info."""
+    text: str = ""
+
+
+VERDICTS = {
+    "approve": "approved",
+    "reject": "rejected",
+    "request_changes": "sent back for changes",
+    "deny": "denied",
+}
+VERDICT_BADGES = {
+    "approve": Badge("Approved", "good"),
+    "reject": Badge("Rejected", "bad"),
+    "request_changes": Badge("Changes requested", "warn"),
+    "deny": Badge("Denied by policy", "bad"),
+}
+STATUSES = {
+    "waiting": "Undecided",
+    "review": "For review",
+    "decided": "Not picked up",
+    "used": "Done",
+    "replaced": "Replaced",
+    "withdrawn": "Withdrawn",
+}
+CELL_BADGES = {
+    "done": Badge("Done", "good", "finished"),
+    "waiting": Badge("Waiting", "info", "needs a signature or an answer, or is up next"),
+    "rejected": Badge("Rejected", "bad", "a person or the policy said no"),
+    "failed": Badge("Failed", "bad", "stopped on an error"),
+    "stale": Badge("Stale", "warn", "finished, but what it used has changed since"),
+    "deleted": Badge("Deleted", "", "the case was deleted or erased; its record says what ran"),
+}
+UNDECIDED = "not decided"
+_CLOSED = ("replaced", "withdrawn")
+_DECIDED_BY_RULE = {"act": "allowed by rule", "deny": "denied by the policy"}
+_WHY_CLOSED = {
+    "action_changed": "The action changed, so no signature on this request can run it.",
+    "rule_changed": "Its rule changed, so no signature on this request can run it.",
+    "expired": "It expired, and nothing ran.",
+}
+_CELL_DETAILS = {
+    "outdated": "used an outdated {names}",
+    "unreviewed": "to be reviewed",
+    "objected": "then {verdict} in review",
+    "stopped": "{verdict} by {names}",
+    "unsigned": "for {names} to sign",
+    "expired": "the request expired",
+    "approved": "approved, not yet run",
+    "run_failed": "the run failed before it finished",
+    "paused": "for an answer",
+    "next": "up next",
+}
+
+
+def badge(status: str, band: str, verdict: str | None, expires: str | None) -> Badge:
+    """A word or two, for a list in the console."""
+    if status in _CLOSED:
+        return Badge(STATUSES[status])
+    if verdict is None and expires is not None and expires <= timestamp():
+        return Badge("Expired")
+    if verdict is None:
+        return Badge(STATUSES["review"] if band == "review" else "Waiting", "info")
+    decided = VERDICT_BADGES[verdict]
+    if band == "review":
+        return decided._replace(label=f"{decided.label} in review")
+    return Badge(_DECIDED_BY_RULE[band].capitalize()) if band == "act" else decided
+
+
+def category(status: str, band: str, verdict: str | None) -> str:
+    """A phrase that names no person, under which an export's report counts the request."""
+    if band in _DECIDED_BY_RULE:
+        return _DECIDED_BY_RULE[band]
+    if band == "review":
+        return f"let through, {f'then {VERDICTS[verdict]}' if verdict else 'not reviewed'}"
+    if status in _CLOSED:
+        return status
+    return f"{VERDICTS[verdict]} by signature" if verdict else UNDECIDED
+
+
+def headline(explained: Json) -> str:
+    """A sentence that names who decided. `explained` is what `Ledger.explain` returned."""
+    status, band = explained["status"], explained["rule"]["band"]
+    signers = explained["answered"]["signers"]
+    people = dict.fromkeys(signer["approver"] for signer in signers if signer["counted"])
+    by = f"{VERDICTS[explained['verdict']]} by {listed(people)}" if people else ""
+    if band in _DECIDED_BY_RULE:
+        stands = f"was {_DECIDED_BY_RULE[band]}"
+    elif band == "review":
+        stands = f"was let through, and {f'afterwards {by}' if by else 'has not been reviewed'}"
+    elif status in _CLOSED:
+        stands = f"was {f'{by}, but ' if by else ''}{status}, and did not run on this request"
+    elif not by:
+        stands = f"is {UNDECIDED}"
+    else:
+        stands = f"was {by}{', and the run has not gone on yet' * (status == 'decided')}"
+    return visible(f"The action {explained['name']} {stands}.")
+
+
+def outcome(case: Case, expired: bool) -> Badge | None:
+    """What became of the action, for a request's own page. None while it waits for a signature."""
+    if case.status in _CLOSED and (closed := case.closed):
+        why = closed.code if isinstance(closed, kinds.Replaced) else closed.why
+        cause = _WHY_CLOSED.get(why, f"The cause: {why}.")
+        return Badge(f"This request was {case.status}.", "warn", cause)
+    if case.status == "decided" or case.stopped:
+        verdict = f"{VERDICT_BADGES[str(case.verdict)].label}."
+        if case.stopped:
+            return Badge(verdict, "bad", "The action did not run.")
+        return Badge(verdict, "info", "The application has yet to pick this up.")
+    if not case.passes:
+        text = "Nothing ran. The application asks again when it next resumes this thread."
+        return Badge("This request has expired.", "warn", text) if expired else None
+    if case.returned or (case.result is None and case.ended in ("finished", "paused")):
+        objected = case.verdict in ("reject", "request_changes")
+        text = "The review came afterwards, and did not undo it." if objected else ""
+        return Badge("The action went ahead.", "warn" if objected else "good", text)
+    if case.result or case.ended:
+        text = "It was let through, and then failed. It may have taken effect."
+        return Badge("The outcome is in doubt.", "bad", text)
+    text = "No outcome is recorded: it is still running, or its process was lost."
+    return Badge("The action was let through.", "warn", text)
+
+
+def cell_detail(detail: Detail) -> str:
+    """A few words under the status in a cell of the grid."""
+    names = listed(detail.names or ["the policy"], "or" if detail.code == "unsigned" else "and")
+    verdict = detail.verdict and VERDICTS[detail.verdict]
+    return _CELL_DETAILS[detail.code].format(names=names, verdict=verdict)
