@@ -8,12 +8,15 @@ import pytest
 
 from langgraph_evidence import EvidenceError
 from tests.support import docs
-from tests.support.programs import REPOSITORY
+from tests.support.programs import REPOSITORY, need
 
+MANUAL = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
+START_PAGES = [page for page in MANUAL if page.parent.name == "start"]
 PAGES = [
     page
-    for page in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
-    if any(block.language in ("python", "toml") for block in docs.blocks(page))
+    for page in MANUAL
+    if page not in START_PAGES
+    and any(block.language in ("python", "toml") for block in docs.blocks(page))
 ]
 
 
@@ -40,12 +43,26 @@ def test_the_examples_of_a_page_run(run_page, page):
     run_page(page)
 
 
+@pytest.mark.parametrize("page", START_PAGES, ids=lambda page: page.name)
+def test_a_start_page_takes_its_reader_to_the_result(page, tmp_path):
+    need("ssh-keygen")
+    docs.walk(page, tmp_path)
+
+
+@pytest.mark.parametrize("text", ["$ echo paid 40\npaid 400", "$ echo paid", "$ false"])
+def test_a_command_that_fails_or_prints_something_else_fails_its_page(tmp_path, text):
+    page = tmp_path / "page.md"
+    page.write_text(f"```console\n{text}\n```")
+    with pytest.raises(AssertionError):
+        docs.walk(page, tmp_path)
+
+
 def links(page):
     return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8"))
 
 
 def test_every_link_leads_somewhere():
-    for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/**/*.md")]:
+    for page in MANUAL:
         for path, anchor in links(page):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
@@ -53,6 +70,18 @@ def test_every_link_leads_somewhere():
                 headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8").lower())
                 anchors = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
                 assert anchor in anchors, f"{page.name}: {path}#{anchor}"
+
+
+def test_the_index_lists_every_page_of_the_reference():
+    index = REPOSITORY / "docs" / "reference" / "README.md"
+    pages = {page.name for page in index.parent.glob("*.md") if page != index}
+    assert pages <= {path for path, _ in links(index)}
+
+
+def test_the_manual_has_every_page_that_the_code_names():
+    for source in REPOSITORY.glob("langgraph_evidence/**/*.py"):
+        for path in re.findall(r"docs/[\w/-]+\.\w+", source.read_text("utf-8")):
+            assert (REPOSITORY / path).exists(), f"{source.name}: {path}"
 
 
 def test_the_format_stands_alone_as_it_does_in_an_export():

@@ -13,6 +13,10 @@ A comment on the line before a block changes how it is taken:
 
     <!-- test: skip -->      not run; a reason may follow the word. Python must still compile
     <!-- test: output -->    the block is what the `python` block before it prints
+
+A page that says `<!-- continues: gates.md -->` runs after the first `python` block of that page.
+
+The pages in docs/start/ are typed into a shell instead: see `walk`.
 """
 
 import ast
@@ -20,8 +24,12 @@ import asyncio
 import inspect
 import io
 import itertools
+import os
+import pty
 import re
 import shutil
+import subprocess
+import sys
 import textwrap
 import tomllib
 from contextlib import redirect_stdout
@@ -38,6 +46,9 @@ _BLOCK = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 _PLACEHOLDER = re.compile(r"(?<![\w-])ssh-ed25519 AAAA\w*(\.\.\.|…)")
+_CONTINUES = re.compile(r"<!-- continues: (\S+) -->")
+_REQUEST_ID = re.compile(r"\b[0-9a-f]{32}\b")
+_QUESTION = re.compile(r"^(Verdict \(.*\): |Reason: |.* \[y/N\] )(.*)\n", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -87,20 +98,27 @@ def run(page, namespace, keys):
 
     printed = None
     with asyncio.Runner() as runner:
+        for name in _CONTINUES.findall(page.read_text(encoding="utf-8")):
+            other = page.with_name(name)
+            first = next(block for block in blocks(other) if block.language == "python")
+            _execute(_compile(first, other), namespace, runner)
         for block in blocks(page):
             where = f"{page.name}:{block.line}"
             assert block.mark in (None, "skip", "output"), f"{where}: unknown mark {block.mark}"
             if block.mark == "output":
                 assert printed == block.text, f"{where}: the example printed\n{printed}"
             elif block.language == "python":
-                # Padded, so that a traceback points at the page's own lines.
-                source = "\n" * block.line + block.text
-                code = compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+                code = _compile(block, page)
                 printed = None if block.mark else _execute(code, namespace, runner)
             elif block.language == "toml" and not block.mark:
                 tomllib.loads(block.text)
                 if block.is_policy:
                     _install_policy(block.text, keys, ssh)
+
+
+def _compile(block, page):
+    # Padded, so that a traceback points at the page's own lines.
+    return compile("\n" * block.line + block.text, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
 
 
 def _execute(code, namespace, runner):
@@ -117,3 +135,62 @@ def _install_policy(text, keys, directory):
     text = _PLACEHOLDER.sub(lambda found: next(supply).public, text)
     Path("policy.toml").write_text(text, encoding="utf-8")
     Policy.from_file("policy.toml")
+
+
+def walk(page, directory):
+    """Follow a start page in an empty directory, as its reader would.
+
+    A block such as `python agent.py` is saved under that name. In a `console` block, each `$` line
+    runs at a terminal, and must succeed and print the lines below it. There, `...` stands for any
+    text, and what follows one of `sign`'s questions is typed. A request's id stands for the real
+    one, also where a later command gives its first eight characters.
+    """
+    real_ids = {}
+    for block in blocks(page):
+        if block.mark == "skip":
+            continue
+        if block.language != "console":
+            _, name = block.info.split()
+            (directory / name).write_text(block.text, encoding="utf-8")
+            continue
+        for step in re.split(r"(?m)^\$ ", block.text)[1:]:
+            for sample, real in real_ids.items():
+                step = step.replace(sample, real).replace(sample[:8], real[:8])
+            command, _, shown = step.partition("\n")
+            answers = [answer for _, answer in _QUESTION.findall(shown)]
+            printed = _type(command, answers, directory)
+            expected = _QUESTION.sub(r"\1", shown)
+            new_ids = [id for id in _REQUEST_ID.findall(expected) if id not in real_ids.values()]
+            real_ids.update(zip(new_ids, _REQUEST_ID.findall(printed), strict=False))
+            for sample, real in real_ids.items():
+                expected = expected.replace(sample, real)
+            parts = [re.escape(" ".join(part.split())) for part in expected.split("...")]
+            assert re.fullmatch(".*".join(parts), " ".join(printed.split())), (
+                f"{page.name}:{block.line}: `{command}` printed\n{printed}"
+            )
+
+
+def _type(command, answers, directory):
+    """What a command prints. Any question beyond `answers`, such as a passphrase, gets Enter."""
+    programs = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = {"PATH": programs, "HOME": str(directory), "PYTHONPATH": str(REPOSITORY)}
+    keyboard, terminal = pty.openpty()
+    try:
+        os.write(keyboard, "\n".join([*answers, "", "", ""]).encode())
+        done = subprocess.run(
+            command,
+            shell=True,
+            cwd=directory,
+            env=environment,
+            stdin=terminal,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=120,
+            start_new_session=True,  # Or ssh-keygen would ask on the terminal that runs the tests.
+        )
+    finally:
+        os.close(keyboard)
+        os.close(terminal)
+    assert done.returncode == 0, f"`{command}` failed:\n{done.stdout}"
+    return done.stdout
