@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all, and never in place of something else."""
+"""Writing a file or folder so that it appears whole or not at all, and overwrites nothing."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ def free(out: str | os.PathLike[str]) -> Path:
 
 @contextmanager
 def staged(out: str | os.PathLike[str], parents: bool = True) -> Iterator[Path]:
-    """A free path to fill. It moves to `out` if the block ends well."""
+    """A temporary path to fill. It moves to `out` if the block ends without an error."""
     target = free(out)
     try:
         if parents:
             target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", ".evidence-", target.parent) as beside:
-            yield (draft := Path(beside, "draft"))
-            if draft.is_file():  # A folder can replace only an empty folder, but a file any file.
+        with tempfile.TemporaryDirectory(".partial", ".evidence-", target.parent) as temporary:
+            yield (draft := Path(temporary, "draft"))
+            if draft.is_file():  # Claim the name first, as a move would overwrite any file.
                 target.touch(exist_ok=False)
             draft.replace(target)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""`verify --export`: this package's copy of the verifier, never the one in the folder."""
+"""Checking an export with this package's copy of the verifier. The folder's is never run."""
 
 from __future__ import annotations
 

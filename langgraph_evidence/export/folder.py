@@ -31,6 +31,7 @@ from langgraph_evidence.verify.report import Problem, Report
 
 Progress = Callable[[int, int], object]
 BATCH = 100  # Threads to a snapshot: few enough that it never stays open for long.
+# Rows are matched as text, so that one that cannot be parsed is still exported.
 _POLICY = re.compile(r'"policy":"([0-9a-f]{64})"')
 _NEEDED = re.compile(r'"kind":"(?:checkpoint|run|model|tool|erased)"|"request":')
 
@@ -69,9 +70,9 @@ def write(
         started = timestamp()
         draft.mkdir(mode=0o700)
         writer = _Writer(session, draft, scope, redact, stack)
-        writer.add_seal()  # First, so that no thread is older than it.
+        writer.add_seal()  # Read the seal first, so that every row that it covers is exported.
         threads = scope.threads(session)
-        every = redact or not scope.whole  # Looking for secrets in SQL reads the whole table.
+        every = redact or not scope.whole  # The query for secrets reads the whole table.
         marked = set(threads) if every else session.read(export.threads_with_secrets())
         passes = (
             ([thread for thread in threads if thread in marked], writer.withholder.learn),
@@ -95,7 +96,7 @@ def _visit(
     for thread in threads:
         rows = yield from read.all_rows(thread)
         try:
-            erasures = (row for row in rows if '"erased"' in row.body)  # Without parsing the rest.
+            erasures = (row for row in rows if '"erased"' in row.body)
             visit(rows, (yield from read.all_values(writer.session.cipher, thread, erasures)))
         except (verifier.Fault, *verifier.MALFORMED) as error:
             raise EvidenceError(
@@ -108,11 +109,11 @@ class _Writer:
         self, session: Session, folder: Path, scope: Scope, redact: bool, stack: ExitStack
     ) -> None:
         self.session, self.folder, self.scope, self.redact = session, folder, scope, redact
-        self.report, self.decisions = Report(), 0
-        self.untold: list[Problem] = []
+        self.report = Report()
+        self.faults: list[Problem] = []
         self.logged = session.read(read.policies())
         self.policies: dict[str, Json] = {}
-        """Those that the exported rows name."""
+        """The policies that the exported rows name."""
         self.withholder = Withholder(self._personal_keys() if redact else frozenset())
         self.page = Page(stack, folder.parent)
         self.files = {
@@ -154,23 +155,19 @@ class _Writer:
             if (named := _POLICY.search(row.body)) and named[1] not in self.policies:
                 self._add_policy(named[1])
         shown = values.bodies | {digest: stand_in.body for digest, stand_in in withheld.items()}
-        before = self.decisions
+        counts = self.report.counts
+        before = counts["decisions"]
         try:
             self._add_decisions(rows, verifier.Thread(shown, set(withheld)))
         except (EvidenceError, verifier.Fault, *verifier.MALFORMED) as error:
-            # Its rows are evidence all the same, and the check of the folder names the bad one.
-            self.untold.append(Problem(name, None, f"it cannot be told: {verifier.cause(error)}"))
-        decisions = self.decisions - before
-        counts = {"rows": len(rows), "values": len(shown), "decisions": decisions}
-        self.report.counts.update(counts | {"threads": 1, "withheld values": len(withheld)})
-        entry = {
-            "n": self.report.counts["threads"],
-            "thread": name,
-            "hash": rows[-1].hash,
-            **counts,
-        }
+            # Export the rows anyway: they are evidence, and checking the folder names the bad one.
+            self.faults.append(Problem(name, None, f"it cannot be told: {verifier.cause(error)}"))
+        sizes = {"rows": len(rows), "values": len(shown)}
+        counts.update(sizes | {"threads": 1, "withheld values": len(withheld)})
+        counts["exposed ids"] += self.withholder.cover(name) != name
+        entry = {"n": counts["threads"], "thread": name, "hash": rows[-1].hash, **sizes}
+        entry["decisions"] = counts["decisions"] - before
         self._lines("threads.jsonl", [row_body(entry | {"check": sha256(row_body(entry))})])
-        self.report.counts["exposed ids"] += self.withholder.cover(name) != name
 
     def _add_policy(self, digest: str) -> None:
         if digest in self.logged:  # Otherwise the check of the folder says that it is missing.
@@ -190,7 +187,7 @@ class _Writer:
         for case in thread.within(self.scope.since, self.scope.until):
             decision = thread.decision(case, self.policies)
             self._lines("decisions.jsonl", [verifier.dump(decision)])
-            self.decisions += 1
+            self.report.counts["decisions"] += 1
             self.page.count(decision)
             requests.append(decision["request"])
         self.page.tell(requests, needed, thread, lambda name: read.parse_policy(self.logged[name]))
@@ -219,7 +216,7 @@ class _Writer:
         self._write_page(manifest, [])
         found = checking.check(self.folder)
         named = {problem.thread for problem in found.problems}
-        self.report.problems = found.problems + [p for p in self.untold if p.thread not in named]
+        self.report.problems = found.problems + [p for p in self.faults if p.thread not in named]
         self.report.findings = found.findings
         if self.report.problems:
             self._write_page(manifest, self.report.problems)
@@ -228,7 +225,7 @@ class _Writer:
         self.report.counts = +counts
 
     def _write_page(self, manifest: Json, problems: Sequence[Problem]) -> None:
-        """And SHA256SUMS, which covers it."""
+        """Writes report.html, and then SHA256SUMS, which lists its hash."""
         page = self.files["report.html"]
         page.seek(0)
         page.truncate()
@@ -250,7 +247,7 @@ def _value(digest: str, values: read.Values, stand_in: StandIn | None) -> str:
 
 
 def _signers(policies: Iterable[Json]) -> list[str]:
-    """The logged SSH keys, as `ssh-keygen -Y verify` wants them. It reads ids as patterns."""
+    """The logged SSH keys, for `ssh-keygen -Y verify`. Ids that look like patterns are skipped."""
     lines = {
         f'"{person}" namespaces="{verifier.RECEIPTS}" {key}'
         for policy in policies

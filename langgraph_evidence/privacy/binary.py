@@ -1,4 +1,4 @@
-"""Taking text out of bytes, so that whatever could load them still can. Nothing is unpickled."""
+"""Removing text from bytes in a way that leaves them loadable. Nothing is ever unpickled."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def as_bytes(text: str) -> bytes:
 
 
 def overwritten(data: bytes, finder: Finder) -> bytes:
-    """For a format that we do not know: every length stays as it is."""
+    """For an unknown format, which may state lengths: each mark is as long as what it hides."""
 
     def mark(found: str) -> str:
         size = len(as_bytes(found))
@@ -33,7 +33,7 @@ def overwritten(data: bytes, finder: Finder) -> bytes:
 
 
 def repickled(data: bytes, change: Callable[[Any], Any]) -> bytes:
-    """A pickle with `change` applied to each text, number and bytes in it, class names apart.
+    """A pickle with `change` applied to each text, number and bytes in it, except class names.
 
     Raises `ValueError` if it is not a pickle.
     """

@@ -1,6 +1,6 @@
 """Finding texts however they are spelt: in any case, composed or not, plain or escaped.
 
-The time taken grows with the text searched, and hardly with the number of texts sought.
+The time taken grows with the length of what is searched, and hardly with the number of texts.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ def _fold(text: str) -> str:
 
 
 def _readings(text: str) -> Iterator[str]:
-    """The text, and what it says with one layer of escapes after another taken off."""
+    """The text itself, and then the text with one layer of escapes after another removed."""
     for _ in range(MAX_ESCAPES + 1):
         yield text
         text, escapes = _ESCAPE.subn(_unescaped, text)
@@ -63,7 +63,7 @@ def _origins(text: str, layers: int) -> list[int]:
     return origins
 
 
-def _joined(text: str, at: int) -> bool:
+def _in_word(text: str, at: int) -> bool:
     """Whether a word goes on across this position. Only ASCII: many scripts have no spaces."""
     pair = text[at - 1 : at + 1] if at else ""
     return len(pair) == 2 and pair.isascii() and pair.isalnum()
@@ -79,6 +79,7 @@ class Finder:
         self._lengths: dict[str, set[int]] = {}
         for text in self._anywhere:
             self._lengths.setdefault(text[: self._width], set()).add(len(text))
+        # A quick filter: it matches wherever the first characters of some text could begin.
         columns = ("".join(set(column)) for column in zip(*self._lengths, strict=True))
         first, *rest = [f"[{re.escape(column)}]" for column in columns] or ["(?!)"]
         self._start = re.compile(f"{first}(?={''.join(rest)})")
@@ -89,7 +90,9 @@ class Finder:
             for length in self._lengths.get(text[start : start + self._width], ()):
                 end = min(start + length, len(text))
                 anywhere = self._anywhere.get(text[start:end])
-                if anywhere or not (anywhere is None or _joined(text, start) or _joined(text, end)):
+                if anywhere is None:  # It is none of the texts.
+                    continue
+                if anywhere or not (_in_word(text, start) or _in_word(text, end)):
                     yield start, end
 
     def finds(self, text: str) -> bool:
@@ -108,7 +111,7 @@ class Finder:
                     yield origins[unfolded[start]], origins[unfolded[end - 1] + 1]
 
     def replace(self, text: str, mark: Callable[[str], str] = lambda found: ERASED) -> str:
-        """`text` with a mark for each find. Marks that are there already are left alone."""
+        """`text` with a mark in the place of each match. Marks that it has already are left alone."""
         if not self.finds(text):
             return text
         return ERASED.join(self._replace(part, mark) for part in text.split(ERASED))

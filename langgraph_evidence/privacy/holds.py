@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from langgraph_evidence.approval.receipt import Reason
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.unproven import separate
@@ -18,9 +19,9 @@ from langgraph_evidence.store.session import Session
 KINDS = ("hold", "unhold")
 
 
-def in_force(rows: Sequence[Row]) -> Row | None:
+def in_force(rows: Sequence[Row]) -> kinds.Hold | None:
     last = next((row for row in reversed(rows) if row.kind in KINDS), None)
-    return last if last and last.kind == "hold" else None
+    return last if isinstance(last, kinds.Hold) else None
 
 
 def change(session: Session, thread: str, kind: str, reason: str) -> None:
@@ -31,10 +32,10 @@ def change(session: Session, thread: str, kind: str, reason: str) -> None:
         if bool(held) == (kind == "hold"):
             state = "is under a legal hold already" if held else "is not under a legal hold"
             raise EvidenceError(f"thread {thread!r} {state}")
-        yield from follow_stock(session.log, txn)
+        yield from match_encryption(session.log, txn)
         txn.append(kind, reason=txn.value(text), unrecorded=not txn.seq or None)
 
-    session.read(known(session.log, thread))
+    session.read(require_thread(session.log, thread))
     session.write(thread, work)
 
 
@@ -42,20 +43,21 @@ def listed(cipher: Cipher) -> Op[list[dict[str, Json]]]:
     found = []
     for thread, seq in (yield from erase.holds()):
         (row,) = yield from read.rows(thread, seq - 1, limit=1)
-        reason = (yield from read.values_of(cipher, [row])).marking.read(row.fields.get("reason"))
+        values = yield from read.values_of(cipher, [row])
+        reason = values.marking.read(row.reason) if isinstance(row, kinds.Hold) else None
         found.append(separate({"thread": thread, "time": row.time, "reason": reason}))
     return found
 
 
-# A hold or an erasure can be the first row of a thread that so far only the stock saver wrote.
+# A hold or an erasure can be the first row of a thread that only LangGraph's saver has written to.
 
 
-def known(log: Log, thread: str) -> Op[None]:
+def require_thread(log: Log, thread: str) -> Op[None]:
     if not (yield from erase.knows(log.dialect, thread)):
         raise EvidenceError(f"the database has no thread {thread!r}")
 
 
-def encrypted(log: Log, thread: str) -> Op[bool]:
+def is_encrypted(log: Log, thread: str) -> Op[bool]:
     """Whether the application encrypts this thread. Raises if it does and there is no key."""
     found = yield from erase.in_stock(log.dialect, thread, encrypted=True)
     if found and not log.cipher.active:
@@ -63,8 +65,8 @@ def encrypted(log: Log, thread: str) -> Op[bool]:
     return found
 
 
-def follow_stock(log: Log, txn: Txn) -> Op[None]:
-    """Encrypt what this transaction writes, if the application does."""
-    if not txn.cipher.encrypts and (yield from encrypted(log, txn.thread)):
+def match_encryption(log: Log, txn: Txn) -> Op[None]:
+    """Makes this transaction encrypt what it writes, if the application does."""
+    if not txn.cipher.encrypts and (yield from is_encrypted(log, txn.thread)):
         txn.cipher = txn.cipher.encrypting()
         txn.set_secret(txn.encoder.secret)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from base64 import b64decode
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import orjson
@@ -12,17 +12,19 @@ import orjson
 from langgraph_evidence.approval.request import SECTIONS, walk
 from langgraph_evidence.privacy.binary import as_text
 from langgraph_evidence.privacy.finder import Finder
-from langgraph_evidence.privacy.pre_adoption import Older
+from langgraph_evidence.privacy.pre_adoption import PreAdoption
 from langgraph_evidence.privacy.scrub import DATA, FLAG, Kind, Role, Scrubber
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.decode import REFERENCE, references
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store.read import Values
 
-# In bytes of UTF-8. A personal text shorter than a word is too common to say whose it is, and
-# one shorter than a phrase is left alone inside a longer word.
+# Sizes in bytes of UTF-8. A personal text below WORD (or NUMBER, for digits) is too common to
+# search for. One below PHRASE is found only as a word of its own.
 WORD, NUMBER, PHRASE = 4, 5, 8
 _PEOPLE = {"thread", "approver", "approvers", "app_version"}
 _BASE64 = re.compile(r'\{"\$(?:bytes":|opaque":\["[^"]*",)"([^"]*)"')
+# People spell these objects differently from how they are stored, so a plain search misses them.
 _RESPELT = ('["uuid","UUID",', '["datetime","date",')
 _HEX = r"""\\{0,32}["'][:,] ?\\*["']([0-9a-f]{32})\\*["']"""
 _FIELD_SALT = re.compile(rf"""["']/(?:{"|".join(SECTIONS)})[^"']*?{_HEX}""")
@@ -30,27 +32,27 @@ _REASON_SALT, _REASON = re.compile(rf"""["']salt{_HEX}"""), re.compile(r"""["']t
 
 
 @dataclass
-class Cuts:
-    """By digest, the body that is left of each value that goes, if any."""
-
+class Removals:
     left: dict[str, str | None] = field(default_factory=dict)
+    """By digest, each value that is removed, with the body of its remainder if it has one."""
     finder: Finder = field(default_factory=Finder)
-    """Finds what was taken out."""
+    """Finds the removed texts."""
     remaining: list[str] = field(default_factory=list)
+    """Messages about the places from which a text cannot be removed."""
 
 
-def everything(rows: Sequence[Row], values: Values) -> Cuts:
-    """All but the reasons for earlier erasures."""
+def everything(rows: Sequence[Row], values: Values) -> Removals:
+    """Removes every value except the reasons for earlier erasures."""
     kept = set()
     for row in rows:
-        digest = row.fields["reason"]["$ref"] if row.kind == "erased" else None
+        digest = row.reason["$ref"] if isinstance(row, kinds.Erased) else None
         while digest and digest not in kept:
             kept.add(digest)
             digest = values.erased.get(digest)
-    return Cuts(dict.fromkeys(values.bodies.keys() - kept))
+    return Removals(dict.fromkeys(values.bodies.keys() - kept))
 
 
-def holds(finder: Finder, body: str) -> bool:
+def _contains(finder: Finder, body: str) -> bool:
     """Whether the text is in a value, as content or as a name."""
     return finder.finds(REFERENCE.sub("", body)) or any(
         finder.finds(as_text(b64decode(data))) for data in _BASE64.findall(body)
@@ -60,18 +62,21 @@ def holds(finder: Finder, body: str) -> bool:
 def texts(
     rows: Sequence[Row],
     values: Values,
-    older: Older,
+    older: PreAdoption,
     containing: str | None,
     personal: frozenset[str] | None,
-) -> Cuts:
-    """`containing` alone, or the `personal` fields: all of them, or those that contain it."""
+) -> Removals:
+    """Removes the text `containing` or, given `personal` keys, their fields that contain it.
+
+    With keys and no text, all of their fields are removed.
+    """
     bodies = values.bodies | older.bodies
     asked = Finder([containing] if containing else [])
-    cuts = Cuts(finder=asked)
+    removals = Removals(finder=asked)
     if containing and not any(
-        holds(asked, body) or any(form in body for form in _RESPELT) for body in bodies.values()
+        _contains(asked, body) or any(form in body for form in _RESPELT) for body in bodies.values()
     ):
-        return cuts
+        return removals
     keys = personal or frozenset()
     scrubber = Scrubber(bodies, values.erased, keys)
     scrubber.names = set(_names(rows))
@@ -80,36 +85,42 @@ def texts(
     anywhere, words, short = {containing} if containing else set(), set[str](), set[str]()
     if personal is not None:
         anywhere.clear()
-        for text in {
-            t.strip() for found in filter(scrubber.chosen, scrubber.fields) for t in found
-        }:
+        chosen = filter(scrubber.chosen, scrubber.fields)
+        for text in {text.strip() for found in chosen for text in found}:
             size = len(text.encode(errors="replace"))
             least = NUMBER if text.isdigit() else WORD
             (short if size < least else words if size < PHRASE else anywhere).add(text)
-    cuts.finder = Finder(anywhere, words)
+    removals.finder = Finder(anywhere, words)
 
-    # A salt beside its digest would let the erased text be guessed, and payloads and receipts
-    # carry copies. So the only salts to stay are those of values that stay.
-    salted, salts = _own_salts(rows, values), set(_salts_in(bodies.values()))
+    # With its salt and digest, an erased text could be guessed. Payloads and receipts hold copies
+    # of salts, so those go too. That can change more salted values, hence the loop.
+    salted, salts = _with_shared_salts(rows, values), set(_salts_in(bodies.values()))
     for _ in range(len(salted) + 2):
-        kept = {values.salts[digest] for digest in salted if digest not in cuts.left}
-        gone = (salts | {values.salts[digest] for digest in salted}) - kept if cuts.left else set()
+        kept = {values.salts[digest] for digest in salted if digest not in removals.left}
+        gone = (
+            (salts | {values.salts[digest] for digest in salted}) - kept if removals.left else set()
+        )
         scrubber.names = (scrubber.names | kept) - gone
         scrubber.finder = Finder(anywhere | gone, words)
-        before = cuts.left
-        cuts.left = {d: new for d in bodies if (new := scrubber.remainder(d)) != bodies[d]}
-        if bool(before) == bool(cuts.left) and salted & before.keys() == salted & cuts.left.keys():
+        before = removals.left
+        removals.left = {d: new for d in bodies if (new := scrubber.remainder(d)) != bodies[d]}
+        if (
+            bool(before) == bool(removals.left)
+            and salted & before.keys() == salted & removals.left.keys()
+        ):
             break
-    if named := sum(holds(cuts.finder, body or "") for body in (bodies | cuts.left).values()):
-        cuts.remaining.append(
+    if named := sum(
+        _contains(removals.finder, body or "") for body in (bodies | removals.left).values()
+    ):
+        removals.remaining.append(
             f"{named} value(s) keep the text in the name of a class, field, channel, node or call"
         )
     if short := short - {FLAG, ""}:
-        cuts.remaining.append(
+        removals.remaining.append(
             f"{len(short)} personal text(s) are too short to search for, and go only from their "
             "own fields"
         )
-    return cuts
+    return removals
 
 
 def _roots(rows: Sequence[Row], keys: frozenset[str]) -> Iterator[tuple[str, Role]]:
@@ -135,21 +146,21 @@ def _role(row: Row, name: str, keys: frozenset[str]) -> Role:
 
 
 def _names(rows: Sequence[Row]) -> Iterator[str]:
-    """What rows hold for good, and values must go on matching. People are not among it."""
+    """The names and ids in rows, except people's. Rows never change, so values must keep these."""
     for row in rows:
         for path, value in walk(dict(row.fields)):
             if type(value) is str and _PEOPLE.isdisjoint(path):
                 yield value
 
 
-def _own_salts(rows: Sequence[Row], values: Values) -> set[str]:
+def _with_shared_salts(rows: Sequence[Row], values: Values) -> set[str]:
     """The values whose salts are handed out: the fields of requests, and signed reasons."""
     handed_out = (row for row in rows if row.kind in ("request", "receipt"))
     return {digest for row in handed_out for digest in references(row.body)} & values.bodies.keys()
 
 
 def _salts_in(bodies: Iterable[str]) -> Iterator[str]:
-    """Also those of receipts that were refused, and of other threads' payloads."""
+    """Every salt that a value quotes, also from refused receipts or another thread's payloads."""
     for body in bodies:
         yield from _FIELD_SALT.findall(body)
         if _REASON.search(body):
@@ -157,9 +168,9 @@ def _salts_in(bodies: Iterable[str]) -> Iterator[str]:
 
 
 def in_rows(finder: Finder, thread: str, rows: Sequence[Row]) -> list[str]:
-    """Where the text stands for good."""
+    """Messages about the rows that hold the text. A row can never be changed."""
     found = ["the thread's id holds the text"] * finder.finds(thread)
-    fields: Mapping[str, None] = {
+    fields = {
         f"{row.kind}.{path[0]}": None
         for row in rows
         if finder.finds(row.body)

@@ -1,5 +1,7 @@
-"""Stock rows that the log does not have. They are transcoded into values that are never stored,
-so that an erasure treats them exactly as it treats the log."""
+"""What LangGraph's tables hold from before a thread was first recorded, and the log lacks.
+
+It is encoded as values that are never stored, so that an erasure can treat it just like the log.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +24,12 @@ Item = StockCheckpoint | StockBlob | StockWrite
 _NOTHING = Typed("null", b"")
 
 
-class Older:
-    def __init__(self, stock: Stock) -> None:
-        self._stock = stock
+class PreAdoption:
+    def __init__(self, tables: Stock) -> None:
+        self._tables = tables
         self._encoder = Encoder(secrets.token_bytes(32), frozenset())
         self._items: list[tuple[Item, str]] = []
-        """Each without its content, which is in the value named beside it."""
+        """Each item without its content, and the digest of the value that holds that content."""
         self.bodies: dict[str, str] = {}
 
     def load(self, logged: Projection) -> Op[None]:
@@ -43,19 +45,16 @@ class Older:
                 text = encoder.revise(item.ns, document)
                 self._add(item._replace(checkpoint=form, metadata=None), text)
 
-        def other(item: StockWrite | StockBlob) -> None:
-            if (
-                logged.unrecorded(*item[:2])
-                if isinstance(item, StockWrite)
-                else item[:3] not in blobs
-            ):
+        def write_or_blob(item: StockWrite | StockBlob) -> None:
+            is_write = isinstance(item, StockWrite)
+            if logged.unrecorded(*item[:2]) if is_write else item[:3] not in blobs:
                 text = encoder.store(f"[{encoder.typed(item.value)}]")
                 self._add(item._replace(value=_NOTHING), text)
 
         if logged.horizon:
-            yield from self._stock.checkpoints(checkpoint)
-            yield from self._stock.writes(other)
-            yield from self._stock.blobs(other)
+            yield from self._tables.checkpoints(checkpoint)
+            yield from self._tables.writes(write_or_blob)
+            yield from self._tables.blobs(write_or_blob)
         self.bodies = {value.digest: value.body for value in encoder.new}
 
     def _add(self, item: Item, reference: str) -> None:
@@ -68,19 +67,16 @@ class Older:
             else:
                 yield digest, Role(Kind.WRITES, (0,) if item.channel in keys else ())
 
-    def rewrite(self, txn: Txn, cuts: Mapping[str, str | None]) -> Op[None]:
-        """`cuts` has what is left of each value that changes."""
-        left = {digest: body or '"[erased]"' for digest, body in cuts.items()}
-        values, stock = (
-            Exact(ChainMap(left, self.bodies), {}),
-            txn.tables,
-        )
+    def rewrite(self, txn: Txn, removals: Mapping[str, str | None]) -> Op[None]:
+        """Writes the items back, with what `removals` leaves of each value that changes."""
+        left = {digest: body or '"[erased]"' for digest, body in removals.items()}
+        values, tables = Exact(ChainMap(left, self.bodies), {}), txn.tables
         # Deleting a checkpoint deletes its writes, so nothing is inserted until all are gone.
         for item, _ in self._items:
             if isinstance(item, StockBlob):
-                txn.execute(stock.delete_blob(*item[:3]))
+                txn.execute(tables.delete_blob(*item[:3]))
             else:
-                txn.execute(*stock.delete(*item[:2]))
+                txn.execute(*tables.delete(*item[:2]))
         for item, digest in self._items:
             node = values.top({"$ref": digest})
             if isinstance(item, StockCheckpoint):
@@ -89,4 +85,4 @@ class Older:
                 item = item._replace(checkpoint=read(node["checkpoint"]), metadata=metadata)
             else:
                 item = item._replace(value=values.typed(node[0]))
-            yield [*txn.take(), stock.insert(item)]
+            yield [*txn.take(), tables.insert(item)]

@@ -66,7 +66,7 @@ class Erased:
     whole: bool
     values: int
     older: int
-    """Values in stock rows from before the thread was recorded. Not counted if it goes whole."""
+    """Values in LangGraph's tables from before the thread was recorded. 0 if it goes whole."""
     withdrawn: tuple[str, ...]
     """The ids of the pending requests that lose a field."""
 
@@ -79,9 +79,9 @@ class Erasure:
     blocked: list[Problem] = field(default_factory=list)
     """Threads that should have been erased, and were left as they are."""
     kept: list[Problem] = field(default_factory=list)
-    """Threads that retention leaves alone."""
+    """Threads that an erasure by age skips, such as those with a pending request."""
     remaining: dict[str, list[str]] = field(default_factory=dict)
-    """By thread, where the text stays. What belongs to no thread is under the empty key."""
+    """By thread, the places that still hold the text. The key "" is for the log as a whole."""
     uncleared: str | None = None
     """Why the database may still hold copies outside its tables."""
 

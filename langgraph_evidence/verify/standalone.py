@@ -73,11 +73,11 @@ canonical = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_key
 
 
 class Fault(Exception):
-    """Something does not hold."""
+    """A check failed."""
 
 
 class WrongUse(Exception):
-    """Nothing could be checked."""
+    """The arguments or the installation are wrong, so nothing could be checked."""
 
 
 def need(condition: object, otherwise: str) -> None:
@@ -182,7 +182,7 @@ class Check:
                 need(thread.shows_mark(digest), "a withheld value poses as a whole one")
         self.file, requests = "rows.jsonl", Requests(thread, order, self.audit)
         signed: dict[str, list[tuple[Json, Signer]]] = {name: [] for name in thread.cases}
-        clock = list(accumulate(times, max))  # A row is no older than the rows before it.
+        clock = list(accumulate(times, max))  # So that backdating a row gains nothing.
         for row in sorted(chain(*thread.cases.values()), key=lambda row: row["seq"]):
             self.seq, self.line = row["seq"], rows_before + row["seq"]
             name, now = row["request"], clock[row["seq"] - 1]
@@ -278,14 +278,14 @@ class Check:
             """Whose signature this is under the row's policy, if it counts there."""
             policy = self.policies[row["policy"]]
             for person, entry in policy["approvers"].items():
-                # A gate takes no revoked key, whatever the clock says: hence the last of all times.
+                # A gate refuses a revoked key whatever the date, so ask about the latest time.
                 if holds_key(policy, person, signer, "9999-99"):
                     has_role = not rule["roles"] or {*rule["roles"]} & {*entry["roles"]}
                     return person if has_role and person not in case.askers else None
             return None
 
         def tally(as_filed: bool) -> tuple[str | None, list[str]]:
-            """Not `as_filed` is how the first release counted: by whoever holds each key now."""
+            """Without `as_filed`, a key counts for its holder now, as in the first release."""
             valid = [
                 (who, receipt["statement"]["verdict"])
                 for receipt, signer in signed
@@ -311,7 +311,7 @@ class Check:
             need(yours, f"your keys do not let {person} sign with this key at that time")
             signed.append((row, signer))
             self.counts["revoked keys"] += any(revoked_at(p, signer.key) != "~" for p in self.keys)
-        elif kind == "decision":  # A no that counted when it was filed counts for good.
+        elif kind == "decision":  # A rejection that was valid when it was filed stays valid.
             recorded = row["verdict"], row["approvers"]
             backed = recorded in case.noes or (row["verdict"] and recorded in case.counted)
             need(backed, "the signatures do not come to this decision")
@@ -475,7 +475,7 @@ class Check:
             if head := seal.heads.get(self.thread):
                 self.compare(seal, self.thread, len(times), hashes.get(head[0]))
             elif number < self.own and not seal.whole:
-                continue  # Part of a seal cannot show that it lacks a thread. An export's own must.
+                continue  # Your partial seal cannot show that it lacks a thread. The export's must.
             uncovered = range(head[0] if head else 0, len(times))
             if seq := next((at + 1 for at in uncovered if times[at] < seal.earliest), None):
                 late = f"it is dated {times[seq - 1]}, but {seal.name} does not cover it"
@@ -574,7 +574,7 @@ class Audit:
         self.given, self.counts = bool(yours), counts
         self.policies = [policy for policy in yours if policy["rules"]]
         self.findings: dict[tuple[str, str | None, str | None, str], None] = {}  # An ordered set.
-        self.homes: dict[str, str] = {}  # The thread of each request so far.
+        self.thread_of: dict[str, str] = {}  # The thread of each request so far.
         self.unevaluated: list[str] = []
         self.runless: list[str] = []
 
@@ -610,14 +610,14 @@ class Case:
     kinds: Counter[object] = field(default_factory=Counter)  # Also by kind and attempt.
     noes: list[tuple[str, list[str]]] = field(default_factory=list)  # Each verdict and who gave it.
     decided: str | None = None  # The verdict that stands.
-    after_no: str | None = None  # The rejected request that this one replaces, however indirectly.
+    after_no: str | None = None  # The rejected request that this one replaces, even indirectly.
     deciders: Json = None  # Those whom the last decision names.
     counted: Json = None  # What the receipts before a row come to: as filed, and by key holder.
     filed: list[Json] = field(default_factory=list)  # Each receipt's statement and signature.
     answered: int = 0  # The row of its last receipt.
     closed: str | None = None  # The kind of the last row that closed it.
-    repeatable: bool = False  # Its first pass said so.
-    erased: bool = False  # One of its fields was.
+    repeatable: bool = False  # Its first pass declared it safe to repeat.
+    erased: bool = False  # One of its fields was erased.
 
     @property
     def used(self) -> bool:
@@ -632,14 +632,14 @@ class Requests:
         audit.runless += order.runless
         self.cases: dict[str, Case] = {}
         self.halts: dict[str, list[Json]] = {}  # The `halt` rules so far, by the gate's name.
-        self.rejected: dict[str, list[Case]] = {}  # Those with a no, by the gate's name.
+        self.rejected: dict[str, list[Case]] = {}  # Those with a rejection, by the gate's name.
         self.replaced: dict[str, set[str]] = {}  # The requests that each is said to replace.
 
     def find(self, code: str, case: Case, message: str) -> None:
         self.audit.find(code, case.row["thread"], case.row["request"], message)
 
     def check_id_and_times(self, row: Json) -> None:
-        first = self.audit.homes.setdefault(row["request"], row["thread"])
+        first = self.audit.thread_of.setdefault(row["request"], row["thread"])
         need(first == row["thread"], f"the request's id is also used in thread {first!r}")
         header, time, span = row["header"], row["time"], row["header"]["rule"]["expires"]
         dated = later(time, -SKEW) <= header["created"] <= later(time, SKEW)
@@ -666,7 +666,7 @@ class Requests:
         self.cases[row["request"]] = case
         possible, unknown = matches(logged, case)
         halts = self.halts.setdefault(name, [])
-        # After a rejection, or in doubt, a gate goes on asking under the earlier request's rule.
+        # After a rejection, or an attempt of unknown outcome, a gate keeps the earlier rule.
         held = rule in halts and any(covers(rule, other) for other in possible)
         right = rule in possible or held or (unknown and rule["band"] == "deny")
         need(right, "the logged policy does not give this action the recorded rule")
@@ -675,7 +675,7 @@ class Requests:
         if self.audit.policies and rule["band"] != "deny":
             yours = (policy["rules"] for policy in self.audit.policies)
             self.audit.counts["other rules"] += rule not in chain(*yours)
-        if rule["band"] in ("act", "review"):  # Such a request is a yes, with or without its pass.
+        if rule["band"] in ("act", "review"):  # The rule itself lets the action through.
             self.ask_your_policies(row, case, ())
         if row["seq"] < self.order.emptied:
             self.audit.counts["erased requests"] += 1
@@ -688,16 +688,16 @@ class Requests:
         if unknown:
             place = f"request {case.row['request']} of thread {case.row['thread']!r}"
             self.audit.unevaluated.append(f"{place} ({', '.join(sorted(unknown))})")
-        # A policy that nobody approved could call the amount personal.
+        # A forged policy could call the amount personal, so yours must name the same keys.
         agreed = not yours or {*logged["personal"]} <= {k for p in yours for k in p["personal"]}
         states, section = Counter[str](), ""
         for each in fields:
             section = each.path[0] if each.state == "proven" else section
-            # Who asked, and the reasons in the history, are about people. Only a proven field
-            # before it shows that this one really stood so far back.
+            # The askers and the history are about people, and may be erased. But an erased field's
+            # path is unproven, so a proven field before it must show that the action has ended.
             of_people = section in SECTIONS[2:] and each.path and each.path[0] in SECTIONS[3:]
             states[each.state] += not (of_people or (each.personal and agreed))
-        # No signature covers the row's word that a field is personal, so the rules are asked too.
+        # No signature covers the mark that a field is personal, so also see what the rules needed.
         if not (states["erased"] or states["withheld"] or case.whole):
             counts = (lacking(policy, case) for policy in yours or [logged])
             state = "erased" if any(each.state == "erased" for each in fields) else "withheld"
@@ -737,9 +737,9 @@ class Requests:
             need(row["verdict"] in verdicts, "no rule and no signature stopped the action so")
         elif kind in ("result", "outcome") and kinds["pass", attempt]:
             need(not kinds[kind, attempt], f"the attempt has another {kind} already")
-        elif kind in ("result", "outcome"):  # A task that was told no also comes to an end.
-            told_no = (kind, attempt) == ("outcome", 1) and kinds["stopped"] and band != "deny"
-            need(told_no, f"no pass stands behind this {kind}")
+        elif kind in ("result", "outcome"):  # A task whose action was rejected also ends.
+            was_rejected = (kind, attempt) == ("outcome", 1) and kinds["stopped"] and band != "deny"
+            need(was_rejected, f"no pass stands behind this {kind}")
         elif kind == "pass":
             self.audit.counts["repeated passes"] += band == "halt" and attempt > 1
             if rejected := self.overridden(case):
@@ -766,7 +766,7 @@ class Requests:
             need(takes, "the request was decided before this receipt")
             in_time = receipt[0]["verdict"] != "approve" or row["time"] < (expires or "~")
             need(in_time, "an approval was filed after the request expired")
-        elif kind in ("decision", "reopened"):  # No problem: the first release wrote such rows.
+        elif kind in ("decision", "reopened"):  # Only a finding: the first release wrote these.
             need(band in ("halt", "review"), "a rule decided the request")
             said_no = case.noes and row.get("verdict") == "approve"
             if said_no or (kind == "reopened" and case.decided != "approve"):
@@ -786,7 +786,7 @@ class Requests:
                 self.find("repeated_pass", case, message)
         elif kind == "stopped":
             need(not kinds["stopped"], "the request was stopped already")
-            # The first release could pass after a no. That pass has its finding.
+            # The first release could pass after a rejection. That pass gets a finding of its own.
             decided = row["verdict"] in ("deny", case.decided) or (band == "halt" and case.used)
             need(decided, "no decision stands behind this stop")
         elif kind == "result" and "returned" in row:
@@ -801,11 +801,11 @@ class Requests:
             self.replaced.setdefault(row["by"], set()).add(row["request"])
 
     def check_role(self, case: Case, person: str) -> None:
-        """A no, or a yes that is never used, has no pass at which your policies would weigh it."""
+        """Checks every signer's role. `ask_your_policies` sees only approvals that were used."""
         recorded = case.row["header"]["rule"]
         for policy in self.audit.policies:
-            # Whoever wrote the log chose the recorded rule, so yours counts where it names roles.
-            # An action that was held waits for people even where your rule asks only for a review.
+            # Whoever wrote the log chose the recorded rule, so prefer the roles that yours names.
+            # Where your rule names none for this band, the recorded roles count.
             rules = [r for r in matches(policy, case)[0] if r["band"] in ("halt", recorded["band"])]
             wanted = {role for rule in rules for role in rule["roles"]}
             held = policy["approvers"].get(person, {}).get("roles", ())
@@ -816,13 +816,14 @@ class Requests:
             self.find("outside_policy", case, f"{person} {message}")
 
     def overridden(self, case: Case) -> str | None:
-        """The request whose no this pass goes against, and in words how sure that is."""
+        """The rejected request that this pass goes against, with a caveat if it is unsure."""
         if case.noes:
             return str(case.row["request"])
         signed = case.row["header"]["rule"]["band"] == "halt"
         for old in self.rejected.get(case.row["header"]["name"], ()):
-            # People can sign anew for what was rejected. Only a no in a later step outranks them.
-            if signed and not self.stepped(case.row, old.answered):
+            # People may approve what was once rejected. A rejection overrules their signatures
+            # only if it came after the thread had left this request's step.
+            if signed and not self.left_step(case.row, old.answered):
                 continue
             if old.whole and case.whole:
                 if old.leaves == case.leaves:
@@ -831,7 +832,7 @@ class Requests:
                 return f"{old.row['request']}, which is the same in all that is disclosed"
         return None if signed else case.after_no
 
-    def stepped(self, request: Json, until: int) -> bool:
+    def left_step(self, request: Json, until: int) -> bool:
         """Whether another run took the thread past this request's step before that row."""
         return until > request["seq"] and any(
             request["checkpoints"].get(step.get("ns", "")) not in (None, step["checkpoint"])
@@ -959,9 +960,9 @@ class Order:
     def __init__(self) -> None:
         self.held, self.runs, self.requests = False, set[str](), set[str]()
         self.runless: set[str] = set()  # The thread, if it has a step that no recorded run took.
-        self.promised: dict[str, int] = {}  # The requests that a `replaced` row says will follow.
+        self.awaited: dict[str, int] = {}  # The requests that a `replaced` row says will follow.
         self.listed: dict[str, int] = {}  # The row that erased each value.
-        self.live = set[str]()  # What the rows still refer to, apart from the reasons for upkeep.
+        self.live = set[str]()  # The values in use, except the reasons for holds and erasures.
         self.steps: list[Json] = []  # The checkpoints after a request, except for edits.
         self.emptied = 0  # The last row that erased the whole thread.
 
@@ -984,7 +985,7 @@ class Order:
             need(row["run"] not in self.runs, "the run's id is used twice")
             self.runs.add(row["run"])
         elif kind == "replaced":
-            self.promised[row["by"]] = row["seq"]
+            self.awaited[row["by"]] = row["seq"]
         elif kind == "checkpoint" and row.get("source") == "loop":
             self.runless |= set() if "run" in row or "adopted" in row else {row["thread"]}
         elif kind == "request":
@@ -993,7 +994,7 @@ class Order:
             named = {digest for tag in row["fields"] for digest in tag.values()}
             need(named <= {*references}, "a field is no reference")
             self.requests.add(row["request"])
-            self.promised.pop(row["request"], None)
+            self.awaited.pop(row["request"], None)
         if "request" in row:
             need(row["request"] in self.requests, "it is about a request that the thread lacks")
 
@@ -1010,7 +1011,7 @@ class Order:
             self.emptied = row["seq"]
 
     def faults(self, thread: "Thread") -> Iterator[tuple[int | None, str]]:
-        for seq in self.promised.values():
+        for seq in self.awaited.values():
             yield seq, "the request that it names as the replacement does not follow"
         for old, seq in self.listed.items():
             if old in thread.bodies:
@@ -1030,7 +1031,7 @@ class Order:
 
 @dataclass
 class Field:
-    """One field of a request. If it is not `proven`, its path and leaf are anyone's word."""
+    """One field of a request. If it is not `proven`, its path and leaf could be forged."""
 
     state: str  # "proven", "erased", "withheld" or "missing".
     personal: bool
@@ -1103,7 +1104,7 @@ def tree(leaves: Iterable[tuple[Json, Json]]) -> Json:
 # E. Signatures: PROTOCOL.sshsig and PROTOCOL.u2f of OpenSSH, and WebAuthn Level 3, section 7.2.
 
 
-def unwire(data: bytes, count: int) -> list[bytes]:
+def ssh_strings(data: bytes, count: int) -> list[bytes]:
     """`count` strings, each after its length, and then the rest."""
     parts = []
     for _ in range(count):
@@ -1123,7 +1124,7 @@ def check_signature(key: str, signature: bytes, data: bytes, rsa_sha512: bool = 
     try:
         public: Any
         if key.startswith("passkey "):
-            public = serialization.load_der_public_key(from_url(key.split()[2]))
+            public = serialization.load_der_public_key(from_base64url(key.split()[2]))
         else:
             public = serialization.load_ssh_public_key(key.encode())
         if isinstance(public, rsa.RSAPublicKey):
@@ -1132,7 +1133,7 @@ def check_signature(key: str, signature: bytes, data: bytes, rsa_sha512: bool = 
             public.verify(signature, data, padding.PKCS1v15(), algorithm)
         elif isinstance(public, ec.EllipticCurvePublicKey):
             if "ecdsa" in key.split()[0]:
-                r, s, _ = map(int.from_bytes, unwire(signature, 2))
+                r, s, _ = map(int.from_bytes, ssh_strings(signature, 2))
                 signature = utils.encode_dss_signature(r, s)
             by_size = {256: hashes.SHA256(), 384: hashes.SHA384(), 521: hashes.SHA512()}
             public.verify(signature, data, ec.ECDSA(by_size[public.key_size]))
@@ -1144,35 +1145,38 @@ def check_signature(key: str, signature: bytes, data: bytes, rsa_sha512: bool = 
 
 def ssh_signer(armored: str, message: str, namespace: str) -> Signer:
     blob = base64.b64decode("".join(armored.split("-----")[2].split()), validate=True)
-    key, purpose, reserved, hash_name, signature, rest = unwire(blob[10:], 5)
+    key, purpose, reserved, hash_name, signature, rest = ssh_strings(blob[10:], 5)
     need(blob[:10] == b"SSHSIG\0\0\0\1" and not (reserved or rest), "it is not an SSH signature")
     need(purpose == namespace.encode(), "the signature was made for another purpose")
     hashed = {b"sha256": hashlib.sha256, b"sha512": hashlib.sha512}[hash_name](message.encode())
     parts = purpose, b"", hash_name, hashed.digest()
     data = b"SSHSIG" + b"".join(len(part).to_bytes(4) + part for part in parts)
-    kind, (algorithm, raw, tail) = unwire(key, 1)[0].decode(), unwire(signature, 2)
+    kind, (algorithm, raw, tail) = ssh_strings(key, 1)[0].decode(), ssh_strings(signature, 2)
     signer = Signer(f"{kind} {base64.b64encode(key).decode()}")
     if kind.startswith("sk-"):  # A security key also signs its application, flags and counter.
-        application = unwire(key, 4 if "ecdsa" in kind else 3)[-2]
+        application = ssh_strings(key, 4 if "ecdsa" in kind else 3)[-2]
         data, signer.flags = digest_of(application) + tail + digest_of(data), tail[0]
     check_signature(signer.key, raw, data, algorithm == b"rsa-sha2-512")
     return signer
 
 
-def from_url(text: str) -> bytes:
+def from_base64url(text: str) -> bytes:
     return base64.urlsafe_b64decode(text + "==")
 
 
 def receipt_signer(signature: Json, statement: str) -> Signer:
     if signature["format"] == "sshsig":
         return ssh_signer(signature["armored"], statement, RECEIPTS)
-    data, raw = from_url(signature["authenticator_data"]), from_url(signature["client_data_json"])
+    data, raw = (
+        from_base64url(signature["authenticator_data"]),
+        from_base64url(signature["client_data_json"]),
+    )
     client, challenge = parse(raw.decode()), digest_of(statement.encode())
     need(signature["key"].startswith("passkey "), "the key is no passkey")
     need(client["type"] == "webauthn.get", "the passkey made no assertion")
-    need(from_url(client["challenge"]) == challenge, "the passkey signed something else")
+    need(from_base64url(client["challenge"]) == challenge, "the passkey signed something else")
     need(not (client.get("crossOrigin") or client.get("topOrigin")), "it was signed in a frame")
-    check_signature(signature["key"], from_url(signature["signature"]), data + digest_of(raw))
+    check_signature(signature["key"], from_base64url(signature["signature"]), data + digest_of(raw))
     return Signer(signature["key"], data[32], (data[:32], client["origin"]))
 
 
@@ -1277,7 +1281,7 @@ def broken_series(seals: Sequence[Seal]) -> Iterator[str]:
 # G. Policies and keys: a logged policy, your policy file, or OpenSSH's allowed_signers.
 
 
-def bare(key: str) -> str:
+def without_comment(key: str) -> str:
     """A public key without its comment."""
     kind, data, *rest = key.split()
     return " ".join([kind, data, *rest[: kind == "passkey"]])
@@ -1307,7 +1311,7 @@ def read_keys(path: str | Path) -> Json:
             hits = {s[0] != "!" for s in spaces if fnmatchcase(RECEIPTS, s.removeprefix("!"))}
             if hits == {True} and "cert-authority" not in options:
                 start, end = options.get("valid-after"), options.get("valid-before")
-                period = bare(found[3]), ssh_time(start, ""), ssh_time(end, "~")
+                period = without_comment(found[3]), ssh_time(start, ""), ssh_time(end, "~")
                 for person in found[1].strip('"').split(","):
                     people.setdefault(person, {"periods": []})["periods"].append(period)
     except (Fault, ValueError) as error:  # A slip in this file must not be blamed on the export.
@@ -1320,12 +1324,12 @@ def usable(policy: Json) -> Json:
     try:
         people = {
             person: entry
-            | {kind: [*map(bare, entry.get(kind, []))] for kind in ("keys", "passkeys")}
+            | {kind: [*map(without_comment, entry.get(kind, []))] for kind in ("keys", "passkeys")}
             | {"revoked": [*map(revocation, entry.get("revoked", []))]}
             for person, entry in policy.get("approvers", {}).items()
         }
         roles = [role for entry in people.values() for role in entry.get("roles", ())]
-        rules = [whole_rule(rule, roles) for rule in policy.get("rules", ())]
+        rules = [with_defaults(rule, roles) for rule in policy.get("rules", ())]
         return {"personal": []} | policy | {"approvers": people, "rules": rules}
     except (Fault, *MALFORMED):
         raise Fault("a rule is incomplete, or an approver's keys are malformed") from None
@@ -1333,10 +1337,10 @@ def usable(policy: Json) -> Json:
 
 def revocation(item: Json) -> Json:
     need(datetime.fromisoformat(str(item["at"])).tzinfo, "the time has no zone")
-    return {"key": bare(item["key"]), "at": later(str(item["at"]), 0)}
+    return {"key": without_comment(item["key"]), "at": later(str(item["at"]), 0)}
 
 
-def whole_rule(rule: Json, all_roles: list[str]) -> Json:
+def with_defaults(rule: Json, all_roles: list[str]) -> Json:
     need({"name", "action", "band"} <= rule.keys() <= NO_RULE.keys(), "a key is amiss")
     whole = NO_RULE | {"roles": all_roles if rule["band"] == "review" else []} | rule
     need(type(whole["quorum"]) is int and whole["quorum"] > 0, "the quorum is malformed")
@@ -1512,19 +1516,14 @@ class Thread:
                 parts = [*node, *node.values()] if type(node) is dict else node
                 return any(map(marked, parts)) if type(parts) is list else mark in str(node)
             inner = node[tag]
-            if (
-                tag == "$patch"
-            ):  # Only a checkpoint is patched, and a key that it drops is not shown.
+            if tag == "$patch":  # Only checkpoints have patches. A dropped key is not shown.
                 shown = self.top(node)
                 drops = re.search(re.escape(mark) + r'[^"]*":\{"\$drop":1}', dump(inner[1]))
                 return marked(shown) or bool(drops and {"checkpoint", "metadata"} <= {*shown})
             if tag == "$ext" and inner[0] <= 5:  # Of an object, only its fields are shown.
                 plain = type(inner[1]) is list and len(inner[1]) >= 3 and inner[0] != 1
                 return marked(inner[1][2]) if plain else mark in dump(self.read(node, mark=False))
-            if tag in (
-                "$bytes",
-                "$opaque",
-            ):  # Where a length must stay, the gap is filled with stars.
+            if tag in ("$bytes", "$opaque"):  # Where a length must stay, stars fill the gap.
                 data = base64.b64decode(inner if tag == "$bytes" else inner[1])
                 return mark.encode() in data or (tag == "$opaque" and b"*" in data)
             if tag == "$join":
@@ -1833,9 +1832,8 @@ def main() -> int:
     nouns, findings = ("threads", "rows", "values", "decisions", "signatures"), check.audit.findings
     counts = ", ".join(f"{noun}: {check.counts[noun]:,}" for noun in nouns)
     failed = bool(check.problems or (args.strict and findings))
-    verdict = ("FAILED" if failed else "OK") + f", with {len(findings):,} finding(s)" * bool(
-        findings
-    )
+    verdict = "FAILED" if failed else "OK"
+    verdict += f", with {len(findings):,} finding(s)" if findings else ""
     lines = [f"{verdict}. Checked {counts}."]
     for thread, seq, message in check.problems:
         place = f"thread {thread!r}{f', row {seq}' if seq else ''}: " if thread or seq else ""
