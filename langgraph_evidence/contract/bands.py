@@ -36,8 +36,8 @@ def check(name: str, node: Node, policy: Policy, found: Findings) -> None:
                 f"whether every action at {gate} meets a rule: there are too many conditions to "
                 "try; end its rules with one that has none"
             )
-    live = [rule for rule in rules if rule.name in examples]
-    for rule in (rule for rule in live if node.weaker(rule.band)):
+    reachable = [rule for rule in rules if rule.name in examples]
+    for rule in (rule for rule in reachable if node.weaker(rule.band)):
         how = "unsigned" if node.band == "halt" else "unreviewed"
         says = f"{name} can act {how}: rule {quote(rule.name)} puts {quote(node.gate or '')} in "
         says += f"the {rule.band} band"
@@ -47,21 +47,23 @@ def check(name: str, node: Node, policy: Policy, found: Findings) -> None:
             found.problems.append(
                 f"{says}{examples[rule.name]}; if that is meant, add it to {name}'s except_rules"
             )
-    for stray in sorted(set(node.except_rules) - {r.name for r in live if node.weaker(r.band)}):
+    for stray in sorted(
+        set(node.except_rules) - {r.name for r in reachable if node.weaker(r.band)}
+    ):
         found.problems.append(
             f"{name} excepts rule {quote(stray)}, and the policy has no such rule that lets "
             f"{quote(node.gate or '')} through"
         )
-    for lack in (lack for rule in live for lack in node.lacks(rule)):
+    for lack in (lack for rule in reachable for lack in node.lacks(rule)):
         found.problems.append(f"{name} can act on weaker approval than the contract asks: {lack}")
-    asking = {rule.name for rule in live if node.asks(rule)}
+    asking = {rule.name for rule in reachable if node.asks(rule)}
     for wanted, least in node.quorum.items() if isinstance(node.quorum, dict) else ():
         if wanted not in asking:
             found.problems.append(
                 f"{name} can act without the quorum of {least} in rule {quote(wanted)}: no such "
                 f"rule asks anyone at {gate}; was it deleted, or does an earlier rule hide it?"
             )
-    if not any(rule.band != "deny" and not node.weaker(rule.band) for rule in live):
+    if not any(rule.band != "deny" and not node.weaker(rule.band) for rule in reachable):
         found.problems.append(
             f"no {node.band} rule applies to {gate}, so what is not let through is denied and "
             "nobody is asked; was an approval rule deleted?"
@@ -74,7 +76,10 @@ def check(name: str, node: Node, policy: Policy, found: Findings) -> None:
 
 
 def _examples(rules: Sequence[Rule]) -> dict[str | None, str] | None:
-    """An action for each rule that can win, and under None one that meets no rule."""
+    """An example action for each rule that can apply, and under None one that meets no rule.
+
+    Returns None if there are too many combinations to try.
+    """
     operands: dict[str, list[Json]] = {}
     for rule in rules:
         for path, tests in rule.when.items():
@@ -89,7 +94,9 @@ def _examples(rules: Sequence[Rule]) -> dict[str | None, str] | None:
         for rule in rules:
             asked = ((path, *test) for path, own in rule.when.items() for test in own.items())
             outcomes = {holds(action[path], test, operand) for path, test, operand in asked}
-            if None in outcomes:  # The wrong type for a condition, which denies.
+            if (
+                None in outcomes
+            ):  # A field has the wrong type for a condition, so the action is denied.
                 break
             if False not in outcomes:
                 examples.setdefault(rule.name, _when(action))

@@ -42,8 +42,8 @@ def check(graph: Any, contract: Contract, policy: Policy | None) -> Findings:
             f"the graph is named {quote(str(name))} and not {quote(contract.graph or '')}, so none "
             "of its threads would be held against the contract"
         )
-    _edges(shape, contract, found)
-    _requirements(shape, contract, found)
+    _check_edges(shape, contract, found)
+    _check_requirements(shape, contract, found)
     policy = policy or getattr(getattr(graph, "checkpointer", None), "policy", None)
     check_gates(contract, policy, found)
     return found
@@ -57,14 +57,17 @@ def check_gates(contract: Contract, policy: Policy | None, found: Findings) -> N
             found.unknown.append(f"whether {name} stays in the {node.band} band; give the policy")
 
 
-def _step(source: str, target: str) -> str:
-    if source == START:
-        return f"{'the graph can end' if target == END else f'{target} can run'} at the start"
-    return f"{'the graph can end' if target == END else f'{target} can run'} after {source}"
+def _edge_in_words(source: str, target: str) -> str:
+    what = "the graph can end" if target == END else f"{target} can run"
+    return f"{what} {_after(source)}"
 
 
-def _edges(shape: Shape, contract: Contract, found: Findings) -> None:
-    """Where the graph does not say, `shape` takes the contract's word, and that is reported."""
+def _after(source: str) -> str:
+    return "at the start" if source == START else f"after {source}"
+
+
+def _check_edges(shape: Shape, contract: Contract, found: Findings) -> None:
+    """Where the graph's edges are unknown, this reports so and adds the contract's to `shape`."""
     declared = Shape.of(contract)
     for name in (name for name in shape.next if name not in declared.next):
         found.problems.append(f"{name} can run unchecked: the contract has no such node")
@@ -75,18 +78,19 @@ def _edges(shape: Shape, contract: Contract, found: Findings) -> None:
         wanted = {target for target in promised[name] if target in real or target == END}
         if not real[name] and wanted - {END}:
             why = "it has no edge, so only an undeclared Command(goto=) leads on; declare the edge"
-            shape.open.setdefault(name, why)
-        targets = real[name] or (set() if name in shape.open else {END})
+            shape.uncertain.setdefault(name, why)
+        targets = real[name] or (set() if name in shape.uncertain else {END})
         for target in sorted(targets - promised[name]):
-            found.problems.append(f"{_step(name, target)}, which the contract does not allow")
-        if name in shape.open:
-            where = "at the start" if name == START else f"after {name}"
-            found.unknown.append(f"what runs {where}: {shape.open[name]}")
+            found.problems.append(
+                f"{_edge_in_words(name, target)}, which the contract does not allow"
+            )
+        if name in shape.uncertain:
+            found.unknown.append(f"what runs {_after(name)}: {shape.uncertain[name]}")
             shape.next[name] |= wanted - targets
             continue
         for target in sorted(wanted - targets):
             found.problems.append(
-                f"the contract says {_step(name, target)}, and the graph has no such edge"
+                f"the contract says {_edge_in_words(name, target)}, and the graph has no such edge"
             )
     for joins, says in (
         (declared.joins - shape.joins, "{} does not wait for {}, though the contract says it does"),
@@ -95,7 +99,7 @@ def _edges(shape: Shape, contract: Contract, found: Findings) -> None:
         found.problems += sorted(says.format(node, listed(sorted(group))) for group, node in joins)
 
 
-def _requirements(shape: Shape, contract: Contract, found: Findings) -> None:
+def _check_requirements(shape: Shape, contract: Contract, found: Findings) -> None:
     paths, nodes = Paths(shape, contract), contract.nodes
     named = [("the input has", contract.input)]
     named += [(f"{name} produces", node.produces) for name, node in nodes.items()]

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from langgraph_evidence.contract.shape import shape_of
-from langgraph_evidence.record.channels import END, START
+from langgraph_evidence.record.channels import END, START, is_internal
 
 _GATE = """\
 # For a node whose action cannot be undone, add:
@@ -24,17 +24,17 @@ def draft(graph: Any) -> str:
     def array(names: Iterable[str]) -> str:
         return json.dumps(sorted(end if n == END else n for n in names), ensure_ascii=False)
 
-    def leads(key: str, name: str) -> str:
-        if name not in shape.open:
+    def targets_line(key: str, name: str) -> str:
+        if name not in shape.uncertain:
             return f"{key} = {array(targets[name] or [END])}"
         guess = targets[name] or ([END] if name != START else targets.keys() - {START})
-        return f"{key} = {array(guess)}  # Unknown: {shape.open[name]}."
+        return f"{key} = {array(guess)}  # Unknown: {shape.uncertain[name]}."
 
-    keys = array(key for key in shape.keys if not key.startswith("__"))
-    lines = [f"# State keys: {keys}", _GATE, leads("start", START), "input = []"]
+    keys = array(key for key in shape.keys if not is_internal(key))
+    lines = [f"# State keys: {keys}", _GATE, targets_line("start", START), "input = []"]
     for name in list(targets)[1:]:
         bare = name if re.fullmatch(r"[\w-]+", name, re.A) else json.dumps(name, ensure_ascii=False)
-        lines += ["", f"[nodes.{bare}]", leads("next", name)]
+        lines += ["", f"[nodes.{bare}]", targets_line("next", name)]
         if groups := sorted(array(group) for group, node in shape.joins if node == name):
             lines.append(f"joins = [{', '.join(groups)}]")
         lines += ["requires = []", "produces = []"]

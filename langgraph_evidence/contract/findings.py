@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 class Findings:
     problems: list[str] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)
-    """What could not be checked. It is no pass, unless the caller says so."""
+    """What could not be checked. This fails the check too, unless the caller allows it."""
 
     def ok(self, allow_unknown: bool) -> bool:
         return not self.problems and (allow_unknown or not self.unknown)

@@ -7,7 +7,7 @@ together finish together, so each also guarantees the other. Loops settle at the
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from langgraph_evidence.history.contract import Contract, Thing
@@ -22,12 +22,12 @@ Fact = Thing | str
 @dataclass
 class Shape:
     next: dict[str, set[str]]
-    """From START and from each node, other than through a join."""
+    """Where START and each node lead, other than through a join."""
     joins: set[Trigger] = field(default_factory=set)
     always: dict[str, set[str]] = field(default_factory=dict)
     """The part of `next` that is sure to finish in the very next step."""
     deferred: set[str] = field(default_factory=set)
-    open: dict[str, str] = field(default_factory=dict)
+    uncertain: dict[str, str] = field(default_factory=dict)
     """Nodes that may lead elsewhere too, and why that cannot be known."""
     keys: set[str] = field(default_factory=set)
 
@@ -58,35 +58,38 @@ class Paths:
         self._makes[START].update(contract.input.each())
         for name in contract.nodes.keys() & shape.next.keys():
             self._makes[name].update(contract.nodes[name].produces.each())
-        self._from: dict[str, list[Trigger]] = defaultdict(list)
+        self._triggers: dict[str, list[Trigger]] = defaultdict(list)
         plain = [(frozenset([a]), b) for a, targets in shape.next.items() for b in sorted(targets)]
         for trigger in (*plain, *shape.joins):
             for source in trigger[0] if trigger[1] != END else ():
-                self._from[source].append(trigger)
+                self._triggers[source].append(trigger)
         self.before: dict[str, set[Fact]] = {START: set()}
-        """Without the nodes that no path reaches."""
-        self._with, self._after = {START: {START}}, {START: self._makes[START]}
+        """What is sure to hold when each node starts. A node that no path reaches is left out."""
+        self._together, self._after = {START: {START}}, {START: self._makes[START]}
         todo = {START: None}
         while todo:
             del todo[source := next(iter(todo))]
-            todo |= {trigger[1]: None for trigger in self._from[source] if self._narrow(*trigger)}
+            todo |= {
+                trigger[1]: None for trigger in self._triggers[source] if self._narrow(*trigger)
+            }
 
     def _narrow(self, sources: frozenset[str], node: str) -> bool:
+        """Keep only what also holds if these sources start the node. True if that changed any."""
         if not sources <= self._after.keys():
             return False
         facts = set[Fact]().union(*(self._after[source] for source in sources))
         # Which source of a join finishes last is not known.
-        beside = set.intersection(*(self._follow(self._with[source]) for source in sources))
+        together = set.intersection(*(self._follow(self._together[source]) for source in sources))
         if node in self._shape.deferred:  # It waits until nothing else is left to run.
-            while more := self._follow(beside) - beside:
-                beside |= more
-            facts, beside = facts | self._made(beside), set()
+            while more := self._follow(together) - together:
+                together |= more
+            facts, together = facts | self._made(together), set()
         facts &= self.before.get(node, facts)
-        beside = (beside | {node}) & self._with.get(node, beside | {node})
-        if (facts, beside) == (self.before.get(node), self._with.get(node)):
+        together = (together | {node}) & self._together.get(node, together | {node})
+        if (facts, together) == (self.before.get(node), self._together.get(node)):
             return False
-        self.before[node], self._with[node] = facts, beside
-        self._after[node] = facts | self._made(beside)
+        self.before[node], self._together[node] = facts, together
+        self._after[node] = facts | self._made(together)
         return True
 
     def _follow(self, nodes: Collection[str]) -> set[str]:
@@ -97,19 +100,15 @@ class Paths:
 
     def without(self, fact: Fact, node: str) -> list[str]:
         """A shortest way from START to `node` on which `fact` is not assured, if there is one."""
-        came: dict[str, str] = {START: START}
+        came_from: dict[str, str] = {START: START}
         queue = deque([START])
-        while queue and node not in came:
-            for sources, target in self._from[source := queue.popleft()]:
+        while queue and node not in came_from:
+            for sources, target in self._triggers[source := queue.popleft()]:
                 lacking = all(fact not in self._after.get(one, {fact}) for one in sources)
-                if lacking and target not in came:
-                    came[target] = source
+                if lacking and target not in came_from:
+                    came_from[target] = source
                     queue.append(target)
-        return _back(came, node) if node in came else []
-
-
-def _back(came: Mapping[str, str], node: str) -> list[str]:
-    way = [node]
-    while way[-1] != START:
-        way.append(came[way[-1]])
-    return way[::-1]
+        way = [node] if node in came_from else []
+        while way and way[-1] != START:
+            way.append(came_from[way[-1]])
+        return way[::-1]

@@ -11,8 +11,8 @@ from langgraph_evidence.contract.paths import Paths, Shape
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import handoff, steps
 from langgraph_evidence.history.contract import Contract, Node
-from langgraph_evidence.history.steps import Step, Task, Trail
-from langgraph_evidence.record.channels import START
+from langgraph_evidence.history.steps import Step, StepTree, Task
+from langgraph_evidence.record.channels import START, is_internal, root_task
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store.session import Session
 
@@ -22,10 +22,10 @@ def check(session: Session, contract: Contract, found: Findings) -> int:
     paths, checked = Paths(Shape.of(contract), contract), 0
     for thread in session.threads():
         try:
-            with steps.opened(session, thread) as one:
-                if not one.of_graph(contract.graph):
+            with steps.opened(session, thread) as tree:
+                if not tree.of_graph(contract.graph):
                     continue
-                _thread(one, contract, paths, found)
+                _check_thread(tree, contract, paths, found)
         except EvidenceError as error:
             found.problems.append(f"thread {thread!r} cannot be checked: {error}")
         checked += 1
@@ -34,13 +34,14 @@ def check(session: Session, contract: Contract, found: Findings) -> int:
     return checked
 
 
-def _thread(one: Trail, contract: Contract, paths: Paths, found: Findings) -> None:
-    problems = [*_tasks(one, contract), *_gates(one, contract, paths)]
+def _check_thread(tree: StepTree, contract: Contract, paths: Paths, found: Findings) -> None:
+    problems = [*_task_problems(tree, contract), *_gate_problems(tree, contract, paths)]
+    problems += _rule_problems(tree, contract)
     for row, message in sorted(problems, key=lambda problem: problem[0].seq):
-        found.problems.append(f"thread {one.thread!r}, row {row.seq}: {message}")
-    if gap := next(filter(_unsaved, one.steps), None):
+        found.problems.append(f"thread {tree.thread!r}, row {row.seq}: {message}")
+    if gap := next(filter(_unsaved, tree.steps), None):
         found.unknown.append(
-            f"thread {one.thread!r}, row {gap.row.seq}: the steps before it were not saved one by "
+            f"thread {tree.thread!r}, row {gap.row.seq}: the steps before it were not saved one by "
             'one (durability="exit", or older than the log), so not all could be checked'
         )
 
@@ -49,54 +50,58 @@ def _unsaved(step: Step) -> bool:
     return step.how == "unrecorded" or any(task.id is None for task in step.tasks)
 
 
-def _tasks(one: Trail, contract: Contract) -> Iterator[tuple[Row, str]]:
-    for task in one.tasks:
+def _task_problems(tree: StepTree, contract: Contract) -> Iterator[tuple[Row, str]]:
+    for task in tree.tasks:
         name, node = task.node, contract.nodes.get(task.node)
-        targets = handoff.targets(one, task) or ()
+        targets = handoff.targets(tree, task) or ()
         if name == START:
             for target in (each for each in targets if each not in list(contract.start)):
                 yield task.row, f"{target} ran at the start, which the contract does not allow"
         elif node is not None:
-            envelope = handoff.of(one, task, node)
+            handed = handoff.of(tree, task, node)
             for target in (each for each in targets if each not in list(node.next)):
                 yield task.row, f"{name} led to {target}, which the contract does not allow"
-            for item in (item for item in envelope.required if item.present is False):
+            for item in (item for item in handed.required if item.present is False):
                 yield task.row, f"{name} ran without {item.name}"
-            for item in (item for item in envelope.produced if item.present is False):
+            for item in (item for item in handed.produced if item.present is False):
                 if not task.stopped:
                     yield task.row, f"{name} finished without producing {item.name}"
-        elif not name.startswith("__"):
+        elif not is_internal(name):
             yield task.row, f"{task.shown} ran, and the contract has no such node"
 
 
-def _gates(one: Trail, contract: Contract, paths: Paths) -> Iterator[tuple[Row, str]]:
+def _gate_problems(tree: StepTree, contract: Contract, paths: Paths) -> Iterator[tuple[Row, str]]:
     gated = {name: node for name, node in contract.nodes.items() if node.gate}
     spent: set[str] = set()
     passed: dict[Step | None, dict[str, tuple[Step, Case]]] = {None: {}}
-    for step in one.steps:
+    for step in tree.steps:
         earlier = passed[step.parent]
         cases = [case for task in step.tasks for case in task.cases if case.used]
         passed[step] = earlier | {case.header.name: (step, case) for case in cases}
-        if step.how == "unrecorded":  # Many steps in one, in an order that is not known.
+        if step.how == "unrecorded":  # It stands for many steps, whose order is not known.
             earlier = passed[step]
-        for task in step.tasks if "adopted" not in step.row.fields else ():
+        for task in step.tasks if not step.row.adopted else ():
             if task.node in gated:
-                yield from _guarded(task, gated[task.node], earlier, spent)
+                yield from _unguarded(task, gated[task.node], earlier, spent)
             for name in gated.keys() & paths.before.get(task.node, set()):
                 if name not in step.ran:
                     yield (
                         task.row,
-                        f"{task.node} ran though {name} had not, so {_round(gated[name])}",
+                        f"{task.node} ran though {name} had not, so {_bypassed(gated[name])}",
                     )
         if step.how == "edit" and step.parent:
             new = set(step.next) - set(step.parent.next)
             for name in sorted(gated.keys() & set(step.parent.next) - set(step.next)):
                 if new <= set(gated[name].next):
-                    yield step.row, f"update_state skipped {name}, so {_round(gated[name])}"
-    # From the requests themselves: an action has run even if its task never finished.
-    for task_name, cases in one.cases.items():
+                    yield step.row, f"update_state skipped {name}, so {_bypassed(gated[name])}"
+
+
+def _rule_problems(tree: StepTree, contract: Contract) -> Iterator[tuple[Row, str]]:
+    """This goes by the requests, because an action has run even if its task never finished."""
+    gated = {name: node for name, node in contract.nodes.items() if node.gate}
+    for task_name, cases in tree.cases.items():
         for case in (case for case in cases if case.passes):
-            holder, rule = task_name.rpartition(":")[0], case.header.rule
+            holder, rule = root_task(task_name)[0], case.header.rule
             own = [node for node in gated.values() if node.gate == case.header.name]
             own = [gated[holder]] if holder in gated and gated[holder] in own else own
             if any(node.weaker(rule.band) and rule.name not in node.except_rules for node in own):
@@ -109,14 +114,14 @@ def _gates(one: Trail, contract: Contract, paths: Paths) -> Iterator[tuple[Row, 
                 yield case.passes[0], f"{holder} was let through under a weaker rule: {lack}"
 
 
-def _round(node: Node) -> str:
+def _bypassed(node: Node) -> str:
     return f"the thread went round the gate {quote(node.gate or '')}"
 
 
-def _guarded(
+def _unguarded(
     task: Task, node: Node, earlier: dict[str, tuple[Step, Case]], spent: set[str]
 ) -> Iterator[tuple[Row, str]]:
-    """Its gate is in the task itself or, good for one run, in an earlier step of its branch."""
+    """A task's gate must be in the task or earlier on its branch, and one pass covers one task."""
     gate = node.gate or ""
     if own := [case for case in task.cases if case.header.name == gate and case.used]:
         spent.update(case.id for case in own)
@@ -127,5 +132,5 @@ def _guarded(
         return
     spent.add(case.id)
     for key in node.requires.state:
-        if key in task.on.since and task.on.since[key].depth > step.depth:
+        if (change := task.started_from.last_change.get(key)) and change.depth > step.depth:
             yield task.row, f"{task.node} ran, but {key} changed after {quote(gate)} passed"

@@ -16,7 +16,7 @@ from langgraph_evidence.contract.paths import Shape
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.channels import END, START
 
-# They handle `goto` everywhere, which says nothing about a node.
+# These packages mention `goto` throughout, so their code says nothing about a node.
 _FRAMEWORKS = ("langgraph", "langchain", "langchain_core", "langgraph_evidence")
 
 
@@ -45,12 +45,14 @@ def _shape(builder: Any) -> Shape:
         for branch in branches.values():
             shape.next[source].update((branch.ends or {}).values())
             if branch.ends is None:
-                shape.open[source] = "its conditional edge has no path map; give it one"
+                shape.uncertain[source] = "its conditional edge has no path map; give it one"
     for name, spec in nodes.items():
         shape.next[name].update(spec.ends or ())
         handler = builder.nodes.get(spec.error_handler_node)
         if not spec.ends and (_jumps(spec.runnable) or (handler and _jumps(handler.runnable))):
-            shape.open[name] = "it uses Command(goto=) undeclared; give add_node its destinations="
+            shape.uncertain[name] = (
+                "it uses Command(goto=) undeclared; give add_node its destinations="
+            )
     for sources, target in [join for join in shape.joins if join[1] == END]:
         shape.joins.remove((sources, target))
         for source in sources:
@@ -59,7 +61,7 @@ def _shape(builder: Any) -> Shape:
 
 
 def _jumps(runnable: Any, word: str = "goto") -> bool:
-    """Whether its code visibly jumps. Nothing is run, so a jump can still go unseen."""
+    """Whether a node's code names `word`. Nothing is run, so a jump can still go unseen."""
     if builder := compat.builder_of(runnable):
         return any(_jumps(spec.runnable, "PARENT") for spec in builder.nodes.values())
     todo, seen = compat.functions_of(runnable), set()

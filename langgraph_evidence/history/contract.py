@@ -1,6 +1,6 @@
 """A contract: a graph's edges, and what each node requires, produces and must ask for, as data.
 
-It lives here because lineage and the grid read it without a graph. `contract` is its public home.
+It is here because lineage and the grid read it without a graph. Users import it from `contract`.
 """
 
 from __future__ import annotations
@@ -23,11 +23,11 @@ Source = Literal["state", "store", "artifact"]
 Thing = tuple[Source, str]
 
 
-class _Table(BaseModel):
+class FrozenModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
 
-class Things(_Table):
+class Things(FrozenModel):
     """Names, by where they are kept."""
 
     state: tuple[str, ...] = ()
@@ -47,7 +47,7 @@ Listed = Annotated[
 ]
 
 
-class Node(_Table):
+class Node(FrozenModel):
     """One node of the root graph."""
 
     label: str | None = None
@@ -91,7 +91,7 @@ class Node(_Table):
             yield f"rule {quote(name)} lets the role {quote(role)} sign"
 
 
-class Contract(_Table):
+class Contract(FrozenModel):
     """What a graph may do. Made by `from_file` or `from_text`, which raise `EvidenceError`."""
 
     graph: str | None = None

@@ -11,8 +11,7 @@ from langgraph_evidence.record.unproven import marked, separate
 
 
 def between(before: dict[str, Json], after: dict[str, Json]) -> dict[str, Json]:
-    """Both states as `state_at` gives them. A change has no `before` or no `after` if the
-    part was added or removed. `changes` is null if either state is unknown."""
+    """Compares two results of `state_at`. `changes` is null if either state is unknown."""
     known = all(isinstance(state["values"], dict) for state in (before, after))
     brief = ("seq", "time", "checkpoint", "gaps", "unproven")
     old, new = marked(before), marked(after)
@@ -37,13 +36,14 @@ def _content(state: dict[str, Json]) -> Json:
 
 
 def _text(value: Json) -> bytes:
-    """Python's own comparison would take 1 for true."""
+    """Values are compared as text, because Python takes 1 and true to be equal."""
     return orjson.dumps(value, lambda unproven: unproven.value, option=orjson.OPT_SORT_KEYS)
 
 
 def changes(old: Json, new: Json, path: list[str | int]) -> Iterator[Json]:
+    """A part that was added has no `before`, and one that was removed has no `after`."""
     if isinstance(old, list) and isinstance(new, list):
-        # Without the ends that both share, an item put in or taken out is one change.
+        # Skip the ends that both lists share, so that an inserted or removed item is one change.
         start, end, most = 0, 0, min(len(old), len(new))
         while start < most and _text(old[start]) == _text(new[start]):
             start += 1

@@ -1,15 +1,17 @@
-"""Events: rows as plain JSON with their values filled in, and a thread's rows made easy to ask."""
+"""Events, which are rows as plain JSON with their values filled in, and an index of rows."""
 
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from typing import Any, TypeVar
 
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.decode import REFERENCES, Legible, tag_of
 from langgraph_evidence.record.rows import Row
 
+R = TypeVar("R", bound=Row)
 Event = dict[str, Json]
 SHORT = ("actor", "reason", "message", "error")
 """The fields whose values a line about a row quotes."""
@@ -17,7 +19,7 @@ _LEFT_OUT = ("v", "log", "thread", "prev", "fields", "signature")
 
 
 def event(row: Row, values: Legible | None, only: Collection[str] | None = None) -> Event:
-    """A row's fields, less those of the chain, with each reference replaced by its value.
+    """Any row's fields, without the hash chain's, with each reference replaced by its value.
 
     A reference that is not in `only`, or any if there are no `values`, stays as it is.
     """
@@ -37,19 +39,23 @@ class Rows:
     """Rows of one thread, by kind and by request. Build it once for any number of questions."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
-        self._kinds: dict[str, list[Row]] = defaultdict(list)
-        self._requests: dict[str | None, list[Row]] = defaultdict(list)
+        self._kinds: dict[str, list[Any]] = defaultdict(list)
+        self.requests: dict[str, list[Row]] = {}
         for _, row in sorted({row.seq: row for row in rows}.items()):
             self._kinds[row.kind].append(row)
-            self._requests[row.request].append(row)
+            if row.request:
+                self.requests.setdefault(row.request, []).append(row)
 
-    def of_request(self, request: str) -> list[Row]:
-        return self._requests.get(request, [])
+    def of_kind(self, kind: type[R]) -> list[R]:
+        return self._kinds[kind.KIND]
 
-    def before(self, kind: str, seq: int, limit: int) -> list[Row]:
-        end = bisect_left(self._kinds[kind], seq, key=lambda row: row.seq)
-        return self._kinds[kind][max(end - limit, 0) : end]
+    def last(self, kind: type[R]) -> R | None:
+        return next(reversed(self.of_kind(kind)), None)
 
-    def after(self, kind: str, seq: int, limit: int) -> list[Row]:
-        start = bisect_right(self._kinds[kind], seq, key=lambda row: row.seq)
-        return self._kinds[kind][start : start + limit]
+    def before(self, kind: type[R], seq: int, limit: int) -> list[R]:
+        end = bisect_left(self.of_kind(kind), seq, key=lambda row: row.seq)
+        return self.of_kind(kind)[max(end - limit, 0) : end]
+
+    def after(self, kind: type[R], seq: int, limit: int) -> list[R]:
+        start = bisect_right(self.of_kind(kind), seq, key=lambda row: row.seq)
+        return self.of_kind(kind)[start : start + limit]

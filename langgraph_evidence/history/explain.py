@@ -1,24 +1,25 @@
 """The five questions about a request, and what happened then, as plain JSON.
 
 `explain` is pure: rows, values and logged policies go in, and no clock or database is asked. The
-result holds no wording, which is in `story`, and docs/reading.md gives its shape. Rows stand in it
-as events (see `events.event`), so each `seq` names the row to check against. Content that is gone
-reads `[erased]`, or whatever the reader gives for a value that it lacks. `unproven` has the paths
-of what was left in a value's place.
+result holds no wording, and docs/reading.md gives its shape. It has rows as events, so each `seq`
+names the row to check against. Content that is gone reads `[erased]`, or whatever the reader gives
+for a value that it lacks. `unproven` has the paths of what was left in a value's place.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from operator import attrgetter
 
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import SECTIONS, assemble
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import link
+from langgraph_evidence.history.branches import root_checkpoints
 from langgraph_evidence.history.events import Event, Rows, event
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.unproven import Marking, holds, like, plain, separate
@@ -28,7 +29,7 @@ REACH = 500
 """How many rows of one kind are searched: back from the request, and on from a pass."""
 LAG = 50
 """By how many checkpoints the saving of a request's own may trail the request."""
-USES = ("tool", "request")
+USES = (kinds.Tool, kinds.Request)
 """The kinds of row that show a tool call's id being put to use."""
 
 
@@ -39,7 +40,7 @@ class Sources:
     case: Case
     run: Row | None
     models: link.Candidates
-    tools: list[Row]
+    tools: list[kinds.Tool]
 
     @property
     def rows(self) -> list[Row]:
@@ -48,50 +49,47 @@ class Sources:
 
 
 def case_in(request: str, rows: Rows) -> Case:
-    found = rows.of_request(request)
+    found = rows.requests.get(request)
     if not found or found[0].kind != "request":
         raise EvidenceError(f"the row that opened request {request} is not there; run verify")
     return Case.of(found)
 
 
-def looked_back(case: Case) -> tuple[str, ...]:
+def kinds_before(case: Case) -> tuple[type[Row], ...]:
     """The kinds of row that are searched before the request."""
-    uses = USES if "call" in case.opened.fields else ()
-    return ("checkpoint", "run", "model", *uses)
+    return (kinds.Checkpoint, kinds.Run, kinds.Model, *(USES if case.opened.call else ()))
 
 
 def first_passes(case: Case) -> list[Row]:
-    """The first pass of each run, after which that run's tool calls are looked for."""
-    return list({row.fields.get("run"): row for row in reversed(case.passes)}.values())
+    """For a tool call's request, each run's first pass. Its tool's row comes after that."""
+    return list({row.run: row for row in reversed(case.passes) if case.opened.call}.values())
 
 
 def sources(request: str, rows: Rows) -> Sources:
     case = case_in(request, rows)
-    opened, call = case.opened, case.opened.fields.get("call")
-    checkpoints, runs, *others = (rows.before(k, opened.seq, REACH) for k in looked_back(case))
-    checkpoints = checkpoints + _saved_late(opened, checkpoints, rows)
-    run = next((row for row in runs if row.fields["run"] == opened.fields["run"]), None)
-    tasks = link.tasks_of(case)
-    tools = {
-        row.seq: row
+    opened, tasks = case.opened, link.tasks_of(case)
+    earlier = [row for kind in kinds_before(case) for row in rows.before(kind, opened.seq, REACH)]
+    run = next((row for row in earlier if row.kind == "run" and row.run == opened.run), None)
+    earlier += _saved_late(opened, earlier, rows)
+    tools = [
+        row
         for start in first_passes(case)
-        for row in rows.after("tool", start.seq, REACH)
-        if call and row.fields.get("call") == call and row.fields.get("task") in tasks
-        if row.fields.get("run") == start.fields.get("run")
-    }
-    earlier = sorted(chain(checkpoints, runs, *others), key=lambda row: row.seq)
-    models = link.candidates(case, earlier)
-    return Sources(case, run, models, [tools[seq] for seq in sorted(tools)])
+        for row in rows.after(kinds.Tool, start.seq, REACH)
+        if row.call == opened.call and row.task in tasks and row.run == start.run
+    ]
+    by_seq = attrgetter("seq")
+    models = link.candidates(case, sorted(earlier, key=by_seq))
+    return Sources(case, run, models, sorted(tools, key=by_seq))
 
 
-def _saved_late(opened: Row, saved: list[Row], rows: Rows) -> list[Row]:
+def _saved_late(opened: kinds.Request, earlier: list[Row], rows: Rows) -> list[kinds.Checkpoint]:
     """The checkpoints after a request that still show which branch it is on."""
-    late, run = rows.after("checkpoint", opened.seq, LAG), opened.fields["run"]
-    ids = [row.fields["checkpoint"] for row in late]
-    if (own := opened.fields["checkpoints"][""]) in ids:
+    late = rows.after(kinds.Checkpoint, opened.seq, LAG)
+    ids = [row.checkpoint for row in late]
+    if (own := opened.checkpoints[""]) in ids:
         return late[: ids.index(own) + 1]
     # Under durability="exit" the run's only checkpoint comes last, and names where the run began.
-    roots = [row for row in saved + late if "ns" not in row.fields and row.fields.get("run") == run]
+    roots = [row for row in root_checkpoints([*earlier, *late]) if row.run == opened.run]
     return [row for row in roots[:1] if row.seq > opened.seq]
 
 
@@ -104,7 +102,7 @@ def explain(
 ) -> dict[str, Json]:
     """`rows` is the thread, or any part of it that has the rows within `REACH` and `LAG`.
 
-    `today` is the case as its gate would count it now. Without it, the rows have the last word.
+    `today` is the case as its gate would count it now. By default the rows alone decide.
     """
     found = sources(request, rows)
     case, opened, today = found.case, found.case.opened, today or found.case
@@ -112,18 +110,18 @@ def explain(
     def read(row: Row | None) -> Event | None:
         return event(row, values) if row else None
 
-    def all_of(*kinds: str) -> list[Event]:
-        return [event(row, values) for row in case.rows if row.kind in kinds]
+    def all_of(*names: str) -> list[Event]:
+        return [event(row, values) for row in case.rows if row.kind in names]
 
     disclosed = fields.disclosed(case, values)
     shown = _shown(case, disclosed)
-    tie = link.model_call(case, found.models, shown["action"], values)
-    model, proposed = read(tie.model), tie.proposed
-    tools = link.tool_calls(case, found.tools, tie, shown["action"], values)
+    linked = link.model_call(case, found.models, shown["action"], values)
+    model, proposed = read(linked.model), linked.proposed
+    tools = link.tool_calls(case, found.tools, linked, shown["action"], values)
     too_many = len(tools) > len(case.passes)
-    policy = policies.get(opened.fields["policy"])
+    policy = policies.get(opened.policy)
     ends = {(item["kind"], item["attempt"]): item for item in all_of("result", "outcome")}
-    told = {
+    answers = {
         "request": request,
         "thread": opened.thread,
         "seq": opened.seq,
@@ -134,16 +132,16 @@ def explain(
         "status": today.status,
         "verdict": today.verdict,
         "run": read(found.run),
-        "saw": {"link": tie.link, "model": model}
-        | _undecided(found.models.replies, tie.link == "ambiguous"),
+        "saw": {"link": linked.link, "model": model}
+        | _undecided(found.models.replies, linked.link == "ambiguous"),
         "chose": {
             "action": shown["action"],
-            "tool_call": opened.fields.get("call"),
+            "tool_call": opened.call,
             "proposed": proposed,
             "alternatives": shown["alternatives"],
             "other_tools": _other_tools(model, proposed),
         },
-        "rule": {**shown["rule"], "policy": opened.fields["policy"]},
+        "rule": {**shown["rule"], "policy": opened.policy},
         "could_stop": {
             "people": policy and _people(case, policy, shown["asked_by"], disclosed.all_askers),
             "shown": shown,
@@ -169,10 +167,10 @@ def explain(
             "stopped": read(case.stopped),
             "closed": read(case.closed),
             "moved": all_of("carried", "bound"),
-            "replaces": opened.fields.get("replaces"),
+            "replaces": opened.replaces,
         },
     }
-    return separate(told) if holds(told) else told | {"unproven": []}
+    return separate(answers) if holds(answers) else answers | {"unproven": []}
 
 
 def _shown(case: Case, found: fields.Disclosed) -> dict[str, Json]:
@@ -182,7 +180,7 @@ def _shown(case: Case, found: fields.Disclosed) -> dict[str, Json]:
     return {**case.header.model_dump(mode="json"), **sections}
 
 
-def _undecided(rows: list[Row], undecided: bool) -> dict[str, list[int]]:
+def _undecided(rows: Sequence[Row], undecided: bool) -> dict[str, list[int]]:
     """The rows to look at, where the record does not tell which of them is the right one."""
     return {"candidates": [row.seq for row in rows]} if undecided else {}
 
@@ -204,7 +202,7 @@ def _other_tools(model: Event | None, proposed: Json) -> list[Json] | None:
 
 
 def _people(case: Case, policy: Policy, asked_by: Json, complete: bool) -> list[Json]:
-    """`barred` is for those who asked or edited, and null where that is no longer known."""
+    """Who could sign. `barred` is true if they asked or edited, and null if that is not known."""
     askers = [one for one in asked_by if not holds(one)] if isinstance(asked_by, list) else []
     # An asker's id can also have been erased before this request copied it.
     unknown = not complete or any(ERASED in str(asker) for asker in askers)
@@ -220,10 +218,12 @@ def _people(case: Case, policy: Policy, asked_by: Json, complete: bool) -> list[
     ]
 
 
-def _signer(case: Case, row: Row, values: Marking, policies: Mapping[str, Policy]) -> Json:
+def _signer(
+    case: Case, row: kinds.Receipt, values: Marking, policies: Mapping[str, Policy]
+) -> Json:
     """`time` is when the receipt was filed, and `signed` is by the signer's own clock."""
-    person, statement = row.fields["approver"], row.fields["statement"]
-    policy = policies.get(row.fields["policy"])
+    person, statement = row.approver, row.statement
+    policy = policies.get(row.policy)
     approver = policy.approvers.get(person) if policy else None
     return {
         "seq": row.seq,
@@ -231,7 +231,7 @@ def _signer(case: Case, row: Row, values: Marking, policies: Mapping[str, Policy
         "approver": person,
         "name": approver and approver.name,
         "verdict": statement["verdict"],
-        "reason": values.read(row.fields["reason"]),
+        "reason": values.read(row.reason),
         "signed": statement["time"],
         "counted": person in case.approvers and statement["verdict"] == case.verdict,
     }

@@ -1,20 +1,17 @@
-"""Each finished task as an envelope: what it was handed, what it made, and who is next."""
+"""Each finished task as a handoff: what it was given, what it produced, and which node is next."""
 
 from __future__ import annotations
 
-from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
-from langgraph_evidence.history.contract import Contract, Node, Source
-from langgraph_evidence.history.steps import GOTO, Task, Trail, is_key
+from langgraph_evidence.history.contract import Contract, FrozenModel, Node, Source, Thing
+from langgraph_evidence.history.steps import StepTree, Task
+from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.unproven import like, plain, separate
 
 
-class _Document(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
-
-
-class Item(_Document):
+class Item(FrozenModel):
     """Something that a task required or produced."""
 
     name: str
@@ -25,7 +22,7 @@ class Item(_Document):
     """The row that set it."""
 
 
-class Handoff(_Document):
+class Handoff(FrozenModel):
     """One finished task of the root graph."""
 
     thread: str
@@ -41,7 +38,7 @@ class Handoff(_Document):
     """What the contract says it requires."""
     produced: list[Item]
     """What the contract says it produces, and any other state key that it wrote."""
-    unproven: list[str] = []
+    unproven: list[str] = Field(default=[])
     """The paths of the names that only an erasure's remainder gives. Left out if there are none."""
 
     @model_serializer(mode="wrap")
@@ -49,51 +46,50 @@ class Handoff(_Document):
         return {key: part for key, part in fields(self).items() if key != "unproven" or part}
 
 
-def of(trail: Trail, task: Task, node: Node) -> Handoff:
+def of(tree: StepTree, task: Task, node: Node) -> Handoff:
     saved = task.id is not None
-    pulled = saved and "__pregel_push" not in task.row.fields.get("path", "")
-    required = []
+    # A task that a `Send` started is given the Send's argument, and not the state.
+    got_state = isinstance(task.row, kinds.TaskWrites) and channels.PUSH not in task.row.path
+    required, produced = [], []
     for source, name in node.requires.each():
-        step = task.on.since.get(name) if source == "state" and pulled else None
-        known = step or (source == "state" and pulled)
-        seq = step.row.seq if step else None
-        required.append(
-            Item(name=name, source=source, present=bool(step) if known else None, seq=seq)
-        )
-    written = {("state", name): None for name, _ in task.writes if is_key(name)}
-    produced = []
-    for source, name in dict.fromkeys([*node.produces.each(), *written]):  # type: ignore[assignment]
+        known = source == "state" and got_state
+        step = task.started_from.last_change.get(name) if known else None
+        present, seq = bool(step) if known else None, step.row.seq if step else None
+        required.append(Item(name=name, source=source, present=present, seq=seq))
+    written: list[Thing] = [("state", to) for to, _ in task.writes if channels.is_state_key(to)]
+    for source, name in dict.fromkeys(node.produces.each() + written):
         present = (source, name) in written if source == "state" and saved else None
         seq = task.row.seq if present else None
         produced.append(Item(name=name, source=source, present=present, seq=seq))
     return Handoff(
-        thread=trail.thread,
-        run=task.row.fields.get("run"),
+        thread=tree.thread,
+        run=task.row.run,
         seq=task.row.seq,
         time=task.row.time,
         task=task.id,
         required=required,
         produced=produced,
-        **separate({"node": task.shown, "next": targets(trail, task)}),
+        **separate({"node": task.shown, "next": targets(tree, task)}),
     )
 
 
-def targets(trail: Trail, task: Task) -> list[Json] | None:
-    """The names, sorted. One that only an erasure's remainder gives is `Unproven`."""
+def targets(tree: StepTree, task: Task) -> list[Json] | None:
+    """The nodes that a task led to, sorted. A name from an erasure's remainder is `Unproven`."""
     found = {}
     for channel, value in task.writes:
-        if channel.startswith((GOTO, "join:")):
-            name = channel.rpartition(":")[2]
+        if (name := channels.target_of(channel)) is not None:
             found[name] = name
-        elif channel == "__pregel_tasks":
-            send = trail.values.read(value)
-            if not isinstance(send, dict) or "args" not in send:  # Erased, or opaque.
+        elif channel == channels.SENDS:
+            send = tree.values.read(value)
+            if (
+                not isinstance(send, dict) or "args" not in send
+            ):  # The Send is erased or not legible.
                 return None
             name = str(plain(target := send["args"][0]))
             found.setdefault(name, like(target, name))
     return None if task.id is None else [found[name] for name in sorted(found)]
 
 
-def all_of(trail: Trail, contract: Contract) -> list[Handoff]:
-    tasks = [task for task in trail.tasks if not task.node.startswith("__")]
-    return [of(trail, task, contract.nodes.get(task.node, Node())) for task in tasks]
+def all_of(tree: StepTree, contract: Contract) -> list[Handoff]:
+    tasks = [task for task in tree.tasks if not channels.is_internal(task.node)]
+    return [of(tree, task, contract.nodes.get(task.node, Node())) for task in tasks]

@@ -1,7 +1,7 @@
 """Why a state key has its value, and which results are older than what they were made from.
 
     thread, key
-    versions    [version], oldest first. A write that leaves the value as it was is none
+    versions    [version], oldest first. A write that leaves the value as it was makes no version
     stale       [stale] that concern the key, or null without a contract
     unproven    paths, if there is any such text
 
@@ -23,90 +23,98 @@ seq (the node's last row), irreversible and text.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from langgraph_evidence.approval.policy_place import quote, suggest
 from langgraph_evidence.approval.show import listed, visible
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history.contract import Contract, Node, Thing
-from langgraph_evidence.history.steps import Step, Trail
+from langgraph_evidence.history.steps import Step, StepTree
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.channels import START
 from langgraph_evidence.record.decode import Legible, tag_of
-from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.unproven import Unproven, separate
 
 
-def why(trail: Trail, key: str, contract: Contract | None) -> dict[str, Json]:
-    steps = [step for step in trail.steps if key in step.changed]
+class _Cause(NamedTuple):
+    """What happened on a step's branch that could make a node run again."""
+
+    input_depth: int = 0
+    """The depth of the last input or manual edit."""
+    rejection_depth: int = -1
+    rejection: kinds.Receipt | None = None
+    """The last receipt that stopped a gate."""
+
+
+def why(tree: StepTree, key: str, contract: Contract | None) -> dict[str, Json]:
+    steps = [step for step in tree.steps if key in step.changed]
     if not steps:
-        changes = (change for step in trail.steps for change in step.changed.items())
+        changes = (change for step in tree.steps for change in step.changed.items())
         known = {name for name, node in changes if not isinstance(node, Unproven)}
         hint = suggest(key, known) if known else "it has no state on record"
-        raise EvidenceError(f"thread {trail.thread!r} never set {quote(key)}; {hint}")
-    live, step = set(), trail.head
+        raise EvidenceError(f"thread {tree.thread!r} never set {quote(key)}; {hint}")
+    current, step = set(), tree.head
     while step:
-        live.add(step)
+        current.add(step)
         step = step.parent
     versions: dict[Step, dict[str, Json]] = {}
-    causes, last_child = _causes(trail), dict[int | None, dict[str, Json]]()
+    causes, last_child = _causes(tree), dict[int | None, dict[str, Json]]()
     for number, step in enumerate(steps, 1):
-        older = step.parent and step.parent.since.get(key)
+        older = step.parent and step.parent.last_change.get(key)
         replaces = versions[older]["number"] if older else None
         version = versions[step] = {"number": number, "seq": step.row.seq, "time": step.row.time}
-        version |= {"status": "current" if step in live else "abandoned", "replaces": replaces}
-        version |= {"superseded_by": None, **_reason(trail, step, key, causes[step])}
-        version |= _value(trail.values, step, older, key)
-        if older and (step in live or older not in live):
+        version |= {"status": "current" if step in current else "abandoned", "replaces": replaces}
+        version |= {"superseded_by": None, **_reason(tree, step, key, causes[step])}
+        version |= _value(tree.values, step, older, key)
+        if older and (step in current or older not in current):
             versions[older]["superseded_by"] = number
-            versions[older]["status"] = "superseded" if older in live else "abandoned"
-        if sibling := last_child.get(replaces):  # Two versions of one origin: this is the fork's.
+            versions[older]["status"] = "superseded" if older in current else "abandoned"
+        if sibling := last_child.get(replaces):  # Both replace one version, so this is a fork.
             sibling["superseded_by"] = sibling["superseded_by"] or number
             if version["reason"] in ("computed", "recomputed", "rework"):
                 version["reason"] = "fork"
         last_child[replaces] = version
-    found = None if contract is None else stale(trail, contract)
+    found = None if contract is None else stale(tree, contract)
     found = found and [item for item in found if key in (*item["outputs"], *item["inputs"])]
-    told = {"thread": trail.thread, "key": key, "versions": [*versions.values()], "stale": found}
-    return separate(told)
+    lineage = {"thread": tree.thread, "key": key, "versions": [*versions.values()], "stale": found}
+    return separate(lineage)
 
 
-def _causes(trail: Trail) -> dict[Step, tuple[int, tuple[int, Row] | None]]:
-    """For each step: how deep the last input or edit lies, and the last receipt that sent back."""
-    found: dict[Step, tuple[int, tuple[int, Row] | None]] = {}
-    for step in trail.steps:
-        outside, sent_back = found[step.parent] if step.parent else (0, None)
+def _causes(tree: StepTree) -> dict[Step, _Cause]:
+    found: dict[Step, _Cause] = {}
+    for step in tree.steps:
+        cause = found[step.parent] if step.parent else _Cause()
         if step.of(START) or (step.how == "edit" and step.changed):
-            outside = step.depth
+            cause = cause._replace(input_depth=step.depth)
         for case in (case for task in step.tasks for case in task.cases):
             if case.stopped and case.receipts:
-                sent_back = (step.depth, case.receipts[-1])
-        found[step] = (outside, sent_back)
+                cause = cause._replace(rejection_depth=step.depth, rejection=case.receipts[-1])
+        found[step] = cause
     return found
 
 
-def _reason(
-    trail: Trail, step: Step, key: str, cause: tuple[int, tuple[int, Row] | None]
-) -> dict[str, Json]:
+def _reason(tree: StepTree, step: Step, key: str, cause: _Cause) -> dict[str, Json]:
     nodes = [task.node for task in step.tasks if key in dict(task.writes)]
     nodes = sorted(set(nodes or [task.node for task in step.tasks if task.id is None]))
-    run, by = trail.runs.get(step.row.fields.get("run")), None
+    run = tree.runs.get(step.row.run or "")
+    by: kinds.Checkpoint | kinds.Run | kinds.Receipt | None = None
     if step.how == "edit":
-        reason = "fork" if "fork" in step.row.fields else "manual_update"
-        by = step.row if step.row.kind == "checkpoint" else run
+        by = step.checkpoint if step.row is step.checkpoint else run
+        reason = "fork" if by is step.checkpoint and step.checkpoint.fork else "manual_update"
     elif step.how != "tasks" or step.parent is None or not nodes:
         reason, nodes = "unrecorded", []
     elif nodes == [START]:
         reason, nodes, by = "new_input", [], run
     else:
-        outside, sent_back = cause
         earlier = max(step.parent.ran[n].depth if n in step.parent.ran else -1 for n in nodes)
-        reason = "recomputed" if earlier <= outside else "rework"
-        if key not in step.parent.since:
+        reason = "recomputed" if earlier <= cause.input_depth else "rework"
+        if key not in step.parent.last_change:
             reason = "computed"
-        elif sent_back and 0 <= earlier <= sent_back[0] < step.depth:
-            reason, by = "rework", sent_back[1]
-    who = by.fields if by else {}
-    actor = who.get("approver") or trail.values.read(who.get("actor"))
-    words = trail.values.read(who.get("reason"))
+        elif 0 <= earlier <= cause.rejection_depth < step.depth:
+            reason, by = "rework", cause.rejection
+    actor = by.approver if isinstance(by, kinds.Receipt) else tree.values.read(by and by.actor)
+    words = tree.values.read(by and by.reason)
     doubted = {task.node for task in step.tasks if task.unproven}
     named = [Unproven(node) if node in doubted else node for node in nodes]
     return {"reason": reason, "nodes": named, "actor": actor, "words": words}
@@ -122,7 +130,10 @@ def _value(values: Legible, step: Step, older: Step | None, key: str) -> dict[st
 
 
 def _added(values: Legible, old: Json, link: Json) -> list[Json]:
-    """What a long list gained at its end. The items of its last link may since have been moved."""
+    """The items that a long list gained at its end, or none if it changed in any other way.
+
+    Such a list is a chain of `$join` links. The new chain can repeat the old one's last items.
+    """
     top = values.top(old)
     shared, tail = top["$join"] if tag_of(top) == "$join" else (old, [])
     links = []
@@ -136,18 +147,18 @@ def _added(values: Legible, old: Json, link: Json) -> list[Json]:
     return []
 
 
-def stale(trail: Trail, contract: Contract) -> list[dict[str, Json]]:
+def stale(tree: StepTree, contract: Contract) -> list[dict[str, Json]]:
     """The nodes whose results rest on something that has changed since, in the order they ran."""
-    if (head := trail.head) is None or not trail.of_graph(contract.graph):
+    if (head := tree.head) is None or not tree.of_graph(contract.graph):
         return []
     ran = sorted(
         (name for name in head.ran if name in contract.nodes), key=lambda n: head.ran[n].depth
     )
-    newest: dict[Thing, Step] = {("state", key): step for key, step in head.since.items()}
-    for name in ran:  # The log cannot see into a store or a file, only that their maker ran.
+    newest: dict[Thing, Step] = {("state", key): step for key, step in head.last_change.items()}
+    for name in ran:  # Of a store or a file, the log shows only that the node producing it ran.
         made = contract.nodes[name].produces.each()
         newest |= {thing: head.ran[name] for thing in made if thing[0] != "state"}
-    found, tainted = [], set[Thing]()
+    found, outdated = [], set[Thing]()
     for name in ran:
         node, step = contract.nodes[name], head.ran[name]
         if all(task.stopped for task in step.of(name)):
@@ -155,25 +166,25 @@ def stale(trail: Trail, contract: Contract) -> list[dict[str, Json]]:
         inputs = [thing for thing in node.requires.each() if thing not in node.produces.each()]
         newer = [thing for thing in inputs if thing in newest and _missed(step, newest[thing])]
         depth = max((newest[thing].depth for thing in newer), default=0)
-        behind = [thing for thing in inputs if thing in tainted and thing not in newer]
-        # An output that was set by hand since, with its input or after it, is not older than it.
+        behind = [thing for thing in inputs if thing in outdated and thing not in newer]
+        # An output is not stale if someone has set it by hand, with or after the changed input.
         outputs = [
             thing
             for thing in node.produces.each()
             if (at := newest.get(thing, step)).depth <= step.depth or (newer and at.depth < depth)
         ]
         if (newer or behind) and (outputs or node.gate or not node.produces.each()):
-            tainted.update(outputs)
-            found.append(_entry(name, node, step, outputs, newer, behind))
+            outdated.update(outputs)
+            found.append(_stale_entry(name, node, step, outputs, newer, behind))
     return found
 
 
 def _missed(run: Step, change: Step) -> bool:
-    """A node does not see what another writes in the same step."""
+    """Whether a node ran without seeing a change. Nodes of one step miss each other's writes."""
     return change.depth > run.depth or (change is run and run.how == "tasks")
 
 
-def _entry(
+def _stale_entry(
     name: str, node: Node, step: Step, outputs: list[Thing], newer: list[Thing], behind: list[Thing]
 ) -> dict[str, Json]:
     made, changed, old = ([name for _, name in things] for things in (outputs, newer, behind))

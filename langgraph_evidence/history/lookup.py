@@ -24,7 +24,7 @@ MAX_PAGE = 10_000
 CHOICES = {"verdict": ("approve", "reject", "request_changes", "deny"), "status": get_args(Status)}
 
 
-def only(found: list[str], what: str, prefix: str, hint: str) -> str:
+def unique(found: list[str], what: str, prefix: str, hint: str) -> str:
     """The one id that a prefix stands for."""
     if prefix in found or (prefix and len(found) == 1):
         return prefix if prefix in found else found[0]
@@ -37,7 +37,7 @@ def only(found: list[str], what: str, prefix: str, hint: str) -> str:
 def request(prefix: str, hint: str = "`decisions` lists them") -> Op[Entry]:
     prefix = str(prefix).strip().lower()
     found = yield from search.requests_starting(prefix, 3)
-    id = only(list(dict.fromkeys(entry.id for entry in found)), "request", prefix, hint)
+    id = unique(list(dict.fromkeys(entry.id for entry in found)), "request", prefix, hint)
     entry, *twins = (entry for entry in found if entry.id == id)
     if twins:
         raise EvidenceError(f"more than one thread has a request {id}; run verify")
@@ -46,33 +46,29 @@ def request(prefix: str, hint: str = "`decisions` lists them") -> Op[Entry]:
 
 def thread(prefix: str) -> Op[str]:
     found = yield from search.threads_starting(prefix, 3)
-    return only(found, "thread", prefix, "`threads` lists them")
+    return unique(found, "thread", prefix, "`threads` lists them")
 
 
 def explanation(cipher: Cipher, prefix: str, policy: Policy | None) -> Op[dict[str, Json]]:
-    """Reads a bounded number of rows through indexes, however long the thread is."""
+    """`explain`, from a bounded number of rows however long the thread is."""
     entry = yield from request(prefix)
-    with readable(entry.thread_id):
-        return (yield from _explanation(cipher, policy, entry))
-
-
-def _explanation(cipher: Cipher, policy: Policy | None, entry: Entry) -> Op[dict[str, Json]]:
-    name, near = entry.thread_id, (yield from read.request_rows(entry.thread_id, entry.id))
-    case = explain.case_in(entry.id, Rows(near))
-    call = f'"call":{canonical(case.opened.fields.get("call"))}'
-    for kind in explain.looked_back(case):
-        found = yield from search.before(name, kind, case.opened.seq, explain.REACH)
-        # Of the tool calls and requests, only those with this id count. The rest stay unparsed.
-        near += [row for row in found if kind not in explain.USES or call in row.body]
-    near += yield from search.after(name, "checkpoint", case.opened.seq, explain.LAG)
-    for row in explain.first_passes(case) if "call" in case.opened.fields else ():
-        near += yield from search.after(name, "tool", row.seq, explain.REACH)
-    rows, policies = Rows(near), {}
-    values = yield from read.values_of(cipher, explain.sources(entry.id, rows).rows)
-    for digest in {row.fields["policy"] for row in (case.opened, *case.receipts)}:
-        policies[digest] = yield from read.policy(digest)
-    now = yield from today.recount(cipher, policy, (yield from requests.case_of(entry)))
-    return explain.explain(entry.id, rows, values.marking, policies, now)
+    with readable(thread := entry.thread_id):
+        near = list((yield from read.request_rows(thread, entry.id)))
+        case = explain.case_in(entry.id, Rows(near))
+        call = f'"call":{canonical(case.opened.call)}'
+        for kind in explain.kinds_before(case):
+            found = yield from search.before(thread, kind.KIND, case.opened.seq, explain.REACH)
+            # Of the tool calls and requests, only those with this call's id matter.
+            near += [row for row in found if kind not in explain.USES or call in row.body]
+        near += yield from search.after(thread, "checkpoint", case.opened.seq, explain.LAG)
+        for row in explain.first_passes(case):
+            near += yield from search.after(thread, "tool", row.seq, explain.REACH)
+        rows, policies = Rows(near), {}
+        values = yield from read.values_of(cipher, explain.sources(entry.id, rows).rows)
+        for digest in {case.opened.policy, *(receipt.policy for receipt in case.receipts)}:
+            policies[digest] = yield from read.policy(digest)
+        now = yield from today.recount(cipher, policy, (yield from requests.case_of(entry)))
+        return explain.explain(entry.id, rows, values.marking, policies, now)
 
 
 def page_size(limit: int) -> int:
@@ -143,7 +139,7 @@ def decisions(
 
 @contextmanager
 def readable(thread: str | None = None) -> Iterator[None]:
-    """Readers take the shape of rows and values on trust. A damaged one gets a message here."""
+    """Turns the errors that a damaged row or value causes in a reader into one clear message."""
     try:
         yield
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:

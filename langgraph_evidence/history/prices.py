@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 
 from langgraph_evidence.approval import policy_file
 from langgraph_evidence.approval.policy_place import Place
+from langgraph_evidence.history import lookup
+from langgraph_evidence.record import kinds, times
 from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.store import search
+from langgraph_evidence.store.session import Session
 
 CACHE = ("cache_read", "cache_creation")
-_PER, _MOST, _PLACES = 1_000_000, 1_000_000_000, 12
-_PLAIN = re.compile(r"[0-9]+(\.[0-9]+)?")
+_TOKENS_PER_RATE, _MAX_RATE, _PLACES = 1_000_000, 1_000_000_000, 12
+_PLAIN_NUMBER = re.compile(r"[0-9]+(\.[0-9]+)?")
 
 
 @dataclass(frozen=True)
@@ -42,12 +46,10 @@ class Prices:
         # LangChain counts cached tokens among the input, and reasoning among the output.
         cached = {name: usage.get(name, 0) for name in CACHE if name in rates}
         fresh = usage["input_tokens"] - sum(cached.values())
+        if fresh < 0:
+            return None
         tokens = {"input": fresh, "output": usage["output_tokens"], **cached}
-        return (
-            sum(rates[name] * n for name, n in tokens.items()) / Decimal(_PER)
-            if fresh >= 0
-            else None
-        )
+        return sum(rates[name] * n for name, n in tokens.items()) / Decimal(_TOKENS_PER_RATE)
 
 
 def is_counted(usage: Mapping[str, int] | None) -> bool:
@@ -55,7 +57,7 @@ def is_counted(usage: Mapping[str, int] | None) -> bool:
 
 
 def amount(cost: Decimal) -> str:
-    """Exact, and with no exponent."""
+    """The cost as an exact decimal string, with no exponent."""
     return f"{cost.normalize():f}"
 
 
@@ -73,17 +75,17 @@ def _rate(place: Place) -> Decimal:
     if place.value is None:
         place.fail("is missing")
     if isinstance(place.value, bool) or not (
-        isinstance(place.value, int | Decimal) or _PLAIN.fullmatch(str(place.value))
+        isinstance(place.value, int | Decimal) or _PLAIN_NUMBER.fullmatch(str(place.value))
     ):
         place.fail("must be a plain number like 2.50: the price of a million tokens")
     rate = Decimal(place.value)
-    if not (rate.is_finite() and 0 <= rate <= _MOST and rate == round(rate, _PLACES)):
-        place.fail(f"must be from 0 to {_MOST:,}, with at most {_PLACES} decimal places")
+    if not (rate.is_finite() and 0 <= rate <= _MAX_RATE and rate == round(rate, _PLACES)):
+        place.fail(f"must be from 0 to {_MAX_RATE:,}, with at most {_PLACES} decimal places")
     return abs(rate)
 
 
 def total(calls: Iterable[Mapping[str, Json]], prices: Prices) -> dict[str, Json]:
-    """The fields of `model` rows, summed by model. Amounts are decimal strings.
+    """The events of `model` rows, summed by model. Amounts are decimal strings.
 
     `known` is what the priced calls cost, and `cost` is the same unless a call is `unknown`.
     """
@@ -105,3 +107,31 @@ def total(calls: Iterable[Mapping[str, Json]], prices: Prices) -> dict[str, Json
         line["known"] = amount(Decimal(line["known"]))
         line["cost"] = None if line["unknown"] else line["known"]
     return {"currency": prices.currency, **whole, "models": lines}
+
+
+def recorded_cost(
+    session: Session,
+    prices: Prices,
+    thread: str | None,
+    period: tuple[times.When | None, times.When | None],
+) -> dict[str, Json]:
+    """As `total`, with `uncaptured`: the number of runs whose calls are not on record at all."""
+    since, until = times.span(*period)
+    if thread is not None:
+        session.read(search.existing(thread))
+    uncaptured = 0
+
+    def calls() -> Iterator[Mapping[str, Json]]:
+        nonlocal uncaptured
+        for name in session.threads() if thread is None else [thread]:
+            for row in session.rows(name, ["run", "model"]):
+                if not (since or "") <= row.time <= (until or "~"):
+                    continue
+                if isinstance(row, kinds.Run):
+                    uncaptured += not row.capture
+                elif isinstance(row, kinds.Model):
+                    yield {"model": row.model, "usage": row.usage}
+
+    with lookup.readable(thread):
+        found = total(calls(), prices)
+    return found | {"cost": None if uncaptured else found["cost"], "uncaptured": uncaptured}

@@ -13,7 +13,7 @@ from langgraph_evidence.store.session import Session
 
 
 def waiting(session: Session, prefix: str) -> dict[str, Json]:
-    """Its payload. Closed requests count as matches, so that an old prefix finds no new request."""
+    """The request's payload. Closed requests match too, so an old prefix finds no new request."""
 
     def find() -> Op[dict[str, Json]]:
         entry = yield from lookup.request(prefix, "`pending` lists those that wait")

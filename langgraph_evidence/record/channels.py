@@ -33,8 +33,13 @@ def is_routing(channel: str) -> bool:
     return channel.startswith((GOTO, JOIN, _PREGEL, NO_WRITES))
 
 
+def is_langgraphs(channel: str) -> bool:
+    """Whether LangGraph named this channel, and not the application."""
+    return is_internal(channel) or is_routing(channel)
+
+
 def is_state_key(channel: str) -> bool:
-    return channel == ROOT or not (is_internal(channel) or is_routing(channel))
+    return channel == ROOT or not is_langgraphs(channel)
 
 
 def target_of(channel: str) -> str | None:
@@ -51,6 +56,17 @@ def node_of(task_path: str) -> str | None:
 def is_step_task(task_path: str) -> bool:
     """Whether an edge or a `Send` started this task, and not a `@task` call inside another."""
     return task_path.count(_PREGEL) == 1
+
+
+def root_task(namespace: str) -> tuple[str, str]:
+    """The node and the id of the root graph's task, from a namespace like `node:id|inner:id`."""
+    node, _, id = namespace.partition("|")[0].rpartition(":")
+    return node, id
+
+
+def nodes_in(namespace: str) -> list[str]:
+    """The nodes that a namespace leads through, from the root graph inwards."""
+    return [part.partition(":")[0] for part in namespace.split("|")]
 
 
 def next_nodes(checkpoint: Mapping[str, Any]) -> list[str]:

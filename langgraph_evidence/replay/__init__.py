@@ -9,6 +9,7 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
+from langgraph_evidence import compat
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history.state import Point
@@ -69,26 +70,30 @@ async def areplay(
     return await adrive(_replay(Options(**locals())))
 
 
-def _replay(order: Options) -> Plan[Replay]:
+def _replay(options: Options) -> Plan[Replay]:
     def read() -> Recording:
-        from_input = order.mode == "fresh_run" or order.at is None
-        return Recording(order.ledger, str(order.thread), order.at, from_input)
+        from_input = options.mode == "fresh_run" or options.at is None
+        return Recording(options.ledger, str(options.thread), options.at, from_input)
 
-    if order.mode != "inspect":
-        running.check_names()
-    record: Recording = yield Wait(read, lambda: asyncio.to_thread(read))
-    if order.same and order.policy is None and (order.same == "decisions" or record.actions()):
+    if options.mode != "inspect":
+        compat.check_replay()  # A replay uses no evidence saver, which would make this check.
+    recording: Recording = yield Wait(read, lambda: asyncio.to_thread(read))
+    if (
+        options.same
+        and options.policy is None
+        and (options.same == "decisions" or recording.actions)
+    ):
         raise EvidenceError("give the policy to apply now; the logged one would prove nothing")
-    manual = [row.seq for row in record.model_calls() if "manual" in row.fields]
-    if manual and order.mode != "inspect" and order.models == "restored":
+    manual = [row.seq for row in recording.model_calls if row.manual]
+    if manual and options.mode != "inspect" and options.models == "restored":
         raise EvidenceError(
             f"row {manual[0]} is a model call made outside LangChain, which cannot be restored "
             "and would be made again; to allow that, ask for fresh models"
         )
-    document = describe(order, record)
-    write(document, order.manifest)
-    if order.plan:
+    document = describe(options, recording)
+    write(document, options.manifest)
+    if options.plan:
         return Replay(document, None, "Only the manifest was written. Nothing ran.")
-    if order.mode == "inspect":
-        return running.inspect(order, record, document)
-    return (yield from running.run(order, record, document))
+    if options.mode == "inspect":
+        return running.inspect(options, recording, document)
+    return (yield from running.run(options, recording, document))

@@ -14,6 +14,7 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history.state import Point
 from langgraph_evidence.ledger import Ledger
+from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.replay.recording import Recording, place_of
 from langgraph_evidence.runs.run import versions
@@ -76,29 +77,32 @@ class Options:
         return list(map(str, self.same)) if isinstance(self.same, list | tuple | set) else []
 
 
-def describe(order: Options, record: Recording) -> dict[str, Json]:
-    runs, until = [run.fields for run in record.runs], record.until
-    app = order.config.get("configurable", {}).get("app_version")
+def describe(options: Options, recording: Recording) -> dict[str, Json]:
+    runs, until, nodes = recording.runs, recording.until, recording.nodes_run
+    app = options.config.get("configurable", {}).get("app_version")
     why = "the end of this branch"
     if until:
-        why = "a new input" if until.fields.get("given") == "input" else "a manual edit"
+        why = (
+            "a new input"
+            if isinstance(until, kinds.Run) and until.given == "input"
+            else "a manual edit"
+        )
         why += f" at row {until.seq}; what follows is not replayed"
-    steps = record.steps()
     manifest = {
         "v": 1,
         "written": timestamp(),
-        "mode": order.mode,
-        "thread": record.thread,
-        "from": {"checkpoint": record.start.fields["checkpoint"], "row": record.start.seq},
-        "until": {"checkpoint": record.end.fields["checkpoint"], "row": record.end.seq, "why": why},
-        "runs": [run["run"] for run in runs],
-        "input": record.state["input"],
-        "criterion": {"values": order.keys} if order.keys else order.same,
+        "mode": options.mode,
+        "thread": recording.thread,
+        "from": {"checkpoint": recording.start.checkpoint, "row": recording.start.seq},
+        "until": {"checkpoint": recording.end.checkpoint, "row": recording.end.seq, "why": why},
+        "runs": [run.run for run in runs],
+        "input": recording.state["input"],
+        "criterion": {"values": options.keys} if options.keys else options.same,
         "recorded": {
-            "steps": UNKNOWN if steps is None else steps,
+            "steps": UNKNOWN if nodes is None else nodes,
             "model_calls": UNKNOWN
-            if any(run.get("capture") is False for run in runs)
-            else [place_of(row.fields.get("task", "")) for row in record.model_calls()],
+            if any(not run.capture for run in runs)
+            else [place_of(row.task) for row in recording.model_calls],
             "actions": [
                 {
                     "request": action.case.id,
@@ -106,42 +110,42 @@ def describe(order: Options, record: Recording) -> dict[str, Json]:
                     "band": action.case.header.rule.band,
                     "verdict": action.case.verdict,
                 }
-                for action in record.actions()
+                for action in recording.actions
             ],
         },
-        "erased": record.erased_at_start() + record.erased_later(),
-        "application": _then_and_now((run.get("app_version") for run in runs), app and str(app)),
+        "erased": recording.erased_at_start() + recording.erased_later(),
+        "application": _then_and_now((run.app_version for run in runs), app and str(app)),
         "policy": _then_and_now(
-            (run.get("policy") for run in runs), order.policy and order.policy.digest
+            (run.policy for run in runs), options.policy and options.policy.digest
         ),
-        "libraries": _then_and_now((run.get("versions") for run in runs), versions()),
+        "libraries": _then_and_now((run.versions for run in runs), versions()),
     }
-    if order.mode == "inspect":
+    if options.mode == "inspect":
         return manifest | {"models": "not called", "restores": {}, "can_run": []}
-    restoring = [row.seq for row in record.model_calls() if "reply" in row.fields]
+    restoring = [row.seq for row in recording.model_calls if row.reply]
     return manifest | {
-        "models": order.models,
+        "models": options.models,
         "restores": {
-            "state": [*(record.state["values"] or ()), *record.state["unreduced"]],
-            "model_rows": restoring if order.models == "restored" else [],
+            "state": [*(recording.state["values"] or ()), *recording.state["unreduced"]],
+            "model_rows": restoring if options.models == "restored" else [],
             "result_rows": [
                 action.result[0].seq
-                for action in record.actions()
+                for action in recording.actions
                 if action.result
-                if action.case.header.name not in order.doubles
+                if action.case.header.name not in options.doubles
             ],
-            "answer_rows": [run.seq for run in record.answering()],
+            "answer_rows": [run.seq for run in recording.answering],
         },
-        "can_run": [node for node in order.graph.nodes if node != "__start__"],
-        "doubles": sorted(order.doubles),
+        "can_run": [node for node in options.graph.nodes if node != channels.START],
+        "doubles": sorted(options.doubles),
         "gated_actions": "never called: a double or the recorded result stands in. "
         "A bare gate stops the replay",
         "ungated_code": "runs for real, as does a model call outside LangChain or the run",
         "store": "none"
-        if order.graph.store is None
+        if options.graph.store is None
         else "read as it is today; writes stay in memory",
         "cache": "neither read nor written",
-        "context": {"then": UNKNOWN, "now": "none" if order.context is None else "given"},
+        "context": {"then": UNKNOWN, "now": "none" if options.context is None else "given"},
     }
 
 
@@ -152,7 +156,7 @@ def _then_and_now(then: Iterable[Json], now: Json) -> Json:
 
 def write(manifest: Json, path: str | os.PathLike[str]) -> None:
     with staged(path) as draft:
-        draft.touch(mode=0o600)  # It holds the input.
+        draft.touch(mode=0o600)  # The manifest holds the thread's input, which may be private.
         with draft.open("w") as file:
             print(json.dumps(manifest, indent=2), file=file, flush=True)
             os.fsync(file.fileno())

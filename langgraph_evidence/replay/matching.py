@@ -21,30 +21,33 @@ T = TypeVar("T")
 _SALT = new_id()
 
 
-def view(value: Any) -> Json:
-    """A value as JSON to compare and to show. A message loses what is new in every run."""
+def comparable(value: Any) -> Json:
+    """A value as JSON to compare and to show. Messages lose their ids, which differ in each run."""
     if isinstance(value, BaseMessage):
         calls = [{"name": c["name"], "args": c["args"]} for c in getattr(value, "tool_calls", ())]
         kind = getattr(value, "role", message_chunk_to_message(value).type)
         parts = {"type": kind, "content": value.content, "name": value.name, "tool_calls": calls}
-        return view({key: part for key, part in parts.items() if part})
+        return comparable({key: part for key, part in parts.items() if part})
     if hasattr(value, "get_secret_value"):
         return f"[secret {sha256(_SALT + repr(value.get_secret_value()))[:16]}]"
     if isinstance(value, BaseModel):
-        return view(dict(iter(value)))
+        return comparable(dict(iter(value)))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: view(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {
+            field.name: comparable(getattr(value, field.name))
+            for field in dataclasses.fields(value)
+        }
     if isinstance(value, Mapping):
-        return {k if type(k) is str else f"<{k!r}>": view(item) for k, item in value.items()}
+        return {k if type(k) is str else f"<{k!r}>": comparable(item) for k, item in value.items()}
     if isinstance(value, list | tuple | deque):
-        return list(map(view, value))
+        return list(map(comparable, value))
     if isinstance(value, set | frozenset):
-        return sorted(map(view, value), key=text)
+        return sorted(map(comparable, value), key=text)
     if value is None or type(value) in (str, bool):
         return value
     if type(value) in (int, float) and abs(value) <= SAFE_INTEGER and math.isfinite(value):
         return value
-    return view(value.tolist()) if hasattr(value, "tolist") else f"<{value!r}>"
+    return comparable(value.tolist()) if hasattr(value, "tolist") else f"<{value!r}>"
 
 
 def text(content: Json) -> str:
@@ -57,12 +60,12 @@ def changes(then: Json, now: Json, *path: str) -> Iterator[str]:
         yield f"{label(tuple(change['path']))} was {old}, and is now {new}"
 
 
-class Pool(Generic[T]):
+class RecordedItems(Generic[T]):
     """Recorded items of one kind. Each is handed out once, and only for equal content."""
 
     def __init__(self) -> None:
         self._left: dict[tuple[str, str], deque[tuple[Json, T]]] = defaultdict(deque)
-        self._strangers: list[tuple[str, Json]] = []
+        self._unmatched: list[tuple[str, Json]] = []
 
     def add(self, place: str, content: Json, item: T) -> None:
         self._left[place, text(content)].append((content, item))
@@ -70,15 +73,15 @@ class Pool(Generic[T]):
     def take(self, place: str, content: Json) -> T | None:
         if same := self._left.get((place, text(content))):
             return same.popleft()[1]
-        self._strangers.append((place, content))
+        self._unmatched.append((place, content))
         return None
 
     def differences(self, stopped: bool) -> Iterator[tuple[str, str]]:
-        """Paired only at the end: a changed call must not use up the record of its sibling."""
+        """Unequal items are paired only now, or a changed call could take its sibling's record."""
         left: dict[str, deque[Json]] = defaultdict(deque)
         for (place, _), items in self._left.items():
             left[place] += (content for content, _ in items)
-        for place, now in self._strangers:
+        for place, now in self._unmatched:
             if left[place]:
                 yield from ((place, change) for change in changes(left[place].popleft(), now))
             else:

@@ -1,7 +1,7 @@
 """Getting between a chat model and its provider, for which LangChain has no hook.
 
 The first replay wraps three methods of `BaseChatModel`. Outside a replay they do what they did. A
-call that gets past them is not marked as served, and the stand-in's callback then stops it.
+call that gets past them is not marked as served, and the player's callback then stops it.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from langchain_core.outputs import ChatResult
 
 from langgraph_evidence import compat
 from langgraph_evidence.record.canonical import Json
-from langgraph_evidence.replay.matching import view
+from langgraph_evidence.replay.matching import comparable
 from langgraph_evidence.runs import redact, replaying
 
 SERVED = "evidence_served"
@@ -29,11 +29,11 @@ def prompt(model: object, messages: Sequence[object], tools: object, params: Any
     lead = len(messages) if lead is None else lead
     params = {key: value for key, value in params.items() if key not in ("stream", "tools")}
     content = {"system": messages[:lead], "messages": messages[lead:], "tools": tools or []}
-    return view({"model": model, **content, "params": params})
+    return comparable({"model": model, **content, "params": params})
 
 
 def prompt_now(messages: Sequence[object], about: Mapping[str, Any]) -> Json:
-    """From a callback's keywords, in the form that capture would record."""
+    """The prompt from a callback's keywords, in the form in which it would be recorded."""
     params = dict(about.get("invocation_params") or {})
     name = (about.get("metadata") or {}).get("ls_model_name")
     name = name or params.get("model") or params.get("model_name")
@@ -42,23 +42,23 @@ def prompt_now(messages: Sequence[object], about: Mapping[str, Any]) -> Json:
 
 
 def _prepared(model: Any, callbacks: Any, options: dict[str, Any]) -> Any:
-    stand_in: Any = replaying.stand_in(callbacks)
-    if stand_in is None or not (stand_in.restores or model.cache or get_llm_cache()):
+    player: Any = replaying.stand_in(callbacks)
+    if player is None or not (player.restores or model.cache or get_llm_cache()):
         return model
 
     def serve(*_: Any, run_manager: Any, **__: Any) -> ChatResult:
-        result: ChatResult = stand_in.reply(run_manager.run_id)
+        result: ChatResult = player.reply(run_manager.run_id)
         return result
 
     async def aserve(*args: Any, **kwargs: Any) -> ChatResult:
         return serve(*args, **kwargs)
 
     def live(*_: Any, **__: Any) -> None:
-        stand_in.give_up(compat.MODEL_HOOK)
+        player.give_up(compat.MODEL_HOOK)
 
     model = copy.copy(model)
-    vars(model)["cache"] = False  # A fresh reply is not one from the cache, nor one for it.
-    if stand_in.restores:
+    vars(model)["cache"] = False  # A replay neither reads the model's cache nor fills it.
+    if player.restores:
         compat.serve_replies(model, serve, aserve, live)
         options["metadata"] = {**(options.get("metadata") or {}), SERVED: True}
     return model

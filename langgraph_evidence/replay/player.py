@@ -1,4 +1,4 @@
-"""The stand-in for gates, models and people during one replay. It notes all that it hands out."""
+"""The player answers for gates, models and people in one replay, and notes what it hands out."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ from langgraph_evidence.approval.decision import Decision
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.compat import Unsupported, moved
+from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import Json, canonical, new_id
-from langgraph_evidence.record.rows import Row
 from langgraph_evidence.render.blocks import literal
 from langgraph_evidence.replay import models
-from langgraph_evidence.replay.matching import Pool, changes, text, view
+from langgraph_evidence.replay.matching import RecordedItems, changes, comparable, text
 from langgraph_evidence.replay.recording import Action, Recording, place_of
 from langgraph_evidence.replay.result import Discrepancy, rule_findings, terms
 from langgraph_evidence.runs import replaying
@@ -42,13 +42,13 @@ class Player(replaying.GateDouble):
 
     def __init__(
         self,
-        record: Recording,
+        recording: Recording,
         serde: Any,
         policy: Policy | None,
         doubles: Mapping[str, Callable[..., Any]],
         restores: bool,
     ) -> None:
-        self.record, self.serde, self.policy = record, serde, policy
+        self.recording, self.serde, self.policy = recording, serde, policy
         self.doubles, self.restores = doubles, restores
         self.restored: list[Discrepancy] = []
         self.ran: list[Discrepancy] = []
@@ -58,34 +58,35 @@ class Player(replaying.GateDouble):
         self.unsupported: Unsupported | None = None
         """Kept for the end of the replay, because a node may catch it."""
         self.compared = 0
-        self.prompts, self.actions, self.questions = Pool[Row](), Pool[Action](), Pool[list[Any]]()
+        self.prompts = RecordedItems[kinds.Model]()
+        self.actions, self.questions = RecordedItems[Action](), RecordedItems[list[Any]]()
         self._lock = threading.RLock()
         self._tasks: dict[UUID | None, str] = {}
         self._root: UUID | None = None
         self._calls: dict[str, Counter[str]] = defaultdict(Counter)
         self._memo: dict[object, Any] = {}
-        self._replies: dict[UUID, tuple[str, Row | None]] = {}
-        for row in record.model_calls():
-            if "reply" in row.fields and "manual" not in row.fields:
-                self.prompts.add(place_of(row.fields.get("task", "")), self._prompt(row), row)
-        for action in record.actions():
+        self._replies: dict[UUID, tuple[str, kinds.Model | None]] = {}
+        for row in recording.model_calls:
+            if row.reply and not row.manual:
+                self.prompts.add(place_of(row.task), self._prompt(row), row)
+        for action in recording.actions:
             place = gate_place(action.case.task, action.case.header.name)
             self.actions.add(place, {"action": action.sections["action"]}, action)
-        for node, question, answer in record.answers(serde):
-            self.questions.add(node, {"question": view(question)}, answer)
+        for node, question, answer in recording.answers(serde):
+            self.questions.add(node, {"question": comparable(question)}, answer)
 
-    def _prompt(self, row: Row) -> Json:
+    def _prompt(self, row: kinds.Model) -> Json:
         names = ("system", "messages", "tools", "params")
-        if self.record.erased_in(row, *names):
+        if self.recording.erased_in(row, *names):
             return {"prompt": "[erased]"}
         system, messages, tools, params = (self._load(row, name) for name in names)
-        return models.prompt(row.fields.get("model"), [*system, *messages], tools, params)
+        return models.prompt(row.model, [*system, *messages], tools, params)
 
-    def _load(self, row: Row, name: str) -> Any:
-        return self.record.load(self.serde, row.fields[name])
+    def _load(self, row: kinds.Model | kinds.Result, name: str) -> Any:
+        return self.recording.load(self.serde, getattr(row, name))
 
     def _key(self, task: str, *content: Json) -> object:
-        """The same for the same call when a task runs again from its top."""
+        """Identifies a call, and stays the same when its task runs again from the top."""
         with self._lock:
             self._calls[task][key := text(content)] += 1
             return task, key, self._calls[task][key]
@@ -98,14 +99,17 @@ class Player(replaying.GateDouble):
             return result
 
     def _stop(self, place: str, why: str, kind: str | None = "stop") -> NoReturn:
-        """A pause: parallel tasks finish, and nothing is retried. It is noted even if caught."""
+        """Stop a task with a pause, so that parallel tasks finish and nothing is retried.
+
+        The stop is noted first, because a node may catch the exception.
+        """
         self.stops[id := new_id()] = f"{place}: {why}"
         if kind:
             self._once((place, why), lambda: self.found.append(Discrepancy(kind, place, why)))
         raise GraphInterrupt((Interrupt(f"the replay stops here: {why}", id=id),))
 
     def give_up(self, name: str) -> NoReturn:
-        """For a private name that is there, and no longer does what it did."""
+        """Fail, because a private name of LangGraph or LangChain no longer does what it did."""
         self.unsupported = moved(name)
         raise self.unsupported
 
@@ -118,7 +122,7 @@ class Player(replaying.GateDouble):
         if task and task != self._tasks.get(about.get("parent_run_id"), task):
             with self._lock:
                 self._calls[task] = Counter()
-                if not task.rpartition("|")[2].startswith("__start__:"):
+                if channels.nodes_in(task)[-1] != channels.START:
                     self._once(
                         task, lambda: self.ran.append(Discrepancy("node", place_of(task), "ran"))
                     )
@@ -133,7 +137,7 @@ class Player(replaying.GateDouble):
         if not self.restores:
             self.ran.append(Discrepancy("model", place, f"called {now['model'] or 'a model'}"))
             return
-        if row and not self._is_whole(row, "reply"):
+        if row and not self._is_complete(row, "reply"):
             row = None
         if row:
             restored = Discrepancy("model", place, f"the reply of row {row.seq}")
@@ -144,23 +148,23 @@ class Player(replaying.GateDouble):
         self.on_llm_start(serialized, messages[0], **about)
 
     def on_llm_end(self, *_: Any, run_id: UUID, **about: Any) -> None:
-        if run_id in self._replies:  # The reply came from somewhere else.
+        if run_id in self._replies:  # The model replied without asking `reply`.
             self.give_up(compat.MODEL_HOOK)
 
-    def _is_whole(self, row: Row, name: str) -> bool:
-        if "lossy" in row.fields and (
+    def _is_complete(self, row: kinds.Model | kinds.Result, name: str) -> bool:
+        if row.lossy and (
             row.kind == "result"
-            or "[unrecorded: " in text(self.record.values.legible.read(row.fields[name]))
+            or "[unrecorded: " in text(self.recording.values.legible.read(getattr(row, name)))
         ):
             return False
-        return not self.record.erased_in(row, name)
+        return not self.recording.erased_in(row, name)
 
     def reply(self, run_id: UUID) -> ChatResult:
         place, row = self._replies.pop(run_id)
         if row is None:
             self._stop(place, "no whole reply to this prompt is on record, and models are restored")
         replies = [self._load(row, "reply")]
-        replies += self._load(row, "others") if "others" in row.fields else []
+        replies += self._load(row, "others") if row.others else []
         messages = map(message_chunk_to_message, replies)
         return ChatResult(generations=[ChatGeneration(message=message) for message in messages])
 
@@ -168,7 +172,7 @@ class Player(replaying.GateDouble):
         """The recorded answer to a plain `interrupt()`, in a list since it may be anything."""
 
         def take() -> list[Any] | None:
-            if found := self.questions.take(node, {"question": view(pause.value)}):
+            if found := self.questions.take(node, {"question": comparable(pause.value)}):
                 self.restored.append(
                     Discrepancy("answer", node, "an unsigned answer to interrupt()")
                 )
@@ -176,14 +180,14 @@ class Player(replaying.GateDouble):
 
         return self._once(pause.id, take)
 
-    def _meet(self, call: Replayed) -> tuple[object, str, Match, Action | None]:
+    def _compare_call(self, call: Replayed) -> tuple[object, str, Match, Action | None]:
         place, action = gate_place(call.task, call.name), call.sections["action"]
         if self.policy is None:
             self._stop(place, "there is no policy to apply; give one")
         rule, key = self.policy.match(call.name, action), self._key(call.task, call.name, action)
 
         def compare() -> Action | None:
-            # As a request holds it: 20.0 is 20 there.
+            # Compare in the canonical form that a request holds, in which 20.0 is 20.
             now = {name: json.loads(canonical(part)) for name, part in call.sections.items()}
             self.ran.append(
                 Discrepancy("request", place, f"{literal(action)} falls in {rule.band}")
@@ -199,7 +203,7 @@ class Player(replaying.GateDouble):
         return key, place, rule, self._once(key, compare)
 
     def stop_at(self, call: Replayed) -> NoReturn:
-        self._stop(self._meet(call)[1], "a bare gate approves nothing in a replay", None)
+        self._stop(self._compare_call(call)[1], "a bare gate approves nothing in a replay", None)
 
     def perform(
         self,
@@ -207,7 +211,7 @@ class Player(replaying.GateDouble):
         refuse: Callable[[Any], Any],
         failed: Callable[[Any], Any] | None = None,
     ) -> Plan[Any]:
-        key, place, rule, then = self._meet(call)
+        key, place, rule, then = self._compare_call(call)
         if rule.band == "deny":
             why = rule.why or f"rule {rule.name!r} denies this action"
             return refuse(Decision("deny", why, (), rule.name, "", 1, ""))
@@ -243,7 +247,7 @@ class Player(replaying.GateDouble):
             self.ran.append(Discrepancy("double", place, "stood in for the function"))
             return "returned", (yield Wait(lambda: double(**arguments), later))
         row, field = (then and then.result) or (None, "")
-        if row is None or not self._is_whole(row, field):
+        if row is None or not self._is_complete(row, field):
             self._stop(place, "no whole result of this action is on record; give a test double")
         self.restored.append(Discrepancy("result", place, f"the result of row {row.seq}"))
         return field, self._load(row, field)
@@ -251,10 +255,9 @@ class Player(replaying.GateDouble):
     def _rejection(self, then: Action) -> Decision:
         case, verdict = then.case, cast(Any, then.case.verdict)
         reasons = dict.fromkeys(
-            self.record.values.legible.read(row.fields["reason"])
+            self.recording.values.legible.read(row.reason)
             for row in case.receipts
-            if row.fields["approver"] in case.approvers
-            and row.fields["statement"]["verdict"] == verdict
+            if row.approver in case.approvers and row.statement["verdict"] == verdict
         )
         rule = case.header.rule.name
         return Decision(verdict, "\n".join(reasons), case.approvers, rule, case.id, 1, "")

@@ -1,4 +1,4 @@
-"""What a replay found, and how it reads."""
+"""What a replay found, and how that is shown."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a replay writes to. It is all in memory, and none of it is a log."""
+"""The saver and the store that a replay writes to. Both are in memory, and keep no log."""
 
 from __future__ import annotations
 
@@ -11,44 +11,36 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.base import BaseStore, GetOp, Op, PutOp, Result, SearchOp
 from langgraph.store.memory import InMemoryStore
 
-from langgraph_evidence.record import channels
-from langgraph_evidence.record.encode import Typed
-from langgraph_evidence.record.rows import Row
+from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.replay.recording import Recording
 from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
 
 
-class Scratch(InMemorySaver):
+class ScratchSaver(InMemorySaver):
     """A copy of a thread up to `last`, without what its next tasks wrote, and without receipts."""
 
-    def __init__(self, record: Recording, last: Row | None, before: str, serde: Any) -> None:
+    def __init__(
+        self, recording: Recording, last: kinds.Checkpoint | None, before: str, serde: Any
+    ) -> None:
         super().__init__(serde=serde)
         self.written: set[str] = set()
-        """The channels that nodes of the root graph have written since."""
+        """The channels that nodes of the root graph have written in the replay."""
         self.supersteps: list[str] = []
-        logged, line = record.projection, record.ancestors(last) if last else []
-        keys = [("", row.fields["checkpoint"]) for row in line]
+        logged = recording.projection
+        keys = [("", row.checkpoint) for row in (recording.tree.path_to(last) if last else ())]
         # A subgraph that keeps its state between calls has no task's id in its namespace.
         kept = [(ns, id) for ns, id in logged.checkpoints if ns and ":" not in ns and id < before]
         for key in keys + kept:
-            item = logged.checkpoint(key)
-            if isinstance(item.checkpoint, Typed):
-                checkpoint = self.serde.loads_typed(item.checkpoint)
-            else:
-                blobs = logged.values.top(logged.checkpoints[key].data)["blobs"]
-                values = dict(item.checkpoint["channel_values"])
-                for channel, (_, node) in blobs.items():
-                    if (typed := logged.values.typed(node)).type != "empty":
-                        values[channel] = self.serde.loads_typed(typed)
-                checkpoint = {**item.checkpoint, "channel_values": values}
-            config = config_at(record.thread, item.parent, item.ns)
-            super().put(config, checkpoint, item.metadata, checkpoint["channel_versions"])
+            view = logged.view(key)
+            checkpoint = view.load(self.serde.loads_typed)
+            config = config_at(recording.thread, logged.checkpoints[key].parent, key[0])
+            super().put(config, checkpoint, view.metadata(), checkpoint["channel_versions"])
         applied = set(keys[:-1] + kept)  # A DeltaChannel's value is made of these writes.
         for place, entry in logged.writes.items():
             if place[:2] in applied and entry.channel not in channels.CONTROL:
                 write = logged.write(place)
                 stored = write.task, write.channel, tuple(write.value), write.path
-                self.writes[record.thread, *place[:2]][place[2:]] = stored  # type: ignore[assignment]
+                self.writes[recording.thread, *place[:2]][place[2:]] = stored  # type: ignore[assignment]
 
     def put(self, config: RunnableConfig, checkpoint: Any, metadata: Any, new_versions: Any) -> Any:
         if not config["configurable"].get("checkpoint_ns") and metadata.get("source") == "loop":
@@ -64,7 +56,7 @@ class Scratch(InMemorySaver):
     ) -> None:
         if (
             not config["configurable"].get("checkpoint_ns")
-            and channels.node_of(task_path) != "__start__"
+            and channels.node_of(task_path) != channels.START
         ):
             self.written.update(channel for channel, _ in writes)
         super().put_writes(config, writes, task_id, task_path)
@@ -74,7 +66,7 @@ def config_at(thread: str, checkpoint: str | None, ns: str = "") -> RunnableConf
     return {"configurable": {"thread_id": thread, "checkpoint_ns": ns, "checkpoint_id": checkpoint}}
 
 
-class Overlay(BaseStore):
+class OverlayStore(BaseStore):
     """Reads the application's store, and keeps writes to itself. Only `get` sees them."""
 
     def __init__(self, live: BaseStore) -> None:
@@ -96,10 +88,10 @@ class Overlay(BaseStore):
             if isinstance(op, PutOp | GetOp) and (op.namespace, op.key) in self._changed:
                 results += self._own.batch([op])
             else:
-                results += copy.deepcopy((yield self._read(op)))  # Nodes mutate in place.
+                results += copy.deepcopy((yield self._read(op)))  # A node may change the item.
         return results
 
     def _read(self, op: Op) -> Wait:
         if isinstance(op, GetOp | SearchOp):
-            op = op._replace(refresh_ttl=False)  # That would be a write.
+            op = op._replace(refresh_ttl=False)  # Refreshing would write to the real store.
         return Wait(lambda: self._live.batch([op]), lambda: self._live.abatch([op]))
