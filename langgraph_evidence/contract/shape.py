@@ -26,44 +26,35 @@ def shape_of(graph: Any) -> Shape:
         raise EvidenceError(
             f"a contract needs a StateGraph, compiled or not, and this is a {type(graph).__name__}"
         )
-    try:
-        return _shape(builder)
-    except AttributeError as error:
-        raise compat.moved(f"{type(error.obj).__name__}.{error.name}") from error
-
-
-def _shape(builder: Any) -> Shape:
-    nodes = {name: spec for name, spec in builder.nodes.items() if not spec.is_error_handler}
-    shape = Shape({name: set() for name in (START, *nodes)}, keys=set(builder.channels))
-    shape.deferred = {name for name, spec in nodes.items() if spec.defer}
-    for source, target in builder.edges:
+    layout = compat.layout_of(builder)
+    nodes = {name: spec for name, spec in layout.nodes.items() if not spec.is_error_handler}
+    shape = Shape({name: set() for name in (START, *nodes)}, keys=layout.channels)
+    shape.deferred = {name for name, spec in nodes.items() if spec.deferred}
+    for source, target in layout.edges:
         shape.next[source].add(target)
-        if target in nodes and not (nodes[target].defer or nodes[target].error_handler_node):
+        if target in nodes and not (nodes[target].deferred or nodes[target].error_handler):
             shape.always.setdefault(source, set()).add(target)
-    shape.joins = {(frozenset(sources), target) for sources, target in builder.waiting_edges}
-    for source, branches in builder.branches.items():
-        for branch in branches.values():
-            shape.next[source].update((branch.ends or {}).values())
-            if branch.ends is None:
-                shape.uncertain[source] = "its conditional edge has no path map; give it one"
+    shape.joins = {(frozenset(sources), to) for sources, to in layout.joins if to != END}
+    for source in (source for sources, to in layout.joins if to == END for source in sources):
+        shape.next[source].add(END)
+    for source, path_map in layout.branches:
+        shape.next[source].update((path_map or {}).values())
+        if path_map is None:
+            shape.uncertain[source] = "its conditional edge has no path map; give it one"
     for name, spec in nodes.items():
-        shape.next[name].update(spec.ends or ())
-        handler = builder.nodes.get(spec.error_handler_node)
-        if not spec.ends and (_jumps(spec.runnable) or (handler and _jumps(handler.runnable))):
-            shape.uncertain[name] = (
-                "it uses Command(goto=) undeclared; give add_node its destinations="
-            )
-    for sources, target in [join for join in shape.joins if join[1] == END]:
-        shape.joins.remove((sources, target))
-        for source in sources:
-            shape.next[source].add(END)
+        shape.next[name].update(spec.destinations)
+        involved = filter(None, (spec, layout.nodes.get(spec.error_handler or "")))
+        if not spec.destinations and any(_jumps(one.runnable) for one in involved):
+            why = "it uses Command(goto=) undeclared; give add_node its destinations="
+            shape.uncertain[name] = why
     return shape
 
 
 def _jumps(runnable: Any, word: str = "goto") -> bool:
     """Whether a node's code names `word`. Nothing is run, so a jump can still go unseen."""
     if builder := compat.builder_of(runnable):
-        return any(_jumps(spec.runnable, "PARENT") for spec in builder.nodes.values())
+        inner = compat.layout_of(builder).nodes.values()
+        return any(_jumps(spec.runnable, "PARENT") for spec in inner)
     todo, seen = compat.functions_of(runnable), set()
     while todo:
         function = todo.pop()

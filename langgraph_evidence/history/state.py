@@ -1,6 +1,6 @@
 """A thread's state at any point, from the log alone: no graph, no class and no reducer.
 
-docs/reading.md gives the shape of the result.
+docs/reference/reading.md gives the shape of the result.
 """
 
 from __future__ import annotations

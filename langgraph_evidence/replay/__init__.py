@@ -78,11 +78,8 @@ def _replay(options: Options) -> Plan[Replay]:
     if options.mode != "inspect":
         compat.check_replay()  # A replay uses no evidence saver, which would make this check.
     recording: Recording = yield Wait(read, lambda: asyncio.to_thread(read))
-    if (
-        options.same
-        and options.policy is None
-        and (options.same == "decisions" or recording.actions)
-    ):
+    needs_policy = options.same == "decisions" or (options.same and recording.actions)
+    if needs_policy and options.policy is None:
         raise EvidenceError("give the policy to apply now; the logged one would prove nothing")
     manual = [row.seq for row in recording.model_calls if row.manual]
     if manual and options.mode != "inspect" and options.models == "restored":

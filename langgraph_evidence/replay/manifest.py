@@ -82,11 +82,8 @@ def describe(options: Options, recording: Recording) -> dict[str, Json]:
     app = options.config.get("configurable", {}).get("app_version")
     why = "the end of this branch"
     if until:
-        why = (
-            "a new input"
-            if isinstance(until, kinds.Run) and until.given == "input"
-            else "a manual edit"
-        )
+        is_input = isinstance(until, kinds.Run) and until.given == "input"
+        why = "a new input" if is_input else "a manual edit"
         why += f" at row {until.seq}; what follows is not replayed"
     manifest = {
         "v": 1,

@@ -63,7 +63,8 @@ def changes(then: Json, now: Json, *path: str) -> Iterator[str]:
 class RecordedItems(Generic[T]):
     """Recorded items of one kind. Each is handed out once, and only for equal content."""
 
-    def __init__(self) -> None:
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
         self._left: dict[tuple[str, str], deque[tuple[Json, T]]] = defaultdict(deque)
         self._unmatched: list[tuple[str, Json]] = []
 

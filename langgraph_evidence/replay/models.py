@@ -35,8 +35,7 @@ def prompt(model: object, messages: Sequence[object], tools: object, params: Any
 def prompt_now(messages: Sequence[object], about: Mapping[str, Any]) -> Json:
     """The prompt from a callback's keywords, in the form in which it would be recorded."""
     params = dict(about.get("invocation_params") or {})
-    name = (about.get("metadata") or {}).get("ls_model_name")
-    name = name or params.get("model") or params.get("model_name")
+    name, _ = compat.model_and_provider(about)
     tools = redact.settings(params.pop("tools", None) or [], [])
     return prompt(name and str(name), messages, tools, redact.settings(params, []))
 

@@ -58,8 +58,9 @@ class Player(replaying.GateDouble):
         self.unsupported: Unsupported | None = None
         """Kept for the end of the replay, because a node may catch it."""
         self.compared = 0
-        self.prompts = RecordedItems[kinds.Model]()
-        self.actions, self.questions = RecordedItems[Action](), RecordedItems[list[Any]]()
+        self.prompts = RecordedItems[kinds.Model]("prompt")
+        self.actions = RecordedItems[Action]("action")
+        self.questions = RecordedItems[list[Any]]("question")
         self._lock = threading.RLock()
         self._tasks: dict[UUID | None, str] = {}
         self._root: UUID | None = None

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.types import Command
 
 from langgraph_evidence import compat
@@ -65,7 +64,7 @@ def run(options: Options, recording: Recording, manifest: Json) -> Plan[Replay]:
         player.restored.append(Discrepancy("state", "", f"the checkpoint of row {last.seq}"))
     graph, ending = _on_scratch(options, recording, last, start), "The run failed."
     models.install()
-    tokens = replaying.current.set(player), var_child_runnable_config.set(None)
+    tokens = replaying.current.set(player), compat.running_config.set(None)
     try:
         ending = yield from _play(options, graph, player, given, start if given is None else None)
     except Unsupported:
@@ -74,7 +73,7 @@ def run(options: Options, recording: Recording, manifest: Json) -> Plan[Replay]:
         player.found.append(Discrepancy("error", "", lines(describe(error))))
     finally:
         replaying.current.reset(tokens[0])
-        var_child_runnable_config.reset(tokens[1])
+        compat.running_config.reset(tokens[1])
     if player.unsupported:
         raise player.unsupported
     then = _values(_on_scratch(options, recording, recording.end, ""), recording.thread)
@@ -110,11 +109,7 @@ def _play(options: Options, graph: Any, player: Player, given: Any, start: str |
         # Setting the cache to None in the config also turns off the cache of every subgraph.
         configurable = {**options.config.get("configurable", {}), **where, compat.CACHE: None}
         config = {**options.config, "configurable": configurable}
-        more = {"context": options.context, "durability": "sync"}
-        return Wait(
-            lambda: graph.invoke(given, config, **more),
-            lambda: graph.ainvoke(given, config, **more),
-        )
+        return Wait.method(graph, "invoke", given, config, context=options.context, durability="sync")
 
     breakpoints = len(recording.runs)
     while True:
@@ -151,10 +146,8 @@ def _values(graph: Any, thread: str) -> dict[str, Json]:
 
 def _differences(player: Player) -> Iterator[Discrepancy]:
     stopped = bool(player.stops)
-    recorded: dict[str, RecordedItems[Any]]
-    recorded = {"prompt": player.prompts, "question": player.questions, "action": player.actions}
-    for kind, items in recorded.items():
-        yield from (Discrepancy(kind, *item) for item in items.differences(stopped))
+    for items in (player.prompts, player.questions, player.actions):
+        yield from (Discrepancy(items.kind, *item) for item in items.differences(stopped))
     if (steps := player.recording.nodes_run) is not None:
         now = Counter(
             one.place for one in player.ran if one.kind == "node" and "/" not in one.place

@@ -11,6 +11,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.base import BaseStore, GetOp, Op, PutOp, Result, SearchOp
 from langgraph.store.memory import InMemoryStore
 
+from langgraph_evidence import compat
 from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.replay.recording import Recording
 from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
@@ -39,11 +40,11 @@ class ScratchSaver(InMemorySaver):
         for place, entry in logged.writes.items():
             if place[:2] in applied and entry.channel not in channels.CONTROL:
                 write = logged.write(place)
-                stored = write.task, write.channel, tuple(write.value), write.path
-                self.writes[recording.thread, *place[:2]][place[2:]] = stored  # type: ignore[assignment]
+                stored = write.task, write.idx, write.channel, write.value, write.path
+                compat.put_stored_write(self, recording.thread, write.ns, write.checkpoint, stored)
 
     def put(self, config: RunnableConfig, checkpoint: Any, metadata: Any, new_versions: Any) -> Any:
-        if not config["configurable"].get("checkpoint_ns") and metadata.get("source") == "loop":
+        if _is_root(config) and metadata.get("source") == "loop":
             self.supersteps.append(checkpoint["id"])
         return super().put(config, checkpoint, metadata, new_versions)
 
@@ -54,12 +55,13 @@ class ScratchSaver(InMemorySaver):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        if (
-            not config["configurable"].get("checkpoint_ns")
-            and channels.node_of(task_path) != channels.START
-        ):
+        if _is_root(config) and channels.node_of(task_path) != channels.START:
             self.written.update(channel for channel, _ in writes)
         super().put_writes(config, writes, task_id, task_path)
+
+
+def _is_root(config: RunnableConfig) -> bool:
+    return not config["configurable"].get("checkpoint_ns")
 
 
 def config_at(thread: str, checkpoint: str | None, ns: str = "") -> RunnableConfig:
@@ -94,4 +96,4 @@ class OverlayStore(BaseStore):
     def _read(self, op: Op) -> Wait:
         if isinstance(op, GetOp | SearchOp):
             op = op._replace(refresh_ttl=False)  # Refreshing would write to the real store.
-        return Wait(lambda: self._live.batch([op]), lambda: self._live.abatch([op]))
+        return Wait.method(self._live, "batch", [op])
