@@ -1,9 +1,9 @@
 """The five questions about a request, and what happened then, as plain JSON.
 
 `explain` is pure: rows, values and logged policies go in, and no clock or database is asked. The
-result holds no wording, and docs/reference/reading.md gives its shape. It has rows as events, so each `seq`
-names the row to check against. Content that is gone reads `[erased]`, or whatever the reader gives
-for a value that it lacks. `unproven` has the paths of what was left in a value's place.
+result holds no wording, and docs/reference/reading.md gives its shape. It has rows as events, so
+each `seq` names the row to check against. Content that is gone reads `[erased]`, or whatever the
+reader gives for a value that it lacks. `unproven` has the paths of what was left in its place.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.render.blocks import lines, literal
 from langgraph_evidence.replay import models
 from langgraph_evidence.replay.manifest import Options
-from langgraph_evidence.replay.matching import RecordedItems, changes, comparable
+from langgraph_evidence.replay.matching import changes, comparable
 from langgraph_evidence.replay.player import Player, gate_place
 from langgraph_evidence.replay.recording import Recording
 from langgraph_evidence.replay.result import Discrepancy, Replay, rule_findings
@@ -109,7 +109,9 @@ def _play(options: Options, graph: Any, player: Player, given: Any, start: str |
         # Setting the cache to None in the config also turns off the cache of every subgraph.
         configurable = {**options.config.get("configurable", {}), **where, compat.CACHE: None}
         config = {**options.config, "configurable": configurable}
-        return Wait.method(graph, "invoke", given, config, context=options.context, durability="sync")
+        return Wait.method(
+            graph, "invoke", given, config, context=options.context, durability="sync"
+        )
 
     breakpoints = len(recording.runs)
     while True:
