@@ -111,7 +111,7 @@ class Finder:
                     yield origins[unfolded[start]], origins[unfolded[end - 1] + 1]
 
     def replace(self, text: str, mark: Callable[[str], str] = lambda found: ERASED) -> str:
-        """`text` with a mark in the place of each match. Marks that it has already are left alone."""
+        """`text` with a mark in the place of each match. Earlier marks are left alone."""
         if not self.finds(text):
             return text
         return ERASED.join(self._replace(part, mark) for part in text.split(ERASED))

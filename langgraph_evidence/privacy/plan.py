@@ -7,13 +7,12 @@ from base64 import b64decode
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-import orjson
-
 from langgraph_evidence.approval.request import SECTIONS, walk
 from langgraph_evidence.privacy.binary import as_text
 from langgraph_evidence.privacy.finder import Finder
 from langgraph_evidence.privacy.pre_adoption import PreAdoption
-from langgraph_evidence.privacy.scrub import DATA, FLAG, Kind, Role, Scrubber
+from langgraph_evidence.privacy.scrub import FLAG, Scrubber
+from langgraph_evidence.privacy.walker import uses
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.decode import REFERENCE, references
 from langgraph_evidence.record.rows import Row
@@ -80,7 +79,7 @@ def texts(
     keys = personal or frozenset()
     scrubber = Scrubber(bodies, values.erased, keys)
     scrubber.names = set(_names(rows))
-    scrubber.survey([*_roots(rows, keys), *older.roots(keys)])
+    scrubber.survey([*uses(rows, keys), *older.uses(keys)])
     scrubber.chosen = lambda found: not containing or any(map(asked.finds, found))
     anywhere, words, short = {containing} if containing else set(), set[str](), set[str]()
     if personal is not None:
@@ -121,28 +120,6 @@ def texts(
             "own fields"
         )
     return removals
-
-
-def _roots(rows: Sequence[Row], keys: frozenset[str]) -> Iterator[tuple[str, Role]]:
-    for row in rows:
-        for name, part in row.fields.items():
-            if name == "fields" and row.kind == "request":
-                for tag, digest in (pair for leaf in part for pair in leaf.items()):
-                    yield digest, Role(Kind.FIELD, (1,) if tag == "$personal" else ())
-            elif type(part) is dict:
-                role = _role(row, name, keys)
-                yield from ((digest, role) for digest in references(orjson.dumps(part).decode()))
-
-
-def _role(row: Row, name: str, keys: frozenset[str]) -> Role:
-    if name == "data" and "writes" in row.fields:
-        channels = enumerate(row.fields["writes"])
-        return Role(Kind.WRITES, tuple(at for at, (_, channel) in channels if channel in keys))
-    return {
-        ("checkpoint", "data"): Role(Kind.CHECKPOINT),
-        ("model", "tools"): Role(Kind.SCHEMA),
-        ("model", "params"): Role(Kind.SCHEMA),
-    }.get((row.kind, name), DATA)
 
 
 def _names(rows: Sequence[Row]) -> Iterator[str]:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 
 import orjson
 
-from langgraph_evidence.privacy.scrub import Kind, Role
+from langgraph_evidence.privacy.walker import Role, Use
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.decode import Exact
 from langgraph_evidence.record.encode import Encoder, Typed
@@ -60,12 +60,12 @@ class PreAdoption:
     def _add(self, item: Item, reference: str) -> None:
         self._items.append((item, orjson.loads(reference)["$ref"]))
 
-    def roots(self, keys: frozenset[str]) -> Iterator[tuple[str, Role]]:
+    def uses(self, keys: frozenset[str]) -> Iterator[tuple[str, Use]]:
         for item, digest in self._items:
             if isinstance(item, StockCheckpoint):
-                yield digest, Role(Kind.CHECKPOINT)
+                yield digest, Use(Role.CHECKPOINT)
             else:
-                yield digest, Role(Kind.WRITES, (0,) if item.channel in keys else ())
+                yield digest, Use(Role.WRITES, (0,) if item.channel in keys else ())
 
     def rewrite(self, txn: Txn, removals: Mapping[str, str | None]) -> Op[None]:
         """Writes the items back, with what `removals` leaves of each value that changes."""

@@ -1,8 +1,4 @@
-"""What is left of a value once texts are taken out of it. Its structure always survives.
-
-A value does not say what it is, so each is given the role in which rows and other values refer to
-it. Tags, digests, class names and a checkpoint's bookkeeping are never content.
-"""
+"""Erasure's walker: what is left of a value once texts are removed. LangGraph can still load it."""
 
 from __future__ import annotations
 
@@ -10,18 +6,18 @@ import json
 from base64 import b64decode, b64encode
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 from langgraph_evidence.privacy import binary
 from langgraph_evidence.privacy.finder import Finder
+from langgraph_evidence.privacy.walker import BOOKKEEPING, Role, Use, Walker, numbered
+from langgraph_evidence.record import channels
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import REFERENCES, parse_value, tag_of
 
 FLAG = "?"
 """Stands for true or false among a personal field's texts: content, but nothing to search for."""
-BOOKKEEPING = {"v", "id", "ts", "channel_versions", "versions_seen", "updated_channels"}
-_POSITION = {"source", "step", "parents", "counters_since_delta_snapshot"}
+_POSITION = {"source", "step", "parents", channels.DELTA_COUNTERS}
 _IDS = {"id", "tool_call_id"}
 _KINDS = {"type", "role", "status"}
 # What LangChain needs to find in a message, as a key or as the value of one of `_KINDS`.
@@ -31,32 +27,12 @@ _VOCABULARY |= {"tool", "tool_calls", "tool_call", "invalid_tool_call", "tool_us
 _VOCABULARY |= {"args", "arguments", "index", "remove", "success"}
 # Objects of these modules cannot be made from a text with a gap in it.
 _INDIVISIBLE = ("datetime", "decimal", "uuid", "ipaddress", "zoneinfo", "re")
+# LangGraph's codes for objects that are made from keyword arguments, and for a NumPy array.
+_BY_KEYWORD, _ARRAY = (2, 4, 5), 6
 
 
-class Kind(IntEnum):
-    """A value in several roles is treated as the last of them."""
-
-    SCHEMA = 0  # A tool's description, where a personal key names a parameter.
-    DATA = 1
-    PAIRS = 2
-    SECRET = 3
-    PERSONAL = 4
-    WRITES = 5
-    FIELD = 6
-    CHECKPOINT = 7
-
-
-class Role(NamedTuple):
-    kind: Kind
-    personal: tuple[int, ...] = ()
-    """The personal positions: of writes, or 1 for a request's field."""
-
-
-DATA = Role(Kind.DATA)
-
-
-class Scrubber:
-    """One thread's values. `survey` them first; then set `finder` and ask for `remainder`s."""
+class Scrubber(Walker):
+    """One thread's values. `survey` them first. Then set `finder`, and ask for each `remainder`."""
 
     def __init__(
         self, bodies: Mapping[str, str], erased: Mapping[str, str | None], keys: frozenset[str]
@@ -69,129 +45,117 @@ class Scrubber:
         """Whole strings that stay: they name channels, nodes and calls."""
         self.fields: list[list[str]] = []
         """The texts of each personal field."""
-        self.roles: dict[str, Role] = {}
-        self._todo: list[tuple[str, Role]] = []
-        self._texts: list[str] | None = None
+        self._uses: dict[str, Use] = {}
+        self._todo: list[tuple[str, Use]] = []
+        self._texts: list[str] | None = None  # Those of the personal field being walked.
         self._renamed: dict[str, str] = {}
         self._taken: set[str] = set()
         self._count: Counter[str] = Counter()
 
-    def survey(self, roots: Iterable[tuple[str, Role]]) -> None:
+    def survey(self, roots: Iterable[tuple[str, Use]]) -> None:
+        """Follows every reference, to learn each value's role and each personal field's texts."""
         self._todo, seen = list(roots), set()
         while self._todo:
-            digest, role = item = self._todo.pop()
+            digest, use = item = self._todo.pop()
             if item in seen:
                 continue
             seen.add(item)
             if digest in self.bodies:
-                self.roles[digest] = max(role, self.roles.get(digest, role))
-                self._value(parse_value(digest, self.bodies[digest]), role)
+                self._uses[digest] = max(use, self._uses.get(digest, use))
+                self._value(parse_value(digest, self.bodies[digest]), use)
             elif remainder := self.erased.get(digest):
-                self._todo.append((remainder, role))
+                self._todo.append((remainder, use))
 
     def remainder(self, digest: str) -> str | None:
         """The new body; the same one if the value can stay; None if nothing is left."""
         old = parse_value(digest, body := self.bodies[digest])
-        new = self._value(old, self.roles.get(digest, DATA))
+        new = self._value(old, self._uses.get(digest, Use(Role.DATA)))
         if new == old:
             return body
         return None if new == ERASED else json.dumps(new, ensure_ascii=False, separators=(",", ":"))
 
-    def _value(self, node: Json, role: Role) -> Json:
-        match role.kind:
-            case Kind.CHECKPOINT if tag_of(node) == "$patch":
-                base, changes = node["$patch"]
-                return {"$patch": [self._walk(base, role.kind), self._open(changes, self._part)]}
-            case Kind.CHECKPOINT:
-                return self._open(node, self._part)
-            case Kind.FIELD:
-                (section, *path), value = node
-                personal = role.personal or not self.keys.isdisjoint(path)
-                path = [self._key(key) if isinstance(key, str) else key for key in path]
-                return [[section, *path], self._personal(value) if personal else self._walk(value)]
-            case Kind.WRITES if type(node) is list:
-                positions = set(role.personal)
+    def _value(self, node: Json, use: Use) -> Json:
+        match use.role:
+            case Role.CHECKPOINT:
+                return self.checkpoint(node)
+            case Role.FIELD:
+                (section, *path), leaf = node
+                personal = use.personal or not self.keys.isdisjoint(path)
                 return [
-                    self._personal(item) if at in positions else self._walk(item)
+                    [section, *self.path(path)],
+                    (self.personal if personal else self.walk)(leaf),
+                ]
+            case Role.WRITES if type(node) is list:
+                positions = set(use.personal)
+                return [
+                    self.personal(item) if at in positions else self.walk(item)
                     for at, item in enumerate(node)
                 ]
-            case Kind.PERSONAL:
-                return self._personal(node)
-            case Kind.SECRET:  # A remainder would not be known for a secret.
-                return node if self._walk(node) == node else ERASED
-        return self._walk(node, role.kind)
+            case Role.PERSONAL:
+                return self.personal(node)
+            case Role.SECRET:  # It goes whole, as nothing would mark a remainder as secret.
+                return node if self.walk(node) == node else ERASED
+        return self.walk(node, use.role)
 
-    # A checkpoint, whole or as a patch.
-
-    def _open(self, node: Json, member: Callable[[str, Json], tuple[str, Json]]) -> Json:
-        if (tag := tag_of(node)) == "$edit":
-            return {tag: self._open(node[tag], member)}
-        if tag or type(node) is not dict:
-            return self._walk(node)
-        return dict(member(key, item) for key, item in node.items())
-
-    def _part(self, key: str, node: Json) -> tuple[str, Json]:
-        member = {"checkpoint": self._envelope, "metadata": self._metadata, "blobs": self._blob}
-        return key, self._open(node, member[key])
-
-    def _envelope(self, key: str, node: Json) -> tuple[str, Json]:
+    def envelope(self, key: str, node: Json) -> Json:
         if key == "channel_versions" and type(node) is dict:
             for channel in node.get("$edit", node):
-                self.names |= {channel, channel.removeprefix("branch:to:")}
-        if key == "channel_values":
-            return key, self._open(node, lambda name, item: (name, self._under(name, item)))
-        return key, node if key in BOOKKEEPING else self._walk(node)
+                self.names |= {channel, channel.removeprefix(channels.GOTO)}
+        known = key == "channel_values" or key in BOOKKEEPING
+        return super().envelope(key, node) if known else self.walk(node)
 
-    def _metadata(self, key: str, node: Json) -> tuple[str, Json]:
-        return (key, node) if key in _POSITION else (self._key(key), self._under(key, node))
+    def metadata(self, node: Json) -> Json:
+        return self.level(
+            node,
+            lambda key, item: item if key in _POSITION else self.under(key, item),
+            lambda key: key if key in _POSITION else self.key(key),
+        )
 
-    def _blob(self, channel: str, node: Json) -> tuple[str, Json]:
-        return channel, [node[0], self._under(channel, node[1])] if type(node) is list else node
+    def walk(self, node: Json, role: Role = Role.DATA) -> Json:
+        if role == Role.PAIRS and type(node) is list:
+            return [self.pair(*item) if type(item) is list else item for item in node]
+        return super().walk(node, role)
 
-    # Content.
+    def pair(self, key: Json, item: Json, role: Role = Role.DATA) -> Json:
+        if type(key) is int and self.finder.finds(str(key)):
+            return [self.key(str(key)), self.walk(item, role)]
+        return super().pair(key, item, role)
 
-    def _under(self, key: Json, node: Json, kind: Kind = Kind.DATA) -> Json:
-        if type(key) is not str:
-            return self._walk(node, kind)
-        if key in self.keys and kind == Kind.DATA:
-            return self._personal(node)
-        if type(node) is str and key in _KINDS and node in _VOCABULARY:
-            return node
-        if type(node) is str and key in _IDS and kind != Kind.PERSONAL:
-            return self._key(node)
-        return self._walk(node, kind)
+    def under(self, key: Json, node: Json, role: Role = Role.DATA) -> Json:
+        if type(key) is type(node) is str and not self.is_personal(key, role):
+            if key in _KINDS and node in _VOCABULARY:
+                return node
+            if key in _IDS and role != Role.PERSONAL:
+                return self.key(node)
+        return super().under(key, node, role)
 
-    def _personal(self, node: Json) -> Json:
+    def personal(self, node: Json) -> Json:
         """A personal field goes whole. A list stays a list, so that a reducer can add to it."""
         if tag_of(node) in REFERENCES:
-            return self._walk(node, Kind.PERSONAL)
+            return self.walk(node, Role.PERSONAL)
         texts: list[str] = []
         self._texts = texts
-        new = self._walk(node, Kind.PERSONAL)
+        new = self.walk(node, Role.PERSONAL)
         self._texts = None
-        # Under a personal key such as `name` also stand the names of tools, gates and rules.
+        # A personal key such as `name` can also hold the name of a tool, a gate or a rule.
         texts = [text for text in texts if text and text != ERASED and text not in self.names]
         self.fields.append(texts)
         if new == node and not (texts and self.chosen(texts)):
             return node
         return [ERASED] if type(node) is list or tag_of(node) == "$join" else ERASED
 
-    def _key(self, key: str) -> str:
-        """A key or an id: those that differed still differ, and equal ones stay equal."""
+    def key(self, key: str) -> str:
+        """Also for ids. Across the thread, different ones stay different and equal ones equal."""
         if ERASED in key:
             self._taken.add(key)
         if key in _VOCABULARY or key in self.names or not self.finder.finds(key):
             return key
         if key not in self._renamed:
-            new = stem = self.finder.replace(key)
-            while new in self._taken:
-                self._count[stem] += 1
-                new = f"{stem} {self._count[stem] + 1}"
-            self._taken.add(new)
-            self._renamed[key] = new
+            self._renamed[key] = numbered(self.finder.replace(key), self._taken, self._count)
+            self._taken.add(self._renamed[key])
         return self._renamed[key]
 
-    def _scalar(self, value: Any) -> Any:
+    def scalar(self, value: Any) -> Any:
         binary_data = isinstance(value, bytes | bytearray)
         text = binary.as_text(value) if binary_data else str(value)
         if self._texts is not None:
@@ -202,55 +166,34 @@ class Scrubber:
             return binary.as_bytes(self.finder.replace(text))
         return self.finder.replace(text) if type(value) is str else ERASED
 
-    def _walk(self, node: Json, kind: Kind = Kind.DATA) -> Json:
-        if type(node) is list:
-            if kind != Kind.PAIRS:
-                return [self._walk(item, kind) for item in node]
-            return [self._pair(*item) if type(item) is list else item for item in node]
-        if type(node) is not dict:
-            return node if node is None else self._scalar(node)
-        if (tag := tag_of(node)) is None:
-            return {self._key(key): self._under(key, item, kind) for key, item in node.items()}
-        return self._tagged(tag, node, kind)
-
-    def _pair(self, key: Json, item: Json, kind: Kind = Kind.DATA) -> Json:
-        if type(key) is int and self.finder.finds(str(key)):
-            return [self._key(str(key)), self._walk(item, kind)]
-        return [
-            self._key(key) if type(key) is str else self._walk(key),
-            self._under(key, item, kind),
-        ]
-
-    def _tagged(self, tag: str, node: dict[str, Json], kind: Kind) -> Json:
-        inner = node[tag]
-        if tag in REFERENCES:
-            if tag == "$secret" and kind != Kind.PERSONAL:
-                kind = Kind.SECRET
-            elif tag == "$personal" and kind != Kind.SCHEMA:
-                kind = Kind.PERSONAL
-            self._todo.append((inner, Role(kind)))
-            return node
+    def tagged(self, tag: str, inner: Json, role: Role) -> Json:
         match tag:
+            case "$secret" if role != Role.PERSONAL:
+                self._todo.append((inner, Use(Role.SECRET)))
+            case "$personal" if role != Role.SCHEMA:
+                self._todo.append((inner, Use(Role.PERSONAL)))
+            case _ if tag in REFERENCES:
+                self._todo.append((inner, Use(role)))
             case "$join":
-                return {tag: [self._walk(part, kind) for part in inner]}
-            case "$map" if type(inner) is list:
-                return {tag: [self._pair(key, item, kind) for key, item in inner]}
+                return {tag: [self.walk(part, role) for part in inner]}
             case "$map":
-                return {tag: self._walk(inner, Kind.PAIRS if kind == Kind.DATA else kind)}
-            case "$int":
-                return node if self._scalar(inner) == inner else ERASED
+                return {tag: self.walk(inner, Role.PAIRS if role == Role.DATA else role)}
+            case "$int" if self.scalar(inner) != inner:
+                return ERASED
             case "$bytes":
-                return {tag: b64encode(self._scalar(b64decode(inner))).decode()}
+                return {tag: b64encode(self.scalar(b64decode(inner))).decode()}
             case "$opaque":
                 data = self._opaque(inner[0], b64decode(inner[1]))
                 return {tag: [inner[0], b64encode(data).decode()]}
             case "$ext":
-                return self._object(node, kind)
-        return node
+                code, parts = inner
+                new = self.walk(parts, role)
+                return ERASED if code == _ARRAY and new != parts else {tag: [code, new]}
+        return {tag: inner}
 
     def _opaque(self, kind: str, data: bytes) -> bytes:
         def change(item: Any) -> Any:
-            return item if type(item) is str and item in _VOCABULARY else self._scalar(item)
+            return item if type(item) is str and item in _VOCABULARY else self.scalar(item)
 
         if kind == "pickle":
             try:
@@ -261,24 +204,18 @@ class Scrubber:
             self._texts.append(binary.as_text(data))
         return binary.overwritten(data, self.finder)
 
-    def _object(self, node: dict[str, Json], kind: Kind) -> Json:
-        """LangGraph packs most objects as module, class and arguments, under the codes 0 to 5."""
-        code, parts = node["$ext"]
-        if code > 5 or type(parts) is not list or len(parts) < 3:
-            new = self._walk(parts, kind)
-            return ERASED if code == 6 and new != parts else {"$ext": [code, new]}  # 6: an array.
+    def instance(self, code: int, parts: list[Json], role: Role) -> Json:
         module, name, old, *method = parts
         if module in _INDIVISIBLE:
             forms = [*_spelt(name, old), old]
-            return node if self._walk(forms, kind) == forms else ERASED
-        if code in (2, 4, 5) and type(old) is dict and tag_of(old) is None:
-            new = {
-                key if key.isidentifier() else self._key(key): self._under(key, item, kind)
+            return {"$ext": [code, parts]} if self.walk(forms, role) == forms else ERASED
+        if code in _BY_KEYWORD and type(old) is dict and tag_of(old) is None:
+            new = {  # The class needs its fields' names.
+                key if key.isidentifier() else self.key(key): self.under(key, item, role)
                 for key, item in old.items()
             }
-        else:
-            new = self._walk(old, kind)
-        return {"$ext": [code, [module, name, new, *method]]}
+            return {"$ext": [code, [module, name, new, *method]]}
+        return super().instance(code, parts, role)
 
 
 def _spelt(name: str, stored: Json) -> list[str]:

@@ -12,12 +12,14 @@ import re
 from base64 import b64decode
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import orjson
 
+from langgraph_evidence.approval.request import SECTIONS
 from langgraph_evidence.privacy.finder import Finder
-from langgraph_evidence.privacy.scrub import BOOKKEEPING
+from langgraph_evidence.privacy.walker import Role, Walker, numbered, uses
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import (
     MISSING,
@@ -30,11 +32,11 @@ from langgraph_evidence.record.decode import (
 )
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store.read import Values
-from langgraph_evidence.verify.standalone import SECTIONS, WITHHELD
 
-SHORTEST = 3  # A shorter text is in everything. It is withheld under its own key alone.
+WITHHELD = "[withheld]"
+SHORTEST = 3  # A shorter text would match everywhere, so it is withheld only under its own key.
 WHOLE_WORD = 6  # A text shorter than this is found only as a word of its own.
-SMALLEST = 10_000  # The same for numbers.
+SMALLEST = 10_000  # A smaller number, too, is withheld only under its own key.
 _HEX = re.compile(r"[0-9a-f]{32}")
 # Where a receipt or a request's payload has a salt, also as text inside text.
 _SALT = re.compile(
@@ -58,7 +60,7 @@ class Withholder:
         self.keys = keys
         self._known: set[str] = set()
         self._new: set[str] = set()
-        self._finders: list[Finder] = []
+        self._finders: list[Finder] = []  # One for the `_known` texts, and one for any since.
 
     def learn(self, rows: Sequence[Row], values: Values) -> _Thread:
         thread = _Thread(self.keys, rows, values)
@@ -66,7 +68,7 @@ class Withholder:
         return thread
 
     def stand_ins(self, rows: Sequence[Row], values: Values) -> dict[str, StandIn]:
-        thread = self.learn(rows, values)  # It may have grown in the meantime.
+        thread = self.learn(rows, values)  # The thread may have grown since it was learnt.
         if self._new and not self._finders:
             self._finders, self._known, self._new = [_finder(self._new)], self._new, set()
         elif self._new:
@@ -86,32 +88,29 @@ def _finder(texts: set[str]) -> Finder:
     return Finder(texts - words, words)
 
 
-class _Thread:
+class _Thread(Walker):
+    """Walks one thread's values: first to learn their personal texts, and then to cover them."""
+
     def __init__(self, keys: frozenset[str], rows: Sequence[Row], values: Values) -> None:
         self.keys, self.rows, self.values = keys, rows, values
         self.cover: Callable[[str], str] = str
         self.found: set[str] = set()
         self.marked: dict[str, str] = {}
-        """The values that were set apart when they were written."""
-        self._roles: dict[str, str] | None = None
+        """The values that were stored as `secret` or `personal`, with that word."""
 
-    @property
-    def roles(self) -> dict[str, str]:
-        """What a value is, where that matters. In a schema, a personal key names a parameter."""
-        if self._roles is None:
-            self._roles, todo = {}, []
-            for row in self.rows:
-                parts = {"request": ("fields",), "receipt": ("reason",), "checkpoint": ("data",)}
-                for part in parts.get(row.kind, ("tools", "params") if row.kind == "model" else ()):
-                    named = references(orjson.dumps(row.fields.get(part)).decode())
-                    todo += [(name, row.kind) for name in named]
-            while todo:
-                name, role = todo.pop()
-                if (name := self._left_of(name)) not in self._roles:
-                    self._roles[name] = role
-                    inner = references(self.values.bodies.get(name, "")) if role == "model" else ()
-                    todo += [(each, role) for each in inner]
-        return self._roles
+    @cached_property
+    def roles(self) -> dict[str, Role]:
+        """The values that are a request's field, a checkpoint, or part of a tool's schema."""
+        rows = (row for row in self.rows if row.kind in ("request", "checkpoint", "model"))
+        todo = [(name, use.role) for name, use in uses(rows, self.keys) if use.role != Role.DATA]
+        roles: dict[str, Role] = {}
+        while todo:
+            name, role = todo.pop()
+            if (name := self._left_of(name)) not in roles:
+                roles[name] = role
+                if role == Role.SCHEMA:
+                    todo += [(each, role) for each in references(self.values.bodies.get(name, ""))]
+        return roles
 
     def _left_of(self, name: str) -> str:
         return self.values.legible.left_of(name) or name
@@ -121,15 +120,15 @@ class _Thread:
         bodies = self.values.bodies
         for owner, text in (*(("", row.body) for row in self.rows), *bodies.items()):
             if '{"$secret":' in text or (self.keys and '{"$personal":' in text):
-                personal = self.keys and self.roles.get(owner) != "model"
+                personal = self.keys and self.roles.get(owner) != Role.SCHEMA
                 for tag, name in REFERENCE.findall(text):
                     wanted = tag == "secret" or (tag == "personal" and personal)
                     if wanted and (name := self._left_of(name)) in bodies:
                         self.marked[name] = max(tag, self.marked.get(name, tag))
         for name in self.marked:
             content = self.values.legible.read({"$ref": name})
-            self._note(content[1] if self.roles.get(name) == "request" else content)
-        # What was written before a policy named the key was not set apart.
+            self._note(content[1] if self.roles.get(name) == Role.FIELD else content)
+        # What was written before a policy named the key is not marked. Walking it notes its texts.
         quoted = [orjson.dumps(key).decode() for key in self.keys]
         for name, body in bodies.items() if quoted else ():
             if name not in self.marked and any(key in body for key in quoted):
@@ -156,12 +155,13 @@ class _Thread:
                 if (covered := self._covered(name, node)) != node or name in self.marked:
                     why = self.marked.get(name, "quotes")
                     found[name] = StandIn(why, orjson.dumps(covered).decode())
-        while (active or found) and self._cover_salts(found):  # A field can quote a salt, too.
+        # A value that quotes a withheld value's salt is withheld, and then its own salt must go.
+        while (active or found) and self._cover_salts(found):
             pass
         return found
 
     def _cover_salts(self, found: dict[str, StandIn]) -> bool:
-        """A salt stays only if its value is disclosed here. Returns whether any more were found."""
+        """A salt stays only if its value is disclosed here. True if more values are withheld."""
         salts, before = self.values.salts, len(found)
         hidden = {salts[name] for name in found}
         disclosed = set(salts.values()) - hidden
@@ -173,77 +173,45 @@ class _Thread:
         return len(found) > before
 
     def _covered(self, name: str, node: Json) -> Json:
-        role = self.roles.get(name)
-        if role == "request":
+        role = self.roles.get(name, Role.DATA)
+        if role == Role.FIELD:
             (section, *path), leaf = node
+            # The keys below a personal key are personal too, so the path ends at that key.
             depth = next((n for n, key in enumerate(path, 1) if key in self.keys), None)
-            path = [self.cover(key) if isinstance(key, str) else key for key in path[:depth]]
-            hide = depth or name in self.marked
-            return [[section, *path], self._personal(leaf) if hide else self._walk(leaf)]
+            cover = self._withhold if depth or name in self.marked else self.walk
+            return [[section, *self.path(path[:depth])], cover(leaf)]
         if name in self.marked:
             return WITHHELD
-        if role == "checkpoint" and tag_of(node) == "$patch":
-            return {"$patch": [node["$patch"][0], self._open(node["$patch"][1], self._part)]}
-        return self._open(node, self._part) if role == "checkpoint" else self._walk(node, role)
+        return self.checkpoint(node) if role == Role.CHECKPOINT else self.walk(node, role)
 
-    def _open(self, node: Json, member: Callable[[str, Json], Json]) -> Json:
-        """A level of a checkpoint, whole or as a patch, whose keys are names and not content."""
-        if (tag := tag_of(node)) == "$edit":
-            return {tag: self._open(node[tag], member)}
-        if tag or type(node) is not dict:
-            return self._walk(node)
-        return {key: member(key, item) for key, item in node.items()}
-
-    def _part(self, part: str, node: Json) -> Json:
-        def member(key: str, item: Json) -> Json:
-            if part == "blobs" and type(item) is list:
-                return [item[0], self._under(key, item[1])]
-            if part == "checkpoint" and key == "channel_values":
-                return self._open(item, self._under)
-            return item if part == "checkpoint" and key in BOOKKEEPING else self._under(key, item)
-
-        if part != "metadata" or tag_of(node) not in (None, "$edit"):
-            return self._open(node, member)
-        return self._walk(node)
-
-    def _under(self, key: Json, node: Json, role: str | None = None) -> Json:
-        personal = isinstance(key, str) and key in self.keys and role != "model"
-        # Postgres writes `true` for a channel whose value is in a blob.
-        empty = node is None or node is True
-        if personal and not empty and tag_of(node) not in ("$personal", "$drop"):
-            return self._personal(self.values.legible.read(node))
-        return self._walk(node, role)
-
-    def _personal(self, content: Json) -> str:
+    def _withhold(self, content: Json) -> str:
         self._note(content)
         return WITHHELD
 
-    def _walk(self, node: Json, role: str | None = None) -> Json:
-        if type(node) is str:
-            return self.cover(node)
-        if type(node) is int and abs(node) >= SMALLEST:
-            return WITHHELD if self.cover(str(node)) == WITHHELD else node
-        if type(node) is list:
-            return [self._walk(item, role) for item in node]
-        if type(node) is not dict or (tag := tag_of(node)) in (*REFERENCES, "$drop"):
+    def personal(self, node: Json) -> Json:
+        # Postgres writes `true` for a channel whose value is in a blob.
+        if node is None or node is True or tag_of(node) in ("$personal", "$drop"):
             return node
-        if tag is None:
-            return _distinct(
-                (self.cover(k), self._under(k, item, role)) for k, item in node.items()
-            )
-        inner = node[tag]
+        return self._withhold(self.values.legible.read(node))
+
+    def key(self, key: str) -> str:
+        return self.cover(key)
+
+    def mapping(self, members: Iterable[tuple[str, Json]]) -> dict[str, Json]:
+        return _distinct(members)
+
+    def scalar(self, value: Json) -> Json:
+        if type(value) is int and abs(value) >= SMALLEST:
+            return WITHHELD if self.cover(str(value)) == WITHHELD else value
+        return self.cover(value) if type(value) is str else value
+
+    def tagged(self, tag: str, inner: Json, role: Role) -> Json:
         if tag in ("$opaque", "$bytes"):
             text = _decoded(inner[1] if tag == "$opaque" else inner)
-            # Nothing inside a pickle was set apart.
+            # Nothing inside a pickle is marked as personal or secret, so it may hold either.
             unknown = tag == "$opaque" and (self.keys or "Secret" in text)
-            return WITHHELD if unknown or self.cover(text) != text else node
-        if tag == "$map" and type(inner) is list and all(type(pair) is list for pair in inner):
-            return {tag: [[self._walk(key), self._under(key, item, role)] for key, item in inner]}
-        if tag == "$ext" and inner[0] <= 5 and type(inner[1]) is list and len(inner[1]) >= 3:
-            # Module, class and method are code. A reader drops them, and a mark there with them.
-            module, name, content, *method = inner[1]
-            return {tag: [inner[0], [module, name, self._walk(content, role), *method]]}
-        return {tag: self._walk(inner, role)}
+            return WITHHELD if unknown or self.cover(text) != text else {tag: inner}
+        return {tag: inner if tag in (*REFERENCES, "$drop") else self.walk(inner, role)}
 
 
 def _without(salts: set[str], body: str) -> str:
@@ -252,15 +220,9 @@ def _without(salts: set[str], body: str) -> str:
 
 
 def _distinct(pairs: Iterable[tuple[str, Json]]) -> dict[str, Json]:
-    """Keys that differed still differ once they are covered, as no object may repeat a key."""
-    found: dict[str, Json] = {}
-    count = Counter[str]()
-    for stem, item in pairs:
-        key = stem
-        while key in found:
-            count[stem] += 1
-            key = f"{stem} {count[stem] + 1}"
-        found[key] = item
+    found, count = dict[str, Json](), Counter[str]()
+    for key, item in pairs:
+        found[numbered(key, found, count)] = item
     return found
 
 

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from langgraph_evidence.privacy.finder import Finder
-from langgraph_evidence.privacy.scrub import DATA, Scrubber
+from langgraph_evidence.privacy.scrub import Scrubber
+from langgraph_evidence.privacy.walker import Role, Use
 from langgraph_evidence.record.decode import Exact
 from langgraph_evidence.record.encode import Encoder
 
@@ -35,7 +36,7 @@ def test_only_the_text_changes_even_if_it_spells_a_tag(item):
     root = orjson.loads(encoder.store(encoder.text(item)))
     bodies = {value.digest: value.body for value in encoder.new}
     scrubber = Scrubber(bodies, {}, frozenset())
-    scrubber.survey([(root["$ref"], DATA)])
+    scrubber.survey([(root["$ref"], Use(Role.DATA))])
     scrubber.finder = Finder(["ref"])
     left = {digest: body for digest in bodies if (body := scrubber.remainder(digest))}
     assert Exact(left, dict.fromkeys(bodies)).read(root) == without(item)
