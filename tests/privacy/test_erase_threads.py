@@ -163,7 +163,7 @@ def test_a_thread_that_does_not_verify_is_left_as_it_is(backend):
 KILLED = """
 import os, sys
 from langgraph_evidence import Ledger
-from langgraph_evidence.ledger import index
+from langgraph_evidence.requests import index
 
 def reindex(txn, *rest, real=index.reindex):
     return os._exit(9) if txn.thread == "second" else real(txn, *rest)
