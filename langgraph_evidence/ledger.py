@@ -37,8 +37,6 @@ from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.render import explanation, log, results, statuses
 from langgraph_evidence.render.display import Document, Listing
-from langgraph_evidence.render.grid import sections as grid_sections
-from langgraph_evidence.render.lineage import sections as lineage_sections
 from langgraph_evidence.requests import inbox
 from langgraph_evidence.store import schema, search
 from langgraph_evidence.store.ops import Dialect
@@ -131,9 +129,8 @@ class Ledger:
 
     def threads(self, *, after: str | None = None, limit: int = 50) -> list[dict[str, Json]]:
         """A page of threads by id, each with thread, rows, first, last and waiting."""
-        return Listing(
-            self._session.read(lookup.threads(after, limit, self._session)), results.threads
-        )
+        found = self._session.read(lookup.threads(after, limit, self._session))
+        return Listing(found, results.threads)
 
     def log(
         self,
@@ -171,7 +168,7 @@ class Ledger:
         """Each version of a state key, and what is stale. See docs/reference/reading.md."""
         declared = None if contract is None else given(contract)
         with steps.opened(self._session, str(thread)) as found:
-            return Document(lineage.why(found, key, declared), lineage_sections)
+            return Document(lineage.why(found, key, declared), results.why)
 
     def grid(
         self, *, contract: Given | None = None, after: str | None = None, limit: int = 50
@@ -179,7 +176,7 @@ class Ledger:
         """A page of threads, each with a cell for each stage. See docs/reference/reading.md."""
         declared = None if contract is None else given(contract)
         found = grid.page(self._session, declared, after, limit, statuses.cell_detail)
-        return Document(found, grid_sections)
+        return Document(found, results.grid)
 
     def handoffs(self, thread: str, contract: Given) -> list[dict[str, Json]]:
         """Each finished task as an envelope, in the shape of `docs/schemas/handoff.json`."""

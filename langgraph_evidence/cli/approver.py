@@ -238,9 +238,8 @@ def serve(
     with server.listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         at = Origin.parse(origin or f"http://localhost:{port}")
-        console = Console(
-            ledger, policy, at, always_sign_in=not (at.local and is_loopback(address))
-        )
+        is_private = at.local and is_loopback(address)
+        console = Console(ledger, policy, at, always_sign_in=not is_private)
         console.contract = None if contract is None else Contract.from_file(contract)
         site = console.policy().passkeys
         who = "people in the policy" if console.always_sign_in else "anyone on this machine"

@@ -185,8 +185,7 @@ def verify(
             thread, seal=seal, seal_key=seal_key, timestamp_ca=timestamp_ca, policies=policy or ()
         )
         nouns = ("thread", "row", "value", "checkpoint", "signature")
-        output.conclude(report, as_json, "Checked", nouns, strict)
-        return
+        return output.conclude(report, as_json, "Checked", nouns, strict)
     if thread is not None or db_was_typed(context):
         raise EvidenceError("--export checks a whole folder; give no --db and no thread with it")
     from langgraph_evidence.export.checking import check

@@ -1,4 +1,4 @@
-"""Requests, logs, lists, states, differences and costs in words, as sections."""
+"""The ledger's results as sections, each by the name of its method. `explain` has its own file."""
 
 from __future__ import annotations
 
@@ -18,12 +18,22 @@ from langgraph_evidence.render.blocks import (
     leaves,
     legend,
     literal,
+    nonempty,
     roles_of,
     time_and_row,
 )
 from langgraph_evidence.render.statuses import UNDECIDED, VERDICTS
 
 LOG_COLUMNS, EMPTY_LOG = ("row", "time", "branch", "what happened"), "No row matches."
+_REASONS = {
+    "new_input": "new input",
+    "computed": "computed",
+    "recomputed": "recomputed",
+    "rework": "rework",
+    "manual_update": "manual update",
+    "fork": "fork",
+    "unrecorded": "unknown, as the steps that led to it were not saved",
+}
 _GAPS = {
     "adopted": "The log took this thread over at row {seq}. What came before is not recorded.",
     "unsaved": "{steps} before this state went unsaved, as the run kept only its last state.",
@@ -189,6 +199,45 @@ def diff(found: Json) -> list[Section]:
     if any("unproven" in found[side] for side in ("before", "after")):
         blocks.append("Part of the state is unproven, so a change to that part may not show.")
     return [*parts, Section("Changes", [*blocks, *legend(found)])]
+
+
+def why(found: dict[str, Json]) -> list[Section]:
+    found, result = marked(found), []
+    for version in found["versions"]:
+        status = version["status"]
+        if after := version["superseded_by"]:
+            status += f" {'by' if status == 'superseded' else 'for'} version {after}"
+        form = "value" if version["form"] == "whole" else version["form"]
+        parts = [version["value"]] if form == "value" else version["value"]
+        items = [(form, literal(part)) for part in parts]
+        items += [("why", _REASONS[version["reason"]])]
+        if version["nodes"]:
+            items += [("step", visible(listed(version["nodes"])))]
+        if version["actor"] or version["reason"] == "manual_update":
+            items += [("who", visible(str(version["actor"] or "not recorded")))]
+        if version["words"] is not None:
+            items += [("in their words", literal(version["words"]))]
+        items += [("when", f"{times.shown(version['time'])}, row {version['seq']}")]
+        heading = f"{visible(found['key'])}, version {version['number']}: {status}"
+        result.append(Section(heading, [Fields(items)]))
+    stale = [item["text"] for item in found["stale"] or ()]
+    return nonempty(*result, Section("Stale", stale), Section("Unproven", legend(found)))
+
+
+def grid(found: dict[str, Json]) -> list[Section]:
+    found = marked(found)
+    columns = ["thread", *(visible(stage["label"]) for stage in found["stages"])]
+    rows, stale = [], []
+    for thread in found["threads"]:
+        name, cells = visible(thread["thread"]), thread["cells"].values()
+        rows.append([name, *(str(cell["status"]).replace("_", " ") for cell in cells)])
+        stale += [f"{name}: {item['text']}" for item in thread["stale"]]
+    unreadable = [f"{visible(thread['thread'])}: {thread['why']}" for thread in found["unreadable"]]
+    return nonempty(
+        Section("Grid", [Table(columns, rows) if rows else "No threads to show.", *legend(found)]),
+        Section("Stale", stale),
+        Section("Cannot be read", unreadable),
+    )
 
 
 def cost(found: Json) -> list[Section]:

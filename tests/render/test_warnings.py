@@ -121,3 +121,13 @@ def test_every_screen_shows_the_same_warnings(office, keys, situation, expected)
     inbox = client.get("/").text.partition(f'id="r{request}"')[2].partition("</li>")[0]
     found = warnings.about(Request.from_payload(payload), situation is edited)
     assert re.findall(r'class="badge \w+">(.*?)<', inbox) == [w.label for w in found if w.label]
+
+
+def test_a_payload_that_expired_on_its_way_is_warned_of(office, keys, monkeypatch):
+    office.rules = RULES.replace("quorum = 2", 'quorum = 2\nexpires = "3h"')
+    office.write_policy()
+    payload = office.ask(20_000)
+    monkeypatch.setattr(warnings, "timestamp", lambda: payload["request"]["expires"])
+    signed = run("sign", "-", "--key", keys.lead, "--reason", "Ok", "-y", stdin=json.dumps(payload))
+    for shown in (signed.err, payload._repr_html_()):
+        assert "WARNING: This request has expired, so its receipt will be refused." in shown
