@@ -135,7 +135,7 @@ def sign(
         payload = _single_payload(files.read_json(target, "payload", MAX_PAYLOAD_BYTES))
     request = signing.signable(payload)
     edited = ledger is not None and request.id in ledger.edited_requests(request.header.thread)
-    output.note(*_in_full(request), *warnings.lines(request, edited), "")
+    output.remark(*_in_full(request), *warnings.lines(request, edited), "")
 
     verdict = verdict or ("approve" if yes else _ask_verdict())
     reason = output.ask("Reason", "--reason") if reason is None else reason
@@ -144,10 +144,10 @@ def sign(
 
     if out is not None:
         files.create(out, json.dumps(receipt, indent=2) + "\n")
-        output.note(f"Wrote {out}. It counts once it is filed with `submit`.")
+        output.remark(f"Wrote {out}. It counts once it is filed with `submit`.")
     elif ledger is None or print_only:
         output.say_json(receipt)
-        output.note("Signed. The receipt counts once it is filed with `submit`.")
+        output.remark("Signed. The receipt counts once it is filed with `submit`.")
     else:
         _say_filed(ledger.submit(receipt), verdict, as_json)
 
@@ -243,9 +243,9 @@ def serve(
         console.contract = None if contract is None else Contract.from_file(contract)
         site = console.policy().passkeys
         who = "people in the policy" if console.always_sign_in else "anyone on this machine"
-        output.note(f"The console is at {at}. It can be read by {who}. Ctrl-C stops it.")
+        output.remark(f"The console is at {at}. It can be read by {who}. Ctrl-C stops it.")
         if site is None or str(at) not in site.origins:
-            output.note(f"The policy allows no passkeys there yet; start at {at}/enrol.")
+            output.remark(f"The policy allows no passkeys there yet; start at {at}/enrol.")
         server.run(console, listener)
 
 

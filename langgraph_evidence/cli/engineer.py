@@ -49,9 +49,11 @@ def demo(
     from langgraph_evidence.demo import start, tour
 
     try:
-        start.run(Path(directory).expanduser(), port if console else None, output.say, output.note)
+        start.run(
+            Path(directory).expanduser(), port if console else None, output.say, output.remark
+        )
     except tour.DemoFailed as failed:
-        output.note(*failed.args)
+        output.remark(*failed.args)
         raise typer.Exit(1) from None
 
 
@@ -111,7 +113,7 @@ def check(
         if graph is None or db or handoffs is not None:
             raise EvidenceError("--write drafts from a graph; give MODULE:GRAPH, and no database")
         files.create(contract, draft.draft(files.load_graph(graph)))
-        return output.note(
+        return output.remark(
             f"Wrote {contract}. Add what each node requires and produces, and gates."
         )
     declared, found, checked = Contract.from_file(contract), Findings(), []
@@ -126,7 +128,7 @@ def check(
     elif policy is not None:
         check_gates(declared, read_policy(policy), found)
     if db:
-        threads = recorded.check(open_ledger(db)._session, declared, found)
+        threads = recorded.check_ledger(open_ledger(db), declared, found)
         checked.append(count(threads, "thread"))
     ok = found.ok(allow_unknown)
     if as_json:
@@ -184,7 +186,7 @@ def replay(
             result = asyncio.run(areplay(loaded, thread, **given))
         else:
             result = replay_thread(loaded, thread, **given)
-    output.note(f"The manifest is in {path}.")
+    output.remark(f"The manifest is in {path}.")
     if as_json:
         lists = {name: getattr(result, name) for name in ("restored", "ran", "discrepancies")}
         output.say_json(vars(result) | {k: [one._asdict() for one in v] for k, v in lists.items()})
@@ -235,7 +237,7 @@ def config(thread: Thread, at: At = None, db: Db = None, as_json: AsJson = False
     found = ledger.state_at(find_thread(ledger, thread), at)
     if found["config"] is None:
         raise EvidenceError(" ".join(results.gaps(found)))
-    output.note(*results.gaps(found))
+    output.remark(*results.gaps(found))
     output.say_json(found["config"])
 
 

@@ -37,7 +37,7 @@ def exit_code_of(run: Callable[[], None]) -> int:
     except typer.Exit as done:
         return done.exit_code
     except (KeyboardInterrupt, typer.Abort):
-        output.note("", "interrupted")
+        output.remark("", "interrupted")
         return 130
     except BrokenPipeError:
         # The reader has left. Python would complain once more when it flushes at exit.
@@ -51,7 +51,7 @@ def exit_code_of(run: Callable[[], None]) -> int:
             raise
         _tell("error", _cause(error))
         if context := getattr(error, "ctx", None):
-            output.note(f"See `{context.command_path} --help`.")
+            output.remark(f"See `{context.command_path} --help`.")
         return 2
     return 0
 
@@ -75,4 +75,4 @@ def _tell(label: str, message: str) -> None:
     for pattern, replacement in _SECRETS:
         message = pattern.sub(replacement, message)
     # Postgres and libpq write their messages over several lines.
-    output.note(f"{label}: " + " ".join(line.strip() for line in message.split("\n")))
+    output.remark(f"{label}: " + " ".join(line.strip() for line in message.split("\n")))

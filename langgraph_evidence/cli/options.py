@@ -75,5 +75,5 @@ def find_thread(ledger: FrontLedger, prefix: str) -> str:
     """The one thread whose id starts like this."""
     thread = ledger.find_thread(prefix)
     if thread != prefix:
-        output.note(f"Taking {prefix} for thread {thread}.")
+        output.remark(f"Taking {prefix} for thread {thread}.")
     return thread

@@ -32,7 +32,7 @@ def say(*lines: str) -> None:
         print(plain(line))
 
 
-def note(*lines: str) -> None:
+def remark(*lines: str) -> None:
     """Print lines on stderr."""
     for line in lines:
         print(plain(line), file=sys.stderr)
@@ -59,7 +59,7 @@ def table(rows: Iterable[Sequence[object]], indent: str = "") -> list[str]:
 
 
 def hint_next_page(last: str) -> None:
-    note(f"There are more: add --after {shlex.quote(last)}")
+    remark(f"There are more: add --after {shlex.quote(last)}")
 
 
 def show(result: Any, as_json: bool, describe: Describe | None = None) -> None:
@@ -131,7 +131,7 @@ def ask(question: str, instead: str) -> str:
 def confirm(question: str, yes: bool) -> None:
     """Return only if the person agrees, or gave `--yes`. Otherwise exit with 1."""
     if not yes and _read_answer(f"{question} [y/N] ", "--yes").lower() not in ("y", "yes"):
-        note("Nothing was done.")
+        remark("Nothing was done.")
         raise typer.Exit(1)
 
 

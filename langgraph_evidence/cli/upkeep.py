@@ -36,7 +36,7 @@ def seal(
     try:
         made = open_ledger(db).seal(key, out, timestamp=timestamp)
     except DoesNotExtend as error:
-        output.note(f"refused: {error}")
+        output.remark(f"refused: {error}")
         raise typer.Exit(1) from None
     if as_json:
         output.say_json(made)
@@ -95,7 +95,7 @@ def erase(
     )
     if not (yes or dry_run):
         found = run(preview=True)
-        output.note(*_erasure_lines(found, "Will erase"))
+        output.remark(*_erasure_lines(found, "Will erase"))
         if found.blocked and not found.threads:
             raise typer.Exit(1)
         again = "Clear the copies that the database may keep from earlier erasures?"

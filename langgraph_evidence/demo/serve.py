@@ -27,30 +27,30 @@ POLL_SECONDS = 0.3
 
 
 class _AnnouncingBank(demo_graph.Bank):
-    def __init__(self, note: Say) -> None:
+    def __init__(self, remark: Say) -> None:
         super().__init__()
-        self.note = note
+        self.remark = remark
 
     def refund(self, order: str, amount: int) -> str:
-        self.note(f"The bank paid {amount} for {order}.")
+        self.remark(f"The bank paid {amount} for {order}.")
         return super().refund(order, amount)
 
 
-def run(db: Path, policy_file: Path, key: Path, listener: socket.socket, note: Say) -> None:
+def run(db: Path, policy_file: Path, key: Path, listener: socket.socket, remark: Say) -> None:
     origin = Origin.parse(f"http://localhost:{listener.getsockname()[1]}")
     _rewrite(policy_file, demo_desk.extend_policy(policy_file.read_text("utf-8"), str(origin)))
     logger.setLevel("ERROR")  # The policy lacks keys on purpose: the newcomer brings them.
     console = Console(FrontLedger.open(db), str(policy_file), origin)
     console.on_enrol = lambda person, line: _enrol(policy_file, person, line)
     with EvidenceSqliteSaver.from_conn_string(str(db), policy=console.policy()) as saver:
-        bank, stop = _AnnouncingBank(note), threading.Event()
+        bank, stop = _AnnouncingBank(remark), threading.Event()
         desk = demo_desk.build(saver, bank)
         with tracing_context(enabled=False):
             demo_desk.open_tickets(desk, key)
         graphs = [desk, demo_graph.build(saver, bank)]
-        worker = threading.Thread(target=_work, args=(console, saver, graphs, stop, note))
+        worker = threading.Thread(target=_work, args=(console, saver, graphs, stop, remark))
         worker.start()
-        note(
+        remark(
             "",
             f"Open {origin}/enrol, make a passkey, and approve a refund. Ctrl-C stops the demo.",
             f"The demo will add your passkey to {policy_file}. A real console never does that.",
@@ -63,7 +63,7 @@ def run(db: Path, policy_file: Path, key: Path, listener: socket.socket, note: S
 
 
 def _work(
-    console: Console, saver: Any, graphs: list[Any], stop: threading.Event, note: Say
+    console: Console, saver: Any, graphs: list[Any], stop: threading.Event, remark: Say
 ) -> None:
     """Resume the decided threads until `stop` is set. An error that repeats is printed once."""
     last_error = None
@@ -76,7 +76,7 @@ def _work(
                 last_error = None
             except Exception as error:
                 if last_error != (last_error := str(error)):
-                    note(f"The demo's worker cannot go on: {error}")
+                    remark(f"The demo's worker cannot go on: {error}")
 
 
 def _enrol(policy_file: Path, wanted: str, line: str) -> str:

@@ -15,8 +15,8 @@ from langgraph_evidence.signing import new_key
 DB, POLICY, KEY = "demo.db", "policy.toml", "demo-key"
 
 
-def run(directory: Path, port: int | None, say: Say, note: Say) -> None:
-    """With a `port`, end in a console. `say` prints results, and `note` prints asides."""
+def run(directory: Path, port: int | None, say: Say, remark: Say) -> None:
+    """With a `port`, end in a console. `say` prints results, and `remark` prints on stderr."""
     if port is None:
         return _advise(*_play(directory, say), say)
     # Import and listen before any file is written: the extra can be missing, and the port taken.
@@ -25,7 +25,7 @@ def run(directory: Path, port: int | None, say: Say, note: Say) -> None:
 
     with listen("127.0.0.1", port) as listener:
         home, _ = _play(directory, say)
-        serve.run(home / DB, home / POLICY, home / KEY, listener, note)
+        serve.run(home / DB, home / POLICY, home / KEY, listener, remark)
 
 
 def _play(directory: Path, say: Say) -> tuple[Path, str]:

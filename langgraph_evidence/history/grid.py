@@ -13,13 +13,13 @@ waiting, rejected, failed, stale, not_reached or, in all of a thread's cells, de
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import lineage, lookup, steps
 from langgraph_evidence.history.contract import Contract
-from langgraph_evidence.history.steps import Step, Trail
+from langgraph_evidence.history.steps import Step, StepTree
 from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.record.rows import Row
@@ -67,12 +67,12 @@ def page(
     unreadable, blank = [], {}
     for name in names[:size]:
         try:
-            with steps.opened(session, name) as found:
-                if found.of_graph(contract.graph if contract else None):
-                    stale = lineage.stale(found, contract) if contract else []
-                    status = "deleted" if found.deleted else "not_reached"
-                    blank[name] = _Cell(status, found.deleted).as_json(in_words)
-                    cells = {n: cell.as_json(in_words) for n, cell in _cells(found, stale).items()}
+            with steps.opened(session, name) as tree:
+                if tree.of_graph(contract.graph if contract else None):
+                    stale = lineage.stale(tree, contract) if contract else []
+                    status = "deleted" if tree.deleted else "not_reached"
+                    blank[name] = _Cell(status, tree.deleted).as_json(in_words)
+                    cells = {n: cell.as_json(in_words) for n, cell in _cells(tree, stale).items()}
                     threads.append({"thread": name, "cells": cells, "stale": stale})
         except EvidenceError as error:
             unreadable.append({"thread": name, "why": str(error)})
@@ -101,8 +101,8 @@ def _in_order(node_lists: Iterable[Iterable[str]]) -> list[str]:
     return stages
 
 
-def _cells(found: Trail, stale: list[dict[str, Json]]) -> dict[str, _Cell]:
-    if (head := found.head) is None:
+def _cells(tree: StepTree, stale: list[dict[str, Json]]) -> dict[str, _Cell]:
+    if (head := tree.head) is None:
         return {}
     cells = {node: _finished(step, node) for node, step in head.ran.items()}
     for item in stale:
@@ -111,29 +111,25 @@ def _cells(found: Trail, stale: list[dict[str, Json]]) -> dict[str, _Cell]:
     for node, step in head.ran.items():
         if all(task.unproven for task in step.of(node)):
             cells[node] = cells[node]._replace(status=Unproven(cells[node].status))
-    cells |= {node: _Cell("failed", row) for node, row in _handled_errors(found, head)}
+    cells |= {node: _Cell("failed", row) for node, row in _handled_errors(tree, head)}
     done = {task.id for task in head.tasks} if head.row is not head.checkpoint else set()
     for node in head.next:
         stops = {
             row.task: row
-            for row in found.on[_checkpoint_id(head)]
+            for row in tree.on[head.checkpoint.checkpoint]
             if isinstance(row, kinds.Error | kinds.Pause)
             if row.node == node and row.task not in done
         }
         if stops or not (done and head.of(node)):
-            cells[node] = _unfinished(found, head, node, list(stops.values()))
+            cells[node] = _unfinished(tree, head, node, list(stops.values()))
     return {node: cell for node, cell in cells.items() if not channels.is_internal(node)}
 
 
-def _checkpoint_id(step: Step) -> str:
-    return cast(kinds.Checkpoint, step.checkpoint).checkpoint
-
-
-def _handled_errors(found: Trail, head: Step) -> Iterator[tuple[str, Row]]:
+def _handled_errors(tree: StepTree, head: Step) -> Iterator[tuple[str, Row]]:
     """A failure that an error handler took over leaves a row, and no task that finished."""
     step = head.parent
     while step:
-        for row in found.on[_checkpoint_id(step)] if step.row is step.checkpoint else []:
+        for row in tree.on[step.checkpoint.checkpoint] if step.row is step.checkpoint else []:
             if isinstance(row, kinds.Error) and row.node and row.node in step.next:
                 last = head.ran.get(row.node)
                 if last is None or last.depth <= step.depth:
@@ -158,17 +154,17 @@ def _rejected(case: Case, row: Row) -> _Cell:
     return _Cell("rejected", row, Detail("stopped", case.approvers, case.verdict or "reject"))
 
 
-def _unfinished(found: Trail, head: Step, node: str, stops: Sequence[Row]) -> _Cell:
+def _unfinished(tree: StepTree, head: Step, node: str, stops: Sequence[Row]) -> _Cell:
     """The cell of a node that is due. `stops` has the last error or pause of each of its tasks."""
     for row in stops:
         if isinstance(row, kinds.Error):
             return _Cell("failed", row)
     cases = [
         case
-        for task, own in found.cases.items()
+        for task, own in tree.cases.items()
         if task.rpartition(":")[0] == node
         for case in own
-        if case.checkpoints.get("") == _checkpoint_id(head)
+        if case.checkpoints.get("") == head.checkpoint.checkpoint
     ]
     for case in cases:
         if case.status == "waiting":
@@ -181,7 +177,7 @@ def _unfinished(found: Trail, head: Step, node: str, stops: Sequence[Row]) -> _C
             return _Cell("waiting", case.decision, Detail("approved"))
     if stops:
         return _Cell("waiting", stops[0], Detail("paused"))
-    end = found.last_end
-    if isinstance(end, kinds.End) and end.seq > head.row.seq and end.ended == "failed":
+    end = tree.last_end
+    if end and end.seq > head.row.seq and end.ended == "failed":
         return _Cell("failed", end, Detail("run_failed"))
     return _Cell("waiting", head.row, Detail("next"))

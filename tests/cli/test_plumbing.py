@@ -33,6 +33,13 @@ def test_help_groups_the_commands_and_fits_each_whole_summary_in_80_columns(monk
         assert [line.split(maxsplit=1) for line in lines] == summaries
 
 
+def test_no_front_reaches_past_the_ledger():
+    package = Path(__file__).parents[2] / "langgraph_evidence"
+    files = [file for room in ("cli", "console", "demo") for file in (package / room).rglob("*.py")]
+    assert files
+    assert [file for file in files if "._session" in file.read_text("utf-8")] == []
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_has_help_and_is_in_the_manual(name):
     shown = run(name, "--help").out
