@@ -217,6 +217,8 @@ def test_the_format_explains_every_kind_field_and_file(filled, tmp_path):
     assert text == (REPOSITORY / "docs" / "format.md").read_text()
     explained, written = set(re.findall(r"`([\w.$]+)/?`", text)), set()
     for source in Path(langgraph_evidence.__file__).parent.rglob("*.py"):
+        if source.parent.name == "cli":  # Its `note` prints a line, and writes no row.
+            continue
         for node in ast.walk(ast.parse(source.read_text())):
             if isinstance(node, ast.Call) and re.search(
                 r"(txn\.append|inbox\.note|^note)$", ast.unparse(node.func)
