@@ -43,7 +43,7 @@ _PACKAGES = (
 
 
 class Unsupported(GateError):
-    """A `GateError`, so that whatever keeps those from a model keeps this from it too."""
+    """It is a `GateError` so that, like those, it is never turned into a message for a model."""
 
 
 def moved(name: str) -> Unsupported:
@@ -69,7 +69,7 @@ def _private(owner: object, name: str) -> Any:
 
 
 def _check_uses(owner: Any, method: str, *names: str) -> None:
-    """Overriding a name is of use only while this method still reads it."""
+    """Check that a method still reads these names. Otherwise overriding them would do nothing."""
     used = inspect.unwrap(_private(owner, method)).__code__.co_names
     for name in names:
         if name not in used:
@@ -132,7 +132,7 @@ REPLAY_NAMES = RUN_NAMES | {"CONFIG_KEY_CACHE": CACHE}
 
 
 def check_names(names: Mapping[str, str] = RUN_NAMES) -> None:
-    """A key that is missing from a config, or a write that never comes, would show nothing."""
+    """Compare our constants with LangGraph's. A renamed key would otherwise just look absent."""
     theirs = getattr(sys.modules.get(_CONSTANTS), "__dict__", {})
     if not names.items() <= theirs.items():
         name = next(name for name in names if theirs.get(name) != names[name])
@@ -141,7 +141,7 @@ def check_names(names: Mapping[str, str] = RUN_NAMES) -> None:
 
 @functools.cache
 def check_channels() -> None:
-    """The stored names for which LangGraph has no constant, from a graph that is never run."""
+    """Check the stored names for which LangGraph has no constant, on a graph that is never run."""
     from langgraph.graph import START, StateGraph
 
     class State(TypedDict):
@@ -221,7 +221,7 @@ def actor(configurable: Mapping[str, Any]) -> str | None:
 
 
 def _is_served() -> bool:
-    """The server's package may be imported and no more. If it serves, this module is loaded."""
+    """Whether the Agent Server is serving. Importing its package alone does not load `_SERVER`."""
     if _SERVER not in sys.modules and "langgraph_api" in sys.modules and not find_spec(_SERVER):
         raise moved(_SERVER)
     return _SERVER in sys.modules
@@ -240,7 +240,7 @@ _COUNTERS = {kind: f"{kind}_counter" for kind in ("interrupt", "call", "subgraph
 
 
 def in_task(configurable: Mapping[str, Any]) -> bool:
-    """Also checks what the gate will need later, while nothing has been let through yet."""
+    """Whether this is a task's config. Checks the names that a gate needs, before it acts."""
     check_names(GATE_NAMES)
     needed = (_SCRATCHPAD, _CALL, _SEND, CHECKPOINTER, CHECKPOINT_MAP)
     if _SCRATCHPAD not in configurable and _CALL not in configurable:
@@ -311,7 +311,7 @@ def pass_over_answers(configurable: Mapping[str, Any], count: int) -> None:
 
 
 def counters(configurable: Mapping[str, Any]) -> dict[str, Callable[[], int]]:
-    """What numbers a task's calls of `interrupt()`, of a `@task` and of a subgraph."""
+    """The counters that number a task's calls of `interrupt()`, of a `@task` and of a subgraph."""
     return {kind: getattr(configurable[_SCRATCHPAD], name) for kind, name in _COUNTERS.items()}
 
 
@@ -383,12 +383,14 @@ _TOOLS = "langchain_core.tools.base"
 
 
 def check_tools() -> None:
-    """A copy of a tool overrides these names."""
+    """Check the names that a copy of a tool overrides, and those that `wrap_tool_node` wraps."""
     for method, own in (("run", "_run"), ("arun", "_arun")):
         _check_uses(BaseTool, method, own, "_to_args_and_kwargs", "handle_tool_error")
     for name in ("_to_args_and_kwargs", "_filter_injected_args", "_injected_args_keys"):
         _private(BaseTool, name)
     _private(_TOOLS, "_get_runnable_config_param")
+    _check_uses(_private(_TOOL_NODE, "ToolNode"), "_func", "get_executor_for_config")
+    _check_uses(_private(_TOOL_NODE, "ToolNode"), "_afunc", "_arun_one")
 
 
 def is_injected(annotation: Any) -> bool:
@@ -418,7 +420,7 @@ def parse_arguments(tool: BaseTool, given: Any, call: str | None) -> Parsed:
     return tool._to_args_and_kwargs(given, call)
 
 
-def has_own_entry(tool: BaseTool) -> bool:
+def overrides_invoke(tool: BaseTool) -> bool:
     homes = (getattr(tool, name).__module__ for name in ("invoke", "ainvoke", "run", "arun"))
     return not all(home.startswith("langchain_core.tools.") for home in homes)
 
@@ -426,11 +428,9 @@ def has_own_entry(tool: BaseTool) -> bool:
 def function_of(tool: BaseTool, is_async: bool) -> Any:
     """The user's function that a call of the tool ends in."""
     method = _method(tool, is_async)
-    if _passes_on(method):
-        return (getattr(tool, "coroutine", None) if is_async else None) or getattr(
-            tool, "func", None
-        )
-    return method
+    if not _passes_on(method):
+        return method
+    return (is_async and getattr(tool, "coroutine", None)) or getattr(tool, "func", None)
 
 
 def _method(tool: BaseTool, is_async: bool) -> Any:
@@ -441,8 +441,9 @@ def _method(tool: BaseTool, is_async: bool) -> Any:
 
 
 def _passes_on(method: Any) -> bool:
-    stock = (StructuredTool._run, StructuredTool._arun, Tool._run, Tool._arun)
-    return getattr(method, "__func__", None) in stock
+    """Whether this method of a tool only calls the tool's `func` or `coroutine`."""
+    known = (StructuredTool._run, StructuredTool._arun, Tool._run, Tool._arun)
+    return getattr(method, "__func__", None) in known
 
 
 def overwritten_keywords(tool: BaseTool, is_async: bool) -> set[str]:
@@ -480,16 +481,10 @@ _TOOL_NODE = "langgraph.prebuilt.tool_node"
 _MCP = "langchain_mcp_adapters.tools"
 
 
-def check_tool_node() -> None:
-    node = _private(_TOOL_NODE, "ToolNode")
-    _check_uses(node, "_func", "get_executor_for_config")
-    _check_uses(node, "_afunc", "_arun_one")
-
-
 def wrap_tool_node(executor: Callable[[Any], Any], async_call: Callable[[Any], Any]) -> None:
     """Wrap what gives `ToolNode` its threads, and what runs one of its calls on an event loop.
 
-    What is missing is left for `check_tool_node`: a graph with no tools does not need it.
+    What is missing is left for `check_tools`: a graph with no tools does not need it.
     """
     module: Any = import_module(_TOOL_NODE)
     if hasattr(module, "get_executor_for_config") and hasattr(module.ToolNode, "_arun_one"):
@@ -497,7 +492,7 @@ def wrap_tool_node(executor: Callable[[Any], Any], async_call: Callable[[Any], A
         module.ToolNode._arun_one = async_call(module.ToolNode._arun_one)
 
 
-def tools_beside(runtime: Any) -> Any:
+def tools_of_node(runtime: Any) -> Any:
     """The tools of the `ToolNode` that this `ToolRuntime` is from."""
     return _private(runtime, "tools")
 
@@ -598,7 +593,7 @@ def layout_of(builder: Any) -> Layout:
             name: Node(n.runnable, n.ends or (), n.defer, n.error_handler_node, n.is_error_handler)
             for name, n in builder.nodes.items()
         }
-        branches = [(at, one.ends) for at, all in builder.branches.items() for one in all.values()]
+        branches = [(at, one.ends) for at, its in builder.branches.items() for one in its.values()]
         return Layout(nodes, set(builder.channels), builder.edges, builder.waiting_edges, branches)
     except AttributeError as error:
         raise moved(f"{type(error.obj).__name__}.{error.name}") from error

@@ -22,9 +22,9 @@ from langgraph_evidence.approval.decision import Decision, not_approved
 from langgraph_evidence.errors import EvidenceError, GateError, NotApproved
 from langgraph_evidence.gate import arguments, interceptors, tools
 from langgraph_evidence.gate.call import Call
-from langgraph_evidence.gate.performing import Actor, perform
+from langgraph_evidence.gate.performing import Guarded, perform
 from langgraph_evidence.runs import callbacks
-from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
+from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive, setting
 from langgraph_evidence.runs.stops import StandDown
 
 __all__ = ["EvidenceMiddleware"]
@@ -80,7 +80,7 @@ class EvidenceMiddleware(AgentMiddleware[Any, Any]):
                 raise
         if not stops:
             return result
-        # Raised whatever the others made of it: to them it may have looked like the tool's error.
+        # Other middleware may have caught the stop, taking it for an error of the tool.
         raise stops[0]
 
     def _guarded(
@@ -88,38 +88,36 @@ class EvidenceMiddleware(AgentMiddleware[Any, Any]):
     ) -> ToolCallRequest:
         if (tool := request.tool) is None:  # The model made the name up, and is told so.
             return request
-        tools.check()
-        siblings = compat.tools_beside(request.runtime) if request.runtime else ()
+        compat.check_tools()
+        siblings = compat.tools_of_node(request.runtime) if request.runtime else ()
         # Our own copy: nobody else can change it between the signature and the call.
         call = request.tool_call.copy()
         call["args"] = copy.deepcopy(call["args"])
         method, idempotent = "invoke" if driver is drive else "ainvoke", self._idempotent
 
         def invoke(given: Mapping[str, Any], config: Any = None) -> Plan[Any]:
-            token = callbacks.screen.set(_Screen(siblings or (), method, tool.name, given["id"]))
-            try:
+            check = _SubAgentCheck(siblings or (), method == "ainvoke", tool.name, given["id"])
+            with setting(callbacks.tool_check, check):
                 plan = _gate(tool, method, call["args"], given, config, tool.name in idempotent)
                 return (yield from plan)
-            finally:
-                callbacks.screen.reset(token)
 
         guarded = compat.tool_with(tool, **{method: lambda *given: driver(invoke(*given))})
         return request.override(tool=guarded, tool_call=call)
 
 
-class _Screen:
+class _SubAgentCheck:
     """Keeps a model from reaching a guarded tool by way of a sub-agent that has no gate."""
 
-    def __init__(self, tools: Iterable[BaseTool], method: str, name: str, call: object) -> None:
-        outer = callbacks.screen.get()
-        self.tools: list[BaseTool] = [*tools, *(outer.tools if isinstance(outer, _Screen) else ())]
-        self.method, self.own = method, (name, call)
+    def __init__(self, tools: Iterable[BaseTool], is_async: bool, name: str, call: object) -> None:
+        outer = callbacks.tool_check.get()
+        inherited = outer.tools if isinstance(outer, _SubAgentCheck) else ()
+        self.tools: list[BaseTool] = [*tools, *inherited]
+        self.is_async, self.own = is_async, (name, call)
 
     def __call__(self, name: object, call: object) -> None:
         if call is None or (name, call) == self.own:
             return
-        is_async = self.method == "ainvoke"
-        if any(tool.name == name and not tools.gate_of(tool, is_async) for tool in self.tools):
+        if any(tool.name == name and not tools.gate_of(tool, self.is_async) for tool in self.tools):
             raise GateError(
                 f"a sub-agent called {name!r}, which the agent above it has under the policy; it "
                 "did not run. Give that sub-agent an EvidenceMiddleware too"
@@ -135,7 +133,7 @@ def _gate(
     idempotent: bool,
 ) -> Plan[Any]:
     """`given` is the tool call, with what LangGraph injects added to the `proposed` arguments."""
-    is_async, own_entry = method == "ainvoke", compat.has_own_entry(tool)
+    is_async, own_invoke = method == "ainvoke", compat.overrides_invoke(tool)
 
     def tell(content: Any) -> ToolMessage:
         return ToolMessage(content, name=tool.name, tool_call_id=given["id"], status="error")
@@ -145,9 +143,9 @@ def _gate(
 
     try:
         arguments.check_none_lost(tool, proposed, given["args"])
-    except arguments.Unfit as error:
+    except arguments.UnusableArguments as error:
         return tell(arguments.explained(error))
-    if not own_entry and tools.gate_of(tool, is_async):
+    if not own_invoke and tools.gate_of(tool, is_async):
         try:
             return (yield Wait.of(lambda: run(tool)))
         except NotApproved as refusal:
@@ -155,14 +153,14 @@ def _gate(
     # Parsed once, since twice could give two answers: validators and default factories are code.
     args: tuple[Any, ...] = ()
     try:
-        if own_entry:  # It may do anything with its input, so the input is the action.
+        if own_invoke:  # Such a tool may do anything with its input, so that is the action.
             kwargs = arguments.with_defaults(tool, is_async, given["args"])
         else:
             args, kwargs = arguments.received(tool, is_async, given["args"], given["id"])
-    except arguments.Unfit as error:
+    except arguments.UnusableArguments as error:
         return tell(arguments.explained(error))
     except Exception as error:  # The tool reports its invalid arguments in its usual way.
-        if own_entry:
+        if own_invoke:
             raise
         failing = compat.parsing_with(tool, functools.partial(_fail, error))
         return (yield Wait.of(lambda: run(failing)))
@@ -176,7 +174,7 @@ def _gate(
 
     def act(decision: Decision) -> Any:
         signed = received | with_signed_text(action, decision.action)
-        if own_entry:
+        if own_invoke:
             return run(tool, signed)
         target, function = tool, getattr(tool, "coroutine", None)
         once = bool(decision.approvers) and not idempotent
@@ -186,8 +184,8 @@ def _gate(
         return run(compat.parsing_with(target, lambda *_: parsed))
 
     call = Call.here(action, tool.name, idempotent=idempotent, tool_call=given["id"])
-    actor = Actor(act, lambda decision: tell(str(not_approved(decision))), tool, tell)
-    return (yield from perform(call, actor))
+    guarded = Guarded(act, lambda decision: tell(str(not_approved(decision))), tool, tell)
+    return (yield from perform(call, guarded))
 
 
 def _fail(error: Exception, *_: object) -> NoReturn:

@@ -14,7 +14,7 @@ from langgraph_evidence.approval.action import plain
 from langgraph_evidence.errors import GateError
 
 
-class Unfit(GateError):
+class UnusableArguments(GateError):
     """A tool's arguments cannot be put to the policy. The model is told, and may try others."""
 
 
@@ -23,7 +23,7 @@ def explained(error: GateError) -> str:
 
 
 def received(tool: BaseTool, is_async: bool, given: Any, call: str | None) -> compat.Parsed:
-    """Raises `Unfit`, or whatever the tool's own validation raises."""
+    """Raises `UnusableArguments`, or whatever the tool's own validation raises."""
     if not isinstance(given, dict):
         return compat.parse_arguments(tool, given, call)
     args, kwargs = compat.parse_arguments(tool, with_defaults(tool, is_async, given), call)
@@ -33,7 +33,7 @@ def received(tool: BaseTool, is_async: bool, given: Any, call: str | None) -> co
         default = own[name].default if name in own else None
         is_for_function = name in kwargs or name in own
         if (name in given and is_for_function) or kwargs.get(name, default) != default:
-            raise _taken(name)
+            raise _reserved(name)
     return args, kwargs
 
 
@@ -52,10 +52,10 @@ def with_defaults(tool: BaseTool, is_async: bool, given: dict[str, Any]) -> dict
     try:
         filled = json_schema.completed(schema, {k: given[k] for k in given if k not in injected})
     except GateError as error:
-        raise Unfit(str(error)) from None
+        raise UnusableArguments(str(error)) from None
     for name in injected.intersection(filled):
         if filled.pop(name) is not None:
-            raise _taken(name)
+            raise _reserved(name)
     for name, parameter in compat.parameters(compat.function_of(tool, is_async)).items():
         has_default = parameter.default is not parameter.empty
         if has_default and name in _offered(tool) and name not in injected:
@@ -69,7 +69,7 @@ def check_none_lost(tool: BaseTool, proposed: Mapping[str, Any], given: Mapping[
     """`given` is what `ToolNode` has made of the `proposed` arguments by injecting its own."""
     for name, value in proposed.items():
         if (name not in given or given[name] is not value) and name in _offered(tool):
-            raise _taken(name)
+            raise _reserved(name)
 
 
 def _offered(tool: BaseTool) -> Iterable[str]:
@@ -78,8 +78,8 @@ def _offered(tool: BaseTool) -> Iterable[str]:
     return schema.get("properties", ()) if isinstance(schema, dict) else tool.args
 
 
-def _taken(name: str) -> Unfit:
-    return Unfit(
+def _reserved(name: str) -> UnusableArguments:
+    return UnusableArguments(
         f"LangChain keeps the name {name!r} for itself, so the tool would not get that argument; "
         "the tool must give it another name"
     )

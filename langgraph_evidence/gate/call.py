@@ -24,7 +24,7 @@ from langgraph_evidence.runs.writer import Writer
 
 
 def writer_of(saver: object) -> Writer:
-    """Found by attribute: LangGraph copies savers, and the Agent Server wraps them."""
+    """An evidence saver is known by its attribute, because the Agent Server wraps savers."""
     writer: Writer | None = getattr(getattr(saver, "_evidence", None), "writer", None)
     if writer is None:
         raise GateError(
@@ -80,6 +80,7 @@ class Call:
         idempotent: bool = False,
         tool_call: str | None = None,
     ) -> Call | Replayed:
+        """The call that the running code is making."""
         try:
             config = get_config()
         except RuntimeError:
@@ -89,9 +90,7 @@ class Call:
         configurable, frame = config.get("configurable", {}), callbacks.frame_of(config)
         if stand_in := replaying.stand_in(config.get("callbacks")):
             about = config.get("metadata", {})
-            task, node, _ = (
-                compat.task_of(about) if compat.in_task(configurable) else ("", None, ())
-            )
+            task, node = compat.task_of(about)[:2] if compat.in_task(configurable) else ("", None)
             name, sections = _named(name, node), _sections(action, context, alternatives)
             return Replayed(
                 stand_in, task, name, sections, tool_call or frame.call, bool(tool_call)
@@ -118,23 +117,24 @@ class Call:
 
     @contextmanager
     def deciding(self) -> Iterator[None]:
-        """Around the gate's decision, which ends in an answer, a pause or an error."""
+        """Wraps the gate's decision, so that a stop is noted and cannot be lost."""
         stops, occurrence = callbacks.stops_of(self.run), (self.key, self.nth)
         self.execution.deciding.add(token := object())
         try:
             callbacks.check_not_stopped(callbacks.here(), occurrence)
             tasks = list(compat.tasks(self.configurable))
             try:
-                self._keep_out_of_caches([*tasks, *compat.tasks(callbacks.around(self.run))])
+                self._keep_out_of_caches(
+                    [*tasks, *compat.tasks(callbacks.outer_configurable(self.run))]
+                )
                 yield
             except GraphBubbleUp as error:
                 drop = tasks[-1].drop_writes if tasks else lambda: None
-                callbacks.stopped(
-                    stops.add(Stop(error, self.name, self.execution, occurrence, drop))
-                )
+                stop = Stop(error, self.name, self.execution, occurrence, drop)
+                callbacks.stopped(stops.add(stop))
                 raise
         except Exception:
-            self.give_back()
+            self.allow_retry()
             raise
         finally:
             self.execution.deciding.discard(token)
@@ -143,20 +143,19 @@ class Call:
     def _keep_out_of_caches(self, tasks: list[compat.Task]) -> None:
         """A cached result would answer for the gate, in any thread, with no request at all.
 
-        A task further out can finish in a later run that never comes by the gate, and would be
-        cached then. So that is refused.
+        The gate's own task is kept out of the cache. A cached task around it is refused, because it
+        can finish, and be cached, in a later run that never reaches the gate.
         """
-        further_out = next((task for task in tasks[1:] if task.cached), None)
-        for task in tasks[:1]:
-            task.keep_out_of_cache()
-        if further_out:
+        if tasks:
+            tasks[0].keep_out_of_cache()
+        if further_out := next((task for task in tasks[1:] if task.cached), None):
             raise CannotPause(
                 f"gate {self.name!r} is inside {further_out.name!r}, whose cache_policy would give "
                 "its result to later calls without a gate. This action did not run. Cache only "
                 "nodes and tasks that have no gate inside them"
             )
 
-    def give_back(self) -> None:
+    def allow_retry(self) -> None:
         """The call failed, so an identical one after it is a retry and not a second action."""
         with self.execution.lock:
             if self.execution.calls[self.key] == self.nth + 1:

@@ -18,7 +18,7 @@ from langgraph_evidence.approval.decision import Decision, not_approved
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.gate import arguments, interceptors, tools
 from langgraph_evidence.gate.call import Call
-from langgraph_evidence.gate.performing import Actor, perform
+from langgraph_evidence.gate.performing import Guarded, perform
 from langgraph_evidence.record.canonical import canonical
 from langgraph_evidence.runs.plan import Plan, adrive, drive
 
@@ -80,10 +80,10 @@ def gated(
             return target(*bound.args, **bound.kwargs)
 
         if invocation is None:
-            return (yield from perform(call, Actor(act, _raise)))
-        with tools.within(None):  # If the function calls itself, that call is a helper's.
-            actor = Actor(act, invocation.refuse, invocation.tool, invocation.tell)
-            return (yield from perform(call, actor))
+            return (yield from perform(call, Guarded(act, _raise)))
+        with tools.within(None):  # If the function calls itself, that is no call of the tool.
+            guarded = Guarded(act, invocation.refuse, invocation.tool, invocation.tell)
+            return (yield from perform(call, guarded))
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return drive(plan(args, kwargs))

@@ -1,4 +1,4 @@
-"""Holding the interceptors of `langchain-mcp-adapters` to what was signed.
+"""Checking that the interceptors of `langchain-mcp-adapters` send what was signed.
 
 They run inside the tool's function, and so behind the gate, where they can change the call or send
 it twice. One more, added as the last, sees what is about to be sent.
@@ -19,7 +19,7 @@ from langgraph_evidence.record.canonical import canonical
 
 
 def supervised(function: Any, once: bool) -> Any:
-    """`function`, unless it has interceptors. With `once`, they may not repeat the call."""
+    """`function` with its interceptors checked. With `once`, they may not repeat the call."""
     inner = inspect.unwrap(function)
     name, interceptors = compat.mcp_tool(inner) or ("", [])
     if not interceptors:
@@ -32,21 +32,21 @@ def supervised(function: Any, once: bool) -> Any:
 
     @functools.wraps(function)
     async def call(runtime: object = None, **arguments: Any) -> Any:
-        last = _Last(name, arguments, once)
+        last = _FinalCheck(name, arguments, once)
         checked = compat.with_interceptors(inner, [*interceptors, last])
         try:
             result = await checked(runtime, **arguments)
         except Exception:
             if last.refusal is None:
                 raise
-        if last.refusal:  # Whatever the other interceptors have made of it.
+        if last.refusal:  # Even if another interceptor caught it.
             raise last.refusal
         return result
 
     return call
 
 
-class _Last:
+class _FinalCheck:
     def __init__(self, name: str, arguments: dict[str, Any], once: bool) -> None:
         self.signed = {"tool": name, "action": plain(arguments)}
         self.once, self.sent = once, False

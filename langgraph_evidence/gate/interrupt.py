@@ -36,6 +36,5 @@ async def agated_interrupt(
     idempotent: bool = False,
 ) -> Decision:
     """`gated_interrupt` for async nodes."""
-    return (
-        await adrive(decide(Call.here(action, name, context, alternatives, idempotent)))
-    ).decision
+    call = Call.here(action, name, context, alternatives, idempotent)
+    return (await adrive(decide(call))).decision

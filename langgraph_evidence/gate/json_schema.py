@@ -80,7 +80,7 @@ class _Schema:
             if key not in value:
                 below = self.below(parts, key)
                 for default in self.defaults(below):
-                    # Beside a type that excludes it, null is how many schemas say "none".
+                    # Many schemas give null to mean "no default", though the type excludes it.
                     if default is not None or all(self.accepts(None, part) for part in below):
                         value.setdefault(key, copy.deepcopy(default))
         return {
@@ -96,7 +96,7 @@ class _Schema:
         yield from (self.inner(each, resolver) for each in schema.get("allOf", ()))
 
     def defaults(self, parts: list[Scoped]) -> Iterator[Any]:
-        """The nearest first."""
+        """The defaults that these parts give, the nearest first."""
         for schema, resolver in parts:
             if isinstance(schema, dict) and "default" in schema:
                 yield schema["default"]

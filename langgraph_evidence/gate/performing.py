@@ -30,8 +30,8 @@ from langgraph_evidence.store.log import Txn
 
 
 @dataclass(eq=False)
-class Actor:
-    """What stands behind a gate."""
+class Guarded:
+    """The function or tool behind a gate, and how its caller learns that it did not run."""
 
     act: Callable[[Decision], Any]
     refuse: Callable[[Decision], Any]
@@ -50,61 +50,63 @@ class Actor:
         return self.tell(reported["told"])
 
 
-def perform(call: Call | Replayed, actor: Actor) -> Plan[Any]:
+def perform(call: Call | Replayed, guarded: Guarded) -> Plan[Any]:
     """Act once if the gate allows it. When the node runs again, it gets the recorded result."""
     if isinstance(call, Replayed):
-        failed = functools.partial(actor.failed, call.tool_call)
-        return (yield from call.stand_in.perform(call, actor.refuse, failed))
-    call.run.gates.acting.add(actor)
+        failed = functools.partial(guarded.failed, call.tool_call)
+        return (yield from call.stand_in.perform(call, guarded.refuse, failed))
+    call.run.gates.acting.add(guarded)
     try:
-        return (yield from _perform(call, actor))
+        return (yield from _perform(call, guarded))
     finally:
-        call.run.gates.acting.discard(actor)
+        call.run.gates.acting.discard(guarded)
 
 
-def _perform(call: Call, actor: Actor) -> Plan[Any]:
-    run, answer = call.run, (yield from decide(call, records=True))
+def _perform(call: Call, guarded: Guarded) -> Plan[Any]:
+    run, answer = call.run, (yield from decide(call, records_result=True))
     positions.skip(call.configurable, answer.drew)
     if not (decision := answer.decision):
-        if actor.tool:  # Whatever retries a tool on any error must get the same answer.
-            call.give_back()
-        return actor.refuse(decision)
+        if guarded.tool:  # Whatever retries a tool on any error must get the same answer.
+            call.allow_retry()
+        return guarded.refuse(decision)
     if answer.recorded is not None:
         recorded = run.serde.loads_typed(answer.recorded)
         if not answer.failed:
             return recorded
-        call.give_back()
-        return actor.failed(call.tool_call, recorded)
+        call.allow_retry()
+        return guarded.failed(call.tool_call, recorded)
     drawn = call.execution.drew[decision.request_id] = Counter()
     try:
         with positions.counting(call.configurable, drawn):
-            result = yield Wait.of(lambda: actor.act(decision))
+            result = yield Wait.of(lambda: guarded.act(decision))
     except GraphBubbleUp:
         raise
-    except asyncio.CancelledError as error:  # As by a timeout. A cancelled task may not wait.
-        run.backlog.waiting.append(_failure(call, decision, error, _told(actor.tool, error)))
+    except asyncio.CancelledError as error:  # As by a timeout. It cannot wait for a commit.
+        run.backlog.waiting.append(
+            _failure_row(call, decision, error, _for_model(guarded.tool, error))
+        )
         raise
     except Exception as error:
-        row = _failure(call, decision, error, _told(actor.tool, error))
+        row = _failure_row(call, decision, error, _for_model(guarded.tool, error))
         yield from run.write(as_work(row))
         raise
-    if complaint := _complaint(result, call.tool_call):
-        row = _failure(call, decision, complaint, result)
+    if reported := _reported_error(result, call.tool_call):
+        row = _failure_row(call, decision, reported, result)
     elif typed := run.serialise(result):
-        row = _row(call, decision, {"returned": typed})
+        row = _result_row(call, decision, {"returned": typed})
     else:  # It ran, and that must be on record. It just cannot be handed out again.
-        row = _row(call, decision, {"returned": repr(result)}, lossy=True)
+        row = _result_row(call, decision, {"returned": repr(result)}, lossy=True)
     yield from run.write(as_work(row))
     return result
 
 
-def _failure(call: Call, decision: Decision, error: BaseException, reported: object) -> Rows:
-    call.give_back()
+def _failure_row(call: Call, decision: Decision, error: BaseException, reported: object) -> Rows:
+    call.allow_retry()
     typed = None if reported is None else call.run.serialise(reported)
-    return _row(call, decision, {"error": describe(error), "reported": typed})
+    return _result_row(call, decision, {"error": describe(error), "reported": typed})
 
 
-def _row(
+def _result_row(
     call: Call, decision: Decision, contents: dict[str, Typed | str | None], **fields: Any
 ) -> Rows:
     def append(txn: Txn) -> None:
@@ -116,7 +118,7 @@ def _row(
     return append
 
 
-def _complaint(result: object, call: str | None) -> ToolException | None:
+def _reported_error(result: object, call: str | None) -> ToolException | None:
     """The error that a result reports. Among several messages, only the call's own count."""
     for message in _messages(result):
         own = isinstance(result, ToolMessage) or message.get("tool_call_id") == call
@@ -126,7 +128,7 @@ def _complaint(result: object, call: str | None) -> ToolException | None:
 
 
 def _messages(value: object, in_command: bool = False, depth: int = 4) -> Iterator[dict[str, Any]]:
-    """The deepest stand in a list, in a `Command`'s update, in a list of commands."""
+    """The tool messages in a result. At most they are in a list, in an update, in `Command`s."""
     if depth < 0:
         return
     if isinstance(value, ToolMessage):
@@ -140,10 +142,10 @@ def _messages(value: object, in_command: bool = False, depth: int = 4) -> Iterat
             yield from _messages(item, in_command, depth - 1)
 
 
-def _told(tool: BaseTool | None, error: BaseException) -> dict[str, Any] | None:
+def _for_model(tool: BaseTool | None, error: BaseException) -> dict[str, Any] | None:
     """What the model is to hear of this error if another call's pause makes the node run again.
 
-    Without the tool's own word that the model may see it, only its type is given.
+    Only the error's type is given, unless the tool's `handle_tool_error` lets the model see more.
     """
     if tool is None or isinstance(error, GateError):
         return None

@@ -10,20 +10,20 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from langgraph_evidence import compat
-from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.runs.plan import setting
 
 MAX_DRAWN = 1_000_000
 _counting: ContextVar[tuple[Callable[[object], None], ...]] = ContextVar("drawn", default=())
 _wrapping = threading.Lock()
 
 
-class _Watched:
-    """One of LangGraph's counters. Calls that run side by side share it, and count apart."""
+class _ObservedCounter:
+    """One of LangGraph's counters. Concurrent calls share it, and each counts its own draws."""
 
     def __init__(self, draw: Callable[[], int]) -> None:
         self._draw = draw
@@ -40,23 +40,20 @@ def counting(configurable: Mapping[str, Any], drawn: Counter[str]) -> Iterator[N
     kinds: dict[object, str] = {}
     with _wrapping:
         for kind, counter in compat.counters(configurable).items():
-            if not isinstance(counter, _Watched):
-                compat.set_counter(configurable, kind, counter := _Watched(counter))
+            if not isinstance(counter, _ObservedCounter):
+                compat.set_counter(configurable, kind, counter := _ObservedCounter(counter))
             kinds[counter] = kind
 
     def count(counter: object) -> None:
         if counter in kinds:
             drawn[kinds[counter]] += 1
 
-    token = _counting.set((*_counting.get(), count))
-    try:
+    with setting(_counting, (*_counting.get(), count)):
         yield
-    finally:
-        with suppress(ValueError):  # The collector closes an abandoned call in another context.
-            _counting.reset(token)
 
 
-def skip(configurable: Mapping[str, Any], drawn: Mapping[str, Json]) -> None:
+def skip(configurable: Mapping[str, Any], drawn: Mapping[str, int]) -> None:
+    """Use up the numbers that a function drew when it ran."""
     for kind, counter in compat.counters(configurable).items():
         numbers = [counter() for _ in range(min(drawn.get(kind, 0), MAX_DRAWN))]
         if numbers and kind == "interrupt":

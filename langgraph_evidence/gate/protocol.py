@@ -1,5 +1,12 @@
 """What happens when a node reaches a gate, in one transaction under the thread's lease.
 
+1. Stand down if the thread has gone on past this task.
+2. Find the request that this call belongs to, if it has one yet.
+3. Choose the rule, from the policy and from what people said to earlier requests.
+4. Have `approval/ruling.py` rule on the request.
+5. Open a new request if there is none, or if the ruling is that it does not cover this call.
+6. Record the ruling and carry it out: wait, pass, stop, or hand back a recorded result.
+
 The pass row commits before the gate returns, and "once" rests on that row alone: a task's id cannot
 tell a retry from a second payment, because time travel and other workers reuse it.
 """
@@ -18,11 +25,11 @@ from langgraph_evidence.approval import exact, guard, ruling
 from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.approval.decision import Decision
 from langgraph_evidence.approval.guard import Facts, Tally
-from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.ruling import Ask, Go, Refuse
 from langgraph_evidence.errors import GateError, ReceiptRefused
 from langgraph_evidence.gate.call import Call
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.channels import CONTROL
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.requests import askers, finding, inbox
@@ -42,26 +49,26 @@ _ANSWER_AGAIN = (
 
 
 @dataclass(frozen=True)
-class Answer:
+class GateResult:
     decision: Decision
     recorded: Typed | None = None
-    """The result of a `@gated` function that has run already."""
+    """The result of a guarded function that has run already."""
     failed: bool = False
     """Whether that result is the report of an error."""
     drew: Mapping[str, int] = field(default_factory=dict)
-    """What a function that is not run now drew when it did run. See `positions`."""
+    """The numbers that a skipped function drew when it ran. See `positions.py`."""
 
 
-def decide(call: Call | Replayed, records: bool = False) -> Plan[Answer]:
+def decide(call: Call | Replayed, records_result: bool = False) -> Plan[GateResult]:
     """Returns a decision that is on record, or raises: a pause, a refusal or an error.
 
-    A caller that `records` its action's result may be handed that result in place of a pass.
+    A caller that records its action's result may be handed that result in place of a pass.
     """
     if isinstance(call, Replayed):
         call.stand_in.stop_at(call)
     with call.deciding():
         answer = yield from call.run.write_with_lease(
-            lambda txn: _Gate(txn, call, records).decide()
+            lambda txn: _Gate(txn, call, records_result).decide()
         )
         if isinstance(answer, Exception):
             raise answer
@@ -75,63 +82,58 @@ class _Gate:
         if txn.policy is None:
             raise GateError("a gate needs a policy, and the saver's was taken away")
         self.txn, self.call, self.run, self.here = txn, call, call.run, call.occurrence()
-        self.policy: Policy = txn.policy
+        self.policy, self.notes = txn.policy, call.run.gates
         self.ask = Ask(
             txn.log_id, txn.thread, call.name, call.sections, txn.now, call.idempotent, records
         )
         self.tried: Case | None = None
         """The request on which this action was last let through here."""
 
-    def decide(self) -> Op[Answer | Exception]:
-        """Gathers the facts, has the guard rule on them, and records and carries out its ruling."""
-        txn, call, ask = self.txn, self.call, self.ask
-        if has_receipts(self.run.given.bare_answer):
+    def decide(self) -> Op[GateResult | Exception]:
+        txn, call = self.txn, self.call
+        if has_receipts(self.run.given.bare_answer):  # It is filed, and no answer to a question.
             compat.take_bare_answer(call.configurable)
-        if stale := (yield from self._stale()):
+        if stale := (yield from self._why_stale()):  # Step 1.
             return (yield from self._stand_down(stale))
-        if facts := (yield from finding.find(txn, self.run.gates.places, self.here, ask)):
-            retry = facts.case.id in call.execution.met
-            ask = self.ask = replace(ask.as_signed(facts), retry=retry)
-            call.execution.met.add(facts.case.id)
-            yield from self._refuse_bare_answer(facts.case)
-        lineage = yield from finding.lineage(txn, facts)
+        facts = yield from self._find_request()  # Step 2.
+        ask, lineage = self.ask, (yield from finding.lineage(txn, facts))
         self.tried = next((f.case for f in lineage if f.case.passes and ask.may_repeat(f)), None)
         objections = yield from finding.objections(txn, ask)
         bypassed = yield from finding.bypassed(txn, self.here)
-        rule = ruling.rule_for(ask, self.policy, lineage, [*objections, *bypassed])
+        rule = ruling.rule_for(ask, self.policy, lineage, [*objections, *bypassed])  # Step 3.
         if rule.band == "halt" and not call.can_pause:
             return GateError(
                 f"gate {call.name!r} cannot wait for a signature inside a subgraph that was "
                 "compiled with checkpointer=False; leave that argument out. The action did not run"
             )
         later = (yield from finding.answered_later(txn, facts.case, objections)) if facts else []
-        ruled = facts and ruling.rule_on(ask, facts, rule, self.policy, later)
+        ruled = facts and ruling.rule_on(ask, facts, rule, self.policy, later)  # Step 4.
         if facts and isinstance(ruled, Refuse) and ruled.what == "fail":
             inbox.refuse(txn, facts.case, ruled.why, run=self.run.id)
             return GateError(ruled.why.message)
-        if facts is None or isinstance(ruled, Refuse):
+        if facts is None or isinstance(ruled, Refuse):  # Step 5.
             why = ruled.why if isinstance(ruled, Refuse) else None
             facts = yield from self._open(rule, lineage, why)
             ruled = ruling.rule_on(ask, facts, rule, self.policy)
         assert isinstance(ruled, Go), "a new request is for this very call"
-        return (yield from self._carry_out(facts, ruled))
+        return (yield from self._carry_out(facts, ruled))  # Step 6.
 
-    def _stale(self) -> Op[str | None]:
+    def _why_stale(self) -> Op[str | None]:
         """Why this task may not act, if the thread has gone on past it."""
         txn, checkpoints = self.txn, self.call.checkpoints
-        stock, gone = txn.tables, "the thread has gone on"
-        if (latest := (yield from txn.query(stock.latest()))) > checkpoints[""]:
-            # Ids sort by time, so LangGraph takes the checkpoint that we began from for the newer.
+        gone = "the thread has gone on"
+        if (latest := (yield from txn.query(txn.tables.latest()))) > checkpoints[""]:
+            # Ids sort by time. With a slow clock, new checkpoints sort before the loaded one.
             behind = "this worker's clock is behind that of the worker which saved the thread"
             return behind if latest == self.run.loaded.newest else gone
         task = self.call.execution.task_id
         innermost = checkpoints[max(checkpoints, key=lambda ns: (ns.count("|"), len(ns)))]
-        written = yield from stock.channels_written(list(checkpoints), innermost, task)
+        written = yield from txn.tables.channels_written(list(checkpoints), innermost, task)
         return gone if written - CONTROL else None
 
     def _stand_down(self, why: str) -> Op[Exception]:
         facts = yield from finding.find(
-            self.txn, self.run.gates.places, self.here, self.ask, adopt=False
+            self.txn, self.notes.places, self.here, self.ask, adopt=False
         )
         case = facts.case if facts else None
         if case and case.used:
@@ -141,48 +143,54 @@ class _Gate:
         inbox.refuse(self.txn, case, refusal, run=self.run.id)
         return refusal
 
+    def _find_request(self) -> Op[Facts | None]:
+        met = self.call.execution.met
+        if facts := (yield from finding.find(self.txn, self.notes.places, self.here, self.ask)):
+            self.ask = replace(self.ask.as_signed(facts), retry=facts.case.id in met)
+            met.add(facts.case.id)
+            yield from self._refuse_bare_answer(facts.case)
+        return facts
+
     def _refuse_bare_answer(self, case: Case) -> Op[None]:
         """An answer with no id, to a gate that was waiting, is meant for that gate."""
         run = self.run
         waited = (
-            case.status in OPEN and case.id not in run.gates.opened and not run.loaded.questions
+            case.status in OPEN and case.id not in self.notes.opened and not run.loaded.questions
         )
         if waited and run.given.bare_answer is not None:
             answer = compat.take_bare_answer(self.call.configurable)
             if answer is not None and (why := (yield from inbox.file(self.txn, answer)).refusal):
                 inbox.refuse(self.txn, case, why, run=run.id)
-                run.gates.refusals[case.id] = why
+                self.notes.refusals[case.id] = why
 
     def _open(self, rule: Match, lineage: list[Facts], why: ReceiptRefused | None) -> Op[Facts]:
         old = lineage[0].case if lineage else None
         if old and why and why.code == "action_changed":
             why = self._with_likely_cause(old, why)
-        txn, run = self.txn, self.run
-        if run.gates.askers is None:
-            # Add this run's own asker: in the rows, another run may have begun a new turn since.
-            run.gates.askers = [*(yield from askers.current(txn)), *filter(None, [run.asker])]
-        facts = yield from open_request(
-            txn, self.here, self.ask, run.gates.askers, rule, lineage, why
-        )
-        run.gates.opened.add(id := facts.case.id)
+        txn, notes = self.txn, self.notes
+        if notes.askers is None:
+            # Add this run's own asker, whom the rows omit if another run has begun a new turn.
+            notes.askers = [*(yield from askers.current(txn)), *filter(None, [self.run.asker])]
+        facts = yield from open_request(txn, self.here, self.ask, notes.askers, rule, lineage, why)
+        notes.opened.add(id := facts.case.id)
         self.call.execution.met.add(id)
         if old and why:
             refusal = guard.replaced(why.code, why.message, self.tried is not None, id)
             if old.passes and rule.band == "halt" and not (yield from self._keep_answers()):
                 refusal = ReceiptRefused(why.code, f"{refusal.message}. {_ANSWER_AGAIN}")
-            run.gates.refusals[id] = refusal
+            notes.refusals[id] = refusal
         return facts
 
     def _with_likely_cause(self, case: Case, why: ReceiptRefused) -> ReceiptRefused:
-        if self.run.given.edits or case.rows[-1].kind == "bound":
+        if self.run.given.edits or isinstance(case.rows[-1], kinds.Bound):
             return why
         hint = " (if nobody edited it, it differs on every run, like now() or a random id: "
         return ReceiptRefused(why.code, f"{why.message}{hint}compute it in an earlier node)")
 
     def _keep_answers(self) -> Op[bool]:
-        """This gate is about to pause, maybe ahead of an `interrupt()` that was just answered.
+        """Before pausing, keep the answer just given to an `interrupt()` that follows this gate.
 
-        False if that answer is lost, because the question came from a subgraph or a `@task`.
+        Returns False if it cannot be kept, because the question came from a subgraph or a `@task`.
         """
         txn, ns, configurable = self.txn, self.call.execution.ns, self.call.configurable
         questions = self.run.loaded.questions
@@ -195,16 +203,15 @@ class _Gate:
         compat.keep_answers(configurable, compat.take_bare_answer(configurable))
         return True
 
-    def _carry_out(self, facts: Facts, go: Go) -> Op[Answer | Exception]:
+    def _carry_out(self, facts: Facts, go: Go) -> Op[GateResult | Exception]:
         txn, run, case = self.txn, self.run, facts.case
         if go.what == "replay":
             assert case.result is not None
             values = yield from txn.query(read.values_of(txn.cipher, [case.result]))
             recorded = values.exact.typed(case.result.returned or case.result.reported)
-            return Answer(
-                (yield from self._decision(case, go.tally)), recorded, not case.returned, case.drew
-            )
-        refusal = run.gates.refusals.get(case.id) or (go.tally.refusal if case.decision else None)
+            decision = yield from self._decision(case, go.tally)
+            return GateResult(decision, recorded, not case.returned, case.drew)
+        refusal = self.notes.refusals.get(case.id) or (go.tally.refusal if case.decision else None)
         if case.header.rule.band == "halt" and not case.used:
             inbox.settle(txn, case, go.tally, self.policy)
         if go.what == "wait":
@@ -220,15 +227,13 @@ class _Gate:
             attempt = (case.id, case.attempt)
             txn.on_commit.append(lambda: self.call.execution.attempts.append(attempt))
         drew = self.tried.drew if self.tried and go.what == "stop" else {}
-        return Answer((yield from self._decision(case, go.tally)), drew=drew)
+        return GateResult((yield from self._decision(case, go.tally)), drew=drew)
 
     def _decision(self, case: Case, tally: Tally) -> Op[Decision]:
-        rule, reasons = case.header.rule, []
+        txn, rule, reasons = self.txn, case.header.rule, []
         verdict: Any = tally.verdict
         for row in tally.signers.values():
-            reasons.append(
-                (yield from self.txn.query(inbox.text_of(self.txn.cipher, row, row.reason)))
-            )
+            reasons.append((yield from txn.query(inbox.text_of(txn.cipher, row, row.reason))))
         by_rule = f"rule {rule.name!r} {'denies' if verdict == 'deny' else 'allows'} this action"
         return Decision(
             verdict,

@@ -60,7 +60,7 @@ async def aresume_ready(
 
 
 def _for_thread(config: RunnableConfig | None, thread: str) -> RunnableConfig:
-    """The thread as it stands now, also if `config` is that of an earlier snapshot."""
+    """A config for the thread's newest state, even if `config` is that of an earlier snapshot."""
     given = (config or {}).get("configurable", {})
     kept = {key: value for key, value in given.items() if key not in _POSITION}
     return {**(config or {}), "configurable": {**kept, "thread_id": thread}}
@@ -117,20 +117,20 @@ def _resume(
     if case.header.rule.band == "review":  # Its action has run; there is nothing to wake.
         return (yield Wait.method(graph, "get_state", config)).values
     result = yield _wake(graph, [case.id], config, options)
-    if refusal := (yield from writer.ask(_undone(writer.session.cipher, case, refusal))):
+    if refusal := (yield from writer.ask(_why_not_used(writer.session.cipher, case, refusal))):
         raise refusal
     return result
 
 
-def _undone(
+def _why_not_used(
     cipher: Cipher, before: Case, refusal: ReceiptRefused | None
 ) -> Op[ReceiptRefused | None]:
-    """Why the gate did not go by the request's receipts, unless the action ran without them."""
+    """Why the gate did not use the request's receipts. None if it did, or ran without them."""
     case = yield from requests.case_of(before.entry())
     for row in case.rows[len(before.rows) :]:
-        if row.kind in ("pass", "stopped"):
+        if isinstance(row, kinds.Pass | kinds.Stopped):
             return None
-        if row.kind == "withdrawn":
+        if isinstance(row, kinds.Withdrawn):
             return guard.closure(case)
         if isinstance(row, kinds.Replaced):
             code, why = row.code, (yield from inbox.text_of(cipher, row, row.message))
@@ -151,10 +151,10 @@ def _resume_ready(
     signed = yield from writer.ask(requests.with_receipts())
     for thread in dict.fromkeys(entry.thread_id for entry in signed if entry.status in OPEN):
         try:
-            if ids := (yield from _ours(graph, writer, thread)):
+            if ids := (yield from _decided_requests(graph, writer, thread)):
                 results[thread] = yield _wake(graph, ids, _for_thread(config, thread), options)
         except ReceiptRefused:
-            continue  # On record already.
+            continue  # The refusal is on record.
         except Exception as error:
             error.add_note(f"While resuming thread {thread!r}")
             errors.append(error)
@@ -163,7 +163,7 @@ def _resume_ready(
     return results
 
 
-def _ours(graph: Any, writer: Writer, thread: str) -> Plan[list[str]]:
+def _decided_requests(graph: Any, writer: Writer, thread: str) -> Plan[list[str]]:
     """The thread's decided requests, if its graph has our name and only nodes that we have."""
     cipher, policy, ids = writer.session.cipher, writer.session.policy, []
     for entry in (yield from writer.ask(requests.with_receipts(thread))):

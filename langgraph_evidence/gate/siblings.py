@@ -1,6 +1,6 @@
 """Making `ToolNode` finish a message's other calls before it raises a gate's pause.
 
-Left alone, it drops the calls that still wait for a thread, and they open no request. It has no
+By itself, it drops the calls that still wait for a thread, and they open no request. It has no
 setting for this, so two of its private parts are wrapped. They differ only once a gate has paused.
 """
 
@@ -22,7 +22,7 @@ from langgraph_evidence.runs import callbacks
 from langgraph_evidence.runs.start import is_gate_pause
 
 
-def _is_gates(error: BaseException) -> bool:
+def _paused_at_gate(error: BaseException) -> bool:
     pauses = error.args[0] if isinstance(error, GraphInterrupt) and error.args else ()
     return any(map(is_gate_pause, pauses))
 
@@ -32,7 +32,7 @@ def _map(executor: Executor, function: Callable[..., Any], *columns: Iterable[An
     try:
         return [future.result() for future in futures]
     except BaseException as error:
-        for future in () if _is_gates(error) else futures:
+        for future in () if _paused_at_gate(error) else futures:
             future.cancel()
         raise
 
@@ -55,7 +55,7 @@ async def _among_siblings(key: tuple[int, ...], call: Callable[[], Any]) -> Any:
     try:
         return await call()
     except Exception as error:
-        if calls.pause is None and not _is_gates(error):
+        if calls.pause is None and not _paused_at_gate(error):
             raise
         pause = calls.pause = calls.pause or error  # As in `gather`, the first to be raised wins.
     finally:
@@ -66,17 +66,17 @@ async def _among_siblings(key: tuple[int, ...], call: Callable[[], Any]) -> Any:
     raise pause
 
 
-def _patient_executor(executor_for: Any) -> Any:
+def _wrap_executor(executor_for: Any) -> Any:
     @contextmanager
     def wrapper(config: Any) -> Iterator[Any]:
         with executor_for(config) as executor:
-            ours = callbacks.here().run
-            yield SimpleNamespace(map=functools.partial(_map, executor)) if ours else executor
+            in_run = callbacks.here().run
+            yield SimpleNamespace(map=functools.partial(_map, executor)) if in_run else executor
 
     return wrapper
 
 
-def _patient_call(run_one: Any) -> Any:
+def _wrap_async_call(run_one: Any) -> Any:
     @functools.wraps(run_one)
     async def wrapper(node: object, /, *args: Any, **options: Any) -> Any:
         frame, call = callbacks.here(), functools.partial(run_one, node, *args, **options)
@@ -87,4 +87,4 @@ def _patient_call(run_one: Any) -> Any:
 
 
 def install() -> None:
-    compat.wrap_tool_node(_patient_executor, _patient_call)
+    compat.wrap_tool_node(_wrap_executor, _wrap_async_call)

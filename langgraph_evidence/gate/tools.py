@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -22,6 +22,7 @@ from langchain_core.tools import BaseTool, ToolException
 from langgraph_evidence import compat, errors
 from langgraph_evidence.approval.decision import Decision, not_approved
 from langgraph_evidence.gate import arguments
+from langgraph_evidence.runs.plan import setting
 
 _gates: WeakSet[Any] = WeakSet()
 
@@ -31,7 +32,7 @@ class NotApproved(errors.NotApproved, ModelError):
 
 
 class _Refused(NotApproved, ToolException):
-    """On its way from a tool's function to LangChain, which makes a message of it."""
+    """Raised from a tool's function, so that LangChain turns the refusal into a message."""
 
 
 @dataclass
@@ -65,14 +66,8 @@ def invocation_of(gate: object) -> Invocation | None:
     return found if found and found.gate is gate else None
 
 
-@contextmanager
-def within(invocation: Invocation | None) -> Iterator[None]:
-    token = _current.set(invocation)
-    try:
-        yield
-    finally:
-        with suppress(ValueError):  # The collector closes an abandoned call in another context.
-            _current.reset(token)
+def within(invocation: Invocation | None) -> AbstractContextManager[None]:
+    return setting(_current, invocation)
 
 
 def gate_of(tool: BaseTool, is_async: bool) -> object:
@@ -92,29 +87,22 @@ def _is_gate(function: object) -> bool:
     return inspect.isfunction(function) and function in _gates
 
 
-def check() -> None:
-    compat.check_tools()
-    compat.check_tool_node()
-
-
-def _begin(tool: BaseTool, is_async: bool) -> Invocation | None:
-    if (gate := gate_of(tool, is_async)) is None:
-        return None
-    check()
+@contextmanager
+def _running(tool: BaseTool, is_async: bool) -> Iterator[BaseTool]:
+    """Gives the tool to run: a copy for this one call if its function is gated."""
 
     def parse(given: Any, call: str | None) -> compat.Parsed:
         try:
             return arguments.received(tool, is_async, given, call)
-        except arguments.Unfit as error:
+        except arguments.UnusableArguments as error:
+            assert invocation is not None
             invocation.tell(arguments.explained(error))
 
-    invocation = Invocation(tool, gate, compat.parsing_with(tool, parse))
-    return invocation
-
-
-@contextmanager
-def _running(tool: BaseTool, is_async: bool) -> Iterator[BaseTool]:
-    with within(invocation := _begin(tool, is_async)):
+    invocation = None
+    if gate := gate_of(tool, is_async):
+        compat.check_tools()
+        invocation = Invocation(tool, gate, compat.parsing_with(tool, parse))
+    with within(invocation):
         yield invocation.runner if invocation else tool
 
 
@@ -126,16 +114,16 @@ def register(gate: object) -> None:
 
 @functools.cache
 def _install() -> None:
-    stock_run, stock_arun = BaseTool.run, BaseTool.arun
+    original_run, original_arun = BaseTool.run, BaseTool.arun
 
-    @functools.wraps(stock_run)
+    @functools.wraps(original_run)
     def run(self: BaseTool, /, *args: Any, **options: Any) -> Any:
         with _running(self, False) as tool:
-            return stock_run(tool, *args, **options)
+            return original_run(tool, *args, **options)
 
-    @functools.wraps(stock_arun)
+    @functools.wraps(original_arun)
     async def arun(self: BaseTool, /, *args: Any, **options: Any) -> Any:
         with _running(self, True) as tool:
-            return await stock_arun(tool, *args, **options)
+            return await original_arun(tool, *args, **options)
 
     BaseTool.run, BaseTool.arun = run, arun  # type: ignore[method-assign, assignment]

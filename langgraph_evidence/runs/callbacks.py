@@ -1,8 +1,8 @@
 """Following runs and tasks through callbacks, with nothing for the user to set up.
 
-LangChain adds the handlers here to every run in the process. A chain's start leaves a frame. When
-an evidence saver is then asked for that run's checkpoint, it claims the frame, and the frames below
-belong to its run. Unclaimed frames do nothing.
+LangChain adds the handlers here to every run in the process, and each chain that starts gets a
+`Frame`. When a root graph then asks an evidence saver for its checkpoint, the saver claims that
+graph's frame for a new `Run`, and the frames inside it belong to that run. Other frames do nothing.
 """
 
 from __future__ import annotations
@@ -40,11 +40,11 @@ class Frame:
     opens: Run | Execution | None = None
     """What began with this frame, and ends with it."""
     start: tuple[str, object] | None = None
-    """Name and input, in case this is a root graph."""
-    was: ref[Run] | None = None
+    """The chain's name and input, kept in case it turns out to be a root graph."""
+    former_run: ref[Run] | None = None
     """The run of a frame that has ended. A `@task` can start after its caller has paused."""
     mark: object = None
-    """That of the stop which ended this frame."""
+    """The `Stop.mark` of the stop that ended this frame."""
     received: BaseException | None = None
     """A stop that came out of something which this frame started."""
 
@@ -52,16 +52,18 @@ class Frame:
 _NOWHERE = Frame()
 _frames: dict[UUID | None, Frame] = {}
 # Background work holds the id of the frame that started it, and may call a model much later.
-_left: WeakKeyDictionary[UUID, Frame] = WeakKeyDictionary()
+_ended_frames: WeakKeyDictionary[UUID, Frame] = WeakKeyDictionary()
 _runs: dict[int, Run] = {}  # By the identity of the root graph's `Runtime`.
-_latest: ContextVar[Frame] = ContextVar("evidence_latest", default=_NOWHERE)
+_last_started: ContextVar[Frame] = ContextVar("evidence_latest", default=_NOWHERE)
 _stops: dict[Run, Stops] = {}
-_around: dict[Run, Mapping[str, Any]] = {}
+_outer_configurables: dict[Run, Mapping[str, Any]] = {}
 _mark: ContextVar[object] = ContextVar("evidence_mark", default=None)
-"""That of the last stop to be raised in this context. Work beside it has contexts of its own."""
+"""The mark of the last stop raised in this context. Concurrent work has contexts of its own."""
 _ending: ContextVar[asyncio.Task[None] | None] = ContextVar("evidence_ending", default=None)
-screen: ContextVar[Callable[[object, object], None] | None] = ContextVar("screen", default=None)
-"""Given the name and the call id of a tool that is about to start. It may raise."""
+tool_check: ContextVar[Callable[[object, object], None] | None] = ContextVar(
+    "tool_check", default=None
+)
+"""Is called with the name and the call id of each tool that is about to start, and may raise."""
 
 
 def frame_of(config: Mapping[str, Any]) -> Frame:
@@ -75,7 +77,7 @@ def here() -> Frame:
 
 
 def _known(id: UUID | None) -> Frame | None:
-    return _frames.get(id) or (_left.get(id) if isinstance(id, UUID) else None)
+    return _frames.get(id) or (_ended_frames.get(id) if isinstance(id, UUID) else None)
 
 
 def _parent(id: UUID | None) -> Frame:
@@ -91,13 +93,13 @@ def run_of(config: Mapping[str, Any]) -> Run | None:
 
 
 def stops_of(run: Run | None) -> Stops:
-    """Nothing is kept for a run that has ended."""
+    """A run that has ended gets an empty set of stops, which is not kept."""
     return (run and _stops.get(run)) or Stops()
 
 
-def around(run: Run) -> Mapping[str, Any]:
-    """The `configurable` of the task that started this run, which is on a thread of its own."""
-    return _around.get(run, {})
+def outer_configurable(run: Run) -> Mapping[str, Any]:
+    """If a task of another thread's run started this run, that task's `configurable`."""
+    return _outer_configurables.get(run, {})
 
 
 def stopped(mark: object) -> None:
@@ -106,23 +108,24 @@ def stopped(mark: object) -> None:
 
 
 def check_not_stopped(parent: Frame, occurrence: object = None) -> None:
-    """Let nothing start in the place of a gate whose stop was caught."""
+    """Raise a gate's stop again if it was caught, and something is starting in the gate's place."""
     stops = _stops.get(parent.run) if parent.run else None
     if not (stops and parent.execution and stops.holds(parent.execution)):
         return
     falls_back = any(map(_falls_back, (parent, here())))
-    stops.check(parent.execution, (_mark.get(), _latest.get().mark), falls_back, occurrence)
+    stops.check(parent.execution, (_mark.get(), _last_started.get().mark), falls_back, occurrence)
 
 
 def _falls_back(frame: Frame) -> bool:
-    """Each fallback gets a fresh context. In a batch, something else catches for it."""
+    """Whether `with_fallbacks` caught a stop here. A fallback's fresh context carries no mark."""
+    # In a batch, other code catches the error on its behalf, so the chain's name must tell.
     named = frame.start is not None and frame.start[0] == compat.FALLBACKS_NAME
     return frame.received is not None and (named or caught_by_fallbacks(frame.received))
 
 
 def claim(config: Mapping[str, Any], make: Callable[[str, object], Run]) -> Run | None:
     """Begin a run, if this is a root graph loading its checkpoint."""
-    configurable, frame = config["configurable"], _latest.get()
+    configurable, frame = config["configurable"], _last_started.get()
     runtime = compat.runtime_of(configurable)
     if runtime is None or id(runtime) in _runs or compat.TASK_ID in configurable or not frame.start:
         return None
@@ -130,14 +133,14 @@ def claim(config: Mapping[str, Any], make: Callable[[str, object], Run]) -> Run 
     name, inputs = frame.start
     frame.run = frame.opens = _runs[id(runtime)] = run = make(name, inputs)
     _stops[run] = Stops()
-    _around[run] = (compat.running_config.get() or {}).get("configurable", {})
+    _outer_configurables[run] = (compat.running_config.get() or {}).get("configurable", {})
     frame.execution = frame.call = frame.start = None
     frame.site = CallSite(Capture(run)) if run.writer.capture else None
     return run
 
 
 def _chain_ends(run_id: UUID, error: BaseException | None, parent_id: UUID | None = None) -> None:
-    """`gather` leaves at the first error, while a gate beside it may be about to pause."""
+    """End a task once its gates have decided: `gather` returns at the first error, without them."""
     frame = _frames.get(run_id, _NOWHERE)
     execution, goes_on = frame.opens, error is None or isinstance(error, Exception)
     deciding = execution.deciding if isinstance(execution, Execution) else set()
@@ -158,7 +161,7 @@ async def _until_empty(calls: set[object]) -> None:
 
 
 def _end(run_id: UUID, error: BaseException | None, parent_id: UUID | None = None) -> None:
-    """Raises a stop that the frame's task or run would otherwise lose."""
+    """End a frame, and raise any stop that its task or run would otherwise lose."""
     frame = _frames.get(run_id, _NOWHERE)
     ending = error
     if frame.run and frame.opens is frame.run:
@@ -169,35 +172,35 @@ def _end(run_id: UUID, error: BaseException | None, parent_id: UUID | None = Non
         if isinstance(frame.opens, Execution):
             ending = stops.task_ends(frame.opens, error)
         if ending and (mark := stops.carried(frame.execution, ending)):
-            _pass_on(frame, _frames.get(parent_id, _NOWHERE), mark, ending)
-    _leave(run_id, ending)
+            _mark_callers(frame, _frames.get(parent_id, _NOWHERE), mark, ending)
+    _remove_frame(run_id, ending)
     if ending is not None and ending is not error:
         raise ending
 
 
-def _pass_on(frame: Frame, parent: Frame, mark: object, stop: BaseException) -> None:
-    """Leave word of a stop with the code that it is about to reach."""
+def _mark_callers(frame: Frame, parent: Frame, mark: object, stop: BaseException) -> None:
+    """Note a stop in the context and the frames of the code that it is about to reach."""
     current = here()
-    if current.execution:  # Otherwise this is a plain pool's thread, whose next job is no sequel.
+    if current.execution:  # Otherwise this is a plain pool's thread; its next job is unrelated.
         stopped(mark)
-        frame.mark = mark  # An async chain ends in a copy of the context, and `_latest` is in both.
+        frame.mark = mark  # An async chain ends in a copy of the context, but shares this frame.
     for caller in (parent, current):
         if caller.run:
             caller.received = stop
 
 
-def _leave(run_id: UUID, error: BaseException | None) -> None:
+def _remove_frame(run_id: UUID, error: BaseException | None) -> None:
     frame = _frames.pop(run_id, _NOWHERE)
     opened, run = frame.opens, frame.run
     frame.start = frame.opens = frame.run = frame.received = None
     if (run or frame.site) and isinstance(run_id, UUID):
-        _left[run_id] = Frame(
-            None, frame.execution, frame.call, frame.site, was=ref(run) if run else None
+        _ended_frames[run_id] = Frame(
+            None, frame.execution, frame.call, frame.site, former_run=ref(run) if run else None
         )
     if run and isinstance(opened, Execution):
         run.task_ended(opened, error)
     elif run and opened:
-        del _runs[id(run.runtime)], _stops[run], _around[run]
+        del _runs[id(run.runtime)], _stops[run], _outer_configurables[run]
         plan = _close(run, frame.site, error)
         if loop := run.writer.loop_here():
             _ending.set(loop.create_task(adrive(plan)))
@@ -216,7 +219,7 @@ def _close(run: Run, site: CallSite | None, error: BaseException | None) -> Plan
     yield from run.end(error)
 
 
-class _Watcher(BaseCallbackHandler):
+class _Follower(BaseCallbackHandler):
     run_inline = raise_error = True
     ignore_retry = ignore_custom_event = True
 
@@ -233,7 +236,7 @@ class _Watcher(BaseCallbackHandler):
         parent, metadata = _parent(parent_run_id), metadata or {}
         frame = Frame(parent.run, parent.execution, parent.call, parent.site)
         ns, outer = metadata.get(compat.TASK_NS), parent.execution
-        run = parent.run or (parent.was and parent.was())
+        run = parent.run or (parent.former_run and parent.former_run())
         in_root = isinstance(_frames.get(parent_run_id, _NOWHERE).opens, Run)
         is_task = in_root or (ns and (outer is None or outer.ns != ns))
         if run and id(run.runtime) in _runs and is_task:
@@ -248,7 +251,7 @@ class _Watcher(BaseCallbackHandler):
             frame.start = (kwargs.get("name") or "", inputs)
         check_not_stopped(parent)
         _frames[run_id] = frame
-        _latest.set(frame)
+        _last_started.set(frame)
 
     def on_chain_end(self, *_: Any, run_id: UUID, **kwargs: Any) -> None:
         _chain_ends(run_id, None)
@@ -269,7 +272,7 @@ class _Watcher(BaseCallbackHandler):
         self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any
     ) -> None:
         name, call = (serialized or {}).get("name"), kwargs.get("tool_call_id")
-        if check := screen.get():
+        if check := tool_check.get():
             check(name, call)
         self.on_retriever_start(run_id=run_id, **kwargs)
         if site := _frames.get(run_id, _NOWHERE).site:
@@ -299,8 +302,8 @@ class _Watcher(BaseCallbackHandler):
         capture.model_ended(run_id, kwargs.get("response"), error)
 
 
-class _Waiter(BaseCallbackHandler):
-    """Makes an async run or task wait for its ending, which the sync watcher could only start."""
+class _AwaitsEnding(BaseCallbackHandler):
+    """Makes an async run or task wait for its ending, which `_Follower` can only start."""
 
     run_inline = raise_error = True
     ignore_llm = ignore_chat_model = ignore_retry = ignore_custom_event = True
@@ -318,5 +321,5 @@ class _Waiter(BaseCallbackHandler):
     on_chain_error = on_chain_end
 
 
-for _handler in (_Watcher(), _Waiter()):
+for _handler in (_Follower(), _AwaitsEnding()):
     register_configure_hook(ContextVar(type(_handler).__name__, default=_handler), inheritable=True)

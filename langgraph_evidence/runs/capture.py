@@ -1,7 +1,7 @@
 """The rows for model calls and tool calls.
 
-Content is serialised when its event happens, since nodes mutate in place, and in the bytes that a
-checkpoint would hold, so that a message is stored once. A row rides on its run's next transaction.
+Content is serialised when its event happens, because nodes change objects in place. It gets the
+bytes that a checkpoint would hold, so a message is stored once. Rows wait in the run's backlog.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, NamedTuple
 from uuid import UUID
 from weakref import WeakKeyDictionary
@@ -32,7 +33,7 @@ from langgraph_evidence.runs.state_rows import refer
 from langgraph_evidence.runs.writer import Rows, as_work
 from langgraph_evidence.store.log import Txn
 
-MAX_WAITING = 64  # Each waiting row holds a whole prompt. So many get a transaction of their own.
+MAX_WAITING = 64  # Each waiting row holds a whole prompt, so this many are written at once.
 UNFINISHED = "the run ended before this call did"
 TOKENS = ("input_tokens", "output_tokens", "total_tokens")
 DETAILS = {
@@ -59,7 +60,7 @@ class CallSite(NamedTuple):
 
 @dataclass(eq=False)
 class DraftRow:
-    """A row in the making."""
+    """The row for a call, while the call is under way."""
 
     site: CallSite
     kind: str
@@ -71,7 +72,7 @@ class DraftRow:
     def keep(self, **contents: object) -> None:
         for name, content in contents.items():
             if (typed := _dump(content)) is None:
-                typed = _dump(_salvage(content, set())) or _dump(redact.unrecorded(content))
+                typed = _dump(_with_markers(content, set())) or _dump(redact.unrecorded(content))
                 self.fields["lossy"] = True
             assert typed is not None
             self.contents[name] = typed
@@ -101,19 +102,19 @@ def _dump(content: object) -> Typed | None:
         return None
 
 
-def _salvage(content: Any, seen: set[int], depth: int = 0) -> object:
+def _with_markers(content: Any, seen: set[int], depth: int = 0) -> object:
     """`content` with a marker for each part that cannot be serialised."""
     if _dump(content):
         return content
     if id(content) not in seen and depth < redact.MAX_DEPTH:
         seen.add(id(content))
         if isinstance(content, BaseMessage):
-            fields = {key: _salvage(part, seen, depth + 1) for key, part in content}
+            fields = {key: _with_markers(part, seen, depth + 1) for key, part in content}
             return content.model_copy(update=fields)
         if isinstance(content, dict):
-            return {key: _salvage(part, seen, depth + 1) for key, part in content.items()}
+            return {key: _with_markers(part, seen, depth + 1) for key, part in content.items()}
         if isinstance(content, list | tuple):
-            return [_salvage(part, seen, depth + 1) for part in content]
+            return [_with_markers(part, seen, depth + 1) for part in content]
     return redact.unrecorded(content)
 
 
@@ -144,7 +145,7 @@ class Capture:
                 _outlived[id] = draft
 
     def finish(self, draft: DraftRow | None, id: UUID | None = None, wait: bool = True) -> None:
-        """Without `wait`, the caller may be the garbage collector, under any lock at all."""
+        """End a call. The garbage collector, which may hold any lock, must not `wait` to write."""
         with self._lock:
             if id is not None:
                 self._calls.pop(id, None)
@@ -170,9 +171,9 @@ class Capture:
                 if isinstance(id, UUID):
                     _outlived[id] = draft
                 del _open[id]
-                cut = DraftRow(draft.site, draft.kind, dict(draft.fields), dict(draft.contents))
-                cut.keep(error=UNFINISHED)
-                run.backlog.waiting.append(cut.as_rows(unfinished=True))
+                so_far = DraftRow(draft.site, draft.kind, dict(draft.fields), dict(draft.contents))
+                so_far.keep(error=UNFINISHED)
+                run.backlog.waiting.append(so_far.as_rows(unfinished=True))
 
     def _write_late(self, rows: Rows) -> Plan[None]:
         try:
@@ -205,13 +206,12 @@ def _draft(id: UUID) -> DraftRow | None:
 def model_started(
     site: CallSite, id: UUID, messages: Sequence[object], about: Mapping[str, Any]
 ) -> None:
-    """`about` is the callback's keywords."""
+    """`about` holds the keyword arguments of the callback."""
     draft, params = DraftRow(site, "model"), dict(about.get("invocation_params") or {})
     model, provider = compat.model_and_provider(about)
     draft.fields.update(model=label(model), provider=label(provider))
-    lead = next((n for n, m in enumerate(messages) if not isinstance(m, SystemMessage)), None)
-    lead = len(messages) if lead is None else lead
-    draft.keep(system=messages[:lead], messages=messages[lead:])
+    system = len([*takewhile(lambda message: isinstance(message, SystemMessage), messages)])
+    draft.keep(system=messages[:system], messages=messages[system:])
     draft.keep_settings(tools=params.pop("tools", None) or [], params=params)
     site.capture.begin(id, draft)
 

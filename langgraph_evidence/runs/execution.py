@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 
 @dataclass(eq=False)
 class Execution:
-    """One attempt at one task."""
-
     ns: str
+    """The task's namespace: `node:task_id` for it and for each task around it, joined by `|`."""
     node: str
     place: str
     """Like `ns`, without the ids that change when `update_state` makes a new checkpoint."""
@@ -25,11 +24,12 @@ class Execution:
     deciding: set[object] = field(default_factory=set)
     """The calls that are at their gates now."""
     calls: Counter[object] = field(default_factory=Counter)
+    """How often each distinct gate call has been made. `lock` guards it."""
     lock: threading.Lock = field(default_factory=threading.Lock)
     met: set[str] = field(default_factory=set)
     """The requests of the gates that were called so far."""
     attempts: list[tuple[str, int]] = field(default_factory=list)
-    """The requests that were let through or stopped here, which want to know how it ended."""
+    """Each request and attempt that is to get an `outcome` row when this execution ends."""
     drew: dict[str, Counter[str]] = field(default_factory=dict)
     """By request, the numbers that its guarded function has drawn from the task's counters."""
 

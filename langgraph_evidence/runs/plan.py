@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -18,7 +20,7 @@ class Wait(NamedTuple):
 
     @classmethod
     def of(cls, call: Callable[[], Any]) -> Wait:
-        """For a call that has the form which the plan's driver needs."""
+        """For a call that is sync under `drive`, and returns an awaitable under `adrive`."""
         return cls(call, call)
 
     @classmethod
@@ -35,6 +37,16 @@ Plan: TypeAlias = Generator[Wait, Any, T]
 
 def sleep(seconds: float) -> Wait:
     return Wait(lambda: time.sleep(seconds), lambda: asyncio.sleep(seconds))
+
+
+@contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # The collector closes an abandoned plan in another context.
+            variable.reset(token)
 
 
 def drive(plan: Plan[T]) -> T:

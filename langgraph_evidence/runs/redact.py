@@ -1,7 +1,7 @@
 """Keeping credentials out of a model's parameters and out of the text of errors.
 
 Only plain data is allowed in: a client or any other object is named by its type and never printed.
-Of plain data, what stands under a credential's name is denied, at any depth.
+In plain data, any value whose key names a credential is hidden, at any depth.
 """
 
 from __future__ import annotations
@@ -46,7 +46,10 @@ def is_credential(name: str) -> bool:
 
 
 def settings(data: Any, hidden: list[str], names: bool = False, above: tuple[int, ...] = ()) -> Any:
-    """A plain copy of parameters or tools. The text that was denied is added to `hidden`."""
+    """A plain copy of parameters or tools, without credentials. Those are added to `hidden`.
+
+    `names` says that the keys name a schema's arguments. `above` holds the ids of the containers.
+    """
     if isinstance(data, Enum):
         data = data.value
     if isinstance(data, str):
@@ -127,7 +130,7 @@ def describe(error: BaseException, hidden: Iterable[str] = ()) -> str:
 
 
 def stored(error: object) -> object:
-    """What to hand a serializer, which keeps an error's `repr`, in place of a task's error."""
+    """A task's error for a checkpoint. Serializers keep its `repr`, which may hold credentials."""
     if not isinstance(error, BaseException):
         return error
     text = repr(error)

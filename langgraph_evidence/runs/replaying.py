@@ -16,7 +16,7 @@ class GateDouble(BaseCallbackHandler):
     """Answers in place of the gates. A handler, so that it also travels in a node's config."""
 
     def stop_at(self, call: Replayed) -> NoReturn:
-        """At a bare gate."""
+        """Answer a call of `gated_interrupt`."""
         raise NotImplementedError
 
     def perform(
@@ -25,9 +25,9 @@ class GateDouble(BaseCallbackHandler):
         refuse: Callable[[Any], Any],
         failed: Callable[[Any], Any] | None = None,
     ) -> Plan[Any]:
-        """For a guarded function, which it is never given.
+        """Answer for a guarded function, which is not passed in and so cannot run.
 
-        `failed` returns or raises what its caller got for an error that a tool reported.
+        For an error that a tool reported, `failed` returns or raises what the tool's caller got.
         """
         raise NotImplementedError
 

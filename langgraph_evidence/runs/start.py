@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.types import Command
@@ -22,9 +22,8 @@ class Given:
         self._command = command = inputs if isinstance(inputs, Command) else None
         self.kind = "command" if command else "none" if inputs is None else "input"
         self.edits = command is not None and bool(command.update or command.goto)
-        self.resume: Any = getattr(command, "resume", None)
-        by_id = compat.is_resume_map(self.resume)
-        self.answers: Answers = dict(self.resume) if by_id else {None: self.resume}
+        self.resume = resume = cast(Any, command and command.resume)
+        self.answers: Answers = dict(resume) if compat.is_resume_map(resume) else {None: resume}
         self.bare_answer = self.answers.get(None)
         """An answer that came without the id of an interrupt."""
         for_gate = list(map(is_for_gate, self.answers.values()))

@@ -1,4 +1,4 @@
-"""The rows for a checkpoint and for a task's writes, and the adoption of older threads."""
+"""The rows that repeat what LangGraph's tables hold: checkpoints and the writes of tasks."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from langgraph_evidence.record.state import StockBlob, StockCheckpoint, StockWri
 from langgraph_evidence.store import read
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
-from langgraph_evidence.store.stock import Stock
 
 
 def refer(txn: Txn, content: Typed | str | None) -> Json:
@@ -37,7 +36,7 @@ def add_checkpoint(
     with_blobs: Collection[str] | None,
     **fields: Json,
 ) -> Op[kinds.Checkpoint]:
-    """`blobs` are stored with it. `with_blobs` are those that have a blob, if that is known."""
+    """`blobs` are its new blobs. `with_blobs` names every channel that has one, if known."""
     encoder = txn.encoder
     document = {
         "checkpoint": encoder.checkpoint(item.checkpoint),
@@ -68,8 +67,8 @@ def _blobs(
     new: Sequence[StockBlob],
     with_blobs: Collection[str] | None,
 ) -> Op[dict[str, Tree]]:
-    """Postgres stores a blob once per version. Each row names them all, so it stands alone."""
-    encoder, stock = txn.encoder, txn.tables
+    """Postgres stores a blob once per version. A row names all its blobs, to be readable alone."""
+    encoder = txn.encoder
     known = encoder.previous[ns][1].get("blobs", {}) if ns in encoder.previous else {}
     assert isinstance(known, dict)
     fresh = {blob.channel: blob for blob in new}
@@ -83,7 +82,7 @@ def _blobs(
         elif str(known.get(channel)).startswith(start):
             found[channel] = known[channel]
         elif channel in with_blobs and (
-            value := (yield from txn.query(stock.blob(ns, channel, version)))
+            value := (yield from txn.query(txn.tables.blob(ns, channel, version)))
         ):
             found[channel] = f"{start}{encoder.typed(value, channel)}]"
     return found
@@ -116,9 +115,8 @@ def add_writes(
 
 
 def adopt(txn: Txn) -> Op[None]:
-    """Log the state that a stock saver left in this thread, if the log does not have it."""
-    stock = txn.tables
-    if (latest := (yield from txn.query(stock.latest()))) in ("", txn.root):
+    """Log the state that LangGraph's own saver left in this thread, if the log does not have it."""
+    if (latest := (yield from txn.query(txn.tables.latest()))) in ("", txn.root):
         return
     last = (yield from read.last_root_checkpoint(txn.thread)) if txn.seq else None
     logged = last is not None and "checkpoint" in last.fields  # A `deleted` row names none.
@@ -127,25 +125,25 @@ def adopt(txn: Txn) -> Op[None]:
             return
         txn.append("adopted", checkpoint=latest)
     else:
-        floor = yield from _floor(stock, latest)
+        floor = yield from _floor(txn, latest)
         txn.append("adopted", checkpoint=latest, horizon=floor)
-    yield from stock.checkpoints(
+    yield from txn.tables.checkpoints(
         lambda item: add_checkpoint(txn, item, (), None, adopted=True), floor
     )
     writes: list[StockWrite] = []
-    yield from stock.writes(writes.append, floor)
+    yield from txn.tables.writes(writes.append, floor)
     for _, group in groupby(writes, lambda write: (*write[:3], write.path)):
         add_writes(txn, list(group), "replace", None, adopted=True)
 
 
-def _floor(stock: Stock, latest: str) -> Op[str]:
+def _floor(txn: Txn, latest: str) -> Op[str]:
     """The oldest checkpoint that the thread's present state depends on."""
     heads = {"": latest}
-    for ns, checkpoint, _ in (yield from stock.keys()):
+    for ns, checkpoint, _ in (yield from txn.tables.keys()):
         if ":" not in ns:  # The root graph, or a subgraph that keeps its state between calls.
             heads[ns] = max(checkpoint, heads.get(ns, ""))
     floor = min(heads.values())
     recent: list[Json] = []
-    yield from stock.checkpoints(lambda item: recent.append(item.metadata or {}), floor)
+    yield from txn.tables.checkpoints(lambda item: recent.append(item.metadata or {}), floor)
     # A DeltaChannel's value is its writes since the last snapshot, wherever that is.
     return "" if any(channels.DELTA_COUNTERS in metadata for metadata in recent) else floor

@@ -1,8 +1,8 @@
 """Keeping a gate's stop, which is a pause or an order to stand down, from getting lost.
 
 A stop travels as an exception, and any code on its way can catch it. So each run notes its stops. A
-task that would end as if its gate had not stopped it is stopped again, and so is whatever evidently
-starts in the gate's place. Work that runs beside the gate goes on.
+stop is raised again when its task would end without it, and when something starts in the gate's
+place, such as a fallback. Work that was running concurrently with the gate goes on.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from langgraph_evidence import compat
 from langgraph_evidence.errors import GateError, ReceiptRefused
 from langgraph_evidence.runs.execution import Execution
 
-# These catch an exception only to hand it on.
-_PLUMBING = ("asyncio", "concurrent", "langchain_core", "langgraph", "langgraph_evidence")
+# These packages catch an exception only to pass it on.
+_FRAMEWORKS = ("asyncio", "concurrent", "langchain_core", "langgraph", "langgraph_evidence")
 
 
 class Pause(GraphInterrupt):
@@ -48,6 +48,7 @@ class Stop:
     occurrence: object
     """Equal for a call that is tried again in the same execution."""
     drop_writes: Callable[[], None]
+    """Discards what the outermost task around the gate has written."""
     mark: object = field(default_factory=object)
     """Stands for this stop in contexts, which can outlive the run and must not keep it alive."""
 
@@ -59,14 +60,14 @@ class Stops:
         self.lost: GraphBubbleUp | None = None
         """What the run must fail with, because a stop came when its task had finished."""
         self._lock = threading.RLock()
-        self._within: dict[Execution, dict[object, Stop]] = {}
-        self._own: dict[tuple[Execution, object], Stop] = {}
+        self._within: dict[Execution, dict[object, Stop]] = {}  # Nested stops too, by their marks.
+        self._own: dict[tuple[Execution, object], Stop] = {}  # By execution and occurrence.
         self._by_path: dict[tuple[Execution | None, object], Execution] = {}
         self._from_tasks: dict[Execution, list[BaseException]] = defaultdict(list)
 
     def add(self, stop: Stop) -> object:
         """Returns the stop's mark."""
-        _quieten(stop.error)
+        _hide_payload(stop.error)
         with self._lock:
             if earlier := self._own.get((stop.execution, stop.occurrence)):
                 stop.mark = earlier.mark
@@ -96,10 +97,10 @@ class Stops:
             return list(self._within[execution].values())
 
     def holds(self, execution: Execution | None) -> bool:
-        return bool(self._within) and execution is not None and bool(self._within.get(execution))
+        return execution is not None and bool(self._within.get(execution))
 
     def task_starts(self, execution: Execution) -> None:
-        """A retry meets its gates anew. An error handler would take the task's place for good."""
+        """Forget a retried task's stops, and refuse an error handler that would go round a gate."""
         if not self._within:
             return
         with self._lock:
@@ -125,10 +126,10 @@ class Stops:
         falls_back: bool,
         occurrence: object = None,
     ) -> None:
-        """Raise the stop again if what starts now comes after it, and not beside it.
+        """Raise the stop again if the code that starts now follows it, and is not concurrent.
 
-        `marks` are those in the starting code's context. A gate may be asked again for the same
-        `occurrence`.
+        `marks` are the stops in that code's context. The gate call that stopped may itself be tried
+        again, which `occurrence` tells.
         """
         with self._lock:
             within = self._within.get(execution, {})
@@ -136,15 +137,15 @@ class Stops:
             after = any(mark in within for mark in marks)
             # A `@task` leaves no mark in its caller's context.
             from_tasks = () if execution.ended else self._from_tasks.get(execution, ())
-            after = after or any(map(_with_application, from_tasks))
+            after = after or any(map(_reached_application, from_tasks))
             if within and not again and (after or falls_back):
-                raise _again(self._of(execution))
+                raise _to_raise_again(self._of(execution))
 
     def carried(self, execution: Execution | None, error: BaseException) -> object:
         """The mark of a stop, if `error` is on its way out of `execution` because of one."""
         if not (self.holds(execution) and _comes_of_a_stop(error)):
             return None
-        _quieten(error)  # A subgraph gathers its pauses in a new exception.
+        _hide_payload(error)  # A subgraph gathers its pauses in a new exception.
         with self._lock:
             return next(reversed(self._within.get(execution, {})), None)  # type: ignore[arg-type]
 
@@ -152,7 +153,7 @@ class Stops:
         """What the task must end with. That is `error`, unless a stop would be lost by it."""
         with self._lock:
             if stops := self._of(execution):
-                error = _ending(stops, error)
+                error = _error_to_end_with(stops, error)
                 if execution.outer is None and isinstance(error, GraphBubbleUp):
                     stops[0].drop_writes()
                 elif (
@@ -168,23 +169,23 @@ class Stops:
 
 
 def caught_by_fallbacks(error: BaseException) -> bool:
-    return _reached(error) == compat.FALLBACKS_MODULE
+    return _module_reached(error) == compat.FALLBACKS_MODULE
 
 
-def _ending(stops: list[Stop], error: BaseException | None) -> BaseException:
-    again = _again(stops)
+def _error_to_end_with(stops: list[Stop], error: BaseException | None) -> BaseException:
+    again = _to_raise_again(stops)
     if error is None or isinstance(error, ParentCommand):
         return again
     if isinstance(error, GraphInterrupt | GraphDrained):
         return error if isinstance(again, GraphInterrupt) else again
     if isinstance(error, GraphBubbleUp) or not isinstance(error, Exception):
         return error
-    # A failure of its own, beside the gate, is not hidden. The request still waits.
-    made_of_it = _comes_of_a_stop(error) or any(_caught(stop.error) for stop in stops)
-    return again if made_of_it else error
+    # A failure that has nothing to do with the gate is not hidden. The request still waits.
+    from_stop = _comes_of_a_stop(error) or any(_caught(stop.error) for stop in stops)
+    return again if from_stop else error
 
 
-def _again(stops: list[Stop]) -> GraphBubbleUp:
+def _to_raise_again(stops: list[Stop]) -> GraphBubbleUp:
     for stop in stops:
         if not isinstance(stop.error, GraphInterrupt):
             return stop.error
@@ -199,13 +200,13 @@ def _too_late(stop: Stop, finished: Execution) -> GraphBubbleUp:
     )
 
 
-def _quieten(error: BaseException) -> None:
+def _hide_payload(error: BaseException) -> None:
     if type(error) is GraphInterrupt:
         error.__class__ = Pause
 
 
 def _comes_of_a_stop(error: BaseException) -> bool:
-    """Also an error that was raised while handling a stop, and a `TaskGroup`'s group of them."""
+    """True of a stop, of an error raised while handling one, and of a group of those."""
     if isinstance(error, BaseExceptionGroup):
         return all(map(_comes_of_a_stop, error.exceptions))
     return any(
@@ -222,19 +223,19 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _reached(error: BaseException) -> str:
+def _module_reached(error: BaseException) -> str:
     """The module of the outermost function that `error` has got to."""
     return error.__traceback__.tb_frame.f_globals.get("__name__", "") if error.__traceback__ else ""
 
 
-def _with_application(error: BaseException) -> bool:
-    """Whether it has got to the application's own code, or its fallbacks, and no further."""
-    package = _reached(error).partition(".")[0]
-    return bool(package and package not in _PLUMBING) or caught_by_fallbacks(error)
+def _reached_application(error: BaseException) -> bool:
+    """Whether the error has got to the application's own code or fallbacks, and no further."""
+    package = _module_reached(error).partition(".")[0]
+    return bool(package and package not in _FRAMEWORKS) or caught_by_fallbacks(error)
 
 
 def _caught(error: BaseException) -> bool:
-    """Whether the application's function that it got to went on afterwards."""
+    """Whether the application's function that the error got to went on afterwards."""
     reached = error.__traceback__
     went_on = reached is not None and reached.tb_frame.f_lasti != reached.tb_lasti
-    return caught_by_fallbacks(error) or (went_on and _with_application(error))
+    return caught_by_fallbacks(error) or (went_on and _reached_application(error))

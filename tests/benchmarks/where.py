@@ -18,7 +18,7 @@ PARTS = {
     "stock serialising, and reading its statements": (_Intercepted, "put put_writes"),
     "encoding and hashing values": (Encoder, "checkpoint tree revise typed store"),
     "building and hashing rows": (Txn, "append"),
-    "our callbacks": (callbacks._Watcher, "on_chain_start on_chain_end"),
+    "our callbacks": (callbacks._Follower, "on_chain_start on_chain_end"),
 }
 spent, nested = Counter(), [0]
 

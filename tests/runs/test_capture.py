@@ -372,12 +372,12 @@ def test_a_late_call_that_cannot_be_recorded_is_logged(backend, caplog):
 @sqlite
 def test_a_call_after_a_run_is_not_taken_for_part_of_it_and_nothing_is_retained(backend):
     gc.collect()
-    before = len(callbacks._left)
+    before = len(callbacks._ended_frames)
     backend.invoke(create_agent(ScriptedModel(), checkpointer=backend.saver), HELLO)
     ScriptedModel().invoke("Unrelated")
     assert len(captured(backend, "model")) == 1
     gc.collect()
-    assert len(callbacks._left) <= before
+    assert len(callbacks._ended_frames) <= before
 
 
 @sync_and_async
