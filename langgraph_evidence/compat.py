@@ -89,7 +89,6 @@ STRICT_RESUME = "__pregel_strict_resume"
 CHECKPOINTER = "__pregel_checkpointer"
 REPLAY_STATE = "__pregel_replay_state"
 CACHE = "__pregel_cache"
-CHECKPOINT_MAP = "checkpoint_map"
 TASK_NS, NODE, _PATH = "langgraph_checkpoint_ns", "langgraph_node", "langgraph_path"
 _SEND, _SCRATCHPAD, _CALL = "__pregel_send", "__pregel_scratchpad", "__pregel_call"
 _CONSTANTS = "langgraph._internal._constants"
@@ -126,7 +125,7 @@ GATE_NAMES = {
     "CONFIG_KEY_SCRATCHPAD": _SCRATCHPAD,
     "CONFIG_KEY_REPLAY_STATE": REPLAY_STATE,
     "CONFIG_KEY_CALL": _CALL,
-    "CONFIG_KEY_CHECKPOINT_MAP": CHECKPOINT_MAP,
+    "CONFIG_KEY_CHECKPOINT_MAP": channels.CHECKPOINT_MAP,
 }
 REPLAY_NAMES = RUN_NAMES | {"CONFIG_KEY_CACHE": CACHE}
 
@@ -242,7 +241,7 @@ _COUNTERS = {kind: f"{kind}_counter" for kind in ("interrupt", "call", "subgraph
 def in_task(configurable: Mapping[str, Any]) -> bool:
     """Whether this is a task's config. Checks the names that a gate needs, before it acts."""
     check_names(GATE_NAMES)
-    needed = (_SCRATCHPAD, _CALL, _SEND, CHECKPOINTER, CHECKPOINT_MAP)
+    needed = (_SCRATCHPAD, _CALL, _SEND, CHECKPOINTER, channels.CHECKPOINT_MAP)
     if _SCRATCHPAD not in configurable and _CALL not in configurable:
         return False
     if missing := [key for key in needed if key not in configurable]:

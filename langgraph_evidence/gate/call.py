@@ -13,6 +13,7 @@ from langgraph.errors import GraphBubbleUp
 from langgraph_evidence import compat
 from langgraph_evidence.approval.action import plain
 from langgraph_evidence.errors import GateError
+from langgraph_evidence.record import channels
 from langgraph_evidence.record.canonical import Json, canonical, sha256
 from langgraph_evidence.requests.occurrence import Occurrence
 from langgraph_evidence.runs import callbacks, replaying
@@ -173,7 +174,7 @@ class Call:
 
     @property
     def checkpoints(self) -> dict[str, str]:
-        return dict(self.configurable[compat.CHECKPOINT_MAP])
+        return dict(self.configurable[channels.CHECKPOINT_MAP])
 
     def occurrence(self) -> Occurrence:
         return Occurrence(

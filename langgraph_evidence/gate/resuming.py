@@ -8,7 +8,6 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Command
 
-from langgraph_evidence import compat
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.errors import GateError, ReceiptRefused
@@ -23,7 +22,7 @@ from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
-_POSITION = ("checkpoint_id", "checkpoint_ns", compat.CHECKPOINT_MAP)
+_POSITION = ("checkpoint_id", "checkpoint_ns", channels.CHECKPOINT_MAP)
 
 
 def resume(graph: Any, receipt: Json, config: RunnableConfig | None = None, **options: Any) -> Any:

@@ -19,6 +19,8 @@ GOTO, JOIN = "branch:to:", "join:"
 NULL_TASK = "00000000-0000-0000-0000-000000000000"
 """Stands for the caller, in the writes that a `Command` brings."""
 DELTA_COUNTERS = "counters_since_delta_snapshot"
+CHECKPOINT_MAP = "checkpoint_map"
+"""In a config, the id of the checkpoint of each namespace down to a task."""
 SOURCES = ("input", "loop", "update", "fork")
 _PREGEL = "__pregel_"
 
