@@ -35,7 +35,7 @@ Writes = Sequence[tuple[str, Any]]
 class EvidenceSaver(BaseCheckpointSaver[str]):
     _evidence: Recorder
     _rehearsal: Any
-    """A `Rehearsal` of LangGraph's sync saver for this database."""
+    """LangGraph's sync saver for this database, with `Intercepted` mixed in."""
 
     def _record_to(
         self,

@@ -12,7 +12,8 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 
 from langgraph_evidence import compat
-from langgraph_evidence.checkpoint.intercept_sql import Rehearsal
+from langgraph_evidence.approval.case import OPEN
+from langgraph_evidence.checkpoint.intercept_sql import Intercepted
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
 from langgraph_evidence.privacy.erase import erase_thread
 from langgraph_evidence.privacy.selection import Erasure, Selection
@@ -24,22 +25,16 @@ from langgraph_evidence.requests.places import Places
 from langgraph_evidence.runs import callbacks, state_rows
 from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.run import Run
-from langgraph_evidence.runs.writer import Work, Writer
+from langgraph_evidence.runs.writer import Writer
 from langgraph_evidence.store import erase, requests
 from langgraph_evidence.store.log import Txn
-from langgraph_evidence.store.ops import Op, T
+from langgraph_evidence.store.ops import Op
 
 
 @dataclass(frozen=True)
 class Recorder:
     writer: Writer
     erase_on_delete: bool
-
-    def ask(self, op: Op[T]) -> Plan[T]:
-        return self.writer.ask(op)
-
-    def write(self, thread: str, run: None, work: Work[T]) -> Plan[T]:
-        return self.writer.write(thread, work)
 
     def load(self, config: RunnableConfig, serde: Any, get: Wait) -> Plan[CheckpointTuple | None]:
         """Get a checkpoint. When a root graph asks for one, that begins a run."""
@@ -77,7 +72,10 @@ class Recorder:
         return saved._replace(pending_writes=[write for write in writes if write is not bare])
 
     def _store(
-        self, config: RunnableConfig, stored: Rehearsal, rows: Callable[[Txn, Run | None], Op[None]]
+        self,
+        config: RunnableConfig,
+        stored: Intercepted,
+        rows: Callable[[Txn, Run | None], Op[None]],
     ) -> Plan[None]:
         """Commit the statements of LangGraph's saver together with their rows."""
         run = callbacks.run_of(config)
@@ -92,7 +90,9 @@ class Recorder:
         thread = str(config["configurable"]["thread_id"])
         return run.write(both, repeatable=True) if run else self.writer.write(thread, both)
 
-    def put(self, config: RunnableConfig, checkpoint: Checkpoint, stored: Rehearsal) -> Plan[None]:
+    def put(
+        self, config: RunnableConfig, checkpoint: Checkpoint, stored: Intercepted
+    ) -> Plan[None]:
         (item,), configurable = stored.checkpoints, config["configurable"]
         upcoming = channels.next_nodes(checkpoint)
         inline = {} if isinstance(item.checkpoint, Typed) else item.checkpoint["channel_values"]
@@ -122,15 +122,13 @@ class Recorder:
 
         return self._store(config, stored, rows)
 
-    def put_writes(self, config: RunnableConfig, stored: Rehearsal) -> Plan[None]:
+    def put_writes(self, config: RunnableConfig, stored: Intercepted) -> Plan[None]:
         def rows(txn: Txn, run: Run | None) -> Op[None]:
-            task = stored.writes[0].task
-            node = run.progress.nodes.get(task) if run else None
+            task, node, id = stored.writes[0].task, None, None
             if run:
+                node, id = run.progress.nodes.get(task), run.id
                 txn.on_commit.append(partial(run.progress.nodes.pop, task, None))
-            row = state_rows.add_writes(
-                txn, stored.writes, stored.conflict, node, run=run and run.id
-            )
+            row = state_rows.add_writes(txn, stored.writes, stored.conflict, node, run=id)
             if txn.has_open_requests and row.kind == "write" and task != channels.NULL_TASK:
                 left = requests.open_under(txn.thread, task)
                 yield from lifecycle.withdraw(txn, left, "its task ended without it")
@@ -145,7 +143,7 @@ class Recorder:
 
         def work(txn: Txn) -> Op[None]:
             txn.execute(*txn.tables.delete_all())
-            waiting = requests.with_status(("waiting", "decided"), txn.thread)
+            waiting = requests.with_status(OPEN, txn.thread)
             yield from lifecycle.withdraw(txn, waiting, "the thread was deleted")
             txn.append("deleted")
 

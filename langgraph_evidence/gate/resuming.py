@@ -77,8 +77,7 @@ def _prepared_writer(graph: Any) -> Plan[Writer]:
 
 
 def _root_node(case: Case) -> str:
-    # Under a subgraph with checkpointer=True, the node's name has no task id after it.
-    return case.task.split("|")[0].partition(":")[0]
+    return channels.nodes_in(case.task)[0]
 
 
 def _is_from(graph: Any, case: Case) -> bool:
