@@ -25,11 +25,10 @@ from langgraph_evidence.history import (
     rates,
     state,
     steps,
-    timeline,
     waiting,
 )
 from langgraph_evidence.history.contract import Contract, Given, given
-from langgraph_evidence.history.prices import Prices
+from langgraph_evidence.history.prices import Prices, recorded_cost
 from langgraph_evidence.privacy import erase, holds
 from langgraph_evidence.privacy.selection import Erasure, Selection
 from langgraph_evidence.record import times
@@ -194,7 +193,7 @@ class Ledger:
     ) -> dict[str, Json]:
         """Recorded tokens by model, at the prices in a TOML file. An unknown `cost` is None."""
         thread = _optional_id(thread)
-        found = timeline.cost(self._session, Prices.from_file(prices), thread, (since, until))
+        found = recorded_cost(self._session, Prices.from_file(prices), thread, (since, until))
         return Document(found, results.cost)
 
     def erase(

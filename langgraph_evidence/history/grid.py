@@ -162,7 +162,7 @@ def _unfinished(tree: StepTree, head: Step, node: str, stops: Sequence[Row]) -> 
     cases = [
         case
         for task, own in tree.cases.items()
-        if task.rpartition(":")[0] == node
+        if channels.root_task(task)[0] == node
         for case in own
         if case.checkpoints.get("") == head.checkpoint.checkpoint
     ]

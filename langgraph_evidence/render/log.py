@@ -8,8 +8,8 @@ from itertools import islice
 
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import lookup
+from langgraph_evidence.history.branches import Placed, numbered
 from langgraph_evidence.history.events import SHORT, is_reference
-from langgraph_evidence.history.timeline import Placed, branches
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.render import rows
@@ -44,7 +44,7 @@ def log(
         request = entry.id
     chosen: Iterator[Placed] = (
         (row, number, origin)
-        for row, number, origin in branches(session.rows(thread))
+        for row, number, origin in numbered(session.rows(thread))
         if (not kinds or row.kind in kinds) and node in (None, row.node)
         if request in (None, row.request) and branch in (None, number)
         if (start or "") <= row.time and (end is None or row.time <= end)

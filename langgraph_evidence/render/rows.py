@@ -51,7 +51,7 @@ def _node(item: Event) -> str:
 
 
 def _within(item: Event) -> str:
-    names = [part.partition(":")[0] for part in item.get("ns", "").split("|") if part]
+    names = channels.nodes_in(ns) if (ns := item.get("ns")) else []
     return f" inside {' > '.join(names)}" if names else ""
 
 
