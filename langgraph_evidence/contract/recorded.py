@@ -15,15 +15,11 @@ from langgraph_evidence.history.steps import Step, StepTree, Task
 from langgraph_evidence.ledger import Ledger
 from langgraph_evidence.record.channels import START, is_internal, root_task
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.store.session import Session
 
 
 def check_ledger(ledger: Ledger, contract: Contract, found: Findings) -> int:
-    return check(ledger._session, contract, found)
-
-
-def check(session: Session, contract: Contract, found: Findings) -> int:
     """Returns the number of threads that were checked."""
+    session = ledger._session
     paths, checked = Paths(Shape.of(contract), contract), 0
     for thread in session.threads():
         try:

@@ -223,9 +223,6 @@ class StepTree:
         ]
 
 
-Trail = StepTree  # history/grid.py still imports this name.
-
-
 def _sent_by_commands(base: Step | None, tip: Step | None) -> dict[str, Json]:
     """The last value that the steps after `base`, up to `tip`, wrote to each key."""
     sent: dict[str, Json] = {}
