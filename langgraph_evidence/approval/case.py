@@ -198,6 +198,21 @@ class Case:
     def approvers(self) -> tuple[str, ...]:
         return self.decided.approvers if self.decided else ()
 
+    @property
+    def call(self) -> tuple[str, str, int]:
+        """Tells the gate call that opened this request from an identical one in the same step."""
+        return self.opened.task, self.opened.place, self.opened.nth
+
+    def outranked_by(self, other: Case, call: object, left: int | None) -> bool:
+        """Whether a no to the other request, for the same action, outranks an approval of this one.
+
+        It does if it came later, and was either for this very `call` or came after the thread had
+        `left` this request's step. People can sign anew for what was rejected before, and identical
+        calls in one step are each decided alone.
+        """
+        answered = other.receipts[-1].seq if other.receipts and other.id != self.id else 0
+        return answered > self.opened.seq and (other.call == call or answered > (left or answered))
+
     def left_at(self, checkpoints: Iterable[Row]) -> int | None:
         """The first of these rows that shows the thread in a later step than this request's.
 
@@ -207,7 +222,8 @@ class Case:
         opened = self.opened
         for row in checkpoints:
             if isinstance(row, kinds.Checkpoint) and row.source != "update":
-                other = opened.checkpoints.get(row.ns) not in (None, row.checkpoint)
+                ours = not row.ns or row.ns in opened.checkpoints
+                other = ours and opened.checkpoints.get(row.ns) != row.checkpoint
                 if other and row.seq > opened.seq and row.run != opened.run:
                     return row.seq
         return None

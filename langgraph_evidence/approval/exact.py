@@ -133,7 +133,7 @@ def reads_as(signed: Json, now: Json) -> bool:
 
 
 def _mended(signed: Json, now: Json) -> Json:
-    """`as_signed` for one value. It goes part by part, so that a refusal names only real changes."""
+    """`as_signed` for one value. It goes part by part, so a refusal names only real changes."""
     if isinstance(signed, Spelled) and type(now) is str:
         return signed if checkpointed(original(signed)) == now else now
     if isinstance(signed, Named) and type(now) is list and len(now) == len(signed):

@@ -207,7 +207,7 @@ def tally(
         if receipt.statement.verdict != "approve":
             return Tally(receipt.statement.verdict, {person: row})
         approvals.setdefault(person, row)
-    enough = len(approvals) >= case.header.rule.quorum
+    enough = len(approvals) >= max(case.header.rule.quorum, 1)
     return Tally("approve" if enough else None, approvals, refusal)
 
 

@@ -80,6 +80,19 @@ class Refuse:
     why: ReceiptRefused
 
 
+def in_signed_form(ask: Ask, facts: Facts, policy: Policy) -> Ask:
+    """`ask.as_signed`, unless that would put the call under a looser rule.
+
+    No signature covers the marks that say how to put a value back, so a forged request could use
+    them to choose the rule.
+    """
+    restored = ask.as_signed(facts)
+    own, other = (policy.match(ask.name, each.sections["action"]) for each in (ask, restored))
+    # With a `why`, no rule could judge the call as it came, like a named tuple without names.
+    waits = other.band == "halt" and (own.why is not None or other.covers(own, timed=False))
+    return restored if other == own or waits else ask
+
+
 def rule_for(ask: Ask, policy: Policy, replaced: Iterable[Facts], others: Iterable[Facts]) -> Match:
     """The policy's rule for this call, unless an earlier request holds it to a stricter one.
 
@@ -92,6 +105,14 @@ def rule_for(ask: Ask, policy: Policy, replaced: Iterable[Facts], others: Iterab
         or (facts.case.passes and not ask.idempotent and ask.may_repeat(facts))
     ]
     held += [facts for facts in others if guard.objection(facts, policy)]
+
+    def doubt(facts: Facts) -> tuple[bool, int]:
+        signed = guard.tally(facts.case, facts.asked_by, policy).verdict in NO
+        return not signed, facts.case.opened.seq
+
+    # Of rules that name different roles the first wins. Anyone who can append rows can make up a
+    # request, so those come first whose no is signed by one of today's approvers.
+    held.sort(key=doubt)
     rule = policy.match(ask.name, ask.sections["action"])
     for earlier in (facts.case.header.rule for facts in held):
         stricter = earlier.covers(rule, timed=False) and not rule.covers(earlier, timed=False)
@@ -105,7 +126,7 @@ def rule_on(
 ) -> Go | Refuse:
     """`facts` are those of the call's request, and `rule` is what `rule_for` gave.
 
-    `later` are requests for this action that may have got a no in a later step than that one's.
+    `later` are requests for this action whose no, if they have one, outranks an approval of it.
     """
     case, tally = facts.case, guard.decide(facts, policy)
     if case.passes and ERASED in canonical(facts.action):

@@ -95,10 +95,10 @@ class _Gate:
             compat.take_bare_answer(call.configurable)
         if stale := (yield from self._why_stale()):  # Step 1.
             return (yield from self._stand_down(stale))
+        objections = yield from finding.objections(txn, self.ask)  # Before its form is changed.
         facts = yield from self._find_request()  # Step 2.
         ask, lineage = self.ask, (yield from finding.lineage(txn, facts))
         self.tried = next((f.case for f in lineage if f.case.passes and ask.may_repeat(f)), None)
-        objections = yield from finding.objections(txn, ask)
         bypassed = yield from finding.bypassed(txn, self.here)
         rule = ruling.rule_for(ask, self.policy, lineage, [*objections, *bypassed])  # Step 3.
         if rule.band == "halt" and not call.can_pause:
@@ -106,7 +106,7 @@ class _Gate:
                 f"gate {call.name!r} cannot wait for a signature inside a subgraph that was "
                 "compiled with checkpointer=False; leave that argument out. The action did not run"
             )
-        later = (yield from finding.answered_later(txn, facts.case, objections)) if facts else []
+        later = yield from finding.outranking(txn, self.here, facts, objections)
         ruled = facts and ruling.rule_on(ask, facts, rule, self.policy, later)  # Step 4.
         if facts and isinstance(ruled, Refuse) and ruled.what == "fail":
             inbox.refuse(txn, facts.case, ruled.why, run=self.run.id)
@@ -146,7 +146,9 @@ class _Gate:
     def _find_request(self) -> Op[Facts | None]:
         met = self.call.execution.met
         if facts := (yield from finding.find(self.txn, self.notes.places, self.here, self.ask)):
-            self.ask = replace(self.ask.as_signed(facts), retry=facts.case.id in met)
+            self.ask = replace(
+                ruling.in_signed_form(self.ask, facts, self.policy), retry=facts.case.id in met
+            )
             met.add(facts.case.id)
             yield from self._refuse_bare_answer(facts.case)
         return facts

@@ -149,7 +149,7 @@ class Request(AboutRequest, kind="request"):
     checkpoints: Mapping[str, str]
     task: str
     place: str
-    nth: int
+    nth: int = 0
     call: str | None = None
     replaces: str | None = None
     graph: str | None = None

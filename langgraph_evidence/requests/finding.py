@@ -94,14 +94,16 @@ def objections(txn: Txn, ask: Ask) -> Op[list[Facts]]:
     return (yield from _alike(txn, ask, (yield from txn.query(gate_rows.objected_to(txn.thread)))))
 
 
-def answered_later(txn: Txn, case: Case, others: list[Facts]) -> Op[list[Facts]]:
-    """Those of the others that got a receipt after the thread had left this request's step."""
-    answered = [(row.seq, facts) for facts in others for row in facts.case.receipts[-1:]]
-    last = max((seq for seq, facts in answered if facts.case.id != case.id), default=0)
-    if last < case.opened.seq:
+def outranking(
+    txn: Txn, here: Occurrence, own: Facts | None, others: list[Facts]
+) -> Op[list[Facts]]:
+    """Those of the others whose no would outrank an approval of this call's own request."""
+    last = max((row.seq for facts in others for row in facts.case.receipts), default=0)
+    if own is None or last < (case := own.case).opened.seq:
         return []
     left = case.left_at((yield from gate_rows.checkpoints(txn.thread, case.opened.seq, last)))
-    return [facts for seq, facts in answered if left and seq > left]
+    call = here.task, here.place, here.nth
+    return [facts for facts in others if case.outranked_by(facts.case, call, left)]
 
 
 def bypassed(txn: Txn, here: Occurrence) -> Op[list[Facts]]:

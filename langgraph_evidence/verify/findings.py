@@ -94,11 +94,10 @@ def after_rejection(
 ) -> list[Finding]:
     """For a request that passes now. `rejected` are the rejected requests of the same gate."""
     if asked.case.header.rule.band == "halt":
-        # People may approve what was once rejected. A rejection overrules their signatures only
-        # if it came after the thread had left this request's step.
-        newer = [old for old in rejected if old.case.receipts[-1].seq > asked.case.opened.seq]
-        left = newer and asked.case.left_at(checkpoints)
-        rejected = [old for old in newer if left and old.case.receipts[-1].seq > left]
+        case = asked.case
+        later = [old for old in rejected if old.case.receipts[-1].seq > case.opened.seq]
+        left = case.left_at(checkpoints) if later else None
+        rejected = [old for old in later if case.outranked_by(old.case, case.call, left)]
     if not (which := asked.case.id if asked.rejections else _overridden(asked, rejected)):
         return []
     message = f"the action was let through after a person said no to request {which}"

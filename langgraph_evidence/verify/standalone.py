@@ -821,9 +821,7 @@ class Requests:
             return str(case.row["request"])
         signed = case.row["header"]["rule"]["band"] == "halt"
         for old in self.rejected.get(case.row["header"]["name"], ()):
-            # People may approve what was once rejected. A rejection overrules their signatures
-            # only if it came after the thread had left this request's step.
-            if signed and not self.left_step(case.row, old.answered):
+            if signed and not self.outranks(old, case.row):
                 continue
             if old.whole and case.whole:
                 if old.leaves == case.leaves:
@@ -832,12 +830,17 @@ class Requests:
                 return f"{old.row['request']}, which is the same in all that is disclosed"
         return None if signed else case.after_no
 
-    def left_step(self, request: Json, until: int) -> bool:
-        """Whether another run took the thread past this request's step before that row."""
-        return until > request["seq"] and any(
-            request["checkpoints"].get(step.get("ns", "")) not in (None, step["checkpoint"])
+    def outranks(self, no: Case, request: Json) -> bool:
+        """People can sign anew for what was rejected, so only a later no outranks their approval:
+        one for the same call, or one that came after another run took the thread to a later step.
+        """
+        if no.answered < request["seq"]:
+            return False
+        at = {"": None} | request["checkpoints"]
+        return all(no.row.get(key) == request.get(key) for key in ("task", "place", "nth")) or any(
+            at.get(step.get("ns", ""), step["checkpoint"]) != step["checkpoint"]
             for step in self.order.steps
-            if request["seq"] < step["seq"] < until and step.get("run") != request.get("run")
+            if request["seq"] < step["seq"] < no.answered and step.get("run") != request.get("run")
         )
 
     def ask_your_policies(self, row: Json, case: Case, receipts: Iterable[Json]) -> None:

@@ -114,3 +114,15 @@ def test_the_index_entry_follows_a_request_from_task_to_task(keys):
 def test_a_request_is_left_at_the_next_step_of_another_run(keys, step, left):
     fields = {"v": 1, "kind": "checkpoint", "time": at(5), "checkpoint": "next", "run": "r"} | step
     assert Paper(keys).case.left_at([Row("t", step.get("seq", 5), canonical(fields))]) == left
+
+
+@pytest.mark.parametrize(
+    ("same_call", "left", "outranked"),
+    [(True, None, True), (False, None, False), (False, 1, True), (False, 3, False)],
+)
+def test_only_a_no_for_its_call_or_from_a_later_step_outranks_an_approval(
+    keys, same_call, left, outranked
+):
+    yes, no = Paper(keys).signed().case, Paper(keys).signed(verdict="reject").case
+    assert yes.outranked_by(no, no.call if same_call else (), left) is outranked
+    assert not no.outranked_by(no, no.call, 1)

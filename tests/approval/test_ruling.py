@@ -247,3 +247,33 @@ def test_step_8_a_no_in_a_later_step_outranks_an_approval(keys, verdict):
         "withdrawn",
         True,
     )
+
+
+def test_a_made_up_request_does_not_displace_the_rule_of_a_signed_no(keys):
+    looser, real = policy_with(keys, LOOSER), Paper(keys, 80).signed(verdict="reject")
+    rule = Match(name="made up", band="halt", roles=("support",))
+    forged = Paper(keys, 80, rule=rule).passed()
+    assert ruling.rule_for(real.ask(), looser, [forged.facts], [real.facts]).name == "large-refund"
+
+
+def test_a_rule_that_asks_for_no_signature_still_needs_one(keys):
+    paper = Paper(keys, rule=(rule := Match(name="made up", band="halt", quorum=0)))
+    assert ruling.rule_on(paper.ask(), paper.facts, rule, paper.policy).what == "wait"
+
+
+@pytest.mark.parametrize(
+    ("for_five", "otherwise", "restored"),
+    [
+        ('band = "act"', 'band = "halt"\nroles = ["finance"]', False),
+        ('band = "halt"\nroles = ["support"]', 'band = "halt"\nroles = ["finance"]', False),
+        ('band = "halt"\nroles = ["finance"]', 'band = "act"', True),
+    ],
+)
+def test_marks_do_not_choose_a_looser_rule(keys, make_policy, for_five, otherwise, restored):
+    rules = f'[[rules]]\nname = "a"\naction = "*"\nwhen.items.0.eq = 5\n{for_five}\n'
+    policy = make_policy(
+        keys.policy_text(f'{rules}[[rules]]\nname = "b"\naction = "*"\n{otherwise}')
+    )
+    paper = Paper(keys, items=exact.Named({"1": 5000, "0": 5}))
+    ask = ruling.in_signed_form(paper.ask({"items": [5000, 5]}), paper.facts, policy)
+    assert ask.sections["action"]["items"] == ({"1": 5000, "0": 5} if restored else [5000, 5])

@@ -176,6 +176,20 @@ def yes_then_no(desk):
     desk.file(desk.ask(bare=True, idempotent=True), "reject")
 
 
+def asked_twice(desk):
+    """One call has two requests, as a row hid the first. That is approved, the second rejected."""
+    desk.spent.append(desk.file(desk.ask(bare=True)))
+    first = next(row for row in desk.saver.ledger.rows("t") if row.kind == "request")
+
+    def hide(txn):
+        yield from ()
+        txn.append("bound", first.node, first.request, task="pay:0", checkpoints=first.checkpoints)
+
+    desk.saver.ledger._session.write("t", hide)
+    desk.saver.ledger.rebuild()
+    desk.file(desk.run(None)[0], "reject")
+
+
 def reopened(desk):
     """Signed. For one run the signer's key was out of the policy, and now it is back."""
     desk.file(desk.ask())

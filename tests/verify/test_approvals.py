@@ -52,17 +52,18 @@ def erased_review(sheet):
     return sheet.ask(name="notify", more=EMAIL).passes().erase("email").note("withdrawn")
 
 
-def older_yes(sheet, amount=400, **step):
-    """It passes after a checkpoint, and then a no to another request."""
-    approved(sheet, checkpoints={"": "c", "in": "d"})
+def older_yes(sheet, amount=400, root="c", **step):
+    """It passes after a checkpoint, and then a no to another task's request."""
+    approved(sheet, checkpoints={"": root, "in": "d"})
     sheet.add("checkpoint", **{"checkpoint": "e", "run": "later"} | step)
-    sheet.ask(amount).no().requests.pop()
+    sheet.ask(amount, task="act:1").no().requests.pop()
     return sheet.passes()
 
 
-def step_after_the_no(sheet):
+def yes_and_no(sheet, **call):
+    """It passes after a no in its own step. The thread has other steps before and after."""
     approved(sheet.ask(20).add("checkpoint", checkpoint="b"))
-    sheet.ask().no().add("checkpoint", checkpoint="e").requests.pop()
+    sheet.ask(**call).no().add("checkpoint", checkpoint="e").requests.pop()
     return sheet.passes()
 
 
@@ -240,7 +241,7 @@ BROKEN = {
             .decide()
             .erase("email")
         ),
-        "a rule decided",
+        "a rule decided|do not come to",
     ),
     "a paid request withdrawn, beside an erasure": (
         lambda s: approved(s, more=EMAIL).passes().note("withdrawn").erase("email"),
@@ -376,7 +377,11 @@ FINDINGS = {
         lambda s: older_yes(s, checkpoint="c", data=0),
         None,
     ),
-    "the same with steps before and after": (step_after_the_no, None),
+    "a yes that names no step": (lambda s: older_yes(s, root=None), AFTER_NO),
+    "a yes and then a no for one call": (yes_and_no, AFTER_NO),
+    "the same for another task": (lambda s: yes_and_no(s, task="act:1"), None),
+    "the same for another tool call": (lambda s: yes_and_no(s, place="other"), None),
+    "the same for a second call": (lambda s: yes_and_no(s, nth=1), None),
     "a held action signed outside your reviewers": (
         lambda s: approved(
             s.ask().under(rule("review", 'roles = ["support"]')), rule=large(Sheet(s.keys))
