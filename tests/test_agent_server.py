@@ -1,4 +1,4 @@
-"""The project in docs/agent-server.md, under a real `langgraph dev` on loopback."""
+"""The project in docs/reference/agent-server.md, under a real `langgraph dev` on loopback."""
 
 import json
 import os
@@ -22,7 +22,7 @@ from tests.support.programs import REPOSITORY, need
 
 FILES = {
     block.info.partition(" ")[2]: block.text
-    for block in docs.blocks(REPOSITORY / "docs" / "agent-server.md")
+    for block in docs.blocks(REPOSITORY / "docs" / "reference" / "agent-server.md")
     if " " in block.info
 }
 USERS = {"a-secret": "support-lead", "another": "finance-lead"}

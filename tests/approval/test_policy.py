@@ -300,7 +300,7 @@ def test_a_setting_that_does_nothing_is_reported(old, new, said):
 
 
 def test_the_examples_in_the_manual_load_and_decide_as_it_says(tmp_path, monkeypatch):
-    page = (REPOSITORY / "docs" / "policy.md").read_text(encoding="utf-8")
+    page = (REPOSITORY / "docs" / "reference" / "policy.md").read_text(encoding="utf-8")
     page = re.sub(r"ssh-ed25519 AAAA\.\.\.", lambda _: SecurityKey().public, page)
     page = page.replace("passkey CREDENTIAL_ID PUBLIC_KEY", PASSKEY.public)
     first, *others = re.findall(r"(?s)```toml\n(.*?)```", page)
