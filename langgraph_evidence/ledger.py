@@ -38,7 +38,7 @@ from langgraph_evidence.render import explanation, log, results, statuses
 from langgraph_evidence.render.display import Document, Listing
 from langgraph_evidence.requests import inbox
 from langgraph_evidence.store import schema, search
-from langgraph_evidence.store.ops import Dialect
+from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify import database, seals
 from langgraph_evidence.verify.report import Report
@@ -120,9 +120,9 @@ class Ledger:
         """
         equal = {"thread_id": thread, "name": name, "rule": rule}
         equal |= {"verdict": verdict, "status": status}
-        dialect = self._session.db.dialect
+        backend = self._session.db.backend
         found = lookup.decisions(
-            dialect, equal, approver, search, (since, until), after, limit, session=self._session
+            backend, equal, approver, search, (since, until), after, limit, session=self._session
         )
         return Listing(self._session.read(found), results.decisions)
 
@@ -166,7 +166,7 @@ class Ledger:
     def why(self, thread: str, key: str, *, contract: Given | None = None) -> dict[str, Json]:
         """Each version of a state key, and what is stale. See docs/reference/reading.md."""
         declared = None if contract is None else given(contract)
-        with steps.opened(self._session, str(thread)) as found:
+        with steps.of_thread(self._session, str(thread)) as found:
             return Document(lineage.why(found, key, declared), results.why)
 
     def grid(
@@ -180,7 +180,7 @@ class Ledger:
     def handoffs(self, thread: str, contract: Given) -> list[dict[str, Json]]:
         """Each finished task as an envelope, in the shape of `docs/schemas/handoff.json`."""
         declared = given(contract)
-        with steps.opened(self._session, str(thread)) as found:
+        with steps.of_thread(self._session, str(thread)) as found:
             return [one.model_dump(mode="json") for one in handoff.all_of(found, declared)]
 
     def cost(
@@ -305,7 +305,7 @@ class FrontLedger(Ledger):
         return log.log(self._session, thread, **filters)
 
     def stale(self, thread: str, contract: Contract) -> list[dict[str, Json]]:
-        with steps.opened(self._session, thread) as found:
+        with steps.of_thread(self._session, thread) as found:
             return lineage.stale(found, contract)
 
     def find_request(self, prefix: str) -> Entry:
@@ -334,8 +334,8 @@ class FrontLedger(Ledger):
         return self._session.read(rates.since(None if since is None else times.parse(since)))
 
     @staticmethod
-    def schema_statements(dialect: Dialect) -> Sequence[str]:
-        return schema.statements(dialect)
+    def schema_statements(backend: Backend) -> Sequence[str]:
+        return schema.statements(backend)
 
 
 def _optional_id(thread: object) -> str | None:

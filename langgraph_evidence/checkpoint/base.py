@@ -24,9 +24,9 @@ from langgraph_evidence.runs import redact
 from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
 from langgraph_evidence.runs.writer import Writer
 from langgraph_evidence.store import metrics
+from langgraph_evidence.store.backend import Database
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.log import Log
-from langgraph_evidence.store.ops import Database
 from langgraph_evidence.store.session import Session
 
 Writes = Sequence[tuple[str, Any]]
@@ -34,7 +34,7 @@ Writes = Sequence[tuple[str, Any]]
 
 class EvidenceSaver(BaseCheckpointSaver[str]):
     _evidence: Recorder
-    _rehearsal: Any
+    _intercepted: Any
     """LangGraph's sync saver for this database, with `Intercepted` mixed in."""
 
     def _record_to(
@@ -46,7 +46,7 @@ class EvidenceSaver(BaseCheckpointSaver[str]):
         erase_on_delete: bool = False,
     ) -> None:
         """`sync_db` is for the ledger, whose methods are sync wherever they are called."""
-        log = Log(db.dialect, Cipher(self.serde))
+        log = Log(db.backend, Cipher(self.serde))
         self._evidence = Recorder(Writer(Session(db, log, None), capture), erase_on_delete)
         self._ledger_session = Session(sync_db, log, None)
         self.policy = policy
@@ -79,14 +79,14 @@ class EvidenceSaver(BaseCheckpointSaver[str]):
     def _put(
         self, config: RunnableConfig, checkpoint: Checkpoint, *rest: Any
     ) -> Plan[RunnableConfig]:
-        stored = self._rehearsal(self.serde)
+        stored = self._intercepted(self.serde)
         result: RunnableConfig = stored.put(config, checkpoint, *rest)
         yield from self._prepare()
         yield from self._evidence.put(config, checkpoint, stored)
         return result
 
     def _put_writes(self, config: RunnableConfig, writes: Writes, *rest: Any) -> Plan[None]:
-        stored = self._rehearsal(self.serde)
+        stored = self._intercepted(self.serde)
         writes = [(to, redact.stored(value) if to == ERROR else value) for to, value in writes]
         stored.put_writes(config, writes, *rest)
         yield from self._prepare()

@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import Any
 
 from langgraph_evidence.compat import OwnCursor, moved
-from langgraph_evidence.record.state import StockBlob, StockCheckpoint, StockWrite
+from langgraph_evidence.record.state import TableBlob, TableCheckpoint, TableWrite
 from langgraph_evidence.store.backends import BACKENDS
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Sql
@@ -38,9 +38,9 @@ class Intercepted(OwnCursor):
     def __init__(self, serde: Any) -> None:
         self.serde, self._cipher = serde, Cipher(serde)
         self.statements: list[Sql] = []
-        self.checkpoints: list[StockCheckpoint] = []
-        self.blobs: list[StockBlob] = []
-        self.writes: list[StockWrite] = []
+        self.checkpoints: list[TableCheckpoint] = []
+        self.blobs: list[TableBlob] = []
+        self.writes: list[TableWrite] = []
         self.conflict: str | None = None
 
     @contextmanager
@@ -70,14 +70,11 @@ class Intercepted(OwnCursor):
                 else:
                     stored = self.json(stored)
                 key = (ns, item["checkpoint_id"], item["parent_checkpoint_id"])
-                self.checkpoints.append(StockCheckpoint(*key, stored, self.json(item["metadata"])))
+                self.checkpoints.append(TableCheckpoint(*key, stored, self.json(item["metadata"])))
                 continue
             value = self._cipher.reveal_typed(item["type"], data)
             if table == "checkpoint_blobs":
-                self.blobs.append(StockBlob(ns, item["channel"], str(item["version"]), value))
+                self.blobs.append(TableBlob(ns, item["channel"], str(item["version"]), value))
             else:
                 task = (item["checkpoint_id"], item["task_id"], item["idx"], item["task_path"])
-                self.writes.append(StockWrite(ns, *task, item["channel"], value))
-
-
-Rehearsal = Intercepted  # Old name.
+                self.writes.append(TableWrite(ns, *task, item["channel"], value))

@@ -45,7 +45,7 @@ class _Intercepted(Intercepted, PostgresSaver):
 class EvidencePostgresSaver(SyncRecording, compat.OwnCursor, PostgresSaver):
     """`PostgresSaver` with a decision log. With no `policy` it records, and gates are errors."""
 
-    _rehearsal = _Intercepted
+    _intercepted = _Intercepted
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ class AsyncEvidencePostgresSaver(
 ):
     """`AsyncPostgresSaver` with a decision log."""
 
-    _rehearsal = _Intercepted
+    _intercepted = _Intercepted
 
     def __init__(
         self,

@@ -154,13 +154,13 @@ class Recorder:
     def _erase(self, threads: Sequence[str]) -> Plan[None]:
         log, result = self.writer.session.log, Erasure()
         for thread in map(str, threads):
-            if (yield from self.writer.ask(log.read(erase.knows(log.dialect, thread)))):
+            if (yield from self.writer.ask(log.read(erase.knows(log.backend, thread)))):
                 whole = Selection("The thread was deleted.", thread)
                 yield from self.writer.commit(thread, partial(erase_thread, log, whole, result))
         try:
-            left = yield from self.writer.ask(erase.clear_copies(log.dialect))
-        except erase.errors(log.dialect) as error:
-            left = erase.uncleared(log.dialect, error)
+            left = yield from self.writer.ask(erase.clear_copies(log.backend))
+        except log.backend.error as error:
+            left = erase.uncleared(log.backend, error)
         if left:
             warnings.warn(left, RuntimeWarning, stacklevel=2)
         if result.blocked:

@@ -33,7 +33,7 @@ class _Intercepted(Intercepted, SqliteSaver):
 class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
     """`SqliteSaver` with a decision log. Without a `policy` it records, and a gate is an error."""
 
-    _rehearsal = _Intercepted
+    _intercepted = _Intercepted
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
 class AsyncEvidenceSqliteSaver(AsyncRecording, AsyncSqliteSaver):
     """`AsyncSqliteSaver` with a decision log."""
 
-    _rehearsal = _Intercepted
+    _intercepted = _Intercepted
 
     def __init__(
         self,

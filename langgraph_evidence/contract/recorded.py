@@ -23,7 +23,7 @@ def check_ledger(ledger: Ledger, contract: Contract, found: Findings) -> int:
     paths, checked = Paths(Shape.of(contract), contract), 0
     for thread in session.threads():
         try:
-            with steps.opened(session, thread) as tree:
+            with steps.of_thread(session, thread) as tree:
                 if not tree.of_graph(contract.graph):
                     continue
                 _check_thread(tree, contract, paths, found)

@@ -89,13 +89,11 @@ class Call:
                 "a gate works only inside a running graph; this action did not run"
             ) from None
         configurable, frame = config.get("configurable", {}), callbacks.frame_of(config)
-        if stand_in := replaying.stand_in(config.get("callbacks")):
+        if double := replaying.find_double(config.get("callbacks")):
             about = config.get("metadata", {})
             task, node = compat.task_of(about)[:2] if compat.in_task(configurable) else ("", None)
             name, sections = _named(name, node), _sections(action, context, alternatives)
-            return Replayed(
-                stand_in, task, name, sections, tool_call or frame.call, bool(tool_call)
-            )
+            return Replayed(double, task, name, sections, tool_call or frame.call, bool(tool_call))
         if not compat.in_task(configurable):  # As in an edge function that update_state calls.
             raise GateError(
                 "a gate works only inside a running graph's task; this action did not run"

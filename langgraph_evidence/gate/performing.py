@@ -54,7 +54,7 @@ def perform(call: Call | Replayed, guarded: Guarded) -> Plan[Any]:
     """Act once if the gate allows it. When the node runs again, it gets the recorded result."""
     if isinstance(call, Replayed):
         failed = functools.partial(guarded.failed, call.tool_call)
-        return (yield from call.stand_in.perform(call, guarded.refuse, failed))
+        return (yield from call.double.perform(call, guarded.refuse, failed))
     call.run.gates.acting.add(guarded)
     try:
         return (yield from _perform(call, guarded))

@@ -65,7 +65,7 @@ def decide(call: Call | Replayed, records_result: bool = False) -> Plan[GateResu
     A caller that records its action's result may be handed that result in place of a pass.
     """
     if isinstance(call, Replayed):
-        call.stand_in.stop_at(call)
+        call.double.stop_at(call)
     with call.deciding():
         answer = yield from call.run.write_with_lease(
             lambda txn: _Gate(txn, call, records_result).decide()

@@ -67,7 +67,7 @@ def page(
     unreadable, blank = [], {}
     for name in names[:size]:
         try:
-            with steps.opened(session, name) as tree:
+            with steps.of_thread(session, name) as tree:
                 if tree.of_graph(contract.graph if contract else None):
                     stale = lineage.stale(tree, contract) if contract else []
                     status = "deleted" if tree.deleted else "not_reached"
@@ -116,7 +116,7 @@ def _cells(tree: StepTree, stale: list[dict[str, Json]]) -> dict[str, _Cell]:
     for node in head.next:
         stops = {
             row.task: row
-            for row in tree.on[head.checkpoint.checkpoint]
+            for row in tree.rows_at[head.checkpoint.checkpoint]
             if isinstance(row, kinds.Error | kinds.Pause)
             if row.node == node and row.task not in done
         }
@@ -129,7 +129,7 @@ def _handled_errors(tree: StepTree, head: Step) -> Iterator[tuple[str, Row]]:
     """A failure that an error handler took over leaves a row, and no task that finished."""
     step = head.parent
     while step:
-        for row in tree.on[step.checkpoint.checkpoint] if step.row is step.checkpoint else []:
+        for row in tree.rows_at[step.checkpoint.checkpoint] if step.row is step.checkpoint else []:
             if isinstance(row, kinds.Error) and row.node and row.node in step.next:
                 last = head.ran.get(row.node)
                 if last is None or last.depth <= step.depth:

@@ -16,8 +16,9 @@ from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json, canonical
 from langgraph_evidence.requests import today
 from langgraph_evidence.store import read, requests, search
+from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.cipher import Cipher
-from langgraph_evidence.store.ops import Dialect, Op
+from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
 
 MAX_PAGE = 10_000
@@ -90,7 +91,7 @@ def threads(after: str | None, limit: int, session: Session) -> Op[list[dict[str
 
 
 def decisions(
-    dialect: Dialect,
+    backend: Backend,
     equal: Mapping[str, str | None],
     approver: str | None,
     text: str | None,
@@ -110,7 +111,7 @@ def decisions(
     if equal["status"] or equal["verdict"] or approver is not None:
         restated = yield from today.restated(session.cipher, session.policy)
     found = yield from search.decisions(
-        dialect,
+        backend,
         equal,
         approver,
         text and text.strip(),

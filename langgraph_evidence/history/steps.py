@@ -86,7 +86,7 @@ class StepTree:
         """Where the thread stands. None if it has no state, or was deleted."""
         self.runs = {row.run: row for row in index.of_kind(kinds.Run)}
         self.last_end = index.last(kinds.End)
-        self.on = root_writes(rows)
+        self.rows_at = root_writes(rows)
         """The rows that tasks left at each checkpoint."""
         self.cases: dict[str, list[Case]] = defaultdict(list)
         """By the root task that holds the gate, as `node:id`."""
@@ -131,7 +131,7 @@ class StepTree:
     def _add_commands(self, tip: Step) -> Step:
         """Add a step for each `Command` that was sent to a checkpoint, and return the last step."""
         seen: set[int] = set()  # Each row repeats the writes of the commands before it.
-        for row in self.on[tip.checkpoint.checkpoint]:
+        for row in self.rows_at[tip.checkpoint.checkpoint]:
             if row.kind == "write" and row.task == channels.NULL_TASK:
                 indexes = [index for index, _ in row.writes]
                 pairs = zip(indexes, self._writes(row), strict=True)
@@ -153,7 +153,7 @@ class StepTree:
             writes = []
         elif not row.fork:
             # Writes that have no node are an update's, or a `DeltaChannel`'s when a run exits.
-            for other in self.on[base.checkpoint.checkpoint]:
+            for other in self.rows_at[base.checkpoint.checkpoint]:
                 own = other.run == row.run and other.seq < row.seq
                 if own and not other.node and other.task != channels.NULL_TASK:
                     writes += self._writes(other)
@@ -187,7 +187,7 @@ class StepTree:
     def _saved_tasks(self, start: Step, child: Row | None = None) -> list[Task]:
         """The tasks that finished at a step's checkpoint, less those of runs after `child`'s."""
         found: dict[str, Task] = {}
-        for row in self.on[start.checkpoint.checkpoint]:
+        for row in self.rows_at[start.checkpoint.checkpoint]:
             later = child and row.seq > child.seq and row.run != child.run
             if row.kind == "write" and row.node and not later:
                 writes = self._writes(row)
@@ -203,7 +203,9 @@ class StepTree:
         row, seen = step.checkpoint, self._view(step).versions_seen()
         before = self._view(base).versions_seen() if base else {}
         # A node that failed, and whose error handler took over, is seen but has not finished.
-        failed = [e for e in self.on[row.parent or ""] if e.kind == "error" and e.run == row.run]
+        failed = [
+            e for e in self.rows_at[row.parent or ""] if e.kind == "error" and e.run == row.run
+        ]
         known = {task.node for task in step.tasks} | {error.node for error in failed}
         start = step.parent or Step(row, None, "unrecorded", row, [])
         return [
@@ -240,7 +242,7 @@ def _by_key(writes: list[ChannelWrite]) -> dict[str, Json]:
 
 
 @contextmanager
-def opened(session: Session, thread: str) -> Iterator[StepTree]:
+def of_thread(session: Session, thread: str) -> Iterator[StepTree]:
     """A thread's steps. Damage that is met inside the `with` block raises `EvidenceError`."""
 
     def load() -> Op[StepTree]:

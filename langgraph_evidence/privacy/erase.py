@@ -26,10 +26,10 @@ from langgraph_evidence.record.state import EVERYTHING, Projection
 from langgraph_evidence.requests import inbox, index
 from langgraph_evidence.store import erase, lease, read
 from langgraph_evidence.store.cipher import NeedsKey
+from langgraph_evidence.store.langgraph_tables import LangGraphTables, has_thread, missing_tables
 from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
-from langgraph_evidence.store.stock import TABLES, Stock, missing_tables
 from langgraph_evidence.verify.database import Verification, threads_without_rows
 from langgraph_evidence.verify.one_thread import blaming
 from langgraph_evidence.verify.report import Broken, Problem
@@ -50,10 +50,10 @@ class _Plan:
 
 
 def erase_all(session: Session, selection: Selection, preview: bool) -> Erasure:
-    if missing := session.read(missing_tables(session.db.dialect)):
+    if missing := session.read(missing_tables(session.db.backend)):
         raise EvidenceError(f"table {missing[0]} is missing; run rebuild first")
     if selection.thread is None:
-        unrecorded = threads_without_rows(session, TABLES[session.db.dialect])
+        unrecorded = threads_without_rows(session, session.db.backend.layout.tables)
         threads: Iterable[str] = chain(session.threads(), unrecorded)
     else:
         session.read(holds.require_thread(session.log, selection.thread))
@@ -70,9 +70,9 @@ def erase_all(session: Session, selection: Selection, preview: bool) -> Erasure:
         if result.blocked and selection.thread is not None:
             raise Blocked(result)
         try:
-            result.uncleared = session.db.run(erase.clear_copies(session.db.dialect))
-        except erase.errors(session.db.dialect) as error:
-            result.uncleared = erase.uncleared(session.db.dialect, error)
+            result.uncleared = session.db.run(erase.clear_copies(session.db.backend))
+        except session.db.backend.error as error:
+            result.uncleared = erase.uncleared(session.db.backend, error)
     if selection.containing is not None:
         finder = Finder([selection.containing])
         if count := sum(map(finder.finds, session.read(read.policies()).values())):
@@ -113,9 +113,7 @@ def _plan(
     removals, now = plan.removals, timestamp()
     if remaining := erase_plan.in_rows(removals.finder, thread, rows) + removals.remaining:
         result.remaining[thread] = remaining
-    if not (
-        removals.left or (selection.whole and (yield from erase.in_stock(log.dialect, thread)))
-    ):
+    if not (removals.left or (selection.whole and (yield from has_thread(log.backend, thread)))):
         return None
     pending = [case for case in cases if case.status in ANSWERABLE]
     if selection.before and any(
@@ -141,7 +139,7 @@ def _plan(
 
 
 def _survey(
-    log: Log, policy: Policy | None, selection: Selection, rows: list[Row], tables: Stock
+    log: Log, policy: Policy | None, selection: Selection, rows: list[Row], tables: LangGraphTables
 ) -> Op[_Plan]:
     values = yield from read.all_values(log.cipher, tables.thread)
     yield from holds.is_encrypted(log, tables.thread)  # Raises if a key is needed.
@@ -169,7 +167,7 @@ def _policies(given: Policy | None, rows: Sequence[Row]) -> Op[list[Policy]]:
     return found
 
 
-def _last_activity(rows: Sequence[Row], tables: Stock) -> Op[str]:
+def _last_activity(rows: Sequence[Row], tables: LangGraphTables) -> Op[str]:
     if times := [row.time for row in rows if row.kind not in _NOT_ACTIVITY]:
         return max(times)
     if not (latest := (yield from tables.latest())):

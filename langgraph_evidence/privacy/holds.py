@@ -12,6 +12,7 @@ from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.unproven import separate
 from langgraph_evidence.store import erase, read
 from langgraph_evidence.store.cipher import NO_KEY, Cipher, NeedsKey
+from langgraph_evidence.store.langgraph_tables import has_thread
 from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
@@ -53,13 +54,13 @@ def listed(cipher: Cipher) -> Op[list[dict[str, Json]]]:
 
 
 def require_thread(log: Log, thread: str) -> Op[None]:
-    if not (yield from erase.knows(log.dialect, thread)):
+    if not (yield from erase.knows(log.backend, thread)):
         raise EvidenceError(f"the database has no thread {thread!r}")
 
 
 def is_encrypted(log: Log, thread: str) -> Op[bool]:
     """Whether the application encrypts this thread. Raises if it does and there is no key."""
-    found = yield from erase.in_stock(log.dialect, thread, encrypted=True)
+    found = yield from has_thread(log.backend, thread, encrypted=True)
     if found and not log.cipher.active:
         raise NeedsKey(NO_KEY)
     return found

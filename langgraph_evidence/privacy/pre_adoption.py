@@ -15,17 +15,17 @@ from langgraph_evidence.privacy.walker import Role, Use
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.decode import Exact
 from langgraph_evidence.record.encode import Encoder, Typed
-from langgraph_evidence.record.state import Projection, StockBlob, StockCheckpoint, StockWrite
+from langgraph_evidence.record.state import Projection, TableBlob, TableCheckpoint, TableWrite
+from langgraph_evidence.store.langgraph_tables import LangGraphTables
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
-from langgraph_evidence.store.stock import Stock
 
-Item = StockCheckpoint | StockBlob | StockWrite
+Item = TableCheckpoint | TableBlob | TableWrite
 _NOTHING = Typed("null", b"")
 
 
 class PreAdoption:
-    def __init__(self, tables: Stock) -> None:
+    def __init__(self, tables: LangGraphTables) -> None:
         self._tables = tables
         self._encoder = Encoder(secrets.token_bytes(32), frozenset())
         self._items: list[tuple[Item, str]] = []
@@ -35,7 +35,7 @@ class PreAdoption:
     def load(self, logged: Projection) -> Op[None]:
         encoder, blobs = self._encoder, logged.blobs()
 
-        def checkpoint(item: StockCheckpoint) -> None:
+        def checkpoint(item: TableCheckpoint) -> None:
             if logged.unrecorded(item.ns, item.id):
                 document = {
                     "checkpoint": encoder.checkpoint(item.checkpoint),
@@ -45,8 +45,8 @@ class PreAdoption:
                 text = encoder.revise(item.ns, document)
                 self._add(item._replace(checkpoint=form, metadata=None), text)
 
-        def write_or_blob(item: StockWrite | StockBlob) -> None:
-            is_write = isinstance(item, StockWrite)
+        def write_or_blob(item: TableWrite | TableBlob) -> None:
+            is_write = isinstance(item, TableWrite)
             if logged.unrecorded(*item[:2]) if is_write else item[:3] not in blobs:
                 text = encoder.store(f"[{encoder.typed(item.value)}]")
                 self._add(item._replace(value=_NOTHING), text)
@@ -62,7 +62,7 @@ class PreAdoption:
 
     def uses(self, keys: frozenset[str]) -> Iterator[tuple[str, Use]]:
         for item, digest in self._items:
-            if isinstance(item, StockCheckpoint):
+            if isinstance(item, TableCheckpoint):
                 yield digest, Use(Role.CHECKPOINT)
             else:
                 yield digest, Use(Role.WRITES, (0,) if item.channel in keys else ())
@@ -73,13 +73,13 @@ class PreAdoption:
         values, tables = Exact(ChainMap(left, self.bodies), {}), txn.tables
         # Deleting a checkpoint deletes its writes, so nothing is inserted until all are gone.
         for item, _ in self._items:
-            if isinstance(item, StockBlob):
+            if isinstance(item, TableBlob):
                 txn.execute(tables.delete_blob(*item[:3]))
             else:
                 txn.execute(*tables.delete(*item[:2]))
         for item, digest in self._items:
             node = values.top({"$ref": digest})
-            if isinstance(item, StockCheckpoint):
+            if isinstance(item, TableCheckpoint):
                 read = values.typed if isinstance(item.checkpoint, Typed) else values.read
                 metadata = values.read(node["metadata"])
                 item = item._replace(checkpoint=read(node["checkpoint"]), metadata=metadata)

@@ -17,7 +17,7 @@ EVERYTHING = "~"
 """A horizon beyond every checkpoint id."""
 
 
-class StockCheckpoint(NamedTuple):
+class TableCheckpoint(NamedTuple):
     ns: str
     id: str
     parent: str | None
@@ -26,14 +26,14 @@ class StockCheckpoint(NamedTuple):
     metadata: Json
 
 
-class StockBlob(NamedTuple):
+class TableBlob(NamedTuple):
     ns: str
     channel: str
     version: str
     value: Typed
 
 
-class StockWrite(NamedTuple):
+class TableWrite(NamedTuple):
     ns: str
     checkpoint: str
     task: str
@@ -100,14 +100,14 @@ class Projection:
     def view(self, key: tuple[str, str]) -> CheckpointView[Exact]:
         return CheckpointView(self.values, self.checkpoints[key].data)
 
-    def checkpoint(self, key: tuple[str, str]) -> StockCheckpoint:
+    def checkpoint(self, key: tuple[str, str]) -> TableCheckpoint:
         parent, view = self.checkpoints[key].parent, self.view(key)
-        return StockCheckpoint(*key, parent, view.stored(), view.metadata())
+        return TableCheckpoint(*key, parent, view.stored(), view.metadata())
 
-    def write(self, key: tuple[str, str, str, int]) -> StockWrite:
+    def write(self, key: tuple[str, str, str, int]) -> TableWrite:
         logged = self.writes[key]
         value = self.values.typed(self.values.top(logged.data)[logged.position])
-        return StockWrite(*key, logged.path, logged.channel, value)
+        return TableWrite(*key, logged.path, logged.channel, value)
 
     def blobs(self) -> Mapping[tuple[str, str, str], tuple[int, Json]]:
         """Each blob with the row that first stored it: Postgres never replaces one."""

@@ -41,7 +41,7 @@ def prompt_now(messages: Sequence[object], about: Mapping[str, Any]) -> Json:
 
 
 def _prepared(model: Any, callbacks: Any, options: dict[str, Any]) -> Any:
-    player: Any = replaying.stand_in(callbacks)
+    player: Any = replaying.find_double(callbacks)
     if player is None or not (player.restores or model.cache or get_llm_cache()):
         return model
 

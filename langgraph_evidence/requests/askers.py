@@ -21,7 +21,7 @@ from langgraph_evidence.store.ops import Op
 def current(txn: Txn) -> Op[list[str]]:
     """Who has asked in this turn. The last request names them so far, so no older row is read."""
     thread, found = txn.thread, list[str]()
-    last = yield from txn.query(gate_rows.newest(thread, "request", 1))
+    last = yield from txn.query(read.newest(thread, "request", 1))
     floor = last[0].seq if last else 0
     if (first := (yield from gate_rows.last_input(thread, floor))) is None:
         first = floor
@@ -81,7 +81,7 @@ def _forked_turn(thread: str, rows: Sequence[Row], first: int) -> Op[int]:
     parents = [row.parent for row in rows if isinstance(row, kinds.Checkpoint) and row.fork]
     parents += [row.forks for row in rows if isinstance(row, kinds.Run)]
     if parent := min(filter(None, parents), default=None):  # Checkpoint ids sort by time.
-        stored = yield from gate_rows.of_checkpoint(thread, parent)
+        stored = yield from read.checkpoint_seq(thread, parent)
         return (yield from gate_rows.last_input(thread, 0, stored or first)) or 0
     return first
 

@@ -11,7 +11,7 @@ from langgraph_evidence.record.rows import embed
 from langgraph_evidence.requests import inbox, today
 from langgraph_evidence.requests.occurrence import Occurrence
 from langgraph_evidence.requests.places import Places
-from langgraph_evidence.store import gate_rows, requests
+from langgraph_evidence.store import gate_rows, read, requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
@@ -70,7 +70,7 @@ def _belongs_to_another_call(case: Case, cases: list[Case], here: Occurrence) ->
 
 
 def _answered_at(case: Case) -> int:
-    return next((row.seq for row in case.rows if row.kind in ("pass", "stopped")), gate_rows.END)
+    return next((row.seq for row in case.rows if row.kind in ("pass", "stopped")), read.END)
 
 
 def _carries_on(case: Case) -> bool:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.record import kinds
-from langgraph_evidence.store import gate_rows, requests
+from langgraph_evidence.store import read, requests
 from langgraph_evidence.store.ops import Op
 
 R = TypeVar("R", kinds.Request, kinds.Carried)
@@ -53,9 +53,9 @@ class Places:
     def _since(self, kind: type[R], checkpoint: Callable[[R], str]) -> Op[list[R]]:
         """The new rows of a kind, back to one from before this checkpoint. Ids sort by time."""
         found: list[R] = []
-        limit, before = 2, gate_rows.END
+        limit, before = 2, read.END
         while True:
-            page = yield from gate_rows.newest(self._thread, kind.KIND, limit, self._seen, before)
+            page = yield from read.newest(self._thread, kind.KIND, limit, self._seen, before)
             for row in reversed(page):
                 with requests.well_formed(row):
                     if not isinstance(row, kind):

@@ -15,7 +15,7 @@ from langgraph_evidence.approval.guard import Facts
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.requests.fields import request_from
-from langgraph_evidence.store import gate_rows, read, requests
+from langgraph_evidence.store import read, requests
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Op
 
@@ -44,7 +44,7 @@ def policy_for(case: Case, given: Policy | None) -> Op[Policy]:
     """The given policy or, for a ledger that has none, the last that was logged in the thread."""
     if given is not None:
         return given
-    rows = [*case.rows, *(yield from gate_rows.newest(case.opened.thread, "run", 1))]
+    rows = [*case.rows, *(yield from read.newest(case.opened.thread, "run", 1))]
     last = max((row for row in rows if row.policy), key=lambda row: row.seq)
     return (yield from read.policy(str(last.policy)))
 

@@ -35,7 +35,7 @@ class GateDouble(BaseCallbackHandler):
 class Replayed(NamedTuple):
     """A call of a gate in a replay. It has no run and no log, so no request can come of it."""
 
-    stand_in: GateDouble
+    double: GateDouble
     task: str
     name: str
     sections: Mapping[str, Json]
@@ -47,7 +47,7 @@ class Replayed(NamedTuple):
 current: ContextVar[GateDouble | None] = ContextVar("evidence_replay", default=None)
 
 
-def stand_in(callbacks: Any) -> GateDouble | None:
+def find_double(callbacks: Any) -> GateDouble | None:
     """A thread that was handed a node's config has its callbacks, though not its context."""
     handlers = getattr(callbacks, "handlers", callbacks) or ()
     return current.get() or next((one for one in handlers if isinstance(one, GateDouble)), None)

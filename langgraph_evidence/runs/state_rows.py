@@ -11,7 +11,7 @@ from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import SAFE_INTEGER, Json
 from langgraph_evidence.record.encode import Tree, Typed
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.record.state import StockBlob, StockCheckpoint, StockWrite
+from langgraph_evidence.record.state import TableBlob, TableCheckpoint, TableWrite
 from langgraph_evidence.store import read
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
@@ -31,8 +31,8 @@ def step_of(metadata: Json) -> int | None:
 
 def add_checkpoint(
     txn: Txn,
-    item: StockCheckpoint,
-    blobs: Sequence[StockBlob],
+    item: TableCheckpoint,
+    blobs: Sequence[TableBlob],
     with_blobs: Collection[str] | None,
     **fields: Json,
 ) -> Op[kinds.Checkpoint]:
@@ -64,7 +64,7 @@ def _blobs(
     txn: Txn,
     ns: str,
     checkpoint: dict[str, Json],
-    new: Sequence[StockBlob],
+    new: Sequence[TableBlob],
     with_blobs: Collection[str] | None,
 ) -> Op[dict[str, Tree]]:
     """Postgres stores a blob once per version. A row names all its blobs, to be readable alone."""
@@ -89,7 +89,7 @@ def _blobs(
 
 
 def add_writes(
-    txn: Txn, writes: Sequence[StockWrite], conflict: str | None, node: str | None, **fields: Json
+    txn: Txn, writes: Sequence[TableWrite], conflict: str | None, node: str | None, **fields: Json
 ) -> Row:
     """One task's writes. The kind says whether it produced, failed, paused or was answered."""
     first, written = writes[0], {write.channel for write in writes}
@@ -130,7 +130,7 @@ def adopt(txn: Txn) -> Op[None]:
     yield from txn.tables.checkpoints(
         lambda item: add_checkpoint(txn, item, (), None, adopted=True), floor
     )
-    writes: list[StockWrite] = []
+    writes: list[TableWrite] = []
     yield from txn.tables.writes(writes.append, floor)
     for _, group in groupby(writes, lambda write: (*write[:3], write.path)):
         add_writes(txn, list(group), "replace", None, adopted=True)

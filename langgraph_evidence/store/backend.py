@@ -18,7 +18,6 @@ class Database(ABC):
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.dialect = backend  # Old name.
 
     @abstractmethod
     def run(self, op: Op[T], thread: str | None = None) -> T: ...

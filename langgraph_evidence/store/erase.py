@@ -61,10 +61,3 @@ def clear_copies(backend: Backend) -> Op[str | None]:
 
 def uncleared(backend: Backend, why: object) -> str:
     return f"{backend.copies} may still hold erased data ({why}); put that right and erase again"
-
-
-in_stock = langgraph_tables.has_thread  # Old name.
-
-
-def errors(backend: Backend) -> type[Exception]:  # Old name.
-    return backend.error

@@ -6,8 +6,6 @@ from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read
 from langgraph_evidence.store.ops import Op, column
 
-END = read.END  # Old name.
-newest, of_checkpoint = read.newest, read.checkpoint_seq  # Old names.
 # Inside a JSON string the quotes would be escaped, so these match fields and nothing else.
 _INPUT, _ACTOR = '%"given":"input"%', '%"actor":%'
 _OBJECTION = '%"verdict":"re%'  # reject or request_changes

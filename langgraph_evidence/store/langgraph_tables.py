@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from langgraph_evidence.record.encode import Typed
-from langgraph_evidence.record.state import StockBlob, StockCheckpoint, StockWrite
+from langgraph_evidence.record.state import TableBlob, TableCheckpoint, TableWrite
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Op, Sql, ask, column, marks
@@ -65,27 +65,27 @@ class LangGraphTables:
                 return
             last = page[-1][: len(key)]
 
-    def checkpoints(self, visit: Callable[[StockCheckpoint], Any], floor: str = "") -> Op[None]:
+    def checkpoints(self, visit: Callable[[TableCheckpoint], Any], floor: str = "") -> Op[None]:
         def parse(ns: str, id: str, parent: str | None, kind: str, data: Any, metadata: Any) -> Any:
             stored = json.loads(data) if self._json else self.cipher.reveal_typed(kind, data)
-            return visit(StockCheckpoint(ns, id, parent, stored, metadata and json.loads(metadata)))
+            return visit(TableCheckpoint(ns, id, parent, stored, metadata and json.loads(metadata)))
 
         rest = "checkpoint::text, metadata::text" if self._json else "checkpoint, metadata"
         key = ("checkpoint_ns", "checkpoint_id")
         return self._scan("checkpoints", key, f"parent_checkpoint_id, type, {rest}", floor, parse)
 
-    def writes(self, visit: Callable[[StockWrite], Any], floor: str = "") -> Op[None]:
+    def writes(self, visit: Callable[[TableWrite], Any], floor: str = "") -> Op[None]:
         def parse(*found: Any) -> Any:
-            return visit(StockWrite._make((*found[:6], self.cipher.reveal_typed(*found[6:]))))
+            return visit(TableWrite._make((*found[:6], self.cipher.reveal_typed(*found[6:]))))
 
         key = ("checkpoint_ns", "checkpoint_id", "task_id", "idx")
         return self._scan(
             self._writes, key, f"task_path, channel, type, {self._data}", floor, parse
         )
 
-    def blobs(self, visit: Callable[[StockBlob], Any]) -> Op[None]:
+    def blobs(self, visit: Callable[[TableBlob], Any]) -> Op[None]:
         def parse(ns: str, channel: str, version: str, kind: str, data: bytes | None) -> Any:
-            return visit(StockBlob(ns, channel, version, self.cipher.reveal_typed(kind, data)))
+            return visit(TableBlob(ns, channel, version, self.cipher.reveal_typed(kind, data)))
 
         if self._json:
             key = ("checkpoint_ns", "channel", "version")
@@ -135,10 +135,10 @@ class LangGraphTables:
         key = (self.thread, ns, channel, version)
         return Sql(f"DELETE FROM checkpoint_blobs WHERE {_BLOB_KEY}", key)
 
-    def insert(self, item: StockCheckpoint | StockBlob | StockWrite) -> Sql:
-        if isinstance(item, StockBlob):
+    def insert(self, item: TableCheckpoint | TableBlob | TableWrite) -> Sql:
+        if isinstance(item, TableBlob):
             table, columns = "checkpoint_blobs", "channel, version, type, blob"
-        elif isinstance(item, StockWrite):
+        elif isinstance(item, TableWrite):
             table = self._writes
             columns = f"checkpoint_id, task_id, idx, task_path, channel, type, {self._data}"
         else:
@@ -147,7 +147,7 @@ class LangGraphTables:
         into = f"{table} (thread_id, checkpoint_ns, {columns})"
         return Sql(f"INSERT INTO {into} VALUES {marks(params)}", params)
 
-    def _insert_checkpoint(self, item: StockCheckpoint) -> Sql:
+    def _insert_checkpoint(self, item: TableCheckpoint) -> Sql:
         metadata = json.dumps(item.metadata, ensure_ascii=False)
         stored: tuple[Any, ...]
         if isinstance(item.checkpoint, Typed):

@@ -75,7 +75,6 @@ class Log:
 
     def __init__(self, backend: Backend, cipher: Cipher) -> None:
         self.backend, self.cipher = backend, cipher
-        self.dialect = backend  # Old name.
         self._memories: dict[str, _Memory] = {}
         self._weight = 0
         self._guard = threading.Lock()
@@ -160,7 +159,6 @@ class Txn:
         if head.format > FORMAT:
             raise NewerFormat(head.format)
         self.backend, self.cipher = log.backend, log.cipher
-        self.dialect = log.backend  # Old name.
         self.thread, self.policy, self.now = thread, policy, timestamp()
         self.log_id, self.secret, self.askers, self.lease, self.lease_until = head[1:6]
         self.seq, self._last = head.seq or 0, head.body

@@ -58,7 +58,3 @@ def column(text: str, *params: Any) -> Op[list[Any]]:
 def marks(items: Sequence[object]) -> str:
     """A placeholder for each item, as in `(?,?,?)`."""
     return f"({','.join('?' * len(items))})"
-
-
-Database: TypeAlias = Any  # Old name: import it from store.backend.
-Dialect: TypeAlias = Any  # Old name of store.backend.Backend.

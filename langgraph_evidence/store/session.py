@@ -69,8 +69,6 @@ class Session:
     def restore_langgraph_tables(self) -> None:
         self.db.backend.restore_langgraph_tables(self.db)
 
-    create_stock_tables = restore_langgraph_tables  # Old name.
-
 
 def _require_log(backend: Backend, where: str) -> Op[None]:
     if not (yield from schema.exists(backend)):

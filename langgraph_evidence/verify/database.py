@@ -10,10 +10,10 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.requests import lifecycle
 from langgraph_evidence.requests.index import reindex
 from langgraph_evidence.store import read, schema, search
+from langgraph_evidence.store.langgraph_tables import missing_tables
 from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
-from langgraph_evidence.store.stock import missing_tables
 from langgraph_evidence.verify import derived
 from langgraph_evidence.verify.approvals import Approvals
 from langgraph_evidence.verify.one_thread import NO_ROWS, Checked, blaming, check_record
@@ -135,7 +135,7 @@ def threads_without_rows(session: Session, tables: Iterable[str]) -> list[str]:
 
 def verify_all(session: Session, thread: str | None, trusted: Sequence[Policy]) -> Report:
     verification, threads = Verification(session.log, trusted), _chosen(session, thread)
-    report, missing = verification.report, session.read(missing_tables(session.db.dialect))
+    report, missing = verification.report, session.read(missing_tables(session.db.backend))
     for each in threads:
         session.read(verification.thread(each, compare_tables=not missing))
     if missing:
@@ -161,8 +161,8 @@ def rebuild_all(session: Session, thread: str | None) -> Report:
             checked.askers.restore(txn, checked.values)
         report.counts.update(threads=1, checkpoints=len(checked.projection.checkpoints))
 
-    if session.read(missing_tables(session.db.dialect)):
-        session.create_stock_tables()
+    if session.read(missing_tables(session.db.backend)):
+        session.restore_langgraph_tables()
     for each in threads:
         try:
             session.write(each, rebuild)

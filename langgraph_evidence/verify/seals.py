@@ -60,7 +60,7 @@ def make(session: Session, key: File, out: File, authority: str | None) -> dict[
             os.fsync(file.fileno())
         # Store the number before the file appears. A crash then leaves a gap in the series, which
         # is only a finding. The other way round, a number could be used twice.
-        session.db.run(seals.add(session.db.dialect, number + 1, made, leaves))
+        session.db.run(seals.add(session.db.backend, number + 1, made, leaves))
     return {**parse(statement), "digest": made.digest}
 
 

@@ -8,14 +8,14 @@ from decimal import Decimal
 
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.encode import Typed
-from langgraph_evidence.record.state import Projection, StockBlob, StockCheckpoint, StockWrite
+from langgraph_evidence.record.state import Projection, TableBlob, TableCheckpoint, TableWrite
+from langgraph_evidence.store.langgraph_tables import LangGraphTables
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
-from langgraph_evidence.store.stock import Stock
 from langgraph_evidence.verify.report import Broken
 
 
-def _comparable(item: StockCheckpoint) -> object:
+def _comparable(item: TableCheckpoint) -> object:
     if isinstance(item.checkpoint, Typed):
         return item.parent, item.checkpoint, json.dumps(item.metadata)
 
@@ -27,7 +27,7 @@ def _comparable(item: StockCheckpoint) -> object:
     return item.parent, json.loads(text, parse_int=number, parse_float=number)
 
 
-def compare(tables: Stock, logged: Projection, counts: Counter[str]) -> Op[None]:
+def compare(tables: LangGraphTables, logged: Projection, counts: Counter[str]) -> Op[None]:
     """Raises `Broken` for the earliest row that LangGraph's tables contradict."""
     faults: list[tuple[int | None, str]] = []
     checkpoints, blobs = dict(logged.checkpoints), dict(logged.blobs())
@@ -40,7 +40,7 @@ def compare(tables: Stock, logged: Projection, counts: Counter[str]) -> Op[None]
     def differs(what: str, seq: int) -> None:
         faults.append((seq, f"{what} differs in LangGraph's tables"))
 
-    def checkpoint(item: StockCheckpoint) -> None:
+    def checkpoint(item: TableCheckpoint) -> None:
         if logged.unrecorded(item.ns, item.id):
             counts["unrecorded checkpoints"] += 1
         elif (known := checkpoints.pop((item.ns, item.id), None)) is None:
@@ -48,7 +48,7 @@ def compare(tables: Stock, logged: Projection, counts: Counter[str]) -> Op[None]
         elif _comparable(item) != _comparable(logged.checkpoint((item.ns, item.id))):
             differs(f"checkpoint {item.id}", known.seq)
 
-    def write(item: StockWrite) -> None:
+    def write(item: TableWrite) -> None:
         key = (item.ns, item.checkpoint, item.task, item.idx)
         what = f"a write to {item.channel!r} after checkpoint {item.checkpoint}"
         if logged.unrecorded(item.ns, item.checkpoint):
@@ -58,7 +58,7 @@ def compare(tables: Stock, logged: Projection, counts: Counter[str]) -> Op[None]
         elif item != logged.write(key):
             differs(what, known.seq)
 
-    def blob(item: StockBlob) -> None:
+    def blob(item: TableBlob) -> None:
         if (known := blobs.pop((item.ns, item.channel, item.version), None)) is None:
             if item.value.type != "empty":
                 extra_blobs.add((item.ns, item.channel, item.version))
@@ -97,4 +97,4 @@ def restore(txn: Txn, logged: Projection) -> Op[None]:
         if not logged.unrecorded(*write[:2]):
             yield [*txn.take(), tables.insert(logged.write(write))]
     for blob, (_, node) in blobs.items():
-        yield [*txn.take(), tables.insert(StockBlob(*blob, logged.values.typed(node)))]
+        yield [*txn.take(), tables.insert(TableBlob(*blob, logged.values.typed(node)))]

@@ -28,7 +28,7 @@ def build(directory, rows):
     def steps(txn):
         config = {"configurable": {"thread_id": txn.thread, "checkpoint_ns": ""}}
         for step in range(STEPS):
-            stored = EvidenceSqliteSaver._rehearsal(serde)
+            stored = EvidenceSqliteSaver._intercepted(serde)
             checkpoint = {
                 **empty_checkpoint(),
                 "channel_values": {"count": step},

@@ -17,7 +17,7 @@ def test_a_receipt_does_not_start_an_unsaved_thread_with_no_input(
     shop = Shop(backend, keys, Effects(tmp_path / "effects"))
     graph = shop.refund_graph()
     with monkeypatch.context() as patch:
-        patch.setattr(backend.saver, "_rehearsal", full)
+        patch.setattr(backend.saver, "_intercepted", full)
         with pytest.raises(OSError, match="no space"):
             shop.ask(graph)
     receipt = shop.sign(shop.waiting())
