@@ -251,7 +251,7 @@ def in_task(configurable: Mapping[str, Any]) -> bool:
     return True
 
 
-class Task:
+class RunningTask:
     """LangGraph's own object for a running task."""
 
     def __init__(self, task: Any, loop: Any) -> None:
@@ -269,7 +269,7 @@ class Task:
         self._writes.extend(answers)
 
 
-def tasks(configurable: Mapping[str, Any]) -> Iterator[Task]:
+def tasks(configurable: Mapping[str, Any]) -> Iterator[RunningTask]:
     """The task that has this config, and then those that it is nested in, outwards."""
     while _CALL in configurable:
         try:
@@ -285,7 +285,7 @@ def tasks(configurable: Mapping[str, Any]) -> Iterator[Task]:
             configurable = loop.config["configurable"]
         except (AttributeError, LookupError, TypeError) as error:
             raise moved(f"the way from {_CALL!r} to its task") from error
-        yield from (Task(one, loop) for one in (task, *callers) if one is not None)
+        yield from (RunningTask(one, loop) for one in (task, *callers) if one is not None)
 
 
 def take_bare_answer(configurable: Mapping[str, Any]) -> object:
@@ -569,7 +569,7 @@ def serve_replies(model: Any, serve: Any, aserve: Any, live: Any) -> None:
 # A graph's builder, for a contract.
 
 
-class Node(NamedTuple):
+class NodeLayout(NamedTuple):
     runnable: Any
     destinations: Collection[str]
     deferred: bool
@@ -577,8 +577,8 @@ class Node(NamedTuple):
     is_error_handler: bool
 
 
-class Layout(NamedTuple):
-    nodes: dict[str, Node]
+class GraphLayout(NamedTuple):
+    nodes: dict[str, NodeLayout]
     channels: set[str]
     edges: set[tuple[str, str]]
     joins: set[tuple[tuple[str, ...], str]]
@@ -586,14 +586,18 @@ class Layout(NamedTuple):
     """The source of each conditional edge, and its path map if it has one."""
 
 
-def layout_of(builder: Any) -> Layout:
+def layout_of(builder: Any) -> GraphLayout:
     try:
         nodes = {
-            name: Node(n.runnable, n.ends or (), n.defer, n.error_handler_node, n.is_error_handler)
+            name: NodeLayout(
+                n.runnable, n.ends or (), n.defer, n.error_handler_node, n.is_error_handler
+            )
             for name, n in builder.nodes.items()
         }
         branches = [(at, one.ends) for at, its in builder.branches.items() for one in its.values()]
-        return Layout(nodes, set(builder.channels), builder.edges, builder.waiting_edges, branches)
+        return GraphLayout(
+            nodes, set(builder.channels), builder.edges, builder.waiting_edges, branches
+        )
     except AttributeError as error:
         raise moved(f"{type(error.obj).__name__}.{error.name}") from error
 

@@ -38,7 +38,6 @@ from langgraph_evidence.render import explanation, log, results, statuses
 from langgraph_evidence.render.display import Document, Listing
 from langgraph_evidence.requests import inbox
 from langgraph_evidence.store import schema, search
-from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify import database, seals
 from langgraph_evidence.verify.report import Report
@@ -334,8 +333,8 @@ class FrontLedger(Ledger):
         return self._session.read(rates.since(None if since is None else times.parse(since)))
 
     @staticmethod
-    def schema_statements(backend: Backend) -> Sequence[str]:
-        return schema.statements(backend)
+    def schema_statements(database: str) -> Sequence[str]:
+        return schema.statements(database)
 
 
 def _optional_id(thread: object) -> str | None:

@@ -139,7 +139,7 @@ class Call:
             self.execution.deciding.discard(token)
         stops.answered(self.execution, occurrence)
 
-    def _keep_out_of_caches(self, tasks: list[compat.Task]) -> None:
+    def _keep_out_of_caches(self, tasks: list[compat.RunningTask]) -> None:
         """A cached result would answer for the gate, in any thread, with no request at all.
 
         The gate's own task is kept out of the cache. A cached task around it is refused, because it

@@ -115,7 +115,7 @@ class Stops:
                         f"gate {stop.gate!r} paused while something else in node {failed.node!r} "
                         "failed, and the node's error handler would go on without it. This action "
                         "did not run. Running the thread again runs the handler, and withdraws the "
-                        "request; give the gate a node of its own"
+                        "request; move the gated call to a node without the call that failed"
                     )
                 raise stop.error
 

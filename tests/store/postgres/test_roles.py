@@ -48,7 +48,7 @@ def script():
 def roles(backend, postgres_server, script):
     """A URL for each role. Roles belong to the server, so each gets a new name."""
     [(name,)], password = backend.sql("SELECT current_schema()"), uuid.uuid4().hex
-    # The page leaves the sealing role to docs/reference/auditing.md, which gives its rights in words.
+    # The page leaves the sealing role to auditing.md, which gives its rights in words.
     sealer = """
         CREATE ROLE agent_sealer LOGIN;
         ALTER ROLE agent_sealer SET search_path = agent;
