@@ -17,7 +17,7 @@ from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt
 
 from langgraph_evidence import compat
-from langgraph_evidence.approval.action import plain, with_signed_text
+from langgraph_evidence.approval.action import to_json, with_signed_text
 from langgraph_evidence.approval.decision import Decision, not_approved
 from langgraph_evidence.errors import EvidenceError, GateError, NotApproved
 from langgraph_evidence.gate import arguments, interceptors, tools
@@ -168,7 +168,7 @@ def _gate(
     received = {**dict(zip(names, args, strict=True)), **kwargs}
     action = _not_injected(tool, received, proposed, given["args"])
     try:
-        plain(action)
+        to_json(action)
     except GateError as error:
         return tell(arguments.explained(error))
 

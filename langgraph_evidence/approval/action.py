@@ -36,7 +36,7 @@ _NAMES = (UUID, PurePath, AnyUrl, IPv4Address, IPv6Address, IPv4Network, IPv6Net
 _DURATION = TypeAdapter(timedelta)
 
 
-def plain(value: object, where: str = "action") -> Json:
+def to_json(value: object, where: str = "action") -> Json:
     """A fresh copy of `value` as plain JSON. `where` starts the path in a `GateError`."""
     return _Copier(where).copy(value, ())
 
@@ -169,7 +169,7 @@ def with_signed_text(value: Any, signed: Json) -> Any:
     `signed` is a decision's action. Only what changes is copied. No signature covers the marks that
     let `value` differ from it, so what cannot be put back is refused.
     """
-    if exact.reads_as(shown := plain(signed), plain(value)):
+    if exact.reads_as(shown := to_json(signed), to_json(value)):
         return value
     texts = [leaf for _, leaf in walk(signed) if isinstance(leaf, str)]
     # A set's members have no place to be looked up by, so those are found by how they now read.
@@ -187,7 +187,7 @@ def with_signed_text(value: Any, signed: Json) -> Any:
             return value
         old = dict(enumerate(value) if members is None else members)
         if members is not None and isinstance(there, dict):
-            names = exact.original(plain(dict.fromkeys(old)))
+            names = exact.original(to_json(dict.fromkeys(old)))
             new = dict(zip(old, map(mend, old.values(), map(there.get, names)), strict=True))
         elif isinstance(value, list | tuple | deque) and isinstance(there, list | dict):
             new = dict(zip(old, arranged(value, there), strict=False))
@@ -198,16 +198,16 @@ def with_signed_text(value: Any, signed: Json) -> Any:
     def arranged(items: Iterable[Any], there: Json) -> Iterator[Any]:
         left = defaultdict(list)
         for item in items:
-            left[exact.contents(plain(item))].append(item)
+            left[exact.contents(to_json(item))].append(item)
         for member in there.values() if isinstance(there, dict) else there:
-            alike = left[exact.contents(wanted := plain(member))]
+            alike = left[exact.contents(wanted := to_json(member))]
             for n, item in enumerate(alike):
-                if exact.reads_as(wanted, plain(mended := mend(item, member))):
+                if exact.reads_as(wanted, to_json(mended := mend(item, member))):
                     del alike[n]
                     yield mended
                     break
 
-    if not exact.reads_as(shown, plain(result := mend(value, signed))):
+    if not exact.reads_as(shown, to_json(result := mend(value, signed))):
         raise GateError(
             "the arguments cannot be put back as they were signed, so the action did not run; "
             "pass lists in place of sets"

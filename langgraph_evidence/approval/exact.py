@@ -1,8 +1,8 @@
 """What JSON or a checkpoint cannot keep of an action, and how it is kept all the same.
 
 JSON has no large integers, no half characters and no sets. A checkpoint turns half a character into
-"?", a set of tuples into a list in any order, and some named tuples into lists. So `plain` gives
-each of these a type of its own, and a request's row has `marks` that say where they stood.
+"?", a set of tuples into a list in any order, and some named tuples into lists. So `to_json`
+gives each of these a type of its own, and a request's row has `marks` that say where they stood.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ _SECTIONS = ("action", "context", "alternatives")
 
 
 def original(value: Json) -> Json:
-    """A copy of what `plain` gave, with each integer and each text as it was before."""
+    """A copy of what `to_json` gave, with each integer and each text as it was before."""
     if isinstance(value, dict):
         return {original(key): original(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -62,7 +62,7 @@ def checkpointed(text: str) -> str:
     return HALF.sub("?", text)
 
 
-def unmarked(sections: Sections) -> tuple[dict[str, Json], dict[str, list[int]] | None]:
+def without_types(sections: Sections) -> tuple[dict[str, Json], dict[str, list[int]] | None]:
     """The sections in JSON's own types, and for each other type the numbers of its nodes."""
     marks, numbers = defaultdict(list), itertools.count()
     names = {kind: name for name, kind in _KINDS.items()}
@@ -80,8 +80,8 @@ def unmarked(sections: Sections) -> tuple[dict[str, Json], dict[str, list[int]] 
     return {name: copy(sections[name]) for name in _SECTIONS}, dict(marks) or None
 
 
-def marked(sections: Sections, marks: Json) -> dict[str, Json]:
-    """The reverse of `unmarked`. A mark that does not fit, as after an erasure, is void."""
+def with_types(sections: Sections, marks: Json) -> dict[str, Json]:
+    """The reverse of `without_types`. A mark that does not fit, as after an erasure, is void."""
     kinds = {
         number: kind
         for name, kind in _KINDS.items()
@@ -108,13 +108,13 @@ def as_signed(stored: Sections, marks: Json, now: Sections) -> Sections:
     """`now`, with the request's own form of whatever only a checkpoint has changed since."""
     if not marks:
         return now
-    signed = marked(stored, marks)
+    signed = with_types(stored, marks)
     return {name: _mended(signed[name], now[name]) for name in _SECTIONS}
 
 
 def retyped(stored: Sections, marks: Json, now: Sections) -> list[tuple[str | int, ...]]:
     """The fields with the same signed form and another type, like a large integer and its text."""
-    before = dict(walk(marked(stored, marks)))
+    before = dict(walk(with_types(stored, marks)))
     return [
         path
         for path, value in walk(dict(now))

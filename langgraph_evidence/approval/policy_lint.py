@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from langgraph_evidence.approval.approver import Approver
 from langgraph_evidence.approval.policy_place import quote
-from langgraph_evidence.approval.rule import Rule, Tests, holds, number
+from langgraph_evidence.approval.rule import Rule, Tests, number, satisfies
 from langgraph_evidence.approval.webauthn import Site
 from langgraph_evidence.record.canonical import Json
 
@@ -88,7 +88,7 @@ class _Allowed:
         return value in self.examples if self.listed else self._passes(value)
 
     def _passes(self, value: str | bool) -> bool:
-        return all(holds(value, test, operand) for test, operand in self.tests.items())
+        return all(satisfies(value, test, operand) for test, operand in self.tests.items())
 
 
 def probes(operands: Sequence[Json]) -> list[str | bool]:

@@ -97,7 +97,7 @@ class Rule(BaseModel):
         for path, tests in sorted(self.when.items()):
             value = _look_up(action, path)
             for test, operand in sorted(tests.items()):
-                outcome = holds(value, test, operand)
+                outcome = satisfies(value, test, operand)
                 if outcome is None:
                     why = (
                         f"rule {self.name} cannot be evaluated: {path} is {_kind(value)}, "
@@ -119,7 +119,7 @@ def number(value: object) -> Decimal | None:
     return None
 
 
-def holds(value: object, test: str, operand: Json) -> bool | None:
+def satisfies(value: object, test: str, operand: Json) -> bool | None:
     """Whether one condition holds, or None when it cannot be evaluated."""
     if test in ORDERINGS:
         left, right = number(value), number(operand)

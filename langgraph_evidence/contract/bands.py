@@ -13,7 +13,7 @@ from math import prod
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.policy_lint import probes
 from langgraph_evidence.approval.policy_place import quote
-from langgraph_evidence.approval.rule import Rule, holds, number
+from langgraph_evidence.approval.rule import Rule, number, satisfies
 from langgraph_evidence.contract.findings import Findings
 from langgraph_evidence.history.contract import Node
 from langgraph_evidence.record.canonical import Json
@@ -93,7 +93,7 @@ def _examples(rules: Sequence[Rule]) -> dict[str | None, str] | None:
         action = dict(zip(tried, values, strict=True))
         for rule in rules:
             asked = ((path, *test) for path, own in rule.when.items() for test in own.items())
-            outcomes = {holds(action[path], test, operand) for path, test, operand in asked}
+            outcomes = {satisfies(action[path], test, operand) for path, test, operand in asked}
             if (
                 None in outcomes
             ):  # A field has the wrong type for a condition, so the action is denied.

@@ -10,7 +10,7 @@ from langchain_core.tools import BaseTool
 from langgraph.prebuilt import ToolRuntime
 
 from langgraph_evidence import compat
-from langgraph_evidence.approval.action import plain
+from langgraph_evidence.approval.action import to_json
 from langgraph_evidence.errors import GateError
 
 
@@ -60,7 +60,7 @@ def with_defaults(tool: BaseTool, is_async: bool, given: dict[str, Any]) -> dict
         has_default = parameter.default is not parameter.empty
         if has_default and name in _offered(tool) and name not in injected:
             with suppress(GateError):  # A sentinel stands for no value at all.
-                plain(parameter.default)
+                to_json(parameter.default)
                 filled.setdefault(name, parameter.default)
     return given | filled
 

@@ -11,7 +11,7 @@ from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp
 
 from langgraph_evidence import compat
-from langgraph_evidence.approval.action import plain
+from langgraph_evidence.approval.action import to_json
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.record import channels
 from langgraph_evidence.record.canonical import Json, canonical, sha256
@@ -50,9 +50,9 @@ def _sections(action: object, context: object, alternatives: Iterable[object]) -
     if not isinstance(alternatives, set | frozenset):
         alternatives = list(alternatives)
     return {
-        "action": plain(action),
-        "context": plain(context, "context"),
-        "alternatives": plain(alternatives, "alternatives"),
+        "action": to_json(action),
+        "context": to_json(context, "context"),
+        "alternatives": to_json(alternatives, "alternatives"),
     }
 
 

@@ -13,7 +13,7 @@ from langchain_core.callbacks import BaseCallbackManager, BaseRunManager
 
 from langgraph_evidence import compat
 from langgraph_evidence.approval import guard
-from langgraph_evidence.approval.action import plain, with_signed_text
+from langgraph_evidence.approval.action import to_json, with_signed_text
 from langgraph_evidence.approval.decision import Decision, not_approved
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.gate import arguments, interceptors, tools
@@ -60,14 +60,14 @@ def gated(
         }
         if invocation:
             try:
-                plain(action)
+                to_json(action)
             except GateError as error:
                 invocation.tell(arguments.explained(error))
         call = Call.here(action, name or function.__name__, idempotent=idempotent)
 
         def act(decision: Decision) -> Any:
             # The gate waited for the database, and other code may hold these same objects.
-            now = {"action": plain(action)}
+            now = {"action": to_json(action)}
             if canonical(now["action"]) != canonical(call.sections["action"]):
                 raise GateError(
                     f"{guard.difference(call.sections, now)} while the gate was deciding; "

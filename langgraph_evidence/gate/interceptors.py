@@ -12,7 +12,7 @@ from typing import Any
 
 from langgraph_evidence import compat
 from langgraph_evidence.approval import guard
-from langgraph_evidence.approval.action import plain
+from langgraph_evidence.approval.action import to_json
 from langgraph_evidence.approval.exact import original
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.record.canonical import canonical
@@ -48,13 +48,13 @@ def supervised(function: Any, once: bool) -> Any:
 
 class _FinalCheck:
     def __init__(self, name: str, arguments: dict[str, Any], once: bool) -> None:
-        self.signed = {"tool": name, "action": plain(arguments)}
+        self.signed = {"tool": name, "action": to_json(arguments)}
         self.once, self.sent = once, False
         self.refusal: GateError | None = None
 
     async def __call__(self, request: Any, handler: Any) -> Any:
         try:
-            self._check({"tool": request.name, "action": plain(request.args)})
+            self._check({"tool": request.name, "action": to_json(request.args)})
         except GateError as error:
             self.refusal = error
             raise

@@ -63,7 +63,7 @@ def open_request(
         expires=timestamp(expires) if expires else None,
         head=txn.head,
     )
-    shown, marks = exact.unmarked(ask.sections)
+    shown, marks = exact.without_types(ask.sections)
     sections = {**shown, "asked_by": list(dict.fromkeys(asked_by)), "history": history}
     request, personal = Request.new(header, sections), txn.encoder.personal
     row = txn.append(

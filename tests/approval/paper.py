@@ -56,7 +56,7 @@ class Paper:
             expires=EXPIRY,
             head="0" * 64,
         )
-        shown, marks = exact.unmarked(self.sections)
+        shown, marks = exact.without_types(self.sections)
         self.request = Request.new(header, {**shown, "asked_by": list(asked_by), "history": []})
         self.add(
             "request",

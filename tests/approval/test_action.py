@@ -20,7 +20,7 @@ from pydantic import BaseModel, Field, RootModel, SecretStr, field_serializer
 
 from langgraph_evidence import GateError
 from langgraph_evidence.approval import exact
-from langgraph_evidence.approval.action import plain, with_signed_text
+from langgraph_evidence.approval.action import to_json, with_signed_text
 from langgraph_evidence.record.canonical import ERASED, SAFE_INTEGER, canonical
 
 Point = namedtuple("Point", "x y")
@@ -78,12 +78,12 @@ def nested(levels, width=1):
     ],
 )
 def test_python_values_become_json_that_people_can_read(value, text):
-    assert json.dumps(plain(value)) == text
+    assert json.dumps(to_json(value)) == text
 
 
 def test_the_result_shares_nothing_with_its_source():
     shared = [1]
-    copy = plain({"a": shared, "b": shared})
+    copy = to_json({"a": shared, "b": shared})
     shared.append(2)
     copy["a"].append(3)
     assert copy == {"a": [1, 3], "b": [1]}
@@ -112,13 +112,13 @@ def test_the_result_shares_nothing_with_its_source():
 )
 def test_what_cannot_be_shown_or_signed_is_refused_with_its_path(value, said):
     with pytest.raises(GateError) as raised:
-        plain({"items": [value]})
+        to_json({"items": [value]})
     assert str(raised.value).startswith(f"action.items[0]{said}")
     assert "hunter2" not in str(raised.value)
 
 
 def test_context_may_hold_erased_data():
-    assert plain([ERASED], "context") == [ERASED]
+    assert to_json([ERASED], "context") == [ERASED]
 
 
 @pytest.mark.parametrize(
@@ -132,16 +132,16 @@ def test_context_may_hold_erased_data():
     ids=["depth", "leaves", "shared", "size"],
 )
 def test_limits_are_where_they_are_stated(most, more, said):
-    assert plain(most) == most
+    assert to_json(most) == most
     with pytest.raises(GateError, match=said):
-        plain(more)
+        to_json(more)
 
 
 def test_a_cycle_is_named():
     value = {"a": []}
     value["a"].append(value)
     with pytest.raises(GateError, match=r"context\.a\[0\] contains itself"):
-        plain(value, "context")
+        to_json(value, "context")
 
 
 def through_a_checkpoint(value):
@@ -152,9 +152,9 @@ def through_a_checkpoint(value):
 def test_messages_can_be_context():
     call = {"name": "refund", "args": {"amount": 40}, "id": "1"}
     messages = [HumanMessage("Refund me."), AIMessage("", tool_calls=[call])]
-    human, model = shown = plain(messages, "context")
+    human, model = shown = to_json(messages, "context")
     assert (human["content"], model["tool_calls"][0]["args"]) == ("Refund me.", {"amount": 40})
-    assert plain(through_a_checkpoint(messages), "context") == shown
+    assert to_json(through_a_checkpoint(messages), "context") == shown
 
 
 class Box(BaseModel):
@@ -216,7 +216,7 @@ VALUES = st.recursive(
 
 
 def sections(value):
-    return {"action": plain(value), "context": None, "alternatives": []}
+    return {"action": to_json(value), "context": None, "alternatives": []}
 
 
 @settings(max_examples=300)
@@ -228,22 +228,22 @@ def test_the_signed_form_survives_json_and_whatever_a_checkpoint_gives_back(valu
         saved = serde.dumps_typed(value)
     except TypeError:
         reject()  # No checkpoint holds it.
-    stored, marks = json.loads(json.dumps(exact.unmarked(signed := sections(value))))
+    stored, marks = json.loads(json.dumps(exact.without_types(signed := sections(value))))
     assert canonical(json.loads(text := canonical(signed))) == canonical(stored) == text
     now = exact.as_signed(stored, marks, sections(serde.loads_typed(saved)))
     assert (canonical(now), exact.retyped(stored, marks, now)) == (text, [])
     assert exact.original(now) == exact.original(signed)
     given = with_signed_text(serde.loads_typed(saved), exact.original(now["action"]))
-    assert exact.reads_as(signed["action"], plain(given))
+    assert exact.reads_as(signed["action"], to_json(given))
 
 
 @given(st.lists(st.sampled_from(["\ud83d", "\ude00", "\ufffd", "(U+D83D)", "?"])), st.integers())
 def test_the_original_is_exactly_what_was_given(parts, number):
     value = {(text := "".join(parts)): [text, number * 2**50]}
-    assert exact.original(plain(value)) == value
+    assert exact.original(to_json(value)) == value
 
 
 @pytest.mark.parametrize("left", [[[ERASED, 1]], [ERASED], ERASED])
 def test_marks_that_an_erasure_has_left_behind_match_nothing(left):
-    stored, marks = exact.unmarked(now := sections({(2**60, 1)}))
+    stored, marks = exact.without_types(now := sections({(2**60, 1)}))
     assert exact.as_signed({**stored, "action": left}, marks, now) == now

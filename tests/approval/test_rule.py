@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.approval.rule import Match, holds
+from langgraph_evidence.approval.rule import Match, satisfies
 from langgraph_evidence.record.canonical import canonical
 
 
@@ -60,7 +60,7 @@ def test_a_condition_holds_fails_or_cannot_be_evaluated(tests, value, expected):
 @given(st.integers(-(10**40), 10**40), st.integers(-2, 2))
 def test_money_strings_order_as_their_cents(cents, step):
     left, right = (format(Decimal(f"{n}e-2"), "f") for n in (cents, cents + step))
-    answers = [holds(left, test, right) for test in ("lt", "eq", "gt")]
+    answers = [satisfies(left, test, right) for test in ("lt", "eq", "gt")]
     assert answers == [step > 0, step == 0, step < 0]
 
 

@@ -115,12 +115,12 @@ def test_a_function_gets_the_signed_text_inside_any_container(shop):
 def test_a_function_gets_the_signed_order_though_the_row_calls_a_list_a_set(
     shop, monkeypatch, signed, edited
 ):
-    kept, unmarked = [], exact.unmarked
+    kept, without_types = [], exact.without_types
     pay = gated(name="pay")(lambda steps: kept.append(steps))
     graph = StateGraph(Held).add_node("work", lambda state: pay(state["value"]))
     graph = graph.add_edge(START, "work").compile(checkpointer=shop.backend.saver)
     with monkeypatch.context() as patch:
-        patch.setattr(exact, "unmarked", lambda given: (unmarked(given)[0], {"set": [1]}))
+        patch.setattr(exact, "without_types", lambda given: (without_types(given)[0], {"set": [1]}))
         receipt = shop.sign(shop.pause(graph, {"value": signed}))
     shop.edit(graph, {"value": edited})
     shop.backend.resume(graph, receipt)
