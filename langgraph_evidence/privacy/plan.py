@@ -11,16 +11,14 @@ from langgraph_evidence.approval.request import SECTIONS, walk
 from langgraph_evidence.privacy.binary import as_text
 from langgraph_evidence.privacy.finder import Finder
 from langgraph_evidence.privacy.pre_adoption import PreAdoption
-from langgraph_evidence.privacy.scrub import FLAG, Scrubber
+from langgraph_evidence.privacy.scrub import FLAG, Scrubber, is_searchable
 from langgraph_evidence.privacy.walker import uses
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.decode import REFERENCE, references
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store.read import Values
 
-# Sizes in bytes of UTF-8. A personal text below WORD (or NUMBER, for digits) is too common to
-# search for. One below PHRASE is found only as a word of its own.
-WORD, NUMBER, PHRASE = 4, 5, 8
+PHRASE = 8  # A personal text of fewer bytes is found only as a word of its own.
 _PEOPLE = {"thread", "approver", "approvers", "app_version"}
 _BASE64 = re.compile(r'\{"\$(?:bytes":|opaque":\["[^"]*",)"([^"]*)"')
 # People spell these objects differently from how they are stored, so a plain search misses them.
@@ -87,8 +85,7 @@ def texts(
         chosen = filter(scrubber.chosen, scrubber.fields)
         for text in {text.strip() for found in chosen for text in found}:
             size = len(text.encode(errors="replace"))
-            least = NUMBER if text.isdigit() else WORD
-            (short if size < least else words if size < PHRASE else anywhere).add(text)
+            (short if not is_searchable(text) else words if size < PHRASE else anywhere).add(text)
     removals.finder = Finder(anywhere, words)
 
     # With its salt and digest, an erased text could be guessed. Payloads and receipts hold copies

@@ -10,7 +10,7 @@ from typing import Any
 
 from langgraph_evidence.privacy import binary
 from langgraph_evidence.privacy.finder import Finder
-from langgraph_evidence.privacy.walker import BOOKKEEPING, Role, Use, Walker, numbered
+from langgraph_evidence.privacy.walker import BOOKKEEPING, INDIVISIBLE, Role, Use, Walker, numbered
 from langgraph_evidence.record import channels
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import REFERENCES, parse_value, tag_of
@@ -25,14 +25,19 @@ _VOCABULARY = {*BOOKKEEPING, *_IDS, *_KINDS, "channel_values", "content", "name"
 _VOCABULARY |= {"human", "user", "ai", "assistant", "system", "developer", "AIMessageChunk"}
 _VOCABULARY |= {"tool", "tool_calls", "tool_call", "invalid_tool_call", "tool_use", "function"}
 _VOCABULARY |= {"args", "arguments", "index", "remove", "success"}
-# Objects of these modules cannot be made from a text with a gap in it.
-_INDIVISIBLE = ("datetime", "decimal", "uuid", "ipaddress", "zoneinfo", "re")
 # LangGraph's codes for objects that are made from keyword arguments, and for a NumPy array.
 _BY_KEYWORD, _ARRAY = (2, 4, 5), 6
 
 
+def is_searchable(text: str) -> bool:
+    """Whether a personal text is long enough to look for elsewhere. A shorter one is too common."""
+    return len(text.encode(errors="replace")) >= (5 if text.isdigit() else 4)
+
+
 class Scrubber(Walker):
     """One thread's values. `survey` them first. Then set `finder`, and ask for each `remainder`."""
+
+    mark = ERASED
 
     def __init__(
         self, bodies: Mapping[str, str], erased: Mapping[str, str | None], keys: frozenset[str]
@@ -45,7 +50,8 @@ class Scrubber(Walker):
         """Whole strings that stay: they name channels, nodes and calls."""
         self.fields: list[list[str]] = []
         """The texts of each personal field."""
-        self._uses: dict[str, Use] = {}
+        self.uses: dict[str, Use] = {}
+        """How each value is used, by its digest."""
         self._todo: list[tuple[str, Use]] = []
         self._texts: list[str] | None = None  # Those of the personal field being walked.
         self._renamed: dict[str, str] = {}
@@ -61,41 +67,30 @@ class Scrubber(Walker):
                 continue
             seen.add(item)
             if digest in self.bodies:
-                self._uses[digest] = max(use, self._uses.get(digest, use))
-                self._value(parse_value(digest, self.bodies[digest]), use)
+                self.uses[digest] = max(use, self.uses.get(digest, use))
+                self.value(parse_value(digest, self.bodies[digest]), use)
             elif remainder := self.erased.get(digest):
                 self._todo.append((remainder, use))
 
     def remainder(self, digest: str) -> str | None:
         """The new body; the same one if the value can stay; None if nothing is left."""
         old = parse_value(digest, body := self.bodies[digest])
-        new = self._value(old, self._uses.get(digest, Use(Role.DATA)))
+        new = self.value(old, self.uses.get(digest, Use(Role.DATA)))
         if new == old:
             return body
         return None if new == ERASED else json.dumps(new, ensure_ascii=False, separators=(",", ":"))
 
-    def _value(self, node: Json, use: Use) -> Json:
+    def value(self, node: Json, use: Use) -> Json:
         match use.role:
-            case Role.CHECKPOINT:
-                return self.checkpoint(node)
             case Role.FIELD:
                 (section, *path), leaf = node
-                personal = use.personal or not self.keys.isdisjoint(path)
-                return [
-                    [section, *self.path(path)],
-                    (self.personal if personal else self.walk)(leaf),
-                ]
-            case Role.WRITES if type(node) is list:
-                positions = set(use.personal)
-                return [
-                    self.personal(item) if at in positions else self.walk(item)
-                    for at, item in enumerate(node)
-                ]
+                scrub = self.personal if use.personal or self.keys.intersection(path) else self.walk
+                return [[section, *self.path(path)], scrub(leaf)]
             case Role.PERSONAL:
                 return self.personal(node)
             case Role.SECRET:  # It goes whole, as nothing would mark a remainder as secret.
                 return node if self.walk(node) == node else ERASED
-        return self.walk(node, use.role)
+        return super().value(node, use)
 
     def envelope(self, key: str, node: Json) -> Json:
         if key == "channel_versions" and type(node) is dict:
@@ -110,11 +105,6 @@ class Scrubber(Walker):
             lambda key, item: item if key in _POSITION else self.under(key, item),
             lambda key: key if key in _POSITION else self.key(key),
         )
-
-    def walk(self, node: Json, role: Role = Role.DATA) -> Json:
-        if role == Role.PAIRS and type(node) is list:
-            return [self.pair(*item) if type(item) is list else item for item in node]
-        return super().walk(node, role)
 
     def pair(self, key: Json, item: Json, role: Role = Role.DATA) -> Json:
         if type(key) is int and self.finder.finds(str(key)):
@@ -174,10 +164,6 @@ class Scrubber(Walker):
                 self._todo.append((inner, Use(Role.PERSONAL)))
             case _ if tag in REFERENCES:
                 self._todo.append((inner, Use(role)))
-            case "$join":
-                return {tag: [self.walk(part, role) for part in inner]}
-            case "$map":
-                return {tag: self.walk(inner, Role.PAIRS if role == Role.DATA else role)}
             case "$int" if self.scalar(inner) != inner:
                 return ERASED
             case "$bytes":
@@ -206,22 +192,11 @@ class Scrubber(Walker):
 
     def instance(self, code: int, parts: list[Json], role: Role) -> Json:
         module, name, old, *method = parts
-        if module in _INDIVISIBLE:
-            forms = [*_spelt(name, old), old]
-            return {"$ext": [code, parts]} if self.walk(forms, role) == forms else ERASED
-        if code in _BY_KEYWORD and type(old) is dict and tag_of(old) is None:
+        by_keyword = code in _BY_KEYWORD and module not in INDIVISIBLE
+        if by_keyword and type(old) is dict and tag_of(old) is None:
             new = {  # The class needs its fields' names.
                 key if key.isidentifier() else self.key(key): self.under(key, item, role)
                 for key, item in old.items()
             }
             return {"$ext": [code, [module, name, new, *method]]}
         return super().instance(code, parts, role)
-
-
-def _spelt(name: str, stored: Json) -> list[str]:
-    """How people write an object that is stored in another way."""
-    if name == "date" and type(stored) is list and len(stored) == 3:
-        return ["{:04}-{:02}-{:02}".format(*stored)]
-    if name == "UUID" and type(stored) is str:
-        return ["-".join((stored[:8], stored[8:12], stored[12:16], stored[16:20], stored[20:]))]
-    return []

@@ -20,6 +20,8 @@ from langgraph_evidence.record.decode import REFERENCE, tag_of
 from langgraph_evidence.record.rows import Row
 
 BOOKKEEPING = {"v", "id", "ts", "channel_versions", "versions_seen", "updated_channels"}
+# Objects of these modules cannot be made from a text with a gap in it.
+INDIVISIBLE = ("datetime", "decimal", "uuid", "ipaddress", "zoneinfo", "re")
 
 
 class Role(IntEnum):
@@ -77,6 +79,8 @@ class Walker(ABC):
 
     keys: frozenset[str]
     """The personal keys."""
+    mark: str
+    """Stands in the place of what is removed."""
 
     @abstractmethod
     def key(self, key: str) -> str: ...
@@ -92,7 +96,19 @@ class Walker(ABC):
     def tagged(self, tag: str, inner: Json, role: Role) -> Json:
         """A reference, bytes, or any other tag that `walk` does not take apart itself."""
 
+    def value(self, node: Json, use: Use) -> Json:
+        """A whole value, as whatever refers to it uses it."""
+        if use.role == Role.WRITES and type(node) is list:
+            positions = set(use.personal)
+            return [
+                self.personal(item) if at in positions else self.walk(item)
+                for at, item in enumerate(node)
+            ]
+        return self.checkpoint(node) if use.role == Role.CHECKPOINT else self.walk(node, use.role)
+
     def walk(self, node: Json, role: Role = Role.DATA) -> Json:
+        if type(node) is list and role == Role.PAIRS:
+            return [self.pair(*item) if type(item) is list else item for item in node]
         if type(node) is list:
             return [self.walk(item, role) for item in node]
         if type(node) is not dict:
@@ -102,6 +118,10 @@ class Walker(ABC):
         inner = node[tag]
         if tag == "$map" and type(inner) is list and all(type(pair) is list for pair in inner):
             return {tag: [self.pair(key, item, role) for key, item in inner]}
+        if tag == "$map":
+            return {tag: self.walk(inner, Role.PAIRS if role == Role.DATA else role)}
+        if tag == "$join":
+            return {tag: [self.walk(part, role) for part in inner]}
         # LangGraph packs most objects as module, class and arguments, under the codes 0 to 5.
         if tag == "$ext" and inner[0] <= 5 and type(inner[1]) is list and len(inner[1]) >= 3:
             return self.instance(inner[0], inner[1], role)
@@ -122,6 +142,9 @@ class Walker(ABC):
     def instance(self, code: int, parts: list[Json], role: Role) -> Json:
         """Only the arguments are content. Readers would not even show a mark in the other parts."""
         module, name, arguments, *method = parts
+        if module in INDIVISIBLE:
+            forms = [*_spelt(name, arguments), arguments]
+            return {"$ext": [code, parts]} if self.walk(forms, role) == forms else self.mark
         return {"$ext": [code, [module, name, self.walk(arguments, role), *method]]}
 
     def path(self, steps: Iterable[Json]) -> list[Json]:
@@ -162,3 +185,12 @@ class Walker(ABC):
         if type(node) is list:  # Its version and its value.
             return [node[0], self.under(channel, node[1])]
         return self.under(channel, node)
+
+
+def _spelt(name: str, stored: Json) -> list[str]:
+    """How people write an object that is stored in another way."""
+    if name == "date" and type(stored) is list and len(stored) == 3:
+        return ["{:04}-{:02}-{:02}".format(*stored)]
+    if name == "UUID" and type(stored) is str:
+        return ["-".join((stored[:8], stored[8:12], stored[12:16], stored[16:20], stored[20:]))]
+    return []

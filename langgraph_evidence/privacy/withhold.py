@@ -19,7 +19,8 @@ import orjson
 
 from langgraph_evidence.approval.request import SECTIONS
 from langgraph_evidence.privacy.finder import Finder
-from langgraph_evidence.privacy.walker import Role, Walker, numbered, uses
+from langgraph_evidence.privacy.scrub import Scrubber, is_searchable
+from langgraph_evidence.privacy.walker import Role, Use, Walker, numbered, uses
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import (
     MISSING,
@@ -27,7 +28,6 @@ from langgraph_evidence.record.decode import (
     REFERENCES,
     SECRET,
     parse_value,
-    references,
     tag_of,
 )
 from langgraph_evidence.record.rows import Row
@@ -91,49 +91,53 @@ def _finder(texts: set[str]) -> Finder:
 class _Thread(Walker):
     """Walks one thread's values: first to learn their personal texts, and then to cover them."""
 
+    mark = WITHHELD
+
     def __init__(self, keys: frozenset[str], rows: Sequence[Row], values: Values) -> None:
         self.keys, self.rows, self.values = keys, rows, values
         self.cover: Callable[[str], str] = str
         self.found: set[str] = set()
         self.marked: dict[str, str] = {}
-        """The values that were stored as `secret` or `personal`, with that word."""
+        """The values that are `secret` or `personal` as a whole, with that word."""
 
     @cached_property
-    def roles(self) -> dict[str, Role]:
-        """The values that are a request's field, a checkpoint, or part of a tool's schema."""
-        rows = (row for row in self.rows if row.kind in ("request", "checkpoint", "model"))
-        todo = [(name, use.role) for name, use in uses(rows, self.keys) if use.role != Role.DATA]
-        roles: dict[str, Role] = {}
-        while todo:
-            name, role = todo.pop()
-            if (name := self._left_of(name)) not in roles:
-                roles[name] = role
-                if role == Role.SCHEMA:
-                    todo += [(each, role) for each in references(self.values.bodies.get(name, ""))]
-        return roles
+    def surveyed(self) -> Scrubber:
+        """The thread as an erasure sees it, so that an export withholds all that one would take."""
+        scrubber = Scrubber(self.values.bodies, self.values.erased, self.keys)
+        scrubber.survey(uses(self.rows, self.keys))
+        return scrubber
 
-    def _left_of(self, name: str) -> str:
-        return self.values.legible.left_of(name) or name
+    def _use(self, name: str) -> Use:
+        return self.surveyed.uses.get(name, Use(Role.DATA))
 
     def texts(self) -> set[str]:
         """The secret and personal texts of this thread."""
         bodies = self.values.bodies
         for owner, text in (*(("", row.body) for row in self.rows), *bodies.items()):
             if '{"$secret":' in text or (self.keys and '{"$personal":' in text):
-                personal = self.keys and self.roles.get(owner) != Role.SCHEMA
+                personal = self.keys and self._use(owner).role != Role.SCHEMA
                 for tag, name in REFERENCE.findall(text):
                     wanted = tag == "secret" or (tag == "personal" and personal)
-                    if wanted and (name := self._left_of(name)) in bodies:
+                    if wanted and (name := self.values.legible.left_of(name) or name) in bodies:
                         self.marked[name] = max(tag, self.marked.get(name, tag))
         for name in self.marked:
             content = self.values.legible.read({"$ref": name})
-            self._note(content[1] if self.roles.get(name) == Role.FIELD else content)
-        # What was written before a policy named the key is not marked. Walking it notes its texts.
-        quoted = [orjson.dumps(key).decode() for key in self.keys]
-        for name, body in bodies.items() if quoted else ():
-            if name not in self.marked and any(key in body for key in quoted):
-                self._covered(name, parse_value(name, body))
+            self._note(content[1] if self._use(name).role == Role.FIELD else content)
+        if self.keys:
+            self._find_unmarked()
         return self.found
+
+    def _find_unmarked(self) -> None:
+        """What was written before a policy named its key is personal too."""
+        texts = (text.strip() for field in self.surveyed.fields for text in field)
+        self.found.update(filter(is_searchable, texts))
+        quoted = [orjson.dumps(key).decode() for key in self.keys]
+        for name, body in self.values.bodies.items():
+            use = self._use(name)
+            if use.role == Role.PERSONAL:
+                self.marked.setdefault(name, "personal")
+            elif name not in self.marked and (use.personal or any(key in body for key in quoted)):
+                self._covered(name, parse_value(name, body))  # This notes the shorter texts too.
 
     def _note(self, content: Json) -> None:
         if tag_of(content) == "$bytes":
@@ -173,24 +177,21 @@ class _Thread(Walker):
         return len(found) > before
 
     def _covered(self, name: str, node: Json) -> Json:
-        role = self.roles.get(name, Role.DATA)
-        if role == Role.FIELD:
+        use = self._use(name)
+        if use.role == Role.FIELD:
             (section, *path), leaf = node
             # The keys below a personal key are personal too, so the path ends at that key.
             depth = next((n for n, key in enumerate(path, 1) if key in self.keys), None)
             cover = self._withhold if depth or name in self.marked else self.walk
             return [[section, *self.path(path[:depth])], cover(leaf)]
-        if name in self.marked:
-            return WITHHELD
-        return self.checkpoint(node) if role == Role.CHECKPOINT else self.walk(node, role)
+        return WITHHELD if name in self.marked else self.value(node, use)
 
     def _withhold(self, content: Json) -> str:
         self._note(content)
         return WITHHELD
 
     def personal(self, node: Json) -> Json:
-        # Postgres writes `true` for a channel whose value is in a blob.
-        if node is None or node is True or tag_of(node) in ("$personal", "$drop"):
+        if node is None or tag_of(node) in ("$personal", "$drop"):
             return node
         return self._withhold(self.values.legible.read(node))
 
@@ -201,8 +202,8 @@ class _Thread(Walker):
         return _distinct(members)
 
     def scalar(self, value: Json) -> Json:
-        if type(value) is int and abs(value) >= SMALLEST:
-            return WITHHELD if self.cover(str(value)) == WITHHELD else value
+        if type(value) is float or (type(value) is int and abs(value) >= SMALLEST):
+            return value if self.cover(str(value)) == str(value) else WITHHELD
         return self.cover(value) if type(value) is str else value
 
     def tagged(self, tag: str, inner: Json, role: Role) -> Json:

@@ -12,6 +12,7 @@ from langgraph_evidence.record.encode import Encoder, Typed, pack
 
 class Shouting(Walker):
     keys = frozenset({"EMAIL"})
+    mark = "gone"
 
     def key(self, key):
         return key.upper()

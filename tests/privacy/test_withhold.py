@@ -1,6 +1,7 @@
 import json
 from base64 import b64encode
 from urllib.parse import quote
+from uuid import UUID
 
 import pytest
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
@@ -79,6 +80,48 @@ def test_a_key_that_became_personal_later_is_withheld_too(db, keys, policy, make
     assert "12345678" not in everything(out)
     assert lines(out, "decisions.jsonl")[0]["saw"]["state"]["email"] == "[withheld]"
     assert check(out)["ok"]
+
+
+def long_map(size, at):
+    pairs = [(f"key {n}", n) for n in range(size)]
+    return dict([*pairs[:at], ("email", EMAIL), *pairs[at:]])
+
+
+ID = UUID("c0ffee00-1234-4321-8888-0123456789ab")
+# Each has the writes of one task, and a trace of the personal field among them.
+UNMARKED = {
+    "a map in one value": ({"note": long_map(40, 20)}, "customer"),
+    "the first link of a map": ({"note": long_map(300, 0)}, "customer"),
+    "a middle link of a map": ({"note": long_map(300, 150)}, "customer"),
+    "the end of a map": ({"note": long_map(300, 300)}, "customer"),
+    "a write that no checkpoint holds": ({"email": EMAIL}, "customer"),
+    "a field stored apart": ({"note": {"iban": ["ab"] * 400}}, '"ab"'),
+    "a truth value": ({"note": {"iban": True}}, '"iban":true'),
+    "a fraction that recurs": ({"note": [{"iban": 52.520008}, 52.520008]}, "52.520008"),
+    "a number within another": ({"note": [{"iban": 87654321}, 987654321]}, "87654321"),
+    "a name of two characters": ({"note": [{"email": "王伟"}, "for 王伟"]}, "王伟"),
+    "an id that recurs as text": ({"note": [{"iban": ID}, f"for {ID}"]}, "c0ffee00"),
+    "an id that recurs as an object": ({"note": [{"iban": str(ID)}, ID]}, "c0ffee00"),
+}
+
+
+@pytest.mark.parametrize(("writes", "trace"), UNMARKED.values(), ids=UNMARKED)
+def test_what_an_erasure_of_personal_fields_reaches_is_withheld(
+    db, keys, policy, make_policy, tmp_path, writes, trace
+):
+    early = make_policy(keys.policy_text().partition("\n")[2])
+    with Backend("postgres" if "://" in db else "sqlite", db, early) as backend:
+        Desk(backend, keys).ask("t")
+        config = thread("t", checkpoint_ns="", checkpoint_id="1")
+        backend.saver.put_writes(config, list(writes.items()), "task")
+    ledger = Ledger.open(db, policy)
+    ledger.export(plain := tmp_path / "plain")
+    ledger.export(redacted := tmp_path / "redacted", redact=True)
+    ledger.erase(thread="t", personal=True, reason="Asked.")
+    ledger.export(erased := tmp_path / "erased")
+    values = (out / "values.jsonl" for out in (plain, erased, redacted))
+    assert [trace in file.read_text("utf-8").lower() for file in values] == [True, False, False]
+    assert check(redacted)["ok"]
 
 
 @pytest.mark.parametrize(
