@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -16,12 +14,11 @@ from langgraph.checkpoint.base import (
 )
 
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.checkpoint.recorder import Recorder
+from langgraph_evidence.checkpoint.intercept_sql import Intercepted
+from langgraph_evidence.checkpoint.recorder import Recorder, Writes
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger import Ledger
-from langgraph_evidence.record.channels import ERROR
-from langgraph_evidence.runs import redact
-from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
+from langgraph_evidence.runs.plan import adrive, drive
 from langgraph_evidence.runs.writer import Writer
 from langgraph_evidence.store import metrics
 from langgraph_evidence.store.backend import Database
@@ -29,12 +26,10 @@ from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.log import Log
 from langgraph_evidence.store.session import Session
 
-Writes = Sequence[tuple[str, Any]]
-
 
 class EvidenceSaver(BaseCheckpointSaver[str]):
     _evidence: Recorder
-    _intercepted: Any
+    _intercepted: type[Intercepted]
     """LangGraph's sync saver for this database, with `Intercepted` mixed in."""
 
     def _record_to(
@@ -68,38 +63,10 @@ class EvidenceSaver(BaseCheckpointSaver[str]):
         """The record of this saver's database."""
         return Ledger(self._ledger_session)
 
-    def _prepare(self) -> Plan[None]:
-        """What must happen before the database is used."""
-        yield from ()
-
-    def _get(self, config: RunnableConfig, get: Wait) -> Plan[CheckpointTuple | None]:
-        yield from self._prepare()
-        return (yield from self._evidence.load(config, self.serde, get))
-
-    def _put(
-        self, config: RunnableConfig, checkpoint: Checkpoint, *rest: Any
-    ) -> Plan[RunnableConfig]:
-        stored = self._intercepted(self.serde)
-        result: RunnableConfig = stored.put(config, checkpoint, *rest)
-        yield from self._prepare()
-        yield from self._evidence.put(config, checkpoint, stored)
-        return result
-
-    def _put_writes(self, config: RunnableConfig, writes: Writes, *rest: Any) -> Plan[None]:
-        stored = self._intercepted(self.serde)
-        writes = [(to, redact.stored(value) if to == ERROR else value) for to, value in writes]
-        stored.put_writes(config, writes, *rest)
-        yield from self._prepare()
-        yield from self._evidence.put_writes(config, stored)
-
-    def _delete(self, thread_id: str) -> Plan[None]:
-        yield from self._prepare()
-        yield from self._evidence.delete([thread_id])
-
 
 class SyncRecording(EvidenceSaver):
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return drive(self._get(config, Wait.of(partial(super().get_tuple, config))))
+        return drive(self._evidence.load(config, self.serde, partial(super().get_tuple, config)))
 
     def put(
         self,
@@ -108,22 +75,25 @@ class SyncRecording(EvidenceSaver):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return drive(self._put(config, checkpoint, metadata, new_versions))
+        stored = self._intercepted(self.serde)
+        return drive(self._evidence.put(stored, config, checkpoint, metadata, new_versions))
 
     def put_writes(
         self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
     ) -> None:
-        drive(self._put_writes(config, writes, task_id, task_path))
+        stored = self._intercepted(self.serde)
+        drive(self._evidence.put_writes(stored, config, writes, task_id, task_path))
 
     def delete_thread(self, thread_id: str) -> None:
-        drive(self._delete(thread_id))
+        drive(self._evidence.delete([thread_id]))
 
 
 class AsyncRecording(EvidenceSaver):
     """The sync methods of LangGraph's async saver call these on its event loop."""
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return await adrive(self._get(config, Wait.of(partial(super().aget_tuple, config))))
+        get = partial(super().aget_tuple, config)
+        return await adrive(self._evidence.load(config, self.serde, get))
 
     async def aput(
         self,
@@ -132,12 +102,14 @@ class AsyncRecording(EvidenceSaver):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return await adrive(self._put(config, checkpoint, metadata, new_versions))
+        stored = self._intercepted(self.serde)
+        return await adrive(self._evidence.put(stored, config, checkpoint, metadata, new_versions))
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
     ) -> None:
-        await adrive(self._put_writes(config, writes, task_id, task_path))
+        stored = self._intercepted(self.serde)
+        await adrive(self._evidence.put_writes(stored, config, writes, task_id, task_path))
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await adrive(self._delete(thread_id))
+        await adrive(self._evidence.delete([thread_id]))

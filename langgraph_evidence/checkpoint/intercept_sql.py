@@ -6,11 +6,14 @@ and the statements then run in the log's transaction.
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
+
+from langgraph.checkpoint.base import BaseCheckpointSaver
 
 from langgraph_evidence.compat import OwnCursor, moved
 from langgraph_evidence.record.state import TableBlob, TableCheckpoint, TableWrite
@@ -32,7 +35,7 @@ def _parse(text: str) -> tuple[str, list[str], str | None]:
     return found[1], found[2].split(", "), conflict
 
 
-class Intercepted(OwnCursor):
+class Intercepted(OwnCursor, BaseCheckpointSaver[str]):
     """Mixed into LangGraph's sync saver, in place of its connection. Holds what one call wrote."""
 
     def __init__(self, serde: Any) -> None:
@@ -51,7 +54,7 @@ class Intercepted(OwnCursor):
 
     def json(self, stored: Any) -> Any:
         """Parse the parameter for a JSON column, and make sure that just this text is stored."""
-        raise NotImplementedError
+        return json.loads(stored)
 
     def execute(self, text: str, params: Sequence[Any]) -> None:
         self.executemany(text, [params])

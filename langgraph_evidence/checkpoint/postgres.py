@@ -19,12 +19,13 @@ from langgraph_evidence import compat
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.base import AsyncRecording, SyncRecording
 from langgraph_evidence.checkpoint.intercept_sql import Intercepted
-from langgraph_evidence.checkpoint.prune import prune
-from langgraph_evidence.runs.plan import adrive, drive
+from langgraph_evidence.checkpoint.recorder import Recorder
+from langgraph_evidence.runs.plan import Plan, adrive, drive
 from langgraph_evidence.store import schema
 from langgraph_evidence.store.backends.postgres import POSTGRES, driver
 from langgraph_evidence.store.backends.postgres.sync_access import SyncAccess
-from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.ops import Op, Sql
 
 __all__ = ["AsyncEvidencePostgresSaver", "EvidencePostgresSaver"]
 
@@ -99,7 +100,7 @@ class EvidencePostgresSaver(SyncRecording, compat.OwnCursor, PostgresSaver):
         self._db.run(_setup(self.MIGRATIONS))
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        drive(prune(self._evidence, thread_ids, strategy))
+        drive(_prune(self._evidence, thread_ids, strategy))
 
 
 class AsyncEvidencePostgresSaver(
@@ -167,4 +168,39 @@ class AsyncEvidencePostgresSaver(
         await self._db.arun(_setup(self.MIGRATIONS))
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        await adrive(prune(self._evidence, thread_ids, strategy))
+        await adrive(_prune(self._evidence, thread_ids, strategy))
+
+
+def _prune(recorder: Recorder, threads: Sequence[str], strategy: str) -> Plan[None]:
+    """Runs the statements of LangGraph's saver, and adds a row that says what they kept."""
+    if isinstance(threads, str):
+        raise TypeError("thread_ids is one string; pass a list of thread ids")
+    pruning = compat.Pruning()
+    if strategy not in pruning.strategies:
+        raise ValueError(f"Unknown prune strategy: {strategy!r}")
+    threads = [str(thread) for thread in threads]
+    if strategy == "delete":
+        yield from recorder.delete(threads)
+    elif threads:
+        yield from recorder.writer.ask(_as_op(pruning.refuse_delta_threads(threads)))
+        for thread in threads:
+            yield from recorder.writer.write(thread, _prune_thread)
+
+
+def _prune_thread(txn: Txn) -> Op[None]:
+    yield from txn.query(_as_op(compat.Pruning().keep_latest(txn.thread)))
+    kept, written = (yield from txn.tables.keys()), (yield from txn.tables.written_to())
+    txn.append("pruned", kept=kept, kept_writes=written)
+
+
+def _as_op(statements: Any) -> Op[None]:
+    """Turn one of LangGraph's generators of statements into an op."""
+    rows, snapshot = None, compat.Pruning().snapshot
+    while True:
+        try:
+            text, params, _ = statements.send(rows)
+        except StopIteration:
+            return
+        # LangGraph's saver takes a snapshot to keep writers out. The thread's lock does that here.
+        skipped = text == snapshot
+        rows = [] if skipped else (yield [Sql(text, params, native=True, once=True)])

@@ -15,14 +15,14 @@ from langgraph_evidence import compat
 from langgraph_evidence.approval.case import OPEN
 from langgraph_evidence.checkpoint.intercept_sql import Intercepted
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
-from langgraph_evidence.privacy.erase import erase_thread
+from langgraph_evidence.privacy.erase import erase_thread, noting_uncleared
 from langgraph_evidence.privacy.selection import Erasure, Selection
 from langgraph_evidence.record import channels
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.requests import askers, lifecycle
 from langgraph_evidence.requests.delivery import has_receipts
 from langgraph_evidence.requests.places import Places
-from langgraph_evidence.runs import callbacks, state_rows
+from langgraph_evidence.runs import callbacks, redact, state_rows
 from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.run import Run
 from langgraph_evidence.runs.writer import Writer
@@ -30,13 +30,17 @@ from langgraph_evidence.store import erase, requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
+Writes = Sequence[tuple[str, Any]]
+
 
 @dataclass(frozen=True)
 class Recorder:
     writer: Writer
     erase_on_delete: bool
 
-    def load(self, config: RunnableConfig, serde: Any, get: Wait) -> Plan[CheckpointTuple | None]:
+    def load(
+        self, config: RunnableConfig, serde: Any, get: Callable[[], Any]
+    ) -> Plan[CheckpointTuple | None]:
         """Get a checkpoint. When a root graph asks for one, that begins a run."""
         configurable = config["configurable"]
         new = callbacks.claim(config, partial(Run, self.writer, serde, config))
@@ -44,7 +48,7 @@ class Recorder:
             run.loaded.namespaces.add(configurable.get("checkpoint_ns", ""))
         if new:
             yield from new.begin()
-        saved: CheckpointTuple | None = yield get
+        saved: CheckpointTuple | None = yield Wait.of(get)
         if saved is None:
             return None
         if run:
@@ -91,8 +95,9 @@ class Recorder:
         return run.write(both, repeatable=True) if run else self.writer.write(thread, both)
 
     def put(
-        self, config: RunnableConfig, checkpoint: Checkpoint, stored: Intercepted
-    ) -> Plan[None]:
+        self, stored: Intercepted, config: RunnableConfig, checkpoint: Checkpoint, *rest: Any
+    ) -> Plan[RunnableConfig]:
+        result = stored.put(config, checkpoint, *rest)
         (item,), configurable = stored.checkpoints, config["configurable"]
         upcoming = channels.next_nodes(checkpoint)
         inline = {} if isinstance(item.checkpoint, Typed) else item.checkpoint["channel_values"]
@@ -120,9 +125,15 @@ class Recorder:
             if txn.has_open_requests or source == "update":
                 yield from lifecycle.after_checkpoint(txn, row, root)
 
-        return self._store(config, stored, rows)
+        yield from self._store(config, stored, rows)
+        return result
 
-    def put_writes(self, config: RunnableConfig, stored: Intercepted) -> Plan[None]:
+    def put_writes(
+        self, stored: Intercepted, config: RunnableConfig, writes: Writes, *rest: Any
+    ) -> Plan[None]:
+        writes = [(to, redact.stored(v) if to == channels.ERROR else v) for to, v in writes]
+        stored.put_writes(config, writes, *rest)
+
         def rows(txn: Txn, run: Run | None) -> Op[None]:
             task, node, id = stored.writes[0].task, None, None
             if run:
@@ -157,11 +168,9 @@ class Recorder:
             if (yield from self.writer.ask(log.read(erase.knows(log.backend, thread)))):
                 whole = Selection("The thread was deleted.", thread)
                 yield from self.writer.commit(thread, partial(erase_thread, log, whole, result))
-        try:
-            left = yield from self.writer.ask(erase.clear_copies(log.backend))
-        except log.backend.error as error:
-            left = erase.uncleared(log.backend, error)
-        if left:
-            warnings.warn(left, RuntimeWarning, stacklevel=2)
+        with noting_uncleared(log.backend, result):
+            yield from self.writer.ask(log.backend.clear_copies())
+        if result.uncleared:
+            warnings.warn(result.uncleared, RuntimeWarning, stacklevel=2)
         if result.blocked:
             raise EvidenceError(f"{result.blocked[0]}; it was neither deleted nor erased")

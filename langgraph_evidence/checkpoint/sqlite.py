@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sqlite3
 import threading
 from collections.abc import AsyncIterator, Iterator
@@ -18,7 +17,6 @@ from langgraph_evidence import compat
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.base import AsyncRecording, SyncRecording
 from langgraph_evidence.checkpoint.intercept_sql import Intercepted
-from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.store import schema
 from langgraph_evidence.store.backends import sqlite
 
@@ -26,8 +24,7 @@ __all__ = ["AsyncEvidenceSqliteSaver", "EvidenceSqliteSaver"]
 
 
 class _Intercepted(Intercepted, SqliteSaver):
-    def json(self, stored: bytes) -> Any:
-        return json.loads(stored)
+    pass
 
 
 class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
@@ -93,7 +90,7 @@ class AsyncEvidenceSqliteSaver(AsyncRecording, AsyncSqliteSaver):
     ) -> None:
         compat.check_sqlite_saver()
         super().__init__(conn, serde=serde)
-        self._db = sqlite.AsyncDriver(conn, self.lock, self.loop)
+        self._db = sqlite.AsyncDriver(conn, self.lock, self.loop, self.setup)
         self._record_to(self._db, sqlite.SyncAccess(self._db), policy, capture, erase_on_delete)
 
     @classmethod
@@ -103,13 +100,9 @@ class AsyncEvidenceSqliteSaver(AsyncRecording, AsyncSqliteSaver):
         async with aiosqlite.connect(conn_string) as conn:
             yield cls(conn, **options)
 
-    def _prepare(self) -> Plan[None]:
-        if not self.is_setup:
-            yield Wait.of(self.setup)
-
     async def setup(self) -> None:
         if not self.is_setup:
             async with self.lock:
                 await compat.connect_sqlite(self.conn)
-            await self._db.arun(schema.setup(sqlite.SQLITE))
+                await self._db.run_unlocked(schema.setup(sqlite.SQLITE))
             await super().setup()

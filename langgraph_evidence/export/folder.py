@@ -23,7 +23,7 @@ from langgraph_evidence.record.canonical import FORMAT, Json, sha256, timestamp
 from langgraph_evidence.record.rows import Row, row_body
 from langgraph_evidence.record.strict import parse
 from langgraph_evidence.staging import staged
-from langgraph_evidence.store import export, read, schema, seals, search
+from langgraph_evidence.store import read, schema, seals, search
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify import standalone as verifier
@@ -52,7 +52,7 @@ class Scope:
         if not (self.since or self.until):
             found = list(session.threads()) if self.chosen is None else self.chosen
         else:
-            active = set(session.read(export.threads_between(self.since, self.until)))
+            active = set(session.read(search.threads_between(self.since, self.until)))
             found = sorted(active if self.chosen is None else active.intersection(self.chosen))
         if not found:
             raise EvidenceError("there is nothing to export: no thread has a row in this selection")
@@ -73,7 +73,7 @@ def write(
         writer.add_seal()  # Read the seal first, so that every row that it covers is exported.
         threads = scope.threads(session)
         every = redact or not scope.whole  # The query for secrets reads the whole table.
-        marked = set(threads) if every else session.read(export.threads_with_secrets())
+        marked = set(threads) if every else session.read(search.threads_with_secrets())
         passes = (
             ([thread for thread in threads if thread in marked], writer.withholder.learn),
             (threads, writer.add_thread),

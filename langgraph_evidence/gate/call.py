@@ -15,7 +15,7 @@ from langgraph_evidence.approval.action import to_json
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.record import channels
 from langgraph_evidence.record.canonical import Json, canonical, sha256
-from langgraph_evidence.requests.occurrence import Occurrence
+from langgraph_evidence.requests.finding import Occurrence
 from langgraph_evidence.runs import callbacks, replaying
 from langgraph_evidence.runs.execution import Execution
 from langgraph_evidence.runs.replaying import Replayed
@@ -123,9 +123,7 @@ class Call:
             callbacks.check_not_stopped(callbacks.here(), occurrence)
             tasks = list(compat.tasks(self.configurable))
             try:
-                self._keep_out_of_caches(
-                    [*tasks, *compat.tasks(callbacks.outer_configurable(self.run))]
-                )
+                self._keep_out_of_caches([*tasks, *compat.tasks(self.run.outer_configurable)])
                 yield
             except GraphBubbleUp as error:
                 drop = tasks[-1].drop_writes if tasks else lambda: None

@@ -24,7 +24,6 @@ from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.redact import describe
 from langgraph_evidence.runs.replaying import Replayed
-from langgraph_evidence.runs.state_rows import refer
 from langgraph_evidence.runs.writer import Rows, as_work
 from langgraph_evidence.store.log import Txn
 
@@ -110,7 +109,7 @@ def _result_row(
     call: Call, decision: Decision, contents: dict[str, Typed | str | None], **fields: Any
 ) -> Rows:
     def append(txn: Txn) -> None:
-        refs = {name: refer(txn, content) for name, content in contents.items()}
+        refs = {name: txn.value(content) for name, content in contents.items()}
         node, request = call.execution.node, decision.request_id
         drew = call.execution.drew[request] or None
         txn.append("result", node, request, attempt=decision.attempt, drew=drew, **refs, **fields)

@@ -70,12 +70,6 @@ def _wake(graph: Any, ids: list[str], config: RunnableConfig, options: dict[str,
     return Wait.method(graph, "invoke", command, config, **options)
 
 
-def _prepared_writer(graph: Any) -> Plan[Writer]:
-    writer = writer_of(graph.checkpointer)
-    yield from graph.checkpointer._prepare()
-    return writer
-
-
 def _root_node(case: Case) -> str:
     return channels.nodes_in(case.task)[0]
 
@@ -87,14 +81,13 @@ def _is_from(graph: Any, case: Case) -> bool:
 def _resume(
     graph: Any, receipt: Json, config: RunnableConfig | None, options: dict[str, Any]
 ) -> Plan[Any]:
-    writer = yield from _prepared_writer(graph)
+    writer = writer_of(graph.checkpointer)
     named = (config or {}).get("configurable", {}).get("thread_id")
     thread = (yield from writer.ask(inbox.locate(receipt))) if named is None else str(named)
     config = _for_thread(config, thread)
 
-    def file(txn: Txn) -> Op[tuple[Case, ReceiptRefused | None] | ReceiptRefused]:
-        filed = yield from delivery.file(txn, receipt)
-        case, refusal = filed.case, filed.refusal
+    def file(txn: Txn) -> Op[inbox.Filed]:
+        case, refusal = yield from delivery.file(txn, receipt)
         if case and not _is_from(graph, case):
             raise GateError(
                 f"request {case.id} is from node {_root_node(case)!r} of another graph; "
@@ -102,16 +95,13 @@ def _resume(
             )
         if refusal:
             inbox.refuse(txn, case, refusal)
-            # An expired request's thread is woken, so that it asks again.
-            if not (case and refusal.code == "expired" and case.status in OPEN):
-                return refusal
-        assert case is not None
-        return case, refusal
+        return inbox.Filed(case, refusal)
 
-    filed = yield from writer.write(thread, file)
-    if isinstance(filed, ReceiptRefused):
-        raise filed
-    case, refusal = filed
+    case, refusal = yield from writer.write(thread, file)
+    # An expired request's thread is woken, so that it asks again.
+    if refusal and not (case and refusal.code == "expired" and case.status in OPEN):
+        raise refusal
+    assert case is not None
     if case.header.rule.band == "review":  # Its action has run; there is nothing to wake.
         return (yield Wait.method(graph, "get_state", config)).values
     result = yield _wake(graph, [case.id], config, options)
@@ -144,7 +134,7 @@ def _why_not_used(
 def _resume_ready(
     graph: Any, config: RunnableConfig | None, options: dict[str, Any]
 ) -> Plan[dict[str, Any]]:
-    writer = yield from _prepared_writer(graph)
+    writer = writer_of(graph.checkpointer)
     results, errors = {}, []
     signed = yield from writer.ask(requests.with_receipts())
     for thread in dict.fromkeys(entry.thread_id for entry in signed if entry.status in OPEN):

@@ -14,7 +14,7 @@ from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import timestamp
 from langgraph_evidence.requests import inbox, today
 from langgraph_evidence.requests.fields import load_request
-from langgraph_evidence.store import requests, search, stats
+from langgraph_evidence.store import requests, search
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
 
@@ -56,11 +56,11 @@ def queues(session: Session, pages: Mapping[str, int], size: int) -> Op[dict[str
     statuses = {id: entry.status for id, (_, entry) in restated.items()}
     now, found = timestamp(), {}
     for status, wanted in pages.items():
-        total = yield from stats.count(status, now, statuses)
+        total = yield from requests.count(status, now, statuses)
         # Pages vanish as requests are decided. Whoever is on one gets the last that is left.
         last = ceil(total / size) or 1
         queue = found[status] = Queue(status, total, min(wanted, last), last, [], [])
-        entries = yield from stats.oldest(status, now, statuses, (queue.page - 1) * size, size)
+        entries = yield from requests.oldest(status, now, statuses, (queue.page - 1) * size, size)
         for entry in entries:
             try:
                 queue.items.append((yield from shown(session, entry)))

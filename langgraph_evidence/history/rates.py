@@ -8,7 +8,7 @@ from statistics import median
 from typing import NamedTuple, cast
 
 from langgraph_evidence.record import kinds
-from langgraph_evidence.store import stats
+from langgraph_evidence.store import requests
 from langgraph_evidence.store.ops import Op
 
 SAMPLE = 5_000  # Only the newest requests count, so that a long record is no slower.
@@ -35,7 +35,7 @@ class Rates(NamedTuple):
 
 
 def since(time: str | None) -> Op[Rates]:
-    signatures = yield from stats.signatures(time, SAMPLE)
+    signatures = yield from requests.signatures(time, SAMPLE)
     groups: dict[tuple[str, str], list[tuple[bool, float]]] = defaultdict(list)
     for signature in signatures:
         receipt = cast(kinds.Receipt, signature.receipt)

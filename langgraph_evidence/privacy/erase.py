@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -25,6 +26,7 @@ from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import EVERYTHING, Projection
 from langgraph_evidence.requests import inbox, index
 from langgraph_evidence.store import erase, lease, read
+from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.cipher import NeedsKey
 from langgraph_evidence.store.langgraph_tables import LangGraphTables, has_thread, missing_tables
 from langgraph_evidence.store.log import Log, Txn
@@ -69,15 +71,23 @@ def erase_all(session: Session, selection: Selection, preview: bool) -> Erasure:
             session.write(each.thread, partial(erase_thread, session.log, selection, result))
         if result.blocked and selection.thread is not None:
             raise Blocked(result)
-        try:
-            result.uncleared = session.db.run(erase.clear_copies(session.db.backend))
-        except session.db.backend.error as error:
-            result.uncleared = erase.uncleared(session.db.backend, error)
+        with noting_uncleared(session.db.backend, result):
+            session.db.run(session.db.backend.clear_copies())
     if selection.containing is not None:
         finder = Finder([selection.containing])
         if count := sum(map(finder.finds, session.read(read.policies()).values())):
             result.remaining[""] = [f"{count} logged version(s) of the policy hold the text"]
     return result
+
+
+@contextmanager
+def noting_uncleared(backend: Backend, result: Erasure) -> Iterator[None]:
+    """Wraps `clear_copies`. The erasure has committed by then, so a failure is only reported."""
+    try:
+        yield
+    except backend.error as why:
+        advice = "put that right and erase again"
+        result.uncleared = f"{backend.copies} may still hold erased data ({why}); {advice}"
 
 
 def erase_thread(log: Log, selection: Selection, result: Erasure, txn: Txn) -> Op[None]:

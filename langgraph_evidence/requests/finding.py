@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+
 from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.approval.guard import NO, Facts
 from langgraph_evidence.approval.ruling import Ask, leaves
@@ -9,7 +12,6 @@ from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import ERASED, canonical
 from langgraph_evidence.record.rows import embed
 from langgraph_evidence.requests import inbox, today
-from langgraph_evidence.requests.occurrence import Occurrence
 from langgraph_evidence.requests.places import Places
 from langgraph_evidence.store import gate_rows, read, requests
 from langgraph_evidence.store.log import Txn
@@ -17,6 +19,27 @@ from langgraph_evidence.store.ops import Op
 
 RECENT = 25
 """How many of a thread's last requests are compared with a new one without the index's help."""
+
+
+@dataclass(frozen=True)
+class Occurrence:
+    """Where in a run a gate is called: all that finding and opening its request need to know."""
+
+    run: str
+    graph: str | None
+    node: str
+    task: str
+    checkpoints: Mapping[str, str]
+    """A checkpoint id for each namespace down to the task."""
+    place: str
+    """Names the gate without the ids that change when `update_state` makes a new checkpoint."""
+    tool_call: str | None
+    nth: int
+    """How many identical calls this attempt at the task has made before."""
+    met: set[str]
+    """The requests that this attempt's earlier gate calls belong to."""
+    edited: bool
+    """Whether the run began by editing the state."""
 
 
 def find(

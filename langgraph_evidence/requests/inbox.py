@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import orjson
 
@@ -26,8 +27,7 @@ from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
 
-@dataclass(frozen=True)
-class Filed:
+class Filed(NamedTuple):
     """What became of one receipt."""
 
     case: Case | None

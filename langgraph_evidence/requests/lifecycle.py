@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from langgraph_evidence.approval.case import OPEN, Case, Entry
 from langgraph_evidence.record import kinds
+from langgraph_evidence.record.channels import nodes_in
 from langgraph_evidence.requests.inbox import note
 from langgraph_evidence.requests.places import Places
 from langgraph_evidence.store import requests
@@ -77,4 +78,4 @@ def after_checkpoint(txn: Txn, row: kinds.Checkpoint, root: str | None) -> Op[No
 
 def _node(case: Case, ns: str) -> str:
     """The node of the graph at `ns` that the gate is in."""
-    return case.task.split("|")[ns.count("|") + 1 if ns else 0].partition(":")[0]
+    return nodes_in(case.task)[ns.count("|") + 1 if ns else 0]

@@ -17,8 +17,8 @@ from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import embed
 from langgraph_evidence.record.unproven import holds
 from langgraph_evidence.requests import askers, finding, inbox
+from langgraph_evidence.requests.finding import Occurrence
 from langgraph_evidence.requests.index import fingerprint
-from langgraph_evidence.requests.occurrence import Occurrence
 from langgraph_evidence.store import read, requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op

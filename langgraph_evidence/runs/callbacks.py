@@ -55,8 +55,6 @@ _frames: dict[UUID | None, Frame] = {}
 _ended_frames: WeakKeyDictionary[UUID, Frame] = WeakKeyDictionary()
 _runs: dict[int, Run] = {}  # By the identity of the root graph's `Runtime`.
 _last_started: ContextVar[Frame] = ContextVar("evidence_latest", default=_NOWHERE)
-_stops: dict[Run, Stops] = {}
-_outer_configurables: dict[Run, Mapping[str, Any]] = {}
 _mark: ContextVar[object] = ContextVar("evidence_mark", default=None)
 """The mark of the last stop raised in this context. Concurrent work has contexts of its own."""
 _ending: ContextVar[asyncio.Task[None] | None] = ContextVar("evidence_ending", default=None)
@@ -92,14 +90,9 @@ def run_of(config: Mapping[str, Any]) -> Run | None:
     return run if run and run.thread == str(configurable["thread_id"]) else None
 
 
-def stops_of(run: Run | None) -> Stops:
+def stops_of(run: Run) -> Stops:
     """A run that has ended gets an empty set of stops, which is not kept."""
-    return (run and _stops.get(run)) or Stops()
-
-
-def outer_configurable(run: Run) -> Mapping[str, Any]:
-    """If a task of another thread's run started this run, that task's `configurable`."""
-    return _outer_configurables.get(run, {})
+    return run.stops or Stops()
 
 
 def stopped(mark: object) -> None:
@@ -109,7 +102,7 @@ def stopped(mark: object) -> None:
 
 def check_not_stopped(parent: Frame, occurrence: object = None) -> None:
     """Raise a gate's stop again if it was caught, and something is starting in the gate's place."""
-    stops = _stops.get(parent.run) if parent.run else None
+    stops = parent.run.stops if parent.run else None
     if not (stops and parent.execution and stops.holds(parent.execution)):
         return
     falls_back = any(map(_falls_back, (parent, here())))
@@ -132,8 +125,7 @@ def claim(config: Mapping[str, Any], make: Callable[[str, object], Run]) -> Run 
     compat.check_channels()
     name, inputs = frame.start
     frame.run = frame.opens = _runs[id(runtime)] = run = make(name, inputs)
-    _stops[run] = Stops()
-    _outer_configurables[run] = (compat.running_config.get() or {}).get("configurable", {})
+    run.outer_configurable = (compat.running_config.get() or {}).get("configurable", {})
     frame.execution = frame.call = frame.start = None
     frame.site = CallSite(Capture(run)) if run.writer.capture else None
     return run
@@ -165,7 +157,7 @@ def _end(run_id: UUID, error: BaseException | None, parent_id: UUID | None = Non
     frame = _frames.get(run_id, _NOWHERE)
     ending = error
     if frame.run and frame.opens is frame.run:
-        if error is None and (lost := _stops[frame.run].lost):
+        if error is None and (lost := stops_of(frame.run).lost):
             raise lost  # LangGraph then ends the frame again, with this error.
     elif frame.run and (frame.opens or error):
         stops = stops_of(frame.run)
@@ -200,7 +192,8 @@ def _remove_frame(run_id: UUID, error: BaseException | None) -> None:
     if run and isinstance(opened, Execution):
         run.task_ended(opened, error)
     elif run and opened:
-        del _runs[id(run.runtime)], _stops[run], _outer_configurables[run]
+        del _runs[id(run.runtime)]
+        run.stops, run.outer_configurable = None, {}
         plan = _close(run, frame.site, error)
         if loop := run.writer.loop_here():
             _ending.set(loop.create_task(adrive(plan)))

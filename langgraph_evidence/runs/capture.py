@@ -29,7 +29,6 @@ from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.runs import redact
 from langgraph_evidence.runs.plan import Plan, adrive, drive
 from langgraph_evidence.runs.run import Run
-from langgraph_evidence.runs.state_rows import refer
 from langgraph_evidence.runs.writer import Rows, as_work
 from langgraph_evidence.store.log import Txn
 
@@ -89,7 +88,7 @@ class DraftRow:
         site, kind, fields, contents = self.site, self.kind, self.fields | more, dict(self.contents)
 
         def append(txn: Txn) -> None:
-            refs = {name: refer(txn, typed) for name, typed in contents.items()}
+            refs = {name: txn.value(typed) for name, typed in contents.items()}
             txn.append(kind, site.node, None, run=site.capture.id, task=site.task, **fields, **refs)
 
         return append

@@ -23,10 +23,10 @@ from langgraph_evidence.runs.execution import Execution
 from langgraph_evidence.runs.plan import Plan, sleep
 from langgraph_evidence.runs.redact import describe
 from langgraph_evidence.runs.start import Given, Loaded, is_gate_pause
-from langgraph_evidence.runs.state_rows import adopt, refer
-from langgraph_evidence.runs.stops import StandDown
+from langgraph_evidence.runs.state_rows import adopt
+from langgraph_evidence.runs.stops import StandDown, Stops
 from langgraph_evidence.runs.writer import Backlog, Rows, Work, Writer, as_work
-from langgraph_evidence.store import erase, lease, metrics, requests
+from langgraph_evidence.store import lease, metrics, read, requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Moved, Op, T
 
@@ -90,14 +90,17 @@ class Run:
         self.given, self.loaded = Given(inputs), Loaded()
         self.gates, self.progress = GateNotes(Places(self.thread)), Progress()
         self.backlog = Backlog(self._first_row(configurable))
+        self.stops: Stops | None = Stops()
+        self.outer_configurable: Mapping[str, Any] = {}
+        """If a task of another thread's run started this run, that task's `configurable`."""
         self.asker: str | None = None
         """The run's actor, if they do more than resume. Known once the first row is written."""
         self._token, self._leased = lease.token(self.id), False
-        self._generation: erase.Generation | None = None
+        self._thread_line: read.ThreadLine | None = None
 
     def begin(self) -> Plan[None]:
         """Before the checkpoint is loaded: note the thread's erasures, and file the receipts."""
-        self._generation = yield from self.writer.ask(erase.generation(self.thread))
+        self._thread_line = yield from self.writer.ask(read.thread_line(self.thread))
 
         def deliver(txn: Txn) -> Op[ReceiptRefused | None]:
             return delivery.deliver(txn, self.id, self.given.answers, self.gates.refusals)
@@ -167,13 +170,8 @@ class Run:
         def outcomes(txn: Txn) -> None:
             for request, attempt in execution.attempts:
                 drew = execution.drew.get(request) or None
-                fields = {
-                    "attempt": attempt,
-                    "ended": ended,
-                    "error": txn.value(text),
-                    "drew": drew,
-                }
-                txn.append("outcome", execution.node, request, run=self.id, **fields)
+                fields = {"attempt": attempt, "ended": ended, "error": txn.value(text)}
+                txn.append("outcome", execution.node, request, run=self.id, drew=drew, **fields)
 
         if execution.attempts:
             self.backlog.waiting.append(outcomes)
@@ -210,12 +208,15 @@ class Run:
         return self.loaded.in_log or self.backlog.has_committed
 
     def _check_not_erased(self, txn: Txn) -> Op[None]:
-        """Every erasure replaces the thread's secret, so the same secret means no erasure."""
-        if self._generation is not None and self._generation.secret != txn.secret:
-            now = yield from txn.query(erase.generation(self.thread))
-            if now.erasures != self._generation.erasures:
+        """Every erasure replaces the thread's secret, so the same secret means no erasure.
+
+        The secret also changes when it is first made or encrypted, so the count has the last word.
+        """
+        if self._thread_line is not None and self._thread_line.secret != txn.secret:
+            now = yield from txn.query(read.thread_line(self.thread))
+            if now.erasures != self._thread_line.erasures:
                 raise _ThreadErased("withdrawn", _ERASED)
-            self._generation = now
+            self._thread_line = now
 
     def _first_row(self, configurable: Mapping[str, Any]) -> Rows:
         given, actor = self.given, compat.actor(configurable)
@@ -244,7 +245,7 @@ class Run:
                 asks=None if actor is None else asks,
                 actor=txn.value(actor),
                 reason=txn.value(None if reason is None else str(reason)),
-                answer=refer(txn, answer),
+                answer=txn.value(answer),
                 unsigned=given.unsigned or None,
                 app_version=None if app is None else str(app),
                 versions=versions(),

@@ -9,19 +9,12 @@ import orjson
 
 from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import SAFE_INTEGER, Json
-from langgraph_evidence.record.encode import Tree, Typed
+from langgraph_evidence.record.encode import Tree
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import TableBlob, TableCheckpoint, TableWrite
 from langgraph_evidence.store import read
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
-
-
-def refer(txn: Txn, content: Typed | str | None) -> Json:
-    """Store serialised content or text as a value, and return the reference to put in a row."""
-    return (
-        txn.refer(txn.encoder.typed(content)) if isinstance(content, Typed) else txn.value(content)
-    )
 
 
 def step_of(metadata: Json) -> int | None:
@@ -121,7 +114,7 @@ def adopt(txn: Txn) -> Op[None]:
     last = (yield from read.last_root_checkpoint(txn.thread)) if txn.seq else None
     logged = last is not None and "checkpoint" in last.fields  # A `deleted` row names none.
     if logged and isinstance(last, kinds.Checkpoint) and (floor := last.checkpoint):
-        if latest <= floor or (yield from read.has_checkpoint(txn.thread, latest)):
+        if latest <= floor or (yield from read.checkpoint_seq(txn.thread, latest)) is not None:
             return
         txn.append("adopted", checkpoint=latest)
     else:

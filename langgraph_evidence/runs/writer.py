@@ -13,7 +13,7 @@ from langgraph_evidence.runs import replaying
 from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.state_rows import adopt
 from langgraph_evidence.store import metrics, read
-from langgraph_evidence.store.backends.loop import OnLoop, running_loop
+from langgraph_evidence.store.backend import OnLoop, running_loop
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op, T
 from langgraph_evidence.store.session import Session

@@ -6,10 +6,13 @@ To add a database, subclass `Backend` and `Database` under `backends/`, list the
 
 from __future__ import annotations
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Coroutine, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
+from langgraph_evidence.errors import EvidenceError, GateError
 from langgraph_evidence.store.ops import Op, Sql, T
 
 
@@ -26,6 +29,51 @@ class Database(ABC):
         return self.run(op, thread)
 
 
+class OnLoop(Database):
+    """An async driver: an op runs on the saver's event loop, and is never cancelled."""
+
+    def __init__(self, backend: Backend, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(backend)
+        self.loop = loop
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    @abstractmethod
+    async def _run(self, op: Op[T], thread: str | None) -> T: ...
+
+    def run(self, op: Op[T], thread: str | None = None) -> T:
+        if running_loop() is self.loop:
+            raise GateError(
+                "a sync call would block the event loop of this async saver; in async code use "
+                "agated_interrupt, aresume or aresume_ready, or put @gated on an async function"
+            )
+        if self.loop.is_closed():
+            raise EvidenceError("the event loop of this async saver has been closed")
+        return asyncio.run_coroutine_threadsafe(self._run(op, thread), self.loop).result()
+
+    async def arun(self, op: Op[T], thread: str | None = None) -> T:
+        if running_loop() is not self.loop:
+            elsewhere = asyncio.run_coroutine_threadsafe(self.arun(op, thread), self.loop)
+            return await asyncio.wrap_future(elsewhere)
+        # Shielded: a cancelled caller must not leave the connection inside a transaction.
+        task = self.loop.create_task(self._run(op, thread))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return await asyncio.shield(task)
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def run_on_new_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    """In another thread, because this one may be running an event loop already."""
+    with ThreadPoolExecutor(1) as executor:
+        return executor.submit(asyncio.run, coroutine).result()
+
+
 class Layout(NamedTuple):
     """How LangGraph's saver for a database stores a thread."""
 
@@ -39,6 +87,8 @@ class Layout(NamedTuple):
 
 class Backend(ABC):
     name: str
+    label: str
+    """Names the database at `{where}` in a message, unless that could show a password."""
     layout: Layout
     begin_snapshot: str
     """Begins a transaction that reads one unchanging state of the database."""
@@ -62,10 +112,6 @@ class Backend(ABC):
     @abstractmethod
     def accepts(self, where: str) -> bool:
         """Whether this path or URL is for this backend."""
-
-    @abstractmethod
-    def describe(self, where: str) -> str:
-        """Names the database in a message, without a password."""
 
     @abstractmethod
     def open(self, where: str, check: Op[None]) -> Database:
@@ -96,5 +142,5 @@ class Backend(ABC):
         """Create those of LangGraph's tables that were dropped, with LangGraph's own DDL."""
 
     @abstractmethod
-    def clear_copies(self) -> Op[str | None]:
-        """Clear the `copies`. Returns why some are left, or raises `error`."""
+    def clear_copies(self) -> Op[None]:
+        """Clear the `copies`. If some are left, raises an `error` that says why."""

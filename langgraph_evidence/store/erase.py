@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from langgraph_evidence.store import langgraph_tables
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.log import Txn
@@ -30,34 +28,9 @@ def holds() -> Op[list[tuple[str, int]]]:
     )
 
 
-class Generation(NamedTuple):
-    """Tells a run that its thread was erased meanwhile: an erasure changes both fields.
-
-    The secret alone also changes when it is first made or encrypted.
-    """
-
-    erasures: int = 0
-    secret: str | None = None
-
-
-def generation(thread: str) -> Op[Generation]:
-    query = "SELECT erasures, secret FROM evidence_threads WHERE thread_id = ?"
-    return Generation(*next(iter((yield from ask(query, thread))), ()))
-
-
 def delete_values(txn: Txn, digests: list[str]) -> None:
     delete = "DELETE FROM evidence_values WHERE thread_id = ? AND digest = ?"
     count = "UPDATE evidence_threads SET erasures = erasures + 1 WHERE thread_id = ?"
     txn.execute(*txn.backend.before_erasing)
     txn.execute(Sql(delete, [(txn.thread, digest) for digest in digests], many=True))
     txn.execute(Sql(count, (txn.thread,)))
-
-
-def clear_copies(backend: Backend) -> Op[str | None]:
-    """Clear the database's own copies of erased data. Returns a warning, or raises its `error`."""
-    why = yield from backend.clear_copies()
-    return why and uncleared(backend, why)
-
-
-def uncleared(backend: Backend, why: object) -> str:
-    return f"{backend.copies} may still hold erased data ({why}); put that right and erase again"

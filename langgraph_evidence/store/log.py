@@ -11,7 +11,7 @@ import orjson
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.record.canonical import FORMAT, Json, sha256, timestamp
-from langgraph_evidence.record.encode import Encoder, Value, pack, unpack
+from langgraph_evidence.record.encode import Encoder, Typed, Value, pack, unpack
 from langgraph_evidence.record.rows import GENESIS, NewerFormat, Row, row_body
 from langgraph_evidence.store import metrics
 from langgraph_evidence.store.backend import Backend
@@ -252,7 +252,9 @@ class Txn:
         return row
 
     def value(self, data: Json) -> orjson.Fragment | None:
-        """Store plain data as a value, and return the reference to put in a row."""
+        """Store plain or serialised data as a value, and return the reference to put in a row."""
+        if isinstance(data, Typed):
+            return self.refer(self.encoder.typed(data))
         return None if data is None else self.refer(self.encoder.text(unpack(pack(data))))
 
     def refer(self, text: str) -> orjson.Fragment:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import cast
+from typing import NamedTuple, cast
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
@@ -27,6 +27,20 @@ _VALUES = "SELECT digest, salt, body FROM evidence_values WHERE thread_id = ?"
 # A long list is stored as a chain of values, and each link costs a query. After this many rounds,
 # reading all values is quicker, unless the thread has many more values than the chain has links.
 _ROUNDS, _VALUES_PER_ROUND = 40, 50
+
+
+class ThreadLine(NamedTuple):
+    """A thread's line in `evidence_threads`. A thread that was never written to has no secret."""
+
+    erasures: int = 0
+    secret: str | None = None
+    askers: str | None = None
+
+
+def thread_line(thread: str) -> Op[ThreadLine]:
+    query = "SELECT erasures, secret, askers FROM evidence_threads WHERE thread_id = ?"
+    found = yield from ask(query, thread)
+    return ThreadLine(*found[0]) if found else ThreadLine()
 
 
 def any_encrypted() -> Op[bool]:
@@ -77,12 +91,8 @@ def rows(
     """A page of a thread's rows."""
     page = f"seq > ? ORDER BY seq LIMIT {limit:d}"
     if kinds:
-        condition = by_index(f"kind IN {marks(kinds)} AND {page}")
-        query = f"SELECT seq, body FROM evidence_rows WHERE {condition} ORDER BY seq"
-        found = yield from ask(query, thread, thread, *kinds, after)
-    else:
-        found = yield from ask(f"{_ROWS} AND {page}", thread, after)
-    return [Row(thread, *item) for item in found]
+        return (yield from select(thread, f"kind IN {marks(kinds)} AND {page}", *kinds, after))
+    return [Row(thread, *item) for item in (yield from ask(f"{_ROWS} AND {page}", thread, after))]
 
 
 def all_rows(thread: str, kinds: Sequence[str] = ()) -> Op[list[Row]]:
@@ -138,10 +148,6 @@ def checkpoint_seq(thread: str, checkpoint: str) -> Op[int | None]:
     condition = "kind = 'checkpoint' AND body LIKE ? ORDER BY seq DESC LIMIT 1"
     found = yield from select(thread, condition, f'%"checkpoint":"{checkpoint}"%')
     return found[0].seq if found else None
-
-
-def has_checkpoint(thread: str, checkpoint: str) -> Op[bool]:
-    return (yield from checkpoint_seq(thread, checkpoint)) is not None
 
 
 def stored_values(thread: str, after: str = "") -> Op[list[Value]]:

@@ -6,9 +6,9 @@ A line only points to a request. Every decision is made from the `Case` that the
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from langgraph_evidence.approval.case import ANSWERABLE, OPEN, Case, Entry
 from langgraph_evidence.errors import EvidenceError
@@ -18,6 +18,12 @@ from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op, Sql, ask, marks
 
 _COLUMNS = ", ".join(Entry._fields)
+
+
+class Signature(NamedTuple):
+    rule: str
+    asked: str
+    receipt: Row
 
 
 def add(txn: Txn, case: Case, fingerprint: str) -> None:
@@ -94,6 +100,61 @@ def latest_alike(thread: str, fingerprint: str) -> Op[list[Entry]]:
     passed = "status IN ('used', 'review') AND (verdict = 'approve' OR band = 'review')"
     condition = f"thread_id = ? AND fingerprint = ? AND {passed} ORDER BY seq DESC LIMIT 3"
     return select(condition, thread, fingerprint)
+
+
+def _listed(status: str, now: str, moved: Mapping[str, str]) -> tuple[str, list[str]]:
+    """The condition for a status. `moved` has the true one wherever the index is out of date."""
+    arrived = [id for id, true in moved.items() if true == status]
+    stayed = f"status = ? AND id NOT IN {marks(list(moved))}" if moved else "status = ?"
+    condition = f"({stayed} OR id IN {marks(arrived)})" if arrived else stayed
+    params = [status, *moved, *arrived]
+    # A decided request stays listed past its expiry: its thread must wake to ask again.
+    if status == "decided":
+        return condition, params
+    return f"{condition} AND (expires IS NULL OR expires > ?)", [*params, now]
+
+
+def count(status: str, now: str, moved: Mapping[str, str]) -> Op[int]:
+    listed, params = _listed(status, now, moved)
+    ((total,),) = yield from ask(f"SELECT count(*) FROM evidence_requests WHERE {listed}", *params)
+    return int(total)
+
+
+def oldest(
+    status: str, now: str, moved: Mapping[str, str], skip: int, limit: int
+) -> Op[list[Entry]]:
+    listed, params = _listed(status, now, moved)
+    # The expression keeps the planner from walking the time index past every closed request.
+    return select(f"{listed} ORDER BY time || id LIMIT {limit:d} OFFSET {skip:d}", *params)
+
+
+def signatures(since: str | None, limit: int) -> Op[list[Signature]]:
+    """The receipts of the newest requests that people decided, at most `limit` requests."""
+    found = yield from ask(
+        f"""SELECT q.rule, q.time, r.thread_id, r.seq, r.body
+        FROM (SELECT thread_id, id, rule, time FROM evidence_requests
+              WHERE decided IS NOT NULL AND time >= ? ORDER BY time DESC LIMIT {limit:d}) q
+        JOIN evidence_rows r ON r.thread_id = q.thread_id AND r.request = q.id
+        WHERE r.kind = 'receipt'""",
+        since or "",
+    )
+    return [Signature(rule, asked, Row(*row)) for rule, asked, *row in found]
+
+
+def lines(thread: str) -> Op[dict[str, tuple[Entry, str]]]:
+    """The thread's entries by id, each with its fingerprint."""
+    query = f"SELECT {_COLUMNS}, fingerprint FROM evidence_requests WHERE thread_id = ?"
+    return {line[0]: (Entry(*line[:-1]), line[-1]) for line in (yield from ask(query, thread))}
+
+
+def shared_id(thread: str) -> Op[tuple[str, str] | None]:
+    """One of the thread's requests whose id another thread lists too, and that thread."""
+    found = yield from ask(
+        "SELECT a.id, b.thread_id FROM evidence_requests a JOIN evidence_requests b "
+        "ON b.id = a.id AND b.thread_id <> a.thread_id WHERE a.thread_id = ? LIMIT 1",
+        thread,
+    )
+    return (found[0][0], found[0][1]) if found else None
 
 
 @contextmanager

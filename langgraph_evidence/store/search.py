@@ -11,7 +11,7 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read, requests
 from langgraph_evidence.store.backend import Backend
-from langgraph_evidence.store.ops import Op, ask, marks
+from langgraph_evidence.store.ops import Op, ask, column, marks
 
 END = read.END
 _OUTCOME = ("status", "verdict")
@@ -102,6 +102,17 @@ def threads_starting(prefix: str, limit: int) -> Op[list[str]]:
             break
         found.append(thread)
     return found
+
+
+def threads_between(since: str | None, until: str | None) -> Op[list[str]]:
+    query = "SELECT DISTINCT thread_id FROM evidence_rows WHERE time >= ? AND time <= ?"
+    return column(query, since or "", until or "~")
+
+
+def threads_with_secrets() -> Op[set[str]]:
+    """Includes every thread with an encrypted value (one without a salt), which may hold one."""
+    query = "SELECT DISTINCT thread_id FROM evidence_values WHERE salt = '' OR body LIKE ?"
+    return set((yield from column(query, '%{"$secret":%')))
 
 
 def extents(start: str | None, limit: int) -> Op[list[Extent]]:

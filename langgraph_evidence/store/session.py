@@ -66,11 +66,8 @@ class Session:
             more = len(page) == read.PAGE
             page = self.read(read.rows(thread, page[-1].seq, kinds)) if more else []
 
-    def restore_langgraph_tables(self) -> None:
-        self.db.backend.restore_langgraph_tables(self.db)
-
 
 def _require_log(backend: Backend, where: str) -> Op[None]:
     if not (yield from schema.exists(backend)):
-        name = backend.describe(where)
+        name = backend.label.format(where=where)
         raise EvidenceError(f"{name} has no evidence log; run setup() on an evidence saver")

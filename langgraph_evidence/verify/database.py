@@ -162,7 +162,7 @@ def rebuild_all(session: Session, thread: str | None) -> Report:
         report.counts.update(threads=1, checkpoints=len(checked.projection.checkpoints))
 
     if session.read(missing_tables(session.db.backend)):
-        session.restore_langgraph_tables()
+        session.db.backend.restore_langgraph_tables(session.db)
     for each in threads:
         try:
             session.write(each, rebuild)

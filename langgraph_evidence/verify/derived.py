@@ -8,7 +8,7 @@ from langgraph_evidence.approval.case import Case
 from langgraph_evidence.record.encode import Encoder
 from langgraph_evidence.requests import index
 from langgraph_evidence.requests.askers import Listed
-from langgraph_evidence.store import derived, read
+from langgraph_evidence.store import read, requests
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.verify.report import Broken
@@ -18,10 +18,10 @@ def check(
     cipher: Cipher, thread: str, cases: Iterable[Case], askers: Listed, values: read.Values | None
 ) -> Op[None]:
     """Without `values`, as in an encrypted thread, fingerprints and askers cannot be checked."""
-    secret, listed = yield from derived.secret_and_askers(thread)
+    _, secret, listed = yield from read.thread_line(thread)
     if secret is None:
         raise Broken(None, "its line in evidence_threads is missing")
-    lines = {entry.id: (entry, mark) for entry, mark in (yield from derived.index_lines(thread))}
+    lines = yield from requests.lines(thread)
     encoder = None
     if values is not None and (cipher.active or ":" not in secret):
         key = bytes.fromhex(cipher.reveal(secret) if ":" in secret else secret)
@@ -34,7 +34,7 @@ def check(
             raise Broken(case.opened.seq, "evidence_requests differs from the rows; run rebuild")
     for request in lines:
         raise Broken(None, f"evidence_requests lists {request}, but its rows are gone")
-    if shared := (yield from derived.shared_id(thread)):  # Readers find a request by its id alone.
+    if shared := (yield from requests.shared_id(thread)):  # Readers find a request by its id alone.
         raise Broken(None, f"the id of request {shared[0]} is also used in thread {shared[1]!r}")
     if values is not None and not askers.agrees(listed, values):
         raise Broken(None, "evidence_threads.askers differs from the rows; run rebuild")

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.store.backend import Backend, Database, Layout
-from langgraph_evidence.store.backends.loop import OnLoop, run_on_new_loop
+from langgraph_evidence.store.backend import Backend, Database, Layout, OnLoop, run_on_new_loop
 from langgraph_evidence.store.ops import Op, Sql, T, ask
 
 
 class Sqlite(Backend):
     name = "sqlite"
+    label = "{where}"
     layout = Layout(("checkpoints", "writes"), write_value="value")
     begin_snapshot = "BEGIN"
     ddl = {  # noqa: RUF012
@@ -34,9 +34,6 @@ class Sqlite(Backend):
 
     def accepts(self, where: str) -> bool:
         return "://" not in where and "password=" not in where
-
-    def describe(self, where: str) -> str:
-        return where
 
     def open(self, where: str, check: Op[None]) -> Database:
         db = _open_file(where)
@@ -70,14 +67,15 @@ class Sqlite(Backend):
             with db.connect() as conn:
                 SqliteSaver(conn).setup()
 
-    def clear_copies(self) -> Op[str | None]:
+    def clear_copies(self) -> Op[None]:
         # Pages that were freed or split long ago still hold old rows, and so does the WAL.
         yield from ask("VACUUM")
         ((usual,),) = yield from ask("PRAGMA busy_timeout")
         yield from ask(f"PRAGMA busy_timeout = {self.busy_milliseconds}")
         ((busy, _, _),) = yield from ask("PRAGMA wal_checkpoint(TRUNCATE)")
         yield from ask(f"PRAGMA busy_timeout = {usual}")
-        return "another connection is in a transaction" if busy else None
+        if busy:
+            raise self.error("another connection is in a transaction")
 
 
 SQLITE = Sqlite()
@@ -127,15 +125,22 @@ def _open_file(path: str) -> Driver:
 class AsyncDriver(OnLoop):
     """Runs a whole op in aiosqlite's own thread: one hop, and never half a transaction."""
 
-    def __init__(self, conn: Any, lock: asyncio.Lock, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self,
+        conn: Any,
+        lock: asyncio.Lock,
+        loop: asyncio.AbstractEventLoop,
+        setup: Callable[[], Any],
+    ) -> None:
         super().__init__(SQLITE, loop)
-        self.conn, self.lock = conn, lock
+        self.conn, self.lock, self._setup = conn, lock, setup
 
     async def run_unlocked(self, op: Op[T]) -> T:
         result: T = await self.conn._execute(run, self.conn._conn, op)
         return result
 
     async def _run(self, op: Op[T], thread: str | None) -> T:
+        await self._setup()
         async with self.lock:
             return await self.run_unlocked(op)
 

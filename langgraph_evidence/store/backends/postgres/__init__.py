@@ -26,6 +26,7 @@ WHERE c.oid IN (to_regclass('checkpoints'), to_regclass('checkpoint_writes'),
 
 class Postgres(Backend):
     name = "postgres"
+    label = "this Postgres database"
     layout = Layout(("checkpoints", "checkpoint_writes", "checkpoint_blobs"), "blob", "jsonb")
     begin_snapshot = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
     ddl = {"id": 'TEXT COLLATE "C"', "clustered": "", "searched": ""}  # noqa: RUF012
@@ -36,9 +37,6 @@ class Postgres(Backend):
 
     def accepts(self, where: str) -> bool:
         return where.startswith(("postgres://", "postgresql://"))
-
-    def describe(self, where: str) -> str:
-        return "this Postgres database"
 
     def open(self, where: str, check: Op[None]) -> Database:
         try:
@@ -107,12 +105,13 @@ class Postgres(Backend):
             yield [Sql(migrations[version].replace(" CONCURRENTLY", "")), Sql(record, (version,))]
         yield from _stop_sampling()
 
-    def clear_copies(self) -> Op[str | None]:
+    def clear_copies(self) -> Op[None]:
         wait = f"SET LOCAL lock_timeout = {self.busy_milliseconds}"
         yield [Sql("BEGIN", once=True), Sql(wait, once=True)]
         left = yield from _stop_sampling(forget=True)
         yield [COMMIT._replace(once=True)]
-        return f"this role does not own {left[0]}" if left else None
+        if left:
+            raise self.error(f"this role does not own {left[0]}")
 
 
 POSTGRES = Postgres()

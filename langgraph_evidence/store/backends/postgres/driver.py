@@ -22,8 +22,7 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row, tuple_row
 
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.store.backend import Backend, Database
-from langgraph_evidence.store.backends.loop import OnLoop
+from langgraph_evidence.store.backend import Backend, Database, OnLoop
 from langgraph_evidence.store.ops import COMMIT, Moved, Op, Sql, T, ask
 
 Connection = psycopg.Connection[Any]

@@ -22,8 +22,8 @@ from psycopg.pq import TransactionStatus
 from psycopg_pool import ConnectionPool
 
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.store.backends.postgres.driver import Connection
 
-Connection = psycopg.Connection[Any]
 SIZE = 4
 _WAIT_SECONDS = 2.0
 _NAME = "evidence-ledger"

@@ -11,7 +11,7 @@ import psycopg
 from psycopg.pq import TransactionStatus
 
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.store.backends.loop import run_on_new_loop, running_loop
+from langgraph_evidence.store.backend import run_on_new_loop, running_loop
 from langgraph_evidence.store.backends.postgres import driver, pool
 from langgraph_evidence.store.ops import Op, T, ask
 
