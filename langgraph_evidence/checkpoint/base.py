@@ -37,8 +37,8 @@ class EvidenceSaver(BaseCheckpointSaver[str]):
         db: Database,
         sync_db: Database,
         policy: Policy | None,
-        capture: bool = True,
-        erase_on_delete: bool = False,
+        capture: bool,
+        erase_on_delete: bool,
     ) -> None:
         """`sync_db` is for the ledger, whose methods are sync wherever they are called."""
         log = Log(db.backend, Cipher(self.serde))

@@ -20,7 +20,7 @@ from langgraph_evidence.gate import arguments, interceptors, tools
 from langgraph_evidence.gate.call import Call
 from langgraph_evidence.gate.performing import Guarded, perform
 from langgraph_evidence.record.canonical import canonical
-from langgraph_evidence.runs.plan import Plan, adrive, drive
+from langgraph_evidence.runs.plan import Plan, adrive, drive, setting
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MANAGERS = (BaseCallbackManager, BaseRunManager)  # LangChain hands these over by name.
@@ -81,7 +81,7 @@ def gated(
 
         if invocation is None:
             return (yield from perform(call, Guarded(act, _raise)))
-        with tools.within(None):  # If the function calls itself, that is no call of the tool.
+        with setting(tools.current, None):  # A recursive call is no call of the tool.
             guarded = Guarded(act, invocation.refuse, invocation.tool, invocation.tell)
             return (yield from perform(call, guarded))
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -57,17 +57,13 @@ class Invocation:
         self.tell(text, _Refused(text, decision))
 
 
-_current: ContextVar[Invocation | None] = ContextVar("evidence_tool", default=None)
+current: ContextVar[Invocation | None] = ContextVar("evidence_tool", default=None)
 
 
 def invocation_of(gate: object) -> Invocation | None:
     """None unless this gate is the function of the tool that is running."""
-    found = _current.get()
+    found = current.get()
     return found if found and found.gate is gate else None
-
-
-def within(invocation: Invocation | None) -> AbstractContextManager[None]:
-    return setting(_current, invocation)
 
 
 def gate_of(tool: BaseTool, is_async: bool) -> object:
@@ -102,7 +98,7 @@ def _running(tool: BaseTool, is_async: bool) -> Iterator[BaseTool]:
     if gate := gate_of(tool, is_async):
         compat.check_tools()
         invocation = Invocation(tool, gate, compat.parsing_with(tool, parse))
-    with within(invocation):
+    with setting(current, invocation):
         yield invocation.runner if invocation else tool
 
 
