@@ -11,22 +11,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-from langgraph_evidence.approval.case import Case, Entry
+from langgraph_evidence.approval.case import Entry
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Request
 from langgraph_evidence.export import folder
-from langgraph_evidence.history import (
-    diff,
-    grid,
-    handoff,
-    lineage,
-    lookup,
-    queues,
-    rates,
-    state,
-    steps,
-    waiting,
-)
+from langgraph_evidence.history import diff, grid, handoff, lineage, lookup, queues, state, steps
 from langgraph_evidence.history.contract import Contract, Given, given
 from langgraph_evidence.history.prices import Prices, recorded_cost
 from langgraph_evidence.privacy import erase, holds
@@ -38,6 +27,7 @@ from langgraph_evidence.render import explanation, log, results, statuses
 from langgraph_evidence.render.display import Document, Listing
 from langgraph_evidence.requests import inbox
 from langgraph_evidence.store import schema, search
+from langgraph_evidence.store.ops import Op, T
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify import database, seals
 from langgraph_evidence.verify.report import Report
@@ -92,8 +82,7 @@ class Ledger:
 
         docs/reference/reading.md gives the shape, under "Explain a decision".
         """
-        session = self._session
-        found = session.read(lookup.explanation(session.cipher, request_id, session.policy))
+        found = self._session.read(lookup.explanation(self._session, request_id))
         return Document(found, explanation.sections)
 
     def decisions(
@@ -119,15 +108,12 @@ class Ledger:
         """
         equal = {"thread_id": thread, "name": name, "rule": rule}
         equal |= {"verdict": verdict, "status": status}
-        backend = self._session.db.backend
-        found = lookup.decisions(
-            backend, equal, approver, search, (since, until), after, limit, session=self._session
-        )
+        found = lookup.decisions(self._session, equal, approver, search, since, until, after, limit)
         return Listing(self._session.read(found), results.decisions)
 
     def threads(self, *, after: str | None = None, limit: int = 50) -> list[dict[str, Json]]:
         """A page of threads by id, each with thread, rows, first, last and waiting."""
-        found = self._session.read(lookup.threads(after, limit, self._session))
+        found = self._session.read(lookup.threads(self._session, after, limit))
         return Listing(found, results.threads)
 
     def log(
@@ -192,7 +178,8 @@ class Ledger:
     ) -> dict[str, Json]:
         """Recorded tokens by model, at the prices in a TOML file. An unknown `cost` is None."""
         thread = _optional_id(thread)
-        found = recorded_cost(self._session, Prices.from_file(prices), thread, (since, until))
+        listed = Prices.from_file(prices)
+        found = recorded_cost(self._session, listed, thread, *times.span(since, until))
         return Document(found, results.cost)
 
     def erase(
@@ -288,16 +275,17 @@ class FrontLedger(Ledger):
     def with_policy(self, policy: Policy | None) -> FrontLedger:
         return FrontLedger(replace(self._session, policy=policy))
 
-    def find_thread(self, prefix: str) -> str:
-        return self._session.read(lookup.thread(prefix))
+    def read(self, query: Op[T]) -> T:
+        """Run one of `history`'s queries on one snapshot."""
+        return self._session.read(query)
 
     def require_thread(self, thread: str | None) -> None:
         """Raise if a thread is named and the log lacks it."""
         if thread is not None:
-            self._session.read(search.existing(thread))
+            self.read(search.existing(thread))
 
     def last_row(self, thread: str) -> Row | None:
-        return self._session.read(search.row_at(thread))
+        return self.read(search.row_at(thread))
 
     def stream_log(self, thread: str, **filters: Any) -> Iterator[dict[str, Json]]:
         """The items of `log`, without holding a long thread in memory."""
@@ -307,30 +295,17 @@ class FrontLedger(Ledger):
         with steps.of_thread(self._session, thread) as found:
             return lineage.stale(found, contract)
 
-    def find_request(self, prefix: str) -> Entry:
-        return self._session.read(lookup.request(prefix))
-
     def waiting_payload(self, prefix: str) -> dict[str, Json]:
-        """Raises unless the request can still be signed."""
-        return waiting.waiting(self._session, prefix)
-
-    def edited_requests(self, thread: str | None) -> set[str]:
-        return self._session.read(queues.edited(thread))
+        return self.read(queues.waiting(self._session, prefix))
 
     def shown_request(self, entry: Entry) -> queues.Shown:
-        return self._session.read(queues.shown(self._session, entry))
+        return self.read(queues.shown(self._session, entry))
 
     def requests_by_id(self, thread: str, ids: Iterable[str]) -> dict[str, Request]:
-        return self._session.read(queues.by_id(self._session, thread, ids))
-
-    def write_row(self, case: Case) -> int | None:
-        return self._session.read(queues.write_row(case))
+        return self.read(queues.by_id(self._session, thread, ids))
 
     def inbox(self, pages: Mapping[str, int], size: int) -> dict[str, queues.Queue]:
-        return self._session.read(queues.queues(self._session, pages, size))
-
-    def approval_rates(self, since: times.When | None) -> rates.Rates:
-        return self._session.read(rates.since(None if since is None else times.parse(since)))
+        return self.read(queues.queues(self._session, pages, size))
 
     @staticmethod
     def schema_statements(database: str) -> Sequence[str]:

@@ -10,19 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 import typer
 
 from langgraph_evidence.approval.show import count, visible
-from langgraph_evidence.cli import files, output
-from langgraph_evidence.cli.options import (
-    AnyThread,
-    AsJson,
-    ContractFile,
-    Db,
-    PolicyFile,
-    Port,
-    Yes,
-    argument,
-    open_ledger,
-    option,
-)
+from langgraph_evidence.cli import files, options, output
+from langgraph_evidence.cli.options import AsJson, Db, argument, flag, open_ledger, option, optional
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.staging import free
 
@@ -36,18 +25,18 @@ _VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 
 
 def pending(
-    thread: AnyThread = None,
-    request: Annotated[
-        str | None, option("ID", "Only this request. A unique prefix will do.")
-    ] = None,
+    thread: options.AnyThread = None,
+    request: str | None = optional("ID", "Only this request. A unique prefix will do."),
     db: Db = None,
-    policy: PolicyFile = None,
+    policy: options.PolicyFile = None,
     as_json: AsJson = False,
 ) -> None:
     """List what waits for a signature, for whom, and since when.
 
     With --json, it prints the payloads. A file with one of them is all that `sign` needs.
     """
+    from langgraph_evidence.history import queues
+
     if thread is not None and request is not None:
         raise EvidenceError("give a thread or --request, not both")
     ledger = open_ledger(db, policy)
@@ -55,7 +44,7 @@ def pending(
     found = ledger.pending(thread) if request is None else [ledger.waiting_payload(request)]
     if as_json:
         return output.say_json(found)
-    edited = ledger.edited_requests(thread)
+    edited = ledger.read(queues.edited(thread))
     halted = [each for each in found if each["request"]["rule"]["band"] != "review"]
     reviews = [each for each in found if each["request"]["rule"]["band"] == "review"]
     output.say(f"Waiting for a signature: {len(halted) or 'none'}")
@@ -100,17 +89,15 @@ def sign(
     key: Annotated[
         str, option("FILE", "An OpenSSH private key, or the .pub file of a key in the SSH agent.")
     ],
-    verdict: Annotated[
-        Verdict | None, typer.Option(help="Asked for if left out; with --yes it is approve.")
-    ] = None,
-    reason: Annotated[str | None, option("TEXT", "Why. Asked for if left out.")] = None,
-    yes: Yes = False,
-    print_only: Annotated[
-        bool, typer.Option("--print", help="Print the receipt instead of submitting it.")
-    ] = False,
-    out: Annotated[str | None, option("FILE", "Write the receipt to a new file instead.")] = None,
+    verdict: Verdict | None = typer.Option(
+        None, help="Asked for if left out; with --yes it is approve."
+    ),
+    reason: str | None = optional("TEXT", "Why. Asked for if left out."),
+    yes: options.Yes = False,
+    print_only: bool = flag("--print", "Print the receipt instead of submitting it."),
+    out: str | None = optional("FILE", "Write the receipt to a new file instead."),
     db: Db = None,
-    policy: PolicyFile = None,
+    policy: options.PolicyFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a request in full, and sign a verdict on it.
@@ -119,6 +106,7 @@ def sign(
     and prints only the receipt on stdout, for `submit`.
     """
     from langgraph_evidence import signing
+    from langgraph_evidence.history import queues
     from langgraph_evidence.render import warnings
 
     # Check the files before any question, so that nobody types a reason in vain.
@@ -127,15 +115,15 @@ def sign(
     if out is not None:
         free(out)
 
-    ledger = None
+    ledger, edited = None, set[str]()
     if re.fullmatch(r"[0-9a-fA-F]{1,32}", target) and not os.path.isfile(target):
         ledger = open_ledger(db, policy)
         payload = ledger.waiting_payload(target)
+        edited = ledger.read(queues.edited(payload["request"]["thread"]))
     else:
         payload = _single_payload(files.read_json(target, "payload", MAX_PAYLOAD_BYTES))
     request = signing.signable(payload)
-    edited = ledger is not None and request.id in ledger.edited_requests(request.header.thread)
-    output.remark(*_in_full(request), *warnings.lines(request, edited), "")
+    output.remark(*_in_full(request), *warnings.lines(request, request.id in edited), "")
 
     verdict = verdict or ("approve" if yes else _ask_verdict())
     reason = output.ask("Reason", "--reason") if reason is None else reason
@@ -188,7 +176,7 @@ def _in_full(request: Request) -> list[str]:
 def submit(
     file: Annotated[str, argument("RECEIPT_FILE", "What `sign` printed, or - for stdin.")],
     db: Db = None,
-    policy: PolicyFile = None,
+    policy: options.PolicyFile = None,
     as_json: AsJson = False,
 ) -> None:
     """File a receipt that was signed elsewhere."""
@@ -217,12 +205,10 @@ def _say_filed(payload: dict[str, Any], verdict: str, as_json: bool) -> None:
 def serve(
     policy: Annotated[str, option("FILE", "Who may sign. Changes are picked up.")],
     db: Db = None,
-    port: Port = 8000,
-    host: Annotated[str, option("ADDRESS", "The address to listen on.")] = "127.0.0.1",
-    origin: Annotated[
-        str | None, option("URL", "Where people open it, if not at http://localhost:N.")
-    ] = None,
-    contract: ContractFile = None,
+    port: options.Port = 8000,
+    host: str = optional("ADDRESS", "The address to listen on.", default="127.0.0.1"),
+    origin: str | None = optional("URL", "Where people open it, if not at http://localhost:N."),
+    contract: options.ContractFile = None,
 ) -> None:
     """Start the web console, where approvers sign with a passkey.
 

@@ -8,23 +8,8 @@ from typing import Annotated
 
 import typer
 
-from langgraph_evidence.cli import output
-from langgraph_evidence.cli.options import (
-    After,
-    AnyThread,
-    AsJson,
-    ContractFile,
-    Db,
-    Limit,
-    Since,
-    Thread,
-    Until,
-    argument,
-    db_was_typed,
-    find_thread,
-    open_ledger,
-    option,
-)
+from langgraph_evidence.cli import options, output
+from langgraph_evidence.cli.options import AsJson, Db, argument, flag, open_ledger, option, optional
 from langgraph_evidence.errors import EvidenceError
 
 _EXPORT_COUNTS = ("thread", "row", "value", "decision", "signature")
@@ -32,9 +17,7 @@ _EXPORT_COUNTS = ("thread", "row", "value", "decision", "signature")
 
 def explain(
     request: Annotated[str, argument("REQUEST", "Its id, or a unique prefix.")],
-    prices: Annotated[
-        str | None, option("FILE", "Add the model call's cost, at these prices.")
-    ] = None,
+    prices: str | None = optional("FILE", "Add the model call's cost, at these prices."),
     db: Db = None,
     as_json: AsJson = False,
 ) -> None:
@@ -54,32 +37,27 @@ def explain(
 
 
 def decisions(
-    thread: AnyThread = None,
-    name: Annotated[str | None, option("GATE", "Only this gate or tool.")] = None,
-    rule: Annotated[str | None, option("NAME", "Only under this rule.")] = None,
-    approver: Annotated[str | None, option("ID", "Only those that this person decided.")] = None,
-    verdict: Annotated[
-        str | None, option("WORD", "approve, reject, request_changes, deny.")
-    ] = None,
-    status: Annotated[
-        str | None, option("WORD", "waiting, decided, review, used, replaced, withdrawn.")
-    ] = None,
-    search: Annotated[
-        str | None,
-        option("TEXT", "The start of an id, or part of a thread, name, rule or approver."),
-    ] = None,
-    since: Since = None,
-    until: Until = None,
-    after: After = None,
-    limit: Limit = 50,
+    thread: options.AnyThread = None,
+    name: str | None = optional("GATE", "Only this gate or tool."),
+    rule: str | None = optional("NAME", "Only under this rule."),
+    approver: str | None = optional("ID", "Only those that this person decided."),
+    verdict: str | None = optional("WORD", "approve, reject, request_changes, deny."),
+    status: str | None = optional("WORD", "waiting, decided, review, used, replaced, withdrawn."),
+    search: str | None = optional(
+        "TEXT", "The start of an id, or part of a thread, name, rule or approver."
+    ),
+    since: options.Since = None,
+    until: options.Until = None,
+    after: options.After = None,
+    limit: options.Limit = 50,
     db: Db = None,
     as_json: AsJson = False,
 ) -> None:
     """List requests and what became of them, newest first."""
-    ledger = open_ledger(db)
+    ledger, thread = options.open_thread(db, thread)
     page = partial(
         ledger.decisions,
-        thread=None if thread is None else find_thread(ledger, thread),
+        thread=thread,
         name=name,
         rule=rule,
         approver=approver,
@@ -95,7 +73,9 @@ def decisions(
         output.hint_next_page(found[-1]["request"])
 
 
-def threads(after: After = None, limit: Limit = 50, db: Db = None, as_json: AsJson = False) -> None:
+def threads(
+    after: options.After = None, limit: options.Limit = 50, db: Db = None, as_json: AsJson = False
+) -> None:
     """List the threads in the log, in the order of their ids."""
     ledger = open_ledger(db)
     found = ledger.threads(after=after, limit=limit)
@@ -105,14 +85,14 @@ def threads(after: After = None, limit: Limit = 50, db: Db = None, as_json: AsJs
 
 
 def log(
-    thread: Thread,
-    kind: Annotated[list[str] | None, option("KINDS", "Only these, like request,receipt.")] = None,
-    node: Annotated[str | None, option("NAME", "Only this node's.")] = None,
-    request: Annotated[str | None, option("ID", "Only this request's.")] = None,
-    branch: Annotated[int | None, option("N", "Only this branch's.")] = None,
-    since: Since = None,
-    until: Until = None,
-    last: Annotated[int | None, option("N", "Only the last N of them.")] = None,
+    thread: options.Thread,
+    kind: list[str] | None = optional("KINDS", "Only these, like request,receipt."),
+    node: str | None = optional("NAME", "Only this node's."),
+    request: str | None = optional("ID", "Only this request's."),
+    branch: int | None = optional("N", "Only this branch's."),
+    since: options.Since = None,
+    until: options.Until = None,
+    last: int | None = optional("N", "Only the last N of them."),
     db: Db = None,
     as_json: AsJson = False,
 ) -> None:
@@ -122,8 +102,7 @@ def log(
     """
     from langgraph_evidence.render import results
 
-    ledger = open_ledger(db)
-    thread = find_thread(ledger, thread)
+    ledger, thread = options.open_thread(db, thread)
     only = {"kinds": kind or (), "node": node, "request": request, "branch": branch}
     found = ledger.stream_log(thread, since=since, until=until, last=last, **only)
     if as_json:
@@ -140,9 +119,9 @@ def log(
 
 
 def grid(
-    contract: ContractFile = None,
-    after: After = None,
-    limit: Limit = 50,
+    contract: options.ContractFile = None,
+    after: options.After = None,
+    limit: options.Limit = 50,
     db: Db = None,
     as_json: AsJson = False,
 ) -> None:
@@ -157,22 +136,17 @@ def grid(
 
 def verify(
     context: typer.Context,
-    thread: AnyThread = None,
+    thread: options.AnyThread = None,
     db: Db = None,
-    policy: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--policy", "--keys", metavar="FILE", help="A policy of your own. May be repeated."
-        ),
-    ] = None,
-    export: Annotated[str | None, option("DIR", "Check this export, and no database.")] = None,
-    seal: Annotated[list[str] | None, option("FILE", "A seal you hold. May be repeated.")] = None,
-    seal_key: Annotated[str | None, option("FILE", "The public key that signs the seals.")] = None,
-    timestamp_ca: Annotated[
-        str | None, option("FILE", "The timestamp authority's root, as PEM.")
-    ] = None,
+    policy: list[str] | None = typer.Option(
+        None, "--policy", "--keys", metavar="FILE", help="A policy of your own. May be repeated."
+    ),
+    export: str | None = optional("DIR", "Check this export, and no database."),
+    seal: list[str] | None = optional("FILE", "A seal you hold. May be repeated."),
+    seal_key: str | None = optional("FILE", "The public key that signs the seals."),
+    timestamp_ca: str | None = optional("FILE", "The timestamp authority's root, as PEM."),
     as_json: AsJson = False,
-    strict: Annotated[bool, typer.Option("--strict", help="Also fail on a finding.")] = False,
+    strict: bool = flag("--strict", "Also fail on a finding."),
 ) -> None:
     """Check the log, its signatures and the state that it yields.
 
@@ -186,7 +160,7 @@ def verify(
         )
         nouns = ("thread", "row", "value", "checkpoint", "signature")
         return output.conclude(report, as_json, "Checked", nouns, strict)
-    if thread is not None or db_was_typed(context):
+    if thread is not None or options.db_was_typed(context):
         raise EvidenceError("--export checks a whole folder; give no --db and no thread with it")
     from langgraph_evidence.export.checking import check
 
@@ -197,13 +171,11 @@ def verify(
 def export(
     out: Annotated[str, option("DIR", "The folder to create.")],
     db: Db = None,
-    thread: Annotated[list[str] | None, option("ID", "Only this thread. May be repeated.")] = None,
-    since: Annotated[str | None, option("TIME", "From this date, time or age (90d).")] = None,
-    until: Annotated[str | None, option("TIME", "Up to and including this one.")] = None,
-    redact: Annotated[bool, typer.Option("--redact", help="Withhold personal fields.")] = False,
-    policy: Annotated[
-        str | None, option("FILE", "Also take personal keys from this policy.")
-    ] = None,
+    thread: list[str] | None = optional("ID", "Only this thread. May be repeated."),
+    since: str | None = optional("TIME", "From this date, time or age (90d)."),
+    until: str | None = optional("TIME", "Up to and including this one."),
+    redact: bool = flag("--redact", "Withhold personal fields."),
+    policy: str | None = optional("FILE", "Also take personal keys from this policy."),
     as_json: AsJson = False,
 ) -> None:
     """Write a folder that can be checked without this software.

@@ -11,47 +11,27 @@ from typing import Annotated, Any
 import typer
 
 from langgraph_evidence.approval.show import count
-from langgraph_evidence.cli import files, output
-from langgraph_evidence.cli.options import (
-    POINT,
-    AnyThread,
-    AsJson,
-    At,
-    Db,
-    Port,
-    Since,
-    Thread,
-    Until,
-    argument,
-    db_was_typed,
-    find_thread,
-    open_ledger,
-    option,
-    read_policy,
-)
+from langgraph_evidence.cli import files, options, output
+from langgraph_evidence.cli.options import AsJson, Db, argument, flag, open_ledger, option, optional
 from langgraph_evidence.errors import EvidenceError
 
 
 def demo(
-    directory: Annotated[
-        str, typer.Option("--dir", metavar="DIR", help="Where to leave the demo's files.")
-    ] = ".",
-    console: Annotated[
-        bool, typer.Option("--serve", help="Then open the web console, with a worker behind it.")
-    ] = False,
-    port: Port = 8000,
+    directory: str = typer.Option(
+        ".", "--dir", metavar="DIR", help="Where to leave the demo's files."
+    ),
+    console: bool = flag("--serve", "Then open the web console, with a worker behind it."),
+    port: options.Port = 8000,
 ) -> None:
     """Run a refund graph through its gate, and leave a log to explore.
 
     It works offline, and writes demo.db, policy.toml and a throwaway key. If one of those names is
     taken, it uses a new subdirectory: no file is ever overwritten.
     """
-    from langgraph_evidence.demo import start, tour
+    from langgraph_evidence.demo import tour
 
     try:
-        start.run(
-            Path(directory).expanduser(), port if console else None, output.say, output.remark
-        )
+        tour.run(Path(directory).expanduser(), port if console else None, output.say, output.remark)
     except tour.DemoFailed as failed:
         output.remark(*failed.args)
         raise typer.Exit(1) from None
@@ -61,9 +41,9 @@ def init(
     file: Annotated[
         str | None, argument("KEY.pub", "An OpenSSH public key, or - for stdin.")
     ] = None,
-    key: Annotated[str | None, option("KEY.pub", "The same, as an option.")] = None,
-    approver: Annotated[str, option("ID", "The key holder's id in the log.")] = "first-approver",
-    out: Annotated[str, option("FILE", "A new file.")] = "policy.toml",
+    key: str | None = optional("KEY.pub", "The same, as an option."),
+    approver: str = optional("ID", "The key holder's id in the log.", default="first-approver"),
+    out: str = optional("FILE", "A new file.", default="policy.toml"),
 ) -> None:
     """Write a starter policy that enrols a public key.
 
@@ -87,15 +67,11 @@ def check(
     graph: Annotated[
         str | None, argument("MODULE:GRAPH", "The graph. Its module is imported.")
     ] = None,
-    policy: Annotated[str | None, option("FILE", "By default, that of the graph's saver.")] = None,
+    policy: str | None = optional("FILE", "By default, that of the graph's saver."),
     db: Db = None,
-    write: Annotated[bool, typer.Option("--write", help="Draft FILE from the graph.")] = False,
-    handoffs: Annotated[
-        str | None, option("THREAD", "Print its finished tasks as JSON instead.")
-    ] = None,
-    allow_unknown: Annotated[
-        bool, typer.Option("--allow-unknown", help="Do not fail on what cannot be known.")
-    ] = False,
+    write: bool = flag("--write", "Draft FILE from the graph."),
+    handoffs: str | None = optional("THREAD", "Print its finished tasks as JSON instead."),
+    allow_unknown: bool = flag("--allow-unknown", "Do not fail on what cannot be known."),
     as_json: AsJson = False,
 ) -> None:
     """Check a graph, or recorded runs, against a contract.
@@ -107,7 +83,7 @@ def check(
     from langgraph_evidence.contract.check import check_gates
     from langgraph_evidence.contract.findings import Findings
 
-    if graph and not db_was_typed(context):
+    if graph and not options.db_was_typed(context):
         db = None  # A database that is only in the environment is not part of a graph's check.
     if write:
         if graph is None or db or handoffs is not None:
@@ -118,15 +94,15 @@ def check(
         )
     declared, found, checked = Contract.from_file(contract), Findings(), []
     if handoffs is not None:
-        ledger = open_ledger(db)
-        return output.say_json(ledger.handoffs(find_thread(ledger, handoffs), declared))
+        ledger, thread = options.open_thread(db, handoffs)
+        return output.say_json(ledger.handoffs(thread, declared))
     if graph is None and not db:
         raise EvidenceError("give MODULE:GRAPH to check a graph, or --db to check recorded runs")
     if graph is not None:
-        found = check_graph(files.load_graph(graph), declared, read_policy(policy))
+        found = check_graph(files.load_graph(graph), declared, options.read_policy(policy))
         checked.append(count(len(declared.nodes), "node"))
     elif policy is not None:
-        check_gates(declared, read_policy(policy), found)
+        check_gates(declared, options.read_policy(policy), found)
     if db:
         threads = recorded.check_ledger(open_ledger(db), declared, found)
         checked.append(count(threads, "thread"))
@@ -142,23 +118,19 @@ def check(
 
 
 def replay(
-    thread: Thread,
+    thread: options.Thread,
     graph: Annotated[str | None, argument("MODULE:GRAPH", "Not needed to inspect.")] = None,
-    mode: Annotated[str, option("NAME", "inspect, checkpoint_resume or fresh_run.")] = "inspect",
-    at: Annotated[str | None, option("POINT", POINT)] = None,
-    same: Annotated[str | None, option("WHAT", "Pass on the same decisions, or actions.")] = None,
-    key: Annotated[
-        list[str] | None, option("NAME", "Or pass on this key's value. May be repeated.")
-    ] = None,
-    models: Annotated[str, option("HOW", "restored, or fresh to call them.")] = "restored",
-    policy: Annotated[str | None, option("FILE", "By default, the graph's saver's.")] = None,
-    doubles: Annotated[
-        str | None, option("MODULE:DICT", "Stand-ins for gated functions, by name.")
-    ] = None,
-    app_version: Annotated[str | None, option("TEXT", "The application's version now.")] = None,
-    manifest: Annotated[str | None, option("FILE", "By default, a new replay-ID.json.")] = None,
-    plan: Annotated[bool, typer.Option("--plan", help="Write the manifest, and stop.")] = False,
-    use_async: Annotated[bool, typer.Option("--async", help="The graph is async.")] = False,
+    mode: str = optional("NAME", "inspect, checkpoint_resume or fresh_run.", default="inspect"),
+    at: str | None = optional("POINT", options.POINT),
+    same: str | None = optional("WHAT", "Pass on the same decisions, or actions."),
+    key: list[str] | None = optional("NAME", "Or pass on this key's value. May be repeated."),
+    models: str = optional("HOW", "restored, or fresh to call them.", default="restored"),
+    policy: str | None = optional("FILE", "By default, the graph's saver's."),
+    doubles: str | None = optional("MODULE:DICT", "Stand-ins for gated functions, by name."),
+    app_version: str | None = optional("TEXT", "The application's version now."),
+    manifest: str | None = optional("FILE", "By default, a new replay-ID.json."),
+    plan: bool = flag("--plan", "Write the manifest, and stop."),
+    use_async: bool = flag("--async", "The graph is async."),
     db: Db = None,
     as_json: AsJson = False,
 ) -> None:
@@ -174,10 +146,10 @@ def replay(
 
     if same and key:
         raise EvidenceError("choose one criterion: --same or --key")
-    ledger, path = open_ledger(db), manifest or f"replay-{secrets.token_hex(4)}.json"
-    thread = find_thread(ledger, thread)
+    ledger, thread = options.open_thread(db, thread)
+    path = manifest or f"replay-{secrets.token_hex(4)}.json"
     given: dict[str, Any] = {"mode": mode, "at": at, "same": key or same, "models": models}
-    given |= {"ledger": ledger, "policy": read_policy(policy), "manifest": path}
+    given |= {"ledger": ledger, "policy": options.read_policy(policy), "manifest": path}
     given |= {"config": {"configurable": {"app_version": app_version}}, "plan": plan}
     loaded = graph and files.load_graph(graph)
     given["doubles"] = doubles and files.load_graph(doubles)
@@ -196,45 +168,49 @@ def replay(
         raise typer.Exit(1)
 
 
-def state(thread: Thread, at: At = None, db: Db = None, as_json: AsJson = False) -> None:
+def state(
+    thread: options.Thread, at: options.At = None, db: Db = None, as_json: AsJson = False
+) -> None:
     """Print a thread's state at any point, from the log alone."""
-    ledger = open_ledger(db)
-    output.show(ledger.state_at(find_thread(ledger, thread), at), as_json)
+    ledger, thread = options.open_thread(db, thread)
+    output.show(ledger.state_at(thread, at), as_json)
 
 
 def diff(
-    thread: Thread,
-    before: Annotated[str, argument("BEFORE", POINT)],
+    thread: options.Thread,
+    before: Annotated[str, argument("BEFORE", options.POINT)],
     after: Annotated[str | None, argument("AFTER", "The same. By default, the end.")] = None,
     db: Db = None,
     as_json: AsJson = False,
 ) -> None:
     """Print what changed in a thread's state between two points."""
-    ledger = open_ledger(db)
-    output.show(ledger.diff(find_thread(ledger, thread), before, after), as_json)
+    ledger, thread = options.open_thread(db, thread)
+    output.show(ledger.diff(thread, before, after), as_json)
 
 
 def why(
-    thread: Thread,
+    thread: options.Thread,
     key: Annotated[str, argument("KEY", "A key of the graph's state.")],
-    contract: Annotated[str | None, option("FILE", "Also report what is stale.")] = None,
+    contract: str | None = optional("FILE", "Also report what is stale."),
     db: Db = None,
     as_json: AsJson = False,
 ) -> None:
     """List the versions of a state key: who or what set each, and why."""
-    ledger = open_ledger(db)
-    output.show(ledger.why(find_thread(ledger, thread), key, contract=contract), as_json)
+    ledger, thread = options.open_thread(db, thread)
+    output.show(ledger.why(thread, key, contract=contract), as_json)
 
 
-def config(thread: Thread, at: At = None, db: Db = None, as_json: AsJson = False) -> None:
+def config(
+    thread: options.Thread, at: options.At = None, db: Db = None, as_json: AsJson = False
+) -> None:
     """Print the config that LangGraph needs for a point in a thread.
 
     It is what `graph.get_state` or a fork takes, and is always JSON.
     """
     from langgraph_evidence.render import results
 
-    ledger = open_ledger(db)
-    found = ledger.state_at(find_thread(ledger, thread), at)
+    ledger, thread = options.open_thread(db, thread)
+    found = ledger.state_at(thread, at)
     if found["config"] is None:
         raise EvidenceError(" ".join(results.gaps(found)))
     output.remark(*results.gaps(found))
@@ -243,9 +219,9 @@ def config(thread: Thread, at: At = None, db: Db = None, as_json: AsJson = False
 
 def cost(
     prices: Annotated[str, option("FILE", "Your prices, per million tokens.")],
-    thread: AnyThread = None,
-    since: Since = None,
-    until: Until = None,
+    thread: options.AnyThread = None,
+    since: options.Since = None,
+    until: options.Until = None,
     db: Db = None,
     as_json: AsJson = False,
 ) -> None:
@@ -253,8 +229,7 @@ def cost(
 
     An unlisted model's cost is unknown.
     """
-    ledger = open_ledger(db)
-    thread = None if thread is None else find_thread(ledger, thread)
+    ledger, thread = options.open_thread(db, thread)
     output.show(ledger.cost(prices, thread, since=since, until=until), as_json)
 
 

@@ -44,10 +44,9 @@ def _name(path: str) -> str:
     return "stdin" if path == "-" else path
 
 
-def create(path: str | os.PathLike[str], text: str, mode: int = 0o666) -> None:
+def create(path: str | os.PathLike[str], text: str) -> None:
     """Write a file that does not exist yet."""
     with staged(path, parents=False) as draft:
-        draft.touch(mode)
         draft.write_text(text, "utf-8")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
@@ -18,10 +18,20 @@ def option(metavar: str, help: str) -> Any:
     return typer.Option(metavar=metavar, help=help)
 
 
+def optional(metavar: str, help: str, default: str | None = None) -> Any:
+    """An option that can be left out. It stands as the parameter's default, as does `flag`."""
+    return typer.Option(default, metavar=metavar, help=help)
+
+
+def flag(name: str, help: str) -> Any:
+    return typer.Option(False, name, help=help)
+
+
 def argument(metavar: str, help: str) -> Any:
     return typer.Argument(metavar=metavar, help=help)
 
 
+_Id = TypeVar("_Id", str, str | None)
 POINT = "A row's number, a checkpoint's id, or a time."
 _TIME = "Like 2026-03-31, '2026-03-31 14:05' or 90d; UTC unless it names a zone."
 
@@ -71,9 +81,13 @@ def open_ledger(db: str | None, policy: str | None = None) -> FrontLedger:
     return FrontLedger.open(db, read_policy(policy))
 
 
-def find_thread(ledger: FrontLedger, prefix: str) -> str:
-    """The one thread whose id starts like this."""
-    thread = ledger.find_thread(prefix)
-    if thread != prefix:
+def open_thread(db: str | None, prefix: _Id) -> tuple[FrontLedger, _Id]:
+    """The ledger at `--db`, and the one thread whose id starts like this, if a prefix is given."""
+    from langgraph_evidence.history import lookup
+
+    ledger = open_ledger(db)
+    if prefix is None:
+        return ledger, None
+    if (thread := ledger.read(lookup.thread(prefix))) != prefix:
         output.remark(f"Taking {prefix} for thread {thread}.")
-    return thread
+    return ledger, thread

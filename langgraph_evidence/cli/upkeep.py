@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from langgraph_evidence.approval.show import count
-from langgraph_evidence.cli import output
-from langgraph_evidence.cli.options import AnyThread, AsJson, Db, Yes, argument, open_ledger, option
+from langgraph_evidence.cli import options, output
+from langgraph_evidence.cli.options import AsJson, Db, argument, flag, open_ledger, option, optional
 from langgraph_evidence.errors import EvidenceError
 
 if TYPE_CHECKING:
@@ -21,9 +21,7 @@ def seal(
     key: Annotated[str, option("FILE", "An OpenSSH key, or the .pub of one in the agent.")],
     out: Annotated[str, option("FILE", "The file to create.")],
     db: Db = None,
-    timestamp: Annotated[
-        str | None, option("URL", "Add a token from this RFC 3161 authority.")
-    ] = None,
+    timestamp: str | None = optional("URL", "Add a token from this RFC 3161 authority."),
     as_json: AsJson = False,
 ) -> None:
     """Sign each thread's newest row, so that a cut or rewrite shows.
@@ -46,7 +44,10 @@ def seal(
 
 
 def rebuild(
-    thread: AnyThread = None, db: Db = None, yes: Yes = False, as_json: AsJson = False
+    thread: options.AnyThread = None,
+    db: Db = None,
+    yes: options.Yes = False,
+    as_json: AsJson = False,
 ) -> None:
     """Restore LangGraph's own tables from the log alone.
 
@@ -61,18 +62,14 @@ def rebuild(
 
 def erase(
     reason: Annotated[str, option("TEXT", "Why. It is recorded.")],
-    thread: Annotated[str | None, option("ID", "This thread.")] = None,
-    containing: Annotated[str | None, option("TEXT", "Only this text, in any letter case.")] = None,
-    before: Annotated[
-        str | None, option("DATE|AGE", "Threads last active before 2026-03-31, or 90d.")
-    ] = None,
-    personal: Annotated[
-        bool, typer.Option("--personal", help="Only the policy's personal fields.")
-    ] = False,
-    policy: Annotated[str | None, option("FILE", "Add this policy's personal keys.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
+    thread: str | None = optional("ID", "This thread."),
+    containing: str | None = optional("TEXT", "Only this text, in any letter case."),
+    before: str | None = optional("DATE|AGE", "Threads last active before 2026-03-31, or 90d."),
+    personal: bool = flag("--personal", "Only the policy's personal fields."),
+    policy: str | None = optional("FILE", "Add this policy's personal keys."),
+    dry_run: bool = flag("--dry-run", "Only show what would go."),
     db: Db = None,
-    yes: Yes = False,
+    yes: options.Yes = False,
     as_json: AsJson = False,
 ) -> None:
     """Erase threads, or a text or personal fields in them.
@@ -139,8 +136,8 @@ def _loss(erased: Erased) -> str:
 
 def hold(
     thread: Annotated[str | None, argument("THREAD", "Without one, list the holds.")] = None,
-    reason: Annotated[str, option("TEXT", "Why. It is recorded.")] = "",
-    lift: Annotated[bool, typer.Option("--lift", help="Lift the hold.")] = False,
+    reason: str = optional("TEXT", "Why. It is recorded.", default=""),
+    lift: bool = flag("--lift", "Lift the hold."),
     db: Db = None,
     as_json: AsJson = False,
 ) -> None:
@@ -168,9 +165,9 @@ def hold(
 
 
 def schema(
-    dialect: Annotated[
-        Literal["postgres", "sqlite"], typer.Argument(help="The kind of database.")
-    ] = "postgres",
+    dialect: Literal["postgres", "sqlite"] = typer.Argument(
+        "postgres", help="The kind of database."
+    ),
 ) -> None:
     """Print the SQL that creates the evidence tables.
 

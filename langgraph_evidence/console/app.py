@@ -1,4 +1,4 @@
-"""Putting the console together. A page is a module under `pages` with a `router`."""
+"""Putting the console together. Each module under `pages` has a `router`."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from langgraph_evidence.console.console import Console
-from langgraph_evidence.console.context import PageError, SignInNeeded, Visit, require_reader
+from langgraph_evidence.console.context import PageError, Visit, require_reader
 from langgraph_evidence.console.origin import Origin
-from langgraph_evidence.console.pages import decisions, enrol, grid, inbox, request, sign_in, thread
+from langgraph_evidence.console.pages import decisions, enrol, request, sign_in, thread
 from langgraph_evidence.console.security import SecurityMiddleware
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history.contract import Given, given
 from langgraph_evidence.ledger import FrontLedger
 
-RECORD_PAGES = (inbox, request, decisions, thread, grid)
+RECORD_PAGES = (request, decisions, thread)
 OPEN_PAGES = (sign_in, enrol)
 """These need no sign-in, so they show nothing of the record."""
 
@@ -56,8 +56,7 @@ def build(console: Console) -> ASGIApp:
     for page in OPEN_PAGES:
         app.include_router(page.router)
     app.mount("/static", StaticFiles(packages=[("langgraph_evidence.console", "static")]))
-    expected = (PageError, SignInNeeded, EvidenceError, RequestValidationError, HTTPException)
-    for kind in (*expected, Exception):
+    for kind in (PageError, EvidenceError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     return SecurityMiddleware(app, console.origin)
 
@@ -66,7 +65,7 @@ def _error_response(asked: Request, error: Exception) -> Response:
     problem = _problem(error)
     if asked.method != "GET":
         return PlainTextResponse(problem.message, problem.status)
-    template = "sign_in.html" if isinstance(error, SignInNeeded) else "problem.html"
+    template = "sign_in.html" if problem.status == 401 else "problem.html"
     return Visit(asked).page(template, problem.status, problem=problem)
 
 
@@ -74,8 +73,6 @@ def _problem(error: Exception) -> PageError:
     match error:
         case PageError():
             return error
-        case SignInNeeded():
-            return PageError(401, "Sign in", "You are not signed in. Reload the page to sign in.")
         case EvidenceError():
             return PageError(400, "That did not work", getattr(error, "message", str(error)))
         case RequestValidationError():

@@ -27,10 +27,6 @@ class PageError(Exception):
         self.status, self.title, self.message = status, title, message
 
 
-class SignInNeeded(Exception):
-    pass
-
-
 class Visit:
     """One HTTP request. It reads the policy once, so that the whole page goes by the same one."""
 
@@ -105,4 +101,4 @@ def require_reader(visit: Visiting) -> None:
     """Runs before every route that shows or changes the record."""
     if not visit.may_read:
         visit.require_policy()
-        raise SignInNeeded
+        raise PageError(401, "Sign in", "You are not signed in. Reload the page to sign in.")

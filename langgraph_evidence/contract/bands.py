@@ -37,7 +37,8 @@ def check(name: str, node: Node, policy: Policy, found: Findings) -> None:
                 "try; end its rules with one that has none"
             )
     reachable = [rule for rule in rules if rule.name in examples]
-    for rule in (rule for rule in reachable if node.weaker(rule.band)):
+    weaker = [rule for rule in reachable if node.weaker(rule.band)]
+    for rule in weaker:
         how = "unsigned" if node.band == "halt" else "unreviewed"
         says = f"{name} can act {how}: rule {quote(rule.name)} puts {quote(node.gate or '')} in "
         says += f"the {rule.band} band"
@@ -47,9 +48,7 @@ def check(name: str, node: Node, policy: Policy, found: Findings) -> None:
             found.problems.append(
                 f"{says}{examples[rule.name]}; if that is meant, add it to {name}'s except_rules"
             )
-    for stray in sorted(
-        set(node.except_rules) - {r.name for r in reachable if node.weaker(r.band)}
-    ):
+    for stray in sorted(set(node.except_rules) - {rule.name for rule in weaker}):
         found.problems.append(
             f"{name} excepts rule {quote(stray)}, and the policy has no such rule that lets "
             f"{quote(node.gate or '')} through"
@@ -94,10 +93,8 @@ def _examples(rules: Sequence[Rule]) -> dict[str | None, str] | None:
         for rule in rules:
             asked = ((path, *test) for path, own in rule.when.items() for test in own.items())
             outcomes = {satisfies(action[path], test, operand) for path, test, operand in asked}
-            if (
-                None in outcomes
-            ):  # A field has the wrong type for a condition, so the action is denied.
-                break
+            if None in outcomes:
+                break  # A field has the wrong type for a condition, so the action is denied.
             if False not in outcomes:
                 examples.setdefault(rule.name, _when(action))
                 break

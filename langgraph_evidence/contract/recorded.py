@@ -86,15 +86,12 @@ def _gate_problems(tree: StepTree, contract: Contract, paths: Paths) -> Iterator
                 yield from _unguarded(task, gated[task.node], earlier, spent)
             for name in gated.keys() & paths.before.get(task.node, set()):
                 if name not in step.ran:
-                    yield (
-                        task.row,
-                        f"{task.node} ran though {name} had not, so {_bypassed(gated[name])}",
-                    )
+                    yield task.row, _bypassed(f"{task.node} ran though {name} had not", gated[name])
         if step.how == "edit" and step.parent:
             new = set(step.next) - set(step.parent.next)
             for name in sorted(gated.keys() & set(step.parent.next) - set(step.next)):
                 if new <= set(gated[name].next):
-                    yield step.row, f"update_state skipped {name}, so {_bypassed(gated[name])}"
+                    yield step.row, _bypassed(f"update_state skipped {name}", gated[name])
 
 
 def _rule_problems(tree: StepTree, contract: Contract) -> Iterator[tuple[Row, str]]:
@@ -106,17 +103,14 @@ def _rule_problems(tree: StepTree, contract: Contract) -> Iterator[tuple[Row, st
             own = [node for node in gated.values() if node.gate == case.header.name]
             own = [gated[holder]] if holder in gated and gated[holder] in own else own
             if any(node.weaker(rule.band) and rule.name not in node.except_rules for node in own):
-                yield (
-                    case.passes[0],
-                    f"{holder} was let through unsigned, by the {rule.band} rule "
-                    f"{quote(rule.name or '')}",
-                )
+                by = f"the {rule.band} rule {quote(rule.name or '')}"
+                yield case.passes[0], f"{holder} was let through unsigned, by {by}"
             for lack in sorted({lack for node in own for lack in node.lacks(rule)}):
                 yield case.passes[0], f"{holder} was let through under a weaker rule: {lack}"
 
 
-def _bypassed(node: Node) -> str:
-    return f"the thread went round the gate {quote(node.gate or '')}"
+def _bypassed(how: str, node: Node) -> str:
+    return f"{how}, so the thread went round the gate {quote(node.gate or '')}"
 
 
 def _unguarded(

@@ -9,7 +9,7 @@ from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
 from langgraph.graph import START, StateGraph
 
-from langgraph_evidence.demo.graph import Bank
+from langgraph_evidence.demo.graph import Bank, config_of
 from langgraph_evidence.gate.interrupt import gated_interrupt
 from langgraph_evidence.signing import sign
 
@@ -118,15 +118,11 @@ def build(saver: Any, bank: Bank) -> Any:
 
 def open_tickets(graph: Any, key: Path) -> None:
     """One plain request, one that has a first signature, one that changed, and one for review."""
-
-    def config(order: str, **more: str) -> dict[str, Any]:
-        return {"configurable": {"thread_id": order, "actor": "support-agent", **more}}
-
     for order, ticket in _TICKETS.items():
         given = {"order": order, "complaint": ticket.complaint}
-        graph.invoke(given, config(order), durability="sync")
+        graph.invoke(given, config_of(order), durability="sync")
     ledger = graph.checkpointer.ledger
     [payload] = ledger.pending("order-1057")
     ledger.submit(sign(payload, key, reason="The warehouse confirms that nothing was shipped."))
-    graph.update_state(config("order-1063", reason="Goodwill."), {"amount": 950})
-    graph.invoke(None, config("order-1063"), durability="sync")
+    graph.update_state(config_of("order-1063", reason="Goodwill."), {"amount": 950})
+    graph.invoke(None, config_of("order-1063"), durability="sync")

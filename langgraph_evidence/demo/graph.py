@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
@@ -9,7 +10,10 @@ from langgraph.graph import START, StateGraph
 
 from langgraph_evidence.gate.interrupt import gated_interrupt
 
-_POLICY = """\
+Say = Callable[..., None]
+"""Prints each of its arguments as a line."""
+
+POLICY_TEXT = """\
 # The demo's policy. Its key is a throwaway: never enrol it anywhere else.
 personal = ["email"]
 
@@ -32,10 +36,6 @@ roles = ["finance"]
 """
 
 
-def policy_text(public_key: str) -> str:
-    return _POLICY.format(key=public_key)
-
-
 class Refund(TypedDict, total=False):
     order: str
     amount: int
@@ -49,8 +49,11 @@ class Bank:
     """It ignores idempotency keys on purpose, so that a second payment would show."""
 
     paid: list[tuple[str, int]] = field(default_factory=list)
+    announce: Say | None = None
 
     def refund(self, order: str, amount: int) -> str:
+        if self.announce:
+            self.announce(f"The bank paid {amount} for {order}.")
         self.paid.append((order, amount))
         return "paid"
 
@@ -73,3 +76,7 @@ def build(saver: Any, bank: Bank) -> Any:
 
     builder = StateGraph(Refund).add_sequence([intake, refund]).add_edge(START, "intake")
     return builder.compile(checkpointer=saver, name="refunds")
+
+
+def config_of(order: str, **more: str) -> dict[str, Any]:
+    return {"configurable": {"thread_id": order, "actor": "support-agent", **more}}

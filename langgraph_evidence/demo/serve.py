@@ -18,22 +18,12 @@ from langgraph_evidence.console.console import Console, logger
 from langgraph_evidence.console.origin import Origin
 from langgraph_evidence.demo import desk as demo_desk
 from langgraph_evidence.demo import graph as demo_graph
-from langgraph_evidence.demo.tour import Say
+from langgraph_evidence.demo.graph import Bank, Say
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.gate.resuming import resume_ready
 from langgraph_evidence.ledger import FrontLedger
 
 POLL_SECONDS = 0.3
-
-
-class _AnnouncingBank(demo_graph.Bank):
-    def __init__(self, remark: Say) -> None:
-        super().__init__()
-        self.remark = remark
-
-    def refund(self, order: str, amount: int) -> str:
-        self.remark(f"The bank paid {amount} for {order}.")
-        return super().refund(order, amount)
 
 
 def run(db: Path, policy_file: Path, key: Path, listener: socket.socket, remark: Say) -> None:
@@ -43,7 +33,7 @@ def run(db: Path, policy_file: Path, key: Path, listener: socket.socket, remark:
     console = Console(FrontLedger.open(db), str(policy_file), origin)
     console.on_enrol = lambda person, line: _enrol(policy_file, person, line)
     with EvidenceSqliteSaver.from_conn_string(str(db), policy=console.policy()) as saver:
-        bank, stop = _AnnouncingBank(remark), threading.Event()
+        bank, stop = Bank(announce=remark), threading.Event()
         desk = demo_desk.build(saver, bank)
         with tracing_context(enabled=False):
             demo_desk.open_tickets(desk, key)

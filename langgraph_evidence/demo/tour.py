@@ -1,9 +1,11 @@
-"""The demo's steps. Each is checked before it is printed, and a wrong outcome ends the demo."""
+"""The demo's tour. Each step is checked before it is printed, and a wrong outcome ends the demo."""
 
 from __future__ import annotations
 
+import itertools
+import os
+import shlex
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,37 +14,55 @@ from langsmith import tracing_context
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver
-from langgraph_evidence.demo import graph as demo_graph
+from langgraph_evidence.demo.graph import POLICY_TEXT, Bank, Say, build, config_of
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.gate.resuming import resume
 from langgraph_evidence.ledger import Ledger
 from langgraph_evidence.record.channels import INTERRUPT
-from langgraph_evidence.signing import sign
+from langgraph_evidence.signing import new_key, sign
 
-Say = Callable[..., None]
-"""Prints each of its arguments as a line."""
+DB, POLICY, KEY = "demo.db", "policy.toml", "demo-key"
 
 
 class DemoFailed(Exception):
     """A step did not end as the tour would have said. Its arguments are lines to print."""
 
 
-def play(db: Path, policy: Policy, key: Path, say: Say) -> str:
-    """Play the tour into a new database. Returns the id of the request that is left waiting."""
-    bank = demo_graph.Bank()
+def run(directory: Path, port: int | None, say: Say, remark: Say) -> None:
+    """With a `port`, end in a console. `say` prints results, and `remark` prints on stderr."""
+    if port is None:
+        return _advise(*_play(directory, say), say)
+    # Import and listen before any file is written: the extra can be missing, and the port taken.
+    from langgraph_evidence.console.server import listen
+    from langgraph_evidence.demo import serve
+
+    with listen("127.0.0.1", port) as listener:
+        home, _ = _play(directory, say)
+        serve.run(home / DB, home / POLICY, home / KEY, listener, remark)
+
+
+def _play(directory: Path, say: Say) -> tuple[Path, str]:
+    """Return where the files are, and the id of the request that is left waiting."""
+    home, (private, public) = _free_directory(directory, say), new_key()
+    policy_text = POLICY_TEXT.format(key=public)
+    for name, text, mode in ((KEY, private, 0o600), (POLICY, policy_text, 0o666)):
+        (home / name).touch(mode, exist_ok=False)
+        (home / name).write_text(text, "utf-8")
+    say("A refund graph: up to 50 is paid by rule, and more needs a signature.", "")
+    policy, bank = Policy.from_file(home / POLICY), Bank()
     with (
         tracing_context(enabled=False),  # Offline, whatever the environment says.
-        EvidenceSqliteSaver.from_conn_string(str(db), policy=policy) as saver,
+        EvidenceSqliteSaver.from_conn_string(str(home / DB), policy=policy) as saver,
     ):
-        graph = demo_graph.build(saver, bank)
-        _refunds(graph, bank, key, say)
+        graph = build(saver, bank)
+        _refunds(graph, bank, home / KEY, say)
         left = _paused(_ask(graph, "order-3", 250, "The heater stopped after a week."))
-    _audit(db, policy, say)
-    return str(left["request"]["id"])
+    _audit(home / DB, policy, say)
+    return home, left["request"]["id"]
 
 
-def _refunds(graph: Any, bank: demo_graph.Bank, key: Path, say: Say) -> None:
-    small, large, config = ("order-1", 20), ("order-2", 400), _config("order-2")
+def _refunds(graph: Any, bank: Bank, key: Path, say: Say) -> None:
+    small, large, config = ("order-1", 20), ("order-2", 400), config_of("order-2")
 
     _ask(graph, *small, "One cup arrived chipped.")
     say(_checked("1. A refund of 20 is paid by rule. Nobody is asked.", bank.paid, [small]))
@@ -56,12 +76,14 @@ def _refunds(graph: Any, bank: demo_graph.Bank, key: Path, say: Say) -> None:
     say(f"   {refusal['code']}: {refusal['message']}")
 
     receipt = sign(payload, key, reason="The carrier confirms the loss.")
-    _edit(graph, config, 4000, "Added compensation.")
+    graph.update_state(config_of("order-2", reason="Added compensation."), {"amount": 4000})
     code, why = _deliver(graph, receipt)
     step = "4. finance-lead signs for 400, then someone raises it to 4000. Refused."
     say(_checked(step, (code, bank.paid), ("action_changed", [small])), f"   {code}: {why}")
 
-    _edit(graph, config, 400, "Back to the price of the desk.")
+    graph.update_state(
+        config_of("order-2", reason="Back to the price of the desk."), {"amount": 400}
+    )
     payload = _paused(graph.invoke(None, config, durability="sync"))
     receipt = sign(payload, key, reason="400 is the price, and the carrier confirms the loss.")
     code, _ = _deliver(graph, receipt)
@@ -95,19 +117,10 @@ def _checked(step: str, found: object, wanted: object) -> str:
     return step
 
 
-def _config(order: str) -> dict[str, Any]:
-    return {"configurable": {"thread_id": order, "actor": "support-agent"}}
-
-
 def _ask(graph: Any, order: str, amount: int, complaint: str) -> Any:
     email = f"{order}@example.com"
     given = {"order": order, "amount": amount, "email": email, "complaint": complaint}
-    return graph.invoke(given, _config(order), durability="sync")
-
-
-def _edit(graph: Any, config: dict[str, Any], amount: int, reason: str) -> None:
-    configurable = {**config["configurable"], "reason": reason}
-    graph.update_state({"configurable": configurable}, {"amount": amount})
+    return graph.invoke(given, config_of(order), durability="sync")
 
 
 def _paused(result: dict[str, Any]) -> Any:
@@ -123,3 +136,31 @@ def _deliver(graph: Any, receipt: dict[str, Any]) -> tuple[str | None, str]:
     except ReceiptRefused as refusal:
         return refusal.code, refusal.message
     return None, ""
+
+
+def _advise(home: Path, waiting: str, say: Say) -> None:
+    db, policy, key = (shlex.quote(str(home / name)) for name in (DB, POLICY, KEY))
+    say(
+        "",
+        f"Left for you: {db}, {policy} and {key}.",
+        "That key is a throwaway. A real approver's key never sits beside the application.",
+        "",
+        "One more refund waits for your signature. Try:",
+        f"  langgraph-evidence pending --db {db}",
+        f"  langgraph-evidence sign {waiting[:8]} --key {key} --db {db}",
+        f"  langgraph-evidence log order-2 --db {db}",
+        f"  langgraph-evidence verify --db {db} --policy {policy}",
+    )
+
+
+def _free_directory(wanted: Path, say: Say) -> Path:
+    """A directory with none of the demo's files. An earlier demo's may hold someone's work."""
+    wanted.mkdir(parents=True, exist_ok=True)
+    taken = [name for name in (DB, f"{DB}-wal", POLICY, KEY) if os.path.lexists(wanted / name)]
+    if not taken:
+        return wanted
+    homes = (wanted / f"demo-{number}" for number in itertools.count(2))
+    home = next(each for each in homes if not os.path.lexists(each))
+    home.mkdir()
+    say(f"{wanted / taken[0]} exists and is left as it is. This run uses {home}.", "")
+    return home

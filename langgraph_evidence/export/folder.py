@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import orjson
 
@@ -115,7 +116,7 @@ class _Writer:
         self.policies: dict[str, Json] = {}
         """The policies that the exported rows name."""
         self.withholder = Withholder(self._personal_keys() if redact else frozenset())
-        self.page = Page(stack, folder.parent)
+        self.page = Page(stack.enter_context(TemporaryFile(dir=folder.parent)))  # noqa: SIM115
         self.files = {
             name: stack.enter_context((folder / name).open("w", encoding="utf-8", newline="\n"))
             for name in verifier.FILES

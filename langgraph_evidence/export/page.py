@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from html import escape
-from pathlib import Path
-from typing import TextIO
+from typing import IO, TextIO
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.show import count, listed, visible
@@ -21,7 +18,7 @@ from langgraph_evidence.record.seal import Seal
 from langgraph_evidence.record.strict import parse
 from langgraph_evidence.record.unproven import Marking
 from langgraph_evidence.render import explanation, statuses
-from langgraph_evidence.render.blocks import Fields, Table
+from langgraph_evidence.render.blocks import Fields, table_or
 from langgraph_evidence.render.display import block, cells, section
 from langgraph_evidence.verify.report import Problem
 from langgraph_evidence.verify.standalone import Thread
@@ -74,10 +71,8 @@ _TRUST = (
 class Page:
     """The report. Its summary is known last, so the articles wait in a temporary file."""
 
-    def __init__(self, stack: ExitStack, directory: Path) -> None:
-        self._articles = stack.enter_context(
-            tempfile.TemporaryFile(dir=directory)  # noqa: SIM115
-        )
+    def __init__(self, articles: IO[bytes]) -> None:
+        self._articles = articles
         self._contents: list[tuple[str, str, int, int]] = []
         """For each request: its time, its line in the table, its article's offset and length."""
         self._tally: Counter[tuple[str, str]] = Counter()
@@ -124,8 +119,8 @@ class Page:
         out.write(_HEAD + _failure(problems))
         out.write(block(_INTRODUCTION) + block(_facts(manifest, counts, seal)))
         tally = [(*key, f"{number:,}") for key, number in sorted(self._tally.items())]
-        summary = Table(("Action", "Decision", "Requests"), tally)
-        out.write(section("h2", "Summary", [summary if tally else "No action reached a gate."]))
+        summary = table_or("No action reached a gate.", ("Action", "Decision", "Requests"), tally)
+        out.write(section("h2", "Summary", [summary]))
         out.write(section("h2", "How far to trust this page", _TRUST))
         if tally:
             cut = (

@@ -1,13 +1,6 @@
 """Threads down, stages across: where each thread stands, on its current branch.
 
-    stages      [{node, label}]: the contract's nodes or, without one, those that this page met
-    threads     [{thread, cells, stale}]. `cells` is by node, and `stale` is as in `lineage`
-    unreadable  [{thread, why}]: damaged threads, or those whose key is not at hand
-    after       what to pass for the next page, or null
-    unproven    if there are any, the paths of the statuses that rest on an erasure's remainder
-
-A cell is {status, detail, seq, request}. `seq` is the row that shows it best. `status` is done,
-waiting, rejected, failed, stale, not_reached or, in all of a thread's cells, deleted.
+docs/reference/reading.md gives the shape of the result, under "Lineage and the grid as data".
 """
 
 from __future__ import annotations

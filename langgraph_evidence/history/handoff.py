@@ -81,10 +81,8 @@ def targets(tree: StepTree, task: Task) -> list[Json] | None:
             found[name] = name
         elif channel == channels.SENDS:
             send = tree.values.read(value)
-            if (
-                not isinstance(send, dict) or "args" not in send
-            ):  # The Send is erased or not legible.
-                return None
+            if not isinstance(send, dict) or "args" not in send:
+                return None  # The Send is erased or not legible.
             name = str(plain(target := send["args"][0]))
             found.setdefault(name, like(target, name))
     return None if task.id is None else [found[name] for name in sorted(found)]

@@ -1,24 +1,6 @@
 """Why a state key has its value, and which results are older than what they were made from.
 
-    thread, key
-    versions    [version], oldest first. A write that leaves the value as it was makes no version
-    stale       [stale] that concern the key, or null without a contract
-    unproven    paths, if there is any such text
-
-A version has
-
-    number, seq, time
-    status          `current`, `superseded`, or `abandoned`: on a branch that the thread has left
-    replaces        the number of the version before it on its own branch, or null
-    superseded_by   the number of the version that took its place, or null
-    reason          new_input, computed, recomputed, rework, manual_update or fork
-    nodes, actor    the nodes that wrote it; who edited, gave the input or asked for the rework
-    words           that person's reason
-    form, value     `whole`; `added`, the items that a list gained; or `written`, a list of writes
-                    that only the application's reducer can make a value of
-
-A stale entry has node (to run again), outputs, inputs (those that are newer, or stale themselves),
-seq (the node's last row), irreversible and text.
+docs/reference/reading.md gives the shape of the result, under "Lineage and the grid as data".
 """
 
 from __future__ import annotations
@@ -48,6 +30,7 @@ class _Cause(NamedTuple):
 
 
 def why(tree: StepTree, key: str, contract: Contract | None) -> dict[str, Json]:
+    """A write that leaves the value as it was makes no version."""
     steps = [step for step in tree.steps if key in step.changed]
     if not steps:
         changes = (change for step in tree.steps for change in step.changed.items())

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import get_args
 
-from langgraph_evidence.approval.case import ANSWERABLE, Entry, Status
-from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.case import ANSWERABLE, Case, Entry, Status
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import explain
 from langgraph_evidence.history.events import Rows
@@ -16,8 +15,6 @@ from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json, canonical
 from langgraph_evidence.requests import today
 from langgraph_evidence.store import read, requests, search
-from langgraph_evidence.store.backend import Backend
-from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
 
@@ -50,7 +47,7 @@ def thread(prefix: str) -> Op[str]:
     return unique(found, "thread", prefix, "`threads` lists them")
 
 
-def explanation(cipher: Cipher, prefix: str, policy: Policy | None) -> Op[dict[str, Json]]:
+def explanation(session: Session, prefix: str) -> Op[dict[str, Json]]:
     """`explain`, from a bounded number of rows however long the thread is."""
     entry = yield from request(prefix)
     with readable(thread := entry.thread_id):
@@ -65,11 +62,16 @@ def explanation(cipher: Cipher, prefix: str, policy: Policy | None) -> Op[dict[s
         for row in explain.first_passes(case):
             near += yield from search.after(thread, "tool", row.seq, explain.REACH)
         rows, policies = Rows(near), {}
-        values = yield from read.values_of(cipher, explain.sources(entry.id, rows).rows)
+        values = yield from read.values_of(session.cipher, explain.sources(entry.id, rows).rows)
         for digest in {case.opened.policy, *(receipt.policy for receipt in case.receipts)}:
             policies[digest] = yield from read.policy(digest)
-        now = yield from today.recount(cipher, policy, (yield from requests.case_of(entry)))
+        now = yield from _case_today(session, entry)
         return explain.explain(entry.id, rows, values.marking, policies, now)
+
+
+def _case_today(session: Session, entry: Entry) -> Op[Case]:
+    case = yield from requests.case_of(entry)
+    return (yield from today.recount(session.cipher, session.policy, case))
 
 
 def page_size(limit: int) -> int:
@@ -78,12 +80,11 @@ def page_size(limit: int) -> int:
     return limit
 
 
-def threads(after: str | None, limit: int, session: Session) -> Op[list[dict[str, Json]]]:
+def threads(session: Session, after: str | None, limit: int) -> Op[list[dict[str, Json]]]:
     if not search.storable(after := None if after is None else str(after)):
         raise EvidenceError(f"{after!r} is not valid text, so no thread has that id")
-    found = {
-        one.thread: one._asdict() for one in (yield from search.extents(after, page_size(limit)))
-    }
+    extents = yield from search.extents(after, page_size(limit))
+    found = {one.thread: one._asdict() for one in extents}
     for listed, now in (yield from today.restated(session.cipher, session.policy)).values():
         if thread := found.get(listed.thread_id):
             thread["waiting"] += (now.status == "waiting") - (listed.status == "waiting")
@@ -91,14 +92,14 @@ def threads(after: str | None, limit: int, session: Session) -> Op[list[dict[str
 
 
 def decisions(
-    backend: Backend,
+    session: Session,
     equal: Mapping[str, str | None],
     approver: str | None,
     text: str | None,
-    period: tuple[times.When | None, times.When | None],
+    since: times.When | None,
+    until: times.When | None,
     after: str | None,
     limit: int,
-    session: Session,
 ) -> Op[list[dict[str, Json]]]:
     equal = {key: None if value is None else str(value) for key, value in equal.items()}
     for key, choices in CHOICES.items():
@@ -107,25 +108,18 @@ def decisions(
             if equal[key] not in choices:
                 raise EvidenceError(f"{given[:40]!r} is no {key}; use one of {', '.join(choices)}")
     beyond = None if after is None else (yield from request(after))
-    restated = {}
+    restated = []
     if equal["status"] or equal["verdict"] or approver is not None:
-        restated = yield from today.restated(session.cipher, session.policy)
+        outdated = yield from today.restated(session.cipher, session.policy)
+        restated = [now for _, now in outdated.values()]
+    text, period = text and text.strip(), times.span(since, until)
     found = yield from search.decisions(
-        backend,
-        equal,
-        approver,
-        text and text.strip(),
-        times.span(*period),
-        beyond,
-        page_size(limit),
-        [now for _, now in restated.values()],
+        session.db.backend, equal, approver, text, period, beyond, page_size(limit), restated
     )
     for place, entry in enumerate(found):
         if entry.status in ANSWERABLE:
             with suppress(EvidenceError):  # It stays listed, and `explain` says what is wrong.
-                case = yield from requests.case_of(entry)
-                case = yield from today.recount(session.cipher, session.policy, case)
-                found[place] = case.entry()
+                found[place] = (yield from _case_today(session, entry)).entry()
     plain = ("seq", "time", "name", "rule", "band", "status", "verdict", "decided", "expires")
     return [
         {

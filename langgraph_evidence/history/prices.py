@@ -11,7 +11,7 @@ from decimal import Decimal
 from langgraph_evidence.approval import policy_file
 from langgraph_evidence.approval.policy_place import Place
 from langgraph_evidence.history import lookup
-from langgraph_evidence.record import kinds, times
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.store import search
 from langgraph_evidence.store.session import Session
@@ -110,13 +110,9 @@ def total(calls: Iterable[Mapping[str, Json]], prices: Prices) -> dict[str, Json
 
 
 def recorded_cost(
-    session: Session,
-    prices: Prices,
-    thread: str | None,
-    period: tuple[times.When | None, times.When | None],
+    session: Session, prices: Prices, thread: str | None, since: str | None, until: str | None
 ) -> dict[str, Json]:
     """As `total`, with `uncaptured`: the number of runs whose calls are not on record at all."""
-    since, until = times.span(*period)
     if thread is not None:
         session.read(search.existing(thread))
     uncaptured = 0

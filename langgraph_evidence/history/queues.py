@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import ceil
 
+from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import OPEN, Case, Entry
 from langgraph_evidence.approval.request import Request
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import lookup
 from langgraph_evidence.record import kinds
-from langgraph_evidence.record.canonical import timestamp
+from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.requests import inbox, today
 from langgraph_evidence.requests.fields import load_request
 from langgraph_evidence.store import requests, search
@@ -92,3 +93,22 @@ def write_row(case: Case) -> Op[int | None]:
             if isinstance(row, kinds.Write) and row.task == task:
                 return row.seq
     return None
+
+
+def waiting(session: Session, prefix: str) -> Op[dict[str, Json]]:
+    """The payload of a request that can still be signed.
+
+    Closed requests match too, so an old prefix finds no new request.
+    """
+    entry = yield from lookup.request(prefix, "`pending` lists those that wait")
+    case = yield from requests.case_of(entry)
+    case, payload = yield from inbox.shown(session.cipher, session.policy, case)
+    if case.status in ("replaced", "withdrawn"):
+        raise EvidenceError(guard.closure(case).message)
+    if case.status not in ("waiting", "review"):
+        raise EvidenceError(f"request {case.id} was decided already ({case.verdict})")
+    if case.expired(timestamp()):
+        raise EvidenceError(
+            f"request {case.id} has expired; its gate asks again when the thread is resumed"
+        )
+    return payload

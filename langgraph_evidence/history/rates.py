@@ -7,7 +7,7 @@ from datetime import datetime
 from statistics import median
 from typing import NamedTuple, cast
 
-from langgraph_evidence.record import kinds
+from langgraph_evidence.record import kinds, times
 from langgraph_evidence.store import requests
 from langgraph_evidence.store.ops import Op
 
@@ -34,8 +34,8 @@ class Rates(NamedTuple):
     """One by `approver`, and one by `rule`."""
 
 
-def since(time: str | None) -> Op[Rates]:
-    signatures = yield from requests.signatures(time, SAMPLE)
+def since(when: times.When | None) -> Op[Rates]:
+    signatures = yield from requests.signatures(times.span(when, None)[0], SAMPLE)
     groups: dict[tuple[str, str], list[tuple[bool, float]]] = defaultdict(list)
     for signature in signatures:
         receipt = cast(kinds.Receipt, signature.receipt)

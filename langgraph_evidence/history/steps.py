@@ -117,11 +117,8 @@ class StepTree:
 
     def _add(self, step: Step) -> Step:
         if parent := step.parent:
-            step.depth, step.last_change, step.ran = (
-                parent.depth + 1,
-                parent.last_change,
-                parent.ran,
-            )
+            step.depth = parent.depth + 1
+            step.last_change, step.ran = parent.last_change, parent.ran
         step.last_change = step.last_change | dict.fromkeys(step.changed, step)
         step.ran = step.ran | {task.node: step for task in step.tasks}
         self.steps.append(step)

@@ -93,6 +93,10 @@ def legend(document: Json) -> list[Block]:
     return [UNPROVEN] if document.get("unproven") else []
 
 
+def table_or(if_empty: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> Block:
+    return Table(columns, rows) if rows else if_empty
+
+
 def nonempty(*sections: Section) -> list[Section]:
     return [section for section in sections if section.blocks]
 

@@ -14,26 +14,18 @@ from langgraph_evidence.render.blocks import (
     Block,
     Fields,
     Section,
-    Table,
     leaves,
     legend,
     literal,
     nonempty,
     roles_of,
+    table_or,
     time_and_row,
 )
 from langgraph_evidence.render.statuses import UNDECIDED, VERDICTS
 
 LOG_COLUMNS, EMPTY_LOG = ("row", "time", "branch", "what happened"), "No row matches."
-_REASONS = {
-    "new_input": "new input",
-    "computed": "computed",
-    "recomputed": "recomputed",
-    "rework": "rework",
-    "manual_update": "manual update",
-    "fork": "fork",
-    "unrecorded": "unknown, as the steps that led to it were not saved",
-}
+_REASONS = {"unrecorded": "unknown, as the steps that led to it were not saved"}
 _GAPS = {
     "adopted": "The log took this thread over at row {seq}. What came before is not recorded.",
     "unsaved": "{steps} before this state went unsaved, as the run kept only its last state.",
@@ -84,11 +76,7 @@ def log_line(item: Json) -> tuple[str, str, str, str]:
 
 
 def log(items: Json) -> list[Section]:
-    return [_table("Log", LOG_COLUMNS, [log_line(item) for item in items], EMPTY_LOG)]
-
-
-def _table(heading: str, columns: tuple[str, ...], rows: Json, if_empty: str) -> Section:
-    return Section(heading, [Table(columns, rows) if rows else if_empty])
+    return [Section("Log", [table_or(EMPTY_LOG, LOG_COLUMNS, [log_line(item) for item in items])])]
 
 
 def threads(items: Json) -> list[Section]:
@@ -96,7 +84,8 @@ def threads(items: Json) -> list[Section]:
     for item in items:
         first, last = times.shown(item["first"]), times.shown(item["last"])
         rows += [(visible(item["thread"]), f"{item['rows']:,}", first, last, str(item["waiting"]))]
-    return [_table("Threads", ("thread", "rows", "first", "last", "undecided"), rows, "None.")]
+    columns = ("thread", "rows", "first", "last", "undecided")
+    return [Section("Threads", [table_or("None.", columns, rows)])]
 
 
 def decisions(items: Json) -> list[Section]:
@@ -108,7 +97,7 @@ def decisions(items: Json) -> list[Section]:
         cells = (item["thread"], item["name"], rule, verdict, by, item["status"])
         rows.append((item["request"][:12], times.shown(item["time"]), *map(visible, cells)))
     columns = ("request", "asked", "thread", "name", "rule", "verdict", "by", "status")
-    return [_table("Decisions, newest first", columns, rows, "No request matches.")]
+    return [Section("Decisions, newest first", [table_or("No request matches.", columns, rows)])]
 
 
 def gaps(point: Json) -> list[str]:
@@ -193,9 +182,8 @@ def diff(found: Json) -> list[Section]:
         unknown if found["changes"] is None else Fields(items) if items else "Nothing differs."
     ]
     if found["unreduced"]:
-        blocks.append(
-            visible(f"Compared unreduced, as seed and writes: {listed(found['unreduced'])}.")
-        )
+        names = visible(listed(found["unreduced"]))
+        blocks.append(f"Compared unreduced, as seed and writes: {names}.")
     if any("unproven" in found[side] for side in ("before", "after")):
         blocks.append("Part of the state is unproven, so a change to that part may not show.")
     return [*parts, Section("Changes", [*blocks, *legend(found)])]
@@ -210,7 +198,7 @@ def why(found: dict[str, Json]) -> list[Section]:
         form = "value" if version["form"] == "whole" else version["form"]
         parts = [version["value"]] if form == "value" else version["value"]
         items = [(form, literal(part)) for part in parts]
-        items += [("why", _REASONS[version["reason"]])]
+        items += [("why", _REASONS.get(version["reason"], version["reason"].replace("_", " ")))]
         if version["nodes"]:
             items += [("step", visible(listed(version["nodes"])))]
         if version["actor"] or version["reason"] == "manual_update":
@@ -234,7 +222,7 @@ def grid(found: dict[str, Json]) -> list[Section]:
         stale += [f"{name}: {item['text']}" for item in thread["stale"]]
     unreadable = [f"{visible(thread['thread'])}: {thread['why']}" for thread in found["unreadable"]]
     return nonempty(
-        Section("Grid", [Table(columns, rows) if rows else "No threads to show.", *legend(found)]),
+        Section("Grid", [table_or("No threads to show.", columns, rows), *legend(found)]),
         Section("Stale", stale),
         Section("Cannot be read", unreadable),
     )
@@ -256,11 +244,10 @@ def cost(found: Json) -> list[Section]:
     rows = []
     for line in found["models"]:
         tokens = used(line, "input_tokens"), used(line, "output_tokens")
-        rows += [
-            (visible(line["model"] or "(unnamed)"), f"{line['calls']:,}", *tokens, money(line))
-        ]
+        model = visible(line["model"] or "(unnamed)")
+        rows.append((model, f"{line['calls']:,}", *tokens, money(line)))
     columns = ("model", "calls", "tokens in", "tokens out", "cost")
-    blocks: list[Block] = [Table(columns, rows) if rows else "No model call is on record."]
+    blocks = [table_or("No model call is on record.", columns, rows)]
     if found["uncaptured"]:
         blocks.append(f"Capture was off in {count(found['uncaptured'], 'run')}.")
     if found["unknown"]:

@@ -6,7 +6,7 @@ import inspect
 import json
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, cast
 from uuid import UUID
 
@@ -19,13 +19,13 @@ from langgraph.types import Interrupt
 from langgraph_evidence import compat
 from langgraph_evidence.approval import exact
 from langgraph_evidence.approval.decision import Decision
-from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.compat import Unsupported, moved
 from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import Json, canonical, new_id
 from langgraph_evidence.render.blocks import literal
 from langgraph_evidence.replay import models
+from langgraph_evidence.replay.manifest import Options
 from langgraph_evidence.replay.matching import RecordedItems, changes, comparable, text
 from langgraph_evidence.replay.recording import Action, Recording, place_of
 from langgraph_evidence.replay.result import Discrepancy, rule_findings, terms
@@ -40,16 +40,9 @@ register_configure_hook(replaying.current, inheritable=True)
 class Player(replaying.GateDouble):
     run_inline = raise_error = True
 
-    def __init__(
-        self,
-        recording: Recording,
-        serde: Any,
-        policy: Policy | None,
-        doubles: Mapping[str, Callable[..., Any]],
-        restores: bool,
-    ) -> None:
-        self.recording, self.serde, self.policy = recording, serde, policy
-        self.doubles, self.restores = doubles, restores
+    def __init__(self, options: Options, recording: Recording) -> None:
+        self.options, self.recording = options, recording
+        self.serde, self.restores = options.serde, options.models == "restored"
         self.restored: list[Discrepancy] = []
         self.ran: list[Discrepancy] = []
         self.found: list[Discrepancy] = []
@@ -73,7 +66,7 @@ class Player(replaying.GateDouble):
         for action in recording.actions:
             place = gate_place(action.case.task, action.case.header.name)
             self.actions.add(place, {"action": action.sections["action"]}, action)
-        for node, question, answer in recording.answers(serde):
+        for node, question, answer in recording.answers(self.serde):
             self.questions.add(node, {"question": comparable(question)}, answer)
 
     def _prompt(self, row: kinds.Model) -> Json:
@@ -99,6 +92,9 @@ class Player(replaying.GateDouble):
             result: T = self._memo[key]
             return result
 
+    def _note_once(self, key: object, notes: list[Discrepancy], *note: str) -> None:
+        self._once(key, lambda: notes.append(Discrepancy(*note)))
+
     def _stop(self, place: str, why: str, kind: str | None = "stop") -> NoReturn:
         """Stop a task with a pause, so that parallel tasks finish and nothing is retried.
 
@@ -106,7 +102,7 @@ class Player(replaying.GateDouble):
         """
         self.stops[id := new_id()] = f"{place}: {why}"
         if kind:
-            self._once((place, why), lambda: self.found.append(Discrepancy(kind, place, why)))
+            self._note_once((place, why), self.found, kind, place, why)
         raise GraphInterrupt((Interrupt(f"the replay stops here: {why}", id=id),))
 
     def give_up(self, name: str) -> NoReturn:
@@ -124,9 +120,7 @@ class Player(replaying.GateDouble):
             with self._lock:
                 self._calls[task] = Counter()
                 if channels.nodes_in(task)[-1] != channels.START:
-                    self._once(
-                        task, lambda: self.ran.append(Discrepancy("node", place_of(task), "ran"))
-                    )
+                    self._note_once(task, self.ran, "node", place_of(task), "ran")
 
     def on_llm_start(self, serialized: Any, prompts: Any, *, run_id: UUID, **about: Any) -> None:
         metadata, now = about.get("metadata") or {}, models.prompt_now(prompts, about)
@@ -141,8 +135,7 @@ class Player(replaying.GateDouble):
         if row and not self._is_complete(row, "reply"):
             row = None
         if row:
-            restored = Discrepancy("model", place, f"the reply of row {row.seq}")
-            self._once(row, lambda: self.restored.append(restored))
+            self._note_once(row, self.restored, "model", place, f"the reply of row {row.seq}")
         self._replies[run_id] = place, row
 
     def on_chat_model_start(self, serialized: Any, messages: Any, **about: Any) -> None:
@@ -171,21 +164,17 @@ class Player(replaying.GateDouble):
 
     def answer(self, node: str, pause: Interrupt) -> list[Any] | None:
         """The recorded answer to a plain `interrupt()`, in a list since it may be anything."""
-
-        def take() -> list[Any] | None:
-            if found := self.questions.take(node, {"question": comparable(pause.value)}):
-                self.restored.append(
-                    Discrepancy("answer", node, "an unsigned answer to interrupt()")
-                )
-            return found
-
-        return self._once(pause.id, take)
+        question = {"question": comparable(pause.value)}
+        if found := self._once(pause.id, lambda: self.questions.take(node, question)):
+            what = "an unsigned answer to interrupt()"
+            self._note_once((pause.id, "answer"), self.restored, "answer", node, what)
+        return found
 
     def _compare_call(self, call: Replayed) -> tuple[object, str, Match, Action | None]:
         place, action = gate_place(call.task, call.name), call.sections["action"]
-        if self.policy is None:
+        if (policy := self.options.policy) is None:
             self._stop(place, "there is no policy to apply; give one")
-        rule, key = self.policy.match(call.name, action), self._key(call.task, call.name, action)
+        rule, key = policy.match(call.name, action), self._key(call.task, call.name, action)
 
         def compare() -> Action | None:
             # Compare in the canonical form that a request holds, in which 20.0 is 20.
@@ -221,8 +210,8 @@ class Player(replaying.GateDouble):
                 self._stop(place, "this needs a signature, and none on record is for it")
             if not then.case.used:
                 self._stop(place, "it waits for a signature, as it does on record", None)
-            verdict = Discrepancy("verdict", place, f"{then.case.verdict}, request {then.case.id}")
-            self._once((key, "verdict"), lambda: self.restored.append(verdict))
+            verdict = f"{then.case.verdict}, request {then.case.id}"
+            self._note_once((key, "verdict"), self.restored, "verdict", place, verdict)
             if not then.case.passes:
                 return refuse(self._rejection(then))
         if (key, "result") not in self._memo:
@@ -238,7 +227,7 @@ class Player(replaying.GateDouble):
 
     def _result(self, call: Replayed, place: str, then: Action | None) -> Plan[tuple[str, Any]]:
         """What the function gave, and whether it `returned` that or `reported` it as an error."""
-        if double := self.doubles.get(call.name):
+        if double := self.options.doubles.get(call.name):
             arguments = exact.original(call.sections["action"])
 
             async def later() -> Any:

@@ -60,13 +60,12 @@ class Recording:
         # Read the rows before the check, so that it covers them even if the thread grows.
         rows = session.read(read.all_rows(thread))
         try:
-            self.values = session.read(
-                one_thread.check_record(session.log, thread, Counter())
-            ).values
+            checked = session.read(one_thread.check_record(session.log, thread, Counter()))
         except Broken as broken:
             raise EvidenceError(
                 f"the log of thread {thread!r} is broken ({broken.message}); run verify"
             ) from None
+        self.values = checked.values
         self._rows, self.tree = Rows(rows), BranchTree(root_checkpoints(rows))
         self._runs: dict[str | None, kinds.Run] = {r.run: r for r in self._rows.of_kind(kinds.Run)}
         if not self.tree.by_id or (at is not None and point["config"] is None):

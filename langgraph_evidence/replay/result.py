@@ -11,7 +11,7 @@ from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.show import visible
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.render import display
-from langgraph_evidence.render.blocks import Fields, Section, Table, literal
+from langgraph_evidence.render.blocks import Fields, Section, literal, table_or
 from langgraph_evidence.replay.matching import changes
 
 
@@ -52,10 +52,10 @@ def rule_findings(place: str, case: Case, now: Match) -> Iterator[Discrepancy]:
         old, new = (rule.model_dump(mode="json") for rule in (then, now))
         yield from (Discrepancy("rule", place, change) for change in changes(old, new, "rule"))
     if now.band != "halt" and bool(case.passes) == (now.band == "deny"):
-        what = "was let through, and is denied now"
-        yield Discrepancy(
-            "action", place, what if case.passes else "did not run, and would run now"
-        )
+        if case.passes:
+            yield Discrepancy("action", place, "was let through, and is denied now")
+        else:
+            yield Discrepancy("action", place, "did not run, and would run now")
 
 
 def _decides(rule: Match) -> str:
@@ -74,8 +74,6 @@ def sections(result: Replay) -> list[Section]:
     lists = {"Restored": result.restored, "Ran": result.ran, "Discrepancies": result.discrepancies}
     for heading, items in lists.items() if result.passed is not None else ():
         rows = [(kind, visible(place), detail) for kind, place, detail in items]
-        found.append(
-            Section(heading, [Table(("Kind", "Where", "What"), rows) if rows else "None."])
-        )
+        found.append(Section(heading, [table_or("None.", ("Kind", "Where", "What"), rows)]))
     verdict = {True: "Passed", False: "Failed", None: "Not checked"}[result.passed]
     return [*found, Section(verdict, [result.summary])]

@@ -37,9 +37,8 @@ def inspect(options: Options, recording: Recording, manifest: Json) -> Replay:
         name, asked = action.case.header.name, action.sections["action"]
         place = gate_place(action.case.task, name)
         if f"row {action.case.opened.seq} (request)" in "".join(manifest["erased"]):
-            found.append(
-                Discrepancy("stop", place, "part of the action is erased, and is not judged")
-            )
+            why = "part of the action is erased, and is not judged"
+            found.append(Discrepancy("stop", place, why))
         else:
             found += rule_findings(place, action.case, options.policy.match(name, asked))
     passed, summary = _judge(options, found, len(actions))
@@ -50,11 +49,11 @@ def run(options: Options, recording: Recording, manifest: Json) -> Plan[Replay]:
     if erased := recording.erased_at_start():
         found = [Discrepancy("erased", path, "was erased, and is not guessed") for path in erased]
         return Replay(manifest, False, "Part of the start is erased. Nothing ran.", [], [], found)
-    serde = options.serde
-    player = Player(recording, serde, options.policy, options.doubles, options.models == "restored")
+    player = Player(options, recording)
     start, given = recording.start.checkpoint, None
     if options.mode == "fresh_run":
-        if (given := recording.projection.view(("", start)).load_input(serde.loads_typed)) is None:
+        given = recording.projection.view(("", start)).load_input(player.serde.loads_typed)
+        if given is None:
             raise EvidenceError("this graph's input is not on record; use checkpoint_resume")
         last = recording.tree.parent(recording.start)
         player.restored.append(Discrepancy("input", "", f"the input of row {recording.start.seq}"))
@@ -62,11 +61,11 @@ def run(options: Options, recording: Recording, manifest: Json) -> Plan[Replay]:
         last = recording.start
     if last:
         player.restored.append(Discrepancy("state", "", f"the checkpoint of row {last.seq}"))
-    graph, ending = _on_scratch(options, recording, last, start), "The run failed."
+    graph, ending = _on_scratch(player, last, start), "The run failed."
     models.install()
     tokens = replaying.current.set(player), compat.running_config.set(None)
     try:
-        ending = yield from _play(options, graph, player, given, start if given is None else None)
+        ending = yield from _play(graph, player, given, start if given is None else None)
     except Unsupported:
         raise
     except Exception as error:
@@ -76,7 +75,7 @@ def run(options: Options, recording: Recording, manifest: Json) -> Plan[Replay]:
         compat.running_config.reset(tokens[1])
     if player.unsupported:
         raise player.unsupported
-    then = _values(_on_scratch(options, recording, recording.end, ""), recording.thread)
+    then = _values(_on_scratch(player, recording.end, ""), recording.thread)
     now = _values(graph, recording.thread)
     found = [*_differences(player), *player.found]
     for key in then | now:
@@ -91,18 +90,16 @@ def run(options: Options, recording: Recording, manifest: Json) -> Plan[Replay]:
     return Replay(manifest, passed, f"{summary} {ending}", player.restored, player.ran, found)
 
 
-def _on_scratch(
-    options: Options, recording: Recording, last: kinds.Checkpoint | None, before: str
-) -> Any:
-    graph = copy.copy(options.graph)
-    graph.checkpointer = ScratchSaver(recording, last, before, options.serde)
+def _on_scratch(player: Player, last: kinds.Checkpoint | None, before: str) -> Any:
+    graph = copy.copy(player.options.graph)
+    graph.checkpointer = ScratchSaver(player.recording, last, before, player.serde)
     graph.store, graph.cache = None if graph.store is None else OverlayStore(graph.store), None
     return graph
 
 
-def _play(options: Options, graph: Any, player: Player, given: Any, start: str | None) -> Plan[str]:
+def _play(graph: Any, player: Player, given: Any, start: str | None) -> Plan[str]:
     """Go on through each pause that the record went through, and say how that ended."""
-    recording = player.recording
+    options, recording = player.options, player.recording
 
     def invoke(given: Any, checkpoint: str | None) -> Wait:
         where = config_at(recording.thread, checkpoint)["configurable"]
@@ -130,9 +127,8 @@ def _play(options: Options, graph: Any, player: Player, given: Any, start: str |
         elif pauses or at_end or not breakpoints:
             where = literal([task.name for task in state.tasks])
             if early or not (recording.end.next or recording.end_began):
-                player.found.append(
-                    Discrepancy("stop", "", f"it paused at {where}, unlike the record")
-                )
+                why = f"it paused at {where}, unlike the record"
+                player.found.append(Discrepancy("stop", "", why))
             return f"It paused at {where}."
         else:
             given, breakpoints = None, breakpoints - 1

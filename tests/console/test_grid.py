@@ -20,7 +20,7 @@ def test_a_cell_opens_its_row_and_a_stale_thread_has_a_banner(office, keys, poli
 
 
 def test_the_grid_needs_no_contract_and_is_paged(office, monkeypatch):
-    monkeypatch.setattr("langgraph_evidence.console.pages.grid.THREADS", 1)
+    monkeypatch.setattr("langgraph_evidence.console.pages.thread.GRID_THREADS", 1)
     office.ask(on="a")
     office.ask(5, on="b")
     client = office.client()

@@ -7,7 +7,8 @@ import time
 import pytest
 
 from langgraph_evidence import Ledger
-from langgraph_evidence.console.pages import decisions, inbox
+from langgraph_evidence.console.pages import decisions
+from langgraph_evidence.console.pages import request as request_page
 from langgraph_evidence.console.pages import thread as thread_page
 from langgraph_evidence.record.canonical import timestamp
 from tests.benchmarks.fill import fill
@@ -155,7 +156,7 @@ def test_a_row_that_is_no_longer_readable_still_gives_a_verdict(office):
 
 
 def test_a_long_record_is_paged_searched_and_rated(db, tmp_path, monkeypatch):
-    monkeypatch.setattr(inbox, "PAGE", 4)
+    monkeypatch.setattr(request_page, "INBOX_PAGE", 4)
     monkeypatch.setattr(decisions, "PAGE", 100)
     ledger = Ledger.open(db, fill(db, tmp_path / "policy.toml", 160, waiting=6, per_thread=40))
     assert ledger.verify().problems == []

@@ -38,7 +38,7 @@ def blind(ledger, thread=None):
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "step"),
     [
-        (graph, "_POLICY", graph._POLICY.replace("50", "500"), 2),
+        (tour, "POLICY_TEXT", graph.POLICY_TEXT.replace("50", "500"), 2),
         (tour, "resume", lambda *args, **options: None, 4),
         (graph.Bank, "refund", pay_twice, 5),
         (tour.Ledger, "verify", blind, 8),

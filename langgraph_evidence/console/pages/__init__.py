@@ -1,1 +1,1 @@
-"""One module per page, each with a `router` and a template of the same name."""
+"""The routes, by subject. Each page has a template of its own."""

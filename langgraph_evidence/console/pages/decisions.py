@@ -41,5 +41,5 @@ def page(visit: Visiting, after: str | None = None) -> Response:
 
 @router.get("/decisions/rates")
 def rates_page(visit: Visiting, since: str = "") -> Response:
-    found = visit.ledger.approval_rates(since or None)
+    found = visit.ledger.read(rates.since(since or None))
     return visit.page("rates.html", since=since, limits=rates, **found._asdict())

@@ -1,4 +1,4 @@
-"""One request: its fields and the form that signs them or, later, the five answers."""
+"""The inbox, and one request: its fields and the form that signs them, or the five answers."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 import re
 from typing import Annotated, NamedTuple
 
-from fastapi import APIRouter, Body
+from fastapi import APIRouter, Body, Query
 from fastapi.responses import Response
 
 from langgraph_evidence.approval.request import SECTIONS, Request, pointer, walk
@@ -14,12 +14,14 @@ from langgraph_evidence.console.context import PageError, Visit, Visiting
 from langgraph_evidence.console.templating import warnings_of
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import lookup
-from langgraph_evidence.history.queues import Shown
+from langgraph_evidence.history.queues import Shown, write_row
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.record.unproven import marked
 from langgraph_evidence.render import blocks, explanation, statuses
 
+INBOX_PAGE = 20
+Page = Annotated[int, Query(ge=1)]
 router = APIRouter()
 
 
@@ -31,10 +33,22 @@ class ShownField(NamedTuple):
     salt: str
 
 
+@router.get("/")
+def inbox(visit: Visiting, waiting: Page = 1, review: Page = 1, decided: Page = 1) -> Response:
+    pages = {"waiting": waiting, "review": review, "decided": decided}
+    queues = visit.ledger.inbox(pages, INBOX_PAGE)
+    shown = [
+        (queue.total, [(item.case.id, len(item.case.rows)) for item in queue.items])
+        for queue in queues.values()
+    ]
+    stamp = visit.stamp(shown)
+    return visit.unchanged(stamp) or visit.page("inbox.html", queues=queues, stamp=stamp)
+
+
 @router.get("/requests/{id}")
 def page(visit: Visiting, id: str) -> Response:
     try:
-        entry = visit.ledger.find_request(id)
+        entry = visit.ledger.read(lookup.request(id))
     except EvidenceError as error:
         raise PageError(404, "No such request", str(error).partition("; `")[0]) from None
     with lookup.readable(entry.thread_id):
@@ -43,7 +57,7 @@ def page(visit: Visiting, id: str) -> Response:
 
 def _page(visit: Visit, item: Shown) -> Response:
     case = item.case
-    expired, written = case.expired(timestamp()), visit.ledger.write_row(case)
+    expired, written = case.expired(timestamp()), visit.ledger.read(write_row(case))
     if same := visit.unchanged(stamp := visit.stamp(len(case.rows), case.status, expired, written)):
         return same
     explained = marked(visit.ledger.explain(case.id))

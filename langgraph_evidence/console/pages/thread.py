@@ -1,4 +1,4 @@
-"""The threads, and one thread: its rows on their branches, the state at a row, and its check."""
+"""Threads as a list and as a grid, and one thread: its rows, the state at a row, and its check."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from langgraph_evidence.history import diff, lookup
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.unproven import marked
 from langgraph_evidence.render import results
-from langgraph_evidence.render.blocks import Fields, Section, leaves
+from langgraph_evidence.render.blocks import Fields, Section, leaves, legend
 
 THREADS, ROWS = 50, 200
+GRID_THREADS = 25
 router = APIRouter()
 
 
@@ -28,6 +29,18 @@ def threads(visit: Visiting, after: str | None = None) -> Response:
         found=found[:THREADS],
         first=after is not None and visit.url("/threads"),
         more=len(found) > THREADS and visit.url("/threads", after=found[-2]["thread"]),
+    )
+
+
+@router.get("/grid")
+def grid(visit: Visiting, after: str | None = None) -> Response:
+    found = visit.ledger.grid(contract=visit.console.contract, after=after, limit=GRID_THREADS)
+    return visit.page(
+        "grid.html",
+        found=marked(found),
+        legend=legend(found),
+        first=after is not None and visit.url("/grid"),
+        more=found["after"] is not None and visit.url("/grid", after=found["after"]),
     )
 
 
