@@ -45,7 +45,7 @@ def _state_at(cipher: Cipher, thread: str, at: Point) -> Op[dict[str, Json]]:
     view, ns, id = CheckpointView(values, saved.data), saved.ns, saved.checkpoint
     config: dict[str, Json] = {"thread_id": thread, "checkpoint_ns": ns, "checkpoint_id": id}
     if ns and isinstance(parents := view.parents(), dict):
-        config["checkpoint_map"] = {**parents, ns: id}
+        config[channels.CHECKPOINT_MAP] = {**parents, ns: id}
     state["config"] = {"configurable": config}
     about = {key: getattr(saved, key) for key in ("ns", "seq", "time", "parent", "step", "source")}
     state["checkpoint"] = {"id": id, **about, "next": list(saved.next)}

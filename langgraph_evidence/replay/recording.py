@@ -78,7 +78,7 @@ class Recording:
         named = max(self.tree.by_id)
         if at is not None:
             where = point["config"]["configurable"]
-            named = where.get("checkpoint_map", {}).get("", where["checkpoint_id"])
+            named = where.get(channels.CHECKPOINT_MAP, {}).get("", where["checkpoint_id"])
         if named not in self.tree.by_id:
             raise EvidenceError(f"checkpoint {named} of the root graph was never saved")
         path = self.tree.path_to(self.tree.by_id[named])
