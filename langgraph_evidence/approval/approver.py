@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from langgraph_evidence.approval.webauthn import Passkey
 
 
-class Revoked(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class Revoked(BaseModel, frozen=True, extra="forbid"):
     key: str
     at: str
 
 
-class Approver(BaseModel):
+class Approver(BaseModel, frozen=True, extra="forbid"):
     """Keys stand without their comments, which often hold an email address."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str
     roles: tuple[str, ...] = ()

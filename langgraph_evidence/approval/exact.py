@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from langgraph_evidence.approval.request import walk
 from langgraph_evidence.record.canonical import Json, canonical
@@ -168,12 +168,9 @@ def _same_members(signed: list[Json], now: list[Json]) -> bool:
 
 def contents(value: Json) -> tuple[str, ...]:
     """Its leaves, in a form that no checkpoint changes."""
+    leaves = (leaf for _, leaf in walk(value) if not isinstance(leaf, dict | list))
+    return tuple(sorted(map(_leaf_text, leaves)))
 
-    def texts() -> Iterator[str]:
-        for _, leaf in walk(value):
-            if not isinstance(leaf, dict | list):
-                yield (
-                    checkpointed(str(original(leaf))) if isinstance(leaf, str) else canonical(leaf)
-                )
 
-    return tuple(sorted(texts()))
+def _leaf_text(leaf: Json) -> str:
+    return checkpointed(str(original(leaf))) if isinstance(leaf, str) else canonical(leaf)

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Annotated, Literal
 
 import rfc8785
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.errors import EvidenceError, GateError
@@ -29,10 +29,8 @@ Path = tuple[str | int, ...]
 Hex32 = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 
 
-class Header(BaseModel):
+class Header(BaseModel, frozen=True, extra="forbid"):
     """The part of a request that stands in its row."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     v: Literal[1] = 1
     id: Hex32

@@ -14,7 +14,7 @@ from decimal import Decimal
 from fnmatch import fnmatchcase
 from typing import Literal, get_args
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from langgraph_evidence.record.canonical import Json, canonical
 
@@ -32,10 +32,8 @@ _MISSING = object()
 _BANDS = get_args(Band)  # From the loosest to the strictest.
 
 
-class Match(BaseModel):
+class Match(BaseModel, frozen=True, extra="forbid"):
     """The rule as it matched. Two are equal exactly when they have the same signed form."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str | None
     """None when no rule matched."""
@@ -74,10 +72,8 @@ class Match(BaseModel):
 NO_MATCH = Match(name=None, band="deny", why="no rule in the policy matches this action")
 
 
-class Rule(BaseModel):
+class Rule(BaseModel, frozen=True, extra="forbid"):
     """One `[[rules]]` table, already checked by the policy's reader."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str
     action: str

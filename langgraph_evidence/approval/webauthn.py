@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from langgraph_evidence.approval import keys
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
@@ -22,18 +22,14 @@ MAX_CREDENTIAL_ID = 1023
 _BACKUP_ELIGIBLE, _BACKED_UP = 0x08, 0x10
 
 
-class Site(BaseModel):
+class Site(BaseModel, frozen=True, extra="forbid"):
     """The policy's `[passkeys]` table: where approvers sign."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     relying_party: str
     origins: tuple[str, ...]
 
 
-class _ClientData(BaseModel):
-    model_config = ConfigDict(strict=True)
-
+class _ClientData(BaseModel, strict=True):
     type: str
     challenge: str
     origin: str

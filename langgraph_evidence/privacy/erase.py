@@ -131,10 +131,8 @@ def _plan(
     ):
         result.kept.append(Problem(thread, None, "a request is pending"))
     elif hold := holds.in_force(rows):
-        problem = Problem(thread, hold.seq, "it is under a legal hold")
-        (result.kept if selection.before and selection.thread is None else result.blocked).append(
-            problem
-        )
+        skipped = result.kept if selection.before and selection.thread is None else result.blocked
+        skipped.append(Problem(thread, hold.seq, "it is under a legal hold"))
     elif broken := (yield from _first_problem(log, thread, rows)):
         result.blocked.append(Problem(thread, broken.seq, f"it does not verify: {broken.message}"))
     else:

@@ -8,10 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from langgraph_evidence.approval.request import SECTIONS, walk
-from langgraph_evidence.privacy.binary import as_text
 from langgraph_evidence.privacy.finder import Finder
 from langgraph_evidence.privacy.pre_adoption import PreAdoption
-from langgraph_evidence.privacy.scrub import FLAG, Scrubber, is_searchable
+from langgraph_evidence.privacy.scrub import FLAG, Scrubber, as_text, is_searchable
 from langgraph_evidence.privacy.walker import uses
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.decode import REFERENCE, references
@@ -90,12 +89,11 @@ def texts(
 
     # With its salt and digest, an erased text could be guessed. Payloads and receipts hold copies
     # of salts, so those go too. That can change more salted values, hence the loop.
-    salted, salts = _with_shared_salts(rows, values), set(_salts_in(bodies.values()))
+    salted = _with_shared_salts(rows, values)
+    salts = {*_salts_in(bodies.values()), *(values.salts[digest] for digest in salted)}
     for _ in range(len(salted) + 2):
         kept = {values.salts[digest] for digest in salted if digest not in removals.left}
-        gone = (
-            (salts | {values.salts[digest] for digest in salted}) - kept if removals.left else set()
-        )
+        gone = salts - kept if removals.left else set()
         scrubber.names = (scrubber.names | kept) - gone
         scrubber.finder = Finder(anywhere | gone, words)
         before = removals.left

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import pickle
+import pickletools
 from base64 import b64decode, b64encode
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from itertools import pairwise
 from typing import Any
 
-from langgraph_evidence.privacy import binary
 from langgraph_evidence.privacy.finder import Finder
 from langgraph_evidence.privacy.walker import BOOKKEEPING, INDIVISIBLE, Role, Use, Walker, numbered
 from langgraph_evidence.record import channels
@@ -27,6 +29,7 @@ _VOCABULARY |= {"tool", "tool_calls", "tool_call", "invalid_tool_call", "tool_us
 _VOCABULARY |= {"args", "arguments", "index", "remove", "success"}
 # LangGraph's codes for objects that are made from keyword arguments, and for a NumPy array.
 _BY_KEYWORD, _ARRAY = (2, 4, 5), 6
+_SCALARS = ("str", "bytes", "bytearray", "int", "float")
 
 
 def is_searchable(text: str) -> bool:
@@ -147,13 +150,13 @@ class Scrubber(Walker):
 
     def scalar(self, value: Any) -> Any:
         binary_data = isinstance(value, bytes | bytearray)
-        text = binary.as_text(value) if binary_data else str(value)
+        text = as_text(value) if binary_data else str(value)
         if self._texts is not None:
             self._texts.append(text if type(value) is not bool else FLAG)
         if type(value) is bool or text in self.names or not self.finder.finds(text):
             return value
         if binary_data:
-            return binary.as_bytes(self.finder.replace(text))
+            return _as_bytes(self.finder.replace(text))
         return self.finder.replace(text) if type(value) is str else ERASED
 
     def tagged(self, tag: str, inner: Json, role: Role) -> Json:
@@ -183,12 +186,12 @@ class Scrubber(Walker):
 
         if kind == "pickle":
             try:
-                return binary.repickled(data, change)
+                return _repickled(data, change)
             except ValueError:
                 pass
         if self._texts is not None:
-            self._texts.append(binary.as_text(data))
-        return binary.overwritten(data, self.finder)
+            self._texts.append(as_text(data))
+        return _overwritten(data, self.finder)
 
     def instance(self, code: int, parts: list[Json], role: Role) -> Json:
         module, name, old, *method = parts
@@ -200,3 +203,48 @@ class Scrubber(Walker):
             }
             return {"$ext": [code, [module, name, new, *method]]}
         return super().instance(code, parts, role)
+
+
+def as_text(data: bytes) -> str:
+    return data.decode(errors="surrogateescape")
+
+
+def _as_bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _overwritten(data: bytes, finder: Finder) -> bytes:
+    """For an unknown format, which may state lengths: each mark is as long as what it hides."""
+
+    def mark(found: str) -> str:
+        size = len(_as_bytes(found))
+        return (ERASED if size >= len(ERASED) else "").ljust(size, "*")
+
+    return _as_bytes(finder.replace(as_text(data), mark))
+
+
+def _repickled(data: bytes, change: Callable[[Any], Any]) -> bytes:
+    """A pickle with `change` applied to each text, number and bytes in it, except class names.
+
+    Nothing is unpickled. Raises `ValueError` if it is not a pickle.
+    """
+    ops = list(pickletools.genops(data))
+    pushes = [at for at, (op, _, _) in enumerate(ops) if op.name not in ("MEMOIZE", "FRAME")]
+    names = {
+        name
+        for n, at in enumerate(pushes)
+        if ops[at][0].name == "STACK_GLOBAL"
+        for name in pushes[n - 2 : n]
+    }
+    spans = pairwise([*(start for _, _, start in ops), len(data)])
+    parts, changed = [], False
+    for at, ((op, old, _), (start, end)) in enumerate(zip(ops, spans, strict=True)):
+        plain = at not in names and any(kind.name in _SCALARS for kind in op.stack_after)
+        if plain and (new := change(old)) is not old and new != old:
+            raw = new.encode(errors="surrogatepass") if isinstance(new, str) else new
+            code = pickle.BINUNICODE8 if isinstance(new, str) else pickle.BINBYTES8
+            parts.append(code + len(raw).to_bytes(8, "little") + raw)
+            changed = True
+        elif op.name != "FRAME":  # Frames are optional, and state lengths that may have changed.
+            parts.append(data[start:end])
+    return b"".join(parts) if changed else data

@@ -74,6 +74,14 @@ def numbered(stem: str, taken: Container[str], count: Counter[str]) -> str:
     return key
 
 
+def distinct(pairs: Iterable[tuple[str, Json]]) -> dict[str, Json]:
+    """An object in which each member stays, even if its key has come to read like another."""
+    found, count = dict[str, Json](), Counter[str]()
+    for key, item in pairs:
+        found[numbered(key, found, count)] = item
+    return found
+
+
 class Walker(ABC):
     """Each method returns a redacted copy of its node. References are never followed."""
 
@@ -114,7 +122,7 @@ class Walker(ABC):
         if type(node) is not dict:
             return node if node is None else self.scalar(node)
         if (tag := tag_of(node)) is None:
-            return self.mapping((self.key(k), self.under(k, v, role)) for k, v in node.items())
+            return distinct((self.key(k), self.under(k, v, role)) for k, v in node.items())
         inner = node[tag]
         if tag == "$map" and type(inner) is list and all(type(pair) is list for pair in inner):
             return {tag: [self.pair(key, item, role) for key, item in inner]}
@@ -126,9 +134,6 @@ class Walker(ABC):
         if tag == "$ext" and inner[0] <= 5 and type(inner[1]) is list and len(inner[1]) >= 3:
             return self.instance(inner[0], inner[1], role)
         return self.tagged(tag, inner, role)
-
-    def mapping(self, members: Iterable[tuple[str, Json]]) -> dict[str, Json]:
-        return dict(members)
 
     def under(self, key: Json, node: Json, role: Role = Role.DATA) -> Json:
         return self.personal(node) if self.is_personal(key, role) else self.walk(node, role)

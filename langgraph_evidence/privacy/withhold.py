@@ -10,8 +10,7 @@ from __future__ import annotations
 import json
 import re
 from base64 import b64decode
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ import orjson
 from langgraph_evidence.approval.request import SECTIONS
 from langgraph_evidence.privacy.finder import Finder
 from langgraph_evidence.privacy.scrub import Scrubber, is_searchable
-from langgraph_evidence.privacy.walker import Role, Use, Walker, numbered, uses
+from langgraph_evidence.privacy.walker import Role, Use, Walker, distinct, uses
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import (
     MISSING,
@@ -198,9 +197,6 @@ class _Thread(Walker):
     def key(self, key: str) -> str:
         return self.cover(key)
 
-    def mapping(self, members: Iterable[tuple[str, Json]]) -> dict[str, Json]:
-        return _distinct(members)
-
     def scalar(self, value: Json) -> Json:
         if type(value) is float or (type(value) is int and abs(value) >= SMALLEST):
             return value if self.cover(str(value)) == str(value) else WITHHELD
@@ -217,14 +213,7 @@ class _Thread(Walker):
 
 def _without(salts: set[str], body: str) -> str:
     covered = _HEX.sub(lambda token: WITHHELD if token[0] in salts else token[0], body)
-    return orjson.dumps(json.loads(covered, object_pairs_hook=_distinct)).decode()
-
-
-def _distinct(pairs: Iterable[tuple[str, Json]]) -> dict[str, Json]:
-    found, count = dict[str, Json](), Counter[str]()
-    for key, item in pairs:
-        found[numbered(key, found, count)] = item
-    return found
+    return orjson.dumps(json.loads(covered, object_pairs_hook=distinct)).decode()
 
 
 def _decoded(data: str) -> str:

@@ -1,4 +1,4 @@
-"""Every kind of row, with its fields. docs/format.md says what each one means.
+"""Every kind of row, with the fields that code reads by name. docs/format.md lists them all.
 
 `Row(thread, seq, body)` gives the class of the body's kind. A field with a default may be left out.
 """
@@ -100,36 +100,27 @@ class Pruned(Row, kind="pruned"):
 class Captured(Row):
     task: str | None = None
     started: str | None = None
-    finished: str | None = None
     error: Ref = None
     lossy: bool = False
-    unfinished: bool = False
-    late: bool = False
 
 
 class Model(Captured, kind="model"):
     model: str | None = None
-    provider: str | None = None
     system: Ref = None
     messages: Ref = None
     tools: Ref = None
     params: Ref = None
     reply: Ref = None
     others: Ref = None
-    partial: Ref = None
     tool_calls: Sequence[str] = ()
     usage: Mapping[str, int] | None = None
-    cached: bool = False
     manual: bool = False
 
 
 class Tool(Captured, kind="tool"):
     name: str | None = None
     call: str | None = None
-    attempt: int | None = None
     args: Ref = None
-    result: Ref = None
-    status: Literal["error"] | None = None
 
 
 # Gates.
@@ -180,8 +171,7 @@ class Explained(AboutRequest):
 class Reopened(Explained, kind="reopened"): ...
 
 
-class Refused(Explained, kind="refused"):
-    names: str | None = None
+class Refused(Explained, kind="refused"): ...
 
 
 class Replaced(Explained, kind="replaced"):

@@ -158,8 +158,6 @@ def broken_link(row: Row, previous: Row | None, log: str) -> tuple[int, str] | N
     if previous is None and fields.get("prev") != GENESIS:
         return row.seq, "the first row names a row before it"
     if previous is not None and fields.get("prev") != previous.hash:
-        return (
-            previous.seq,
-            f"the row was changed: its hash is not the one that row {row.seq} holds",
-        )
+        fault = f"the row was changed: its hash is not the one that row {row.seq} holds"
+        return previous.seq, fault
     return None

@@ -70,7 +70,7 @@ class Marking(Legible):
 
     def read(self, node: Json) -> Json:
         if type(node) is Unproven:
-            return _each_leaf(self.unmarked.read(node.value), Unproven)
+            return _each_leaf(self.unmarked.read(node.value), lambda _, leaf: Unproven(leaf))
         return super().read(node)
 
     def _edit(self, base: Json, changes: dict[str, Json]) -> Json:
@@ -95,14 +95,6 @@ def _opened(node: Json) -> Json:
     return [Unproven(item) for item in node] if type(node) is list else Unproven(node)
 
 
-def _each_leaf(value: Json, change: Callable[[Json], Json]) -> Json:
-    if isinstance(value, dict) and value:
-        return {key: _each_leaf(item, change) for key, item in value.items()}
-    if isinstance(value, list) and value:
-        return [_each_leaf(item, change) for item in value]
-    return change(value)
-
-
 def holds(value: Json) -> bool:
     """Whether any leaf is unproven."""
     if isinstance(value, dict):
@@ -121,7 +113,7 @@ def plain(value: Json) -> Json:
     """Without its marks."""
     if not holds(value):
         return value
-    return _each_leaf(value, lambda leaf: leaf.value if type(leaf) is Unproven else leaf)
+    return _each_leaf(value, lambda _, leaf: leaf.value if type(leaf) is Unproven else leaf)
 
 
 def like(source: Json, derived: Json) -> Json:
@@ -141,7 +133,7 @@ def separate(document: dict[str, Json]) -> dict[str, Json]:
         paths.append(path)
         return leaf.value
 
-    return {**_each_path(document, "", unwrap), "unproven": paths}
+    return {**_each_leaf(document, unwrap), "unproven": paths}
 
 
 def marked(document: dict[str, Json]) -> dict[str, Json]:
@@ -152,17 +144,17 @@ def marked(document: dict[str, Json]) -> dict[str, Json]:
     def wrap(path: str, leaf: Json) -> Json:
         return Unproven(leaf) if path in paths and type(leaf) is not Unproven else leaf
 
-    return dict(_each_path(document, "", wrap))
+    return dict(_each_leaf(document, wrap))
 
 
-def _each_path(value: Json, path: str, change: Callable[[str, Json], Json]) -> Json:
-    """A path reads `saw.model.messages[0].content`, or `action["a key"]`."""
+def _each_leaf(value: Json, change: Callable[[str, Json], Json], path: str = "") -> Json:
+    """`change` gets each leaf with its path, like `saw.messages[0].content` or `action["a key"]`."""
     if isinstance(value, dict) and value:
-        return {key: _each_path(item, path + _step(key), change) for key, item in value.items()}
+        return {key: _each_leaf(item, change, path + _step(key)) for key, item in value.items()}
     if isinstance(value, list) and value:
-        return [_each_path(item, f"{path}[{n}]", change) for n, item in enumerate(value)]
+        return [_each_leaf(item, change, f"{path}[{n}]") for n, item in enumerate(value)]
     return change(path.removeprefix("."), value)
 
 
 def _step(key: str) -> str:
-    return f".{key}" if _WORD.fullmatch(key) else f"[{json.dumps(key)}]"
+    return f".{key}" if _WORD.fullmatch(str(key)) else f"[{json.dumps(key)}]"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from langgraph_evidence.approval import guard
@@ -17,7 +17,7 @@ from langgraph_evidence.record.canonical import ERASED, canonical
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.requests.fields import disclosed
 from langgraph_evidence.store.read import Values
-from langgraph_evidence.verify import findings, sequence
+from langgraph_evidence.verify import findings
 from langgraph_evidence.verify.findings import Asked, same_rule
 from langgraph_evidence.verify.order import SKEW, OrderCheck, later
 from langgraph_evidence.verify.remainders import fields_of
@@ -25,6 +25,10 @@ from langgraph_evidence.verify.report import Finding, need
 
 _NEVER = "~"  # It sorts after every time.
 _MOVED = "it counts a key for someone who got that key after it had signed"
+_REPEATED = (
+    "one approval let the action through again, though it had returned or was not "
+    "declared safe to repeat at first"
+)
 
 
 def _check_times(header: Header, time: str) -> None:
@@ -76,20 +80,20 @@ class Approvals:
                 self._decision(row, asked)
                 self._weigh_review(row, asked, now)
             case kinds.Reopened():
-                self._reopened(asked)
+                need(asked.case.decision, "it reopens a request that was not decided")
+                need(not asked.case.used, "it reopens a request that its gate has answered")
             case kinds.Pass():
                 self._pass(row, asked)
                 self._weigh_pass(row, asked, now)
             case kinds.Stopped():
                 denied = asked.case.header.rule.band == "deny"
                 verdicts = ["deny"] if denied else [verdict for verdict, _ in asked.rejections]
-                backed = row.verdict in verdicts
-                need(backed, "no rule and no signature stopped the action so")
+                need(row.verdict in verdicts, "no rule and no signature stopped the action so")
             case kinds.Replaced():
                 self._replaced[row.by].add(asked.case.id)
             case kinds.Result() | kinds.Outcome():
                 self._end(row, asked.case)
-        self.findings += sequence.check(row, asked, self.values.erased, self._tally)
+        self._check_sequence(row, asked)
         asked.case.apply(row)
 
     def _request(self, row: kinds.Request) -> None:
@@ -175,19 +179,17 @@ class Approvals:
         tally = guard.tally(asked.case, asked.askers, policy, as_filed=as_filed)
         return tally.verdict, list(tally.signers)
 
+    def _tallies(self, row: Row, asked: Asked) -> Iterator[tuple[str | None, list[str]]]:
+        return (self._tally(row, asked, as_filed) for as_filed in (True, False))
+
     def _decision(self, row: kinds.Decision, asked: Asked) -> None:
         recorded = row.verdict, row.approvers
-        counted = (self._tally(row, asked, as_filed) for as_filed in (True, False))
         # A rejection that was valid when it was filed stays valid under any later policy.
-        backed = recorded in asked.rejections or (recorded[0] and recorded in counted)
+        backed = recorded in asked.rejections or recorded in self._tallies(row, asked)
         need(backed, "the signatures do not come to this decision")
         need(not asked.case.decision, "the request has a decision already")
         if recorded not in (*asked.rejections, self._tally(row, asked, as_filed=True)):
             self.findings.append(asked.finding("moved_key", _MOVED))
-
-    def _reopened(self, asked: Asked) -> None:
-        need(asked.case.decision, "it reopens a request that was not decided")
-        need(not asked.case.used, "it reopens a request that its gate has answered")
 
     def _pass(self, row: kinds.Pass, asked: Asked) -> None:
         case, attempt = asked.case, row.attempt
@@ -231,3 +233,47 @@ class Approvals:
             rejected = end[1:] == ("outcome", 1) and case.stopped and case.verdict != "deny"
             need(rejected, f"no pass stands behind this {row.kind}")
         self._attempt_ends.add(end)
+
+    def _check_sequence(self, row: Row, asked: Asked) -> None:
+        """Whether a gate can write this row next. `asked.case` has the rows before it."""
+        case = asked.case
+        halt = case.header.rule.band == "halt"
+        counted = self._tallies(row, asked)
+        if case.closed and not case.used:
+            need(
+                row.kind in ("refused", "carried", "bound"),
+                "the request was closed before this row",
+            )
+        match row:
+            case kinds.Receipt():
+                receipt = guard.signed(row)
+                need(not guard.filed_as(receipt, case), "the receipt was filed already")
+                takes = case.status != "used" and not all(verdict for verdict, _ in counted)
+                need(takes, "the request was decided before this receipt")
+                in_time = receipt.statement.verdict in guard.NO or not case.expired(row.time)
+                need(in_time, "an approval was filed after the request expired")
+            case kinds.Decision() | kinds.Reopened():
+                need(halt or case.header.rule.band == "review", "a rule decided the request")
+                # This is only a finding, because the first release wrote such rows.
+                approves = isinstance(row, kinds.Decision) and row.verdict == "approve"
+                if case.verdict in guard.NO or (asked.rejections and approves):
+                    message = "a person said no, and a later row sets that decision aside"
+                    self.findings.append(asked.finding("reopened_rejection", message))
+            case kinds.Pass() if halt and not case.passes:
+                decided = case.verdict == "approve" and ("approve", [*case.approvers]) in counted
+                need(decided, "no decision names the signatures on which the action passed")
+            case kinds.Pass() if halt:
+                recorded = case.result and case.returned and not case.result.lossy
+                if recorded or not case.passes[0].idempotent:
+                    self.findings.append(asked.finding("repeated_pass", _REPEATED))
+            case kinds.Stopped():
+                need(not case.stopped, "the request was stopped already")
+                # The first release could pass after a rejection. That pass gets its own finding.
+                decided = row.verdict == case.verdict or (halt and bool(case.passes))
+                need(decided, "no decision stands behind this stop")
+            case kinds.Result():
+                need(None in (row.returned, row.error), "the action both returned and failed")
+            case kinds.Withdrawn() if case.used:
+                by_erasure = any(digest in self.values.erased for digest in case.fields)
+                waits = by_erasure and case.status == "review"
+                need(waits, "it withdraws a request at which no gate waits")

@@ -5,21 +5,59 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
+from typing import NamedTuple
 
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.approval.request import SECTIONS, Path
-from langgraph_evidence.approval.rule import Match
+from langgraph_evidence.approval.request import SECTIONS, Path, assemble
+from langgraph_evidence.approval.rule import NO_MATCH, Match
 from langgraph_evidence.record.canonical import canonical
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.verify.conditions import Possible, possible
 from langgraph_evidence.verify.order import later
 from langgraph_evidence.verify.remainders import Field
 from langgraph_evidence.verify.report import Finding
+
+
+class Possible(NamedTuple):
+    rules: list[Match]
+    """Each of these rules can have been the first to match."""
+    unknown: set[str]
+    """The paths whose conditions could not be evaluated. Each may also have denied the action."""
+
+
+def possible(policy: Policy, name: str, fields: Sequence[Field]) -> Possible:
+    """The rules that a policy can have given an action of which only some fields are proven."""
+    proven = [(field.path, field.leaf) for field in fields if field.proven]
+    action = assemble(proven)["action"]
+    if len(proven) == len(fields):
+        return Possible([policy.match(name, action)], set())
+    paths = [path[1:] for path, _ in proven if path[0] == "action"]
+    found = Possible([], set())
+    for rule in (rule for rule in policy.rules if fnmatchcase(name, rule.action)):
+        known = {key: tests for key, tests in rule.when.items() if _is_proven(key, paths)}
+        match = rule.model_copy(update={"when": known}).match(name, action)
+        if match is not None:
+            found.rules.append(match.model_copy(update={"when": rule.model_dump()["when"]}))
+            if match.why or len(known) == len(rule.when):
+                return found
+        found.unknown.update(rule.when.keys() - known)
+    found.rules.append(NO_MATCH)
+    return found
+
+
+def _is_proven(dotted: str, proven: Sequence[Path]) -> bool:
+    """Whether a proven leaf stands at this path, above it or below it."""
+
+    def same(key: str, step: str | int) -> bool:
+        is_index = isinstance(step, int) and re.fullmatch("[0-9]{1,9}", key)
+        return (int(key) if is_index else key) == step
+
+    return any(all(map(same, dotted.split("."), path)) for path in proven)
 
 
 @dataclass

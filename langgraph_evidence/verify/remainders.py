@@ -80,10 +80,8 @@ class _OwnText(Legible):
                 return self.read(self._patched(node))
             case "$join":
                 return [self.read(node[tag][0]), *map(self.read, node[tag][1])]
-            case "$ext" if (
-                type(node[tag][1]) is not list
-            ):  # Its parts are needed to read the object.
-                return self._whole_text.read(node)
+            case "$ext" if type(node[tag][1]) is not list:
+                return self._whole_text.read(node)  # Its parts are needed to read the object.
             case "$bytes":
                 return b64decode(node[tag]).decode("latin-1")
             case "$opaque":  # Where a length must stay, a short gap is filled with stars.

@@ -22,9 +22,8 @@ class Problem:
 
     def __str__(self) -> str:
         row = "" if self.seq is None else f", row {self.seq}"
-        return (
-            f"thread {self.thread!r}{row}: {self.message}" if self.thread or row else self.message
-        )
+        place = f"thread {self.thread!r}{row}: " if self.thread or row else ""
+        return f"{place}{self.message}"
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,6 @@ import hashlib
 import os
 import re
 from base64 import b64decode, b64encode
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,26 +25,49 @@ class NewestRow(NamedTuple):
     hash: str
 
 
-@dataclass(frozen=True)
-class SealFile:
-    first: seal.Seal
-    name: str
-    log: str
-    number: int
-    previous: str | None
-    earliest: str
-    """A row that the seal does not cover cannot honestly be dated before this."""
-    heads: dict[str, NewestRow]
-    whole: bool
-    """Whether `heads` has every thread of the seal."""
-    signed_by: str
-
-
 class _AnyKey:
     """Lets every security key sign without its PIN, because seals are made on a schedule."""
 
     def __contains__(self, key: object) -> bool:
         return True
+
+
+class SealFile:
+    """Raises unless the signature is good and the leaves belong to the signed root."""
+
+    def __init__(self, first: seal.Seal, leaves: list[Json], keys: list[str] | None) -> None:
+        key = sshsig.verify(first.signature, first.statement.encode(), seal.NAMESPACE, _AnyKey())
+        need(keys is None or key in keys, "it was not signed by your sealing key")
+        statement = parse(first.statement)
+        need(statement["v"] == FORMAT, "it is in a newer format")
+        _check_root(statement, leaves)
+        self.heads = {leaf["thread"]: NewestRow(leaf["seq"], leaf["hash"]) for leaf in leaves}
+        need(len(self.heads) == len(leaves), "a thread stands twice")
+        self.first = first
+        self.name = f"seal {statement['number']:d} of {statement['time']}"
+        self.log: str = statement["log"]
+        self.number: int = statement["number"]
+        self.previous: str | None = statement["previous"]
+        self.earliest = later(statement["time"], -SKEW)
+        """A row that the seal does not cover cannot honestly be dated before this."""
+        self.whole: bool = len(self.heads) == statement["threads"]
+        """Whether `heads` has every thread of the seal."""
+        fingerprint = b64encode(hashlib.sha256(b64decode(key.split()[1])).digest()).decode()
+        self.signed_by = f"SHA256:{fingerprint.rstrip('=')}"
+
+
+def _check_root(statement: Json, leaves: list[Json]) -> None:
+    signed, without_proof = statement["root"], []
+    for leaf in leaves:
+        index, proof = leaf.pop("index", None), leaf.pop("proof", None)
+        if proof is None:
+            without_proof.append(canonical(leaf))
+        else:
+            path, node = [*map(bytes.fromhex, proof)], seal.hashed(canonical(leaf))
+            root = merkle.root_by_proof(node, index, statement["threads"], path)
+            need(root and root.hex() == signed, "a proof does not lead to the signed root")
+    rooted = not without_proof or seal.root(without_proof) == signed
+    need(rooted, "its leaves do not give the signed root")
 
 
 def sealing_keys(path: File) -> list[str]:
@@ -55,13 +76,13 @@ def sealing_keys(path: File) -> list[str]:
     return keys
 
 
-def read(path: File, keys: Collection[str] | None) -> SealFile:
+def read(path: File, keys: list[str] | None) -> SealFile:
     """Raises `Contradiction` for an invalid seal, and `EvidenceError` for any other file."""
     first, *leaves = _text(path).strip().split("\n")
     if f'"{seal.SEAL_TYPE}"' not in first:
         raise EvidenceError(f"{path} is not a seal; give the file that `seal --out` wrote")
     try:
-        return _checked(seal.Seal.parse(first), [*map(parse, leaves)], keys)
+        return SealFile(seal.Seal.parse(first), [*map(parse, leaves)], keys)
     except (Contradiction, RepeatedKey) as error:
         cause = str(error)
     except ReceiptRefused as refusal:
@@ -69,39 +90,6 @@ def read(path: File, keys: Collection[str] | None) -> SealFile:
     except MALFORMED:
         cause = "it does not have the recorded form"
     raise Contradiction(f"{path}: {cause}")
-
-
-def _checked(first: seal.Seal, leaves: Sequence[Json], keys: Collection[str] | None) -> SealFile:
-    key = sshsig.verify(first.signature, first.statement.encode(), seal.NAMESPACE, _AnyKey())
-    need(keys is None or key in keys, "it was not signed by your sealing key")
-    statement, without_proof = parse(first.statement), []
-    need(statement["v"] == FORMAT, "it is in a newer format")
-    for leaf in leaves:
-        index, proof = leaf.pop("index", None), leaf.pop("proof", None)
-        if proof is None:
-            without_proof.append(canonical(leaf))
-        else:
-            path, node = [*map(bytes.fromhex, proof)], seal.hashed(canonical(leaf))
-            root = merkle.root_by_proof(node, index, statement["threads"], path)
-            need(
-                root and root.hex() == statement["root"], "a proof does not lead to the signed root"
-            )
-    rooted = not without_proof or seal.root(without_proof) == statement["root"]
-    need(rooted, "its leaves do not give the signed root")
-    heads = {leaf["thread"]: NewestRow(leaf["seq"], leaf["hash"]) for leaf in leaves}
-    need(len(heads) == len(leaves), "a thread stands twice")
-    fingerprint = b64encode(hashlib.sha256(b64decode(key.split()[1])).digest()).decode()
-    return SealFile(
-        first,
-        name=f"seal {statement['number']:d} of {statement['time']}",
-        log=statement["log"],
-        number=statement["number"],
-        previous=statement["previous"],
-        earliest=later(statement["time"], -SKEW),
-        heads=heads,
-        whole=len(heads) == statement["threads"],
-        signed_by=f"SHA256:{fingerprint.rstrip('=')}",
-    )
 
 
 def _text(path: File) -> str:

@@ -180,10 +180,8 @@ def _backdated(sealed: SealFile, only: str | None) -> Op[list[Problem]]:
         # A file with only some of a seal's leaves cannot show that the seal lacks a thread.
         if only in (None, thread) and last > covered and (covered or sealed.whole):
             seq, time = yield from seals.first_before(thread, covered, sealed.earliest)
-            message = (
-                f"it is dated {time}, but {sealed.name} does not cover it: it was written later"
-            )
-            found.append(Problem(thread, seq, message))
+            fault = f"it is dated {time}, but {sealed.name} does not cover it: it was written later"
+            found.append(Problem(thread, seq, fault))
     return found
 
 
@@ -197,9 +195,8 @@ def verify_all(
 ) -> Report:
     """The log's own checks, and then each seal."""
     sealed = Report()
-    found = _load(
-        [files] if isinstance(files, str | os.PathLike) else files or (), key, authority, sealed
-    )
+    paths = [files] if isinstance(files, str | os.PathLike) else files or ()
+    found = _load(paths, key, authority, sealed)
     vanished = thread is not None and not session.read(read.rows(thread, limit=1))
     if vanished and any(thread in each.heads for each in found):
         report = Report()

@@ -305,7 +305,7 @@ class Check:
             wanted = header["id"], case.row["digest"], row["reason"]
             got = said["request"], said["digest"], {"$ref": said["reason"]}
             need(got == wanted, "what was signed is not this request with this reason")
-            entitled = person and approver(signer) == person
+            entitled = person and approver(signer) == person  # A forged policy can list the id "".
             need(entitled, f"{person} could not sign this with this key")
             yours = not self.keys or trusted(self.keys, person, signer, now)
             need(yours, f"your keys do not let {person} sign with this key at that time")
@@ -313,7 +313,7 @@ class Check:
             self.counts["revoked keys"] += any(revoked_at(p, signer.key) != "~" for p in self.keys)
         elif kind == "decision":  # A rejection that was valid when it was filed stays valid.
             recorded = row["verdict"], row["approvers"]
-            backed = recorded in case.noes or (row["verdict"] and recorded in case.counted)
+            backed = recorded in case.noes or recorded in case.counted
             need(backed, "the signatures do not come to this decision")
         elif kind == "pass":  # Step 6.
             allowed = rule["band"] != "deny" and not case.kinds["stopped"]
@@ -1170,10 +1170,8 @@ def from_base64url(text: str) -> bytes:
 def receipt_signer(signature: Json, statement: str) -> Signer:
     if signature["format"] == "sshsig":
         return ssh_signer(signature["armored"], statement, RECEIPTS)
-    data, raw = (
-        from_base64url(signature["authenticator_data"]),
-        from_base64url(signature["client_data_json"]),
-    )
+    data = from_base64url(signature["authenticator_data"])
+    raw = from_base64url(signature["client_data_json"])
     client, challenge = parse(raw.decode()), digest_of(statement.encode())
     need(signature["key"].startswith("passkey "), "the key is no passkey")
     need(client["type"] == "webauthn.get", "the passkey made no assertion")

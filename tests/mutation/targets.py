@@ -28,7 +28,7 @@ TARGETS = {
         "gate requests replay/test_replay.py",
     ),
     "checks": Target(
-        "verify/approvals.py verify/conditions.py verify/findings.py verify/sequence.py",
+        "verify/approvals.py verify/findings.py",
         "verify/test_approvals.py verify/test_sequences.py",
     ),
     "verify": Target(

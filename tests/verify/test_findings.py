@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from langgraph_evidence import Ledger, Policy
 from langgraph_evidence.approval.request import walk
 from langgraph_evidence.approval.rule import OPERATORS
-from langgraph_evidence.verify import conditions as package
+from langgraph_evidence.verify import findings as package
 from langgraph_evidence.verify import standalone as verifier
 from langgraph_evidence.verify.remainders import Field
 from tests.support.backend import thread
