@@ -148,7 +148,7 @@ def marked(document: dict[str, Json]) -> dict[str, Json]:
 
 
 def _each_leaf(value: Json, change: Callable[[str, Json], Json], path: str = "") -> Json:
-    """`change` gets each leaf with its path, like `saw.messages[0].content` or `action["a key"]`."""
+    """`change` gets each leaf and its path, like `saw.messages[0].content` or `action["a key"]`."""
     if isinstance(value, dict) and value:
         return {key: _each_leaf(item, change, path + _step(key)) for key, item in value.items()}
     if isinstance(value, list) and value:

@@ -14,7 +14,7 @@ VALUES = [0, 50, 50.5, -1, "50", "50.50", "-1", "007", "5e1", "a", "", True, Fal
 def test_every_condition_holds_as_it_does_at_the_gate():
     for value, test, operand in itertools.product([*VALUES, None, []], gate.OPERATORS, VALUES):
         operand = [operand, "a"] if test == "in" else operand
-        assert verifier.holds(value, test, operand) is gate.holds(value, test, operand)
+        assert verifier.holds(value, test, operand) is gate.satisfies(value, test, operand)
 
 
 def test_a_halt_rule_covers_what_it_covers_at_the_gate():
