@@ -22,8 +22,7 @@ from langgraph_evidence.approval.rule import OPERATORS, ORDERINGS, Band, Rule, n
 from langgraph_evidence.approval.sshsig import SshKey
 from langgraph_evidence.approval.webauthn import PREFIX, Passkey, Site
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.record.canonical import SAFE_INTEGER, Json, timestamp
-from langgraph_evidence.record.strict import each_key_once
+from langgraph_evidence.record.canonical import SAFE_INTEGER, Json, each_key_once, timestamp
 
 TOP_KEYS = ("personal", "approvers", "passkeys", "rules")
 MAX_CHARACTERS = 1_000_000

@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import Any
 
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.record.strict import each_key_once
+from langgraph_evidence.record.canonical import each_key_once
 from langgraph_evidence.staging import staged
 
 

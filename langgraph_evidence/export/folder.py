@@ -20,9 +20,8 @@ from langgraph_evidence.export import checking
 from langgraph_evidence.export.page import Page
 from langgraph_evidence.privacy.withhold import StandIn, Withholder
 from langgraph_evidence.record import seal
-from langgraph_evidence.record.canonical import FORMAT, Json, sha256, timestamp
+from langgraph_evidence.record.canonical import FORMAT, Json, parse, sha256, timestamp
 from langgraph_evidence.record.rows import Row, row_body
-from langgraph_evidence.record.strict import parse
 from langgraph_evidence.staging import staged
 from langgraph_evidence.store import read, schema, seals, search
 from langgraph_evidence.store.ops import Op

@@ -12,10 +12,9 @@ from langgraph_evidence.approval.show import count, listed, visible
 from langgraph_evidence.history import explain
 from langgraph_evidence.history.events import Rows
 from langgraph_evidence.record import times
-from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.canonical import Json, parse
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.seal import Seal
-from langgraph_evidence.record.strict import parse
 from langgraph_evidence.record.unproven import Marking
 from langgraph_evidence.render import explanation, statuses
 from langgraph_evidence.render.blocks import Fields, table_or

@@ -1,12 +1,14 @@
-"""The bytes that are hashed and signed, and the one way each of them is hashed."""
+"""The one way in which the record's JSON is written, parsed and hashed."""
 
 from __future__ import annotations
 
 import hashlib
+import json
 import secrets
 from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
+import orjson
 import rfc8785
 
 FORMAT = 1
@@ -20,6 +22,38 @@ Json: TypeAlias = Any
 def canonical(document: Json) -> str:
     """The RFC 8785 form."""
     return rfc8785.dumps(document).decode()
+
+
+class RepeatedKey(ValueError):
+    def __init__(self) -> None:
+        super().__init__("an object has the same key twice")
+
+
+def parse(text: str) -> Json:
+    """Raises `ValueError` unless the text is JSON, and `RepeatedKey` if a key stands twice.
+
+    Parsers disagree on which of two equal keys counts, so such a text could tell a check one thing
+    and a reader another.
+    """
+    parsed = orjson.loads(text)
+    # Nearly every text is just what orjson writes, and then it cannot have lost a key.
+    try:
+        if orjson.dumps(parsed) == text.encode():
+            return parsed
+    except orjson.JSONEncodeError:  # orjson reads deeper nesting than it writes.
+        pass
+    try:
+        json.loads(text, object_pairs_hook=each_key_once)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    return parsed
+
+
+def each_key_once(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
+    """An `object_pairs_hook` for `json.loads`."""
+    if len(found := dict(pairs)) < len(pairs):
+        raise RepeatedKey
+    return found
 
 
 def sha256(text: str) -> str:

@@ -15,9 +15,8 @@ import orjson
 import ormsgpack
 
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.record.canonical import ERASED, Json
+from langgraph_evidence.record.canonical import ERASED, Json, parse
 from langgraph_evidence.record.encode import Typed, pack
-from langgraph_evidence.record.strict import parse
 
 MISSING, SECRET = "[missing]", "[secret]"
 REFERENCES = ("$ref", "$personal", "$secret")

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 import orjson
 
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.record.canonical import FORMAT, Json, canonical, sha256
-from langgraph_evidence.record.strict import RepeatedKey, parse
+from langgraph_evidence.record.canonical import FORMAT, Json, RepeatedKey, canonical, parse, sha256
 
 GENESIS = "0" * 64
 

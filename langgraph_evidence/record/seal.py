@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import orjson
 
-from langgraph_evidence.record.canonical import FORMAT, canonical, new_id, sha256
+from langgraph_evidence.record.canonical import FORMAT, canonical, new_id, parse, sha256
 from langgraph_evidence.record.merkle import Tree, leaf_hash
 from langgraph_evidence.record.rows import Row, row_body
-from langgraph_evidence.record.strict import parse
 
 SEAL_TYPE = "evidence_seal"
 NAMESPACE = "langgraph-evidence-seal"

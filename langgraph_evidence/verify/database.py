@@ -7,14 +7,15 @@ from collections.abc import Iterable, Sequence
 
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.requests import lifecycle
-from langgraph_evidence.requests.index import reindex
-from langgraph_evidence.store import read, schema, search
+from langgraph_evidence.record.encode import Encoder
+from langgraph_evidence.requests import index, lifecycle
+from langgraph_evidence.requests.askers import Listed
+from langgraph_evidence.store import read, requests, schema, search
+from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.langgraph_tables import missing_tables
 from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
-from langgraph_evidence.verify import derived
 from langgraph_evidence.verify.approvals import Approvals
 from langgraph_evidence.verify.one_thread import NO_ROWS, Checked, blaming, check_record
 from langgraph_evidence.verify.report import Broken, Finding, Problem, Report, some
@@ -64,7 +65,7 @@ class Verification:
             with blaming(None):
                 if values is not None and compare_tables:
                     yield from compare(log.tables(thread), checked.projection, counts)
-                yield from derived.check(log.cipher, thread, cases, checked.askers, values)
+                yield from _check_derived(log.cipher, thread, cases, checked.askers, values)
         except Broken as broken:
             self.report.problems.append(Problem(thread, broken.seq, broken.message))
 
@@ -119,6 +120,35 @@ class Verification:
         report.counts = +report.counts
 
 
+def _check_derived(
+    cipher: Cipher, thread: str, cases: Iterable[Case], askers: Listed, values: read.Values | None
+) -> Op[None]:
+    """Compares the request index and the list of askers with the rows that they are made from.
+
+    Without `values`, as in an encrypted thread, fingerprints and askers cannot be checked.
+    """
+    _, secret, listed = yield from read.thread_line(thread)
+    if secret is None:
+        raise Broken(None, "its line in evidence_threads is missing")
+    lines = yield from requests.lines(thread)
+    encoder = None
+    if values is not None and (cipher.active or ":" not in secret):
+        key = bytes.fromhex(cipher.reveal(secret) if ":" in secret else secret)
+        encoder = Encoder(key, frozenset())
+    for case in cases:
+        entry, mark = lines.pop(case.id, (None, None))
+        if entry != case.entry() or (
+            encoder and values and mark != index.mark(encoder, case, values)
+        ):
+            raise Broken(case.opened.seq, "evidence_requests differs from the rows; run rebuild")
+    for request in lines:
+        raise Broken(None, f"evidence_requests lists {request}, but its rows are gone")
+    if shared := (yield from requests.shared_id(thread)):  # Readers find a request by its id alone.
+        raise Broken(None, f"the id of request {shared[0]} is also used in thread {shared[1]!r}")
+    if values is not None and not askers.agrees(listed, values):
+        raise Broken(None, "evidence_threads.askers differs from the rows; run rebuild")
+
+
 def _chosen(session: Session, thread: str | None) -> Iterable[str]:
     """The named thread, or else all. Raises if there is no such thread, or no readable log."""
     session.read(schema.log_id())
@@ -156,7 +186,7 @@ def rebuild_all(session: Session, thread: str | None) -> Report:
         checked = yield from check_record(session.log, txn.thread, Counter())
         with blaming(None):
             yield from restore(txn, checked.projection)
-            reindex(txn, checked.about_requests, checked.values)
+            index.reindex(txn, checked.about_requests, checked.values)
             yield from lifecycle.catch_up(txn)
             checked.askers.restore(txn, checked.values)
         report.counts.update(threads=1, checkpoints=len(checked.projection.checkpoints))

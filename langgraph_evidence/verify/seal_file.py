@@ -12,8 +12,7 @@ from typing import NamedTuple
 from langgraph_evidence.approval import sshsig
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
 from langgraph_evidence.record import merkle, seal
-from langgraph_evidence.record.canonical import FORMAT, Json, canonical
-from langgraph_evidence.record.strict import RepeatedKey, parse
+from langgraph_evidence.record.canonical import FORMAT, Json, RepeatedKey, canonical, parse
 from langgraph_evidence.verify.order import SKEW, later
 from langgraph_evidence.verify.report import MALFORMED, Contradiction, need
 

@@ -9,9 +9,8 @@ from itertools import pairwise
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record import seal
-from langgraph_evidence.record.canonical import Json, timestamp
+from langgraph_evidence.record.canonical import Json, parse, timestamp
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.record.strict import parse
 from langgraph_evidence.signing import sign_bytes
 from langgraph_evidence.staging import staged
 from langgraph_evidence.store import read, schema, seals

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from langgraph_evidence import EvidenceError, Policy
+from langgraph_evidence.record.canonical import RepeatedKey, parse
 from langgraph_evidence.record.decode import Exact, Legible
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.record.strict import RepeatedKey, parse
 
 A, B = "a" * 64, "b" * 64
 documents = st.recursive(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from langchain_core.messages import HumanMessage
 
 from langgraph_evidence.approval.request import walk
-from langgraph_evidence.record.strict import parse
+from langgraph_evidence.record.canonical import parse
 from langgraph_evidence.requests import fields
 from langgraph_evidence.store import requests
 from tests.support import remainders
