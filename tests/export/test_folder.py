@@ -69,7 +69,9 @@ def test_decisions_agree_with_explain_after_forks_and_edits(desk, tmp_path, dura
     desk.ledger.export(tmp_path / "out")
     decisions = lines(tmp_path / "out", "decisions.jsonl")
     assert {"used", "withdrawn", "replaced", "review"} <= {each["status"] for each in decisions}
-    assert len({each["saw"]["model"]["seq"] for each in decisions if each["saw"]["model"]}) > 1
+    # A checkpoint that is saved late can follow the next reply, and then a link is ambiguous.
+    linked = {each["saw"]["model"]["seq"] for each in decisions if each["saw"]["model"]}
+    assert len(linked.union(*(each["saw"].get("candidates", ()) for each in decisions))) > 1
     for each in decisions:
         assert_agrees(each, desk.ledger.explain(each["request"]))
     assert check(tmp_path / "out")["ok"]
