@@ -205,11 +205,12 @@ def set_resume(command: Command[Any], resume: object) -> None:
 # The Agent Server.
 
 _SERVER = "langgraph_api.utils"
+AUTH_USER = "langgraph_auth_user"
 
 
 def actor(configurable: Mapping[str, Any]) -> str | None:
     """Who is calling. A user whom the Agent Server authenticated outranks what the client says."""
-    user = configurable.get("langgraph_auth_user")
+    user = configurable.get(AUTH_USER)
     if _is_served():
         user = user or _server_user()
         who = None if user is None else _private(user, "identity")

@@ -73,6 +73,7 @@ os.environ.pop("LANGGRAPH_EVIDENCE_DB", None)
 
 
 def pytest_addoption(parser):
+    parser.addoption("--all-modes", action="store_true", help="every scenario in every mode")
     parser.addoption(
         "--require-programs",
         action="store_true",

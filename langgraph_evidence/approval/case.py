@@ -199,9 +199,9 @@ class Case:
         return self.decided.approvers if self.decided else ()
 
     @property
-    def call(self) -> tuple[str, str, int]:
+    def call(self) -> tuple[str, int]:
         """Tells the gate call that opened this request from an identical one in the same step."""
-        return self.opened.task, self.opened.place, self.opened.nth
+        return self.opened.place, self.opened.nth
 
     def outranked_by(self, other: Case, call: object, left: int | None) -> bool:
         """Whether a no to the other request, for the same action, outranks an approval of this one.

@@ -152,11 +152,11 @@ def replaced(code: Code, why: str, tried: bool, by: str) -> ReceiptRefused:
 
 def closure(case: Case) -> ReceiptRefused:
     """The answer to a receipt for a request that is closed."""
-    if isinstance(row := case.closed, kinds.Replaced):
+    if isinstance(row := case.closed, kinds.Replaced) and "by" in row.fields:
         return ReceiptRefused(
             row.code, f"request {case.id} was replaced; sign request {row.by} to go on"
         )
-    why = row.why if row else "the thread went on"
+    why = row.why if isinstance(row, kinds.Withdrawn) else "the thread went on"
     return ReceiptRefused("withdrawn", f"request {case.id} was withdrawn ({why})")
 
 

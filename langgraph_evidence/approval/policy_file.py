@@ -243,7 +243,8 @@ def _operand(place: Place, test: str) -> Json:
     value = place.value
     if isinstance(value, Decimal) or type(value) is int:
         # It is signed as a JSON number, which must read back as what was written.
-        fits = Decimal(value).is_finite() and -SAFE_INTEGER <= value <= SAFE_INTEGER
+        finite = isinstance(value, int) or value.is_finite()  # Converting a huge integer is slow.
+        fits = finite and -SAFE_INTEGER <= value <= SAFE_INTEGER
         if not fits or number(float(value)) != value:
             place.fail("is not a number that JSON holds exactly; write its digits in quotes")
         return int(value) if value == int(value) else float(value)

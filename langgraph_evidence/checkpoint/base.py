@@ -15,7 +15,7 @@ from langgraph.checkpoint.base import (
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.intercept_sql import Intercepted
-from langgraph_evidence.checkpoint.recorder import Recorder, Writes
+from langgraph_evidence.checkpoint.recorder import Recorder, Writes, note_reader
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger import Ledger
 from langgraph_evidence.runs.plan import adrive, drive
@@ -90,6 +90,10 @@ class SyncRecording(EvidenceSaver):
 
 class AsyncRecording(EvidenceSaver):
     """The sync methods of LangGraph's async saver call these on its event loop."""
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        note_reader(config)  # `aget_tuple` will run in a copy of this context.
+        return super().get_tuple(config)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         get = partial(super().aget_tuple, config)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -31,6 +32,13 @@ from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
 Writes = Sequence[tuple[str, Any]]
+_reader: ContextVar[dict[str, Any]] = ContextVar("evidence_reader")
+
+
+def note_reader(config: RunnableConfig) -> None:
+    """`update_state(as_node="__copy__")` reads with its caller's config, and saves without it."""
+    given = config["configurable"]
+    _reader.set({key: given[key] for key in ("actor", "reason", compat.AUTH_USER) if key in given})
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,7 @@ class Recorder:
     ) -> Plan[CheckpointTuple | None]:
         """Get a checkpoint. When a root graph asks for one, that begins a run."""
         configurable = config["configurable"]
+        note_reader(config)
         new = callbacks.claim(config, partial(Run, self.writer, serde, config))
         if run := new or callbacks.run_of(config):
             run.loaded.namespaces.add(configurable.get("checkpoint_ns", ""))
@@ -99,6 +108,8 @@ class Recorder:
     ) -> Plan[RunnableConfig]:
         result = stored.put(config, checkpoint, *rest)
         (item,), configurable = stored.checkpoints, config["configurable"]
+        if item.metadata.get("source") == "fork":
+            configurable = {**_reader.get({}), **configurable}
         upcoming = channels.next_nodes(checkpoint)
         inline = {} if isinstance(item.checkpoint, Typed) else item.checkpoint["channel_values"]
         values = checkpoint["channel_values"]

@@ -46,8 +46,8 @@ class _Field:
 class Row:
     """One row as it is stored. `body` is what is hashed; `fields` is `body`, parsed once.
 
-    A row is made as the class in `kinds` that names its fields. One that cannot be read stays a
-    plain `Row`, and raises when it is asked for a field.
+    A row is made as the class in `kinds` that names its fields. One of an unknown kind stays a
+    plain `Row`, and one that cannot be read raises as soon as it is asked for its kind or a field.
     """
 
     thread: str
@@ -58,7 +58,8 @@ class Row:
     KINDS: ClassVar[dict[str, type[Row]]] = {}
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
-        for name in inspect.get_annotations(cls):
+        # Rows are sorted by request before their kind is looked at, so `request` never raises.
+        for name in inspect.get_annotations(cls).keys() - {"request"}:
             if not isinstance(default := vars(cls).get(name, _REQUIRED), _Field):
                 setattr(cls, name, _Field(name, default))
         if kind:
@@ -70,7 +71,7 @@ class Row:
         try:
             fields = _parsed(thread, seq, body)
         except EvidenceError:
-            return super().__new__(cls)
+            return cast(Self, super().__new__(_Unreadable))
         row: Any = super().__new__(Row.KINDS.get(str(fields["kind"]), Row))
         vars(row)["fields"] = fields
         return cast(Self, row)
@@ -109,6 +110,22 @@ class Row:
     else:
         log, prev = _Field("log"), _Field("prev")
         node, request, run, policy = (_Field(name, None) for name in _COMMON)
+
+
+class _Unreadable(Row):
+    """`isinstance` and `match` ask for `__class__`. It raises, so that no reader skips this row."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return Row.KINDS[self.kind]
+
+    def __repr__(self) -> str:
+        return f"Row({self.thread!r}, {self.seq}, {self.body!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return repr(self) == repr(other)
+
+    __hash__ = Row.__hash__
 
 
 def _parsed(thread: str, seq: int, body: str) -> Mapping[str, Json]:

@@ -78,7 +78,14 @@ def _asker(row: Row) -> str | None:
 
 def _forked_turn(thread: str, rows: Sequence[Row], first: int) -> Op[int]:
     """The row that began the earliest turn to which one of these rows forked."""
-    parents = [row.parent for row in rows if isinstance(row, kinds.Checkpoint) and row.fork]
+    parents = [
+        row.parent
+        for row in rows
+        if isinstance(row, kinds.Checkpoint)
+        and (row.fork or (row.source == "fork" and not row.run))
+    ]
+    if None in parents:  # A copy of the thread's very first checkpoint.
+        return 0
     parents += [row.forks for row in rows if isinstance(row, kinds.Run)]
     if parent := min(filter(None, parents), default=None):  # Checkpoint ids sort by time.
         stored = yield from read.checkpoint_seq(thread, parent)

@@ -70,7 +70,7 @@ def find(
 
 
 def _last_replacement(case: Case) -> Op[str]:
-    while isinstance(case.closed, kinds.Replaced):
+    while isinstance(case.closed, kinds.Replaced) and "by" in case.closed.fields:
         later = yield from requests.case(case.opened.thread, case.closed.by)
         if later is None or later.opened.seq <= case.opened.seq:
             break
@@ -125,7 +125,7 @@ def outranking(
     if own is None or last < (case := own.case).opened.seq:
         return []
     left = case.left_at((yield from gate_rows.checkpoints(txn.thread, case.opened.seq, last)))
-    call = here.task, here.place, here.nth
+    call = here.place, here.nth
     return [facts for facts in others if case.outranked_by(facts.case, call, left)]
 
 

@@ -11,6 +11,7 @@ import orjson
 
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import ANSWERABLE, OPEN, Case
+from langgraph_evidence.approval.guard import Facts
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.receipt import Receipt
 from langgraph_evidence.approval.request import PAYLOAD_TYPE, Request
@@ -21,7 +22,7 @@ from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.kinds import Ref
 from langgraph_evidence.record.rows import Row, embed
 from langgraph_evidence.requests import today
-from langgraph_evidence.store import metrics, read, requests
+from langgraph_evidence.store import gate_rows, metrics, read, requests
 from langgraph_evidence.store.cipher import Cipher, NeedsKey
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
@@ -150,7 +151,7 @@ def file(txn: Txn, value: object) -> Op[Filed]:
         person = guard.admit(receipt, facts, policy, txn.now)
     except ReceiptRefused as refusal:
         return Filed(case, refusal)
-    if not guard.filed_as(receipt, case):
+    if not (yield from _is_filed(txn, receipt, facts, policy)):
         reason = Value(receipt.reason.digest, receipt.reason.salt, canonical(receipt.reason.text))
         note(
             txn,
@@ -165,6 +166,15 @@ def file(txn: Txn, value: object) -> Op[Filed]:
     facts = replace(facts, logged={**facts.logged, policy.digest: policy})
     settle(txn, case, guard.decide(facts, policy), policy)
     return Filed(case)
+
+
+def _is_filed(txn: Txn, receipt: Receipt, facts: Facts, policy: Policy) -> Op[bool]:
+    """A no is filed only if gates can find and count it: its row may be a doctored copy."""
+    filed = guard.filed_as(receipt, facts.case) is not None
+    if not filed or receipt.statement.verdict not in guard.NO:
+        return filed
+    found = facts.case.id in (yield from gate_rows.objected_to(txn.thread))
+    return found and guard.objection(facts, policy) is not None
 
 
 def locate(value: object) -> Op[str]:

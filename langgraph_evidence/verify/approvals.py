@@ -34,6 +34,7 @@ _REPEATED = (
 def _check_times(header: Header, time: str) -> None:
     """Readers show the header's times, but a seal vouches only for the time of the row."""
     dated = later(time, -SKEW) <= header.created <= later(time, SKEW)
+    dated = dated and later(header.created, 0) == header.created  # No offset from UTC.
     need(dated, "the request is not dated as its row is")
     if span := header.rule.expires:
         end = later(header.created, span)
@@ -62,7 +63,7 @@ class Approvals:
         self.requests: dict[str, Asked] = {}
         self.findings: list[Finding] = []
         self.unevaluated: list[str] = []
-        self._halt_rules: dict[str, set[Match]] = defaultdict(set)
+        self._rejected_rules: dict[str, set[Match]] = defaultdict(set)
         self._rejected: dict[str, list[Asked]] = defaultdict(list)
         self._replaced: dict[str, set[str]] = defaultdict(set)
         self._attempt_ends: set[tuple[str, str, int]] = set()
@@ -126,15 +127,22 @@ class Approvals:
 
     def _rule(self, asked: Asked, policy: Policy) -> set[str]:
         """Checks the recorded rule. Returns the paths whose conditions could not be evaluated."""
-        rule, earlier = asked.case.header.rule, self._halt_rules[asked.case.header.name]
-        rules, unknown = asked.under(policy)
+        rule, (rules, unknown) = asked.case.header.rule, asked.under(policy)
         given = any(same_rule(rule, each) for each in rules) or (unknown and rule.band == "deny")
-        # After a rejection, or an attempt of unknown outcome, a gate keeps the earlier rule.
-        held = rule in earlier and any(rule.covers(each, timed=False) for each in rules)
-        need(given or held, "the logged policy does not give this action the recorded rule")
-        if rule.band == "halt":
-            earlier.add(rule)
+        # After a rejection, or an attempt of unknown outcome, a gate keeps a stricter earlier rule.
+        held = any(rule.covers(r, timed=False) and not r.covers(rule, timed=False) for r in rules)
+        held = held and rule.band == "halt" and rule in self._holding_rules(asked)
+        fits = (given or held) and (rule.why is None or rule.band == "deny")
+        need(fits, "the logged policy does not give this action the recorded rule")
         return unknown
+
+    def _holding_rules(self, asked: Asked) -> Iterator[Match]:
+        """The rules of this gate's rejected requests, and of replaced ones that had passed."""
+        yield from self._rejected_rules[asked.case.header.name]
+        earlier: Asked | None = asked
+        while earlier and (earlier := earlier.replaces):
+            if earlier.case.passes:
+                yield earlier.case.header.rule
 
     def _receipt(self, row: kinds.Receipt, asked: Asked, now: str) -> None:
         receipt, approver, case = guard.signed(row), row.approver, asked.case
@@ -155,6 +163,7 @@ class Approvals:
         self.counts["unknown askers"] += not all_known or ERASED in canonical(asked.askers)
         if receipt.statement.verdict in guard.NO:
             asked.rejections.append((receipt.statement.verdict, [approver]))
+            self._rejected_rules[case.header.name].add(case.header.rule)
             if case.opened.seq > self.order.emptied_at:
                 self._rejected[case.header.name].append(asked)
 

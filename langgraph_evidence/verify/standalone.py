@@ -631,7 +631,7 @@ class Requests:
         self.thread, self.order, self.audit = thread, order, audit
         audit.runless += order.runless
         self.cases: dict[str, Case] = {}
-        self.halts: dict[str, list[Json]] = {}  # The `halt` rules so far, by the gate's name.
+        self.holding: dict[str, list[Json]] = {}  # The rules of rejected requests, by gate.
         self.rejected: dict[str, list[Case]] = {}  # Those with a rejection, by the gate's name.
         self.replaced: dict[str, set[str]] = {}  # The requests that each is said to replace.
 
@@ -643,13 +643,14 @@ class Requests:
         need(first == row["thread"], f"the request's id is also used in thread {first!r}")
         header, time, span = row["header"], row["time"], row["header"]["rule"]["expires"]
         dated = later(time, -SKEW) <= header["created"] <= later(time, SKEW)
+        dated = dated and later(header["created"], 0) == header["created"]  # No offset from UTC.
         need(dated, "the request is not dated as its row is")
         in_time = not span or (header["expires"] or "~") <= later(header["created"], span)
         need(in_time, "the request expires later than its rule allows")
 
     def open(self, row: Json, logged: Json) -> None:  # Step 4.
         self.check_id_and_times(row)
-        name, rule = row["header"]["name"], terms(row["header"]["rule"])
+        rule = terms(row["header"]["rule"])
         fields = [self.thread.field(tag) for tag in row["fields"]]
         check_fields(fields, logged["personal"])
         proven = [each for each in fields if each.state == "proven"]
@@ -665,13 +666,12 @@ class Requests:
         case.erased = any(d in self.thread.erased for tag in row["fields"] for d in tag.values())
         self.cases[row["request"]] = case
         possible, unknown = matches(logged, case)
-        halts = self.halts.setdefault(name, [])
-        # After a rejection, or an attempt of unknown outcome, a gate keeps the earlier rule.
-        held = rule in halts and any(covers(rule, other) for other in possible)
+        # After a rejection, or an attempt of unknown outcome, a gate keeps a stricter earlier rule.
+        held = any(covers(rule, other) and not covers(other, rule) for other in possible)
+        held = held and rule["band"] == "halt" and rule in self.holding_rules(row)
         right = rule in possible or held or (unknown and rule["band"] == "deny")
+        right = right and (row["header"]["rule"].get("why") is None or rule["band"] == "deny")
         need(right, "the logged policy does not give this action the recorded rule")
-        if rule["band"] == "halt" and rule not in halts:
-            halts.append(rule)
         if self.audit.policies and rule["band"] != "deny":
             yours = (policy["rules"] for policy in self.audit.policies)
             self.audit.counts["other rules"] += rule not in chain(*yours)
@@ -681,6 +681,14 @@ class Requests:
             self.audit.counts["erased requests"] += 1
         else:
             self.report_undisclosed(case, fields, logged, unknown)
+
+    def holding_rules(self, row: Json) -> Iterator[Json]:
+        """The rules of this gate's rejected requests, and of replaced ones that had passed."""
+        yield from self.holding.get(row["header"]["name"], ())
+        while earlier := self.cases.get(row.get("replaces")):
+            row = earlier.row
+            if earlier.kinds["pass"]:
+                yield terms(row["header"]["rule"])
 
     def report_undisclosed(self, case: Case, fields: Json, logged: Json, unknown: set[str]) -> None:
         yours = self.audit.policies
@@ -720,6 +728,8 @@ class Requests:
             self.audit.counts["unknown askers"] += not case.all_askers
             if (verdict := row["statement"]["verdict"]) != "approve":
                 case.noes.append((verdict, [row["approver"]]))
+                header = case.row["header"]
+                self.holding.setdefault(header["name"], []).append(terms(header["rule"]))
                 if case.row["seq"] > self.order.emptied:
                     self.rejected.setdefault(case.row["header"]["name"], []).append(case)
         elif kind == "decision":
@@ -837,7 +847,7 @@ class Requests:
         if no.answered < request["seq"]:
             return False
         at = {"": None} | request["checkpoints"]
-        return all(no.row.get(key) == request.get(key) for key in ("task", "place", "nth")) or any(
+        return all(no.row.get(key) == request.get(key) for key in ("place", "nth")) or any(
             at.get(step.get("ns", ""), step["checkpoint"]) != step["checkpoint"]
             for step in self.order.steps
             if request["seq"] < step["seq"] < no.answered and step.get("run") != request.get("run")
@@ -876,9 +886,9 @@ def terms(rule: Json) -> Json:
 
 
 def covers(rule: Json, other: Json) -> bool:
-    """Whether this `halt` rule asks for at least the signatures that the other asks for."""
-    if other["band"] != "halt":
-        return bool(other["band"] != "deny")
+    """Whether this rule asks for at least the signatures that the other asks for."""
+    if rule["band"] != other["band"]:
+        return BANDS.index(rule["band"]) > BANDS.index(other["band"])
     return bool(rule["quorum"] >= other["quorum"] and {*rule["roles"]} <= {*other["roles"]})
 
 

@@ -1,8 +1,11 @@
 """What a person rejected does not run, whatever happens to the policy, the clock or the thread."""
 
+import orjson
 import pytest
 from langgraph.types import Command, interrupt
 
+from langgraph_evidence import Policy
+from langgraph_evidence.record.canonical import canonical
 from tests.support.backend import thread
 from tests.support.keys import RULES
 from tests.support.shop import (
@@ -238,3 +241,30 @@ def test_a_no_to_one_of_two_identical_calls_leaves_the_other_approved_across_an_
     shop.backend.resume(graph, shop.sign(second, verdict="reject"))
     assert [decision.verdict for decision in shop.decisions[-2:]] == ["approve", "reject"]
     assert (shop.ledger.pending(), shop.ledger.verify().findings) == ([], [])
+
+
+@pytest.mark.parametrize("doctored", ["with a space", "under another policy"])
+def test_a_no_is_filed_though_a_doctored_copy_of_it_came_first(damaged_shop, keys, doctored):
+    shop, graph = damaged_shop, damaged_shop.refund_graph()
+    receipt = shop.sign(payload := shop.ask(graph, 80), verdict="reject")
+    other = Policy.from_text(keys.policy_text().replace(keys.lead.public, keys.stranger.public))
+    statement = canonical(receipt["statement"])
+    spaced = statement.replace('"verdict":', '"verdict": ')
+
+    def forge(txn):
+        yield from ()
+        txn.append(
+            "receipt",
+            "refund",
+            payload["request"]["id"],
+            approver="finance-lead" if doctored == "with a space" else "someone",
+            statement=orjson.Fragment(spaced if doctored == "with a space" else statement),
+            signature=receipt["signature"],
+            reason=txn.value("Doctored."),
+            policy=txn.policy_digest(None if doctored == "with a space" else other),
+        )
+
+    shop.ledger._session.write("t", forge)
+    assert shop.backend.resume(graph, receipt)["status"] == "reject"
+    shop.change_policy(LOOSER)
+    assert (rule(shop.ask(graph, 80)), shop.paid) == ("large-refund", [])

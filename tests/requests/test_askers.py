@@ -59,6 +59,31 @@ def test_whoever_sets_a_prepared_thread_going_has_asked(shop):
     assert askers(shop.pause(graph, None, LEAD)) == ["finance-lead"]
 
 
+@pytest.mark.parametrize(
+    "values", [None, [[{"amount": 9000}, "prepare"]]], ids=["copy", "and edit"]
+)
+@pytest.mark.parametrize("plainly", [False, True], ids=["its own way", "sync"])
+def test_whoever_copies_a_checkpoint_has_asked(shop, values, plainly):
+    graph = shop.refund_graph()
+    shop.ask(graph, config=thread(actor="clerk"))
+    if plainly:
+        graph.update_state(LEAD, values, as_node="__copy__")
+    else:
+        shop.edit(graph, values, LEAD, as_node="__copy__")
+    assert askers(shop.pause(graph, None)) == ["clerk", "finance-lead"]
+
+
+@pytest.mark.parametrize("which", [0, -1], ids=["at its gate", "its first"])
+def test_a_copy_from_an_earlier_turn_keeps_those_who_asked_in_it(shop, which):
+    graph = shop.refund_graph()
+    shop.ask(graph, config=LEAD)
+    earlier = shop.backend.call(graph, "get_state_history", thread())[which]
+    for _ in range(2):
+        shop.ask(graph, config=thread(actor="clerk"))
+    shop.edit(graph, None, at(earlier, actor="clerk"), as_node="__copy__")
+    assert sorted(askers(shop.pause(graph, None))) == ["clerk", "finance-lead"]
+
+
 def test_going_on_from_anothers_edit_is_no_fork(shop):
     graph = shop.refund_graph()
     shop.ask(graph)

@@ -53,10 +53,10 @@ def erased_review(sheet):
 
 
 def older_yes(sheet, amount=400, root="c", **step):
-    """It passes after a checkpoint, and then a no to another task's request."""
+    """It passes after a checkpoint, and then a no to another call's request."""
     approved(sheet, checkpoints={"": root, "in": "d"})
     sheet.add("checkpoint", **{"checkpoint": "e", "run": "later"} | step)
-    sheet.ask(amount, task="act:1").no().requests.pop()
+    sheet.ask(amount, place="other").no().requests.pop()
     return sheet.passes()
 
 
@@ -121,9 +121,15 @@ SOUND = {
     "a rule about a field named head": lambda s: s.under(rule("act", "when.head.eq = 1")).ask(
         more={"head": 1}
     ),
-    "a held rule": lambda s: s.ask().ask(20, rule=400, replaces=0),
+    "a rule held by a no": lambda s: s.ask().no().ask(20, rule=400),
+    "a rule held by a pass": lambda s: (
+        approved(s).passes().ask(replaces=0).ask(20, rule=400, replaces=1)
+    ),
     "a held rule, beside a shorter expiry": lambda s: (
-        s.ask().under(BRIEF).ask(rule=large(Sheet(s.keys)))
+        s.ask(HUGE)
+        .no()
+        .under(BRIEF)
+        .ask(rule=Sheet(s.keys).policy.match("refund", {"amount": HUGE}))
     ),
     "a denial by a field that is gone": lambda s: (
         s.under(rule("act", "when.email.eq = 1")).ask(more=EMAIL).erase("email")
@@ -157,11 +163,27 @@ BROKEN = {
     ),
     "a stricter rule": (lambda s: s.ask(20, rule=400), RULE),
     "a denial for no reason": (lambda s: s.ask(rule=Match(name=None, band="deny")), RULE),
-    "a held rule that asks for less": (lambda s: s.ask().ask(HUGE, rule=400), RULE),
-    "another gate's held rule": (lambda s: s.ask().ask(name="notify", rule=large(s)), RULE),
+    "a rule held for no reason": (lambda s: s.ask().ask(20, rule=400, replaces=0), RULE),
+    "a rule held by another call's pass": (lambda s: approved(s).passes().ask(20, rule=400), RULE),
+    "a held rule that is no stricter": (
+        lambda s: s.ask().no().under(BRIEF).ask(rule=large(Sheet(s.keys))),
+        RULE,
+    ),
+    "a reason on a rule that allows": (
+        lambda s: s.ask(
+            20, rule=s.policy.match("refund", {"amount": 20}).model_copy(update={"why": "Signed."})
+        ),
+        RULE,
+    ),
+    "a request dated with an offset": (
+        lambda s: s.ask(header={"created": at(1).replace("Z", "-23:59")}),
+        "not dated as",
+    ),
+    "a held rule that asks for less": (lambda s: s.ask().no().ask(HUGE, rule=400), RULE),
+    "another gate's held rule": (lambda s: s.ask().no().ask(name="notify", rule=large(s)), RULE),
     "a held review": (
         lambda s: (
-            (first := s.under(rule("review")).ask().policy)
+            (first := s.under(rule("review")).ask().no().policy)
             and s.under().ask(20, rule=first.match("refund", {}))
         ),
         RULE,
@@ -379,12 +401,12 @@ FINDINGS = {
     ),
     "a yes that names no step": (lambda s: older_yes(s, root=None), AFTER_NO),
     "a yes and then a no for one call": (yes_and_no, AFTER_NO),
-    "the same for another task": (lambda s: yes_and_no(s, task="act:1"), None),
+    "the same with a new task id": (lambda s: yes_and_no(s, task="act:1"), AFTER_NO),
     "the same for another tool call": (lambda s: yes_and_no(s, place="other"), None),
     "the same for a second call": (lambda s: yes_and_no(s, nth=1), None),
     "a held action signed outside your reviewers": (
         lambda s: approved(
-            s.ask().under(rule("review", 'roles = ["support"]')), rule=large(Sheet(s.keys))
+            s.ask().no().under(rule("review", 'roles = ["support"]')), rule=large(Sheet(s.keys))
         ),
         None,
         [rule("review", 'roles = ["support"]')],

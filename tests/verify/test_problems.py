@@ -321,16 +321,19 @@ def test_a_field_that_is_not_there_meets_no_condition(record):
         (LARGE, "refund", HUGE, RULES, False),
         (LARGE, "refund", {"amount": "lots"}, RULES, False),
         (LARGE, "payment", SMALL, RULES, False),
-        (LARGE, "refund", LARGE, EXPIRING, True),
+        (LARGE, "refund", LARGE, EXPIRING, False),
         (LARGE, "refund", LARGE, RULES.replace('["finance"]\n\n', '["support"]\n\n'), False),
         (SMALL, "refund", LARGE, RULES, False),
     ],
 )
-def test_a_request_can_be_held_under_an_earlier_rule_that_asks_for_as_much(
+def test_a_request_can_be_held_under_an_earlier_rule_that_asks_for_more(
     record, keys, policy, earlier, name, action, today, holds
 ):
     rule = policy.match("refund", earlier)
-    record.request(earlier).request(action, name, rule=rule, under=keys.policy_text(today))
+    record.request(earlier)
+    if rule.band == "halt":
+        record.signed(keys.lead, verdict="reject")
+    record.request(action, name, rule=rule, under=keys.policy_text(today))
     assert_both(record.verdicts(), "no problem" if holds else WRONG_RULE)
 
 
