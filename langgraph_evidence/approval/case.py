@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -43,6 +44,11 @@ class Entry(NamedTuple):
     checkpoint: str
     place: str
     task: str
+
+
+def call_key(task: str, place: str, nth: int) -> object:
+    """Tells a gate call from an identical one in its step. An edit changes the ids in `task`."""
+    return re.sub(":[^|]*", "", task), place, nth
 
 
 @dataclass
@@ -199,9 +205,8 @@ class Case:
         return self.decided.approvers if self.decided else ()
 
     @property
-    def call(self) -> tuple[str, int]:
-        """Tells the gate call that opened this request from an identical one in the same step."""
-        return self.opened.place, self.opened.nth
+    def call(self) -> object:
+        return call_key(self.opened.task, self.opened.place, self.opened.nth)
 
     def outranked_by(self, other: Case, call: object, left: int | None) -> bool:
         """Whether a no to the other request, for the same action, outranks an approval of this one.

@@ -119,7 +119,7 @@ class Recorder:
         def rows(txn: Txn, run: Run | None) -> Op[None]:
             fields: dict[str, Any] = {"run": run and run.id, "next": upcoming or None}
             source, root = item.metadata.get("source"), None
-            if source == "update":
+            if source == "update" or (source == "input" and run is None):
                 root = yield from txn.query(txn.tables.latest())
                 latest = (yield from txn.tables.latest(item.ns)) if item.ns else root
                 fields["fork"] = latest != (item.parent or "") or None

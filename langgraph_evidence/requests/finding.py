@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from langgraph_evidence.approval.case import OPEN, Case
+from langgraph_evidence.approval.case import OPEN, Case, call_key
 from langgraph_evidence.approval.guard import NO, Facts
 from langgraph_evidence.approval.ruling import Ask, leaves
 from langgraph_evidence.record import kinds
@@ -125,7 +125,7 @@ def outranking(
     if own is None or last < (case := own.case).opened.seq:
         return []
     left = case.left_at((yield from gate_rows.checkpoints(txn.thread, case.opened.seq, last)))
-    call = here.place, here.nth
+    call = call_key(here.task, here.place, here.nth)
     return [facts for facts in others if case.outranked_by(facts.case, call, left)]
 
 

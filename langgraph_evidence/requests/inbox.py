@@ -174,7 +174,8 @@ def _is_filed(txn: Txn, receipt: Receipt, facts: Facts, policy: Policy) -> Op[bo
     if not filed or receipt.statement.verdict not in guard.NO:
         return filed
     found = facts.case.id in (yield from gate_rows.objected_to(txn.thread))
-    return found and guard.objection(facts, policy) is not None
+    no = guard.objection(facts, policy)
+    return found and no is not None and no.policy is not None  # Without one, it went unchecked.
 
 
 def locate(value: object) -> Op[str]:

@@ -158,6 +158,9 @@ class Approvals:
             need(self._trusts(row, now), refusal)
             self.counts["revoked keys"] += not self._trusts(row, _NEVER)
         self.findings += findings.without_role(asked, self.yours, approver)
+        names = {one.approvers[approver].name for one in self.yours if approver in one.approvers}
+        name = self.logged[row.policy].approvers[approver].name
+        self.counts["other names"] += bool(names) and name not in names
         self.counts["signatures"] += 1
         all_known = disclosed(case, self.values.marking).all_askers
         self.counts["unknown askers"] += not all_known or ERASED in canonical(asked.askers)

@@ -37,6 +37,7 @@ NOTES = {
     "unknown askers": "For {} signature(s), who asked is erased or unread: it may be the signer.",
     "revoked keys": "{} signature(s) are by a key that you have revoked. That they are older than "
     "that is the log's word, unless a seal from before the revocation covers them.",
+    "other names": "{} signer(s) have another name in the log than in your policy. Go by the id.",
     "repeated passes": "{} time(s) an approved action, declared safe to repeat, passed again.",
 }
 

@@ -310,6 +310,10 @@ class Check:
             yours = not self.keys or trusted(self.keys, person, signer, now)
             need(yours, f"your keys do not let {person} sign with this key at that time")
             signed.append((row, signer))
+            name = self.policies[row["policy"]]["approvers"][person].get("name", person)
+            entries = (policy["approvers"].get(person, {}) for policy in self.audit.policies)
+            names = {entry.get("name", person) for entry in entries if entry}
+            self.counts["other names"] += bool(names) and name not in names
             self.counts["revoked keys"] += any(revoked_at(p, signer.key) != "~" for p in self.keys)
         elif kind == "decision":  # A rejection that was valid when it was filed stays valid.
             recorded = row["verdict"], row["approvers"]
@@ -557,6 +561,7 @@ NOTES = {
     "revoked keys": "{} signature(s) are by a key that you have revoked. That they are older than "
     "that is the log's word, unless a seal from before the revocation covers them.",
     "other rules": "{} request(s) were made under a rule that your policy does not have.",
+    "other names": "{} signer(s) have another name in the log than in your policy. Go by the id.",
     "repeated passes": "{} time(s) an approved action, declared safe to repeat, passed again.",
 }
 BANDS = ("act", "review", "halt", "deny")  # From the loosest to the strictest.
@@ -847,7 +852,11 @@ class Requests:
         if no.answered < request["seq"]:
             return False
         at = {"": None} | request["checkpoints"]
-        return all(no.row.get(key) == request.get(key) for key in ("place", "nth")) or any(
+        one, other = (  # An edit changes the ids in a task's name.
+            (re.sub(":[^|]*", "", row["task"]), row["place"], row.get("nth", 0))
+            for row in (no.row, request)
+        )
+        return one == other or any(
             at.get(step.get("ns", ""), step["checkpoint"]) != step["checkpoint"]
             for step in self.order.steps
             if request["seq"] < step["seq"] < no.answered and step.get("run") != request.get("run")

@@ -243,11 +243,12 @@ def test_a_no_to_one_of_two_identical_calls_leaves_the_other_approved_across_an_
     assert (shop.ledger.pending(), shop.ledger.verify().findings) == ([], [])
 
 
-@pytest.mark.parametrize("doctored", ["with a space", "under another policy"])
+@pytest.mark.parametrize("doctored", ["with a space", "under another policy", "under one to come"])
 def test_a_no_is_filed_though_a_doctored_copy_of_it_came_first(damaged_shop, keys, doctored):
     shop, graph = damaged_shop, damaged_shop.refund_graph()
     receipt = shop.sign(payload := shop.ask(graph, 80), verdict="reject")
     other = Policy.from_text(keys.policy_text().replace(keys.lead.public, keys.stranger.public))
+    under = None if doctored == "with a space" else other
     statement = canonical(receipt["statement"])
     spaced = statement.replace('"verdict":', '"verdict": ')
 
@@ -261,10 +262,11 @@ def test_a_no_is_filed_though_a_doctored_copy_of_it_came_first(damaged_shop, key
             statement=orjson.Fragment(spaced if doctored == "with a space" else statement),
             signature=receipt["signature"],
             reason=txn.value("Doctored."),
-            policy=txn.policy_digest(None if doctored == "with a space" else other),
+            policy=other.digest if "to come" in doctored else txn.policy_digest(under),
         )
 
     shop.ledger._session.write("t", forge)
     assert shop.backend.resume(graph, receipt)["status"] == "reject"
+    assert len([row for row in shop.ledger.rows("t") if row.kind == "receipt"]) == 2
     shop.change_policy(LOOSER)
     assert (rule(shop.ask(graph, 80)), shop.paid) == ("large-refund", [])

@@ -74,13 +74,14 @@ def test_whoever_copies_a_checkpoint_has_asked(shop, values, plainly):
 
 
 @pytest.mark.parametrize("which", [0, -1], ids=["at its gate", "its first"])
-def test_a_copy_from_an_earlier_turn_keeps_those_who_asked_in_it(shop, which):
+@pytest.mark.parametrize(("values", "as_node"), [(None, "__copy__"), ({"amount": 90}, "__input__")])
+def test_a_copy_from_an_earlier_turn_keeps_those_who_asked_in_it(shop, which, values, as_node):
     graph = shop.refund_graph()
     shop.ask(graph, config=LEAD)
     earlier = shop.backend.call(graph, "get_state_history", thread())[which]
     for _ in range(2):
         shop.ask(graph, config=thread(actor="clerk"))
-    shop.edit(graph, None, at(earlier, actor="clerk"), as_node="__copy__")
+    shop.edit(graph, values, at(earlier, actor="clerk"), as_node=as_node)
     assert sorted(askers(shop.pause(graph, None))) == ["clerk", "finance-lead"]
 
 

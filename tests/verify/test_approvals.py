@@ -402,6 +402,10 @@ FINDINGS = {
     "a yes that names no step": (lambda s: older_yes(s, root=None), AFTER_NO),
     "a yes and then a no for one call": (yes_and_no, AFTER_NO),
     "the same with a new task id": (lambda s: yes_and_no(s, task="act:1"), AFTER_NO),
+    "the same for a second call of its subgraph": (
+        lambda s: yes_and_no(s, task="act:0|1|g:0"),
+        None,
+    ),
     "the same for another tool call": (lambda s: yes_and_no(s, place="other"), None),
     "the same for a second call": (lambda s: yes_and_no(s, nth=1), None),
     "a held action signed outside your reviewers": (
@@ -607,6 +611,14 @@ def test_a_no_that_a_later_decision_sets_aside_is_found(said):
 def test_a_reviewer_is_held_to_the_roles_of_your_halt_rule(said):
     for each in said(reviewed, [rule("halt", FINANCE)])[1:]:
         assert any(text.startswith("support-lead signed") for *_, text in each.findings)
+
+
+def test_a_signer_whom_the_log_gives_another_name_is_counted(said):
+    def write(sheet):
+        sheet.ask().sign().ask().under(("Finance lead", "The director")).sign()
+
+    assert [each.counts["other names"] for each in said(write, [])[1:]] == [1, 1]
+    assert [each.counts["other names"] for each in said(write)[1:]] == [0, 0]
 
 
 def test_no_finding_takes_the_place_of_an_earlier_one(said):
