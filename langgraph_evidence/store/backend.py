@@ -98,8 +98,6 @@ class Backend(ABC):
     """Finds a row if there is a table with the given name."""
     like_any_case: str
     """The operator that is LIKE, and ignores the case of ASCII letters."""
-    index_hint: str = ""
-    """Makes a query use the index `{}`, where the planner would choose badly."""
     before_erasing: Sequence[Sql] = ()
     """Runs in an erasure's transaction, before values are deleted."""
     copies: str

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read
-from langgraph_evidence.store.ops import Op, column
+from langgraph_evidence.store.ops import Op, ask
 
 # Inside a JSON string the quotes would be escaped, so these match fields and nothing else.
 _INPUT, _ACTOR = '%"given":"input"%', '%"actor":%'
@@ -30,11 +30,11 @@ def checkpoints(thread: str, after: int, before: int) -> Op[list[Row]]:
     return read.select(thread, "kind = 'checkpoint' AND seq > ? AND seq < ?", after, before)
 
 
-def _ids(thread: str, indexed: str, condition: str = "TRUE", *params: object) -> Op[list[str]]:
-    """`indexed` names only columns of the index. Given a body too, databases walk the thread."""
-    query = f"SELECT request FROM evidence_rows WHERE {read.by_index(indexed)} AND {condition}"
-    found = yield from column(f"{query} ORDER BY seq", thread, thread, *params)
-    return list(dict.fromkeys(filter(None, found)))
+def _ids(thread: str, condition: str, *params: object) -> Op[list[str]]:
+    found = yield from ask(
+        f"SELECT seq, request FROM {read.BY_KIND} AND {condition}", thread, *params
+    )
+    return list(dict.fromkeys(id for _, id in sorted(found) if id))
 
 
 def last_requests(thread: str, limit: int) -> Op[list[str]]:
@@ -43,11 +43,11 @@ def last_requests(thread: str, limit: int) -> Op[list[str]]:
 
 def objected_to(thread: str) -> Op[list[str]]:
     """The requests that have a receipt with a rejection or a request for changes."""
-    return _ids(thread, "kind = 'receipt'", "body LIKE ?", _OBJECTION)
+    return _ids(thread, "kind = 'receipt' AND body LIKE ?", _OBJECTION)
 
 
 def objected_and_unsettled(thread: str) -> Op[list[str]]:
     """Such requests that were replaced or withdrawn, or whose node has yet to get the verdict."""
     has = "EXISTS (SELECT 1 FROM evidence_rows r WHERE r.request = evidence_rows.request AND r.kind"
     unsettled = f"({has} IN ('replaced', 'withdrawn')) OR NOT {has} IN ('stopped', 'pass')))"
-    return _ids(thread, "kind = 'receipt'", f"body LIKE ? AND {unsettled}", _OBJECTION)
+    return _ids(thread, f"kind = 'receipt' AND body LIKE ? AND {unsettled}", _OBJECTION)

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 class Sql(NamedTuple):
     text: str
-    """With `?` for parameters, on every database."""
+    """With `?` for parameters, on every database. A driver may drop a hint, `INDEXED BY name`."""
     params: Sequence[Any] = ()
     many: bool = False
     native: bool = False

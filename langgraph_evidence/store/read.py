@@ -21,6 +21,8 @@ from langgraph_evidence.store.ops import Op, ask, column, marks
 PAGE = 2000
 END = 2**62
 """A number beyond that of every row."""
+BY_KIND = "evidence_rows INDEXED BY evidence_rows_kind WHERE thread_id = ?"
+"""Without the hint, SQLite walks the whole thread."""
 _REQUESTS_PER_QUERY = 500
 _ROWS = "SELECT seq, body FROM evidence_rows WHERE thread_id = ?"
 _VALUES = "SELECT digest, salt, body FROM evidence_values WHERE thread_id = ?"
@@ -66,17 +68,10 @@ def threads_without_rows(table: str) -> Op[list[str]]:
     return column(f"SELECT DISTINCT thread_id FROM {table} WHERE NOT EXISTS ({has_rows})")
 
 
-def by_index(condition: str) -> str:
-    """Confine a condition to one thread. The thread's id goes twice before its parameters."""
-    # Asked for bodies, SQLite walks the whole thread. Asked for `seq` alone, it takes an index.
-    numbers = f"SELECT seq FROM evidence_rows WHERE thread_id = ? AND {condition}"
-    return f"thread_id = ? AND seq IN ({numbers})"
-
-
 def select(thread: str, condition: str, *params: object) -> Op[list[Row]]:
-    """The thread's rows that meet a condition, in order."""
-    query = f"SELECT seq, body FROM evidence_rows WHERE {by_index(condition)}"
-    return [Row(thread, *item) for item in sorted((yield from ask(query, thread, thread, *params)))]
+    """The thread's rows that meet a condition, which names their kind, in order."""
+    found = yield from ask(f"SELECT seq, body FROM {BY_KIND} AND {condition}", thread, *params)
+    return [Row(thread, *item) for item in sorted(found)]
 
 
 def newest(thread: str, kind: str, limit: int, after: int = 0, before: int = END) -> Op[list[Row]]:

@@ -187,7 +187,7 @@ def decisions(
     params = [param for test in tests for param in test[1:]]
     # Without statistics, SQLite would take the index of a status, and sort all that have it.
     index = "time" if equal["thread_id"] is None else "thread"
-    hint = backend.index_hint.format(f"evidence_requests_{index}")
+    hint = f"INDEXED BY evidence_requests_{index}"
     order = f"ORDER BY time DESC, id DESC LIMIT {limit:d}"
     page = f"SELECT id FROM evidence_requests {hint} WHERE {condition} {order}"
     found = yield from requests.select(f"id IN ({page})", *params)

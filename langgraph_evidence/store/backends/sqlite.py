@@ -27,7 +27,6 @@ class Sqlite(Backend):
     }
     table_query = "SELECT 1 FROM sqlite_master WHERE name = ?"
     like_any_case = "LIKE"
-    index_hint = "INDEXED BY {}"
     before_erasing = (Sql("PRAGMA secure_delete = ON"),)
     copies = "the SQLite file or its WAL"
     error = sqlite3.OperationalError

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -30,15 +31,15 @@ AsyncConnection = psycopg.AsyncConnection[Any]
 
 
 @lru_cache(512)
-def _placeholders(text: str) -> str:
-    return text.replace("%", "%%").replace("?", "%s")
+def _translated(text: str) -> str:
+    return re.sub(r" INDEXED BY \w+", "", text).replace("%", "%%").replace("?", "%s")
 
 
 def _start(conn: Connection | AsyncConnection, sql: Sql) -> tuple[Any, Any]:
     """A cursor, and the result of starting `sql` on it: to be awaited on an async connection."""
     rows: Any = dict_row if sql.native else tuple_row
     cursor = conn.cursor(binary=True, row_factory=rows)
-    text: Any = sql.text if sql.native else _placeholders(sql.text)
+    text: Any = sql.text if sql.native else _translated(sql.text)
     if sql.many:
         return cursor, cursor.executemany(text, sql.params)
     return cursor, cursor.execute(text, sql.params, prepare=False if sql.once else None)
