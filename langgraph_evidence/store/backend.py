@@ -131,6 +131,11 @@ class Backend(ABC):
         """
         return None
 
+    def damage(self) -> Op[list[str]]:
+        """What the database's own check finds wrong with the evidence tables and their indexes."""
+        yield from ()
+        return []
+
     @abstractmethod
     def guards(self, refused: Mapping[str, Sequence[str]]) -> list[str]:
         """DDL that makes each table refuse these kinds of statement."""

@@ -115,6 +115,7 @@ class Approvals:
         unknown = self._rule(asked, policy)
         self.counts["requests"] += 1
         self.counts["other policy"] += bool(self.trusted) and policy not in self.trusted
+        self._compare_people(policy)
         if header.rule.band in ("act", "review"):  # The rule itself lets the action through.
             self.findings += findings.outside(asked, self.yours, (), row.time)
         if row.seq < self.order.emptied_at:
@@ -124,6 +125,14 @@ class Approvals:
             if paths := unknown.union(*(asked.under(each).unknown for each in self.yours)):
                 listed = ", ".join(sorted(paths))
                 self.unevaluated.append(f"request {case.id} of thread {row.thread!r} ({listed})")
+
+    def _compare_people(self, logged: Policy) -> None:
+        """Readers take names and roles from the logged policy, and no signature covers those."""
+        theirs, *yours = (
+            {id: (one.name, {*one.roles}) for id, one in policy.approvers.items()}
+            for policy in (logged, *self.yours)
+        )
+        self.counts["other people"] += bool(yours) and theirs not in yours
 
     def _rule(self, asked: Asked, policy: Policy) -> set[str]:
         """Checks the recorded rule. Returns the paths whose conditions could not be evaluated."""
@@ -158,9 +167,7 @@ class Approvals:
             need(self._trusts(row, now), refusal)
             self.counts["revoked keys"] += not self._trusts(row, _NEVER)
         self.findings += findings.without_role(asked, self.yours, approver)
-        names = {one.approvers[approver].name for one in self.yours if approver in one.approvers}
-        name = self.logged[row.policy].approvers[approver].name
-        self.counts["other names"] += bool(names) and name not in names
+        self._compare_people(self.logged[row.policy])
         self.counts["signatures"] += 1
         all_known = disclosed(case, self.values.marking).all_askers
         self.counts["unknown askers"] += not all_known or ERASED in canonical(asked.askers)

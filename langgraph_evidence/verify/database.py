@@ -37,7 +37,8 @@ NOTES = {
     "unknown askers": "For {} signature(s), who asked is erased or unread: it may be the signer.",
     "revoked keys": "{} signature(s) are by a key that you have revoked. That they are older than "
     "that is the log's word, unless a seal from before the revocation covers them.",
-    "other names": "{} signer(s) have another name in the log than in your policy. Go by the id.",
+    "other people": "{} request(s) or signature(s) are under a policy whose approvers, their names "
+    "or their roles are not those of yours. Go by a signer's id.",
     "repeated passes": "{} time(s) an approved action, declared safe to repeat, passed again.",
 }
 
@@ -172,6 +173,8 @@ def verify_all(session: Session, thread: str | None, trusted: Sequence[Policy]) 
     if missing:
         report.problems.append(Problem("", None, f"table {missing[0]} is missing; run rebuild"))
     if thread is None:
+        for damage in session.read(session.db.backend.damage())[:1]:
+            report.problems.append(Problem("", None, f"the database file is damaged: {damage}"))
         emptied = threads_without_rows(session, ("evidence_threads", "evidence_requests"))
         report.problems += [Problem(each, 1, NO_ROWS) for each in emptied]
     if thread is None and not missing:

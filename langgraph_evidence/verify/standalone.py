@@ -310,10 +310,7 @@ class Check:
             yours = not self.keys or trusted(self.keys, person, signer, now)
             need(yours, f"your keys do not let {person} sign with this key at that time")
             signed.append((row, signer))
-            name = self.policies[row["policy"]]["approvers"][person].get("name", person)
-            entries = (policy["approvers"].get(person, {}) for policy in self.audit.policies)
-            names = {entry.get("name", person) for entry in entries if entry}
-            self.counts["other names"] += bool(names) and name not in names
+            self.audit.compare_people(self.policies[row["policy"]])
             self.counts["revoked keys"] += any(revoked_at(p, signer.key) != "~" for p in self.keys)
         elif kind == "decision":  # A rejection that was valid when it was filed stays valid.
             recorded = row["verdict"], row["approvers"]
@@ -561,7 +558,8 @@ NOTES = {
     "revoked keys": "{} signature(s) are by a key that you have revoked. That they are older than "
     "that is the log's word, unless a seal from before the revocation covers them.",
     "other rules": "{} request(s) were made under a rule that your policy does not have.",
-    "other names": "{} signer(s) have another name in the log than in your policy. Go by the id.",
+    "other people": "{} request(s) or signature(s) are under a policy whose approvers, their names "
+    "or their roles are not those of yours. Go by a signer's id.",
     "repeated passes": "{} time(s) an approved action, declared safe to repeat, passed again.",
 }
 BANDS = ("act", "review", "halt", "deny")  # From the loosest to the strictest.
@@ -582,6 +580,14 @@ class Audit:
         self.thread_of: dict[str, str] = {}  # The thread of each request so far.
         self.unevaluated: list[str] = []
         self.runless: list[str] = []
+
+    def compare_people(self, logged: Json) -> None:
+        """Readers take names and roles from the logged policy, and no signature covers those."""
+        theirs, *yours = (
+            {id: (one.get("name", id), {*one.get("roles", ())}) for id, one in people.items()}
+            for people in (policy["approvers"] for policy in (logged, *self.policies))
+        )
+        self.counts["other people"] += bool(yours) and theirs not in yours
 
     def find(self, code: str, thread: str | None, request: str | None, message: str) -> None:
         self.findings[code, thread, request, message] = None
@@ -677,6 +683,7 @@ class Requests:
         right = rule in possible or held or (unknown and rule["band"] == "deny")
         right = right and (row["header"]["rule"].get("why") is None or rule["band"] == "deny")
         need(right, "the logged policy does not give this action the recorded rule")
+        self.audit.compare_people(logged)
         if self.audit.policies and rule["band"] != "deny":
             yours = (policy["rules"] for policy in self.audit.policies)
             self.audit.counts["other rules"] += rule not in chain(*yours)

@@ -1,6 +1,6 @@
 """Values that JSON or a checkpoint cannot hold are signed exactly, and void no signature."""
 
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import pytest
 from langgraph.graph import START, StateGraph
@@ -28,6 +28,16 @@ class Point(NamedTuple):
 
 class Box(BaseModel):
     content: Any
+
+
+class Refund(BaseModel):
+    kind: Literal["refund"] = "refund"
+    account: str
+
+
+class Charge(BaseModel):
+    kind: Literal["charge"] = "charge"
+    account: str
 
 
 def bare_gate(shop):
@@ -163,3 +173,19 @@ def test_an_edit_that_only_looks_alike_needs_a_new_signature(shop, signed, edite
     with pytest.raises(ReceiptRefused, match="action_changed"):
         shop.backend.resume(graph, receipt)
     assert shop.decisions == []
+
+
+def test_a_field_that_names_its_class_keeps_a_signature_from_another_class(shop):
+    ran = []
+
+    @gated(name="refund")
+    def pay(order: Refund | Charge, amount: int = 400):
+        ran.append(order)
+
+    graph = StateGraph(Held).add_node("act", lambda state: pay(state["value"]))
+    graph = graph.add_edge(START, "act").compile(checkpointer=shop.backend.saver)
+    receipt = shop.sign(shop.pause(graph, {"value": Refund(account="A")}))
+    shop.edit(graph, {"value": Charge(account="A")})
+    with pytest.raises(ReceiptRefused, match=r"order\.kind"):
+        shop.backend.resume(graph, receipt)
+    assert ran == []

@@ -613,12 +613,26 @@ def test_a_reviewer_is_held_to_the_roles_of_your_halt_rule(said):
         assert any(text.startswith("support-lead signed") for *_, text in each.findings)
 
 
-def test_a_signer_whom_the_log_gives_another_name_is_counted(said):
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("Finance lead", "The director"),
+        ("[approvers.finance-deputy]", "[approvers.ceo]"),
+        ('name = "Support lead"\nroles = [', 'name = "Support lead"\nroles = ["finance", '),
+    ],
+    ids=["a name", "a person", "a role"],
+)
+@pytest.mark.parametrize("where", ["request", "receipt"])
+def test_people_whom_the_log_describes_otherwise_than_you_are_counted(said, change, where):
     def write(sheet):
-        sheet.ask().sign().ask().under(("Finance lead", "The director")).sign()
+        if where == "request":
+            sheet.under(change).ask().under().sign()
+        else:
+            sheet.ask().under(change).sign()
 
-    assert [each.counts["other names"] for each in said(write, [])[1:]] == [1, 1]
-    assert [each.counts["other names"] for each in said(write)[1:]] == [0, 0]
+    assert [each.counts["other people"] for each in said(write, [])[1:]] == [1, 1]
+    assert [each.counts["other people"] for each in said(write, [], [change])[1:]] == [0, 0]
+    assert [each.counts["other people"] for each in said(write)[1:]] == [0, 0]
 
 
 def test_no_finding_takes_the_place_of_an_earlier_one(said):

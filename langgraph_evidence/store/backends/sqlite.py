@@ -11,7 +11,7 @@ from typing import Any
 
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.store.backend import Backend, Database, Layout, OnLoop, run_on_new_loop
-from langgraph_evidence.store.ops import Op, Sql, T, ask
+from langgraph_evidence.store.ops import Op, Sql, T, ask, column
 
 
 class Sqlite(Backend):
@@ -44,6 +44,14 @@ class Sqlite(Backend):
 
     def lock(self, name: str) -> list[Sql]:
         return [Sql("BEGIN IMMEDIATE")]
+
+    def damage(self) -> Op[list[str]]:
+        # Readers go through indexes, and a file's index can hold what its table does not.
+        # `quick_check` does not compare the two.
+        return column(
+            "SELECT integrity_check FROM sqlite_master AS m, pragma_integrity_check(m.name) "
+            "WHERE m.type = 'table' AND m.name LIKE 'evidence%' AND integrity_check != 'ok'"
+        )
 
     def guards(self, refused: Mapping[str, Sequence[str]]) -> list[str]:
         def refuse(table: str, name: str, event: str, condition: str = "") -> str:
@@ -98,6 +106,9 @@ def run(conn: sqlite3.Connection, op: Op[T]) -> T:
             conn.rollback()
             if isinstance(error, sqlite3.OperationalError) and "no such table" in str(error):
                 raise EvidenceError(f"{error}; run setup() on an evidence saver") from error
+            if isinstance(error, sqlite3.OperationalError) and "no such index" in str(error):
+                advice = "create it again; `langgraph-evidence schema sqlite` prints how"
+                raise EvidenceError(f"{error}; {advice}") from error
             raise
 
 

@@ -247,7 +247,7 @@ def test_row_security_changes_no_query_plan(shop, backend, roles, policy, sent):
     approver.explain(request_id(payload))
     approver.log("t"), approver.state_at("t"), approver.threads(), approver.verify()
     queries = {
-        sql.text.replace("%", "%%").replace("?", "%s"): sql.params
+        driver._translated(sql.text): sql.params
         for sql in sent
         if re.match(r"(?s)\s*(SELECT|WITH).* evidence_(rows|values)", sql.text) and not sql.native
     }

@@ -1,0 +1,55 @@
+"""A SQLite file whose indexes were altered or dropped, while its tables were left alone."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from langgraph_evidence import EvidenceError, Ledger
+from langgraph_evidence.store import schema
+
+pytestmark = pytest.mark.parametrize("kind", ["sqlite"])
+INDEX = "evidence_rows_request"
+
+
+def alter(shop, script):
+    with closing(sqlite3.connect(shop.backend.db)) as conn:
+        conn.executescript(script)
+
+
+@pytest.mark.parametrize(
+    ("columns", "rows"),
+    [
+        ("request, body", "replace(body, '\"reject\"', '\"approve\"') FROM evidence_rows"),
+        ("request", "body FROM evidence_rows WHERE kind != 'receipt'"),
+    ],
+    ids=["with other bodies", "without a row"],
+)
+def test_an_index_that_differs_from_its_table_is_a_problem(damaged_shop, columns, rows):
+    shop, graph = damaged_shop, damaged_shop.refund_graph()
+    shop.backend.resume(graph, shop.sign(shop.ask(graph), verdict="reject"))
+    assert shop.ledger.verify().problems == []
+    alter(
+        shop,
+        f"""CREATE TABLE x (thread_id, seq, request, body, PRIMARY KEY (thread_id, seq))
+            WITHOUT ROWID;
+        INSERT INTO x SELECT thread_id, seq, request, {rows};
+        DROP INDEX {INDEX};
+        CREATE INDEX {INDEX} ON x ({columns});
+        PRAGMA writable_schema = ON;
+        UPDATE sqlite_master SET tbl_name = 'evidence_rows',
+            sql = replace(sql, 'ON x', 'ON evidence_rows') WHERE name = '{INDEX}'""",
+    )
+    [problem] = Ledger.open(shop.backend.db).verify().problems
+    assert problem.message.startswith("the database file is damaged")
+    assert INDEX in problem.message
+
+
+def test_a_dropped_index_stops_a_gate_until_it_is_created_as_the_error_says(shop):
+    graph = shop.refund_graph()
+    alter(shop, "DROP INDEX evidence_rows_kind")
+    with pytest.raises(EvidenceError, match=r"no such index: evidence_rows_kind; .* schema sqlite"):
+        shop.ask(graph)
+    alter(shop, *(each for each in schema.statements("sqlite") if "evidence_rows_kind" in each))
+    shop.approve(graph, shop.ask(graph))
+    assert len(shop.paid) == 1
