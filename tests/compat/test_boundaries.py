@@ -1,4 +1,4 @@
-"""Private names of LangGraph and LangChain stay in compat.py, and channel names in channels.py."""
+"""What we know of LangGraph has one owner each: its private names, its channels and its tables."""
 
 import ast
 import inspect
@@ -126,6 +126,14 @@ def test_only_compat_overrides_private_methods():
 
 def test_only_channels_spells_stored_channel_names():
     assert found_outside(channel_names, "record/channels.py", "verify/standalone.py") == {}
+
+
+def test_only_the_log_opens_the_tables_of_langgraph():
+    def opened(tree):
+        called = (ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call))
+        return (name for name in called if name.endswith("LangGraphTables"))
+
+    assert list(found_outside(opened)) == ["store/log.py"]
 
 
 @pytest.mark.parametrize(

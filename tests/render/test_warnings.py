@@ -3,7 +3,7 @@
 import html
 import json
 import re
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import pytest
 
@@ -11,18 +11,7 @@ from langgraph_evidence.approval.request import Request
 from langgraph_evidence.render import warnings
 from tests.support.cli import run
 from tests.support.keys import RULES
-from tests.support.office import Office, path
-
-
-@pytest.fixture
-def kind():
-    return "sqlite"
-
-
-@pytest.fixture
-def office(backend, tmp_path):
-    with ExitStack() as stack:
-        yield Office(backend, tmp_path / "policy.toml", stack)
+from tests.support.office import path
 
 
 def plain(office):

@@ -1,0 +1,48 @@
+"""Every screen and report gives a signed verdict its own words, and never another's."""
+
+import re
+
+import pytest
+
+from tests.support.cli import run
+from tests.support.office import path
+
+
+def badges(page):
+    return set(re.findall(r'class="badge (\w+)">(.*?)<', page))
+
+
+@pytest.mark.parametrize(
+    ("verdict", "words", "badge", "outcome"),
+    [
+        ("approve", "approved", ("good", "Approved"), "The action went ahead."),
+        ("reject", "rejected", ("bad", "Rejected"), "The action did not run."),
+        (
+            "request_changes",
+            "sent back for changes",
+            ("warn", "Changes requested"),
+            "The action did not run.",
+        ),
+    ],
+)
+def test_every_reader_is_told_the_verdict_that_was_signed(
+    office, tmp_path, verdict, words, badge, outcome
+):
+    client, payload = office.client(), office.ask()
+    office.settle(payload, verdict=verdict, reason="So.")
+    assert len(office.paid) == (verdict == "approve")
+    request, db = payload["request"]["id"], ("--db", office.backend.db)
+
+    headline = f"The action refund was {words} by finance-lead."
+    assert headline in run("explain", request, *db).out
+    assert f"Request {request[:8]} was {words} by finance-lead." in run("log", "t", *db).out
+    assert re.search(rf" {words} +finance-lead ", run("decisions", *db).out)
+
+    assert run("export", "--out", tmp_path / "audit", *db).code == 0
+    report = (tmp_path / "audit" / "report.html").read_text("utf-8")
+    assert headline in report
+    assert f">{words} by signature<" in report
+
+    page = client.get(path(payload)).text
+    assert badges(page) == badges(client.get("/decisions").text) == {badge}
+    assert outcome in page.partition('id="outcome"')[2].partition("</div>")[0]
