@@ -28,7 +28,7 @@ from langgraph_evidence.replay import models
 from langgraph_evidence.replay.manifest import Options
 from langgraph_evidence.replay.matching import RecordedItems, changes, comparable, text
 from langgraph_evidence.replay.recording import Action, Recording, place_of
-from langgraph_evidence.replay.result import Discrepancy, rule_findings, terms
+from langgraph_evidence.replay.result import Note, rule_findings, terms
 from langgraph_evidence.runs import replaying
 from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.replaying import Replayed
@@ -43,9 +43,9 @@ class Player(replaying.GateDouble):
     def __init__(self, options: Options, recording: Recording) -> None:
         self.options, self.recording = options, recording
         self.serde, self.restores = options.serde, options.models == "restored"
-        self.restored: list[Discrepancy] = []
-        self.ran: list[Discrepancy] = []
-        self.found: list[Discrepancy] = []
+        self.restored: list[Note] = []
+        self.ran: list[Note] = []
+        self.found: list[Note] = []
         self.stops: dict[str, str] = {}
         """Why a task was stopped, by the id of the interrupt that did it."""
         self.unsupported: Unsupported | None = None
@@ -92,8 +92,8 @@ class Player(replaying.GateDouble):
             result: T = self._memo[key]
             return result
 
-    def _note_once(self, key: object, notes: list[Discrepancy], *note: str) -> None:
-        self._once(key, lambda: notes.append(Discrepancy(*note)))
+    def _note_once(self, key: object, notes: list[Note], *note: str) -> None:
+        self._once(key, lambda: notes.append(Note(*note)))
 
     def _stop(self, place: str, why: str, kind: str | None = "stop") -> NoReturn:
         """Stop a task with a pause, so that parallel tasks finish and nothing is retried.
@@ -130,7 +130,7 @@ class Player(replaying.GateDouble):
         key = self._key(task, now)
         row = self._once(key, lambda: self.prompts.take(place, now))
         if not self.restores:
-            self.ran.append(Discrepancy("model", place, f"called {now['model'] or 'a model'}"))
+            self.ran.append(Note("model", place, f"called {now['model'] or 'a model'}"))
             return
         if row and not self._is_complete(row, "reply"):
             row = None
@@ -179,15 +179,13 @@ class Player(replaying.GateDouble):
         def compare() -> Action | None:
             # Compare in the canonical form that a request holds, in which 20.0 is 20.
             now = {name: json.loads(canonical(part)) for name, part in call.sections.items()}
-            self.ran.append(
-                Discrepancy("request", place, f"{literal(action)} falls in {rule.band}")
-            )
+            self.ran.append(Note("request", place, f"{literal(action)} falls in {rule.band}"))
             if then := self.actions.take(place, {"action": now["action"]}):
                 self.compared += 1
                 self.found += rule_findings(place, then.case, rule)
                 for name in ("context", "alternatives"):
                     changed = changes(then.sections[name], now[name], name)
-                    self.found += (Discrepancy("context", place, change) for change in changed)
+                    self.found += (Note("context", place, change) for change in changed)
             return then
 
         return key, place, rule, self._once(key, compare)
@@ -234,12 +232,12 @@ class Player(replaying.GateDouble):
                 result = double(**arguments)
                 return await result if inspect.isawaitable(result) else result
 
-            self.ran.append(Discrepancy("double", place, "stood in for the function"))
+            self.ran.append(Note("double", place, "stood in for the function"))
             return "returned", (yield Wait(lambda: double(**arguments), later))
         row, field = (then and then.result) or (None, "")
         if row is None or not self._is_complete(row, field):
             self._stop(place, "no whole result of this action is on record; give a test double")
-        self.restored.append(Discrepancy("result", place, f"the result of row {row.seq}"))
+        self.restored.append(Note("result", place, f"the result of row {row.seq}"))
         return field, self._load(row, field)
 
     def _rejection(self, then: Action) -> Decision:

@@ -15,7 +15,9 @@ from langgraph_evidence.render.blocks import Fields, Section, literal, table_or
 from langgraph_evidence.replay.matching import changes
 
 
-class Discrepancy(NamedTuple):
+class Note(NamedTuple):
+    """One thing that a replay restored, ran, or found to differ."""
+
     kind: str
     place: str
     detail: str
@@ -28,9 +30,9 @@ class Replay:
     manifest: dict[str, Json]
     passed: bool | None
     summary: str
-    restored: Sequence[Discrepancy] = field(default_factory=list)
-    ran: Sequence[Discrepancy] = field(default_factory=list)
-    discrepancies: Sequence[Discrepancy] = field(default_factory=list)
+    restored: Sequence[Note] = field(default_factory=list)
+    ran: Sequence[Note] = field(default_factory=list)
+    discrepancies: Sequence[Note] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return self.passed is True
@@ -44,18 +46,18 @@ def terms(rule: Match) -> Json:
     return {"band": rule.band, "roles": sorted(rule.roles), "quorum": rule.quorum}
 
 
-def rule_findings(place: str, case: Case, now: Match) -> Iterator[Discrepancy]:
+def rule_findings(place: str, case: Case, now: Match) -> Iterator[Note]:
     then = case.header.rule
     if terms(then) != terms(now):
-        yield Discrepancy("decision", place, f"was {_decides(then)}, and is now {_decides(now)}")
+        yield Note("decision", place, f"was {_decides(then)}, and is now {_decides(now)}")
     elif then != now:
         old, new = (rule.model_dump(mode="json") for rule in (then, now))
-        yield from (Discrepancy("rule", place, change) for change in changes(old, new, "rule"))
+        yield from (Note("rule", place, change) for change in changes(old, new, "rule"))
     if now.band != "halt" and bool(case.passes) == (now.band == "deny"):
         if case.passes:
-            yield Discrepancy("action", place, "was let through, and is denied now")
+            yield Note("action", place, "was let through, and is denied now")
         else:
-            yield Discrepancy("action", place, "did not run, and would run now")
+            yield Note("action", place, "did not run, and would run now")
 
 
 def _decides(rule: Match) -> str:

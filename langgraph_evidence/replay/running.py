@@ -20,7 +20,7 @@ from langgraph_evidence.replay.manifest import Options
 from langgraph_evidence.replay.matching import changes, comparable
 from langgraph_evidence.replay.player import Player, gate_place
 from langgraph_evidence.replay.recording import Recording
-from langgraph_evidence.replay.result import Discrepancy, Replay, rule_findings
+from langgraph_evidence.replay.result import Note, Replay, rule_findings
 from langgraph_evidence.replay.scratch import OverlayStore, ScratchSaver, config_at
 from langgraph_evidence.runs import replaying
 from langgraph_evidence.runs.plan import Plan, Wait
@@ -32,13 +32,13 @@ _FAILING_KINDS = {"actions": {"action"}, "decisions": {"action", "decision"}}
 def inspect(options: Options, recording: Recording, manifest: Json) -> Replay:
     if options.same is None or options.policy is None:
         return Replay(manifest, None, "Read from the record. Nothing ran.")
-    actions, found = recording.actions, list[Discrepancy]()
+    actions, found = recording.actions, list[Note]()
     for action in actions:
         name, asked = action.case.header.name, action.sections["action"]
         place = gate_place(action.case.task, name)
         if f"row {action.case.opened.seq} (request)" in "".join(manifest["erased"]):
             why = "part of the action is erased, and is not judged"
-            found.append(Discrepancy("stop", place, why))
+            found.append(Note("stop", place, why))
         else:
             found += rule_findings(place, action.case, options.policy.match(name, asked))
     passed, summary = _judge(options, found, len(actions))
@@ -47,7 +47,7 @@ def inspect(options: Options, recording: Recording, manifest: Json) -> Replay:
 
 def run(options: Options, recording: Recording, manifest: Json) -> Plan[Replay]:
     if erased := recording.erased_at_start():
-        found = [Discrepancy("erased", path, "was erased, and is not guessed") for path in erased]
+        found = [Note("erased", path, "was erased, and is not guessed") for path in erased]
         return Replay(manifest, False, "Part of the start is erased. Nothing ran.", [], [], found)
     player = Player(options, recording)
     start, given = recording.start.checkpoint, None
@@ -56,11 +56,11 @@ def run(options: Options, recording: Recording, manifest: Json) -> Plan[Replay]:
         if given is None:
             raise EvidenceError("this graph's input is not on record; use checkpoint_resume")
         last = recording.tree.parent(recording.start)
-        player.restored.append(Discrepancy("input", "", f"the input of row {recording.start.seq}"))
+        player.restored.append(Note("input", "", f"the input of row {recording.start.seq}"))
     else:
         last = recording.start
     if last:
-        player.restored.append(Discrepancy("state", "", f"the checkpoint of row {last.seq}"))
+        player.restored.append(Note("state", "", f"the checkpoint of row {last.seq}"))
     graph, ending = _on_scratch(player, last, start), "The run failed."
     models.install()
     tokens = replaying.current.set(player), compat.running_config.set(None)
@@ -69,7 +69,7 @@ def run(options: Options, recording: Recording, manifest: Json) -> Plan[Replay]:
     except Unsupported:
         raise
     except Exception as error:
-        player.found.append(Discrepancy("error", "", lines(describe(error))))
+        player.found.append(Note("error", "", lines(describe(error))))
     finally:
         replaying.current.reset(tokens[0])
         compat.running_config.reset(tokens[1])
@@ -80,12 +80,12 @@ def run(options: Options, recording: Recording, manifest: Json) -> Plan[Replay]:
     found = [*_differences(player), *player.found]
     for key in then | now:
         old, new = ({key: state[key]} if key in state else {} for state in (then, now))
-        found += (Discrepancy("value", key, change) for change in changes(old, new))
+        found += (Note("value", key, change) for change in changes(old, new))
     for key in options.keys:
         if key not in then:
-            found.append(Discrepancy("value", key, "is not in the recorded state"))
+            found.append(Note("value", key, "is not in the recorded state"))
         elif key not in graph.checkpointer.written:
-            found.append(Discrepancy("value", key, "was written by no node in the replay"))
+            found.append(Note("value", key, "was written by no node in the replay"))
     passed, summary = _judge(options, found, len(options.keys) or player.compared)
     return Replay(manifest, passed, f"{summary} {ending}", player.restored, player.ran, found)
 
@@ -128,7 +128,7 @@ def _play(graph: Any, player: Player, given: Any, start: str | None) -> Plan[str
             where = literal([task.name for task in state.tasks])
             if early or not (recording.end.next or recording.end_began):
                 why = f"it paused at {where}, unlike the record"
-                player.found.append(Discrepancy("stop", "", why))
+                player.found.append(Note("stop", "", why))
             return f"It paused at {where}."
         else:
             given, breakpoints = None, breakpoints - 1
@@ -142,10 +142,10 @@ def _values(graph: Any, thread: str) -> dict[str, Json]:
     return dict(comparable({channels: values} if isinstance(channels, str) else values))
 
 
-def _differences(player: Player) -> Iterator[Discrepancy]:
+def _differences(player: Player) -> Iterator[Note]:
     stopped = bool(player.stops)
     for items in (player.prompts, player.questions, player.actions):
-        yield from (Discrepancy(items.kind, *item) for item in items.differences(stopped))
+        yield from (Note(items.kind, *item) for item in items.differences(stopped))
     if (steps := player.recording.nodes_run) is not None:
         now = Counter(
             one.place for one in player.ran if one.kind == "node" and "/" not in one.place
@@ -153,10 +153,10 @@ def _differences(player: Player) -> Iterator[Discrepancy]:
         then = Counter(steps)
         for node in then | now:
             if then[node] != now[node]:
-                yield Discrepancy("step", node, f"ran {then[node]} time(s), and now {now[node]}")
+                yield Note("step", node, f"ran {then[node]} time(s), and now {now[node]}")
 
 
-def _judge(options: Options, found: list[Discrepancy], compared: int) -> tuple[bool, str]:
+def _judge(options: Options, found: list[Note], compared: int) -> tuple[bool, str]:
     what = f"values of {literal(options.keys)}" if options.keys else options.same
     kinds = set() if options.keys else _FAILING_KINDS[options.same]
     if any(one.kind in ("stop", "error") for one in found):
