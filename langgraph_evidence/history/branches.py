@@ -1,7 +1,8 @@
 """The branch tree: how the checkpoints of a thread's root graph follow from each other.
 
 A checkpoint names its parent. Going on from a checkpoint that already has a child is a fork, and
-starts a new branch. Whatever follows branches does so through `BranchTree`.
+starts a new branch. Readers follow branches through `BranchTree`. Only the search for a delta
+channel's snapshot in `state.py` walks parents itself, a page at a time and in any namespace.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """All that differs between databases, as one interface. No other file asks which database it has.
 
 To add a database, subclass `Backend` and `Database` under `backends/`, list the backend in
-`backends/__init__.py`, and write its savers under `checkpoint/`.
+`backends/__init__.py`, and write its savers under `checkpoint/`. The shared SQL is written as for
+SQLite, so a driver may have to translate `?` and drop `INDEXED BY` hints.
 """
 
 from __future__ import annotations
