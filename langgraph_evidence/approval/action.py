@@ -41,6 +41,11 @@ def to_json(value: object, where: str = "action") -> Json:
     return _Copier(where).copy(value, ())
 
 
+def members_of(value: object) -> Iterable[tuple[object, object]] | None:
+    """The keys and values of whatever `to_json` turns into an object."""
+    return _Copier("action").members(value, ())
+
+
 class _Copier:
     """Counts as it goes, so that it stops at a limit however large the input is."""
 
@@ -103,7 +108,7 @@ class _Copier:
 
     def array(self, items: Any, path: Path) -> Json:
         result = [self.copy(item, (*path, index)) for index, item in enumerate(items)]
-        return exact.Unordered(sorted(result, key=_set_order)) if isinstance(items, Set) else result
+        return exact.Unordered(sorted(result, key=set_order)) if isinstance(items, Set) else result
 
     def scalar(self, value: object, path: Path, subject: str = "") -> Json:
         try:
@@ -158,7 +163,7 @@ def _scalar(value: object) -> Json:
     raise ValueError(f"is of type {type(value).__name__}; pass JSON, a model or a dataclass")
 
 
-def _set_order(item: Json) -> tuple[float, str]:
+def set_order(item: Json) -> tuple[float, str]:
     """Numbers by size, then all else by its signed form."""
     return (item if type(item) in (int, float) else math.inf, canonical(item))
 
@@ -182,7 +187,7 @@ def with_signed_text(value: Any, signed: Json) -> Any:
             return value if text == value else text
         if isinstance(value, RootModel):
             return value.model_copy(update={"root": mend(value.root, there)})
-        members = _Copier("action").members(value, ())
+        members = members_of(value)
         if members is None and not isinstance(value, list | tuple | deque | Set):
             return value
         old = dict(enumerate(value) if members is None else members)

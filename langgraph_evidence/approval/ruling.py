@@ -13,11 +13,12 @@ A row that records a pass or a result can make it stricter, and never stands in 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from langgraph_evidence.approval import exact, guard
 from langgraph_evidence.approval.case import Case
+from langgraph_evidence.approval.classes import Classes, swapped
 from langgraph_evidence.approval.guard import NO, Facts, Tally
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import dotted, walk
@@ -39,6 +40,7 @@ class Ask:
     idempotent: bool = False
     records: bool = False
     """Whether the caller records its action's result, and can take a recorded one instead."""
+    classes: Classes = field(default_factory=dict)
     retry: bool = False
     """Whether this execution of the node has met the call's request before."""
 
@@ -235,6 +237,8 @@ def _outdated(ask: Ask, facts: Facts, rule: Match) -> Refuse | None:
         )
     for path in exact.retyped(stored.sections, case.opened.marks, ask.sections):
         return _refuse("ask_again", "action_changed", f"{dotted(path)} changed its type")
+    if swap := swapped(case.opened.classes, ask.classes):
+        return _refuse("ask_again", "action_changed", "class {} became {}".format(*swap))
     if rule != case.header.rule:
         return _refuse("ask_again", "rule_changed", "the rule for this action changed")
     if case.expired(ask.time):

@@ -84,7 +84,14 @@ class _Gate:
         self.txn, self.call, self.run, self.here = txn, call, call.run, call.occurrence()
         self.policy, self.notes = txn.policy, call.run.gates
         self.ask = Ask(
-            txn.log_id, txn.thread, call.name, call.sections, txn.now, call.idempotent, records
+            txn.log_id,
+            txn.thread,
+            call.name,
+            call.sections,
+            txn.now,
+            call.idempotent,
+            records,
+            call.classes,
         )
         self.tried: Case | None = None
         """The request on which this action was last let through here."""

@@ -145,6 +145,7 @@ class Request(AboutRequest, kind="request"):
     replaces: str | None = None
     graph: str | None = None
     marks: Mapping[str, Sequence[int]] | None = None
+    classes: Mapping[str, Sequence[int]] | None = None
 
 
 class Receipt(AboutRequest, kind="receipt"):

@@ -78,6 +78,7 @@ def open_request(
             for leaf in request.leaves
         ],
         marks=marks and embed(marks),
+        classes=embed(ask.classes) if ask.classes else None,
         digest=request.digest,
         policy=txn.policy_digest(),
         key=key,

@@ -1,6 +1,7 @@
 """Values that JSON or a checkpoint cannot hold are signed exactly, and void no signature."""
 
-from typing import Any, Literal, NamedTuple, TypedDict
+from enum import Enum
+from typing import Any, NamedTuple, TypedDict
 
 import pytest
 from langgraph.graph import START, StateGraph
@@ -31,13 +32,24 @@ class Box(BaseModel):
 
 
 class Refund(BaseModel):
-    kind: Literal["refund"] = "refund"
     account: str
 
 
 class Charge(BaseModel):
-    kind: Literal["charge"] = "charge"
     account: str
+
+
+class Size(NamedTuple):
+    x: int
+    y: int
+
+
+class Inbound(Enum):
+    USUAL = 1
+
+
+class Outbound(Enum):
+    USUAL = 1
 
 
 def bare_gate(shop):
@@ -175,17 +187,41 @@ def test_an_edit_that_only_looks_alike_needs_a_new_signature(shop, signed, edite
     assert shop.decisions == []
 
 
-def test_a_field_that_names_its_class_keeps_a_signature_from_another_class(shop):
+@pytest.mark.parametrize(
+    ("signed", "edited"),
+    [
+        (Refund(account="A"), Charge(account="A")),
+        (Inbound.USUAL, Outbound.USUAL),
+        ([Point(1, 2), Size(1, 2)], [Size(1, 2), Point(1, 2)]),
+        (
+            {"a": Refund(account="A"), "b": Charge(account="A")},
+            {"b": Refund(account="A"), "a": Charge(account="A")},
+        ),
+        (Box(content={Inbound.USUAL, 1}), Box(content={Outbound.USUAL, 1})),
+    ],
+)
+def test_another_class_with_the_same_fields_needs_a_signature_of_its_own(shop, signed, edited):
     ran = []
 
     @gated(name="refund")
-    def pay(order: Refund | Charge, amount: int = 400):
+    def pay(order, amount: int = 400):
         ran.append(order)
 
     graph = StateGraph(Held).add_node("act", lambda state: pay(state["value"]))
     graph = graph.add_edge(START, "act").compile(checkpointer=shop.backend.saver)
-    receipt = shop.sign(shop.pause(graph, {"value": Refund(account="A")}))
-    shop.edit(graph, {"value": Charge(account="A")})
-    with pytest.raises(ReceiptRefused, match=r"order\.kind"):
+    receipt = shop.sign(shop.pause(graph, {"value": signed}))
+    shop.edit(graph, {"value": edited})
+    with pytest.raises(ReceiptRefused, match=r"action_changed.*class \w+ became \w+"):
         shop.backend.resume(graph, receipt)
     assert ran == []
+    (request,) = shop.backend.ledger.pending()
+    shop.backend.resume(graph, shop.sign(request))
+    assert repr(ran) == repr([edited])
+
+
+def test_the_same_classes_under_keys_in_another_order_keep_their_signature(shop):
+    graph, value = bare_gate(shop), {"a": Refund(account="A"), 7: Charge(account="A")}
+    receipt = shop.sign(shop.pause(graph, {"value": value}))
+    shop.edit(graph, {"value": dict(reversed(value.items()))})
+    shop.backend.resume(graph, receipt)
+    assert [decision.verdict for decision in shop.decisions] == ["approve"]
