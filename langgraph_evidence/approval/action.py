@@ -14,6 +14,8 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import cached_property
+from inspect import ismemberdescriptor
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
 from typing import Any, NoReturn
@@ -92,7 +94,27 @@ class _Copier:
             if field.exclude or getattr(field, "exclude_if", None):
                 self.refuse((*path, name), "is an excluded field; pass an object without it")
         present = [(name, getattr(value, name)) for name in names if hasattr(value, name)]
-        return [*present, *extra.items()]
+        if not self.where.startswith("action"):  # Context is only shown, and nothing acts on it.
+            return [*present, *extra.items()]
+        return [*present, *extra.items(), *self.undeclared(value, names, path)]
+
+    def undeclared(self, value: Any, fields: list[str], path: Path) -> Iterator[tuple[str, object]]:
+        """Data that an object holds beside its fields, such as a stored `InitVar`.
+
+        What is not data, such as a client or a lock, is left out like an injected argument.
+        """
+        kind = type(value)
+        slots = [n for base in kind.__mro__ for n, v in vars(base).items() if ismemberdescriptor(v)]
+        held = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+        held |= getattr(value, "__dict__", {}) | (held.get("__pydantic_private__") or {})
+        for name, item in held.items():
+            derived = isinstance(getattr(kind, name, None), cached_property)
+            if name in fields or name.startswith("__") or derived or not _is_data(item):
+                continue
+            if not name.startswith("_"):
+                yield name, item
+            elif item is not None and item != _default(kind, name):
+                self.refuse((*path, name), "is private, so an approver cannot see it; use a field")
 
     def mapping(self, members: Iterable[tuple[object, object]], path: Path) -> Json:
         result = {}
@@ -129,6 +151,19 @@ class _Copier:
         self.leaves += 1
         if self.leaves > MAX_LEAVES:
             self.refuse((), f"has over {MAX_LEAVES:,} fields; pass what a person can read")
+
+
+def _is_data(value: object) -> bool:
+    plain = (str, int, float, Decimal, date, time, timedelta, Enum, *_NAMES)
+    containers = (Mapping, list, tuple, deque, Set, BaseModel)
+    return value is None or isinstance(value, plain + containers) or dataclasses.is_dataclass(value)
+
+
+def _default(kind: type, name: str) -> object:
+    """What a new object has under a private name."""
+    if (declared := getattr(kind, "__private_attributes__", {}).get(name)) is None:
+        return getattr(kind, name, None)
+    return declared.default_factory() if declared.default_factory else declared.default
 
 
 def _scalar(value: object) -> Json:

@@ -10,13 +10,16 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
 from pydantic import BaseModel, RootModel
 
 from langgraph_evidence.approval import exact
-from langgraph_evidence.approval.action import members_of, set_order, to_json
+from langgraph_evidence.approval.action import members_of, set_order, to_json, with_signed_text
+from langgraph_evidence.errors import GateError
+from langgraph_evidence.record.canonical import Json
 
 Classes = Mapping[str, Sequence[int]]
 """By a class's name, the numbers of the nodes that are of that class."""
@@ -31,11 +34,21 @@ def classes_in(action: object) -> Classes:
     return dict(found)
 
 
-def swapped(asked: Classes | None, now: Classes) -> tuple[str, str] | None:
-    """A class that was asked for and the other that has its place, in two actions of equal JSON."""
-    before = {number: name for name, numbers in (asked or {}).items() for number in numbers}
+def classes_as_signed(action: object, signed: Json) -> Classes:
+    """`classes_in` the action, once each former set has its members in the signed order."""
+    with suppress(GateError):  # Then a guarded function does not run either.
+        action = with_signed_text(action, exact.original(signed))
+    return classes_in(action)
+
+
+def swapped(asked: Json, now: Classes) -> str | None:
+    """Which class has taken another's place, in two actions of equal JSON."""
+    try:
+        before = {number: name for name, numbers in (asked or {}).items() for number in numbers}
+    except (AttributeError, TypeError):
+        return "the request's classes cannot be read"
     pairs = ((before.get(n, name), name) for name, numbers in now.items() for n in numbers)
-    return next(((old, new) for old, new in pairs if old != new), None)
+    return next((f"class {old} became {new}" for old, new in pairs if old != new), None)
 
 
 def _names(value: Any) -> Iterator[str]:
@@ -54,7 +67,7 @@ def _names(value: Any) -> Iterator[str]:
         children = value
     elif members is not None:
         pairs = sorted(members, key=lambda pair: _key_order(pair[0]))
-        children = [item for _, item in pairs]
+        children = [part for pair in pairs for part in pair]  # A key can be an enum's member.
     elif isinstance(value, Set):
         children = sorted(value, key=lambda item: (set_order(to_json(item)), [*_names(item)]))
     for child in children:

@@ -53,6 +53,10 @@ class Ask:
         """Whether the request in `facts` was for exactly this action."""
         return canonical(facts.action) == canonical(self.as_signed(facts).sections["action"])
 
+    def swap(self, facts: Facts) -> str | None:
+        """Says which class this call has in the place of one that the request had, if any."""
+        return swapped(facts.case.opened.classes, self.classes)
+
     def may_repeat(self, facts: Facts) -> bool:
         """Like `repeats`, judged only by the fields that an erasure has left."""
         if ERASED not in canonical(facts.action):
@@ -138,6 +142,8 @@ def rule_on(
             f"request {case.id} was let through here, and part of its action was erased since, so "
             "this call may repeat it. It was not run again; start again with new input",
         )
+    if case.passes and ask.repeats(facts) and (swap := ask.swap(facts)):
+        return _refuse("ask_again", "action_changed", swap)  # It was another action that ran.
     if ask.records and _has_result(case, ask) and ask.repeats(facts):  # Step 7.
         backing = _backing(facts, policy)
         return Go("replay", backing) if backing else _in_doubt(facts)
@@ -237,8 +243,8 @@ def _outdated(ask: Ask, facts: Facts, rule: Match) -> Refuse | None:
         )
     for path in exact.retyped(stored.sections, case.opened.marks, ask.sections):
         return _refuse("ask_again", "action_changed", f"{dotted(path)} changed its type")
-    if swap := swapped(case.opened.classes, ask.classes):
-        return _refuse("ask_again", "action_changed", "class {} became {}".format(*swap))
+    if swap := ask.swap(facts):
+        return _refuse("ask_again", "action_changed", swap)
     if rule != case.header.rule:
         return _refuse("ask_again", "rule_changed", "the rule for this action changed")
     if case.expired(ask.time):

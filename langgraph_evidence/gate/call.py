@@ -12,7 +12,6 @@ from langgraph.errors import GraphBubbleUp
 
 from langgraph_evidence import compat
 from langgraph_evidence.approval.action import to_json
-from langgraph_evidence.approval.classes import Classes, classes_in
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.record import channels
 from langgraph_evidence.record.canonical import Json, canonical, sha256
@@ -66,7 +65,8 @@ class Call:
     name: str
     sections: Mapping[str, Json]
     """The action, the context and the alternatives."""
-    classes: Classes
+    action: object
+    """The action as it was given."""
     idempotent: bool
     key: tuple[str | None, str, str]
     """Equal for identical calls."""
@@ -114,9 +114,8 @@ class Call:
         with execution.lock:
             nth = execution.calls[key]
             execution.calls[key] += 1
-        classes = classes_in(action)
         return cls(
-            run, execution, configurable, tool_call, name, sections, classes, idempotent, key, nth
+            run, execution, configurable, tool_call, name, sections, action, idempotent, key, nth
         )
 
     @contextmanager

@@ -23,6 +23,7 @@ from langgraph.types import Interrupt
 from langgraph_evidence import compat
 from langgraph_evidence.approval import exact, guard, ruling
 from langgraph_evidence.approval.case import OPEN, Case
+from langgraph_evidence.approval.classes import classes_as_signed, classes_in
 from langgraph_evidence.approval.decision import Decision
 from langgraph_evidence.approval.guard import Facts, Tally
 from langgraph_evidence.approval.rule import Match
@@ -91,7 +92,7 @@ class _Gate:
             txn.now,
             call.idempotent,
             records,
-            call.classes,
+            classes_in(call.action),
         )
         self.tried: Case | None = None
         """The request on which this action was last let through here."""
@@ -156,6 +157,9 @@ class _Gate:
             self.ask = replace(
                 ruling.in_signed_form(self.ask, facts, self.policy), retry=facts.case.id in met
             )
+            if self.ask.classes and facts.case.opened.marks:
+                classes = classes_as_signed(self.call.action, self.ask.sections["action"])
+                self.ask = replace(self.ask, classes=classes)
             met.add(facts.case.id)
             yield from self._refuse_bare_answer(facts.case)
         return facts

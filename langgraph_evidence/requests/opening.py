@@ -37,7 +37,8 @@ def open_request(
 ) -> Op[Facts]:
     """Write a new request. With `why`, it replaces the first of `lineage` for that reason."""
     id = new_id()
-    key = next((f.case.opened.key for f in lineage if ask.repeats(f)), None) or new_id()
+    same = (f.case for f in lineage if ask.repeats(f) and not ask.swap(f))
+    key = next((case.opened.key for case in same), None) or new_id()
     mark = fingerprint(txn.encoder, ask.name, ask.sections["action"])
     history, replaces = [], None
     if why is not None:

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple, TypedDict
 
 import pytest
 from langgraph.graph import START, StateGraph
+from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
 from langgraph_evidence import ReceiptRefused, gated
 from langgraph_evidence.approval import exact
+from langgraph_evidence.approval.classes import classes_in
 from tests.support.backend import payloads
 from tests.support.shop import LOOSER
 from tests.support.tooling import desk as desk
@@ -198,6 +200,10 @@ def test_an_edit_that_only_looks_alike_needs_a_new_signature(shop, signed, edite
             {"b": Refund(account="A"), "a": Charge(account="A")},
         ),
         (Box(content={Inbound.USUAL, 1}), Box(content={Outbound.USUAL, 1})),
+        (
+            {(Inbound.USUAL, "a"), (Outbound.USUAL, "b")},
+            [[Inbound.USUAL, "b"], [Outbound.USUAL, "a"]],
+        ),
     ],
 )
 def test_another_class_with_the_same_fields_needs_a_signature_of_its_own(shop, signed, edited):
@@ -216,7 +222,8 @@ def test_another_class_with_the_same_fields_needs_a_signature_of_its_own(shop, s
     assert ran == []
     (request,) = shop.backend.ledger.pending()
     shop.backend.resume(graph, shop.sign(request))
-    assert repr(ran) == repr([edited])
+    assert len(ran) == 1
+    assert classes_in(ran[0]) != classes_in(signed)
 
 
 def test_the_same_classes_under_keys_in_another_order_keep_their_signature(shop):
@@ -225,3 +232,32 @@ def test_the_same_classes_under_keys_in_another_order_keep_their_signature(shop)
     shop.edit(graph, {"value": dict(reversed(value.items()))})
     shop.backend.resume(graph, receipt)
     assert [decision.verdict for decision in shop.decisions] == ["approve"]
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_a_set_of_classes_keeps_its_signature_in_whatever_order_it_comes_back(shop, order):
+    graph, members = bare_gate(shop), [(Inbound.USUAL, "a"), (Outbound.USUAL, "b")]
+    receipt = shop.sign(shop.pause(graph, {"value": set(members)}))
+    shop.edit(graph, {"value": list(order(members))})
+    shop.backend.resume(graph, receipt)
+    assert [decision.verdict for decision in shop.decisions] == ["approve"]
+
+
+def test_another_class_gets_neither_the_result_nor_the_key_of_the_one_that_ran(shop):
+    ran = []
+
+    @gated(name="pay")
+    def pay(order):
+        ran.append(type(order))
+
+    def act(state):
+        pay(state["value"])
+        interrupt("Anything else?")
+
+    graph = StateGraph(Held).add_node(act).add_edge(START, "act").compile(shop.backend.saver)
+    shop.backend.resume(graph, shop.sign(shop.pause(graph, {"value": Refund(account="A")})))
+    asked = shop.pause(graph, Command(update={"value": Charge(account="A")}))
+    assert ran == [Refund]
+    shop.backend.resume(graph, shop.sign(asked))
+    assert ran == [Refund, Charge]
+    assert len({row.key for row in shop.ledger.rows("t") if row.kind == "request"}) == 2

@@ -1,0 +1,74 @@
+"""Nothing that a guarded function can read off its arguments is hidden from the approver."""
+
+import threading
+from dataclasses import InitVar, dataclass
+from enum import Enum
+from functools import cached_property
+
+import pytest
+from pydantic import BaseModel, PrivateAttr
+
+from langgraph_evidence import GateError
+from langgraph_evidence.approval.action import to_json
+from langgraph_evidence.approval.classes import classes_in, swapped
+
+
+@dataclass
+class Order:
+    order: str
+
+    @cached_property
+    def label(self):
+        return self.order.lower()
+
+
+@dataclass
+class Stored(Order):
+    amount: InitVar[int]
+
+    def __post_init__(self, amount):
+        self.amount = amount
+
+
+class Slotted(Order):
+    __slots__ = ("amount",)
+
+    def __init__(self, order, amount):
+        self.order, self.amount = order, amount
+
+
+class Private(BaseModel):
+    order: str
+    _amount: int = 0
+    _seen: list = PrivateAttr(default_factory=list)
+
+
+@pytest.mark.parametrize("kind", [Stored, Slotted])
+def test_an_attribute_that_is_no_field_is_signed(kind):
+    assert to_json(kind("A-1", 40)) == {"order": "A-1", "amount": 40}
+
+
+@pytest.mark.parametrize("kind", [Order, Private])
+def test_data_in_a_private_attribute_is_refused(kind):
+    value = kind(order="A-1")
+    assert to_json(value) == {"order": "A-1"}
+    value._amount = 50_000
+    with pytest.raises(GateError, match=r"_amount.* is private"):
+        to_json(value)
+
+
+def test_a_cache_and_a_lock_are_no_part_of_an_action():
+    value = Order("A-1")
+    value._lock = value.lock = threading.Lock()
+    assert value.label == "a-1"
+    assert to_json(value) == {"order": "A-1"}
+
+
+def test_the_class_of_a_key_counts():
+    one, other = (classes_in({Enum(name, ["MAIN"]).MAIN: 400}) for name in ("In", "Out"))
+    assert swapped(one, other) == "class In became Out"
+
+
+@pytest.mark.parametrize("forged", [7, {"Order": 7}, {"Order": [[]]}])
+def test_classes_that_cannot_be_read_count_as_changed(forged):
+    assert "cannot be read" in swapped(forged, {})
