@@ -17,7 +17,7 @@ from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from types import CellType, FunctionType
-from typing import Any, NamedTuple, TypedDict, get_args, get_type_hints
+from typing import Any, NamedTuple, TypedDict, cast, get_args, get_type_hints
 
 from langchain_core.runnables import RunnableConfig, RunnablePassthrough, RunnableWithFallbacks
 from langchain_core.runnables.config import var_child_runnable_config
@@ -40,6 +40,7 @@ _PACKAGES = (
     "langchain",
     "langchain-core",
 )
+_RELEASE = tuple(map(int, re.findall(r"\d+", version("langgraph"))[:3]))
 
 
 class Unsupported(GateError):
@@ -119,6 +120,10 @@ RUN_NAMES = {
     "NS_SEP": "|",
     "NS_END": ":",
 }
+if _RELEASE < (1, 2, 20):  # It has no strict resume, so no run can ask for one.
+    del RUN_NAMES["CONFIG_KEY_STRICT_RESUME"]
+if _RELEASE < (1, 2, 25):  # It spells this name out, so only `check_channels` can check it.
+    del RUN_NAMES["ROOT"]
 GATE_NAMES = {
     "CONFIG_KEY_SEND": _SEND,
     "CONFIG_KEY_CHECKPOINTER": CHECKPOINTER,
@@ -149,8 +154,9 @@ def check_channels() -> None:
     builder = StateGraph(State)
     for node in "abc":
         builder.add_node(node, RunnablePassthrough())  # LangGraph would read a function's source.
-    found = builder.add_edge(START, "a").add_edge(["a", "b"], "c").compile().channels
-    for channel in (channels.START, f"{channels.GOTO}a", f"{channels.JOIN}a+b:c"):
+    graph = builder.add_edge(START, "a").add_edge(["a", "b"], "c").compile()
+    found = {*graph.channels, *StateGraph(cast(Any, dict)).channels}
+    for channel in (channels.START, channels.ROOT, f"{channels.GOTO}a", f"{channels.JOIN}a+b:c"):
         if channel not in found:
             raise moved(f"channel names like {channel!r}")
     if _private("langgraph.pregel._task_status", "CONTROL_WRITES") != channels.CONTROL:

@@ -246,7 +246,7 @@ def test_every_kind_of_tool_is_gated(backend, build, paid, approve):
     class Counting(BaseTool):
         name: str = "pay_class"
         description: str = "Keeps state."
-        args_schema: type = create_model("Amount", amount=int)
+        args_schema: type = create_model("Amount", amount=(int, ...))
         count: int = 0
 
         def _run(self, amount: int):

@@ -94,7 +94,12 @@ class Visit:
         return HTMLResponse(text, status)
 
 
-Visiting = Annotated[Visit, Depends(Visit)]
+def _visit(request: Request) -> Visit:
+    """FastAPI before 0.123.10 cannot read the annotations of a class that is a dependency."""
+    return Visit(request)
+
+
+Visiting = Annotated[Visit, Depends(_visit)]
 
 
 def require_reader(visit: Visiting) -> None:
