@@ -10,6 +10,8 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
 from cryptography.exceptions import InvalidTag, UnsupportedAlgorithm
@@ -159,17 +161,22 @@ def _through_ssh_keygen(message: bytes, path: str, namespace: str) -> str:
         )
     # On a terminal, its prompts for a touch or a PIN must reach the person at once.
     terminal = os.isatty(2)
-    done = subprocess.run(
-        [program, "-Y", "sign", "-n", namespace, "-f", path],
-        input=message,
-        stdout=subprocess.PIPE,
-        stderr=None if terminal else subprocess.PIPE,
-        check=False,
-    )
-    if done.returncode != 0:
-        said = "see above" if terminal else " ".join(done.stderr.decode(errors="replace").split())
-        raise ValueError(
-            f"ssh-keygen failed ({visible(said)}); "
-            "load the key with `ssh-add`, or plug in the security key"
+    # With DISPLAY set, it asks for a PIN on the terminal only if that is its standard input. So the
+    # message goes in a file.
+    keyboard = next(filter(os.isatty, (0, 2)), subprocess.DEVNULL)
+    with TemporaryDirectory() as directory:
+        (file := Path(directory, "message")).write_bytes(message)
+        done = subprocess.run(
+            [program, "-q", "-Y", "sign", "-n", namespace, "-f", path, file],
+            stdin=keyboard,
+            stdout=subprocess.DEVNULL,
+            stderr=None if terminal else subprocess.PIPE,
+            check=False,
         )
-    return done.stdout.decode("ascii")
+        if done.returncode == 0:
+            return file.with_suffix(".sig").read_text("ascii")
+    said = "see above" if terminal else " ".join(done.stderr.decode(errors="replace").split())
+    raise ValueError(
+        f"ssh-keygen failed ({visible(said)}); "
+        "load the key with `ssh-add`, or plug in the security key"
+    )

@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
+import pexpect
 import pytest
 from cryptography.hazmat.primitives import serialization as codec
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
@@ -18,8 +19,8 @@ from langgraph_evidence.approval import sshsig
 from langgraph_evidence.approval.receipt import NAMESPACE, Receipt
 from langgraph_evidence.signing import sign_bytes
 from tests.approval.samples import a_payload, enrolling
-from tests.support.authenticators import SecurityKey, wire
-from tests.support.programs import need
+from tests.support.authenticators import SecurityKey, to_sign, wire
+from tests.support.programs import REPOSITORY, need
 
 MAKERS = {
     "ed25519": ed25519.Ed25519PrivateKey.generate,
@@ -130,6 +131,22 @@ def test_a_pub_path_signs_through_a_real_agent(tmp_path, agent_socket):
             agent.terminate()
 
 
+def write_handle(directory, token):
+    """The file that `ssh-keygen -t ed25519-sk -O verify-required` would write for this token."""
+    path = directory / "id_sk"
+    secret = bytes(8) + token.blob + b"\5" + wire(b"handle", b"", b"")
+    secret += bytes(range(1, 1 + -len(secret) % 8))
+    body = (
+        b"openssh-key-v1\0" + wire(b"none", b"none", b"") + b"\0\0\0\1" + wire(token.blob, secret)
+    )
+    path.touch(0o600)
+    path.write_text(
+        f"-----BEGIN OPENSSH PRIVATE KEY-----\n{base64.encodebytes(body).decode()}"
+        "-----END OPENSSH PRIVATE KEY-----\n"
+    )
+    return path
+
+
 def act_as_agent(server, token):
     """List one key (message 11) and sign with it (13), for one client."""
     with server.accept()[0] as client, client.makefile("rb") as stream:
@@ -145,17 +162,7 @@ def act_as_agent(server, token):
 @pytest.mark.parametrize("algorithm", ["ed25519", "ecdsa"])
 def test_a_security_key_signs_through_ssh_keygen(tmp_path, agent_socket, algorithm):
     need("ssh-keygen")
-    token, path = SecurityKey(algorithm), tmp_path / "id_sk"
-    secret = bytes(8) + token.blob + b"\5" + wire(b"handle", b"", b"")
-    secret += bytes(range(1, 1 + -len(secret) % 8))
-    body = (
-        b"openssh-key-v1\0" + wire(b"none", b"none", b"") + b"\0\0\0\1" + wire(token.blob, secret)
-    )
-    path.touch(0o600)
-    path.write_text(
-        f"-----BEGIN OPENSSH PRIVATE KEY-----\n{base64.encodebytes(body).decode()}"
-        "-----END OPENSSH PRIVATE KEY-----\n"
-    )
+    path = write_handle(tmp_path, token := SecurityKey(algorithm))
     with socket.socket(socket.AF_UNIX) as server:
         server.bind(agent_socket)
         server.listen()
@@ -164,6 +171,33 @@ def test_a_security_key_signs_through_ssh_keygen(tmp_path, agent_socket, algorit
     assert signer(receipt, token.public) == "lead"
     message = Receipt.parse(receipt).statement.text.encode()
     assert openssh_accepts(tmp_path, token.public, receipt["signature"]["armored"], message)
+
+
+@pytest.mark.parametrize("redirection", ["", "</dev/null", "2>/dev/null"])
+def test_a_pin_is_asked_for_on_the_terminal_of_a_desktop(tmp_path, redirection):
+    need("ssh-keygen")
+    path = write_handle(tmp_path, token := SecurityKey())
+    # In the place of OpenSSH's program that talks to the device: version 5, a signature (1).
+    signature = token.ssh_signature(to_sign(b"m", "n"))
+    (tmp_path / "answer").write_bytes(wire(b"\5\0\0\0\1" + wire(signature)))
+    (device := tmp_path / "device").write_text("#!/bin/sh\ncat answer; cat >asked\n")
+    device.chmod(0o700)
+    desktop = {"DISPLAY": ":0", "SSH_ASKPASS": "false", "SSH_SK_HELPER": str(device)}
+    program = (
+        "from langgraph_evidence.signing import sign_bytes;"
+        f"print(sign_bytes(b'm', '{path.name}', 'n'))"
+    )
+    with pexpect.spawn(
+        "sh",
+        ["-c", f'"$0" -c "$1" >signature {redirection}', sys.executable, program],
+        cwd=tmp_path,
+        env=desktop | {"PATH": os.environ["PATH"], "PYTHONPATH": str(REPOSITORY)},
+    ) as terminal:
+        terminal.expect("Enter PIN")
+        terminal.sendline("271828")
+        assert b"271828" not in terminal.read()
+    assert wire(b"271828") in (tmp_path / "asked").read_bytes()
+    assert sshsig.verify((tmp_path / "signature").read_text(), b"m", "n") == token.public
 
 
 def test_a_passphrase_is_asked_for_only_on_a_terminal(tmp_path, monkeypatch):
