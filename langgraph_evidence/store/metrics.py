@@ -38,9 +38,12 @@ class _Instruments:
         meter, self._observation = api.get_meter("langgraph_evidence"), api.Observation
 
         def histogram(name: str, about: str, bounds: list[float]) -> Any:
-            return meter.create_histogram(
-                name, "s", about, explicit_bucket_boundaries_advisory=bounds
-            )
+            try:
+                return meter.create_histogram(
+                    name, "s", about, explicit_bucket_boundaries_advisory=bounds
+                )
+            except TypeError:  # OpenTelemetry before 1.30, which another package may have brought.
+                return meter.create_histogram(name, "s", about)
 
         self.rows = meter.create_counter("evidence.rows", "{row}", "Rows committed")
         self.failures = meter.create_counter("evidence.write.failures", "", "Failures to record")

@@ -79,15 +79,23 @@ def test_metrics_count_what_the_record_says_and_hold_no_content(backend, keys, r
     assert collect(reader)["evidence.write.failures"][("EvidenceError",)] >= 1
 
 
-def test_without_opentelemetry_the_saver_works_and_is_silent():
+ABSENT = "import sys; sys.modules['opentelemetry'] = None"
+BEFORE_1_30 = """
+from opentelemetry import metrics
+meter = type(metrics.get_meter("any"))
+create = meter.create_histogram
+meter.create_histogram = lambda self, name, unit="", description="": create(self, name)
+"""
+
+
+@pytest.mark.parametrize("prelude", [ABSENT, BEFORE_1_30], ids=["absent", "old"])
+def test_without_a_current_opentelemetry_the_saver_works_and_is_silent(prelude):
     program = """
-import sys
-sys.modules["opentelemetry"] = None
 from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver
 from tests.support.graphs import chat_graph
 with EvidenceSqliteSaver.from_conn_string(":memory:") as saver:
     chat_graph(saver).invoke({"messages": ["hi"]}, {"configurable": {"thread_id": "t"}})
     print(saver.ledger.verify().counts["checkpoints"])
 """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", prelude + program], capture_output=True, text=True)
     assert (done.stderr, json.loads(done.stdout)) == ("", 3)
