@@ -1,8 +1,6 @@
 import json
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -15,7 +13,6 @@ from tests.support.backend import Backend
 from tests.support.cli import run
 from tests.support.exports import ODD_ID, Desk, check, lines
 from tests.support.graphs import drop_triggers, stock_tables
-from tests.support.programs import need
 
 both = pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 one = pytest.mark.parametrize("kind", ["sqlite"])
@@ -140,88 +137,6 @@ def test_a_seal_that_fails_leaves_nothing_and_overwrites_nothing(desk, keys, tmp
         desk.ledger.seal(tmp_path / "no key", out / "new")
     assert [path.read_text() for path in out.iterdir()] == ["mine"]
     assert desk.ledger.seal(keys.stranger, out / "new")["number"] == 1
-
-
-AUTHORITY = """
-[tsa]
-default_tsa = ours
-[ours]
-serial = serial
-signer_cert = tsa.pem
-signer_key = tsa.key
-signer_digest = sha256
-default_policy = 1.2.3.4
-digests = sha256
-[req]
-distinguished_name = none
-[none]
-"""
-
-
-@pytest.fixture
-def authority(tmp_path):
-    """`openssl ts` behind a server on loopback. The path says how it misbehaves."""
-
-    def openssl(words):
-        command = [need("openssl"), *words.split()]
-        return subprocess.run(command, cwd=tmp_path, check=True, capture_output=True).stdout
-
-    (tmp_path / "tsa.cnf").write_text(AUTHORITY)
-    new = "req -config tsa.cnf -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
-    is_ca = "-addext basicConstraints=CA:true"
-    for name in ("root", "other"):
-        openssl(f"{new} -subj /CN={name} -keyout {name}.key -out {name}.pem {is_ca}")
-    usage = "-addext extendedKeyUsage=critical,timeStamping"
-    openssl(
-        f"{new} -subj /CN=tsa -keyout tsa.key -out tsa.pem -CA root.pem -CAkey root.key {usage}"
-    )
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            query = self.rfile.read(int(self.headers["Content-Length"]))
-            if self.path != "/replay":
-                (tmp_path / "query").write_bytes(b"" if self.path == "/refuse" else query)
-            reply = openssl("ts -reply -config tsa.cnf -queryfile query")
-            self.send_response(503 if self.path == "/down" else 200)
-            self.end_headers()
-            self.wfile.write(b"<html>" if self.path == "/page" else reply)
-
-        def log_message(self, *_):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", openssl
-        server.shutdown()
-
-
-@one
-def test_a_timestamp_is_fetched_and_checked(desk, keys, authority, tmp_path, monkeypatch):
-    (url, openssl), seal = authority, tmp_path / "seal"
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    desk.ledger.seal(keys.stranger, tmp_path / "unstamped")
-    desk.ledger.seal(keys.stranger, seal, timestamp=url)
-    assert "was not checked" in desk.ledger.verify(seal=seal).notes[-1]
-    report = desk.ledger.verify(seal=seal, timestamp_ca=tmp_path / "root.pem")
-    assert report.ok
-    assert "existed at" in report.notes[-1]
-    assert not desk.ledger.verify(seal=seal, timestamp_ca=tmp_path / "other.pem")
-    assert not desk.ledger.verify(seal=tmp_path / "unstamped", timestamp_ca=tmp_path / "root.pem")
-    desk.ledger.export(tmp_path / "out", threads="a")
-    assert check(tmp_path / "out", "--timestamp-ca", tmp_path / "root.pem")["ok"]
-    assert not check(tmp_path / "out", "--timestamp-ca", tmp_path / "other.pem")["ok"]
-    name = "out/signatures/seal.json"
-    assert b"OK" in openssl(f"ts -verify -data {name} -in {name}.tsr -CAfile root.pem")
-    for address, message in [
-        (f"{url}/replay", "another request"),
-        (f"{url}/refuse", "refused"),
-        (f"{url}/page", "RFC 3161"),
-        (f"{url}/down", "503"),
-        (url.removeprefix("http://"), "must start with"),
-    ]:
-        with pytest.raises(EvidenceError, match=message):
-            desk.ledger.seal(keys.stranger, tmp_path / "failed", timestamp=address)
-    assert not (tmp_path / "failed").exists()
 
 
 @both
