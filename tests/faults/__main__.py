@@ -1,6 +1,9 @@
 """The harness as a command. It exits with 1 if anything that must hold does not."""
 
 import argparse
+import itertools
+import os
+import shutil
 import sys
 import tempfile
 import time
@@ -8,19 +11,32 @@ from pathlib import Path
 
 from tests.faults import harness
 
+KINDS = sorted(set(itertools.chain(*harness.MIX.values())))
 parser = argparse.ArgumentParser("python -m tests.faults", description=harness.__doc__)
 parser.add_argument("database", choices=harness.MIX)
 parser.add_argument("--faults", type=int, default=100)
-parser.add_argument("--seed", type=int, default=1)
+parser.add_argument("--round", type=int, default=250, help="faults on each new database")
+parser.add_argument("--seed", type=int, default=1, help="of the first round; the next has the next")
 parser.add_argument("--minutes", type=float, default="inf", help="strike for no longer than this")
-options, started = parser.parse_args(), time.monotonic()
-with tempfile.TemporaryDirectory() as directory:
-    outcome = harness.run(
-        options.database, options.faults, options.seed, Path(directory), options.minutes
-    )
-for title in ("faults", "counts", "refusals"):
-    print(f"{title}:", ", ".join(f"{n} {what}" for what, n in getattr(outcome, title).items()))
-for problem in outcome.problems:
-    print("problem:", problem)
-print(f"{len(outcome.problems)} problems in {time.monotonic() - started:.0f} s")
-sys.exit(bool(outcome.problems))
+parser.add_argument("--without", nargs="+", choices=KINDS, default=(), metavar="FAULT")
+options, started, total = parser.parse_args(), time.monotonic(), harness.Outcome()
+os.environ["LANGSMITH_TRACING"] = os.environ["LANGSMITH_TRACING_V2"] = "false"
+for seed in itertools.count(options.seed):
+    faults = min(options.round, options.faults - total.faults.total())
+    minutes = options.minutes - (time.monotonic() - started) / 60
+    if faults <= 0 or minutes <= 0:
+        break
+    directory = Path(tempfile.mkdtemp(prefix="evidence-faults-"))
+    try:
+        outcome = harness.run(options.database, faults, seed, directory, minutes, options.without)
+    finally:
+        shutil.rmtree(directory)
+    for problem in outcome.problems:
+        print(f"problem with seed {seed}:", problem)
+    total.problems += outcome.problems
+    for title in ("faults", "counts", "refusals"):
+        (sums := getattr(total, title)).update(getattr(outcome, title))
+        print(f"{title}:", ", ".join(f"{n} {what}" for what, n in sorted(sums.items())))
+    so_far = f"{total.faults.total()} faults and {time.monotonic() - started:.0f} s"
+    print(f"{len(total.problems)} problems in {so_far}\n", flush=True)
+sys.exit(bool(total.problems))

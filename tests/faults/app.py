@@ -1,16 +1,18 @@
-"""The application that the faults strike: three gated payments a thread, and workers that race."""
+"""The application that the faults strike: three gated payments a thread, and their upkeep."""
 
-import logging
 import random
 import time
-from typing import NamedTuple, TypedDict
+from typing import Annotated, NamedTuple, TypedDict
 
 from langgraph.types import Command
 
-from langgraph_evidence import NotApproved, Policy, ReceiptRefused, gated, sign
+from langgraph_evidence import NotApproved, gated, sign
+from langgraph_evidence.privacy.selection import Blocked
 from tests.support.backend import Backend, thread
 
 GATES = ONCE, WRAPPED, REPEATABLE = "pay_once", "pay_wrapped", "pay_repeatable"
+NOTE = rb"note-[0-9a-f]{16}"
+"""Each input has a text of its own in this form, which is what gets deleted and erased."""
 
 
 class Payment(NamedTuple):
@@ -38,9 +40,17 @@ class Setting(NamedTuple):
     seed: int
 
 
+def _slowly(old, new):
+    """So that an erasure can fall between the read and the write of `update_state`."""
+    time.sleep(0.03)
+    return old + new
+
+
 class State(TypedDict, total=False):
     thread: str
     amount: int
+    notes: list[str]  # Postgres keeps a list apart from the checkpoints that share it.
+    edits: Annotated[int, _slowly]
     done: bool
 
 
@@ -65,8 +75,8 @@ class Clerk:
         backend = self.backend
 
         async def bare(state, gate):
-            action = {"amount": state["amount"]}
-            decision = await backend.gate(action, idempotent=gate == REPEATABLE)
+            action, context = {"amount": state["amount"]}, {"notes": state.get("notes")}
+            decision = await backend.gate(action, context=context, idempotent=gate == REPEATABLE)
             if decision.approved:
                 ids = decision.request_id, decision.attempt, decision.idempotency_key
                 self._pay(Payment(state["thread"], gate, decision.action["amount"], *ids))
@@ -102,13 +112,55 @@ class Clerk:
             self._deliver(self._sign(pending[0]), config)
         elif backend.ledger.ready(name):
             backend.resume_ready(graph)
-        elif (state := backend.get_state(graph, config)).created_at is None:
-            backend.invoke(graph, {"thread": name, "amount": self.rng.randrange(100, 999)}, config)
+        elif "amount" not in (state := backend.get_state(graph, config)).values:
+            given = {"thread": name, "amount": self.rng.randrange(100, 999)}
+            notes = [f"note-{self.rng.getrandbits(64):016x}"]
+            backend.invoke(graph, {**given, "notes": notes}, config)
         elif state.tasks:
             backend.invoke(graph, None, config)
         else:
             return state.values["done"]
         return False
+
+    # Upkeep. Each is true if it was done.
+
+    def edit(self, name):
+        if found := self._notes(name):
+            self.backend.update_state(self.graph, thread(name), {"edits": 1})
+        return bool(found)
+
+    def delete(self, name):
+        if found := self._notes(name):
+            self.tell(("emptying", name))
+            self.backend.call(self.backend.saver, "delete_thread", name)
+        return bool(found)
+
+    def prune(self, name):
+        if found := self._notes(name):
+            self.backend.call(self.backend.saver, "prune", [name])
+        return bool(found)
+
+    def erase_text(self, name):
+        return any(self._erase(name, note, containing=note) for note in self._notes(name))
+
+    def erase_thread(self, name):
+        self.tell(("emptying", name))
+        return any(self._erase(name, note) for note in self._notes(name))
+
+    def _notes(self, name):
+        """Only a text that is stored can be erased: an input on its way in is new data."""
+        notes = self.backend.get_state(self.graph, thread(name)).values.get("notes", ())
+        return [note for note in notes if note.startswith("note-")]
+
+    def _erase(self, name, note, **selector):
+        try:
+            self.backend.ledger.erase(thread=name, reason="Asked for.", **selector)
+        except Blocked as blocked:
+            if "a run is at a gate" in str(blocked):
+                return False
+            raise
+        self.tell(("erased", note))
+        return True
 
     def _sign(self, payload):
         request = payload["request"]
@@ -127,39 +179,3 @@ class Clerk:
             self.backend.resume(self.graph, receipt)
         if self.rng.random() < 0.2:  # A client that retries.
             self.backend.resume(self.graph, receipt)
-
-
-def work(setting, number, life, slots, outside):
-    """A worker process. It takes any thread in `slots`, whoever else is on it, until killed."""
-    logging.disable()
-    rng, policy = random.Random(f"{setting.seed} {life}"), Policy.from_file(setting.policy)
-    postgres = "://" in setting.db
-    kind = ("async-" if number % 2 else "") + ("postgres" if postgres else "sqlite")
-    # A pool lives through faults. A single connection is opened anew after any error.
-    pooled = postgres and number % 4 != 2
-
-    def complain(error):
-        outside.send(("error", type(error).__module__, type(error).__name__, str(error)[:300]))
-
-    while True:
-        try:
-            with Backend(kind, setting.db, policy, setup=False) as backend:
-                if pooled:
-                    from tests.support.pools import open_saver
-
-                    backend.saver = open_saver(backend, "pool", size=2, prepare_threshold=None)
-                clerk = Clerk(backend, setting, outside.send, rng)
-                while True:
-                    name = f"t{rng.choice(slots)}"
-                    try:
-                        outside.send(("finished" if clerk.advance(name) else "step", name))
-                    except ReceiptRefused as refused:
-                        outside.send(("refused", refused.code))
-                    except Exception as error:
-                        if postgres and not pooled:
-                            raise
-                        complain(error)
-                        time.sleep(0.02)
-        except Exception as error:
-            complain(error)
-            time.sleep(0.05)

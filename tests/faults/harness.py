@@ -8,27 +8,37 @@ The seed fixes the faults and the workers' choices. How processes interleave is 
 import itertools
 import math
 import multiprocessing
+import os
 import random
 import resource
+import signal
+import sqlite3
 import threading
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from langgraph_evidence import Policy, ReceiptRefused
-from tests.faults import app, judge
-from tests.support.backend import Backend
+from tests.faults import app, judge, worker
+from tests.faults.worker import LEASE_SECONDS, OPEN_THREADS, UPKEEP, WORKERS
+from tests.support.backend import Backend, sql, thread
+from tests.support.erasing import dump
 from tests.support.keys import Keys
 from tests.support.postgres import Cluster
 from tests.support.proxy import Proxy
 from tests.support.workers import PRELOAD
 
-WORKERS, OPEN_THREADS, PATIENCE = 4, 5, 120
+PATIENCE = 45
+"""Whatever takes longer than this many seconds hangs. It is under a `Backend`'s own limit."""
+_ANYWHERE = ["kill"] * 6 + ["stop", "stop", "stall", "delete", "erase_text", "erase_thread"]
 MIX = {
-    "postgres": ["kill"] * 4 + ["cut", "lose_commit", "lose_answer", "lose_answer", "restart"],
-    "sqlite": ["kill", "kill", "fill_disk"],
+    "postgres": [*_ANYWHERE, "prune", "cut", "restart", "lose_commit", *["lose_answer"] * 2],
+    "sqlite": [*_ANYWHERE, "fill_disk", "fill_disk"],
 }
+_HOLDS_LOCK = """SELECT 1 FROM pg_locks JOIN pg_stat_activity USING (pid)
+WHERE locktype = 'advisory' AND granted AND application_name = 'worker{}'"""
 
 
 @dataclass
@@ -36,19 +46,30 @@ class Outcome:
     faults: Counter = field(default_factory=Counter)
     counts: Counter = field(default_factory=Counter)
     refusals: Counter = field(default_factory=Counter)
-    errors: Counter = field(default_factory=Counter)
-    payments: list = field(default_factory=list)
-    signatures: list = field(default_factory=list)
     problems: list = field(default_factory=list)
 
 
-def run(database, faults, seed, directory, minutes=math.inf):
+class _Hang(Exception):
+    pass
+
+
+class _Stopped(NamedTuple):
+    until: float
+    thread: int | None
+    """A thread that the other workers must finish first."""
+
+
+def run(database, faults, seed, directory, minutes=math.inf, without=()):
+    """One round, on a new database in `directory`."""
     with ExitStack() as stack:
         trial = _Trial(database, seed, directory, stack)
+        mix = [fault for fault in MIX[database] if fault not in without]
         try:
-            trial.strike(faults, time.monotonic() + 60 * minutes)
+            trial.strike(mix, faults, time.monotonic() + 60 * minutes)
+        except _Hang as hang:
+            trial.outcome.problems.append(str(hang))
         finally:
-            trial.stop()
+            trial.end()
         trial.check()
         return trial.outcome
 
@@ -56,6 +77,8 @@ def run(database, faults, seed, directory, minutes=math.inf):
 class _Trial:
     def __init__(self, database, seed, directory, stack):
         self.database, self.rng, self.outcome = database, random.Random(seed), Outcome()
+        self.payments, self.signatures, self.errors = [], [], set()
+        self.erased, self.emptied = set(), set()
         keys, policy = Keys(directory), directory / "policy.toml"
         policy.write_text(keys.policy_text(), encoding="utf-8")
         self.policy = Policy.from_file(policy)
@@ -67,9 +90,11 @@ class _Trial:
         with Backend(database, self.db):
             self.setting = app.Setting(through, str(policy), str(keys.lead.path), seed)
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload([*PRELOAD, app.__name__])
-        self.slots = self.context.RawArray("i", range(OPEN_THREADS))
-        self.threads, self.lives, self.workers = OPEN_THREADS, itertools.count(), {}
+        self.context.set_forkserver_preload([*PRELOAD, worker.__name__, "tests.faults.warm"])
+        self.board = self.context.RawValue(worker.Board)
+        self.board.open[:] = range(OPEN_THREADS)
+        self.threads, self.lives = OPEN_THREADS, itertools.count()
+        self.workers, self.stopped = {}, {}
         # A short message is one atomic write, so a killed worker leaves no half of one.
         self.inside, self.outside = self.context.Pipe(duplex=False)
         self.listener = threading.Thread(target=self._listen, daemon=True)
@@ -81,63 +106,143 @@ class _Trial:
                 self._hear(self.inside.recv())
 
     def _hear(self, news):
-        outcome = self.outcome
+        counts, slots = self.outcome.counts, self.board.open
         match news:
             case app.Payment():
-                outcome.payments.append(news)
+                self.payments.append(news)
             case app.Signature():
-                outcome.signatures.append(news)
-            case ("error", *error):
-                outcome.errors[tuple(error)] += 1
-                outcome.counts["errors"] += 1
+                self.signatures.append(news)
+            case worker.Failure():
+                self.errors.add(news)
+                counts["errors"] += 1
+            case ("erased", note):
+                self.erased.add(note)
+            case ("emptying", name):
+                self.emptied.add(name)
             case ("refused", code):
-                outcome.refusals[code] += 1
+                self.outcome.refusals[code] += 1
             case ("step", _):
-                outcome.counts["steps"] += 1
-            case ("finished", name) if int(name[1:]) in self.slots:
-                self.slots[list(self.slots).index(int(name[1:]))] = self.threads
+                counts["steps"] += 1
+            case ("finished", name) if int(name[1:]) in slots:
+                slots[list(slots).index(int(name[1:]))] = self.threads
                 self.threads += 1
 
     def _start(self, number):
-        args = self.setting, number, next(self.lives), self.slots, self.outside
-        worker = self.context.Process(target=app.work, args=args, daemon=True)
-        worker.start()
-        self.workers[number] = worker
+        self.board.desks[number].since = 0
+        args = self.setting, number, next(self.lives), self.board, self.outside
+        self.workers[number] = self.context.Process(target=worker.work, args=args, daemon=True)
+        self.workers[number].start()
+
+    def _signal(self, number, what):
+        if self.workers[number].is_alive():
+            os.kill(self.workers[number].pid, what)
+
+    def _kill(self, number):
+        (process := self.workers[number]).kill()
+        process.join()
+        if process.exitcode not in (0, -signal.SIGKILL):
+            self.outcome.problems.append(f"worker {number} had died with {process.exitcode}")
 
     def _await(self, what, happened):
+        """Returns what `happened` gives once that is true. Meanwhile, stopped workers go on."""
         deadline = time.monotonic() + PATIENCE
-        while not happened():
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"no {what} in {PATIENCE} s; errors: {self.outcome.errors}")
+        while not (result := happened()):
+            now = time.monotonic()
+            for number, stop in list(self.stopped.items()):
+                if now > stop.until and stop.thread not in self.board.open:
+                    self._signal(number, signal.SIGCONT)
+                    del self.stopped[number]
+            if now > deadline:
+                for number in self.workers:
+                    self._signal(number, signal.SIGUSR1)  # It prints its stacks.
+                    time.sleep(0.2)
+                raise _Hang(f"no {what} in {PATIENCE} s; stopped workers: {self.stopped}")
             time.sleep(0.005)
+        return result
 
-    def strike(self, faults, deadline):
+    def strike(self, mix, faults, deadline):
         for number in range(WORKERS):
             self._start(number)
-        self._await("payment", lambda: self.outcome.payments)
-        mix = MIX[self.database]
-        rounds = (self.rng.sample(mix, len(mix)) for _ in itertools.count())
-        for fault in itertools.islice(itertools.chain.from_iterable(rounds), faults):
+        self._await("payment", lambda: self.payments)
+        decks = [self.rng.sample(mix, len(mix)) for _ in range(0, faults, len(mix))]
+        for fault in itertools.islice(itertools.chain.from_iterable(decks), faults):
             if time.monotonic() > deadline:
-                return
+                break
             self._let_work()
-            getattr(self, fault)()
+            self._order(fault) if fault in UPKEEP else getattr(self, fault)()
             self.outcome.faults[fault] += 1
+        self._await_stalls()
+        self._await("end of upkeep", lambda: not any(desk.order for desk in self.board.desks))
+        self.board.closing = True
+        self._await("end of work", lambda: not any(w.is_alive() for w in self.workers.values()))
 
     def _let_work(self):
         """So that each fault finds the application running again."""
-        goal = self.outcome.counts["steps"] + 3
-        self._await("progress", lambda: self.outcome.counts["steps"] >= goal)
-        time.sleep(self.rng.uniform(0, 0.05))
+        before = self.outcome.counts["steps"]
+        self._await("progress", lambda: self.outcome.counts["steps"] > before)
+        time.sleep(self.rng.uniform(0, 0.03))
+
+    def _await_stalls(self):
+        self._await("way past a stalled worker", lambda: not self.stopped)
+
+    def _victim(self):
+        """A worker in the middle of a call. Never in a long one: a kill would hide a hang."""
+
+        def at_work():
+            recent, desks = time.monotonic() - LEASE_SECONDS, enumerate(self.board.desks)
+            return [n for n, desk in desks if desk.since > recent and n not in self.stopped]
+
+        return self.rng.choice(self._await("worker at work", at_work))
+
+    def _order(self, upkeep):
+        """A worker does it to a thread that another is on, and can be struck meanwhile."""
+        free = self._await("upkeep", lambda: [desk for desk in self.board.desks if not desk.order])
+        self.rng.choice(free).order = upkeep.encode()
 
     def kill(self):
-        number = self.rng.randrange(WORKERS)
-        self.workers[number].kill()
-        self.workers[number].join()
+        self._kill(number := self._victim())
         self._start(number)
 
+    def stop(self):
+        """SIGSTOP, for less than a lease lasts."""
+        number = self._freeze()
+        self.stopped[number] = _Stopped(time.monotonic() + self.rng.uniform(0, 0.1), None)
+
+    def stall(self):
+        """SIGSTOP until the lease has lapsed, and the others have finished the worker's thread."""
+        self._await_stalls()
+        number = self._freeze()
+        # Nothing can take SQLite's one lock from a stopped process.
+        must_finish = self.board.desks[number].thread if self.database == "postgres" else None
+        self.stopped[number] = _Stopped(time.monotonic() + 1.1 * LEASE_SECONDS, must_finish)
+
+    def _freeze(self):
+        """Stop a worker. Every other time, try a few moments to find it inside a transaction."""
+        for tries_left in reversed(range(self.rng.choice([1, 6]))):
+            self._signal(number := self._victim(), signal.SIGSTOP)
+            if (inside := self._holds_lock(number)) or not tries_left:
+                self.outcome.counts["stops inside a transaction"] += inside
+                return number
+            self._signal(number, signal.SIGCONT)
+            time.sleep(0.005)
+
+    def _holds_lock(self, number):
+        if self.database == "postgres":
+            return bool(sql(self.db, _HOLDS_LOCK.format(number)))
+        with closing(sqlite3.connect(self.db, timeout=0.03)) as probe:
+            try:
+                probe.execute("BEGIN IMMEDIATE")
+            except sqlite3.OperationalError:
+                return True
+        return False
+
     def cut(self):
+        self._await_stalls()  # Or this would free the thread, and hide that nothing else does.
         self.proxy.cut()
+
+    def restart(self):
+        self._await_stalls()
+        self.cluster.restart(self.rng.choice(["immediate", "immediate", "fast"]))
 
     def _lose(self, what):
         before = self.proxy.lost
@@ -150,54 +255,63 @@ class _Trial:
     def lose_answer(self):
         self._lose("answer")
 
-    def restart(self):
-        self.cluster.restart(self.rng.choice(["immediate", "immediate", "fast"]))
-
     def fill_disk(self):
         """No worker can write past some point of any file, until writes have failed."""
-        size = self.rng.randrange(500_000)
+        # An erasure empties the WAL, so that the files can stay below any larger limit.
+        size = self.rng.randrange(100_000)
         usual = resource.getrlimit(resource.RLIMIT_FSIZE)
         failed = self.outcome.counts["errors"]
-        for worker in self.workers.values():
-            resource.prlimit(worker.pid, resource.RLIMIT_FSIZE, (size, usual[1]))
+        for process in self.workers.values():
+            resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (size, usual[1]))
         self._await("failed write", lambda: self.outcome.counts["errors"] > failed)
-        for worker in self.workers.values():
-            resource.prlimit(worker.pid, resource.RLIMIT_FSIZE, usual)
+        for process in self.workers.values():
+            resource.prlimit(process.pid, resource.RLIMIT_FSIZE, usual)
 
-    def stop(self):
-        for worker in self.workers.values():
-            worker.kill()
-            worker.join()
+    def end(self):
+        for number in self.workers:
+            self._kill(number)
         self.outside.close()
         self.listener.join()
 
     def _finish(self, clerk, name):
-        for _ in range(30):
-            with suppress(ReceiptRefused):
-                if clerk.advance(name):
-                    return
-        self.outcome.problems.append(f"{name} cannot be finished")
+        try:
+            for _ in range(30):
+                with suppress(ReceiptRefused):
+                    if clerk.advance(name):
+                        return
+        except Exception as error:
+            yield f"{name} cannot be finished: {error!r}"
+        else:
+            yield f"{name} cannot be finished"
+
+    def _rebuild(self, backend, names):
+        def listed():
+            return {name: backend.call(backend.saver, "list", thread(name)) for name in names}
+
+        tables, checkpoints = dump(self.db), listed()
+        yield from judge.erased_stays_erased(self.erased, tables)
+        yield from map(str, backend.ledger.rebuild().problems)
+        yield from judge.rebuild_brings_nothing_back(tables, dump(self.db))
+        yield from judge.rebuild_changes_nothing(checkpoints, listed())
 
     def check(self):
         outcome, names = self.outcome, [f"t{number}" for number in range(self.threads)]
         with Backend(self.database, self.db, self.policy) as backend:
             clerk = app.Clerk(backend, self.setting, self._hear, self.rng)
             for name in names:
-                try:
-                    self._finish(clerk, name)
-                except Exception as error:
-                    outcome.problems.append(f"{name} cannot be finished: {error!r}")
+                outcome.problems += self._finish(clerk, name)
             report, passes = backend.ledger.verify(), set()
             for row in backend.ledger.rows():
                 if row.kind == "pass":
                     passes.add((row.thread, row.request, row.fields["attempt"]))
                 outcome.counts["in doubt"] += row.fields.get("code") == "in_doubt"
             left = backend.ledger.pending() + backend.ledger.ready()
-        outcome.counts.update(report.counts, payments=len(outcome.payments))
+            outcome.problems += [*map(str, report.problems), *self._rebuild(backend, names)]
+        outcome.counts.update(report.counts, payments=len(self.payments))
+        outcome.counts["erased texts"] = len(self.erased)
         outcome.problems += [
-            *map(str, report.problems),
             *(f"request {payload['request']['id']} is still open" for payload in left),
-            *judge.payments_and_signatures(outcome.payments, outcome.signatures, passes),
-            *judge.nothing_left_out(self.setting.seed, names, outcome.payments),
-            *judge.only_expected_errors(outcome.errors),
+            *judge.payments_and_signatures(self.payments, self.signatures, passes),
+            *judge.nothing_left_out(self.setting.seed, names, self.payments),
+            *judge.only_expected_errors(self.errors, self.emptied),
         ]

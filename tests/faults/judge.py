@@ -1,10 +1,9 @@
 """What must hold after any faults. Payments and signatures are as the outside world saw them."""
 
+import re
 from collections import Counter
 
-from tests.faults.app import GATES, REPEATABLE, verdict_for
-
-_FAULTS = ("OperationalError", "AdminShutdown", "CrashShutdown", "CannotConnectNow", "PoolTimeout")
+from tests.faults.app import GATES, NOTE, REPEATABLE, verdict_for
 
 
 def payments_and_signatures(payments, signatures, passes):
@@ -38,8 +37,31 @@ def nothing_left_out(seed, threads, payments):
                 yield f"{name} finished without {gate}"
 
 
-def only_expected_errors(errors):
-    """A fault may fail a call, with the database's own error."""
-    for _, name, message in errors:
-        if name not in _FAULTS and not message.startswith("cannot connect to Postgres"):
-            yield f"a worker met {name}: {message}"
+def only_expected_errors(errors, emptied):
+    """A fault may fail a call, with the database's own error. An emptied thread has no input."""
+    for error in errors:
+        no_input = error.name == "EmptyInputError" and error.thread in emptied
+        if not (error.of_database or no_input):
+            yield f"a worker met {error.name} in {error.thread}: {error.message}"
+
+
+def erased_stays_erased(erased, tables):
+    """`tables` is all that the database holds, by table."""
+    for table, content in tables.items():
+        for note in sorted(erased & {note.decode() for note in re.findall(NOTE, content)}):
+            yield f"{note} was erased, and is in {table}"
+
+
+def rebuild_changes_nothing(before, after):
+    """Each thread's checkpoints as the saver lists them, before and after `rebuild`."""
+    for name in before:
+        if before[name] != after[name]:
+            counts = f"{len(before[name])} checkpoints before, {len(after[name])} after"
+            yield f"rebuild changed {name} ({counts})"
+
+
+def rebuild_brings_nothing_back(before, after):
+    """All that the database holds, before and after `rebuild`."""
+    for table in after:
+        for note in set(re.findall(NOTE, after[table])) - set(re.findall(NOTE, before[table])):
+            yield f"rebuild brought {note.decode()} back to {table}"
