@@ -8,7 +8,7 @@ from langgraph.types import Command
 
 from langgraph_evidence import NotApproved, gated, sign
 from langgraph_evidence.privacy.selection import Blocked
-from tests.support.backend import Backend, thread
+from tests.support.backend import thread
 
 GATES = ONCE, WRAPPED, REPEATABLE = "pay_once", "pay_wrapped", "pay_repeatable"
 NOTE = rb"note-[0-9a-f]{16}"
