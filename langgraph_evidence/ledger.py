@@ -196,6 +196,7 @@ class Ledger:
 
         Each selector narrows the others; `before` takes threads that were last active before then.
         The result is false if a thread is blocked. For a named `thread`, that raises instead.
+        A damaged thread is erased too, and listed in `unverified`.
         """
         selection = Selection.checked(thread, containing, before, personal, reason)
         return erase.erase_all(self._session, selection, preview)

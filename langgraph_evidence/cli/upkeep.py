@@ -76,7 +76,8 @@ def erase(
 
     It erases from the log and from LangGraph's tables. Each of --thread, --containing, --before
     and --personal narrows the others. It shows what will go and asks first.
-    Rows, signatures and seals still verify afterwards.
+    Rows, signatures and seals still verify afterwards. A damaged thread is erased too, and the
+    log records that it did not verify.
     """
     from langgraph_evidence.privacy.selection import Blocked
     from langgraph_evidence.record import times
@@ -121,6 +122,7 @@ def _erasure_lines(result: Erasure, verb: str) -> list[str]:
     ]
     if result.threads:
         lines.append("remains: the rows, with their thread ids, approver ids, names and times")
+    lines += [f"DAMAGED, which the erasure records: {problem}" for problem in result.unverified]
     lines += [f"NOT ERASED: {problem}" for problem in result.blocked]
     return lines + [f"NOT CLEARED: {result.uncleared}"] * bool(result.uncleared)
 

@@ -154,7 +154,7 @@ class _Writer:
         for row in rows:
             if (named := _POLICY.search(row.body)) and named[1] not in self.policies:
                 self._add_policy(named[1])
-        shown = values.bodies | {digest: stand_in.body for digest, stand_in in withheld.items()}
+        shown = dict(values.bodies) | {digest: each.body for digest, each in withheld.items()}
         counts = self.report.counts
         before = counts["decisions"]
         try:

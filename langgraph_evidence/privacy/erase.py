@@ -1,14 +1,19 @@
-"""Erasure: for each thread, one transaction that removes values and says so in a row."""
+"""Erasure: for each thread, one transaction that removes values and says so in a row.
+
+The work is planned on a snapshot, and carried out under the thread's lock if nothing was added
+meanwhile. Damage never stops it: the row then says that the thread did not verify.
+"""
 
 from __future__ import annotations
 
+import re
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, MutableMapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from uuid import UUID
 
 import orjson
@@ -18,57 +23,81 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.privacy import holds
 from langgraph_evidence.privacy import plan as erase_plan
+from langgraph_evidence.privacy.contents import DAMAGE, Contents
 from langgraph_evidence.privacy.finder import Finder
-from langgraph_evidence.privacy.pre_adoption import PreAdoption
 from langgraph_evidence.privacy.selection import Blocked, Erased, Erasure, Selection
-from langgraph_evidence.record.canonical import timestamp
-from langgraph_evidence.record.rows import Row
-from langgraph_evidence.record.state import EVERYTHING, Projection
+from langgraph_evidence.privacy.table_rows import TableRows
+from langgraph_evidence.record.canonical import ERASED, salted, timestamp
+from langgraph_evidence.record.encode import Encoder, Value
 from langgraph_evidence.requests import inbox, index
-from langgraph_evidence.store import erase, lease, read
+from langgraph_evidence.store import erase, lease, pages, read
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.cipher import NeedsKey
-from langgraph_evidence.store.langgraph_tables import LangGraphTables, has_thread, missing_tables
+from langgraph_evidence.store.langgraph_tables import (
+    DamagedTables,
+    LangGraphTables,
+    has_thread,
+    missing_tables,
+)
 from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.scratch import maps_for
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify.database import Verification, threads_without_rows
 from langgraph_evidence.verify.one_thread import blaming
 from langgraph_evidence.verify.report import Broken, Problem
-from langgraph_evidence.verify.tables import restore
 
-# Rows that do not count as activity when threads are erased by age.
-_NOT_ACTIVITY = ("erased", "hold", "unhold", "deleted", "withdrawn")
+VALUES_PER_ROW = 10_000
+"""A larger erasure takes several rows, so that no reader has to hold a huge one."""
+_TRIES_WITHOUT_LOCK = 2
+_DIGEST = re.compile("[0-9a-f]{64}")
 
 
 @dataclass
 class _Plan:
-    rows: list[Row]
-    values: read.Values
-    logged: Projection
-    older: PreAdoption
+    """What to do to one thread, and what to report of it."""
+
+    contents: Contents
+    tables: TableRows
+    version: object
+    result: Erasure = field(default_factory=Erasure)
     removals: erase_plan.Removals = field(default_factory=erase_plan.Removals)
     withdrawn: list[Case] = field(default_factory=list)
+    secret: bytes = field(default_factory=lambda: secrets.token_bytes(32))
+    """Salts derive from the thread's secret, so the old one could confirm a guess at a text."""
+    listed: MutableMapping[str, str | None] = field(default_factory=dict)
+    """What the `erased` rows list: each value's digest, with its remainder's."""
+    askers: list[str] | None = None
+    """The new list of askers, if it changes."""
+
+
+class _Outdated(Exception):
+    """The thread was written to after the erasure was planned."""
 
 
 def erase_all(session: Session, selection: Selection, preview: bool) -> Erasure:
     if missing := session.read(missing_tables(session.db.backend)):
         raise EvidenceError(f"table {missing[0]} is missing; run rebuild first")
     if selection.thread is None:
-        unrecorded = threads_without_rows(session, session.db.backend.layout.tables)
+        unrecorded = threads_without_rows(
+            session, (*session.db.backend.layout.tables, "evidence_values")
+        )
         threads: Iterable[str] = chain(session.threads(), unrecorded)
     else:
         session.read(holds.require_thread(session.log, selection.thread))
         threads = [selection.thread]
-    result = Erasure()
+    # Every thread is planned first, so that a missing key stops the erasure before it begins.
+    result, chosen, last = Erasure(), [], None
     for thread in threads:
-        session.read(_plan(session.log, session.policy, thread, selection, result))
+        plan = session.read(_plan(session.log, session.policy, selection, thread))
+        if preview or not plan.result.threads:
+            result.add(plan.result)
+        else:
+            chosen.append(thread)
+            last = plan
     if not preview:
-        # Only threads that lose something are locked. Each is planned again under its lock.
-        planned, result.threads = result.threads, []
-        for each in planned:
-            result.remaining.pop(each.thread, None)
-            session.write(each.thread, partial(erase_thread, session.log, selection, result))
+        for thread in chosen:
+            _erase(session, selection, result, thread, last if thread == chosen[-1] else None)
         if result.blocked and selection.thread is not None:
             raise Blocked(result)
         with noting_uncleared(session.db.backend, result):
@@ -90,94 +119,129 @@ def noting_uncleared(backend: Backend, result: Erasure) -> Iterator[None]:
         result.uncleared = f"{backend.copies} may still hold erased data ({why}); {advice}"
 
 
-def erase_thread(log: Log, selection: Selection, result: Erasure, txn: Txn) -> Op[None]:
-    found = Erasure()
-    plan = yield from _plan(log, txn.policy, txn.thread, selection, found)
-    if plan and lease.in_force(txn):
+def _erase(
+    session: Session, selection: Selection, result: Erasure, thread: str, plan: _Plan | None
+) -> None:
+    log, policy = session.log, session.policy
+    for _ in range(_TRIES_WITHOUT_LOCK):
+        plan = plan or session.read(_plan(log, policy, selection, thread))
+        write = log.write(thread, policy, partial(erase_thread, log, selection, result, plan=plan))
+        if plan.contents.secret_is_damaged:
+            write = erase.with_new_secret(thread, write)
+        with suppress(_Outdated):
+            return session.db.run(write, thread)
+        plan = None
+    session.write(thread, partial(erase_thread, log, selection, result))
+
+
+def erase_thread(
+    log: Log, selection: Selection, result: Erasure, txn: Txn, plan: _Plan | None = None
+) -> Op[None]:
+    """Without a `plan`, it makes one under the lock."""
+    if log.backend.long_write:
+        yield log.backend.long_write
+    if plan is None:
+        plan = yield from _plan(log, txn.policy, selection, txn.thread)
+    elif plan.version != (yield from erase.version(log, txn.thread)):
+        raise _Outdated
+    found = plan.result
+    if found.threads and lease.in_force(txn):
         why = "a run is at a gate in it; erase again when the run has ended"
         found = Erasure(blocked=[Problem(txn.thread, None, why)])
-    elif plan:
+    elif found.threads:
         yield from _carry_out(log, txn, selection, plan)
     if not txn.seq:
         txn.take()  # Write nothing: a secret without rows looks as if the rows were removed.
     txn.on_commit.append(lambda: result.add(found))
 
 
-def _plan(
-    log: Log, policy: Policy | None, thread: str, selection: Selection, result: Erasure
-) -> Op[_Plan | None]:
-    """Notes in `result` what goes, what stays and why. Returns a plan if there is work to do."""
+def _plan(log: Log, policy: Policy | None, selection: Selection, thread: str) -> Op[_Plan]:
+    """Its result says what goes, what stays and why. There is work to do if that has `threads`."""
+    tables = DamagedTables(log.backend, log.cipher, thread)
+    besides = 0 if selection.whole else (yield from tables.size())
+    contents = Contents(thread, (yield from maps_for(thread, besides)))
+    plan = _Plan(contents, TableRows(contents), (yield from erase.version(log, thread)))
+    result = plan.result
     try:
+        yield from contents.load_rows()
         with blaming(None):
-            rows = yield from read.all_rows(thread)
-            tables = log.tables(thread)
-            if selection.before and (yield from _last_activity(rows, tables)) >= selection.before:
-                return None
-            plan = yield from _survey(log, policy, selection, rows, tables)
-            cases = index.cases(rows).values()
+            if (
+                selection.before
+                and (yield from _last_activity(contents, tables)) >= selection.before
+            ):
+                return plan
+        yield from _survey(log, policy, selection, plan, tables)
     except (Broken, NeedsKey) as error:
         if isinstance(error, NeedsKey) and not log.cipher.active:
             raise
         result.blocked.append(Problem(thread, None, f"it cannot be read: {error}"))
-        return None
-    removals, now = plan.removals, timestamp()
-    if remaining := erase_plan.in_rows(removals.finder, thread, rows) + removals.remaining:
+        return plan
+    left, now = plan.removals.left, timestamp()
+    if remaining := erase_plan.in_rows(plan.removals.finder, contents) + plan.removals.remaining:
         result.remaining[thread] = remaining
-    if not (removals.left or (selection.whole and (yield from has_thread(log.backend, thread)))):
-        return None
-    pending = [case for case in cases if case.status in ANSWERABLE]
+    if not (left or (selection.whole and (yield from has_thread(log.backend, thread)))):
+        return plan
+    pending = [case for case in contents.cases.values() if case.status in ANSWERABLE]
     if selection.before and any(
         case.status == "decided" or not case.expired(now) for case in pending
     ):
         result.kept.append(Problem(thread, None, "a request is pending"))
-    elif hold := holds.in_force(rows):
+    elif (hold := (yield from holds.in_force(thread))) is not None:
         skipped = result.kept if selection.before and selection.thread is None else result.blocked
-        skipped.append(Problem(thread, hold.seq, "it is under a legal hold"))
-    elif broken := (yield from _first_problem(log, thread, rows)):
-        result.blocked.append(Problem(thread, broken.seq, f"it does not verify: {broken.message}"))
+        skipped.append(Problem(thread, hold, "it is under a legal hold"))
     else:
-        plan.withdrawn = [c for c in pending if not removals.left.keys().isdisjoint(c.fields)]
-        older = len(removals.left.keys() & plan.older.bodies.keys())
+        contents.values.exact.forget()
+        result.unverified = yield from _problems(log, contents)
+        plan.withdrawn = [case for case in pending if any(each in left for each in case.fields)]
+        older = sum(digest in left for digest in plan.tables.unlogged)
         withdrawn = tuple(case.id for case in plan.withdrawn)
-        result.threads.append(
-            Erased(thread, selection.whole, len(removals.left) - older, older, withdrawn)
-        )
-        return plan
-    return None
-
-
-def _survey(
-    log: Log, policy: Policy | None, selection: Selection, rows: list[Row], tables: LangGraphTables
-) -> Op[_Plan]:
-    values = yield from read.all_values(log.cipher, tables.thread)
-    yield from holds.is_encrypted(log, tables.thread)  # Raises if a key is needed.
-    logged = Projection(values.exact, horizon="" if rows else EVERYTHING)
-    plan = _Plan(rows, values, logged, PreAdoption(tables))
-    if selection.whole:
-        plan.removals = erase_plan.everything(rows, values)
-        return plan
-    for row in rows:
-        logged.apply(row)
-    yield from plan.older.load(logged)
-    keys = None
-    if selection.personal:
-        keys = frozenset[str]().union(*(p.personal for p in (yield from _policies(policy, rows))))
-    plan.removals = erase_plan.texts(rows, values, plan.older, selection.containing, keys)
+        result.threads.append(Erased(thread, selection.whole, len(left) - older, older, withdrawn))
+        yield from _scrub_askers(policy, plan)
+        _apply(plan)
     return plan
 
 
-def _policies(given: Policy | None, rows: Sequence[Row]) -> Op[list[Policy]]:
-    """The given policy and the thread's. For a thread that ran under none, all that are logged."""
-    digests = {str(row.policy) for row in rows if "policy" in row.fields}
-    found = [given] if given else []
-    for digest in digests or (yield from read.policies()):
-        found.append((yield from read.policy(digest)))
-    return found
+def _survey(
+    log: Log, policy: Policy | None, selection: Selection, plan: _Plan, tables: DamagedTables
+) -> Op[None]:
+    contents = plan.contents
+    yield from holds.is_encrypted(log, tables.thread)  # Raises if a key is needed.
+    yield from contents.load_values(log.cipher)
+    if selection.whole:
+        plan.removals = erase_plan.everything(contents)
+        return
+    yield from plan.tables.load(tables)
+    if tables.undecrypted and not tables.decrypted:
+        contents.require_key(log.cipher)
+    keys = None
+    if selection.personal:
+        keys = frozenset[str]().union(
+            *(p.personal for p in (yield from _policies(policy, contents)))
+        )
+    plan.removals = erase_plan.texts(contents, plan.tables, selection.containing, keys)
+    if count := len(contents.undecrypted) + tables.undecrypted:
+        plan.removals.remaining.append(
+            f"{count} value(s) cannot be decrypted with this key, and may hold the text; erase "
+            "again with their key, or erase the whole thread"
+        )
 
 
-def _last_activity(rows: Sequence[Row], tables: LangGraphTables) -> Op[str]:
-    if times := [row.time for row in rows if row.kind not in _NOT_ACTIVITY]:
-        return max(times)
+def _policies(given: Policy | None, contents: Contents) -> Op[list[Policy]]:
+    """The given policy and the thread's. If the thread's are not known, all that are logged."""
+    found = []
+    for digest in contents.policies:
+        with suppress(*DAMAGE):
+            found.append((yield from read.policy(digest)))
+    if not found or len(found) < len(contents.policies):
+        for text in (yield from read.policies()).values():
+            with suppress(*DAMAGE):
+                found.append(read.parse_policy(text))
+    return [given, *found] if given else found
+
+
+def _last_activity(contents: Contents, tables: LangGraphTables) -> Op[str]:
+    if contents.last_activity:
+        return contents.last_activity
     if not (latest := (yield from tables.latest())):
         return ""
     # LangGraph's checkpoint ids are UUIDs of version 6, which count 100 ns steps from this day.
@@ -188,61 +252,108 @@ def _last_activity(rows: Sequence[Row], tables: LangGraphTables) -> Op[str]:
     return timestamp(datetime(1582, 10, 15, tzinfo=UTC) + elapsed)
 
 
-def _first_problem(log: Log, thread: str, rows: Sequence[Row]) -> Op[Problem | None]:
-    """Rewriting a thread that does not verify would destroy the evidence of what was done to it."""
-    verification = Verification(log)
-    if rows or (yield from erase.is_recorded(thread)):
-        yield from verification.thread(thread)
-    return next(iter(verification.report.problems), None)
+def _problems(log: Log, contents: Contents) -> Op[list[Problem]]:
+    """The thread's first problem, if it has one. The erasure may rewrite the evidence of it."""
+    verification, thread = Verification(log), contents.thread
+    problems = verification.report.problems
+    try:
+        if (yield from erase.is_recorded(thread)):
+            yield from verification.thread(thread)
+    except DAMAGE as error:
+        problems.append(Problem(thread, None, f"it cannot be checked: {error}"))
+    if not problems and (contents.changed or contents.undecrypted or contents.secret_is_damaged):
+        problems.append(Problem(thread, None, "a value or its secret was changed"))
+    return problems
+
+
+def _scrub_askers(policy: Policy | None, plan: _Plan) -> Op[None]:
+    """Keeps the ids of approvers, who must stay barred from signing. The policy has them anyway."""
+    digest = (yield from read.thread_line(plan.contents.thread)).askers
+    if digest in plan.removals.left:
+        policies, plan.askers = (yield from _policies(policy, plan.contents)), []
+        with suppress(*DAMAGE):
+            plan.askers = [
+                actor
+                if any(actor in p.approvers for p in policies)
+                else plan.removals.finder.replace(actor)
+                for actor in [*plan.contents.values.exact.top({"$ref": digest})]
+            ]
+
+
+def _apply(plan: _Plan) -> None:
+    """Erases in the plan's own copy of the values, and finds the table rows that this changes."""
+    old, encoder = plan.contents.values, Encoder(plan.secret, frozenset())
+    plan.listed = plan.contents.new_map()
+    for digest, body in plan.removals.left.items():
+        old.bodies.pop(digest, None)
+        # In a damaged thread, a value can be listed already, or have any text for its digest.
+        if digest in old.erased or not _DIGEST.fullmatch(str(digest)):
+            continue
+        if body:
+            old.add(remainder := Value(salted(salt := encoder.mac(body), body), salt, body))
+        old.erased[digest] = remainder.digest if body else None
+        if digest not in plan.tables.unlogged:
+            plan.listed[digest] = old.erased[digest]
+    old.exact.forget()
+    plan.tables.find_changes()
+    old.exact.forget()
 
 
 def _carry_out(log: Log, txn: Txn, selection: Selection, plan: _Plan) -> Op[None]:
-    removals, values = plan.removals, plan.values
-    gone = sorted(removals.left.keys() & values.bodies.keys())
+    contents = plan.contents
     yield from holds.match_encryption(log, txn)
-    # Salts derive from the thread's secret, so the old one could confirm a guess at an erased text.
-    txn.set_secret(secrets.token_bytes(32))
-    erase.delete_values(txn, gone)
-    if selection.whole or txn.askers in removals.left:
-        txn.set_askers(None if selection.whole else (yield from _scrubbed_askers(txn, plan)))
-    listed = []
-    for digest in gone:
-        del values.bodies[digest], values.salts[digest]
-        body = removals.left[digest]
-        values.erased[digest] = remainder = body and txn.encoder.digest(body)
-        listed.append([digest, remainder and {"$ref": remainder}])
-    for value in txn.encoder.new:
-        values.add(value)
-    txn.append(
-        "erased",
-        values=listed,
-        reason=txn.refer(orjson.dumps(removals.finder.replace(selection.reason)).decode()),
-        scope="thread" if selection.whole else "personal" if selection.personal else "text",
-        before=selection.before,
-        unrecorded=not plan.rows or None,
-    )
-    about_requests = [row for row in plan.rows if row.request is not None]
+    if contents.key_fits:
+        txn.cipher = txn.cipher.encrypting()
+    txn.set_secret(plan.secret)
+    erase.begin(txn)
+    if selection.whole:
+        txn.set_askers(None)
+    elif plan.askers is not None:
+        txn.set_askers(txn.encoder.digest(txn.encoder.text(plan.askers, flat=True)))
+    gone = (digest for digest in plan.removals.left if digest not in plan.tables.unlogged)
+    while digests := list(islice(gone, pages.ROWS)):
+        erase.delete_values(txn, digests)
+        yield txn.take()
+    yield from _record(txn, selection, plan)
     for case in plan.withdrawn:
-        about_requests.append(inbox.note(txn, case, "withdrawn", why="part of it was erased"))
-    values = read.Values(values.bodies, values.salts, values.erased)  # Drops cached readings.
+        inbox.note(txn, case, "withdrawn", why="part of it was erased")
     if selection.whole:
         txn.execute(*txn.tables.delete_all())
         txn.append("deleted")
     else:
-        plan.logged.values = values.exact
-        yield from restore(txn, plan.logged)
-        if not removals.left.keys().isdisjoint(plan.older.bodies):
-            yield from plan.older.rewrite(txn, removals.left)
-    index.reindex(txn, about_requests, values)
+        yield from plan.tables.rewrite(txn)
+    if not plan.result.unverified:
+        rows = (row for case in contents.cases.values() for row in case.rows)
+        return index.reindex(txn, rows, contents.values)
+    # An index made from damaged rows could list a used request as ready. Only the fingerprints
+    # change, since they derive from the secret.
+    erase.set_fingerprint(txn, ERASED)
+    for request, case in contents.cases.items():
+        with suppress(*DAMAGE):
+            erase.set_fingerprint(txn, index.mark(txn.encoder, case, contents.values), request)
 
 
-def _scrubbed_askers(txn: Txn, plan: _Plan) -> Op[str]:
-    """Keeps the ids of approvers, who must stay barred from signing. The policy has them anyway."""
-    policies = yield from txn.query(_policies(txn.policy, plan.rows))
-    kept = [
-        actor
-        if any(actor in p.approvers for p in policies)
-        else plan.removals.finder.replace(actor)
-        for actor in plan.values.legible.read({"$ref": txn.askers})
-    ]
-    return txn.encoder.digest(txn.encoder.text(kept, flat=True))
+def _record(txn: Txn, selection: Selection, plan: _Plan) -> Op[None]:
+    """Stores the remainders, and appends the `erased` rows."""
+    values, pairs, waiting = plan.contents.values, iter(plan.listed.items()), 0
+    reason = txn.refer(orjson.dumps(plan.removals.finder.replace(selection.reason)).decode())
+    problem = next(iter(plan.result.unverified), None)
+    for _ in range(0, len(plan.listed) or 1, VALUES_PER_ROW):
+        listed = list(islice(pairs, VALUES_PER_ROW))
+        for remainder in {remainder for _, remainder in listed if remainder}:
+            txn.salted(value := Value(remainder, values.salts[remainder], values.bodies[remainder]))
+            if (waiting := waiting + len(value.body)) > pages.BYTES:
+                waiting = 0
+                yield txn.take()
+        txn.append(
+            "erased",
+            values=[[digest, remainder and {"$ref": remainder}] for digest, remainder in listed],
+            reason=reason,
+            scope="thread" if selection.whole else "personal" if selection.personal else "text",
+            before=selection.before,
+            unrecorded=not txn.seq or None,
+            unverified=problem and True,
+            blamed=problem and problem.seq,
+        )
+        problem = None  # The first row says it for all.
+        yield txn.take()

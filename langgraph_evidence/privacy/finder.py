@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from langgraph_evidence.record.canonical import ERASED
@@ -50,11 +51,11 @@ def _readings(text: str) -> Iterator[str]:
             return
 
 
-def _origins(text: str, layers: int) -> list[int]:
+def _origins(text: str, layers: int) -> Sequence[int]:
     """Where in `text` each character of a reading begins, and where the last one ends."""
-    origins = list(range(len(text) + 1))
+    origins = array("I", range(len(text) + 1))  # A list would take ten times the memory.
     for _ in range(layers):
-        outer, origins, done = origins, [], 0
+        outer, origins, done = origins, array("I"), 0
         for match in _ESCAPE.finditer(text):
             origins += outer[done : match.start() + 1]
             done = match.end()
@@ -106,7 +107,9 @@ class Finder:
         for layers, reading in enumerate(_readings(text)):
             if found := list(self._in_folded(_fold(reading))):
                 origins = _origins(text, layers)
-                unfolded = [at for at, one in enumerate(reading) for _ in _fold_one(one)]
+                unfolded = array(
+                    "I", (at for at, one in enumerate(reading) for _ in _fold_one(one))
+                )
                 for start, end in found:
                     yield origins[unfolded[start]], origins[unfolded[end - 1] + 1]
 

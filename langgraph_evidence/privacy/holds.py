@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from contextlib import suppress
 
 from langgraph_evidence.approval.receipt import Reason
 from langgraph_evidence.errors import EvidenceError
@@ -17,20 +17,26 @@ from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
 
-KINDS = ("hold", "unhold")
 
-
-def in_force(rows: Sequence[Row]) -> kinds.Hold | None:
-    last = next((row for row in reversed(rows) if row.kind in KINDS), None)
-    return last if isinstance(last, kinds.Hold) else None
+def in_force(thread: str) -> Op[int | None]:
+    """The row that set the hold. A damaged row counts if its body or its column says so."""
+    for seq, column, body in (yield from erase.about_holds(thread)):
+        kind = column
+        with suppress(EvidenceError, AttributeError):
+            kind = Row(thread, seq, body).kind
+        if "hold" in (kind, column):
+            return int(seq)
+        if kind == "unhold":
+            return None
+    return None
 
 
 def change(session: Session, thread: str, kind: str, reason: str) -> None:
     text = Reason.new(reason).text
 
     def work(txn: Txn) -> Op[None]:
-        held = in_force((yield from read.all_rows(thread, KINDS)))
-        if bool(held) == (kind == "hold"):
+        held = (yield from in_force(thread)) is not None
+        if held == (kind == "hold"):
             state = "is under a legal hold already" if held else "is not under a legal hold"
             raise EvidenceError(f"thread {thread!r} {state}")
         yield from match_encryption(session.log, txn)

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import re
 from base64 import b64decode
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 
-from langgraph_evidence.approval.request import SECTIONS, walk
+from langgraph_evidence.approval.request import SECTIONS, is_field, walk
+from langgraph_evidence.privacy.contents import DAMAGE, Contents
 from langgraph_evidence.privacy.finder import Finder
-from langgraph_evidence.privacy.pre_adoption import PreAdoption
 from langgraph_evidence.privacy.scrub import FLAG, Scrubber, as_text, is_searchable
-from langgraph_evidence.privacy.walker import uses
-from langgraph_evidence.record import kinds
-from langgraph_evidence.record.decode import REFERENCE, references
+from langgraph_evidence.privacy.table_rows import TableRows
+from langgraph_evidence.privacy.walker import Role, Use, uses
+from langgraph_evidence.record.decode import REFERENCE, parse_value, references, tag_of
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.store.read import Values
 
 PHRASE = 8  # A personal text of fewer bytes is found only as a word of its own.
 _PEOPLE = {"thread", "approver", "approvers", "app_version"}
 _BASE64 = re.compile(r'\{"\$(?:bytes":|opaque":\["[^"]*",)"([^"]*)"')
 # People spell these objects differently from how they are stored, so a plain search misses them.
 _RESPELT = ('["uuid","UUID",', '["datetime","date",')
+_DOCUMENT = {"checkpoint", "metadata"}
+_SALT = re.compile("[0-9a-f]{32}")
 _HEX = r"""\\{0,32}["'][:,] ?\\*["']([0-9a-f]{32})\\*["']"""
 _FIELD_SALT = re.compile(rf"""["']/(?:{"|".join(SECTIONS)})[^"']*?{_HEX}""")
 _REASON_SALT, _REASON = re.compile(rf"""["']salt{_HEX}"""), re.compile(r"""["']text\\*["']:""")
@@ -29,7 +32,7 @@ _REASON_SALT, _REASON = re.compile(rf"""["']salt{_HEX}"""), re.compile(r"""["']t
 
 @dataclass
 class Removals:
-    left: dict[str, str | None] = field(default_factory=dict)
+    left: MutableMapping[str, str | None] = field(default_factory=dict)
     """By digest, each value that is removed, with the body of its remainder if it has one."""
     finder: Finder = field(default_factory=Finder)
     """Finds the removed texts."""
@@ -37,74 +40,76 @@ class Removals:
     """Messages about the places from which a text cannot be removed."""
 
 
-def everything(rows: Sequence[Row], values: Values) -> Removals:
+def everything(contents: Contents) -> Removals:
     """Removes every value except the reasons for earlier erasures."""
-    kept = set()
-    for row in rows:
-        digest = row.reason["$ref"] if isinstance(row, kinds.Erased) else None
-        while digest and digest not in kept:
+    values, kept = contents.values, set()
+    for reason in contents.reasons:
+        digest: str | None = reason
+        while digest and digest not in kept and digest not in contents.changed:
             kept.add(digest)
             digest = values.erased.get(digest)
-    return Removals(dict.fromkeys(values.bodies.keys() - kept))
+    left = contents.new_map()
+    left.update((d, None) for d in chain(values.bodies, contents.undecrypted) if d not in kept)
+    return Removals(left)
 
 
 def _contains(finder: Finder, body: str) -> bool:
     """Whether the text is in a value, as content or as a name."""
-    return finder.finds(REFERENCE.sub("", body)) or any(
-        finder.finds(as_text(b64decode(data))) for data in _BASE64.findall(body)
-    )
+    return finder.finds(REFERENCE.sub("", body)) or any(map(finder.finds, _decoded(body)))
+
+
+def _decoded(body: str) -> Iterator[str]:
+    for data in _BASE64.findall(body):
+        with suppress(ValueError):
+            yield as_text(b64decode(data))
 
 
 def texts(
-    rows: Sequence[Row],
-    values: Values,
-    older: PreAdoption,
-    containing: str | None,
-    personal: frozenset[str] | None,
+    contents: Contents, tables: TableRows, containing: str | None, personal: frozenset[str] | None
 ) -> Removals:
     """Removes the text `containing` or, given `personal` keys, their fields that contain it.
 
     With keys and no text, all of their fields are removed.
     """
-    bodies = values.bodies | older.bodies
+    values, bodies = contents.values, contents.values.bodies
     asked = Finder([containing] if containing else [])
     removals = Removals(finder=asked)
     if containing and not any(
         _contains(asked, body) or any(form in body for form in _RESPELT) for body in bodies.values()
     ):
         return removals
-    keys = personal or frozenset()
-    scrubber = Scrubber(bodies, values.erased, keys)
-    scrubber.names = set(_names(rows))
-    scrubber.survey([*uses(rows, keys), *older.uses(keys)])
+    scrubber = _surveyed(contents, tables, personal or frozenset())
     scrubber.chosen = lambda found: not containing or any(map(asked.finds, found))
     anywhere, words, short = {containing} if containing else set(), set[str](), set[str]()
     if personal is not None:
         anywhere.clear()
-        chosen = filter(scrubber.chosen, scrubber.fields)
-        for text in {text.strip() for found in chosen for text in found}:
+        every = {text for found in scrubber.fields for text in found}
+        scrubber.names |= every.intersection(_names(contents, lambda body: True))
+        fields = ([*set(found) - scrubber.names] for found in scrubber.fields)
+        for text in {text.strip() for found in filter(scrubber.chosen, fields) for text in found}:
             size = len(text.encode(errors="replace"))
             (short if not is_searchable(text) else words if size < PHRASE else anywhere).add(text)
-    removals.finder = Finder(anywhere, words)
+    removals.finder = finder = Finder(anywhere, words)
+    scrubber.names.update(filter(finder.finds, _names(contents, finder.finds)))
 
     # With its salt and digest, an erased text could be guessed. Payloads and receipts hold copies
     # of salts, so those go too. That can change more salted values, hence the loop.
-    salted = _with_shared_salts(rows, values)
+    salted = _with_shared_salts(contents)
     salts = {*_salts_in(bodies.values()), *(values.salts[digest] for digest in salted)}
+    gone: set[str] = set()
     for _ in range(len(salted) + 2):
-        kept = {values.salts[digest] for digest in salted if digest not in removals.left}
-        gone = salts - kept if removals.left else set()
-        scrubber.names = (scrubber.names | kept) - gone
+        scrubber.names = (scrubber.names | {values.salts[digest] for digest in salted}) - gone
         scrubber.finder = Finder(anywhere | gone, words)
-        before = removals.left
-        removals.left = {d: new for d in bodies if (new := scrubber.remainder(d)) != bodies[d]}
-        if (
-            bool(before) == bool(removals.left)
-            and salted & before.keys() == salted & removals.left.keys()
-        ):
+        removals.left = contents.new_map()
+        for digest, body in bodies.items():
+            if (new := _remainder(scrubber, digest, digest in contents.changed)) != body:
+                removals.left[digest] = new
+        kept = {values.salts[digest] for digest in salted if digest not in removals.left}
+        if not removals.left or gone == salts - kept:
             break
+        gone = salts - kept
     if named := sum(
-        _contains(removals.finder, body or "") for body in (bodies | removals.left).values()
+        _contains(finder, removals.left.get(digest, body) or "") for digest, body in bodies.items()
     ):
         removals.remaining.append(
             f"{named} value(s) keep the text in the name of a class, field, channel, node or call"
@@ -117,18 +122,50 @@ def texts(
     return removals
 
 
-def _names(rows: Sequence[Row]) -> Iterator[str]:
+def _surveyed(contents: Contents, tables: TableRows, keys: frozenset[str]) -> Scrubber:
+    bodies = contents.values.bodies
+    scrubber = Scrubber(bodies, contents.values.erased, keys, contents.new_map)
+    for row in contents.rows():
+        with suppress(*DAMAGE):
+            scrubber.survey(uses([row], keys))
+    scrubber.survey(tables.uses(keys))
+    # If rows are lost, only a value's shape can tell what it is.
+    for digest in (digest for digest in bodies if digest not in scrubber.uses):
+        with suppress(*DAMAGE):
+            node, role = parse_value(digest, bodies[digest]), Role.DATA
+            if tag_of(node) == "$patch" or (type(node) is dict and node.keys() >= _DOCUMENT):
+                role = Role.CHECKPOINT
+            elif is_field(node, len(bodies)):
+                role = Role.FIELD
+            scrubber.survey([(digest, Use(role))])
+    return scrubber
+
+
+def _remainder(scrubber: Scrubber, digest: str, changed: bool) -> str | None:
+    """A damaged value goes whole if the text cannot be cut out of it."""
+    try:
+        new = scrubber.remainder(digest)
+    except DAMAGE:
+        new, changed = scrubber.bodies[digest], True
+    return None if changed and _contains(scrubber.finder, new or "") else new
+
+
+def _names(contents: Contents, wanted: Callable[[str], bool]) -> Iterator[str]:
     """The names and ids in rows, except people's. Rows never change, so values must keep these."""
-    for row in rows:
-        for path, value in walk(dict(row.fields)):
-            if type(value) is str and _PEOPLE.isdisjoint(path):
-                yield value
+    for row in contents.rows(wanted):
+        with suppress(*DAMAGE):
+            for path, value in walk(dict(row.fields)):
+                if type(value) is str and _PEOPLE.isdisjoint(path):
+                    yield value
 
 
-def _with_shared_salts(rows: Sequence[Row], values: Values) -> set[str]:
+def _with_shared_salts(contents: Contents) -> set[str]:
     """The values whose salts are handed out: the fields of requests, and signed reasons."""
+    rows = contents.rows(lambda body: '"request"' in body)
     handed_out = (row for row in rows if row.kind in ("request", "receipt"))
-    return {digest for row in handed_out for digest in references(row.body)} & values.bodies.keys()
+    named = (digest for row in handed_out for digest in references(row.body))
+    salts = contents.values.salts  # A damaged salt may be any text, and must not be searched for.
+    return {digest for digest in named if _SALT.fullmatch(salts.get(digest, ""))}
 
 
 def _salts_in(bodies: Iterable[str]) -> Iterator[str]:
@@ -139,14 +176,18 @@ def _salts_in(bodies: Iterable[str]) -> Iterator[str]:
             yield from _REASON_SALT.findall(body)
 
 
-def in_rows(finder: Finder, thread: str, rows: Sequence[Row]) -> list[str]:
+def in_rows(finder: Finder, contents: Contents) -> list[str]:
     """Messages about the rows that hold the text. A row can never be changed."""
-    found = ["the thread's id holds the text"] * finder.finds(thread)
-    fields = {
-        f"{row.kind}.{path[0]}": None
-        for row in rows
-        if finder.finds(row.body)
-        for path, value in walk(dict(row.fields))
-        if path[-1] != "thread" and type(value) is str and finder.finds(value)
-    }
-    return found + [f"rows hold the text in {', '.join(fields)}"] * bool(fields)
+    found = ["the thread's id holds the text"] * finder.finds(contents.thread)
+    places: dict[str, None] = {}
+    for seq, body in contents.bodies.items():
+        if not finder.finds(body):
+            continue
+        try:
+            row = Row(contents.thread, seq, body)
+            for path, value in walk(dict(row.fields)):
+                if path[-1] != "thread" and type(value) is str and finder.finds(value):
+                    places[f"{row.kind}.{path[0]}"] = None
+        except DAMAGE:
+            places[f"the unreadable row {seq}"] = None
+    return found + [f"rows hold the text in {', '.join(places)}"] * bool(places)

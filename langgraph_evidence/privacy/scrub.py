@@ -7,15 +7,18 @@ import pickle
 import pickletools
 from base64 import b64decode, b64encode
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
+from langgraph_evidence.privacy.contents import DAMAGE
 from langgraph_evidence.privacy.finder import Finder
 from langgraph_evidence.privacy.walker import BOOKKEEPING, INDIVISIBLE, Role, Use, Walker, numbered
 from langgraph_evidence.record import channels
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import REFERENCES, parse_value, tag_of
+from langgraph_evidence.record.state import NewMap
 
 FLAG = "?"
 """Stands for true or false among a personal field's texts: content, but nothing to search for."""
@@ -43,18 +46,23 @@ class Scrubber(Walker):
     mark = ERASED
 
     def __init__(
-        self, bodies: Mapping[str, str], erased: Mapping[str, str | None], keys: frozenset[str]
+        self,
+        bodies: Mapping[str, str],
+        erased: Mapping[str, str | None],
+        keys: frozenset[str],
+        new_map: NewMap = dict,
     ) -> None:
         self.bodies, self.erased, self.keys = bodies, erased, keys
         self.finder = Finder()
-        self.chosen: Callable[[list[str]], bool] = lambda texts: False
+        self.chosen: Callable[[Sequence[str]], bool] = lambda texts: False
         """Whether the personal field with these texts goes, even if nothing is found in it."""
         self.names: set[str] = set()
         """Whole strings that stay: they name channels, nodes and calls."""
-        self.fields: list[list[str]] = []
+        self.fields: set[tuple[str, ...]] = set()
         """The texts of each personal field."""
-        self.uses: dict[str, Use] = {}
+        self.uses: MutableMapping[str, Use] = new_map()
         """How each value is used, by its digest."""
+        self._surveyed = new_map()
         self._todo: list[tuple[str, Use]] = []
         self._texts: list[str] | None = None  # Those of the personal field being walked.
         self._renamed: dict[str, str] = {}
@@ -63,20 +71,25 @@ class Scrubber(Walker):
 
     def survey(self, roots: Iterable[tuple[str, Use]]) -> None:
         """Follows every reference, to learn each value's role and each personal field's texts."""
-        self._todo, seen = list(roots), set()
-        while self._todo:
-            digest, use = item = self._todo.pop()
-            if item in seen:
-                continue
-            seen.add(item)
-            if digest in self.bodies:
-                self.uses[digest] = max(use, self.uses.get(digest, use))
-                self.value(parse_value(digest, self.bodies[digest]), use)
-            elif remainder := self.erased.get(digest):
-                self._todo.append((remainder, use))
+        for root in roots:
+            self._todo = [root]
+            while self._todo:
+                with suppress(*DAMAGE):
+                    self._survey(*self._todo.pop())
+
+    def _survey(self, digest: str, use: Use) -> None:
+        if (item := (digest, int(use.role), *use.personal)) in self._surveyed:
+            return
+        self._surveyed[item] = self._texts = None
+        if (body := self.bodies.get(digest)) is not None:
+            self.uses[digest] = max(use, self.uses.get(digest, use))
+            self.value(parse_value(digest, body), use)
+        elif remainder := self.erased.get(digest):
+            self._todo.append((remainder, use))
 
     def remainder(self, digest: str) -> str | None:
         """The new body; the same one if the value can stay; None if nothing is left."""
+        self._todo, self._texts = [], None
         old = parse_value(digest, body := self.bodies[digest])
         new = self.value(old, self.uses.get(digest, Use(Role.DATA)))
         if new == old:
@@ -132,7 +145,7 @@ class Scrubber(Walker):
         self._texts = None
         # A personal key such as `name` can also hold the name of a tool, a gate or a rule.
         texts = [text for text in texts if text and text != ERASED and text not in self.names]
-        self.fields.append(texts)
+        self.fields.add(tuple(texts))
         if new == node and not (texts and self.chosen(texts)):
             return node
         return [ERASED] if type(node) is list or tag_of(node) == "$join" else ERASED

@@ -66,7 +66,7 @@ class Erased:
     whole: bool
     values: int
     older: int
-    """Values in LangGraph's tables from before the thread was recorded. 0 if it goes whole."""
+    """Values in LangGraph's tables that the log lacks, such as older ones. 0 if it goes whole."""
     withdrawn: tuple[str, ...]
     """The ids of the pending requests that lose a field."""
 
@@ -85,6 +85,9 @@ class Erasure:
     uncleared: str | None = None
     """Why the database may still hold copies outside its tables."""
 
+    unverified: list[Problem] = field(default_factory=list)
+    """Threads that were erased although they did not verify, each with its first problem."""
+
     @property
     def ok(self) -> bool:
         return not (self.blocked or self.uncleared)
@@ -96,6 +99,7 @@ class Erasure:
         self.threads += other.threads
         self.blocked += other.blocked
         self.kept += other.kept
+        self.unverified += other.unverified
         self.remaining |= other.remaining
 
 

@@ -24,6 +24,8 @@ REFERENCES = ("$ref", "$personal", "$secret")
 REFERENCE = re.compile(r'\{"\$(ref|personal|secret)":"([0-9a-f]{64})"\}')
 _DIGEST = re.compile(REFERENCE.pattern.replace("(ref", "(?:ref"))
 _MEMO = 20_000
+# What a reader remembers is limited in bytes too. A parsed patch is a copy of what it changes.
+_MEMO_BYTES, _PER_VALUE, _PER_PATCH = 16_000_000, 400, 3000
 
 
 class MissingValue(EvidenceError):
@@ -65,6 +67,13 @@ class Reader:
         self.bodies, self.erased = bodies, erased
         self._open = lru_cache(_MEMO)(self._parse)
         self._whole = lru_cache(_MEMO)(lambda digest: self.read(self._open(digest)))
+        self._weight = 0
+
+    def forget(self) -> None:
+        """Free the memory of what has been read."""
+        self._open.cache_clear()
+        self._whole.cache_clear()
+        self._weight = 0
 
     def left_of(self, digest: str) -> str | None:
         """The value that is read for this one. None if an erasure left nothing."""
@@ -77,11 +86,15 @@ class Reader:
         return digest
 
     def _parse(self, digest: str) -> Json:
-        if (left := digest if digest in self.bodies else self.left_of(digest)) is None:
-            return ERASED
-        if left not in self.bodies:
-            return self._missing(left)
-        return self._patched(parse_value(left, self.bodies[left]))
+        if (body := self.bodies.get(left := digest)) is None:
+            if (remainder := self.left_of(digest)) is None:
+                return ERASED
+            if (body := self.bodies.get(left := remainder)) is None:
+                return self._missing(left)
+        if self._weight > _MEMO_BYTES:
+            self.forget()
+        self._weight += len(body) + (_PER_PATCH if body.startswith('{"$patch"') else _PER_VALUE)
+        return self._patched(parse_value(left, body))
 
     def _patched(self, node: Json) -> Json:
         if tag_of(node) != "$patch":
@@ -134,7 +147,7 @@ class Reader:
 
     def _check_progress(self, steps: int) -> None:
         """Hashes rule out a circle, but a remainder can name the value that it replaces."""
-        if steps > len(self.bodies) + _MEMO:
+        if steps > _MEMO and steps > len(self.bodies) + _MEMO:
             raise EvidenceError("values refer to each other in a circle; run verify")
 
     def _reference(self, tag: str, digest: str) -> Any:

@@ -234,6 +234,8 @@ class Erased(Upkeep, kind="erased"):
     values: Sequence[tuple[str, Ref]]
     scope: Literal["thread", "personal", "text"] | None = None
     before: str | None = None
+    unverified: bool = False
+    blamed: int | None = None
 
 
 class Hold(Upkeep, kind="hold"): ...

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
@@ -15,6 +15,8 @@ from langgraph_evidence.record.rows import Row
 
 EVERYTHING = "~"
 """A horizon beyond every checkpoint id."""
+NewMap: TypeAlias = Callable[[], MutableMapping[Any, Any]]
+"""Makes an empty mapping: `dict`, or for a large thread one that is kept out of memory."""
 
 
 class TableCheckpoint(NamedTuple):
@@ -43,6 +45,9 @@ class TableWrite(NamedTuple):
     value: Typed
 
 
+TableItem: TypeAlias = TableCheckpoint | TableBlob | TableWrite
+
+
 class LoggedCheckpoint(NamedTuple):
     seq: int
     parent: str | None
@@ -62,10 +67,16 @@ class Projection:
     """What one thread's rows put into LangGraph's tables, with the values still unread."""
 
     values: Exact
-    checkpoints: dict[tuple[str, str], LoggedCheckpoint] = field(default_factory=dict)
-    writes: dict[tuple[str, str, str, int], LoggedWrite] = field(default_factory=dict)
+    checkpoints: MutableMapping[tuple[str, str], LoggedCheckpoint] = field(init=False)
+    writes: MutableMapping[tuple[str, str, str, int], LoggedWrite] = field(init=False)
     horizon: str = ""
     """Checkpoints with a smaller id are from before the thread was adopted."""
+    began: str = ""
+    """The newest checkpoint with which the thread started empty."""
+    new_map: NewMap = dict
+
+    def __post_init__(self) -> None:
+        self.checkpoints, self.writes = self.new_map(), self.new_map()
 
     def apply(self, row: Row) -> None:
         match row:
@@ -78,21 +89,25 @@ class Projection:
             case kinds.Checkpoint():
                 logged = LoggedCheckpoint(row.seq, row.parent, row.data)
                 self.checkpoints[row.ns, row.checkpoint] = logged
+                if not (row.ns or row.parent):
+                    self.began = max(self.began, row.checkpoint)
             case kinds.Adopted() if row.horizon is not None:
                 self.horizon = row.horizon
             case kinds.Upkeep() if row.unrecorded and row.seq == 1:
                 self.horizon = EVERYTHING  # The thread was held or erased before any adoption.
             case kinds.Deleted():
-                self.checkpoints, self.writes, self.horizon = {}, {}, ""
+                self.checkpoints, self.writes, self.horizon = self.new_map(), self.new_map(), ""
             case kinds.Pruned():
                 parents = {(ns, kept): parent for ns, kept, parent in row.kept}
                 written = {(ns, kept) for ns, kept in row.kept_writes}
-                self.checkpoints = {
-                    key: logged._replace(parent=parents[key])
-                    for key, logged in self.checkpoints.items()
+                checkpoints, self.checkpoints = self.checkpoints, self.new_map()
+                writes, self.writes = self.writes, self.new_map()
+                self.checkpoints.update(
+                    (key, logged._replace(parent=parents[key]))
+                    for key, logged in checkpoints.items()
                     if key in parents
-                }
-                self.writes = {key: item for key, item in self.writes.items() if key[:2] in written}
+                )
+                self.writes.update(item for item in writes.items() if item[0][:2] in written)
 
     def unrecorded(self, ns: str, checkpoint: str) -> bool:
         return checkpoint < self.horizon and (ns, checkpoint) not in self.checkpoints
@@ -101,7 +116,8 @@ class Projection:
         return CheckpointView(self.values, self.checkpoints[key].data)
 
     def checkpoint(self, key: tuple[str, str]) -> TableCheckpoint:
-        parent, view = self.checkpoints[key].parent, self.view(key)
+        _, parent, data = self.checkpoints[key]
+        view = CheckpointView(self.values, data)
         return TableCheckpoint(*key, parent, view.stored(), view.metadata())
 
     def write(self, key: tuple[str, str, str, int]) -> TableWrite:
@@ -111,11 +127,16 @@ class Projection:
 
     def blobs(self) -> Mapping[tuple[str, str, str], tuple[int, Json]]:
         """Each blob with the row that first stored it: Postgres never replaces one."""
-        found: dict[tuple[str, str, str], tuple[int, Json]] = {}
-        for key, logged in self.checkpoints.items():
-            for channel, (version, node) in self.view(key).blobs().items():
-                found.setdefault((key[0], channel, version), (logged.seq, node))
+        found = self.new_map()
+        for key in self.checkpoints:
+            self.add_blobs(key, found)
         return found
+
+    def add_blobs(self, key: tuple[str, str], found: MutableMapping[Any, Any]) -> None:
+        seq, _, data = self.checkpoints[key]
+        for channel, (version, node) in CheckpointView(self.values, data).blobs().items():
+            if (key[0], channel, version) not in found:
+                found[key[0], channel, version] = (seq, node)
 
     def versions(self) -> Iterator[tuple[tuple[str, str, str], int]]:
         """Every blob that Postgres would look for when it loads a logged checkpoint."""

@@ -166,7 +166,8 @@ def _outcome(item: Event) -> str:
 def _erased(item: Event) -> str:
     scopes = {"thread": "All the thread's content", "personal": "Personal data", "text": "A text"}
     what = scopes.get(item.get("scope", ""), "Content")
-    return f"{what} was erased ({count(len(item['values']), 'value')}).{_reason(item)}"
+    damage = " The thread did not verify before that." * ("unverified" in item)
+    return f"{what} was erased ({count(len(item['values']), 'value')}).{damage}{_reason(item)}"
 
 
 _KINDS: dict[str, Callable[[Event], str]] = {

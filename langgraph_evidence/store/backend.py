@@ -101,6 +101,8 @@ class Backend(ABC):
     """The operator that is LIKE, and ignores the case of ASCII letters."""
     before_erasing: Sequence[Sql] = ()
     """Runs in an erasure's transaction, before values are deleted."""
+    long_write: Sequence[Sql] = ()
+    """Runs at the start of a transaction that may take minutes, so that writers wait for it."""
     copies: str
     """Names, for a message, where the database keeps copies of deleted data."""
     busy_milliseconds = 3000

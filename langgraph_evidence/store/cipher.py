@@ -18,6 +18,7 @@ NO_KEY = (
     "this record is encrypted; pass the application's serializer as serde=, "
     "or set LANGGRAPH_AES_KEY"
 )
+WRONG_KEY = "cannot decrypt: the key is wrong, or the data was changed"
 
 
 class Cipher:
@@ -39,7 +40,7 @@ class Cipher:
         try:
             return bytes(self._cipher.decrypt(name, data))
         except Exception as error:
-            raise NeedsKey("cannot decrypt: the key is wrong, or the data was changed") from error
+            raise NeedsKey(WRONG_KEY) from error
 
     def hide(self, text: str) -> str:
         if self._cipher is None or not self.encrypts:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import secrets
+from typing import Any
+
 from langgraph_evidence.store import langgraph_tables
 from langgraph_evidence.store.backend import Backend
-from langgraph_evidence.store.log import Txn
-from langgraph_evidence.store.ops import Op, Sql, ask
+from langgraph_evidence.store.log import Log, Txn
+from langgraph_evidence.store.ops import Op, Sql, T, ask, proceed
 
 
 def knows(backend: Backend, thread: str) -> Op[bool]:
@@ -16,7 +19,25 @@ def knows(backend: Backend, thread: str) -> Op[bool]:
 
 def is_recorded(thread: str) -> Op[bool]:
     """Whether the log has ever been written to for this thread, even if its rows are gone."""
-    return bool((yield from ask("SELECT 1 FROM evidence_threads WHERE thread_id = ?", thread)))
+    for table in ("evidence_threads", "evidence_rows", "evidence_values"):
+        if (yield from ask(f"SELECT 1 FROM {table} WHERE thread_id = ? LIMIT 1", thread)):
+            return True
+    return False
+
+
+def version(log: Log, thread: str) -> Op[object]:
+    """Changes whenever an evidence saver or LangGraph's own adds to the thread."""
+    last = "SELECT seq, body FROM evidence_rows WHERE thread_id = ? ORDER BY seq DESC LIMIT 1"
+    return (yield from ask(last, thread)), (yield from log.tables(thread).extent())
+
+
+def about_holds(thread: str) -> Op[list[Any]]:
+    """The seq, kind and body of each row that may set or lift a hold, newest first."""
+    return ask(
+        "SELECT seq, kind, body FROM evidence_rows WHERE thread_id = ? "
+        "AND (kind IN ('hold', 'unhold') OR body LIKE '%hold\"%') ORDER BY seq DESC",
+        thread,
+    )
 
 
 def holds() -> Op[list[tuple[str, int]]]:
@@ -28,9 +49,25 @@ def holds() -> Op[list[tuple[str, int]]]:
     )
 
 
+def begin(txn: Txn) -> None:
+    count = "UPDATE evidence_threads SET erasures = erasures + 1 WHERE thread_id = ?"
+    txn.execute(*txn.backend.before_erasing, Sql(count, (txn.thread,)))
+
+
 def delete_values(txn: Txn, digests: list[str]) -> None:
     delete = "DELETE FROM evidence_values WHERE thread_id = ? AND digest = ?"
-    count = "UPDATE evidence_threads SET erasures = erasures + 1 WHERE thread_id = ?"
-    txn.execute(*txn.backend.before_erasing)
     txn.execute(Sql(delete, [(txn.thread, digest) for digest in digests], many=True))
-    txn.execute(Sql(count, (txn.thread,)))
+
+
+def set_fingerprint(txn: Txn, fingerprint: str, request: str | None = None) -> None:
+    """Of one request in the index, or of all."""
+    update = "UPDATE evidence_requests SET fingerprint = ? WHERE thread_id = ?"
+    only, params = ("", ()) if request is None else (" AND id = ?", (request,))
+    txn.execute(Sql(update + only, (fingerprint, txn.thread, *params)))
+
+
+def with_new_secret(thread: str, write: Op[T]) -> Op[T]:
+    """Runs a `Log.write` on a thread whose secret is unusable, which no `Txn` could start with."""
+    *lock, head = next(write)
+    update = "UPDATE evidence_threads SET secret = ? WHERE thread_id = ?"
+    return proceed(write, [*lock, Sql(update, (secrets.token_hex(32), thread)), head])

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from langgraph_evidence.record.encode import Typed
-from langgraph_evidence.record.state import TableBlob, TableCheckpoint, TableWrite
+from langgraph_evidence.record.state import TableBlob, TableCheckpoint, TableItem, TableWrite
 from langgraph_evidence.store.backend import Backend
-from langgraph_evidence.store.cipher import Cipher
+from langgraph_evidence.store.cipher import Cipher, NeedsKey
 from langgraph_evidence.store.ops import Op, Sql, ask, column, marks
+from langgraph_evidence.store.pages import Pages
 
-_PAGE = 100
+RAW_JSON = "raw json"
+"""The type of a column of JSON that is handled as bytes."""
 _KEY = "thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ?"
 _BLOB_KEY = "thread_id = ? AND checkpoint_ns = ? AND channel = ? AND version = ?"
 
@@ -40,56 +42,60 @@ class LangGraphTables:
     def __init__(self, backend: Backend, cipher: Cipher, thread: str) -> None:
         self.cipher, self.thread = cipher, thread
         self._tables, self._data, self._json = backend.layout
-        self._writes = self._tables[1]
+        self._writes, self.has_blobs = self._tables[1], bool(self._json)
+
+    def _reveal(self, kind: str, data: Any) -> Typed:
+        return self.cipher.reveal_typed(kind, data)
+
+    def _parse(self, text: Any) -> Any:
+        return text and json.loads(text)
 
     def _scan(
         self,
         table: str,
         key: Sequence[str],
         rest: str,
+        size: str,
         floor: str | None,
         visit: Callable[..., Any],
     ) -> Op[None]:
         """Call `visit` with each row's columns, a page at a time. It may return an op."""
-        order = ", ".join(key)
-        query, params = f"SELECT {order}, {rest} FROM {table} WHERE thread_id = ?", [self.thread]
+        source, params = f"{table} WHERE thread_id = ?", [self.thread]
         if floor is not None:
-            query, params = f"{query} AND checkpoint_id >= ?", [*params, floor]
-        last: Sequence[Any] = ()
-        while True:
-            after = f"AND ({order}) > {marks(last)}" if last else ""
-            page = yield from ask(f"{query} {after} ORDER BY {order} LIMIT {_PAGE}", *params, *last)
+            source, params = f"{source} AND checkpoint_id >= ?", [*params, floor]
+        pages = Pages(source, params, key, rest, size)
+        while page := (yield from pages.next()):
             for found in page:
                 yield from visit(*found) or ()
-            if len(page) < _PAGE:
-                return
-            last = page[-1][: len(key)]
 
     def checkpoints(self, visit: Callable[[TableCheckpoint], Any], floor: str = "") -> Op[None]:
         def parse(ns: str, id: str, parent: str | None, kind: str, data: Any, metadata: Any) -> Any:
-            stored = json.loads(data) if self._json else self.cipher.reveal_typed(kind, data)
-            return visit(TableCheckpoint(ns, id, parent, stored, metadata and json.loads(metadata)))
+            stored = self._parse(data) if self._json else self._reveal(kind, data)
+            return visit(TableCheckpoint(ns, id, parent, stored, self._parse(metadata)))
 
-        rest = "checkpoint::text, metadata::text" if self._json else "checkpoint, metadata"
+        data = ("checkpoint::text", "metadata::text") if self._json else ("checkpoint", "metadata")
+        rest = "parent_checkpoint_id, type, {}, {}".format(*data)
+        size = "coalesce(length({}), 0) + coalesce(length({}), 0)".format(*data)
         key = ("checkpoint_ns", "checkpoint_id")
-        return self._scan("checkpoints", key, f"parent_checkpoint_id, type, {rest}", floor, parse)
+        return self._scan("checkpoints", key, rest, size, floor, parse)
 
     def writes(self, visit: Callable[[TableWrite], Any], floor: str = "") -> Op[None]:
         def parse(*found: Any) -> Any:
-            return visit(TableWrite._make((*found[:6], self.cipher.reveal_typed(*found[6:]))))
+            return visit(TableWrite._make((*found[:6], self._reveal(*found[6:]))))
 
         key = ("checkpoint_ns", "checkpoint_id", "task_id", "idx")
-        return self._scan(
-            self._writes, key, f"task_path, channel, type, {self._data}", floor, parse
-        )
+        rest = f"task_path, channel, type, {self._data}"
+        return self._scan(self._writes, key, rest, f"length({self._data})", floor, parse)
 
     def blobs(self, visit: Callable[[TableBlob], Any]) -> Op[None]:
         def parse(ns: str, channel: str, version: str, kind: str, data: bytes | None) -> Any:
-            return visit(TableBlob(ns, channel, version, self.cipher.reveal_typed(kind, data)))
+            return visit(TableBlob(ns, channel, version, self._reveal(kind, data)))
 
         if self._json:
             key = ("checkpoint_ns", "channel", "version")
-            yield from self._scan("checkpoint_blobs", key, "type, blob", None, parse)
+            yield from self._scan(
+                "checkpoint_blobs", key, "type, blob", "length(blob)", None, parse
+            )
 
     def blob(self, ns: str, channel: str, version: str) -> Op[Typed | None]:
         query = f"SELECT type, blob FROM checkpoint_blobs WHERE {_BLOB_KEY}"
@@ -123,6 +129,21 @@ class LangGraphTables:
         )
         return set(found)
 
+    def extent(self) -> Op[list[Any]]:
+        """The newest checkpoint's id and each table's number of rows. A new row changes it."""
+        counts = (f"(SELECT count(*) FROM {t} WHERE thread_id = ?)" for t in self._tables)
+        query = f"SELECT max(checkpoint_id), {', '.join(counts)} FROM checkpoints"
+        return ask(f"{query} WHERE thread_id = ?", *[self.thread] * (len(self._tables) + 1))
+
+    def size(self) -> Op[int]:
+        """Roughly the bytes of content."""
+        columns = ("checkpoint::text" if self._json else "checkpoint", self._data, "blob")
+        total = 0
+        for table, data in zip(self._tables, columns, strict=False):
+            query = f"SELECT sum(length({data})) FROM {table} WHERE thread_id = ?"
+            total += (yield from column(query, self.thread))[0] or 0
+        return total
+
     def delete_all(self) -> list[Sql]:
         return [Sql(f"DELETE FROM {t} WHERE thread_id = ?", (self.thread,)) for t in self._tables]
 
@@ -135,28 +156,82 @@ class LangGraphTables:
         key = (self.thread, ns, channel, version)
         return Sql(f"DELETE FROM checkpoint_blobs WHERE {_BLOB_KEY}", key)
 
-    def insert(self, item: TableCheckpoint | TableBlob | TableWrite) -> Sql:
-        if isinstance(item, TableBlob):
-            table, columns = "checkpoint_blobs", "channel, version, type, blob"
-        elif isinstance(item, TableWrite):
-            table = self._writes
-            columns = f"checkpoint_id, task_id, idx, task_path, channel, type, {self._data}"
-        else:
-            return self._insert_checkpoint(item)
-        params = (self.thread, *item[:-1], *self.cipher.hide_typed(item.value))
-        into = f"{table} (thread_id, checkpoint_ns, {columns})"
-        return Sql(f"INSERT INTO {into} VALUES {marks(params)}", params)
-
-    def _insert_checkpoint(self, item: TableCheckpoint) -> Sql:
-        metadata = json.dumps(item.metadata, ensure_ascii=False)
-        stored: tuple[Any, ...]
-        if isinstance(item.checkpoint, Typed):
-            slots, stored = "?, ?", (*self.cipher.hide_typed(item.checkpoint), metadata.encode())
-        else:
-            slots = f"?::{self._json}, ?::{self._json}"
-            stored = (None, json.dumps(item.checkpoint), metadata)
+    def insert(self, item: TableItem) -> Sql:
+        table, key, rest = self._place(item)
+        content = self._content(item)
+        columns = key | rest | content
+        slots = ", ".join(map(self._slot, columns))
         return Sql(
-            "INSERT INTO checkpoints (thread_id, checkpoint_ns, checkpoint_id, "
-            f"parent_checkpoint_id, type, checkpoint, metadata) VALUES (?, ?, ?, ?, ?, {slots})",
-            (self.thread, *item[:3], *stored),
+            f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({slots})", [*columns.values()]
         )
+
+    def update(self, item: TableItem) -> Sql:
+        """Replace a row's content, if the row is still there. Its other columns stay."""
+        (table, key, _), content = self._place(item), self._content(item)
+        changes = ", ".join(f"{name} = {self._slot(name)}" for name in content)
+        params = [*content.values(), *key.values()]
+        return Sql(f"UPDATE {table} SET {changes} WHERE {_all_equal(key)}", params)
+
+    def remove(self, item: TableItem) -> Sql:
+        table, key, _ = self._place(item)
+        return Sql(f"DELETE FROM {table} WHERE {_all_equal(key)}", [*key.values()])
+
+    def _place(self, item: TableItem) -> tuple[str, dict[str, Any], dict[str, Any]]:
+        """A row's table, the columns of its key, and its other columns that are not content."""
+        key: dict[str, Any] = {"thread_id": self.thread, "checkpoint_ns": item.ns}
+        if isinstance(item, TableBlob):
+            return "checkpoint_blobs", key | {"channel": item.channel, "version": item.version}, {}
+        if isinstance(item, TableWrite):
+            key |= {"checkpoint_id": item.checkpoint, "task_id": item.task, "idx": item.idx}
+            return self._writes, key, {"task_path": item.path, "channel": item.channel}
+        key["checkpoint_id"] = item.id
+        return "checkpoints", key, {"parent_checkpoint_id": item.parent}
+
+    def _content(self, item: TableItem) -> dict[str, Any]:
+        if not isinstance(item, TableCheckpoint):
+            return dict(zip(("type", self._data), self._hide(item.value), strict=True))
+        metadata = _dumped(item.metadata)
+        if self._json or not isinstance(item.checkpoint, Typed):
+            return {"checkpoint": _dumped(item.checkpoint).decode(), "metadata": metadata.decode()}
+        kind, data = self._hide(item.checkpoint)
+        return {"type": kind, "checkpoint": data, "metadata": metadata}
+
+    def _hide(self, value: Typed) -> Typed:
+        return value if "+" in value.type else self.cipher.hide_typed(value)  # Never decrypted.
+
+    def _slot(self, name: str) -> str:
+        return f"?::{self._json}" if self._json and name in ("checkpoint", "metadata") else "?"
+
+
+class DamagedTables(LangGraphTables):
+    """Reads rows that may be damaged. What cannot be decrypted or parsed is given as its bytes."""
+
+    decrypted = undecrypted = 0
+
+    def _reveal(self, kind: str, data: Any) -> Typed:
+        raw = Typed(str(kind), _as_bytes(data))
+        try:
+            found = super()._reveal(*raw)
+        except NeedsKey:
+            self.undecrypted += 1
+            return raw
+        self.decrypted += found.type != raw.type
+        return found
+
+    def _parse(self, text: Any) -> Any:
+        try:
+            return super()._parse(text) if text else None
+        except (ValueError, TypeError, RecursionError):
+            return Typed(RAW_JSON, _as_bytes(text))
+
+
+def _as_bytes(data: Any) -> bytes:
+    return str(data).encode() if isinstance(data, str | int | float) else bytes(data or b"")
+
+
+def _dumped(part: Any) -> bytes:
+    return part.data if isinstance(part, Typed) else json.dumps(part, ensure_ascii=False).encode()
+
+
+def _all_equal(columns: Iterable[str]) -> str:
+    return " AND ".join(f"{name} = ?" for name in columns)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import NamedTuple, cast
@@ -17,6 +17,7 @@ from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.unproven import Marking
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Op, ask, column, marks
+from langgraph_evidence.store.pages import Pages
 
 PAGE = 2000
 END = 2**62
@@ -99,11 +100,15 @@ def all_rows(thread: str, kinds: Sequence[str] = ()) -> Op[list[Row]]:
             return found
 
 
-def rows_with_columns(thread: str, after: int) -> Op[list[tuple[Row, tuple[object, ...]]]]:
-    """A page of rows, each with the columns that repeat its kind, time, node and request."""
-    query = _ROWS.replace("body", "body, kind, time, node, request")
-    found = yield from ask(f"{query} AND seq > ? ORDER BY seq LIMIT {PAGE}", thread, after)
-    return [(Row(thread, item[0], item[1]), tuple(item[2:])) for item in found]
+def row_pages(thread: str, only: str = "", strays: bool = False) -> Pages:
+    """Each row's seq and body, and the columns that repeat its kind, time, node and request.
+
+    `only` is a kind. `strays` are rows that stand before row 1.
+    """
+    source = f"{BY_KIND} AND kind = ?" if only else "evidence_rows WHERE thread_id = ?"
+    source += "" if strays else " AND seq > 0"
+    params = (thread, only) if only else (thread,)
+    return Pages(source, params, ["seq"], "body, kind, time, node, request", "length(body)")
 
 
 def row_count(thread: str) -> Op[int]:
@@ -145,10 +150,10 @@ def checkpoint_seq(thread: str, checkpoint: str) -> Op[int | None]:
     return found[0].seq if found else None
 
 
-def stored_values(thread: str, after: str = "") -> Op[list[Value]]:
-    """A page of a thread's values as they are stored, which may be encrypted."""
-    query = f"{_VALUES} AND digest > ? ORDER BY digest LIMIT {PAGE}"
-    return [Value(*found) for found in (yield from ask(query, thread, after))]
+def value_pages(thread: str) -> Pages:
+    """Each value's digest, salt and body as they are stored, which may be encrypted."""
+    source = "evidence_values WHERE thread_id = ?"
+    return Pages(source, [thread], ["digest"], "salt, body", "length(body)")
 
 
 def erasures(found: Iterable[Row]) -> dict[str, str | None]:
@@ -170,9 +175,9 @@ def is_sound(value: Value) -> bool:
 class Values:
     """Some of a thread's values, and the ways to read them."""
 
-    bodies: dict[str, str] = field(default_factory=dict)
-    salts: dict[str, str] = field(default_factory=dict)
-    erased: dict[str, str | None] = field(default_factory=dict)
+    bodies: MutableMapping[str, str] = field(default_factory=dict)
+    salts: MutableMapping[str, str] = field(default_factory=dict)
+    erased: MutableMapping[str, str | None] = field(default_factory=dict)
 
     @cached_property
     def exact(self) -> Exact:
@@ -194,13 +199,11 @@ class Values:
 def all_values(cipher: Cipher, thread: str, known: Iterable[Row] | None = None) -> Op[Values]:
     """A thread's values, unchecked. Passing `known` rows, with the erasures, saves a query."""
     known = (yield from all_rows(thread, ["erased"])) if known is None else known
-    loaded, after = Values(erased=erasures(known)), ""
-    while True:
-        for value in (page := (yield from stored_values(thread, after))):
-            loaded.add(cipher.reveal_value(value))
-        if len(page) < PAGE:
-            return loaded
-        after = page[-1].digest
+    loaded, pages = Values(erased=erasures(known)), value_pages(thread)
+    while page := (yield from pages.next()):
+        for stored in page:
+            loaded.add(cipher.reveal_value(Value(*stored)))
+    return loaded
 
 
 def sound_values(cipher: Cipher, thread: str) -> Op[Values]:

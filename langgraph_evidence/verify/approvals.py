@@ -228,7 +228,7 @@ class Approvals:
 
     def _weigh_pass(self, row: Row, asked: Asked, now: str) -> None:
         rejected = self._rejected[asked.case.header.name]
-        self.findings += findings.after_rejection(asked, rejected, self.order.checkpoints)
+        self.findings += findings.after_rejection(asked, rejected, self.order.checkpoints.values())
         self.findings += findings.outside(asked, self.yours, self._approvers(asked, now), row.time)
 
     def _weigh_review(self, row: kinds.Decision, asked: Asked, now: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from langgraph_evidence.approval.case import Case
+from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.record.encode import Encoder
 from langgraph_evidence.requests import index, lifecycle
@@ -28,6 +28,11 @@ NOTES = {
     "the log, and unrecorded.",
     "unrecorded checkpoints": "{} checkpoint(s) are from before their thread was adopted, and "
     "unrecorded.",
+    "trimmed checkpoints": "{} checkpoint(s) were trimmed from LangGraph's tables. The log still "
+    "has them, and no thread that is left needs them to go on.",
+    "trimmed threads": "{} thread(s) were removed whole from LangGraph's tables, and would start "
+    "empty. The log still has them.",
+    "trimmed writes": "{} write(s) of old checkpoints were trimmed from LangGraph's tables.",
     "gaps": "{} time(s) a thread went on without the log and was adopted again: who wrote those "
     "checkpoints is unrecorded.",
     "other policy": "{} request(s) were made under a policy other than yours.",
@@ -59,6 +64,12 @@ class Verification:
         counts["threads"] += 1
         try:
             checked = yield from check_record(log, thread, counts)
+            for seq in checked.order.unverified:
+                message = (
+                    f"thread {thread!r} did not verify before the erasure in row {seq}, which may "
+                    "have removed what was wrong"
+                )
+                self.report.findings.append(Finding("erased_unverified", thread, None, message))
             cases = yield from self._check_approvals(thread, checked)
             values = None if checked.encrypted else checked.values
             if checked.encrypted:
@@ -66,7 +77,9 @@ class Verification:
                 self.unread.append(repr(thread))
             with blaming(None):
                 if values is not None and compare_tables:
-                    yield from compare(log.tables(thread), checked.projection, counts)
+                    idle = not any(case.status in OPEN for case in cases)
+                    yield from compare(log.tables(thread), checked.projection, counts, idle)
+                    values.exact.forget()
                 yield from _check_derived(log.cipher, thread, cases, checked.askers, values)
         except Broken as broken:
             self.report.problems.append(Problem(thread, broken.seq, broken.message))
@@ -187,6 +200,8 @@ def rebuild_all(session: Session, thread: str | None) -> Report:
     report, threads = Report(), _chosen(session, thread)
 
     def rebuild(txn: Txn) -> Op[None]:
+        if long_write := txn.backend.long_write:
+            yield long_write
         checked = yield from check_record(session.log, txn.thread, Counter())
         with blaming(None):
             yield from restore(txn, checked.projection)

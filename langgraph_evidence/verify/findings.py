@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -128,7 +128,7 @@ def _lacking(asked: Asked, policy: Policy) -> set[str] | None:
 
 
 def after_rejection(
-    asked: Asked, rejected: Sequence[Asked], checkpoints: Sequence[Row]
+    asked: Asked, rejected: Sequence[Asked], checkpoints: Iterable[Row]
 ) -> list[Finding]:
     """For a request that passes now. `rejected` are the rejected requests of the same gate."""
     if asked.case.header.rule.band == "halt":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import cast
@@ -11,13 +11,15 @@ from typing import cast
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.decode import DamagedValue, parse_value, references
+from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import Row, broken_link
-from langgraph_evidence.record.state import Projection
+from langgraph_evidence.record.state import NewMap, Projection
 from langgraph_evidence.requests.askers import Listed
 from langgraph_evidence.store import read, schema
 from langgraph_evidence.store.cipher import NeedsKey
 from langgraph_evidence.store.log import Log
 from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.scratch import maps_for
 from langgraph_evidence.verify import remainders
 from langgraph_evidence.verify.order import OrderCheck
 from langgraph_evidence.verify.report import MALFORMED, Broken
@@ -31,11 +33,11 @@ class Checked:
 
     values: read.Values
     projection: Projection
-    encrypted: set[str] = field(default_factory=set)
+    order: OrderCheck
+    encrypted: MutableMapping[str, None]
     """The values that could not be read, because no key was given."""
-    faults: dict[str, str] = field(default_factory=dict)
+    faults: MutableMapping[str, str]
     """By digest, what is wrong with a value or with one that it refers to."""
-    order: OrderCheck = field(default_factory=OrderCheck)
     askers: Listed = field(default_factory=Listed)
     policies: dict[str, int] = field(default_factory=dict)
     """The first row to name each policy, by the policy's digest."""
@@ -64,9 +66,11 @@ def check_record(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
     """Raises `Broken` for the first row that is at fault."""
     log_id = yield from schema.log_id()
     checked = yield from _check_values(log, thread, counts)
-    previous, suspect = None, None
-    while page := (yield from read.rows_with_columns(thread, previous.seq if previous else 0)):
-        for row, columns in page:
+    previous, suspect, pages = None, None, read.row_pages(thread)
+    while page := (yield from pages.next()):
+        for found in page:
+            # `str`, because SQLite lets any column hold bytes. They then fail the checks.
+            row, columns = Row(thread, found[0], str(found[1])), tuple(found[2:])
             if link := broken_link(row, previous, log_id):
                 raise Broken(*link)
             # A row's fault is raised one row late. If the next link shows that the row was
@@ -90,7 +94,8 @@ def check_record(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
     for fault in checked.faults.values():
         raise Broken(None, fault)
     checked.order.finish()
-    remainders.check(checked.values, checked.encrypted, checked.order.erased_at)
+    new_map = checked.projection.new_map
+    remainders.check(checked.values, checked.encrypted, checked.order.erased_at, new_map)
     return checked
 
 
@@ -120,17 +125,20 @@ def _missing(digest: str) -> str:
 
 def _check_values(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
     """A faulty value is only noted here, so that the first row that uses it can be blamed."""
-    values, after = read.Values(), ""
-    checked = Checked(values, Projection(values.exact))
-    faults = checked.faults
-    for row in (yield from read.all_rows(thread, ["erased"])):
-        with blaming(row.seq):
-            values.erased.update(read.erasures([row]))
-    decryption_failed = False
-    while page := (yield from read.stored_values(thread, after)):
-        for stored in page:
+    new_map = yield from maps_for(thread)
+    values, faults = read.Values(new_map(), new_map(), new_map()), new_map()
+    projection = Projection(values.exact, new_map=new_map)
+    checked = Checked(values, projection, OrderCheck(new_map), new_map(), faults)
+    pages = read.row_pages(thread, "erased")
+    while page := (yield from pages.next()):
+        for seq, body, *_ in page:
+            with blaming(seq):
+                values.erased.update(read.erasures([Row(thread, seq, str(body))]))
+    decryption_failed, pages = False, read.value_pages(thread)
+    while page := (yield from pages.next()):
+        for stored in (Value(*map(str, found)) for found in page):
             if not (stored.salt or log.cipher.active):
-                checked.encrypted.add(stored.digest)
+                checked.encrypted[stored.digest] = None
                 continue
             try:
                 value = log.cipher.reveal_value(stored)
@@ -140,7 +148,6 @@ def _check_values(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
                 values.add(value)
             else:
                 faults[value.digest] = f"value {value.digest[:12]} was changed"
-        after = page[-1].digest
         counts["values"] += len(page)
     if decryption_failed and not values.bodies:
         raise NeedsKey("cannot decrypt the record: the key is wrong")
@@ -154,19 +161,20 @@ def _check_values(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
             if not checked.accounts_for(inner):
                 faults.setdefault(inner, _missing(inner))
     if faults:
-        _spread(faults, values)
+        _spread(faults, values, new_map)
     return checked
 
 
-def _spread(faults: dict[str, str], values: read.Values) -> None:
+def _spread(faults: MutableMapping[str, str], values: read.Values, new_map: NewMap) -> None:
     """Gives a value's fault to every value that refers to it, directly or through others."""
-    users: dict[str, list[str]] = {}
+    users, number_of_users = new_map(), new_map()
     for digest, body in values.bodies.items():
         for inner in references(body):
-            users.setdefault(inner, []).append(digest)
+            number_of_users[inner] = (number := number_of_users.get(inner, 0)) + 1
+            users[inner, number] = digest
     todo = list(faults)
     while todo:
-        for user in users.get(inner := todo.pop(), ()):
-            if user not in faults:
+        for number in range(number_of_users.get(inner := todo.pop(), 0)):
+            if (user := users[inner, number]) not in faults:
                 faults[user] = faults[inner]
                 todo.append(user)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from datetime import datetime, timedelta
 
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import canonical, timestamp
 from langgraph_evidence.record.decode import REFERENCE
 from langgraph_evidence.record.rows import Row
+from langgraph_evidence.record.state import NewMap
 from langgraph_evidence.verify.report import Broken, need
 
 SKEW = 300
@@ -24,21 +25,23 @@ def later(time: str, seconds: int) -> str:
 class OrderCheck:
     """`check` each row in turn, and then `finish`."""
 
-    def __init__(self) -> None:
+    def __init__(self, new_map: NewMap = dict) -> None:
         self.now = ""
         """The latest time of any row so far. Whatever its date, a row was written after those."""
-        self.erased_at: dict[str, int] = {}
+        self.erased_at: MutableMapping[str, int] = new_map()
         """The row that lists each erased value."""
         self.emptied_at = 0
         """The last row that erased all of the thread's content, or 0."""
+        self.unverified: list[int] = []
+        """The erasures which say that the thread did not verify before them."""
         self.step_outside_run = False
-        self.checkpoints: list[Row] = []
+        self.checkpoints: MutableMapping[int, Row] = new_map()
         """The checkpoints since the thread's first request."""
         self._held = False
         self._runs: set[str] = set()
         self._requests: set[str] = set()
         self._awaited_replacements: dict[str, int] = {}
-        self._content: set[str] = set()  # The values that rows refer to, until they are erased.
+        self._content = new_map()  # The values that rows refer to, until they are erased.
 
     def check(self, row: Row, references: Sequence[str]) -> None:
         # Some readers would take a null for a field that is present, and others for an absent one.
@@ -50,9 +53,9 @@ class OrderCheck:
         need(_TIME.fullmatch(row.time), "its time is malformed")
         self.now = max(self.now, row.time)
         if not isinstance(row, kinds.Upkeep):
-            self._content.update(references)
+            self._content.update(dict.fromkeys(references))
         if isinstance(row, kinds.Checkpoint) and self._requests:
-            self.checkpoints.append(row)
+            self.checkpoints[row.seq] = row
         match row:
             case kinds.Run():
                 need(row.run not in self._runs, "the run's id is used twice")
@@ -86,14 +89,16 @@ class OrderCheck:
 
     def _erasure(self, row: kinds.Erased) -> None:
         need(not self._held, "values were erased under a legal hold")
+        if "unverified" in row.fields:
+            self.unverified.append(row.seq)
         for digest, left in row.values:
             need(digest not in self.erased_at, f"value {digest[:12]} is erased twice")
             plain = left is None or REFERENCE.fullmatch(canonical(left))
             need(plain, "a remainder is no reference")
             self.erased_at[digest] = row.seq
             if digest in self._content:
-                self._content.remove(digest)
-                self._content.update(left.values() if left else ())
+                del self._content[digest]
+                self._content.update(dict.fromkeys(left.values() if left else ()))
         if not self._content:
             self.emptied_at = row.seq
 

@@ -9,7 +9,7 @@ import json
 import re
 from base64 import b64decode
 from collections.abc import Container, Mapping, Sequence
-from graphlib import CycleError, TopologicalSorter
+from itertools import chain
 from typing import NamedTuple
 
 import orjson
@@ -19,6 +19,7 @@ from langgraph_evidence.approval.request import SECTIONS, Path, assemble, fittin
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import REFERENCES, Legible, parse_value, references, tag_of
+from langgraph_evidence.record.state import NewMap
 from langgraph_evidence.store.read import Values
 from langgraph_evidence.verify.report import MALFORMED, Broken, need
 
@@ -27,25 +28,42 @@ _DROPS_MARKED_KEY = re.compile(r'\[erased][^"]*":\{"\$drop":1}')
 _MISPLACED = "a field is out of its place, or stands in the place of another field"
 
 
-def check(values: Values, encrypted: Container[str], erased_at: Mapping[str, int]) -> None:
+def check(
+    values: Values, encrypted: Container[str], erased_at: Mapping[str, int], new_map: NewMap
+) -> None:
     """Raises `Broken` for the erasure that is at fault."""
     if not erased_at:
         return
     for digest, seq in erased_at.items():
         if digest in values.bodies or digest in encrypted:
             raise Broken(seq, f"value {digest[:12]} is listed as erased, but is still there")
-    graph = TopologicalSorter({name: _followed(body) for name, body in values.bodies.items()})
-    for digest, left in values.erased.items():
-        graph.add(digest, *filter(None, [left]))
-    try:
-        graph.prepare()
-    except CycleError as circle:
-        last = max(erased_at.get(digest, 0) for digest in circle.args[1])
-        raise Broken(last, "values refer to each other in a circle") from None
+    if circle := _circle(values, new_map):
+        last = max(erased_at.get(digest, 0) for digest in circle)
+        raise Broken(last, "values refer to each other in a circle")
     reader = _OwnText(values)
     for digest, seq in erased_at.items():
         if (left := values.erased[digest] or "") in values.bodies and not reader.shows_gap(left):
             raise Broken(seq, f"value {left[:12]} replaces another, but marks no gap")
+
+
+def _circle(values: Values, new_map: NewMap) -> list[str]:
+    """Values that lead back to themselves, if there are any. It searches depth first."""
+
+    def onward(digest: str) -> list[str]:
+        body = values.bodies.get(digest)
+        return _followed(body) if body else list(filter(None, [values.erased.get(digest)]))
+
+    done = new_map()
+    for start in chain(values.erased, values.bodies):
+        path = {} if start in done else {start: onward(start)}
+        while path:
+            if not (todo := path[next(reversed(path))]):
+                done[path.popitem()[0]] = None
+            elif (digest := todo.pop()) in path:
+                return [*path][[*path].index(digest) :]
+            elif digest not in done:
+                path[digest] = onward(digest)
+    return []
 
 
 def _followed(body: str) -> list[str]:
@@ -106,7 +124,7 @@ def fields_of(case: Case, values: Values, personal: frozenset[str]) -> list[Fiel
     for tag, digest in (item for each in case.opened.leaves for item in each.items()):
         left = values.legible.left_of(digest)
         field = Field(digest in values.bodies, digest in values.erased, tag == "$personal")
-        if left in values.bodies:
+        if left is not None and left in values.bodies:
             field = _with_content(field, parse_value(left, values.bodies[left]), personal)
         elif left is not None:  # It is encrypted, and nothing can be said about it.
             field = field._replace(erased=False)

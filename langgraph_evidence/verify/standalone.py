@@ -176,6 +176,10 @@ class Check:
         self.file = ""
         for self.seq, fault in order.faults(thread):
             raise Fault(fault)
+        for seq in order.unverified:
+            message = f"thread {self.thread!r} did not verify before the erasure in row {seq}, "
+            message += "which may have removed what was wrong"
+            self.audit.find("erased_unverified", self.thread, None, message)
         self.file, self.seq = "values.jsonl", None
         for self.line, digest in enumerate(thread.bodies, values_before + 1):
             if digest in thread.withheld:
@@ -993,6 +997,7 @@ class Order:
         self.listed: dict[str, int] = {}  # The row that erased each value.
         self.live = set[str]()  # The values in use, except the reasons for holds and erasures.
         self.steps: list[Json] = []  # The checkpoints after a request, except for edits.
+        self.unverified: list[int] = []  # The erasures which say that the thread did not verify.
         self.emptied = 0  # The last row that erased the whole thread.
 
     def check(self, row: Json, references: Sequence[str]) -> None:
@@ -1029,6 +1034,7 @@ class Order:
 
     def erase(self, row: Json) -> None:
         need(not self.held, "values were erased under a legal hold")
+        self.unverified += [row["seq"]] * ("unverified" in row)
         for old, new in row["values"]:
             need(old not in self.listed, f"value {old[:12]} is erased twice")
             need(new is None or REFERENCE.fullmatch(dump(new)), "a remainder is no reference")

@@ -1,12 +1,18 @@
-"""Comparing LangGraph's tables with what the log says they hold, and restoring them from it."""
+"""Comparing LangGraph's tables with what the log says they hold, and restoring them from it.
+
+A team's own job may trim the tables. What is missing is a problem only if the thread needs it to go
+on, or if a checkpoint that is left now reads differently.
+"""
 
 from __future__ import annotations
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 from decimal import Decimal
 
 from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.checkpoint import is_legible
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.record.state import Projection, TableBlob, TableCheckpoint, TableWrite
 from langgraph_evidence.store.langgraph_tables import LangGraphTables
@@ -15,68 +21,165 @@ from langgraph_evidence.store.ops import Op
 from langgraph_evidence.verify.report import Broken
 
 
+def same_checkpoint(item: TableCheckpoint, logged: TableCheckpoint) -> bool:
+    """Whether the two have the same content. Their parents may differ."""
+    return _comparable(item) == _comparable(logged)
+
+
 def _comparable(item: TableCheckpoint) -> object:
     if isinstance(item.checkpoint, Typed):
-        return item.parent, item.checkpoint, json.dumps(item.metadata)
+        return item.checkpoint, json.dumps(item.metadata)
 
     # JSONB keeps neither the order of keys nor how a number was spelt.
     def number(text: str) -> Json:
         return (Decimal(text),)
 
     text = json.dumps([item.checkpoint, item.metadata])
-    return item.parent, json.loads(text, parse_int=number, parse_float=number)
+    return json.loads(text, parse_int=number, parse_float=number)
 
 
-def compare(tables: LangGraphTables, logged: Projection, counts: Counter[str]) -> Op[None]:
-    """Raises `Broken` for the earliest row that LangGraph's tables contradict."""
-    faults: list[tuple[int | None, str]] = []
-    checkpoints, blobs = dict(logged.checkpoints), dict(logged.blobs())
-    writes = {key: item for key, item in logged.writes.items() if not logged.unrecorded(*key[:2])}
-    extra_blobs = set()
+def compare(
+    tables: LangGraphTables, logged: Projection, counts: Counter[str], idle: bool
+) -> Op[None]:
+    """Raises `Broken` for the earliest row that LangGraph's tables contradict.
 
-    def unlogged(what: str, seq: int | None = None) -> None:
-        faults.append((seq, f"LangGraph's tables have {what}, and the log has not"))
-
-    def differs(what: str, seq: int) -> None:
-        faults.append((seq, f"{what} differs in LangGraph's tables"))
-
-    def checkpoint(item: TableCheckpoint) -> None:
-        if logged.unrecorded(item.ns, item.id):
-            counts["unrecorded checkpoints"] += 1
-        elif (known := checkpoints.pop((item.ns, item.id), None)) is None:
-            unlogged(f"checkpoint {item.id}")
-        elif _comparable(item) != _comparable(logged.checkpoint((item.ns, item.id))):
-            differs(f"checkpoint {item.id}", known.seq)
-
-    def write(item: TableWrite) -> None:
-        key = (item.ns, item.checkpoint, item.task, item.idx)
-        what = f"a write to {item.channel!r} after checkpoint {item.checkpoint}"
-        if logged.unrecorded(item.ns, item.checkpoint):
-            return
-        if (known := writes.pop(key, None)) is None:
-            unlogged(what)
-        elif item != logged.write(key):
-            differs(what, known.seq)
-
-    def blob(item: TableBlob) -> None:
-        if (known := blobs.pop((item.ns, item.channel, item.version), None)) is None:
-            if item.value.type != "empty":
-                extra_blobs.add((item.ns, item.channel, item.version))
-        elif item.value != logged.values.typed(known[1]):
-            differs(f"the value of {item.channel!r}", known[0])
-
-    yield from tables.checkpoints(checkpoint)
-    yield from tables.writes(write)
-    yield from tables.blobs(blob)
+    Only an `idle` thread, in which no gate waits, may be gone from them altogether.
+    """
+    found = _Comparison(logged, counts)
+    yield from tables.checkpoints(found.checkpoint)
+    yield from tables.writes(found.write)
+    yield from tables.blobs(found.blob)
     counts["checkpoints"] += len(logged.checkpoints)
-    gone = [known[0] for left in (checkpoints, writes, blobs) for known in left.values()]
-    faults += [(seq, "what it recorded is missing from LangGraph's tables") for seq in gone]
+    trimmed = found.missing(idle)
     # An extra blob that no logged checkpoint would load belongs to an unrecorded checkpoint.
-    for key, seq in logged.versions() if extra_blobs else ():
-        if key in extra_blobs:
-            unlogged(f"a value of {key[1]!r}", seq)
-    if faults:
-        raise Broken(*min(faults, key=lambda fault: (fault[0] is None, fault[0] or 0)))
+    for key, seq in logged.versions() if found.extra_blobs else ():
+        if key in found.extra_blobs:
+            found.unlogged(f"a value of {key[1]!r}", seq)
+    if found.earliest:
+        raise found.earliest
+    counts.update(trimmed)
+
+
+class _Comparison:
+    """Is shown each row of the tables, and can then tell what is `missing`."""
+
+    def __init__(self, logged: Projection, counts: Counter[str]) -> None:
+        self.logged, self.counts, self.logged_blobs = logged, counts, logged.blobs()
+        self.earliest: Broken | None = None
+        # The keys that the tables have.
+        self.checkpoints, self.writes, self.written_to = (logged.new_map() for _ in range(3))
+        self.blobs, self.extra_blobs = logged.new_map(), logged.new_map()
+        self.cut_off = logged.new_map()
+        """The checkpoints whose parent's id was set to null."""
+
+    def fault(self, seq: int | None, message: str) -> None:
+        old = self.earliest
+        if old is None or (seq is not None and (old.seq is None or seq < old.seq)):
+            self.earliest = Broken(seq, message)
+
+    def unlogged(self, what: str, seq: int | None = None) -> None:
+        self.fault(seq, f"LangGraph's tables have {what}, and the log has not")
+
+    def differs(self, what: str, seq: int) -> None:
+        self.fault(seq, f"{what} differs in LangGraph's tables")
+
+    def lost(self, seq: int, why: str) -> None:
+        self.fault(seq, f"what it recorded is missing from LangGraph's tables, and {why}")
+
+    def checkpoint(self, item: TableCheckpoint) -> None:
+        self.checkpoints[key := (item.ns, item.id)] = None
+        if self.logged.unrecorded(*key):
+            self.counts["unrecorded checkpoints"] += 1
+        elif (known := self.logged.checkpoints.get(key)) is None:
+            self.unlogged(f"checkpoint {item.id}")
+        elif item.parent not in (known.parent, None) or not same_checkpoint(
+            item, self.logged.checkpoint(key)
+        ):
+            self.differs(f"checkpoint {item.id}", known.seq)
+        elif item.parent != known.parent:
+            self.cut_off[key] = known
+
+    def write(self, item: TableWrite) -> None:
+        self.writes[key := (item.ns, item.checkpoint, item.task, item.idx)] = None
+        self.written_to[key[:2]] = None
+        what = f"a write to {item.channel!r} after checkpoint {item.checkpoint}"
+        if self.logged.unrecorded(item.ns, item.checkpoint):
+            return
+        if (known := self.logged.writes.get(key)) is None:
+            self.unlogged(what)
+        elif item != self.logged.write(key):
+            self.differs(what, known.seq)
+
+    def blob(self, item: TableBlob) -> None:
+        if (known := self.logged_blobs.get(key := (item.ns, item.channel, item.version))) is None:
+            if item.value.type != "empty":
+                self.extra_blobs[key] = None
+            return
+        self.blobs[key] = None
+        if item.value != self.logged.values.typed(known[1]):
+            self.differs(f"the value of {item.channel!r}", known[0])
+
+    def missing(self, idle: bool) -> Counter[str]:
+        """Notes a fault for what must not be missing, and counts the rest."""
+        logged, trimmed = self.logged, Counter[str]()
+        whole = idle and not (self.checkpoints or self.writes)
+        needed = set() if whole else set(_needed(logged))
+        trimmed["trimmed threads"] += whole and bool(logged.checkpoints)
+        for key in logged.checkpoints:
+            if key in self.checkpoints:
+                self._check_blobs(key)
+            elif key in needed:
+                self.lost(logged.checkpoints[key].seq, "the thread needs it to go on")
+            else:
+                trimmed["trimmed checkpoints"] += 1
+        for write in logged.writes:
+            if write in self.writes or logged.unrecorded(*(key := write[:2])):
+                continue
+            if key in needed:
+                self.lost(logged.writes[write].seq, "the thread needs it to go on")
+            elif key in self.checkpoints and key in self.written_to:
+                self.lost(logged.writes[write].seq, "other writes of its checkpoint are left")
+            else:
+                trimmed["trimmed writes"] += 1
+        for (ns, id), known in self.cut_off.items():
+            if (ns, known.parent) in self.checkpoints:
+                self.differs(f"checkpoint {id}", known.seq)
+        return trimmed
+
+    def _check_blobs(self, key: tuple[str, str]) -> None:
+        if len(self.blobs) == len(self.logged_blobs):
+            return
+        for channel, (version, _) in self.logged.view(key).blobs().items():
+            if (blob := (key[0], channel, version)) not in self.blobs:
+                self.lost(self.logged_blobs[blob][0], f"checkpoint {key[1]} still uses it")
+
+
+def _needed(logged: Projection) -> Iterator[tuple[str, str]]:
+    """The checkpoints that LangGraph reads, with their writes, when the thread goes on."""
+    newest: dict[str, str] = {}
+    for ns, id in logged.checkpoints:
+        newest[ns] = max(id, newest.get(ns, ""))  # Ids sort by time.
+    for ns, id in newest.items():
+        parts = ns.split("|")
+        around = (newest.get("|".join(parts[:depth]), "") for depth in range(len(parts)))
+        # A task's subgraph is over once a graph around it has taken a step. A subgraph with no
+        # task's id in its namespace keeps its state, until the thread starts empty again.
+        if id >= (max(around) if ":" in ns else logged.began):
+            yield from _with_deltas(logged, (ns, id))
+
+
+def _with_deltas(logged: Projection, key: tuple[str, str]) -> Iterator[tuple[str, str]]:
+    """A checkpoint, and its ancestors back to the last snapshot of each `DeltaChannel`."""
+    view = logged.view(key)
+    pending = view.delta_counters().keys() & view.versions().keys()
+    while True:
+        yield key
+        if pending and is_legible(stored := logged.view(key).channels()):
+            pending -= stored.keys()
+        parent = (key[0], logged.checkpoints[key].parent or "")
+        if not pending or parent >= key or parent not in logged.checkpoints:
+            return
+        key = parent
 
 
 def restore(txn: Txn, logged: Projection) -> Op[None]:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from tests.benchmarks import alone, beside, scale, where
+from tests.benchmarks import alone, beside, large, scale, where
 
 PARTS = {
     "sqlite": beside.sqlite,
@@ -13,6 +13,8 @@ PARTS = {
     "memory": alone.memory,
     "help": alone.start_up,
     "scale": scale.scale,
+    "large": large.memory,
+    "writers": large.writers,
     "profile": where.profile,
 }
 
@@ -20,6 +22,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
 parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--rows", type=int, default=1_000_000, help="for scale")
+parser.add_argument("--long", type=int, default=200_000, help="rows in a thread, for large")
+parser.add_argument("--only", default="", help="for large: the cases with this in their name")
 parser.add_argument("--threads", type=int, default=50_000, help="for memory")
 options = parser.parse_args()
 if unknown := set(options.parts) - PARTS.keys():

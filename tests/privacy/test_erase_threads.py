@@ -14,7 +14,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph_evidence import EvidenceError, Ledger, sign
 from langgraph_evidence.store.backends.sqlite import SQLITE
 from tests.support.backend import payloads, thread
-from tests.support.erasing import EMAIL, dump, litter, places
+from tests.support.erasing import EMAIL, litter, places
 
 both = pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 one = pytest.mark.parametrize("kind", ["sqlite"])
@@ -144,20 +144,6 @@ def test_checkpoints_older_than_the_log_lose_the_text_and_stay(backend):
     assert backend.ledger.verify().ok
     assert backend.ledger.rebuild().ok
     assert len(notes("unrecorded")) == len(before["adopted"])
-
-
-@both
-def test_a_thread_that_does_not_verify_is_left_as_it_is(backend):
-    for name in ("stock", "values", "went on"):
-        chat(backend, name)
-    backend.sql("UPDATE checkpoints SET parent_checkpoint_id = 'x' WHERE thread_id = 'stock'")
-    backend.sql("DELETE FROM evidence_values WHERE thread_id = 'values' AND body LIKE '[%'")
-    chat(backend, "went on", saver=stock_saver(backend))
-    before = dump(backend.db)
-    for how in ({"containing": EMAIL}, {"before": "now"}):
-        result = backend.ledger.erase(**how, reason="Asked.")
-        assert [problem.thread for problem in result.blocked] == ["stock", "values", "went on"]
-    assert dump(backend.db) == before
 
 
 KILLED = """

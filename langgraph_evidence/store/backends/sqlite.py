@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import sqlite3
+import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.store.backend import Backend, Database, Layout, OnLoop, run_on_new_loop
-from langgraph_evidence.store.ops import Op, Sql, T, ask, column
+from langgraph_evidence.store.backends import sqlite_file, sqlite_lock
+from langgraph_evidence.store.ops import COMMIT, Op, Sql, T, ask, column
+
+# The driver knows these three by their identity.
+_LOCK, _VACUUM, _ALIVE = Sql("BEGIN IMMEDIATE"), Sql("VACUUM"), Sql("-- alive until the op ends")
 
 
 class Sqlite(Backend):
@@ -28,6 +34,7 @@ class Sqlite(Backend):
     table_query = "SELECT 1 FROM sqlite_master WHERE name = ?"
     like_any_case = "LIKE"
     before_erasing = (Sql("PRAGMA secure_delete = ON"),)
+    long_write = (_ALIVE,)
     copies = "the SQLite file or its WAL"
     error = sqlite3.OperationalError
 
@@ -43,7 +50,7 @@ class Sqlite(Backend):
         return db
 
     def lock(self, name: str) -> list[Sql]:
-        return [Sql("BEGIN IMMEDIATE")]
+        return [_LOCK]
 
     def damage(self) -> Op[list[str]]:
         # Readers go through indexes, and a file's index can hold what its table does not.
@@ -70,16 +77,32 @@ class Sqlite(Backend):
     def restore_langgraph_tables(self, db: Database) -> None:
         from langgraph.checkpoint.sqlite import SqliteSaver
 
-        if isinstance(db, Driver):  # An async saver's ledger has no connection to lend.
-            with db.connect() as conn:
-                SqliteSaver(conn).setup()
+        with closing(sqlite3.connect(":memory:")) as model:
+            SqliteSaver(model).setup()
+            parts = model.execute(
+                "SELECT name, sql FROM sqlite_master WHERE sql NOT NULL"
+            ).fetchall()
+
+        def create() -> Op[None]:
+            yield [_LOCK]
+            for name, statement in parts:
+                if not (yield from ask(self.table_query, name)):
+                    yield [Sql(statement)]
+            yield [COMMIT]
+
+        db.run(create())
 
     def clear_copies(self) -> Op[None]:
         # Pages that were freed or split long ago still hold old rows, and so does the WAL.
-        yield from ask("VACUUM")
+        yield [_VACUUM, _ALIVE]
         ((usual,),) = yield from ask("PRAGMA busy_timeout")
         yield from ask(f"PRAGMA busy_timeout = {self.busy_milliseconds}")
-        ((busy, _, _),) = yield from ask("PRAGMA wal_checkpoint(TRUNCATE)")
+        # SQLite does not wait for a checkpoint that another connection is making.
+        deadline = time.monotonic() + self.busy_milliseconds / 1000
+        while (busy := (yield from ask("PRAGMA wal_checkpoint(TRUNCATE)"))[0][0]) and (
+            time.monotonic() < deadline
+        ):
+            time.sleep(0.05)
         yield from ask(f"PRAGMA busy_timeout = {usual}")
         if busy:
             raise self.error("another connection is in a transaction")
@@ -91,14 +114,19 @@ SQLITE = Sqlite()
 def run(conn: sqlite3.Connection, op: Op[T]) -> T:
     if conn.in_transaction:  # The application's own work, which LangGraph's saver commits too.
         conn.commit()
-    with closing(conn.cursor()) as cursor:
+    with closing(conn.cursor()) as cursor, ExitStack() as until_the_end:
         cursor.row_factory = None
         try:
             batch = next(op)
             while True:
                 for sql in batch:
-                    (cursor.executemany if sql.many else cursor.execute)(sql.text, sql.params)
-                batch = op.send(cursor.fetchall())
+                    if sql is _LOCK or sql is _VACUUM:
+                        sqlite_lock.take(cursor, sql.text, long=sql is _VACUUM)
+                    elif sql is _ALIVE:
+                        until_the_end.enter_context(sqlite_lock.alive(sqlite_lock.file_of(cursor)))
+                    else:
+                        (cursor.executemany if sql.many else cursor.execute)(sql.text, sql.params)
+                batch = op.send(_fetch(cursor, batch[-1]))
         except StopIteration as stop:
             result: T = stop.value
             return result
@@ -110,6 +138,21 @@ def run(conn: sqlite3.Connection, op: Op[T]) -> T:
                 advice = "create it again; `langgraph-evidence schema sqlite` prints how"
                 raise EvidenceError(f"{error}; {advice}") from error
             raise
+
+
+def _fetch(cursor: sqlite3.Cursor, sql: Sql) -> list[Any]:
+    """Text that is no longer UTF-8 comes with escapes, so that it fails a check like any damage."""
+    try:
+        return cursor.fetchall()
+    except sqlite3.OperationalError as error:
+        if not (str(error).startswith("Could not decode") and sql.text.lstrip()[:6] == "SELECT"):
+            raise
+    conn, usual = cursor.connection, cursor.connection.text_factory
+    conn.text_factory = lambda data: data.decode(errors="backslashreplace")
+    try:
+        return cursor.execute(sql.text, sql.params).fetchall()
+    finally:
+        conn.text_factory = usual
 
 
 class Driver(Database):
@@ -128,8 +171,7 @@ def _open_file(path: str) -> Driver:
     file = Path(path).expanduser()
     if not file.is_file():
         raise EvidenceError(f"there is no database at {file}; check the path")
-    uri = f"{file.resolve().as_uri()}?mode=rw"
-    return Driver(lambda: closing(sqlite3.connect(uri, uri=True, timeout=30)))
+    return Driver(partial(sqlite_file.connect, file.resolve()))
 
 
 class AsyncDriver(OnLoop):

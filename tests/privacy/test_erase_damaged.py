@@ -1,0 +1,162 @@
+"""Damage never stops an erasure, and an erasure never hides damage."""
+
+import json
+
+import pytest
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+
+from langgraph_evidence import EvidenceError, Ledger, sign
+from tests.privacy.test_erase_threads import both, chat, one, shop, stock_saver
+from tests.support import cli
+from tests.support.backend import payloads, thread
+from tests.support.erasing import EMAIL, dump, places
+from tests.support.graphs import drop_triggers
+
+HOLDING = f"body LIKE '%{EMAIL}%'"
+DAMAGE = {
+    "changed row": "UPDATE evidence_rows SET body = replace(body, 'input', 'other')",
+    "unreadable rows": "UPDATE evidence_rows SET body = 'no' WHERE kind != 'end'",
+    "malformed rows": "UPDATE evidence_rows SET body = "
+    """'{"v":1,"time":0,"kind":"' || kind || '"}'""",
+    "missing row": "DELETE FROM evidence_rows WHERE seq = 2",
+    "no rows": "DELETE FROM evidence_rows",
+    "changed values": f"UPDATE evidence_values SET body = body || ' ' WHERE {HOLDING}",
+    "unreadable values": f"UPDATE evidence_values SET body = '<' || body WHERE {HOLDING}",
+    "values without salt": f"UPDATE evidence_values SET salt = '' WHERE {HOLDING}",
+    "missing values": f"DELETE FROM evidence_values WHERE {HOLDING}",
+    "added value": "INSERT INTO evidence_values "
+    f"""VALUES ('t', '{EMAIL}', 'x', '{{"$x":"{EMAIL}"}}')""",
+    "changed table row": f"""UPDATE checkpoints SET metadata = '{{"to": "{EMAIL}"}}'""",
+    "missing table row": "DELETE FROM checkpoints",
+    "changed index": "UPDATE evidence_requests SET fingerprint = 'x'",
+    "changed secret": "UPDATE evidence_threads SET secret = 'x'",
+    "missing policy": "DELETE FROM evidence_policies",
+}
+ONLY_SQLITE = {
+    "unreadable table row": f"UPDATE checkpoints SET metadata = '<{EMAIL}', type = NULL",
+    "not UTF-8": f"UPDATE evidence_values SET body = body || CAST(x'ff' AS TEXT) WHERE {HOLDING}",
+    "bytes for text": "UPDATE evidence_rows SET body = CAST(body AS BLOB) WHERE seq = 2",
+}
+HOW = {
+    "text": {"containing": EMAIL},
+    "personal": {"thread": "t", "personal": True},
+    "thread": {"thread": "t"},
+}
+
+
+def paid(backend, keys, saver=None):
+    async def refund(state):
+        await backend.gate({"amount": 400, "email": state["email"]})
+        return {"said": [f"Sent to {state['email']}."]}
+
+    graph = backend.chain(dict, refund, saver=saver)
+    [payload] = payloads(backend.invoke(graph, {"email": EMAIL}, thread(actor=EMAIL)))
+    backend.resume(graph, sign(payload, keys.lead, reason="Fine."))
+    drop_triggers(backend)
+    return graph
+
+
+def shows_damage(ledger):
+    report = ledger.verify()
+    return bool(report.problems) or "erased_unverified" in [each.code for each in report.findings]
+
+
+@pytest.mark.parametrize(
+    ("kind", "damage", "how"),
+    [
+        *(("sqlite", damage, "text") for damage in DAMAGE | ONLY_SQLITE),
+        *(("sqlite", damage, "personal") for damage in [*DAMAGE][::2]),
+        *(("sqlite", damage, "thread") for damage in [*DAMAGE][1::3]),
+        *(("postgres", damage, "text") for damage in [*DAMAGE][1::3]),
+    ],
+)
+def test_a_damaged_thread_is_erased_and_still_shows_as_damaged(backend, keys, damage, how):
+    paid(backend, keys)
+    backend.sql((DAMAGE | ONLY_SQLITE)[damage])
+    ledger = Ledger.open(backend.db, backend.policy)
+
+    result = ledger.erase(**HOW[how], reason="Asked.")
+
+    assert (result.ok, [problem.thread for problem in result.unverified]) == (True, ["t"])
+    assert places(backend.db, EMAIL) == []
+    [(body,)] = backend.sql("SELECT body FROM evidence_rows WHERE kind = 'erased'")
+    assert json.loads(body)["unverified"] is True
+    assert json.loads(body).get("blamed") == result.unverified[0].seq
+    assert shows_damage(ledger)
+
+
+@both
+def test_damage_that_the_erasure_removed_is_a_finding_for_both_verifiers(backend, keys, tmp_path):
+    paid(backend, keys)
+    backend.sql(DAMAGE["changed values"])
+    asked = ("erase", "--db", backend.db, "--thread", "t", "--reason", "Asked.")
+    for flag in ("--dry-run", "--yes"):
+        said = cli.run(*asked, flag)
+        assert (said.code, "DAMAGED, which the erasure records: thread 't'" in said.out) == (
+            0,
+            True,
+        )
+    report, exported = backend.ledger.verify(), backend.ledger.export(tmp_path / "export")
+    assert report.problems == exported.problems == []
+    assert [finding.code for finding in report.findings] == ["erased_unverified"]
+    assert exported.findings == report.findings
+    assert "did not verify" in backend.ledger.log("t", kinds=["erased"])[0]["text"]
+
+
+@both
+def test_what_langgraphs_own_saver_added_loses_the_text_and_stays(backend):
+    chat(backend, "t", "Hello.")
+    chat(backend, "t", f"I am {EMAIL}", stock_saver(backend))
+    assert backend.ledger.erase(containing=EMAIL, reason="Asked.").unverified
+    assert places(backend.db, EMAIL) == []
+    assert backend.get_state(shop(backend)).values["more"] == ["I am [erased]"]
+    chat(backend, "t", "Recorded again.")
+    assert backend.ledger.verify().ok
+
+
+@one
+def test_an_erasure_does_not_make_a_used_request_ready_again(backend, keys):
+    paid(backend, keys)
+    backend.sql("DELETE FROM evidence_rows WHERE kind IN ('pass', 'outcome')")
+    backend.ledger.erase(containing="Sent to", reason="Asked.")
+    assert backend.sql("SELECT status FROM evidence_requests") == [("used",)]
+
+
+@one
+@pytest.mark.parametrize("change", ["body = 'no'", "kind = 'end'"])
+def test_a_hold_blocks_even_if_its_row_is_damaged_and_can_be_lifted(backend, keys, change):
+    paid(backend, keys)
+    backend.ledger.hold("t", reason="Case 12.")
+    backend.sql(f"UPDATE evidence_rows SET {change} WHERE kind = 'hold'")
+    with pytest.raises(EvidenceError, match="legal hold; nothing was erased"):
+        backend.ledger.erase(thread="t", reason="Asked.")
+    backend.ledger.unhold("t", reason="Settled.")
+    assert backend.ledger.erase(thread="t", reason="Asked.").unverified
+
+
+@one
+def test_a_text_in_an_unreadable_row_is_reported(backend, keys):
+    paid(backend, keys)
+    backend.sql(f"UPDATE evidence_rows SET body = '{EMAIL}' WHERE seq = 2")
+    result = backend.ledger.erase(containing=EMAIL, reason="Asked.")
+    assert result.remaining == {"t": ["rows hold the text in the unreadable row 2"]}
+
+
+@both
+def test_a_missing_or_wrong_key_is_not_taken_for_damage(backend, keys):
+    right, wrong = (EncryptedSerializer.from_pycryptodome_aes(key=k * 16) for k in (b"a", b"b"))
+    graph = paid(backend, keys, backend.open(backend.policy, serde=right))
+    first = "digest = (SELECT min(digest) FROM evidence_values)"
+    backend.sql(f"UPDATE evidence_values SET body = 'aes:AAAA' WHERE {first}")
+    before = dump(backend.db)
+    for how in HOW.values():
+        with pytest.raises(EvidenceError, match="is encrypted"):
+            Ledger.open(backend.db).erase(**how, reason="Asked.")
+        with pytest.raises(EvidenceError, match="key is wrong"):
+            Ledger.open(backend.db, serde=wrong).erase(**how | {"thread": "t"}, reason="Asked.")
+    assert dump(backend.db) == before
+    result = Ledger.open(backend.db, serde=right).erase(containing=EMAIL, reason="Asked.")
+    assert result.unverified
+    assert "1 value(s) cannot be decrypted" in result.remaining["t"][0]
+    assert backend.get_state(graph).values["said"] == ["Sent to [erased]."]
+    assert places(backend.db, "Sent to") == []
