@@ -198,7 +198,8 @@ def shop(backend, keys, tmp_path):
     yield (shop := Shop(backend, keys, Effects(tmp_path / "effects")))
     if shop.policy_changed:  # The last policy alone would disown the keys of the earlier ones.
         backend.saver.policy = None
-    assert set(lease._held) <= held, "a run ended, and its lease is still being renewed"
+    kept = {token for token, one in lease._held.copy().items() if one._abandoned is None}
+    assert kept <= held, "a run ended, and its lease is still being renewed"
     report = backend.ledger.verify()
     assert report.ok, report.problems
 

@@ -39,13 +39,15 @@ class EvidenceSaver(BaseCheckpointSaver[str]):
         policy: Policy | None,
         capture: bool,
         erase_on_delete: bool,
+        background: Database | None = None,
     ) -> None:
         """`sync_db` is for the ledger, whose methods are sync wherever they are called."""
         log = Log(db.backend, Cipher(self.serde))
-        self._evidence = Recorder(Writer(Session(db, log, None), capture), erase_on_delete)
+        writer = Writer(Session(db, log, None), capture, background or db)
+        self._evidence = Recorder(writer, erase_on_delete)
         self._ledger_session = Session(sync_db, log, None)
         self.policy = policy
-        metrics.watch(sync_db)
+        metrics.watch(background or sync_db)
 
     @property
     def policy(self) -> Policy | None:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, nullcontext
+from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from psycopg import AsyncConnection, AsyncPipeline, Connection, Pipeline
+from psycopg import AsyncConnection, AsyncPipeline, BaseConnection, Connection, Pipeline
 from psycopg.adapt import PyFormat, Transformer
 from psycopg.rows import dict_row
 from psycopg.types.json import Jsonb
@@ -20,9 +23,10 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.base import AsyncRecording, SyncRecording
 from langgraph_evidence.checkpoint.intercept_sql import Intercepted
 from langgraph_evidence.checkpoint.recorder import Recorder
+from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.runs.plan import Plan, adrive, drive
-from langgraph_evidence.store import schema
-from langgraph_evidence.store.backends.postgres import POSTGRES, driver
+from langgraph_evidence.store import collector, schema
+from langgraph_evidence.store.backends.postgres import POSTGRES, check_encoding, driver
 from langgraph_evidence.store.backends.postgres.sync_access import SyncAccess
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op, Sql
@@ -30,10 +34,31 @@ from langgraph_evidence.store.ops import Op, Sql
 __all__ = ["AsyncEvidencePostgresSaver", "EvidencePostgresSaver"]
 
 _CONNECT: dict[str, Any] = {"autocommit": True, "prepare_threshold": None, "row_factory": dict_row}
+_locks: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
+"""The lock of each connection that is shared with a store, for the savers that come later."""
 
 
 def _setup(migrations: Sequence[str]) -> Op[None]:
-    return POSTGRES.setup(schema.create(POSTGRES), POSTGRES.migrate(migrations))
+    if not (yield from schema.exists(POSTGRES)):
+        yield from check_encoding()
+    yield from POSTGRES.setup(schema.create(POSTGRES), POSTGRES.migrate(migrations))
+
+
+def _take_turns(saver: Any, config: RunnableConfig) -> None:
+    """If the graph's store is on the saver's own connection, have it use the saver's lock.
+
+    Otherwise its statements would land inside our transactions, and both would wait for ever.
+    """
+    store = getattr(config["configurable"].get(compat.RUNTIME), "store", None)
+    conn = getattr(store, "conn", None)
+    if store is None or conn is not saver.conn or not isinstance(conn, BaseConnection):
+        return
+    if getattr(store, "pipe", None):
+        raise EvidenceError(
+            "the store and the saver share a connection in pipeline mode, and cannot take turns; "
+            "give the store a connection of its own, or give both a pool"
+        )
+    store.lock = saver.lock = _locks.setdefault(conn, saver.lock)
 
 
 class _Intercepted(Intercepted, PostgresSaver):
@@ -60,6 +85,7 @@ class EvidencePostgresSaver(SyncRecording, compat.OwnCursor, PostgresSaver):
     ) -> None:
         compat.check_postgres_savers()
         super().__init__(conn, pipe, serde)
+        self.lock = _locks[conn] if conn in _locks else self.lock  # noqa: SIM401
         self._db = driver.Driver(POSTGRES, self._connection)
         self._record_to(self._db, self._db, policy, capture, erase_on_delete)
 
@@ -72,13 +98,16 @@ class EvidencePostgresSaver(SyncRecording, compat.OwnCursor, PostgresSaver):
         with Connection.connect(conn_string, **_CONNECT) as conn:
             driver.run(conn, driver.prepare_if_direct(conn))
             with conn.pipeline() if pipeline else nullcontext() as pipe:
-                yield cls(conn, pipe, **options)
+                try:
+                    yield cls(conn, pipe, **options)
+                finally:
+                    collector.finish()
 
     @contextmanager
     def _connection(self) -> Iterator[driver.Connection]:
         """On a pool, callers do not share a lock, as they do in LangGraph's saver."""
         if isinstance(self.conn, Connection):
-            with self.lock:
+            with collector.holding(self.lock):
                 try:
                     yield self.conn
                 finally:
@@ -94,6 +123,22 @@ class EvidencePostgresSaver(SyncRecording, compat.OwnCursor, PostgresSaver):
             driver.check_usable(conn)
             with conn.cursor(binary=True, row_factory=dict_row) as cursor:
                 yield cursor
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        _take_turns(self, config)
+        return super().get_tuple(config)
+
+    def list(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
+        # LangGraph's holds the lock until it is read to its end, and the reader may use the store.
+        found = super().list(config, filter=filter, before=before, limit=limit)
+        yield from [*found] if self.conn in _locks else found
 
     def setup(self) -> None:
         """Create or update LangGraph's tables and the evidence tables. Safe from many workers."""
@@ -122,6 +167,7 @@ class AsyncEvidencePostgresSaver(
     ) -> None:
         compat.check_postgres_savers()
         super().__init__(conn, pipe, serde)
+        self.lock = _locks[conn] if conn in _locks else self.lock  # noqa: SIM401
         self._db = driver.AsyncDriver(POSTGRES, self._connection, self.loop)
         self._sync_access = SyncAccess(conn, self._db)
         self._record_to(self._db, self._sync_access, policy, capture, erase_on_delete)
@@ -139,7 +185,7 @@ class AsyncEvidencePostgresSaver(
                 try:
                     yield saver
                 finally:
-                    saver._sync_access.pool.close()
+                    saver._sync_access.close()
 
     @asynccontextmanager
     async def _connection(self) -> AsyncIterator[driver.AsyncConnection]:
@@ -162,6 +208,25 @@ class AsyncEvidencePostgresSaver(
                 driver.check_usable(conn)
                 async with conn.cursor(binary=True, row_factory=dict_row) as cursor:
                     yield cursor
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        _take_turns(self, config)
+        return await super().aget_tuple(config)
+
+    async def alist(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[CheckpointTuple]:
+        found: Any = super().alist(config, filter=filter, before=before, limit=limit)
+        async with aclosing(found):
+            for item in [item async for item in found] if self.conn in _locks else ():
+                yield item
+            async for item in found:
+                yield item
 
     async def setup(self) -> None:
         """Create or update LangGraph's tables and the evidence tables. Safe from many workers."""
@@ -191,6 +256,7 @@ def _prune_thread(txn: Txn) -> Op[None]:
     yield from txn.query(_as_op(compat.Pruning().keep_latest(txn.thread)))
     kept, written = (yield from txn.tables.keys()), (yield from txn.tables.written_to())
     txn.append("pruned", kept=kept, kept_writes=written)
+    txn.encoder.previous.clear()  # It may name blobs that are gone.
 
 
 def _as_op(statements: Any) -> Op[None]:

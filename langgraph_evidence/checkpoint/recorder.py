@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 from langgraph_evidence import compat
 from langgraph_evidence.approval.case import OPEN
 from langgraph_evidence.checkpoint.intercept_sql import Intercepted
-from langgraph_evidence.errors import EvidenceError, ReceiptRefused
+from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.privacy.erase import erase_thread, noting_uncleared
 from langgraph_evidence.privacy.selection import Erasure, Selection
 from langgraph_evidence.record import channels
@@ -24,21 +24,41 @@ from langgraph_evidence.requests import askers, lifecycle
 from langgraph_evidence.requests.delivery import has_receipts
 from langgraph_evidence.requests.places import Places
 from langgraph_evidence.runs import callbacks, redact, state_rows
-from langgraph_evidence.runs.plan import Plan, Wait
+from langgraph_evidence.runs.continuity import Continuity
+from langgraph_evidence.runs.plan import Plan, Wait, setting
 from langgraph_evidence.runs.run import Run
-from langgraph_evidence.runs.writer import Writer
-from langgraph_evidence.store import erase, requests
+from langgraph_evidence.runs.writer import Writer, as_work
+from langgraph_evidence.store import collector, erase, read, requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
 Writes = Sequence[tuple[str, Any]]
-_reader: ContextVar[dict[str, Any]] = ContextVar("evidence_reader")
+_STRADDLED = (
+    "the thread was erased after it was read for this write; nothing was written. Try again"
+)
 
 
-def note_reader(config: RunnableConfig) -> None:
+@dataclass
+class _Reading:
+    """The last read of a checkpoint in a context. `update_state` reads, and then saves."""
+
+    config: RunnableConfig | None
+    """Until the read has begun."""
+    caller: dict[str, Any]
     """`update_state(as_node="__copy__")` reads with its caller's config, and saves without it."""
-    given = config["configurable"]
-    _reader.set({key: given[key] for key in ("actor", "reason", compat.AUTH_USER) if key in given})
+    of: tuple[int, str] | None = None
+    """The writer and the thread, if no run made the read."""
+    continuity: Continuity = field(default_factory=Continuity)
+
+
+_reading: ContextVar[_Reading | None] = ContextVar("evidence_reading", default=None)
+
+
+def note_reader(config: RunnableConfig) -> _Reading:
+    if (reading := _reading.get()) is None or reading.config is not config:
+        given, keys = config["configurable"], ("actor", "reason", compat.AUTH_USER)
+        _reading.set(reading := _Reading(config, {key: given[key] for key in keys if key in given}))
+    return reading
 
 
 @dataclass(frozen=True)
@@ -51,12 +71,17 @@ class Recorder:
     ) -> Plan[CheckpointTuple | None]:
         """Get a checkpoint. When a root graph asks for one, that begins a run."""
         configurable = config["configurable"]
-        note_reader(config)
+        reading = note_reader(config)
+        reading.config = None
         new = callbacks.claim(config, partial(Run, self.writer, serde, config))
         if run := new or callbacks.run_of(config):
             run.loaded.namespaces.add(configurable.get("checkpoint_ns", ""))
         if new:
             yield from new.begin()
+        elif not run:
+            thread = str(configurable["thread_id"])
+            reading.continuity.line = yield from self.writer.ask(read.thread_line(thread))
+            reading.of = id(self.writer), thread
         saved: CheckpointTuple | None = yield Wait.of(get)
         if saved is None:
             return None
@@ -64,8 +89,8 @@ class Recorder:
             run.loaded.note(saved, is_root=run is new)
         if new:
             if not configurable.get("checkpoint_id"):
-                new.loaded.newest = id = saved.checkpoint["id"]
-                new.loaded.in_log = self.writer.session.log.wrote(new.thread, id)
+                new.loaded.newest = newest = saved.checkpoint["id"]
+                new.loaded.in_log = self.writer.session.log.wrote(new.thread, newest)
             if (step := state_rows.step_of(saved.metadata)) is not None:
                 new.progress.step = step
             new.given.address_receipt(saved, bool(configurable.get(compat.STRICT_RESUME)))
@@ -91,25 +116,45 @@ class Recorder:
         rows: Callable[[Txn, Run | None], Op[None]],
     ) -> Plan[None]:
         """Commit the statements of LangGraph's saver together with their rows."""
-        run = callbacks.run_of(config)
-        run = run if run and run.writer is self.writer else None
+        run, thread = callbacks.run_of(config), str(config["configurable"]["thread_id"])
+        reading = _reading.get()
 
-        def both(txn: Txn) -> Op[None]:
-            if run and run.lost_lease(txn):
-                raise ReceiptRefused("busy", "this run stalled, and another has taken its thread")
+        def outside_run(txn: Txn) -> Op[None]:
+            read_here = reading and reading.of == (id(self.writer), thread)
+            if reading and read_here and (yield from reading.continuity.was_erased(txn)):
+                reading.of = None
+                raise EvidenceError(_STRADDLED)
+            yield from rows(txn, None)
+            txn.execute(*stored.statements)
+
+        if run is None or run.writer is not self.writer:
+            return (yield from self.writer.write(thread, outside_run))
+
+        def in_run(txn: Txn) -> Op[None]:
+            if refusal := run.must_stop(txn):
+                raise refusal
             yield from rows(txn, run)
             txn.execute(*stored.statements)
 
-        thread = str(config["configurable"]["thread_id"])
-        return run.write(both, repeatable=True) if run else self.writer.write(thread, both)
+        # The collector may be waiting for this save while it holds the lock. Unless the next step
+        # waits for it too, it can go with the run's next transaction.
+        can_wait = run.durability != "sync" or not stored.checkpoints
+        try:
+            with setting(collector.gives_way, lambda _: can_wait and collector.is_running()):
+                yield from run.write(in_run, repeatable=True)
+        except collector.WouldBlock:
+            if not can_wait:
+                raise
+            run.backlog.waiting.append(lambda txn: None if run.must_stop(txn) else in_run(txn))
+            self.writer.later(run.write(as_work()))
 
     def put(
         self, stored: Intercepted, config: RunnableConfig, checkpoint: Checkpoint, *rest: Any
     ) -> Plan[RunnableConfig]:
         result = stored.put(config, checkpoint, *rest)
         (item,), configurable = stored.checkpoints, config["configurable"]
-        if item.metadata.get("source") == "fork":
-            configurable = {**_reader.get({}), **configurable}
+        if item.metadata.get("source") == "fork" and (reading := _reading.get()):
+            configurable = {**reading.caller, **configurable}
         upcoming = channels.next_nodes(checkpoint)
         inline = {} if isinstance(item.checkpoint, Typed) else item.checkpoint["channel_values"]
         values = checkpoint["channel_values"]
@@ -149,7 +194,7 @@ class Recorder:
             task, node, id = stored.writes[0].task, None, None
             if run:
                 node, id = run.progress.nodes.get(task), run.id
-                txn.on_commit.append(partial(run.progress.nodes.pop, task, None))
+                txn.on_commit.append(partial(run.task_saved, task))
             row = state_rows.add_writes(txn, stored.writes, stored.conflict, node, run=id)
             if txn.has_open_requests and row.kind == "write" and task != channels.NULL_TASK:
                 left = requests.open_under(txn.thread, task)
@@ -168,6 +213,7 @@ class Recorder:
             waiting = requests.with_status(OPEN, txn.thread)
             yield from lifecycle.withdraw(txn, waiting, "the thread was deleted")
             txn.append("deleted")
+            txn.encoder.previous.clear()  # It names blobs that are gone.
 
         for thread in map(str, threads):
             # Not through `write`: adopting would copy into the log what the caller wants gone.

@@ -5,7 +5,8 @@ from __future__ import annotations
 import sqlite3
 import threading
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, closing, contextmanager
+from pathlib import Path
 from typing import Any, Self
 
 import aiosqlite
@@ -17,8 +18,9 @@ from langgraph_evidence import compat
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.base import AsyncRecording, SyncRecording
 from langgraph_evidence.checkpoint.intercept_sql import Intercepted
-from langgraph_evidence.store import schema
+from langgraph_evidence.store import collector, schema
 from langgraph_evidence.store.backends import sqlite
+from langgraph_evidence.store.ops import ask
 
 __all__ = ["AsyncEvidenceSqliteSaver", "EvidenceSqliteSaver"]
 
@@ -45,8 +47,9 @@ class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
         super().__init__(conn, serde=serde)
         # Closing cannot wait for `self.lock`: a half-read `list()` holds that for good.
         self._in_use = threading.Lock()
-        db = sqlite.Driver(self._connection)
-        self._record_to(db, db, policy, capture, erase_on_delete)
+        self._file = ""
+        db, background = sqlite.Driver(self._connection), sqlite.Driver(self._spare_connection)
+        self._record_to(db, db, policy, capture, erase_on_delete, background)
 
     @classmethod
     @contextmanager
@@ -57,20 +60,30 @@ class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
             try:
                 yield saver
             finally:
-                # A background thread may still be releasing a lease, and closing a connection
-                # in the middle of another thread's statement crashes the interpreter.
+                collector.finish()
                 with saver._in_use:
                     conn.close()
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
-        with self.lock, self._in_use:
+        with collector.holding(self.lock), self._in_use:
             self.setup()
             yield self.conn
+
+    def _spare_connection(self) -> AbstractContextManager[sqlite3.Connection]:
+        """For background threads: closing a connection in mid-statement crashes the interpreter.
+
+        A database in memory has no second connection.
+        """
+        if not self._file:
+            return self._connection()
+        uri = f"{Path(self._file).as_uri()}?mode=rw"
+        return closing(sqlite3.connect(uri, uri=True))
 
     def setup(self) -> None:
         if not self.is_setup:
             sqlite.run(self.conn, schema.setup(sqlite.SQLITE))
+            self._file = sqlite.run(self.conn, ask("PRAGMA database_list"))[0][2]
             super().setup()
 
 

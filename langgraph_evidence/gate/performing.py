@@ -26,6 +26,7 @@ from langgraph_evidence.runs.redact import describe
 from langgraph_evidence.runs.replaying import Replayed
 from langgraph_evidence.runs.writer import Rows, as_work
 from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.ops import Op
 
 
 @dataclass(eq=False)
@@ -108,9 +109,11 @@ def _failure_row(call: Call, decision: Decision, error: BaseException, reported:
 def _result_row(
     call: Call, decision: Decision, contents: dict[str, Typed | str | None], **fields: Any
 ) -> Rows:
-    def append(txn: Txn) -> None:
+    def append(txn: Txn) -> Op[None]:
+        run, node, request = call.run, call.execution.node, decision.request_id
+        if not (yield from run.continuity.has_attempt(txn, run.id, request, decision.attempt)):
+            return
         refs = {name: txn.value(content) for name, content in contents.items()}
-        node, request = call.execution.node, decision.request_id
         drew = call.execution.drew[request] or None
         txn.append("result", node, request, attempt=decision.attempt, drew=drew, **refs, **fields)
 

@@ -14,6 +14,7 @@ from langgraph_evidence.errors import GateError, ReceiptRefused
 from langgraph_evidence.gate.call import writer_of
 from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.encode import storable
 from langgraph_evidence.requests import delivery, inbox, today
 from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
 from langgraph_evidence.runs.writer import Writer
@@ -75,7 +76,9 @@ def _root_node(case: Case) -> str:
 
 
 def _is_from(graph: Any, case: Case) -> bool:
-    return case.opened.graph in (None, graph.get_name()) and _root_node(case) in graph.nodes
+    return (
+        case.opened.graph in (None, storable(graph.get_name())) and _root_node(case) in graph.nodes
+    )
 
 
 def _resume(

@@ -5,6 +5,7 @@ Nothing here imports a class or unpickles. What is erased or missing shows as su
 
 from __future__ import annotations
 
+import json
 import re
 from base64 import b64decode
 from collections.abc import Mapping
@@ -16,7 +17,7 @@ import ormsgpack
 
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.canonical import ERASED, Json, parse
-from langgraph_evidence.record.encode import Typed, pack
+from langgraph_evidence.record.encode import DEEP_JSON, Typed, pack
 
 MISSING, SECRET = "[missing]", "[secret]"
 REFERENCES = ("$ref", "$personal", "$secret")
@@ -179,6 +180,11 @@ class Exact(Reader):
                 return float(inner)
             case "$bytes":
                 return b64decode(inner)
+            case "$opaque" if inner[0] == DEEP_JSON:
+                try:
+                    return json.loads(b64decode(inner[1]))
+                except ValueError:  # An erasure has overwritten a number in it.
+                    return ERASED
             case "$opaque":
                 return Typed(inner[0], b64decode(inner[1]))
             case "$ext":

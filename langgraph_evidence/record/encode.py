@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import hmac
+import json
 import math
 from base64 import b64encode
 from collections.abc import Iterable
@@ -23,6 +24,7 @@ APART = 192  # Text this long becomes a value of its own; a reference costs abou
 LINK = 1024  # Small items of a long list share a link until it holds this much.
 LONG_LIST, LONG_MAP = 8, 32
 MAX_DEPTH = 100  # Deeper data is kept opaque.
+DEEP_JSON = "deep-json"
 MAX_PATCHES = 32  # Then a whole document, so that reading one never walks far back.
 SECRET_CLASSES = ("SecretStr", "SecretBytes", "Secret")
 
@@ -62,6 +64,11 @@ def pack(data: Any) -> bytes:
 
 def unpack(packed: bytes, hook: Any = ormsgpack.Ext) -> Any:
     return ormsgpack.unpackb(packed, ext_hook=hook, option=ormsgpack.OPT_NON_STR_KEYS)
+
+
+def storable(text: str) -> str:
+    """The text as a checkpoint would give it back: with no half characters."""
+    return str(unpack(pack(text)))
 
 
 def _exactly(packed: bytes) -> Any:
@@ -161,7 +168,7 @@ class Encoder:
         if not _is_open(data):
             raise ValueError("not a checkpoint")
         return {
-            key: self.tree(part)
+            key: self._channels(part)
             if key == "channel_values"
             else {name: self.text(item, flat=True) for name, item in part.items()}
             if _is_open(part)
@@ -169,10 +176,24 @@ class Encoder:
             for key, part in data.items()
         }
 
-    def tree(self, data: Any) -> Tree:
+    def _channels(self, data: Any) -> Tree:
         if _is_open(data):
             return {key: self.member(key, item) for key, item in data.items()}
         return self.text(data)
+
+    def tree(self, metadata: Any) -> Tree:
+        """A checkpoint's metadata, which is JSON. This never fails on the content."""
+
+        def member(key: str | None, data: Any) -> str:
+            try:
+                return self.member(key, data)
+            except _TooDeep:
+                deep = Typed(DEEP_JSON, json.dumps(data, ensure_ascii=False).encode())
+                return self.typed(deep, key)
+
+        if _is_open(metadata):
+            return {key: member(key, item) for key, item in metadata.items()}
+        return member(None, metadata)
 
     def revise(self, name: str, document: dict[str, Tree]) -> str:
         """Store the next version of a document, as a patch to the one before if that is at hand."""

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from langgraph_evidence.approval.guard import Facts
 from langgraph_evidence.errors import EvidenceError, GateError
 from langgraph_evidence.record import kinds
+from langgraph_evidence.record.encode import storable
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.requests import today
 from langgraph_evidence.store import gate_rows, read, requests
@@ -108,6 +109,7 @@ def _names(digest: str | None, values: read.Values) -> list[str]:
 
 def add(txn: Txn, actor: str | None, anew: bool = False) -> Op[None]:
     """Keep `evidence_threads.askers` in step with a row that names an asker."""
+    actor = actor and storable(actor)
     known = [] if anew or actor is None else (yield from _listed(txn))
     if actor is not None and actor not in known:
         txn.set_askers(txn.encoder.digest(txn.encoder.text([*known, actor], flat=True)))

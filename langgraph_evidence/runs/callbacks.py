@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -22,9 +23,10 @@ from langgraph_evidence import compat
 from langgraph_evidence.runs import capture, replaying
 from langgraph_evidence.runs.capture import CallSite, Capture
 from langgraph_evidence.runs.execution import Execution
-from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
+from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive, setting
 from langgraph_evidence.runs.run import Run
 from langgraph_evidence.runs.stops import Stops, caught_by_fallbacks
+from langgraph_evidence.store import collector
 
 
 @dataclass(slots=True)
@@ -57,7 +59,7 @@ _runs: dict[int, Run] = {}  # By the identity of the root graph's `Runtime`.
 _last_started: ContextVar[Frame] = ContextVar("evidence_latest", default=_NOWHERE)
 _mark: ContextVar[object] = ContextVar("evidence_mark", default=None)
 """The mark of the last stop raised in this context. Concurrent work has contexts of its own."""
-_ending: ContextVar[asyncio.Task[None] | None] = ContextVar("evidence_ending", default=None)
+_awaited: ContextVar[asyncio.Task[None] | None] = ContextVar("evidence_awaited", default=None)
 tool_check: ContextVar[Callable[[object, object], None] | None] = ContextVar(
     "tool_check", default=None
 )
@@ -142,7 +144,7 @@ def _chain_ends(run_id: UUID, error: BaseException | None, parent_id: UUID | Non
             await _until_empty(deciding)
             _end(run_id, error, parent_id)
 
-        _ending.set(loop.create_task(when_decided()))
+        _awaited.set(loop.create_task(when_decided()))
     else:
         _end(run_id, error, parent_id)
 
@@ -194,11 +196,26 @@ def _remove_frame(run_id: UUID, error: BaseException | None) -> None:
     elif run and opened:
         del _runs[id(run.runtime)]
         run.stops, run.outer_configurable = None, {}
-        plan = _close(run, frame.site, error)
-        if loop := run.writer.loop_here():
-            _ending.set(loop.create_task(adrive(plan)))
+        if isinstance(error, GeneratorExit):
+            _close_abandoned(run, frame.site)
         else:
-            drive(plan)
+            _carry_out(run, _close(run, frame.site, error))
+
+
+def _carry_out(run: Run, plan: Plan[None]) -> None:
+    """On the saver's event loop this only starts the plan, and `_AwaitsPlan` waits for it."""
+    if loop := run.writer.loop_here():
+        _awaited.set(loop.create_task(adrive(plan)))
+    else:
+        drive(plan)
+
+
+def _close_abandoned(run: Run, site: CallSite | None) -> None:
+    """End a stream that was left early. This may be a finaliser, in a thread that holds a lock."""
+    if run.writer.loop_here() or not collector.is_running():
+        with suppress(collector.WouldBlock), setting(collector.gives_way, lambda s: s > 1):
+            return _carry_out(run, _close(run, site, GeneratorExit()))
+    run.writer.later(_close(run, site, GeneratorExit()))
 
 
 def _close(run: Run, site: CallSite | None, error: BaseException | None) -> Plan[None]:
@@ -210,6 +227,14 @@ def _close(run: Run, site: CallSite | None, error: BaseException | None) -> Plan
         if site:
             site.capture.close()
     yield from run.end(error)
+
+
+def _before_task(check: Plan[None], run_id: UUID) -> Plan[None]:
+    try:
+        yield from check
+    except BaseException as error:
+        _end(run_id, error)  # LangGraph ends no chain whose start has failed.
+        raise
 
 
 class _Follower(BaseCallbackHandler):
@@ -239,12 +264,13 @@ class _Follower(BaseCallbackHandler):
             frame.execution = frame.opens = Execution(ns, node, place, path, outer)
             stops_of(run).task_starts(frame.execution)
             frame.call, frame.site = None, parent.site and CallSite(parent.site.capture, node, ns)
-            run.progress.nodes[frame.execution.task_id] = node
         else:
             frame.start = (kwargs.get("name") or "", inputs)
         check_not_stopped(parent)
         _frames[run_id] = frame
         _last_started.set(frame)
+        if run and isinstance(frame.opens, Execution) and (check := run.task_starts(frame.opens)):
+            _carry_out(run, _before_task(check, run_id))
 
     def on_chain_end(self, *_: Any, run_id: UUID, **kwargs: Any) -> None:
         _chain_ends(run_id, None)
@@ -295,8 +321,8 @@ class _Follower(BaseCallbackHandler):
         capture.model_ended(run_id, kwargs.get("response"), error)
 
 
-class _AwaitsEnding(BaseCallbackHandler):
-    """Makes an async run or task wait for its ending, which `_Follower` can only start."""
+class _AwaitsPlan(BaseCallbackHandler):
+    """Makes an async run or task wait for the work that `_Follower` can only start."""
 
     run_inline = raise_error = True
     ignore_llm = ignore_chat_model = ignore_retry = ignore_custom_event = True
@@ -304,15 +330,15 @@ class _AwaitsEnding(BaseCallbackHandler):
 
     @property
     def ignore_chain(self) -> bool:
-        return _ending.get() is None
+        return _awaited.get() is None
 
     async def on_chain_end(self, *_: Any, **kwargs: Any) -> None:
-        if task := _ending.get():
-            _ending.set(None)
+        if task := _awaited.get():
+            _awaited.set(None)
             await asyncio.shield(task)
 
-    on_chain_error = on_chain_end
+    on_chain_start = on_chain_error = on_chain_end
 
 
-for _handler in (_Follower(), _AwaitsEnding()):
+for _handler in (_Follower(), _AwaitsPlan()):
     register_configure_hook(ContextVar(type(_handler).__name__, default=_handler), inheritable=True)

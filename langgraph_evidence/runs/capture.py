@@ -189,8 +189,7 @@ class Capture:
         elif wait:
             drive(plan)
         else:
-            with suppress(RuntimeError):  # The interpreter is shutting down.
-                threading.Thread(target=drive, args=[plan]).start()
+            self.writer.later(plan)
 
 
 def _write_backlog(run: Run) -> Plan[None]:

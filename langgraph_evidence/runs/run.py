@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -16,9 +16,10 @@ from langgraph.errors import GraphDrained, GraphInterrupt
 from langgraph_evidence import compat
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.record.canonical import new_id
-from langgraph_evidence.record.encode import Typed
+from langgraph_evidence.record.encode import Typed, storable
 from langgraph_evidence.requests import askers, delivery, inbox, lifecycle
 from langgraph_evidence.requests.places import Places
+from langgraph_evidence.runs.continuity import Continuity
 from langgraph_evidence.runs.execution import Execution
 from langgraph_evidence.runs.plan import Plan, sleep
 from langgraph_evidence.runs.redact import describe
@@ -26,12 +27,16 @@ from langgraph_evidence.runs.start import Given, Loaded, is_gate_pause
 from langgraph_evidence.runs.state_rows import adopt
 from langgraph_evidence.runs.stops import StandDown, Stops
 from langgraph_evidence.runs.writer import Backlog, Rows, Work, Writer, as_work
-from langgraph_evidence.store import lease, metrics, read, requests
+from langgraph_evidence.store import collector, metrics, read, requests
+from langgraph_evidence.store.lease import Lease
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Moved, Op, T
 
 BUSY_SECONDS = 2.0
 _BUSY = "another run is at a gate in this thread, so this run stopped. Try again when it has ended"
+_LOST = "this run stalled, and another has taken its thread"
+_WENT_BACK = "the database went back in time during this run, as after a failover; the run stopped"
+_ENDED = "this gate's run has ended or was cancelled, so its action did not run"
 _ERASED = "the thread was erased during this run, which was stopped; its last step was not saved"
 
 
@@ -69,10 +74,14 @@ class Progress:
     has_next: bool = False
     """Whether that checkpoint has nodes left to run."""
     paused: bool = False
+    root_paused: bool = False
+    """Whether a task of the root graph has paused, so that no further step follows."""
     asks_more: bool = False
     """Whether a task has paused on a plain `interrupt()`, behind which a gate may still wait."""
     nodes: dict[str, str] = field(default_factory=dict)
     """The node of each task by its id, until the task's writes are recorded."""
+    unsaved: set[str] = field(default_factory=set)
+    """The root graph's tasks that have started, until their writes are recorded."""
 
     def stepped(self, step: int, has_next: bool) -> None:
         self.step, self.has_next = step, has_next
@@ -85,7 +94,7 @@ class Run:
         configurable = config["configurable"]
         self.writer, self.serde = writer, serde
         self.id, self.thread = new_id()[:16], str(configurable["thread_id"])
-        self.graph = None if config.get("run_name") else name
+        self.graph = None if config.get("run_name") else storable(name)
         self.runtime = configurable[compat.RUNTIME]
         self.given, self.loaded = Given(inputs), Loaded()
         self.gates, self.progress = GateNotes(Places(self.thread)), Progress()
@@ -95,12 +104,14 @@ class Run:
         """If a task of another thread's run started this run, that task's `configurable`."""
         self.asker: str | None = None
         """The run's actor, if they do more than resume. Known once the first row is written."""
-        self._token, self._leased = lease.token(self.id), False
-        self._thread_line: read.ThreadLine | None = None
+        self.durability = configurable.get(compat.DURABILITY, "async")
+        self.lease = Lease(writer.background, self.thread, self.id)
+        self.continuity = Continuity()
+        collector.start()
 
     def begin(self) -> Plan[None]:
         """Before the checkpoint is loaded: note the thread's erasures, and file the receipts."""
-        self._thread_line = yield from self.writer.ask(read.thread_line(self.thread))
+        self.continuity.line = yield from self.writer.ask(read.thread_line(self.thread))
 
         def deliver(txn: Txn) -> Op[ReceiptRefused | None]:
             return delivery.deliver(txn, self.id, self.given.answers, self.gates.refusals)
@@ -117,13 +128,15 @@ class Run:
         """
 
         def whole(txn: Txn) -> Op[T]:
-            yield from self._check_not_erased(txn)
-            if not self._log_has_state():
+            if (yield from self.continuity.was_erased(txn)):
+                raise _ThreadErased("withdrawn", _ERASED)
+            if (yield from self.continuity.lost_rows(txn)) or not self._log_has_state():
                 yield from adopt(txn)
+            txn.on_commit.append(partial(self.continuity.wrote, txn))
             yield from self.backlog.flush(txn)
             return (yield from work(txn))
 
-        with metrics.writing():
+        with metrics.writing(), self.lease.working():
             if repeatable and self._log_has_state():
                 with suppress(Moved):
                     return (yield from self.writer.commit(self.thread, whole, optimistic=True))
@@ -133,25 +146,42 @@ class Run:
         """Like `write`, as the thread's only gated run from now until this run ends."""
         deadline, delay = time.monotonic() + BUSY_SECONDS, 0.01
 
-        def attempt(txn: Txn) -> Op[list[T] | None]:
-            """The work's result in a list; an empty list to try again; None to give up."""
-            lost = self.lost_lease(txn)
-            if not lost and lease.take(txn, self._token, self.writer.session.db):
-                txn.on_commit.append(lambda: setattr(self, "_leased", True))
+        def attempt(txn: Txn) -> Op[list[T] | StandDown]:
+            """The work's result in a list, or an empty list to try again."""
+            refusal = StandDown("withdrawn", _ENDED) if self.lease.closed else self.must_stop(txn)
+            if refusal is None and self.lease.take(txn):
                 return [(yield from work(txn))]
-            if not lost and time.monotonic() < deadline:
+            if refusal is None and time.monotonic() < deadline:
                 return []
-            inbox.refuse(txn, None, ReceiptRefused("busy", _BUSY), run=self.id)
-            return None
+            refusal = refusal or ReceiptRefused("busy", _BUSY)
+            inbox.refuse(txn, None, refusal, run=self.id)
+            return StandDown(refusal.code, refusal.message)
 
         while (done := (yield from self.write(attempt))) == []:
             yield sleep(delay := min(delay * 2, 0.25))
-        if done is None:
-            raise StandDown("busy", _BUSY)
+        if isinstance(done, StandDown):
+            raise done
         return done[0]
 
-    def lost_lease(self, txn: Txn) -> bool:
-        return self._leased and txn.lease != self._token
+    def must_stop(self, txn: Txn) -> ReceiptRefused | None:
+        """Why a run that has met a gate may store nothing more."""
+        if self.lease.taken and self.continuity.went_back:
+            return ReceiptRefused("busy", _WENT_BACK)
+        return ReceiptRefused("busy", _LOST) if self.lease.is_lost(txn) else None
+
+    def task_starts(self, execution: Execution) -> Plan[None] | None:
+        """Returns a plan that must succeed before the task runs, if the lease is in doubt."""
+        self.progress.nodes[execution.task_id] = execution.node
+        if execution.outer is None:
+            self.progress.unsaved.add(execution.task_id)
+        self.lease.begins(execution)
+        in_doubt = self.lease.is_in_doubt() or (self.lease.taken and self.continuity.went_back)
+        return self.write_with_lease(as_work()) if in_doubt else None
+
+    def task_saved(self, task: str) -> None:
+        self.progress.nodes.pop(task, None)
+        self.progress.unsaved.discard(task)
+        self.lease.paused = self.progress.root_paused and not self.progress.unsaved
 
     def serialise(self, value: object) -> Typed | None:
         """The bytes that a checkpoint would hold for `value`, unencrypted. None if it has none."""
@@ -162,13 +192,17 @@ class Run:
 
     def task_ended(self, execution: Execution, error: BaseException | None) -> None:
         ended = execution.ended
+        self.lease.ends(execution)
+        self.progress.root_paused |= ended == "paused" and execution.outer is None
         self.progress.paused |= ended == "paused"
         if isinstance(error, GraphInterrupt):
             self.progress.asks_more |= not all(map(is_gate_pause, error.args[0]))
         text = describe(error) if error and ended == "failed" else None
 
-        def outcomes(txn: Txn) -> None:
+        def outcomes(txn: Txn) -> Op[None]:
             for request, attempt in execution.attempts:
+                if not (yield from self.continuity.has_attempt(txn, self.id, request, attempt)):
+                    continue
                 drew = execution.drew.get(request) or None
                 fields = {"attempt": attempt, "ended": ended, "error": txn.value(text)}
                 txn.append("outcome", execution.node, request, run=self.id, drew=drew, **fields)
@@ -178,7 +212,7 @@ class Run:
 
     def end(self, error: BaseException | None) -> Plan[None]:
         """Write the last row and give up the lease."""
-        progress = self.progress
+        progress, self.lease.closed = self.progress, True
         ended = "paused" if progress.paused or progress.has_next else "finished"
         at_gates = error is None and progress.paused and not progress.asks_more
         if isinstance(error, GeneratorExit | GraphDrained):
@@ -188,10 +222,10 @@ class Run:
 
         def last_row(txn: Txn, ended: str = "refused", why: str | None = _ERASED) -> None:
             txn.append("end", run=self.id, ended=ended, error=txn.value(why))
-            lease.release(txn, self._token)
+            self.lease.release(txn)
 
         def work(txn: Txn) -> Op[None]:
-            if at_gates and txn.has_open_requests and txn.lease == self._token:
+            if at_gates and txn.has_open_requests and txn.lease == self.lease.token:
                 yield from lifecycle.withdraw_left_behind(txn)
             last_row(txn, ended, describe(error) if error else None)
 
@@ -201,22 +235,11 @@ class Run:
         except _ThreadErased:  # Leave out the backlog, which may repeat what was erased.
             yield from self.writer.write(self.thread, as_work(last_row))
         finally:
-            lease.forget(self._token)
+            self.lease.abandon()
 
     def _log_has_state(self) -> bool:
         """Whether the log is known to have the state that this run began with."""
         return self.loaded.in_log or self.backlog.has_committed
-
-    def _check_not_erased(self, txn: Txn) -> Op[None]:
-        """Every erasure replaces the thread's secret, so the same secret means no erasure.
-
-        The secret also changes when it is first made or encrypted, so the count has the last word.
-        """
-        if self._thread_line is not None and self._thread_line.secret != txn.secret:
-            now = yield from txn.query(read.thread_line(self.thread))
-            if now.erasures != self._thread_line.erasures:
-                raise _ThreadErased("withdrawn", _ERASED)
-            self._thread_line = now
 
     def _first_row(self, configurable: Mapping[str, Any]) -> Rows:
         given, actor = self.given, compat.actor(configurable)
@@ -233,7 +256,7 @@ class Run:
                 starts = yield from askers.nobody_yet(txn)
             asks = starts or given.edits or bool(forks) or (yield from self._answers_question(txn))
             if asks:
-                self.asker = actor
+                self.asker = actor and storable(actor)
                 yield from askers.add(txn, actor, anew=new_input)
             txn.append(
                 "run",
@@ -247,11 +270,11 @@ class Run:
                 reason=txn.value(None if reason is None else str(reason)),
                 answer=txn.value(answer),
                 unsigned=given.unsigned or None,
-                app_version=None if app is None else str(app),
+                app_version=None if app is None else storable(str(app)),
                 versions=versions(),
                 capture=None if self.writer.capture else False,
                 policy=txn.policy_digest(),
-                durability=configurable.get(compat.DURABILITY, "async"),
+                durability=self.durability,
             )
 
         return append

@@ -5,15 +5,16 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.runs import replaying
-from langgraph_evidence.runs.plan import Plan, Wait
+from langgraph_evidence.runs.plan import Plan, Wait, drive, setting
 from langgraph_evidence.runs.state_rows import adopt
-from langgraph_evidence.store import metrics, read
-from langgraph_evidence.store.backend import OnLoop, running_loop
+from langgraph_evidence.store import collector, metrics, read
+from langgraph_evidence.store.backend import Database, OnLoop, running_loop
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op, T
 from langgraph_evidence.store.session import Session
@@ -22,6 +23,7 @@ Work: TypeAlias = Callable[[Txn], Op[T]]
 """What to do in a transaction."""
 Rows: TypeAlias = Callable[[Txn], Op[None] | None]
 """Appends rows to a transaction. It is an op only if it must read first."""
+_in_background = ContextVar("evidence_background", default=False)
 
 
 def as_work(*appenders: Rows) -> Work[None]:
@@ -39,11 +41,23 @@ class Writer:
     session: Session
     capture: bool
     """Whether model and tool calls are recorded."""
+    background: Database
+    """For our own threads, whose work the application cannot wait for before it closes."""
+
+    def later(self, plan: Plan[None]) -> None:
+        """Have another thread carry out a plan. This is safe in a finaliser."""
+
+        def job() -> None:
+            with setting(_in_background, True):
+                drive(plan)
+
+        collector.later(job)
 
     def ask(self, op: Op[T], thread: str | None = None) -> Plan[T]:
         if replaying.current.get():
             raise EvidenceError("a replay may not use a live evidence saver; nothing was written")
-        result: T = yield Wait.method(self.session.db, "run", op, thread)
+        db = self.background if _in_background.get() else self.session.db
+        result: T = yield Wait.method(db, "run", op, thread)
         return result
 
     def commit(self, thread: str, work: Work[T], optimistic: bool = False) -> Plan[T]:

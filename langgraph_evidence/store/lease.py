@@ -1,7 +1,8 @@
-"""One gated run per thread: a lease that lapses with its process.
+"""One gated run per thread: a lease that lasts while its run works.
 
-The lease is a column, so it holds no connection and works behind a transaction pooler. Its holder
-renews it. It lapses at once if its holder was a process on this host that has died.
+The lease is a column, so it holds no connection and works behind a transaction pooler. It lapses
+unless it is renewed, and at once if its holder was a process on this host that has died. A stream
+that nobody reads any more never ends, so a run that does nothing is not renewed either.
 """
 
 from __future__ import annotations
@@ -10,6 +11,8 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -19,11 +22,11 @@ from langgraph_evidence.store.log import Txn, thread_lock
 from langgraph_evidence.store.ops import COMMIT, Op, Sql
 
 SECONDS = 30.0
+_QUIET_SECONDS = 0.2
 _SET = "UPDATE evidence_threads SET lease = ?, lease_until = ? WHERE thread_id = ?"
+_HOLDER = "SELECT lease FROM evidence_threads WHERE thread_id = ?"
 _logger = logging.getLogger("langgraph_evidence")
-_held: dict[str, tuple[Database, str]] = {}
-_abandoned: dict[str, tuple[Database, str, float]] = {}
-"""Leases whose release could not be written, each with the time at which it lapses anyway."""
+_held: dict[str, Lease] = {}
 _renewing: set[int] = set()
 """The databases with a renewing thread. Each has its own, so one that hangs delays no other."""
 _guard = threading.Lock()
@@ -32,8 +35,8 @@ _guard = threading.Lock()
 def _reset_after_fork() -> None:
     global _guard
     _guard = threading.Lock()
-    for inherited in (_held, _abandoned, _renewing):
-        inherited.clear()
+    _held.clear()
+    _renewing.clear()
 
 
 if hasattr(os, "fork"):
@@ -52,16 +55,12 @@ def _host() -> str:
 _HOST = _host()
 
 
-def token(run: str) -> str:
-    return f"{_HOST} {os.getpid()} {run}"
-
-
 def _alive(holder: str) -> bool:
     host, pid, _ = holder.split(" ")
     if not host or host != _HOST:
         return True
     if int(pid) == os.getpid():
-        return holder in _held
+        return (lease := _held.get(holder)) is not None and not lease.is_let_go()
     try:
         os.kill(int(pid), 0)
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][:1] != "Z"
@@ -71,80 +70,128 @@ def _alive(holder: str) -> bool:
         return True
 
 
-def _until() -> str:
-    return timestamp(datetime.now(UTC) + timedelta(seconds=SECONDS))
+def _after(share: float) -> str:
+    """The time when this share of a lease's term has passed."""
+    return timestamp(datetime.now(UTC) + timedelta(seconds=SECONDS * share))
 
 
 def in_force(txn: Txn) -> bool:
     return txn.lease is not None and txn.lease_until > txn.now and _alive(txn.lease)
 
 
-def take(txn: Txn, holder: str, db: Database) -> bool:
-    if txn.lease != holder:
-        if in_force(txn):
+class Lease:
+    """One run's claim on its thread. `db` is for the thread that renews it."""
+
+    def __init__(self, db: Database, thread: str, run: str) -> None:
+        self.db, self.thread, self.token = db, thread, f"{_HOST} {os.getpid()} {run}"
+        self.taken = False
+        self.closed = False
+        """The run is ending, so a gate that its cancellation left running must not take it."""
+        self.paused = False
+        """The run has paused, and all that it did is saved."""
+        self._until = ""  # As far as it is known to be ours.
+        self._work: set[object] = set()
+        self._worked = self._renewed = time.monotonic()
+        self._abandoned: float | None = None
+
+    def begins(self, work: object) -> None:
+        self._work.add(work)
+
+    def ends(self, work: object) -> None:
+        self._worked = time.monotonic()
+        self._work.discard(work)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        self.begins(work := object())
+        try:
+            yield
+        finally:
+            self.ends(work)
+
+    def is_let_go(self) -> bool:
+        quiet = not self._work and time.monotonic() > self._worked + _QUIET_SECONDS
+        return self._abandoned is not None or (self.paused and quiet)
+
+    def is_in_doubt(self) -> bool:
+        """Whether another run may have taken it. The margin is for that run's clock."""
+        return self.taken and (self.paused or self._until < _after(1 / 4))
+
+    def is_lost(self, txn: Txn) -> bool:
+        if lost := self.taken and txn.lease != self.token:
+            self._until = ""
+        return lost
+
+    def take(self, txn: Txn) -> bool:
+        """Take the lease, or make sure of it. False if another run has it."""
+        if txn.lease != self.token and in_force(txn):
             return False
-        txn.lease, txn.lease_until = holder, _until()
-        txn.execute(Sql(_SET, (holder, txn.lease_until, txn.thread)))
-    with _guard:
-        _held[holder] = (db, txn.thread)
-        if id(db) not in _renewing:
-            _renewing.add(id(db))
-            threading.Thread(target=_renew, args=[db], name="evidence-leases", daemon=True).start()
-    return True
+        if txn.lease != self.token or txn.lease_until < _after(1 / 2):
+            txn.lease, txn.lease_until = self.token, _after(1)
+            txn.execute(Sql(_SET, (self.token, txn.lease_until, self.thread)))
+
+        def taken() -> None:
+            self.taken, self.paused, self._until = True, False, txn.lease_until
+
+        txn.on_commit.append(taken)
+        with _guard:
+            _held[self.token] = self
+            if id(self.db) not in _renewing:
+                _renewing.add(id(self.db))
+                threading.Thread(None, _keep, "evidence-leases", [self.db], daemon=True).start()
+        return True
+
+    def release(self, txn: Txn) -> None:
+        if txn.lease == self.token:
+            txn.lease = None
+            txn.execute(Sql(_SET, (None, None, self.thread)))
+        txn.on_commit.append(lambda: _held.pop(self.token, None))
+
+    def abandon(self) -> None:
+        """Stop renewing. If no release commits, it is made in the background. Takes no lock."""
+        self.closed, self._abandoned = True, self._abandoned or time.monotonic()
+
+    def keep(self) -> None:
+        now = time.monotonic()
+        if self._abandoned is not None:
+            if now > self._abandoned + SECONDS or self._change(None):
+                _held.pop(self.token, None)
+        elif self.is_let_go():
+            # The name stays, so that the run can tell whether another came between.
+            if self._until and self._change(_after(-1)):
+                self._until = ""
+        elif now > self._renewed + SECONDS / 4 and (self._work or self._worked > self._renewed):
+            self._renewed = now
+            self._change(_after(1))
+
+    def _change(self, until: str | None) -> bool:
+        """Set the end of the term, or with None release it, unless another run has taken it."""
+
+        def op() -> Op[bool]:
+            new = (until and self.token, until, self.thread, self.token)
+            lock = self.db.backend.lock(thread_lock(self.thread))
+            holder = yield [*lock, Sql(f"{_SET} AND lease = ?", new), Sql(_HOLDER, (self.thread,))]
+            yield [COMMIT]
+            return holder == [(self.token,)]
+
+        try:
+            self._until = (until or "") if self.db.run(op(), self.thread) else ""
+        except Exception as error:
+            if until:  # The run checks its lease before its next node, and at its next write.
+                _logger.warning("could not renew a lease: %s", type(error).__name__)
+            return False
+        return True
 
 
-def release(txn: Txn, holder: str) -> None:
-    if txn.lease == holder:
-        txn.lease = None
-        txn.execute(Sql(_SET, (None, None, txn.thread)))
-    txn.on_commit.append(lambda: _drop(holder))
-
-
-def _drop(holder: str) -> None:
-    with _guard:
-        _held.pop(holder, None)
-
-
-def forget(holder: str) -> None:
-    """Stop renewing. If the release did not commit, it is tried again in the background."""
-    with _guard:
-        if held := _held.pop(holder, None):
-            _abandoned[holder] = (*held, time.monotonic() + SECONDS)
-
-
-def _change(db: Database, thread: str, holder: str, renew: bool) -> bool:
-    def op() -> Op[None]:
-        new = (holder, _until()) if renew else (None, None)
-        change = Sql(f"{_SET} AND lease = ?", (*new, thread, holder))
-        yield [*db.backend.lock(thread_lock(thread)), change, COMMIT]
-
-    try:
-        db.run(op(), thread)
-    except Exception as error:
-        # A run whose lease was taken meanwhile finds out at its next write, and stops.
-        if renew:
-            _logger.warning("could not renew a lease: %s", type(error).__name__)
-        return False
-    return True
-
-
-def _renew(db: Database) -> None:
-    """Renew the leases that are held through `db`, and release those that were abandoned."""
-    due = time.monotonic() + SECONDS / 4
+def _keep(db: Database) -> None:
+    """Look after the leases that are held through `db`, for as long as there are any."""
     while True:
         time.sleep(SECONDS / 60)
         with _guard:
-            held = {holder: lease for holder, lease in _held.items() if lease[0] is db}
-            abandoned = {holder: lease for holder, lease in _abandoned.items() if lease[0] is db}
-            if not (held or abandoned):
+            leases = [lease for lease in _held.copy().values() if lease.db is db]
+            if not leases:
                 _renewing.discard(id(db))
                 return
-        if time.monotonic() > due:
-            due = time.monotonic() + SECONDS / 4
-            for holder, (_, thread) in held.items():
-                if holder in _held:
-                    _change(db, thread, holder, renew=True)
-        for holder, (_, thread, lapses) in abandoned.items():
-            if time.monotonic() > lapses or _change(db, thread, holder, renew=False):
-                with _guard:
-                    del _abandoned[holder]
+        for lease in leases:
+            if lease.token in _held:
+                lease.keep()

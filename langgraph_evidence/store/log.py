@@ -177,6 +177,8 @@ class Txn:
         # An erasure replaces the secret. An older encoder would refer to values that are gone.
         if memory and memory.head.secret == head.secret and memory.encoder.personal == personal:
             self.encoder, self.actions = memory.encoder, memory.actions
+            if memory.head.seq != head.seq:  # Another writer may have deleted or pruned blobs.
+                self.encoder.previous.clear()
         elif head.secret is None:
             self.set_secret(secrets.token_bytes(32))
         elif ":" in head.secret:  # It is encrypted.

@@ -23,6 +23,8 @@ class Sql(NamedTuple):
     """In the style of LangGraph's saver: the driver's own placeholders, and rows as dicts."""
     once: bool = False
     """Never to be a prepared statement."""
+    alone: bool = False
+    """A whole transaction that writes, with no BEGIN to choose its isolation level."""
 
 
 Op: TypeAlias = Generator[Sequence[Sql], list[Any], T]

@@ -19,7 +19,7 @@ from contextlib import suppress
 from urllib.parse import urlsplit
 
 # A transaction ends with COMMIT, or is one statement, after which the server says that it is idle.
-_COMMIT = (b"COMMIT\0", b"evidence_rows, pg_advisory_xact_lock")
+_COMMIT = (b"COMMIT\0", b"evidence_rows, pg_try_advisory_xact_lock")
 _COMMITTED = (b"C\0\0\0\x0bCOMMIT\0", b"Z\0\0\0\x05I")
 
 

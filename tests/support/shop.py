@@ -88,11 +88,12 @@ class Shop:
         refund = self.refund_node(after_paying, **gate_options)
         return self.backend.chain(State, prepare, refund, confirm, saver=saver, retry_policy=retry)
 
-    def gated_payment(self, **options):
+    def gated_payment(self, then=lambda: None, **options):
         """A `@gated` function of the saver's kind, for a node to await."""
 
         async def pay(amount: int) -> str:
             self.effects.add("paid", amount)
+            then()
             return f"paid {amount}"
 
         guarded = gated(**options)(self.backend.node(pay))

@@ -1,6 +1,5 @@
 """A thread's lease lasts while its run does, and no longer than it must."""
 
-import time
 from datetime import UTC, datetime, timedelta
 
 import psycopg
@@ -10,21 +9,14 @@ from langgraph.graph import StateGraph
 from langgraph_evidence import ReceiptRefused
 from langgraph_evidence.record.canonical import timestamp
 from langgraph_evidence.store import lease
-from tests.support.backend import TIMEOUT
 from tests.support.pools import open_saver
 from tests.support.proxy import Proxy
 from tests.support.shop import State
+from tests.support.waiting import eventually
 
 
 def lease_until(backend):
     return backend.sql("SELECT lease_until FROM evidence_threads")[0][0]
-
-
-def eventually(holds):
-    deadline = time.monotonic() + TIMEOUT
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def lease_elsewhere(backend, seconds):

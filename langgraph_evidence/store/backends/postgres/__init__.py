@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
+import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.store.backend import Backend, Database, Layout
+from langgraph_evidence.store.backends.postgres import locks
 from langgraph_evidence.store.backends.postgres.single_statement import as_one_statement
 from langgraph_evidence.store.ops import COMMIT, Op, Sql, ask
 
+# A URL, or libpq's `keyword=value` pairs.
+_ADDRESS = re.compile(r"postgres(ql)?://|(.*\s)?(host|hostaddr|dbname|user|service)\s*=", re.DOTALL)
 _SAMPLED = """
 SELECT c.relname::text, a.attname::text, format_type(a.atttypid, a.atttypmod),
     pg_has_role(c.relowner, 'USAGE'), a.attstattarget IS NOT DISTINCT FROM 0,
@@ -28,7 +32,7 @@ class Postgres(Backend):
     name = "postgres"
     label = "this Postgres database"
     layout = Layout(("checkpoints", "checkpoint_writes", "checkpoint_blobs"), "blob", "jsonb")
-    begin_snapshot = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+    begin_snapshot = locks.SNAPSHOT
     ddl = {"id": 'TEXT COLLATE "C"', "clustered": "", "searched": ""}  # noqa: RUF012
     table_query = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = ?"
     like_any_case = "ILIKE"
@@ -36,7 +40,7 @@ class Postgres(Backend):
     has_single_statement = True
 
     def accepts(self, where: str) -> bool:
-        return where.startswith(("postgres://", "postgresql://"))
+        return bool(_ADDRESS.match(where)) and not os.path.isfile(where)
 
     def open(self, where: str, check: Op[None]) -> Database:
         try:
@@ -54,14 +58,10 @@ class Postgres(Backend):
         return Error
 
     def lock(self, name: str) -> list[Sql]:
-        # At this level the next statement sees what the last holder of the lock committed.
-        return [
-            Sql("BEGIN ISOLATION LEVEL READ COMMITTED"),
-            Sql("SELECT pg_advisory_xact_lock(?::bigint)", (_lock_key(name),)),
-        ]
+        return locks.take(name)
 
     def single_statement(self, inserts: Sequence[Sql], lock: str, last_row: str) -> Sql | None:
-        return as_one_statement(inserts, _lock_key(lock), last_row)
+        return as_one_statement(inserts, locks.key(lock), last_row)
 
     def guards(self, refused: Mapping[str, Sequence[str]]) -> list[str]:
         return [
@@ -117,8 +117,22 @@ class Postgres(Backend):
 POSTGRES = Postgres()
 
 
-def _lock_key(name: str) -> int:
-    return int.from_bytes(hashlib.sha256(f"evidence {name}".encode()).digest()[:8], signed=True)
+def check_encoding() -> Op[None]:
+    """Refuse to begin a log that could not hold every text. SQL_ASCII stores any bytes."""
+    query = "SELECT current_setting('server_encoding'), current_setting('client_encoding')"
+    (found,) = yield [Sql(query)]
+    # Without a client encoding, psycopg gives text as bytes.
+    server, client = (name if isinstance(name, str) else name.decode() for name in found)
+    if server not in ("UTF8", "SQL_ASCII"):
+        raise EvidenceError(
+            f"this database's encoding is {server}, and the log stores every text as Unicode; "
+            "use a database that was created with ENCODING 'UTF8'. Nothing was changed"
+        )
+    if client != "UTF8":
+        raise EvidenceError(
+            f"this connection's encoding is {client}, and the log stores every text as Unicode; "
+            "connect with client_encoding=utf8. Nothing was changed"
+        )
 
 
 def _stop_sampling(forget: bool = False) -> Op[list[str]]:

@@ -23,11 +23,20 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row, tuple_row
 
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.store import collector
 from langgraph_evidence.store.backend import Backend, Database, OnLoop
+from langgraph_evidence.store.backends.postgres import locks
 from langgraph_evidence.store.ops import COMMIT, Moved, Op, Sql, T, ask
 
 Connection = psycopg.Connection[Any]
 AsyncConnection = psycopg.AsyncConnection[Any]
+_ROLLBACK = list[Sql]()
+"""Stands for the connection's own `rollback`, which also resets a pipeline."""
+_LOCKED = (
+    "another session has held this thread's lock for too long, so nothing was written. It is a "
+    "long erasure or rebuild, or a stalled client of another role; pg_locks names it"
+)
+_strict: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
 
 
 @lru_cache(512)
@@ -95,16 +104,61 @@ def explained() -> Iterator[None]:
         ) from error
 
 
-def run(conn: Connection, op: Op[T]) -> T:
-    check_usable(conn)
+def _adapted(conn: Connection | AsyncConnection, op: Op[T]) -> Op[T]:
+    """`op` as this connection must run it. An error from a batch is thrown in here."""
     try:
         batch = next(op)
         while True:
+            if batch and batch[0].alone and (yield from _is_strict(conn)):
+                batch = [locks.BEGIN, *batch, COMMIT]
+            elif batch and batch[-1].text == locks.SNAPSHOT:
+                batch = [*batch, locks.allow_idling()]
+            batch = op.send((yield from _waiting(conn, batch)))
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+
+
+def _is_strict(conn: Connection | AsyncConnection) -> Op[bool]:
+    """Above READ COMMITTED, writes to different threads would fail each other."""
+    if conn not in _strict:
+        found = yield from ask("SELECT current_setting('default_transaction_isolation')")
+        _strict[conn] = found != [("read committed",)]
+    return _strict[conn]
+
+
+def _waiting(conn: Connection | AsyncConnection, batch: Sequence[Sql]) -> Op[list[Any]]:
+    """Run a batch. If it begins a transaction and its lock stays taken, see to the holder."""
+    evict, tries = locks.eviction(batch), 0
+    while True:
+        try:
             for part in _parts(conn, batch):
-                with explained(), _pipeline(conn, part):
-                    for sql in part:
-                        cursor, _ = _start(conn, sql)
-            batch = op.send(cursor.fetchall() if cursor.description else [])
+                rows = yield part
+            return rows
+        except errors.LockNotAvailable as error:
+            if evict is None:
+                raise
+            if (tries := tries + 1) == locks.TRIES:
+                raise errors.LockNotAvailable(_LOCKED) from error
+        yield _ROLLBACK
+        with suppress(EvidenceError):  # This role may not end that session.
+            yield [evict]
+
+
+def run(conn: Connection, op: Op[T]) -> T:
+    check_usable(conn)
+    op = _adapted(conn, op)
+    try:
+        batch = next(op)
+        while True:
+            try:
+                if batch is _ROLLBACK:
+                    conn.rollback()
+                rows = _execute(conn, batch) if batch else []
+            except Exception as error:
+                batch = op.throw(error)
+            else:
+                batch = op.send(rows)
     except StopIteration as stop:
         result: T = stop.value
         return result
@@ -114,18 +168,27 @@ def run(conn: Connection, op: Op[T]) -> T:
         raise
 
 
+def _execute(conn: Connection, batch: Sequence[Sql]) -> Any:
+    with explained(), _pipeline(conn, batch):
+        for sql in batch:
+            cursor, _ = _start(conn, sql)
+    return cursor.fetchall() if cursor.description else []
+
+
 async def arun(conn: AsyncConnection, op: Op[T]) -> T:
     check_usable(conn)
+    op = _adapted(conn, op)
     try:
         batch = next(op)
         while True:
-            for part in _parts(conn, batch):
-                with explained():
-                    async with _pipeline(conn, part):
-                        for sql in part:
-                            cursor, started = _start(conn, sql)
-                            await started
-            batch = op.send(await cursor.fetchall() if cursor.description else [])
+            try:
+                if batch is _ROLLBACK:
+                    await conn.rollback()
+                rows = await _aexecute(conn, batch) if batch else []
+            except Exception as error:
+                batch = op.throw(error)
+            else:
+                batch = op.send(rows)
     except StopIteration as stop:
         result: T = stop.value
         return result
@@ -133,6 +196,15 @@ async def arun(conn: AsyncConnection, op: Op[T]) -> T:
         with suppress(psycopg.Error):
             await conn.rollback()
         raise
+
+
+async def _aexecute(conn: AsyncConnection, batch: Sequence[Sql]) -> Any:
+    with explained():
+        async with _pipeline(conn, batch):
+            for sql in batch:
+                cursor, started = _start(conn, sql)
+                await started
+    return await cursor.fetchall() if cursor.description else []
 
 
 class _ThreadLocks:
@@ -159,7 +231,8 @@ class Driver(Database):
         self.connect, self._lock = connect, _ThreadLocks(threading.Lock)
 
     def run(self, op: Op[T], thread: str | None = None) -> T:
-        with self._lock(thread), self.connect() as conn:
+        turn = nullcontext() if thread is None else collector.holding(self._lock(thread))
+        with turn, self.connect() as conn:
             return run(conn, op)
 
 

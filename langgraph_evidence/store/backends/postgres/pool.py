@@ -14,7 +14,6 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from queue import SimpleQueue
 from typing import Any, cast
 
 import psycopg
@@ -22,6 +21,7 @@ from psycopg.pq import TransactionStatus
 from psycopg_pool import ConnectionPool
 
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.store import collector
 from langgraph_evidence.store.backends.postgres.driver import Connection
 
 SIZE = 4
@@ -40,11 +40,12 @@ def connect(url: str, password: str | None = None) -> Connection:
         parts = None
     if (
         parts is None
-        or any("@" in str(parts.get(key, "")) for key in ("host", "dbname"))
+        or ("://" in url and any("@" in str(parts.get(key, "")) for key in ("host", "dbname")))
         or not re.fullmatch(r"[\d,]*", str(parts.get("port", "")))
     ):
         raise EvidenceError(
-            "the Postgres URL cannot be read; percent-encode special characters in the password"
+            "the Postgres address cannot be read; in a URL, percent-encode special characters in "
+            "the password"
         )
     try:
         return psycopg.connect(url, password=password, autocommit=True, prepare_threshold=None)
@@ -89,6 +90,14 @@ class LedgerPool:
             self._open.close()
 
 
+_shared: weakref.WeakValueDictionary[object, LedgerPool] = weakref.WeakValueDictionary()
+
+
+def shared(key: object, connect: Callable[[], Connection]) -> LedgerPool:
+    """One pool for all that connect alike, or a saver for each request would leave one open."""
+    return _shared.setdefault(key, LedgerPool(connect))
+
+
 class _OpenPool:
     """A psycopg pool, from its first use until a connection fails or its owner goes away."""
 
@@ -102,12 +111,10 @@ class _OpenPool:
             num_workers=1,
             open=True,
         )
-        # Closing takes locks, and a finaliser can run in a thread that holds them. So it only puts
-        # to a SimpleQueue, which is safe there, and a thread of ours closes the pool.
-        signal: SimpleQueue[None] = SimpleQueue()
-        self._close_soon = weakref.finalize(owner, signal.put, None)
+        collector.start()
+        self._close_soon = weakref.finalize(owner, collector.later, self.close)
+        self._close_soon.atexit = False
         atexit.register(self.close)
-        threading.Thread(target=self._close_on, args=[signal], name=_NAME, daemon=True).start()
 
     def connect(self, conninfo: str) -> Connection:
         """Called by the pool's worker. Closing the pool wakes whoever waits for a connection."""
@@ -122,11 +129,8 @@ class _OpenPool:
             self.close()  # Whatever broke this connection has probably broken the idle ones too.
         self.pool.putconn(conn)
 
-    def _close_on(self, signal: SimpleQueue[None]) -> None:
-        signal.get()
-        self.close()
-
     def close(self) -> None:
-        self.pool.close(timeout=0)
-        self._close_soon()
+        if self.pid == os.getpid():  # After a fork, its sockets are the parent's.
+            self.pool.close(timeout=0)
+        self._close_soon.detach()
         atexit.unregister(self.close)

@@ -15,10 +15,10 @@ from langgraph_evidence.store.ops import Sql
 
 MAX_ROWS = 40  # Each number of rows makes another prepared statement, so keep them few.
 _GROUP = re.compile(r"\((?:%s, ?)+%s\)")
-# The first new row's number. It is null if our last row is gone, as after a failover. If another
-# writer has added a row, it breaks the primary key.
-_NEXT = f"""(SELECT seq + 1 FROM evidence_rows, pg_advisory_xact_lock(%s::bigint)
-    WHERE thread_id = %s AND seq = %s AND body = %s
+# The first new row's number. It is null if our last row is gone, as after a failover, or if the
+# lock is taken. If another writer has added a row, it breaks the primary key.
+_NEXT = f"""(SELECT seq + 1 FROM evidence_rows, pg_try_advisory_xact_lock(%s::bigint) AS locked
+    WHERE locked AND thread_id = %s AND seq = %s AND body = %s
     AND (SELECT format FROM evidence_meta) <= {FORMAT})"""
 
 
@@ -42,4 +42,5 @@ def as_one_statement(inserts: Sequence[Sql], lock_key: int, last_row: str) -> Sq
     params = [item for sql in others for each in sql.params for item in each]
     thread, seq, *rest = (item for each in rows.params for item in each)
     text = _text(tuple((sql.text, sql.native, len(sql.params)) for sql in inserts))
-    return Sql(text, [*params, thread, lock_key, thread, seq - 1, last_row, *rest], native=True)
+    params += [thread, lock_key, thread, seq - 1, last_row, *rest]
+    return Sql(text, params, native=True, alone=True)

@@ -5,6 +5,8 @@ It uses connections of its own, which take the role and the `search_path` of the
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple
 
 import psycopg
@@ -29,6 +31,12 @@ class _Address(NamedTuple):
     @classmethod
     def of(cls, conn: driver.AsyncConnection, role: str, search_path: str) -> _Address:
         return cls(conn.info.dsn, conn.info.password or None, role, search_path)
+
+    def connect(self) -> driver.Connection:
+        conn = pool.connect(self.dsn, self.password)
+        for setting in (("role", self.role), ("search_path", self.search_path)):
+            conn.execute(_SET_IF_DIFFERENT, setting * 2)
+        return conn
 
 
 def _address_of_idle(conn: driver.AsyncConnection) -> _Address:
@@ -56,13 +64,17 @@ async def _address_of_pool(savers_pool: Any) -> _Address:
         conn.pgconn.finish()
 
 
+def _connect_like(savers_pool: Any) -> driver.Connection:
+    return run_on_new_loop(_address_of_pool(savers_pool)).connect()
+
+
 class SyncAccess(driver.Driver):
     def __init__(self, conn: Any, saver: driver.AsyncDriver) -> None:
         self._conn, self._saver = conn, saver
         self._address: _Address | None = None
         """Stays None if the saver has a pool, which is asked anew for each connection."""
-        self.pool = pool.LedgerPool(self._connect)
-        super().__init__(saver.backend, self.pool.connection)
+        self._pool: pool.LedgerPool | None = None
+        super().__init__(saver.backend, self._borrow)
 
     async def learn_address(self) -> None:
         """Call before the saver uses its single connection, which may then be busy for long."""
@@ -70,12 +82,16 @@ class SyncAccess(driver.Driver):
             (settings,) = await driver.arun(self._conn, ask(_SETTINGS))
             self._address = _Address.of(self._conn, *settings)
 
-    def _connect(self) -> driver.Connection:
-        address = self._address or run_on_new_loop(_address_of_pool(self._conn))
-        conn = pool.connect(address.dsn, address.password)
-        for setting in (("role", address.role), ("search_path", address.search_path)):
-            conn.execute(_SET_IF_DIFFERENT, setting * 2)
-        return conn
+    def _borrow(self) -> AbstractContextManager[driver.Connection]:
+        if self._pool is None and self._address:
+            self._pool = pool.shared(self._address, self._address.connect)
+        elif self._pool is None:
+            self._pool = pool.shared(self._conn, partial(_connect_like, self._conn))
+        return self._pool.connection()
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
 
     def run(self, op: Op[T], thread: str | None = None) -> T:
         on_loop = running_loop() is self._saver.loop
@@ -84,7 +100,7 @@ class SyncAccess(driver.Driver):
                 f"the saver is writing to thread {thread!r} on this event loop, and waiting for "
                 "it here would never end; nothing was written. Use asyncio.to_thread for this call"
             )
-        # Not in `_connect`: the pool's worker cannot know whether this caller blocks the loop.
+        # Not when connecting: the pool's worker cannot know whether this caller blocks the loop.
         if self._address is None and isinstance(self._conn, psycopg.AsyncConnection):
             if self._saver.loop.is_running() and not on_loop:
                 self._saver.run(ask("SELECT 1"))  # The saver calls `learn_address` on first use.

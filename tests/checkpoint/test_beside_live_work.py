@@ -1,0 +1,85 @@
+"""Deleting, pruning and erasing a thread while something else has it in memory."""
+
+import operator
+from typing import Annotated, TypedDict
+
+import pytest
+from langgraph.graph import START, StateGraph
+
+from langgraph_evidence import EvidenceError, Ledger
+from tests.support.backend import thread
+
+ADA = "ada@example.com"
+
+
+class Chat(TypedDict, total=False):
+    profile: dict
+    notes: Annotated[list, operator.add]
+
+
+@pytest.mark.parametrize("by", ["the same saver", "another worker"])
+@pytest.mark.parametrize("durability", ["sync"])
+def test_a_thread_that_is_deleted_in_mid_run_verifies_and_stays_deleted(backend, by):
+    other = backend.saver if by == "the same saver" else backend.open()
+
+    async def answer(state):
+        await backend.acall(other, "delete_thread", "t")
+        return {"notes": ["answered"]}
+
+    graph = backend.chain(Chat, answer)
+    backend.invoke(graph, {"profile": {"email": ADA}})
+    left = backend.get_state(graph).values
+    # As on LangGraph's savers: SQLite stores each checkpoint whole, and Postgres what has changed.
+    assert ("profile" in left) != backend.is_postgres
+    assert backend.ledger.verify().problems == backend.ledger.rebuild().problems == []
+    assert backend.get_state(graph).values == backend.ledger.state_at("t")["values"] == left
+
+
+@pytest.mark.parametrize("kind", ["postgres", "async-postgres"])
+@pytest.mark.parametrize("durability", ["sync"])
+def test_a_branch_that_is_pruned_in_mid_run_verifies_and_stays_pruned(backend):
+    """Another run has made the newest checkpoint, so the prune takes this run's blobs."""
+    first = iter([True, False])
+
+    async def answer(state):
+        if next(first):
+            await backend.acall(rival, "update_state", thread(), {"profile": {"email": "other"}})
+            await backend.acall(backend.saver, "prune", ["t"])
+        return {"notes": ["answered"]}
+
+    graph, rival = backend.chain(Chat, answer), backend.chain(Chat, answer, saver=backend.open())
+    backend.invoke(graph, {"profile": {"email": ADA}})
+    assert backend.ledger.verify().problems == backend.ledger.rebuild().problems == []
+    assert backend.get_state(graph).values == {"notes": ["answered"]}
+
+
+@pytest.mark.parametrize("what", [{"containing": ADA}, {"thread": "t"}])
+@pytest.mark.parametrize("how", ["own", "sync"])
+def test_an_edit_that_straddles_an_erasure_writes_nothing(backend, what, how):
+    erasures = [what]
+
+    def merge(old, new):
+        if new == ["edit"] and erasures:
+            assert Ledger.open(backend.db).erase(**erasures.pop(), reason="Asked.")
+        return old + new
+
+    class Notes(TypedDict):
+        notes: Annotated[list, merge]
+
+    graph = (
+        StateGraph(Notes).add_node("n", lambda _: {}).add_edge(START, "n").compile(backend.saver)
+    )
+    backend.invoke(graph, {"notes": [ADA]})
+
+    def edit():
+        if how == "sync":  # On an async saver, each of its calls runs in a context of its own.
+            return graph.update_state(thread(), {"notes": ["edit"]}, as_node="n")
+        return backend.update_state(graph, thread(), {"notes": ["edit"]}, as_node="n")
+
+    with pytest.raises(EvidenceError, match="erased after it was read"):
+        edit()
+    assert not {ADA, "edit"} & {*backend.get_state(graph).values.get("notes", ())}
+    edit()
+    assert backend.get_state(graph).values["notes"][-1] == "edit"
+    assert not backend.ledger.erase(containing=ADA, reason="Again.", preview=True).threads
+    assert backend.ledger.verify().problems == []
