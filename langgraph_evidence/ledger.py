@@ -43,7 +43,10 @@ class Ledger:
     def open(
         cls, path_or_url: str | os.PathLike[str], policy: Policy | None = None, serde: Any = None
     ) -> Self:
-        """Open an existing log. With `policy`, only its keys are trusted; `serde` decrypts."""
+        """Open an existing log. With `policy`, only its keys are trusted; `serde` decrypts.
+
+        A SQLite file in a read-only folder can be read, with all that its WAL holds.
+        """
         return cls(Session.open(path_or_url, policy, serde))
 
     def rows(self, thread: str | None = None) -> Iterator[Row]:

@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from langgraph_evidence.record.state import NewMap
 from langgraph_evidence.store.ops import Op, ask
 
-LARGE = 8_000_000
+LARGE = 20_000_000
 """The characters of rows and values from which a thread counts as large."""
 
 
@@ -43,7 +43,7 @@ class Scratch(MutableMapping[Any, Any]):
         conn = sqlite3.connect("", check_same_thread=False)
         weakref.finalize(self, conn.close)
         conn.executescript(
-            "PRAGMA journal_mode = OFF; PRAGMA secure_delete = OFF; PRAGMA cache_size = -1000;"
+            "PRAGMA journal_mode = OFF; PRAGMA secure_delete = OFF; PRAGMA cache_size = -2000;"
             "CREATE TABLE map (key UNIQUE, value)"
         )
         return conn
@@ -58,23 +58,30 @@ class Scratch(MutableMapping[Any, Any]):
             )
             raise OSError(errno.EIO, why) from error
 
-    def _open(self, data: bytes) -> Any:
+    def _sealed(self, value: Any) -> bytes:
+        nonce = next(self._nonces).to_bytes(12)
+        return nonce + self._cipher.encrypt(nonce, pickle.dumps(value), None)
+
+    def _open(self, data: bytes | None) -> Any:
         # The cipher proves that this object pickled it.
-        return pickle.loads(self._cipher.decrypt(data[:12], data[12:], None))
+        return data and pickle.loads(self._cipher.decrypt(data[:12], data[12:], None))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        nonce = next(self._nonces).to_bytes(12)
-        data = nonce + self._cipher.encrypt(nonce, pickle.dumps(value), None)
+        data = None if value is None else self._sealed(value)
         if self._run("INSERT OR IGNORE INTO map VALUES (?, ?)", _packed(key), data).rowcount:
             self._length += 1
         else:
             self._run("UPDATE map SET value = ? WHERE key = ?", data, _packed(key))
 
     def __getitem__(self, key: Any) -> Any:
+        if (value := self.get(key, self)) is self:
+            raise KeyError(key)
+        return value
+
+    def get(self, key: Any, default: Any = None) -> Any:
         query = "SELECT value FROM map WHERE key = ?"
-        if self._length and (found := self._run(query, _packed(key)).fetchone()):
-            return self._open(found[0])
-        raise KeyError(key)
+        found = self._length and self._run(query, _packed(key)).fetchone()
+        return self._open(found[0]) if found else default
 
     def __contains__(self, key: Any) -> bool:
         query = "SELECT 1 FROM map WHERE key = ?"

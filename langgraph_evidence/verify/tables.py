@@ -45,7 +45,7 @@ def compare(
 
     Only an `idle` thread, in which no gate waits, may be gone from them altogether.
     """
-    found = _Comparison(logged, counts)
+    found = _Comparison(logged, counts, tables.has_blobs)
     yield from tables.checkpoints(found.checkpoint)
     yield from tables.writes(found.write)
     yield from tables.blobs(found.blob)
@@ -63,11 +63,12 @@ def compare(
 class _Comparison:
     """Is shown each row of the tables, and can then tell what is `missing`."""
 
-    def __init__(self, logged: Projection, counts: Counter[str]) -> None:
-        self.logged, self.counts, self.logged_blobs = logged, counts, logged.blobs()
+    def __init__(self, logged: Projection, counts: Counter[str], has_blobs: bool) -> None:
+        self.logged, self.counts = logged, counts
+        self.logged_blobs = logged.blobs() if has_blobs else {}
         self.earliest: Broken | None = None
         # The keys that the tables have.
-        self.checkpoints, self.writes, self.written_to = (logged.new_map() for _ in range(3))
+        self.checkpoints, self.writes = logged.new_map(), logged.new_map()
         self.blobs, self.extra_blobs = logged.new_map(), logged.new_map()
         self.cut_off = logged.new_map()
         """The checkpoints whose parent's id was set to null."""
@@ -101,7 +102,6 @@ class _Comparison:
 
     def write(self, item: TableWrite) -> None:
         self.writes[key := (item.ns, item.checkpoint, item.task, item.idx)] = None
-        self.written_to[key[:2]] = None
         what = f"a write to {item.channel!r} after checkpoint {item.checkpoint}"
         if self.logged.unrecorded(item.ns, item.checkpoint):
             return
@@ -132,12 +132,15 @@ class _Comparison:
                 self.lost(logged.checkpoints[key].seq, "the thread needs it to go on")
             else:
                 trimmed["trimmed checkpoints"] += 1
+        written_to = logged.new_map()
         for write in logged.writes:
             if write in self.writes or logged.unrecorded(*(key := write[:2])):
                 continue
+            if not written_to:
+                written_to.update((left[:2], None) for left in self.writes)
             if key in needed:
                 self.lost(logged.writes[write].seq, "the thread needs it to go on")
-            elif key in self.checkpoints and key in self.written_to:
+            elif key in self.checkpoints and key in written_to:
                 self.lost(logged.writes[write].seq, "other writes of its checkpoint are left")
             else:
                 trimmed["trimmed writes"] += 1

@@ -7,10 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import TypedDict
+from uuid import uuid4
 
+from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.graph import END, START, StateGraph
 
 from langgraph_evidence import Ledger
+from langgraph_evidence.runs import state_rows
 from tests.benchmarks.alone import apart, peak_megabytes
 from tests.support.backend import Backend, sql, thread
 from tests.support.erasing import EMAIL
@@ -43,14 +46,35 @@ def image():
 def fill(db, steps, first=dict, change=dict):
     """The address is in the state, and so in every checkpoint."""
     with Backend("postgres" if "://" in db else "sqlite", db) as backend:
-        relaxed = (
-            "SET synchronous_commit = off" if backend.is_postgres else "PRAGMA synchronous = 0"
-        )
-        if hasattr(backend.saver.conn, "execute"):
-            backend.saver.conn.execute(relaxed)
         config = thread("large") | {"recursion_limit": steps + 10}
         given = {"email": EMAIL, "n": 0, **first()}
         counter(backend.saver, steps, change).invoke(given, config, durability="sync")
+
+
+def fill_long(db, steps):
+    """The rows that `fill` would write, but with no graph and 500 steps to a transaction."""
+    with Backend("postgres" if "://" in db else "sqlite", db) as backend:
+        saver, config, versions = backend.saver, thread("large", checkpoint_ns=""), {}
+
+    def write(txn, first):
+        nonlocal config
+        for step in range(first, min(first + 500, steps)):
+            seen, stored = dict(versions), saver._intercepted(saver.serde)
+            values = {"email": EMAIL, "n": step, "branch:to:step": None}
+            version = saver.get_next_version(versions.get("n"), None)
+            versions.update(new := dict.fromkeys([*values][bool(step) :], version))
+            checkpoint = empty_checkpoint() | {"channel_values": values}
+            checkpoint |= {"channel_versions": dict(versions), "versions_seen": {"step": seen}}
+            config = stored.put(config, checkpoint, {"source": "loop", "step": step}, new)
+            writes = [("n", step + 1), ("branch:to:step", None)]
+            stored.put_writes(config, writes, str(uuid4()), "~__pregel_pull, step")
+            yield from state_rows.add_checkpoint(txn, stored.checkpoints[0], stored.blobs, ())
+            state_rows.add_writes(txn, stored.writes, None, "step")
+            txn.execute(*stored.statements)
+
+    session = Ledger.open(db)._session
+    for first in range(0, steps, 500):
+        session.write("large", partial(write, first=first))
     if "://" in db:
         sql(db, "ANALYZE")
 
@@ -59,7 +83,7 @@ def shapes(options):
     return {
         "3 MB kept for 100 steps": partial(fill, steps=100, first=image),
         "3 MB new in each of 100 steps": partial(fill, steps=100, change=image),
-        f"{options.long:,} rows": partial(fill, steps=options.long // 2),
+        f"{options.long:,} rows": partial(fill_long, steps=options.long // 2),
     }
 
 

@@ -44,6 +44,10 @@ UNUSED = undetectable("Nothing refers to it, so no gate reads it and no reader s
 UNPROVEN = undetectable("A true erasure looks the same. Readers mark what it left as unproven.")
 SCRATCH = undetectable("Writers keep this for each other. It is no evidence, and decides nothing.")
 INDEX = Verdict("problem", "nothing", "An export has no index, and no column that copies a text.")
+TABLES = Verdict("problem", "nothing", "An export has nothing of LangGraph's tables.")
+TRIMMED = undetectable(
+    "A team's clean-up job does the same. It is counted, and the log has it all."
+)
 SEAL_COPY = Verdict("nothing", "problem", "The log's copy of a seal is read only into an export.")
 
 LEAD, SUPPORT = "finance-lead", "support-lead"
@@ -384,6 +388,8 @@ ROWS = {
         F("append one that erases a value again", erased, PROBLEM, PROBLEM,
           lambda f: f.repeat("erased", values=[[f.row("request")["fields"][1]["$personal"],
                                                 f.value([["action", "email"], MARKED])]])),
+        F("append one that says the thread did not verify", paid, FINDING, FINDING,
+          lambda f: f.erase(REASON).change("erased", unverified=True)),
         F("change it to list nothing", erased, PROBLEM, PROBLEM,
           lambda f: f.change("erased", values=[])),
         F("drop", erased, PROBLEM, PROBLEM,
@@ -702,6 +708,26 @@ INDEXES = [
     edit("evidence_seals.number", "7", signed, SCRATCH),
     edit("evidence_seals.seal", "replace(seal, '\"number\":1', '\"number\":2')", signed, SEAL_COPY),
     edit("evidence_seals.leaves", "replace(leaves, '\"seq\":', '\"seq\":1')", signed, SEAL_COPY),
+]
+
+# LangGraph's own tables, which a team may trim.
+NEWEST = "checkpoint_id = (SELECT max(checkpoint_id) FROM checkpoints)"
+TRIMS = [
+    F("drop old checkpoints", signed, TRIMMED, TRIMMED,
+      lambda f: f.sql(f"DELETE FROM checkpoints WHERE NOT {NEWEST}"), may_pay=4000),
+    F("drop old checkpoints and null the parent", paid, TRIMMED, TRIMMED,
+      lambda f: f.sql(f"DELETE FROM checkpoints WHERE NOT {NEWEST}")
+                 .set("checkpoints.parent_checkpoint_id", "NULL")),
+    F("drop an idle thread", paid, TRIMMED, TRIMMED,
+      lambda f: f.sql("DELETE FROM checkpoints").sql("DELETE FROM writes")),
+    F("drop a thread that waits", waiting, TABLES, TABLES,
+      lambda f: f.sql("DELETE FROM checkpoints").sql("DELETE FROM writes")),
+    F("drop the checkpoint after the payment", paid, TABLES, TABLES,
+      lambda f: f.sql(f"DELETE FROM checkpoints WHERE {NEWEST}")),
+    F("drop the pause", waiting, TABLES, TABLES,
+      lambda f: f.sql(f"DELETE FROM writes WHERE {NEWEST}")),
+    F("null a parent that is still there", paid, TABLES, TABLES,
+      lambda f: f.set("checkpoints.parent_checkpoint_id", "NULL", NEWEST)),
 ]
 
 # The columns that are the record itself, or by which a request's rows are found.

@@ -11,7 +11,7 @@ from tests.forgeries import judges
 from tests.forgeries.entry import PROBLEM
 from tests.forgeries.honest import Stage, erased, pruned, reopened, retrying, signed
 from tests.forgeries.kit import Forger
-from tests.forgeries.table import COLUMNS, INDEXES, ROWS, SCHEMES, UNPROVEN, VALUES
+from tests.forgeries.table import COLUMNS, INDEXES, ROWS, SCHEMES, TRIMS, UNPROVEN, VALUES
 from tests.support import docs
 from tests.support.postgres import fresh_schema
 
@@ -30,6 +30,7 @@ TABLE = {
 }
 TABLE |= {f"index: {forgery.title}": forgery for forgery in INDEXES}
 TABLE |= {f"column: {forgery.title}": forgery for forgery in COLUMNS}
+TABLE |= {f"trim: {forgery.title}": forgery for forgery in TRIMS}
 TABLE |= {f"row {kind}: drop carelessly": carelessly_dropped(ROWS[kind]) for kind in ROWS}
 SCENES = {forgery.scene.__name__: forgery.scene for forgery in TABLE.values()}
 # The databases differ in their SQL, and in how LangGraph stores state in them.
@@ -181,5 +182,5 @@ def test_each_column_is_edited(stage):
 
 
 def test_no_line_hides_another():
-    sections = [*ROWS.values(), *VALUES.values(), *SCHEMES.values(), INDEXES, COLUMNS]
+    sections = [*ROWS.values(), *VALUES.values(), *SCHEMES.values(), INDEXES, COLUMNS, TRIMS]
     assert len(TABLE) == sum(map(len, sections)) + len(ROWS)
