@@ -94,6 +94,7 @@ def test_a_rejection_reaches_the_model(desk, bank):
 @pytest.mark.parametrize("how", ["timed out", "No answer"])
 def test_an_error_or_a_timeout_is_a_failure_that_the_next_approver_sees(desk, served, how):
     from fastmcp.exceptions import ToolError
+    from langchain.mcp import tools as adapter
 
     async def pay(order: str):
         if how == "timed out":
@@ -101,10 +102,14 @@ def test_an_error_or_a_timeout_is_a_failure_that_the_next_approver_sees(desk, se
         raise ToolError(how)
 
     desk.start(tools := served(pay, timeout=1 if how == "timed out" else None), ORDER)
-    [(status, text)] = told(desk.answer())
+    if how == "timed out" and not hasattr(adapter, "REQUEST_TIMEOUT"):
+        with pytest.raises(Exception, match=how):  # An older adapter does not tell the model.
+            desk.answer()
+    else:
+        [(status, text)] = told(desk.answer())
+        assert (status, how in text) == ("error", True)
     [result] = desk.rows("result")
-    assert (status, how in text, how in result["error"]) == ("error", True, True)
-    assert "returned" not in result
+    assert (how in result["error"], "returned" in result) == (True, False)
     desk.start(tools, (*ORDER, "call-2"))
     assert history(desk.waiting()) == ["in_doubt"]
 

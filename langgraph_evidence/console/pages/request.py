@@ -83,7 +83,8 @@ def _page(visit: Visit, item: Shown) -> Response:
     )
 
 
-@router.post("/receipts", status_code=204)
+# FastAPI 0.115 would take the annotation "None" for a body, which a 204 must not have.
+@router.post("/receipts", status_code=204, response_model=None)
 def submit(visit: Visiting, receipt: Annotated[dict[str, Json], Body()]) -> None:
     visit.require_policy()  # Without a policy, the ledger would trust the one in the log.
     visit.ledger.submit(receipt)
