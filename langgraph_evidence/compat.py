@@ -120,8 +120,6 @@ RUN_NAMES = {
     "NS_SEP": "|",
     "NS_END": ":",
 }
-if _RELEASE < (1, 2, 20):  # It has no strict resume, so no run can ask for one.
-    del RUN_NAMES["CONFIG_KEY_STRICT_RESUME"]
 if _RELEASE < (1, 2, 25):  # It spells this name out, so only `check_channels` can check it.
     del RUN_NAMES["ROOT"]
 GATE_NAMES = {

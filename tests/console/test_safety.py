@@ -168,7 +168,7 @@ def test_a_post_must_be_small_json_from_the_consoles_own_page(office):
 
 
 def test_every_answer_forbids_framing_and_other_sources(office):
-    client = TestClient(office.client().app, LOCAL, False, client=("127.0.0.1", 1))
+    client = TestClient(office.client().app, LOCAL, False)
     answers = [client.get(address) for address in ("/", "/static/digest.js", "/docs", "/?a=%00")]
     office.backend.sql("ALTER TABLE evidence_requests RENAME COLUMN verdict TO other")
     answers.append(client.get("/"))

@@ -106,7 +106,11 @@ class Office:
 def client_of(db, policy_file, origin=LOCAL, client=HERE, **options):
     """The console without a browser, as its own pages would call it."""
     app = create_app(db, policy_file, origin=origin, **options)
-    return TestClient(app, origin, headers={"Origin": origin}, client=client)
+
+    async def visited(scope, receive, send):  # Starlette 0.40's TestClient takes no address.
+        await app(scope | {"client": client}, receive, send)
+
+    return TestClient(visited, origin, headers={"Origin": origin})
 
 
 def path(payload):
