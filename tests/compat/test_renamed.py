@@ -77,6 +77,15 @@ def test_a_run_needs_the_names_of_routing_channels(backend, app, monkeypatch):
     assert (app.model.seen, kinds(backend)) == ([], [])
 
 
+@one_saver
+def test_a_run_needs_the_channel_of_a_state_that_has_no_keys(backend, app, monkeypatch):
+    monkeypatch.setattr(compat.channels, "ROOT", "__whole__")  # Older LangGraphs have no constant.
+    compat.check_channels.cache_clear()
+    with stops("__whole__"):
+        backend.invoke(app.graph, {})
+    assert (app.model.seen, kinds(backend)) == ([], [])
+
+
 @both_ways
 @pytest.mark.parametrize("key", ["langgraph_checkpoint_ns", "langgraph_node", "langgraph_path"])
 def test_no_task_runs_that_cannot_be_placed(backend, app, monkeypatch, key):
