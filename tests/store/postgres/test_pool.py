@@ -8,7 +8,7 @@ import pytest
 from langgraph.graph import StateGraph
 
 from langgraph_evidence import EvidenceError, agated_interrupt, aresume, gated_interrupt, resume
-from langgraph_evidence.store.backends.postgres import POSTGRES
+from langgraph_evidence.store.backends.postgres import locks
 from tests.support.backend import TIMEOUT, payloads, thread
 from tests.support.pools import open_saver
 from tests.support.shop import State
@@ -22,7 +22,7 @@ def one_node(node, saver):
 def test_a_stuck_thread_holds_one_connection_and_stops_no_other(shop, backend):
     graph = shop.refund_graph(saver=open_saver(backend, "pool", size=2))
     with ThreadPoolExecutor(4) as callers, psycopg.connect(backend.db) as holder:
-        holder.execute("SELECT pg_advisory_xact_lock(%s)", POSTGRES.lock("thread stuck")[1].params)
+        holder.execute("SELECT pg_advisory_xact_lock(%s)", [locks.key("thread stuck")])
         stuck = [
             callers.submit(shop.edit, graph, {"note": "x"}, thread("stuck"), as_node="prepare")
             for _ in range(4)
