@@ -60,11 +60,12 @@ def after_checkpoint(txn: Txn, row: kinds.Checkpoint, root: str | None) -> Op[No
     """`root` is the root checkpoint that the thread stood at before this one was written."""
     ns, checkpoint, source = row.ns, row.checkpoint, "fork" if row.fork else row.source or ""
     cases: list[Case] = []
+    # An edit also leaves behind a request whose checkpoint its run has yet to save.
+    if txn.has_open_requests and (not ns or source == "fork"):
+        cases += yield from open_cases(txn, requests.with_status(OPEN, txn.thread))
     if source == "update" and root is not None:
-        cases = yield from txn.query(Places(txn.thread).all_at(root))
-    elif txn.has_open_requests and (not ns or source == "fork"):
-        cases = yield from open_cases(txn, requests.with_status(OPEN, txn.thread))
-    for case in cases:
+        cases += yield from txn.query(Places(txn.thread).all_at(root))
+    for case in {case.id: case for case in cases}.values():
         # Ids sort by time. A checkpoint can be written after a request that follows it.
         if case.checkpoints.get(ns, checkpoint) >= checkpoint:
             continue

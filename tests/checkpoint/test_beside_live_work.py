@@ -7,7 +7,8 @@ import pytest
 from langgraph.graph import START, StateGraph
 
 from langgraph_evidence import EvidenceError, Ledger
-from tests.support.backend import thread
+from tests.support.backend import payloads, thread
+from tests.support.shop import State
 
 ADA = "ada@example.com"
 
@@ -83,3 +84,16 @@ def test_an_edit_that_straddles_an_erasure_writes_nothing(backend, what, how):
     assert backend.get_state(graph).values["notes"][-1] == "edit"
     assert not backend.ledger.erase(containing=ADA, reason="Again.", preview=True).threads
     assert backend.ledger.verify().problems == []
+
+
+def test_an_edit_withdraws_a_request_whose_checkpoint_was_not_saved_yet(shop, backend):
+    async def refund(state):
+        try:
+            await backend.gate({"amount": state["amount"]})
+        finally:
+            await backend.acall(rival, "update_state", thread(), {"note": "x"}, as_node="refund")
+
+    graph, rival = (backend.chain(State, refund, saver=one) for one in (None, backend.open()))
+    assert payloads(backend.invoke(graph, {"amount": 400}, durability="exit"))
+    assert backend.get_state(graph).values == {"note": "x"}
+    assert shop.ledger.pending() == []

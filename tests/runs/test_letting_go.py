@@ -95,7 +95,6 @@ def test_work_in_the_background_leaves_the_applications_sqlite_connection_alone(
 def test_a_stream_that_is_left_at_its_pause_can_be_resumed(shop, backend, mode):
     graph = shop.refund_graph()
     chunk, close = read_until(backend, graph, {"amount": 400}, payloads, durability=mode)
-    eventually(lambda: backend.get_state(graph).interrupts)
     assert shop.approve(graph, *payloads(chunk))["status"] == "paid"
     close()
     assert (shop.paid, backend.get_state(graph).next) == ([400], ())
