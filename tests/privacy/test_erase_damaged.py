@@ -118,7 +118,7 @@ def test_what_langgraphs_own_saver_added_loses_the_text_and_stays(backend):
 def test_an_erasure_does_not_make_a_used_request_ready_again(backend, keys):
     paid(backend, keys)
     backend.sql("DELETE FROM evidence_rows WHERE kind IN ('pass', 'outcome')")
-    backend.ledger.erase(containing="Sent to", reason="Asked.")
+    assert backend.ledger.erase(containing="Sent to", reason="Asked.").unverified
     assert backend.sql("SELECT status FROM evidence_requests") == [("used",)]
 
 
