@@ -19,7 +19,7 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.base import AsyncRecording, SyncRecording
 from langgraph_evidence.checkpoint.intercept_sql import Intercepted
 from langgraph_evidence.store import collector, schema
-from langgraph_evidence.store.backends import sqlite
+from langgraph_evidence.store.backends import sqlite, sqlite_file
 from langgraph_evidence.store.ops import ask
 
 __all__ = ["AsyncEvidenceSqliteSaver", "EvidenceSqliteSaver"]
@@ -75,10 +75,7 @@ class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
 
         A database in memory has no second connection.
         """
-        if not self._file:
-            return self._connection()
-        uri = f"{Path(self._file).as_uri()}?mode=rw"
-        return closing(sqlite3.connect(uri, uri=True))
+        return sqlite_file.connect(Path(self._file)) if self._file else self._connection()
 
     def setup(self) -> None:
         if not self.is_setup:

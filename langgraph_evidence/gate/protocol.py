@@ -183,7 +183,8 @@ class _Gate:
         txn, notes = self.txn, self.notes
         if notes.askers is None:
             # Add this run's own asker, whom the rows omit if another run has begun a new turn.
-            notes.askers = [*(yield from askers.current(txn)), *filter(None, [self.run.asker])]
+            own = self.run.first_row.asker
+            notes.askers = [*(yield from askers.current(txn)), *filter(None, [own])]
         facts = yield from open_request(txn, self.here, self.ask, notes.askers, rule, lineage, why)
         notes.opened.add(id := facts.case.id)
         self.call.execution.met.add(id)

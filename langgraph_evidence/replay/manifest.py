@@ -17,7 +17,7 @@ from langgraph_evidence.ledger import Ledger
 from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.replay.recording import Recording, place_of
-from langgraph_evidence.runs.run import versions
+from langgraph_evidence.runs.first_row import versions
 from langgraph_evidence.staging import staged
 
 MODES = ("inspect", "checkpoint_resume", "fresh_run")

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import platform
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
-from importlib.metadata import version
+from functools import partial
 from typing import Any
 
 from langgraph.errors import GraphDrained, GraphInterrupt
@@ -17,17 +15,18 @@ from langgraph_evidence import compat
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.record.canonical import new_id
 from langgraph_evidence.record.encode import Typed, storable
-from langgraph_evidence.requests import askers, delivery, inbox, lifecycle
+from langgraph_evidence.requests import delivery, inbox, lifecycle
 from langgraph_evidence.requests.places import Places
 from langgraph_evidence.runs.continuity import Continuity
 from langgraph_evidence.runs.execution import Execution
+from langgraph_evidence.runs.first_row import FirstRow
 from langgraph_evidence.runs.plan import Plan, sleep
 from langgraph_evidence.runs.redact import describe
 from langgraph_evidence.runs.start import Given, Loaded, is_gate_pause
 from langgraph_evidence.runs.state_rows import adopt
 from langgraph_evidence.runs.stops import StandDown, Stops
-from langgraph_evidence.runs.writer import Backlog, Rows, Work, Writer, as_work
-from langgraph_evidence.store import collector, metrics, read, requests
+from langgraph_evidence.runs.writer import Backlog, Work, Writer, as_work
+from langgraph_evidence.store import collector, metrics, read
 from langgraph_evidence.store.lease import Lease
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Moved, Op, T
@@ -42,12 +41,6 @@ _ERASED = "the thread was erased during this run, which was stopped; its last st
 
 class _ThreadErased(ReceiptRefused):
     """The run still holds erased state. Not a `GraphBubbleUp`, which a failed save would hide."""
-
-
-@cache
-def versions() -> dict[str, str]:
-    packages = ("langgraph", "langchain-core", "langgraph-evidence")
-    return {"python": platform.python_version(), **{name: version(name) for name in packages}}
 
 
 @dataclass
@@ -98,12 +91,16 @@ class Run:
         self.runtime = configurable[compat.RUNTIME]
         self.given, self.loaded = Given(inputs), Loaded()
         self.gates, self.progress = GateNotes(Places(self.thread)), Progress()
-        self.backlog = Backlog(self._first_row(configurable))
+        answer = None
+        if self.given.unsigned:
+            answer = self.serialise(self.given.resume) or self.serialise(repr(self.given.resume))
+        self.first_row = FirstRow(
+            self.id, self.graph, dict(configurable), self.given, self.loaded, answer, writer.capture
+        )
+        self.backlog = Backlog(self.first_row.append)
         self.stops: Stops | None = Stops()
         self.outer_configurable: Mapping[str, Any] = {}
         """If a task of another thread's run started this run, that task's `configurable`."""
-        self.asker: str | None = None
-        """The run's actor, if they do more than resume. Known once the first row is written."""
         self.durability = configurable.get(compat.DURABILITY, "async")
         self.lease = Lease(writer.background, self.thread, self.id)
         self.continuity = Continuity()
@@ -240,61 +237,3 @@ class Run:
     def _log_has_state(self) -> bool:
         """Whether the log is known to have the state that this run began with."""
         return self.loaded.in_log or self.backlog.has_committed
-
-    def _first_row(self, configurable: Mapping[str, Any]) -> Rows:
-        given, actor = self.given, compat.actor(configurable)
-        app, reason = configurable.get("app_version"), configurable.get("reason")
-        # With durability="exit", LangGraph never stores an answer that was used, so the row does.
-        answer = None
-        if given.unsigned:
-            answer = self.serialise(given.resume) or self.serialise(repr(given.resume))
-
-        def append(txn: Txn) -> Op[None]:
-            starts = new_input = given.kind == "input"
-            forks = None if new_input else (yield from self._forks_from(txn, configurable))
-            if given.kind == "none" and actor is not None and not self.loaded.resumes:
-                starts = yield from askers.nobody_yet(txn)
-            asks = starts or given.edits or bool(forks) or (yield from self._answers_question(txn))
-            if asks:
-                self.asker = actor and storable(actor)
-                yield from askers.add(txn, actor, anew=new_input)
-            txn.append(
-                "run",
-                run=self.id,
-                graph=self.graph,
-                given=given.kind,
-                edits=given.edits or None,
-                forks=forks,
-                asks=None if actor is None else asks,
-                actor=txn.value(actor),
-                reason=txn.value(None if reason is None else str(reason)),
-                answer=txn.value(answer),
-                unsigned=given.unsigned or None,
-                app_version=None if app is None else storable(str(app)),
-                versions=versions(),
-                capture=None if self.writer.capture else False,
-                policy=txn.policy_digest(),
-                durability=self.durability,
-            )
-
-        return append
-
-    def _forks_from(self, txn: Txn, configurable: Mapping[str, Any]) -> Op[str | None]:
-        """The checkpoint from which this run starts a branch, if it does."""
-        if not (chosen := configurable.get("checkpoint_id")):
-            return None
-        latest = yield from txn.query(txn.tables.latest(configurable.get("checkpoint_ns", "")))
-        # With no answer to deliver, LangGraph forks even at the newest checkpoint.
-        forks = str(chosen) != latest or (self.given.resume is None and not self.loaded.on_branch)
-        return str(chosen) if forks else None
-
-    def _answers_question(self, txn: Txn) -> Op[bool]:
-        """An answer to a plain `interrupt()` is input, and can shape the action like any other."""
-        for address, answer in self.given.answers.items():
-            if answer is None or delivery.is_for_gate(answer):
-                continue
-            if address is None:
-                return not self.loaded.only_gates
-            if not (yield from txn.query(requests.case(self.thread, address))):
-                return True
-        return False
