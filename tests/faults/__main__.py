@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import os
-import shutil
 import sys
 import tempfile
 import time
@@ -26,13 +25,14 @@ for seed in itertools.count(options.seed):
     minutes = options.minutes - (time.monotonic() - started) / 60
     if faults <= 0 or minutes <= 0:
         break
-    directory = Path(tempfile.mkdtemp(prefix="evidence-faults-"))
-    try:
-        outcome = harness.run(options.database, faults, seed, directory, minutes, options.without)
-    finally:
-        shutil.rmtree(directory)
+    with tempfile.TemporaryDirectory() as home:
+        outcome = harness.run(options.database, faults, seed, Path(home), minutes, options.without)
     for problem in outcome.problems:
         print(f"problem with seed {seed}:", problem)
+    if outcome.rows:
+        with tempfile.NamedTemporaryFile("w", suffix=".jsonl", delete=False) as file:
+            print(*outcome.rows, sep="\n", file=file)
+        print("the rows of these threads are in", file.name)
     total.problems += outcome.problems
     for title in ("faults", "counts", "refusals"):
         (sums := getattr(total, title)).update(getattr(outcome, title))

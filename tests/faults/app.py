@@ -131,7 +131,7 @@ class Clerk:
 
     def delete(self, name):
         if found := self._notes(name):
-            self.tell(("emptying", name))
+            self.tell(("removing", name))
             self.backend.call(self.backend.saver, "delete_thread", name)
         return bool(found)
 
@@ -144,7 +144,6 @@ class Clerk:
         return any(self._erase(name, note, containing=note) for note in self._notes(name))
 
     def erase_thread(self, name):
-        self.tell(("emptying", name))
         return any(self._erase(name, note) for note in self._notes(name))
 
     def _notes(self, name):
@@ -153,14 +152,15 @@ class Clerk:
         return [note for note in notes if note.startswith("note-")]
 
     def _erase(self, name, note, **selector):
+        self.tell(("removing", name))
         try:
-            self.backend.ledger.erase(thread=name, reason="Asked for.", **selector)
+            erasure = self.backend.ledger.erase(thread=name, reason="Asked for.", **selector)
         except Blocked as blocked:
             if "a run is at a gate" in str(blocked):
                 return False
             raise
         self.tell(("erased", note))
-        return True
+        return bool(erasure.threads)
 
     def _sign(self, payload):
         request = payload["request"]

@@ -10,6 +10,7 @@ import math
 import multiprocessing
 import os
 import random
+import re
 import resource
 import signal
 import sqlite3
@@ -47,6 +48,8 @@ class Outcome:
     counts: Counter = field(default_factory=Counter)
     refusals: Counter = field(default_factory=Counter)
     problems: list = field(default_factory=list)
+    rows: list = field(default_factory=list)
+    """Those of each thread that a problem names."""
 
 
 class _Hang(Exception):
@@ -78,7 +81,7 @@ class _Trial:
     def __init__(self, database, seed, directory, stack):
         self.database, self.rng, self.outcome = database, random.Random(seed), Outcome()
         self.payments, self.signatures, self.errors = [], [], set()
-        self.erased, self.emptied = set(), set()
+        self.erased, self.removed = set(), set()
         keys, policy = Keys(directory), directory / "policy.toml"
         policy.write_text(keys.policy_text(), encoding="utf-8")
         self.policy = Policy.from_file(policy)
@@ -117,8 +120,8 @@ class _Trial:
                 counts["errors"] += 1
             case ("erased", note):
                 self.erased.add(note)
-            case ("emptying", name):
-                self.emptied.add(name)
+            case ("removing", name):
+                self.removed.add(name)
             case ("refused", code):
                 self.outcome.refusals[code] += 1
             case ("step", _):
@@ -301,7 +304,7 @@ class _Trial:
             for name in names:
                 outcome.problems += self._finish(clerk, name)
             report, passes = backend.ledger.verify(), set()
-            for row in backend.ledger.rows():
+            for row in (rows := list(backend.ledger.rows())):
                 if row.kind == "pass":
                     passes.add((row.thread, row.request, row.fields["attempt"]))
                 outcome.counts["in doubt"] += row.fields.get("code") == "in_doubt"
@@ -310,8 +313,10 @@ class _Trial:
         outcome.counts.update(report.counts, payments=len(self.payments))
         outcome.counts["erased texts"] = len(self.erased)
         outcome.problems += [
-            *(f"request {payload['request']['id']} is still open" for payload in left),
+            *("{thread} still has request {id} open".format(**one["request"]) for one in left),
             *judge.payments_and_signatures(self.payments, self.signatures, passes),
             *judge.nothing_left_out(self.setting.seed, names, self.payments),
-            *judge.only_expected_errors(self.errors, self.emptied),
+            *judge.only_expected_errors(self.errors, self.removed),
         ]
+        named = set(re.findall(r"\bt\d+\b", " ".join(outcome.problems)))
+        outcome.rows = [row.body for row in rows if row.thread in named]

@@ -37,11 +37,11 @@ def nothing_left_out(seed, threads, payments):
                 yield f"{name} finished without {gate}"
 
 
-def only_expected_errors(errors, emptied):
-    """A fault may fail a call, with the database's own error. An emptied thread has no input."""
+def only_expected_errors(errors, removed):
+    """A fault may fail a call with the database's own error, or by removing what it had read."""
     for error in errors:
-        no_input = error.name == "EmptyInputError" and error.thread in emptied
-        if not (error.of_database or no_input):
+        gone = error.name == "EmptyInputError" or "erased after it was read" in error.message
+        if not (error.of_database or (gone and error.thread in removed)):
             yield f"a worker met {error.name} in {error.thread}: {error.message}"
 
 
