@@ -83,7 +83,10 @@ def gated(backend, gates):
         try:
             if hold:
                 hold.wait()
-            return {"log": ["refunded" if not gates or gated_interrupt({"amount": 5}) else "no"]}
+            approved = not gates or gated_interrupt({"amount": 5})
+            if past := _hold_at("refunded"):
+                past.wait()
+            return {"log": ["refunded" if approved else "not refunded"]}
         finally:
             if hold:
                 hold.left.set()

@@ -210,13 +210,18 @@ class Player:
         future = asyncio.run_coroutine_threadsafe(result(), loop)
         return future, cancel
 
-    def hold(self, step, given, node, then):
-        """Keep a run inside a node while other steps are played."""
-        hold = graphs.Hold(node)
-        future, cancel = self._start(step, self.plain, self._input(given), hold)
+    def _start_held(self, step, graph, given, hold):
+        """Returns when the run is inside its node, or has ended without coming there."""
+        future, cancel = self._start(step, graph, self._input(given), hold)
         future.add_done_callback(lambda _: hold.inside.set())
         hold.inside.wait()
         self.saves.settle()
+        return future, cancel
+
+    def hold(self, step, given, node, then):
+        """Keep a run inside a node while other steps are played."""
+        hold = graphs.Hold(node)
+        future, cancel = self._start_held(step, self.plain, given, hold)
         self.play(step.meanwhile, f"{self.label}.")
         if then == "cancel":
             cancel()
@@ -262,16 +267,27 @@ class Player:
         given, config = Command(resume=answer), thread(GATED)
         return _values(self.backend.invoke(self.gated, given, config, durability=step.durability))
 
-    def cancel_before_gate(self, step):
-        """A sync node reaches its gate after its run was cancelled. The next run must get by."""
-        hold = graphs.Hold("refund")
-        future, cancel = self._start(step, self.gated, self._input("plain"), hold)
-        hold.inside.wait()
-        self.saves.settle()
+    def cancel_at_gate(self, step, behind_another):
+        """A sync node goes through its gate after its run was cancelled. The next run must get by.
+
+        If it is `behind_another` run, it is already waiting at the gate by then. Only our saver
+        makes it wait, so the thread is deleted before anything is compared.
+        """
+        holds, futures = [graphs.Hold("refunded")] * behind_another + [graphs.Hold("refund")], []
+        for hold in holds:
+            future, cancel = self._start_held(step, self.gated, "plain", hold)
+            futures.append(future)
+        if behind_another:
+            hold.release.set()
+            time.sleep(0.05)
         cancel()
-        hold.release.set()
+        for hold, future in zip(holds, futures, strict=True):
+            hold.release.set()
+            _outcome(future.result)
         hold.left.wait()
-        return _outcome(lambda: _values(future.result())), self.approve(step)
+        if behind_another:
+            self.backend.call(self.backend.saver, "delete_thread", GATED)
+        return self.approve(step)
 
 
 def _outcome(function, *args, **options):

@@ -8,7 +8,7 @@ ORDERED, RACED, GATED = ("a", "b"), "raced", "gated"
 """Threads. What happens in the first two is put in order by events, so it can be compared."""
 _SIMPLE = ["invoke", "resume", "go_on", "fork", "update", "delete", "prune", "collect", "pick_up"]
 _KINDS = [*_SIMPLE, "invoke", "resume", *["stream"] * 4, *["hold"] * 4, "race", "race", "approve"]
-_KINDS += ["cancel_before_gate"]
+_KINDS += ["cancel_at_gate"]
 
 
 class Step(NamedTuple):
@@ -47,10 +47,12 @@ def _step(rng, kind, thread):
         options["strategy"] = rng.choice(["keep_latest", "keep_latest", "delete"])
     elif kind == "pick_up":
         options["how"] = rng.choice(["finish", "close"])
+    elif kind == "cancel_at_gate":
+        options["behind_another"] = rng.random() < 0.5
     elif kind == "race":
         rivals = rng.choices(["run", "break", "cancel", "update", "delete", "prune"], k=2)
         options["rivals"] = [(rival, rng.randrange(40)) for rival in ["run", *rivals]]
-    thread = {"race": RACED, "approve": GATED, "cancel_before_gate": GATED}.get(kind, thread)
+    thread = {"race": RACED, "approve": GATED, "cancel_at_gate": GATED}.get(kind, thread)
     return Step(kind, thread, durability, options, meanwhile)
 
 

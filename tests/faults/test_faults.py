@@ -8,14 +8,11 @@ from tests.faults import harness, judge
 from tests.faults.app import ONCE, REPEATABLE, WRAPPED, Payment, Signature
 from tests.support.shop import Effects, Shop
 
-# The saver does not survive these yet. The command runs them.
-LEFT_OUT = "stall", "delete", "prune", "erase_text", "erase_thread"
-
 
 @pytest.mark.parametrize("database", harness.MIX)
 def test_the_books_balance_after_faults(database, tmp_path):
-    mix = [fault for fault in harness.MIX[database] if fault not in LEFT_OUT]
-    outcome = harness.run(database, len(mix), seed=1, directory=tmp_path, without=LEFT_OUT)
+    mix = harness.MIX[database]
+    outcome = harness.run(database, len(mix), seed=1, directory=tmp_path)
     assert outcome.problems == []
     assert set(outcome.faults) == set(mix)
     assert outcome.counts["errors"]
