@@ -176,10 +176,7 @@ class Check:
         self.file = ""
         for self.seq, fault in order.faults(thread):
             raise Fault(fault)
-        for seq in order.unverified:
-            message = f"thread {self.thread!r} did not verify before the erasure in row {seq}, "
-            message += "which may have removed what was wrong"
-            self.audit.find("erased_unverified", self.thread, None, message)
+        self.audit.erased_unverified(self.thread, order.unverified)
         self.file, self.seq = "values.jsonl", None
         for self.line, digest in enumerate(thread.bodies, values_before + 1):
             if digest in thread.withheld:
@@ -592,6 +589,12 @@ class Audit:
             for people in (policy["approvers"] for policy in (logged, *self.policies))
         )
         self.counts["other people"] += bool(yours) and theirs not in yours
+
+    def erased_unverified(self, thread: str | None, rows: Iterable[int]) -> None:
+        for seq in rows:
+            message = f"thread {thread!r} did not verify before the erasure in row {seq}, "
+            message += "which may have removed what was wrong"
+            self.find("erased_unverified", thread, None, message)
 
     def find(self, code: str, thread: str | None, request: str | None, message: str) -> None:
         self.findings[code, thread, request, message] = None
