@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -27,6 +27,7 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.runs.plan import Plan, adrive, drive
 from langgraph_evidence.store import collector, schema
 from langgraph_evidence.store.backends.postgres import POSTGRES, check_encoding, driver
+from langgraph_evidence.store.backends.postgres.reader import AsyncReader, Reader
 from langgraph_evidence.store.backends.postgres.sync_access import SyncAccess
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op, Sql
@@ -35,13 +36,18 @@ __all__ = ["AsyncEvidencePostgresSaver", "EvidencePostgresSaver"]
 
 _CONNECT: dict[str, Any] = {"autocommit": True, "prepare_threshold": None, "row_factory": dict_row}
 _locks: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
-"""The lock of each connection that is shared with a store, for the savers that come later."""
+"""One for each connection: whatever shares it must stay out of our transactions."""
 
 
 def _setup(migrations: Sequence[str]) -> Op[None]:
     if not (yield from schema.exists(POSTGRES)):
         yield from check_encoding()
     yield from POSTGRES.setup(schema.create(POSTGRES), POSTGRES.migrate(migrations))
+
+
+def _share_lock(saver: Any) -> None:
+    if isinstance(saver.conn, BaseConnection):
+        saver.lock = _locks.setdefault(saver.conn, saver.lock)
 
 
 def _take_turns(saver: Any, config: RunnableConfig) -> None:
@@ -58,7 +64,7 @@ def _take_turns(saver: Any, config: RunnableConfig) -> None:
             "the store and the saver share a connection in pipeline mode, and cannot take turns; "
             "give the store a connection of its own, or give both a pool"
         )
-    store.lock = saver.lock = _locks.setdefault(conn, saver.lock)
+    store.lock = saver.lock
 
 
 class _Intercepted(Intercepted, PostgresSaver):
@@ -85,7 +91,7 @@ class EvidencePostgresSaver(SyncRecording, compat.OwnCursor, PostgresSaver):
     ) -> None:
         compat.check_postgres_savers()
         super().__init__(conn, pipe, serde)
-        self.lock = _locks[conn] if conn in _locks else self.lock  # noqa: SIM401
+        _share_lock(self)
         self._db = driver.Driver(POSTGRES, self._connection)
         self._record_to(self._db, self._db, policy, capture, erase_on_delete)
 
@@ -119,26 +125,11 @@ class EvidencePostgresSaver(SyncRecording, compat.OwnCursor, PostgresSaver):
 
     @contextmanager
     def _own_cursor(self) -> Iterator[Any]:
-        with driver.explained(), self._connection() as conn:
-            driver.check_usable(conn)
-            with conn.cursor(binary=True, row_factory=dict_row) as cursor:
-                yield cursor
+        yield Reader(self._connection)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         _take_turns(self, config)
         return super().get_tuple(config)
-
-    def list(
-        self,
-        config: RunnableConfig | None,
-        *,
-        filter: dict[str, Any] | None = None,
-        before: RunnableConfig | None = None,
-        limit: int | None = None,
-    ) -> Iterator[CheckpointTuple]:
-        # LangGraph's holds the lock until it is read to its end, and the reader may use the store.
-        found = super().list(config, filter=filter, before=before, limit=limit)
-        yield from [*found] if self.conn in _locks else found
 
     def setup(self) -> None:
         """Create or update LangGraph's tables and the evidence tables. Safe from many workers."""
@@ -167,7 +158,7 @@ class AsyncEvidencePostgresSaver(
     ) -> None:
         compat.check_postgres_savers()
         super().__init__(conn, pipe, serde)
-        self.lock = _locks[conn] if conn in _locks else self.lock  # noqa: SIM401
+        _share_lock(self)
         self._db = driver.AsyncDriver(POSTGRES, self._connection, self.loop)
         self._sync_access = SyncAccess(conn, self._db)
         self._record_to(self._db, self._sync_access, policy, capture, erase_on_delete)
@@ -185,6 +176,7 @@ class AsyncEvidencePostgresSaver(
                 try:
                     yield saver
                 finally:
+                    await saver._evidence.writer.let_runs_end()
                     saver._sync_access.close()
 
     @asynccontextmanager
@@ -203,30 +195,11 @@ class AsyncEvidencePostgresSaver(
 
     @asynccontextmanager
     async def _own_cursor(self) -> AsyncIterator[Any]:
-        with driver.explained():
-            async with self._connection() as conn:
-                driver.check_usable(conn)
-                async with conn.cursor(binary=True, row_factory=dict_row) as cursor:
-                    yield cursor
+        yield AsyncReader(self._connection)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         _take_turns(self, config)
         return await super().aget_tuple(config)
-
-    async def alist(
-        self,
-        config: RunnableConfig | None,
-        *,
-        filter: dict[str, Any] | None = None,
-        before: RunnableConfig | None = None,
-        limit: int | None = None,
-    ) -> AsyncIterator[CheckpointTuple]:
-        found: Any = super().alist(config, filter=filter, before=before, limit=limit)
-        async with aclosing(found):
-            for item in [item async for item in found] if self.conn in _locks else ():
-                yield item
-            async for item in found:
-                yield item
 
     async def setup(self) -> None:
         """Create or update LangGraph's tables and the evidence tables. Safe from many workers."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -46,9 +46,9 @@ class _Reading:
     """Until the read has begun."""
     caller: dict[str, Any]
     """`update_state(as_node="__copy__")` reads with its caller's config, and saves without it."""
-    of: tuple[int, str] | None = None
-    """The writer and the thread, if no run made the read."""
-    continuity: Continuity = field(default_factory=Continuity)
+    writer: Writer | None = None
+    continuity: Continuity | None = None
+    """Of the thread that was read, unless a run read it."""
 
 
 _reading: ContextVar[_Reading | None] = ContextVar("evidence_reading", default=None)
@@ -79,9 +79,9 @@ class Recorder:
         if new:
             yield from new.begin()
         elif not run:
-            thread = str(configurable["thread_id"])
-            reading.continuity.line = yield from self.writer.ask(read.thread_line(thread))
-            reading.of = id(self.writer), thread
+            found = Continuity(str(configurable["thread_id"]))
+            found.line = yield from self.writer.ask(read.thread_line(found.thread))
+            reading.writer, reading.continuity = self.writer, found
         saved: CheckpointTuple | None = yield Wait.of(get)
         if saved is None:
             return None
@@ -117,12 +117,15 @@ class Recorder:
     ) -> Plan[None]:
         """Commit the statements of LangGraph's saver together with their rows."""
         run, thread = callbacks.run_of(config), str(config["configurable"]["thread_id"])
-        reading = _reading.get()
+        reading, outlived = _reading.get(), None if run else callbacks.continuity_of(config)
 
         def outside_run(txn: Txn) -> Op[None]:
-            read_here = reading and reading.of == (id(self.writer), thread)
-            if reading and read_here and (yield from reading.continuity.was_erased(txn)):
-                reading.of = None
+            before = outlived or (
+                reading.continuity if reading and reading.writer is self.writer else None
+            )
+            if before and before.thread == thread and (yield from before.was_erased(txn)):
+                if reading:
+                    reading.continuity = None
                 raise EvidenceError(_STRADDLED)
             yield from rows(txn, None)
             txn.execute(*stored.statements)

@@ -108,7 +108,11 @@ class AsyncEvidenceSqliteSaver(AsyncRecording, AsyncSqliteSaver):
     async def from_conn_string(cls, conn_string: str, **options: Any) -> AsyncIterator[Self]:
         """`options` are the constructor's, such as `policy=`."""
         async with aiosqlite.connect(conn_string) as conn:
-            yield cls(conn, **options)
+            saver = cls(conn, **options)
+            try:
+                yield saver
+            finally:
+                await saver._evidence.writer.let_runs_end()
 
     async def setup(self) -> None:
         if not self.is_setup:

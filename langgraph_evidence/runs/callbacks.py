@@ -22,6 +22,7 @@ from langchain_core.tracers.context import register_configure_hook
 from langgraph_evidence import compat
 from langgraph_evidence.runs import capture, replaying
 from langgraph_evidence.runs.capture import CallSite, Capture
+from langgraph_evidence.runs.continuity import Continuity
 from langgraph_evidence.runs.execution import Execution
 from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive, setting
 from langgraph_evidence.runs.run import Run
@@ -90,6 +91,17 @@ def run_of(config: Mapping[str, Any]) -> Run | None:
     configurable = config["configurable"]
     run = _runs.get(id(configurable.get(compat.RUNTIME))) or frame_of(config).run
     return run if run and run.thread == str(configurable["thread_id"]) else None
+
+
+def continuity_of(config: Mapping[str, Any]) -> Continuity | None:
+    """For a subgraph that has outlived its run, what that run had read."""
+    if (
+        not config["configurable"].get("checkpoint_ns")
+        or compat.TASK_ID not in config["configurable"]
+    ):
+        return None
+    execution = _parent(getattr(config.get("callbacks"), "parent_run_id", None)).execution
+    return execution.continuity if execution else None
 
 
 def stops_of(run: Run) -> Stops:

@@ -31,6 +31,7 @@ from langgraph_evidence.runs.plan import Plan, adrive, drive
 from langgraph_evidence.runs.run import Run
 from langgraph_evidence.runs.writer import Rows, as_work
 from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.ops import Op
 
 MAX_WAITING = 64  # Each waiting row holds a whole prompt, so this many are written at once.
 UNFINISHED = "the run ended before this call did"
@@ -132,6 +133,7 @@ class Capture:
     def __init__(self, run: Run) -> None:
         self.run: Run | None = run
         self.id, self.thread, self.writer = run.id, run.thread, run.writer
+        self._continuity = run.continuity
         self.attempts: Counter[object] = Counter()
         self._calls: dict[UUID, DraftRow] = {}
         self._lock = threading.RLock()  # The collector may close a stream while this is held.
@@ -175,8 +177,12 @@ class Capture:
                 run.backlog.waiting.append(so_far.as_rows(unfinished=True))
 
     def _write_late(self, rows: Rows) -> Plan[None]:
+        def unless_erased(txn: Txn) -> Op[None]:
+            if not (yield from self._continuity.was_erased(txn)):  # It may repeat what was erased.
+                yield from as_work(rows)(txn)
+
         try:
-            yield from self.writer.write(self.thread, as_work(rows))
+            yield from self.writer.write(self.thread, unless_erased)
         except Exception:
             _logger.exception("a call that outlived run %s could not be recorded", self.id)
 

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 from langgraph_evidence.approval.case import OPEN
 from langgraph_evidence.errors import ReceiptRefused
+from langgraph_evidence.record import kinds
 from langgraph_evidence.requests import inbox
 from langgraph_evidence.store import read, requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
+_LOST = "the database went back in time, and lost the pass"
+
 
 class Continuity:
-    def __init__(self) -> None:
+    def __init__(self, thread: str) -> None:
+        self.thread = thread
         self.line: read.ThreadLine | None = None
         """The thread's line, from before its checkpoint was read."""
         self.went_back = False
         """Whether the database has lost rows that this writer committed, as in a failover."""
         self._last: tuple[int, str] | None = None
+        self._passes: list[kinds.Pass] = []
 
     def was_erased(self, txn: Txn) -> Op[bool]:
         """Every erasure replaces the thread's secret, so the same secret means no erasure.
@@ -41,18 +46,26 @@ class Continuity:
     def wrote(self, txn: Txn) -> None:
         """Call when `txn` has committed."""
         self._last = txn.seq, txn.head
+        self._passes += [row for _, row in txn.appended if isinstance(row, kinds.Pass)]
+
+    def report_lost_passes(self, txn: Txn) -> Op[None]:
+        """For each of this writer's passes that the log has lost, record that it may have run."""
+        kept = []
+        for passed in self._passes:
+            case = yield from txn.query(requests.case(txn.thread, str(passed.request)))
+            if case and any(row.hash == passed.hash for row in case.passes):
+                kept.append(passed)
+                continue
+            message = f"{_LOST} of request {passed.request}; its action may have run"
+            inbox.refuse(txn, None, ReceiptRefused("in_doubt", message), run=passed.run)
+            if case and case.status in OPEN:  # Or its signature would let the action run again.
+                inbox.note(txn, case, "withdrawn", why=f"{_LOST}; its action may have run")
+        txn.on_commit.insert(0, lambda: setattr(self, "_passes", kept))
 
     def has_attempt(self, txn: Txn, run: str, request: str, attempt: int) -> Op[bool]:
-        """Whether the log still has what a gate decided. If not, this records that in its place."""
+        """Whether the log still has the row with which a gate of this run answered."""
         if not self.went_back:
             return True
         case = yield from txn.query(requests.case(txn.thread, request))
-        gates = [*case.passes, case.stopped] if case else []
-        if case and case.attempt >= attempt and any(row and row.run == run for row in gates):
-            return True
-        lost = "the database went back in time, and lost what a gate had decided"
-        message = f"{lost} on request {request}; its action may have run"
-        inbox.refuse(txn, None, ReceiptRefused("in_doubt", message), run=run)
-        if case and case.status in OPEN:  # Otherwise its signature would let the action run again.
-            inbox.note(txn, case, "withdrawn", why=f"{lost}; its action may have run")
-        return False
+        answers = [*case.passes[attempt - 1 : attempt], case.stopped] if case else []
+        return any(row and row.run == run for row in answers)

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from langgraph_evidence.runs.continuity import Continuity
+
 
 @dataclass(eq=False)
 class Execution:
@@ -32,6 +34,8 @@ class Execution:
     """Each request and attempt that is to get an `outcome` row when this execution ends."""
     drew: dict[str, Counter[str]] = field(default_factory=dict)
     """By request, the numbers that its guarded function has drawn from the task's counters."""
+    continuity: Continuity | None = None
+    """Its run's. A sync task cannot be cancelled, and may save a subgraph after the run's end."""
 
     @property
     def task_id(self) -> str:

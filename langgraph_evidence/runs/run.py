@@ -103,7 +103,8 @@ class Run:
         """If a task of another thread's run started this run, that task's `configurable`."""
         self.durability = configurable.get(compat.DURABILITY, "async")
         self.lease = Lease(writer.background, self.thread, self.id)
-        self.continuity = Continuity()
+        self.continuity = Continuity(self.thread)
+        writer.open_runs.add(self.lease)
         collector.start()
 
     def begin(self) -> Plan[None]:
@@ -127,8 +128,10 @@ class Run:
         def whole(txn: Txn) -> Op[T]:
             if (yield from self.continuity.was_erased(txn)):
                 raise _ThreadErased("withdrawn", _ERASED)
-            if (yield from self.continuity.lost_rows(txn)) or not self._log_has_state():
+            if (lost := (yield from self.continuity.lost_rows(txn))) or not self._log_has_state():
                 yield from adopt(txn)
+            if lost:
+                yield from self.continuity.report_lost_passes(txn)
             txn.on_commit.append(partial(self.continuity.wrote, txn))
             yield from self.backlog.flush(txn)
             return (yield from work(txn))
@@ -171,6 +174,7 @@ class Run:
         self.progress.nodes[execution.task_id] = execution.node
         if execution.outer is None:
             self.progress.unsaved.add(execution.task_id)
+        execution.continuity = self.continuity
         self.lease.begins(execution)
         in_doubt = self.lease.is_in_doubt() or (self.lease.taken and self.continuity.went_back)
         return self.write_with_lease(as_work()) if in_doubt else None
@@ -233,6 +237,7 @@ class Run:
             yield from self.writer.write(self.thread, as_work(last_row))
         finally:
             self.lease.abandon()
+            self.writer.open_runs.discard(self.lease)
 
     def _log_has_state(self) -> bool:
         """Whether the log is known to have the state that this run began with."""

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from langgraph_evidence.errors import EvidenceError
@@ -15,6 +16,7 @@ from langgraph_evidence.runs.plan import Plan, Wait, drive, setting
 from langgraph_evidence.runs.state_rows import adopt
 from langgraph_evidence.store import collector, metrics, read
 from langgraph_evidence.store.backend import Database, OnLoop, running_loop
+from langgraph_evidence.store.lease import Lease
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op, T
 from langgraph_evidence.store.session import Session
@@ -43,6 +45,16 @@ class Writer:
     """Whether model and tool calls are recorded."""
     background: Database
     """For our own threads, whose work the application cannot wait for before it closes."""
+    open_runs: set[Lease] = field(default_factory=set)
+    """The lease of each run that has not written its last row."""
+
+    async def let_runs_end(self) -> None:
+        """Before closing: after a `break`, the event loop closes the stream in a later turn."""
+        start = time.monotonic()
+        while time.monotonic() < start + collector.FINISH_SECONDS and not all(
+            lease.is_quiet(start) for lease in self.open_runs.copy()
+        ):
+            await asyncio.sleep(0.005)
 
     def later(self, plan: Plan[None]) -> None:
         """Have another thread carry out a plan. This is safe in a finaliser."""

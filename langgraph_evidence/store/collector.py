@@ -21,7 +21,7 @@ from queue import SimpleQueue
 from langgraph_evidence.errors import EvidenceError
 
 Job = Callable[[], object]
-_POLL_SECONDS, _STUCK_SECONDS, _FINISH_SECONDS = 0.1, 30.0, 5.0
+_POLL_SECONDS, _STUCK_SECONDS, FINISH_SECONDS = 0.1, 30.0, 5.0
 _logger = logging.getLogger("langgraph_evidence")
 
 # This keeps the collector's last phase in `args`. A callback in Python would swallow Ctrl-C.
@@ -82,7 +82,7 @@ def later(job: Job) -> None:
 
 def finish() -> None:
     """Give the jobs that are under way a few seconds, before their connection closes."""
-    deadline = time.monotonic() + _FINISH_SECONDS
+    deadline = time.monotonic() + FINISH_SECONDS
     while _unfinished and time.monotonic() < deadline:
         time.sleep(0.005)
 

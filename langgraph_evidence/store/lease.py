@@ -11,12 +11,14 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 from langgraph_evidence.record.canonical import timestamp
+from langgraph_evidence.store import collector
 from langgraph_evidence.store.backend import Database
 from langgraph_evidence.store.log import Txn, thread_lock
 from langgraph_evidence.store.ops import COMMIT, Op, Sql
@@ -93,6 +95,7 @@ class Lease:
         self._work: set[object] = set()
         self._worked = self._renewed = time.monotonic()
         self._abandoned: float | None = None
+        self._changing: threading.Thread | None = None
 
     def begins(self, work: object) -> None:
         self._work.add(work)
@@ -110,8 +113,11 @@ class Lease:
             self.ends(work)
 
     def is_let_go(self) -> bool:
-        quiet = not self._work and time.monotonic() > self._worked + _QUIET_SECONDS
-        return self._abandoned is not None or (self.paused and quiet)
+        return self._abandoned is not None or (self.paused and self.is_quiet())
+
+    def is_quiet(self, since: float = 0.0) -> bool:
+        """Whether the run has done nothing for a moment, counted from `since` at the earliest."""
+        return not self._work and time.monotonic() > max(self._worked, since) + _QUIET_SECONDS
 
     def is_in_doubt(self) -> bool:
         """Whether another run may have taken it. The margin is for that run's clock."""
@@ -134,7 +140,7 @@ class Lease:
             self.taken, self.paused, self._until = True, False, txn.lease_until
 
         txn.on_commit.append(taken)
-        with _guard:
+        with collector.holding(_guard):
             _held[self.token] = self
             if id(self.db) not in _renewing:
                 _renewing.add(id(self.db))
@@ -152,17 +158,23 @@ class Lease:
         self.closed, self._abandoned = True, self._abandoned or time.monotonic()
 
     def keep(self) -> None:
+        """Each change has a thread, so that one which waits for a lock delays no other lease."""
+        if not (self._changing and self._changing.is_alive()) and (change := self._due()):
+            self._changing = threading.Thread(target=change, name="evidence-lease", daemon=True)
+            self._changing.start()
+            self._changing.join(SECONDS / 300)
+
+    def _due(self) -> Callable[[], object] | None:
         now = time.monotonic()
         if self._abandoned is not None:
-            if now > self._abandoned + SECONDS or self._change(None):
-                _held.pop(self.token, None)
-        elif self.is_let_go():
-            # The name stays, so that the run can tell whether another came between.
-            if self._until and self._change(_after(-1)):
-                self._until = ""
-        elif now > self._renewed + SECONDS / 4 and (self._work or self._worked > self._renewed):
+            lapsed = now > self._abandoned + SECONDS
+            return lambda: (lapsed or self._change(None)) and _held.pop(self.token, None)
+        if self.is_let_go():  # The name stays, so that the run can tell if another came between.
+            return partial(self._change, _after(-1)) if self._until > _after(0) else None
+        if now > self._renewed + SECONDS / 4 and (self._work or self._worked > self._renewed):
             self._renewed = now
-            self._change(_after(1))
+            return partial(self._change, _after(1))
+        return None
 
     def _change(self, until: str | None) -> bool:
         """Set the end of the term, or with None release it, unless another run has taken it."""

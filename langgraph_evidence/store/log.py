@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import orjson
@@ -13,7 +14,7 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.record.canonical import FORMAT, Json, sha256, timestamp
 from langgraph_evidence.record.encode import Encoder, Typed, Value, pack, unpack
 from langgraph_evidence.record.rows import GENESIS, NewerFormat, Row, row_body
-from langgraph_evidence.store import metrics
+from langgraph_evidence.store import collector, metrics
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.langgraph_tables import LangGraphTables
@@ -131,7 +132,8 @@ class Log:
             memory = memory if memory and memory.head.body == ours else None
             txn = Txn(self, thread, policy, Head(*head), memory)
             result = yield from txn.run_and_commit(work)
-        self._swap(thread, txn.memory())
+        with suppress(collector.WouldBlock):  # It has committed, and the memory only saves time.
+            self._swap(thread, txn.memory())
         for effect in txn.on_commit:
             effect()
         metrics.committed(txn.appended)
@@ -139,7 +141,7 @@ class Log:
 
     def _swap(self, thread: str, new: _Memory | None) -> _Memory | None:
         """Replace the memory of a thread, and forget the oldest ones while there is too much."""
-        with self._guard:
+        with collector.holding(self._guard):
             if old := self._memories.pop(thread, None):
                 self._weight -= old.weight
             if new:

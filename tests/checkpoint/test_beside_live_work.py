@@ -1,13 +1,16 @@
 """Deleting, pruning and erasing a thread while something else has it in memory."""
 
+import asyncio
 import operator
+import threading
 from typing import Annotated, TypedDict
 
 import pytest
+from langchain_core.language_models import FakeListChatModel
 from langgraph.graph import START, StateGraph
 
 from langgraph_evidence import EvidenceError, Ledger
-from tests.support.backend import payloads, thread
+from tests.support.backend import TIMEOUT, payloads, thread
 from tests.support.shop import State
 
 ADA = "ada@example.com"
@@ -97,3 +100,37 @@ def test_an_edit_withdraws_a_request_whose_checkpoint_was_not_saved_yet(shop, ba
     assert payloads(backend.invoke(graph, {"amount": 400}, durability="exit"))
     assert backend.get_state(graph).values == {"note": "x"}
     assert shop.ledger.pending() == []
+
+
+@pytest.mark.parametrize("kind", ["async-sqlite", "async-postgres"])
+def test_a_node_that_outlives_its_cancelled_run_writes_no_erased_text_back(backend):
+    """A sync node cannot be cancelled. This one goes on to call a model, and to save a subgraph."""
+    inside, go, ended = (threading.Event() for _ in range(3))
+
+    def slow(state):
+        inside.set()
+        go.wait(TIMEOUT)
+        return {"notes": [FakeListChatModel(responses=["Noted."]).invoke(ADA).content]}
+
+    inner = StateGraph(Chat).add_node(slow).add_edge(START, "slow").compile()
+
+    def node(state):
+        try:
+            return inner.invoke(state)
+        finally:
+            ended.set()
+
+    graph = StateGraph(Chat).add_node(node).add_edge(START, "node").compile(backend.saver)
+
+    async def cancel():
+        run = asyncio.create_task(graph.ainvoke({"profile": [ADA]}, thread(), durability="sync"))
+        await asyncio.to_thread(inside.wait, TIMEOUT)
+        run.cancel()
+        await asyncio.wait([run])
+
+    backend.wait(cancel())
+    assert backend.ledger.erase(thread="t", reason="Asked.")
+    go.set()
+    assert ended.wait(TIMEOUT)
+    assert not backend.ledger.erase(containing=ADA, reason="Again.", preview=True).threads
+    assert backend.ledger.verify().problems == []

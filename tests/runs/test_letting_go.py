@@ -10,7 +10,7 @@ from langgraph.graph import START, StateGraph
 from langgraph_evidence import ReceiptRefused, gated_interrupt
 from langgraph_evidence.store import collector, lease
 from langgraph_evidence.store.ops import ask
-from tests.support.backend import TIMEOUT, payloads, thread
+from tests.support.backend import TIMEOUT, payloads, saver_class, thread
 from tests.support.shop import State, prepare
 from tests.support.waiting import eventually, started
 
@@ -63,6 +63,39 @@ def test_a_stream_that_is_collected_inside_a_transaction_ends(backend, durabilit
     eventually(lambda: "end" in [row.kind for row in backend.ledger.rows("t")])
     assert backend.get_state(graph).values == {"amount": 1, "status": "prepared"}
     assert backend.ledger.verify().problems == []
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+@pytest.mark.parametrize("guard", ["log", "driver"])
+def test_a_stream_that_is_collected_under_a_small_lock_ends(backend, guard):
+    session = backend.ledger._session
+    cycle = [backend.chain(State, prepare).stream({}, thread(), durability="exit")]
+    next(cycle[0])
+    cycle.append(cycle)
+    held = [cycle]
+    del cycle
+
+    def collect():
+        with session.log._guard if guard == "log" else session.db._lock._guard:
+            held.clear()
+            gc.collect()
+
+    started(collect).result(TIMEOUT / 4)
+    eventually(lambda: "end" in [row.kind for row in backend.ledger.rows("t")])
+    assert backend.ledger.state_at("t")["values"] == {"status": "prepared"}
+
+
+@pytest.mark.parametrize("kind", ["async-sqlite", "async-postgres"])
+def test_a_saver_that_is_closed_right_after_a_break_lets_the_run_end(shop, backend):
+    async def serve():
+        opening = saver_class(backend.kind).from_conn_string(backend.db, policy=backend.policy)
+        async with opening as saver:
+            async for chunk in shop.refund_graph(saver=saver).astream({"amount": 400}, thread()):
+                if payloads(chunk):
+                    break
+
+    backend.wait(serve())
+    assert ([row.ended for row in shop.rows("end")], until(backend)) == (["paused"], None)
 
 
 @SYNC

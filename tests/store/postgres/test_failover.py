@@ -53,3 +53,18 @@ def test_a_run_without_gates_goes_on(shop, backend):
     assert backend.invoke(graph, {"amount": 1})["note"] == "after"
     assert shop.ledger.verify().problems == []
     assert shop.ledger.state_at("t")["values"] == backend.get_state(graph).values
+
+
+def test_a_pass_that_is_lost_after_its_node_has_ended_does_not_pay_again(shop, backend):
+    async def fail_over(state):
+        go_back(backend)
+
+    graph = backend.chain(State, shop.refund_node(), fail_over)
+    shop.ledger.submit(shop.sign(shop.ask(graph)))
+    copy(backend)
+    with pytest.raises(ReceiptRefused, match="went back in time"):
+        backend.invoke(graph, None)
+    assert backend.resume_ready(graph) == {}
+    assert shop.paid == [400]
+    assert [row.code for row in shop.rows("refused")].count("in_doubt") == 1
+    assert shop.ledger.verify().problems == []

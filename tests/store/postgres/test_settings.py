@@ -144,3 +144,18 @@ def test_a_store_on_the_savers_connection_takes_turns_with_it(backend):
     history = graph.checkpointer.list(thread("a"))
     assert started(lambda: [store.get(("notes",), "n") for _ in history]).result(TIMEOUT)
     assert backend.ledger.verify().problems == []
+
+
+def test_savers_on_one_connection_take_turns(backend):
+    async def count(state):
+        return {"n": state["n"] + 1}
+
+    def request(name):
+        graph = counting(backend, count, saver_on(backend, backend.saver.conn))
+        return backend.invoke(graph, {"n": 0}, thread(name))
+
+    request("a")
+    half_read = backend.saver.list(thread("a"))
+    next(half_read)
+    assert [run.result(TIMEOUT) for run in [started(request, n) for n in "bcd"]] == [{"n": 8}] * 3
+    assert backend.ledger.verify().problems == []

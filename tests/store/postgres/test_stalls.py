@@ -1,12 +1,15 @@
 """A client that stalls while it holds a thread's lock."""
 
+import threading
 from contextlib import closing
+from functools import partial
 
 import psycopg
 import pytest
+from langgraph.graph import StateGraph
 
 from langgraph_evidence.store import lease
-from langgraph_evidence.store.backends.postgres import POSTGRES, driver
+from langgraph_evidence.store.backends.postgres import POSTGRES, driver, locks
 from langgraph_evidence.store.log import thread_lock
 from tests.support.backend import TIMEOUT, thread
 from tests.support.pools import WAYS, open_saver
@@ -56,3 +59,31 @@ def test_a_holder_that_works_is_left_alone_and_the_wait_ends(backend, monkeypatc
     working.exception(TIMEOUT)
     holder.rollback()
     backend.call(backend.saver, "delete_thread", "t")
+
+
+def test_a_renewal_that_waits_for_one_thread_delays_no_other(shop, backend, monkeypatch):
+    go, saver = threading.Event(), open_saver(backend, "pool")
+
+    def wait(state):
+        go.wait(TIMEOUT)
+
+    def until(name):
+        query = f"SELECT lease_until FROM evidence_threads WHERE thread_id = '{name}'"
+        return "".join(found or "" for (found,) in backend.sql(query))
+
+    builder = StateGraph(State).add_sequence([backend.node(shop.refund_node()), wait])
+    graph = builder.set_entry_point("refund").compile(saver)
+    monkeypatch.setattr(lease, "SECONDS", 1.0)
+    monkeypatch.setattr(locks, "_terms", lambda count: "0")  # So that a wait lasts.
+    monkeypatch.setattr(locks, "eviction", lambda batch: None)
+    runs = []
+    for name in ("t", "healthy"):
+        runs.append(started(backend.invoke, graph, {"amount": 10}, thread(name)))
+        eventually(partial(until, name))
+    holder = lock_holder(backend)
+    for _ in range(3):
+        before = until("healthy")
+        eventually(lambda before=before: until("healthy") > before)
+    holder.rollback()
+    go.set()
+    assert [run.result(TIMEOUT)["status"] for run in runs] == ["paid", "paid"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import (
@@ -104,7 +105,7 @@ def explained() -> Iterator[None]:
         ) from error
 
 
-def _adapted(conn: Connection | AsyncConnection, op: Op[T]) -> Op[T]:
+def _adapted(conn: Connection | AsyncConnection, op: Op[T], since: float) -> Op[T]:
     """`op` as this connection must run it. An error from a batch is thrown in here."""
     try:
         batch = next(op)
@@ -113,7 +114,7 @@ def _adapted(conn: Connection | AsyncConnection, op: Op[T]) -> Op[T]:
                 batch = [locks.BEGIN, *batch, COMMIT]
             elif batch and batch[-1].text == locks.SNAPSHOT:
                 batch = [*batch, locks.allow_idling()]
-            batch = op.send((yield from _waiting(conn, batch)))
+            batch = op.send((yield from _waiting(conn, batch, since)))
     except StopIteration as stop:
         result: T = stop.value
         return result
@@ -127,9 +128,11 @@ def _is_strict(conn: Connection | AsyncConnection) -> Op[bool]:
     return _strict[conn]
 
 
-def _waiting(conn: Connection | AsyncConnection, batch: Sequence[Sql]) -> Op[list[Any]]:
+def _waiting(
+    conn: Connection | AsyncConnection, batch: Sequence[Sql], since: float
+) -> Op[list[Any]]:
     """Run a batch. If it begins a transaction and its lock stays taken, see to the holder."""
-    evict, tries = locks.eviction(batch), 0
+    evict = locks.eviction(batch)
     while True:
         try:
             for part in _parts(conn, batch):
@@ -138,16 +141,19 @@ def _waiting(conn: Connection | AsyncConnection, batch: Sequence[Sql]) -> Op[lis
         except errors.LockNotAvailable as error:
             if evict is None:
                 raise
-            if (tries := tries + 1) == locks.TRIES:
-                raise errors.LockNotAvailable(_LOCKED) from error
+            late = error if locks.is_late(since) else None
         yield _ROLLBACK
+        evicted = []
         with suppress(EvidenceError):  # This role may not end that session.
-            yield [evict]
+            evicted = yield [evict]
+        if late and not evicted:
+            raise errors.LockNotAvailable(_LOCKED) from late
 
 
-def run(conn: Connection, op: Op[T]) -> T:
+def run(conn: Connection, op: Op[T], since: float | None = None) -> T:
+    """`since` is when the caller began to wait for its turn."""
     check_usable(conn)
-    op = _adapted(conn, op)
+    op = _adapted(conn, op, since or time.monotonic())
     try:
         batch = next(op)
         while True:
@@ -175,9 +181,9 @@ def _execute(conn: Connection, batch: Sequence[Sql]) -> Any:
     return cursor.fetchall() if cursor.description else []
 
 
-async def arun(conn: AsyncConnection, op: Op[T]) -> T:
+async def arun(conn: AsyncConnection, op: Op[T], since: float | None = None) -> T:
     check_usable(conn)
-    op = _adapted(conn, op)
+    op = _adapted(conn, op, since or time.monotonic())
     try:
         batch = next(op)
         while True:
@@ -217,7 +223,7 @@ class _ThreadLocks:
     def __call__(self, thread: str | None) -> Any:
         if thread is None:
             return nullcontext()
-        with self._guard:
+        with collector.holding(self._guard):
             return self._locks.setdefault(thread, self._make())
 
 
@@ -231,9 +237,10 @@ class Driver(Database):
         self.connect, self._lock = connect, _ThreadLocks(threading.Lock)
 
     def run(self, op: Op[T], thread: str | None = None) -> T:
+        since = time.monotonic()
         turn = nullcontext() if thread is None else collector.holding(self._lock(thread))
         with turn, self.connect() as conn:
-            return run(conn, op)
+            return run(conn, op, since)
 
 
 class AsyncDriver(OnLoop):
@@ -250,8 +257,9 @@ class AsyncDriver(OnLoop):
         return bool(self._lock(thread).locked())
 
     async def _run(self, op: Op[T], thread: str | None) -> T:
+        since = time.monotonic()
         async with self._lock(thread), self.connect() as conn:
-            return await arun(conn, op)
+            return await arun(conn, op, since)
 
 
 def prepare_if_direct(conn: Connection | AsyncConnection) -> Op[None]:

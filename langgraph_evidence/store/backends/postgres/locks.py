@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import time
 from collections.abc import Sequence
 
 from langgraph_evidence.store import lease
@@ -11,8 +12,6 @@ from langgraph_evidence.store.ops import Sql
 BEGIN = Sql("BEGIN ISOLATION LEVEL READ COMMITTED")
 """At this level the next statement sees what the last holder of the lock committed."""
 SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
-TRIES = 8
-"""How often a lock is waited for, each time for a sixth of a lease's term."""
 
 # The settings last for this transaction. It encodes values between its statements, so a short
 # limit on idling would refuse a large state. The second `lock_timeout` is for rows and tables.
@@ -49,6 +48,11 @@ def eviction(batch: Sequence[Sql]) -> Sql | None:
     if len(batch) < 2 or batch[1].text != _TAKE:
         return None
     return Sql(_EVICT, (batch[1].params[1], _terms(1)), once=True)
+
+
+def is_late(since: float) -> bool:
+    """Whether to give up. A holder that had stalled when the wait began is evicted before this."""
+    return time.monotonic() > since + lease.SECONDS * 7 / 6
 
 
 def _terms(count: float) -> str:
