@@ -38,6 +38,7 @@ MIX = {
     "postgres": [*_ANYWHERE, "prune", "cut", "restart", "lose_commit", *["lose_answer"] * 2],
     "sqlite": [*_ANYWHERE, "fill_disk", "fill_disk"],
 }
+_PLACES = {"stall": (0, 0.1), "cut": (0.6, 1), "restart": (0.6, 1)}
 _HOLDS_LOCK = """SELECT 1 FROM pg_locks JOIN pg_stat_activity USING (pid)
 WHERE locktype = 'advisory' AND granted AND application_name = 'worker{}'"""
 
@@ -59,7 +60,7 @@ class _Hang(Exception):
 class _Stopped(NamedTuple):
     until: float
     thread: int | None
-    """A thread that the other workers must finish first."""
+    """A thread in which another worker must then pay, unless it is finished."""
 
 
 def run(database, faults, seed, directory, minutes=math.inf, without=()):
@@ -97,7 +98,7 @@ class _Trial:
         self.board = self.context.RawValue(worker.Board)
         self.board.open[:] = range(OPEN_THREADS)
         self.threads, self.lives = OPEN_THREADS, itertools.count()
-        self.workers, self.stopped = {}, {}
+        self.workers, self.stopped, self.last_paid = {}, {}, {}
         # A short message is one atomic write, so a killed worker leaves no half of one.
         self.inside, self.outside = self.context.Pipe(duplex=False)
         self.listener = threading.Thread(target=self._listen, daemon=True)
@@ -113,6 +114,7 @@ class _Trial:
         match news:
             case app.Payment():
                 self.payments.append(news)
+                self.last_paid[news.thread] = time.monotonic()
             case app.Signature():
                 self.signatures.append(news)
             case worker.Failure():
@@ -152,7 +154,8 @@ class _Trial:
         while not (result := happened()):
             now = time.monotonic()
             for number, stop in list(self.stopped.items()):
-                if now > stop.until and stop.thread not in self.board.open:
+                taken_over = self.last_paid.get(f"t{stop.thread}", 0) > stop.until
+                if taken_over or (now > stop.until and stop.thread not in self.board.open):
                     self._signal(number, signal.SIGCONT)
                     del self.stopped[number]
             if now > deadline:
@@ -160,14 +163,14 @@ class _Trial:
                     self._signal(number, signal.SIGUSR1)  # It prints its stacks.
                     time.sleep(0.2)
                 raise _Hang(f"no {what} in {PATIENCE} s; stopped workers: {self.stopped}")
-            time.sleep(0.005)
+            time.sleep(0.01)
         return result
 
     def strike(self, mix, faults, deadline):
         for number in range(WORKERS):
             self._start(number)
         self._await("payment", lambda: self.payments)
-        decks = [self.rng.sample(mix, len(mix)) for _ in range(0, faults, len(mix))]
+        decks = [sorted(mix, key=self._place) for _ in range(0, faults, len(mix))]
         for fault in itertools.islice(itertools.chain.from_iterable(decks), faults):
             if time.monotonic() > deadline:
                 break
@@ -178,6 +181,10 @@ class _Trial:
         self._await("end of upkeep", lambda: not any(desk.order for desk in self.board.desks))
         self.board.closing = True
         self._await("end of work", lambda: not any(w.is_alive() for w in self.workers.values()))
+
+    def _place(self, fault):
+        """Shuffles a deck. A stall comes first, and what must wait for its end comes late."""
+        return self.rng.uniform(*_PLACES.get(fault, (0, 1)))
 
     def _let_work(self):
         """So that each fault finds the application running again."""
@@ -212,12 +219,12 @@ class _Trial:
         self.stopped[number] = _Stopped(time.monotonic() + self.rng.uniform(0, 0.1), None)
 
     def stall(self):
-        """SIGSTOP until the lease has lapsed, and the others have finished the worker's thread."""
+        """SIGSTOP until the lease has lapsed, and another worker has taken the thread over."""
         self._await_stalls()
         number = self._freeze()
         # Nothing can take SQLite's one lock from a stopped process.
-        must_finish = self.board.desks[number].thread if self.database == "postgres" else None
-        self.stopped[number] = _Stopped(time.monotonic() + 1.1 * LEASE_SECONDS, must_finish)
+        taken = self.board.desks[number].thread if self.database == "postgres" else None
+        self.stopped[number] = _Stopped(time.monotonic() + 1.1 * LEASE_SECONDS, taken)
 
     def _freeze(self):
         """Stop a worker. Every other time, try a few moments to find it inside a transaction."""
