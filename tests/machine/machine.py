@@ -89,6 +89,12 @@ class GateMachine(RuleBasedStateMachine):
         given = {"amount": amount, "order": "A"}
         self.run(lambda: self.world.invoke(given, actor), self.on_a_new_branch(mishap))
 
+    @precondition(lambda self: self.world.can_leave_a_stream())
+    @rule(amount=AMOUNTS, actor=ASKERS)
+    def leave_a_stream_at_its_pause(self, amount, actor):
+        self.model.start(actor, max((id for id, _ in self.world.checkpoints(1)), default=""))
+        self.run(lambda: self.world.stream_to_the_pause({"amount": amount, "order": "A"}, actor))
+
     @precondition(lambda self: not self.model.at_gate)
     @rule(actor=ASKERS)
     def ask_again(self, actor):

@@ -24,6 +24,7 @@ from tests.support import exports
 from tests.support.backend import Backend, thread
 from tests.support.keys import Key
 from tests.support.postgres import fresh_schema
+from tests.support.waiting import eventually
 
 THREAD = "t"
 RETRY = RetryPolicy(initial_interval=0, jitter=False, retry_on=ConnectionError)
@@ -231,6 +232,18 @@ class World:
 
     def invoke(self, given, actor, checkpoint=None):
         self.backend.invoke(self.graph, given, _config(actor, checkpoint))
+
+    def can_leave_a_stream(self):
+        """Under "exit", nothing is saved until the stream is closed."""
+        return not self.backend.is_async and self.setup.durability != "exit"
+
+    def stream_to_the_pause(self, given, actor):
+        """The stream stays open until the game ends."""
+        stream = self.graph.stream(given, _config(actor), durability=self.setup.durability)
+        self.stack.callback(stream.close)
+        if any("__interrupt__" in chunk for chunk in stream):
+            runs = self.saver._evidence.writer.open_runs
+            eventually(lambda: all(run.is_let_go() for run in runs.copy()))
 
     def resume(self, receipt, actor):
         self.backend.resume(self.graph, receipt, _config(actor))
