@@ -25,6 +25,7 @@ from langgraph_evidence.verify.report import Finding, need
 
 _NEVER = "~"  # It sorts after every time.
 _MOVED = "it counts a key for someone who got that key after it had signed"
+_LATE = "its pass is dated in time, but a signature or an earlier row is dated after it expired"
 _REPEATED = (
     "one approval let the action through again, though it had returned or was not "
     "declared safe to repeat at first"
@@ -227,7 +228,10 @@ class Approvals:
             self.findings.append(asked.finding("moved_key", _MOVED))
 
     def _weigh_pass(self, row: Row, asked: Asked, now: str) -> None:
-        rejected = self._rejected[asked.case.header.name]
+        header, rejected = asked.case.header, self._rejected[asked.case.header.name]
+        last = max([now, *(receipt.statement["time"] for receipt in asked.case.receipts)])
+        if header.rule.band == "halt" and header.expires and last > later(header.expires, SKEW):
+            self.findings.append(asked.finding("late_approval", _LATE))
         self.findings += findings.after_rejection(asked, rejected, self.order.checkpoints.values())
         self.findings += findings.outside(asked, self.yours, self._approvers(asked, now), row.time)
 

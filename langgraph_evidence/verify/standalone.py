@@ -325,6 +325,9 @@ class Check:
                 late = row["time"] >= (header["expires"] or "~")
                 in_time = not (late or case.closed)
                 need(in_time, "an action passed on a request that was closed or expired")
+                last = max([now, *(statement["time"] for statement, _ in case.filed)])
+                if header["expires"] and last > later(header["expires"], SKEW):
+                    self.audit.find("late_approval", self.thread, row["request"], LATE)
                 need(row.get("idempotent") or row["attempt"] == 1, "one signature was used twice")
                 if case.counted[0][0] != "approve":
                     enough = case.counted[1][0] == "approve"
@@ -568,6 +571,7 @@ NO_RULE: Json = {"name": None, "action": None, "when": {}, "band": "deny"}
 NO_RULE |= {"roles": [], "quorum": 1, "expires": None}
 ORDERINGS = {"lt": operator.lt, "lte": operator.le, "gt": operator.gt, "gte": operator.ge}
 UNKNOWN = object()
+LATE = "its pass is dated in time, but a signature or an earlier row is dated after it expired"
 MOVED = "it counts a key for someone who got that key after it had signed"
 
 

@@ -359,3 +359,21 @@ def test_a_review_by_someone_whom_only_the_log_gives_the_role_is_found(record, k
     signer_and_review = [("outside_policy", record.last)] * 2
     assert record.verdicts(keys.policy_text()).findings() == signer_and_review
     assert record.verdicts(keys.policy_text(), promoted).findings() == []
+
+
+@pytest.mark.parametrize("late", ["signature", "earlier row"])
+@pytest.mark.parametrize(("minutes", "found"), [(64, False), (66, True)])
+def test_a_pass_that_is_dated_back_to_before_its_expiry_is_found(
+    record, keys, let_pass, monkeypatch, late, minutes, found
+):
+    brief = keys.policy_text(RULES.replace('"large-refund"', '"large-refund"\nexpires = "1h"'))
+    record.request(LARGE, under=brief)
+    now = from_now(seconds=1)
+    if late == "signature":
+        let_pass(minutes=minutes)
+    else:
+        record.append("refused", code="busy", time=from_now(minutes=minutes))
+    record.signed(keys.lead, under=brief, time=now)
+    monkeypatch.undo()
+    record.approved(under=brief).note("pass", brief, attempt=1)
+    assert record.verdicts().findings() == [("late_approval", record.last)] * found
