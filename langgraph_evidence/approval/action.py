@@ -35,6 +35,7 @@ MAX_BYTES = 1_000_000  # Keys and text, as UTF-8.
 MAX_EXPONENT = 1_000  # A decimal or a large integer is written out in full.
 
 _NAMES = (UUID, PurePath, AnyUrl, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
+_UNREADABLE = (bytes, bytearray, memoryview, Secret, SecretStr, SecretBytes)
 _DURATION = TypeAdapter(timedelta)
 
 
@@ -62,6 +63,8 @@ class _Copier:
 
     def copy(self, value: object, path: Path) -> Json:
         while isinstance(value, Enum | RootModel):
+            if isinstance(value, RootModel) and len(list(self.members(value, path) or ())) > 1:
+                self.refuse(path, "has an attribute beside its root; use a model with fields")
             value = value.value if isinstance(value, Enum) else value.root
         members = self.members(value, path)
         if members is None and not isinstance(value, list | tuple | deque | Set):
@@ -113,7 +116,7 @@ class _Copier:
                 continue
             if not name.startswith("_"):
                 yield name, item
-            elif item is not None and item != _default(kind, name):
+            elif item != _default(kind, name):
                 self.refuse((*path, name), "is private, so an approver cannot see it; use a field")
 
     def mapping(self, members: Iterable[tuple[object, object]], path: Path) -> Json:
@@ -154,7 +157,7 @@ class _Copier:
 
 
 def _is_data(value: object) -> bool:
-    plain = (str, int, float, Decimal, date, time, timedelta, Enum, *_NAMES)
+    plain = (str, int, float, Decimal, date, time, timedelta, Enum, *_NAMES, *_UNREADABLE)
     containers = (Mapping, list, tuple, deque, Set, BaseModel)
     return value is None or isinstance(value, plain + containers) or dataclasses.is_dataclass(value)
 

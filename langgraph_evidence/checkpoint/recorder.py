@@ -170,7 +170,8 @@ class Recorder:
             if source == "update" or (source == "input" and run is None):
                 root = yield from txn.query(txn.tables.latest())
                 latest = (yield from txn.tables.latest(item.ns)) if item.ns else root
-                fields["fork"] = latest != (item.parent or "") or None
+                fields["rolled_back"] = back = yield from state_rows.rolled_back_to(txn)
+                fields["fork"] = bool(back) or latest != (item.parent or "") or None
             if run is None or source == "update":
                 actor, reason = compat.actor(configurable), configurable.get("reason")
                 fields["actor"] = txn.value(actor)

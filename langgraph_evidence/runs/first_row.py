@@ -13,6 +13,7 @@ from langgraph_evidence import compat
 from langgraph_evidence.record.encode import Typed, storable
 from langgraph_evidence.requests import askers, delivery
 from langgraph_evidence.runs.start import Given, Loaded
+from langgraph_evidence.runs.state_rows import rolled_back_to
 from langgraph_evidence.store import requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
@@ -44,7 +45,9 @@ class FirstRow:
         given, actor = self.given, self.actor
         app, reason = self.configurable.get("app_version"), self.configurable.get("reason")
         starts = new_input = given.kind == "input"
-        forks = None if new_input else (yield from self._forks_from(txn))
+        is_newest = txn.root is not None and txn.root == self.loaded.newest
+        back = None if is_newest else (yield from rolled_back_to(txn))
+        forks = None if new_input else ((yield from self._forks_from(txn)) or back)
         if given.kind == "none" and actor is not None and not self.loaded.resumes:
             starts = yield from askers.nobody_yet(txn)
         asks = starts or given.edits or bool(forks) or (yield from self._answers_question(txn))
@@ -58,6 +61,7 @@ class FirstRow:
             given=given.kind,
             edits=given.edits or None,
             forks=forks,
+            rolled_back=back,
             asks=None if actor is None else asks,
             actor=txn.value(actor),
             reason=txn.value(None if reason is None else str(reason)),

@@ -107,6 +107,15 @@ def add_writes(
     )
 
 
+def rolled_back_to(txn: Txn) -> Op[str | None]:
+    """The checkpoint at which the thread stands, if someone has deleted the newer ones."""
+    last = (yield from txn.query(read.last_root_checkpoint(txn.thread))) if txn.seq else None
+    if not isinstance(last, kinds.Checkpoint) or "checkpoint" not in last.fields:
+        return None
+    latest = yield from txn.query(txn.tables.latest())
+    return latest if "" < latest < last.checkpoint else None
+
+
 def adopt(txn: Txn) -> Op[None]:
     """Log the state that LangGraph's own saver left in this thread, if the log does not have it."""
     if (latest := (yield from txn.query(txn.tables.latest()))) in ("", txn.root):

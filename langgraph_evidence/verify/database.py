@@ -70,6 +70,9 @@ class Verification:
                     "have removed what was wrong"
                 )
                 self.report.findings.append(Finding("erased_unverified", thread, None, message))
+            for seq in checked.order.rolled_back:
+                message = f"thread {thread!r} had lost its newest checkpoints before row {seq}"
+                self.report.findings.append(Finding("rolled_back", thread, None, message))
             cases = yield from self._check_approvals(thread, checked)
             values = None if checked.encrypted else checked.values
             if checked.encrypted:

@@ -34,6 +34,8 @@ class OrderCheck:
         """The last row that erased all of the thread's content, or 0."""
         self.unverified: list[int] = []
         """The erasures which say that the thread did not verify before them."""
+        self.rolled_back: list[int] = []
+        """The rows which say that the thread's newest checkpoints had been deleted."""
         self.step_outside_run = False
         self.checkpoints: MutableMapping[int, Row] = new_map()
         """The checkpoints since the thread's first request."""
@@ -52,6 +54,8 @@ class OrderCheck:
         need(known and shaped, "it is of no kind that a log has")
         need(_TIME.fullmatch(row.time), "its time is malformed")
         self.now = max(self.now, row.time)
+        if "rolled_back" in row.fields:
+            self.rolled_back.append(row.seq)
         if not isinstance(row, kinds.Upkeep):
             self._content.update(dict.fromkeys(references))
         if isinstance(row, kinds.Checkpoint) and self._requests:

@@ -177,6 +177,9 @@ class Check:
         for self.seq, fault in order.faults(thread):
             raise Fault(fault)
         self.audit.erased_unverified(self.thread, order.unverified)
+        for seq in order.rolled_back:
+            message = f"thread {self.thread!r} had lost its newest checkpoints before row {seq}"
+            self.audit.find("rolled_back", self.thread, None, message)
         self.file, self.seq = "values.jsonl", None
         for self.line, digest in enumerate(thread.bodies, values_before + 1):
             if digest in thread.withheld:
@@ -1005,6 +1008,7 @@ class Order:
         self.live = set[str]()  # The values in use, except the reasons for holds and erasures.
         self.steps: list[Json] = []  # The checkpoints after a request, except for edits.
         self.unverified: list[int] = []  # The erasures which say that the thread did not verify.
+        self.rolled_back: list[int] = []  # The rows which say that checkpoints were deleted.
         self.emptied = 0  # The last row that erased the whole thread.
 
     def check(self, row: Json, references: Sequence[str]) -> None:
@@ -1013,6 +1017,7 @@ class Order:
         known = kind in (OF_REQUESTS if "request" in row else OF_THREADS)
         need(known and ("writes" in row) == (kind in OF_TASKS), "it is of no kind that a log has")
         need(TIME.fullmatch(row["time"]), "its time is malformed")
+        self.rolled_back += [row["seq"]] * ("rolled_back" in row)
         if kind == "erased":
             self.erase(row)
         elif kind in ("hold", "unhold"):

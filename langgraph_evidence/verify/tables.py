@@ -164,7 +164,9 @@ def _needed(logged: Projection) -> Iterator[tuple[str, str]]:
         newest[ns] = max(id, newest.get(ns, ""))  # Ids sort by time.
     for ns, id in newest.items():
         parts = ns.split("|")
-        around = (newest.get("|".join(parts[:depth]), "") for depth in range(len(parts)))
+        # A task's further subgraphs are numbered, as in `node:id|1`. Its first is not around them.
+        depths = [depth for depth, part in enumerate(parts) if not (depth and part.isdigit())]
+        around = (newest.get("|".join(parts[:depth]), "") for depth in depths)
         # A task's subgraph is over once a graph around it has taken a step. A subgraph with no
         # task's id in its namespace keeps its state, until the thread starts empty again.
         if id >= (max(around) if ":" in ns else logged.began):

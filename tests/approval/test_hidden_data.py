@@ -6,7 +6,7 @@ from enum import Enum
 from functools import cached_property
 
 import pytest
-from pydantic import BaseModel, PrivateAttr
+from pydantic import BaseModel, PrivateAttr, RootModel, SecretStr
 
 from langgraph_evidence import GateError
 from langgraph_evidence.approval.action import to_json
@@ -72,3 +72,24 @@ def test_the_class_of_a_key_counts():
 @pytest.mark.parametrize("forged", [7, {"Order": 7}, {"Order": [[]]}])
 def test_classes_that_cannot_be_read_count_as_changed(forged):
     assert "cannot be read" in swapped(forged, {})
+
+
+class Amounts(RootModel[list[int]]):
+    _cap: int | None = 100
+
+
+@pytest.mark.parametrize(
+    ("value", "name", "data"),
+    [
+        (Order("A-1"), "body", b"pay 50000"),
+        (Order("A-1"), "_body", b"pay 50000"),
+        (Order("A-1"), "account", SecretStr("DE02")),
+        (Amounts([1]), "_cap", 50_000),
+        (Amounts([1]), "_cap", None),
+    ],
+)
+def test_data_that_cannot_be_shown_is_refused_wherever_an_object_keeps_it(value, name, data):
+    to_json(value)
+    setattr(value, name, data)
+    with pytest.raises(GateError, match=name):
+        to_json(value)

@@ -61,6 +61,8 @@ ROWS = {
         F("append new input by someone else", waiting, NEW, NEW,
           lambda f: f.repeat("run", run="f" * 16, actor=f.value("clerk"))
                      .set("evidence_threads.askers", repr(f.value(["clerk"])["$ref"]))),
+        F("append one that says the thread was rolled back", paid, FINDING, FINDING,
+          lambda f: f.append("run", run="f" * 16, given="none", rolled_back=OTHER)),
         F("append it again with another actor", paid, PROBLEM, PROBLEM,
           lambda f: f.repeat("run", 0, actor=f.value(LIE))),
         F("change the actor before a signature", paid, PROBLEM, PROBLEM,

@@ -18,7 +18,7 @@ from langgraph_evidence import EvidenceError
 from langgraph_evidence.verify import timestamps
 from tests.support.docs import blocks
 from tests.support.exports import check
-from tests.support.programs import REPOSITORY, need
+from tests.support.programs import need
 
 AUTHORITY = """
 [tsa]
@@ -173,8 +173,7 @@ def expire_root(directory, out, end):
     time.sleep(max(0, end.timestamp() + 1 - time.time()))
 
 
-@pytest.mark.parametrize("page", ["reference/auditing.md"])
-def test_a_timestamp_outlives_its_certificate(desk, keys, authority, tmp_path, page):
+def test_a_timestamp_outlives_its_certificate(desk, keys, authority, tmp_path):
     desk.put("a", note="a")
     desk.ledger.seal(keys.stranger, seal := tmp_path / "seal", timestamp=authority[0])
     desk.ledger.export(tmp_path / "out")
@@ -183,7 +182,7 @@ def test_a_timestamp_outlives_its_certificate(desk, keys, authority, tmp_path, p
     expire_root(tmp_path, folder / "authority.pem", reply.tst_info.gen_time + timedelta(seconds=1))
     assert desk.ledger.verify(seal=seal, timestamp_ca=folder / "authority.pem").ok
 
-    [text] = (one.text for one in blocks(REPOSITORY / "docs" / page) if "openssl ts" in one.text)
+    [text] = (one.text for one in blocks(folder.parent / "FORMAT.md") if "openssl ts" in one.text)
     commands = "".join(step for step in text.split("$ ") if "openssl" in step)
 
     def printed(script):

@@ -1,17 +1,20 @@
 """LangGraph's tables after a team's own clean-up job."""
 
 import operator
+import threading
 from typing import Annotated, TypedDict
 
 import pytest
+from langchain_core.runnables.config import ContextThreadPoolExecutor
 from langgraph.channels import DeltaChannel
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, interrupt
 
-from tests.support.backend import thread
+from tests.support.backend import TIMEOUT, thread
 from tests.support.erasing import EMAIL, places
 from tests.support.graphs import extend, stock_content, stock_tables
 from tests.support.trimming import remove, trim
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 NEWEST = "checkpoint_id = (SELECT max(checkpoint_id) FROM checkpoints WHERE checkpoint_ns = '')"
@@ -137,3 +140,44 @@ def test_a_delta_channel_needs_its_checkpoints_back_to_the_last_snapshot(backend
         verdicts.append(backend.ledger.verify().ok)
         assert verdicts[-1] == (graph.get_state(thread()).values == whole)
     assert set(verdicts) == {True, False}
+
+
+@pytest.mark.parametrize("how", ["run", "edit"])
+def test_a_thread_that_was_rolled_back_goes_on_as_a_fork(shop, backend, tmp_path, how):
+    graph, own = shop.refund_graph(), thread(actor="finance-lead")
+    shop.ask(graph, 4000, own)
+    paused = backend.get_state(graph).config["configurable"]["checkpoint_id"]
+    backend.invoke(graph, {"amount": 1}, thread(actor="bob"))
+    for table in stock_tables(backend)[:2]:
+        backend.sql(f"DELETE FROM {table} WHERE checkpoint_id > '{paused}'")
+    if how == "edit":
+        shop.edit(graph, {"note": "again"}, thread(actor="bob"))
+    asked = shop.pause(graph, None, thread(actor="bob"))
+    assert shop.refused(graph, shop.sign(asked)).code == "self_approval"
+    backend.invoke(graph, {"amount": 1})
+    for report in (backend.ledger.verify(), backend.ledger.export(tmp_path / "export")):
+        assert {finding.code for finding in report.findings} == {"rolled_back"}
+
+
+def test_a_finished_subgraph_beside_a_paused_one_is_needed(backend):
+    finished = threading.Event()
+
+    def after_the_other(state):
+        assert finished.wait(TIMEOUT)
+        return note(state)
+
+    first, second = graph_of(None, after_the_other, ask), graph_of(None, note)
+
+    def both(state):
+        with ContextThreadPoolExecutor() as threads:
+            paused = threads.submit(first.invoke, {})
+            eventually(lambda: backend.sql("SELECT 1 FROM checkpoints WHERE checkpoint_ns != ''"))
+            second.invoke({})
+            finished.set()
+            return paused.result()
+
+    backend.invoke(graph_of(backend.saver, both), {})
+    sound(backend)
+    for table in stock_tables(backend):
+        backend.sql(f"DELETE FROM {table} WHERE checkpoint_ns LIKE '%|1'")
+    assert "needs it to go on" in str(backend.ledger.verify().problems)
