@@ -228,9 +228,13 @@ class Recorder:
         for thread in map(str, threads):
             if (yield from self.writer.ask(log.read(erase.knows(log.backend, thread)))):
                 whole = Selection("The thread was deleted.", thread)
-                yield from self.writer.commit(thread, partial(erase_thread, log, whole, result))
+                work = partial(erase_thread, log, whole, result)
+                write = log.write(thread, self.writer.session.policy, work)
+                yield from self.writer.ask(erase.mending_secret(thread, write), thread)
         with noting_uncleared(log.backend, result):
             yield from self.writer.ask(log.backend.clear_copies())
+        for problem in result.unverified:
+            warnings.warn(f"{problem}; it was erased all the same", RuntimeWarning, stacklevel=2)
         if result.uncleared:
             warnings.warn(result.uncleared, RuntimeWarning, stacklevel=2)
         if result.blocked:

@@ -17,6 +17,7 @@ from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import NewMap
 from langgraph_evidence.store import read
 from langgraph_evidence.store.cipher import NO_KEY, WRONG_KEY, Cipher, NeedsKey
+from langgraph_evidence.store.erase import may_be_secret
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.verify.report import MALFORMED
 
@@ -52,6 +53,10 @@ class Contents:
             with suppress(EvidenceError):
                 if wanted(body) and (row := Row(self.thread, seq, body)).fields:
                     yield row
+
+    def has_checkpoint(self, id: str) -> bool:
+        rows = self.rows(lambda body: f'"checkpoint":"{id}"' in body)
+        return any(row.kind == "checkpoint" for row in rows)
 
     def load_rows(self) -> Op[None]:
         pages = read.row_pages(self.thread, strays=True)
@@ -91,7 +96,7 @@ class Contents:
         while page := (yield from pages.next()):
             for digest, salt, body in page:
                 self._add(cipher, Value(digest, _text(salt), _text(body)))
-        if encrypted and (self.undecrypted or self.secret_is_damaged):
+        if encrypted and (self.undecrypted or (self.secret_is_damaged and may_be_secret(secret))):
             self.require_key(cipher)
 
     def _add(self, cipher: Cipher, stored: Value) -> None:

@@ -131,7 +131,8 @@ def _erase(
         with suppress(_Outdated):
             return session.db.run(write, thread)
         plan = None
-    session.write(thread, partial(erase_thread, log, selection, result))
+    write = log.write(thread, policy, partial(erase_thread, log, selection, result))
+    session.db.run(erase.mending_secret(thread, write), thread)
 
 
 def erase_thread(
@@ -145,7 +146,7 @@ def erase_thread(
     elif plan.version != (yield from erase.version(log, txn.thread)):
         raise _Outdated
     found = plan.result
-    if found.threads and lease.in_force(txn):
+    if found.threads and lease.in_force(txn, selection.began):
         why = "a run is at a gate in it; erase again when the run has ended"
         found = Erasure(blocked=[Problem(txn.thread, None, why)])
     elif found.threads:
@@ -240,16 +241,15 @@ def _policies(given: Policy | None, contents: Contents) -> Op[list[Policy]]:
 
 
 def _last_activity(contents: Contents, tables: LangGraphTables) -> Op[str]:
-    if contents.last_activity:
+    """LangGraph's own saver may have written to the thread since its last row."""
+    if not (latest := (yield from tables.latest())) or contents.has_checkpoint(latest):
         return contents.last_activity
-    if not (latest := (yield from tables.latest())):
-        return ""
     # LangGraph's checkpoint ids are UUIDs of version 6, which count 100 ns steps from this day.
     digits = UUID(latest).hex
     if digits[12] != "6":
-        raise EvidenceError("it has no rows, and its checkpoint's id does not tell its age")
+        raise EvidenceError("its newest checkpoint has no row, and its id does not tell its age")
     elapsed = timedelta(microseconds=int(digits[:12] + digits[13:16], 16) // 10)
-    return timestamp(datetime(1582, 10, 15, tzinfo=UTC) + elapsed)
+    return max(contents.last_activity, timestamp(datetime(1582, 10, 15, tzinfo=UTC) + elapsed))
 
 
 def _problems(log: Log, contents: Contents) -> Op[list[Problem]]:

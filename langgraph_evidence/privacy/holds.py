@@ -43,7 +43,8 @@ def change(session: Session, thread: str, kind: str, reason: str) -> None:
         txn.append(kind, reason=txn.value(text), unrecorded=not txn.seq or None)
 
     session.read(require_thread(session.log, thread))
-    session.write(thread, work)
+    write = session.log.write(thread, session.policy, work)
+    session.db.run(erase.mending_secret(thread, write), thread)
 
 
 def listed(cipher: Cipher) -> Op[list[dict[str, Json]]]:

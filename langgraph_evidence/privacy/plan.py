@@ -102,7 +102,10 @@ def texts(
         scrubber.finder = Finder(anywhere | gone, words)
         removals.left = contents.new_map()
         for digest, body in bodies.items():
-            if (new := _remainder(scrubber, digest, digest in contents.changed)) != body:
+            changed, use = digest in contents.changed, scrubber.uses.get(digest)
+            if changed and not containing and use and use.role == Role.PERSONAL:
+                removals.left[digest] = None
+            elif (new := _remainder(scrubber, digest, changed)) != body:
                 removals.left[digest] = new
         kept = {values.salts[digest] for digest in salted if digest not in removals.left}
         if not removals.left or gone == salts - kept:
@@ -113,6 +116,12 @@ def texts(
     ):
         removals.remaining.append(
             f"{named} value(s) keep the text in the name of a class, field, channel, node or call"
+        )
+    rows_are_missing = len(contents.bodies) != max(contents.bodies, default=0)
+    if personal is not None and (scrubber.met_gap or rows_are_missing or contents.changed):
+        removals.remaining.append(
+            "the thread is damaged, so some personal fields may not be known as such; erase them "
+            "by their text, or erase the whole thread"
         )
     if short := short - {FLAG, ""}:
         removals.remaining.append(

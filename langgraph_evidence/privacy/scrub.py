@@ -54,6 +54,8 @@ class Scrubber(Walker):
     ) -> None:
         self.bodies, self.erased, self.keys = bodies, erased, keys
         self.finder = Finder()
+        self.met_gap = False
+        """Whether the survey came to a value that is missing."""
         self.chosen: Callable[[Sequence[str]], bool] = lambda texts: False
         """Whether the personal field with these texts goes, even if nothing is found in it."""
         self.names: set[str] = set()
@@ -86,6 +88,8 @@ class Scrubber(Walker):
             self.value(parse_value(digest, body), use)
         elif remainder := self.erased.get(digest):
             self._todo.append((remainder, use))
+        else:
+            self.met_gap |= digest not in self.erased
 
     def remainder(self, digest: str) -> str | None:
         """The new body; the same one if the value can stay; None if nothing is left."""

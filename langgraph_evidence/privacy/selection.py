@@ -20,6 +20,8 @@ class Selection:
     containing: str | None = None
     before: str | None = None
     personal: bool = False
+    began: str = field(default_factory=timestamp, compare=False)
+    """A lease that was in force then counts: on SQLite, the erasure keeps it from being renewed."""
 
     @classmethod
     def checked(

@@ -24,7 +24,8 @@ from langgraph_evidence.store.log import Txn, thread_lock
 from langgraph_evidence.store.ops import COMMIT, Op, Sql
 
 SECONDS = 30.0
-_QUIET_SECONDS = 0.2
+_QUIET_SECONDS, _GRACE_SECONDS = 0.2, 1.0
+_LET_GO = timestamp(datetime.fromtimestamp(0, UTC))
 _SET = "UPDATE evidence_threads SET lease = ?, lease_until = ? WHERE thread_id = ?"
 _HOLDER = "SELECT lease FROM evidence_threads WHERE thread_id = ?"
 _logger = logging.getLogger("langgraph_evidence")
@@ -77,8 +78,9 @@ def _after(share: float) -> str:
     return timestamp(datetime.now(UTC) + timedelta(seconds=SECONDS * share))
 
 
-def in_force(txn: Txn) -> bool:
-    return txn.lease is not None and txn.lease_until > txn.now and _alive(txn.lease)
+def in_force(txn: Txn, since: str | None = None) -> bool:
+    """Whether the thread's lease lasts beyond `since`, by default now."""
+    return txn.lease is not None and txn.lease_until > (since or txn.now) and _alive(txn.lease)
 
 
 class Lease:
@@ -95,6 +97,7 @@ class Lease:
         self._work: set[object] = set()
         self._worked = self._renewed = time.monotonic()
         self._abandoned: float | None = None
+        self._lapsed = "", 0.0, 0.0  # Another run's term, and when it was first and last seen.
         self._changing: threading.Thread | None = None
 
     def begins(self, work: object) -> None:
@@ -130,7 +133,7 @@ class Lease:
 
     def take(self, txn: Txn) -> bool:
         """Take the lease, or make sure of it. False if another run has it."""
-        if txn.lease != self.token and in_force(txn):
+        if txn.lease != self.token and (in_force(txn) or self._may_yet_be_renewed(txn)):
             return False
         if txn.lease != self.token or txn.lease_until < _after(1 / 2):
             txn.lease, txn.lease_until = self.token, _after(1)
@@ -146,6 +149,19 @@ class Lease:
                 _renewing.add(id(self.db))
                 threading.Thread(None, _keep, "evidence-leases", [self.db], daemon=True).start()
         return True
+
+    def _may_yet_be_renewed(self, txn: Txn) -> bool:
+        """A lease also lapses while an outage, or an erasure on SQLite, keeps its holder out.
+
+        So it is taken over only once this run has seen it lapsed for a moment, in quick tries.
+        """
+        if not in_force(txn, _LET_GO):
+            return False
+        now, (seen, first, last) = time.monotonic(), self._lapsed
+        if seen != txn.lease_until or now > last + _GRACE_SECONDS:
+            first = now
+        self._lapsed = txn.lease_until, first, now
+        return now < first + min(_GRACE_SECONDS, SECONDS / 30)
 
     def release(self, txn: Txn) -> None:
         if txn.lease == self.token:
@@ -170,26 +186,30 @@ class Lease:
             lapsed = now > self._abandoned + SECONDS
             return lambda: (lapsed or self._change(None)) and _held.pop(self.token, None)
         if self.is_let_go():  # The name stays, so that the run can tell if another came between.
-            return partial(self._change, _after(-1)) if self._until > _after(0) else None
+            return partial(self._change, lambda: _LET_GO) if self._until > _LET_GO else None
         if now > self._renewed + SECONDS / 4 and (self._work or self._worked > self._renewed):
-            self._renewed = now
-            return partial(self._change, _after(1))
+            return partial(self._renew, now)
         return None
 
-    def _change(self, until: str | None) -> bool:
+    def _renew(self, now: float) -> None:
+        if self._change(lambda: _after(1)):  # Otherwise it is tried again at the next turn.
+            self._renewed = now
+
+    def _change(self, term: Callable[[], str] | None) -> bool:
         """Set the end of the term, or with None release it, unless another run has taken it."""
 
-        def op() -> Op[bool]:
+        def op() -> Op[str]:
+            yield self.db.backend.lock(thread_lock(self.thread))
+            until = term and term()  # Only now, because the wait for the lock may have been long.
             new = (until and self.token, until, self.thread, self.token)
-            lock = self.db.backend.lock(thread_lock(self.thread))
-            holder = yield [*lock, Sql(f"{_SET} AND lease = ?", new), Sql(_HOLDER, (self.thread,))]
+            holder = yield [Sql(f"{_SET} AND lease = ?", new), Sql(_HOLDER, (self.thread,))]
             yield [COMMIT]
-            return holder == [(self.token,)]
+            return (until or "") if holder == [(self.token,)] else ""
 
         try:
-            self._until = (until or "") if self.db.run(op(), self.thread) else ""
+            self._until = self.db.run(op(), self.thread)
         except Exception as error:
-            if until:  # The run checks its lease before its next node, and at its next write.
+            if term:  # The run checks its lease before its next node, and at its next write.
                 _logger.warning("could not renew a lease: %s", type(error).__name__)
             return False
         return True

@@ -164,6 +164,8 @@ class Txn:
         self.thread, self.policy, self.now = thread, policy, timestamp()
         self.log_id, self.secret, self.askers, self.lease, self.lease_until = head[1:6]
         self.seq, self._last = head.seq or 0, head.body
+        if isinstance(self._last, bytes):  # Damage in SQLite, which must not stop an erasure.
+            self._last = bytes(self._last).decode(errors="replace")
         self.has_open_requests = bool(head.has_open_requests)
         self.root = memory.root if memory and memory.head.seq == head.seq else None
         """The id of the root graph's last recorded checkpoint, if this process knows it."""

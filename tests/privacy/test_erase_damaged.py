@@ -1,6 +1,9 @@
 """Damage never stops an erasure, and an erasure never hides damage."""
 
 import json
+from datetime import UTC, datetime
+from importlib import import_module
+from typing import TypedDict
 
 import pytest
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
@@ -11,6 +14,7 @@ from tests.support import cli
 from tests.support.backend import payloads, thread
 from tests.support.erasing import EMAIL, dump, places
 from tests.support.graphs import drop_triggers
+from tests.support.trimming import remove
 
 HOLDING = f"body LIKE '%{EMAIL}%'"
 DAMAGE = {
@@ -36,6 +40,8 @@ ONLY_SQLITE = {
     "unreadable table row": f"UPDATE checkpoints SET metadata = '<{EMAIL}', type = NULL",
     "not UTF-8": f"UPDATE evidence_values SET body = body || CAST(x'ff' AS TEXT) WHERE {HOLDING}",
     "bytes for text": "UPDATE evidence_rows SET body = CAST(body AS BLOB) WHERE seq = 2",
+    "bytes in the last row": "UPDATE evidence_rows SET body = CAST(body AS BLOB)",
+    "a secret that looks encrypted": "UPDATE evidence_threads SET secret = 'a:b'",
 }
 HOW = {
     "text": {"containing": EMAIL},
@@ -160,3 +166,47 @@ def test_a_missing_or_wrong_key_is_not_taken_for_damage(backend, keys):
     assert "1 value(s) cannot be decrypted" in result.remaining["t"][0]
     assert backend.get_state(graph).values["said"] == ["Sent to [erased]."]
     assert places(backend.db, "Sent to") == []
+
+
+@both
+def test_a_damaged_secret_stops_neither_lifting_a_hold_nor_erasing_on_delete(backend, keys):
+    paid(backend, keys)
+    backend.ledger.hold("t", reason="Disputed.")
+    backend.sql(DAMAGE["changed secret"])
+    backend.ledger.unhold("t", reason="Settled.")
+    backend.sql(DAMAGE["changed secret"])
+    with pytest.warns(RuntimeWarning, match="erased all the same"):
+        backend.open(erase_on_delete=True).delete_thread("t")
+    assert EMAIL not in str(backend.sql("SELECT body FROM evidence_values"))
+
+
+@one
+@pytest.mark.parametrize("lost", ["the value's form", "what refers to it"])
+def test_a_personal_erasure_says_when_damage_may_hide_a_field(backend, lost):
+    async def note(state):
+        return None
+
+    backend.invoke(backend.chain(TypedDict("Who", {"email": str}), note), {"email": EMAIL})
+    drop_triggers(backend)
+    remove(backend, "t")
+    refers = "DELETE FROM evidence_values WHERE body LIKE '%$personal%'"
+    backend.sql(DAMAGE["unreadable values"] if lost == "the value's form" else refers)
+    result = backend.ledger.erase(thread="t", personal=True, reason="Asked.")
+    assert "may not be known" in str(result.remaining["t"])
+    left = backend.sql(f"SELECT 1 FROM evidence_values WHERE {HOLDING}")
+    assert bool(left) == (lost == "what refers to it")
+
+
+@both
+def test_a_thread_that_langgraphs_own_saver_has_gone_on_with_is_not_old(backend):
+    async def note(state):
+        return state
+
+    backend.invoke(backend.chain(dict, note), {"n": 1})
+    cutoff = datetime.now(UTC)
+    name = "PostgresSaver" if backend.is_postgres else "SqliteSaver"
+    theirs = getattr(import_module(f"langgraph.checkpoint.{backend.kind}"), name)
+    graph = backend.chain(dict, note, saver=backend.enter(theirs.from_conn_string(backend.db)))
+    graph.invoke({"n": 2}, thread())
+    assert backend.ledger.erase(before=cutoff, reason="Old.").threads == []
+    assert graph.get_state(thread()).values == {"n": 2}

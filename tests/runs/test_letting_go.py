@@ -154,6 +154,19 @@ def test_a_paused_run_keeps_its_thread_while_another_of_its_nodes_works(shop, ba
     close()
 
 
+@SYNC
+def test_a_holder_that_was_kept_from_renewing_gets_a_moment_to_do_so(shop, backend):
+    graph = shop.refund_graph()
+    receipt = shop.sign(shop.ask(graph))
+    backend.sql(
+        f"UPDATE evidence_threads SET lease = 'other 1 run', lease_until = '{lease._after(-1)}'"
+    )
+    resuming = started(shop.refused, graph, receipt)
+    eventually(lambda: len(shop.rows("run")) == 2)  # It has made its first try.
+    backend.sql("UPDATE evidence_threads SET lease_until = '9999'")
+    assert (resuming.result(TIMEOUT).code, shop.paid) == ("busy", [])
+
+
 @pytest.mark.parametrize("taken", [False, True])
 def test_a_run_that_stood_still_goes_on_only_if_its_thread_is_still_its_own(
     shop, backend, monkeypatch, taken

@@ -33,6 +33,7 @@ def test_a_worker_on_another_host_keeps_its_thread_until_its_lease_lapses(
     lease_elsewhere(backend, 600)
     assert shop.refused(graph, receipt).code == "busy"
     assert shop.paid == []
+    monkeypatch.undo()
     lease_elsewhere(backend, -1)
     assert backend.resume_ready(graph)["t"]["status"] == "paid"
     assert shop.paid == [400]
