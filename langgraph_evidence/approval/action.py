@@ -35,6 +35,7 @@ MAX_BYTES = 1_000_000  # Keys and text, as UTF-8.
 MAX_EXPONENT = 1_000  # A decimal or a large integer is written out in full.
 
 _NAMES = (UUID, PurePath, AnyUrl, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
+_BUILT_IN = (str, int, float, Decimal, date, list, tuple, deque, set, frozenset, dict)
 _UNREADABLE = (bytes, bytearray, memoryview, Secret, SecretStr, SecretBytes)
 _DURATION = TypeAdapter(timedelta)
 
@@ -66,6 +67,8 @@ class _Copier:
             if isinstance(value, RootModel) and len(list(self.members(value, path) or ())) > 1:
                 self.refuse(path, "has an attribute beside its root; use a model with fields")
             value = value.value if isinstance(value, Enum) else value.root
+        if isinstance(value, _BUILT_IN) and self.where.startswith("action"):
+            self.check_subclass(value, path)
         members = self.members(value, path)
         if members is None and not isinstance(value, list | tuple | deque | Set):
             self.count_leaf()
@@ -80,6 +83,15 @@ class _Copier:
         if not result:
             self.count_leaf()
         return exact.Named(result) if members is not None and isinstance(value, tuple) else result
+
+    def check_subclass(self, value: Any, path: Path) -> None:
+        """A list, a number and their like are signed as such, so nothing may stand beside that."""
+        if dataclasses.is_dataclass(value):
+            self.refuse(path, "is a dataclass and a built-in type at once; pass one or the other")
+        for name, item in getattr(value, "__dict__", {}).items():
+            is_item = isinstance(value, dict) and name in value and value[name] is item
+            if not (str(name).startswith("_") or is_item) and _is_data(item):
+                self.refuse((*path, name), "is an attribute of a built-in type; use a dataclass")
 
     def members(self, value: Any, path: Path) -> Iterable[tuple[object, object]] | None:
         """The keys and values of whatever becomes an object. No custom serializer is asked."""

@@ -172,6 +172,8 @@ class Recorder:
                 latest = (yield from txn.tables.latest(item.ns)) if item.ns else root
                 fields["rolled_back"] = back = yield from state_rows.rolled_back_to(txn)
                 fields["fork"] = bool(back) or latest != (item.parent or "") or None
+            elif source == "fork" and run is None:
+                fields["rolled_back"] = yield from state_rows.rolled_back_to(txn)
             if run is None or source == "update":
                 actor, reason = compat.actor(configurable), configurable.get("reason")
                 fields["actor"] = txn.value(actor)

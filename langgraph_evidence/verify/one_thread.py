@@ -67,6 +67,7 @@ def check_record(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
     log_id = yield from schema.log_id()
     checked = yield from _check_values(log, thread, counts)
     previous, suspect, pages = None, None, read.row_pages(thread)
+    was_deleted = False
     while page := (yield from pages.next()):
         for found in page:
             # `str`, because SQLite lets any column hold bytes. They then fail the checks.
@@ -81,7 +82,8 @@ def check_record(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
                 _check_row(row, columns, checked)
             except Broken as broken:
                 suspect = broken
-            if isinstance(row, kinds.Adopted) and row.horizon is None:
+            was_deleted |= isinstance(row, kinds.Deleted)
+            if isinstance(row, kinds.Adopted) and (row.horizon is None or was_deleted):
                 counts["gaps"] += 1
             previous = row
         counts["rows"] += len(page)

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import InitVar, dataclass
+from decimal import Decimal
 from enum import Enum
 from functools import cached_property
 
@@ -93,3 +94,17 @@ def test_data_that_cannot_be_shown_is_refused_wherever_an_object_keeps_it(value,
     setattr(value, name, data)
     with pytest.raises(GateError, match=name):
         to_json(value)
+
+
+@pytest.mark.parametrize(("base", "content"), [(Decimal, "5"), (list, [5]), (dict, {}), (str, "a")])
+def test_an_attribute_on_a_built_in_type_is_refused(base, content):
+    value = type("Tagged", (base,), {})(content)
+    assert to_json(value) == content
+    value.currency = "GBP"
+    with pytest.raises(GateError, match="currency"):
+        to_json(value)
+
+
+def test_a_dataclass_that_is_a_list_too_is_refused():
+    with pytest.raises(GateError, match="at once"):
+        to_json(dataclass(type("Batch", (list,), {}))())

@@ -142,7 +142,7 @@ def test_a_delta_channel_needs_its_checkpoints_back_to_the_last_snapshot(backend
     assert set(verdicts) == {True, False}
 
 
-@pytest.mark.parametrize("how", ["run", "edit"])
+@pytest.mark.parametrize("how", ["run", "edit", "copy"])
 def test_a_thread_that_was_rolled_back_goes_on_as_a_fork(shop, backend, tmp_path, how):
     graph, own = shop.refund_graph(), thread(actor="finance-lead")
     shop.ask(graph, 4000, own)
@@ -152,6 +152,8 @@ def test_a_thread_that_was_rolled_back_goes_on_as_a_fork(shop, backend, tmp_path
         backend.sql(f"DELETE FROM {table} WHERE checkpoint_id > '{paused}'")
     if how == "edit":
         shop.edit(graph, {"note": "again"}, thread(actor="bob"))
+    elif how == "copy":
+        shop.edit(graph, None, thread(actor="bob"), as_node="__copy__")
     asked = shop.pause(graph, None, thread(actor="bob"))
     assert shop.refused(graph, shop.sign(asked)).code == "self_approval"
     backend.invoke(graph, {"amount": 1})
@@ -181,3 +183,15 @@ def test_a_finished_subgraph_beside_a_paused_one_is_needed(backend):
     for table in stock_tables(backend):
         backend.sql(f"DELETE FROM {table} WHERE checkpoint_ns LIKE '%|1'")
     assert "needs it to go on" in str(backend.ledger.verify().problems)
+
+
+def test_checkpoints_that_are_put_back_after_a_deletion_are_noted(backend):
+    graph = graph_of(backend.saver, note)
+    backend.invoke(graph, {})
+    for table in stock_tables(backend):
+        backend.sql(f"CREATE TABLE old_{table} AS SELECT * FROM {table}")
+    backend.saver.delete_thread("t")
+    for table in stock_tables(backend):
+        backend.sql(f"INSERT INTO {table} SELECT * FROM old_{table}")
+    backend.invoke(graph_of(backend.open(), note), {})
+    assert "went on without the log" in str(backend.ledger.verify().notes)
