@@ -35,7 +35,8 @@ MAX_BYTES = 1_000_000  # Keys and text, as UTF-8.
 MAX_EXPONENT = 1_000  # A decimal or a large integer is written out in full.
 
 _NAMES = (UUID, PurePath, AnyUrl, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
-_BUILT_IN = (str, int, float, Decimal, date, list, tuple, deque, set, frozenset, dict)
+_SCALARS = (str, int, float, Decimal, date, time, timedelta, UUID, PurePath)
+_BUILT_IN = (*_SCALARS, list, tuple, deque, set, frozenset, dict)
 _UNREADABLE = (bytes, bytearray, memoryview, Secret, SecretStr, SecretBytes)
 _DURATION = TypeAdapter(timedelta)
 
@@ -88,7 +89,7 @@ class _Copier:
         """A list, a number and their like are signed as such, so nothing may stand beside that."""
         if dataclasses.is_dataclass(value):
             self.refuse(path, "is a dataclass and a built-in type at once; pass one or the other")
-        for name, item in getattr(value, "__dict__", {}).items():
+        for name, item in _attributes(value).items():
             is_item = isinstance(value, dict) and name in value and value[name] is item
             if not (str(name).startswith("_") or is_item) and _is_data(item):
                 self.refuse((*path, name), "is an attribute of a built-in type; use a dataclass")
@@ -119,10 +120,7 @@ class _Copier:
         What is not data, such as a client or a lock, is left out like an injected argument.
         """
         kind = type(value)
-        slots = [n for base in kind.__mro__ for n, v in vars(base).items() if ismemberdescriptor(v)]
-        held = {name: getattr(value, name) for name in slots if hasattr(value, name)}
-        held |= getattr(value, "__dict__", {}) | (held.get("__pydantic_private__") or {})
-        for name, item in held.items():
+        for name, item in _attributes(value).items():
             derived = isinstance(getattr(kind, name, None), cached_property)
             if name in fields or name.startswith("__") or derived or not _is_data(item):
                 continue
@@ -168,8 +166,20 @@ class _Copier:
             self.refuse((), f"has over {MAX_LEAVES:,} fields; pass what a person can read")
 
 
+def _attributes(value: object) -> dict[str, object]:
+    """What an object holds in its dictionary and its slots, apart from a built-in type's own."""
+    bases = (base for base in type(value).__mro__ if base not in _BUILT_IN)
+    slots = [name for base in bases for name in vars(base) if _is_slot(base, name)]
+    held = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    return held | getattr(value, "__dict__", {}) | (held.get("__pydantic_private__") or {})
+
+
+def _is_slot(base: type, name: str) -> bool:
+    return "__slots__" in vars(base) and ismemberdescriptor(vars(base)[name])
+
+
 def _is_data(value: object) -> bool:
-    plain = (str, int, float, Decimal, date, time, timedelta, Enum, *_NAMES, *_UNREADABLE)
+    plain = (*_SCALARS, Enum, *_NAMES, *_UNREADABLE)
     containers = (Mapping, list, tuple, deque, Set, BaseModel)
     return value is None or isinstance(value, plain + containers) or dataclasses.is_dataclass(value)
 

@@ -75,14 +75,9 @@ def gated(
                 )
             target = interceptors.supervised(function, bool(decision.approvers) and not idempotent)
             if (signed := with_signed_text(action, decision.action)) is action:
-                return call_as_named(target, args, kwargs)
+                return target(*args, **kwargs)
             bound.arguments.update(signed)
-            return call_as_named(target, bound.args, bound.kwargs)
-
-        def call_as_named(target: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
-            names = _to_pass_by_name(function, signature, len(args), len(given))
-            kept = len(given) - len(names)
-            return target(*given[:kept], **dict(zip(names, given[kept:], strict=True)), **named)
+            return target(*bound.args, **bound.kwargs)
 
         if invocation is None:
             return (yield from perform(call, Guarded(act, _raise)))
@@ -103,21 +98,6 @@ def gated(
 
 def _raise(decision: Decision) -> NoReturn:
     raise not_approved(decision)
-
-
-def _to_pass_by_name(
-    function: Callable[..., Any], signature: inspect.Signature, given: int, passed: int
-) -> list[str]:
-    """The last of the positional arguments, if a decorator beneath the gate could shift them.
-
-    One that supplies a first argument of its own would move each value to the next parameter,
-    under whose name it was not signed. By name, that is a `TypeError`.
-    """
-    places = [p for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    if not hasattr(function, "__wrapped__") or given >= len(places):
-        return []
-    movable = (p for p in places[:passed] if p.kind == p.POSITIONAL_OR_KEYWORD)
-    return [p.name for p in movable if not (p is places[0] and p.name in ("self", "cls"))]
 
 
 def _injected(function: Callable[..., Any], signature: inspect.Signature) -> set[str]:

@@ -2,9 +2,11 @@
 
 import threading
 from dataclasses import InitVar, dataclass
+from datetime import timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import cached_property
+from pathlib import PurePosixPath
 
 import pytest
 from pydantic import BaseModel, PrivateAttr, RootModel, SecretStr
@@ -96,10 +98,14 @@ def test_data_that_cannot_be_shown_is_refused_wherever_an_object_keeps_it(value,
         to_json(value)
 
 
-@pytest.mark.parametrize(("base", "content"), [(Decimal, "5"), (list, [5]), (dict, {}), (str, "a")])
-def test_an_attribute_on_a_built_in_type_is_refused(base, content):
-    value = type("Tagged", (base,), {})(content)
-    assert to_json(value) == content
+@pytest.mark.parametrize("members", [{}, {"__slots__": ("currency",)}])
+@pytest.mark.parametrize(
+    ("base", "content"),
+    [(Decimal, "5"), (list, [5]), (dict, {}), (str, "a"), (timedelta, 1), (PurePosixPath, "a")],
+)
+def test_an_attribute_on_a_built_in_type_is_refused(base, content, members):
+    value = type("Tagged", (base,), members)(content)
+    assert to_json(value) == to_json(base(content))
     value.currency = "GBP"
     with pytest.raises(GateError, match="currency"):
         to_json(value)

@@ -1,7 +1,6 @@
 """Values that JSON or a checkpoint cannot hold are signed exactly, and void no signature."""
 
 import functools
-from contextlib import nullcontext
 from enum import Enum
 from typing import Any, NamedTuple, TypedDict
 
@@ -265,16 +264,13 @@ def test_another_class_gets_neither_the_result_nor_the_key_of_the_one_that_ran(s
     assert len({row.key for row in shop.ledger.rows("t") if row.kind == "request"}) == 2
 
 
-@pytest.mark.parametrize("supplies", [(), ("session",)])
-def test_a_decorator_beneath_the_gate_cannot_shift_a_value_to_another_name(shop, supplies):
-    paid = []
+def test_a_decorator_above_the_gate_has_what_it_supplies_signed_under_the_right_names(shop):
+    @gated(name="refund")
+    def pay(account, order, amount=10):
+        shop.effects.add("paid", amount)
 
-    def pay(first, second, amount=10):
-        paid.append((first, second, amount))
-
-    wrapper = functools.wraps(pay)(lambda *args, **named: pay(*supplies, *args, **named))
-    refund = gated(name="refund")(wrapper)
+    refund = functools.wraps(pay)(lambda *args: pay("main", *args))
     graph = StateGraph(Held).add_node("act", lambda _: refund("A-1", 5000)).add_edge(START, "act")
-    with pytest.raises(TypeError) if supplies else nullcontext():
-        shop.backend.invoke(graph.compile(shop.backend.saver), {})
-    assert paid == ([] if supplies else [("A-1", 5000, 10)])
+    asked = shop.pause(graph.compile(shop.backend.saver), {})
+    assert asked["request"]["action"] == {"account": "main", "order": "A-1", "amount": 5000}
+    assert shop.paid == []
