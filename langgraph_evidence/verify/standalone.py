@@ -176,10 +176,7 @@ class Check:
         self.file = ""
         for self.seq, fault in order.faults(thread):
             raise Fault(fault)
-        self.audit.erased_unverified(self.thread, order.unverified)
-        for seq in order.rolled_back:
-            message = f"thread {self.thread!r} had lost its newest checkpoints before row {seq}"
-            self.audit.find("rolled_back", self.thread, None, message)
+        self.audit.admitted_damage(self.thread, order)
         self.file, self.seq = "values.jsonl", None
         for self.line, digest in enumerate(thread.bodies, values_before + 1):
             if digest in thread.withheld:
@@ -328,9 +325,7 @@ class Check:
                 late = row["time"] >= (header["expires"] or "~")
                 in_time = not (late or case.closed)
                 need(in_time, "an action passed on a request that was closed or expired")
-                last = max([now, *(statement["time"] for statement, _ in case.filed)])
-                if header["expires"] and last > later(header["expires"], SKEW):
-                    self.audit.find("late_approval", self.thread, row["request"], LATE)
+                self.audit.late(row, case, now)
                 need(row.get("idempotent") or row["attempt"] == 1, "one signature was used twice")
                 if case.counted[0][0] != "approve":
                     enough = case.counted[1][0] == "approve"
@@ -597,8 +592,18 @@ class Audit:
         )
         self.counts["other people"] += bool(yours) and theirs not in yours
 
-    def erased_unverified(self, thread: str | None, rows: Iterable[int]) -> None:
-        for seq in rows:
+    def late(self, row: Json, case: "Case", now: str) -> None:
+        """`row` is a pass, and `now` the latest time of any row up to it."""
+        expires = case.row["header"]["expires"]
+        last = max([now, *(statement["time"] for statement, _ in case.filed)])
+        if expires and last > later(expires, SKEW):
+            self.find("late_approval", row["thread"], row["request"], LATE)
+
+    def admitted_damage(self, thread: str | None, order: "Order") -> None:
+        for seq in order.rolled_back:
+            message = f"thread {thread!r} had lost its newest checkpoints before row {seq}"
+            self.find("rolled_back", thread, None, message)
+        for seq in order.unverified:
             message = f"thread {thread!r} did not verify before the erasure in row {seq}, "
             message += "which may have removed what was wrong"
             self.find("erased_unverified", thread, None, message)
