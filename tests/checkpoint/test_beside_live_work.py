@@ -21,13 +21,17 @@ class Chat(TypedDict, total=False):
     notes: Annotated[list, operator.add]
 
 
-@pytest.mark.parametrize("by", ["the same saver", "another worker"])
+@pytest.mark.parametrize(
+    ("by", "gate"), [("the same saver", False), ("another worker", False), ("another worker", True)]
+)
 @pytest.mark.parametrize("durability", ["sync"])
-def test_a_thread_that_is_deleted_in_mid_run_verifies_and_stays_deleted(backend, by):
+def test_a_thread_that_is_deleted_in_mid_run_verifies_and_stays_deleted(backend, by, gate):
     other = backend.saver if by == "the same saver" else backend.open()
 
     async def answer(state):
         await backend.acall(other, "delete_thread", "t")
+        if gate:  # Unlike a plain save, a gate keeps what the saver remembers of the thread.
+            await backend.gate({"amount": 1}, name="refund")
         return {"notes": ["answered"]}
 
     graph = backend.chain(Chat, answer)

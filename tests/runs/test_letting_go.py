@@ -35,6 +35,11 @@ def read_until(backend, graph, given, stop, **options):
     return backend.wait(read()), lambda: backend.wait(close())
 
 
+async def never_reached(state):
+    """With a step still to come, a stream is left before LangGraph has made its last saves."""
+    raise AssertionError
+
+
 def until(backend):
     return backend.sql("SELECT lease_until FROM evidence_threads")[0][0]
 
@@ -46,7 +51,7 @@ def lapsed(backend):
 @SYNC
 @pytest.mark.parametrize("durability", ["sync", "async", "exit"])
 def test_a_stream_that_is_collected_inside_a_transaction_ends(backend, durability):
-    graph = backend.chain(State, prepare)
+    graph = backend.chain(State, prepare, never_reached)
     cycle = [graph.stream({"amount": 1}, thread(), durability=durability)]
     next(cycle[0])
     cycle.append(cycle)
@@ -69,7 +74,7 @@ def test_a_stream_that_is_collected_inside_a_transaction_ends(backend, durabilit
 @pytest.mark.parametrize("guard", ["log", "driver"])
 def test_a_stream_that_is_collected_under_a_small_lock_ends(backend, guard):
     session = backend.ledger._session
-    cycle = [backend.chain(State, prepare).stream({}, thread(), durability="exit")]
+    cycle = [backend.chain(State, prepare, never_reached).stream({}, thread(), durability="exit")]
     next(cycle[0])
     cycle.append(cycle)
     held = [cycle]
