@@ -230,9 +230,8 @@ class Recorder:
         for thread in map(str, threads):
             if (yield from self.writer.ask(log.read(erase.knows(log.backend, thread)))):
                 whole = Selection("The thread was deleted.", thread)
-                work = partial(erase_thread, log, whole, result)
-                write = log.write(thread, self.writer.session.policy, work)
-                yield from self.writer.ask(erase.mending_secret(thread, write), thread)
+                write = erase_thread(log, self.writer.session.policy, whole, result, thread)
+                yield from self.writer.ask(write, thread)
         with noting_uncleared(log.backend, result):
             yield from self.writer.ask(log.backend.clear_copies())
         for problem in result.unverified:

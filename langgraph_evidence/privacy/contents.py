@@ -17,7 +17,6 @@ from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import NewMap
 from langgraph_evidence.store import read
 from langgraph_evidence.store.cipher import NO_KEY, WRONG_KEY, Cipher, NeedsKey
-from langgraph_evidence.store.erase import may_be_secret
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.verify.report import MALFORMED
 
@@ -26,6 +25,7 @@ DAMAGE = (EvidenceError, *MALFORMED)
 # Rows that do not count as activity when threads are erased by age.
 _NOT_ACTIVITY = ("erased", "hold", "unhold", "deleted", "withdrawn")
 _CIPHERTEXT = re.compile(r"[^\s\"]*:[A-Za-z0-9+/]+=*")
+_ENCRYPTED_SECRET = re.compile(r".*:[A-Za-z0-9+/=]{40,}")
 
 
 class Contents:
@@ -86,17 +86,13 @@ class Contents:
         """Raises `NeedsKey` if the thread is encrypted, and the key is absent or opens nothing."""
         secret = (yield from read.thread_line(self.thread)).secret
         encrypted = secret is None or ":" in _text(secret)
-        try:
-            if secret is not None:
-                bytes.fromhex(cipher.reveal(secret) if encrypted else secret)
-                self.key_fits = encrypted
-        except DAMAGE:
-            self.secret_is_damaged = True
+        self.secret_is_damaged = not is_usable(cipher, secret)
+        self.key_fits = encrypted and secret is not None and not self.secret_is_damaged
         pages = read.value_pages(self.thread)
         while page := (yield from pages.next()):
             for digest, salt, body in page:
                 self._add(cipher, Value(digest, _text(salt), _text(body)))
-        if encrypted and (self.undecrypted or (self.secret_is_damaged and may_be_secret(secret))):
+        if (encrypted and self.undecrypted) or _ENCRYPTED_SECRET.fullmatch(str(secret)):
             self.require_key(cipher)
 
     def _add(self, cipher: Cipher, stored: Value) -> None:
@@ -115,6 +111,16 @@ class Contents:
         """Something could not be decrypted. That is damage only if the key opens something else."""
         if not self.key_fits:
             raise NeedsKey(WRONG_KEY if cipher.active else NO_KEY)
+
+
+def is_usable(cipher: Cipher, secret: str | None) -> bool:
+    """Whether a transaction can start with this stored secret of a thread."""
+    try:
+        if secret is not None:
+            bytes.fromhex(cipher.reveal(secret) if ":" in secret else secret)
+    except DAMAGE:
+        return False
+    return True
 
 
 def _text(column: object) -> str:

@@ -21,7 +21,7 @@ import orjson
 from langgraph_evidence.approval.case import ANSWERABLE, Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.privacy import holds
+from langgraph_evidence.privacy import holds, transaction
 from langgraph_evidence.privacy import plan as erase_plan
 from langgraph_evidence.privacy.contents import DAMAGE, Contents
 from langgraph_evidence.privacy.finder import Finder
@@ -125,20 +125,28 @@ def _erase(
     log, policy = session.log, session.policy
     for _ in range(_TRIES_WITHOUT_LOCK):
         plan = plan or session.read(_plan(log, policy, selection, thread))
-        write = log.write(thread, policy, partial(erase_thread, log, selection, result, plan=plan))
-        if plan.contents.secret_is_damaged:
-            write = erase.with_new_secret(thread, write)
         with suppress(_Outdated):
+            write = erase_thread(log, policy, selection, result, thread, plan)
             return session.db.run(write, thread)
         plan = None
-    write = log.write(thread, policy, partial(erase_thread, log, selection, result))
-    session.db.run(erase.mending_secret(thread, write), thread)
+    session.db.run(erase_thread(log, policy, selection, result, thread), thread)
 
 
 def erase_thread(
-    log: Log, selection: Selection, result: Erasure, txn: Txn, plan: _Plan | None = None
+    log: Log,
+    policy: Policy | None,
+    selection: Selection,
+    result: Erasure,
+    thread: str,
+    plan: _Plan | None = None,
 ) -> Op[None]:
-    """Without a `plan`, it makes one under the lock."""
+    """One transaction, which adds to `result`. Without a `plan`, it makes one under the lock."""
+    return transaction.write(log, thread, policy, partial(_work, log, selection, result, plan))
+
+
+def _work(
+    log: Log, selection: Selection, result: Erasure, plan: _Plan | None, txn: Txn
+) -> Op[None]:
     if log.backend.long_write:
         yield log.backend.long_write
     if plan is None:

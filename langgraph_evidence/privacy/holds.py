@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from langgraph_evidence.approval.receipt import Reason
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.privacy import transaction
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
@@ -43,8 +44,7 @@ def change(session: Session, thread: str, kind: str, reason: str) -> None:
         txn.append(kind, reason=txn.value(text), unrecorded=not txn.seq or None)
 
     session.read(require_thread(session.log, thread))
-    write = session.log.write(thread, session.policy, work)
-    session.db.run(erase.mending_secret(thread, write), thread)
+    session.db.run(transaction.write(session.log, thread, session.policy, work), thread)
 
 
 def listed(cipher: Cipher) -> Op[list[dict[str, Json]]]:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import re
-import secrets
 from typing import Any
 
-from langgraph_evidence.store import langgraph_tables, read
+from langgraph_evidence.store import langgraph_tables
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.log import Log, Txn
-from langgraph_evidence.store.ops import Op, Sql, T, ask, proceed
+from langgraph_evidence.store.ops import Op, Sql, ask
 
 
 def knows(backend: Backend, thread: str) -> Op[bool]:
@@ -67,20 +65,6 @@ def set_fingerprint(txn: Txn, fingerprint: str, request: str | None = None) -> N
     txn.execute(Sql(update + only, (fingerprint, txn.thread, *params)))
 
 
-def may_be_secret(stored: object) -> bool:
-    """Whether this has the form of a thread's secret, plain or encrypted."""
-    return bool(re.fullmatch(r"[0-9a-f]{64}|.*:[A-Za-z0-9+/=]{40,}", str(stored)))
-
-
-def mending_secret(thread: str, write: Op[T]) -> Op[T]:
-    """Runs a `Log.write` that must go ahead even if the thread's secret is plainly damaged."""
-    secret = (yield from read.thread_line(thread)).secret
-    usable = secret is None or may_be_secret(secret)
-    return (yield from write if usable else with_new_secret(thread, write))
-
-
-def with_new_secret(thread: str, write: Op[T]) -> Op[T]:
-    """Runs a `Log.write` on a thread whose secret is unusable, which no `Txn` could start with."""
-    *lock, head = next(write)
+def put_back_secret(txn: Txn, stored: object) -> None:
     update = "UPDATE evidence_threads SET secret = ? WHERE thread_id = ?"
-    return proceed(write, [*lock, Sql(update, (secrets.token_hex(32), thread)), head])
+    txn.execute(Sql(update, (stored, txn.thread)))

@@ -169,15 +169,31 @@ def test_a_missing_or_wrong_key_is_not_taken_for_damage(backend, keys):
 
 
 @both
-def test_a_damaged_secret_stops_neither_lifting_a_hold_nor_erasing_on_delete(backend, keys):
-    paid(backend, keys)
-    backend.ledger.hold("t", reason="Disputed.")
-    backend.sql(DAMAGE["changed secret"])
-    backend.ledger.unhold("t", reason="Settled.")
-    backend.sql(DAMAGE["changed secret"])
+@pytest.mark.parametrize("secret", ["x", f"aes:{'A' * 44}"])
+def test_a_damaged_secret_stops_no_hold_and_only_an_erasure_replaces_it(backend, secret):
+    right, wrong = (EncryptedSerializer.from_pycryptodome_aes(key=k * 16) for k in (b"a", b"b"))
+    serde = None if secret == "x" else right
+    saver = backend.open(serde=serde, erase_on_delete=True)
+    chat(backend, "t", saver=saver)
+    backend.sql(f"UPDATE evidence_threads SET secret = '{secret}'")
+    ledger = Ledger.open(backend.db, serde=serde)
+    if serde:
+        with pytest.raises(EvidenceError, match="key is wrong"):
+            Ledger.open(backend.db, serde=wrong).hold("t", reason="Disputed.")
+
+    ledger.hold("t", reason="Disputed.")
+    with pytest.raises(EvidenceError, match="legal hold"):
+        saver.delete_thread("t")
+    assert [hold["reason"] for hold in ledger.holds()] == ["Disputed."]
+    saver.ledger.unhold("t", reason="Settled.")
+    assert backend.sql("SELECT secret FROM evidence_threads") == [(secret,)]
+    assert bool(places(backend.db, "Disputed", "Settled")) == (not serde)
+
     with pytest.warns(RuntimeWarning, match="erased all the same"):
-        backend.open(erase_on_delete=True).delete_thread("t")
-    assert EMAIL not in str(backend.sql("SELECT body FROM evidence_values"))
+        saver.delete_thread("t")
+    report = ledger.verify()
+    assert (report.problems, [each.code for each in report.findings]) == ([], ["erased_unverified"])
+    assert places(backend.db, EMAIL) == []
 
 
 @one
