@@ -19,8 +19,7 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.base import AsyncRecording, SyncRecording
 from langgraph_evidence.checkpoint.intercept_sql import Intercepted
 from langgraph_evidence.store import collector, schema
-from langgraph_evidence.store.backends import sqlite, sqlite_file
-from langgraph_evidence.store.ops import ask
+from langgraph_evidence.store.backends import sqlite, sqlite_file, sqlite_lock
 
 __all__ = ["AsyncEvidenceSqliteSaver", "EvidenceSqliteSaver"]
 
@@ -80,7 +79,7 @@ class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
     def setup(self) -> None:
         if not self.is_setup:
             sqlite.run(self.conn, schema.setup(sqlite.SQLITE))
-            self._file = sqlite.run(self.conn, ask("PRAGMA database_list"))[0][2]
+            self._file = sqlite_lock.file_of(self.conn)
             super().setup()
 
 

@@ -123,7 +123,7 @@ def run(conn: sqlite3.Connection, op: Op[T]) -> T:
                     if sql is _LOCK or sql is _VACUUM:
                         sqlite_lock.take(cursor, sql.text, long=sql is _VACUUM)
                     elif sql is _ALIVE:
-                        until_the_end.enter_context(sqlite_lock.alive(sqlite_lock.file_of(cursor)))
+                        until_the_end.enter_context(sqlite_lock.alive(sqlite_lock.file_of(conn)))
                     else:
                         (cursor.executemany if sql.many else cursor.execute)(sql.text, sql.params)
                 batch = op.send(_fetch(cursor, batch[-1]))
@@ -207,8 +207,8 @@ class SyncAccess(Database):
 
     def run(self, op: Op[T], thread: str | None = None) -> T:
         if self._file is None:
-            databases = run_on_new_loop(self._saver.run_unlocked(ask("PRAGMA database_list")))
-            self._file = databases[0][2]
+            conn = self._saver.conn
+            self._file = run_on_new_loop(conn._execute(sqlite_lock.file_of, conn._conn))
         if self._file:
             return _open_file(self._file).run(op)
         # A database in memory has no second connection.

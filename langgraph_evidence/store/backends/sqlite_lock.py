@@ -27,7 +27,7 @@ def take(cursor: sqlite3.Cursor, statement: str, long: bool = False) -> None:
     """Run a statement that begins by taking the lock. A `long` one shows that it is alive."""
     since = time.time()
     if _given_up:
-        began, failed = _given_up.pop(file := file_of(cursor), (since, 0.0))
+        began, failed = _given_up.pop(file := file_of(cursor.connection), (since, 0.0))
         if since - failed < _RECENTLY:
             return _wait(cursor, statement, long, file, began)
     if not long:
@@ -37,7 +37,7 @@ def take(cursor: sqlite3.Cursor, statement: str, long: bool = False) -> None:
         except sqlite3.OperationalError as error:
             if not _is_busy(error):
                 raise
-    return _wait(cursor, statement, long, file_of(cursor), since)
+    return _wait(cursor, statement, long, file_of(cursor.connection), since)
 
 
 def _wait(cursor: sqlite3.Cursor, statement: str, long: bool, file: str, since: float) -> None:
@@ -81,8 +81,10 @@ def _reason_to_give_up(file: str, since: float) -> str | None:
     return None
 
 
-def file_of(cursor: sqlite3.Cursor) -> str:
+def file_of(conn: sqlite3.Connection) -> str:
     """Empty for a database in memory."""
+    cursor = conn.cursor()
+    cursor.row_factory = None
     return str(cursor.execute("PRAGMA database_list").fetchall()[0][2])
 
 
