@@ -147,14 +147,12 @@ def erase_thread(
 def _work(
     log: Log, selection: Selection, result: Erasure, plan: _Plan | None, txn: Txn
 ) -> Op[None]:
-    if log.backend.long_write:
-        yield log.backend.long_write
     if plan is None:
         plan = yield from _plan(log, txn.policy, selection, txn.thread)
     elif plan.version != (yield from erase.version(log, txn.thread)):
         raise _Outdated
     found = plan.result
-    if found.threads and lease.in_force(txn, selection.began):
+    if found.threads and _is_at_gate(txn, selection):
         why = "a run is at a gate in it; erase again when the run has ended"
         found = Erasure(blocked=[Problem(txn.thread, None, why)])
     elif found.threads:
@@ -162,6 +160,12 @@ def _work(
     if not txn.seq:
         txn.take()  # Write nothing: a secret without rows looks as if the rows were removed.
     txn.on_commit.append(lambda: result.add(found))
+
+
+def _is_at_gate(txn: Txn, selection: Selection) -> bool:
+    with suppress(*DAMAGE):  # No run holds a lease that cannot be read.
+        return lease.in_force(txn, selection.began)
+    return False
 
 
 def _plan(log: Log, policy: Policy | None, selection: Selection, thread: str) -> Op[_Plan]:

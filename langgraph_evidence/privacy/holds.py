@@ -7,6 +7,7 @@ from contextlib import suppress
 from langgraph_evidence.approval.receipt import Reason
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.privacy import transaction
+from langgraph_evidence.privacy.contents import DAMAGE
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
@@ -23,7 +24,7 @@ def in_force(thread: str) -> Op[int | None]:
     """The row that set the hold. A damaged row counts if its body or its column says so."""
     for seq, column, body in (yield from erase.about_holds(thread)):
         kind = column
-        with suppress(EvidenceError, AttributeError):
+        with suppress(*DAMAGE):
             kind = Row(thread, seq, body).kind
         if "hold" in (kind, column):
             return int(seq)
@@ -48,12 +49,18 @@ def change(session: Session, thread: str, kind: str, reason: str) -> None:
 
 
 def listed(cipher: Cipher) -> Op[list[dict[str, Json]]]:
+    """A damaged hold still blocks, so it is listed, without its reason."""
     found = []
-    for thread, seq in (yield from erase.holds()):
-        (row,) = yield from read.rows(thread, seq - 1, limit=1)
-        values = yield from read.values_of(cipher, [row])
-        reason = values.marking.read(row.reason) if isinstance(row, kinds.Hold) else None
-        found.append(separate({"thread": thread, "time": row.time, "reason": reason}))
+    for thread, seq, time, body in (yield from erase.holds()):
+        reason = None
+        try:
+            if isinstance(row := Row(thread, seq, body), kinds.Hold):
+                reason = (yield from read.values_of(cipher, [row])).marking.read(row.reason)
+        except NeedsKey:
+            raise
+        except DAMAGE:
+            pass
+        found.append(separate({"thread": thread, "time": time, "reason": reason}))
     return found
 
 

@@ -29,6 +29,8 @@ def write(
 
     op = log.write(thread, policy, keeping_damage)
     [(*found, last)] = yield next(op)
+    if log.backend.long_write:
+        yield log.backend.long_write
     shown = head = Head(*found)
     if not is_usable(log.cipher, head.secret):
         contents = Contents(thread, (yield from maps_for(thread)))

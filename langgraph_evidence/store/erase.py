@@ -39,12 +39,12 @@ def about_holds(thread: str) -> Op[list[Any]]:
     )
 
 
-def holds() -> Op[list[tuple[str, int]]]:
-    """The thread and the row number of each hold that is in force."""
+def holds() -> Op[list[Any]]:
+    """The thread, seq, time and body of each hold that is in force."""
     return ask(
+        "SELECT thread_id, seq, time, body FROM evidence_rows WHERE (thread_id, seq) IN ("
         "SELECT thread_id, max(seq) FROM evidence_rows WHERE kind IN ('hold', 'unhold') "
-        "GROUP BY thread_id HAVING max(seq) = max(CASE WHEN kind = 'hold' THEN seq END) "
-        "ORDER BY thread_id"
+        "GROUP BY thread_id) AND kind = 'hold' ORDER BY thread_id"
     )
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.language_models import FakeListChatModel
+from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.graph import START, StateGraph
 
 from langgraph_evidence import EvidenceError, Ledger
@@ -59,6 +60,23 @@ def test_a_branch_that_is_pruned_in_mid_run_verifies_and_stays_pruned(backend):
     backend.invoke(graph, {"profile": {"email": ADA}})
     assert backend.ledger.verify().problems == backend.ledger.rebuild().problems == []
     assert backend.get_state(graph).values == {"notes": ["answered"]}
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_a_saver_forgets_the_blobs_that_it_has_pruned_itself(backend):
+    def put(id, version, new):
+        stored = {"channel_values": {"notes": [version]}, "channel_versions": {"notes": version}}
+        checkpoint = empty_checkpoint() | stored | {"id": id}
+        backend.saver.put(
+            thread(checkpoint_ns=""), checkpoint, {}, {"notes": version} if new else {}
+        )
+
+    put("b", "2", new=True)
+    put("a", "1", new=True)  # The slower of two branches.
+    backend.saver.prune(["t"])
+    put("c", "1", new=False)
+    assert backend.ledger.verify().problems == backend.ledger.rebuild().problems == []
+    assert backend.saver.get_tuple(thread()).checkpoint["channel_values"] == {}
 
 
 @pytest.mark.parametrize("what", [{"containing": ADA}, {"thread": "t"}])

@@ -4,11 +4,14 @@ import signal
 import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import pytest
 
+from langgraph_evidence import Ledger
 from langgraph_evidence.store.backends import sqlite_lock
+from langgraph_evidence.store.backends.sqlite import SQLITE
 from tests.privacy.test_erase_threads import chat
 from tests.support.erasing import EMAIL, places
 
@@ -34,6 +37,8 @@ def connect(*args, real=sqlite3.connect, **options):
     return conn
 
 sqlite3.connect = connect
+if slow_in == "checkpoints":  # Only a rebuild inserts there.
+    assert Ledger.open(db).rebuild()
 sys.exit(not Ledger.open(db).erase(containing=text, reason="Asked."))
 """
 
@@ -64,13 +69,27 @@ def slow_erasure(db, slow_in):
 
 
 @pytest.mark.parametrize(
-    ("kind", "slow_in"), [("sqlite", "VACUUM"), ("async-sqlite", "evidence_rows")]
+    ("kind", "slow_in"),
+    [("sqlite", "VACUUM"), ("async-sqlite", "evidence_rows"), ("sqlite", "checkpoints")],
 )
-def test_a_writer_waits_out_an_erasure_that_is_alive(impatient, slow_in):
+def test_a_writer_waits_out_an_erasure_or_a_rebuild_that_is_alive(impatient, slow_in):
     with slow_erasure(impatient.db, slow_in):
         assert chat(impatient, "other", "Paid.")["more"] == ["Paid."]
     assert places(impatient.db, EMAIL) == []
     assert impatient.ledger.verify().ok
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_writer_waits_while_an_erasure_waits_for_a_reader(impatient, monkeypatch):
+    """To empty the WAL, the erasure holds the write lock until the last reader has left."""
+    monkeypatch.setattr(sqlite_lock, "BEAT", 0.15)
+    monkeypatch.setattr(SQLITE, "busy_milliseconds", int(2000 * PATIENCE))
+    with closing(sqlite3.connect(impatient.db)) as reader, ThreadPoolExecutor(1) as pool:
+        reader.executescript("BEGIN; SELECT * FROM checkpoints")
+        erasing = pool.submit(Ledger.open(impatient.db).erase, thread="t", reason="Asked.")
+        while not erasing.done():
+            assert chat(impatient, "other", "Paid.")["more"] == ["Paid."]
+    assert erasing.result().uncleared
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])

@@ -140,6 +140,27 @@ def test_a_hold_blocks_even_if_its_row_is_damaged_and_can_be_lifted(backend, key
     assert backend.ledger.erase(thread="t", reason="Asked.").unverified
 
 
+@both
+def test_a_damaged_hold_is_listed_beside_the_others(backend):
+    for name in ("other", "t"):
+        chat(backend, name)
+        backend.ledger.hold(name, reason="Case 12.")
+    other, damaged = backend.ledger.holds()
+    drop_triggers(backend)
+    backend.sql("UPDATE evidence_rows SET body = 'no' WHERE thread_id = 't'")
+    assert backend.ledger.holds() == [other, damaged | {"reason": None}]
+    assert cli.run("hold", "--db", backend.db).code == 0
+
+
+@one
+@pytest.mark.parametrize("until", ["'9999'", "NULL"])
+def test_a_damaged_lease_belongs_to_no_run(backend, until):
+    chat(backend, "t")
+    backend.sql(f"UPDATE evidence_threads SET lease = 'x', lease_until = {until}")
+    assert backend.ledger.erase(thread="t", reason="Asked.")
+    assert places(backend.db, EMAIL) == []
+
+
 @one
 def test_a_text_in_an_unreadable_row_is_reported(backend, keys):
     paid(backend, keys)

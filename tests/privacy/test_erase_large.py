@@ -2,12 +2,14 @@
 
 import os
 import tracemalloc
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from langgraph_evidence import Ledger
+from langgraph_evidence import EvidenceError, Ledger
 from langgraph_evidence.privacy import erase
 from langgraph_evidence.record import decode
+from langgraph_evidence.record.canonical import timestamp
 from langgraph_evidence.store import pages, scratch
 from tests.privacy.test_erase import agent_turn
 from tests.privacy.test_erase_threads import both, chat, one, shop, stock_saver
@@ -92,3 +94,18 @@ def test_what_is_written_after_the_plan_counts(backend, monkeypatch, meanwhile):
         (False, EMAIL) if meanwhile == "hold" else (True, "Still [erased]")
     )
     assert bool(places(backend.db, EMAIL)) == (meanwhile == "hold")
+
+
+@one
+def test_a_lease_that_lapses_while_the_erasure_is_planned_still_blocks(
+    backend, let_pass, monkeypatch
+):
+    """On SQLite, the erasure of other threads keeps a healthy run from renewing."""
+    chat(backend, "t")
+    until = timestamp(datetime.now(UTC) + timedelta(seconds=30))
+    backend.sql(f"UPDATE evidence_threads SET lease = 'elsewhere 1 run', lease_until = '{until}'")
+    plan = erase._plan
+    monkeypatch.setattr(erase, "_plan", lambda *given: let_pass(minutes=5) or plan(*given))
+    with pytest.raises(EvidenceError, match="a run is at a gate"):
+        backend.ledger.erase(thread="t", reason="Asked.")
+    assert backend.ledger.erase(thread="t", reason="Asked again.")
