@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -63,6 +65,22 @@ def test_it_is_read_with_all_that_its_wal_holds_and_never_written(backend):
     assert read[:2] == [[True, ["old"], REFUSED, REFUSED]] * 2
     assert read[2:] == [[True, ["old", "only in the wal"], REFUSED, REFUSED]] * 3
     assert "cannot read" in refused
+
+
+def test_a_file_that_holds_half_a_transaction_is_not_read(backend, tmp_path):
+    chat(backend, "old")
+    backend.sql(f"VACUUM INTO '{(live := tmp_path / 'live.db')}'")
+    with tempfile.TemporaryDirectory() as home, closing(sqlite3.connect(live)) as writer:
+        writer.executescript(
+            "PRAGMA journal_mode = DELETE; PRAGMA cache_size = 1; BEGIN;"
+            "UPDATE checkpoints SET metadata = zeroblob(100000)"
+        )
+        for suffix in ("", "-journal"):
+            os.chmod(shutil.copy(f"{live}{suffix}", home), 0o444)
+        os.chmod(home, 0o555)
+        command = [sys.executable, "-c", READER, backend.db, Path(home, live.name)]
+        [said] = json.loads(subprocess.check_output(command))
+    assert "half a transaction" in said
 
 
 def test_a_read_without_locks_does_not_count_if_the_file_changed_meanwhile(backend, tmp_path):

@@ -36,9 +36,13 @@ def _connect(file: Path) -> Iterator[sqlite3.Connection]:
         try:
             conn.execute(_FIRST_READ).fetchall()
         except sqlite3.OperationalError as error:
-            # A journal means that the file holds half a transaction, which only a writer can undo.
-            if _code(error) not in _NO_ACCESS or Path(f"{file}-journal").exists():
+            if _code(error) not in _NO_ACCESS:
                 raise
+            if Path(f"{file}-journal").exists():
+                raise EvidenceError(
+                    f"{file} holds half a transaction, which only a writer can undo; copy it and "
+                    "its -journal file to a folder that you can write to"
+                ) from error
         else:
             yield conn
             return
