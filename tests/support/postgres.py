@@ -21,6 +21,8 @@ autovacuum = off
 jit = off
 shared_buffers = 32MB
 """
+# Waits for a line, or for the end of its input, which comes when the cluster's owner is killed.
+CLEAN_UP = 'read line; "$0" stop --wait --mode immediate -D "$1/data"; rm -r "$1"'
 
 
 def free_port():
@@ -30,7 +32,7 @@ def free_port():
 
 
 class Cluster:
-    """`with Cluster() as cluster:` serves `cluster.url`, and leaves nothing behind.
+    """`with Cluster() as cluster:` serves `cluster.url`, and leaves nothing, even if killed.
 
     Keyword arguments are server settings, such as `max_connections=20`.
     """
@@ -48,9 +50,18 @@ class Cluster:
         self.directory = Path(tempfile.mkdtemp(prefix="evidence-postgres-"))
         self.data = self.directory / "data"
         self.log = self.directory / "log"
+        if self.user:
+            shutil.chown(self.directory, self.user)
+        self._cleaner = subprocess.Popen(
+            ["sh", "-c", CLEAN_UP, self.pg_ctl, self.directory],
+            user=self.user,
+            cwd="/",
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # So that it outlives a signal to the whole process group.
+        )
         try:
-            if self.user:
-                shutil.chown(self.directory, self.user)
             self._run(self.initdb, "-Upostgres", "-Atrust", "-EUTF8", "--locale=C", "--no-sync")
             extra = {"port": self.port, **self.settings}
             with (self.data / "postgresql.conf").open("a") as file:
@@ -62,9 +73,8 @@ class Cluster:
         return self
 
     def __exit__(self, *error):
-        if (self.data / "postmaster.pid").exists():
-            self.stop()
-        shutil.rmtree(self.directory)
+        self._cleaner.communicate(b"\n", timeout=120)
+        assert not self.directory.exists(), f"{self.directory} could not be removed"
 
     def start(self):
         self._run(self.pg_ctl, "start", "--wait", "--log", self.log)

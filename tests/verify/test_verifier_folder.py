@@ -58,7 +58,10 @@ def with_a_value_twice(folder):
 
 
 def without_a_value(folder):
-    rewrite(folder, "values.jsonl", list.pop)
+    """One that a row names. The values are in random order, and no row names the list of askers."""
+    *_, digest = verifier.REFERENCE.findall((folder / "rows.jsonl").read_text("utf-8"))
+    at = [value["digest"] for value in lines(folder, "values.jsonl")].index(digest)
+    rewrite(folder, "values.jsonl", lambda texts: texts.pop(at))
     relist(folder, -1, values=lines(folder, "threads.jsonl")[-1]["values"] - 1)
 
 
