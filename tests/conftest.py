@@ -13,6 +13,7 @@ postgres_server the URL of this worker's server: LANGGRAPH_EVIDENCE_TEST_POSTGRE
 backend         runs the test on each of the four savers, set up, with `policy`. To choose:
                 `@pytest.mark.parametrize("kind", ["sqlite"])`. To set the mode of every run:
                 `@pytest.mark.parametrize("durability", ["sync", "async", "exit"])`.
+                On Postgres its tables are an earlier test's, emptied (`support/schemas.py`).
 shop            a `support.shop.Shop` on `backend`, whose log must verify when the test ends.
 desk            a `support.exports.Desk` on SQLite; `any_desk` on both databases.
 filled          a sealed log and its export, only to be read. `folder` is a copy of that export.
@@ -37,9 +38,11 @@ gives another saver on `backend.db`, and `backend.sql(text)` goes behind the sav
 it fails instead. `support.programs.vectors("rfc8785")` finds public vectors or skips.
 """
 
+import gc
 import itertools
 import os
 import shutil
+import tempfile
 from contextlib import ExitStack
 from datetime import datetime, timedelta
 from types import SimpleNamespace
@@ -55,6 +58,7 @@ from tests.support.exports import Desk
 from tests.support.keys import Keys
 from tests.support.postgres import Cluster, fresh_schema
 from tests.support.records import Record
+from tests.support.schemas import Schemas
 from tests.support.shop import Effects, Shop
 
 settings.register_profile(
@@ -70,6 +74,10 @@ settings.load_profile("seeded")
 # A developer's own settings must not send test runs anywhere, or point them at real data.
 os.environ["LANGSMITH_TRACING"] = os.environ["LANGSMITH_TRACING_V2"] = "false"
 os.environ.pop("LANGGRAPH_EVIDENCE_DB", None)
+# Or each process that a test starts would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+GIVEN_SERVER = os.environ.get("LANGGRAPH_EVIDENCE_TEST_POSTGRES")
 
 
 def pytest_addoption(parser):
@@ -83,6 +91,29 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     programs.required = config.getoption("--require-programs")
+    if config.getoption("dist", None) == "load":  # Not in addopts: tests/mutation has no xdist.
+        config.option.dist = "worksteal"
+    # No test cuts the power, so none need wait for a disk. TMPDIR chooses another place.
+    if "TMPDIR" not in os.environ and _is_roomy("/dev/shm"):
+        tempfile.tempdir = "/dev/shm"
+
+
+def _is_roomy(place):
+    if not os.access(place, os.W_OK):
+        return False
+    disk = os.statvfs(place)
+    return disk.f_bavail * disk.f_frsize > 4 * 2**30 and not disk.f_flag & os.ST_NOEXEC
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported stays to the end. Each full collection would spend half a second on it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")
@@ -119,9 +150,19 @@ def policy_file(keys, tmp_path):
 @pytest.fixture(scope="session")
 def postgres_server():
     with ExitStack() as stack:
-        yield (
-            os.environ.get("LANGGRAPH_EVIDENCE_TEST_POSTGRES") or stack.enter_context(Cluster()).url
-        )
+        yield GIVEN_SERVER or stack.enter_context(Cluster()).url
+
+
+@pytest.fixture(scope="session")
+def _schemas(postgres_server):
+    with Schemas(postgres_server) as schemas:
+        yield schemas
+
+
+@pytest.fixture
+def _postgres_log(_schemas):
+    with _schemas.borrow() as url:
+        yield url
 
 
 @pytest.fixture
@@ -137,7 +178,7 @@ def sqlite_path(tmp_path):
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def db(request):
-    return _empty_database(request, request.param)
+    return request.getfixturevalue("postgres_url" if request.param == "postgres" else "sqlite_path")
 
 
 @pytest.fixture(params=SAVERS)
@@ -152,7 +193,10 @@ def durability():
 
 @pytest.fixture
 def backend(request, kind, policy, durability):
-    with Backend(kind, _empty_database(request, kind), policy, durability) as opened:
+    # On a developer's own server we may not be the superuser that `Schemas` needs.
+    on_postgres = "postgres_url" if GIVEN_SERVER else "_postgres_log"
+    db = request.getfixturevalue(on_postgres if kind.endswith("postgres") else "sqlite_path")
+    with Backend(kind, db, policy, durability) as opened:
         yield opened
 
 
@@ -224,7 +268,3 @@ def let_pass(monkeypatch):
         monkeypatch.setattr(canonical, "datetime", Later)
 
     return shift
-
-
-def _empty_database(request, kind):
-    return request.getfixturevalue("postgres_url" if kind.endswith("postgres") else "sqlite_path")

@@ -107,10 +107,13 @@ def fresh_schema(server):
     name = f"test_{uuid.uuid4().hex}"
     execute(server, f"CREATE SCHEMA {name}")
     try:
-        option = quote(f"-csearch_path={name}")
-        yield f"{server}{'&' if '?' in server else '?'}options={option}"
+        yield in_schema(server, name)
     finally:
         execute(server, f"SET lock_timeout = '20s'; DROP SCHEMA {name} CASCADE")
+
+
+def in_schema(server, name):
+    return f"{server}{'&' if '?' in server else '?'}options={quote(f'-csearch_path={name}')}"
 
 
 def execute(url, statement, parameters=None):
