@@ -1,12 +1,11 @@
 """A refund application with a console before it, and one Chromium for the whole session."""
 
 import asyncio
-from contextlib import ExitStack
 
 import pytest
 
 from tests.support import browser as chromium
-from tests.support.office import Office
+from tests.support.office import kind, office  # noqa: F401
 
 
 @pytest.fixture(scope="session")
@@ -31,14 +30,3 @@ def tab(_chromium):
         assert opened.faults == []
     finally:
         asyncio._set_running_loop(None)
-
-
-@pytest.fixture
-def kind():
-    return "sqlite"
-
-
-@pytest.fixture
-def office(backend, tmp_path):
-    with ExitStack() as stack:
-        yield Office(backend, tmp_path / "policy.toml", stack)

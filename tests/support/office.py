@@ -1,7 +1,9 @@
 """For the console's tests: a refund graph, three people with passkeys, and their policy file."""
 
+from contextlib import ExitStack
 from typing import Any, TypedDict
 
+import pytest
 from starlette.testclient import TestClient
 
 from langgraph_evidence import Policy
@@ -24,6 +26,18 @@ class State(TypedDict, total=False):
     action: Any
     context: Any
     status: str
+
+
+@pytest.fixture
+def kind():
+    """For a conftest.py to import with `office`: one saver is enough to fill a page."""
+    return "sqlite"
+
+
+@pytest.fixture
+def office(backend, tmp_path):
+    with ExitStack() as stack:
+        yield Office(backend, tmp_path / "policy.toml", stack)
 
 
 class Office:
