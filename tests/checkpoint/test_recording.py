@@ -41,6 +41,7 @@ def passing(saver):
 
 @pytest.mark.parametrize("durability", ["sync", "async", "exit"])
 def test_every_kind_of_event_is_a_row_and_the_log_rebuilds_the_state(backend):
+    earlier = {*callbacks._frames, *callbacks._runs}  # Of streams that other tests left unread.
     graph = busy_graph(backend.saver)
     with pytest.raises(RuntimeError, match="no stock"):
         backend.invoke(graph, {"fail": True}, thread(actor="clerk", app_version="7"))
@@ -86,8 +87,7 @@ def test_every_kind_of_event_is_a_row_and_the_log_rebuilds_the_state(backend):
     assert "run rebuild" in backend.ledger.verify().problems[0].message
     assert Ledger.open(backend.db).rebuild().ok
     assert stock_content(backend) == before
-    assert not callbacks._frames
-    assert not callbacks._runs
+    assert {*callbacks._frames, *callbacks._runs} <= earlier
 
 
 def test_whatever_the_stock_saver_stores_ours_stores(backend):

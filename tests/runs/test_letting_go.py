@@ -153,6 +153,7 @@ def test_a_paused_run_keeps_its_thread_while_another_of_its_nodes_works(shop, ba
     builder = StateGraph(State).add_node(backend.node(shop.refund_node())).add_edge(START, "refund")
     builder.add_node("slow", lambda _: go.wait(TIMEOUT) and None).add_edge(START, "slow")
     graph = builder.compile(backend.saver)
+    graph.stream_eager = True  # Or LangGraph may hold the pause back until the slow node has ended.
     chunk, close = read_until(backend, graph, {"amount": 400}, payloads, durability="sync")
     assert shop.refused(graph, shop.sign(*payloads(chunk))).code == "busy"
     go.set()
