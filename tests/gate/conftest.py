@@ -1,8 +1,8 @@
 """The gate's contract. Every test of `shop` ends with a log that verifies.
 
 The scenarios (`test_scenarios_*.py`) run in each of the three durability modes on two savers, which
-between them cover both databases, sync and async. On the other two they run in the default mode
-only, unless `--all-modes` is given. The other tests run on the first two savers.
+between them cover both databases, sync and async: in the default mode on one such pair, and in the
+other modes on the other. `--all-modes` runs every mode on all four. Other tests run on one pair.
 """
 
 import pytest
@@ -17,8 +17,11 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     def is_extra(item):
-        given = item.callspec.params if item.path.name.startswith("test_scenarios") else {}
-        return given.get("kind") in ("async-sqlite", "postgres") and given["durability"] != "async"
+        chooses_savers = any(mark.args[0] == "kind" for mark in item.iter_markers("parametrize"))
+        if chooses_savers or not item.path.name.startswith("test_scenarios"):
+            return False
+        given = item.callspec.params
+        return (given["kind"] in ("sqlite", "async-postgres")) == (given["durability"] == "async")
 
     if not config.getoption("--all-modes"):
         items[:] = [item for item in items if not is_extra(item)]

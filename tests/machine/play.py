@@ -23,13 +23,13 @@ SETTINGS = settings(
 def play(site, savers, steps, first_seed, wanted=(), shrink=False):
     """Returns what happened, counted. A failure is raised with its moves.
 
-    Until each of the `wanted` has happened it plays on, up to three times as long. What a seed
+    Until each of the `wanted` has happened it plays on, up to six times as long. What a seed
     gives changes with the version of Hypothesis, and with the constants in our source.
     """
     counts = Counter()
     chosen = settings(SETTINGS, phases=[Phase.generate, Phase.shrink]) if shrink else SETTINGS
     for batch in itertools.count():
-        if counts["steps"] >= steps * (1 if all(counts[what] for what in wanted) else 3):
+        if counts["steps"] >= steps * (1 if all(counts[what] for what in wanted) else 6):
             return counts
         machine = seed(f"{first_seed}-{batch}")(lambda: GateMachine(site, savers, counts))
         run_state_machine_as_test(machine, settings=chosen)

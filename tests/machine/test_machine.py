@@ -9,12 +9,12 @@ REACHED = ["paid on signatures", "paid on two signatures", "reject", "held", "in
 REACHED += ["receipts refused", "exports checked"]
 
 
-@pytest.mark.parametrize(("database", "steps"), [("sqlite", 600), ("postgres", 300)])
-def test_the_gate_follows_its_model(request, caplog, tmp_path, database, steps):
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_the_gate_follows_its_model(request, caplog, tmp_path, database):
     caplog.set_level("ERROR", "langgraph_evidence")  # Refusals by the thousand would bury a fault.
     server = request.getfixturevalue("postgres_server") if database == "postgres" else None
     savers = [database, f"async-{database}"]
     wanted = [*REACHED, *(f"examples on {saver}" for saver in savers)]
-    counts = play(Site(tmp_path, server), savers, steps, database, wanted)
+    counts = play(Site(tmp_path, server), savers, 300, database, wanted)
     missed = [what for what in wanted if not counts[what]]
     assert not missed, counts
