@@ -229,7 +229,6 @@ def _prune_thread(txn: Txn) -> Op[None]:
     yield from txn.query(_as_op(compat.Pruning().keep_latest(txn.thread)))
     kept, written = (yield from txn.tables.keys()), (yield from txn.tables.written_to())
     txn.append("pruned", kept=kept, kept_writes=written)
-    txn.encoder.previous.clear()  # It may name blobs that are gone.
 
 
 def _as_op(statements: Any) -> Op[None]:

@@ -23,7 +23,7 @@ from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.requests import askers, lifecycle
 from langgraph_evidence.requests.delivery import has_receipts
 from langgraph_evidence.requests.places import Places
-from langgraph_evidence.runs import callbacks, redact, state_rows
+from langgraph_evidence.runs import altered, callbacks, redact, state_rows
 from langgraph_evidence.runs.continuity import Continuity
 from langgraph_evidence.runs.plan import Plan, Wait, setting
 from langgraph_evidence.runs.run import Run
@@ -33,6 +33,7 @@ from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
 Writes = Sequence[tuple[str, Any]]
+_Rows = Callable[[Txn, Run | None], Op[None]]
 _STRADDLED = (
     "the thread was erased after it was read for this write; nothing was written. Try again"
 )
@@ -49,6 +50,11 @@ class _Reading:
     writer: Writer | None = None
     continuity: Continuity | None = None
     """Of the thread that was read, unless a run read it."""
+    unchecked: tuple[str, str] | None = None
+    """The namespace and id of what was read, until it has been compared with the log."""
+
+    def is_of(self, writer: Writer, thread: str) -> bool:
+        return self.writer is writer and bool(self.continuity and self.continuity.thread == thread)
 
 
 _reading: ContextVar[_Reading | None] = ContextVar("evidence_reading", default=None)
@@ -85,6 +91,11 @@ class Recorder:
         saved: CheckpointTuple | None = yield Wait.of(get)
         if saved is None:
             return None
+        key = (configurable.get("checkpoint_ns", ""), saved.config["configurable"]["checkpoint_id"])
+        if run is None:
+            reading.unchecked = key
+        elif run.writer is self.writer:
+            run.backlog.waiting.append(lambda txn: altered.note(txn, *key, run.id))
         if run:
             run.loaded.note(saved, is_root=run is new)
         if new:
@@ -109,30 +120,29 @@ class Recorder:
                 return saved
         return saved._replace(pending_writes=[write for write in writes if write is not bare])
 
-    def _store(
-        self,
-        config: RunnableConfig,
-        stored: Intercepted,
-        rows: Callable[[Txn, Run | None], Op[None]],
-    ) -> Plan[None]:
+    def _store(self, config: RunnableConfig, stored: Intercepted, rows: _Rows) -> Plan[None]:
         """Commit the statements of LangGraph's saver together with their rows."""
-        run, thread = callbacks.run_of(config), str(config["configurable"]["thread_id"])
-        reading, outlived = _reading.get(), None if run else callbacks.continuity_of(config)
+        if (run := callbacks.run_of(config)) and run.writer is self.writer:
+            return self._store_in_run(run, stored, rows)
+        thread, reading = str(config["configurable"]["thread_id"]), _reading.get()
+        outlived = None if run else callbacks.continuity_of(config)
+        own = reading if reading and reading.is_of(self.writer, thread) else None
 
         def outside_run(txn: Txn) -> Op[None]:
-            before = outlived or (
-                reading.continuity if reading and reading.writer is self.writer else None
-            )
+            before = outlived or (own and own.continuity)
             if before and before.thread == thread and (yield from before.was_erased(txn)):
                 if reading:
                     reading.continuity = None
                 raise EvidenceError(_STRADDLED)
+            if own and own.unchecked:
+                yield from altered.note(txn, *own.unchecked)
+                txn.on_commit.append(partial(setattr, own, "unchecked", None))
             yield from rows(txn, None)
             txn.execute(*stored.statements)
 
-        if run is None or run.writer is not self.writer:
-            return (yield from self.writer.write(thread, outside_run))
+        return self.writer.write(thread, outside_run)
 
+    def _store_in_run(self, run: Run, stored: Intercepted, rows: _Rows) -> Plan[None]:
         def in_run(txn: Txn) -> Op[None]:
             if refusal := run.must_stop(txn):
                 raise refusal
@@ -167,13 +177,15 @@ class Recorder:
         def rows(txn: Txn, run: Run | None) -> Op[None]:
             fields: dict[str, Any] = {"run": run and run.id, "next": upcoming or None}
             source, root = item.metadata.get("source"), None
-            if source == "update" or (source == "input" and run is None):
+            by_hand = source == "update" or (source in ("input", "fork") and run is None)
+            if by_hand:
+                fields["rolled_back"] = yield from state_rows.rolled_back_to(txn)
+            if by_hand and source != "fork":
                 root = yield from txn.query(txn.tables.latest())
                 latest = (yield from txn.tables.latest(item.ns)) if item.ns else root
-                fields["rolled_back"] = back = yield from state_rows.rolled_back_to(txn)
-                fields["fork"] = bool(back) or latest != (item.parent or "") or None
-            elif source == "fork" and run is None:
-                fields["rolled_back"] = yield from state_rows.rolled_back_to(txn)
+                fields["fork"] = (
+                    bool(fields["rolled_back"] or latest != (item.parent or "")) or None
+                )
             if run is None or source == "update":
                 actor, reason = compat.actor(configurable), configurable.get("reason")
                 fields["actor"] = txn.value(actor)
@@ -219,7 +231,6 @@ class Recorder:
             waiting = requests.with_status(OPEN, txn.thread)
             yield from lifecycle.withdraw(txn, waiting, "the thread was deleted")
             txn.append("deleted")
-            txn.encoder.previous.clear()  # It names blobs that are gone.
 
         for thread in map(str, threads):
             # Not through `write`: adopting would copy into the log what the caller wants gone.

@@ -115,8 +115,9 @@ def _checkpoint_at(thread: str, at: Point) -> Op[tuple[Row, kinds.Checkpoint | N
             gaps.append({"what": "behind" if saved else "no_checkpoint", "seq": row.seq})
     if saved and saved.unsaved:
         gaps.append({"what": "unsaved", "seq": saved.seq, "steps": saved.unsaved})
-    for adopted in (yield from search.before(thread, "adopted", row.seq + 1, 1)):
-        gaps.append({"what": "adopted", "seq": adopted.seq})
+    adoptions = yield from search.before(thread, "adopted", row.seq + 1, read.PAGE)
+    last = {"altered" if "altered" in each.fields else "adopted": each.seq for each in adoptions}
+    gaps += [{"what": what, "seq": seq} for what, seq in last.items()]
     if saved and (removal := (yield from _removal(saved))):
         gaps.append({"what": "removed", "seq": removal.seq})
     return row, saved, gaps

@@ -86,6 +86,7 @@ class StepTree:
         """Where the thread stands. None if it has no state, or was deleted."""
         self.runs = {row.run: row for row in index.of_kind(kinds.Run)}
         self.last_end = index.last(kinds.End)
+        self._after_alterations = _after_alterations(rows)
         self.rows_at = root_writes(rows)
         """The rows that tasks left at each checkpoint."""
         self.cases: dict[str, list[Case]] = defaultdict(list)
@@ -145,6 +146,8 @@ class StepTree:
             step.parent, step.how = tip, "tasks" if tip and not row.unsaved else "unrecorded"
             step.tasks = self._saved_tasks(tip, row) if tip else []
             step.tasks += self._unsaved_tasks(step, base)
+        if altered := row.seq in self._after_alterations:
+            step.how = "unrecorded"
         writes = [write for task in step.tasks for write in task.writes]
         if base is None or row.source not in ("loop", "update"):
             writes = []
@@ -155,6 +158,10 @@ class StepTree:
                 if own and not other.node and other.task != channels.NULL_TASK:
                     writes += self._writes(other)
         self._set_changes(step, base, _by_key(writes))
+        if altered and base:  # An edit to the tables leaves the versions as they were.
+            step.changed |= {
+                k: node for k, node in step.values.items() if base.values.get(k) != node
+            }
         return self._add(step)
 
     def _set_changes(self, step: Step, base: Step | None, written: dict[str, Json]) -> None:
@@ -220,6 +227,17 @@ class StepTree:
             (channel, written_value(self.values, row.data, position))
             for position, (_, channel) in enumerate(row.writes)
         ]
+
+
+def _after_alterations(rows: list[Row]) -> set[int]:
+    """The first root checkpoint after each row that found state changed outside the log."""
+    found, altered = set(), False
+    for row in rows:
+        altered |= isinstance(row, kinds.Adopted) and row.altered
+        if altered and isinstance(row, kinds.Checkpoint) and not row.ns:
+            found.add(row.seq)
+            altered = False
+    return found
 
 
 def _sent_by_commands(base: Step | None, tip: Step | None) -> dict[str, Json]:

@@ -200,13 +200,18 @@ class Encoder:
         base, old, patches = self.previous.pop(name, ("", {}, MAX_PATCHES))
         changes = _changes(old, document) if patches < MAX_PATCHES else None
         if changes is None:
-            text, patches = self.store(_render(document)), 0
+            text, patches = self.store(render(document)), 0
         else:
             text = self.store(f'{{"$patch":[{base},{changes}]}}')
         self.previous[name] = (text, document, patches + 1)
         if len(self.previous) > 64:
             del self.previous[next(iter(self.previous))]
         return text
+
+    def recall(self, name: str, digest: str) -> str | None:
+        """The whole text of the last version of a document, if that is the value named."""
+        reference, document, _ = self.previous.get(name, ("", {}, 0))
+        return render(document) if digest in reference else None
 
     def member(self, key: object, data: Any, depth: int = 0, flat: bool = False) -> str:
         if not flat and key in self.personal and data is not None:
@@ -316,10 +321,10 @@ def _is_open(data: Any) -> bool:
     return type(data) is dict and all(type(key) is str and key[:1] != "$" for key in data)
 
 
-def _render(tree: Tree) -> str:
+def render(tree: Tree) -> str:
     if isinstance(tree, str):
         return tree
-    return f"{{{','.join(f'{_json(key)}:{_render(part)}' for key, part in tree.items())}}}"
+    return f"{{{','.join(f'{_json(key)}:{render(part)}' for key, part in tree.items())}}}"
 
 
 def _changes(old: Tree | None, new: Tree) -> str | None:
@@ -332,7 +337,7 @@ def _changes(old: Tree | None, new: Tree) -> str | None:
     for key, part in new.items():
         if part != old.get(key) or (isinstance(part, dict) and _reordered(old[key], part)):
             inner = _changes(old.get(key), part)
-            text = _render(part) if inner is None else f'{{"$edit":{inner}}}'
+            text = render(part) if inner is None else f'{{"$edit":{inner}}}'
             changes.append(f"{_json(key)}:{text}")
     return f"{{{','.join(changes)}}}"
 

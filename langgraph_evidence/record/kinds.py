@@ -86,6 +86,8 @@ class Answer(TaskWrites, kind="answer"): ...
 class Adopted(Row, kind="adopted"):
     checkpoint: str
     horizon: str | None = None
+    altered: bool = False
+    ns: str = ""
 
 
 class Deleted(Row, kind="deleted"): ...

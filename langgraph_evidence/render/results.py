@@ -25,9 +25,10 @@ from langgraph_evidence.render.blocks import (
 from langgraph_evidence.render.statuses import UNDECIDED, VERDICTS
 
 LOG_COLUMNS, EMPTY_LOG = ("row", "time", "branch", "what happened"), "No row matches."
-_REASONS = {"unrecorded": "unknown, as the steps that led to it were not saved"}
+_REASONS = {"unrecorded": "unknown, as what led to it is not on record"}
 _GAPS = {
     "adopted": "The log took this thread over at row {seq}. What came before is not recorded.",
+    "altered": "At row {seq} the thread went on from state that was changed outside the log.",
     "unsaved": "{steps} before this state went unsaved, as the run kept only its last state.",
     "behind": "The state at row {seq} was never saved. This is the last one before it.",
     "no_checkpoint": "No state had been saved by row {seq}.",

@@ -178,7 +178,11 @@ _KINDS: dict[str, Callable[[Event], str]] = {
     "error": lambda item: f"{_node(item)}{_within(item)} failed.",
     "pause": lambda item: f"{_node(item)}{_within(item)} paused for an answer.",
     "answer": _answer,
-    "adopted": lambda _: "The log took this thread over. What happened before is not recorded.",
+    "adopted": lambda item: (
+        "The state that was loaded had been changed outside the log. Who did so is not recorded."
+        if "altered" in item
+        else "The log took this thread over. What happened before is not recorded."
+    ),
     "deleted": lambda _: "The thread was deleted from the application's tables. Its rows stay.",
     "pruned": lambda item: (
         f"Old states were pruned, leaving {len(item['kept'])}. The record stays."

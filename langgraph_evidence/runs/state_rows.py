@@ -9,7 +9,7 @@ import orjson
 
 from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import SAFE_INTEGER, Json
-from langgraph_evidence.record.encode import Tree
+from langgraph_evidence.record.encode import Encoder, Tree
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import TableBlob, TableCheckpoint, TableWrite
 from langgraph_evidence.store import read
@@ -30,13 +30,9 @@ def add_checkpoint(
     **fields: Json,
 ) -> Op[kinds.Checkpoint]:
     """`blobs` are its new blobs. `with_blobs` names every channel that has one, if known."""
-    encoder = txn.encoder
-    document = {
-        "checkpoint": encoder.checkpoint(item.checkpoint),
-        "metadata": encoder.tree(item.metadata),
-    }
+    tree = document(txn.encoder, item)
     if isinstance(item.checkpoint, dict):
-        document["blobs"] = yield from _blobs(txn, item.ns, item.checkpoint, blobs, with_blobs)
+        tree["blobs"] = yield from _blobs(txn, item.ns, item.checkpoint, blobs, with_blobs)
     source = item.metadata.get("source") if isinstance(item.metadata, dict) else None
     row = txn.append(
         "checkpoint",
@@ -46,11 +42,21 @@ def add_checkpoint(
         parent=item.parent,
         source=source if source in channels.SOURCES else None,
         step=step_of(item.metadata),
-        data=orjson.Fragment(encoder.revise(item.ns, document)),
+        data=orjson.Fragment(txn.encoder.revise(item.ns, tree)),
         **fields,
     )
     assert isinstance(row, kinds.Checkpoint)
     return row
+
+
+def document(encoder: Encoder, item: TableCheckpoint) -> dict[str, Tree]:
+    """What a checkpoint's row refers to, less the blobs."""
+    checkpoint = encoder.checkpoint(item.checkpoint)
+    return {"checkpoint": checkpoint, "metadata": encoder.tree(item.metadata)}
+
+
+def blob_text(encoder: Encoder, blob: TableBlob) -> str:
+    return f"[{encoder.text(blob.version, flat=True)},{encoder.typed(blob.value, blob.channel)}]"
 
 
 def _blobs(
@@ -69,15 +75,14 @@ def _blobs(
     with_blobs = versions if with_blobs is None else with_blobs
     found: dict[str, Tree] = {}
     for channel, version in (versions | {blob.channel: blob.version for blob in new}).items():
-        start = f"[{encoder.text(version, flat=True)},"
         if channel in fresh:
-            found[channel] = f"{start}{encoder.typed(fresh[channel].value, channel)}]"
-        elif str(known.get(channel)).startswith(start):
+            found[channel] = blob_text(encoder, fresh[channel])
+        elif str(known.get(channel)).startswith(f"[{encoder.text(version, flat=True)},"):
             found[channel] = known[channel]
         elif channel in with_blobs and (
             value := (yield from txn.query(txn.tables.blob(ns, channel, version)))
         ):
-            found[channel] = f"{start}{encoder.typed(value, channel)}]"
+            found[channel] = blob_text(encoder, TableBlob(ns, channel, version, value))
     return found
 
 

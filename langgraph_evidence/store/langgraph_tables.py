@@ -17,6 +17,15 @@ RAW_JSON = "raw json"
 """The type of a column of JSON that is handled as bytes."""
 _KEY = "thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ?"
 _BLOB_KEY = "thread_id = ? AND checkpoint_ns = ? AND channel = ? AND version = ?"
+_DOCUMENTS = ("checkpoint", "metadata")
+_BLOBS_OF = """
+SELECT b.channel, b.version, b.type, b.blob
+FROM checkpoints c, jsonb_each_text(c.checkpoint -> 'channel_versions') v, LATERAL (
+    SELECT * FROM checkpoint_blobs WHERE thread_id = c.thread_id
+    AND checkpoint_ns = c.checkpoint_ns AND channel = v.key AND version = v.value LIMIT 1
+) b
+WHERE c.thread_id = ? AND c.checkpoint_ns = ? AND c.checkpoint_id = ?
+"""
 
 
 def missing_tables(backend: Backend) -> Op[list[str]]:
@@ -43,6 +52,7 @@ class LangGraphTables:
         self.cipher, self.thread = cipher, thread
         self._tables, self._data, self._json = backend.layout
         self._writes, self.has_blobs = self._tables[1], bool(self._json)
+        self._texts = [f"{name}::text" if self._json else name for name in _DOCUMENTS]
 
     def _reveal(self, kind: str, data: Any) -> Typed:
         return self.cipher.reveal_typed(kind, data)
@@ -68,34 +78,55 @@ class LangGraphTables:
             for found in page:
                 yield from visit(*found) or ()
 
-    def checkpoints(self, visit: Callable[[TableCheckpoint], Any], floor: str = "") -> Op[None]:
-        def parse(ns: str, id: str, parent: str | None, kind: str, data: Any, metadata: Any) -> Any:
-            stored = self._parse(data) if self._json else self._reveal(kind, data)
-            return visit(TableCheckpoint(ns, id, parent, stored, self._parse(metadata)))
+    def _checkpoint(self, ns: str, id: str, parent: str | None, *rest: Any) -> TableCheckpoint:
+        kind, data, metadata = rest
+        stored = self._parse(data) if self._json else self._reveal(kind, data)
+        return TableCheckpoint(ns, id, parent, stored, self._parse(metadata))
 
-        data = ("checkpoint::text", "metadata::text") if self._json else ("checkpoint", "metadata")
-        rest = "parent_checkpoint_id, type, {}, {}".format(*data)
-        size = "coalesce(length({}), 0) + coalesce(length({}), 0)".format(*data)
+    def _write(self, *found: Any) -> TableWrite:
+        return TableWrite._make((*found[:6], self._reveal(*found[6:])))
+
+    def _blob(self, ns: str, channel: str, version: str, kind: str, data: Any) -> TableBlob:
+        return TableBlob(ns, channel, version, self._reveal(kind, data))
+
+    def checkpoints(self, visit: Callable[[TableCheckpoint], Any], floor: str = "") -> Op[None]:
+        rest = "parent_checkpoint_id, type, {}, {}".format(*self._texts)
+        size = "coalesce(length({}), 0) + coalesce(length({}), 0)".format(*self._texts)
         key = ("checkpoint_ns", "checkpoint_id")
-        return self._scan("checkpoints", key, rest, size, floor, parse)
+        return self._scan(
+            "checkpoints", key, rest, size, floor, lambda *row: visit(self._checkpoint(*row))
+        )
 
     def writes(self, visit: Callable[[TableWrite], Any], floor: str = "") -> Op[None]:
-        def parse(*found: Any) -> Any:
-            return visit(TableWrite._make((*found[:6], self._reveal(*found[6:]))))
-
         key = ("checkpoint_ns", "checkpoint_id", "task_id", "idx")
-        rest = f"task_path, channel, type, {self._data}"
-        return self._scan(self._writes, key, rest, f"length({self._data})", floor, parse)
+        rest, size = f"task_path, channel, type, {self._data}", f"length({self._data})"
+        return self._scan(
+            self._writes, key, rest, size, floor, lambda *row: visit(self._write(*row))
+        )
 
     def blobs(self, visit: Callable[[TableBlob], Any]) -> Op[None]:
-        def parse(ns: str, channel: str, version: str, kind: str, data: bytes | None) -> Any:
-            return visit(TableBlob(ns, channel, version, self._reveal(kind, data)))
-
         if self._json:
-            key = ("checkpoint_ns", "channel", "version")
+            key, rest, size = ("checkpoint_ns", "channel", "version"), "type, blob", "length(blob)"
             yield from self._scan(
-                "checkpoint_blobs", key, "type, blob", "length(blob)", None, parse
+                "checkpoint_blobs", key, rest, size, None, lambda *row: visit(self._blob(*row))
             )
+
+    def checkpoint(
+        self, ns: str, id: str
+    ) -> Op[tuple[TableCheckpoint, list[TableBlob], list[TableWrite]] | None]:
+        """One checkpoint, with all that a saver would load with it."""
+        key, columns = (
+            (self.thread, ns, id),
+            ", ".join(("parent_checkpoint_id, type", *self._texts)),
+        )
+        if not (found := (yield from ask(f"SELECT {columns} FROM checkpoints WHERE {_KEY}", *key))):
+            return None
+        item, blobs = self._checkpoint(ns, id, *found[0]), []
+        if self._json:
+            blobs = [self._blob(ns, *row) for row in (yield from ask(_BLOBS_OF, *key))]
+        columns = f"task_id, idx, task_path, channel, type, {self._data}"
+        writes = yield from ask(f"SELECT {columns} FROM {self._writes} WHERE {_KEY}", *key)
+        return item, blobs, [self._write(ns, id, *row) for row in writes]
 
     def blob(self, ns: str, channel: str, version: str) -> Op[Typed | None]:
         query = f"SELECT type, blob FROM checkpoint_blobs WHERE {_BLOB_KEY}"
@@ -137,7 +168,7 @@ class LangGraphTables:
 
     def size(self) -> Op[int]:
         """Roughly the bytes of content."""
-        columns = ("checkpoint::text" if self._json else "checkpoint", self._data, "blob")
+        columns = (self._texts[0], self._data, "blob")
         total = 0
         for table, data in zip(self._tables, columns, strict=False):
             query = f"SELECT sum(length({data})) FROM {table} WHERE thread_id = ?"
@@ -200,7 +231,7 @@ class LangGraphTables:
         return value if "+" in value.type else self.cipher.hide_typed(value)  # Never decrypted.
 
     def _slot(self, name: str) -> str:
-        return f"?::{self._json}" if self._json and name in ("checkpoint", "metadata") else "?"
+        return f"?::{self._json}" if self._json and name in _DOCUMENTS else "?"
 
 
 class DamagedTables(LangGraphTables):

@@ -222,6 +222,10 @@ class Txn:
         self.execute(Sql(_SECRET, (self.thread, self.secret)))
         self.encoder, self.actions = Encoder(secret, self._personal), {}
 
+    def drop_encoded(self) -> None:
+        """Forget what was encoded since the last query, because no row will refer to it."""
+        self.encoder = Encoder(self.encoder.secret, self._personal)
+
     def execute(self, *statements: Sql) -> None:
         self._statements += statements
 
@@ -255,6 +259,8 @@ class Txn:
         self._rows.append((self.thread, self.seq, kind, self.now, node, request, row.body))
         self._last = row.body
         self.appended.append((kind, row))
+        if kind in ("deleted", "pruned"):  # The last checkpoints may name blobs that are gone.
+            self.encoder.previous.clear()
         return row
 
     def value(self, data: Json) -> orjson.Fragment | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import NamedTuple, cast
@@ -26,6 +26,7 @@ BY_KIND = "evidence_rows INDEXED BY evidence_rows_kind WHERE thread_id = ?"
 """Without the hint, SQLite walks the whole thread."""
 _REQUESTS_PER_QUERY = 500
 _ROWS = "SELECT seq, body FROM evidence_rows WHERE thread_id = ?"
+_NAMES = '%"checkpoint":"{}"%'
 _VALUES = "SELECT digest, salt, body FROM evidence_values WHERE thread_id = ?"
 # A long list is stored as a chain of values, and each link costs a query. After this many rounds,
 # reading all values is quicker, unless the thread has many more values than the chain has links.
@@ -146,8 +147,15 @@ def last_root_checkpoint(thread: str) -> Op[Row | None]:
 def checkpoint_seq(thread: str, checkpoint: str) -> Op[int | None]:
     """The number of the row that stored a checkpoint."""
     condition = "kind = 'checkpoint' AND body LIKE ? ORDER BY seq DESC LIMIT 1"
-    found = yield from select(thread, condition, f'%"checkpoint":"{checkpoint}"%')
+    found = yield from select(thread, condition, _NAMES.format(checkpoint))
     return found[0].seq if found else None
+
+
+def naming_checkpoint(thread: str, checkpoint: str, after: int, last: int) -> Op[list[Row]]:
+    """The rows in a range that name a checkpoint, in order."""
+    query = f"{_ROWS} AND seq > ? AND seq <= ? AND body LIKE ? ORDER BY seq"
+    found = yield from ask(query, thread, after, last, _NAMES.format(checkpoint))
+    return [Row(thread, *item) for item in found]
 
 
 def value_pages(thread: str) -> Pages:
@@ -215,7 +223,12 @@ def sound_values(cipher: Cipher, thread: str) -> Op[Values]:
     return found
 
 
-def values(cipher: Cipher, thread: str, digests: Iterable[str]) -> Op[Values]:
+def values(
+    cipher: Cipher,
+    thread: str,
+    digests: Iterable[str],
+    follow: Callable[[str], list[str]] = references,
+) -> Op[Values]:
     """These values, and all that they refer to, leaving out any that lacks its hash."""
     loaded, wanted = Values(), set(digests)
     asked: set[str] = set()
@@ -236,7 +249,7 @@ def values(cipher: Cipher, thread: str, digests: Iterable[str]) -> Op[Values]:
         gone = wanted - loaded.bodies.keys()
         if gone and not loaded.erased:
             loaded.erased.update(erasures((yield from all_rows(thread, ["erased"]))))
-        wanted = {inner for digest in wanted - gone for inner in references(loaded.bodies[digest])}
+        wanted = {inner for digest in wanted - gone for inner in follow(loaded.bodies[digest])}
         wanted |= {remainder for digest in gone if (remainder := loaded.erased.get(digest))}
         wanted -= asked
     return loaded

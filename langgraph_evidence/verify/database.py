@@ -64,15 +64,7 @@ class Verification:
         counts["threads"] += 1
         try:
             checked = yield from check_record(log, thread, counts)
-            for seq in checked.order.unverified:
-                message = (
-                    f"thread {thread!r} did not verify before the erasure in row {seq}, which may "
-                    "have removed what was wrong"
-                )
-                self.report.findings.append(Finding("erased_unverified", thread, None, message))
-            for seq in checked.order.rolled_back:
-                message = f"thread {thread!r} had lost its newest checkpoints before row {seq}"
-                self.report.findings.append(Finding("rolled_back", thread, None, message))
+            self.report.findings += checked.order.findings
             cases = yield from self._check_approvals(thread, checked)
             values = None if checked.encrypted else checked.values
             if checked.encrypted:

@@ -83,8 +83,8 @@ def check_record(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
             except Broken as broken:
                 suspect = broken
             was_deleted |= isinstance(row, kinds.Deleted)
-            if isinstance(row, kinds.Adopted) and (row.horizon is None or was_deleted):
-                counts["gaps"] += 1
+            if isinstance(row, kinds.Adopted) and not row.altered:
+                counts["gaps"] += row.horizon is None or was_deleted
             previous = row
         counts["rows"] += len(page)
     if suspect:

@@ -11,11 +11,20 @@ from langgraph_evidence.record.canonical import canonical, timestamp
 from langgraph_evidence.record.decode import REFERENCE
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import NewMap
-from langgraph_evidence.verify.report import Broken, need
+from langgraph_evidence.verify.report import Broken, Finding, need
 
 SKEW = 300
 """The seconds by which two machines' clocks may differ."""
 _TIME = re.compile(r"[0-9]{4}(-[0-9]{2}){2}T([0-9]{2}:){2}[0-9]{2}\.[0-9]{6}Z")
+_DAMAGE = {
+    "altered": ("altered_state", "went on from state that was changed outside the log, at row {}"),
+    "rolled_back": ("rolled_back", "had lost its newest checkpoints before row {}"),
+    "unverified": (
+        "erased_unverified",
+        "did not verify before the erasure in row {}, which may have removed what was wrong",
+    ),
+}
+"""By the field with which a row reports damage: the finding's code and its words."""
 
 
 def later(time: str, seconds: int) -> str:
@@ -32,10 +41,8 @@ class OrderCheck:
         """The row that lists each erased value."""
         self.emptied_at = 0
         """The last row that erased all of the thread's content, or 0."""
-        self.unverified: list[int] = []
-        """The erasures which say that the thread did not verify before them."""
-        self.rolled_back: list[int] = []
-        """The rows which say that the thread's newest checkpoints had been deleted."""
+        self.findings: list[Finding] = []
+        """For the damage that rows themselves report."""
         self.step_outside_run = False
         self.checkpoints: MutableMapping[int, Row] = new_map()
         """The checkpoints since the thread's first request."""
@@ -54,8 +61,9 @@ class OrderCheck:
         need(known and shaped, "it is of no kind that a log has")
         need(_TIME.fullmatch(row.time), "its time is malformed")
         self.now = max(self.now, row.time)
-        if "rolled_back" in row.fields:
-            self.rolled_back.append(row.seq)
+        for code, text in (_DAMAGE[field] for field in _DAMAGE if field in row.fields):
+            message = f"thread {row.thread!r} {text.format(row.seq)}"
+            self.findings.append(Finding(code, row.thread, None, message))
         if not isinstance(row, kinds.Upkeep):
             self._content.update(dict.fromkeys(references))
         if isinstance(row, kinds.Checkpoint) and self._requests:
@@ -93,8 +101,6 @@ class OrderCheck:
 
     def _erasure(self, row: kinds.Erased) -> None:
         need(not self._held, "values were erased under a legal hold")
-        if "unverified" in row.fields:
-            self.unverified.append(row.seq)
         for digest, left in row.values:
             need(digest not in self.erased_at, f"value {digest[:12]} is erased twice")
             plain = left is None or REFERENCE.fullmatch(canonical(left))

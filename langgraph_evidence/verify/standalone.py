@@ -600,13 +600,8 @@ class Audit:
             self.find("late_approval", row["thread"], row["request"], LATE)
 
     def admitted_damage(self, thread: str | None, order: "Order") -> None:
-        for seq in order.rolled_back:
-            message = f"thread {thread!r} had lost its newest checkpoints before row {seq}"
-            self.find("rolled_back", thread, None, message)
-        for seq in order.unverified:
-            message = f"thread {thread!r} did not verify before the erasure in row {seq}, "
-            message += "which may have removed what was wrong"
-            self.find("erased_unverified", thread, None, message)
+        for seq, (code, text) in order.damage:
+            self.find(code, thread, None, f"thread {thread!r} {text.format(seq)}")
 
     def find(self, code: str, thread: str | None, request: str | None, message: str) -> None:
         self.findings[code, thread, request, message] = None
@@ -1000,6 +995,15 @@ OF_THREADS = OF_TASKS | {"run", "end", "checkpoint", "adopted", "deleted", "prun
 OF_THREADS |= {"tool", "erased", "hold", "unhold", "refused"}
 OF_REQUESTS = {"request", "receipt", "decision", "reopened", "pass", "stopped", "result"}
 OF_REQUESTS |= {"outcome", "replaced", "withdrawn", "carried", "bound", "refused"}
+# By the field with which a row reports damage: the code of the finding, and its words.
+DAMAGE = {
+    "altered": ("altered_state", "went on from state that was changed outside the log, at row {}"),
+    "rolled_back": ("rolled_back", "had lost its newest checkpoints before row {}"),
+    "unverified": (
+        "erased_unverified",
+        "did not verify before the erasure in row {}, which may have removed what was wrong",
+    ),
+}
 
 
 class Order:
@@ -1012,8 +1016,7 @@ class Order:
         self.listed: dict[str, int] = {}  # The row that erased each value.
         self.live = set[str]()  # The values in use, except the reasons for holds and erasures.
         self.steps: list[Json] = []  # The checkpoints after a request, except for edits.
-        self.unverified: list[int] = []  # The erasures which say that the thread did not verify.
-        self.rolled_back: list[int] = []  # The rows which say that checkpoints were deleted.
+        self.damage: list[tuple[int, tuple[str, str]]] = []  # What rows themselves report.
         self.emptied = 0  # The last row that erased the whole thread.
 
     def check(self, row: Json, references: Sequence[str]) -> None:
@@ -1022,7 +1025,7 @@ class Order:
         known = kind in (OF_REQUESTS if "request" in row else OF_THREADS)
         need(known and ("writes" in row) == (kind in OF_TASKS), "it is of no kind that a log has")
         need(TIME.fullmatch(row["time"]), "its time is malformed")
-        self.rolled_back += [row["seq"]] * ("rolled_back" in row)
+        self.damage += [(row["seq"], DAMAGE[field]) for field in DAMAGE if field in row]
         if kind == "erased":
             self.erase(row)
         elif kind in ("hold", "unhold"):
@@ -1051,7 +1054,6 @@ class Order:
 
     def erase(self, row: Json) -> None:
         need(not self.held, "values were erased under a legal hold")
-        self.unverified += [row["seq"]] * ("unverified" in row)
         for old, new in row["values"]:
             need(old not in self.listed, f"value {old[:12]} is erased twice")
             need(new is None or REFERENCE.fullmatch(dump(new)), "a remainder is no reference")

@@ -124,6 +124,8 @@ ROWS = {
     "adopted": [
         F("append one that calls the whole past unrecorded", paid, NEW, NEW,
           lambda f: f.append("adopted", checkpoint="g", horizon="g")),
+        F("append one that says state was altered", paid, FINDING, FINDING,
+          lambda f: f.append("adopted", checkpoint=OTHER, altered=True)),
         F("change its horizon", long_lived, PROBLEM, UNPINNED,
           lambda f: f.change("adopted", horizon="g")),
         F("drop", long_lived, PROBLEM, UNPINNED,
