@@ -89,6 +89,15 @@ def test_a_database_without_an_encoding_works_over_utf8(kind, database):
 
 
 @pytest.mark.parametrize("kind", ["postgres"])
+@pytest.mark.parametrize("client", [None, "LATIN1"])
+def test_a_ledger_reads_utf8_whatever_its_address_says(kind, database, client):
+    url = database("SQL_ASCII")
+    with Backend(kind, f"{url}?client_encoding=utf8") as backend:
+        backend.invoke(backend.chain(State, prepare), {"note": ["退款"]})
+    assert Ledger.open(make_conninfo(url, client_encoding=client)).verify().problems == []
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
 def test_a_ledger_opens_with_keywords_for_an_address(backend):
     backend.invoke(backend.chain(State, prepare), {})
     address = make_conninfo(**conninfo_to_dict(backend.db), password="p@ss word")

@@ -48,7 +48,10 @@ def connect(url: str, password: str | None = None) -> Connection:
             "the password"
         )
     try:
-        return psycopg.connect(url, password=password, autocommit=True, prepare_threshold=None)
+        # In any other encoding, stored text would read as changed.
+        return psycopg.connect(
+            url, password=password, autocommit=True, prepare_threshold=None, client_encoding="utf8"
+        )
     except psycopg.Error as error:
         raise EvidenceError(f"cannot connect to Postgres: {str(error).strip()}") from None
 
