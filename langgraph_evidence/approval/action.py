@@ -126,7 +126,7 @@ class _Copier:
                 continue
             if not name.startswith("_"):
                 yield name, item
-            elif item != _default(kind, name):
+            elif item != _default(value, name):
                 self.refuse((*path, name), "is private, so an approver cannot see it; use a field")
 
     def mapping(self, members: Iterable[tuple[object, object]], path: Path) -> Json:
@@ -184,10 +184,12 @@ def _is_data(value: object) -> bool:
     return value is None or isinstance(value, plain + containers) or dataclasses.is_dataclass(value)
 
 
-def _default(kind: type, name: str) -> object:
+def _default(value: object, name: str) -> object:
     """What a new object has under a private name."""
-    if (declared := getattr(kind, "__private_attributes__", {}).get(name)) is None:
-        return getattr(kind, name, None)
+    if (declared := getattr(type(value), "__private_attributes__", {}).get(name)) is None:
+        return getattr(type(value), name, None)
+    if getattr(declared, "default_factory_takes_validated_data", False):
+        return declared.default_factory(_attributes(value))
     return declared.default_factory() if declared.default_factory else declared.default
 
 

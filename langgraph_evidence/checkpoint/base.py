@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing
 from functools import partial
+from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -66,9 +69,27 @@ class EvidenceSaver(BaseCheckpointSaver[str]):
         return Ledger(self._ledger_session)
 
 
+def _is_load(before: RunnableConfig | None, limit: int | None) -> bool:
+    """In time travel, LangGraph loads a subgraph's checkpoint as a list of one."""
+    return before is not None and limit == 1
+
+
 class SyncRecording(EvidenceSaver):
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return drive(self._evidence.load(config, self.serde, partial(super().get_tuple, config)))
+
+    def list(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
+        for saved in super().list(config, filter=filter, before=before, limit=limit):
+            if _is_load(before, limit):
+                self._evidence.compare_later(config, saved)
+            yield saved
 
     def put(
         self,
@@ -100,6 +121,21 @@ class AsyncRecording(EvidenceSaver):
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         get = partial(super().aget_tuple, config)
         return await adrive(self._evidence.load(config, self.serde, get))
+
+    async def alist(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[CheckpointTuple]:
+        found: Any = super().alist(config, filter=filter, before=before, limit=limit)
+        async with aclosing(found):
+            async for saved in found:
+                if _is_load(before, limit):
+                    self._evidence.compare_later(config, saved)
+                yield saved
 
     async def aput(
         self,

@@ -50,8 +50,8 @@ class _Reading:
     writer: Writer | None = None
     continuity: Continuity | None = None
     """Of the thread that was read, unless a run read it."""
-    unchecked: tuple[str, str] | None = None
-    """The namespace and id of what was read, until it has been compared with the log."""
+    unchecked: altered.Origin | None = None
+    """What was read, until it has been compared with the log."""
 
     def is_of(self, writer: Writer, thread: str) -> bool:
         return self.writer is writer and bool(self.continuity and self.continuity.thread == thread)
@@ -65,6 +65,12 @@ def note_reader(config: RunnableConfig) -> _Reading:
         given, keys = config["configurable"], ("actor", "reason", compat.AUTH_USER)
         _reading.set(reading := _Reading(config, {key: given[key] for key in keys if key in given}))
     return reading
+
+
+def _origin(saved: CheckpointTuple, root: str | None) -> altered.Origin:
+    place = saved.config["configurable"]
+    ns, id = place.get("checkpoint_ns", ""), place["checkpoint_id"]
+    return altered.Origin(ns, id, root or id)
 
 
 @dataclass(frozen=True)
@@ -91,13 +97,13 @@ class Recorder:
         saved: CheckpointTuple | None = yield Wait.of(get)
         if saved is None:
             return None
-        key = (configurable.get("checkpoint_ns", ""), saved.config["configurable"]["checkpoint_id"])
-        if run is None:
-            reading.unchecked = key
-        elif run.writer is self.writer:
-            run.backlog.waiting.append(lambda txn: altered.note(txn, *key, run.id))
         if run:
             run.loaded.note(saved, is_root=run is new)
+            self.compare_later(config, saved)
+        else:
+            reading.unchecked = _origin(
+                saved, (configurable.get(channels.CHECKPOINT_MAP) or {}).get("")
+            )
         if new:
             if not configurable.get("checkpoint_id"):
                 new.loaded.newest = newest = saved.checkpoint["id"]
@@ -106,6 +112,12 @@ class Recorder:
                 new.progress.step = step
             new.given.address_receipt(saved, bool(configurable.get(compat.STRICT_RESUME)))
         return (yield from self._without_gate_answers(saved))
+
+    def compare_later(self, config: RunnableConfig | None, saved: CheckpointTuple) -> None:
+        """If a run has loaded this checkpoint, its next transaction compares it with the log."""
+        if config and (run := callbacks.run_of(config)) and run.writer is self.writer:
+            origin = _origin(saved, run.loaded.root)
+            run.backlog.waiting.append(lambda txn: altered.note(txn, origin, run.id))
 
     def _without_gate_answers(self, saved: CheckpointTuple) -> Plan[CheckpointTuple]:
         """LangGraph keeps a bare answer, and would hand one meant for a gate to an interrupt()."""
@@ -135,7 +147,7 @@ class Recorder:
                     reading.continuity = None
                 raise EvidenceError(_STRADDLED)
             if own and own.unchecked:
-                yield from altered.note(txn, *own.unchecked)
+                yield from altered.note(txn, own.unchecked)
                 txn.on_commit.append(partial(setattr, own, "unchecked", None))
             yield from rows(txn, None)
             txn.execute(*stored.statements)

@@ -116,7 +116,11 @@ def _checkpoint_at(thread: str, at: Point) -> Op[tuple[Row, kinds.Checkpoint | N
     if saved and saved.unsaved:
         gaps.append({"what": "unsaved", "seq": saved.seq, "steps": saved.unsaved})
     adoptions = yield from search.before(thread, "adopted", row.seq + 1, read.PAGE)
-    last = {"altered" if "altered" in each.fields else "adopted": each.seq for each in adoptions}
+    last = {
+        "altered" if each.altered else "adopted": each.seq
+        for each in adoptions
+        if isinstance(each, kinds.Adopted) and (each.altered or each.takes_over)
+    }
     gaps += [{"what": what, "seq": seq} for what, seq in last.items()]
     if saved and (removal := (yield from _removal(saved))):
         gaps.append({"what": "removed", "seq": removal.seq})

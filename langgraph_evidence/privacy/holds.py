@@ -10,6 +10,7 @@ from langgraph_evidence.privacy import transaction
 from langgraph_evidence.privacy.contents import DAMAGE
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.decode import MISSING
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.unproven import separate
 from langgraph_evidence.store import erase, read
@@ -49,10 +50,10 @@ def change(session: Session, thread: str, kind: str, reason: str) -> None:
 
 
 def listed(cipher: Cipher) -> Op[list[dict[str, Json]]]:
-    """A damaged hold still blocks, so it is listed, without its reason."""
+    """A damaged hold still blocks, so it is listed, with its reason as missing."""
     found = []
     for thread, seq, time, body in (yield from erase.holds()):
-        reason = None
+        reason = MISSING
         try:
             if isinstance(row := Row(thread, seq, body), kinds.Hold):
                 reason = (yield from read.values_of(cipher, [row])).marking.read(row.reason)

@@ -20,6 +20,7 @@ from langgraph_evidence.record.rows import Row
 
 PHRASE = 8  # A personal text of fewer bytes is found only as a word of its own.
 _PEOPLE = {"thread", "approver", "approvers", "app_version"}
+_CLOSED = re.compile(r'\{"\$opaque":\["(?!empty")')
 _BASE64 = re.compile(r'\{"\$(?:bytes":|opaque":\["[^"]*",)"([^"]*)"')
 # People spell these objects differently from how they are stored, so a plain search misses them.
 _RESPELT = ('["uuid","UUID",', '["datetime","date",')
@@ -122,6 +123,11 @@ def texts(
         removals.remaining.append(
             "the thread is damaged, so some personal fields may not be known as such; erase them "
             "by their text, or erase the whole thread"
+        )
+    if personal and (closed := sum(bool(_CLOSED.search(body)) for body in bodies.values())):
+        removals.remaining.append(
+            f"{closed} value(s) are pickles or other bytes, in which no field can be found by its "
+            "key; erase personal data in them by its text, or erase the whole thread"
         )
     if short := short - {FLAG, ""}:
         removals.remaining.append(

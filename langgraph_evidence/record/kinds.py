@@ -86,8 +86,14 @@ class Answer(TaskWrites, kind="answer"): ...
 class Adopted(Row, kind="adopted"):
     checkpoint: str
     horizon: str | None = None
-    altered: bool = False
     ns: str = ""
+    altered: bool = False
+    trimmed: bool = False
+
+    @property
+    def takes_over(self) -> bool:
+        """Otherwise the row only says how a checkpoint was found when it was loaded."""
+        return not (self.altered or self.trimmed)
 
 
 class Deleted(Row, kind="deleted"): ...

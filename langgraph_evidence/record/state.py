@@ -91,6 +91,9 @@ class Projection:
                 self.checkpoints[row.ns, row.checkpoint] = logged
                 if not (row.ns or row.parent):
                     self.began = max(self.began, row.checkpoint)
+            case kinds.Adopted() if row.trimmed:
+                for key in [key for key in self.writes if key[:2] == (row.ns, row.checkpoint)]:
+                    del self.writes[key]
             case kinds.Adopted() if row.horizon is not None:
                 self.horizon = row.horizon
             case kinds.Upkeep() if row.unrecorded and row.seq == 1:

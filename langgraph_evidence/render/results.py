@@ -28,7 +28,7 @@ LOG_COLUMNS, EMPTY_LOG = ("row", "time", "branch", "what happened"), "No row mat
 _REASONS = {"unrecorded": "unknown, as what led to it is not on record"}
 _GAPS = {
     "adopted": "The log took this thread over at row {seq}. What came before is not recorded.",
-    "altered": "At row {seq} the thread went on from state that was changed outside the log.",
+    "altered": "At row {seq} the thread went on from state that the log does not have.",
     "unsaved": "{steps} before this state went unsaved, as the run kept only its last state.",
     "behind": "The state at row {seq} was never saved. This is the last one before it.",
     "no_checkpoint": "No state had been saved by row {seq}.",

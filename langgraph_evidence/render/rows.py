@@ -69,6 +69,16 @@ def _end(item: Event) -> str:
     return f"The run {ended.get(item['ended'], item['ended'])}{_text(item, 'error', ': {}') or '.'}"
 
 
+def _adopted(item: Event) -> str:
+    if "altered" in item:
+        return "The state that was loaded is not what the log has. Who changed it is not recorded."
+    if "trimmed" in item:
+        return (
+            "An old state was loaded without the results that had followed it, as they were gone."
+        )
+    return "The log took this thread over. What happened before is not recorded."
+
+
 def _checkpoint(item: Event) -> str:
     source, by = item.get("source"), _text(item, "actor", " by {}")
     if "adopted" in item:
@@ -178,11 +188,7 @@ _KINDS: dict[str, Callable[[Event], str]] = {
     "error": lambda item: f"{_node(item)}{_within(item)} failed.",
     "pause": lambda item: f"{_node(item)}{_within(item)} paused for an answer.",
     "answer": _answer,
-    "adopted": lambda item: (
-        "The state that was loaded had been changed outside the log. Who did so is not recorded."
-        if "altered" in item
-        else "The log took this thread over. What happened before is not recorded."
-    ),
+    "adopted": _adopted,
     "deleted": lambda _: "The thread was deleted from the application's tables. Its rows stay.",
     "pruned": lambda item: (
         f"Old states were pruned, leaving {len(item['kept'])}. The record stays."

@@ -7,16 +7,19 @@ stays after the edit is undone, trimmed or rebuilt away.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import orjson
 
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.channels import DELTA_COUNTERS
 from langgraph_evidence.record.checkpoint import CheckpointView
 from langgraph_evidence.record.decode import references
 from langgraph_evidence.record.encode import Encoder, render
-from langgraph_evidence.record.state import Projection, TableBlob, TableCheckpoint, TableWrite
+from langgraph_evidence.record.rows import Row
+from langgraph_evidence.record.state import Projection, TableBlob, TableCheckpoint
 from langgraph_evidence.runs import state_rows
 from langgraph_evidence.store import read
 from langgraph_evidence.store.log import Txn
@@ -25,68 +28,79 @@ from langgraph_evidence.verify.report import MALFORMED
 from langgraph_evidence.verify.tables import same_checkpoint
 
 
-def note(txn: Txn, ns: str, id: str, run: str | None = None) -> Op[None]:
-    """Append a row if the log does not account for this checkpoint, or for the writes after it."""
+class Origin(NamedTuple):
+    """A checkpoint that was loaded."""
+
+    ns: str
+    id: str
+    root: str
+    """The checkpoint of the root graph from which the run or the update began."""
+
+
+def note(txn: Txn, origin: Origin, run: str | None = None) -> Op[None]:
+    """Append a row unless the checkpoint and the writes after it are as the log has them."""
     try:
-        same = yield from _is_logged(txn, ns, id)
+        found = yield from _differences(txn, origin)
     except (EvidenceError, *MALFORMED):  # The log is damaged, so it vouches for nothing.
-        same = False
-    if not same:
-        txn.append("adopted", run=run, ns=ns or None, checkpoint=id, altered=True)
+        found = {"altered": True}
+    if found:
+        txn.append("adopted", run=run, ns=origin.ns or None, checkpoint=origin.id, **found)
 
 
-def _is_logged(txn: Txn, ns: str, id: str) -> Op[bool]:
-    found = yield from txn.query(txn.tables.checkpoint(ns, id))
-    if found is None:  # It has been deleted since.
-        return True
+def _differences(txn: Txn, origin: Origin) -> Op[dict[str, Json]]:
+    key = origin[:2]
+    if (found := (yield from txn.query(txn.tables.checkpoint(*key)))) is None:
+        return {}  # It has been deleted since.
     item, blobs, writes = found
-    saved, unmatched, missing = None, {_content(write) for write in writes}, False
-    present, end, span = {(write.task, write.idx) for write in writes}, txn.seq, 32
+    rows, end, span = list[Row](), txn.seq, 32
+    logged, agree = Projection(read.Values().exact), False
     # Backwards, and past the checkpoint's own row if need be: its writes can be saved before it.
-    while end > 0 and (saved is None or unmatched):
-        rows = yield from read.naming_checkpoint(txn.thread, id, end - span, end)
-        for row in reversed(rows):
-            if not isinstance(row, kinds.Stored) or (row.ns, row.checkpoint) != (ns, id):
-                continue
-            if isinstance(row, kinds.Checkpoint):
-                saved = saved or row
-            elif isinstance(row, kinds.TaskWrites):
-                missing |= not present.issuperset((row.task, idx) for idx, _ in row.writes)
-                unmatched -= (yield from _written_by(txn, row)) if unmatched else set()
+    while end > 0 and not (agree and key in logged.checkpoints):
+        rows[:0] = yield from read.about_checkpoint(txn.thread, origin.id, end - span, end)
+        logged = yield from _projected(txn, rows, key)
+        agree = all(w[:4] in logged.writes and logged.write(w[:4]) == w for w in writes)
         end, span = end - span, span * 4
-    if saved is None:
-        return (yield from _is_older_than_log(txn, ns, id))
-    # Only the writes of an old checkpoint may be trimmed, and only all of them.
-    if unmatched or (missing and (writes or id == (yield from txn.tables.latest(ns)))):
-        return False
-    return (yield from _has_content(txn, saved, item, blobs))
+    if (saved := logged.checkpoints.get(key)) is None:
+        return {} if (yield from _is_older_than_log(txn, origin)) else {"altered": True}
+    # A `DeltaChannel` is put together from the checkpoints before this one, and their writes.
+    deltas = DELTA_COUNTERS in (item.metadata or {})
+    agree &= item.parent == saved.parent or not (item.parent or deltas)
+    missing = len(logged.writes) > len(writes)
+    if missing and (writes or deltas or item.id == (yield from txn.tables.latest(item.ns))):
+        agree = False
+    agree = agree and (yield from _has_content(txn, saved.data, item, blobs))
+    flags = {"altered": not agree, "trimmed": missing and not writes}
+    return {name: True for name in flags if flags[name]}
 
 
-def _content(write: TableWrite) -> tuple[object, ...]:
-    return write.task, write.idx, write.channel, write.value
+def _projected(txn: Txn, rows: Sequence[Row], key: tuple[str, str]) -> Op[Projection]:
+    """What these rows put into the tables at one checkpoint, with the values of its writes."""
+    logged = Projection(read.Values().exact)
+    for row in rows:
+        is_other = isinstance(row, kinds.Stored) and (row.ns, row.checkpoint) != key
+        if not (is_other or row.request):
+            logged.apply(row)
+    digests = {write.data["$ref"] for write in logged.writes.values()}
+    logged.values = (yield from read.values(txn.cipher, txn.thread, digests)).exact
+    return logged
 
 
-def _written_by(txn: Txn, row: kinds.TaskWrites) -> Op[set[tuple[object, ...]]]:
-    logged = Projection((yield from read.values_of(txn.cipher, [row])).exact)
-    logged.apply(row)
-    return {_content(logged.write(key)) for key in logged.writes}
-
-
-def _is_older_than_log(txn: Txn, ns: str, id: str) -> Op[bool]:
+def _is_older_than_log(txn: Txn, origin: Origin) -> Op[bool]:
+    """Adoption logs all that the thread then needs, so only time travel loads anything older."""
     logged = Projection(read.Values().exact)
     for row in (yield from read.all_rows(txn.thread, ["adopted", "deleted", "hold", "erased"])):
         logged.apply(row)
-    return logged.unrecorded(ns, id)
+    return max(origin.id, origin.root) < logged.horizon
 
 
 def _has_content(
-    txn: Txn, saved: kinds.Checkpoint, item: TableCheckpoint, blobs: Sequence[TableBlob]
+    txn: Txn, data: kinds.Ref, item: TableCheckpoint, blobs: Sequence[TableBlob]
 ) -> Op[bool]:
-    if (text := txn.encoder.recall(item.ns, saved.data["$ref"])) is not None:
+    if (text := txn.encoder.recall(item.ns, data["$ref"])) is not None:
         logged = orjson.loads(text)
     else:
-        chain = yield from read.values(txn.cipher, txn.thread, saved.data.values(), _patched)
-        logged = chain.exact.top(saved.data)
+        chain = yield from read.values(txn.cipher, txn.thread, data.values(), _patched)
+        logged = chain.exact.top(data)
     # The log need not name a blob that is empty.
     blobs = [b for b in blobs if b.value.type != "empty" or b.channel in logged["blobs"]]
     if _sorted(_encoded(txn.encoder, item, blobs)) == _sorted(logged):

@@ -57,6 +57,8 @@ class Loaded:
     """By task, the ids of the plain `interrupt()` calls that it was paused on."""
     newest: str | None = None
     """The id of the root checkpoint, unless the caller chose which one to load."""
+    root: str = ""
+    """The id of the root checkpoint."""
     in_log: bool = False
     """Whether the log is known to have that checkpoint."""
     resumes: bool = False
@@ -72,6 +74,7 @@ class Loaded:
             if not is_gate_pause(pause):
                 self.questions.setdefault(task, set()).add(getattr(pause, "id", ""))
         if is_root:
+            self.root = saved.config["configurable"]["checkpoint_id"]
             failed = {task for task, to, _ in saved.pending_writes or () if to == channels.ERROR}
             self.resumes = bool(pauses or failed)
             self.only_gates = bool(pauses) and not (self.questions or failed - dict(pauses).keys())

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.canonical import FORMAT, Json, sha256, timestamp
 from langgraph_evidence.record.encode import Encoder, Typed, Value, pack, unpack
 from langgraph_evidence.record.rows import GENESIS, NewerFormat, Row, row_body
@@ -39,6 +40,14 @@ INSERT INTO evidence_threads (thread_id, secret) VALUES (?, ?)
 ON CONFLICT (thread_id) DO UPDATE SET secret = excluded.secret
 """
 _POLICY = "INSERT INTO evidence_policies (digest, body) VALUES (?, ?) ON CONFLICT DO NOTHING"
+
+
+class DamagedSecret(EvidenceError):
+    def __init__(self, thread: str) -> None:
+        super().__init__(
+            f"the secret of thread {thread!r} in evidence_threads is damaged; restore it from a "
+            "backup, or erase the thread"
+        )
 
 
 class Head(NamedTuple):
@@ -123,7 +132,8 @@ class Log:
                 batch = [single]
             else:
                 now = Head(*(yield begin)[0][:-1])
-                if now.has_open_requests or (now.seq, now.body) != (known.seq, known.body):
+                moved = (now.seq, now.body) != (known.seq, known.body)
+                if moved or now.has_open_requests or now.format > FORMAT:
                     raise Moved
             result = yield from proceed(op, batch)
         else:
@@ -186,13 +196,19 @@ class Txn:
         elif head.secret is None:
             self.set_secret(secrets.token_bytes(32))
         elif ":" in head.secret:  # It is encrypted.
-            self.encoder = Encoder(bytes.fromhex(self.cipher.reveal(head.secret)), personal)
+            self.encoder = Encoder(self._secret(self.cipher.reveal(head.secret)), personal)
         elif self.cipher.encrypts:
-            self.set_secret(bytes.fromhex(head.secret))
+            self.set_secret(self._secret(head.secret))
         else:
-            self.encoder = Encoder(bytes.fromhex(head.secret), personal)
+            self.encoder = Encoder(self._secret(head.secret), personal)
         if ":" in (head.secret or ""):
             self.cipher = self.cipher.encrypting()
+
+    def _secret(self, digits: str) -> bytes:
+        try:
+            return bytes.fromhex(digits)
+        except ValueError:
+            raise DamagedSecret(self.thread) from None
 
     @property
     def tables(self) -> LangGraphTables:

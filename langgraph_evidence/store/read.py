@@ -151,11 +151,12 @@ def checkpoint_seq(thread: str, checkpoint: str) -> Op[int | None]:
     return found[0].seq if found else None
 
 
-def naming_checkpoint(thread: str, checkpoint: str, after: int, last: int) -> Op[list[Row]]:
-    """The rows in a range that name a checkpoint, in order."""
-    query = f"{_ROWS} AND seq > ? AND seq <= ? AND body LIKE ? ORDER BY seq"
-    found = yield from ask(query, thread, after, last, _NAMES.format(checkpoint))
-    return [Row(thread, *item) for item in found]
+def about_checkpoint(thread: str, checkpoint: str, after: int, last: int) -> Op[list[Row]]:
+    """The rows in a range that name a checkpoint or may have removed it, in order."""
+    within, span = f"{_ROWS} AND seq > ? AND seq <= ?", (thread, after, last)
+    query = f"{within} AND body LIKE ? UNION ALL {within} AND kind IN ('deleted', 'pruned')"
+    found = yield from ask(query, *span, _NAMES.format(checkpoint), *span)
+    return [Row(thread, *item) for item in sorted(found)]
 
 
 def value_pages(thread: str) -> Pages:

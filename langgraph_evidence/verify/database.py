@@ -13,7 +13,7 @@ from langgraph_evidence.requests.askers import Listed
 from langgraph_evidence.store import read, requests, schema, search
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.langgraph_tables import missing_tables
-from langgraph_evidence.store.log import Log, Txn
+from langgraph_evidence.store.log import DamagedSecret, Log, Txn
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify.approvals import Approvals
@@ -212,4 +212,6 @@ def rebuild_all(session: Session, thread: str | None) -> Report:
             session.write(each, rebuild)
         except Broken as broken:
             report.problems.append(Problem(each, broken.seq, f"{broken.message}; not rebuilt"))
+        except DamagedSecret as error:
+            report.problems.append(Problem(each, None, f"not rebuilt: {error}"))
     return report

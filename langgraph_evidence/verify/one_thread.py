@@ -83,7 +83,7 @@ def check_record(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
             except Broken as broken:
                 suspect = broken
             was_deleted |= isinstance(row, kinds.Deleted)
-            if isinstance(row, kinds.Adopted) and not row.altered:
+            if isinstance(row, kinds.Adopted) and row.takes_over:
                 counts["gaps"] += row.horizon is None or was_deleted
             previous = row
         counts["rows"] += len(page)

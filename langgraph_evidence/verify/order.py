@@ -17,7 +17,7 @@ SKEW = 300
 """The seconds by which two machines' clocks may differ."""
 _TIME = re.compile(r"[0-9]{4}(-[0-9]{2}){2}T([0-9]{2}:){2}[0-9]{2}\.[0-9]{6}Z")
 _DAMAGE = {
-    "altered": ("altered_state", "went on from state that was changed outside the log, at row {}"),
+    "altered": ("altered_state", "went on from state that the log does not have, at row {}"),
     "rolled_back": ("rolled_back", "had lost its newest checkpoints before row {}"),
     "unverified": (
         "erased_unverified",

@@ -997,7 +997,7 @@ OF_REQUESTS = {"request", "receipt", "decision", "reopened", "pass", "stopped", 
 OF_REQUESTS |= {"outcome", "replaced", "withdrawn", "carried", "bound", "refused"}
 # By the field with which a row reports damage: the code of the finding, and its words.
 DAMAGE = {
-    "altered": ("altered_state", "went on from state that was changed outside the log, at row {}"),
+    "altered": ("altered_state", "went on from state that the log does not have, at row {}"),
     "rolled_back": ("rolled_back", "had lost its newest checkpoints before row {}"),
     "unverified": (
         "erased_unverified",

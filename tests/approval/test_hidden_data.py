@@ -51,6 +51,22 @@ def test_an_attribute_that_is_no_field_is_signed(kind):
     assert to_json(kind("A-1", 40)) == {"order": "A-1", "amount": 40}
 
 
+@pytest.mark.skipif(
+    not hasattr(PrivateAttr(), "default_factory_takes_validated_data"),
+    reason="this pydantic gives a private attribute's factory no data",
+)
+def test_a_private_default_may_be_made_from_the_fields():
+    class Derived(BaseModel):
+        amount: int
+        _cents: int = PrivateAttr(default_factory=lambda data: data["amount"] * 100)
+
+    value = Derived(amount=4)
+    assert to_json(value) == {"amount": 4}
+    value._cents = 50_000
+    with pytest.raises(GateError, match=r"_cents.* is private"):
+        to_json(value)
+
+
 @pytest.mark.parametrize("kind", [Order, Private])
 def test_data_in_a_private_attribute_is_refused(kind):
     value = kind(order="A-1")

@@ -11,7 +11,7 @@ from langchain_core.tools import tool
 from langgraph.graph import START, StateGraph
 from langgraph.types import Send
 
-from langgraph_evidence import EvidenceError, sign
+from langgraph_evidence import sign
 from langgraph_evidence.middleware import EvidenceMiddleware
 from langgraph_evidence.record.unproven import Unproven, marked
 from langgraph_evidence.render.blocks import walk
@@ -183,8 +183,7 @@ def test_a_repeated_key_gets_a_message_from_every_reader(backend, keys, policy_f
     for command in (["explain", paid], ["log", "t"], ["state", "t"], ["why", "t", "messages"]):
         done = run(*command, "--db", backend.db)
         assert (done.code, "same key twice; run verify" in done.err) == (2, True)
-    with pytest.raises(EvidenceError, match="same key twice"):
-        backend.ledger.holds()
+    assert [hold["reason"] for hold in backend.ledger.holds()] == ["[missing]"]
     assert "same key twice" in client_of(backend.db, policy_file).get(f"/requests/{paid}").text
 
 

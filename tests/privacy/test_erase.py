@@ -187,6 +187,14 @@ def test_a_pickle_loses_the_text_and_still_loads(backend):
 
 
 @both
+def test_erasing_personal_fields_says_that_it_cannot_look_into_a_pickle(backend):
+    saver = backend.open(serde=JsonPlusSerializer(pickle_fallback=True))
+    backend.invoke(backend.chain(State, keep, saver=saver), {"data": Unpackable(EMAIL)})
+    [warning] = backend.ledger.erase(thread="t", personal=True, reason="Asked.").remaining["t"]
+    assert "are pickles" in warning
+
+
+@both
 def test_a_text_that_is_also_structure_breaks_nothing(backend, keys):
     graph, _, _ = agent_turn(backend, keys)
     messages = [HumanMessage("one", id="note-alpha"), HumanMessage("two", id="note-ALPHA")]

@@ -1,16 +1,19 @@
 """An edit to LangGraph's tables that a run has used stays on record after it is undone."""
 
 import json
-from typing import TypedDict
+from typing import Annotated, TypedDict
 
 import pytest
+from langgraph.channels import DeltaChannel
+from langgraph.graph import StateGraph
 from langgraph.types import Command, interrupt
 
+from langgraph_evidence.record.channels import NULL_TASK
 from tests.support.backend import thread
-from tests.support.graphs import stock_tables
+from tests.support.graphs import extend, stock_saver, stock_tables
 from tests.support.trimming import trim
 
-pytestmark = pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+SYNC = pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 NEWEST = "checkpoint_id = (SELECT max(checkpoint_id) FROM checkpoints)"
 
 
@@ -32,7 +35,7 @@ async def ask(state):
 def paused(backend, nested=False):
     graph = backend.chain(State, assess, ask)
     if nested:
-        builder = type(graph.builder)(State).add_node("inner", graph.builder.compile())
+        builder = StateGraph(State).add_node("inner", graph.builder.compile())
         graph = builder.set_entry_point("inner").compile(backend.saver)
     backend.invoke(graph, {"status": "new"})
     return graph
@@ -75,6 +78,7 @@ def reasons(backend, key):
 @pytest.mark.parametrize(
     ("key", "old", "new"), [("risk", "high", "low"), ("items", ["high"], ["low"])]
 )
+@SYNC
 def test_a_run_records_that_its_state_was_edited(backend, tmp_path, worker, key, old, new):
     graph = paused(backend)
     edit(backend, key, new)
@@ -87,6 +91,7 @@ def test_a_run_records_that_its_state_was_edited(backend, tmp_path, worker, key,
 
 
 @pytest.mark.parametrize("how", ["input", "exit", "update", "copy", "subgraph"])
+@SYNC
 def test_every_way_to_go_on_records_it(backend, tmp_path, how):
     graph = paused(backend, nested=how == "subgraph")
     edit(backend, "risk", "low")
@@ -100,6 +105,7 @@ def test_every_way_to_go_on_records_it(backend, tmp_path, how):
     assert findings(backend, tmp_path) == ["altered_state"]
 
 
+@SYNC
 def test_a_forged_output_of_a_rejected_gate_stays_on_record(shop, backend, tmp_path):
     graph = shop.refund_graph()
     shop.ledger.submit(shop.sign(shop.ask(graph), verdict="reject"))
@@ -115,6 +121,7 @@ def test_a_forged_output_of_a_rejected_gate_stays_on_record(shop, backend, tmp_p
     assert reasons(backend, "status")[-1] == ("paid", "unrecorded")
 
 
+@SYNC
 def test_deleted_writes_of_the_newest_checkpoint_stay_on_record(backend, tmp_path):
     graph = paused(backend)
     backend.sql(f"DELETE FROM {stock_tables(backend)[1]} WHERE {NEWEST}")
@@ -122,22 +129,104 @@ def test_deleted_writes_of_the_newest_checkpoint_stay_on_record(backend, tmp_pat
     assert findings(backend, tmp_path) == ["altered_state"]
 
 
-@pytest.mark.parametrize("between", ["trimming", "erasure", "policy", "long wait", "old writes"])
+@pytest.mark.parametrize("between", ["trimming", "erasure", "policy", "long wait"])
+@SYNC
 def test_honest_changes_between_runs_are_no_finding(backend, make_policy, keys, tmp_path, between):
-    graph, config = paused(backend), thread()
+    graph = paused(backend)
     if between == "trimming":
         trim(backend)
     elif between == "erasure":
         backend.ledger.erase(thread="t", containing="ada@example.com", reason="Asked.")
     elif between == "policy":
         backend.saver.policy = make_policy('personal = ["items"]\n')
-    elif between == "long wait":
-        for _ in range(20):
-            backend.invoke(graph, None)
     else:
-        config = backend.get_state(graph).parent_config
-        old = config["configurable"]["checkpoint_id"]
-        backend.sql(f"DELETE FROM {stock_tables(backend)[1]} WHERE checkpoint_id = '{old}'")
-    backend.invoke(graph, None, config)
+        for _ in range(12):
+            backend.invoke(graph, None)
     assert backend.invoke(graph, Command(resume="yes"))["status"] == "yes"
     assert findings(backend, tmp_path) == []
+
+
+@SYNC
+def test_a_run_can_go_back_to_a_checkpoint_whose_writes_were_trimmed(backend, tmp_path):
+    graph = paused(backend)
+    config = backend.get_state(graph).config
+    backend.invoke(graph, Command(resume="first"))
+    backend.sql(f"DELETE FROM {stock_tables(backend)[1]}")
+    for answer in ("second", "third"):
+        backend.invoke(graph, Command(resume=answer), config)
+        assert backend.ledger.verify().ok
+    assert findings(backend, tmp_path) == []
+
+
+@SYNC
+def test_an_answer_that_was_replaced_cannot_be_put_back_unseen(backend, tmp_path):
+    graph, writes = paused(backend), stock_tables(backend)[1]
+    config, value = backend.get_state(graph).config, "blob" if backend.is_postgres else "value"
+    for answer in ("yes", "no"):
+        backend.saver.put_writes(config, [("__resume__", answer)], NULL_TASK)
+    data = literal(backend, backend.saver.serde.dumps_typed("yes")[1])
+    backend.sql(f"UPDATE {writes} SET {value} = {data} WHERE task_id = '{NULL_TASK}'")
+    assert backend.invoke(graph, None)["status"] == "yes"
+    assert findings(backend, tmp_path) == ["altered_state"]
+
+
+@SYNC
+def test_a_deleted_thread_cannot_be_put_back_unseen(backend, tmp_path):
+    graph = paused(backend)
+    for table in stock_tables(backend):
+        backend.sql(f"CREATE TABLE kept_{table} AS SELECT * FROM {table}")
+    backend.saver.delete_thread("t")
+    for table in stock_tables(backend):
+        backend.sql(f"INSERT INTO {table} SELECT * FROM kept_{table}")
+    assert backend.invoke(graph, Command(resume="yes"))["risk"] == "high"
+    assert findings(backend, tmp_path) == ["altered_state"]
+
+
+@SYNC
+def test_a_delta_channel_cannot_be_cut_off_from_its_past_unseen(backend, tmp_path):
+    class Notes(TypedDict):
+        notes: Annotated[list, DeltaChannel(extend)]
+
+    graph = StateGraph(Notes).add_node("idle", lambda _: {}).set_entry_point("idle")
+    graph = graph.compile(backend.saver)
+    graph.invoke({"notes": ["fraud"]}, thread())
+    backend.sql(f"UPDATE checkpoints SET parent_checkpoint_id = NULL WHERE {NEWEST}")
+    assert graph.invoke({"notes": ["clean"]}, thread()) == {"notes": ["clean"]}
+    assert findings(backend, tmp_path) == ["altered_state"]
+
+
+def remembering(saver):
+    inner = StateGraph(State).add_node("inner", lambda _: {"risk": "high"}).set_entry_point("inner")
+    outer = StateGraph(State).add_node("outer", inner.compile(checkpointer=True))
+    return outer.set_entry_point("outer").compile(saver)
+
+
+@pytest.mark.parametrize("edited", [True, False])
+def test_time_travel_compares_a_subgraph_too(backend, tmp_path, edited):
+    graph = remembering(backend.saver)
+    backend.invoke(graph, {"status": "new"})
+    backend.call(graph, "invoke", {"status": "new"}, thread(), interrupt_before=["outer"])
+    config = backend.get_state(graph).config
+    backend.invoke(graph, None)
+    if edited:
+        backend.sql("UPDATE checkpoints SET parent_checkpoint_id = 'x' WHERE checkpoint_ns <> ''")
+    backend.invoke(graph, None, config)
+    assert findings(backend, tmp_path) == ["altered_state"] * edited
+
+
+@pytest.mark.parametrize("travels", [True, False])
+@SYNC
+def test_only_time_travel_may_load_what_is_older_than_the_log(backend, tmp_path, travels):
+    before = remembering(stock_saver(backend))
+    for _ in range(3):
+        before.invoke({"status": "new"}, thread())
+    config = [s for s in before.get_state_history(thread()) if s.next == ("outer",)][1].config
+    graph = remembering(backend.saver)
+    graph.invoke({"status": "new"}, thread())
+    if not travels:
+        old = config["configurable"]["checkpoint_id"]
+        backend.sql(
+            f"DELETE FROM checkpoints WHERE checkpoint_ns <> '' AND checkpoint_id > '{old}'"
+        )
+    graph.invoke(*(None, config) if travels else ({"status": "new"}, thread()))
+    assert findings(backend, tmp_path) == ["altered_state"] * (not travels)

@@ -7,7 +7,7 @@ from langgraph_evidence import EvidenceError, Ledger, Policy, sign
 from langgraph_evidence.approval.case import Entry
 from langgraph_evidence.record.canonical import canonical, sha256
 from tests.support.backend import payloads, thread
-from tests.support.graphs import drop_triggers, stock_content
+from tests.support.graphs import chat_graph, drop_triggers, stock_content
 
 pytestmark = pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 
@@ -131,6 +131,14 @@ def test_a_broken_log_is_not_used_to_rebuild(backend, paid):
     backend.sql("DELETE FROM evidence_rows WHERE seq = 4")
     assert "not rebuilt" in backend.ledger.rebuild().problems[0].message
     assert stock_content(backend) == good
+
+
+def test_a_damaged_secret_keeps_no_other_thread_from_being_rebuilt(backend, paid):
+    backend.invoke(chat_graph(backend.saver), {"messages": ["hello"]}, thread("u"))
+    backend.sql("UPDATE evidence_threads SET secret = 'zz' WHERE thread_id = 't'")
+    report = backend.ledger.rebuild()
+    assert (report.counts["threads"], [p.thread for p in report.problems]) == (1, ["t"])
+    assert "secret" in report.problems[0].message
 
 
 def without(*kinds):

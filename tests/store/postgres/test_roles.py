@@ -262,7 +262,7 @@ def test_row_security_changes_no_query_plan(shop, backend, roles, policy, sent):
 
     def plans(url):
         with psycopg.connect(url) as conn:
-            explained = (conn.execute(f"EXPLAIN {text}", queries[text]) for text in queries)
+            explained = (conn.execute(f"EXPLAIN (COSTS OFF) {q}", queries[q]) for q in queries)
             return ["\n".join(line for (line,) in plan) for plan in explained]
 
     unrestricted = plans(backend.db)
