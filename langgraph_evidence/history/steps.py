@@ -86,7 +86,7 @@ class StepTree:
         """Where the thread stands. None if it has no state, or was deleted."""
         self.runs = {row.run: row for row in index.of_kind(kinds.Run)}
         self.last_end = index.last(kinds.End)
-        self._after_alterations = _after_alterations(rows)
+        self._doubted = _doubted(rows)
         self.rows_at = root_writes(rows)
         """The rows that tasks left at each checkpoint."""
         self.cases: dict[str, list[Case]] = defaultdict(list)
@@ -106,7 +106,10 @@ class StepTree:
             continued = any(child.source == "loop" for child in tree.children(row))
             if not continued and (tasks := self._saved_tasks(tip)):
                 changed = _by_key([write for task in tasks for write in task.writes])
-                tip = self._add(Step(tasks[-1].row, tip, "tasks", row, tip.next, tasks, changed))
+                step = Step(tasks[-1].row, tip, "tasks", row, tip.next, tasks, changed)
+                if any(task.row.seq in self._doubted for task in tasks):
+                    step.how = "unrecorded"
+                tip = self._add(step)
             if not deleted or row.seq > deleted.seq:
                 self.head = tip
         self.deleted = None if self.head else deleted
@@ -146,7 +149,7 @@ class StepTree:
             step.parent, step.how = tip, "tasks" if tip and not row.unsaved else "unrecorded"
             step.tasks = self._saved_tasks(tip, row) if tip else []
             step.tasks += self._unsaved_tasks(step, base)
-        if altered := row.seq in self._after_alterations:
+        if altered := not self._doubted.isdisjoint([row.seq, *(t.row.seq for t in step.tasks)]):
             step.how = "unrecorded"
         writes = [write for task in step.tasks for write in task.writes]
         if base is None or row.source not in ("loop", "update"):
@@ -229,14 +232,21 @@ class StepTree:
         ]
 
 
-def _after_alterations(rows: list[Row]) -> set[int]:
-    """The first root checkpoint after each row that found state changed outside the log."""
-    found, altered = set(), False
+def _doubted(rows: list[Row]) -> set[int]:
+    """The rows that no node is credited with, because anyone can have written their content.
+
+    Those are the first root checkpoint after altered state was loaded, and what was adopted into a
+    thread that the log already followed.
+    """
+    found, altered, followed = set(), False, False
     for row in rows:
         altered |= isinstance(row, kinds.Adopted) and row.altered
-        if altered and isinstance(row, kinds.Checkpoint) and not row.ns:
+        if isinstance(row, kinds.Stored) and row.adopted and followed:
+            found.add(row.seq)
+        elif altered and isinstance(row, kinds.Checkpoint) and not row.ns:
             found.add(row.seq)
             altered = False
+        followed |= isinstance(row, kinds.Checkpoint) and not row.adopted
     return found
 
 

@@ -25,6 +25,7 @@ _DAMAGE = {
     ),
 }
 """By the field with which a row reports damage: the finding's code and its words."""
+_READOPTED = ("unrecorded_steps", "went on without the log before row {}")
 
 
 def later(time: str, seconds: int) -> str:
@@ -46,7 +47,7 @@ class OrderCheck:
         self.step_outside_run = False
         self.checkpoints: MutableMapping[int, Row] = new_map()
         """The checkpoints since the thread's first request."""
-        self._held = False
+        self._held = self._has_state = False
         self._runs: set[str] = set()
         self._requests: set[str] = set()
         self._awaited_replacements: dict[str, int] = {}
@@ -61,7 +62,11 @@ class OrderCheck:
         need(known and shaped, "it is of no kind that a log has")
         need(_TIME.fullmatch(row.time), "its time is malformed")
         self.now = max(self.now, row.time)
-        for code, text in (_DAMAGE[field] for field in _DAMAGE if field in row.fields):
+        damage = [_DAMAGE[field] for field in _DAMAGE if field in row.fields]
+        if self._has_state and isinstance(row, kinds.Adopted) and row.takes_over:
+            damage.append(_READOPTED)
+        self._has_state |= isinstance(row, kinds.Checkpoint)
+        for code, text in damage:
             message = f"thread {row.thread!r} {text.format(row.seq)}"
             self.findings.append(Finding(code, row.thread, None, message))
         if not isinstance(row, kinds.Upkeep):

@@ -995,6 +995,7 @@ OF_THREADS = OF_TASKS | {"run", "end", "checkpoint", "adopted", "deleted", "prun
 OF_THREADS |= {"tool", "erased", "hold", "unhold", "refused"}
 OF_REQUESTS = {"request", "receipt", "decision", "reopened", "pass", "stopped", "result"}
 OF_REQUESTS |= {"outcome", "replaced", "withdrawn", "carried", "bound", "refused"}
+READOPTED = ("unrecorded_steps", "went on without the log before row {}")
 # By the field with which a row reports damage: the code of the finding, and its words.
 DAMAGE = {
     "altered": ("altered_state", "went on from state that the log does not have, at row {}"),
@@ -1017,6 +1018,7 @@ class Order:
         self.live = set[str]()  # The values in use, except the reasons for holds and erasures.
         self.steps: list[Json] = []  # The checkpoints after a request, except for edits.
         self.damage: list[tuple[int, tuple[str, str]]] = []  # What rows themselves report.
+        self.has_state = False
         self.emptied = 0  # The last row that erased the whole thread.
 
     def check(self, row: Json, references: Sequence[str]) -> None:
@@ -1026,6 +1028,9 @@ class Order:
         need(known and ("writes" in row) == (kind in OF_TASKS), "it is of no kind that a log has")
         need(TIME.fullmatch(row["time"]), "its time is malformed")
         self.damage += [(row["seq"], DAMAGE[field]) for field in DAMAGE if field in row]
+        if self.has_state and kind == "adopted" and not (row.get("altered") or row.get("trimmed")):
+            self.damage.append((row["seq"], READOPTED))
+        self.has_state |= kind == "checkpoint"
         if kind == "erased":
             self.erase(row)
         elif kind in ("hold", "unhold"):

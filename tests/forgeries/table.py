@@ -122,7 +122,7 @@ ROWS = {
           lambda f: f.drop("answer")),
     ],
     "adopted": [
-        F("append one that calls the whole past unrecorded", paid, NEW, NEW,
+        F("append one that calls the whole past unrecorded", paid, FINDING, FINDING,
           lambda f: f.append("adopted", checkpoint="g", horizon="g")),
         F("append one that says state was altered", paid, FINDING, FINDING,
           lambda f: f.append("adopted", checkpoint=OTHER, altered=True)),

@@ -195,6 +195,19 @@ def test_a_delta_channel_cannot_be_cut_off_from_its_past_unseen(backend, tmp_pat
     assert findings(backend, tmp_path) == ["altered_state"]
 
 
+@SYNC
+@pytest.mark.parametrize("deleted", [False, True])
+def test_a_step_that_another_saver_wrote_stays_on_record(backend, tmp_path, deleted):
+    graph = paused(backend)
+    if deleted:
+        backend.saver.delete_thread("t")
+    other = graph.builder.compile(stock_saver(backend))
+    other.update_state(thread(), {"risk": "low"}, as_node="assess")
+    backend.invoke(graph, None)
+    assert findings(backend, tmp_path) == ["unrecorded_steps"]
+    assert reasons(backend, "risk")[-1] == ("low", "unrecorded")
+
+
 def remembering(saver):
     inner = StateGraph(State).add_node("inner", lambda _: {"risk": "high"}).set_entry_point("inner")
     outer = StateGraph(State).add_node("outer", inner.compile(checkpointer=True))
