@@ -23,6 +23,7 @@ from langchain_core.runnables import RunnableConfig, RunnablePassthrough, Runnab
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langgraph.checkpoint.base import CheckpointMetadata
+from langgraph.pregel import Pregel
 from langgraph.runtime import Runtime
 from langgraph.store.base import BaseStore
 from langgraph.types import Command, StreamWriter
@@ -175,6 +176,31 @@ def runtime_of(configurable: Mapping[str, Any]) -> object:
     ):
         raise moved(repr(RUNTIME))
     return runtime
+
+
+def running_graph() -> Any:
+    """The graph that is asking a saver for its checkpoint. None if that call left the stack."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        streams = frame.f_code.co_name in ("stream", "astream")
+        if streams and isinstance(graph := frame.f_locals.get("self"), Pregel):
+            return graph
+    return None
+
+
+def tool_names(node: Any) -> Collection[str]:
+    return getattr(node.bound, "tools_by_name", ())
+
+
+def code_of(node: Any) -> list[str]:
+    """The names of a node's functions and, for an agent's model node, its system prompt."""
+    found = []
+    for function in (getattr(node.bound, slot, None) for slot in ("func", "afunc")):
+        found.append(getattr(function, "__qualname__", ""))
+        if prompt := isinstance(function, FunctionType) and _cells(function).get("system_message"):
+            with suppress(ValueError):  # The cell is empty.
+                found.append(str(getattr(prompt.cell_contents, "content", "")))
+    return found
 
 
 def task_of(metadata: Mapping[str, Any]) -> tuple[str, str, tuple[object, ...]]:

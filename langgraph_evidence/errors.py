@@ -19,12 +19,15 @@ Code = Literal[
     "user_not_verified",
     "action_changed",
     "rule_changed",
+    "wrong_scope",
     "expired",
     "already_decided",
     "already_used",
     "in_doubt",
     "withdrawn",
     "busy",
+    "failing",
+    "stranded",
 ]
 
 

@@ -25,7 +25,7 @@ from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.render import explanation, log, results, statuses
 from langgraph_evidence.render.display import Document, Listing
-from langgraph_evidence.requests import inbox
+from langgraph_evidence.requests import cancelling, due, inbox
 from langgraph_evidence.store import schema, search
 from langgraph_evidence.store.ops import Op, T
 from langgraph_evidence.store.session import Session
@@ -64,6 +64,13 @@ class Ledger:
         """The payloads that are decided, and whose threads have not been resumed yet."""
         return self._payloads(("decided",), _optional_id(thread))
 
+    def attention(self) -> list[dict[str, Json]]:
+        """The requests that are stuck, oldest first, each with request, thread, why and message.
+
+        `why` is `in_doubt`, `expired`, `failing` or `stranded`.
+        """
+        return self._session.read(due.attention(self._session.log, self._session.policy))
+
     def _payloads(
         self, wanted: tuple[str, ...], thread: str | None, edited: set[str] | None = None
     ) -> list[dict[str, Json]]:
@@ -79,6 +86,16 @@ class Ledger:
         if isinstance(result, Exception):
             raise result
         return result
+
+    def cancel(self, request_id: str, *, actor: str, reason: str) -> dict[str, Json]:
+        """End a request that has not run, and return its payload. A unique prefix will do.
+
+        When its thread is resumed, the node gets the verdict `cancelled`. Nobody signs for this,
+        and the record says so.
+        """
+        entry = self._session.read(lookup.request(request_id))
+        cancel = partial(cancelling.cancel, request=entry.id, actor=actor, reason=reason)
+        return self._session.write(entry.thread_id, cancel)
 
     def explain(self, request_id: str) -> dict[str, Json]:
         """The five answers about a request, and what happened. A unique prefix of its id will do.

@@ -17,6 +17,8 @@ OPEN = ("waiting", "decided")
 """A gate is paused on such a request."""
 ANSWERABLE = (*OPEN, "review")
 """Such a request can still take a receipt, or lose a signer to a change of policy."""
+UNSIGNED = ("expired", "cancelled")
+"""The verdicts with which a request that needed signatures ends without them."""
 
 
 class Decided(NamedTuple):
@@ -59,9 +61,10 @@ class Case:
     decision: kinds.Decision | None = None
     decided: Decided | None = None
     """What the `decision` row says. `counted` replaces it with a fresh count of the signatures."""
+    cancelled: kinds.Cancelled | None = None
     passes: list[kinds.Pass] = field(default_factory=list)
     stopped: kinds.Stopped | None = None
-    """The gate returned a rejection or a denial."""
+    """The gate returned any verdict but an approval."""
     result: kinds.Result | None = None
     """What a `@gated` function returned or raised at the last attempt."""
     outcome: kinds.Outcome | None = None
@@ -102,14 +105,32 @@ class Case:
                 return False
             case "pass":
                 return rule.band != "halt" or len(self.receipts) >= rule.quorum
+            case "cancelled":
+                return self.can_be_cancelled
             case "stopped":
-                return rule.band == "deny" or bool(self.receipts)
+                return rule.band == "deny" or bool(self.receipts or self.ending_at(row.time))
             case "result":
                 return bool(self.passes)
         return True
 
+    @property
+    def can_be_cancelled(self) -> bool:
+        waits = self.header.rule.band == "halt" and self.status in OPEN
+        return waits and self.verdict in (None, "approve")
+
+    def ending_at(self, time: str) -> str | None:
+        """The verdict that needs no signature, if one is due. A person's no comes before it."""
+        if self.passes or self.header.rule.band != "halt":
+            return None
+        if self.verdict in UNSIGNED:
+            return self.verdict
+        denies = self.header.rule.on_expiry == "deny" and not self.closed
+        return "expired" if denies and self.expired(time) else None
+
     def counted(self, verdict: str | None, signers: Mapping[str, Row]) -> Case:
         """A copy with this verdict and these signers, whatever its `decision` row says."""
+        if self.cancelled:
+            return self
         if verdict is None:
             return replace(self, decided=None)
         if (verdict, tuple(signers)) == (self.verdict, self.approvers):
@@ -129,6 +150,8 @@ class Case:
             case kinds.Decision():
                 self.decision = row
                 self.decided = Decided(str(row.verdict), tuple(row.approvers), row.time)
+            case kinds.Cancelled():
+                self.cancelled, self.decided = row, Decided("cancelled", (), row.time)
             case kinds.Reopened():
                 self.decision = self.decided = None
             case kinds.Pass():
@@ -136,6 +159,8 @@ class Case:
                 self.result = self.outcome = None
             case kinds.Stopped():
                 self.stopped = row
+                if row.fields.get("verdict") == "expired":
+                    self.decided = Decided("expired", (), row.time)
             case kinds.Result() if row.attempt == self.attempt:
                 self.result = row
             case kinds.Outcome() if row.attempt == self.attempt:

@@ -16,10 +16,10 @@ error_class = NotApproved
 class Decision:
     """True if the action may run. Act on `action`: it is what was signed."""
 
-    verdict: Literal["approve", "reject", "request_changes", "deny"]
+    verdict: Literal["approve", "reject", "request_changes", "deny", "expired", "cancelled"]
     reason: str
     approvers: tuple[str, ...]
-    """Who decided. Empty when a rule did."""
+    """Who decided. Empty unless signatures did."""
     rule: str | None
     request_id: str
     attempt: int
@@ -47,6 +47,8 @@ def not_approved(decision: Decision) -> NotApproved:
     who = ", ".join(decision.approvers)
     what = {
         "deny": "denied by policy",
+        "expired": "its request expired",
+        "cancelled": "its request was cancelled",
         "reject": f"rejected by {who}",
         "request_changes": f"sent back for changes by {who}",
     }[decision.verdict]

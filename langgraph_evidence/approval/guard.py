@@ -6,7 +6,7 @@ It needs no graph, so the command line and the console use it too. `ruling` has 
 2. It is for this request's digest.
 3. The request still takes receipts.
 4. The request has not expired. A no is taken later too: it can only stop the action.
-5. The key belongs to an approver with a role that the rule asks for.
+5. The key belongs to an approver with a role that the rule asks for, or had escalated to.
 6. That approver did not ask for the action or edit it.
 """
 
@@ -22,10 +22,12 @@ from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.receipt import Signed
 from langgraph_evidence.approval.request import Request, dotted, walk
+from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.errors import Code, ReceiptRefused
 from langgraph_evidence.record import kinds
-from langgraph_evidence.record.canonical import Json, canonical
+from langgraph_evidence.record.canonical import SKEW, Json, canonical, later
 
+_NEVER = "~"  # It sorts after every time.
 NO = ("reject", "request_changes")
 
 
@@ -38,6 +40,8 @@ class Facts:
     logged: Mapping[str, Policy]
     damaged: bool = False
     """A field is gone or was changed, and no erasure accounts for that."""
+    now: str = _NEVER
+    """When the rows were read. A row that is dated later brings no escalation forward."""
 
     @property
     def action(self) -> Json:
@@ -89,15 +93,20 @@ def signed(row: kinds.Receipt) -> Signed:
 
 
 def signer(
-    receipt: Signed, case: Case, asked_by: Collection[str], policy: Policy, at: str | None = None
+    receipt: Signed,
+    case: Case,
+    asked_by: Collection[str],
+    policy: Policy,
+    filed: str,
+    at: str | None = None,
 ) -> str:
-    """The approver whose valid signature this is. `at` is for judging a receipt of the past."""
+    """The approver whose valid signature this is. `at` is for judging a key of the past."""
     key = receipt.check(policy)  # Step 1.
     if (receipt.statement.request, receipt.statement.digest) != (case.id, case.digest):  # Step 2.
         raise ReceiptRefused(
             "action_changed", f"what was signed is not request {case.id} as it is recorded"
         )
-    roles = case.header.rule.roles
+    roles = sorted(roles_for(case.header.rule, case, receipt.statement.time, filed))
     if (person := policy.holder(key, at)) is None:  # Step 5.
         raise ReceiptRefused("not_authorized", "the key is not in the policy, or is revoked")
     if roles and not set(roles) & set(policy.approvers[person].roles):
@@ -109,6 +118,13 @@ def signer(
     return person
 
 
+def roles_for(rule: Match, case: Case, signed: str, filed: str) -> set[str]:
+    """Who may give a receipt. For an escalation, the signer's clock must roughly agree."""
+    if rule.escalate and signed < later(case.header.created, rule.escalate.after - SKEW):
+        return set(rule.roles)
+    return rule.roles_at(case.header.created, filed)
+
+
 def admit(receipt: Signed, facts: Facts, policy: Policy, now: str) -> str:
     """The approver, if the receipt may be filed or is filed and not yet used."""
     case = facts.case
@@ -118,8 +134,12 @@ def admit(receipt: Signed, facts: Facts, policy: Policy, now: str) -> str:
     if filed and counted.verdict in NO and filed in counted.signers.values():
         [person] = counted.signers
     else:
-        person = signer(receipt, case, facts.asked_by, policy)
-    if filed and case.status == "used":  # Step 3.
+        person = signer(receipt, case, facts.asked_by, policy, filed.time if filed else now)
+    if case.verdict == "expired":  # Step 3.
+        raise expired(case)
+    if case.cancelled and not filed:
+        raise ReceiptRefused("already_decided", f"request {case.id} was cancelled")
+    if filed and case.status == "used":
         raise used(case)
     if case.status in ("replaced", "withdrawn"):
         raise closure(case)
@@ -141,7 +161,10 @@ def used(case: Case) -> ReceiptRefused:
 
 
 def expired(case: Case) -> ReceiptRefused:
-    return ReceiptRefused("expired", f"request {case.id} expired at {case.header.expires}")
+    what = f"expired at {case.header.expires}"
+    if (decision := case.decision) and decision.verdict == "approve" and not case.passes:
+        what = f"was approved by {', '.join(decision.approvers)}, but {what} before it was used"
+    return ReceiptRefused("expired", f"request {case.id} {what}")
 
 
 def replaced(code: Code, why: str, tried: bool, by: str) -> ReceiptRefused:
@@ -170,9 +193,11 @@ def decide(facts: Facts, policy: Policy) -> Tally:
         if then is None:  # It cannot be checked any more. In doubt, the action does not run.
             return Tally(receipt.statement.verdict, {str(row.approver): row})
         with suppress(ReceiptRefused):
-            person = signer(receipt, facts.case, facts.asked_by, then)
+            person = signer(receipt, facts.case, facts.asked_by, then, row.time)
             return Tally(receipt.statement.verdict, {person: row}, policy=then)
-    return tally(facts.case, facts.asked_by, policy, as_filed=True)
+    if facts.case.cancelled:
+        return Tally("cancelled")
+    return tally(facts.case, facts.asked_by, policy, as_filed=True, now=facts.now)
 
 
 def objection(facts: Facts, policy: Policy) -> Tally | None:
@@ -188,6 +213,7 @@ def tally(
     policy: Policy,
     at: str | None = None,
     as_filed: bool = False,
+    now: str = _NEVER,
 ) -> Tally:
     """What the receipts come to under one policy, by steps 1, 2, 5 and 6, counted by person.
 
@@ -197,7 +223,7 @@ def tally(
     refusal = None
     for row in case.receipts:
         try:
-            person = signer(receipt := signed(row), case, asked_by, policy, at)
+            person = signer(receipt := signed(row), case, asked_by, policy, min(row.time, now), at)
         except ReceiptRefused as refused:
             refusal = refused
             continue

@@ -101,8 +101,10 @@ class Policy:
         """The whole policy as canonical JSON, in the file's own shape. Layout leaves no trace."""
         rules = [rule.model_dump(mode="json", exclude_defaults=True) for rule in self.rules]
         for rule in rules:
-            if "expires" in rule:
-                rule["expires"] = f"{rule['expires']}s"
+            spans = (rule, "expires"), (rule, "remind"), (rule.get("escalate", {}), "after")
+            for table, key in spans:
+                if key in table:
+                    table[key] = f"{table[key]}s"
         document: dict[str, Json] = {
             "personal": sorted(self.personal),
             "approvers": {key: one.model_dump(mode="json") for key, one in self.approvers.items()},
@@ -111,6 +113,10 @@ class Policy:
         if self.passkeys:
             document["passkeys"] = self.passkeys.model_dump(mode="json")
         return canonical(document)
+
+    @property
+    def needs_format_2(self) -> bool:
+        return any(r.remind or r.escalate or r.on_expiry == "deny" for r in self.rules)
 
     @cached_property
     def digest(self) -> str:

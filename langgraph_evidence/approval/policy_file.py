@@ -18,7 +18,15 @@ from typing import Any, get_args
 from langgraph_evidence.approval.approver import Approver, Revoked
 from langgraph_evidence.approval.keys import spki
 from langgraph_evidence.approval.policy_place import Place, quote, suggest
-from langgraph_evidence.approval.rule import OPERATORS, ORDERINGS, Band, Rule, number
+from langgraph_evidence.approval.rule import (
+    OPERATORS,
+    ORDERINGS,
+    Band,
+    Escalation,
+    OnExpiry,
+    Rule,
+    number,
+)
 from langgraph_evidence.approval.sshsig import SshKey
 from langgraph_evidence.approval.webauthn import PREFIX, Passkey, Site
 from langgraph_evidence.errors import EvidenceError
@@ -185,13 +193,11 @@ def rules(array: Place, people: Mapping[str, Approver]) -> tuple[Rule, ...]:
 
 def _rule(entry: Place, holders: Mapping[str, set[str]]) -> Rule:
     entry.table(*Rule.model_fields)
-    name, action, roles = entry["name"].word(), entry["action"].word(), entry["roles"].words()
+    name, action = entry["name"].word(), entry["action"].word()
     band: Any = entry["band"].word()
     if band not in get_args(Band):
         entry["band"].fail(f"unknown band {quote(band)}; {suggest(band, get_args(Band))}")
-    for role in roles:
-        if role not in holders:
-            entry["roles"].fail(f"no approver has the role {quote(role)}; {suggest(role, holders)}")
+    roles = _roles(entry["roles"], holders)
     if band == "review" and entry["roles"].value is None:
         roles = tuple(sorted(holders))
     if band in ("review", "halt") and not roles:
@@ -208,10 +214,42 @@ def _rule(entry: Place, holders: Mapping[str, set[str]]) -> Rule:
         if test in when.setdefault(path, {}):
             entry["when"].fail(f"{quote(path)} has '{test}' twice")
         when[path][test] = operand
+    signing: dict[str, Any] = {"roles": roles, "quorum": quorum, **_timing(entry, band, holders)}
+    return Rule(name=name, action=action, when=when, band=band, **signing)
+
+
+def _roles(place: Place, holders: Mapping[str, set[str]]) -> tuple[str, ...]:
+    for role in (roles := place.words()):
+        if role not in holders:
+            place.fail(f"no approver has the role {quote(role)}; {suggest(role, holders)}")
+    return roles
+
+
+def _timing(entry: Place, band: str, holders: Mapping[str, set[str]]) -> dict[str, Any]:
+    """What happens while a request waits, and when it has waited too long."""
     expires = _duration(entry["expires"])
-    return Rule(
-        name=name, action=action, when=when, band=band, roles=roles, quorum=quorum, expires=expires
-    )
+
+    def while_waiting(place: Place) -> int | None:
+        if (seconds := _duration(place)) and band not in ("review", "halt"):
+            place.fail(f"nobody is asked in the {band} band")
+        if seconds and expires and seconds >= expires:
+            place.fail("must be shorter than expires, or it would never happen")
+        return seconds
+
+    found: dict[str, Any] = {"expires": expires, "remind": while_waiting(entry["remind"])}
+    if (escalate := entry["escalate"]).value is not None:
+        escalate.table(*Escalation.model_fields)
+        after, roles = while_waiting(escalate["after"]), _roles(escalate["roles"], holders)
+        if not (after and roles):
+            escalate.fail('must say when and to whom, as in { after = "8h", roles = ["director"] }')
+        found["escalate"] = Escalation(after=after, roles=roles)
+    if (on_expiry := entry["on_expiry"]).value is not None:
+        found["on_expiry"] = word = on_expiry.word()
+        if word not in get_args(OnExpiry):
+            on_expiry.fail(f"unknown choice {quote(word)}; {suggest(word, get_args(OnExpiry))}")
+        if not (expires and band == "halt"):
+            on_expiry.fail("applies only to a halt rule that has expires")
+    return found
 
 
 def _conditions(table: Place, path: tuple[str, ...]) -> Iterator[tuple[str, str, Json]]:

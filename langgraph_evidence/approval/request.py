@@ -13,9 +13,18 @@ from functools import cached_property
 from typing import Annotated, Literal
 
 import rfc8785
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    Field,
+    SerializerFunctionWrapHandler,
+    StrictBool,
+    StrictInt,
+    StrictStr,
+    ValidationError,
+    model_serializer,
+)
 
-from langgraph_evidence.approval.rule import Match
+from langgraph_evidence.approval.rule import Match, without_defaults
 from langgraph_evidence.errors import EvidenceError, GateError
 from langgraph_evidence.record.canonical import ERASED, Json, canonical, new_id, salted, sha256
 from langgraph_evidence.record.unproven import Unproven, separate
@@ -26,6 +35,7 @@ MAX_FIELD_BYTES = 8_000_000  # All fields with their paths; long keys above many
 MAX_PATH = 64
 
 Path = tuple[str | int, ...]
+Scope = Mapping[str, StrictStr | StrictBool | StrictInt]
 Hex32 = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 
 
@@ -42,6 +52,12 @@ class Header(BaseModel, frozen=True, extra="forbid"):
     expires: str | None
     head: str
     """The hash of the thread's newest row: a signature also pins what led to the request."""
+    scope: Scope | None = None
+    """Whose request it is, such as a tenant's. It outlives an erasure, as the thread's id does."""
+
+    @model_serializer(mode="wrap")
+    def _signed_form(self, dump: SerializerFunctionWrapHandler) -> Json:
+        return without_defaults(dump(self), scope=None)
 
     def digest(self, fields: Iterable[str]) -> str:
         return sha256(canonical({**self.model_dump(mode="json"), "fields": sorted(fields)}))

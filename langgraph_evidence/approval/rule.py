@@ -14,11 +14,12 @@ from decimal import Decimal
 from fnmatch import fnmatchcase
 from typing import Literal, get_args
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 
-from langgraph_evidence.record.canonical import Json, canonical
+from langgraph_evidence.record.canonical import Json, canonical, later
 
 Band = Literal["act", "review", "halt", "deny"]
+OnExpiry = Literal["ask_again", "deny"]
 Tests = Mapping[str, Json]
 """The conditions on one field: operator to operand."""
 
@@ -30,6 +31,12 @@ _DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _INDEX = re.compile(r"[0-9]{1,9}")
 _MISSING = object()
 _BANDS = get_args(Band)  # From the loosest to the strictest.
+
+
+class Escalation(BaseModel, frozen=True, extra="forbid"):
+    after: int
+    """In seconds."""
+    roles: tuple[str, ...]
 
 
 class Match(BaseModel, frozen=True, extra="forbid"):
@@ -44,8 +51,19 @@ class Match(BaseModel, frozen=True, extra="forbid"):
     quorum: int = 1
     expires: int | None = None
     """In seconds."""
+    on_expiry: OnExpiry = "ask_again"
+    escalate: Escalation | None = None
     why: str | None = None
     """Why the action is denied, where no rule says so. Rows keep it, so it quotes no value."""
+
+    @model_serializer(mode="wrap")
+    def _signed_form(self, dump: SerializerFunctionWrapHandler) -> Json:
+        return without_defaults(dump(self), on_expiry="ask_again", escalate=None)
+
+    def roles_at(self, created: str, time: str) -> set[str]:
+        """Who may sign at `time`, for a request that was `created` then."""
+        more = self.escalate
+        return {*self.roles, *(more.roles if more and time >= later(created, more.after) else ())}
 
     def __eq__(self, other: object) -> bool:
         # Python's own comparison would take `eq = true` and `eq = 1` for the same rule.
@@ -62,6 +80,9 @@ class Match(BaseModel, frozen=True, extra="forbid"):
         if self.band != other.band:
             return _BANDS.index(self.band) > _BANDS.index(other.band)
         roles = not other.roles or (bool(self.roles) and set(self.roles) <= set(other.roles))
+        if more := self.escalate:
+            as_late = other.escalate and other.escalate.after <= more.after and other.escalate.roles
+            roles &= set(more.roles) <= {*other.roles, *(as_late or ())}
         in_time = not timed or (self.expires or math.inf) <= (other.expires or math.inf)
         return self.band in ("act", "deny") or (roles and in_time and self.quorum >= other.quorum)
 
@@ -83,6 +104,10 @@ class Rule(BaseModel, frozen=True, extra="forbid"):
     roles: tuple[str, ...] = ()
     quorum: int = 1
     expires: int | None = None
+    on_expiry: OnExpiry = "ask_again"
+    escalate: Escalation | None = None
+    remind: int | None = None
+    """No part of a `Match`, so that changing it voids no signature."""
 
     def match(self, name: str, action: Json) -> Match | None:
         """None when the rule does not apply, and the next one is to be tried."""
@@ -99,9 +124,17 @@ class Rule(BaseModel, frozen=True, extra="forbid"):
                         f"rule {self.name} cannot be evaluated: {path} is {_kind(value)}, "
                         f"and '{test}' needs {_needs(test, operand)}"
                     )
-                    return Match.model_validate(self.model_dump() | {"band": "deny", "why": why})
+                    return self._as_match(band="deny", why=why)
                 applies = applies and outcome
-        return Match(**self.model_dump()) if applies else None
+        return self._as_match() if applies else None
+
+    def _as_match(self, **changes: Json) -> Match:
+        return Match.model_validate(self.model_dump(exclude={"remind"}) | changes)
+
+
+def without_defaults(document: Json, **defaults: Json) -> Json:
+    """Keys that came with format 2 are signed only if they are set, so older signatures hold."""
+    return {k: part for k, part in document.items() if k not in defaults or part != defaults[k]}
 
 
 def number(value: object) -> Decimal | None:

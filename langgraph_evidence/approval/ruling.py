@@ -4,7 +4,8 @@ It runs in the node, with the action and the policy as they are now. Steps 1 to 
 A row that records a pass or a result can make it stricter, and never stands in for step 11.
 
 7.  An action that has returned is not run again: its caller gets the recorded result.
-8.  A person's no stands, whatever the policy, the keys or the clock have done since.
+8.  A person's no stands, whatever the policy, the keys or the clock have done since. So does a
+    cancellation, and an expiry under a rule that denies.
 9.  A signature that was used is not used again, unless the action is safe to repeat.
 10. The call still gives the request's digest, under the same rule, and in time.
 11. The rule allows the action, or enough different people approved it.
@@ -21,7 +22,7 @@ from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.classes import Classes, swapped
 from langgraph_evidence.approval.guard import NO, Facts, Tally
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.approval.request import dotted, walk
+from langgraph_evidence.approval.request import Scope, dotted, walk
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.errors import Code, EvidenceError, ReceiptRefused
 from langgraph_evidence.record.canonical import ERASED, Json, canonical
@@ -43,6 +44,7 @@ class Ask:
     classes: Classes = field(default_factory=dict)
     retry: bool = False
     """Whether this execution of the node has met the call's request before."""
+    scope: Scope = field(default_factory=dict)
 
     def as_signed(self, facts: Facts) -> Ask:
         """This call, with each value that a checkpoint has altered back in its signed form."""
@@ -99,6 +101,19 @@ def in_signed_form(ask: Ask, facts: Facts, policy: Policy) -> Ask:
     return restored if other == own or waits else ask
 
 
+def out_of_scope(ask: Ask, keys: Iterable[str], case: Case) -> str | None:
+    """Why this run may not go on with the request at all. `keys` are those that the saver signs."""
+    signed = case.header.scope or {}
+    for key in sorted(signed.keys() & keys):
+        if canonical(ask.scope.get(key)) != canonical(signed[key]):
+            brought = "another" if key in ask.scope else "no"
+            return (
+                f"request {case.id} is for {key} {signed[key]!r}, and this run has {brought} "
+                f"{key}; the action did not run. Resume with the config and context that asked"
+            )
+    return None
+
+
 def rule_for(ask: Ask, policy: Policy, replaced: Iterable[Facts], others: Iterable[Facts]) -> Match:
     """The policy's rule for this call, unless an earlier request holds it to a stricter one.
 
@@ -149,6 +164,8 @@ def rule_on(
         return Go("replay", backing) if backing else _in_doubt(facts)
     if tally.verdict in NO and ask.repeats(facts):  # Step 8.
         return Go("stop", tally)
+    if (ending := case.ending_at(ask.time)) and ask.repeats(facts):
+        return Go("stop", Tally(ending))
     if case.passes and not ask.idempotent and (spent := _spent(ask, facts, rule)):  # Step 9.
         return spent
     if outdated := _outdated(ask, facts, rule):  # Step 10.
@@ -245,6 +262,8 @@ def _outdated(ask: Ask, facts: Facts, rule: Match) -> Refuse | None:
         return _refuse("ask_again", "action_changed", f"{dotted(path)} changed its type")
     if swap := ask.swap(facts):
         return _refuse("ask_again", "action_changed", swap)
+    if ask.scope.keys() != (case.header.scope or {}).keys():
+        return _refuse("ask_again", "action_changed", "the application now signs another scope")
     if rule != case.header.rule:
         return _refuse("ask_again", "rule_changed", "the rule for this action changed")
     if case.expired(ask.time):

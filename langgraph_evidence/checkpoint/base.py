@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Any
@@ -42,11 +42,16 @@ class EvidenceSaver(BaseCheckpointSaver[str]):
         policy: Policy | None,
         capture: bool,
         erase_on_delete: bool,
+        scope: Sequence[str],
         background: Database | None = None,
     ) -> None:
         """`sync_db` is for the ledger, whose methods are sync wherever they are called."""
+        if isinstance(scope, str) or not all(
+            isinstance(k, str) and k.isidentifier() for k in scope
+        ):
+            raise EvidenceError('scope must be a tuple of names, such as ("tenant",)')
         log = Log(db.backend, Cipher(self.serde))
-        writer = Writer(Session(db, log, None), capture, background or db)
+        writer = Writer(Session(db, log, None), capture, background or db, tuple(scope))
         self._evidence = Recorder(writer, erase_on_delete)
         self._ledger_session = Session(sync_db, log, None)
         self.policy = policy

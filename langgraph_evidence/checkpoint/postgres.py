@@ -88,12 +88,13 @@ class EvidencePostgresSaver(SyncRecording, compat.OwnCursor, PostgresSaver):
         policy: Policy | None = None,
         capture: bool = True,
         erase_on_delete: bool = False,
+        scope: Sequence[str] = (),
     ) -> None:
         compat.check_postgres_savers()
         super().__init__(conn, pipe, serde)
         _share_lock(self)
         self._db = driver.Driver(POSTGRES, self._connection)
-        self._record_to(self._db, self._db, policy, capture, erase_on_delete)
+        self._record_to(self._db, self._db, policy, capture, erase_on_delete, scope)
 
     @classmethod
     @contextmanager
@@ -155,13 +156,14 @@ class AsyncEvidencePostgresSaver(
         policy: Policy | None = None,
         capture: bool = True,
         erase_on_delete: bool = False,
+        scope: Sequence[str] = (),
     ) -> None:
         compat.check_postgres_savers()
         super().__init__(conn, pipe, serde)
         _share_lock(self)
         self._db = driver.AsyncDriver(POSTGRES, self._connection, self.loop)
         self._sync_access = SyncAccess(conn, self._db)
-        self._record_to(self._db, self._sync_access, policy, capture, erase_on_delete)
+        self._record_to(self._db, self._sync_access, policy, capture, erase_on_delete, scope)
 
     @classmethod
     @asynccontextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sqlite3
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, closing, contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -41,6 +41,7 @@ class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
         policy: Policy | None = None,
         capture: bool = True,
         erase_on_delete: bool = False,
+        scope: Sequence[str] = (),
     ) -> None:
         compat.check_sqlite_saver()
         super().__init__(conn, serde=serde)
@@ -48,7 +49,7 @@ class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
         self._in_use = threading.Lock()
         self._file = ""
         db, background = sqlite.Driver(self._connection), sqlite.Driver(self._spare_connection)
-        self._record_to(db, db, policy, capture, erase_on_delete, background)
+        self._record_to(db, db, policy, capture, erase_on_delete, scope, background)
 
     @classmethod
     @contextmanager
@@ -96,11 +97,14 @@ class AsyncEvidenceSqliteSaver(AsyncRecording, AsyncSqliteSaver):
         policy: Policy | None = None,
         capture: bool = True,
         erase_on_delete: bool = False,
+        scope: Sequence[str] = (),
     ) -> None:
         compat.check_sqlite_saver()
         super().__init__(conn, serde=serde)
         self._db = sqlite.AsyncDriver(conn, self.lock, self.loop, self.setup)
-        self._record_to(self._db, sqlite.SyncAccess(self._db), policy, capture, erase_on_delete)
+        self._record_to(
+            self._db, sqlite.SyncAccess(self._db), policy, capture, erase_on_delete, scope
+        )
 
     @classmethod
     @asynccontextmanager

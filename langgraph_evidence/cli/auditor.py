@@ -41,7 +41,9 @@ def decisions(
     name: str | None = optional("GATE", "Only this gate or tool."),
     rule: str | None = optional("NAME", "Only under this rule."),
     approver: str | None = optional("ID", "Only those that this person decided."),
-    verdict: str | None = optional("WORD", "approve, reject, request_changes, deny."),
+    verdict: str | None = optional(
+        "WORD", "approve, reject, request_changes, deny, expired, cancelled."
+    ),
     status: str | None = optional("WORD", "waiting, decided, review, used, replaced, withdrawn."),
     search: str | None = optional(
         "TEXT", "The start of an id, or part of a thread, name, rule or approver."

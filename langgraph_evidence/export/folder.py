@@ -20,7 +20,7 @@ from langgraph_evidence.export import checking
 from langgraph_evidence.export.page import Page
 from langgraph_evidence.privacy.withhold import StandIn, Withholder
 from langgraph_evidence.record import seal
-from langgraph_evidence.record.canonical import FORMAT, Json, parse, sha256, timestamp
+from langgraph_evidence.record.canonical import Json, parse, sha256, timestamp
 from langgraph_evidence.record.rows import Row, row_body
 from langgraph_evidence.staging import staged
 from langgraph_evidence.store import read, schema, seals, search
@@ -200,9 +200,10 @@ class _Writer:
             self._lines("seal.jsonl", leaves)
             for name, content in verifier.seal_files(parse(self.seal.line)):
                 (self.signatures / name).write_bytes(content)
+        format, log = self.session.read(schema.meta())
         manifest = {
-            "v": FORMAT,
-            "log": self.session.read(schema.log_id()),
+            "v": format,
+            "log": log,
             "time": started,
             **vars(self.scope),
             "redacted": self.redact,

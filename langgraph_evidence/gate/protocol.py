@@ -29,6 +29,7 @@ from langgraph_evidence.approval.guard import Facts, Tally
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.ruling import Ask, Go, Refuse
 from langgraph_evidence.errors import GateError, ReceiptRefused
+from langgraph_evidence.gate import scope
 from langgraph_evidence.gate.call import Call
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.channels import CONTROL
@@ -93,6 +94,7 @@ class _Gate:
             call.idempotent,
             records,
             classes_in(call.action),
+            scope=scope.of(call.configurable, call.run.writer.scope),
         )
         self.tried: Case | None = None
         """The request on which this action was last let through here."""
@@ -105,6 +107,11 @@ class _Gate:
             return (yield from self._stand_down(stale))
         objections = yield from finding.objections(txn, self.ask)  # Before its form is changed.
         facts = yield from self._find_request()  # Step 2.
+        if facts and (alien := ruling.out_of_scope(self.ask, self.run.writer.scope, facts.case)):
+            inbox.refuse(
+                txn, facts.case, refusal := StandDown("wrong_scope", alien), run=self.run.id
+            )
+            return refusal
         ask, lineage = self.ask, (yield from finding.lineage(txn, facts))
         self.tried = next((f.case for f in lineage if f.case.passes and ask.may_repeat(f)), None)
         bypassed = yield from finding.bypassed(txn, self.here)
@@ -181,6 +188,7 @@ class _Gate:
         if old and why and why.code == "action_changed":
             why = self._with_likely_cause(old, why)
         txn, notes = self.txn, self.notes
+        scope.check(self.ask.scope, self.run.writer.scope, self.policy)
         if notes.askers is None:
             # Add this run's own asker, whom the rows omit if another run has begun a new turn.
             own = self.run.first_row.asker
@@ -248,6 +256,10 @@ class _Gate:
         verdict: Any = tally.verdict
         for row in tally.signers.values():
             reasons.append((yield from txn.query(inbox.text_of(txn.cipher, row, row.reason))))
+        if verdict == "expired":
+            reasons.append(guard.expired(case).message)
+        elif verdict == "cancelled" and (cancel := case.cancelled):
+            reasons.append((yield from txn.query(inbox.text_of(txn.cipher, cancel, cancel.reason))))
         by_rule = f"rule {rule.name!r} {'denies' if verdict == 'deny' else 'allows'} this action"
         return Decision(
             verdict,

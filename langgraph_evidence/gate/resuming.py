@@ -6,15 +6,15 @@ from functools import partial
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.types import Command
 
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.errors import GateError, ReceiptRefused
+from langgraph_evidence.gate import owner, waking
 from langgraph_evidence.gate.call import writer_of
+from langgraph_evidence.gate.waking import Options, OptionsFor, for_thread
 from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import Json
-from langgraph_evidence.record.encode import storable
 from langgraph_evidence.requests import delivery, inbox, today
 from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
 from langgraph_evidence.runs.writer import Writer
@@ -23,91 +23,89 @@ from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
-_POSITION = ("checkpoint_id", "checkpoint_ns", channels.CHECKPOINT_MAP)
 
-
-def resume(graph: Any, receipt: Json, config: RunnableConfig | None = None, **options: Any) -> Any:
+def resume(
+    graph: Any,
+    receipt: Json,
+    config: RunnableConfig | None = None,
+    *,
+    options_for: OptionsFor | None = None,
+    **options: Any,
+) -> Any:
     """File a receipt, find its thread, and go on. Returns what `invoke` returns.
 
-    Raises `ReceiptRefused` if the receipt does not count. `options` go to `invoke`.
+    Raises `ReceiptRefused` if the receipt does not count. The run gets the `configurable` keys that
+    the asking run's checkpoint kept, then `config` and `options`, then `options_for(payload)`.
     """
-    return drive(_resume(graph, receipt, config, options))
+    return drive(_resume(graph, receipt, Options(None, config, options, options_for)))
 
 
 async def aresume(
-    graph: Any, receipt: Json, config: RunnableConfig | None = None, **options: Any
+    graph: Any,
+    receipt: Json,
+    config: RunnableConfig | None = None,
+    *,
+    options_for: OptionsFor | None = None,
+    **options: Any,
 ) -> Any:
     """`resume` for async graphs."""
-    return await adrive(_resume(graph, receipt, config, options))
+    return await adrive(_resume(graph, receipt, Options(None, config, options, options_for)))
 
 
 def resume_ready(
-    graph: Any, config: RunnableConfig | None = None, **options: Any
+    graph: Any,
+    config: RunnableConfig | None = None,
+    *,
+    options_for: OptionsFor | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """Go on with this graph's threads whose requests were decided elsewhere.
 
     Returns what `invoke` returned, by thread id. A thread that another worker has is skipped. If
-    runs fail, the others still get their turn, and then the first error is raised.
+    runs fail, the others still get their turn, and then the first error is raised. `config` does
+    not override the `configurable` keys that a thread was asked with.
     """
-    return drive(_resume_ready(graph, config, options))
+    return drive(_resume_ready(graph, Options(config, None, options, options_for)))
 
 
 async def aresume_ready(
-    graph: Any, config: RunnableConfig | None = None, **options: Any
+    graph: Any,
+    config: RunnableConfig | None = None,
+    *,
+    options_for: OptionsFor | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """`resume_ready` for async graphs."""
-    return await adrive(_resume_ready(graph, config, options))
+    return await adrive(_resume_ready(graph, Options(config, None, options, options_for)))
 
 
-def _for_thread(config: RunnableConfig | None, thread: str) -> RunnableConfig:
-    """A config for the thread's newest state, even if `config` is that of an earlier snapshot."""
-    given = (config or {}).get("configurable", {})
-    kept = {key: value for key, value in given.items() if key not in _POSITION}
-    return {**(config or {}), "configurable": {**kept, "thread_id": thread}}
-
-
-def _wake(graph: Any, ids: list[str], config: RunnableConfig, options: dict[str, Any]) -> Wait:
-    command: Command[Any] = Command(resume=dict.fromkeys(ids, delivery.WAKE))
-    return Wait.method(graph, "invoke", command, config, **options)
-
-
-def _root_node(case: Case) -> str:
-    return channels.nodes_in(case.task)[0]
-
-
-def _is_from(graph: Any, case: Case) -> bool:
-    return (
-        case.opened.graph in (None, storable(graph.get_name())) and _root_node(case) in graph.nodes
-    )
-
-
-def _resume(
-    graph: Any, receipt: Json, config: RunnableConfig | None, options: dict[str, Any]
-) -> Plan[Any]:
-    writer = writer_of(graph.checkpointer)
-    named = (config or {}).get("configurable", {}).get("thread_id")
+def _resume(graph: Any, receipt: Json, options: Options) -> Plan[Any]:
+    writer, candidate = writer_of(graph.checkpointer), owner.Candidate.of(graph)
+    named = (options.own or {}).get("configurable", {}).get("thread_id")
     thread = (yield from writer.ask(inbox.locate(receipt))) if named is None else str(named)
-    config = _for_thread(config, thread)
 
     def file(txn: Txn) -> Op[inbox.Filed]:
         case, refusal = yield from delivery.file(txn, receipt)
-        if case and not _is_from(graph, case):
+        if case and (found := (yield from owner.find(case, [candidate], True))).graph is None:
             raise GateError(
-                f"request {case.id} is from node {_root_node(case)!r} of another graph; "
-                "resume the one that asked or, if it was renamed, use Command(resume=receipt)"
+                f"request {case.id} cannot go on here: {found.stranded}"
+                if found.stranded
+                else f"request {case.id} is from node {channels.nodes_in(case.task)[0]!r} of "
+                "another graph; resume the one that asked or, if it was renamed, use "
+                "Command(resume=receipt)"
             )
         if refusal:
             inbox.refuse(txn, case, refusal)
         return inbox.Filed(case, refusal)
 
     case, refusal = yield from writer.write(thread, file)
-    # An expired request's thread is woken, so that it asks again.
+    # An expired request's thread is woken, so that it asks again or ends.
     if refusal and not (case and refusal.code == "expired" and case.status in OPEN):
         raise refusal
     assert case is not None
     if case.header.rule.band == "review":  # Its action has run; there is nothing to wake.
-        return (yield Wait.method(graph, "get_state", config)).values
-    result = yield _wake(graph, [case.id], config, options)
+        return (yield Wait.method(graph, "get_state", for_thread(thread, options.own))).values
+    result = yield from waking.wake(graph, writer, [case], options)
     if refusal := (yield from writer.ask(_why_not_used(writer.session.cipher, case, refusal))):
         raise refusal
     return result
@@ -120,7 +118,7 @@ def _why_not_used(
     case = yield from requests.case_of(before.entry())
     for row in case.rows[len(before.rows) :]:
         if isinstance(row, kinds.Pass | kinds.Stopped):
-            return None
+            return guard.expired(case) if case.verdict == "expired" else None
         if isinstance(row, kinds.Withdrawn):
             return guard.closure(case)
         if isinstance(row, kinds.Replaced):
@@ -134,16 +132,15 @@ def _why_not_used(
     return refusal
 
 
-def _resume_ready(
-    graph: Any, config: RunnableConfig | None, options: dict[str, Any]
-) -> Plan[dict[str, Any]]:
-    writer = writer_of(graph.checkpointer)
+def _resume_ready(graph: Any, options: Options) -> Plan[dict[str, Any]]:
+    writer, candidate = writer_of(graph.checkpointer), owner.Candidate.of(graph)
     results, errors = {}, []
     signed = yield from writer.ask(requests.with_receipts())
     for thread in dict.fromkeys(entry.thread_id for entry in signed if entry.status in OPEN):
         try:
-            if ids := (yield from _decided_requests(graph, writer, thread)):
-                results[thread] = yield _wake(graph, ids, _for_thread(config, thread), options)
+            cases = yield from _decided_requests(writer, thread)
+            if cases and (yield from waking.owner_of(writer, cases[0], [candidate])):
+                results[thread] = yield from waking.wake(graph, writer, cases, options)
         except ReceiptRefused:
             continue  # The refusal is on record.
         except Exception as error:
@@ -154,18 +151,13 @@ def _resume_ready(
     return results
 
 
-def _decided_requests(graph: Any, writer: Writer, thread: str) -> Plan[list[str]]:
-    """The thread's decided requests, if its graph has our name and only nodes that we have."""
-    cipher, policy, ids = writer.session.cipher, writer.session.policy, []
+def _decided_requests(writer: Writer, thread: str) -> Plan[list[Case]]:
+    cipher, policy, found = writer.session.cipher, writer.session.policy, []
     for entry in (yield from writer.ask(requests.with_receipts(thread))):
         case = yield from writer.ask(requests.case_of(entry))
         now = yield from writer.ask(today.recount(cipher, policy, case))
-        if not _is_from(graph, case):
-            continue
         if now.status != case.status:
             yield from writer.write(thread, partial(inbox.recount, request=case.id))
         if now.status == "decided":
-            ids.append(case.id)
-    saved = ids and (yield Wait.method(graph.checkpointer, "get_tuple", _for_thread(None, thread)))
-    ran = saved.checkpoint["versions_seen"] if saved else ()
-    return ids if all(node in graph.nodes or channels.is_internal(node) for node in ran) else []
+            found.append(case)
+    return found

@@ -20,7 +20,7 @@ from langgraph_evidence.history import link
 from langgraph_evidence.history.branches import root_checkpoints
 from langgraph_evidence.history.events import Event, Rows, event
 from langgraph_evidence.record import kinds
-from langgraph_evidence.record.canonical import ERASED, Json
+from langgraph_evidence.record.canonical import ERASED, Json, later
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.unproven import Marking, holds, like, plain, separate
 from langgraph_evidence.requests import fields
@@ -146,10 +146,12 @@ def explain(
             "people": policy and _people(case, policy, shown["asked_by"], disclosed.all_askers),
             "shown": shown,
             "undisclosed": dict(disclosed.gone),
+            **({"told": told} if (told := all_of("notified")) else {}),
         },
         "answered": {
             "signers": [_signer(today, row, values, policies) for row in case.receipts],
             "decision": read(case.decision),
+            **({"cancelled": read(case.cancelled)} if case.cancelled else {}),
             "refused": all_of("refused"),
             "reopened": all_of("reopened"),
         },
@@ -206,15 +208,18 @@ def _people(case: Case, policy: Policy, asked_by: Json, complete: bool) -> list[
     askers = [one for one in asked_by if not holds(one)] if isinstance(asked_by, list) else []
     # An asker's id can also have been erased before this request copied it.
     unknown = not complete or any(ERASED in str(asker) for asker in askers)
+    rule, more = case.header.rule, case.header.rule.escalate
+    since = {"from": later(case.header.created, more.after)} if more else {}
     return [
         {
             "id": person,
             "name": approver.name,
             "roles": list(approver.roles),
             "barred": person in askers or (None if unknown else False),
+            **({} if set(approver.roles) & set(rule.roles) else since),
         }
         for person, approver in sorted(policy.approvers.items())
-        if set(approver.roles) & set(case.header.rule.roles)
+        if set(approver.roles) & {*rule.roles, *(more.roles if more else ())}
     ]
 
 

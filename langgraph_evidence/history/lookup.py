@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import get_args
 
-from langgraph_evidence.approval.case import ANSWERABLE, Case, Entry, Status
+from langgraph_evidence.approval.case import ANSWERABLE, UNSIGNED, Case, Entry, Status
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import explain
 from langgraph_evidence.history.events import Rows
@@ -19,7 +19,10 @@ from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
 
 MAX_PAGE = 10_000
-CHOICES = {"verdict": ("approve", "reject", "request_changes", "deny"), "status": get_args(Status)}
+CHOICES = {
+    "verdict": ("approve", "reject", "request_changes", "deny", *UNSIGNED),
+    "status": get_args(Status),
+}
 
 
 def unique(found: list[str], what: str, prefix: str, hint: str) -> str:

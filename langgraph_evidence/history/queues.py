@@ -108,7 +108,5 @@ def waiting(session: Session, prefix: str) -> Op[dict[str, Json]]:
     if case.status not in ("waiting", "review"):
         raise EvidenceError(f"request {case.id} was decided already ({case.verdict})")
     if case.expired(timestamp()):
-        raise EvidenceError(
-            f"request {case.id} has expired; its gate asks again when the thread is resumed"
-        )
+        raise EvidenceError(f"request {case.id} has expired, and can no longer be approved")
     return payload

@@ -5,14 +5,19 @@ from __future__ import annotations
 import hashlib
 import json
 import secrets
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, TypeAlias
 
 import orjson
 import rfc8785
 
 FORMAT = 1
+"""Of a new log, and of every seal."""
+NEWEST_FORMAT = 2
+"""Of a log that holds something which release 0.1.0 would misread."""
 ERASED = "[erased]"
+SKEW = 300
+"""The seconds by which two machines' clocks may differ."""
 SAFE_INTEGER = 2**53 - 1
 
 Json: TypeAlias = Any
@@ -74,3 +79,7 @@ def timestamp(moment: datetime | None = None) -> str:
     """A UTC time of fixed width, so that text order is time order. By default, now."""
     moment = datetime.now(UTC) if moment is None else moment.astimezone(UTC)
     return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def later(time: str, seconds: int) -> str:
+    return timestamp(datetime.fromisoformat(time) + timedelta(seconds=seconds))

@@ -154,6 +154,8 @@ class Request(AboutRequest, kind="request"):
     call: str | None = None
     replaces: str | None = None
     graph: str | None = None
+    shape: Mapping[str, Json] | None = None
+    context: bool = False
     marks: Mapping[str, Sequence[int]] | None = None
     classes: Mapping[str, Sequence[int]] | None = None
 
@@ -191,6 +193,23 @@ class Replaced(Explained, kind="replaced"):
 
 class Withdrawn(AboutRequest, kind="withdrawn"):
     why: str = "the thread went on"
+
+
+class Cancelled(AboutRequest, kind="cancelled"):
+    """Nobody signed it: `actor` is the caller's word."""
+
+    actor: Ref
+    reason: Ref
+
+
+class Notified(AboutRequest, kind="notified"):
+    event: str
+    type: str
+    role: str
+    destination: str
+
+
+SINCE_FORMAT_2 = (Cancelled.KIND, Notified.KIND)
 
 
 class Pass(AboutRequest, kind="pass"):

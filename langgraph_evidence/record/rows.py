@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 import orjson
 
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.record.canonical import FORMAT, Json, RepeatedKey, canonical, parse, sha256
+from langgraph_evidence.record.canonical import (
+    NEWEST_FORMAT,
+    Json,
+    RepeatedKey,
+    canonical,
+    parse,
+    sha256,
+)
 
 GENESIS = "0" * 64
 
@@ -19,7 +26,7 @@ GENESIS = "0" * 64
 class NewerFormat(EvidenceError):
     def __init__(self, version: object) -> None:
         super().__init__(
-            f"this log is in format {version}, and this release knows format {FORMAT}; "
+            f"this log is in format {version}, and this release knows format {NEWEST_FORMAT}; "
             "upgrade langgraph-evidence. Nothing was changed"
         )
 
@@ -156,7 +163,7 @@ def embed(document: Json) -> orjson.Fragment:
     return orjson.Fragment(canonical(document))
 
 
-def broken_link(row: Row, previous: Row | None, log: str) -> tuple[int, str] | None:
+def broken_link(row: Row, previous: Row | None, log: str, format: int) -> tuple[int, str] | None:
     """Where and why `row` does not follow `previous` in this thread of this log."""
     expected = previous.seq + 1 if previous else 1
     if row.seq != expected:
@@ -169,8 +176,8 @@ def broken_link(row: Row, previous: Row | None, log: str) -> tuple[int, str] | N
         return row.seq, "the row was written for another position or thread"
     if fields.get("log") != log:
         return row.seq, "the row belongs to another log"
-    if fields["v"] != FORMAT:
-        return row.seq, f"the row claims format {fields['v']} in a log of format {FORMAT}"
+    if fields["v"] not in range(1, format + 1):
+        return row.seq, f"the row claims format {fields['v']} in a log of format {format}"
     if previous is None and fields.get("prev") != GENESIS:
         return row.seq, "the first row names a row before it"
     if previous is not None and fields.get("prev") != previous.hash:

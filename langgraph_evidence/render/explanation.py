@@ -151,6 +151,9 @@ def _rule(rule: Json) -> Iterator[Block]:
     yield visible(said)
     items = [("applies to", visible(rule["action"]))] if rule["action"] else []
     items += leaves(rule["when"], "when") if rule["when"] else []
+    if more := rule.get("escalate"):
+        items.append(("escalates", f"to {roles_of(more)}, after {more['after']:,} seconds"))
+    items += [("on expiry", "denies")] * (rule.get("on_expiry") == "deny")
     yield Fields([*items, ("policy", rule["policy"])])
 
 
@@ -167,8 +170,12 @@ def _could_stop(explained: Json) -> Iterator[Block]:
         else:
             yield "These people could sign, under the policy at the time of the request:"
             yield Fields([_person(person) for person in people])
+        if told := could_stop.get("told"):
+            yield "A destination accepted each of these messages. That does not show who read it:"
+            yield from _timeline(told)
         yield "This request was put before them. A signature covers it, not what a screen showed:"
     items = [item for name in SECTIONS for item in leaves(shown[name], name)]
+    items += leaves(shown["scope"], "scope") if "scope" in shown else []
     expires = times.shown(shown["expires"]) if shown["expires"] else "never"
     yield Fields([*items, ("expires", expires), ("digest", explained["digest"])])
     for marker, number in could_stop["undisclosed"].items():
@@ -177,6 +184,7 @@ def _could_stop(explained: Json) -> Iterator[Block]:
 
 def _person(person: Json) -> tuple[str, str]:
     about = visible(f"{person['name']} ({', '.join(person['roles'])})")
+    about += f", from {times.shown(person['from'])}" if "from" in person else ""
     return visible(person["id"]), about + _BARRED.get(person["barred"], "")
 
 
@@ -196,7 +204,12 @@ def _answered(explained: Json) -> Iterator[Block]:
         if explained["verdict"] and not signer["counted"]:
             items.append(("note", "this signature is not part of the decision"))
         yield Fields(items)
-    events = [answered["decision"], *answered["refused"], *answered["reopened"]]
+    events = [
+        answered["decision"],
+        answered.get("cancelled"),
+        *answered["refused"],
+        *answered["reopened"],
+    ]
     if any(events):
         yield "Decisions and refused attempts:"
         yield from _timeline(events)

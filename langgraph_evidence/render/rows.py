@@ -206,6 +206,14 @@ _KINDS: dict[str, Callable[[Event], str]] = {
         f"{_text(item, 'message')}"
     ),
     "refused": _refused,
+    "cancelled": lambda item: (
+        f"Request {item['request'][:8]} was cancelled, with no signature"
+        f"{_text(item, 'actor', ' (actor: {})')}.{_reason(item)}"
+    ),
+    "notified": lambda item: (
+        f"Role {item['role']} was told of {_request(item)} ({item['type']}), "
+        f"through {item['destination']}."
+    ),
     "pass": lambda item: f"The gate let {_request(item)} through{_attempt(item)}.",
     "stopped": lambda item: f"The gate stopped {_request(item)}: {VERDICTS[item['verdict']]}.",
     "result": _result,

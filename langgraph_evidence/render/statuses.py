@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from langgraph_evidence.approval.case import Case
+from langgraph_evidence.approval.case import UNSIGNED, Case
 from langgraph_evidence.approval.show import listed, visible
 from langgraph_evidence.history.grid import Detail
 from langgraph_evidence.record import kinds
@@ -27,12 +27,16 @@ VERDICTS = {
     "reject": "rejected",
     "request_changes": "sent back for changes",
     "deny": "denied",
+    "expired": "expired",
+    "cancelled": "cancelled",
 }
 VERDICT_BADGES = {
     "approve": Badge("Approved", "good"),
     "reject": Badge("Rejected", "bad"),
     "request_changes": Badge("Changes requested", "warn"),
     "deny": Badge("Denied by policy", "bad"),
+    "expired": Badge("Expired", "warn"),
+    "cancelled": Badge("Cancelled", "warn"),
 }
 STATUSES = {
     "waiting": "Undecided",
@@ -94,6 +98,8 @@ def category(status: str, band: str, verdict: str | None) -> str:
         return f"let through, {f'then {VERDICTS[verdict]}' if verdict else 'not reviewed'}"
     if status in _CLOSED:
         return status
+    if verdict in UNSIGNED:
+        return f"{VERDICTS[verdict]}, with no signature"
     return f"{VERDICTS[verdict]} by signature" if verdict else UNDECIDED
 
 
@@ -109,6 +115,11 @@ def headline(explained: Json) -> str:
         stands = f"was let through, and {f'afterwards {by}' if by else 'has not been reviewed'}"
     elif status in _CLOSED:
         stands = f"was {f'{by}, but ' if by else ''}{status}, and did not run on this request"
+    elif explained["verdict"] == "expired":
+        approved = (explained["answered"]["decision"] or {}).get("verdict") == "approve"
+        stands = f"{'was approved, but ' * approved}ran out of time, and did not run"
+    elif explained["verdict"] == "cancelled":
+        stands = "was cancelled, with no signature, and did not run"
     elif not by:
         stands = f"is {UNDECIDED}"
     else:
@@ -128,7 +139,8 @@ def outcome(case: Case, expired: bool) -> Badge | None:
             return Badge(verdict, "bad", "The action did not run.")
         return Badge(verdict, "info", "The application has yet to pick this up.")
     if not case.passes:
-        text = "Nothing ran. The application asks again when it next resumes this thread."
+        then = "ends it" if case.header.rule.on_expiry == "deny" else "asks again"
+        text = f"Nothing ran. The application {then} when it next resumes this thread."
         return Badge("This request has expired.", "warn", text) if expired else None
     if case.returned or (case.result is None and case.ended in ("finished", "paused")):
         objected = case.verdict in ("reject", "request_changes")
@@ -144,5 +156,7 @@ def outcome(case: Case, expired: bool) -> Badge | None:
 def cell_detail(detail: Detail) -> str:
     """A few words under the status in a cell of the grid."""
     names = listed(detail.names or ["the policy"], "or" if detail.code == "unsigned" else "and")
+    if detail.code == "stopped" and detail.verdict in UNSIGNED:
+        return VERDICTS[detail.verdict]
     verdict = detail.verdict and VERDICTS[detail.verdict]
     return _CELL_DETAILS[detail.code].format(names=names, verdict=verdict)

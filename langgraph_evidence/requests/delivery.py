@@ -73,7 +73,8 @@ def deliver(
         if addressee is None and not has_receipts(answer):
             useful = True  # It is for a plain interrupt(), or for a gate to refuse.
         elif addressee and _is_wake(answer):
-            if (yield from inbox.unfinished(txn, addressee)):
+            waits = yield from inbox.unfinished(txn, addressee)
+            if waits or (yield from txn.query(inbox.cut_short(addressee))):
                 useful = True
             else:
                 unshown = guard.used(addressee) if addressee.used else guard.closure(addressee)

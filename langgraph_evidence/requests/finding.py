@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from langgraph_evidence.approval.case import OPEN, Case, call_key
 from langgraph_evidence.approval.guard import NO, Facts
 from langgraph_evidence.approval.ruling import Ask, leaves
 from langgraph_evidence.record import kinds
-from langgraph_evidence.record.canonical import ERASED, canonical
+from langgraph_evidence.record.canonical import ERASED, Json, canonical
 from langgraph_evidence.record.rows import embed
 from langgraph_evidence.requests import inbox, today
 from langgraph_evidence.requests.places import Places
@@ -27,6 +27,9 @@ class Occurrence:
 
     run: str
     graph: str | None
+    shape: Callable[[], Json]
+    """What tells the graph from others of its name."""
+    has_context: bool
     node: str
     task: str
     checkpoints: Mapping[str, str]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import orjson
 
 from langgraph_evidence.approval import guard
-from langgraph_evidence.approval.case import ANSWERABLE, OPEN, Case
+from langgraph_evidence.approval.case import ANSWERABLE, OPEN, UNSIGNED, Case
 from langgraph_evidence.approval.guard import Facts
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.receipt import Receipt
@@ -54,6 +54,8 @@ def payload(
         "digest": case.digest,
         "refused": refusal and {"code": refusal.code, "message": refusal.message},
         "signed_by": list(tally.signers),
+        "graph": case.opened.graph,
+        "scope": dict(case.header.scope or {}),
         **({"unproven": request.unproven} if request.unproven else {}),
     }
 
@@ -105,6 +107,8 @@ def refuse(txn: Txn, case: Case | None, refusal: ReceiptRefused, **fields: Json)
 
 def settle(txn: Txn, case: Case, tally: guard.Tally, policy: Policy) -> None:
     """Record what the receipts come to under `policy`, unless that is recorded already."""
+    if case.cancelled or tally.verdict in UNSIGNED:
+        return
     if case.decision and (tally.verdict, tuple(tally.signers)) != (case.verdict, case.approvers):
         other = ReceiptRefused("not_authorized", "the signatures come to another decision now")
         why, digest = tally.refusal or other, txn.policy_digest(policy)
@@ -132,6 +136,14 @@ def unfinished(txn: Txn, case: Case) -> Op[bool]:
         return False
     latest = yield from txn.query(txn.tables.latest())
     return latest == case.checkpoints[""]
+
+
+def cut_short(case: Case) -> Op[bool]:
+    """Whether its gate answered a run that then failed or vanished, and nothing has come since."""
+    answers = [row.seq for row in (*case.passes, case.stopped) if row]
+    if case.closed or case.header.rule.band != "halt" or not answers:
+        return False
+    return not (yield from gate_rows.ended_well(case.opened.thread, max(answers)))
 
 
 def file(txn: Txn, value: object) -> Op[Filed]:

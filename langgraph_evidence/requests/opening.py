@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from datetime import datetime, timedelta
 
 from langgraph_evidence.approval import exact, guard
 from langgraph_evidence.approval.case import Case
@@ -12,7 +11,7 @@ from langgraph_evidence.approval.request import Header, Request
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.ruling import Ask
 from langgraph_evidence.errors import ReceiptRefused
-from langgraph_evidence.record.canonical import Json, new_id, timestamp
+from langgraph_evidence.record.canonical import Json, later, new_id
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import embed
 from langgraph_evidence.record.unproven import holds
@@ -53,7 +52,7 @@ def open_request(
     # Keep one event for whether a request ran: a later "ran" or "in_doubt" replaces an earlier one.
     events = {(e["request"], "ran" if e["what"] == "in_doubt" else e["what"]): e for e in history}
     history = sorted(events.values(), key=lambda event: str(event["time"]))[-MAX_HISTORY:]
-    expires = rule.expires and datetime.fromisoformat(txn.now) + timedelta(seconds=rule.expires)
+    expires = later(txn.now, rule.expires) if rule.expires else None
     header = Header(
         id=id,
         log=txn.log_id,
@@ -61,9 +60,12 @@ def open_request(
         name=ask.name,
         rule=rule,
         created=txn.now,
-        expires=timestamp(expires) if expires else None,
+        expires=expires,
         head=txn.head,
+        scope=ask.scope or None,
     )
+    if ask.scope:
+        txn.use_newest_format()
     shown, marks = exact.without_types(ask.sections)
     sections = {**shown, "asked_by": list(dict.fromkeys(asked_by)), "history": history}
     request, personal = Request.new(header, sections), txn.encoder.personal
@@ -86,6 +88,8 @@ def open_request(
         replaces=replaces,
         run=here.run,
         graph=here.graph,
+        shape=here.shape() if rule.band == "halt" else None,
+        context=(here.has_context and rule.band == "halt") or None,
         checkpoints=embed(here.checkpoints),
         task=here.task,
         place=here.place,

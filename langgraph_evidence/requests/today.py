@@ -14,6 +14,7 @@ from langgraph_evidence.approval.case import ANSWERABLE, Case, Entry
 from langgraph_evidence.approval.guard import Facts
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record.canonical import timestamp
 from langgraph_evidence.requests.fields import request_from
 from langgraph_evidence.store import read, requests
 from langgraph_evidence.store.cipher import Cipher
@@ -29,9 +30,9 @@ def facts_of(cipher: Cipher, cases: Sequence[Case]) -> Op[list[Facts]]:
     for digest in {digest for case in cases for digest in guard.policies_needed(case)}:
         with suppress(EvidenceError):  # The guard fails closed on a policy that it is not given.
             logged[digest] = yield from read.policy(digest)
-    known = values.bodies.keys() | values.erased.keys()
+    known, now = values.bodies.keys() | values.erased.keys(), timestamp()
     return [
-        Facts(case, request_from(case, values), logged, not known.issuperset(case.fields))
+        Facts(case, request_from(case, values), logged, not known.issuperset(case.fields), now)
         for case in cases
     ]
 

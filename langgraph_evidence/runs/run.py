@@ -88,6 +88,7 @@ class Run:
         self.writer, self.serde = writer, serde
         self.id, self.thread = new_id()[:16], str(configurable["thread_id"])
         self.graph = None if config.get("run_name") else storable(name)
+        self.root_graph = compat.running_graph()
         self.runtime = configurable[compat.RUNTIME]
         self.given, self.loaded = Given(inputs), Loaded()
         self.gates, self.progress = GateNotes(Places(self.thread)), Progress()

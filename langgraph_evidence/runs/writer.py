@@ -45,6 +45,8 @@ class Writer:
     """Whether model and tool calls are recorded."""
     background: Database
     """For our own threads, whose work the application cannot wait for before it closes."""
+    scope: tuple[str, ...]
+    """The keys of a run's `configurable` or `context` that go into its requests."""
     open_runs: set[Lease] = field(default_factory=set)
     """The lease of each run that has not written its last row."""
 

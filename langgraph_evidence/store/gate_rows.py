@@ -10,6 +10,8 @@ from langgraph_evidence.store.ops import Op, ask
 _INPUT, _ACTOR = '%"given":"input"%', '%"actor":%'
 _OBJECTION = '%"verdict":"re%'  # reject or request_changes
 _FORKS = ('%"forks":%', '%"fork":true%', '%"source":"fork"%')
+WENT_ON = f"""kind IN ('end', 'run', 'deleted') AND (kind = 'deleted' OR body LIKE '{_INPUT}'
+    OR body LIKE '%"ended":"finished"%' OR body LIKE '%"ended":"paused"%')"""
 
 
 def last_input(thread: str, after: int, before: int = read.END) -> Op[int | None]:
@@ -51,3 +53,16 @@ def objected_and_unsettled(thread: str) -> Op[list[str]]:
     has = "EXISTS (SELECT 1 FROM evidence_rows r WHERE r.request = evidence_rows.request AND r.kind"
     unsettled = f"({has} IN ('replaced', 'withdrawn')) OR NOT {has} IN ('stopped', 'pass')))"
     return _ids(thread, f"kind = 'receipt' AND body LIKE ? AND {unsettled}", _OBJECTION)
+
+
+def ended_well(thread: str, after: int) -> Op[bool]:
+    """Whether, since this row, a run has got to a pause or its end, or the thread began anew."""
+    query = f"SELECT 1 FROM {read.BY_KIND} AND seq > ? AND {WENT_ON} LIMIT 1"
+    return bool((yield from ask(query, thread, after)))
+
+
+def asked_before(code: str, time: str) -> Op[bool]:
+    """Whether a graph with this digest of its code is among the last to ask before then."""
+    recent = "SELECT thread_id, seq FROM evidence_requests WHERE time < ? ORDER BY time DESC"
+    query = f"SELECT 1 FROM ({recent} LIMIT 2000) q JOIN evidence_rows USING (thread_id, seq)"
+    return bool((yield from ask(f"{query} WHERE body LIKE ? LIMIT 1", time, f'%"code":"{code}"%')))

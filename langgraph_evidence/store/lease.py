@@ -21,7 +21,7 @@ from langgraph_evidence.record.canonical import timestamp
 from langgraph_evidence.store import collector
 from langgraph_evidence.store.backend import Database
 from langgraph_evidence.store.log import Txn, thread_lock
-from langgraph_evidence.store.ops import COMMIT, Op, Sql
+from langgraph_evidence.store.ops import COMMIT, Op, Sql, ask
 
 SECONDS = 30.0
 _QUIET_SECONDS, _GRACE_SECONDS = 0.2, 1.0
@@ -81,6 +81,12 @@ def _after(share: float) -> str:
 def in_force(txn: Txn, since: str | None = None) -> bool:
     """Whether the thread's lease lasts beyond `since`, by default now."""
     return txn.lease is not None and txn.lease_until > (since or txn.now) and _alive(txn.lease)
+
+
+def is_held(thread: str) -> Op[bool]:
+    """Like `in_force`, without the thread's lock."""
+    found = yield from ask(f"{_HOLDER} AND lease_until > ?", thread, timestamp())
+    return any(holder and _alive(holder) for (holder,) in found)
 
 
 class Lease:

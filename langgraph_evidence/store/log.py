@@ -12,7 +12,8 @@ import orjson
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.record.canonical import FORMAT, Json, sha256, timestamp
+from langgraph_evidence.record import kinds
+from langgraph_evidence.record.canonical import NEWEST_FORMAT, Json, sha256, timestamp
 from langgraph_evidence.record.encode import Encoder, Typed, Value, pack, unpack
 from langgraph_evidence.record.rows import GENESIS, NewerFormat, Row, row_body
 from langgraph_evidence.store import collector, metrics
@@ -39,6 +40,7 @@ _SECRET = """
 INSERT INTO evidence_threads (thread_id, secret) VALUES (?, ?)
 ON CONFLICT (thread_id) DO UPDATE SET secret = excluded.secret
 """
+_UPGRADE = "UPDATE evidence_meta SET format = ? WHERE format < ?"
 _POLICY = "INSERT INTO evidence_policies (digest, body) VALUES (?, ?) ON CONFLICT DO NOTHING"
 
 
@@ -133,7 +135,7 @@ class Log:
             else:
                 now = Head(*(yield begin)[0][:-1])
                 moved = (now.seq, now.body) != (known.seq, known.body)
-                if moved or now.has_open_requests or now.format > FORMAT:
+                if moved or now.has_open_requests or now.format > NEWEST_FORMAT:
                     raise Moved
             result = yield from proceed(op, batch)
         else:
@@ -168,11 +170,11 @@ class Txn:
     def __init__(
         self, log: Log, thread: str, policy: Policy | None, head: Head, memory: _Memory | None
     ) -> None:
-        if head.format > FORMAT:
+        if head.format > NEWEST_FORMAT:
             raise NewerFormat(head.format)
         self.backend, self.cipher = log.backend, log.cipher
         self.thread, self.policy, self.now = thread, policy, timestamp()
-        self.log_id, self.secret, self.askers, self.lease, self.lease_until = head[1:6]
+        self.format, self.log_id, self.secret, self.askers, self.lease, self.lease_until = head[:6]
         self.seq, self._last = head.seq or 0, head.body
         if isinstance(self._last, bytes):  # Damage in SQLite, which must not stop an erasure.
             self._last = bytes(self._last).decode(errors="replace")
@@ -228,7 +230,7 @@ class Txn:
 
     def memory(self) -> _Memory:
         shared = (self.secret, self.askers, self.lease, self.lease_until)
-        head = Head(FORMAT, self.log_id, *shared, self.seq, self._last, self.has_open_requests)
+        head = Head(self.format, self.log_id, *shared, self.seq, self._last, self.has_open_requests)
         return _Memory(
             head, self.encoder, self._policies, self.root, self.encoder.weight, self.actions
         )
@@ -237,6 +239,12 @@ class Txn:
         self.secret = self.cipher.hide(secret.hex())
         self.execute(Sql(_SECRET, (self.thread, self.secret)))
         self.encoder, self.actions = Encoder(secret, self._personal), {}
+
+    def use_newest_format(self) -> None:
+        """Call before writing what an older release would misread. It then refuses the log."""
+        if self.format < NEWEST_FORMAT:
+            self.format = NEWEST_FORMAT
+            self.execute(Sql(_UPGRADE, (NEWEST_FORMAT, NEWEST_FORMAT)))
 
     def drop_encoded(self) -> None:
         """Forget what was encoded since the last query, because no row will refer to it."""
@@ -268,8 +276,10 @@ class Txn:
     def append(
         self, kind: str, node: str | None = None, request: str | None = None, **fields: Json
     ) -> Row:
+        if kind in kinds.SINCE_FORMAT_2:
+            self.use_newest_format()
         prev, self.seq = self.head, self.seq + 1
-        fields.update(v=FORMAT, log=self.log_id, thread=self.thread, seq=self.seq, prev=prev)
+        fields.update(v=self.format, log=self.log_id, thread=self.thread, seq=self.seq, prev=prev)
         fields.update(time=self.now, kind=kind, node=node, request=request)
         row = Row.KINDS.get(kind, Row)(self.thread, self.seq, row_body(fields))  # Not parsed yet.
         self._rows.append((self.thread, self.seq, kind, self.now, node, request, row.body))
@@ -299,6 +309,8 @@ class Txn:
         if (policy := policy or self.policy) is None:
             return None
         if policy.digest not in self._policies:
+            if policy.needs_format_2:
+                self.use_newest_format()
             self.execute(Sql(_POLICY, (policy.digest, policy.document)))
             self._policies = frozenset([policy.digest])
         return policy.digest

@@ -50,6 +50,9 @@ class _Instruments:
         self.requests = meter.create_counter("evidence.requests", "{request}", "Requests opened")
         self.verdicts = meter.create_counter("evidence.verdicts", "{request}", "Requests decided")
         self.refusals = meter.create_counter("evidence.refusals", "{refusal}", "Refusals")
+        self.resumes = meter.create_counter(
+            "evidence.worker.runs", "{run}", "Runs that workers began"
+        )
         quick = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5]
         slow = [5.0, 15, 60, 300, 900, 3600, 14400, 86400, 259200]
         self.duration = histogram("evidence.write.duration", "Time to commit rows", quick)
@@ -134,3 +137,8 @@ def decided(band: str, verdict: str, asked: str, answered: str) -> None:
         took = datetime.fromisoformat(answered) - datetime.fromisoformat(asked)
         _otel.verdicts.add(1, {"band": band, "verdict": verdict})
         _otel.signing.record(took.total_seconds(), {"band": band, "verdict": verdict})
+
+
+def resumed(why: str) -> None:
+    if _otel:
+        _otel.resumes.add(1, {"why": why})

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from langgraph_evidence.approval.case import ANSWERABLE, OPEN, Case, Entry
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.store import read
+from langgraph_evidence.store import gate_rows, read
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op, Sql, ask, marks
 
@@ -69,10 +69,32 @@ def with_receipts(thread: str | None = None) -> Op[list[Entry]]:
     return _oldest_first(ANSWERABLE, f"(status = 'decided' OR EXISTS ({signed}))", thread)
 
 
-def _oldest_first(statuses: tuple[str, ...], condition: str, thread: str | None) -> Op[list[Entry]]:
+def decided_or_expired(now: str) -> Op[list[Entry]]:
+    return _oldest_first(OPEN, "(status = 'decided' OR expires <= ?)", None, now)
+
+
+def under_another(policy: str) -> Op[list[Entry]]:
+    """The waiting requests that were opened under any policy but the one with this digest."""
+    own = "r.thread_id = evidence_requests.thread_id AND r.seq = evidence_requests.seq"
+    other = f"EXISTS (SELECT 1 FROM evidence_rows r WHERE {own} AND r.body NOT LIKE ?)"
+    return _oldest_first(("waiting",), other, None, f'%"policy":"{policy}"%')
+
+
+def cut_short(thread: str | None = None) -> Op[list[Entry]]:
+    """The requests whose gates took people's answer, in a run that has not gone on well since."""
+    about = "SELECT max(seq) FROM evidence_rows WHERE request = evidence_requests.id"
+    since = f"""SELECT 1 FROM evidence_rows INDEXED BY evidence_rows_kind
+        WHERE thread_id = evidence_requests.thread_id AND {gate_rows.WENT_ON}
+        AND seq > ({about} AND kind IN ('pass', 'stopped'))"""
+    return _oldest_first(("used",), f"band = 'halt' AND NOT EXISTS ({since})", thread)
+
+
+def _oldest_first(
+    statuses: tuple[str, ...], condition: str, thread: str | None, *more: str
+) -> Op[list[Entry]]:
     only, params = ("", ()) if thread is None else ("AND thread_id = ?", (thread,))
     condition = f"status IN {marks(statuses)} {only} AND {condition}"
-    found = yield from select(condition, *statuses, *params)
+    found = yield from select(condition, *statuses, *params, *more)
     return sorted(found, key=lambda entry: (entry.time, entry.seq))
 
 

@@ -6,7 +6,7 @@ index derived from the rows, and `evidence_threads` holds what writers share: a 
 
 from __future__ import annotations
 
-from langgraph_evidence.record.canonical import FORMAT, new_id
+from langgraph_evidence.record.canonical import FORMAT, NEWEST_FORMAT, new_id
 from langgraph_evidence.record.rows import NewerFormat
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.backends import BACKENDS
@@ -89,12 +89,16 @@ def statements(backend_name: str) -> list[str]:
     return [*tables, *backend.guards(_REFUSED), meta]
 
 
-def log_id() -> Op[str]:
-    """The log's id, provided that this release can read the log."""
+def meta() -> Op[tuple[int, str]]:
+    """The log's format and id, provided that this release can read the log."""
     ((version, log),) = yield from ask("SELECT format, log FROM evidence_meta")
-    if version > FORMAT:
+    if version > NEWEST_FORMAT:
         raise NewerFormat(version)
-    return str(log)
+    return version, log
+
+
+def log_id() -> Op[str]:
+    return (yield from meta())[1]
 
 
 def exists(backend: Backend) -> Op[bool]:

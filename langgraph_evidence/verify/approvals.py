@@ -13,17 +13,18 @@ from langgraph_evidence.approval.request import Header
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.record import kinds
-from langgraph_evidence.record.canonical import ERASED, canonical
+from langgraph_evidence.record.canonical import ERASED, SKEW, canonical, later
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.requests.fields import disclosed
 from langgraph_evidence.store.read import Values
 from langgraph_evidence.verify import findings
 from langgraph_evidence.verify.findings import Asked, same_rule
-from langgraph_evidence.verify.order import SKEW, OrderCheck, later
+from langgraph_evidence.verify.order import OrderCheck
 from langgraph_evidence.verify.remainders import fields_of
 from langgraph_evidence.verify.report import Finding, need
 
 _NEVER = "~"  # It sorts after every time.
+_OF_SIGNING = ("receipt", "decision", "reopened")
 _MOVED = "it counts a key for someone who got that key after it had signed"
 _LATE = "its pass is dated in time, but a signature or an earlier row is dated after it expired"
 _REPEATED = (
@@ -90,7 +91,14 @@ class Approvals:
             case kinds.Stopped():
                 denied = asked.case.header.rule.band == "deny"
                 verdicts = ["deny"] if denied else [verdict for verdict, _ in asked.rejections]
-                need(row.verdict in verdicts, "no rule and no signature stopped the action so")
+                unsigned = not verdicts and row.verdict == asked.case.ending_at(row.time)
+                need(
+                    unsigned or row.verdict in verdicts,
+                    "no rule and no signature stopped the action so",
+                )
+            case kinds.Cancelled():
+                waits = asked.case.can_be_cancelled and not asked.rejections
+                need(waits, "it cancels a request at which no gate waits for an answer")
             case kinds.Replaced():
                 self._replaced[row.by].add(asked.case.id)
             case kinds.Result() | kinds.Outcome():
@@ -159,7 +167,7 @@ class Approvals:
         signable = case.header.rule.band in ("halt", "review")
         need(signable, "a rule decided the request, not a person")
         # No time is passed, because a gate refuses a revoked key whatever the date of revocation.
-        signer = guard.signer(receipt, case, asked.askers, self.logged[row.policy])
+        signer = guard.signer(receipt, case, asked.askers, self.logged[row.policy], row.time)
         need(signer == approver, f"the key is not {approver}'s")
         signed_reason = {"$ref": receipt.statement.reason}
         need(row.reason == signed_reason, "the reason is not the one that was signed")
@@ -167,7 +175,7 @@ class Approvals:
             refusal = f"your policy does not give this key to {approver}, or had revoked it by then"
             need(self._trusts(row, now), refusal)
             self.counts["revoked keys"] += not self._trusts(row, _NEVER)
-        self.findings += findings.without_role(asked, self.yours, approver)
+        self.findings += findings.without_role(asked, self.yours, row)
         self._compare_people(self.logged[row.policy])
         self.counts["signatures"] += 1
         all_known = disclosed(case, self.values.marking).all_askers
@@ -196,7 +204,7 @@ class Approvals:
     def _tally(self, row: Row, asked: Asked, as_filed: bool) -> tuple[str | None, list[str]]:
         """Without `as_filed`, a key counts for its holder now, as in the first release."""
         policy = self.logged[str(row.policy)]
-        tally = guard.tally(asked.case, asked.askers, policy, as_filed=as_filed)
+        tally = guard.tally(asked.case, asked.askers, policy, as_filed=as_filed, now=row.time)
         return tally.verdict, list(tally.signers)
 
     def _tallies(self, row: Row, asked: Asked) -> Iterator[tuple[str | None, list[str]]]:
@@ -214,7 +222,8 @@ class Approvals:
     def _pass(self, row: kinds.Pass, asked: Asked) -> None:
         case, attempt = asked.case, row.attempt
         band = case.header.rule.band
-        need(band != "deny" and not case.stopped, "an action passed that was denied or rejected")
+        stopped = case.stopped or case.cancelled
+        need(band != "deny" and not stopped, "an action passed that was denied or rejected")
         need(attempt == len(case.passes) + 1, "the attempts are not numbered in order")
         if band != "halt":
             return
@@ -233,20 +242,20 @@ class Approvals:
         if header.rule.band == "halt" and header.expires and last > later(header.expires, SKEW):
             self.findings.append(asked.finding("late_approval", _LATE))
         self.findings += findings.after_rejection(asked, rejected, self.order.checkpoints.values())
-        self.findings += findings.outside(asked, self.yours, self._approvers(asked, now), row.time)
+        self.findings += findings.outside(asked, self.yours, self._approvals(asked, now), row.time)
 
     def _weigh_review(self, row: kinds.Decision, asked: Asked, now: str) -> None:
         """A reviewed action has no later `pass` row, so its signatures are weighed here."""
         if (asked.case.header.rule.band, row.verdict) == ("review", "approve"):
-            approvers = self._approvers(asked, now)
-            self.findings += findings.outside(asked, self.yours, approvers, row.time, reviewed=True)
+            approvals = self._approvals(asked, now)
+            self.findings += findings.outside(asked, self.yours, approvals, row.time, reviewed=True)
 
-    def _approvers(self, asked: Asked, now: str) -> set[str]:
-        return {
-            receipt.approver
+    def _approvals(self, asked: Asked, now: str) -> list[kinds.Receipt]:
+        return [
+            receipt
             for receipt in asked.case.receipts
             if receipt.statement["verdict"] == "approve" and self._trusts(receipt, now)
-        }
+        ]
 
     def _end(self, row: kinds.AttemptEnd, case: Case) -> None:
         end = (case.id, row.kind, row.attempt)
@@ -264,9 +273,11 @@ class Approvals:
         counted = self._tallies(row, asked)
         if case.closed and not case.used:
             need(
-                row.kind in ("refused", "carried", "bound"),
+                row.kind in ("refused", "carried", "bound", "notified"),
                 "the request was closed before this row",
             )
+        if case.cancelled:
+            need(row.kind not in _OF_SIGNING, "the request was cancelled before this row")
         match row:
             case kinds.Receipt():
                 receipt = guard.signed(row)
@@ -292,7 +303,7 @@ class Approvals:
             case kinds.Stopped():
                 need(not case.stopped, "the request was stopped already")
                 # The first release could pass after a rejection. That pass gets its own finding.
-                decided = row.verdict == case.verdict or (halt and bool(case.passes))
+                decided = row.verdict in (case.verdict, "expired") or (halt and bool(case.passes))
                 need(decided, "no decision stands behind this stop")
             case kinds.Result():
                 need(None in (row.returned, row.error), "the action both returned and failed")

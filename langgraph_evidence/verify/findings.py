@@ -12,13 +12,14 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import NamedTuple
 
+from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import SECTIONS, Path, assemble
 from langgraph_evidence.approval.rule import NO_MATCH, Match
-from langgraph_evidence.record.canonical import canonical
+from langgraph_evidence.record.canonical import canonical, later
+from langgraph_evidence.record.kinds import Receipt
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.verify.order import later
 from langgraph_evidence.verify.remainders import Field
 from langgraph_evidence.verify.report import Finding
 
@@ -133,9 +134,9 @@ def after_rejection(
     """For a request that passes now. `rejected` are the rejected requests of the same gate."""
     if asked.case.header.rule.band == "halt":
         case = asked.case
-        later = [old for old in rejected if old.case.receipts[-1].seq > case.opened.seq]
-        left = case.left_at(checkpoints) if later else None
-        rejected = [old for old in later if case.outranked_by(old.case, case.call, left)]
+        since = [old for old in rejected if old.case.receipts[-1].seq > case.opened.seq]
+        left = case.left_at(checkpoints) if since else None
+        rejected = [old for old in since if case.outranked_by(old.case, case.call, left)]
     if not (which := asked.case.id if asked.rejections else _overridden(asked, rejected)):
         return []
     message = f"the action was let through after a person said no to request {which}"
@@ -156,7 +157,13 @@ def _overridden(asked: Asked, rejected: Sequence[Asked]) -> str | None:
     return earlier.case.id if earlier else None
 
 
-def without_role(asked: Asked, yours: Sequence[Policy], person: str) -> list[Finding]:
+def _has_role(asked: Asked, receipt: Receipt, rule: Match, policy: Policy) -> bool:
+    roles = guard.roles_for(rule, asked.case, receipt.statement["time"], receipt.time)
+    person = policy.approvers.get(receipt.approver)
+    return person is not None and not roles.isdisjoint(person.roles)
+
+
+def without_role(asked: Asked, yours: Sequence[Policy], receipt: Receipt) -> list[Finding]:
     """Checks every signer's role. `outside` sees only approvals that led to a pass."""
     recorded = asked.case.header.rule
 
@@ -164,20 +171,19 @@ def without_role(asked: Asked, yours: Sequence[Policy], person: str) -> list[Fin
         # Whoever wrote the log chose the recorded rule, so prefer the roles that your rule names.
         # Where your rule names none for this band, the recorded roles count.
         rules = [rule for rule in asked.under(policy).rules if rule.band in ("halt", recorded.band)]
-        wanted = {role for rule in rules for role in rule.roles}
-        held = policy.approvers[person].roles if person in policy.approvers else ()
-        return not (wanted or set(recorded.roles)).isdisjoint(held)
+        named = [rule for rule in rules if rule.roles] or [recorded]
+        return any(_has_role(asked, receipt, rule, policy) for rule in named)
 
     if not yours or any(map(entitled, yours)):
         return []
-    message = f"{person} signed, and no policy of yours gives them a role for this action"
+    message = f"{receipt.approver} signed, and no policy of yours gives them a role for this action"
     return [asked.finding("outside_policy", message)]
 
 
 def outside(
     asked: Asked,
     yours: Sequence[Policy],
-    approvers: Collection[str],
+    approvals: Collection[Receipt],
     time: str,
     reviewed: bool = False,
 ) -> list[Finding]:
@@ -190,8 +196,8 @@ def outside(
     def lets_through(rule: Match, policy: Policy) -> bool:
         if rule.band != "halt" and not (reviewed and rule.band == "review"):
             return rule.band == "act" or (rule.band == "review" and header.rule.band != "act")
-        people = [policy.approvers[person] for person in approvers if person in policy.approvers]
-        if sum(not set(rule.roles).isdisjoint(person.roles) for person in people) < rule.quorum:
+        people = {each.approver for each in approvals if _has_role(asked, each, rule, policy)}
+        if len(people) < rule.quorum:
             return False
         return not rule.expires or time < later(header.created, rule.expires)
 

@@ -64,7 +64,7 @@ def blaming(seq: int | None) -> Iterator[None]:
 
 def check_record(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
     """Raises `Broken` for the first row that is at fault."""
-    log_id = yield from schema.log_id()
+    format, log_id = yield from schema.meta()
     checked = yield from _check_values(log, thread, counts)
     previous, suspect, pages = None, None, read.row_pages(thread)
     was_deleted = False
@@ -72,7 +72,7 @@ def check_record(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
         for found in page:
             # `str`, because SQLite lets any column hold bytes. They then fail the checks.
             row, columns = Row(thread, found[0], str(found[1])), tuple(found[2:])
-            if link := broken_link(row, previous, log_id):
+            if link := broken_link(row, previous, log_id, format):
                 raise Broken(*link)
             # A row's fault is raised one row late. If the next link shows that the row was
             # changed, that is the more useful message.

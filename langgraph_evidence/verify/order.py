@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import MutableMapping, Sequence
-from datetime import datetime, timedelta
 
 from langgraph_evidence.record import kinds
-from langgraph_evidence.record.canonical import canonical, timestamp
+from langgraph_evidence.record.canonical import canonical
 from langgraph_evidence.record.decode import REFERENCE
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import NewMap
 from langgraph_evidence.verify.report import Broken, Finding, need
 
-SKEW = 300
-"""The seconds by which two machines' clocks may differ."""
 _TIME = re.compile(r"[0-9]{4}(-[0-9]{2}){2}T([0-9]{2}:){2}[0-9]{2}\.[0-9]{6}Z")
 _DAMAGE = {
     "altered": ("altered_state", "went on from state that the log does not have, at row {}"),
@@ -26,10 +23,6 @@ _DAMAGE = {
 }
 """By the field with which a row reports damage: the finding's code and its words."""
 _READOPTED = ("unrecorded_steps", "went on without the log before row {}")
-
-
-def later(time: str, seconds: int) -> str:
-    return timestamp(datetime.fromisoformat(time) + timedelta(seconds=seconds))
 
 
 class OrderCheck:

@@ -12,8 +12,15 @@ from typing import NamedTuple
 from langgraph_evidence.approval import sshsig
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
 from langgraph_evidence.record import merkle, seal
-from langgraph_evidence.record.canonical import FORMAT, Json, RepeatedKey, canonical, parse
-from langgraph_evidence.verify.order import SKEW, later
+from langgraph_evidence.record.canonical import (
+    FORMAT,
+    SKEW,
+    Json,
+    RepeatedKey,
+    canonical,
+    later,
+    parse,
+)
 from langgraph_evidence.verify.report import MALFORMED, Contradiction, need
 
 File = str | os.PathLike[str]

@@ -207,11 +207,12 @@ class Check:
         """Returns the text of each request's header, and each row's time. Adds to `wanted`."""
         headers, hashes, times = {}, {}, []
         sealed = {seal.heads[self.thread][0] for seal in self.seals if self.thread in seal.heads}
-        previous, place = "0" * 64, (1, self.manifest["log"], self.thread)
+        previous, place = "0" * 64, (self.manifest["log"], self.thread)
         for seq in range(1, entry["rows"] + 1):  # Step 2.
             self.seq = seq
             row, end = parse_start(line := self.next_line("rows.jsonl"))
-            if (row["seq"], end, (row["v"], row["log"], row["thread"])) != (seq, len(line), place):
+            at = (row["seq"], end, (row["log"], row["thread"]))
+            if at != (seq, len(line), place) or row["v"] not in (1, self.manifest["v"]):
                 raise Fault("the row that belongs here is missing, or was moved or changed")
             if row["prev"] != previous:
                 raise Fault("this row or the one before it was changed: they do not link")
@@ -275,13 +276,13 @@ class Check:
         """Steps 5 and 6. `signed` has the request's receipts so far, each with its signer."""
         header, rule, kind = case.row["header"], case.row["header"]["rule"], row["kind"]
 
-        def approver(signer: Signer) -> str | None:
+        def approver(receipt: Json, signer: Signer) -> str | None:
             """Whose signature this is under the row's policy, if it counts there."""
             policy = self.policies[row["policy"]]
             for person, entry in policy["approvers"].items():
                 # A gate refuses a revoked key whatever the date, so ask about the latest time.
                 if holds_key(policy, person, signer, "9999-99"):
-                    has_role = not rule["roles"] or {*rule["roles"]} & {*entry["roles"]}
+                    has_role = not rule["roles"] or may_sign(entry, rule, case, receipt, row)
                     return person if has_role and person not in case.askers else None
             return None
 
@@ -290,7 +291,8 @@ class Check:
             valid = [
                 (who, receipt["statement"]["verdict"])
                 for receipt, signer in signed
-                if (who := approver(signer)) and (who == receipt["approver"] or not as_filed)
+                if (who := approver(receipt, signer))
+                if who == receipt["approver"] or not as_filed
             ]
             for person, verdict in valid:
                 if verdict != "approve":
@@ -306,7 +308,7 @@ class Check:
             wanted = header["id"], case.row["digest"], row["reason"]
             got = said["request"], said["digest"], {"$ref": said["reason"]}
             need(got == wanted, "what was signed is not this request with this reason")
-            entitled = person and approver(signer) == person  # A forged policy can list the id "".
+            entitled = person and approver(row, signer) == person  # A policy can list the id "".
             need(entitled, f"{person} could not sign this with this key")
             yours = not self.keys or trusted(self.keys, person, signer, now)
             need(yours, f"your keys do not let {person} sign with this key at that time")
@@ -318,7 +320,7 @@ class Check:
             backed = recorded in case.noes or recorded in case.counted
             need(backed, "the signatures do not come to this decision")
         elif kind == "pass":  # Step 6.
-            allowed = rule["band"] != "deny" and not case.kinds["stopped"]
+            allowed = rule["band"] != "deny" and not (case.kinds["stopped"] or case.cancelled)
             need(allowed, "an action passed that was denied or rejected")
             need(row["attempt"] == case.kinds["pass"] + 1, "the attempts are not numbered in order")
             if rule["band"] == "halt":
@@ -401,7 +403,10 @@ class Check:
     def read_manifest(self, seal_key: str | None) -> None:
         self.file, self.line = "manifest.json", 1
         self.manifest = parse((self.folder / self.file).read_bytes().decode())
-        need(self.manifest["v"] == 1, "the export is in a format that this program does not know")
+        need(
+            self.manifest["v"] in (1, 2),
+            "the export is in a format that this program does not know",
+        )
         ends = (self.manifest["since"], self.manifest["until"])  # They are compared as text.
         need(all(end is None or TIME.fullmatch(end) for end in ends), "its period is malformed")
         self.notes.append(scope(self.manifest))
@@ -643,6 +648,7 @@ class Case:
     closed: str | None = None  # The kind of the last row that closed it.
     repeatable: bool = False  # Its first pass declared it safe to repeat.
     erased: bool = False  # One of its fields was erased.
+    cancelled: bool = False
 
     @property
     def used(self) -> bool:
@@ -749,7 +755,7 @@ class Requests:
         band, kinds = case.row["header"]["rule"]["band"], case.kinds
         if kind == "receipt":
             need(band in ("halt", "review"), "a rule decided the request, not a person")
-            self.check_role(case, row["approver"])
+            self.check_role(case, row)
             self.audit.counts["signatures"] += 1
             self.audit.counts["unknown askers"] += not case.all_askers
             if (verdict := row["statement"]["verdict"]) != "approve":
@@ -770,7 +776,12 @@ class Requests:
             need(not case.used, "it reopens a request that its gate has answered")
         elif kind == "stopped":
             verdicts = ["deny"] if band == "deny" else [verdict for verdict, _ in case.noes]
+            verdicts = verdicts or unsigned_verdicts(case, row["time"])
             need(row["verdict"] in verdicts, "no rule and no signature stopped the action so")
+        elif kind == "cancelled":
+            waits = band == "halt" and not (case.used or case.closed or case.noes or case.cancelled)
+            need(waits, "it cancels a request at which no gate waits for an answer")
+            case.cancelled = True
         elif kind in ("result", "outcome") and kinds["pass", attempt]:
             need(not kinds[kind, attempt], f"the attempt has another {kind} already")
         elif kind in ("result", "outcome"):  # A task whose action was rejected also ends.
@@ -791,7 +802,11 @@ class Requests:
         # A review takes receipts after its pass, until it is decided or withdrawn.
         reviewing = band == "review" and not case.decided and case.closed != "withdrawn"
         if case.closed and not case.used:
-            need(kind in ("refused", "carried", "bound"), "the request was closed before this row")
+            harmless = ("refused", "carried", "bound", "notified")
+            need(kind in harmless, "the request was closed before this row")
+        if case.cancelled:
+            signing = ("receipt", "decision", "reopened")
+            need(kind not in signing, "the request was cancelled before this row")
         if kind == "receipt":
             receipt, expires = (row["statement"], row["signature"]), case.row["header"]["expires"]
             need(receipt not in case.filed, "the receipt was filed already")
@@ -823,8 +838,8 @@ class Requests:
         elif kind == "stopped":
             need(not kinds["stopped"], "the request was stopped already")
             # The first release could pass after a rejection. That pass gets a finding of its own.
-            decided = row["verdict"] in ("deny", case.decided) or (band == "halt" and case.used)
-            need(decided, "no decision stands behind this stop")
+            decided = row["verdict"] in ("deny", "expired", "cancelled", case.decided)
+            need(decided or (band == "halt" and case.used), "no decision stands behind this stop")
         elif kind == "result" and "returned" in row:
             need("error" not in row, "the action both returned and failed")
             kinds["returned", row["attempt"]] += not row.get("lossy")
@@ -836,16 +851,15 @@ class Requests:
             case.closed = kind
             self.replaced.setdefault(row["by"], set()).add(row["request"])
 
-    def check_role(self, case: Case, person: str) -> None:
+    def check_role(self, case: Case, receipt: Json) -> None:
         """Checks every signer's role. `ask_your_policies` sees only approvals that were used."""
-        recorded = case.row["header"]["rule"]
+        recorded, person = case.row["header"]["rule"], receipt["approver"]
         for policy in self.audit.policies:
             # Whoever wrote the log chose the recorded rule, so prefer the roles that yours names.
             # Where your rule names none for this band, the recorded roles count.
             rules = [r for r in matches(policy, case)[0] if r["band"] in ("halt", recorded["band"])]
-            wanted = {role for rule in rules for role in rule["roles"]}
-            held = policy["approvers"].get(person, {}).get("roles", ())
-            if (wanted or {*recorded["roles"]}) & {*held}:
+            named, entry = [r for r in rules if r["roles"]], policy["approvers"].get(person, {})
+            if any(may_sign(entry, rule, case, receipt) for rule in named or [recorded]):
                 return
         if self.audit.policies:
             message = "signed, and no policy of yours gives them a role for this action"
@@ -888,13 +902,14 @@ class Requests:
         header, recorded = case.row["header"], terms(case.row["header"]["rule"])
         if not self.audit.policies:
             return
-        people = {r["approver"] for r in receipts if r["statement"]["verdict"] == "approve"}
+        yeses = [(r["approver"], r) for r in receipts if r["statement"]["verdict"] == "approve"]
 
         def lets_through(rule: Json, policy: Json) -> bool:
             if rule["band"] != "halt" and (rule["band"], row["kind"]) != ("review", "decision"):
                 return bool(BANDS.index(rule["band"]) <= min(BANDS.index(recorded["band"]), 1))
-            roles = (policy["approvers"].get(person, {}).get("roles", ()) for person in people)
-            enough = sum(bool({*rule["roles"]} & {*held}) for held in roles) >= rule["quorum"]
+            entries = policy["approvers"]
+            people = {who for who, r in yeses if may_sign(entries.get(who, {}), rule, case, r)}
+            enough = len(people) >= rule["quorum"]
             end = later(header["created"], rule["expires"]) if rule["expires"] else "~"
             return bool(enough and row["time"] < end)
 
@@ -911,14 +926,43 @@ class Requests:
         self.find("outside_policy", case, message)
 
 
+def may_sign(person: Json, rule: Json, case: Case, receipt: Json, *counting: Json) -> bool:
+    """Whether they had a role for this receipt. `counting` are later rows that rely on it."""
+    roles = {*rule["roles"]}
+    if more := rule.get("escalate"):
+        start = later(case.row["header"]["created"], more["after"])
+        filed = min(row["time"] for row in (receipt, *counting))
+        if filed >= start and receipt["statement"]["time"] >= later(start, -SKEW):
+            roles.update(more["roles"])
+    return not roles.isdisjoint(person.get("roles", ()))
+
+
+def unsigned_verdicts(case: Case, time: str) -> list[str]:
+    """How a request that needs signatures can end without them at this time."""
+    header = case.row["header"]
+    if case.kinds["pass"] or header["rule"]["band"] != "halt":
+        return []
+    denies = header["rule"].get("on_expiry") == "deny" and not case.closed
+    expired = denies and time >= (header["expires"] or "~")
+    return ["cancelled"] if case.cancelled else ["expired"] * expired
+
+
 def terms(rule: Json) -> Json:
-    return {key: rule[key] for key in NO_RULE} | {"roles": sorted({*rule["roles"]})}
+    found = {key: rule[key] for key in NO_RULE} | {"roles": sorted({*rule["roles"]})}
+    if more := rule.get("escalate"):
+        found["escalate"] = {"after": more["after"], "roles": sorted({*more["roles"]})}
+    return found | ({"on_expiry": "deny"} if rule.get("on_expiry") == "deny" else {})
 
 
 def covers(rule: Json, other: Json) -> bool:
     """Whether this rule asks for at least the signatures that the other asks for."""
     if rule["band"] != other["band"]:
         return BANDS.index(rule["band"]) > BANDS.index(other["band"])
+    if more := rule.get("escalate"):
+        theirs = other.get("escalate", more | {"roles": ()})
+        as_late = theirs["roles"] if theirs["after"] <= more["after"] else ()
+        if not {*more["roles"]} <= {*other["roles"], *as_late}:
+            return False
     return bool(rule["quorum"] >= other["quorum"] and {*rule["roles"]} <= {*other["roles"]})
 
 
@@ -996,6 +1040,7 @@ OF_THREADS |= {"tool", "erased", "hold", "unhold", "refused"}
 OF_REQUESTS = {"request", "receipt", "decision", "reopened", "pass", "stopped", "result"}
 OF_REQUESTS |= {"outcome", "replaced", "withdrawn", "carried", "bound", "refused"}
 READOPTED = ("unrecorded_steps", "went on without the log before row {}")
+OF_REQUESTS |= {"cancelled", "notified"}
 # By the field with which a row reports damage: the code of the finding, and its words.
 DAMAGE = {
     "altered": ("altered_state", "went on from state that the log does not have, at row {}"),
@@ -1398,7 +1443,8 @@ def revocation(item: Json) -> Json:
 
 
 def with_defaults(rule: Json, all_roles: list[str]) -> Json:
-    need({"name", "action", "band"} <= rule.keys() <= NO_RULE.keys(), "a key is amiss")
+    known = {*NO_RULE, "remind", "escalate", "on_expiry"}
+    need({"name", "action", "band"} <= rule.keys() <= known, "a key is amiss")
     whole = NO_RULE | {"roles": all_roles if rule["band"] == "review" else []} | rule
     need(type(whole["quorum"]) is int and whole["quorum"] > 0, "the quorum is malformed")
     need(rule["band"] in (BANDS if whole["roles"] else ("act", "deny")), "nobody could sign")
@@ -1407,11 +1453,19 @@ def with_defaults(rule: Json, all_roles: list[str]) -> Json:
     for path, test, operand in conditions(whole["when"], ()):
         need(path and test in ("eq", "ne", "in", *ORDERINGS), "the condition is unknown")
         when.setdefault(path, {})[test] = operand
-    units = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-    duration = rule.get("expires", "0s").replace(" ", "")
+    if more := rule.get("escalate"):
+        need(type(more["roles"]) is list, "a type is amiss")
+        whole["escalate"] = more | {"after": seconds(more["after"])}
+    return terms(whole | {"when": when, "expires": seconds(rule.get("expires", "0s")) or None})
+
+
+def seconds(duration: str) -> int:
+    units, duration = (
+        {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800},
+        duration.replace(" ", ""),
+    )
     need(re.fullmatch(r"(\d+[smhdw])+", duration), "it is no duration")
-    seconds = sum(int(n) * units[unit] for n, unit in re.findall(r"(\d+)(\D)", duration))
-    return terms(whole | {"when": when, "expires": seconds or None})
+    return sum(int(n) * units[unit] for n, unit in re.findall(r"(\d+)(\D)", duration))
 
 
 def conditions(table: Json, path: tuple[str, ...]) -> Iterator[tuple[str, str, Json]]:
@@ -1758,18 +1812,22 @@ class Thread:
         def events(*kinds: str) -> list[Json]:
             return [self.event(row) for row in rows if row["kind"] in kinds]
 
-        lasts = ("decision", "reopened"), ("stopped",), ("replaced", "withdrawn")
-        decision, stopped, closed = ([None, *events(*kinds)][-1] for kinds in lasts)
+        lasts = ("decision", "reopened"), ("stopped",), ("replaced", "withdrawn"), ("cancelled",)
+        decision, stopped, closed, cancelled = ([None, *events(*kinds)][-1] for kinds in lasts)
         decision = decision if decision and decision["kind"] == "decision" else None
         by_rule, passes = {"act": "approve", "deny": "deny"}.get(rule["band"]), events("pass")
-        status = closed["kind"] if closed else "decided" if decision else "waiting"
+        status = closed["kind"] if closed else "decided" if decision or cancelled else "waiting"
+        verdict = "cancelled" if cancelled else decision["verdict"] if decision else by_rule
+        more, notified = rule.get("escalate", {"roles": ()}), events("notified")
         to_review = rule["band"] == "review" and not decision and status != "withdrawn"
         ends = {(end["kind"], end["attempt"]): end for end in events("result", "outcome")}
         people = [
             {"id": person, "name": entry["name"], "roles": entry["roles"]}
             | {"barred": person in asked or (False if all_askers else None)}
+            | ({} if at_once else {"from": later(header["created"], more["after"])})
             for person, entry in policies[request["policy"]]["approvers"].items()
-            if set(entry["roles"]) & set(rule["roles"])
+            if (at_once := {*entry["roles"]} & {*rule["roles"]})
+            or {*entry["roles"]} & {*more["roles"]}
         ]
         signers = [
             {key: row[key] for key in ("seq", "time", "approver")}
@@ -1787,13 +1845,15 @@ class Thread:
             **{key: request.get(key) for key in ("request", "thread", "seq", "time", "node")},
             "name": header["name"],
             "status": "review" if to_review else "used" if passes or stopped else status,
-            "verdict": decision["verdict"] if decision else by_rule,
+            "verdict": "expired" if stopped and stopped["verdict"] == "expired" else verdict,
             "run": self.event(self.index.get(("run", request["run"]))),
             "saw": saw | {"state": self.state(request, first_release)},
             "chose": {key: shown[key] for key in ("action", "alternatives")} | {"tool_call": call},
             "rule": rule | {"policy": request["policy"]},
-            "could_stop": {"people": people, "shown": header | shown, "undisclosed": gone},
+            "could_stop": {"people": people, "shown": header | shown, "undisclosed": gone}
+            | ({"told": notified} if notified else {}),
             "answered": {"signers": signers, "decision": decision}
+            | ({"cancelled": cancelled} if cancelled else {})
             | {kind: events(kind) for kind in ("refused", "reopened")},
             "happened": {"attempts": attempts, **tools}
             | {"stopped": stopped, "closed": closed, "replaces": request.get("replaces")},

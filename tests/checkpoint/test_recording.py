@@ -240,7 +240,7 @@ def test_going_back_to_the_stock_saver_and_returning_leaves_a_noted_gap(backend)
 def test_a_newer_format_is_refused_and_left_untouched(backend):
     graph = chat_graph(backend.saver)
     backend.invoke(graph, {"messages": ["one"]})
-    backend.sql("UPDATE evidence_meta SET format = 2")
+    backend.sql("UPDATE evidence_meta SET format = 3")
     before = stock_content(backend), backend.sql("SELECT count(*) FROM evidence_rows")
     for use in (
         lambda: backend.invoke(graph, {"messages": ["two"]}),
@@ -249,7 +249,7 @@ def test_a_newer_format_is_refused_and_left_untouched(backend):
         backend.ledger.verify,
         backend.ledger.rebuild,
     ):
-        with pytest.raises(EvidenceError, match="format 2"):
+        with pytest.raises(EvidenceError, match="format 3"):
             use()
     assert (stock_content(backend), backend.sql("SELECT count(*) FROM evidence_rows")) == before
 

@@ -14,6 +14,8 @@ from tests.support.keys import RULES
 
 LOOSER = ("lte = 50", "lte = 100")
 EXPIRING = ('name = "large-refund"', 'name = "large-refund"\nexpires = "1h"')
+DENYING = (EXPIRING[0], f'{EXPIRING[1]}\non_expiry = "deny"')
+ESCALATING = (EXPIRING[0], EXPIRING[0] + '\nescalate = { after = "1h", roles = ["support"] }')
 LEAD_LOSES_ROLE = (
     ('"Finance lead"\nroles = ["finance"]', '"Finance lead"\nroles = ["support"]'),
     # Or no quorum of two could be reached, and the policy would be refused.

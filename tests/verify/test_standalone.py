@@ -114,7 +114,7 @@ def test_a_thread_cannot_be_listed_twice(folder):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"v": 2}, "does not know"), ({"log": "0" * 32}, "of another log")]
+    ("change", "message"), [({"v": 3}, "does not know"), ({"log": "0" * 32}, "of another log")]
 )
 def test_the_manifest_must_be_of_this_format_and_log(folder, change, message):
     manifest = folder / "manifest.json"

@@ -70,7 +70,7 @@ def with_a_receipt_changed(folder):
 
 
 CHANGES = {
-    "a newer format": (lambda f: redeclare(f, v=2), "does not know"),
+    "a newer format": (lambda f: redeclare(f, v=3), "does not know"),
     "a year as a period": (lambda f: redeclare(f, since="2001"), "period is malformed"),
     "a later start": (lambda f: redeclare(f, since=FUTURE), "that the rows lack"),
     "an earlier end": (lambda f: redeclare(f, until=PAST), "that the rows lack"),

@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
-from langgraph_evidence.record.canonical import FORMAT
+from langgraph_evidence.record.canonical import NEWEST_FORMAT
 from langgraph_evidence.store.ops import Sql
 
 MAX_ROWS = 40  # Each number of rows makes another prepared statement, so keep them few.
@@ -19,7 +19,7 @@ _GROUP = re.compile(r"\((?:%s, ?)+%s\)")
 # lock is taken. If another writer has added a row, it breaks the primary key.
 _NEXT = f"""(SELECT seq + 1 FROM evidence_rows, pg_try_advisory_xact_lock(%s::bigint) AS locked
     WHERE locked AND thread_id = %s AND seq = %s AND body = %s
-    AND (SELECT format FROM evidence_meta) <= {FORMAT})"""
+    AND (SELECT format FROM evidence_meta) <= {NEWEST_FORMAT})"""
 
 
 @lru_cache(256)

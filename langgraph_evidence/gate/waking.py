@@ -1,0 +1,117 @@
+"""Going on with a thread from outside its run: with which graph, and with which config."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from inspect import isawaitable
+from typing import Any, TypeAlias
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.types import Command
+
+from langgraph_evidence.approval.case import Case
+from langgraph_evidence.errors import GateError
+from langgraph_evidence.gate import owner
+from langgraph_evidence.record import channels
+from langgraph_evidence.record.canonical import ERASED, Json
+from langgraph_evidence.requests import delivery, due, inbox
+from langgraph_evidence.runs.plan import Plan, Wait
+from langgraph_evidence.runs.writer import Writer
+
+OptionsFor: TypeAlias = Callable[[dict[str, Json]], Any]
+"""From a request's payload to keywords for `invoke`. For async graphs it may be a coroutine."""
+_POSITION = ("checkpoint_id", "checkpoint_ns", channels.CHECKPOINT_MAP)
+# What a checkpoint's metadata says of itself, and of the run that saved it.
+_NOT_RESTORED = {"source", "step", "parents", "writes", "run_id", "actor", "reason", "app_version"}
+_LIBRARIES = ("langgraph_", "lc_", "ls_")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a caller wants for `invoke`. Of the same key, the later source here wins."""
+
+    shared: RunnableConfig | None = None
+    """For many threads, so it gives way to what each was asked with."""
+    own: RunnableConfig | None = None
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    options_for: OptionsFor | None = None
+
+    def for_request(self, graph: Any, writer: Writer, case: Case) -> Plan[dict[str, Any]]:
+        asked = {"configurable": (yield from _asked_with(graph, case))}
+        found: Mapping[str, Any] = {}
+        if self.options_for:
+            session = writer.session
+            _, payload = yield from writer.ask(inbox.shown(session.cipher, session.policy, case))
+            call = partial(self.options_for, payload)
+            found = (yield Wait(call, partial(_result_of, call))) or {}
+            if not isinstance(found, Mapping):
+                raise GateError("options_for must return a dict of keywords, such as config=")
+        config = for_thread(case.opened.thread, self.shared, asked, self.own, found.get("config"))
+        keywords = {**self.keywords, **found, "config": config}
+        if case.opened.context and keywords.get("context") is None:
+            message = (
+                f"the run that asked for request {case.id} had a context, and this one has none; "
+                "pass context=, or give one for each thread with options_for="
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return keywords
+
+
+async def _result_of(call: Callable[[], Any]) -> Any:
+    return await result if isawaitable(result := call()) else result
+
+
+def for_thread(thread: str, *configs: Mapping[str, Any] | None) -> Any:
+    """A config for the thread's newest state, even if one of these is an earlier snapshot's."""
+    merged: dict[str, Any] = {}
+    configurable: dict[str, Any] = {}
+    for config in filter(None, configs):
+        merged |= config
+        configurable |= config.get("configurable", {})
+    kept = {key: value for key, value in configurable.items() if key not in _POSITION}
+    return merged | {"configurable": kept | {"thread_id": thread}}
+
+
+def _asked_with(graph: Any, case: Case) -> Plan[dict[str, Any]]:
+    """The keys of the asking run's `configurable` that its checkpoint has kept."""
+    place = {"thread_id": case.opened.thread, "checkpoint_id": case.opened.checkpoints[""]}
+    config: Any = {"configurable": place}
+    found: dict[str, Any] = {}
+    while config and (saved := (yield Wait.method(graph.checkpointer, "get_tuple", config))):
+        found = {**saved.metadata, **found}
+        # An edit has the config of whoever made it, which may name only the thread.
+        config = saved.metadata.get("source") in ("update", "fork") and saved.parent_config
+    return {
+        key: value
+        for key, value in found.items()
+        if not (key in _NOT_RESTORED or key.startswith(_LIBRARIES))
+        if isinstance(value, str | int | float) and ERASED not in str(value)
+    }
+
+
+def command(cases: Sequence[Case]) -> Command[Any]:
+    """Tells these requests' gates that the log has news for them."""
+    return Command(resume={case.id: delivery.WAKE for case in cases})
+
+
+def wake(graph: Any, writer: Writer, cases: Sequence[Case], options: Options) -> Plan[Any]:
+    keywords = yield from options.for_request(graph, writer, cases[0])
+    return (yield Wait.method(graph, "invoke", command(cases), **keywords))
+
+
+def owner_of(writer: Writer, case: Case, candidates: Sequence[owner.Candidate]) -> Plan[Any]:
+    """The graph that is to go on with this request, or None. Records it if it is stranded."""
+    found = yield from writer.ask(owner.find(case, candidates))
+    if found.graph and case.opened.shape is None:  # Go by the nodes that have run in the thread.
+        config = for_thread(case.opened.thread)
+        saved = yield Wait.method(found.graph.checkpointer, "get_tuple", config)
+        ran = saved.checkpoint["versions_seen"] if saved else ()
+        if not all(node in found.graph.nodes or channels.is_internal(node) for node in ran):
+            return None
+    if found.stranded and not due.is_stranded(case):
+        strand = partial(due.report, request=case.id, code="stranded", message=found.stranded)
+        yield from writer.write(case.opened.thread, strand)
+    return found.graph

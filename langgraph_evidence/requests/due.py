@@ -1,0 +1,152 @@
+"""The requests whose threads will not go on unless something wakes them, and those that are stuck.
+
+The index only suggests where to look. Whether a request is due, and how often waking it has failed,
+is read from the rows, so every worker comes to the same answer.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Literal, NamedTuple
+
+from langgraph_evidence.approval import guard
+from langgraph_evidence.approval.case import OPEN, Case, Entry
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.errors import Code, EvidenceError, ReceiptRefused
+from langgraph_evidence.record import kinds
+from langgraph_evidence.record.canonical import Json, later, timestamp
+from langgraph_evidence.requests import inbox, today
+from langgraph_evidence.store import gate_rows, lease, read, requests
+from langgraph_evidence.store.cipher import NeedsKey
+from langgraph_evidence.store.log import Log, Txn
+from langgraph_evidence.store.ops import Op
+
+FIRST_DELAY, LONGEST_DELAY, UNCLAIMED = 5, 3600, 600
+"""In seconds. A decided request that nothing has resumed for `UNCLAIMED` needs attention."""
+_IN_DOUBT = (
+    "its action was let through, and its run then {}, so it may have run. Check under the "
+    "idempotency key {}. A worker asks again, unless the gate is idempotent"
+)
+
+
+class Due(NamedTuple):
+    case: Case
+    why: Literal["decided", "expired", "rule_changed", "in_doubt", "cut_short"]
+    """`cut_short`: the gate has answered, and its run did not get to a pause or to its end."""
+
+
+def candidates(policy: Policy | None, thorough: bool) -> Op[dict[str, list[Entry]]]:
+    """By thread, the requests that may be due. Unless `thorough`, only the decided and expired."""
+    found = yield from requests.decided_or_expired(timestamp())
+    if thorough:
+        found += yield from requests.with_receipts()
+        found += yield from requests.cut_short()
+        found += (yield from requests.under_another(policy.digest)) if policy else []
+    threads = defaultdict(list)
+    for entry in dict.fromkeys(found):
+        threads[entry.thread_id].append(entry)
+    return threads
+
+
+def in_thread(log: Log, policy: Policy | None, thread: str) -> Op[list[Due] | None]:
+    """None while a run is at work in the thread."""
+    if (yield from lease.is_held(thread)):
+        return None
+    entries = yield from requests.with_status(OPEN, thread)
+    entries += yield from requests.cut_short(thread)
+    found = []
+    for case in (yield from requests.cases(thread, [entry.id for entry in entries])):
+        with requests.well_formed(case.opened):
+            case = yield from today.recount(log.cipher, policy, case)
+            if due := (yield from _due(log, policy, case)):
+                found.append(due)
+    return found
+
+
+def _due(log: Log, policy: Policy | None, case: Case) -> Op[Due | None]:
+    if case.header.rule.band != "halt":
+        return None
+    if case.status == "decided":
+        return Due(case, "decided")
+    if case.status == "waiting":
+        if case.expired(timestamp()):
+            return Due(case, "expired")
+        changed = policy and (yield from _rule_changed(log, policy, case))
+        return Due(case, "rule_changed") if changed else None
+    latest = yield from log.tables(case.opened.thread).latest()
+    if not (latest and (yield from inbox.cut_short(case))):
+        return None
+    at_gate = latest == case.checkpoints[""] and case.ended != "finished"
+    in_doubt = at_gate and case.passes and not (case.returned or case.stopped)
+    return Due(case, "in_doubt" if in_doubt else "cut_short")
+
+
+def _rule_changed(log: Log, policy: Policy, case: Case) -> Op[bool]:
+    if case.opened.policy == policy.digest:
+        return False
+    # A gate can keep a request under an earlier rule, as after a rejection.
+    for run in (yield from read.newest(case.opened.thread, "run", 1, after=case.opened.seq)):
+        if run.policy == policy.digest and (yield from gate_rows.ended_well(run.thread, run.seq)):
+            return False
+    action = (yield from today.facts(log.cipher, case)).action
+    return policy.match(case.header.name, action) != case.header.rule
+
+
+def report(txn: Txn, request: str, code: Code, message: str) -> Op[None]:
+    """Record why a request's thread did not go on."""
+    if case := (yield from txn.query(requests.case(txn.thread, request))):
+        inbox.refuse(txn, case, ReceiptRefused(code, message))
+
+
+def _reports(case: Case, *codes: Code) -> list[kinds.Refused]:
+    return [r for r in case.rows if isinstance(r, kinds.Refused) and r.fields.get("code") in codes]
+
+
+def is_stranded(case: Case) -> bool:
+    """Whether it was found stranded, and no graph has taken it up since."""
+    since = max((row.seq for row in _reports(case, "stranded")), default=0)
+    taken = (*case.passes, case.stopped, *_reports(case, "failing"))
+    return since > max((row.seq for row in taken if row), default=0)
+
+
+def not_before(case: Case) -> str:
+    """When to try again. After one failure that is at once, and then the delay doubles."""
+    failures = _reports(case, "failing")
+    if len(failures) < 2:
+        return ""
+    delay = min(FIRST_DELAY * 2 ** (len(failures) - 2), LONGEST_DELAY)
+    return later(failures[-1].time, delay)
+
+
+def attention(log: Log, policy: Policy | None) -> Op[list[dict[str, Json]]]:
+    found = []
+    for thread, entries in (yield from candidates(None, thorough=True)).items():
+        try:
+            for due in (yield from in_thread(log, policy, thread)) or ():
+                if trouble := (yield from _trouble(log, due)):
+                    found.append((due.case.opened.time, due.case.id, thread, *trouble))
+        except NeedsKey:
+            raise
+        except EvidenceError as error:  # One damaged thread must not hide the others.
+            found.append((entries[0].time, entries[0].id, thread, "failing", str(error)))
+    names = ("request", "thread", "why", "message")
+    return [dict(zip(names, item[1:], strict=True)) for item in sorted(found)]
+
+
+def _trouble(log: Log, due: Due) -> Op[tuple[str, str] | None]:
+    case, last = due.case, None
+    for row in _reports(case, "stranded" if is_stranded(case) else "failing")[-1:]:
+        last = row.code, str((yield from inbox.text_of(log.cipher, row, row.message)))
+    if due.why == "in_doubt":
+        how = "failed" if case.result or case.outcome else "vanished"
+        return "in_doubt", _IN_DOUBT.format(how, case.opened.key) + (f". {last[1]}" if last else "")
+    if last:
+        return last
+    if due.why == "cut_short":
+        return "failing", "its gate has answered, and the run then failed or vanished"
+    if due.why == "expired" or (case.verdict == "approve" and case.expired(timestamp())):
+        return "expired", f"{guard.expired(case).message}; its thread waits until a worker runs"
+    if case.decided and case.decided.time < later(timestamp(), -UNCLAIMED):
+        graph = case.opened.graph or "the graph that asked"
+        return "stranded", f"it is decided, and nothing has resumed it; run a worker for {graph}"
+    return None

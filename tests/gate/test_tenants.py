@@ -1,0 +1,186 @@
+"""A thread goes on as whom it asked, and in the graph that asked."""
+
+import warnings
+from dataclasses import dataclass
+from uuid import UUID
+
+import pytest
+from langchain.agents import create_agent
+from langchain_core.tools import tool
+from langgraph.config import get_config
+from langgraph.graph import StateGraph
+from langgraph.runtime import get_runtime
+from langgraph.types import Command
+
+import langgraph_evidence as evidence
+from langgraph_evidence import EvidenceError, GateError, ReceiptRefused, gated
+from langgraph_evidence.worker import Worker
+from tests.support.backend import payloads, thread
+from tests.support.models import ScriptedModel, calls
+from tests.support.shop import State, request_id
+
+pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
+
+
+@dataclass
+class Customer:
+    tenant: str
+
+
+def booking(shop, saver=None):
+    async def refund(state):
+        if await shop.backend.gate({"amount": state["amount"]}):
+            given = get_config()["configurable"]
+            context = get_runtime().context
+            shop.effects.add(
+                "for", [given.get("user"), given.get("actor"), context and context.tenant]
+            )
+
+    return shop.backend.chain(State, refund, saver=saver)
+
+
+def test_each_thread_goes_on_with_its_own_keys_but_not_its_actor(shop, backend):
+    graph = booking(shop)
+    for user in ("ada", "bo"):
+        shop.ledger.submit(
+            shop.sign(shop.ask(graph, config=thread(user, user=user, actor="clerk")))
+        )
+    backend.call(evidence, "resume_ready", graph, {"configurable": {"user": "ada"}})
+    assert sorted(shop.effects.of("for")) == [["ada", None, None], ["bo", None, None]]
+
+
+def test_the_keys_outlast_an_edit(shop, backend):
+    graph = booking(shop)
+    shop.ask(graph, config=thread(user="ada"))
+    shop.edit(graph, {"note": "seen"}, as_node="__start__")
+    shop.approve(graph, shop.pause(graph, None))
+    assert shop.effects.of("for") == [["ada", None, None]]
+
+
+def test_options_for_supplies_a_context_and_its_absence_warns(shop, backend):
+    graph = booking(shop, backend.open(backend.policy, scope=("tenant",)))
+    [payload] = payloads(backend.invoke(graph, {"amount": 400}, context=Customer("acme")))
+    assert payload["scope"] == payload["request"]["scope"] == {"tenant": "acme"}
+    receipt = shop.sign(payload)
+    with pytest.warns(RuntimeWarning, match="had a context"):
+        assert shop.refused(graph, receipt).code == "wrong_scope"
+    with warnings.catch_warnings(action="error"):
+        backend.resume(graph, receipt, options_for=lambda p: {"context": Customer(**p["scope"])})
+    assert shop.effects.of("for") == [[None, None, "acme"]]
+
+
+@pytest.mark.parametrize("other", [{"user": "bo"}, {"user": "7"}, {}])
+def test_a_resume_in_another_scope_is_refused_and_spoils_nothing(shop, backend, tmp_path, other):
+    graph = booking(shop, backend.open(backend.policy, scope=("user",)))
+    receipt = shop.sign(shop.ask(graph, config=thread(user=7)))
+    with pytest.raises(ReceiptRefused, match="wrong_scope"):
+        backend.invoke(graph, Command(resume=receipt), thread(**other))
+    assert (shop.effects.of("for"), len(shop.ledger.ready())) == ([], 1)
+    backend.resume_ready(graph)
+    assert shop.effects.of("for") == [[7, None, None]]
+    assert shop.ledger.export(tmp_path / "export").ok
+
+
+def test_a_signature_covers_the_scope(shop, backend):
+    graph = booking(shop, backend.open(backend.policy, scope=("user",)))
+    payload = shop.ask(graph, config=thread(user=UUID(int=1)))
+    payload["request"]["scope"]["user"] = "bo"
+    with pytest.raises(EvidenceError, match="digest"):
+        shop.sign(payload)
+
+
+def test_a_request_from_before_the_scope_is_asked_again(shop, backend):
+    receipt = shop.sign(shop.ask(booking(shop), config=thread(user="ada")))
+    graph = booking(shop, backend.open(backend.policy, scope=("user",)))
+    assert shop.refused(graph, receipt).code == "action_changed"
+    assert shop.waiting()["scope"] == {"user": "ada"}
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [({}, "has none"), ({"user": ["a"]}, "must be an id"), ({"email": "a@b.c"}, "personal")],
+)
+def test_a_scope_that_cannot_be_signed_stops_the_action(shop, backend, given, said):
+    graph = booking(shop, backend.open(backend.policy, scope=tuple(given or ["user"])))
+    with pytest.raises(GateError, match=said):
+        backend.invoke(graph, {"amount": 1}, thread(**given))
+    assert not shop.effects.of("for")
+
+
+def agent(shop, *others, prompt="Help.", **options):
+    """An agent with the gated tool `pay`, and tools of these names."""
+
+    @tool
+    @gated
+    def pay(amount: int) -> str:
+        """Pay."""
+        shop.effects.add("paid by", [prompt, *others])
+        return "paid"
+
+    tools = [pay, *(tool(name, description="Look.")(lambda: "") for name in others)]
+    model = ScriptedModel(replies=[calls(("pay", {"amount": 400})), "Done."], by_turn=True)
+    saver = shop.backend.saver
+    return create_agent(model, tools, system_prompt=prompt, checkpointer=saver, **options)
+
+
+def signed(shop, graph, name="t"):
+    payload = shop.pause(graph, {"messages": ["Pay."]}, thread(name))
+    shop.ledger.submit(shop.sign(payload))
+    return payload
+
+
+def work(shop, *graphs):
+    return sorted(shop.backend.call(Worker(*graphs), "run_once"))
+
+
+@pytest.mark.parametrize("other", [{"others": ["book"]}, {"prompt": "Sell."}, {"name": "sales"}])
+def test_an_agent_leaves_the_thread_of_another_alone(shop, backend, other):
+    other = dict(other)
+    ours, theirs = agent(shop, "find"), agent(shop, *other.pop("others", ["find"]), **other)
+    signed(shop, ours, "ours"), signed(shop, theirs, "theirs")
+    assert work(shop, ours) == ["ours"]
+    assert backend.resume_ready(ours) == {}
+    assert work(shop, ours, theirs) == ["theirs"]
+    assert (len(shop.effects.of("paid by")), shop.ledger.attention()) == (2, [])
+
+
+@pytest.mark.parametrize("name", [None, "desk"])
+def test_a_thread_goes_on_after_an_ordinary_deploy(shop, name):
+    signed(shop, agent(shop, "find", name=name))
+    assert work(shop, agent(shop, "find", "book", prompt="Be kind.", name=name)) == ["t"]
+    assert shop.effects.of("paid by") == [["Be kind.", "find", "book"]]
+
+
+def test_twins_run_nothing_and_the_advice_works(shop, backend):
+    one, twin = agent(shop), agent(shop)
+    payload = signed(shop, one)
+    assert work(shop, one, twin) == work(shop, one, twin) == []
+    [item] = shop.ledger.attention()
+    assert (item["request"], item["why"], len(shop.rows("refused"))) == (
+        request_id(payload),
+        "stranded",
+        1,
+    )
+    assert "invoke(None, config)" in item["message"]
+    backend.invoke(one, None)
+    assert (len(shop.effects.of("paid by")), shop.ledger.attention()) == (1, [])
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_renamed_node_strands_its_request_until_the_name_is_back(shop, backend, nested):
+    def build(first, *spare):
+        builder = StateGraph(State).set_entry_point(first)
+        for name in (first, *spare):
+            builder.add_node(name, backend.node(shop.refund_node(name="refund")))
+        if nested:
+            builder = StateGraph(State).add_node("desk", builder.compile()).set_entry_point("desk")
+        return builder.compile(backend.saver)
+
+    receipt = shop.sign(shop.ask(build("refund")))
+    shop.ledger.submit(receipt)
+    assert work(shop, build("repay")) == []
+    with pytest.raises(GateError, match="no longer has the node"):
+        backend.resume(build("repay"), receipt)
+    [item] = shop.ledger.attention()
+    assert (item["why"], "old name" in item["message"]) == ("stranded", True)
+    assert (work(shop, build("repay", "refund")), shop.paid) == (["t"], [400])

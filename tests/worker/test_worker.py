@@ -1,0 +1,239 @@
+"""Every request ends: the worker goes on with it, or it stands in a list."""
+
+import asyncio
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from langgraph_evidence import EvidenceError, Policy
+from langgraph_evidence.worker import Worker, loop
+from tests.support.backend import TIMEOUT, thread
+from tests.support.keys import RULES
+from tests.support.shop import DENYING, EXPIRING, LOOSER, State, fail_once, history, request_id
+from tests.support.waiting import eventually
+
+both = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
+RENAMED = RULES.replace('["finance"]', '["support"]').replace("quorum = 2", "")
+
+
+@pytest.fixture(autouse=True)
+def _quick_polls(monkeypatch):
+    monkeypatch.setattr(loop, "POLL_SECONDS", 0.01)
+
+
+def work(shop, graph, **options):
+    return shop.backend.call(Worker(graph, **options), "run_once")
+
+
+def decided(shop, graph, name="t", **options):
+    shop.ledger.submit(shop.sign(payload := shop.ask(graph, config=thread(name)), **options))
+    return payload
+
+
+def whys(shop):
+    return [(item["thread"], item["why"]) for item in shop.ledger.attention()]
+
+
+def rows(shop):
+    return len(list(shop.ledger.rows()))
+
+
+def test_decided_threads_go_on_once_and_an_idle_worker_writes_nothing(shop):
+    graph = shop.refund_graph()
+    decided(shop, graph, "yes"), decided(shop, graph, "no", verdict="reject")
+    shop.ledger.cancel(request_id(shop.ask(graph, config=thread("gone"))), actor="a", reason="b")
+    shop.ask(graph, config=thread("waits"))
+    ended = {name: state["status"] for name, state in work(shop, graph).items()}
+    assert (ended, shop.paid) == ({"yes": "paid", "no": "reject", "gone": "cancelled"}, [400])
+    before = rows(shop)
+    assert (work(shop, graph), rows(shop), whys(shop)) == ({}, before, [])
+
+
+def test_threads_go_on_side_by_side(shop, backend):
+    barrier, together = threading.Barrier(3, timeout=TIMEOUT), asyncio.Barrier(3)
+
+    async def refund(state):
+        if await backend.gate({"amount": state["amount"]}):
+            await together.wait() if backend.is_async else barrier.wait()
+
+    graph = backend.chain(State, refund)
+    for name in "abc":
+        decided(shop, graph, name)
+    assert sorted(work(shop, graph, concurrency=3)) == ["a", "b", "c"]
+
+
+@both
+def test_workers_that_race_pay_each_thread_once(shop, backend):
+    graphs = [shop.refund_graph(saver=backend.open(backend.policy)) for _ in range(3)]
+    for number in range(6):
+        decided(shop, graphs[0], str(number))
+    with ThreadPoolExecutor() as pool:
+        done = [name for result in pool.map(lambda g: work(shop, g), graphs) for name in result]
+    assert (sorted(done), len(shop.paid), whys(shop)) == ([*"012345"], 6, [])
+    assert len(shop.effects.of("confirmed")) == 6
+
+
+@both
+@pytest.mark.parametrize("rule", [EXPIRING, DENYING])
+def test_an_expired_request_ends_as_its_rule_says(shop, let_pass, rule):
+    shop.change_policy(rule)
+    shop.ask(graph := shop.refund_graph())
+    assert whys(shop) == []
+    let_pass(hours=2)
+    assert whys(shop) == [("t", "expired")]
+    state = work(shop, graph)["t"]
+    if rule == DENYING:
+        assert (state["status"], shop.ledger.pending()) == ("expired", [])
+    else:
+        assert history(shop.waiting()) == ["expired"]
+    assert (whys(shop), shop.paid, work(shop, graph)) == ([], [], {})
+
+
+@both
+def test_33_a_request_whose_rule_moved_is_replaced_before_anyone_signs(shop, keys):
+    old = shop.ask(graph := shop.refund_graph())
+    shop.change_policy(LOOSER)  # Another rule.
+    assert work(shop, graph) == {}
+    shop.change_policy(rules=RENAMED)
+    work(shop, graph)
+    new = shop.waiting()
+    assert (new["request"]["rule"]["roles"], work(shop, graph)) == (["support"], {})
+    assert request_id(new) != request_id(old)
+    assert shop.approve(graph, new, keys.support)["status"] == "paid"
+
+
+@both
+def test_a_request_that_is_held_after_a_no_is_not_woken_again_and_again(shop):
+    graph = shop.refund_graph()
+    shop.backend.resume(graph, shop.sign(shop.ask(graph, 80), verdict="reject"))
+    shop.ask(graph, 80)
+    shop.change_policy(LOOSER)
+    work(shop, graph)
+    before = rows(shop)
+    assert (work(shop, graph), rows(shop), shop.paid, whys(shop)) == ({}, before, [], [])
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+def test_34_a_pass_that_failed_is_listed_at_once_and_brought_back(shop, idempotent):
+    graph = shop.refund_graph(fail_once(), idempotent=idempotent)
+    decided(shop, graph)
+    assert (work(shop, graph), whys(shop)) == ({}, [("t", "in_doubt")])
+    assert "the line dropped" in shop.ledger.attention()[0]["message"]
+    state = work(shop, graph)["t"]
+    if idempotent:
+        assert (state["status"], len(set(shop.effects.of("key")))) == ("paid", 1)
+    else:
+        assert (history(shop.waiting()), shop.paid) == (["in_doubt"], [400])
+    assert whys(shop) == []
+
+
+@both
+def test_a_later_node_that_failed_goes_on_without_a_second_payment(shop, backend):
+    fail = fail_once()
+
+    async def confirm(state):
+        fail()
+        return {"note": "confirmed"}
+
+    graph = backend.chain(State, shop.refund_node(), confirm)
+    decided(shop, graph)
+    assert (work(shop, graph), whys(shop)) == ({}, [("t", "failing")])
+    assert (work(shop, graph)["t"]["note"], shop.paid, whys(shop)) == ("confirmed", [400], [])
+
+
+@both
+def test_a_thread_that_keeps_failing_backs_off_and_spoils_no_other(shop, let_pass):
+    graph, tries = shop.refund_graph(), []
+
+    def options_for(payload):
+        if payload["request"]["thread"] == "bad" and len(tries) < 3:
+            tries.append(1)
+            raise LookupError("no such tenant")
+
+    decided(shop, graph, "bad"), decided(shop, graph, "good")
+    assert list(work(shop, graph, options_for=options_for)) == ["good"]
+    work(shop, graph, options_for=options_for)
+    before = rows(shop)
+    let_pass(seconds=-30)  # So that a slow machine does not outlast the delay.
+    for _ in range(3):
+        work(shop, graph, options_for=options_for)
+    assert (len(tries), rows(shop), whys(shop)) == (2, before, [("bad", "failing")])
+    for minutes in (1, 2):
+        let_pass(minutes=minutes)
+        work(shop, graph, options_for=options_for)
+    assert (len(shop.paid), whys(shop)) == (2, [])
+
+
+@both
+def test_a_decision_that_no_worker_takes_needs_attention(shop, let_pass):
+    decided(shop, shop.refund_graph())
+    assert whys(shop) == []
+    let_pass(minutes=11)
+    assert whys(shop) == [("t", "stranded")]
+
+
+@both
+def test_the_policy_file_is_followed_and_the_last_good_one_kept(shop, keys, policy_file, caplog):
+    shop.ask(graph := shop.refund_graph(), 80)
+    worker, first = Worker(graph, policy_file=policy_file), Policy.from_file(policy_file)
+    for broken in ("", "[[rules"):
+        policy_file.write_text(broken)
+        assert (shop.backend.call(worker, "run_once"), graph.checkpointer.policy) == ({}, first)
+    assert caplog.text.count("keeping the last good policy") == 2
+    policy_file.write_text(keys.policy_text().replace(*LOOSER))
+    assert shop.backend.call(worker, "run_once")["t"]["status"] == "paid"
+
+
+def test_a_running_worker_acts_on_a_signature_while_another_action_is_slow(shop, backend):
+    entered, finish = threading.Event(), threading.Event()
+
+    async def refund(state):
+        if await backend.gate({"amount": state["amount"]}):
+            if state["amount"] == 999:
+                entered.set()
+                await asyncio.to_thread(finish.wait, TIMEOUT) if backend.is_async else finish.wait(
+                    TIMEOUT
+                )
+            shop.effects.add("paid", state["amount"])
+
+    worker = Worker(graph := backend.chain(State, refund))
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(backend.call, worker, "run")
+        try:
+            shop.ledger.submit(shop.sign(shop.ask(graph, 999, thread("slow"))))
+            assert entered.wait(TIMEOUT)
+            decided(shop, graph)
+            eventually(lambda: shop.paid == [400])
+        finally:
+            worker.stop()
+            finish.set()
+        running.result(TIMEOUT)
+    assert shop.paid == [400, 999]
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_sigterm_lets_the_run_that_has_begun_finish_and_begins_no_other(shop):
+    usual = signal.getsignal(signal.SIGTERM)
+
+    def terminate():
+        os.kill(os.getpid(), signal.SIGTERM)
+        eventually(lambda: signal.getsignal(signal.SIGTERM) == usual)
+
+    graph = shop.refund_graph(terminate)
+    decided(shop, graph, "a"), decided(shop, graph, "b")
+    Worker(graph, concurrency=1).run()
+    assert (shop.effects.of("confirmed"), len(shop.ledger.ready()), whys(shop)) == (["paid"], 1, [])
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_wrong_use_is_named(shop, backend, tmp_path):
+    graph = shop.refund_graph()
+    for graphs, options in (([], {}), ([[graph]], {}), ([graph], {"concurrency": 0})):
+        with pytest.raises(EvidenceError, match=r"compiled graphs|concurrency"):
+            Worker(*graphs, **options)
+    elsewhere = backend.open(backend.policy, db=str(tmp_path / "other.db"), setup=True)
+    with pytest.raises(EvidenceError, match="different databases"):
+        Worker(graph, shop.refund_graph(saver=elsewhere)).run_once()
