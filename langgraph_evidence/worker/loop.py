@@ -20,6 +20,7 @@ from langgraph_evidence.gate.waking import OptionsFor
 from langgraph_evidence.runs.plan import Plan, adrive, drive
 from langgraph_evidence.runs.redact import describe
 from langgraph_evidence.worker.graphs import Graphs
+from langgraph_evidence.worker.notice import Notices, Notify
 from langgraph_evidence.worker.policy_file import PolicyFile
 from langgraph_evidence.worker.threads import NOT_RESUMED, Threads, logger
 
@@ -32,6 +33,8 @@ class Worker:
 
     Any number can run on one database. `options_for` gives the keywords for a thread's `invoke`,
     from its request's payload. With `policy_file`, the graphs' savers follow that file.
+    `notify` maps a role, or "*", to the destinations that are told about its requests, with a link
+    to `console_url`.
     """
 
     def __init__(
@@ -39,6 +42,8 @@ class Worker:
         *graphs: Any,
         policy_file: str | os.PathLike[str] | None = None,
         options_for: OptionsFor | None = None,
+        notify: Notify | None = None,
+        console_url: str | None = None,
         concurrency: int = 8,
     ) -> None:
         if not (graphs and all(hasattr(graph, "checkpointer") for graph in graphs)):
@@ -49,6 +54,7 @@ class Worker:
         self._policy_file = None if policy_file is None else PolicyFile(policy_file, savers)
         self._graphs = Graphs(graphs, options_for)
         self._threads = Threads(self._graphs.writers[0], self._graphs)
+        self._notices = Notices(self._graphs.writers[0], notify, console_url)
         self._concurrency, self._stopping, self._error = concurrency, False, ""
 
     def run_once(self) -> dict[str, Any]:
@@ -59,19 +65,26 @@ class Worker:
         found = drive(self._find_once())
         with ContextThreadPoolExecutor(self._concurrency) as pool:
             jobs = [pool.submit(drive, self._go_on(*each)) for each in found.items()]
+        drive(self._notices.once())
         return _resumed(found, [job.result() for job in jobs])
 
     async def arun_once(self) -> dict[str, Any]:
         """`run_once` for async graphs."""
         found, places = await adrive(self._find_once()), asyncio.Semaphore(self._concurrency)
         jobs = (_in_turn(places, self._go_on(*each)) for each in found.items())
-        return _resumed(found, await asyncio.gather(*jobs))
+        results = await asyncio.gather(*jobs)
+        await adrive(self._notices.once())
+        return _resumed(found, results)
 
     def run(self) -> None:
         """Work until `stop()`, SIGTERM or Ctrl-C. The runs that have begun are then finished."""
         drive(self._graphs.check())
         jobs: dict[str, Future[Any]] = {}
-        with self._until_stopped(), ContextThreadPoolExecutor(self._concurrency) as pool:
+        with (
+            self._until_stopped(),
+            self._notices.running(),
+            ContextThreadPoolExecutor(self._concurrency) as pool,
+        ):
             while not self._stopping:
                 jobs = {thread: job for thread, job in jobs.items() if not job.done()}
                 for thread, entries in drive(self._poll()).items():
@@ -84,17 +97,18 @@ class Worker:
         await adrive(self._graphs.check())
         jobs: dict[str, asyncio.Task[Any]] = {}
         places = asyncio.Semaphore(self._concurrency)
-        try:
-            while not self._stopping:
-                jobs = {thread: job for thread, job in jobs.items() if not job.done()}
-                for thread, entries in (await adrive(self._poll())).items():
-                    if thread not in jobs:
-                        plan = self._go_on(thread, entries)
-                        jobs[thread] = asyncio.create_task(_in_turn(places, plan))
-                await asyncio.sleep(POLL_SECONDS)
-        finally:
-            self.stop()
-            await asyncio.gather(*jobs.values())
+        async with self._notices.arunning():
+            try:
+                while not self._stopping:
+                    jobs = {thread: job for thread, job in jobs.items() if not job.done()}
+                    for thread, entries in (await adrive(self._poll())).items():
+                        if thread not in jobs:
+                            plan = self._go_on(thread, entries)
+                            jobs[thread] = asyncio.create_task(_in_turn(places, plan))
+                    await asyncio.sleep(POLL_SECONDS)
+            finally:
+                self.stop()
+                await asyncio.gather(*jobs.values())
 
     def stop(self) -> None:
         """Begin no more runs, for good. Any thread, or a signal handler, may call this."""
