@@ -21,7 +21,7 @@ from langgraph_evidence.record.decode import references
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.kinds import Ref
 from langgraph_evidence.record.rows import Row, embed
-from langgraph_evidence.requests import today
+from langgraph_evidence.requests import description, today
 from langgraph_evidence.store import gate_rows, metrics, read, requests
 from langgraph_evidence.store.cipher import Cipher, NeedsKey
 from langgraph_evidence.store.log import Txn
@@ -46,7 +46,10 @@ def text_of(cipher: Cipher, row: Row, reference: Ref) -> Op[Json]:
 def payload(
     case: Case, request: Request, tally: guard.Tally, refusal: ReceiptRefused | None = None
 ) -> dict[str, Json]:
-    """What a gate pauses with. `signed_by` has only those who still count."""
+    """What a gate pauses with. `signed_by` has only those who still count.
+
+    A signature covers only `request`. `graph`, `scope` and `description` are for convenience.
+    """
     return {
         "type": PAYLOAD_TYPE,
         "request": request.document(),
@@ -56,6 +59,7 @@ def payload(
         "signed_by": list(tally.signers),
         "graph": case.opened.graph,
         "scope": dict(case.header.scope or {}),
+        "description": description.describe(case, request),
         **({"unproven": request.unproven} if request.unproven else {}),
     }
 

@@ -1,0 +1,78 @@
+"""A request in plain text, for a chat interface. No signature covers it, so nothing that signs may
+show it or trust it.
+
+It is stored with its payload, and an erasure finds only whole texts. So a field is quoted whole or
+not at all, and a personal field is left out together with its path.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from langgraph_evidence.approval.case import Case
+from langgraph_evidence.approval.request import Header, Leaf, Request, pointer, walk
+from langgraph_evidence.approval.show import count, label, listed, quoted, visible
+from langgraph_evidence.record import times
+from langgraph_evidence.record.canonical import Json, canonical, later
+
+MAX_CHARACTERS = 2000
+_FOR_NOTES = 200
+_CUT = "Cut short: {} left out. The console and `sign` show the whole request."
+
+
+def terms(header: Header) -> list[tuple[str, str]]:
+    """Whose request it is, and what happens as time passes: each a label and a text."""
+    scope = sorted((header.scope or {}).items())
+    found = [(label(("scope", key)), _spelt(value)) for key, value in scope]
+    if more := header.rule.escalate:
+        start = times.shown(later(header.created, more.after))
+        found.append(("escalates", f"{visible(listed(more.roles, 'or'))} may sign from {start}"))
+    if header.expires:
+        found += [("expires", times.shown(header.expires)), ("on expiry", on_expiry(header))]
+    return found
+
+
+def on_expiry(header: Header) -> str:
+    if header.rule.band == "review":
+        return "it stays unreviewed"
+    return "the action does not run" if header.rule.on_expiry == "deny" else "it is asked again"
+
+
+def describe(case: Case, request: Request) -> str:
+    """At most `MAX_CHARACTERS`. It says what was asked, and not where the request stands now."""
+    personal = {tag["$personal"] for tag in case.opened.leaves if "$personal" in tag}
+    lines, room, cut, hidden = [], MAX_CHARACTERS - _FOR_NOTES, 0, 0
+    for line in (*_heading(case.header), *_fields(request, personal)):
+        if line is None:
+            hidden += 1
+        elif len(line) >= room:
+            cut += 1
+        else:
+            lines.append(line)
+            room -= len(line) + 1
+    if hidden:
+        lines.append(f"Left out as personal or erased: {count(hidden, 'field')}.")
+    return "\n".join([*lines, _CUT.format(count(cut, "line"))] if cut else lines)
+
+
+def _heading(header: Header) -> Sequence[str]:
+    rule = header.rule
+    needs = f"{count(rule.quorum, 'signature')} from {listed(rule.roles or ['nobody'], 'or')}"
+    asks = "went ahead, and its review needs" if rule.band == "review" else "needs"
+    first = f"{header.name} {asks} {needs} (request {header.id[:8]}, rule {rule.name})."
+    return [visible(first), *(f"{name}: {text}" for name, text in terms(header))]
+
+
+def _fields(request: Request, personal: set[str]) -> Iterator[str | None]:
+    """A line for each field of the action and its context, or None if it must not be shown."""
+    for section in ("action", "context"):
+        for path, value in walk(request.sections[section], (section,)):
+            salt = request.salts.get(pointer(path))
+            if salt is None or (personal and Leaf(path, value, salt).digest in personal):
+                yield None
+            elif path != ("context",) or value not in (None, {}, []):
+                yield f"{label(path)}: {_spelt(value)}"
+
+
+def _spelt(value: Json) -> str:
+    return quoted(value) if isinstance(value, str) else canonical(value)
