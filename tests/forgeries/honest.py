@@ -17,6 +17,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command, interrupt
 
 from langgraph_evidence import Ledger, Policy, ReceiptRefused, gated, gated_interrupt, resume, sign
+from langgraph_evidence.runs.writer import as_work
 from tests.support.backend import Backend, payloads, saver_class, thread
 from tests.support.graphs import drop_triggers, stock_tables
 from tests.support.keys import Key
@@ -127,6 +128,21 @@ def vetoed(desk):
 
 def bare_vetoed(desk):
     desk.file(desk.ask(bare=True), "reject")
+
+
+def called_off(desk):
+    """Approved and then cancelled, and not yet resumed."""
+    desk.file(payload := desk.ask())
+    desk.saver.ledger.cancel(payload["request"]["id"], actor="clerk", reason="Withdrawn.")
+
+
+def told(desk):
+    """Finance was told that it waits."""
+    request = desk.ask()["request"]["id"]
+    notice = {"event": "1", "type": "waiting", "role": "finance", "destination": "webhook"}
+    rows = as_work(lambda txn: txn.append("notified", "pay", request, **notice) and None)
+    for _ in range(2):
+        desk.saver.ledger._session.write("t", rows)
 
 
 def rejected(desk):

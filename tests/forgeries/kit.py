@@ -175,6 +175,23 @@ class Forger:
             **fields,
         )
 
+    def upgraded(self):
+        return self.set("evidence_meta.format", 2)
+
+    def cancel(self):
+        fields = {"actor": self.value("clerk"), "reason": self.value("Not needed.")}
+        return self.upgraded().note("cancelled", v=2, **fields)
+
+    def notify(self):
+        told = {"event": new_id(), "type": "waiting", "role": "finance", "destination": "webhook"}
+        return self.upgraded().note("notified", v=2, **told)
+
+    def escalated(self, after):
+        """Append a request under a policy that escalates to support after so long."""
+        more = f'escalate = {{ after = "{after}", roles = ["support"] }}'
+        self.upgraded().under('name = "large-refund"', f'name = "large-refund"\n{more}')
+        return self.note("withdrawn").request()
+
     def decide(self, *approvers, verdict="approve", **fields):
         return self.note("decision", verdict=verdict, approvers=list(approvers), **fields)
 

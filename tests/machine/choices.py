@@ -27,6 +27,8 @@ RULE_CHANGES = one_of(
         *(("quorum", quorum) for quorum in (1, 2)),
         *(("roles", roles) for roles in (("finance",), ("audit",), ROLES)),
         *(("minutes", minutes) for minutes in (None, 30, 60)),
+        *(("denies", denies) for denies in (True, False)),
+        *(("escalates", minutes) for minutes in (None, 20)),
         ("rename the rule",),
         ("remove or restore the rule",),
         ("edit another rule",),

@@ -80,12 +80,17 @@ class Judge:
         model, rule = self.model, self.model.policy.match(met.paid)
         here = [request for request in model.here if request.amount == met.paid]
         require(not here or not here[-1].no, "what was rejected ran", met, here)
+        require(not here or not here[-1].ended, "what was cancelled or expired ran", met, here)
         if rule.band in ("act", "review"):
             return
         require(rule.band == "halt", "what the policy denies ran", met)
         for request in here[::-1]:
             keys = {r.key for r in model.filed if r.request is request and r.verdict == "approve"}
-            people = {model.policy.signer(key, rule) for key in keys} - {None, *request.askers}
+            late = rule.escalates and model.minute >= request.opened + rule.escalates
+            people = {model.policy.signer(key, rule, late) for key in keys} - {
+                None,
+                *request.askers,
+            }
             if len(people) >= rule.quorum and (model.idempotent or request not in self.spent):
                 self.spent.add(request)
                 return
@@ -104,6 +109,7 @@ class Judge:
             self.counts["paid on signatures"] += 1
             self.counts["paid on two signatures"] += request.rule.quorum > 1
             self.counts["paid again under one key"] += request.passes > 1
+            self.counts["paid after escalation"] += any(late for *_, late in request.approvals)
         if met.decision is None:
             return
         require(met.decision.attempt == request.passes, "the attempt is miscounted", met)
@@ -117,7 +123,7 @@ class Judge:
 
     def _signed_by(self, payload, request):
         signers = self.model.signers(request)
-        if not request.no:
+        if not (request.no or request.ended):
             require(
                 set(payload["signed_by"]) == signers,
                 "signed_by is wrong",

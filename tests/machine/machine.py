@@ -112,17 +112,36 @@ class GateMachine(RuleBasedStateMachine):
         call = self.run(self.world.resume_ready, mishap, wakes=ready)
         require(ready or not call.meetings, "resume_ready ran what was not ready", call)
 
+    @rule(mishap=MISHAPS)
+    def run_the_worker(self, mishap=None):
+        """It may be backing off, but then the request needs attention."""
+        model = self.model
+        self.run(self.world.run_the_worker, mishap, wakes=False)
+        waiting = [r for r in model.open() if r.rule.band == "halt" and model.expired(r)]
+        listed = {item["request"] for item in self.world.ledger.attention()}
+        left = [request for request in model.ready() + waiting if request.id not in listed]
+        require(not left or mishap, "a request waits unseen", left)
+
+    @rule(ago=AGO, work=st.booleans())
+    def cancel(self, ago, work):
+        request = back(self.model.requests, ago)
+        accepted = self.world.cancel(request.id)
+        require(accepted == self.model.cancel(request), "cancel disagrees", request)
+        if work:
+            self.run_the_worker()
+
     # Signing.
 
     def eligible_keys(self, request):
         """One key for each person who may sign and has not."""
-        people = {self.model.policy.signer(key, request.rule): key for key in reversed(OWNERS)}
+        signer, late = self.model.policy.signer, self.model.escalated(request)
+        people = {signer(key, request.rule, late): key for key in reversed(OWNERS)}
         out = {None, *request.askers, *self.model.signers(request)}
         return [people[person] for person in PEOPLE if person in people and person not in out]
 
     def sign(self, request, key, verdict):
         document = self.world.sign(self.judge.payloads[request.id], key, verdict)
-        self.receipts.append(Receipt(request, key, verdict, document))
+        self.receipts.append(Receipt(request, key, verdict, self.model.minute, document))
         return self.receipts[-1]
 
     def deliver(self, receipt, route, actor=None, mishap=None, update=None):
@@ -299,6 +318,20 @@ class GateMachine(RuleBasedStateMachine):
             self.wake()
 
     # Several moves in one. By chance alone, these sequences would be rare.
+
+    @when_open
+    @rule(
+        setting=one_of([("denies", True), ("escalates", 20)]),
+        minutes=one_of([25, 61]),
+        route=ROUTES,
+    )
+    def let_a_request_wait(self, setting, minutes, route):
+        self.change(setting)
+        self.run_the_worker()
+        self.judge.inbox()
+        self.change(("wait", minutes))
+        if self.model.open():
+            self.deliver(self.sign(self.model.open()[-1], "eve-1", "approve"), route)
 
     @when_open
     @rule(route=ROUTES, crash=CRASHES, change=st.none() | CHANGES)

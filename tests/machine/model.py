@@ -5,6 +5,7 @@ the gate, and says what has to come of it. Where the docs leave a choice, it nam
 """
 
 from dataclasses import dataclass, field
+from math import inf
 
 from tests.machine.policy import Policy, Rule
 
@@ -28,8 +29,10 @@ class Request:
     cause: str | None = None
     """Why it follows another request at its gate, as a refusal code."""
     id: str | None = None
-    approvals: list[tuple[str, str]] = field(default_factory=list)
-    """Each key, and whose it was when it signed."""
+    approvals: list[tuple[str, str, bool]] = field(default_factory=list)
+    """Each key, whose it was when it signed, and whether the request had escalated by then."""
+    ended: str | None = None
+    """`cancelled` or `expired`."""
     no: str | None = None
     passes: int = 0
     stopped: bool = False
@@ -48,6 +51,7 @@ class Receipt:
     request: Request
     key: str
     verdict: str
+    minute: int
     document: dict = field(repr=False)
 
 
@@ -62,6 +66,9 @@ def at_least_as_strict(rule, other):
     """Whether all signatures that satisfy `rule` also satisfy `other`."""
     if rule.band != other.band:
         return STRICTNESS[rule.band] > STRICTNESS[other.band]
+    as_late = other.escalates and other.escalates <= (rule.escalates or 0)
+    if rule.escalates and not (as_late or "audit" in other.roles):
+        return False
     return rule.quorum >= other.quorum and set(rule.roles) <= set(other.roles)
 
 
@@ -73,7 +80,7 @@ class Model:
     def __init__(self, idempotent):
         self.idempotent, self.policy, self.minute = idempotent, Policy(), 0
         self.requests, self.here, self.at_gate = [], [], False
-        self.filed, self.turns, self.dodged = set(), [], []
+        self.filed, self.turns, self.dodged = {}, [], []
 
     # Where the thread stands.
 
@@ -125,17 +132,22 @@ class Model:
         minutes = request.rule.minutes
         return minutes is not None and self.minute >= request.opened + minutes
 
+    def escalated(self, request, signed=None):
+        """The signer's clock may be five minutes behind."""
+        start = request.opened + (request.rule.escalates or inf)
+        return self.minute >= start and (signed is None or signed >= start - 5)
+
     def signers(self, request):
         """A key that has changed hands stands for nobody: its new holder signed nothing."""
         return {
             person
-            for key, person in request.approvals
-            if self.policy.signer(key, request.rule) == person
+            for key, person, escalated in request.approvals
+            if self.policy.signer(key, request.rule, escalated) == person
         }
 
     def verdict(self, request):
         enough = len(self.signers(request)) >= request.rule.quorum
-        return request.no or ("approve" if enough else None)
+        return request.no or request.ended or ("approve" if enough else None)
 
     def in_review(self, request):
         """Until a receipt completes it, a review's signatures are counted under today's policy."""
@@ -170,30 +182,36 @@ class Model:
     def objections(self, receipt):
         """Every code with which the receipt may be refused. With none, it must be admitted."""
         request, status = receipt.request, self.status(receipt.request)
-        person, approves = (
-            self.policy.signer(receipt.key, request.rule),
-            receipt.verdict == "approve",
-        )
+        escalated = self.filed.get(receipt, self.escalated(request, receipt.minute))
+        person = self.policy.signer(receipt.key, request.rule, escalated)
         known = receipt in self.filed
         reasons = {
             "already_used": status == "used" and not self.in_review(request),
             "already_decided": not known and (status in ("decided", "used")),
             "not_authorized": person is None,
             "self_approval": dict(self.policy.holders).get(receipt.key) in request.askers,
-            "expired": approves and self.expired(request),
+            "expired": self.expired(request)
+            and (receipt.verdict == "approve" or request.ended == "expired"),
         }
         closed = {request.closed} if request.closed and not self.in_review(request) else set()
         return closed | {code for code, applies in reasons.items() if applies}
 
     def file(self, receipt):
-        request = receipt.request
+        request, escalated = receipt.request, self.escalated(receipt.request, receipt.minute)
         # Brought again, it adds nothing, least of all for its key's next holder.
         if receipt not in self.filed and receipt.verdict == "approve":
-            request.approvals.append((receipt.key, self.policy.signer(receipt.key, request.rule)))
+            person = self.policy.signer(receipt.key, request.rule, escalated)
+            request.approvals.append((receipt.key, person, escalated))
         elif receipt not in self.filed:
             request.no = receipt.verdict
-        self.filed.add(receipt)
+        self.filed.setdefault(receipt, escalated)
         request.reviewed = request.rule.band == "review" and bool(self.verdict(request))
+
+    def cancel(self, request):
+        """Whether that is accepted."""
+        if request.rule.band == "halt" and self.status(request) in OPEN and not request.no:
+            request.ended = "cancelled"
+        return request.ended == "cancelled"
 
     # The gate.
 
@@ -216,6 +234,10 @@ class Model:
             return self._open(amount, order, unused, "action_changed")
         if same.no:
             return self._answer(same, same.no, "a person said no")
+        if same.rule.denies and self.expired(same) and not same.passes:
+            same.ended = same.ended or "expired"
+        if same.ended:
+            return self._answer(same, same.ended, "it has ended without signatures")
         if same.returned:
             return self._open(amount, order, same, "in_doubt")
         if self._doubtful(same):
@@ -233,7 +255,7 @@ class Model:
     def _backed(self, request):
         """Whether its signatures count under today's policy, or under the one that it opened in."""
         people = (
-            {policy.signer(key, request.rule) for key, _ in request.approvals}
+            {policy.signer(key, request.rule, late) for key, _, late in request.approvals}
             for policy in (self.policy, request.policy)
         )
         enough = any(len(each - {None, *request.askers}) >= request.rule.quorum for each in people)

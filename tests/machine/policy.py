@@ -5,6 +5,7 @@ Like the model, it imports nothing of the package.
 
 import json
 from dataclasses import dataclass, replace
+from math import inf
 
 ROLES = ("finance", "audit")
 OWNERS = {"ann-1": "ann", "bob-1": "bob", "cat-1": "cat", "ann-2": "ann", "dan-1": "dan"}
@@ -20,12 +21,18 @@ class Rule:
     roles: tuple[str, ...] = ("finance",)
     quorum: int = 1
     minutes: int | None = None
+    denies: bool = False
+    """On expiry."""
+    escalates: int | None = None
+    """After how many minutes the role audit may sign too."""
 
     def as_signed(self):
         """Without the settings that mean nothing in its band."""
         if self.band in ("act", "deny"):
-            return replace(self, roles=(), quorum=1, minutes=None)
-        return self
+            return replace(self, roles=(), quorum=1, minutes=None, denies=False, escalates=None)
+        in_time = (self.escalates or 0) < (self.minutes or inf)
+        denies = self.denies and self.band == "halt" and bool(self.minutes)
+        return replace(self, denies=denies, escalates=self.escalates if in_time else None)
 
     def toml(self):
         lines = ["[[rules]]", f'name = "{self.name}"', 'action = "refund"', f'band = "{self.band}"']
@@ -35,6 +42,10 @@ class Rule:
             lines += [f"roles = {json.dumps(self.roles)}", f"quorum = {self.quorum}"]
         if self.minutes:
             lines.append(f'expires = "{self.minutes}m"')
+        if self.denies:
+            lines.append('on_expiry = "deny"')
+        if self.escalates:
+            lines.append(f'escalate = {{ after = "{self.escalates}m", roles = ["audit"] }}')
         return lines
 
 
@@ -64,16 +75,17 @@ class Policy:
     def match(self, amount):
         return next((r for r in self.in_force() if amount <= (r.up_to or amount)), NO_RULE)
 
-    def signer(self, key, rule):
+    def signer(self, key, rule, escalated=False):
         """The person whom this key stands for, if they may sign under the rule."""
         person = None if key in self.revoked else dict(self.holders).get(key)
-        return person if any((person, role) in self.roles for role in rule.roles) else None
+        roles = [*rule.roles, *["audit"] * bool(escalated)]
+        return person if any((person, role) in self.roles for role in roles) else None
 
     def loads(self):
         """A policy that asks for more people than hold a role is refused as a whole."""
         return all(
             rule.quorum <= len({person for person, role in self.roles if role in rule.roles})
-            and set(rule.roles) <= {role for _, role in self.roles}
+            and {*rule.roles, *["audit"] * bool(rule.escalates)} <= {role for _, role in self.roles}
             for rule in self.in_force()
             if rule.roles
         )
@@ -104,7 +116,7 @@ class Policy:
         match change:
             case "act limit", limit:
                 return self._with_rule(0, up_to=limit)
-            case "band" | "quorum" | "roles" | "minutes" as setting, value:
+            case "band" | "quorum" | "roles" | "minutes" | "denies" | "escalates" as setting, value:
                 return self._with_rule(at, **{setting: value})
             case ("rename the rule",):
                 return self._with_rule(at, name=self.rules[at].name + "-2")

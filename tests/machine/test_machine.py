@@ -6,12 +6,14 @@ from tests.machine.play import play
 from tests.machine.world import Site
 
 REACHED = ["paid on signatures", "paid on two signatures", "reject", "held", "in doubt"]
-REACHED += ["receipts refused", "exports checked"]
+REACHED += ["receipts refused", "exports checked", "cancelled", "expired"]
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
 def test_the_gate_follows_its_model(request, caplog, tmp_path, database):
-    caplog.set_level("ERROR", "langgraph_evidence")  # Refusals by the thousand would bury a fault.
+    caplog.set_level(
+        "CRITICAL", "langgraph_evidence"
+    )  # Refusals by the thousand would bury a fault.
     server = request.getfixturevalue("postgres_server") if database == "postgres" else None
     savers = [database, f"async-{database}"]
     wanted = [*REACHED, *(f"examples on {saver}" for saver in savers)]

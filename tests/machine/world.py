@@ -19,6 +19,7 @@ import langgraph_evidence as evidence
 from langgraph_evidence import Ledger, NotApproved, Policy, ReceiptRefused, gated, sign
 from langgraph_evidence.record import canonical
 from langgraph_evidence.store import lease
+from langgraph_evidence.worker import Worker
 from tests.machine.policy import OWNERS
 from tests.support import exports
 from tests.support.backend import Backend, thread
@@ -250,6 +251,18 @@ class World:
 
     def resume_ready(self):
         self.backend.call(evidence, "resume_ready", self.graph, durability=self.setup.durability)
+
+    def run_the_worker(self):
+        worker = Worker(self.graph, options_for=lambda _: {"durability": self.setup.durability})
+        self.backend.call(worker, "run_once")
+
+    def cancel(self, request):
+        try:
+            return bool(self.ledger.cancel(request, actor="clerk", reason="Not needed."))
+        except evidence.EvidenceError as error:
+            if "nothing was cancelled" not in str(error):
+                raise
+            return False
 
     def update_state(self, values, actor, as_node, checkpoint=None):
         self.backend.update_state(self.graph, _config(actor, checkpoint), values, as_node=as_node)
