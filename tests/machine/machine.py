@@ -320,17 +320,17 @@ class GateMachine(RuleBasedStateMachine):
     # Several moves in one. By chance alone, these sequences would be rare.
 
     @when_open
-    @rule(
-        setting=one_of([("denies", True), ("escalates", 20)]),
-        minutes=one_of([25, 61]),
-        route=ROUTES,
-    )
-    def let_a_request_wait(self, setting, minutes, route):
-        self.change(setting)
+    @rule(denies=st.booleans(), route=ROUTES)
+    def let_a_request_wait(self, denies, route):
+        """Until it has expired under a rule that denies, or until it has escalated."""
+        for setting in [("minutes", 30), ("denies", True) if denies else ("escalates", 20)]:
+            self.change(setting)
         self.run_the_worker()
         self.judge.inbox()
-        self.change(("wait", minutes))
-        if self.model.open():
+        self.change(("wait", 31 if denies else 21))
+        if denies:
+            self.run_the_worker()
+        elif self.model.open():
             self.deliver(self.sign(self.model.open()[-1], "eve-1", "approve"), route)
 
     @when_open
