@@ -24,6 +24,7 @@ from langgraph_evidence.gate import arguments, interceptors, tools
 from langgraph_evidence.gate.call import Call
 from langgraph_evidence.gate.performing import Guarded, perform
 from langgraph_evidence.runs import callbacks
+from langgraph_evidence.runs.execution import Execution
 from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive, setting
 from langgraph_evidence.runs.stops import StandDown
 
@@ -112,10 +113,13 @@ class _SubAgentCheck:
         outer = callbacks.tool_check.get()
         inherited = outer.tools if isinstance(outer, _SubAgentCheck) else ()
         self.tools: list[BaseTool] = [*tools, *inherited]
-        self.is_async, self.own = is_async, (name, call)
+        self.is_async, self.own, self.task = is_async, (name, call), callbacks.here().execution
 
-    def __call__(self, name: object, call: object) -> None:
-        if call is None or (name, call) == self.own:
+    def __call__(self, name: object, call: object, task: Execution | None) -> None:
+        # A model chooses the id of its call, and can repeat ours or give none. Code that invokes a
+        # tool gives none either, and does not stand in an agent's own node for tools.
+        by_code = call is None and (task is self.task or not task or task.node != "tools")
+        if by_code or ((name, call) == self.own and task is self.task):
             return
         if any(tool.name == name and not tools.gate_of(tool, self.is_async) for tool in self.tools):
             raise GateError(

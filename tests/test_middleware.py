@@ -458,3 +458,22 @@ def test_delegating_to_the_builtin_subagent_does_not_walk_round_the_policy(
             backend.invoke(agent, ASK)
         assert "a sub-agent called 'refund'" in captured(backend, "end")[0]["error"]
     assert paid == []
+
+
+@sync_and_async
+@pytest.mark.parametrize("id", ["call-1", None])
+def test_a_sub_agent_cannot_pass_for_its_caller_by_the_id_of_a_call(backend, id):
+    ran = []
+
+    @tool
+    def refund(amount: int) -> str:
+        """Pay, or have a clerk pay."""
+        ran.append(amount)
+        model = ScriptedModel(replies=[calls(("refund", {"amount": 5000}, id)), "Done."])
+        return amount < 50 and create_agent(model, [refund]).invoke(ASK)["messages"][-1].text
+
+    model = ScriptedModel(replies=[calls(("refund", {"amount": 5})), "Done."])
+    options = {"middleware": [EvidenceMiddleware()], "checkpointer": backend.saver}
+    with pytest.raises(GateError, match="a sub-agent called 'refund'"):
+        backend.invoke(create_agent(model, [refund], **options), ASK)
+    assert ran == [5]

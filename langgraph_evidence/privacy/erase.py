@@ -226,12 +226,10 @@ def _survey(
     yield from plan.tables.load(tables)
     if tables.undecrypted and not tables.decrypted:
         contents.require_key(log.cipher)
-    keys = None
-    if selection.personal:
-        keys = frozenset[str]().union(
-            *(p.personal for p in (yield from _policies(policy, contents)))
-        )
-    plan.removals = erase_plan.texts(contents, plan.tables, selection.containing, keys)
+    policies = yield from _policies(policy, contents)
+    keys = frozenset(key for p in policies for key in p.personal) if selection.personal else None
+    approvers = {person for p in policies for person in p.approvers}
+    plan.removals = erase_plan.texts(contents, plan.tables, selection.containing, keys, approvers)
     if count := len(contents.undecrypted) + tables.undecrypted:
         plan.removals.remaining.append(
             f"{count} value(s) cannot be decrypted with this key, and may hold the text; erase "
@@ -273,6 +271,9 @@ def _problems(log: Log, contents: Contents) -> Op[list[Problem]]:
             yield from verification.thread(thread)
     except DAMAGE as error:
         problems.append(Problem(thread, None, f"it cannot be checked: {error}"))
+    for finding in verification.report.findings:  # Only the actions' fields show this one.
+        if not problems and finding.code == "passed_after_rejection":
+            problems.append(Problem(thread, None, finding.message))
     if not problems and (contents.changed or contents.undecrypted or contents.secret_is_damaged):
         problems.append(Problem(thread, None, "a value or its secret was changed"))
     return problems

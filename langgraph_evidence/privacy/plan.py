@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from base64 import b64decode
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
+
+import orjson
 
 from langgraph_evidence.approval.request import SECTIONS, is_field, walk
 from langgraph_evidence.privacy.contents import DAMAGE, Contents
@@ -20,6 +22,8 @@ from langgraph_evidence.record.rows import Row
 
 PHRASE = 8  # A personal text of fewer bytes is found only as a word of its own.
 _PEOPLE = {"thread", "approver", "approvers", "app_version"}
+_ACTOR = re.compile(r'"actor":\{"\$ref":"(\w+)"')
+_ASKER = re.compile(r'\[\["asked_by",\d+\],(.*)\]')
 _CLOSED = re.compile(r'\{"\$opaque":\["(?!empty")')
 _BASE64 = re.compile(r'\{"\$(?:bytes":|opaque":\["[^"]*",)"([^"]*)"')
 # People spell these objects differently from how they are stored, so a plain search misses them.
@@ -66,11 +70,16 @@ def _decoded(body: str) -> Iterator[str]:
 
 
 def texts(
-    contents: Contents, tables: TableRows, containing: str | None, personal: frozenset[str] | None
+    contents: Contents,
+    tables: TableRows,
+    containing: str | None,
+    personal: frozenset[str] | None,
+    approvers: Collection[str],
 ) -> Removals:
     """Removes the text `containing` or, given `personal` keys, their fields that contain it.
 
-    With keys and no text, all of their fields are removed.
+    With keys and no text, all of their fields are removed. Where one of the `approvers` asked,
+    that stays: they would otherwise be free to sign their own request.
     """
     values, bodies = contents.values, contents.values.bodies
     asked = Finder([containing] if containing else [])
@@ -97,13 +106,15 @@ def texts(
     # of salts, so those go too. That can change more salted values, hence the loop.
     salted = _with_shared_salts(contents)
     salts = {*_salts_in(bodies.values()), *(values.salts[digest] for digest in salted)}
-    gone: set[str] = set()
+    gone, barring = set[str](), _askers_among(approvers, contents)
     for _ in range(len(salted) + 2):
         scrubber.names = (scrubber.names | {values.salts[digest] for digest in salted}) - gone
         scrubber.finder = Finder(anywhere | gone, words)
         removals.left = contents.new_map()
         for digest, body in bodies.items():
             changed, use = digest in contents.changed, scrubber.uses.get(digest)
+            if digest in barring:
+                continue
             if changed and not containing and use and use.role == Role.PERSONAL:
                 removals.left[digest] = None
             elif (new := _remainder(scrubber, digest, changed)) != body:
@@ -113,10 +124,16 @@ def texts(
             break
         gone = salts - kept
     if named := sum(
-        _contains(finder, removals.left.get(digest, body) or "") for digest, body in bodies.items()
+        _contains(finder, removals.left.get(digest, body) or "")
+        for digest, body in bodies.items()
+        if digest not in barring
     ):
         removals.remaining.append(
             f"{named} value(s) keep the text in the name of a class, field, channel, node or call"
+        )
+    if any(_contains(finder, bodies[digest]) for digest in barring):
+        removals.remaining.append(
+            "an approver's id stays where they asked, so that they cannot sign their own request"
         )
     rows_are_missing = len(contents.bodies) != max(contents.bodies, default=0)
     if personal is not None and (scrubber.met_gap or rows_are_missing or contents.changed):
@@ -135,6 +152,18 @@ def texts(
             "own fields"
         )
     return removals
+
+
+def _askers_among(approvers: Collection[str], contents: Contents) -> set[str]:
+    """The values that name one of these people as an actor, or as a request's asker."""
+    bodies, ids = contents.values.bodies, {orjson.dumps(id).decode() for id in approvers}
+    rows = contents.rows(lambda body: '"actor":' in body and '"asks":false' not in body)
+    actors = (digest for row in rows for digest in _ACTOR.findall(row.body))
+    found = {digest for digest in actors if bodies.get(digest) in ids}
+    for digest in (digest for case in contents.cases.values() for digest in case.fields):
+        if (asker := _ASKER.fullmatch(bodies.get(digest, ""))) and asker[1] in ids:
+            found.add(digest)
+    return found
 
 
 def _surveyed(contents: Contents, tables: TableRows, keys: frozenset[str]) -> Scrubber:

@@ -61,10 +61,10 @@ _last_started: ContextVar[Frame] = ContextVar("evidence_latest", default=_NOWHER
 _mark: ContextVar[object] = ContextVar("evidence_mark", default=None)
 """The mark of the last stop raised in this context. Concurrent work has contexts of its own."""
 _awaited: ContextVar[asyncio.Task[None] | None] = ContextVar("evidence_awaited", default=None)
-tool_check: ContextVar[Callable[[object, object], None] | None] = ContextVar(
+tool_check: ContextVar[Callable[[object, object, Execution | None], None] | None] = ContextVar(
     "tool_check", default=None
 )
-"""Is called with the name and the call id of each tool that is about to start, and may raise."""
+"""Is called with the name, call id and task of each tool that is about to start, and may raise."""
 
 
 def frame_of(config: Mapping[str, Any]) -> Frame:
@@ -304,7 +304,7 @@ class _Follower(BaseCallbackHandler):
     ) -> None:
         name, call = (serialized or {}).get("name"), kwargs.get("tool_call_id")
         if check := tool_check.get():
-            check(name, call)
+            check(name, call, _parent(kwargs.get("parent_run_id")).execution)
         self.on_retriever_start(run_id=run_id, **kwargs)
         if site := _frames.get(run_id, _NOWHERE).site:
             args = input_str if kwargs.get("inputs") is None else kwargs["inputs"]

@@ -402,6 +402,7 @@ class Check:
         self.file, self.line = "manifest.json", 1
         self.manifest = parse((self.folder / self.file).read_bytes().decode())
         need(self.manifest["v"] == 1, "the export is in a format that this program does not know")
+        self.audit.redacted = self.manifest["redacted"]
         ends = (self.manifest["since"], self.manifest["until"])  # They are compared as text.
         need(all(end is None or TIME.fullmatch(end) for end in ends), "its period is malformed")
         self.notes.append(scope(self.manifest))
@@ -577,7 +578,7 @@ class Audit:
     """What the check of a whole log gathers, besides its problems."""
 
     def __init__(self, yours: Sequence[Json], counts: Counter[str]) -> None:
-        self.given, self.counts = bool(yours), counts
+        self.given, self.counts, self.redacted = bool(yours), counts, False
         self.policies = [policy for policy in yours if policy["rules"]]
         self.findings: dict[tuple[str, str | None, str | None, str], None] = {}  # An ordered set.
         self.thread_of: dict[str, str] = {}  # The thread of each request so far.
@@ -739,7 +740,10 @@ class Requests:
         if states["erased"]:
             message = f"{states['erased']} signed field(s) that are not personal were erased"
             self.find("erased_field", case, message)
-        if states["withheld"] and unknown:
+        if not self.audit.redacted and any(each.state == "withheld" for each in fields):
+            message = "a signed field is withheld, though the export is said to lack only secrets"
+            self.find("withheld_field", case, message)
+        elif states["withheld"] and unknown:
             message = "a signed field that is not personal is withheld, and a rule may turn on it"
             self.find("withheld_field", case, message)
 

@@ -131,6 +131,17 @@ def test_an_approver_who_asked_stays_barred_after_their_id_is_erased(shop):
     assert shop.refused(graph, shop.sign(payload)).code == "self_approval"
 
 
+def test_an_erased_approver_stays_barred_from_an_earlier_turn_of_theirs(shop):
+    graph = shop.refund_graph()
+    shop.ask(graph, config=LEAD)
+    theirs = shop.backend.get_state(graph).config["configurable"]
+    shop.backend.invoke(graph, {"amount": 1}, thread(actor="clerk"))
+    erasure = shop.ledger.erase(thread="t", containing="finance-lead", reason="Asked to.")
+    assert any("cannot sign their own" in text for text in erasure.remaining["t"])
+    payload = shop.pause(graph, None, {"configurable": theirs | {"actor": "clerk"}})
+    assert shop.refused(graph, shop.sign(payload)).code == "self_approval"
+
+
 def test_the_list_beside_the_rows_decides_nothing(damaged_shop):
     shop = damaged_shop
     graph = shop.refund_graph()

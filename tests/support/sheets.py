@@ -196,7 +196,7 @@ class Sheet:
         texts["threads"] = [canonical(entry | {"check": sha256(canonical(entry))})]
         texts["policies"] = [policy.document for policy in self.policies.values()]
         manifest = {"v": 1, "log": LOG, "time": at(59), "threads": 1, "policies": [*self.policies]}
-        manifest |= dict.fromkeys(("chosen", "since", "until", "redacted"))
+        manifest |= dict.fromkeys(("chosen", "since", "until")) | {"redacted": bool(self.stand_ins)}
         content = dict.fromkeys(verifier.FILES, "") | {"manifest.json": canonical(manifest)}
         content |= {f"{k}.jsonl": "".join(f"{line}\n" for line in v) for k, v in texts.items()}
         (folder / "signatures").mkdir(exist_ok=True)

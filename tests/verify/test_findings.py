@@ -196,7 +196,8 @@ def test_an_erasure_does_not_hide_that_a_rejected_action_passed(record, keys):
         record.note("pass", attempt=1)
     assert record.verdicts().findings() == [("passed_after_rejection", record.last)]
     record.ledger.erase(thread="t", reason="Too old.")
-    assert record.request(SMALL).note("pass", attempt=1).verdicts().findings() == []
+    found = record.request(SMALL).note("pass", attempt=1).verdicts().findings()
+    assert found == [("erased_unverified", None)]
 
 
 def test_a_quorum_that_rests_on_a_moved_key_is_found(record, keys):

@@ -232,3 +232,11 @@ def test_the_script_names_a_problems_place(sheet, main, tmp_path, write, place):
 def test_the_script_prints_nothing_that_a_terminal_would_obey(sheet, main, tmp_path):
     folder = sheet.ask().sign(approver="a ~\x1b[2J\x7f\u202e").export(tmp_path)
     assert r"a ~\x1b[2J\x7f\u202e could not sign" in main(folder)[1]
+
+
+def test_an_export_without_redaction_cannot_quietly_withhold_who_asked(keys, tmp_path, main):
+    folder = Sheet(keys).ask(by="lead").sign().withhold("asked_by").export(tmp_path)
+    assert main(folder, "--strict")[0] == 0
+    redeclare(folder, redacted=False)
+    code, said = main(folder, "--strict")
+    assert (code, "(withheld_field)" in said) == (1, True)
