@@ -13,6 +13,7 @@ import typer
 from langgraph_evidence.approval.show import count
 from langgraph_evidence.cli import files, options, output
 from langgraph_evidence.cli.options import AsJson, Db, argument, flag, open_ledger, option, optional
+from langgraph_evidence.cli.worker import worker
 from langgraph_evidence.errors import EvidenceError
 
 
@@ -233,4 +234,4 @@ def cost(
     output.show(ledger.cost(prices, thread, since=since, until=until), as_json)
 
 
-COMMANDS = (demo, init, check, replay, state, diff, why, config, cost)
+COMMANDS = (demo, init, worker, check, replay, state, diff, why, config, cost)

@@ -7,7 +7,6 @@ import json
 import socket
 import threading
 from pathlib import Path
-from typing import Any
 
 from langsmith import tracing_context
 
@@ -20,10 +19,8 @@ from langgraph_evidence.demo import desk as demo_desk
 from langgraph_evidence.demo import graph as demo_graph
 from langgraph_evidence.demo.graph import Bank, Say
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.gate.resuming import resume_ready
 from langgraph_evidence.ledger import FrontLedger
-
-POLL_SECONDS = 0.3
+from langgraph_evidence.worker import Worker
 
 
 def run(db: Path, policy_file: Path, key: Path, listener: socket.socket, remark: Say) -> None:
@@ -33,13 +30,13 @@ def run(db: Path, policy_file: Path, key: Path, listener: socket.socket, remark:
     console = Console(FrontLedger.open(db), str(policy_file), origin)
     console.on_enrol = lambda person, line: _enrol(policy_file, person, line)
     with EvidenceSqliteSaver.from_conn_string(str(db), policy=console.policy()) as saver:
-        bank, stop = Bank(announce=remark), threading.Event()
+        bank = Bank(announce=remark)
         desk = demo_desk.build(saver, bank)
         with tracing_context(enabled=False):
             demo_desk.open_tickets(desk, key)
-        graphs = [desk, demo_graph.build(saver, bank)]
-        worker = threading.Thread(target=_work, args=(console, saver, graphs, stop, remark))
-        worker.start()
+        worker = Worker(desk, demo_graph.build(saver, bank), policy_file=policy_file)
+        working = threading.Thread(target=_work, args=[worker])
+        working.start()
         remark(
             "",
             f"Open {origin}/enrol, make a passkey, and approve a refund. Ctrl-C stops the demo.",
@@ -48,25 +45,13 @@ def run(db: Path, policy_file: Path, key: Path, listener: socket.socket, remark:
         try:
             server.run(console, listener)
         finally:
-            stop.set()
-            worker.join()
+            worker.stop()
+            working.join()
 
 
-def _work(
-    console: Console, saver: Any, graphs: list[Any], stop: threading.Event, remark: Say
-) -> None:
-    """Resume the decided threads until `stop` is set. An error that repeats is printed once."""
-    last_error = None
+def _work(worker: Worker) -> None:
     with tracing_context(enabled=False):
-        while not stop.wait(POLL_SECONDS):
-            try:
-                saver.policy = console.policy()
-                for graph in graphs:
-                    resume_ready(graph, durability="sync")
-                last_error = None
-            except Exception as error:
-                if last_error != (last_error := str(error)):
-                    remark(f"The demo's worker cannot go on: {error}")
+        worker.run()
 
 
 def _enrol(policy_file: Path, wanted: str, line: str) -> str:

@@ -33,15 +33,22 @@ class Due(NamedTuple):
     case: Case
     why: Literal["decided", "expired", "rule_changed", "in_doubt", "cut_short"]
     """`cut_short`: the gate has answered, and its run did not get to a pause or to its end."""
+    not_before: str = ""
+    """When to try again, if going on with it has failed more than once."""
 
 
-def candidates(policy: Policy | None, thorough: bool) -> Op[dict[str, list[Entry]]]:
-    """By thread, the requests that may be due. Unless `thorough`, only the decided and expired."""
+def candidates(
+    policy: Policy | None, thorough: bool, since: str = ""
+) -> Op[dict[str, list[Entry]]]:
+    """By thread, the requests that may be due. Unless `thorough`, only the decided and expired.
+
+    With `since`, a run that died and a changed rule are looked for only among recent requests.
+    """
     found = yield from requests.decided_or_expired(timestamp())
     if thorough:
         found += yield from requests.with_receipts()
-        found += yield from requests.cut_short()
-        found += (yield from requests.under_another(policy.digest)) if policy else []
+        found += yield from requests.cut_short(since=since)
+        found += (yield from requests.under_another(policy.digest, since)) if policy else []
     threads = defaultdict(list)
     for entry in dict.fromkeys(found):
         threads[entry.thread_id].append(entry)
@@ -59,7 +66,7 @@ def in_thread(log: Log, policy: Policy | None, thread: str) -> Op[list[Due] | No
         with requests.well_formed(case.opened):
             case = yield from today.recount(log.cipher, policy, case)
             if due := (yield from _due(log, policy, case)):
-                found.append(due)
+                found.append(due._replace(not_before=(yield from _not_before(case))))
     return found
 
 
@@ -109,13 +116,17 @@ def is_stranded(case: Case) -> bool:
     return since > max((row.seq for row in taken if row), default=0)
 
 
-def not_before(case: Case) -> str:
-    """When to try again. After one failure that is at once, and then the delay doubles."""
-    failures = _reports(case, "failing")
-    if len(failures) < 2:
+def _not_before(case: Case) -> Op[str]:
+    """After one failure the next try is at once, and then the delay doubles.
+
+    A run that vanished counts too: it may be this thread that kills each worker which takes it.
+    """
+    since = (case.cancelled or case.decision or case.opened).seq
+    times = [row.time for row in _reports(case, "failing") if row.seq > since]
+    vanished, begun = yield from gate_rows.runs_without_end(case.opened.thread, since)
+    if (failures := len(times) + vanished) < 2:
         return ""
-    delay = min(FIRST_DELAY * 2 ** (len(failures) - 2), LONGEST_DELAY)
-    return later(failures[-1].time, delay)
+    return later(max([*times, begun]), min(FIRST_DELAY * 2 ** (failures - 2), LONGEST_DELAY))
 
 
 def attention(log: Log, policy: Policy | None) -> Op[list[dict[str, Json]]]:
@@ -144,6 +155,8 @@ def _trouble(log: Log, due: Due) -> Op[tuple[str, str] | None]:
         return last
     if due.why == "cut_short":
         return "failing", "its gate has answered, and the run then failed or vanished"
+    if due.not_before:
+        return "failing", "the runs that resumed it have vanished before they came to its gate"
     if due.why == "expired" or (case.verdict == "approve" and case.expired(timestamp())):
         return "expired", f"{guard.expired(case).message}; its thread waits until a worker runs"
     if case.decided and case.decided.time < later(timestamp(), -UNCLAIMED):

@@ -61,6 +61,15 @@ def ended_well(thread: str, after: int) -> Op[bool]:
     return bool((yield from ask(query, thread, after)))
 
 
+def runs_without_end(thread: str, after: int) -> Op[tuple[int, str]]:
+    """How many more runs have begun than ended since this row, and when the last one began."""
+    query = f"SELECT kind, count(*), max(time) FROM {read.BY_KIND} AND kind IN ('run', 'end')"
+    found = yield from ask(f"{query} AND seq > ? GROUP BY kind", thread, after)
+    kinds = {kind: (count, time) for kind, count, time in found}
+    (begun, last), (ended, _) = kinds.get("run", (0, "")), kinds.get("end", (0, ""))
+    return max(begun - ended, 0), last
+
+
 def asked_before(code: str, time: str) -> Op[bool]:
     """Whether a graph with this digest of its code is among the last to ask before then."""
     recent = "SELECT thread_id, seq FROM evidence_requests WHERE time < ? ORDER BY time DESC"

@@ -73,20 +73,26 @@ def decided_or_expired(now: str) -> Op[list[Entry]]:
     return _oldest_first(OPEN, "(status = 'decided' OR expires <= ?)", None, now)
 
 
-def under_another(policy: str) -> Op[list[Entry]]:
+def under_another(policy: str, since: str = "") -> Op[list[Entry]]:
     """The waiting requests that were opened under any policy but the one with this digest."""
     own = "r.thread_id = evidence_requests.thread_id AND r.seq = evidence_requests.seq"
     other = f"EXISTS (SELECT 1 FROM evidence_rows r WHERE {own} AND r.body NOT LIKE ?)"
-    return _oldest_first(("waiting",), other, None, f'%"policy":"{policy}"%')
+    return _oldest_first(
+        ("waiting",), f"time >= ? AND {other}", None, since, f'%"policy":"{policy}"%'
+    )
 
 
-def cut_short(thread: str | None = None) -> Op[list[Entry]]:
-    """The requests whose gates took people's answer, in a run that has not gone on well since."""
+def cut_short(thread: str | None = None, since: str = "") -> Op[list[Entry]]:
+    """The requests whose gates took people's answer, in a run that has not gone on well since.
+
+    `since` leaves out those decided earlier, which is most of the work in a large log.
+    """
     about = "SELECT max(seq) FROM evidence_rows WHERE request = evidence_requests.id"
-    since = f"""SELECT 1 FROM evidence_rows INDEXED BY evidence_rows_kind
+    went_on = f"""SELECT 1 FROM evidence_rows INDEXED BY evidence_rows_kind
         WHERE thread_id = evidence_requests.thread_id AND {gate_rows.WENT_ON}
         AND seq > ({about} AND kind IN ('pass', 'stopped'))"""
-    return _oldest_first(("used",), f"band = 'halt' AND NOT EXISTS ({since})", thread)
+    condition = f"band = 'halt' AND coalesce(decided, time) >= ? AND NOT EXISTS ({went_on})"
+    return _oldest_first(("used",), condition, thread, since)
 
 
 def _oldest_first(

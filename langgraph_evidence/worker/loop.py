@@ -4,28 +4,35 @@ from __future__ import annotations
 
 import asyncio
 import os
-import signal
-import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
 from typing import Any
 
 from langchain_core.runnables.config import ContextThreadPoolExecutor
 
-from langgraph_evidence.approval.case import Entry
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.gate.waking import OptionsFor
 from langgraph_evidence.runs.plan import Plan, adrive, drive
 from langgraph_evidence.runs.redact import describe
+from langgraph_evidence.worker import signals
+from langgraph_evidence.worker.agenda import Agenda
 from langgraph_evidence.worker.graphs import Graphs
 from langgraph_evidence.worker.notice import Notices, Notify
 from langgraph_evidence.worker.policy_file import PolicyFile
-from langgraph_evidence.worker.threads import NOT_RESUMED, Threads, logger
+from langgraph_evidence.worker.server import Server
+from langgraph_evidence.worker.threads import (
+    LONG_REST_SECONDS,
+    NOT_RESUMED,
+    Runner,
+    Threads,
+    logger,
+)
 
 POLL_SECONDS = 0.25
-Found = dict[str, frozenset[Entry]]
+_CLOSED = (
+    "the saver's connection is closed, so the worker has stopped. A saver on a connection pool "
+    "lives through an outage"
+)
 
 
 class Worker:
@@ -34,7 +41,8 @@ class Worker:
     Any number can run on one database. `options_for` gives the keywords for a thread's `invoke`,
     from its request's payload. With `policy_file`, the graphs' savers follow that file.
     `notify` maps a role, or "*", to the destinations that are told about its requests, with a link
-    to `console_url`.
+    to `console_url`. With `server`, the Agent Server at that URL does the running, and a `Ledger`
+    stands in for the graphs.
     """
 
     def __init__(
@@ -45,16 +53,19 @@ class Worker:
         notify: Notify | None = None,
         console_url: str | None = None,
         concurrency: int = 8,
+        server: str | None = None,
     ) -> None:
-        if not (graphs and all(hasattr(graph, "checkpointer") for graph in graphs)):
-            raise EvidenceError("give the worker one or more compiled graphs: Worker(graph)")
         if type(concurrency) is not int or concurrency < 1:
             raise EvidenceError("concurrency must be a whole number from 1 up")
-        savers = [graph.checkpointer for graph in graphs if graph.checkpointer]
-        self._policy_file = None if policy_file is None else PolicyFile(policy_file, savers)
-        self._graphs = Graphs(graphs, options_for)
-        self._threads = Threads(self._graphs.writers[0], self._graphs)
-        self._notices = Notices(self._graphs.writers[0], notify, console_url)
+        if not (options_for is None or callable(options_for)):
+            raise EvidenceError("options_for must be a function that takes a request's payload")
+        runner: Runner = (
+            Graphs(graphs, options_for) if server is None else Server(server, graphs, options_for)
+        )
+        self._policy_file = None if policy_file is None else PolicyFile(policy_file, runner.holders)
+        self._runner, self._agenda = runner, Agenda(runner.writer)
+        self._threads = Threads(runner.writer, runner)
+        self._notices = Notices(runner.writer, notify, console_url)
         self._concurrency, self._stopping, self._error = concurrency, False, ""
 
     def run_once(self) -> dict[str, Any]:
@@ -62,105 +73,94 @@ class Worker:
 
         A thread that fails is left out, and is listed by `Ledger.attention()`.
         """
-        found = drive(self._find_once())
+        results: dict[str, Any] = {}
+        drive(self._runner.check())
+        drive(self._refresh(afresh=True))
         with ContextThreadPoolExecutor(self._concurrency) as pool:
-            jobs = [pool.submit(drive, self._go_on(*each)) for each in found.items()]
+            jobs = [pool.submit(drive, plan) for plan in self._more_work(0, results)]
+        for job in jobs:
+            job.result()
         drive(self._notices.once())
-        return _resumed(found, [job.result() for job in jobs])
+        return results
 
     async def arun_once(self) -> dict[str, Any]:
         """`run_once` for async graphs."""
-        found, places = await adrive(self._find_once()), asyncio.Semaphore(self._concurrency)
-        jobs = (_in_turn(places, self._go_on(*each)) for each in found.items())
-        results = await asyncio.gather(*jobs)
+        results: dict[str, Any] = {}
+        await adrive(self._runner.check())
+        await adrive(self._refresh(afresh=True))
+        await asyncio.gather(*map(adrive, self._more_work(0, results)))
         await adrive(self._notices.once())
-        return _resumed(found, results)
+        return results
 
     def run(self) -> None:
         """Work until `stop()`, SIGTERM or Ctrl-C. The runs that have begun are then finished."""
-        drive(self._graphs.check())
-        jobs: dict[str, Future[Any]] = {}
+        drive(self._runner.check())
+        jobs: list[Future[None]] = []
         with (
-            self._until_stopped(),
+            signals.stopping(self.stop),
             self._notices.running(),
             ContextThreadPoolExecutor(self._concurrency) as pool,
         ):
-            while not self._stopping:
-                jobs = {thread: job for thread, job in jobs.items() if not job.done()}
-                for thread, entries in drive(self._poll()).items():
-                    if thread not in jobs:
-                        jobs[thread] = pool.submit(drive, self._go_on(thread, entries))
-                time.sleep(POLL_SECONDS)
+            try:
+                while not self._stopping:
+                    drive(self._poll())
+                    jobs = [job for job in jobs if not job.done()]
+                    jobs += [pool.submit(drive, plan) for plan in self._more_work(len(jobs))]
+                    time.sleep(POLL_SECONDS)
+            finally:
+                self.stop()
 
     async def arun(self) -> None:
         """`run` for async graphs. Cancelling it is like `stop()`, and it handles no signal."""
-        await adrive(self._graphs.check())
-        jobs: dict[str, asyncio.Task[Any]] = {}
-        places = asyncio.Semaphore(self._concurrency)
+        await adrive(self._runner.check())
+        jobs: list[asyncio.Task[None]] = []
         async with self._notices.arunning():
             try:
                 while not self._stopping:
-                    jobs = {thread: job for thread, job in jobs.items() if not job.done()}
-                    for thread, entries in (await adrive(self._poll())).items():
-                        if thread not in jobs:
-                            plan = self._go_on(thread, entries)
-                            jobs[thread] = asyncio.create_task(_in_turn(places, plan))
+                    await adrive(self._poll())
+                    jobs = [job for job in jobs if not job.done()]
+                    jobs += [asyncio.create_task(adrive(p)) for p in self._more_work(len(jobs))]
                     await asyncio.sleep(POLL_SECONDS)
             finally:
                 self.stop()
-                await asyncio.gather(*jobs.values())
+                await asyncio.gather(*jobs)
 
     def stop(self) -> None:
         """Begin no more runs, for good. Any thread, or a signal handler, may call this."""
         self._stopping = True
 
-    @contextmanager
-    def _until_stopped(self) -> Iterator[None]:
-        """After the first signal, a second one has its usual effect."""
-        numbers = (signal.SIGTERM, signal.SIGINT)
-        is_main = threading.current_thread() is threading.main_thread()
-        usual = {number: signal.getsignal(number) for number in numbers if is_main}
-
-        def stop(*_: object) -> None:
-            self.stop()
-            for number, handler in usual.items():
-                signal.signal(number, handler)
-
-        for number in usual:
-            signal.signal(number, stop)
-        try:
-            yield
-        finally:
-            stop()
-
-    def _find_once(self) -> Plan[Found]:
-        yield from self._graphs.check()
-        return (yield from self._find(afresh=True))
-
-    def _find(self, afresh: bool) -> Plan[Found]:
+    def _refresh(self, afresh: bool = False) -> Plan[None]:
         if self._policy_file:
             self._policy_file.reload()
-        return (yield from self._threads.find(afresh))
+        yield from self._agenda.refresh(afresh)
 
-    def _poll(self) -> Plan[Found]:
-        """An outage is logged once, and waited out."""
+    def _poll(self) -> Plan[None]:
+        """An outage is logged once, and waited out, unless the connection is gone for good."""
         try:
-            found, self._error = (yield from self._find(afresh=False)), ""
+            yield from self._refresh()
         except Exception as error:
+            savers = self._runner.holders
+            if any(getattr(getattr(saver, "conn", None), "closed", False) for saver in savers):
+                raise EvidenceError(_CLOSED) from error
             if self._error != (why := describe(error)):
                 logger.error("cannot look for work: %s", why)
-            found, self._error = {}, why
-        return found
+            self._error = why
+        else:
+            if self._error:
+                logger.info("the database answers again")
+            self._error = ""
 
-    def _go_on(self, thread: str, entries: frozenset[Entry]) -> Plan[Any]:
-        return NOT_RESUMED if self._stopping else (yield from self._threads.go_on(thread, entries))
+    def _more_work(self, running: int, results: dict[str, Any] | None = None) -> list[Plan[None]]:
+        """A plan for each free place, as far as there are threads to look at."""
+        places = min(self._concurrency - running, len(self._agenda))
+        return [self._work(results) for _ in range(places)]
 
-
-async def _in_turn(places: asyncio.Semaphore, plan: Plan[Any]) -> Any:
-    async with places:
-        return await adrive(plan)
-
-
-def _resumed(found: Found, results: list[Any]) -> dict[str, Any]:
-    pairs = zip(found, results, strict=True)
-    return {thread: result for thread, result in pairs if result is not NOT_RESUMED}
+    def _work(self, results: dict[str, Any] | None) -> Plan[None]:
+        while not self._stopping and (thread := self._agenda.take()) is not None:
+            rest = LONG_REST_SECONDS
+            try:
+                result, rest = yield from self._threads.go_on(thread)
+            finally:
+                self._agenda.put_back(thread, rest)
+            if results is not None and result is not NOT_RESUMED:
+                results[thread] = result

@@ -1,18 +1,17 @@
-"""What a worker does, as plans: finding the threads that are due, and going on with one."""
+"""Going on with one thread, and recording it when that fails."""
 
 from __future__ import annotations
 
 import logging
-import random
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
 from math import inf
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-from langgraph_evidence.approval.case import Case, Entry
-from langgraph_evidence.errors import ReceiptRefused
+from langgraph_evidence.approval.case import Case
+from langgraph_evidence.errors import Code, ReceiptRefused
 from langgraph_evidence.record.canonical import timestamp
 from langgraph_evidence.requests import due
 from langgraph_evidence.runs.plan import Plan
@@ -20,114 +19,110 @@ from langgraph_evidence.runs.redact import describe
 from langgraph_evidence.runs.writer import Writer
 from langgraph_evidence.store import metrics
 
-SWEEP_SECONDS = 10.0
-"""How often to look for what no signature announces: a changed rule, or a run that died."""
-REST_SECONDS = 1.0
+REST_SECONDS, LONG_REST_SECONDS = 1.0, 10.0
 NOT_RESUMED = object()
-_OTHERS_TURN = ("busy", "already_used", "withdrawn")
+OTHERS_TURN: tuple[Code, ...] = ("busy", "already_used", "withdrawn")
+"""A run that is refused with one of these has not failed: another got there first."""
+_BECAUSE = {
+    "expired": "has expired",
+    "rule_changed": "is under a rule that has changed",
+    "in_doubt": "is in doubt",
+    "cut_short": "was answered in a run that did not end",
+}
+_NOT_REACHED = "the run did not come back to this request's gate"
+_OTHER_POLICY = "the run kept the request under its old rule; give it the worker's policy"
 logger = logging.getLogger("langgraph_evidence.worker")
 
 
 class Runner(Protocol):
+    writer: Writer
+    holders: Sequence[Any]
+    """The savers, or what else has a `policy` that is to follow the policy file."""
+
+    def check(self) -> Plan[None]:
+        """Raise if it is set up so that it can resume nothing."""
+
     def resume(self, cases: Sequence[Case]) -> Plan[Any]:
         """Go on with these requests of one thread. `NOT_RESUMED` if they are not its to resume."""
-
-
-class _Rest(NamedTuple):
-    """A thread is left alone `until` then, unless its requests or the policy change."""
-
-    entries: frozenset[Entry]
-    until: float
-
-    def covers(self, entries: Sequence[Entry], now: float) -> bool:
-        # An entry is the same before and after its request expires.
-        expired = any(each.expires and each.expires <= timestamp() for each in entries)
-        forever = self.until == inf
-        return now < self.until and self.entries.issuperset(entries) and not (expired and forever)
 
 
 @dataclass
 class Threads:
     writer: Writer
     runner: Runner
-    _resting: dict[str, _Rest] = field(default_factory=dict)
-    _swept: float = -inf
     _policy: object = None
     _replaced: set[object] = field(default_factory=set)
-    """Each rule that was replaced in a thread. Workers with different policies must not take turns
-    at that for ever."""
+    """Each rule that was replaced in a thread under `_policy`. Workers with different policies
+    must not take turns at that for ever."""
 
-    def find(self, afresh: bool = False) -> Plan[dict[str, frozenset[Entry]]]:
-        """The threads to look at, in an order of this worker's own, so that few collide."""
-        session, now = self.writer.session, time.monotonic()
-        if session.policy != self._policy:
-            self._policy, self._replaced, afresh = session.policy, set(), True
-        if thorough := afresh or now > self._swept + SWEEP_SECONDS:
-            self._swept = now
-        found = yield from self.writer.ask(due.candidates(session.policy, thorough))
-        if thorough:
-            resting = {} if afresh else self._resting.copy()
-            self._resting = {thread: rest for thread, rest in resting.items() if thread in found}
-        wanted = [
-            (thread, frozenset(entries))
-            for thread, entries in found.items()
-            if not ((rest := self._resting.get(thread)) and rest.covers(entries, now))
-        ]
-        return dict(random.sample(wanted, len(wanted)))
+    def go_on(self, thread: str) -> Plan[tuple[Any, float]]:
+        """What the run returned or `NOT_RESUMED`, and the seconds until the next look.
 
-    def go_on(self, thread: str, entries: frozenset[Entry]) -> Plan[Any]:
-        """What the run returned, or `NOT_RESUMED`. It raises nothing for one thread's trouble."""
-        result, rest = NOT_RESUMED, REST_SECONDS
+        It raises nothing for one thread's trouble.
+        """
         try:
-            result, rest = yield from self._go_on(thread)
+            return (yield from self._go_on(thread))
         except Exception as error:  # The database cannot be reached, or the thread is damaged.
             logger.error("thread %r cannot be resumed: %s", thread, describe(error))
-            rest = SWEEP_SECONDS
-        self._resting[thread] = _Rest(entries, time.monotonic() + rest)
-        return result
+            return NOT_RESUMED, LONG_REST_SECONDS
+
+    def _due(self, thread: str) -> Plan[list[due.Due] | None]:
+        log, policy = self.writer.session.log, self.writer.session.policy
+        if policy != self._policy:
+            self._policy, self._replaced = policy, set()
+        found = yield from self.writer.ask(log.read(due.in_thread(log, policy, thread)))
+        return found and [
+            each
+            for each in found
+            if each.why != "rule_changed" or _rule_of(each.case) not in self._replaced
+        ]
 
     def _go_on(self, thread: str) -> Plan[tuple[Any, float]]:
-        """Also returns the seconds for which to leave the thread alone."""
-        log, policy = self.writer.session.log, self.writer.session.policy
-        found = yield from self.writer.ask(log.read(due.in_thread(log, policy, thread)))
-        if found is None:
-            return NOT_RESUMED, REST_SECONDS / 4
-        outdated = {_rule_of(each.case) for each in found if each.why == "rule_changed"}
-        found = [
-            e for e in found if e.why != "rule_changed" or _rule_of(e.case) not in self._replaced
-        ]
-        if not found:
-            return NOT_RESUMED, inf
-        if all(timestamp() < due.not_before(each.case) for each in found):
-            return NOT_RESUMED, REST_SECONDS
+        if not (found := (yield from self._due(thread))):
+            return NOT_RESUMED, REST_SECONDS if found is None else inf
+        if (wait := _seconds_until(min(each.not_before for each in found))) > 0:
+            return NOT_RESUMED, wait
         cases = [each.case for each in found]
         try:
             result = yield from self.runner.resume(cases)
-        except Exception as error:
-            if isinstance(error, ReceiptRefused) and error.code in _OTHERS_TURN:
-                return NOT_RESUMED, REST_SECONDS
-            yield from self._failed(cases, describe(error))
+        except (Exception, SystemExit) as error:
+            if isinstance(error, ReceiptRefused) and error.code in OTHERS_TURN:
+                logger.debug("another run was first in thread %r: %s", thread, error.code)
+            else:
+                yield from self._failed(cases, describe(error))
             return NOT_RESUMED, REST_SECONDS
         if result is NOT_RESUMED:
-            return result, SWEEP_SECONDS
-        self._replaced |= outdated
-        metrics.resumed(found[0].why)
+            return result, LONG_REST_SECONDS
         # A run that never reaches the gate would otherwise be repeated at every poll.
-        still = yield from self.writer.ask(log.read(due.in_thread(log, policy, thread)))
-        before = {(each.case.id, each.why) for each in found}
-        if stuck := [each.case for each in still or () if (each.case.id, each.why) in before]:
-            yield from self._failed(stuck, "the run did not come back to this request's gate")
-        return result, 0
+        before, after = {(each.case.id, each.why) for each in found}, (yield from self._due(thread))
+        if stuck := [each for each in after or () if (each.case.id, each.why) in before]:
+            why = _OTHER_POLICY if stuck[0].why == "rule_changed" else _NOT_REACHED
+            yield from self._failed([each.case for each in stuck], why)
+            return result, REST_SECONDS
+        self._replaced.update(_rule_of(each.case) for each in found if each.why == "rule_changed")
+        metrics.resumed(found[0].why)
+        logger.info("resumed thread %r: %s", thread, "; ".join(map(_reason, found)))
+        return result, inf if after == [] else REST_SECONDS
 
     def _failed(self, cases: Sequence[Case], why: str) -> Plan[None]:
-        thread, self._swept = cases[0].opened.thread, -inf
+        thread = cases[0].opened.thread
         logger.error("resuming thread %r failed: %s", thread, why)
         metrics.resumed("failed")
         for case in cases:
             report = partial(
                 due.report, request=case.id, code="failing", message=f"Resuming failed: {why}"
             )
-            yield from self.writer.write(thread, report)
+            yield from self.writer.commit(thread, report)
+
+
+def _seconds_until(time: str) -> float:
+    now = timestamp()
+    return (datetime.fromisoformat(time or now) - datetime.fromisoformat(now)).total_seconds()
+
+
+def _reason(found: due.Due) -> str:
+    because = _BECAUSE.get(found.why, f"has the verdict {found.case.verdict}")
+    return f"request {found.case.id} {because}"
 
 
 def _rule_of(case: Case) -> object:
