@@ -25,7 +25,7 @@ from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.render import explanation, log, results, statuses
 from langgraph_evidence.render.display import Document, Listing
-from langgraph_evidence.requests import cancelling, due, inbox
+from langgraph_evidence.requests import cancelling, due, inbox, listing
 from langgraph_evidence.store import schema, search
 from langgraph_evidence.store.ops import Op, T
 from langgraph_evidence.store.session import Session
@@ -54,30 +54,46 @@ class Ledger:
         for each in self._session.threads() if thread is None else [str(thread)]:
             yield from self._session.rows(each)
 
-    def pending(self, thread: str | None = None) -> list[dict[str, Json]]:
-        """The payloads that wait for a signature, oldest first, `review` items included."""
-        thread = _optional_id(thread)
-        edited = self._session.read(queues.edited(thread))
-        return self._payloads(("waiting", "review"), thread, edited)
+    def pending(
+        self,
+        thread: str | None = None,
+        *,
+        role: str | None = None,
+        approver: str | None = None,
+        graph: str | None = None,
+        scope: Mapping[str, object] | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> list[dict[str, Json]]:
+        """The payloads that wait for a signature, oldest first, `review` items included.
+
+        `role` keeps those that the role may sign by now, and `approver` those that this person can
+        still sign. `scope` keeps those with all of its keys and values. With `limit` it returns a
+        page; for the next, pass the last request's id as `after`.
+        """
+        session, only = (
+            self._session,
+            listing.Filter(_optional_id(thread), role, approver, graph, scope),
+        )
+        size = None if limit is None else lookup.page_size(limit)
+        last = None if after is None else session.read(lookup.request(after))
+        found = session.read(listing.pending(session.cipher, session.policy, only, last, size))
+        edited = {case.id for case, _ in found if case.loose}
+        return _requests([payload for _, payload in found], edited)
 
     def ready(self, thread: str | None = None) -> list[dict[str, Json]]:
         """The payloads that are decided, and whose threads have not been resumed yet."""
-        return self._payloads(("decided",), _optional_id(thread))
+        session = self._session
+        found = session.read(inbox.ready(session.cipher, session.policy, _optional_id(thread)))
+        return _requests(found, None)
 
     def attention(self) -> list[dict[str, Json]]:
         """The requests that are stuck, oldest first, each with request, thread, why and message.
 
         `why` is `in_doubt`, `expired`, `failing` or `stranded`.
         """
-        return self._session.read(due.attention(self._session.log, self._session.policy))
-
-    def _payloads(
-        self, wanted: tuple[str, ...], thread: str | None, edited: set[str] | None = None
-    ) -> list[dict[str, Json]]:
-        session = self._session
-        found = session.read(inbox.payloads(session.cipher, session.policy, wanted, thread))
-        payloads = [Document(one, partial(results.request, edited=edited)) for one in found]
-        return Listing(payloads, partial(results.requests, edited=edited))
+        found = self._session.read(due.attention(self._session.log, self._session.policy))
+        return Listing(found, results.attention)
 
     def submit(self, receipt: Json) -> dict[str, Json]:
         """File a receipt and return its request's payload, or record and raise a refusal."""
@@ -319,6 +335,10 @@ class FrontLedger(Ledger):
     def waiting_payload(self, prefix: str) -> dict[str, Json]:
         return self.read(queues.waiting(self._session, prefix))
 
+    def try_receipt(self, receipt: Json) -> None:
+        """Raise the refusal that `submit` would, and record nothing."""
+        self.read(inbox.try_receipt(self._session.cipher, self._session.policy, receipt))
+
     def shown_request(self, entry: Entry) -> queues.Shown:
         return self.read(queues.shown(self._session, entry))
 
@@ -331,6 +351,11 @@ class FrontLedger(Ledger):
     @staticmethod
     def schema_statements(database: str) -> Sequence[str]:
         return schema.statements(database)
+
+
+def _requests(found: list[dict[str, Json]], edited: set[str] | None) -> list[dict[str, Json]]:
+    payloads = [Document(one, partial(results.request, edited=edited)) for one in found]
+    return Listing(payloads, partial(results.requests, edited=edited))
 
 
 def _optional_id(thread: object) -> str | None:

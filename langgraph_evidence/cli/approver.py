@@ -17,8 +17,10 @@ from langgraph_evidence.staging import free
 
 if TYPE_CHECKING:
     from langgraph_evidence.approval.request import Request
+    from langgraph_evidence.ledger import FrontLedger
 
 MAX_PAYLOAD_BYTES = 64_000_000
+_GOES_ON = "The thread goes on when the application's worker, or resume_ready(), picks it up."
 
 Verdict = Literal["approve", "reject", "request_changes"]
 _VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
@@ -30,6 +32,15 @@ def pending(
     db: Db = None,
     policy: options.PolicyFile = None,
     as_json: AsJson = False,
+    role: str | None = optional("NAME", "Only what this role may sign by now."),
+    approver: str | None = optional("ID", "Only what this person can still sign."),
+    graph: str | None = optional("NAME", "Only what this graph asked."),
+    scope: Annotated[
+        list[str] | None, option("KEY=VALUE", "Only in this scope. Repeatable.")
+    ] = None,
+    after: options.After = None,
+    limit: Annotated[int | None, option("N", "The size of a page. By default, all.")] = None,
+    attention: bool = flag("--attention", "List the requests that are stuck instead."),
 ) -> None:
     """List what waits for a signature, for whom, and since when.
 
@@ -37,11 +48,29 @@ def pending(
     """
     from langgraph_evidence.history import queues
 
+    filters: dict[str, Any] = {"role": role, "approver": approver, "graph": graph}
+    filters |= {"scope": _scope(scope) if scope else None, "after": after, "limit": limit}
+    given = [f"--{name}" for name, value in filters.items() if value is not None]
     if thread is not None and request is not None:
         raise EvidenceError("give a thread or --request, not both")
+    if attention and (given or request is not None):
+        raise EvidenceError(f"give --attention or {[*given, '--request'][0]}, not both")
+    if given and request is not None:
+        raise EvidenceError(f"give --request or {given[0]}, not both")
     ledger = open_ledger(db, policy)
     ledger.require_thread(thread)
-    found = ledger.pending(thread) if request is None else [ledger.waiting_payload(request)]
+    if attention:
+        stuck = ledger.attention()
+        stuck[:] = [item for item in stuck if thread in (None, item["thread"])]
+        return output.show(stuck, as_json)
+    found = (
+        ledger.pending(thread, **filters) if request is None else [ledger.waiting_payload(request)]
+    )
+    if len(found) == limit:
+        last = found[-1]["request"]["id"]
+        filters.update(after=last, limit=1)
+        if ledger.pending(thread, **filters):
+            output.hint_next_page(last)
     if as_json:
         return output.say_json(found)
     edited = ledger.read(queues.edited(thread))
@@ -56,11 +85,20 @@ def pending(
         output.say("", *_summary(payload, edited))
 
 
+def _scope(pairs: list[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for key, _, value in (pair.partition("=") for pair in pairs):
+        if not (key and value) or found.setdefault(key, value) != value:
+            raise EvidenceError("give --scope as KEY=VALUE, such as tenant=acme, once for each key")
+    return found
+
+
 def _summary(payload: dict[str, Any], edited: set[str]) -> list[str]:
     from langgraph_evidence.approval.request import Request
     from langgraph_evidence.record import times
     from langgraph_evidence.render import warnings
     from langgraph_evidence.render.blocks import signed_fields
+    from langgraph_evidence.render.terms import roles_now, terms
 
     request = Request.from_payload(payload)
     header, signers = request.header, payload["signed_by"]
@@ -69,8 +107,8 @@ def _summary(payload: dict[str, Any], edited: set[str]) -> list[str]:
         ("gate", f"{visible(header.name)}, under rule {rule.name}"),
         ("thread", visible(header.thread)),
         ("since", times.shown(header.created)),
-        *([("expires", times.shown(header.expires))] if header.expires else []),
-        ("for", f"{' or '.join(rule.roles)}; {len(signers)} of {rule.quorum} signed"),
+        *terms(header),
+        ("for", f"{' or '.join(roles_now(header))}; {len(signers)} of {rule.quorum} signed"),
         *([("signed by", ", ".join(signers))] if signers else []),
         *signed_fields(request.marked["action"], ("action",)),
     ]
@@ -80,10 +118,10 @@ def _summary(payload: dict[str, Any], edited: set[str]) -> list[str]:
 
 def sign(
     target: Annotated[
-        str,
+        list[str],
         argument(
-            "REQUEST_OR_FILE",
-            "A request id or a unique prefix of one; or a payload file, or - for stdin.",
+            "REQUEST_OR_FILE...",
+            "Request ids, or unique prefixes of them; or one payload file, or - for stdin.",
         ),
     ],
     key: Annotated[
@@ -103,7 +141,7 @@ def sign(
     """Show a request in full, and sign a verdict on it.
 
     Given a request id, it submits the receipt to --db. Given a payload file, it needs no database
-    and prints only the receipt on stdout, for `submit`.
+    and prints only the receipt on stdout, for `submit`. Several ids get one verdict and reason.
     """
     from langgraph_evidence import signing
     from langgraph_evidence.history import queues
@@ -115,29 +153,58 @@ def sign(
     if out is not None:
         free(out)
 
+    are_ids = all(re.fullmatch(r"[0-9a-fA-F]{1,32}", t) and not os.path.isfile(t) for t in target)
+    if target[1:] and not are_ids:
+        raise EvidenceError("give request ids or one payload file; nothing was signed")
+    if target[1:] and (print_only or out is not None):
+        raise EvidenceError("--print and --out take one request, as `submit` takes one receipt")
+
     ledger, edited = None, set[str]()
-    if re.fullmatch(r"[0-9a-fA-F]{1,32}", target) and not os.path.isfile(target):
+    if are_ids:
         ledger = open_ledger(db, policy)
-        payload = ledger.waiting_payload(target)
-        edited = ledger.read(queues.edited(payload["request"]["thread"]))
+        by_id = {each["request"]["id"]: each for each in map(ledger.waiting_payload, target)}
+        payloads = list(by_id.values())
+        edited = ledger.read(queues.edited(None))
     else:
-        payload = _single_payload(files.read_json(target, "payload", MAX_PAYLOAD_BYTES))
-    request = signing.signable(payload)
-    output.remark(*_in_full(request), *warnings.lines(request, request.id in edited), "")
+        payloads = [_single_payload(files.read_json(target[0], "payload", MAX_PAYLOAD_BYTES))]
+    requests = [signing.signable(payload) for payload in payloads]
+    for request in requests:
+        output.remark(*_in_full(request), *warnings.lines(request, request.id in edited), "")
 
     verdict = verdict or ("approve" if yes else _ask_verdict())
     reason = output.ask("Reason", "--reason") if reason is None else reason
-    output.confirm(f"Sign '{verdict}' on request {request.id}?", yes)
-    receipt = signing.sign(payload, key, verdict=verdict, reason=reason)
+    which = f"all {len(requests)} requests" if requests[1:] else f"request {requests[0].id}"
+    output.confirm(f"Sign '{verdict}' on {which}?", yes)
+    receipts = [signing.sign(each, key, verdict=verdict, reason=reason) for each in payloads]
 
     if out is not None:
-        files.create(out, json.dumps(receipt, indent=2) + "\n")
+        files.create(out, json.dumps(receipts[0], indent=2) + "\n")
         output.remark(f"Wrote {out}. It counts once it is filed with `submit`.")
     elif ledger is None or print_only:
-        output.say_json(receipt)
+        output.say_json(receipts[0])
         output.remark("Signed. The receipt counts once it is filed with `submit`.")
+    elif target[1:]:
+        _file_all(ledger, receipts, verdict, as_json)
     else:
-        _say_filed(ledger.submit(receipt), verdict, as_json)
+        _say_filed(ledger.submit(receipts[0]), verdict, as_json)
+
+
+def _file_all(ledger: FrontLedger, receipts: list[Any], verdict: str, as_json: bool) -> None:
+    """If any would be refused, none is filed. Each is then filed in a transaction of its own."""
+    filed = []
+    try:
+        for receipt in receipts:
+            ledger.try_receipt(receipt)
+        for receipt in receipts:
+            filed.append(ledger.submit(receipt))
+            if not as_json:
+                _say_filed(filed[-1], verdict, as_json)
+    except EvidenceError:
+        stopped = receipt["statement"]["request"]
+        output.remark(f"Stopped at request {stopped}. Filed: {len(filed)} of {len(receipts)}.")
+        raise
+    if as_json:
+        output.say_json(filed)
 
 
 def _single_payload(document: Any) -> Any:
@@ -163,11 +230,15 @@ def _ask_verdict() -> Verdict:
 def _in_full(request: Request) -> list[str]:
     """Every field that the digest covers, with the action nearest to the question."""
     from langgraph_evidence.render.blocks import signed_fields
+    from langgraph_evidence.render.terms import terms
 
     document = request.document()
     last = ("asked_by", "history", "alternatives", "context", "action")
     header = {name: value for name, value in document.items() if name not in last}
     lines = [f"Request {request.id}", *output.table(signed_fields(header), "  ")]
+    # The scope and the time of expiry stand in the header already.
+    if said := [term for term in terms(request.header) if term[0] in ("escalates", "on expiry")]:
+        lines += ["", *output.table(said, "  ")]
     for name in last:
         lines += ["", *output.table(signed_fields(request.marked[name], (name,)), "  ")]
     return [*lines, "", f"Digest {request.digest}"]
@@ -198,8 +269,33 @@ def _say_filed(payload: dict[str, Any], verdict: str, as_json: bool) -> None:
     elif request["rule"]["band"] == "review":
         then = "The review is closed."
     else:
-        then = "It is decided. The thread goes on when the application calls resume_ready()."
+        then = f"It is decided. {_GOES_ON}"
     output.say(f"Filed: {verdict} on request {request['id']}, by {', '.join(signers)}.", then)
+
+
+def cancel(
+    request: Annotated[str, argument("REQUEST", "Its id, or a unique prefix.")],
+    actor: str | None = optional("ID", "Who cancels it. Asked for if left out."),
+    reason: str | None = optional("TEXT", "Why. Asked for if left out."),
+    db: Db = None,
+    policy: options.PolicyFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """End a request that has not run, with no signature.
+
+    Its action does not run, even if it was approved. The node gets the verdict `cancelled`.
+    """
+    from langgraph_evidence.history import lookup
+
+    ledger = open_ledger(db, policy)
+    entry = ledger.read(lookup.request(request, "`pending` lists those that wait"))
+    output.remark(f"Request {entry.id} is for {entry.name}, in thread {entry.thread_id}.")
+    actor = output.ask("Your id", "--actor") if actor is None else actor
+    reason = output.ask("Reason", "--reason") if reason is None else reason
+    payload = ledger.cancel(entry.id, actor=actor, reason=reason)
+    if as_json:
+        return output.say_json(payload)
+    output.say(f"Cancelled: request {entry.id}, with no signature.", _GOES_ON)
 
 
 def serve(
@@ -235,4 +331,4 @@ def serve(
         server.run(console, listener)
 
 
-COMMANDS = (pending, sign, submit, serve)
+COMMANDS = (pending, sign, submit, cancel, serve)

@@ -43,6 +43,7 @@ band = "halt"
 roles = ["approver"]
 quorum = 1                                  # how many different people must approve
 # expires = "24h"                           # after that, the gate asks again
+# on_expiry = "deny"                        # or it tells the node "expired" instead
 """
 
 

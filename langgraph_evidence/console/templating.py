@@ -11,9 +11,9 @@ from markupsafe import Markup, escape
 from langgraph_evidence.approval import show
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.history.queues import Shown
-from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.canonical import Json, later
 from langgraph_evidence.record.unproven import MARK, plain
-from langgraph_evidence.render import statuses, warnings
+from langgraph_evidence.render import statuses, terms, warnings
 from langgraph_evidence.render.blocks import literal, signed_fields
 
 _UNUSUAL = re.compile(r"[^ -~\n\t]")
@@ -117,6 +117,9 @@ templates.filters.update(
     visible=show.visible,
     flagged=_flagged,
     plain=plain,
+    later=later,
+    roles_now=terms.roles_now,
+    on_expiry=terms.on_expiry,
     badge=_badge,
     warnings=warnings_of,
     fields=signed_fields,

@@ -17,6 +17,7 @@ from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.unproven import Unproven, separate
+from langgraph_evidence.requests.description import roles_now
 from langgraph_evidence.store import read
 from langgraph_evidence.store.session import Session
 
@@ -159,15 +160,17 @@ def _unfinished(tree: StepTree, head: Step, node: str, stops: Sequence[Row]) -> 
         for case in own
         if case.checkpoints.get("") == head.checkpoint.checkpoint
     ]
+    now = timestamp()
     for case in cases:
         if case.status == "waiting":
-            code = "expired" if case.expired(timestamp()) else "unsigned"
-            return _Cell("waiting", case.opened, Detail(code, case.header.rule.roles))
+            code = "expired" if case.expired(now) else "unsigned"
+            return _Cell("waiting", case.opened, Detail(code, roles_now(case.header)))
     for case in cases:
-        if case.status == "decided" and case.decision:
+        if case.status == "decided" and (answer := case.cancelled or case.decision):
             if case.verdict != "approve":
-                return _rejected(case, case.decision)
-            return _Cell("waiting", case.decision, Detail("approved"))
+                return _rejected(case, answer)
+            code = "too_late" if case.expired(now) else "approved"
+            return _Cell("waiting", answer, Detail(code))
     if stops:
         return _Cell("waiting", stops[0], Detail("paused"))
     end = tree.last_end

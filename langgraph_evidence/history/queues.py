@@ -16,7 +16,7 @@ from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.requests import inbox, today
 from langgraph_evidence.requests.fields import load_request
 from langgraph_evidence.store import requests, search
-from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.ops import Op, marks
 from langgraph_evidence.store.session import Session
 
 _NEARBY = 50  # A task's writes follow its pass, among the writes of tasks that ran in parallel.
@@ -72,7 +72,8 @@ def queues(session: Session, pages: Mapping[str, int], size: int) -> Op[dict[str
 
 def edited(thread: str | None) -> Op[set[str]]:
     """The open requests whose thread was edited since. The index lists those with no task."""
-    return {entry.id for entry in (yield from requests.with_status(OPEN, thread)) if not entry.task}
+    found = yield from requests.select(f"status IN {marks(OPEN)} AND task = ''", *OPEN)
+    return {entry.id for entry in found if thread in (None, entry.thread_id)}
 
 
 def by_id(session: Session, thread: str, ids: Iterable[str]) -> Op[dict[str, Request]]:
@@ -105,7 +106,9 @@ def waiting(session: Session, prefix: str) -> Op[dict[str, Json]]:
     case, payload = yield from inbox.shown(session.cipher, session.policy, case)
     if case.status in ("replaced", "withdrawn"):
         raise EvidenceError(guard.closure(case).message)
-    if case.status not in ("waiting", "review"):
+    if case.verdict == "cancelled":
+        raise EvidenceError(f"request {case.id} was cancelled, and can no longer be signed")
+    if case.status not in ("waiting", "review") and case.verdict != "expired":
         raise EvidenceError(f"request {case.id} was decided already ({case.verdict})")
     if case.expired(timestamp()):
         raise EvidenceError(f"request {case.id} has expired, and can no longer be approved")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator
 
+from langgraph_evidence.approval.case import UNSIGNED
 from langgraph_evidence.approval.request import SECTIONS, Request
 from langgraph_evidence.approval.show import count, label, listed, visible
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
-from langgraph_evidence.record.unproven import marked
+from langgraph_evidence.record.unproven import like, marked
 from langgraph_evidence.render import warnings
 from langgraph_evidence.render.blocks import (
     Block,
@@ -18,11 +19,11 @@ from langgraph_evidence.render.blocks import (
     legend,
     literal,
     nonempty,
-    roles_of,
     table_or,
     time_and_row,
 )
 from langgraph_evidence.render.statuses import UNDECIDED, VERDICTS
+from langgraph_evidence.render.terms import roles_now, terms
 
 LOG_COLUMNS, EMPTY_LOG = ("row", "time", "branch", "what happened"), "No row matches."
 _REASONS = {"unrecorded": "unknown, as what led to it is not on record"}
@@ -44,28 +45,37 @@ def request(payload: Json, edited: Container[str] | None = None) -> list[Section
 
     For one that waits, `edited` has the ids of the requests whose threads were edited since.
     """
-    shown, signers = payload["request"], payload["signed_by"]
-    rule = shown["rule"]
+    parsed, signers = Request.from_payload(payload), payload["signed_by"]
+    header, rule = parsed.header, parsed.header.rule
+    roles = listed(roles_now(header) or ["nobody"], "or")
     about = {
-        "gate": shown["name"],
-        "thread": shown["thread"],
-        "rule": f"{rule['name']} ({rule['band']})",
-        "for": f"{roles_of(rule)}; {len(signers)} of {rule['quorum']} signed",
+        "gate": header.name,
+        "thread": header.thread,
+        "rule": f"{rule.name} ({rule.band})",
+        "for": f"{roles}; {len(signers)} of {rule.quorum} signed",
         "signed by": listed(signers or ["nobody"]),
-        "asked": times.shown(shown["created"]),
-        "expires": times.shown(shown["expires"]) if shown["expires"] else "never",
-        "digest": payload["digest"],
+        "asked": times.shown(header.created),
+        **({} if header.expires else {"expires": "never"}),
     }
-    parsed = Request.from_payload(payload)
     fields = [item for name in SECTIONS for item in leaves(parsed.marked[name], name)]
     fields += [(name, visible(text)) for name, text in about.items()]
+    fields += [*terms(header), ("digest", visible(payload["digest"]))]
     cautions = [] if edited is None else warnings.lines(parsed, parsed.id in edited)
-    return [Section(visible(f"Request {shown['id']}"), [*map(visible, cautions), Fields(fields)])]
+    return [Section(visible(f"Request {header.id}"), [*map(visible, cautions), Fields(fields)])]
 
 
 def requests(payloads: Json, edited: Container[str] | None = None) -> list[Section]:
     sections = [section for payload in payloads for section in request(payload, edited)]
     return sections or [Section("No requests", [])]
+
+
+def attention(items: Json) -> list[Section]:
+    rows = [
+        [visible(text) for text in (one["request"][:12], one["thread"], one["why"], one["message"])]
+        for one in items
+    ]
+    columns = ("request", "thread", "why", "what happened")
+    return [Section("Needs attention, oldest first", [table_or("Nothing.", columns, rows)])]
 
 
 def log_line(item: Json) -> tuple[str, str, str, str]:
@@ -93,7 +103,7 @@ def decisions(items: Json) -> list[Section]:
     rows = []
     for item in items:
         verdict = VERDICTS.get(item["verdict"], UNDECIDED)
-        by = listed(item["approvers"] or ["rule" if item["verdict"] else "-"])
+        by = listed(item["approvers"] or ["-" if item["verdict"] in (None, *UNSIGNED) else "rule"])
         rule = item["rule"] or "(none)"
         cells = (item["thread"], item["name"], rule, verdict, by, item["status"])
         rows.append((item["request"][:12], times.shown(item["time"]), *map(visible, cells)))
@@ -219,7 +229,7 @@ def grid(found: dict[str, Json]) -> list[Section]:
     rows, stale = [], []
     for thread in found["threads"]:
         name, cells = visible(thread["thread"]), thread["cells"].values()
-        rows.append([name, *(str(cell["status"]).replace("_", " ") for cell in cells)])
+        rows.append([name, *map(_cell, cells)])
         stale += [f"{name}: {item['text']}" for item in thread["stale"]]
     unreadable = [f"{visible(thread['thread'])}: {thread['why']}" for thread in found["unreadable"]]
     return nonempty(
@@ -227,6 +237,12 @@ def grid(found: dict[str, Json]) -> list[Section]:
         Section("Stale", stale),
         Section("Cannot be read", unreadable),
     )
+
+
+def _cell(cell: Json) -> str:
+    if cell["detail"] in UNSIGNED:
+        return str(like(cell["status"], cell["detail"]))
+    return str(cell["status"]).replace("_", " ")
 
 
 def cost(found: Json) -> list[Section]:

@@ -15,7 +15,7 @@ from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.decode import Legible
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.render.blocks import roles_of
-from langgraph_evidence.render.statuses import VERDICTS
+from langgraph_evidence.render.statuses import TROUBLES, VERDICTS
 
 
 def say(row: Row, values: Legible | None = None) -> str:
@@ -160,7 +160,9 @@ def _receipt(item: Event) -> str:
 
 def _refused(item: Event) -> str:
     about = f" at {_request(item)}" if "request" in item else ""
-    return f"An attempt{about} was refused ({item['code']}): {_text(item, 'message')}"
+    what = f"An attempt{about} was refused"
+    what = f"The thread did not go on{about}" if item["code"] in TROUBLES else what
+    return f"{what} ({item['code']}): {_text(item, 'message')}"
 
 
 def _result(item: Event) -> str:

@@ -13,6 +13,7 @@ from langgraph_evidence.approval.show import listed, visible
 from langgraph_evidence.history.grid import Detail
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json, timestamp
+from langgraph_evidence.record.unproven import plain
 
 
 class Badge(NamedTuple):
@@ -54,6 +55,8 @@ CELL_BADGES = {
     "stale": Badge("Stale", "warn", "finished, but what it used has changed since"),
     "deleted": Badge("Deleted", "", "the case was deleted or erased; its record says what ran"),
 }
+TROUBLES = ("failing", "stranded")
+"""The codes of the `refused` rows that say why a thread did not go on, and refuse nobody."""
 UNDECIDED = "not decided"
 _CLOSED = ("replaced", "withdrawn")
 _DECIDED_BY_RULE = {"act": "allowed by rule", "deny": "denied by the policy"}
@@ -70,6 +73,7 @@ _CELL_DETAILS = {
     "unsigned": "for {names} to sign",
     "expired": "the request expired",
     "approved": "approved, not yet run",
+    "too_late": "approved, but the request expired",
     "run_failed": "the run failed before it finished",
     "paused": "for an answer",
     "next": "up next",
@@ -80,8 +84,11 @@ def badge(status: str, band: str, verdict: str | None, expires: str | None) -> B
     """A word or two, for a list in the console."""
     if status in _CLOSED:
         return Badge(STATUSES[status])
-    if verdict is None and expires is not None and expires <= timestamp():
+    expired = expires is not None and expires <= timestamp()
+    if verdict is None and expired:
         return Badge("Expired")
+    if (status, band, verdict) == ("decided", "halt", "approve") and expired:
+        return Badge("Approved, but expired", "warn")
     if verdict is None:
         return Badge(STATUSES["review"] if band == "review" else "Waiting", "info")
     decided = VERDICT_BADGES[verdict]
@@ -98,8 +105,12 @@ def category(status: str, band: str, verdict: str | None) -> str:
         return f"let through, {f'then {VERDICTS[verdict]}' if verdict else 'not reviewed'}"
     if status in _CLOSED:
         return status
-    if verdict in UNSIGNED:
-        return f"{VERDICTS[verdict]}, with no signature"
+    if verdict in UNSIGNED:  # An expiry can follow an approval.
+        return (
+            "expired before it could run"
+            if verdict == "expired"
+            else "cancelled, with no signature"
+        )
     return f"{VERDICTS[verdict]} by signature" if verdict else UNDECIDED
 
 
@@ -133,15 +144,10 @@ def outcome(case: Case, expired: bool) -> Badge | None:
         why = closed.code if isinstance(closed, kinds.Replaced) else closed.why
         cause = _WHY_CLOSED.get(why, f"The cause: {why}.")
         return Badge(f"This request was {case.status}.", "warn", cause)
-    if case.status == "decided" or case.stopped:
-        verdict = f"{VERDICT_BADGES[str(case.verdict)].label}."
-        if case.stopped:
-            return Badge(verdict, "bad", "The action did not run.")
-        return Badge(verdict, "info", "The application has yet to pick this up.")
+    if case.stopped:
+        return Badge(_verdict(case, case.verdict == "expired"), "bad", "The action did not run.")
     if not case.passes:
-        then = "ends it" if case.header.rule.on_expiry == "deny" else "asks again"
-        text = f"Nothing ran. The application {then} when it next resumes this thread."
-        return Badge("This request has expired.", "warn", text) if expired else None
+        return _before_the_gate(case, expired)
     if case.returned or (case.result is None and case.ended in ("finished", "paused")):
         objected = case.verdict in ("reject", "request_changes")
         text = "The review came afterwards, and did not undo it." if objected else ""
@@ -151,6 +157,36 @@ def outcome(case: Case, expired: bool) -> Badge | None:
         return Badge("The outcome is in doubt.", "bad", text)
     text = "No outcome is recorded: it is still running, or its process was lost."
     return Badge("The action was let through.", "warn", text)
+
+
+def _verdict(case: Case, expired: bool) -> str:
+    approved = case.verdict == "approve" or (case.decision and case.decision.verdict == "approve")
+    if expired and approved and not case.cancelled:
+        return "Approved, but it ran out of time."
+    return f"{VERDICT_BADGES[str(case.verdict)].label}."
+
+
+def _before_the_gate(case: Case, expired: bool) -> Badge | None:
+    decided = case.status == "decided"
+    if expired and case.verdict in (None, "approve"):
+        then = "ends it" if case.header.rule.on_expiry == "deny" else "asks again"
+        label = _verdict(case, expired) if decided else "This request has expired."
+        text = f"Nothing ran. The application {then} when it next resumes this thread."
+        return Badge(label, "warn", text)
+    if not decided:
+        return None
+    if any(isinstance(row, kinds.Refused) and row.code in TROUBLES for row in case.rows):
+        text = "The application could not go on with it, and nothing has run. The cause is below."
+        return Badge(_verdict(case, expired), "bad", text)
+    return Badge(_verdict(case, expired), "info", "The application has yet to pick this up.")
+
+
+def cell_badge(cell: Json) -> Badge:
+    """A request that expired or was cancelled has the status `rejected`, but not that label."""
+    status = plain(cell["status"])
+    if status == "rejected" and cell["detail"] in UNSIGNED:
+        return VERDICT_BADGES[cell["detail"]]
+    return CELL_BADGES[status]
 
 
 def cell_detail(detail: Detail) -> str:

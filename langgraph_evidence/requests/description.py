@@ -13,7 +13,7 @@ from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.request import Header, Leaf, Request, pointer, walk
 from langgraph_evidence.approval.show import count, label, listed, quoted, visible
 from langgraph_evidence.record import times
-from langgraph_evidence.record.canonical import Json, canonical, later
+from langgraph_evidence.record.canonical import Json, canonical, later, timestamp
 
 MAX_CHARACTERS = 2000
 _FOR_NOTES = 200
@@ -30,6 +30,12 @@ def terms(header: Header) -> list[tuple[str, str]]:
     if header.expires:
         found += [("expires", times.shown(header.expires)), ("on expiry", on_expiry(header))]
     return found
+
+
+def roles_now(header: Header) -> list[str]:
+    """The rule's own roles, and then any that the request has escalated to."""
+    roles = header.rule.roles_at(header.created, timestamp())
+    return [*header.rule.roles, *sorted(roles.difference(header.rule.roles))]
 
 
 def on_expiry(header: Header) -> str:

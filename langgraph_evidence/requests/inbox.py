@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -16,7 +18,7 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.receipt import Receipt
 from langgraph_evidence.approval.request import PAYLOAD_TYPE, Request
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
-from langgraph_evidence.record.canonical import Json, canonical, timestamp
+from langgraph_evidence.record.canonical import Json, canonical
 from langgraph_evidence.record.decode import references
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.kinds import Ref
@@ -66,31 +68,38 @@ def payload(
 
 def shown(cipher: Cipher, policy: Policy | None, case: Case) -> Op[tuple[Case, dict[str, Json]]]:
     """A request as it stands under today's policy, and its payload."""
-    facts, tally = (yield from today.facts(cipher, case)), guard.Tally(None)
-    if case.receipts:
-        tally = guard.decide(facts, (yield from today.policy_for(case, policy)))
+    facts = yield from today.facts(cipher, case)
+    return counted(facts, (yield from today.policy_for(case, policy)) if case.receipts else None)
+
+
+def counted(facts: Facts, policy: Policy | None) -> tuple[Case, dict[str, Json]]:
+    """As `shown`, with all at hand. Only a request without receipts can do without a policy."""
+    case = facts.case
+    tally = guard.decide(facts, policy) if policy and case.receipts else guard.Tally(None)
     if case.status in ANSWERABLE:
         case = case.counted(tally.verdict, tally.signers)
     return case, payload(case, facts.request, tally)
 
 
-def payloads(
-    cipher: Cipher, policy: Policy | None, statuses: tuple[str, ...], thread: str | None
-) -> Op[list[dict[str, Json]]]:
-    now, found = timestamp(), []
-    ready = statuses == ("decided",)
-    listed = requests.with_receipts(thread) if ready else requests.with_status(ANSWERABLE, thread)
-    for entry in (yield from listed):
-        try:
-            # A decided request stays listed past its expiry: its thread must wake to ask again.
-            if ready or entry.expires is None or now < entry.expires:
-                case, item = yield from shown(cipher, policy, (yield from requests.case_of(entry)))
-                found += [item] * (case.status in statuses and (ready or not case.expired(now)))
-        except NeedsKey:
-            raise
-        except EvidenceError as error:  # One damaged request must not hide the others.
-            warnings.warn(f"request {entry.id} is left out: {error}", RuntimeWarning, stacklevel=1)
+def ready(cipher: Cipher, policy: Policy | None, thread: str | None) -> Op[list[dict[str, Json]]]:
+    """A decided request stays listed past its expiry: its thread must wake to ask again."""
+    found = []
+    for entry in (yield from requests.with_receipts(thread)):
+        with unless_damaged(entry.id):
+            case, item = yield from shown(cipher, policy, (yield from requests.case_of(entry)))
+            found += [item] * (case.status == "decided")
     return found
+
+
+@contextmanager
+def unless_damaged(request: str) -> Iterator[None]:
+    """One damaged request must not hide the others in a list."""
+    try:
+        yield
+    except NeedsKey:
+        raise
+    except EvidenceError as error:
+        warnings.warn(f"request {request} is left out: {error}", RuntimeWarning, stacklevel=1)
 
 
 def note(txn: Txn, case: Case, kind: str, **fields: Json) -> Row:
@@ -196,10 +205,23 @@ def _is_filed(txn: Txn, receipt: Receipt, facts: Facts, policy: Policy) -> Op[bo
 
 def locate(value: object) -> Op[str]:
     """The thread whose request a receipt names."""
-    request = Receipt.parse(value).statement.request
+    return (yield from _named(Receipt.parse(value))).opened.thread
+
+
+def _named(receipt: Receipt) -> Op[Case]:
+    request = receipt.statement.request
     for case in (yield from requests.cases(None, [request])):
-        return case.opened.thread
+        return case
     raise ReceiptRefused("unknown_request", f"this database has no request {request}")
+
+
+def try_receipt(cipher: Cipher, policy: Policy | None, value: object) -> Op[None]:
+    case = yield from _named(receipt := Receipt.parse(value))
+    facts, policy = (
+        (yield from today.facts(cipher, case)),
+        (yield from today.policy_for(case, policy)),
+    )
+    guard.admit(receipt, facts, policy, facts.now)
 
 
 def submit(txn: Txn, value: object) -> Op[dict[str, Json] | ReceiptRefused]:

@@ -9,17 +9,17 @@ from __future__ import annotations
 import logging
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any
 
 from langgraph_evidence.errors import GateError, ReceiptRefused
 from langgraph_evidence.record import kinds
-from langgraph_evidence.record.canonical import timestamp
+from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store.backend import Database
-from langgraph_evidence.store.ops import ask
+from langgraph_evidence.store.ops import Op, ask
 
 _logger = logging.getLogger("langgraph_evidence")
 _logger.addHandler(logging.NullHandler())
@@ -30,7 +30,9 @@ LEFT JOIN evidence_requests r
     ON r.status IN ('waiting', 'review') AND (r.expires IS NULL OR r.expires > ?)
 GROUP BY m.log, r.band
 """
-_watched: weakref.WeakSet[Database] = weakref.WeakSet()
+_WHY = ("in_doubt", "expired", "failing", "stranded")
+Attention = Callable[[], Op[list[dict[str, Json]]]]
+_watched: weakref.WeakKeyDictionary[Database, Attention | None] = weakref.WeakKeyDictionary()
 
 
 class _Instruments:
@@ -63,6 +65,16 @@ class _Instruments:
         meter.create_observable_gauge(
             "evidence.pending.age", [lambda _: self._gauge(1)], "s", "Age of the oldest of those"
         )
+        meter.create_observable_gauge(
+            "evidence.attention", [lambda _: self._stuck()], "{request}", "Requests that are stuck"
+        )
+
+    def _stuck(self) -> list[Any]:
+        return [
+            self._observation(whys.count(why), {"log": log, "why": why})
+            for log, whys in _attention().items()
+            for why in _WHY
+        ]
 
     def _gauge(self, which: int) -> list[Any]:
         return [
@@ -88,6 +100,19 @@ def _pending() -> dict[tuple[str, str], tuple[int, float]]:
     return found
 
 
+def _attention() -> dict[str, list[str]]:
+    """By log: the `why` of each request that needs attention."""
+    found = {}
+    for db, attention in list(_watched.items()):
+        try:
+            [(log,)] = db.run(ask("SELECT log FROM evidence_meta"))
+            if attention and log not in found:
+                found[log] = [item["why"] for item in db.run(attention())]
+        except Exception as error:  # As in `_pending`.
+            _logger.debug("cannot count what needs attention: %s", type(error).__name__)
+    return found
+
+
 try:
     from opentelemetry import metrics as _api
 
@@ -96,9 +121,9 @@ except ImportError:
     _otel = None
 
 
-def watch(db: Database) -> None:
-    """Report this database's pending requests for as long as `db` is in use."""
-    _watched.add(db)
+def watch(db: Database, attention: Attention | None = None) -> None:
+    """Report on this database for as long as `db` is in use. `attention` must not refer to it."""
+    _watched[db] = attention
 
 
 @contextmanager
@@ -130,6 +155,10 @@ def committed(rows: Iterable[tuple[str, Row]]) -> None:
             _otel.requests.add(1, {"band": band})
             if verdict := {"act": "approve", "deny": "deny"}.get(band):
                 _otel.verdicts.add(1, {"band": band, "verdict": verdict})
+        elif kind == "cancelled":
+            _otel.verdicts.add(1, {"band": "halt", "verdict": "cancelled"})
+        elif isinstance(row, kinds.Stopped) and row.verdict == "expired":
+            _otel.verdicts.add(1, {"band": "halt", "verdict": "expired"})
 
 
 def decided(band: str, verdict: str, asked: str, answered: str) -> None:

@@ -63,6 +63,14 @@ function fields() {
   });
 }
 
+// Every key of the signed scope must be shown once, and no other.
+function checkScope(scope) {
+  const shown = [...document.querySelectorAll("#scope dd")].map((one) =>
+    canonical([...path(seen(one.previousElementSibling)), value(one)]),
+  );
+  check(canonical(shown.sort()) === canonical(Object.entries(scope).map(canonical).sort()));
+}
+
 export async function displayedRequest() {
   const header = JSON.parse(document.getElementById("header").textContent);
   for (const name of NAMED) {
@@ -70,6 +78,7 @@ export async function displayedRequest() {
     const signed = name.split(".").reduce((part, key) => part[key], header);
     check(JSON.parse(`"${text.replaceAll('"', '\\"')}"`) === String(signed));
   }
+  checkScope(header.scope ?? {});
   const digests = (await Promise.all(fields())).sort();
   return { id: header.id, digest: hex(await hash(canonical({ ...header, fields: digests }))) };
 }

@@ -1,0 +1,185 @@
+"""The requests that wait for a signature, filtered and in pages.
+
+The index and the logged policies suggest where to look. The rows decide what is listed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+from uuid import UUID
+
+from langgraph_evidence.approval import guard
+from langgraph_evidence.approval.case import Case, Entry
+from langgraph_evidence.approval.guard import Facts
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record.canonical import Json, later, timestamp
+from langgraph_evidence.record.encode import Value
+from langgraph_evidence.record.rows import Row
+from langgraph_evidence.requests import inbox, today
+from langgraph_evidence.requests.fields import request_from
+from langgraph_evidence.store import read, requests, search, waiting
+from langgraph_evidence.store.cipher import Cipher
+from langgraph_evidence.store.ops import Op
+
+Item = tuple[Case, dict[str, Json]]
+_ANY_TIME = "~"
+_parse_policy = lru_cache(512)(Policy.from_document)  # A search by role reads every logged one.
+
+
+@dataclass(frozen=True)
+class Filter:
+    thread: str | None = None
+    role: str | None = None
+    approver: str | None = None
+    graph: str | None = None
+    scope: Mapping[str, object] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("thread", "role", "approver", "graph"):
+            given = getattr(self, name)
+            if given is not None and not (isinstance(given, str) and search.storable(given)):
+                raise EvidenceError(f"{name} must be valid text, not {given!r:.80}")
+        if self.scope is not None and not (
+            isinstance(self.scope, Mapping)
+            and all(isinstance(key, str) for key in self.scope)
+            and all(isinstance(value, str | int | UUID) for value in self.scope.values())
+        ):
+            raise EvidenceError('scope must map names to ids, such as {"tenant": "acme"}')
+
+    def fits(self, case: Case, now: str) -> bool:
+        """All but `approver`, for which the signatures must be counted first."""
+        header = case.header
+        own = {(key, _as_text(value)) for key, value in (header.scope or {}).items()}
+        return (
+            self.graph in (None, case.opened.graph)
+            and self.role in (None, *header.rule.roles_at(header.created, now))
+            and own >= {(key, _as_text(value)) for key, value in (self.scope or {}).items()}
+        )
+
+
+def _as_text(value: object) -> str:
+    """An id from a URL or a command line is text, so 42 and "42" are the same."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def pending(
+    cipher: Cipher, policy: Policy | None, only: Filter, after: Entry | None, limit: int | None
+) -> Op[list[Item]]:
+    """Oldest first. A page is shorter than `limit` only if it is the last."""
+    page, found = _Page(cipher, policy, only, timestamp()), list[Item]()
+    wanted, size = (yield from page.search()), limit
+    while True:
+        entries = yield from waiting.candidates(wanted, after, size)
+        for start in range(0, len(entries), waiting.BATCH):
+            found += yield from page.load(entries[start : start + waiting.BATCH])
+            if limit is not None and len(found) >= limit:
+                return found[:limit]
+        if size is None or len(entries) < size:
+            return found
+        after, size = entries[-1], max(size * 8, waiting.BATCH)
+
+
+@dataclass
+class _Page:
+    cipher: Cipher
+    policy: Policy | None
+    only: Filter
+    now: str
+    logged: dict[str, Policy] = field(default_factory=dict)
+
+    def search(self) -> Op[waiting.Search]:
+        only, rules = self.only, None
+        members: list[Sequence[tuple[str, Any]]] = []
+        if only.graph is not None:
+            members.append([("graph", only.graph)])
+        for key, value in (only.scope or {}).items():
+            members.append([(key, form) for form in _forms(_as_text(value))])
+        if only.role is not None or only.approver is not None:
+            with suppress(EvidenceError):  # A damaged policy narrows nothing.
+                logged = [*map(_parse_policy, (yield from read.policies()).values())]
+                policies = [self.policy] if self.policy else logged
+                own = {role for one in policies for role in _roles(one, only.approver)}
+                rules = _rules_for(own if only.role is None else {only.role}, logged, self.now)
+        return waiting.Search(self.now, only.thread, rules, members)
+
+    def load(self, entries: Sequence[Entry]) -> Op[list[Item]]:
+        """Those of a batch that belong on the page."""
+        known, cases, found = {}, [], []
+        with suppress(EvidenceError):  # Then each is read alone, to find the damaged one.
+            batch = yield from requests.cases(None, [entry.id for entry in entries])
+            known = {(case.opened.thread, case.id): case for case in batch}
+        for entry in entries:
+            with inbox.unless_damaged(entry.id):
+                case = known.get((entry.thread_id, entry.id))
+                case = case or (yield from requests.case_of(entry))
+                if not case.expired(self.now) and self.only.fits(case, self.now):
+                    cases.append(case)
+        values = yield from waiting.fields(self.cipher, cases)
+        threads = {case.opened.thread for case in cases if self._needs_policy(case)}
+        runs = yield from waiting.last_runs([] if self.policy else list(threads))
+        for case in cases:
+            with inbox.unless_damaged(case.id):
+                facts, policy = (yield from self._facts(case, values)), self.policy
+                if self._needs_policy(case):
+                    policy = policy or (yield from self._policy(case, runs.get(case.opened.thread)))
+                case, payload = inbox.counted(facts, policy)
+                if case.status in ("waiting", "review") and self._can_sign(facts, policy, payload):
+                    found.append((case, payload))
+        return found
+
+    def _needs_policy(self, case: Case) -> bool:
+        return bool(case.receipts) or self.only.approver is not None
+
+    def _facts(self, case: Case, loaded: Mapping[tuple[str, str], Value]) -> Op[Facts]:
+        values = read.Values()
+        for digest in case.fields:
+            if value := loaded.get((case.opened.thread, digest)):
+                values.add(value)
+        if guard.policies_needed(case) or not values.bodies.keys() >= set(case.fields):
+            return (yield from today.facts(self.cipher, case))  # Rejected, erased or very large.
+        return Facts(case, request_from(case, values), {}, now=self.now)
+
+    def _policy(self, case: Case, run: Row | None) -> Op[Policy]:
+        """As `today.policy_for` finds it, from rows that are loaded already."""
+        rows = [row for row in (*case.rows, run) if row and row.policy]
+        if (digest := str(max(rows, key=lambda row: row.seq).policy)) not in self.logged:
+            self.logged[digest] = yield from read.policy(digest)
+        return self.logged[digest]
+
+    def _can_sign(self, facts: Facts, policy: Policy | None, payload: Json) -> bool:
+        if (person := self.only.approver) is None or policy is None:
+            return person is None
+        header = facts.case.header
+        return (
+            not header.rule.roles_at(header.created, self.now).isdisjoint(_roles(policy, person))
+            and person not in (*facts.asked_by, *payload["signed_by"])
+            and len(facts.request.salts) == len(facts.case.fields)  # It can only be signed whole.
+        )
+
+
+def _forms(text: str) -> list[object]:
+    """The JSON values that `_as_text` turns into this text."""
+    if text in ("true", "false"):
+        return [text, text == "true"]
+    is_number = text.isascii() and text.removeprefix("-").isdigit() and len(text) < 20
+    return [text, int(text)] if is_number else [text]
+
+
+def _roles(policy: Policy, person: str | None) -> Collection[str]:
+    return policy.approvers[person].roles if person and person in policy.approvers else ()
+
+
+def _rules_for(roles: set[str], policies: Sequence[Policy], now: str) -> dict[str, str]:
+    """Each rule that ever named one of the roles, and how old its request must be for them."""
+    found: dict[str, str] = {}
+    for rule in (rule for policy in policies for rule in policy.rules):
+        if roles.intersection(rule.roles):
+            found[rule.name] = _ANY_TIME
+        elif rule.escalate and roles.intersection(rule.escalate.roles):
+            found[rule.name] = max(found.get(rule.name, ""), later(now, -rule.escalate.after))
+    return found
