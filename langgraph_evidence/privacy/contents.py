@@ -23,7 +23,7 @@ from langgraph_evidence.verify.report import MALFORMED
 DAMAGE = (EvidenceError, *MALFORMED)
 """What reading a damaged row or value raises."""
 # Rows that do not count as activity when threads are erased by age.
-_NOT_ACTIVITY = ("erased", "hold", "unhold", "deleted", "withdrawn")
+_NOT_ACTIVITY = ("erased", "hold", "unhold", "deleted", "withdrawn", "notified")
 _CIPHERTEXT = re.compile(r"[^\s\"]*:[A-Za-z0-9+/]+=*")
 _ENCRYPTED_SECRET = re.compile(r".*:[A-Za-z0-9+/=]{40,}")
 

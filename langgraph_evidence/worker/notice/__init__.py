@@ -1,5 +1,11 @@
-"""Notice: telling a rule's roles about its requests, and recording who was told."""
+"""Notice: telling a rule's roles about its requests, and recording who was told.
 
-from langgraph_evidence.worker.notice.notices import Notices, Notify, load
+`lookout` finds the notices that are owed, and an `outbox` for each destination sends them.
+"""
 
-__all__ = ["Notices", "Notify", "load"]
+from langgraph_evidence.worker.notice.destinations import Notify
+from langgraph_evidence.worker.notice.notices import Notices
+from langgraph_evidence.worker.notice.senders import Webhook
+from langgraph_evidence.worker.notice.settings import load
+
+__all__ = ["Notices", "Notify", "Webhook", "load"]
