@@ -145,7 +145,7 @@ def test_ordinary_ids_are_left_readable_and_long_ones_are_cut():
     assert message._inert("a" * 5000) == "a" * message.MAX_CHARACTERS + "…"
 
 
-def test_destinations_come_from_a_file_or_else_the_environment(tmp_path, monkeypatch):
+def test_destinations_come_from_a_file_or_else_the_environment(tmp_path, monkeypatch, caplog):
     monkeypatch.delenv(settings.VARIABLE, raising=False)
     assert load(None) is None
     monkeypatch.setenv(settings.VARIABLE, '{ ops = "json://127.0.0.1/a", "*" = [] }')
@@ -153,6 +153,8 @@ def test_destinations_come_from_a_file_or_else_the_environment(tmp_path, monkeyp
     text = f'"*" = [{{ url = "https://example.com", secret = "{SECRET}" }}]\r\n'
     (path := tmp_path / "notify.toml").write_text(text, encoding="utf-8-sig")
     assert load(str(path)) == {"*": [Webhook("https://example.com", SECRET)]}
+    path.write_text("")
+    assert (load(str(path)), caplog.text.count("names no destination")) == (None, 1)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from typing import Any
 from langgraph_evidence.approval.policy_file import read_text
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.worker.notice.destinations import Notify, destinations, listed, naming
+from langgraph_evidence.worker.notice.lookout import logger
 from langgraph_evidence.worker.notice.senders import Webhook
 
 VARIABLE = "LANGGRAPH_EVIDENCE_NOTIFY"
@@ -28,7 +29,9 @@ def load(path: str | None) -> Notify | None:
         for number, item in enumerate(listed(given), 1):
             with naming(source, role, number):
                 notify.setdefault(role, []).append(_item(item))
-    return notify if destinations(notify, source) else None
+    if not destinations(notify, source) and (path or text):
+        logger.warning("%s names no destination, so nobody will be told", source)
+    return notify or None
 
 
 def _parse(text: str, source: str) -> Any:
