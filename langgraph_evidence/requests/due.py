@@ -7,6 +7,7 @@ is read from the rows, so every worker comes to the same answer.
 from __future__ import annotations
 
 from collections import defaultdict
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from langgraph_evidence.approval import guard
@@ -21,8 +22,13 @@ from langgraph_evidence.store.cipher import NeedsKey
 from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Op
 
-FIRST_DELAY, LONGEST_DELAY, UNCLAIMED = 5, 3600, 600
-"""In seconds. A decided request that nothing has resumed for `UNCLAIMED` needs attention."""
+FIRST_DELAY, LONGEST_DELAY, UNCLAIMED, QUIET = 5, 3600, 600, 60
+"""In seconds. A decided request needs attention when nothing has resumed it for `UNCLAIMED`, and a
+withdrawn one when nothing has happened in its thread for `QUIET`."""
+_LEFT = (
+    "it was withdrawn ({}), and its thread has not gone on. Run the thread with no input, so that "
+    "it asks again, or give it new input, or delete it"
+)
 _IN_DOUBT = (
     "its action was let through, and its run then {}, so it may have run. Check under the "
     "idempotency key {}. A worker asks again, unless the gate is idempotent"
@@ -140,8 +146,36 @@ def attention(log: Log, policy: Policy | None) -> Op[list[dict[str, Json]]]:
             raise
         except EvidenceError as error:  # One damaged thread must not hide the others.
             found.append((entries[0].time, entries[0].id, thread, "failing", str(error)))
+    for entry in (yield from requests.withdrawn_last()):
+        with suppress(EvidenceError):  # It is closed, so its damage is for `verify` to report.
+            if why := (yield from _left_behind(log, (yield from requests.case_of(entry)))):
+                found.append((entry.time, entry.id, entry.thread_id, "stranded", _LEFT.format(why)))
     names = ("request", "thread", "why", "message")
     return [dict(zip(names, item[1:], strict=True)) for item in sorted(found)]
+
+
+def _left_behind(log: Log, case: Case) -> Op[str | None]:
+    """Why the request was withdrawn, if its thread has steps left and nobody is asked about them.
+
+    No worker runs such a thread: whoever edited or erased it may not have finished.
+    """
+    thread, closed = case.opened.thread, case.closed
+    if closed is None or (yield from lease.is_held(thread)):
+        return None
+    if (yield from requests.with_status(OPEN, thread)):
+        return None
+    rows = yield from gate_rows.since(thread, case.opened.seq)
+    if rows[-1].time > later(timestamp(), -QUIET):
+        return None
+    latest = yield from log.tables(thread).latest()
+    for row in rows:
+        if isinstance(row, kinds.Checkpoint) and row.checkpoint == latest and not row.next:
+            return None
+        # The run that asked can end after the edit that withdrew its request.
+        went_on = row.kind == "end" and row.seq > closed.seq and row.run != case.opened.run
+        if went_on and row.fields.get("ended") == "paused":
+            return None
+    return str(closed.fields.get("why"))
 
 
 def _trouble(log: Log, due: Due) -> Op[tuple[str, str] | None]:

@@ -61,6 +61,13 @@ def ended_well(thread: str, after: int) -> Op[bool]:
     return bool((yield from ask(query, thread, after)))
 
 
+def since(thread: str, after: int) -> Op[list[Row]]:
+    """The last rows after this one that say where the thread stands, oldest first."""
+    condition = "kind IN ('run', 'end', 'checkpoint', 'withdrawn') AND seq > ?"
+    found = yield from read.select(thread, f"{condition} ORDER BY seq DESC LIMIT 50", after)
+    return sorted(found, key=lambda row: row.seq)
+
+
 def runs_without_end(thread: str, after: int) -> Op[tuple[int, str]]:
     """How many more runs have begun than ended since this row, and when the last one began."""
     query = f"SELECT kind, count(*), max(time) FROM {read.BY_KIND} AND kind IN ('run', 'end')"

@@ -95,6 +95,15 @@ def cut_short(thread: str | None = None, since: str = "") -> Op[list[Entry]]:
     return _oldest_first(("used",), condition, thread, since)
 
 
+def withdrawn_last() -> Op[list[Entry]]:
+    """The withdrawn requests after which their thread has not asked, finished or been deleted."""
+    since = """SELECT 1 FROM evidence_rows INDEXED BY evidence_rows_kind
+        WHERE thread_id = evidence_requests.thread_id AND seq > evidence_requests.seq
+        AND kind IN ('request', 'deleted', 'end') AND (kind <> 'end' OR body LIKE ?)"""
+    condition = f"band = 'halt' AND NOT EXISTS ({since})"
+    return _oldest_first(("withdrawn",), condition, None, '%"ended":"finished"%')
+
+
 def _oldest_first(
     statuses: tuple[str, ...], condition: str, thread: str | None, *more: str
 ) -> Op[list[Entry]]:

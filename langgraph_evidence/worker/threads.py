@@ -86,23 +86,29 @@ class Threads:
         try:
             result = yield from self.runner.resume(cases)
         except (Exception, SystemExit) as error:
-            if isinstance(error, ReceiptRefused) and error.code in OTHERS_TURN:
-                logger.debug("another run was first in thread %r: %s", thread, error.code)
+            code = error.code if isinstance(error, ReceiptRefused) else None
+            # Another run got there first, unless the requests are due just as before.
+            if code == "busy" or (code in OTHERS_TURN and not (yield from self._stuck(found))):
+                logger.debug("another run was first in thread %r: %s", thread, code)
             else:
                 yield from self._failed(cases, describe(error))
             return NOT_RESUMED, REST_SECONDS
         if result is NOT_RESUMED:
             return result, LONG_REST_SECONDS
         # A run that never reaches the gate would otherwise be repeated at every poll.
-        before, after = {(each.case.id, each.why) for each in found}, (yield from self._due(thread))
-        if stuck := [each for each in after or () if (each.case.id, each.why) in before]:
+        if stuck := (yield from self._stuck(found)):
             why = _OTHER_POLICY if stuck[0].why == "rule_changed" else _NOT_REACHED
             yield from self._failed([each.case for each in stuck], why)
             return result, REST_SECONDS
         self._replaced.update(_rule_of(each.case) for each in found if each.why == "rule_changed")
         metrics.resumed(found[0].why)
         logger.info("resumed thread %r: %s", thread, "; ".join(map(_reason, found)))
-        return result, inf if after == [] else REST_SECONDS
+        return result, inf
+
+    def _stuck(self, before: Sequence[due.Due]) -> Plan[list[due.Due]]:
+        now = yield from self._due(before[0].case.opened.thread)
+        known = {(each.case.id, each.why) for each in before}
+        return [each for each in now or () if (each.case.id, each.why) in known]
 
     def _failed(self, cases: Sequence[Case], why: str) -> Plan[None]:
         thread = cases[0].opened.thread

@@ -18,6 +18,7 @@ parser.add_argument("--round", type=int, default=250, help="faults on each new d
 parser.add_argument("--seed", type=int, default=1, help="of the first round; the next has the next")
 parser.add_argument("--minutes", type=float, default="inf", help="strike for no longer than this")
 parser.add_argument("--without", nargs="+", choices=KINDS, default=(), metavar="FAULT")
+parser.add_argument("--worker", action="store_true", help="only a Worker resumes threads")
 options, started, total = parser.parse_args(), time.monotonic(), harness.Outcome()
 os.environ["LANGSMITH_TRACING"] = os.environ["LANGSMITH_TRACING_V2"] = "false"
 for seed in itertools.count(options.seed):
@@ -26,7 +27,9 @@ for seed in itertools.count(options.seed):
     if faults <= 0 or minutes <= 0:
         break
     with tempfile.TemporaryDirectory() as home:
-        outcome = harness.run(options.database, faults, seed, Path(home), minutes, options.without)
+        outcome = harness.run(
+            options.database, faults, seed, Path(home), minutes, options.without, options.worker
+        )
     for problem in outcome.problems:
         print(f"problem with seed {seed}:", problem)
     if outcome.rows:

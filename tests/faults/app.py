@@ -38,6 +38,8 @@ class Setting(NamedTuple):
     policy: str
     key: str
     seed: int
+    served: bool = False
+    """Whether threads are resumed by a `Worker` alone."""
 
 
 def _slowly(old, new):
@@ -102,7 +104,9 @@ class Clerk:
         async def close(state):
             return {"done": True}
 
-        return backend.chain(State, pay_once, pay_wrapped, pay_repeatable, close)
+        graph = backend.chain(State, pay_once, pay_wrapped, pay_repeatable, close)
+        graph.name = "payments"  # Or its sync and its async form would count as two graphs.
+        return graph
 
     def advance(self, name):
         """Do the one thing that a thread needs next. True if it is finished."""
@@ -113,14 +117,17 @@ class Clerk:
         elif backend.ledger.ready(name):
             backend.resume_ready(graph)
         elif "amount" not in (state := backend.get_state(graph, config)).values:
-            given = {"thread": name, "amount": self.rng.randrange(100, 999)}
-            notes = [f"note-{self.rng.getrandbits(64):016x}"]
-            backend.invoke(graph, {**given, "notes": notes}, config)
+            self._begin(name)
         elif state.tasks:
             backend.invoke(graph, None, config)
         else:
             return state.values["done"]
         return False
+
+    def _begin(self, name):
+        given = {"thread": name, "amount": self.rng.randrange(100, 999)}
+        notes = [f"note-{self.rng.getrandbits(64):016x}"]
+        self.backend.invoke(self.graph, {**given, "notes": notes}, thread(name))
 
     # Upkeep. Each is true if it was done.
 

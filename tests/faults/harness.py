@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from langgraph_evidence import Policy, ReceiptRefused
-from tests.faults import app, judge, worker
+from tests.faults import app, judge, served, worker
 from tests.faults.worker import LEASE_SECONDS, OPEN_THREADS, UPKEEP, WORKERS
 from tests.support.backend import Backend, sql, thread
 from tests.support.erasing import dump
@@ -63,10 +63,10 @@ class _Stopped(NamedTuple):
     """A thread in which another worker must then pay, unless it is finished."""
 
 
-def run(database, faults, seed, directory, minutes=math.inf, without=()):
+def run(database, faults, seed, directory, minutes=math.inf, without=(), with_worker=False):
     """One round, on a new database in `directory`."""
     with ExitStack() as stack:
-        trial = _Trial(database, seed, directory, stack)
+        trial = _Trial(database, seed, directory, stack, with_worker)
         mix = [fault for fault in MIX[database] if fault not in without]
         try:
             trial.strike(mix, faults, time.monotonic() + 60 * minutes)
@@ -79,7 +79,7 @@ def run(database, faults, seed, directory, minutes=math.inf, without=()):
 
 
 class _Trial:
-    def __init__(self, database, seed, directory, stack):
+    def __init__(self, database, seed, directory, stack, with_worker):
         self.database, self.rng, self.outcome = database, random.Random(seed), Outcome()
         self.payments, self.signatures, self.errors = [], [], set()
         self.erased, self.removed = set(), set()
@@ -92,7 +92,7 @@ class _Trial:
             self.proxy = stack.enter_context(Proxy(self.cluster.url))
             self.db, through = self.cluster.url, self.proxy.url
         with Backend(database, self.db):
-            self.setting = app.Setting(through, str(policy), str(keys.lead.path), seed)
+            self.setting = app.Setting(through, str(policy), str(keys.lead.path), seed, with_worker)
         self.context = multiprocessing.get_context("forkserver")
         self.context.set_forkserver_preload([*PRELOAD, worker.__name__, "tests.faults.warm"])
         self.board = self.context.RawValue(worker.Board)
@@ -179,6 +179,8 @@ class _Trial:
             self.outcome.faults[fault] += 1
         self._await_stalls()
         self._await("end of upkeep", lambda: not any(desk.order for desk in self.board.desks))
+        if self.setting.served:  # So that the last worker finds runs that were cut short.
+            return
         self.board.closing = True
         self._await("end of work", lambda: not any(w.is_alive() for w in self.workers.values()))
 
@@ -308,6 +310,8 @@ class _Trial:
         outcome, names = self.outcome, [f"t{number}" for number in range(self.threads)]
         with Backend(self.database, self.db, self.policy) as backend:
             clerk = app.Clerk(backend, self.setting, self._hear, self.rng)
+            if self.setting.served:
+                outcome.problems += served.left_alone(clerk, names, outcome.counts)
             for name in names:
                 outcome.problems += self._finish(clerk, name)
             report, passes = backend.ledger.verify(), set()

@@ -19,6 +19,13 @@ def test_the_books_balance_after_faults(database, tmp_path):
     assert outcome.counts["payments"]
 
 
+def test_after_faults_a_worker_leaves_each_thread_finished_or_in_a_list(tmp_path):
+    outcome = harness.run("sqlite", 8, 1, tmp_path, without=["stall"], with_worker=True)
+    assert outcome.problems == []
+    assert outcome.faults["kill"]
+    assert outcome.counts["payments"]
+
+
 def paid(gate, attempt=1, key="k", amount=400):
     return Payment("t", gate, amount, *(() if gate == WRAPPED else ("r", attempt, key)))
 

@@ -7,6 +7,7 @@ import random
 import signal
 import sqlite3
 import time
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import psycopg
@@ -14,7 +15,7 @@ from psycopg_pool.base import AttemptWithBackoff
 
 from langgraph_evidence import Policy, ReceiptRefused
 from langgraph_evidence.store import lease
-from tests.faults.app import Clerk
+from tests.faults import app, served
 from tests.support.backend import Backend
 from tests.support.pools import open_saver
 
@@ -60,6 +61,7 @@ def work(setting, number, life, board, outside):
     logging.disable()
     faulthandler.register(signal.SIGUSR1)
     lease.SECONDS = LEASE_SECONDS
+    served.hurry()
     AttemptWithBackoff.INITIAL_DELAY = 0.05  # A pool would sit out a restart for a second.
     rng, policy = random.Random(f"{setting.seed} {life}"), Policy.from_file(setting.policy)
     postgres = "://" in setting.db
@@ -72,10 +74,16 @@ def work(setting, number, life, board, outside):
             with Backend(kind, db, policy, setup=False) as backend:
                 if pooled:
                     backend.saver = open_saver(backend, "pool", size=2, prepare_threshold=None)
-                clerk = Clerk(backend, setting, outside.send, rng)
-                while not board.closing:
-                    if not _turn(clerk, board, board.desks[number]) and postgres and not pooled:
-                        break
+                desk, beside = board.desks[number], nullcontext(lambda: True)
+                clerk = (served if setting.served else app).Clerk(
+                    backend, setting, outside.send, rng
+                )
+                if setting.served:
+                    beside = served.serving(clerk, desk, Failure.of)
+                with beside as is_running:
+                    while not board.closing and is_running():
+                        if not _turn(clerk, board, desk) and postgres and not pooled:
+                            break
         except Exception as error:
             outside.send(Failure.of(error))
             time.sleep(0.05)
@@ -89,6 +97,8 @@ def _turn(clerk, board, desk):
     order = desk.order.decode() if rng.random() < 0.7 else ""
     erasing = any(other.order.startswith(b"erase") for other in board.desks)
     edits = not order and rng.random() < (0.4 if erasing else 0.03)
+    if clerk.setting.served and not order:
+        desk = Desk()  # The board is to show what the `Worker` is on.
     desk.thread = rng.choice(taken if order or edits else board.open)
     desk.since, name = time.monotonic(), f"t{desk.thread}"
     try:
@@ -97,8 +107,8 @@ def _turn(clerk, board, desk):
                 desk.order = b""
         elif edits:
             clerk.edit(name)
-        else:
-            tell(("finished" if clerk.advance(name) else "step", name))
+        elif (finished := clerk.advance(name)) is not None:
+            tell(("finished" if finished else "step", name))
     except ReceiptRefused as refused:
         tell(("refused", refused.code))
     except Exception as error:

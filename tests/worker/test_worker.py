@@ -10,10 +10,11 @@ import pytest
 
 from langgraph_evidence import EvidenceError, Policy
 from langgraph_evidence.worker import Worker, loop
+from tests.support import workers
 from tests.support.backend import TIMEOUT, thread
 from tests.support.keys import RULES
 from tests.support.shop import DENYING, EXPIRING, LOOSER, State, fail_once, history, request_id
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, started
 
 both = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
 RENAMED = RULES.replace('["finance"]', '["support"]').replace("quorum = 2", "")
@@ -173,6 +174,60 @@ def test_a_decision_that_no_worker_takes_needs_attention(shop, let_pass):
     assert whys(shop) == []
     let_pass(minutes=11)
     assert whys(shop) == [("t", "stranded")]
+
+
+@both
+@pytest.mark.parametrize("then", ["asks again", "is deleted", "is edited to its end"])
+def test_a_thread_that_lost_its_request_is_listed_and_not_run(shop, backend, let_pass, then):
+    shop.ask(graph := shop.refund_graph())
+    shop.edit(graph, {"status": "skipped"}, as_node="refund")
+    assert whys(shop) == []  # Its editor may be about to run it.
+    let_pass(minutes=2)
+    assert (work(shop, graph), whys(shop)) == ({}, [("t", "stranded")])
+    if then == "asks again":
+        shop.ask(graph)
+    elif then == "is deleted":
+        backend.call(backend.saver, "delete_thread", "t")
+    else:
+        shop.edit(graph, {"note": "by hand"}, as_node="confirm")
+    let_pass(minutes=4)
+    assert whys(shop) == []
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_thread_that_kills_its_workers_backs_off(shop, policy_file, let_pass):
+    graph = shop.refund_graph(idempotent=True)
+    receipt = shop.sign(shop.ask(graph))
+    shop.ledger.submit(receipt)
+    for _ in range(2):
+        workers.die_after_paying(workers.address(shop, policy_file), receipt, idempotent=True)
+    let_pass(seconds=-30)
+    assert (work(shop, graph), whys(shop)) == ({}, [("t", "in_doubt")])
+    let_pass(minutes=1)
+    assert work(shop, graph)["t"]["status"] == "paid"
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_signature_goes_before_the_requests_under_a_changed_policy(shop):
+    graph, order = shop.refund_graph(), []
+    for name in "abcde":
+        shop.ask(graph, config=thread(name))
+    shop.change_policy(EXPIRING)
+    decided(shop, graph, "signed")
+    work(shop, graph, concurrency=1, options_for=lambda p: order.append(p["request"]["thread"]))
+    assert (order[0], len(order)) == ("signed", 6)
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_a_worker_whose_only_connection_is_gone_stops_and_says_why(shop, backend):
+    saver = backend.open(backend.policy)
+    graph = shop.refund_graph(saver=saver)
+    decided(shop, graph)
+    running = started(Worker(graph).run)
+    eventually(lambda: shop.effects.of("confirmed"))
+    backend.sql(f"SELECT pg_terminate_backend({saver.conn.info.backend_pid})")
+    with pytest.raises(EvidenceError, match="connection is closed"):
+        running.result(TIMEOUT)
 
 
 @both
