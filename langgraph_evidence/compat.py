@@ -19,7 +19,12 @@ from importlib.util import find_spec
 from types import CellType, FunctionType
 from typing import Any, NamedTuple, TypedDict, cast, get_args, get_type_hints
 
-from langchain_core.runnables import RunnableConfig, RunnablePassthrough, RunnableWithFallbacks
+from langchain_core.runnables import (
+    RunnableBinding,
+    RunnableConfig,
+    RunnablePassthrough,
+    RunnableWithFallbacks,
+)
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langgraph.checkpoint.base import CheckpointMetadata
@@ -188,14 +193,22 @@ def running_graph() -> Any:
     return None
 
 
+def _unwrapped(node: Any) -> Any:
+    """What a node runs, inside any wrappers. Asking those for an attribute can raise."""
+    runs = node.bound
+    while isinstance(runs, RunnableWithFallbacks | RunnableBinding):
+        runs = runs.runnable if isinstance(runs, RunnableWithFallbacks) else runs.bound
+    return runs
+
+
 def tool_names(node: Any) -> Collection[str]:
-    return getattr(node.bound, "tools_by_name", ())
+    return getattr(_unwrapped(node), "tools_by_name", ())
 
 
 def code_of(node: Any) -> list[str]:
     """The names of a node's functions and, for an agent's model node, its system prompt."""
     found = []
-    for function in (getattr(node.bound, slot, None) for slot in ("func", "afunc")):
+    for function in (getattr(_unwrapped(node), slot, None) for slot in ("func", "afunc")):
         found.append(getattr(function, "__qualname__", ""))
         if prompt := isinstance(function, FunctionType) and _cells(function).get("system_message"):
             with suppress(ValueError):  # The cell is empty.

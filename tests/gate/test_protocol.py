@@ -34,7 +34,8 @@ def test_the_payload_is_plain_json_and_its_interrupt_carries_the_request_id(shop
     [paused] = shop.backend.invoke(graph, {"amount": 400}, thread(actor="clerk"))["__interrupt__"]
     payload, request = paused.value, paused.value["request"]
     assert json.loads(json.dumps(payload)) == payload == shop.waiting()
-    assert set(payload) == {"type", "request", "salts", "digest", "refused", "signed_by"}
+    for_people = {"refused", "signed_by", "graph", "scope", "description"}
+    assert set(payload) == {"type", "request", "salts", "digest"} | for_people
     assert (payload["type"], payload["refused"], payload["signed_by"]) == (
         "gated_approval",
         None,
