@@ -10,7 +10,7 @@ import re
 import secrets
 from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import chain, islice
@@ -67,6 +67,7 @@ class _Plan:
     """Salts derive from the thread's secret, so the old one could confirm a guess at a text."""
     listed: MutableMapping[str, str | None] = field(default_factory=dict)
     """What the `erased` rows list: each value's digest, with its remainder's."""
+    approvers: frozenset[str] = frozenset()
     askers: list[str] | None = None
     """The new list of askers, if it changes."""
 
@@ -86,6 +87,8 @@ def erase_all(session: Session, selection: Selection, preview: bool) -> Erasure:
     else:
         session.read(holds.require_thread(session.log, selection.thread))
         threads = [selection.thread]
+    approvers = frozenset(person for p in session.read(_logged()) for person in p.approvers)
+    selection = replace(selection, approvers=approvers)
     # Every thread is planned first, so that a missing key stops the erasure before it begins.
     result, chosen, last = Erasure(), [], None
     for thread in threads:
@@ -209,7 +212,7 @@ def _plan(log: Log, policy: Policy | None, selection: Selection, thread: str) ->
         older = sum(digest in left for digest in plan.tables.unlogged)
         withdrawn = tuple(case.id for case in plan.withdrawn)
         result.threads.append(Erased(thread, selection.whole, len(left) - older, older, withdrawn))
-        yield from _scrub_askers(policy, plan)
+        yield from _scrub_askers(plan)
         _apply(plan)
     return plan
 
@@ -228,7 +231,7 @@ def _survey(
         contents.require_key(log.cipher)
     policies = yield from _policies(policy, contents)
     keys = frozenset(key for p in policies for key in p.personal) if selection.personal else None
-    approvers = {person for p in policies for person in p.approvers}
+    plan.approvers = approvers = selection.approvers.union(*(p.approvers for p in policies))
     plan.removals = erase_plan.texts(contents, plan.tables, selection.containing, keys, approvers)
     if count := len(contents.undecrypted) + tables.undecrypted:
         plan.removals.remaining.append(
@@ -244,10 +247,16 @@ def _policies(given: Policy | None, contents: Contents) -> Op[list[Policy]]:
         with suppress(*DAMAGE):
             found.append((yield from read.policy(digest)))
     if not found or len(found) < len(contents.policies):
-        for text in (yield from read.policies()).values():
-            with suppress(*DAMAGE):
-                found.append(read.parse_policy(text))
+        found += yield from _logged()
     return [given, *found] if given else found
+
+
+def _logged() -> Op[list[Policy]]:
+    found = []
+    for text in (yield from read.policies()).values():
+        with suppress(*DAMAGE):
+            found.append(read.parse_policy(text))
+    return found
 
 
 def _last_activity(contents: Contents, tables: LangGraphTables) -> Op[str]:
@@ -279,16 +288,14 @@ def _problems(log: Log, contents: Contents) -> Op[list[Problem]]:
     return problems
 
 
-def _scrub_askers(policy: Policy | None, plan: _Plan) -> Op[None]:
+def _scrub_askers(plan: _Plan) -> Op[None]:
     """Keeps the ids of approvers, who must stay barred from signing. The policy has them anyway."""
     digest = (yield from read.thread_line(plan.contents.thread)).askers
     if digest in plan.removals.left:
-        policies, plan.askers = (yield from _policies(policy, plan.contents)), []
+        plan.askers = []
         with suppress(*DAMAGE):
             plan.askers = [
-                actor
-                if any(actor in p.approvers for p in policies)
-                else plan.removals.finder.replace(actor)
+                actor if actor in plan.approvers else plan.removals.finder.replace(actor)
                 for actor in [*plan.contents.values.exact.top({"$ref": digest})]
             ]
 

@@ -22,6 +22,8 @@ class Selection:
     personal: bool = False
     began: str = field(default_factory=timestamp, compare=False)
     """A lease that was in force then counts: on SQLite, the erasure keeps it from being renewed."""
+    approvers: frozenset[str] = frozenset()
+    """Of every logged policy. Their ids stay where they asked."""
 
     @classmethod
     def checked(

@@ -740,8 +740,9 @@ class Requests:
         if states["erased"]:
             message = f"{states['erased']} signed field(s) that are not personal were erased"
             self.find("erased_field", case, message)
-        if not self.audit.redacted and any(each.state == "withheld" for each in fields):
-            message = "a signed field is withheld, though the export is said to lack only secrets"
+        redacts = self.audit.redacted and any(policy["personal"] for policy in yours or [logged])
+        if not redacts and any(each.state == "withheld" for each in fields):
+            message = "a signed field is withheld, though only secrets were to be left out"
             self.find("withheld_field", case, message)
         elif states["withheld"] and unknown:
             message = "a signed field that is not personal is withheld, and a rule may turn on it"

@@ -3,7 +3,7 @@
 import pytest
 from langgraph.types import Command, interrupt
 
-from langgraph_evidence import GateError
+from langgraph_evidence import GateError, Ledger
 from tests.support.backend import thread
 from tests.support.shop import EXPIRING, State, prepare, request_id
 
@@ -140,6 +140,16 @@ def test_an_erased_approver_stays_barred_from_an_earlier_turn_of_theirs(shop):
     assert any("cannot sign their own" in text for text in erasure.remaining["t"])
     payload = shop.pause(graph, None, {"configurable": theirs | {"actor": "clerk"}})
     assert shop.refused(graph, shop.sign(payload)).code == "self_approval"
+
+
+def test_an_asker_whom_only_another_threads_policy_makes_an_approver_stays_barred(shop, backend):
+    graph = shop.refund_graph()
+    shop.change_policy(("approvers.finance-lead", "approvers.someone-else"))
+    shop.ask(graph, config=LEAD)
+    shop.change_policy()
+    shop.ask(graph, config=thread("other"))
+    Ledger.open(backend.db).erase(thread="t", containing="finance-lead", reason="Asked to.")
+    assert shop.refused(graph, shop.sign(shop.pause(graph, None))).code == "self_approval"
 
 
 def test_the_list_beside_the_rows_decides_nothing(damaged_shop):

@@ -237,6 +237,8 @@ def test_the_script_prints_nothing_that_a_terminal_would_obey(sheet, main, tmp_p
 def test_an_export_without_redaction_cannot_quietly_withhold_who_asked(keys, tmp_path, main):
     folder = Sheet(keys).ask(by="lead").sign().withhold("asked_by").export(tmp_path)
     assert main(folder, "--strict")[0] == 0
+    (yours := tmp_path / "yours").write_text(Sheet(keys).text(('"email", "iban"', "")))
+    assert "only secrets were to be left out" in main(folder, "--keys", yours)[1]
     redeclare(folder, redacted=False)
     code, said = main(folder, "--strict")
     assert (code, "(withheld_field)" in said) == (1, True)
