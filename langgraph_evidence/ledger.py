@@ -77,7 +77,7 @@ class Ledger:
         )
         size = None if limit is None else lookup.page_size(limit)
         last = None if after is None else session.read(lookup.request(after))
-        found = session.read(listing.pending(session.cipher, session.policy, only, last, size))
+        found = session.read(listing.pending(session.log, session.policy, only, last, size))
         edited = {case.id for case, _ in found if case.loose}
         return _requests([payload for _, payload in found], edited)
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from langgraph_evidence.approval.case import Case
-from langgraph_evidence.approval.request import Header, Leaf, Request, pointer, walk
+from langgraph_evidence.approval.request import Header, Request, pointer, walk
 from langgraph_evidence.approval.show import count, label, listed, quoted, visible
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json, canonical, later, timestamp
@@ -46,9 +46,8 @@ def on_expiry(header: Header) -> str:
 
 def describe(case: Case, request: Request) -> str:
     """At most `MAX_CHARACTERS`. It says what was asked, and not where the request stands now."""
-    personal = {tag["$personal"] for tag in case.opened.leaves if "$personal" in tag}
     lines, room, cut, hidden = [], MAX_CHARACTERS - _FOR_NOTES, 0, 0
-    for line in (*_heading(case.header), *_fields(request, personal)):
+    for line in (*_heading(case.header), *_fields(case, request)):
         if line is None:
             hidden += 1
         elif len(line) >= room:
@@ -57,7 +56,7 @@ def describe(case: Case, request: Request) -> str:
             lines.append(line)
             room -= len(line) + 1
     if hidden:
-        lines.append(f"Left out as personal or erased: {count(hidden, 'field')}.")
+        lines.append(f"Left out as personal, or after an erasure: {count(hidden, 'field')}.")
     return "\n".join([*lines, _CUT.format(count(cut, "line"))] if cut else lines)
 
 
@@ -69,12 +68,14 @@ def _heading(header: Header) -> Sequence[str]:
     return [visible(first), *(f"{name}: {text}" for name, text in terms(header))]
 
 
-def _fields(request: Request, personal: set[str]) -> Iterator[str | None]:
+def _fields(case: Case, request: Request) -> Iterator[str | None]:
     """A line for each field of the action and its context, or None if it must not be shown."""
+    tags, shown = case.opened.leaves, set[str]()
+    if len(request.salts) == len(tags):  # Then both are in the request's own order.
+        shown = {at for at, tag in zip(request.salts, tags, strict=True) if "$personal" not in tag}
     for section in ("action", "context"):
         for path, value in walk(request.sections[section], (section,)):
-            salt = request.salts.get(pointer(path))
-            if salt is None or (personal and Leaf(path, value, salt).digest in personal):
+            if pointer(path) not in shown:
                 yield None
             elif path != ("context",) or value not in (None, {}, []):
                 yield f"{label(path)}: {_spelt(value)}"

@@ -5,12 +5,15 @@ The index and the logged policies suggest where to look. The rows decide what is
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any
+from functools import cached_property, lru_cache
 from uuid import UUID
+from weakref import WeakKeyDictionary
+
+import orjson
 
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import Case, Entry
@@ -24,9 +27,16 @@ from langgraph_evidence.requests import inbox, today
 from langgraph_evidence.requests.fields import request_from
 from langgraph_evidence.store import read, requests, search, waiting
 from langgraph_evidence.store.cipher import Cipher
+from langgraph_evidence.store.log import Log
 from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.waiting import Place
 
 Item = tuple[Case, dict[str, Json]]
+Labels = frozenset[str | tuple[str, str]]
+"""A graph's name, and each key of a scope with its value."""
+_known: WeakKeyDictionary[Log, dict[str, list[tuple[Place, Labels | None]]]] = WeakKeyDictionary()
+"""The index has no labels. They are read from a request's row once, as a row never changes."""
+_MAX_KNOWN = 100_000
 _ANY_TIME = "~"
 _parse_policy = lru_cache(512)(Policy.from_document)  # A search by role reads every logged one.
 
@@ -51,15 +61,22 @@ class Filter:
         ):
             raise EvidenceError('scope must map names to ids, such as {"tenant": "acme"}')
 
+    @cached_property
+    def labels(self) -> Labels:
+        return _labels(self.graph, self.scope)
+
     def fits(self, case: Case, now: str) -> bool:
         """All but `approver`, for which the signatures must be counted first."""
         header = case.header
-        own = {(key, _as_text(value)) for key, value in (header.scope or {}).items()}
-        return (
-            self.graph in (None, case.opened.graph)
-            and self.role in (None, *header.rule.roles_at(header.created, now))
-            and own >= {(key, _as_text(value)) for key, value in (self.scope or {}).items()}
+        roles = header.rule.roles_at(header.created, now)
+        return self.role in (None, *roles) and self.labels <= _labels(
+            case.opened.graph, header.scope
         )
+
+
+def _labels(graph: str | None, scope: Mapping[str, object] | None) -> Labels:
+    found = [(key, _as_text(value)) for key, value in (scope or {}).items()]
+    return frozenset(found if graph is None else [graph, *found])
 
 
 def _as_text(value: object) -> str:
@@ -68,20 +85,42 @@ def _as_text(value: object) -> str:
 
 
 def pending(
-    cipher: Cipher, policy: Policy | None, only: Filter, after: Entry | None, limit: int | None
+    log: Log, policy: Policy | None, only: Filter, last: Entry | None, limit: int | None
 ) -> Op[list[Item]]:
     """Oldest first. A page is shorter than `limit` only if it is the last."""
-    page, found = _Page(cipher, policy, only, timestamp()), list[Item]()
-    wanted, size = (yield from page.search()), limit
+    page, found = _Page(log.cipher, policy, only, timestamp()), list[Item]()
+    after = last and Place(last.time, last.seq, last.id, last.thread_id)
+    wanted, size = (yield from page.search()), None if only.labels else limit
+    step = min(limit or waiting.BATCH, waiting.BATCH)
     while True:
-        entries = yield from waiting.candidates(wanted, after, size)
-        for start in range(0, len(entries), waiting.BATCH):
-            found += yield from page.load(entries[start : start + waiting.BATCH])
+        if only.labels:
+            places = yield from _labelled(log, only.labels, (yield from waiting.ids(wanted, after)))
+        else:
+            places = yield from waiting.oldest(wanted, after, size)
+        for start in range(0, len(places), step):
+            found += yield from page.load(places[start : start + step])
             if limit is not None and len(found) >= limit:
                 return found[:limit]
-        if size is None or len(entries) < size:
+        if size is None or len(places) < size:
             return found
-        after, size = entries[-1], max(size * 8, waiting.BATCH)
+        after, size, step = places[-1], max(size * 8, waiting.BATCH), waiting.BATCH
+
+
+def _labelled(log: Log, labels: Labels, ids: Sequence[str]) -> Op[list[Place]]:
+    """Those of these requests that have the labels, or whose rows cannot be read, in order."""
+    if len(known := _known.setdefault(log, {})) > _MAX_KNOWN:
+        known = _known[log] = {}
+    new = [id for id in ids if id not in known]
+    for start in range(0, len(new), read.PAGE):
+        loaded = defaultdict(list)
+        for place, body in (yield from waiting.opening_rows(new[start : start + read.PAGE])):
+            own = None
+            with suppress(LookupError, TypeError, ValueError, AttributeError):
+                row = orjson.loads(body or "")
+                own = _labels(row.get("graph"), row["header"].get("scope"))
+            loaded[place.id].append((place, own))
+        known.update(loaded)
+    return sorted(place for id in ids for place, own in known[id] if own is None or labels <= own)
 
 
 @dataclass
@@ -94,29 +133,25 @@ class _Page:
 
     def search(self) -> Op[waiting.Search]:
         only, rules = self.only, None
-        members: list[Sequence[tuple[str, Any]]] = []
-        if only.graph is not None:
-            members.append([("graph", only.graph)])
-        for key, value in (only.scope or {}).items():
-            members.append([(key, form) for form in _forms(_as_text(value))])
         if only.role is not None or only.approver is not None:
             with suppress(EvidenceError):  # A damaged policy narrows nothing.
                 logged = [*map(_parse_policy, (yield from read.policies()).values())]
                 policies = [self.policy] if self.policy else logged
                 own = {role for one in policies for role in _roles(one, only.approver)}
                 rules = _rules_for(own if only.role is None else {only.role}, logged, self.now)
-        return waiting.Search(self.now, only.thread, rules, members)
+        return waiting.Search(self.now, only.thread, rules)
 
-    def load(self, entries: Sequence[Entry]) -> Op[list[Item]]:
+    def load(self, places: Sequence[Place]) -> Op[list[Item]]:
         """Those of a batch that belong on the page."""
         known, cases, found = {}, [], []
         with suppress(EvidenceError):  # Then each is read alone, to find the damaged one.
-            batch = yield from requests.cases(None, [entry.id for entry in entries])
+            batch = yield from requests.cases(None, [place.id for place in places])
             known = {(case.opened.thread, case.id): case for case in batch}
-        for entry in entries:
-            with inbox.unless_damaged(entry.id):
-                case = known.get((entry.thread_id, entry.id))
-                case = case or (yield from requests.case_of(entry))
+        for place in places:
+            with inbox.unless_damaged(place.id):
+                case = known.get((place.thread_id, place.id))
+                if not (case := case or (yield from requests.case(place.thread_id, place.id))):
+                    raise EvidenceError(f"request {place.id} is listed but has no rows; run verify")
                 if not case.expired(self.now) and self.only.fits(case, self.now):
                     cases.append(case)
         values = yield from waiting.fields(self.cipher, cases)
@@ -160,14 +195,6 @@ class _Page:
             and person not in (*facts.asked_by, *payload["signed_by"])
             and len(facts.request.salts) == len(facts.case.fields)  # It can only be signed whole.
         )
-
-
-def _forms(text: str) -> list[object]:
-    """The JSON values that `_as_text` turns into this text."""
-    if text in ("true", "false"):
-        return [text, text == "true"]
-    is_number = text.isascii() and text.removeprefix("-").isdigit() and len(text) < 20
-    return [text, int(text)] if is_number else [text]
 
 
 def _roles(policy: Policy, person: str | None) -> Collection[str]:

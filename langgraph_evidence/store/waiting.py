@@ -2,64 +2,75 @@
 
 from __future__ import annotations
 
-import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from langgraph_evidence.approval.case import ANSWERABLE, Case, Entry
+from langgraph_evidence.approval.case import ANSWERABLE, Case
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.store import read, requests
+from langgraph_evidence.store import read
 from langgraph_evidence.store.cipher import Cipher
-from langgraph_evidence.store.ops import Op, ask, marks
+from langgraph_evidence.store.ops import Op, ask, column, marks
 
 BATCH, MAX_FIELDS = 100, 300
 """So many requests with so many fields each stay within what one statement can take."""
-_ESCAPES = re.compile(r"(\\u....|\\.)+")
-_LONGEST_PATTERN = 500
+
+
+class Place(NamedTuple):
+    """Where a request stands in the list. Places sort in the list's order."""
+
+    time: str
+    seq: int
+    id: str
+    thread_id: str
 
 
 class Search(NamedTuple):
+    """For the requests that the index has as open and not expired."""
+
     now: str
     thread: str | None
     rules: Mapping[str, str] | None
     """Only these rules, each with the latest time at which a request can have been made."""
-    members: Sequence[Sequence[tuple[str, Any]]]
-    """Of each of these lists, the request's row must have one key with its value."""
+
+    def where(self, after: Place | None) -> tuple[str, list[Any]]:
+        parts = [f"status IN {marks(ANSWERABLE)} AND (expires IS NULL OR expires > ?)"]
+        params: list[Any] = [*ANSWERABLE, self.now]
+        if self.thread is not None:
+            parts.append("thread_id = ?")
+            params.append(self.thread)
+        # `|| ''` keeps the planner from walking the time index past every closed request.
+        if after is not None:
+            parts.append("(time || '', seq, id) > (?, ?, ?)")
+            params += after[:3]
+        if self.rules is not None:
+            parts.append(_either("rule = ? AND time || '' <= ?", len(self.rules)))
+            params += [part for pair in self.rules.items() for part in pair]
+        return f"FROM evidence_requests WHERE {' AND '.join(parts)}", params
 
 
-def candidates(search: Search, after: Entry | None, limit: int | None) -> Op[list[Entry]]:
-    """The requests that the index has as open and not expired, oldest first."""
-    parts = [f"status IN {marks(ANSWERABLE)} AND (expires IS NULL OR expires > ?)"]
-    params: list[Any] = [*ANSWERABLE, search.now]
-    if search.thread is not None:
-        parts.append("thread_id = ?")
-        params.append(search.thread)
-    if after is not None:
-        parts.append("(time || '', seq, id) > (?, ?, ?)")
-        params += after.time, after.seq, after.id
-    if search.rules is not None:
-        parts.append(_either("rule = ? AND time || '' <= ?", len(search.rules)))
-        params += [part for pair in search.rules.items() for part in pair]
-    if search.members:
-        own = "r.thread_id = evidence_requests.thread_id AND r.seq = evidence_requests.seq"
-        holds = " AND ".join(_either("r.body LIKE ?", len(each)) for each in search.members)
-        parts.append(f"EXISTS (SELECT 1 FROM evidence_rows r WHERE {own} AND {holds})")
-        params += [_pattern(*member) for each in search.members for member in each]
-    # `|| ''` keeps the planner from walking the time index past every closed request.
+def oldest(search: Search, after: Place | None, limit: int | None) -> Op[list[Place]]:
+    source, params = search.where(after)
     page = "ORDER BY time || '', seq, id" + ("" if limit is None else f" LIMIT {limit:d}")
-    return requests.select(f"{' AND '.join(parts)} {page}", *params)
+    found = yield from ask(f"SELECT time, seq, id, thread_id {source} {page}", *params)
+    return [Place(*item) for item in found]
+
+
+def ids(search: Search, after: Place | None) -> Op[list[str]]:
+    source, params = search.where(after)
+    return column(f"SELECT id {source}", *params)
+
+
+def opening_rows(ids: Sequence[str]) -> Op[list[tuple[Place, str | None]]]:
+    """The body of the row that opened each of these requests, or None if it is missing."""
+    query = """SELECT q.time, q.seq, q.id, q.thread_id, r.body FROM evidence_requests q
+        LEFT JOIN evidence_rows r ON r.thread_id = q.thread_id AND r.seq = q.seq WHERE q.id IN"""
+    found = yield from ask(f"{query} {marks(ids)}", *ids)
+    return [(Place(*item[:4]), item[4]) for item in found]
 
 
 def _either(condition: str, times: int) -> str:
     return f"({' OR '.join([f'({condition})'] * times) or 'FALSE'})"
-
-
-def _pattern(key: str, value: Any) -> str:
-    """Matches this member of a JSON object however it is escaped, and perhaps more."""
-    text = _ESCAPES.sub("%", json.dumps({key: value}, separators=(",", ":"))[2:-1])
-    return f"%{text[:_LONGEST_PATTERN]}%"
 
 
 def fields(cipher: Cipher, cases: Sequence[Case]) -> Op[dict[tuple[str, str], Value]]:

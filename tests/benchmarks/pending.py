@@ -3,7 +3,8 @@
     python -m tests.benchmarks.pending [--postgres] [--open N] [--closed N]
 
 Each request has a thread of its own. It exits with 1 if any median is 50 ms or more. CPU time is
-this process's and, on Postgres, that of the server's processes too.
+this process's and, on Postgres, that of the server's processes too. The first search by
+graph or scope is slower, as it reads every open request's row.
 """
 
 import argparse
@@ -129,7 +130,9 @@ def measure(db, waiting):
         "scope, few": {"scope": {"tenant": "rare"}},
         "scope, none": {"scope": {"tenant": 42}},
     }
-    print(f"{'page':18}{'found':>6}{'fastest':>9}{'median':>8}{'CPU':>6}  (ms, {TIMES} times)")
+    print(
+        f"{'page':18}{'found':>6}{'first':>7}{'fastest':>9}{'median':>8}{'CPU':>6}  (ms, {TIMES} times)"
+    )
     for name, filters in pages.items():
         wall, cpu = [], []
         for _ in range(TIMES):
@@ -139,7 +142,7 @@ def measure(db, waiting):
             cpu.append((cpu_seconds(pids) - used) * 1000)
         median, used = statistics.median(wall), statistics.median(cpu)
         slow |= median >= TARGET_MS
-        print(f"{name:18}{len(found):6}{min(wall):9.0f}{median:8.0f}{used:6.0f}")
+        print(f"{name:18}{len(found):6}{wall[0]:7.0f}{min(wall):9.0f}{median:8.0f}{used:6.0f}")
     return slow
 
 

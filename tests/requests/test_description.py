@@ -48,8 +48,10 @@ def test_it_says_what_is_asked_of_whom_and_until_when(shop, backend):
 
 
 def test_it_leaves_out_personal_fields_and_the_keys_below_them(backend):
-    text = ask(backend, email="Zq", to={"iban": {"Wv": 7}})["description"]
-    assert text.endswith("Left out as personal or erased: 2 fields.")
+    text = ask(backend, email="Zq", to={"iban": {"Wv": 7}}, by="post")["description"]
+    assert backend.ledger.pending()[0]["description"] == text
+    assert 'action.by: "post"' in text
+    assert text.endswith("Left out as personal, or after an erasure: 2 fields.")
     assert "Zq" not in text
     assert "Wv" not in text
 

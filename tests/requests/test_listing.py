@@ -66,7 +66,13 @@ def test_graph_and_scope_match_exactly(shop, backend):
     assert threads(shop.ledger, scope={"tenant": "42", "region": "eu"}) == ["5"]
     for other in ({"tenant": "%"}, {"tenant": 1}, {"tenant": 4, "region": "us"}, {"band": "halt"}):
         assert threads(shop.ledger, scope=other) == []
-    assert threads(shop.ledger, graph="graph-1") == ["1", "3"]
+    first, second = shop.ledger.pending(graph="graph-1")
+    assert shop.ledger.pending(graph="graph-1", limit=1) == [first]
+    assert threads(shop.ledger, graph="graph-1", after=request_id(first)) == ["3"]
+    shop.ledger.cancel(request_id(second), actor="clerk", reason="Twice.")
+    graph.name = "graph-1"
+    shop.ask(graph, config=thread("new", tenant=1, region="eu"))
+    assert threads(shop.ledger, graph="graph-1") == ["1", "new"]
     assert threads(shop.ledger, graph="graph_1") == threads(shop.ledger, "0", graph="graph-1") == []
 
 

@@ -10,6 +10,7 @@ from opentelemetry.sdk.metrics.export import AggregationTemporality, InMemoryMet
 
 from langgraph_evidence import ReceiptRefused, sign
 from tests.support.backend import payloads, thread
+from tests.support.shop import DENYING, request_id
 
 
 class Order(TypedDict):
@@ -77,6 +78,22 @@ def test_metrics_count_what_the_record_says_and_hold_no_content(backend, keys, r
     with pytest.raises(Exception, match="run setup"):
         backend.invoke(graph, {"amount": 5}, thread("broken"))
     assert collect(reader)["evidence.write.failures"][("EvidenceError",)] >= 1
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
+def test_metrics_count_requests_that_end_unsigned(shop, reader, let_pass):
+    shop.change_policy(DENYING)
+    graph = shop.refund_graph()
+    cancelled, _ = (shop.ask(graph, config=thread(name)) for name in "ab")
+    collect(reader)
+    shop.ledger.cancel(request_id(cancelled), actor="clerk", reason="Twice.")
+    let_pass(hours=2)
+    for name in "ab":
+        shop.backend.invoke(graph, None, thread(name))
+    assert collect(reader)["evidence.verdicts"] == {
+        ("halt", "cancelled"): 1,
+        ("halt", "expired"): 1,
+    }
 
 
 ABSENT = "import sys; sys.modules['opentelemetry'] = None"
