@@ -1,6 +1,6 @@
-"""How quickly `Ledger.pending` returns a page of 50, with 10,000 requests open.
+"""How quickly `Ledger.pending` returns a page, with 10,000 requests open.
 
-    python -m tests.benchmarks.pending [--postgres] [--open N] [--closed N]
+    python -m tests.benchmarks.pending [--postgres] [--open N] [--closed N] [--page N]
 
 Each request has a thread of its own. It exits with 1 if any median is 50 ms or more. CPU time is
 this process's and, on Postgres, that of the server's processes too. The first search by
@@ -27,7 +27,7 @@ from tests.support import postgres
 from tests.support.backend import Backend
 from tests.support.keys import Keys
 
-TARGET_MS, TIMES, PAGE, RARE = 50, 15, 50, 1000
+TARGET_MS, TIMES, RARE = 50, 15, 1000
 RULES = """
 [[rules]]
 name = "refund"
@@ -111,7 +111,7 @@ def cpu_seconds(pids):
     return time.process_time() + sum(others) / 1e9
 
 
-def measure(db, waiting):
+def measure(db, waiting, size):
     ledger, slow, pids = Ledger.open(db), False, []
     middle = ledger.decisions(status="waiting", limit=waiting // 2)[-1]["request"]
     if "://" in db:
@@ -130,14 +130,12 @@ def measure(db, waiting):
         "scope, few": {"scope": {"tenant": "rare"}},
         "scope, none": {"scope": {"tenant": 42}},
     }
-    print(
-        f"{'page':18}{'found':>6}{'first':>7}{'fastest':>9}{'median':>8}{'CPU':>6}  (ms, {TIMES} times)"
-    )
+    print(f"{'page':18} found  first  fastest  median   CPU  (ms, {TIMES} times)")
     for name, filters in pages.items():
         wall, cpu = [], []
         for _ in range(TIMES):
             used, start = cpu_seconds(pids), time.perf_counter()
-            found = ledger.pending(limit=PAGE, **filters)
+            found = ledger.pending(limit=size, **filters)
             wall.append((time.perf_counter() - start) * 1000)
             cpu.append((cpu_seconds(pids) - used) * 1000)
         median, used = statistics.median(wall), statistics.median(cpu)
@@ -151,6 +149,7 @@ def main():
     parser.add_argument("--postgres", action="store_true", help="use a throwaway cluster")
     parser.add_argument("--open", type=int, default=10_000)
     parser.add_argument("--closed", type=int, default=10_000)
+    parser.add_argument("--page", type=int, default=50)
     options = parser.parse_args()
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -158,7 +157,7 @@ def main():
         fill(db, Policy.from_text(Keys(home).policy_text(RULES)), options.closed, options.open)
         if options.postgres:
             postgres.execute(db, "VACUUM ANALYZE")  # As autovacuum would have by now.
-        return int(measure(db, options.open))
+        return int(measure(db, options.open, options.page))
 
 
 if __name__ == "__main__":
