@@ -7,7 +7,6 @@ is read from the rows, so every worker comes to the same answer.
 from __future__ import annotations
 
 from collections import defaultdict
-from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from langgraph_evidence.approval import guard
@@ -37,8 +36,10 @@ _IN_DOUBT = (
 
 class Due(NamedTuple):
     case: Case
-    why: Literal["decided", "expired", "rule_changed", "in_doubt", "cut_short"]
-    """`cut_short`: the gate has answered, and its run did not get to a pause or to its end."""
+    why: Literal["decided", "expired", "rule_changed", "in_doubt", "cut_short", "left"]
+    """`cut_short`: the gate has answered, and its run did not get to a pause or to its end.
+    `left`: it was withdrawn, and its thread has steps left that nobody is asked about. That is for
+    a person, because whoever edited or erased the thread may not have finished."""
     not_before: str = ""
     """When to try again, if going on with it has failed more than once."""
 
@@ -54,6 +55,7 @@ def candidates(
     if thorough:
         found += yield from requests.with_receipts()
         found += yield from requests.cut_short(since=since)
+        found += [] if since else (yield from requests.withdrawn_last())
         found += (yield from requests.under_another(policy.digest, since)) if policy else []
     threads = defaultdict(list)
     for entry in dict.fromkeys(found):
@@ -66,6 +68,7 @@ def in_thread(log: Log, policy: Policy | None, thread: str) -> Op[list[Due] | No
     if (yield from lease.is_held(thread)):
         return None
     entries = yield from requests.with_status(OPEN, thread)
+    entries = entries or (yield from requests.withdrawn_last(thread))
     entries += yield from requests.cut_short(thread)
     found = []
     for case in (yield from requests.cases(thread, [entry.id for entry in entries])):
@@ -87,11 +90,26 @@ def _due(log: Log, policy: Policy | None, case: Case) -> Op[Due | None]:
         changed = policy and (yield from _rule_changed(log, policy, case))
         return Due(case, "rule_changed") if changed else None
     latest = yield from log.tables(case.opened.thread).latest()
+    if case.status == "withdrawn":
+        return Due(case, "left") if (yield from _was_left(case, latest)) else None
     if not (latest and (yield from inbox.cut_short(case))):
         return None
     at_gate = latest == case.checkpoints[""] and case.ended != "finished"
     in_doubt = at_gate and case.passes and not (case.returned or case.stopped)
     return Due(case, "in_doubt" if in_doubt else "cut_short")
+
+
+def _was_left(case: Case, latest: str) -> Op[bool]:
+    rows, withdrawn = (yield from gate_rows.since(case.opened.thread, case.opened.seq)), False
+    for row in rows:
+        withdrawn |= row.kind == "withdrawn"
+        if isinstance(row, kinds.Checkpoint) and row.checkpoint == latest and not row.next:
+            return False
+        # The run that asked can end after the edit that withdrew its request.
+        paused = isinstance(row, kinds.End) and row.ended == "paused"
+        if paused and withdrawn and row.run != case.opened.run:
+            return False
+    return withdrawn and rows[-1].time <= later(timestamp(), -QUIET)
 
 
 def _rule_changed(log: Log, policy: Policy, case: Case) -> Op[bool]:
@@ -146,40 +164,14 @@ def attention(log: Log, policy: Policy | None) -> Op[list[dict[str, Json]]]:
             raise
         except EvidenceError as error:  # One damaged thread must not hide the others.
             found.append((entries[0].time, entries[0].id, thread, "failing", str(error)))
-    for entry in (yield from requests.withdrawn_last()):
-        with suppress(EvidenceError):  # It is closed, so its damage is for `verify` to report.
-            if why := (yield from _left_behind(log, (yield from requests.case_of(entry)))):
-                found.append((entry.time, entry.id, entry.thread_id, "stranded", _LEFT.format(why)))
     names = ("request", "thread", "why", "message")
     return [dict(zip(names, item[1:], strict=True)) for item in sorted(found)]
 
 
-def _left_behind(log: Log, case: Case) -> Op[str | None]:
-    """Why the request was withdrawn, if its thread has steps left and nobody is asked about them.
-
-    No worker runs such a thread: whoever edited or erased it may not have finished.
-    """
-    thread, closed = case.opened.thread, case.closed
-    if closed is None or (yield from lease.is_held(thread)):
-        return None
-    if (yield from requests.with_status(OPEN, thread)):
-        return None
-    rows = yield from gate_rows.since(thread, case.opened.seq)
-    if rows[-1].time > later(timestamp(), -QUIET):
-        return None
-    latest = yield from log.tables(thread).latest()
-    for row in rows:
-        if isinstance(row, kinds.Checkpoint) and row.checkpoint == latest and not row.next:
-            return None
-        # The run that asked can end after the edit that withdrew its request.
-        went_on = row.kind == "end" and row.seq > closed.seq and row.run != case.opened.run
-        if went_on and row.fields.get("ended") == "paused":
-            return None
-    return str(closed.fields.get("why"))
-
-
 def _trouble(log: Log, due: Due) -> Op[tuple[str, str] | None]:
     case, last = due.case, None
+    if isinstance(case.closed, kinds.Withdrawn) and due.why == "left":
+        return "stranded", _LEFT.format(case.closed.why)
     for row in _reports(case, "stranded" if is_stranded(case) else "failing")[-1:]:
         last = row.code, str((yield from inbox.text_of(log.cipher, row, row.message)))
     if due.why == "in_doubt":

@@ -95,13 +95,13 @@ def cut_short(thread: str | None = None, since: str = "") -> Op[list[Entry]]:
     return _oldest_first(("used",), condition, thread, since)
 
 
-def withdrawn_last() -> Op[list[Entry]]:
+def withdrawn_last(thread: str | None = None) -> Op[list[Entry]]:
     """The withdrawn requests after which their thread has not asked, finished or been deleted."""
     since = """SELECT 1 FROM evidence_rows INDEXED BY evidence_rows_kind
         WHERE thread_id = evidence_requests.thread_id AND seq > evidence_requests.seq
         AND kind IN ('request', 'deleted', 'end') AND (kind <> 'end' OR body LIKE ?)"""
     condition = f"band = 'halt' AND NOT EXISTS ({since})"
-    return _oldest_first(("withdrawn",), condition, None, '%"ended":"finished"%')
+    return _oldest_first(("withdrawn",), condition, thread, '%"ended":"finished"%')
 
 
 def _oldest_first(

@@ -74,6 +74,7 @@ class Threads:
         return found and [
             each
             for each in found
+            if each.why != "left"
             if each.why != "rule_changed" or _rule_of(each.case) not in self._replaced
         ]
 

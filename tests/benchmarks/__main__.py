@@ -2,7 +2,7 @@
 
 import argparse
 
-from tests.benchmarks import alone, beside, large, scale, where
+from tests.benchmarks import alone, beside, large, scale, where, worker
 
 PARTS = {
     "sqlite": beside.sqlite,
@@ -15,6 +15,9 @@ PARTS = {
     "scale": scale.scale,
     "large": large.memory,
     "writers": large.writers,
+    "wake": worker.wake,
+    "idle": worker.idle,
+    "drain": worker.drain,
     "profile": where.profile,
 }
 
@@ -25,6 +28,7 @@ parser.add_argument("--rows", type=int, default=1_000_000, help="for scale")
 parser.add_argument("--long", type=int, default=200_000, help="rows in a thread, for large")
 parser.add_argument("--only", default="", help="for large: the cases with this in their name")
 parser.add_argument("--threads", type=int, default=50_000, help="for memory")
+parser.add_argument("--requests", type=int, default=5000, help="for drain; 2 and 20 times for idle")
 options = parser.parse_args()
 if unknown := set(options.parts) - PARTS.keys():
     parser.error(f"no such part: {', '.join(sorted(unknown))}")
