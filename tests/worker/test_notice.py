@@ -197,6 +197,21 @@ def test_trouble_is_told_without_the_errors_text(shop, inbox):
 
 
 @one
+def test_a_running_worker_tells_of_trouble_that_changes_no_status(shop, inbox, monkeypatch):
+    monkeypatch.setattr(lookout, "SWEEP_SECONDS", 0.05)
+    payload = shop.ask(graph := shop.refund_graph())
+    worker = Worker(graph, notify={"*": [inbox]}, options_for=lambda payload: 1 / 0)
+    stop = keep_running(shop, worker)
+    try:
+        eventually(lambda: inbox)
+        shop.ledger.submit(shop.sign(payload))
+        eventually(lambda: len(inbox) == 3)
+    finally:
+        stop()
+    assert inbox.take() == ["attention", "decided", "waiting"]
+
+
+@one
 def test_an_action_in_doubt_is_told_although_the_worker_asks_again_at_once(shop, inbox, let_pass):
     payload = shop.ask(graph := shop.refund_graph(fail_once()))
     worker = Worker(graph, notify={"finance": [inbox]})

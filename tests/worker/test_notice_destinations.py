@@ -7,6 +7,7 @@ import email.policy
 import json
 import logging
 import socket
+import sys
 import threading
 import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -21,6 +22,7 @@ from langgraph_evidence.worker import Webhook, Worker
 from langgraph_evidence.worker.notice import load, message, notices, senders, settings
 from tests.support import exports
 from tests.support.backend import TIMEOUT
+from tests.support.waiting import eventually
 
 SECRET = "whsec_" + base64.b64encode(b"a secret of thirty-two bytes....").decode()
 CONSOLE = "https://approvals.example.com"
@@ -121,6 +123,10 @@ def test_only_what_a_server_accepted_is_recorded(
             patch.setattr(notices, "POLL_SECONDS", 0.02)
         assert work(desk, *both) == []
     assert caplog.text.count("did not reach") == 2
+    eventually(lambda: web.got and mail.got)
+    if status == "hang":  # The interpreter would not exit while a pool's thread waited.
+        stacks = ["".join(traceback.format_stack(top)) for top in sys._current_frames().values()]
+        assert {"concurrent" in stack for stack in stacks if "smtplib" in stack} == {False}
     assert "hunter2" not in caplog.text
     web.status, mail.status = 200, "250 OK"
     assert sorted(work(desk, *both)) == ["mailto", "webhook"]

@@ -23,7 +23,7 @@ from langgraph_evidence.store.ops import Op, T
 SWEEP_SECONDS = 10.0
 """How often to look for what needs attention, and for any change that the pulse did not show."""
 _LATE_SECONDS = 60  # A request can commit after a later one, or come from a slow clock.
-_DAMAGED_SECONDS = 600
+_SELDOM_SECONDS = 600  # For what is costly or futile: all of history, or a damaged request.
 _PAGE = 50  # Gates may share the connection, so each read is short.
 logger = logging.getLogger("langgraph_evidence.worker")
 
@@ -35,19 +35,20 @@ def read(writer: Writer, op: Op[T]) -> T:
 class Lookout:
     def __init__(self, writer: Writer) -> None:
         self._writer, self._session = writer, writer.session
-        self._policy, self._swept = self._session.policy, -inf
+        self._policy, self._swept, self._swept_all = self._session.policy, -inf, -inf
         self._pulse: object = None
         self._listed: dict[Key, str] = {}
         self._listed_at = ""
         self._to_read: dict[Key, str] = {}
         """With the time from which to read each."""
 
-    def look(self, sweep: bool) -> Iterator[list[Notice]]:
+    def look(self, thorough: bool) -> Iterator[list[Notice]]:
         """The notices of what has changed, a few at a time, whether or not they have been sent."""
         if self._policy != self._session.policy:
             self._policy = self._session.policy
             self._to_read |= dict.fromkeys(self._listed, "")
-        sweep |= time.monotonic() > self._swept + SWEEP_SECONDS
+        thorough |= time.monotonic() > self._swept_all + _SELDOM_SECONDS
+        sweep = thorough or time.monotonic() > self._swept + SWEEP_SECONDS
         pulse = read(self._writer, index.pulse())
         if sweep or pulse != self._pulse:
             self._list()
@@ -58,9 +59,11 @@ class Lookout:
             for start in range(0, len(keys), _PAGE):
                 yield self._read(keys[start : start + _PAGE])
         if sweep:
-            for thread in read(self._writer, due.candidates(None, thorough=True)):
+            since = "" if thorough else later(now, -notices.NEWS_SECONDS)
+            for thread in read(self._writer, due.candidates(None, True, since)):
                 yield self._troubles(thread)
             self._swept = time.monotonic()
+            self._swept_all = self._swept if thorough else self._swept_all
 
     def _list(self) -> None:
         now = timestamp()
@@ -79,7 +82,7 @@ class Lookout:
             if len(keys) > 1:
                 return [notice for key in keys for notice in self._read([key])]
             logger.error("nobody can be told about request %s: %s", keys[0][1], describe(error))
-            found, again = [], {keys[0]: later(timestamp(), _DAMAGED_SECONDS)}
+            found, again = [], {keys[0]: later(timestamp(), _SELDOM_SECONDS)}
         for key in keys:
             del self._to_read[key]
         self._to_read |= again

@@ -137,7 +137,7 @@ class Notices:
         """An outage is logged once, and waited out."""
         with self._lock:
             try:
-                for found in self._lookout.look(sweep=once_since is not None):
+                for found in self._lookout.look(thorough=once_since is not None):
                     for outbox in self._outboxes:
                         for notice in found:
                             outbox.add(notice)

@@ -92,9 +92,11 @@ class Service:
         apprise = _extra("apprise")
         for name in _TALKATIVE:
             logging.getLogger(name).addFilter(_may_log)
+        # Otherwise Apprise sends from a pool of its own, which the interpreter waits for at exit.
+        asset = apprise.AppriseAsset(async_mode=False, service_timeout=0)
         with setting(_holding_secret, True):
             try:
-                service = apprise.Apprise.instantiate(url)
+                service = apprise.Apprise.instantiate(url, asset)
             except Exception:  # Its text may quote the URL.
                 service = None
             if service is None:
