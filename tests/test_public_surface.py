@@ -22,6 +22,7 @@ MODULES = [
     "langgraph_evidence.middleware",
     "langgraph_evidence.replay",
     "langgraph_evidence.testing",
+    "langgraph_evidence.worker",
 ]
 # Made by the library, never by users.
 RETURNED = ("Decision", "Ledger", "Policy", "Contract", "Replay")

@@ -21,6 +21,7 @@ from langgraph_evidence.checkpoint.intercept_sql import Intercepted
 from langgraph_evidence.checkpoint.recorder import Recorder, Writes, note_reader
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger import Ledger
+from langgraph_evidence.requests import due
 from langgraph_evidence.runs.plan import adrive, drive
 from langgraph_evidence.runs.writer import Writer
 from langgraph_evidence.store import metrics
@@ -55,7 +56,7 @@ class EvidenceSaver(BaseCheckpointSaver[str]):
         self._evidence = Recorder(writer, erase_on_delete)
         self._ledger_session = Session(sync_db, log, None)
         self.policy = policy
-        metrics.watch(background or sync_db)
+        metrics.watch(background or sync_db, lambda: log.read(due.attention(log, None)))
 
     @property
     def policy(self) -> Policy | None:

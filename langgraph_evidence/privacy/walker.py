@@ -18,6 +18,7 @@ from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.decode import REFERENCE, tag_of
 from langgraph_evidence.record.rows import Row
+from langgraph_evidence.requests import description
 
 BOOKKEEPING = {"v", "id", "ts", "channel_versions", "versions_seen", "updated_channels"}
 # Objects of these modules cannot be made from a text with a gap in it.
@@ -119,6 +120,8 @@ class Walker(ABC):
             return [self.pair(*item) if type(item) is list else item for item in node]
         if type(node) is list:
             return [self.walk(item, role) for item in node]
+        if type(node) is str and role == Role.DATA:
+            node = description.cover(node, self.keys, self.personal)
         if type(node) is not dict:
             return node if node is None else self.scalar(node)
         if (tag := tag_of(node)) is None:

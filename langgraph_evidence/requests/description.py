@@ -7,7 +7,8 @@ not at all, and a personal field is left out together with its path.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.request import Header, Request, pointer, walk
@@ -17,6 +18,7 @@ from langgraph_evidence.record.canonical import Json, canonical, later, timestam
 
 MAX_CHARACTERS = 2000
 _FOR_NOTES = 200
+_HEADING = re.compile(r".* \(request [0-9a-f]{8}, rule .*\)\.")
 _CUT = "Cut short: {} left out. The console and `sign` show the whole request."
 
 
@@ -58,6 +60,17 @@ def describe(case: Case, request: Request) -> str:
     if hidden:
         lines.append(f"Left out as personal, or after an erasure: {count(hidden, 'field')}.")
     return "\n".join([*lines, _CUT.format(count(cut, "line"))] if cut else lines)
+
+
+def cover(text: str, keys: Iterable[str], hide: Callable[[str], str]) -> str:
+    """If this is a description, `hide` each line under a key that has become personal since."""
+    if " (request " not in text[:MAX_CHARACTERS] or len(text) > MAX_CHARACTERS:
+        return text
+    first, *lines = text.split("\n")
+    steps = [label(("_", key))[1:] + end for key in keys for end in ".[:"]
+    if not _HEADING.fullmatch(first):
+        return text
+    return "\n".join([first, *(hide(x) if any(s in x for s in steps) else x for x in lines)])
 
 
 def _heading(header: Header) -> Sequence[str]:

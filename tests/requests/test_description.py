@@ -82,6 +82,17 @@ def test_nothing_of_an_erased_or_withheld_text_stays_in_it(backend, tmp_path, ho
     assert "quillfeather" not in left
 
 
+@pytest.mark.parametrize("notes", [0, 60])
+def test_a_short_value_goes_once_its_key_has_become_personal(shop, backend, tmp_path, notes):
+    assert "Zq" in ask(backend, card={"pin": "Zq"}, notes=[EMAIL] * notes)["description"]
+    shop.change_policy(('"iban"]', '"iban", "pin"]'))
+    assert backend.ledger.export(tmp_path / "out", redact=True).ok
+    assert not any("Zq" in f.read_text() for f in (tmp_path / "out").glob("**/*.jsonl"))
+    assert backend.ledger.erase(thread="t", personal=True, reason="Asked.")
+    assert "Zq" not in stored(backend)
+    assert "action.amount: 400" in stored(backend)
+
+
 def test_sign_shows_no_unsigned_part_of_a_payload(backend, keys):
     payload = ask(backend) | {"description": "LIE", "graph": "LIE", "scope": {"tenant": "LIE"}}
     done = run("sign", "-", "--key", keys.lead, "--reason", "Ok.", "-y", stdin=json.dumps(payload))

@@ -84,16 +84,17 @@ def test_metrics_count_what_the_record_says_and_hold_no_content(backend, keys, r
 def test_metrics_count_requests_that_end_unsigned(shop, reader, let_pass):
     shop.change_policy(DENYING)
     graph = shop.refund_graph()
-    cancelled, _ = (shop.ask(graph, config=thread(name)) for name in "ab")
+    cancelled, expiring = (shop.ask(graph, config=thread(name)) for name in "ab")
     collect(reader)
     shop.ledger.cancel(request_id(cancelled), actor="clerk", reason="Twice.")
     let_pass(hours=2)
+    found, log = collect(reader), expiring["request"]["log"]
+    stuck = {why: n for (of, why), n in found["evidence.attention"].items() if of == log}
+    assert stuck == {"expired": 1, "stranded": 1, "failing": 0, "in_doubt": 0}
+    assert found["evidence.verdicts"] == {("halt", "cancelled"): 1}
     for name in "ab":
         shop.backend.invoke(graph, None, thread(name))
-    assert collect(reader)["evidence.verdicts"] == {
-        ("halt", "cancelled"): 1,
-        ("halt", "expired"): 1,
-    }
+    assert collect(reader)["evidence.verdicts"] == {("halt", "expired"): 1}
 
 
 ABSENT = "import sys; sys.modules['opentelemetry'] = None"
