@@ -213,8 +213,8 @@ _KINDS: dict[str, Callable[[Event], str]] = {
         f"{_text(item, 'actor', ' (actor: {})')}.{_reason(item)}"
     ),
     "notified": lambda item: (
-        f"Role {item['role']} was told of {_request(item)} ({item['type']}), "
-        f"through {item['destination']}."
+        ("The destination for all roles" if item["role"] == "*" else f"Role {item['role']}")
+        + f" was told of {_request(item)} ({item['type']}), through {item['destination']}."
     ),
     "pass": lambda item: f"The gate let {_request(item)} through{_attempt(item)}.",
     "stopped": lambda item: f"The gate stopped {_request(item)}: {VERDICTS[item['verdict']]}.",

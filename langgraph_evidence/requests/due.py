@@ -158,8 +158,8 @@ def attention(log: Log, policy: Policy | None) -> Op[list[dict[str, Json]]]:
     for thread, entries in (yield from candidates(None, thorough=True)).items():
         try:
             for due in (yield from in_thread(log, policy, thread)) or ():
-                if trouble := (yield from _trouble(log, due)):
-                    found.append((due.case.opened.time, due.case.id, thread, *trouble))
+                if why := (yield from trouble(log, due)):
+                    found.append((due.case.opened.time, due.case.id, thread, *why))
         except NeedsKey:
             raise
         except EvidenceError as error:  # One damaged thread must not hide the others.
@@ -168,7 +168,7 @@ def attention(log: Log, policy: Policy | None) -> Op[list[dict[str, Json]]]:
     return [dict(zip(names, item[1:], strict=True)) for item in sorted(found)]
 
 
-def _trouble(log: Log, due: Due) -> Op[tuple[str, str] | None]:
+def trouble(log: Log, due: Due) -> Op[tuple[str, str] | None]:
     case, last = due.case, None
     if isinstance(case.closed, kinds.Withdrawn) and due.why == "left":
         return "stranded", _LEFT.format(case.closed.why)

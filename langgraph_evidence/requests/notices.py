@@ -90,7 +90,7 @@ def troubles(log: Log, policy: Policy | None, thread: str) -> Op[list[Notice]]:
     """What `attention()` lists for one thread, without the messages, which can quote errors."""
     found, now = [], timestamp()
     for each in (yield from due.in_thread(log, policy, thread)) or ():
-        why, _ = (yield from due._trouble(log, each)) or (None, None)
+        why, _ = (yield from due.trouble(log, each)) or (None, None)
         # An expiry has a notice of its own. It is trouble only if no worker takes it up.
         if why and (why != "expired" or each.case.expired(later(now, -due.UNCLAIMED))):
             found.append(_notice(each.case, _Moment("attention", now, why)))
