@@ -100,14 +100,17 @@ def _due(log: Log, policy: Policy | None, case: Case) -> Op[Due | None]:
 
 
 def _was_left(case: Case, latest: str) -> Op[bool]:
-    rows, withdrawn = (yield from gate_rows.since(case.opened.thread, case.opened.seq)), False
+    rows = yield from gate_rows.since(case.opened.thread, case.opened.seq)
+    withdrawn, newer = False, set()
     for row in rows:
         withdrawn |= row.kind == "withdrawn"
-        if isinstance(row, kinds.Checkpoint) and row.checkpoint == latest and not row.next:
+        is_latest = isinstance(row, kinds.Checkpoint) and row.checkpoint == latest
+        if is_latest and not row.fields.get("next"):
             return False
-        # The run that asked can end after the edit that withdrew its request.
-        paused = isinstance(row, kinds.End) and row.ended == "paused"
-        if paused and withdrawn and row.run != case.opened.run:
+        # A run that paused at the request itself can end after the edit that withdrew it.
+        if (is_latest and row.run != case.opened.run) or (withdrawn and row.kind == "run"):
+            newer.add(row.run)
+        if isinstance(row, kinds.End) and row.ended == "paused" and row.run in newer:
             return False
     return withdrawn and rows[-1].time <= later(timestamp(), -QUIET)
 

@@ -162,7 +162,8 @@ class _Trial:
                 for number in self.workers:
                     self._signal(number, signal.SIGUSR1)  # It prints its stacks.
                     time.sleep(0.2)
-                raise _Hang(f"no {what} in {PATIENCE} s; stopped workers: {self.stopped}")
+                held = {number: f"t{stop.thread}" for number, stop in self.stopped.items()}
+                raise _Hang(f"no {what} in {PATIENCE} s; stopped workers: {held}")
             time.sleep(0.01)
         return result
 

@@ -7,9 +7,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from langgraph.types import interrupt
 
 from langgraph_evidence import EvidenceError, Policy
-from langgraph_evidence.worker import Worker, loop
+from langgraph_evidence.runs.plan import drive
+from langgraph_evidence.worker import Worker, agenda, loop
 from tests.support import workers
 from tests.support.backend import TIMEOUT, thread
 from tests.support.keys import RULES
@@ -192,6 +194,35 @@ def test_a_thread_that_lost_its_request_is_listed_and_not_run(shop, backend, let
         shop.edit(graph, {"note": "by hand"}, as_node="confirm")
     let_pass(minutes=4)
     assert whys(shop) == []
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_thread_that_new_input_took_to_a_question_is_not_listed(shop, backend, let_pass):
+    refund = shop.refund_node(name="refund")
+
+    async def route(state):
+        return await refund(state) if state["amount"] else interrupt("How much?")
+
+    shop.ask(graph := backend.chain(State, route))
+    backend.invoke(graph, {"amount": 0})
+    let_pass(minutes=2)
+    assert (len(shop.rows("withdrawn")), whys(shop)) == (1, [])
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_running_worker_finds_a_run_that_failed_elsewhere(shop, monkeypatch):
+    monkeypatch.setattr(agenda, "SWEEP_SECONDS", 0)
+    graph = shop.refund_graph(fail_once(), idempotent=True)
+    receipt, worker = shop.sign(shop.ask(graph)), Worker(graph)
+    drive(worker._refresh())  # Its first sweep is a full one.
+    with pytest.raises(ConnectionError):
+        shop.answer(graph, receipt)
+    running = started(worker.run)
+    try:
+        eventually(lambda: shop.effects.of("confirmed"))
+    finally:
+        worker.stop()
+    running.result(TIMEOUT)
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])
