@@ -48,6 +48,7 @@ def gated(
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise GateError("@gated cannot guard a generator, whose work would outlast the call")
     signature = inspect.signature(function)
+    receiver = _receiver(function, signature)
     injected = functools.cache(lambda: _injected(function, signature))
 
     def plan(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan[Any]:
@@ -57,6 +58,7 @@ def gated(
             key: value
             for key, value in bound.arguments.items()
             if key not in injected() and not isinstance(value, _MANAGERS)
+            if not (key == receiver and _is_receiver(key, value))
         }
         if invocation:
             try:
@@ -108,7 +110,18 @@ def _injected(function: Callable[..., Any], signature: inspect.Signature) -> set
         with suppress(NameError):
             alone = SimpleNamespace(__annotations__={key: parameter.annotation})
             hints.update(get_type_hints(alone, names, include_extras=True))
+    return {key for key, hint in hints.items() if compat.is_injected(hint)}
+
+
+def _receiver(function: Callable[..., Any], signature: inspect.Signature) -> str | None:
+    """The parameter that may be a method's `self` or `cls`, which is no part of the action."""
     in_class = function.__qualname__.rpartition(".")[0].rpartition(".")[2] not in ("", "<locals>")
-    first = list(signature.parameters)[: in_class and not inspect.ismethod(function)]
-    method = {"self", "cls"}.intersection(first)
-    return method | {key for key, hint in hints.items() if compat.is_injected(hint)}
+    first = next(iter(signature.parameters), None)
+    return (
+        first if in_class and not inspect.ismethod(function) and first in ("self", "cls") else None
+    )
+
+
+def _is_receiver(name: str, value: object) -> bool:
+    """A static method can have a parameter of that name too, such as a ticket's class."""
+    return isinstance(value, type) or (name == "self" and type(value).__module__ != "builtins")

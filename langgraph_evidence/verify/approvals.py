@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import Case
@@ -126,7 +127,7 @@ class Approvals:
         self.counts["other policy"] += bool(self.trusted) and policy not in self.trusted
         self._compare_people(policy)
         if header.rule.band in ("act", "review"):  # The rule itself lets the action through.
-            self.findings += findings.outside(asked, self.yours, (), row.time)
+            self.findings += findings.outside(asked, self.yours, lambda _: [], row.time)
         if row.seq < self.order.emptied_at:
             self.counts["erased requests"] += 1
         elif not asked.whole:
@@ -186,20 +187,21 @@ class Approvals:
             if case.opened.seq > self.order.emptied_at:
                 self._rejected[case.header.name].append(asked)
 
-    def _trusts(self, receipt: kinds.Receipt, now: str) -> bool:
-        """One trusted policy must give the signer this key, and none may have revoked it."""
-        for policy in self.trusted:
+    def _trusts(self, receipt: kinds.Receipt, now: str, among: Sequence[Policy] = ()) -> str | None:
+        """The signer's key, if a trusted policy gives it to them and none has revoked it."""
+        for policy in among or self.trusted:
             with suppress(ReceiptRefused):
                 key = guard.signed(receipt).check(policy)
                 if policy.holder(key, now) == receipt.approver:
-                    return all(
-                        now < revoked.at
+                    revoked = (
+                        each.at
                         for other in self.trusted
                         for approver in other.approvers.values()
-                        for revoked in approver.revoked
-                        if revoked.key == key
+                        for each in approver.revoked
+                        if each.key == key
                     )
-        return False
+                    return key if all(now < time for time in revoked) else None
+        return None
 
     def _tally(self, row: Row, asked: Asked, as_filed: bool) -> tuple[str | None, list[str]]:
         """Without `as_filed`, a key counts for its holder now, as in the first release."""
@@ -242,20 +244,28 @@ class Approvals:
         if header.rule.band == "halt" and header.expires and last > later(header.expires, SKEW):
             self.findings.append(asked.finding("late_approval", _LATE))
         self.findings += findings.after_rejection(asked, rejected, self.order.checkpoints.values())
-        self.findings += findings.outside(asked, self.yours, self._approvals(asked, now), row.time)
+        # A pass that is dated back still came after its signatures, and after the rows before it.
+        time = max(row.time, later(last, -SKEW))
+        self.findings += findings.outside(
+            asked, self.yours, partial(self._approvals, asked, now), time
+        )
 
     def _weigh_review(self, row: kinds.Decision, asked: Asked, now: str) -> None:
         """A reviewed action has no later `pass` row, so its signatures are weighed here."""
         if (asked.case.header.rule.band, row.verdict) == ("review", "approve"):
-            approvals = self._approvals(asked, now)
+            approvals = partial(self._approvals, asked, now)
             self.findings += findings.outside(asked, self.yours, approvals, row.time, reviewed=True)
 
-    def _approvals(self, asked: Asked, now: str) -> list[kinds.Receipt]:
-        return [
-            receipt
-            for receipt in asked.case.receipts
-            if receipt.statement["verdict"] == "approve" and self._trusts(receipt, now)
-        ]
+    def _approvals(self, asked: Asked, now: str, policy: Policy) -> list[kinds.Receipt]:
+        """One for each key. A key from another of your policies gets no role from this one."""
+        found, files_of_keys = {}, [each for each in self.trusted if not each.rules]
+        for receipt in asked.case.receipts:
+            person = policy.approvers.get(receipt.approver)
+            has_keys = person and (person.keys or person.passkeys or person.revoked)
+            key = self._trusts(receipt, now, [policy, *files_of_keys] if has_keys else ())
+            if key and receipt.statement["verdict"] == "approve":
+                found[key] = receipt
+        return list(found.values())
 
     def _end(self, row: kinds.AttemptEnd, case: Case) -> None:
         end = (case.id, row.kind, row.attempt)

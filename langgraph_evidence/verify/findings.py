@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -183,7 +183,7 @@ def without_role(asked: Asked, yours: Sequence[Policy], receipt: Receipt) -> lis
 def outside(
     asked: Asked,
     yours: Sequence[Policy],
-    approvals: Collection[Receipt],
+    approvals: Callable[[Policy], list[Receipt]],
     time: str,
     reviewed: bool = False,
 ) -> list[Finding]:
@@ -196,7 +196,9 @@ def outside(
     def lets_through(rule: Match, policy: Policy) -> bool:
         if rule.band != "halt" and not (reviewed and rule.band == "review"):
             return rule.band == "act" or (rule.band == "review" and header.rule.band != "act")
-        people = {each.approver for each in approvals if _has_role(asked, each, rule, policy)}
+        people = {
+            each.approver for each in approvals(policy) if _has_role(asked, each, rule, policy)
+        }
         if len(people) < rule.quorum:
             return False
         return not rule.expires or time < later(header.created, rule.expires)

@@ -192,8 +192,7 @@ class Check:
                 requests.open(row, self.policies[row["policy"]])
             else:  # Steps 5 and 6.
                 self.check_answer(row, requests.cases[name], signed[name], now)
-                still = (r for r, by in signed[name] if trusted(self.keys, r["approver"], by, now))
-                requests.follow(row, still)
+                requests.follow(row, signed[name], now)
         self.file, self.seq, count = "", None, 0  # Step 7.
         self.check_files(thread.files())
         for rows in thread.within(self.manifest["since"], self.manifest["until"]):
@@ -288,11 +287,9 @@ class Check:
 
         def tally(as_filed: bool) -> tuple[str | None, list[str]]:
             """Without `as_filed`, a key counts for its holder now, as in the first release."""
+            by = [(approver(*each), each[0]["approver"], each[0]["statement"]) for each in signed]
             valid = [
-                (who, receipt["statement"]["verdict"])
-                for receipt, signer in signed
-                if (who := approver(receipt, signer))
-                if who == receipt["approver"] or not as_filed
+                (who, s["verdict"]) for who, to, s in by if who and (who == to or not as_filed)
             ]
             for person, verdict in valid:
                 if verdict != "approve":
@@ -583,7 +580,7 @@ class Audit:
     """What the check of a whole log gathers, besides its problems."""
 
     def __init__(self, yours: Sequence[Json], counts: Counter[str]) -> None:
-        self.given, self.counts, self.redacted = bool(yours), counts, False
+        self.yours, self.counts, self.redacted = yours, counts, False
         self.policies = [policy for policy in yours if policy["rules"]]
         self.findings: dict[tuple[str, str | None, str | None, str], None] = {}  # An ordered set.
         self.thread_of: dict[str, str] = {}  # The thread of each request so far.
@@ -597,6 +594,18 @@ class Audit:
             for people in (policy["approvers"] for policy in (logged, *self.policies))
         )
         self.counts["other people"] += bool(yours) and theirs not in yours
+
+    def approvals(self, policy: Json, receipts: Iterable[Json], now: str) -> Iterable[Json]:
+        """One for each key. A key from another of your policies gets no role from this one."""
+        found, own = {}, [policy, *(each for each in self.yours if not each["rules"])]
+        for receipt, signer in receipts:
+            entry = policy["approvers"].get(person := receipt["approver"], {})
+            has_keys = any(map(entry.get, ("keys", "passkeys", "revoked")))
+            known = trusted(self.yours, person, signer, now)
+            known = known and (not has_keys or trusted(own, person, signer, now))
+            if known and receipt["statement"]["verdict"] == "approve":
+                found[signer.key] = person, receipt
+        return found.values()
 
     def late(self, row: Json, case: "Case", now: str) -> None:
         """`row` is a pass, and `now` the latest time of any row up to it."""
@@ -613,7 +622,7 @@ class Audit:
         self.findings[code, thread, request, message] = None
 
     def notes(self) -> Iterator[str]:
-        if self.given and not self.policies:
+        if self.yours and not self.policies:
             yield "You gave keys but no rules: the rules and roles came from the log itself."
         yield from (text.format(n) for name, text in NOTES.items() if (n := self.counts[name]))
         if self.runless:
@@ -709,7 +718,7 @@ class Requests:
             yours = (policy["rules"] for policy in self.audit.policies)
             self.audit.counts["other rules"] += rule not in chain(*yours)
         if rule["band"] in ("act", "review"):  # The rule itself lets the action through.
-            self.ask_your_policies(row, case, ())
+            self.ask_your_policies(row, case, (), row["time"])
         if row["seq"] < self.order.emptied:
             self.audit.counts["erased requests"] += 1
         else:
@@ -754,8 +763,8 @@ class Requests:
             message = "a signed field that is not personal is withheld, and a rule may turn on it"
             self.find("withheld_field", case, message)
 
-    def follow(self, row: Json, receipts: Iterable[Json]) -> None:
-        """`receipts` are the request's so far whose keys you still trust at this row."""
+    def follow(self, row: Json, receipts: Sequence[Json], now: str) -> None:
+        """`receipts` are the request's so far, with their signers. `now` is the latest time yet."""
         case, kind, attempt = self.cases[row["request"]], row["kind"], row.get("attempt")
         band, kinds = case.row["header"]["rule"]["band"], case.kinds
         if kind == "receipt":
@@ -775,7 +784,7 @@ class Requests:
             if (row["verdict"], case.deciders) not in (*case.noes, case.counted[0]):
                 self.find("moved_key", case, MOVED)
             if (band, row["verdict"]) == ("review", "approve"):  # No pass weighs these receipts.
-                self.ask_your_policies(row, case, receipts)
+                self.ask_your_policies(row, case, receipts, now)
         elif kind == "reopened":
             need(case.decided, "it reopens a request that was not decided")
             need(not case.used, "it reopens a request that its gate has answered")
@@ -797,7 +806,7 @@ class Requests:
             if rejected := self.overridden(case):
                 message = f"the action was let through after a person said no to request {rejected}"
                 self.find("passed_after_rejection", case, message)
-            self.ask_your_policies(row, case, receipts)
+            self.ask_your_policies(row, case, receipts, now)
         self.check_sequence(row, case)
         kinds.update([kind, (kind, attempt)])
 
@@ -902,21 +911,24 @@ class Requests:
             if request["seq"] < step["seq"] < no.answered and step.get("run") != request.get("run")
         )
 
-    def ask_your_policies(self, row: Json, case: Case, receipts: Iterable[Json]) -> None:
+    def ask_your_policies(self, row: Json, case: Case, receipts: Sequence[Json], now: str) -> None:
         """Whether one of them would have let the action through at this row, on these receipts."""
         header, recorded = case.row["header"], terms(case.row["header"]["rule"])
         if not self.audit.policies:
             return
-        yeses = [(r["approver"], r) for r in receipts if r["statement"]["verdict"] == "approve"]
+        time = row["time"]
+        if row["kind"] == "pass":  # Whatever its date, it came after the signatures and the rows.
+            last = max([now, *(receipt["statement"]["time"] for receipt, _ in receipts)])
+            time = max(time, later(last, -SKEW))
 
         def lets_through(rule: Json, policy: Json) -> bool:
             if rule["band"] != "halt" and (rule["band"], row["kind"]) != ("review", "decision"):
                 return bool(BANDS.index(rule["band"]) <= min(BANDS.index(recorded["band"]), 1))
-            entries = policy["approvers"]
+            entries, yeses = policy["approvers"], self.audit.approvals(policy, receipts, now)
             people = {who for who, r in yeses if may_sign(entries.get(who, {}), rule, case, r)}
             enough = len(people) >= rule["quorum"]
             end = later(header["created"], rule["expires"]) if rule["expires"] else "~"
-            return bool(enough and row["time"] < end)
+            return bool(enough and time < end)
 
         for policy in self.audit.policies:
             possible = matches(policy, case)[0]

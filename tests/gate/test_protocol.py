@@ -9,7 +9,7 @@ import pytest
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, RetryPolicy
 
-from langgraph_evidence import EvidenceError, GateError, ReceiptRefused, gated_interrupt
+from langgraph_evidence import EvidenceError, GateError, ReceiptRefused, gated, gated_interrupt
 from tests.support.backend import TIMEOUT, Backend, payloads, thread
 from tests.support.keys import RULES
 from tests.support.shop import (
@@ -298,3 +298,18 @@ def test_the_sync_gate_works_in_a_sync_node_but_not_on_the_event_loop(shop):
 def test_a_gate_outside_a_graph_is_an_error():
     with pytest.raises(GateError, match="graph"):
         gated_interrupt({"amount": 20}, name="refund")
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_static_methods_first_argument_is_signed_whatever_its_name(shop):
+    class Desk:
+        @staticmethod
+        @gated
+        def pay(cls, amount):
+            shop.effects.add("paid", amount)
+
+    async def book(state):
+        Desk.pay("economy", state["amount"])
+
+    asked = shop.ask(shop.backend.chain(State, book))
+    assert asked["request"]["action"] == {"cls": "economy", "amount": 400}

@@ -785,3 +785,30 @@ def test_only_a_receipt_puts_a_file_among_the_signatures(keys):
     parts = {part: sheet.rows[-1].fields[part] for part in ("statement", "signature")}
     names = dict(sheet.ask(HUGE).note("refused", **parts).thread().files())
     assert sorted(names) == [f"{0:032}-2.json", f"{0:032}-2.json.sig"]
+
+
+KEYLESS = ('keys = ["<lead>", "<lead_spare>"]', ""), ('keys = ["<deputy>"]', "")
+
+
+@pytest.mark.parametrize(
+    ("write", "yours", "codes"),
+    [
+        (lambda s: approved(s).passes(), [[NO_LEAD], NO_ROLE], [OUTSIDE]),
+        (lambda s: approved(s).passes(), [[NO_LEAD], [""]], []),
+        (lambda s: approved(s).passes(), [KEYLESS, NO_ROLE], []),
+        (
+            lambda s: s.ask().sign(time=at(50)).decide("lead").passes(),
+            [[rule("halt", FINANCE + 'expires = "9m"')]],
+            [OUTSIDE],
+        ),
+        (
+            lambda s: s.ask().sign(time=at(12)).decide("lead").passes(),
+            [[rule("halt", FINANCE + 'expires = "9m"')]],
+            [],
+        ),
+    ],
+    ids=["a key and a role", "a file of keys", "a file of rules", "dated back", "another clock"],
+)
+def test_one_policy_must_allow_the_whole_approval(said, write, yours, codes):
+    for each in said(write, *yours)[1:]:
+        assert (each.problems, [code for code, *_ in each.findings]) == ([], codes)
