@@ -55,6 +55,7 @@ def candidates(
     if thorough:
         found += yield from requests.with_receipts()
         found += yield from requests.cut_short(since=since)
+        found += yield from requests.used_last()
         found += [] if since else (yield from requests.withdrawn_last())
         found += (yield from requests.under_another(policy.digest, since)) if policy else []
     threads = defaultdict(list)
@@ -69,7 +70,7 @@ def in_thread(log: Log, policy: Policy | None, thread: str) -> Op[list[Due] | No
         return None
     entries = yield from requests.with_status(OPEN, thread)
     entries = entries or (yield from requests.withdrawn_last(thread))
-    entries += yield from requests.cut_short(thread)
+    entries += (yield from requests.cut_short(thread)) or (yield from requests.used_last(thread))
     found = []
     for case in (yield from requests.cases(thread, [entry.id for entry in entries])):
         with requests.well_formed(case.opened):

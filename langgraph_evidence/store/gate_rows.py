@@ -56,9 +56,17 @@ def objected_and_unsettled(thread: str) -> Op[list[str]]:
 
 
 def ended_well(thread: str, after: int) -> Op[bool]:
-    """Whether, since this row, a run has got to a pause or its end, or the thread began anew."""
-    query = f"SELECT 1 FROM {read.BY_KIND} AND seq > ? AND {WENT_ON} LIMIT 1"
-    return bool((yield from ask(query, thread, after)))
+    """Whether this row's run or a later one got to a pause or its end, or the thread began anew."""
+    for row in (
+        yield from read.select(thread, f"seq > ? AND {WENT_ON} ORDER BY seq LIMIT 20", after)
+    ):
+        if row.fields.get("ended") != "paused":
+            return True
+        # The run that asked can write its last row late, when another has long taken over.
+        begun = "kind IN ('run', 'pass', 'stopped') AND seq >= ? AND body LIKE ? LIMIT 1"
+        if (yield from read.select(thread, begun, after, f'%"run":"{row.run}"%')):
+            return True
+    return False
 
 
 def since(thread: str, after: int) -> Op[list[Row]]:

@@ -95,6 +95,20 @@ def cut_short(thread: str | None = None, since: str = "") -> Op[list[Entry]]:
     return _oldest_first(("used",), condition, thread, since)
 
 
+def used_last(thread: str | None = None) -> Op[list[Entry]]:
+    """A thread's newest request, if people's answer to it was taken.
+
+    With no thread, of those whose lease nobody has given back. A late row of an earlier run can
+    hide such a request from `cut_short`.
+    """
+    newer = "SELECT 1 FROM evidence_requests n WHERE n.thread_id = evidence_requests.thread_id"
+    condition = f"band = 'halt' AND NOT EXISTS ({newer} AND n.seq > evidence_requests.seq)"
+    if thread is None:
+        leased = "SELECT thread_id FROM evidence_threads WHERE lease IS NOT NULL"
+        condition += f" AND thread_id IN ({leased})"
+    return _oldest_first(("used",), condition, thread)
+
+
 def withdrawn_last(thread: str | None = None) -> Op[list[Entry]]:
     """The withdrawn requests after which their thread has not asked, finished or been deleted."""
     since = """SELECT 1 FROM evidence_rows INDEXED BY evidence_rows_kind

@@ -133,7 +133,7 @@ def _decide(db, policy, home, key, numbers):
 
 
 def _work(db, policy, home):
-    logging.basicConfig()
+    logging.getLogger("langgraph_evidence").setLevel("ERROR")  # Each collision is a warning.
     with _shop(db, policy, home) as graph, running(Worker(graph)):
         while not (home / "stop").exists():
             time.sleep(0.1)

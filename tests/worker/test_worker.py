@@ -15,7 +15,16 @@ from langgraph_evidence.worker import Worker, agenda, loop
 from tests.support import workers
 from tests.support.backend import TIMEOUT, thread
 from tests.support.keys import RULES
-from tests.support.shop import DENYING, EXPIRING, LOOSER, State, fail_once, history, request_id
+from tests.support.shop import (
+    DENYING,
+    EXPIRING,
+    LOOSER,
+    State,
+    append,
+    fail_once,
+    history,
+    request_id,
+)
 from tests.support.waiting import eventually, started
 
 both = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
@@ -223,6 +232,16 @@ def test_a_running_worker_finds_a_run_that_failed_elsewhere(shop, monkeypatch):
     finally:
         worker.stop()
     running.result(TIMEOUT)
+
+
+@both
+def test_a_late_last_row_of_the_run_that_asked_hides_no_dead_run(shop, backend, policy_file):
+    graph = shop.refund_graph(idempotent=True)
+    receipt = shop.sign(shop.ask(graph))
+    workers.die_after_paying(workers.address(shop, policy_file), receipt, idempotent=True)
+    append(shop, None, "end", run=shop.rows("run")[0].run, ended="paused")
+    assert whys(shop) == [("t", "in_doubt")]
+    assert work(shop, graph)["t"]["status"] == "paid"
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])
