@@ -86,6 +86,12 @@ class Match(BaseModel, frozen=True, extra="forbid"):
         in_time = not timed or (self.expires or math.inf) <= (other.expires or math.inf)
         return self.band in ("act", "deny") or (roles and in_time and self.quorum >= other.quorum)
 
+    def holding(self, today: Match) -> Match:
+        """This earlier rule as it may stand in for today's: with no escalation that today's lacks."""
+        return (
+            self if self.covers(today, timed=False) else self.model_copy(update={"escalate": None})
+        )
+
     def _text(self) -> str:
         return canonical(self.model_dump(mode="json"))
 

@@ -136,6 +136,7 @@ def rule_for(ask: Ask, policy: Policy, replaced: Iterable[Facts], others: Iterab
     held.sort(key=doubt)
     rule = policy.match(ask.name, ask.sections["action"])
     for earlier in (facts.case.header.rule for facts in held):
+        earlier = earlier.holding(rule)
         stricter = earlier.covers(rule, timed=False) and not rule.covers(earlier, timed=False)
         if earlier.band == "halt" and stricter:
             rule = earlier
@@ -164,7 +165,8 @@ def rule_on(
         return Go("replay", backing) if backing else _in_doubt(facts)
     if tally.verdict in NO and ask.repeats(facts):  # Step 8.
         return Go("stop", tally)
-    if (ending := case.ending_at(ask.time)) and ask.repeats(facts):
+    # Also if the action has changed, or a rule could let through what it has become.
+    if tally.verdict not in NO and (ending := case.ending_at(ask.time)):
         return Go("stop", Tally(ending))
     if case.passes and not ask.idempotent and (spent := _spent(ask, facts, rule)):  # Step 9.
         return spent

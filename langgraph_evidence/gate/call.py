@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from langgraph.config import get_config
@@ -13,10 +14,9 @@ from langgraph.errors import GraphBubbleUp
 from langgraph_evidence import compat
 from langgraph_evidence.approval.action import to_json
 from langgraph_evidence.errors import GateError
-from langgraph_evidence.gate.owner import Shape
+from langgraph_evidence.gate import waking
 from langgraph_evidence.record import channels
 from langgraph_evidence.record.canonical import Json, canonical, sha256
-from langgraph_evidence.record.rows import embed
 from langgraph_evidence.requests.finding import Occurrence
 from langgraph_evidence.runs import callbacks, replaying
 from langgraph_evidence.runs.execution import Execution
@@ -179,12 +179,10 @@ class Call:
         return dict(self.configurable[channels.CHECKPOINT_MAP])
 
     def occurrence(self) -> Occurrence:
-        graph = self.run.root_graph
         return Occurrence(
             run=self.run.id,
             graph=self.run.graph,
-            shape=lambda: graph and embed(Shape.of(graph)._asdict()),
-            has_context=self.run.runtime.context is not None,
+            for_waking=partial(waking.notes_of, self.run),
             node=self.execution.node,
             task=self.execution.ns,
             checkpoints=self.checkpoints,

@@ -6,6 +6,7 @@ A name settles it. Unnamed graphs are told apart by their shape, which the reque
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from langgraph_evidence import compat
@@ -27,31 +28,30 @@ class Shape(NamedTuple):
     nodes: list[str]
     """A subgraph's are written as `outer|inner`."""
     tools: list[str]
-    state: str
-    """A short digest of the state's keys."""
+    functions: list[str]
+    """For each node, a short digest of its functions' names, with an agent's prompt."""
     code: str
-    """A short digest of all that, the names of the nodes' functions, and an agent's prompt."""
+    """A short digest of all that, and of the state's keys."""
 
     @classmethod
     def of(cls, graph: Any) -> Shape:
-        nodes = dict(_nodes(graph))
-        tools = {name for node in nodes.values() for name in compat.tool_names(node)}
-        keys = sorted(filter(channels.is_state_key, graph.channels))
-        code = [
-            keys,
-            sorted(tools),
-            *((name, compat.code_of(nodes[name])) for name in sorted(nodes)),
-        ]
-        digests = (sha256(ascii(part))[:12] for part in (keys, code))
-        return cls(sorted(map(storable, nodes)), sorted(map(storable, tools)), *digests)
+        nodes = dict(sorted(_nodes(graph), key=itemgetter(0)))
+        tools = sorted({storable(name) for n in nodes.values() for name in compat.tool_names(n)})
+        functions = [_digest(compat.code_of(node)) for node in nodes.values()]
+        parts = [*map(storable, nodes)], tools, functions
+        return cls(*parts, _digest([parts, sorted(filter(channels.is_state_key, graph.channels))]))
 
-    def extends(self, old: Shape) -> bool:
-        return {*self.nodes} >= {*old.nodes} and {*self.tools} >= {*old.tools}
+    def within(self, other: Shape) -> bool:
+        return {*self.nodes} <= {*other.nodes} and {*self.tools} <= {*other.tools}
 
     def resembles(self, other: Shape) -> bool:
-        if self.tools or other.tools:  # All agents have the same nodes and state.
+        if self.tools or other.tools:  # All agents have the same nodes.
             return not {*self.tools}.isdisjoint(other.tools)
-        return self.state == other.state or not {*self.nodes}.isdisjoint(other.nodes)
+        return not {*self.nodes, *self.functions}.isdisjoint([*other.nodes, *other.functions])
+
+
+def _digest(data: object) -> str:
+    return sha256(ascii(data))[:12]
 
 
 def _nodes(graph: Any) -> Iterator[tuple[str, Any]]:
@@ -85,6 +85,8 @@ def find(case: Case, candidates: Sequence[Candidate], chosen: bool = False) -> O
     name, asked = case.opened.graph, _recorded(case.opened.shape)
     named = name not in (None, UNNAMED)
     found = [each for each in candidates if name in (None, each.name)]
+    if name == UNNAMED and not found:  # The graph may have been given its name since.
+        found = [each for each in candidates if each.shape == asked]
     if asked is None:  # Release 0.1.0 recorded none.
         found = [each for each in found if named or not _missing(case, asked, each)]
     elif not named:
@@ -99,7 +101,7 @@ def find(case: Case, candidates: Sequence[Candidate], chosen: bool = False) -> O
             "thread has gone on, or give the thread new input, which withdraws the request"
         )
     if asked and not (named or chosen or able[0].shape == asked):
-        able = [each for each in able if each.shape.extends(asked)]
+        able = [each for each in able if asked.within(each.shape) or each.shape.within(asked)]
         # A graph that was asking before this request opened is no later version of the one that
         # opened it.
         for each in list(able):

@@ -8,25 +8,32 @@ from dataclasses import dataclass, field
 from functools import partial
 from inspect import isawaitable
 from typing import Any, TypeAlias
+from uuid import UUID
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Command
 
 from langgraph_evidence.approval.case import Case
+from langgraph_evidence.approval.show import listed
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.gate import owner
 from langgraph_evidence.record import channels
 from langgraph_evidence.record.canonical import ERASED, Json
+from langgraph_evidence.record.encode import storable
+from langgraph_evidence.record.rows import embed
 from langgraph_evidence.requests import delivery, due, inbox
 from langgraph_evidence.runs.plan import Plan, Wait
+from langgraph_evidence.runs.run import Run
 from langgraph_evidence.runs.writer import Writer
+from langgraph_evidence.store import read
+from langgraph_evidence.store.log import Txn
 
 OptionsFor: TypeAlias = Callable[[dict[str, Json]], Any]
 """From a request's payload to keywords for `invoke`. For async graphs it may be a coroutine."""
 _POSITION = ("checkpoint_id", "checkpoint_ns", channels.CHECKPOINT_MAP)
-# What a checkpoint's metadata says of itself, and of the run that saved it.
-_NOT_RESTORED = {"source", "step", "parents", "writes", "run_id", "actor", "reason", "app_version"}
-_LIBRARIES = ("langgraph_", "lc_", "ls_")
+_OF_ONE_RUN = {"thread_id", "run_id", "actor", "reason", "app_version", "source", "step", "writes"}
+_LIBRARIES = ("__", "checkpoint_", "langgraph_", "lc_", "ls_")
+_KEPT = (str, int, float, UUID)
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,8 @@ class Options:
     options_for: OptionsFor | None = None
 
     def for_request(self, graph: Any, writer: Writer, case: Case) -> Plan[dict[str, Any]]:
-        asked = {"configurable": (yield from _asked_with(graph, case))}
+        asked = yield from _asked_with(graph, writer, case)
+        kept = {"configurable": {k: v for k, v in asked.items() if ERASED not in f"{k}{v}"}}
         found: Mapping[str, Any] = {}
         if self.options_for:
             session = writer.session
@@ -49,12 +57,14 @@ class Options:
             found = (yield Wait(call, partial(_result_of, call))) or {}
             if not isinstance(found, Mapping):
                 raise GateError("options_for must return a dict of keywords, such as config=")
-        config = for_thread(case.opened.thread, self.shared, asked, self.own, found.get("config"))
+        config = for_thread(case.opened.thread, self.shared, kept, self.own, found.get("config"))
         keywords = {**self.keywords, **found, "config": config}
-        if case.opened.context and keywords.get("context") is None:
+        lost = [key for key in (*case.opened.unkept, *asked) if key not in config["configurable"]]
+        had = ["a context"] * (case.opened.context and keywords.get("context") is None)
+        if had := had + [f"{key!r} in its config" for key in lost]:
             message = (
-                f"the run that asked for request {case.id} had a context, and this one has none; "
-                "pass context=, or give one for each thread with options_for="
+                f"the run that asked for request {case.id} had {listed(had)}, which this one "
+                "lacks; give that for each thread with options_for="
             )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return keywords
@@ -75,21 +85,41 @@ def for_thread(thread: str, *configs: Mapping[str, Any] | None) -> Any:
     return merged | {"configurable": kept | {"thread_id": thread}}
 
 
-def _asked_with(graph: Any, case: Case) -> Plan[dict[str, Any]]:
-    """The keys of the asking run's `configurable` that its checkpoint has kept."""
+def notes_of(run: Run, txn: Txn) -> dict[str, Json]:
+    """What a request's row must have, so that its thread can be resumed as this run would."""
+    own = _lasting(run.first_row.configurable)
+    kept = {key: value for key, value in own.items() if isinstance(value, _KEPT)}
+    return {
+        "shape": run.root_graph and embed(owner.Shape.of(run.root_graph)._asdict()),
+        "context": run.runtime.context is not None or None,
+        "config": txn.value(run.serialise(kept)) if kept else None,
+        "unkept": sorted(storable(k) for k in own if own[k] is not None and k not in kept) or None,
+    }
+
+
+def _lasting(given: Mapping[Any, Any]) -> dict[str, Any]:
+    keys = (key for key in given if isinstance(key, str) and key not in _OF_ONE_RUN)
+    return {key: given[key] for key in keys if not key.startswith(_LIBRARIES)}
+
+
+def _asked_with(graph: Any, writer: Writer, case: Case) -> Plan[dict[str, Any]]:
+    """The asking run's keys, over those of the run that saved the checkpoint.
+
+    The first release recorded none, and a run that only asks again may have brought none.
+    """
     place = {"thread_id": case.opened.thread, "checkpoint_id": case.opened.checkpoints[""]}
     config: Any = {"configurable": place}
     found: dict[str, Any] = {}
     while config and (saved := (yield Wait.method(graph.checkpointer, "get_tuple", config))):
-        found = {**saved.metadata, **found}
-        # An edit has the config of whoever made it, which may name only the thread.
+        found = {key: v for key, v in _lasting(saved.metadata).items() if isinstance(v, _KEPT)}
+        # An edit has the config of whoever made it.
         config = saved.metadata.get("source") in ("update", "fork") and saved.parent_config
-    return {
-        key: value
-        for key, value in found.items()
-        if not (key in _NOT_RESTORED or key.startswith(_LIBRARIES))
-        if isinstance(value, str | int | float) and ERASED not in str(value)
-    }
+    if reference := case.opened.config:
+        loading = read.values(writer.session.cipher, case.opened.thread, reference.values())
+        stored = (yield from writer.ask(loading)).exact.typed(reference)
+        own = graph.checkpointer.serde.loads_typed(stored)
+        found |= own if isinstance(own, dict) else {}
+    return found
 
 
 def command(cases: Sequence[Case]) -> Command[Any]:

@@ -156,6 +156,8 @@ class Request(AboutRequest, kind="request"):
     graph: str | None = None
     shape: Mapping[str, Json] | None = None
     context: bool = False
+    config: Ref = None
+    unkept: Sequence[str] = ()
     marks: Mapping[str, Sequence[int]] | None = None
     classes: Mapping[str, Sequence[int]] | None = None
 

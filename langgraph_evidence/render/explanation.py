@@ -171,7 +171,7 @@ def _could_stop(explained: Json) -> Iterator[Block]:
             yield "These people could sign, under the policy at the time of the request:"
             yield Fields([_person(person) for person in people])
         if told := could_stop.get("told"):
-            yield "A destination accepted each of these messages. That does not show who read it:"
+            yield "A worker recorded these messages as accepted. That does not show who read them:"
             yield from _timeline(told)
         yield "This request was put before them. A signature covers it, not what a screen showed:"
     items = [item for name in SECTIONS for item in leaves(shown[name], name)]

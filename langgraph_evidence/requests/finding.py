@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from langgraph_evidence.approval.case import OPEN, Case, call_key
+from langgraph_evidence.approval.case import OPEN, UNSIGNED, Case, call_key
 from langgraph_evidence.approval.guard import NO, Facts
 from langgraph_evidence.approval.ruling import Ask, leaves
 from langgraph_evidence.record import kinds
@@ -27,9 +27,8 @@ class Occurrence:
 
     run: str
     graph: str | None
-    shape: Callable[[], Json]
-    """What tells the graph from others of its name."""
-    has_context: bool
+    for_waking: Callable[[Txn], Mapping[str, Json]]
+    """The fields of a request's row that say with which graph and config to resume it."""
     node: str
     task: str
     checkpoints: Mapping[str, str]
@@ -101,7 +100,9 @@ def _answered_at(case: Case) -> int:
 
 def _carries_on(case: Case) -> bool:
     """Whether a call with another action carries on from this request."""
-    return case.status in OPEN or (bool(case.stopped) and case.verdict in NO and not case.closed)
+    return case.status in OPEN or (
+        bool(case.stopped) and case.verdict in (*NO, *UNSIGNED) and not case.closed
+    )
 
 
 def lineage(txn: Txn, facts: Facts | None) -> Op[list[Facts]]:

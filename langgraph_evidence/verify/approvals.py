@@ -150,7 +150,10 @@ class Approvals:
         given = any(same_rule(rule, each) for each in rules) or (unknown and rule.band == "deny")
         # After a rejection, or an attempt of unknown outcome, a gate keeps a stricter earlier rule.
         held = any(rule.covers(r, timed=False) and not r.covers(rule, timed=False) for r in rules)
-        held = held and rule.band == "halt" and rule in self._holding_rules(asked)
+        earlier = (
+            (old, old.model_copy(update={"escalate": None})) for old in self._holding_rules(asked)
+        )
+        held = held and rule.band == "halt" and any(rule in forms for forms in earlier)
         fits = (given or held) and (rule.why is None or rule.band == "deny")
         need(fits, "the logged policy does not give this action the recorded rule")
         return unknown

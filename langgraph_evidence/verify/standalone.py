@@ -709,7 +709,8 @@ class Requests:
         possible, unknown = matches(logged, case)
         # After a rejection, or an attempt of unknown outcome, a gate keeps a stricter earlier rule.
         held = any(covers(rule, other) and not covers(other, rule) for other in possible)
-        held = held and rule["band"] == "halt" and rule in self.holding_rules(row)
+        earlier = ((old, terms(old | {"escalate": None})) for old in self.holding_rules(row))
+        held = held and rule["band"] == "halt" and any(rule in forms for forms in earlier)
         right = rule in possible or held or (unknown and rule["band"] == "deny")
         right = right and (row["header"]["rule"].get("why") is None or rule["band"] == "deny")
         need(right, "the logged policy does not give this action the recorded rule")

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from langgraph.types import Command
 
 from langgraph_evidence import EvidenceError, Ledger, NotApproved, ReceiptRefused
 from langgraph_evidence.record.canonical import later
@@ -82,6 +83,19 @@ def test_a_cancelled_action_does_not_run_whatever_follows(shop, backend, tmp_pat
     assert shop.ledger.rebuild().ok
 
 
+@pytest.mark.parametrize("verdict", ["cancelled", "expired"])
+def test_an_ending_holds_although_the_action_has_become_one_that_a_rule_allows(
+    shop, let_pass, verdict
+):
+    shop.change_policy(DENYING)
+    payload = shop.ask(graph := shop.refund_graph())
+    if verdict == "cancelled":
+        shop.ledger.cancel(request_id(payload), actor="clerk", reason="Withdrawn.")
+    let_pass(hours=2)
+    state = shop.backend.invoke(graph, Command(update={"amount": 40}))
+    assert (state["status"], shop.paid) == (verdict, [])
+
+
 def test_a_gated_function_raises_when_it_is_cancelled(shop, backend):
     pay = shop.gated_payment()
 
@@ -132,6 +146,16 @@ def test_a_receipt_that_is_dated_ahead_brings_no_escalation_forward(shop, let_pa
     let_pass(hours=0)
     assert request_id(shop.pause(graph, None)) == request_id(payload)
     assert not shop.paid
+
+
+def test_a_rejected_rule_holds_its_quorum_without_its_escalation(shop, keys, tmp_path):
+    shop.change_policy(
+        ("quorum = 2", 'quorum = 2\nescalate = { after = "8h", roles = ["support"] }')
+    )
+    shop.ledger.submit(shop.sign(shop.ask(graph := shop.refund_graph(), 20_000), verdict="reject"))
+    rule = shop.pause(graph, Command(update={"amount": 400}))["request"]["rule"]
+    assert (rule["name"], rule["quorum"], "escalate" in rule) == ("huge-refund", 2, False)
+    exported(shop, tmp_path)
 
 
 def test_a_reminder_voids_no_signature(shop, backend):

@@ -10,7 +10,7 @@ from langchain_core.tools import tool
 from langgraph.config import get_config
 from langgraph.graph import StateGraph
 from langgraph.runtime import get_runtime
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 
 import langgraph_evidence as evidence
 from langgraph_evidence import EvidenceError, GateError, ReceiptRefused, gated
@@ -55,6 +55,27 @@ def test_the_keys_outlast_an_edit(shop, backend):
     shop.edit(graph, {"note": "seen"}, as_node="__start__")
     shop.approve(graph, shop.pause(graph, None))
     assert shop.effects.of("for") == [["ada", None, None]]
+
+
+@pytest.mark.parametrize("user", ["bo", UUID(int=7)])
+def test_the_keys_are_those_of_the_run_that_asked_and_not_of_its_checkpoint(shop, backend, user):
+    async def refund(state):
+        interrupt("Sure?")
+        if await backend.gate({"amount": 400}):
+            seen.append(get_config()["configurable"]["user"])
+
+    graph, seen = backend.chain(State, refund), []
+    backend.invoke(graph, {"amount": 400}, thread(user="ada"))
+    config = thread(user=user) | {"metadata": {"user": "a label"}}
+    shop.approve(graph, shop.pause(graph, Command(resume="yes"), config))
+    assert seen == [user]
+
+
+def test_a_key_that_cannot_be_restored_is_named(shop, backend):
+    payload = shop.ask(graph := booking(shop), config=thread(user="ada-lovelace", bank=object()))
+    shop.ledger.erase(thread="t", containing="ada-lovelace", reason="Asked to.")
+    with pytest.warns(RuntimeWarning, match="'bank' in its config and 'user' in its config"):
+        shop.approve(graph, payload)
 
 
 def test_options_for_supplies_a_context_and_its_absence_warns(shop, backend):
@@ -149,6 +170,12 @@ def test_a_thread_goes_on_after_an_ordinary_deploy(shop, name):
     signed(shop, agent(shop, "find", name=name))
     assert work(shop, agent(shop, "find", "book", prompt="Be kind.", name=name)) == ["t"]
     assert shop.effects.of("paid by") == [["Be kind.", "find", "book"]]
+
+
+@pytest.mark.parametrize("now", [{}, {"name": "desk"}])
+def test_a_graph_may_lose_another_tool_or_get_a_name(shop, now):
+    signed(shop, agent(shop, "find"))
+    assert work(shop, agent(shop, *["find"] * bool(now), **now)) == ["t"]
 
 
 def test_twins_run_nothing_and_the_advice_works(shop, backend):

@@ -4,7 +4,7 @@ It imports nothing of the package. It is told what people did, and which action 
 the gate, and says what has to come of it. Where the docs leave a choice, it names what is allowed.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 
 from tests.machine.policy import Policy, Rule
@@ -219,13 +219,15 @@ class Model:
         """What the gate must do with this action. A request that it has to open has no id yet."""
         live = [request for request in self.here if not request.closed]
         same = next((r for r in live[::-1] if r.amount == amount), None)
-        unused = next((request for request in live if not request.used), None)
+        unused = next((request for request in live if request.ended or not request.used), None)
         if same is None:
             # Going back to an action that was let through retries it. If an erasure has withdrawn
             # what replaced its request, the gate no longer connects it with the one that waits.
             ran = [n for n, r in enumerate(self.here) if r.amount == amount and r.passes]
             if ran and any(r.closed == "withdrawn" for r in self.here[ran[-1] :]):
                 unused = None
+            if unused and self._has_ended(unused):
+                return self._answer(unused, unused.ended, "it has ended, whatever it has become")
             return self._open(amount, order, unused, "action_changed")
         if same.returned and self._backed(same):  # Also a review that was rejected afterwards.
             return Expected("replayed", "its result is on record", same)
@@ -234,9 +236,7 @@ class Model:
             return self._open(amount, order, unused, "action_changed")
         if same.no:
             return self._answer(same, same.no, "a person said no")
-        if same.rule.denies and self.expired(same) and not same.passes:
-            same.ended = same.ended or "expired"
-        if same.ended:
+        if self._has_ended(same):
             return self._answer(same, same.ended, "it has ended without signatures")
         if same.returned:
             return self._open(amount, order, same, "in_doubt")
@@ -251,6 +251,11 @@ class Model:
         if same.rule.band == "halt" and same.passes and not self.verdict(same):
             return self._open(amount, order, same, "not_authorized")
         return self._decide(same)
+
+    def _has_ended(self, request):
+        if request.rule.denies and self.expired(request) and not (request.passes or request.no):
+            request.ended = request.ended or "expired"
+        return bool(request.ended)
 
     def _backed(self, request):
         """Whether its signatures count under today's policy, or under the one that it opened in."""
@@ -305,6 +310,9 @@ class Model:
             holds = (earlier.no and (same or here or earlier in self.dodged)) or (
                 same and here and self._doubtful(earlier)
             )
-            if holds and earlier.rule.band == "halt" and stricter(earlier.rule, rule):
-                rule = earlier.rule
+            old_rule = earlier.rule
+            if not at_least_as_strict(old_rule, rule):  # It brings no escalation of its own.
+                old_rule = replace(old_rule, escalates=None)
+            if holds and old_rule.band == "halt" and stricter(old_rule, rule):
+                rule = old_rule
         return rule
