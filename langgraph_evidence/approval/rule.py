@@ -87,10 +87,9 @@ class Match(BaseModel, frozen=True, extra="forbid"):
         return self.band in ("act", "deny") or (roles and in_time and self.quorum >= other.quorum)
 
     def holding(self, today: Match) -> Match:
-        """This earlier rule as it may stand in for today's: with no escalation that today's lacks."""
-        return (
-            self if self.covers(today, timed=False) else self.model_copy(update={"escalate": None})
-        )
+        """This earlier rule as it may stand in for today's: with no wider escalation."""
+        covers = self.covers(today, timed=False)
+        return self if covers else self.model_copy(update={"escalate": None})
 
     def _text(self) -> str:
         return canonical(self.model_dump(mode="json"))
