@@ -36,7 +36,7 @@ from langgraph.runtime import get_runtime
 from langgraph_evidence import agated_interrupt
 
 async def book(state):
-    if await agated_interrupt(state, name="pay"):
+    if await agated_interrupt({"room": state["room"]}, name="pay"):
         if state["room"] == "haunted":
             raise ValueError("the hotel is closed")
         return {"for": [get_config()["configurable"].get("guest"), get_runtime().context]}

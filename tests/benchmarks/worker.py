@@ -32,7 +32,7 @@ WORKERS = 4
 
 def refunds(saver, pay):
     def refund(state):
-        if gated_interrupt(state):
+        if gated_interrupt({"order": state["order"], "amount": state["amount"]}):
             pay(state["order"])
 
     return StateGraph(dict).add_node(refund).add_edge(START, "refund").compile(saver)

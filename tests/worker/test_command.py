@@ -22,7 +22,7 @@ from langgraph_evidence import gated_interrupt
 from langgraph_evidence.checkpoint.sqlite import AsyncEvidenceSqliteSaver, EvidenceSqliteSaver
 
 def refund(state, runtime):
-    if gated_interrupt(state):
+    if gated_interrupt({"amount": state["amount"]}):
         Path("begun").touch()
         while Path("hold").exists():
             time.sleep(0.01)
