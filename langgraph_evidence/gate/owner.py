@@ -105,7 +105,7 @@ def find(case: Case, candidates: Sequence[Candidate], chosen: bool = False) -> O
         # A graph that was asking before this request opened is no later version of the one that
         # opened it.
         for each in list(able):
-            if (yield from gate_rows.asked_before(each.shape.code, case.opened.time)):
+            if (yield from gate_rows.asked_before("code", each.shape.code, case.opened.time)):
                 able.remove(each)
     if len(able) == 1:
         return Owner(able[0].graph)

@@ -25,12 +25,8 @@ FIRST_DELAY, LONGEST_DELAY, UNCLAIMED, QUIET = 5, 3600, 600, 60
 """In seconds. A decided request needs attention when nothing has resumed it for `UNCLAIMED`, and a
 withdrawn one when nothing has happened in its thread for `QUIET`."""
 _LEFT = (
-    "it was withdrawn ({}), and its thread has not gone on. Run the thread with no input, so that "
-    "it asks again, or give it new input, or delete it"
-)
-_IN_DOUBT = (
-    "its action was let through, and its run then {}, so it may have run. Check under the "
-    "idempotency key {}. A worker asks again, unless the gate is idempotent"
+    "{}. Its thread has not gone on, and no worker will take it: run it with no input, or give it "
+    "new input, or delete it"
 )
 
 
@@ -38,10 +34,11 @@ class Due(NamedTuple):
     case: Case
     why: Literal["decided", "expired", "rule_changed", "in_doubt", "cut_short", "left"]
     """`cut_short`: the gate has answered, and its run did not get to a pause or to its end.
-    `left`: it was withdrawn, and its thread has steps left that nobody is asked about. That is for
-    a person, because whoever edited or erased the thread may not have finished."""
+    `left`: its thread has steps left that nobody is asked about, and that no worker may take."""
     not_before: str = ""
     """When to try again, if going on with it has failed more than once."""
+    advice: tuple[str, str] | None = None
+    """For `left`, the `why` and the `message` of `attention`."""
 
 
 def candidates(
@@ -91,13 +88,55 @@ def _due(log: Log, policy: Policy | None, case: Case) -> Op[Due | None]:
         changed = policy and (yield from _rule_changed(log, policy, case))
         return Due(case, "rule_changed") if changed else None
     latest = yield from log.tables(case.opened.thread).latest()
-    if case.status == "withdrawn":
-        return Due(case, "left") if (yield from _was_left(case, latest)) else None
-    if not (latest and (yield from inbox.cut_short(case))):
+    if not latest:
+        return None
+    # Whoever edited or erased a thread may not have finished, so that is for a person.
+    if isinstance(closed := case.closed, kinds.Withdrawn):
+        left = yield from _was_left(case, latest)
+        return _left(case, "stranded", f"it was withdrawn ({closed.why})") if left else None
+    if closed:
+        return (yield from _overtaken(case, closed))
+    if not (yield from inbox.cut_short(case)) or (yield from _raised_its_verdict(log, case)):
         return None
     at_gate = latest == case.checkpoints[""] and case.ended != "finished"
     in_doubt = at_gate and case.passes and not (case.returned or case.stopped)
+    answered = case.stopped or case.passes[-1]
+    if (yield from gate_rows.touched(answered.thread, answered.seq)):
+        what = _may_have_run(case) if case.passes and not case.returned else "its run did not end"
+        edited = f"{what}. The thread was then edited, forked or erased"
+        return _left(case, "in_doubt" if in_doubt else "stranded", edited)
     return Due(case, "in_doubt" if in_doubt else "cut_short")
+
+
+def _left(case: Case, why: str, what: str) -> Due:
+    return Due(case, "left", advice=(why, _LEFT.format(what)))
+
+
+def _may_have_run(case: Case) -> str:
+    how = "failed" if case.result or case.outcome else "vanished"
+    return (
+        f"its action was let through, and its run then {how}, so it may have run. Check under the "
+        f"idempotency key {case.opened.key}"
+    )
+
+
+def _raised_its_verdict(log: Log, case: Case) -> Op[bool]:
+    """A node that lets `NotApproved` out has had its answer, and would only raise it again."""
+    if not (case.stopped and (row := case.outcome)):
+        return False
+    return str((yield from inbox.text_of(log.cipher, row, row.error))).startswith("NotApproved")
+
+
+def _overtaken(case: Case, closed: kinds.Replaced) -> Op[Due | None]:
+    """A rule has decided in its place, in a run that did not end. Waking it could act again."""
+    new = yield from requests.case(closed.thread, closed.by)
+    if not (new and new.used) or new.header.rule.band == "halt":
+        return None
+    if (yield from gate_rows.ended_well(closed.thread, closed.seq)):
+        return None
+    if new.passes and not new.returned and new.ended != "finished":
+        return _left(case, "in_doubt", f"a rule took its place; {_may_have_run(new)}")
+    return _left(case, "stranded", "a rule took its place, and the run then failed or vanished")
 
 
 def _was_left(case: Case, latest: str) -> Op[bool]:
@@ -124,7 +163,13 @@ def _rule_changed(log: Log, policy: Policy, case: Case) -> Op[bool]:
         if run.policy == policy.digest and (yield from gate_rows.ended_well(run.thread, run.seq)):
             return False
     action = (yield from today.facts(log.cipher, case)).action
-    return policy.match(case.header.name, action) != case.header.rule
+    old, new = case.header.rule, policy.match(case.header.name, action)
+    roles = {role for person in policy.approvers.values() for role in person.roles}
+    if new == old or new.covers(old, timed=False) or roles.isdisjoint(old.roles):
+        return new != old
+    # A policy that was in force before this request opened is probably out of date, as in a rolling
+    # deploy. It must not let an action through that the newer one holds.
+    return not (yield from gate_rows.asked_before("policy", policy.digest, case.opened.time))
 
 
 def report(txn: Txn, request: str, code: Code, message: str) -> Op[None]:
@@ -174,13 +219,13 @@ def attention(log: Log, policy: Policy | None) -> Op[list[dict[str, Json]]]:
 
 def trouble(log: Log, due: Due) -> Op[tuple[str, str] | None]:
     case, last = due.case, None
-    if isinstance(case.closed, kinds.Withdrawn) and due.why == "left":
-        return "stranded", _LEFT.format(case.closed.why)
+    if due.advice:
+        return due.advice
     for row in _reports(case, "stranded" if is_stranded(case) else "failing")[-1:]:
         last = row.code, str((yield from inbox.text_of(log.cipher, row, row.message)))
     if due.why == "in_doubt":
-        how = "failed" if case.result or case.outcome else "vanished"
-        return "in_doubt", _IN_DOUBT.format(how, case.opened.key) + (f". {last[1]}" if last else "")
+        said = f"{_may_have_run(case)}. A worker asks again, unless the gate is idempotent"
+        return "in_doubt", f"{said}. {last[1]}" if last else said
     if last:
         return last
     if due.why == "cut_short":

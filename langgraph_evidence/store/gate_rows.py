@@ -85,8 +85,17 @@ def runs_without_end(thread: str, after: int) -> Op[tuple[int, str]]:
     return max(begun - ended, 0), last
 
 
-def asked_before(code: str, time: str) -> Op[bool]:
-    """Whether a graph with this digest of its code is among the last to ask before then."""
+def touched(thread: str, after: int) -> Op[bool]:
+    """Whether someone has edited, forked or erased the thread since this row."""
+    by_hand = "kind = 'erased' OR body LIKE ? OR body LIKE ?"
+    query = f"SELECT 1 FROM {read.BY_KIND} AND kind IN ('checkpoint', 'erased') AND seq > ?"
+    sources = ('%"source":"update"%', '%"source":"fork"%')
+    return bool((yield from ask(f"{query} AND ({by_hand}) LIMIT 1", thread, after, *sources)))
+
+
+def asked_before(field: str, digest: str, time: str) -> Op[bool]:
+    """Whether one of the last requests before then had this digest of a `code` or a `policy`."""
     recent = "SELECT thread_id, seq FROM evidence_requests WHERE time < ? ORDER BY time DESC"
     query = f"SELECT 1 FROM ({recent} LIMIT 2000) q JOIN evidence_rows USING (thread_id, seq)"
-    return bool((yield from ask(f"{query} WHERE body LIKE ? LIMIT 1", time, f'%"code":"{code}"%')))
+    named = f'%"{field}":"{digest}"%'
+    return bool((yield from ask(f"{query} WHERE body LIKE ? LIMIT 1", time, named)))

@@ -83,16 +83,16 @@ def under_another(policy: str, since: str = "") -> Op[list[Entry]]:
 
 
 def cut_short(thread: str | None = None, since: str = "") -> Op[list[Entry]]:
-    """The requests whose gates took people's answer, in a run that has not gone on well since.
+    """The requests for people that a gate used or replaced, in a run that has not gone on well.
 
     `since` leaves out those decided earlier, which is most of the work in a large log.
     """
     about = "SELECT max(seq) FROM evidence_rows WHERE request = evidence_requests.id"
     went_on = f"""SELECT 1 FROM evidence_rows INDEXED BY evidence_rows_kind
         WHERE thread_id = evidence_requests.thread_id AND {gate_rows.WENT_ON}
-        AND seq > ({about} AND kind IN ('pass', 'stopped'))"""
+        AND seq > ({about} AND kind IN ('pass', 'stopped', 'replaced'))"""
     condition = f"band = 'halt' AND coalesce(decided, time) >= ? AND NOT EXISTS ({went_on})"
-    return _oldest_first(("used",), condition, thread, since)
+    return _oldest_first(("used", "replaced"), condition, thread, since)
 
 
 def used_last(thread: str | None = None) -> Op[list[Entry]]:

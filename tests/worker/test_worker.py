@@ -180,6 +180,52 @@ def test_a_thread_that_keeps_failing_backs_off_and_spoils_no_other(shop, let_pas
 
 
 @both
+def test_a_node_that_raises_its_rejection_is_not_run_again(shop, backend):
+    pay = shop.gated_payment()
+
+    async def refund(state):
+        await pay(state["amount"])
+
+    decided(shop, graph := backend.chain(State, refund), verdict="reject")
+    work(shop, graph)
+    before = rows(shop)
+    assert (work(shop, graph), rows(shop), whys(shop)) == ({}, before, [])
+
+
+@both
+@pytest.mark.parametrize("how", ["edited", "erased"])
+def test_a_thread_in_doubt_that_someone_has_changed_is_left_to_a_person(shop, how):
+    graph = shop.refund_graph(fail_once())
+    shop.ledger.submit(shop.sign(shop.pause(graph, {"amount": 400, "note": "Call Ada Lovelace."})))
+    work(shop, graph)
+    if how == "edited":
+        shop.edit(graph, {"amount": 40}, as_node="prepare")
+    else:
+        shop.ledger.erase(thread="t", containing="Ada Lovelace", reason="Asked to.")
+    assert (work(shop, graph), shop.paid, whys(shop)) == ({}, [400], [("t", "in_doubt")])
+
+
+@both
+def test_an_action_that_a_looser_rule_let_through_is_listed_if_it_fails(shop):
+    shop.ask(graph := shop.refund_graph(fail_once()), 80)
+    shop.change_policy(LOOSER)
+    work(shop, graph)
+    assert (work(shop, graph), shop.paid, whys(shop)) == ({}, [80], [("t", "in_doubt")])
+    shop.backend.invoke(graph, {"amount": 1})
+    assert whys(shop) == []
+
+
+@both
+def test_a_worker_with_an_earlier_policy_loosens_no_request(shop):
+    shop.change_policy(LOOSER)
+    shop.backend.invoke(graph := shop.refund_graph(), {"amount": 1}, thread("before"))
+    shop.change_policy()
+    shop.ask(graph, 80)
+    shop.change_policy(LOOSER)
+    assert (work(shop, graph), shop.paid, len(shop.ledger.pending())) == ({}, [1], 1)
+
+
+@both
 def test_a_decision_that_no_worker_takes_needs_attention(shop, let_pass):
     decided(shop, shop.refund_graph())
     assert whys(shop) == []
