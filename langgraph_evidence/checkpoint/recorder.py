@@ -27,6 +27,7 @@ from langgraph_evidence.runs import altered, callbacks, redact, state_rows
 from langgraph_evidence.runs.continuity import Continuity
 from langgraph_evidence.runs.plan import Plan, Wait, setting
 from langgraph_evidence.runs.run import Run
+from langgraph_evidence.runs.stops import StandDown
 from langgraph_evidence.runs.writer import Writer, as_work
 from langgraph_evidence.store import collector, erase, read, requests
 from langgraph_evidence.store.log import Txn
@@ -96,6 +97,11 @@ class Recorder:
             reading.writer, reading.continuity = self.writer, found
         saved: CheckpointTuple | None = yield Wait.of(get)
         if saved is None:
+            if new and new.given.for_gates and not new.given.edits:
+                # LangGraph would start the graph with no input.
+                raise StandDown(
+                    "withdrawn", "the thread was deleted, so there is nothing to resume"
+                )
             return None
         if run:
             run.loaded.note(saved, is_root=run is new)

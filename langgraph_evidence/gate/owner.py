@@ -28,26 +28,26 @@ class Shape(NamedTuple):
     nodes: list[str]
     """A subgraph's are written as `outer|inner`."""
     tools: list[str]
-    functions: list[str]
-    """For each node, a short digest of its functions' names, with an agent's prompt."""
+    state: str
+    """A short digest of the state's keys."""
     code: str
-    """A short digest of all that, and of the state's keys."""
+    """A short digest of all that, the names of the nodes' functions, and an agent's prompt."""
 
     @classmethod
     def of(cls, graph: Any) -> Shape:
         nodes = dict(sorted(_nodes(graph), key=itemgetter(0)))
         tools = sorted({storable(name) for n in nodes.values() for name in compat.tool_names(n)})
-        functions = [_digest(compat.code_of(node)) for node in nodes.values()]
-        parts = [*map(storable, nodes)], tools, functions
-        return cls(*parts, _digest([parts, sorted(filter(channels.is_state_key, graph.channels))]))
+        state = _digest(sorted(filter(channels.is_state_key, graph.channels)))
+        parts = [*map(storable, nodes)], tools, state
+        return cls(*parts, _digest([parts, *map(compat.code_of, nodes.values())]))
 
     def within(self, other: Shape) -> bool:
         return {*self.nodes} <= {*other.nodes} and {*self.tools} <= {*other.tools}
 
     def resembles(self, other: Shape) -> bool:
-        if self.tools or other.tools:  # All agents have the same nodes.
+        if self.tools or other.tools:  # All agents have the same nodes and state.
             return not {*self.tools}.isdisjoint(other.tools)
-        return not {*self.nodes, *self.functions}.isdisjoint([*other.nodes, *other.functions])
+        return self.state == other.state or not {*self.nodes}.isdisjoint(other.nodes)
 
 
 def _digest(data: object) -> str:
@@ -99,6 +99,7 @@ def find(case: Case, candidates: Sequence[Candidate], chosen: bool = False) -> O
         return Owner(
             stranded=f"its graph no longer has the {gone}. Add that under its old name until the "
             "thread has gone on, or give the thread new input, which withdraws the request"
+            + ("" if named else ". If it is another graph's, give each graph a name")
         )
     if asked and not (named or chosen or able[0].shape == asked):
         able = [each for each in able if asked.within(each.shape) or each.shape.within(asked)]

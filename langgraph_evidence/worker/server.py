@@ -115,7 +115,7 @@ class Server:
             )
         except ConflictError:
             raise ReceiptRefused("busy", "the server has another run in this thread") from None
-        if isinstance(result, dict) and (error := result.get("__error__")):
+        if isinstance(result, dict) and (error := result.get(channels.ERROR)):
             code, _, message = str(error.get("message")).partition(": ")
             for refusal in OTHERS_TURN:
                 if (error.get("error"), code) == ("StandDown", refusal):

@@ -1,13 +1,14 @@
 """The gate's contract. Every test of `shop` ends with a log that verifies.
 
-The scenarios (`test_scenarios_*.py`) run in each of the three durability modes on two savers, which
-between them cover both databases, sync and async: in the default mode on one such pair, and in the
-other modes on the other. `--all-modes` runs every mode on all four. Other tests run on one pair.
+The scenarios (`test_scenarios_*.py`) run once on each of the four savers, and between them in all
+three durability modes. `--all-modes` runs every mode on all four. Other tests run on one pair.
 """
 
 import pytest
 
 from tests.support.workers import Workers
+
+MODES = {"sqlite": "exit", "async-sqlite": "async", "postgres": "async", "async-postgres": "sync"}
 
 
 def pytest_generate_tests(metafunc):
@@ -21,7 +22,7 @@ def pytest_collection_modifyitems(config, items):
         if chooses_savers or not item.path.name.startswith("test_scenarios"):
             return False
         given = item.callspec.params
-        return (given["kind"] in ("sqlite", "async-postgres")) == (given["durability"] == "async")
+        return MODES[given["kind"]] != given["durability"]
 
     if not config.getoption("--all-modes"):
         items[:] = [item for item in items if not is_extra(item)]

@@ -277,6 +277,7 @@ def test_every_kind_of_row_has_words(shop, backend, keys, make_policy):
     log = shop.ledger.log("t")
     text = "\n".join(item["text"] for item in log)
     elsewhere = {"model", "tool", "result", "adopted", "pruned", "erased"}
+    elsewhere |= {"cancelled", "notified"}
     assert {item["kind"] for item in log} == set(words.KINDS) - elsewhere
     assert not re.search(r"damaged|not loaded|\$ref|None|superstep", text)
     for words_ in ("edited by night-shift", '"Goodwill."', "unsigned answer", "the line dropped"):

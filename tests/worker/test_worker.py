@@ -11,6 +11,7 @@ from langgraph.types import interrupt
 
 from langgraph_evidence import EvidenceError, Policy
 from langgraph_evidence.runs.plan import drive
+from langgraph_evidence.runs.run import Run
 from langgraph_evidence.worker import Worker, agenda, loop
 from tests.support import workers
 from tests.support.backend import TIMEOUT, thread
@@ -25,6 +26,7 @@ from tests.support.shop import (
     history,
     request_id,
 )
+from tests.support.trimming import remove
 from tests.support.waiting import eventually, started
 
 both = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
@@ -223,6 +225,18 @@ def test_a_worker_with_an_earlier_policy_loosens_no_request(shop):
     shop.ask(graph, 80)
     shop.change_policy(LOOSER)
     assert (work(shop, graph), shop.paid, len(shop.ledger.pending())) == ({}, [1], 1)
+
+
+@both
+def test_a_thread_that_vanishes_as_it_is_woken_is_not_started_empty(shop, backend, monkeypatch):
+    def begin(run, usual=Run.begin):
+        yield from usual(run)
+        remove(backend, "t")
+
+    decided(shop, graph := shop.refund_graph())
+    monkeypatch.setattr(Run, "begin", begin)
+    assert (work(shop, graph), backend.sql("SELECT 1 FROM checkpoints")) == ({}, [])
+    assert shop.ledger.rebuild().ok
 
 
 @both
