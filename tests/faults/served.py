@@ -106,7 +106,9 @@ def left_alone(clerk, names, counts):
                 break
     lists = {item["request"]["thread"]: "pending" for item in ledger.pending()}
     with mock.patch.object(due, "QUIET", 0):
-        lists |= {item["thread"]: item["why"] for item in ledger.attention()}
+        for item in ledger.attention():
+            for_a_person = "no worker will take it" in item["message"]
+            lists[item["thread"]] = "stranded" if for_a_person else item["why"]
     for name in names:
         state = clerk.backend.get_state(clerk.graph, thread(name))
         if name in lists:
