@@ -105,6 +105,8 @@ class Case:
                 return False
             case "pass":
                 return rule.band != "halt" or len(self.receipts) >= rule.quorum
+            case "decision" | "reopened":
+                return not self.cancelled
             case "cancelled":
                 return self.can_be_cancelled
             case "stopped":

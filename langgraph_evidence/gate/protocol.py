@@ -114,7 +114,7 @@ class _Gate:
             return refusal
         ask, lineage = self.ask, (yield from finding.lineage(txn, facts))
         self.tried = next((f.case for f in lineage if f.case.passes and ask.may_repeat(f)), None)
-        bypassed = yield from finding.bypassed(txn, self.here)
+        bypassed = yield from finding.bypassed(txn, self.here, None if facts else ask.name)
         rule = ruling.rule_for(ask, self.policy, lineage, [*objections, *bypassed])  # Step 3.
         if rule.band == "halt" and not call.can_pause:
             return GateError(

@@ -133,13 +133,24 @@ def outranking(
     return [facts for facts in others if case.outranked_by(facts.case, call, left)]
 
 
-def bypassed(txn: Txn, here: Occurrence) -> Op[list[Facts]]:
-    """The requests at this gate, since the last input, whose no the node never got."""
+def bypassed(txn: Txn, here: Occurrence, name: str | None) -> Op[list[Facts]]:
+    """The requests at this gate, since the last input, whose no the node never got.
+
+    An edit can move a call to another place, as by a new id or another position among `Send`s. So
+    a call that has no request yet gives its `name`, and is held by any no that nothing took up.
+    """
     ids = yield from gate_rows.objected_and_unsettled(txn.thread)
     cases = yield from requests.cases(txn.thread, ids)
     # A fork withdraws a request only when its checkpoint is saved, which can be after this gate.
-    cases = [case for case in cases if case.closed or case.checkpoints[""] != here.checkpoints[""]]
-    if cases := [case for case in cases if case.opened.place == here.place]:
+    left = {c.id for c in cases if c.closed or c.checkpoints[""] != here.checkpoints[""]}
+
+    def holds(case: Case) -> bool:
+        if case.opened.place == here.place:
+            return case.id in left
+        untaken = case.status in ("decided", "withdrawn") and (case.loose or case.id in left)
+        return untaken and case.header.name == name
+
+    if cases := list(filter(holds, cases)):
         turn = (yield from gate_rows.last_input(txn.thread, cases[0].opened.seq)) or 0
         cases = [case for case in cases if case.opened.seq > turn]
     return (yield from today.facts_of(txn.cipher, cases))

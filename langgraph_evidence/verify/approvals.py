@@ -26,6 +26,7 @@ from langgraph_evidence.verify.report import Finding, need
 
 _NEVER = "~"  # It sorts after every time.
 _OF_SIGNING = ("receipt", "decision", "reopened")
+_LATE_RESULT = "its result was recorded after its step had finished"
 _MOVED = "it counts a key for someone who got that key after it had signed"
 _LATE = "its pass is dated in time, but a signature or an earlier row is dated after it expired"
 _REPEATED = (
@@ -320,6 +321,8 @@ class Approvals:
                 need(decided, "no decision stands behind this stop")
             case kinds.Result():
                 need(None in (row.returned, row.error), "the action both returned and failed")
+                if (row.attempt, case.ended) == (case.attempt, "finished"):
+                    self.findings.append(asked.finding("late_result", _LATE_RESULT))
             case kinds.Withdrawn() if case.used:
                 by_erasure = any(digest in self.values.erased for digest in case.fields)
                 waits = by_erasure and case.status == "review"

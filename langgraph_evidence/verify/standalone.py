@@ -799,6 +799,11 @@ class Requests:
             case.cancelled = True
         elif kind in ("result", "outcome") and kinds["pass", attempt]:
             need(not kinds[kind, attempt], f"the attempt has another {kind} already")
+            if kind == "result" and kinds["finished", attempt] and attempt == kinds["pass"]:
+                self.find(
+                    "late_result", case, "its result was recorded after its step had finished"
+                )
+            kinds["finished", attempt] += kind == "outcome" and row.get("ended") == "finished"
         elif kind in ("result", "outcome"):  # A task whose action was rejected also ends.
             was_rejected = (kind, attempt) == ("outcome", 1) and kinds["stopped"] and band != "deny"
             need(was_rejected, f"no pass stands behind this {kind}")

@@ -355,6 +355,9 @@ ROWS = {
     "result": [
         F("append with no pass", waiting, PROBLEM, PROBLEM,
           lambda f: f.note("result", attempt=1, returned=f.value("Paid."))),
+        F("append a failure to a bare gate's finished step", yes_then_no, FINDING, FINDING,
+          lambda f: f.note("result", request=f.row("pass")["request"], attempt=1,
+                           error=f.value("Declined."))),
         F("append a success to a pass in doubt", bare_in_doubt, NEW, NEW,
           lambda f: f.note("result", attempt=1, returned=f.value("Paid."))),
         F("append a second for one attempt", paid, PROBLEM, PROBLEM,
