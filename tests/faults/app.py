@@ -132,7 +132,9 @@ class Clerk:
     # Upkeep. Each is true if it was done.
 
     def edit(self, name):
-        if found := self._notes(name):
+        # On any saver, LangGraph drops the input if a thread is edited before its first step.
+        state = self.backend.get_state(self.graph, thread(name))
+        if found := state.values.get("notes") and state.metadata["source"] != "input":
             self.backend.update_state(self.graph, thread(name), {"edits": 1})
         return bool(found)
 
