@@ -52,9 +52,19 @@ def create(path: str | os.PathLike[str], text: str) -> None:
 
 def load_graph(name: str) -> Any:
     """Import `MODULE:GRAPH` or `FILE.py:GRAPH`. If that is a function, return its result."""
+    return _load(name, "graph", call=True)
+
+
+def load_function(name: str) -> Any:
+    return _load(name, "function", call=False)
+
+
+def _load(name: str, what: str, call: bool) -> Any:
     module, _, attribute = name.rpartition(":")
     if not (module and attribute):
-        raise EvidenceError(f"{name!r} names no graph; write MODULE:GRAPH, such as app:graph")
+        raise EvidenceError(
+            f"{name!r} names no {what}; write MODULE:{what.upper()}, such as app:{what}"
+        )
     sys.path.insert(0, os.getcwd())
     if module.endswith(".py"):
         folder, module = os.path.split(os.path.abspath(os.path.expanduser(module[:-3])))
@@ -62,6 +72,6 @@ def load_graph(name: str) -> Any:
     try:
         with redirect_stdout(sys.stderr):  # What the application prints is not our result.
             found = attrgetter(attribute)(import_module(module))
-            return found() if inspect.isfunction(found) else found
+            return found() if call and inspect.isfunction(found) else found
     except (Exception, SystemExit) as error:
         raise EvidenceError(f"cannot load {name}: {type(error).__name__}: {error}") from error

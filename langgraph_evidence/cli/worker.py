@@ -5,11 +5,9 @@ from __future__ import annotations
 import inspect
 import logging
 import os
-import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -50,7 +48,7 @@ def worker(
     sources = {name: files.load_graph(name) for name in graphs or ()}
     settings = {
         "policy_file": policy and os.path.expanduser(policy),
-        "options_for": options_for and _function(options_for),
+        "options_for": options_for and files.load_function(options_for),
         "notify": notice.load(notify),
         "console_url": console_url,
         "concurrency": concurrency,
@@ -108,16 +106,6 @@ async def _open(stack: AsyncExitStack, name: str, source: Any) -> list[Any]:
     if not (graphs and all(hasattr(graph, "checkpointer") for graph in graphs)):
         raise EvidenceError(f"{name} gives a {type(source).__name__}, and not a compiled graph")
     return graphs
-
-
-def _function(name: str) -> Any:
-    """Loading the graphs has put their folders on the path."""
-    module, _, attribute = name.rpartition(":")
-    try:
-        stem = Path(module).stem if module.endswith(".py") else module
-        return pkgutil.resolve_name(f"{stem}:{attribute}")
-    except Exception as error:
-        raise EvidenceError(f"cannot load {name}: {type(error).__name__}: {error}") from error
 
 
 class _Printer(logging.Handler):

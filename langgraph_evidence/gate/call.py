@@ -26,10 +26,13 @@ from langgraph_evidence.runs.stops import CannotPause, Stop
 from langgraph_evidence.runs.writer import Writer
 
 
-def writer_of(saver: object) -> Writer:
+def find_writer(saver: object) -> Writer | None:
     """An evidence saver is known by its attribute, because the Agent Server wraps savers."""
-    writer: Writer | None = getattr(getattr(saver, "_evidence", None), "writer", None)
-    if writer is None:
+    return getattr(getattr(saver, "_evidence", None), "writer", None)
+
+
+def writer_of(saver: object) -> Writer:
+    if (writer := find_writer(saver)) is None:
         raise GateError(
             "a gate needs an evidence saver; compile the graph with "
             "checkpointer=EvidenceSqliteSaver(..., policy=...) or one of its three siblings"

@@ -18,6 +18,10 @@ from langgraph_evidence.store import gate_rows
 from langgraph_evidence.store.ops import Op
 
 UNNAMED = "LangGraph"
+GONE = (
+    "its graph no longer has the {}. Add that under its old name until the thread has gone on, or "
+    "give the thread new input, which withdraws the request"
+)
 _BY_HAND = (
     "Give each graph a name. To go on with this thread, call invoke(None, config) on the graph "
     "that asked"
@@ -95,12 +99,8 @@ def find(case: Case, candidates: Sequence[Candidate], chosen: bool = False) -> O
     if not found:
         return Owner()
     if not (able := [each for each in found if not _missing(case, asked, each)]):
-        gone = _missing(case, asked, found[0])
-        return Owner(
-            stranded=f"its graph no longer has the {gone}. Add that under its old name until the "
-            "thread has gone on, or give the thread new input, which withdraws the request"
-            + ("" if named else ". If it is another graph's, give each graph a name")
-        )
+        hint = "" if named else ". If it is another graph's, give each graph a name"
+        return Owner(stranded=GONE.format(_missing(case, asked, found[0])) + hint)
     if asked and not (named or chosen or able[0].shape == asked):
         able = [each for each in able if asked.within(each.shape) or each.shape.within(asked)]
         # A graph that was asking before this request opened is no later version of the one that

@@ -34,8 +34,8 @@ def resume(
 ) -> Any:
     """File a receipt, find its thread, and go on. Returns what `invoke` returns.
 
-    Raises `ReceiptRefused` if the receipt does not count. The run gets the `configurable` keys that
-    the asking run's checkpoint kept, then `config` and `options`, then `options_for(payload)`.
+    Raises `ReceiptRefused` if the receipt does not count. The run gets the `configurable` keys of
+    the run that asked, then `config` and `options`, then `options_for(payload)`.
     """
     return drive(_resume(graph, receipt, Options(None, config, options, options_for)))
 

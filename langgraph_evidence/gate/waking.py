@@ -24,14 +24,15 @@ from langgraph_evidence.record.rows import embed
 from langgraph_evidence.requests import delivery, due, inbox
 from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.run import Run
-from langgraph_evidence.runs.writer import Writer
+from langgraph_evidence.runs.writer import Work, Writer
 from langgraph_evidence.store import read
 from langgraph_evidence.store.log import Txn
 
 OptionsFor: TypeAlias = Callable[[dict[str, Json]], Any]
 """From a request's payload to keywords for `invoke`. For async graphs it may be a coroutine."""
 _POSITION = ("checkpoint_id", "checkpoint_ns", channels.CHECKPOINT_MAP)
-_OF_ONE_RUN = {"thread_id", "run_id", "actor", "reason", "app_version", "source", "step", "writes"}
+_OF_ONE_RUN = {"thread_id", "run_id", "actor", "reason", "app_version"}
+_OF_A_CHECKPOINT = ("source", "step", "writes")
 _LIBRARIES = ("__", "checkpoint_", "langgraph_", "lc_", "ls_")
 _KEPT = (str, int, float, UUID)
 
@@ -87,7 +88,7 @@ def for_thread(thread: str, *configs: Mapping[str, Any] | None) -> Any:
 
 def notes_of(run: Run, txn: Txn) -> dict[str, Json]:
     """What a request's row must have, so that its thread can be resumed as this run would."""
-    own = _lasting(run.first_row.configurable)
+    own = lasting(run.first_row.configurable)
     kept = {key: value for key, value in own.items() if isinstance(value, _KEPT)}
     return {
         "shape": run.root_graph and embed(owner.Shape.of(run.root_graph)._asdict()),
@@ -97,8 +98,9 @@ def notes_of(run: Run, txn: Txn) -> dict[str, Json]:
     }
 
 
-def _lasting(given: Mapping[Any, Any]) -> dict[str, Any]:
-    keys = (key for key in given if isinstance(key, str) and key not in _OF_ONE_RUN)
+def lasting(given: Mapping[Any, Any], *left_out: str) -> dict[str, Any]:
+    """The application's own keys, which a later run of the thread should have too."""
+    keys = (key for key in given if isinstance(key, str) and key not in (*_OF_ONE_RUN, *left_out))
     return {key: given[key] for key in keys if not key.startswith(_LIBRARIES)}
 
 
@@ -111,7 +113,8 @@ def _asked_with(graph: Any, writer: Writer, case: Case) -> Plan[dict[str, Any]]:
     config: Any = {"configurable": place}
     found: dict[str, Any] = {}
     while config and (saved := (yield Wait.method(graph.checkpointer, "get_tuple", config))):
-        found = {key: v for key, v in _lasting(saved.metadata).items() if isinstance(v, _KEPT)}
+        own = lasting(saved.metadata, *_OF_A_CHECKPOINT)
+        found = {key: value for key, value in own.items() if isinstance(value, _KEPT)}
         # An edit has the config of whoever made it.
         config = saved.metadata.get("source") in ("update", "fork") and saved.parent_config
     if reference := case.opened.config:
@@ -141,7 +144,13 @@ def owner_of(writer: Writer, case: Case, candidates: Sequence[owner.Candidate]) 
         ran = saved.checkpoint["versions_seen"] if saved else ()
         if not all(node in found.graph.nodes or channels.is_internal(node) for node in ran):
             return None
-    if found.stranded and not due.is_stranded(case):
-        strand = partial(due.report, request=case.id, code="stranded", message=found.stranded)
-        yield from writer.write(case.opened.thread, strand)
+    if found.stranded:
+        yield from strand(writer.write, case, found.stranded)
     return found.graph
+
+
+def strand(write: Callable[[str, Work[None]], Plan[None]], case: Case, why: str) -> Plan[None]:
+    """Record, once, why no graph may go on with this request."""
+    if not due.is_stranded(case):
+        report = partial(due.report, request=case.id, code="stranded", message=why)
+        yield from write(case.opened.thread, report)

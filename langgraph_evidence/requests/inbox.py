@@ -217,11 +217,8 @@ def _named(receipt: Receipt) -> Op[Case]:
 
 def try_receipt(cipher: Cipher, policy: Policy | None, value: object) -> Op[None]:
     case = yield from _named(receipt := Receipt.parse(value))
-    facts, policy = (
-        (yield from today.facts(cipher, case)),
-        (yield from today.policy_for(case, policy)),
-    )
-    guard.admit(receipt, facts, policy, facts.now)
+    facts = yield from today.facts(cipher, case)
+    guard.admit(receipt, facts, (yield from today.policy_for(case, policy)), facts.now)
 
 
 def submit(txn: Txn, value: object) -> Op[dict[str, Json] | ReceiptRefused]:

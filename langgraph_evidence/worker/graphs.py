@@ -8,7 +8,7 @@ from typing import Any
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.gate import waking
-from langgraph_evidence.gate.call import writer_of
+from langgraph_evidence.gate.call import find_writer, writer_of
 from langgraph_evidence.gate.owner import Candidate
 from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.writer import Writer
@@ -19,8 +19,7 @@ from langgraph_evidence.worker.threads import NOT_RESUMED
 
 def writer_in(graph: object) -> Writer | None:
     """That of the graph's evidence saver, which need not have a policy yet."""
-    recorder = getattr(getattr(graph, "checkpointer", None), "_evidence", None)
-    return getattr(recorder, "writer", None)
+    return find_writer(getattr(graph, "checkpointer", None))
 
 
 def is_async(graph: object) -> bool:

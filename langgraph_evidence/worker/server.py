@@ -19,10 +19,9 @@ from langgraph_sdk.errors import (
 
 from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
-from langgraph_evidence.gate import waking
+from langgraph_evidence.gate import owner, waking
 from langgraph_evidence.ledger import Ledger
 from langgraph_evidence.record import channels
-from langgraph_evidence.requests import due
 from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.redact import describe
 from langgraph_evidence.runs.writer import Writer
@@ -30,13 +29,7 @@ from langgraph_evidence.worker.threads import NOT_RESUMED, OTHERS_TURN
 
 TOKEN = "LANGGRAPH_EVIDENCE_SERVER_TOKEN"
 """Holds a bearer token, for a server with its own `auth`. The SDK finds an API key by itself."""
-# What the server adds to a run's `configurable`, and what belongs to one run alone.
-_PREFIXES = ("langgraph_", "__", "checkpoint_")
-_OF_ONE_RUN = {"run_id", "thread_id", "graph_id", "assistant_id", "actor", "reason", "app_version"}
-_NO_NODE = (
-    "its graph no longer has the node {!r}. Add that under its old name until the thread has gone "
-    "on, or give the thread new input, which withdraws the request"
-)
+_ADDED_BY_THE_SERVER = ("graph_id", "assistant_id")
 
 
 class Server:
@@ -78,10 +71,7 @@ class Server:
         drawn = yield _blocking(self._client.assistants.get_graph, asked["assistant_id"])
         node = channels.nodes_in(case.task)[0]
         if case.status in OPEN and node not in {each["id"] for each in drawn["nodes"]}:
-            if not due.is_stranded(case):
-                message = _NO_NODE.format(node)
-                strand = partial(due.report, request=case.id, code="stranded", message=message)
-                yield from self.writer.commit(thread, strand)
+            yield from waking.strand(self.writer.commit, case, owner.GONE.format(f"node {node!r}"))
             return NOT_RESUMED
         return (yield _blocking(self._run, cases, asked))
 
@@ -129,13 +119,10 @@ def _options_of(run: Mapping[str, Any]) -> dict[str, Any]:
     config = run.get("config") or {}
     configurable = config.get("configurable") or {}
     kept = {key: config[key] for key in ("recursion_limit", "tags") if key in config}
+    own = waking.lasting(run.get("context") or {}, *_ADDED_BY_THE_SERVER)
     if configurable.get("__context_provided__"):
-        return {"config": kept, "context": _lasting(run["context"])}
-    return {"config": kept | {"configurable": _lasting(run.get("context") or {})}}
-
-
-def _lasting(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in values.items() if not (k in _OF_ONE_RUN or k.startswith(_PREFIXES))}
+        return {"config": kept, "context": own}
+    return {"config": kept | {"configurable": own}}
 
 
 def _blocking(function: Callable[..., Any], *args: Any, **options: Any) -> Wait:

@@ -71,6 +71,16 @@ def test_the_keys_are_those_of_the_run_that_asked_and_not_of_its_checkpoint(shop
     assert seen == [user]
 
 
+def test_a_key_that_has_the_name_of_a_checkpoints_own_is_restored(shop, backend):
+    async def refund(state):
+        if await backend.gate({"amount": 400}):
+            seen.append([get_config()["configurable"].get(key) for key in ("source", "step")])
+
+    graph, seen = backend.chain(State, refund), []
+    shop.approve(graph, shop.ask(graph, config=thread(source="web")))
+    assert seen == [["web", None]]
+
+
 def test_a_key_that_cannot_be_restored_is_named(shop, backend):
     payload = shop.ask(graph := booking(shop), config=thread(user="ada-lovelace", bank=object()))
     shop.ledger.erase(thread="t", containing="ada-lovelace", reason="Asked to.")
