@@ -227,7 +227,7 @@ def _grow(node: Json) -> Json:
 
 def pointer(path: Path) -> str:
     """RFC 6901."""
-    return "".join("/" + str(key).replace("~", "~0").replace("/", "~1") for key in path)
+    return "".join(["/" + str(key).replace("~", "~0").replace("/", "~1") for key in path])
 
 
 def dotted(path: Path) -> str:

@@ -9,7 +9,7 @@ import json
 import re
 from base64 import b64decode
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import orjson
@@ -66,9 +66,16 @@ class Reader:
 
     def __init__(self, bodies: Mapping[str, str], erased: Mapping[str, str | None]) -> None:
         self.bodies, self.erased = bodies, erased
-        self._open = lru_cache(_MEMO)(self._parse)
-        self._whole = lru_cache(_MEMO)(lambda digest: self.read(self._open(digest)))
         self._weight = 0
+
+    # Made when first needed: a list has a reader for each of its requests.
+    @cached_property
+    def _open(self) -> Any:
+        return lru_cache(_MEMO)(self._parse)
+
+    @cached_property
+    def _whole(self) -> Any:
+        return lru_cache(_MEMO)(lambda digest: self.read(self._open(digest)))
 
     def forget(self) -> None:
         """Free the memory of what has been read."""

@@ -6,11 +6,16 @@ index derived from the rows, and `evidence_threads` holds what writers share: a 
 
 from __future__ import annotations
 
+from langgraph_evidence.approval.case import ANSWERABLE
 from langgraph_evidence.record.canonical import FORMAT, NEWEST_FORMAT, new_id
 from langgraph_evidence.record.rows import NewerFormat
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.backends import BACKENDS
 from langgraph_evidence.store.ops import COMMIT, Op, Sql, ask
+
+IS_ANSWERABLE = f"status IN {ANSWERABLE}"
+"""A query can use the index of open requests only if it has these very words. A log that release
+0.1.0 began lacks that index, so no query may name it."""
 
 # A backend fills in `id` (text that sorts by its bytes), `clustered` (stores the table in the order
 # of its key) and `searched` (more columns for the indexes that a search walks).
@@ -68,6 +73,8 @@ CREATE INDEX evidence_requests_id ON evidence_requests (id);
 CREATE INDEX evidence_requests_time ON evidence_requests (time, id, thread_id{searched});
 CREATE INDEX evidence_requests_thread ON evidence_requests (thread_id, time, id{searched});
 CREATE INDEX evidence_requests_status ON evidence_requests (status, thread_id);
+CREATE INDEX evidence_requests_open ON evidence_requests
+    (status, time, seq, id, thread_id, expires, rule) WHERE {answerable};
 CREATE INDEX evidence_requests_place ON evidence_requests (thread_id, checkpoint, place, task);
 CREATE INDEX evidence_requests_name ON evidence_requests (thread_id, name, seq);
 CREATE INDEX evidence_requests_action ON evidence_requests (thread_id, fingerprint, seq)
@@ -84,7 +91,8 @@ _REFUSED = {
 def statements(backend_name: str) -> list[str]:
     """The DDL of the evidence tables, down to the row that gives a new log its id."""
     backend = BACKENDS[backend_name]
-    tables = [statement.strip() for statement in _TABLES.format_map(backend.ddl).split(";")]
+    text = _TABLES.format(answerable=IS_ANSWERABLE, **backend.ddl)
+    tables = [statement.strip() for statement in text.split(";")]
     meta = f"INSERT INTO evidence_meta (format, log) VALUES ({FORMAT}, '{new_id()}')"
     return [*tables, *backend.guards(_REFUSED), meta]
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from langgraph_evidence.approval.case import ANSWERABLE, Case
+from langgraph_evidence.approval.case import Case
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read
 from langgraph_evidence.store.cipher import Cipher
-from langgraph_evidence.store.ops import Op, ask, column, marks
+from langgraph_evidence.store.ops import Op, ask, marks
+from langgraph_evidence.store.schema import IS_ANSWERABLE
 
 BATCH, MAX_FIELDS = 100, 300
 """So many requests with so many fields each stay within what one statement can take."""
@@ -34,8 +35,8 @@ class Search(NamedTuple):
     """Only these rules, each with the latest time at which a request can have been made."""
 
     def where(self, after: Place | None) -> tuple[str, list[Any]]:
-        parts = [f"status IN {marks(ANSWERABLE)} AND (expires IS NULL OR expires > ?)"]
-        params: list[Any] = [*ANSWERABLE, self.now]
+        parts = [f"{IS_ANSWERABLE} AND (expires IS NULL OR expires > ?)"]
+        params: list[Any] = [self.now]
         if self.thread is not None:
             parts.append("thread_id = ?")
             params.append(self.thread)
@@ -50,15 +51,11 @@ class Search(NamedTuple):
 
 
 def oldest(search: Search, after: Place | None, limit: int | None) -> Op[list[Place]]:
+    """In order or, with no limit, all of them in any order."""
     source, params = search.where(after)
-    page = "ORDER BY time || '', seq, id" + ("" if limit is None else f" LIMIT {limit:d}")
+    page = "" if limit is None else f"ORDER BY time || '', seq, id LIMIT {limit:d}"
     found = yield from ask(f"SELECT time, seq, id, thread_id {source} {page}", *params)
-    return [Place(*item) for item in found]
-
-
-def ids(search: Search, after: Place | None) -> Op[list[str]]:
-    source, params = search.where(after)
-    return column(f"SELECT id {source}", *params)
+    return list(map(Place._make, found))
 
 
 def opening_rows(ids: Sequence[str]) -> Op[list[tuple[Place, str | None]]]:

@@ -48,11 +48,11 @@ def test_it_says_what_is_asked_of_whom_and_until_when(shop, backend):
 
 
 def test_it_leaves_out_personal_fields_and_the_keys_below_them(backend):
-    text = ask(backend, email="Zq", to={"iban": {"Wv": 7}}, by="post")["description"]
+    text = ask(backend, email="Z~", to={"iban": {"Wv": 7}}, by="post")["description"]
     assert backend.ledger.pending()[0]["description"] == text
     assert 'action.by: "post"' in text
     assert text.endswith("Left out as personal, or after an erasure: 2 fields.")
-    assert "Zq" not in text
+    assert "Z~" not in text
     assert "Wv" not in text
 
 
@@ -84,12 +84,13 @@ def test_nothing_of_an_erased_or_withheld_text_stays_in_it(backend, tmp_path, ho
 
 @pytest.mark.parametrize("notes", [0, 60])
 def test_a_short_value_goes_once_its_key_has_become_personal(shop, backend, tmp_path, notes):
-    assert "Zq" in ask(backend, card={"pin": "Zq"}, notes=[EMAIL] * notes)["description"]
+    """The value is no base64, or a public key could hold it by chance."""
+    assert "Z~" in ask(backend, card={"pin": "Z~"}, notes=[EMAIL] * notes)["description"]
     shop.change_policy(('"iban"]', '"iban", "pin"]'))
     assert backend.ledger.export(tmp_path / "out", redact=True).ok
-    assert not any("Zq" in f.read_text() for f in (tmp_path / "out").glob("**/*.jsonl"))
+    assert not any("Z~" in f.read_text() for f in (tmp_path / "out").glob("**/*.jsonl"))
     assert backend.ledger.erase(thread="t", personal=True, reason="Asked.")
-    assert "Zq" not in stored(backend)
+    assert "Z~" not in stored(backend)
     assert "action.amount: 400" in stored(backend)
 
 
