@@ -114,7 +114,7 @@ class _Gate:
             return refusal
         ask, lineage = self.ask, (yield from finding.lineage(txn, facts))
         self.tried = next((f.case for f in lineage if f.case.passes and ask.may_repeat(f)), None)
-        bypassed = yield from finding.bypassed(txn, self.here, None if facts else ask.name)
+        bypassed = yield from finding.bypassed(txn, self.here, ask, lineage)
         rule = ruling.rule_for(ask, self.policy, lineage, [*objections, *bypassed])  # Step 3.
         if rule.band == "halt" and not call.can_pause:
             return GateError(
@@ -178,7 +178,8 @@ class _Gate:
             case.status in OPEN and case.id not in self.notes.opened and not run.loaded.questions
         )
         if waited and run.given.bare_answer is not None:
-            answer = compat.take_bare_answer(self.call.configurable)
+            if (answer := run.given.take_misdirected()) is None:
+                answer = compat.take_bare_answer(self.call.configurable)
             if answer is not None and (why := (yield from inbox.file(self.txn, answer)).refusal):
                 inbox.refuse(self.txn, case, why, run=run.id)
                 self.notes.refusals[case.id] = why
@@ -192,7 +193,7 @@ class _Gate:
         if notes.askers is None:
             # Add this run's own asker, whom the rows omit if another run has begun a new turn.
             own = self.run.first_row.asker
-            notes.askers = [*(yield from askers.current(txn)), *filter(None, [own])]
+            notes.askers = [*(yield from askers.current(txn, self.run.id)), *filter(None, [own])]
         facts = yield from open_request(txn, self.here, self.ask, notes.askers, rule, lineage, why)
         notes.opened.add(id := facts.case.id)
         self.call.execution.met.add(id)

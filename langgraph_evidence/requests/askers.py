@@ -19,12 +19,14 @@ from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
 
-def current(txn: Txn) -> Op[list[str]]:
+def current(txn: Txn, run: str | None = None) -> Op[list[str]]:
     """Who has asked in this turn. The last request names them so far, so no older row is read."""
     thread, found = txn.thread, list[str]()
     last = yield from txn.query(read.newest(thread, "request", 1))
     floor = last[0].seq if last else 0
-    if (first := (yield from gate_rows.last_input(thread, floor))) is None:
+    if last and last[0].run != run and (yield from gate_rows.from_unsaved_input(last[0])):
+        floor = 0  # That request names only those of a turn which never began.
+    if (first := (yield from gate_rows.last_input(thread, floor, running=run))) is None:
         first = floor
         for case in (yield from requests.cases(thread, [row.request or "" for row in last])):
             found += yield from of_request(txn, (yield from today.facts(txn.cipher, case)))

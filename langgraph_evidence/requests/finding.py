@@ -133,27 +133,33 @@ def outranking(
     return [facts for facts in others if case.outranked_by(facts.case, call, left)]
 
 
-def bypassed(txn: Txn, here: Occurrence, name: str | None) -> Op[list[Facts]]:
-    """The requests at this gate, since the last input, whose no the node never got.
+def bypassed(txn: Txn, here: Occurrence, ask: Ask, lineage: list[Facts]) -> Op[list[Facts]]:
+    """This turn's requests of the same name whose no an edit or a fork has kept from their node.
 
-    An edit can move a call to another place, as by a new id or another position among `Send`s. So
-    a call that has no request yet gives its `name`, and is held by any no that nothing took up.
+    An edit can move a call anywhere, as by a new id or another position among `Send`s. So such a no
+    holds every call, except one that had asked for just this action before the no was given.
     """
-    ids = yield from gate_rows.objected_and_unsettled(txn.thread)
-    cases = yield from requests.cases(txn.thread, ids)
-    # A fork withdraws a request only when its checkpoint is saved, which can be after this gate.
-    left = {c.id for c in cases if c.closed or c.checkpoints[""] != here.checkpoints[""]}
+    thread = txn.thread
+    cases = yield from requests.cases(thread, (yield from gate_rows.objected_and_unsettled(thread)))
+    asked = min((f.case.opened.seq for f in lineage if ask.repeats(f)), default=read.END)
+    cases = [
+        case
+        for case in cases
+        if case.header.name == ask.name and any(row.seq < asked for row in case.receipts[:1])
+        if case.closed or not (case.stopped and case.id in here.met)
+    ]
+    if not cases:
+        return []
+    first = cases[0].opened.seq
+    turn = (yield from gate_rows.last_input(thread, first, running=here.run)) or 0
+    edit = yield from gate_rows.last_edit(thread, first)
 
-    def holds(case: Case) -> bool:
-        if case.opened.place == here.place:
-            return case.id in left
-        untaken = case.status in ("decided", "withdrawn") and (case.loose or case.id in left)
-        return untaken and case.header.name == name
+    def kept_from_its_node(case: Case) -> bool:
+        # A fork is on record only when its checkpoint is saved, which can be after this gate.
+        left = not case.stopped and case.checkpoints[""] != here.checkpoints[""]
+        return case.opened.seq > turn and (bool(case.closed) or left or edit > case.opened.seq)
 
-    if cases := list(filter(holds, cases)):
-        turn = (yield from gate_rows.last_input(txn.thread, cases[0].opened.seq)) or 0
-        cases = [case for case in cases if case.opened.seq > turn]
-    return (yield from today.facts_of(txn.cipher, cases))
+    return (yield from today.facts_of(txn.cipher, list(filter(kept_from_its_node, cases))))
 
 
 def earlier(txn: Txn, ask: Ask, fingerprint: str) -> Op[tuple[Facts | None, list[Facts]]]:

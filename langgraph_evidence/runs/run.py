@@ -232,7 +232,7 @@ class Run:
             last_row(txn, ended, describe(error) if error else None)
 
         try:
-            self.given.restore_receipt()
+            self.given.restore_command()
             yield from self.write(work, repeatable=True)
         except _ThreadErased:  # Leave out the backlog, which may repeat what was erased.
             yield from self.writer.write(self.thread, as_work(last_row))

@@ -12,7 +12,7 @@ from langgraph.types import Command
 from langgraph_evidence import compat
 from langgraph_evidence.approval.request import is_payload
 from langgraph_evidence.record import channels
-from langgraph_evidence.requests.delivery import Answers, has_receipts, is_for_gate
+from langgraph_evidence.requests.delivery import WAKE, Answers, is_for_gate
 
 
 class Given:
@@ -29,21 +29,33 @@ class Given:
         for_gate = list(map(is_for_gate, self.answers.values()))
         self.for_gates = any(for_gate)
         self.unsigned = self.resume is not None and not all(for_gate)
+        self._for_a_gate: object = None
 
-    def address_receipt(self, saved: CheckpointTuple, strict: bool) -> None:
-        """Put a receipt that came without an id under one, until the run ends.
+    def keep_from_questions(self, saved: CheckpointTuple, only_gates: bool, strict: bool) -> None:
+        """Take out of the command what is meant for a gate, until the run ends.
 
-        Left bare, LangGraph would refuse it when several tasks are paused, or hand it to the first
-        plain `interrupt()` that asks. It is filed already, so any well-formed id will do.
+        LangGraph would hand it to a plain `interrupt()`, whose answer would then have no asker. It
+        also refuses a bare answer when several tasks are paused. Receipts are filed already, so a
+        wake-up under any well-formed id will do in their place.
         """
-        if self._command and has_receipts(self.bare_answer):
-            gates = [pause.id for _, pause in _pauses(saved) if is_gate_pause(pause)]
-            if gates or not strict:
-                address = gates[0] if gates else compat.UNUSED_INTERRUPT_ID
-                compat.set_resume(self._command, {address: self.resume})
+        gates = [pause.id for _, pause in _pauses(saved) if is_gate_pause(pause)]
+        if self._command is None or (strict and None in self.answers and not gates):
+            return
+        if only_gates and self.bare_answer is not None:
+            kept, self._for_a_gate = {}, None if self.for_gates else self.bare_answer
+        else:
+            kept = {to: one for to, one in self.answers.items() if not is_for_gate(one)}
+        if len(kept) < len(self.answers):
+            address = gates[0] if gates else compat.UNUSED_INTERRUPT_ID
+            compat.set_resume(self._command, {address: WAKE, **kept})
 
-    def restore_receipt(self) -> None:
-        if self._command and self._command.resume is not self.resume and None in self.answers:
+    def take_misdirected(self) -> object:
+        """Once: a bare answer that was no receipt, though only gates were waiting."""
+        answer, self._for_a_gate = self._for_a_gate, None
+        return answer
+
+    def restore_command(self) -> None:
+        if self._command and self._command.resume is not self.resume:
             compat.set_resume(self._command, self.resume)
 
 

@@ -8,17 +8,48 @@ from langgraph_evidence.store.ops import Op, ask
 
 # Inside a JSON string the quotes would be escaped, so these match fields and nothing else.
 _INPUT, _ACTOR = '%"given":"input"%', '%"actor":%'
+_OF_RUN = '%"run":"{}"%'
 _OBJECTION = '%"verdict":"re%'  # reject or request_changes
 _FORKS = ('%"forks":%', '%"fork":true%', '%"source":"fork"%')
+_EDITS = (*_FORKS, '%"edits":true%', '%"source":"update"%')
 WENT_ON = f"""kind IN ('end', 'run', 'deleted') AND (kind = 'deleted' OR body LIKE '{_INPUT}'
     OR body LIKE '%"ended":"finished"%' OR body LIKE '%"ended":"paused"%')"""
 
 
-def last_input(thread: str, after: int, before: int = read.END) -> Op[int | None]:
-    """The number of the last row between two others that began a run with new input."""
+def last_input(
+    thread: str, after: int, before: int = read.END, running: str | None = None
+) -> Op[int | None]:
+    """The number of the last row between two others that began a turn, with new input.
+
+    Input that was never saved begins none, except for the run that is `running` on it.
+    """
     condition = "kind = 'run' AND seq > ? AND seq < ? AND body LIKE ? ORDER BY seq DESC LIMIT 1"
-    found = yield from read.select(thread, condition, after, before, _INPUT)
-    return found[0].seq if found else None
+    while found := (yield from read.select(thread, condition, after, before, _INPUT)):
+        before = found[0].seq
+        if found[0].run == running or (yield from _saved_by(found[0])):
+            return before
+    return None
+
+
+def _saved_by(run: Row) -> Op[list[Row]]:
+    root = "kind = 'checkpoint' AND seq > ? AND node IS NULL AND body LIKE ? ORDER BY seq LIMIT 1"
+    return read.select(run.thread, root, run.seq, _OF_RUN.format(run.run))
+
+
+def from_unsaved_input(row: Row) -> Op[bool]:
+    """Whether this row's run began with input, and has saved nothing."""
+    condition = "kind = 'run' AND seq < ? AND body LIKE ? ORDER BY seq DESC LIMIT 1"
+    for run in (yield from read.select(row.thread, condition, row.seq, _OF_RUN.format(row.run))):
+        return run.fields.get("given") == "input" and not (yield from _saved_by(run))
+    return False
+
+
+def last_edit(thread: str, after: int) -> Op[int]:
+    """The number of the last row since this one that edits or forks the thread, or 0."""
+    either = " OR ".join(["body LIKE ?"] * len(_EDITS))
+    query = f"SELECT max(seq) FROM {read.BY_KIND} AND kind IN ('run', 'checkpoint') AND seq > ?"
+    [(seq,)] = yield from ask(f"{query} AND ({either})", thread, after, *_EDITS)
+    return seq or 0
 
 
 def by_people(thread: str, first: int) -> Op[list[Row]]:
@@ -49,10 +80,11 @@ def objected_to(thread: str) -> Op[list[str]]:
 
 
 def objected_and_unsettled(thread: str) -> Op[list[str]]:
-    """Such requests that were replaced or withdrawn, or whose node has yet to get the verdict."""
+    """Such requests that were replaced or withdrawn, or whose task has not finished."""
     has = "EXISTS (SELECT 1 FROM evidence_rows r WHERE r.request = evidence_rows.request AND r.kind"
-    unsettled = f"({has} IN ('replaced', 'withdrawn')) OR NOT {has} IN ('stopped', 'pass')))"
-    return _ids(thread, f"kind = 'receipt' AND body LIKE ? AND {unsettled}", _OBJECTION)
+    unsettled = f"({has} IN ('replaced', 'withdrawn')) OR NOT {has} = 'outcome' AND r.body LIKE ?))"
+    finished = '%"ended":"finished"%'
+    return _ids(thread, f"kind = 'receipt' AND body LIKE ? AND {unsettled}", _OBJECTION, finished)
 
 
 def ended_well(thread: str, after: int) -> Op[bool]:
@@ -64,7 +96,7 @@ def ended_well(thread: str, after: int) -> Op[bool]:
             return True
         # The run that asked can write its last row late, when another has long taken over.
         begun = "kind IN ('run', 'pass', 'stopped') AND seq >= ? AND body LIKE ? LIMIT 1"
-        if (yield from read.select(thread, begun, after, f'%"run":"{row.run}"%')):
+        if (yield from read.select(thread, begun, after, _OF_RUN.format(row.run))):
             return True
     return False
 

@@ -1,11 +1,9 @@
 """How a request ends without its approvers: expiry, cancellation, and escalation to others."""
 
 import json
-from typing import TypedDict
 
 import pytest
-from langgraph.graph import END, StateGraph
-from langgraph.types import Command, Send
+from langgraph.types import Command
 
 from langgraph_evidence import EvidenceError, Ledger, NotApproved, ReceiptRefused
 from langgraph_evidence.record.canonical import later
@@ -158,33 +156,6 @@ def test_a_rejected_rule_holds_its_quorum_without_its_escalation(shop, keys, tmp
     rule = shop.pause(graph, Command(update={"amount": 400}))["request"]["rule"]
     assert (rule["name"], rule["quorum"], "escalate" in rule) == ("huge-refund", 2, False)
     exported(shop, tmp_path)
-
-
-def test_a_no_holds_although_an_edit_has_moved_its_call(shop, backend):
-    builder = StateGraph(State).add_node("refund", backend.node(shop.refund_node()))
-    graph = builder.set_entry_point("refund").compile(backend.saver)
-    shop.ledger.submit(shop.sign(shop.ask(graph), verdict="reject"))
-    shop.edit(graph, None, as_node=END)
-    asked = shop.pause(graph, Command(goto=Send("refund", {"amount": 40})))
-    assert (asked["request"]["rule"]["name"], shop.paid) == ("large-refund", [])
-
-
-def test_a_no_holds_although_an_edit_has_moved_its_call_among_others(shop, backend):
-    class Order(TypedDict):
-        amounts: list
-
-    async def refund(item):
-        await shop.refund_node()(item)
-
-    builder = StateGraph(Order).add_node("plan", lambda _: {}).set_entry_point("plan")
-    builder.add_node("refund", backend.node(refund), input_schema=State)
-    builder.add_conditional_edges(
-        "plan", lambda s: [Send("refund", {"amount": n}) for n in s["amounts"]]
-    )
-    graph = builder.compile(backend.saver)
-    shop.ledger.submit(shop.sign(shop.pause(graph, {"amounts": [5, 400]}), verdict="reject"))
-    shop.edit(graph, {"amounts": [40]}, as_node="plan")
-    assert (shop.pause(graph, None)["request"]["action"], shop.paid) == ({"amount": 40}, [5])
 
 
 def test_a_reminder_voids_no_signature(shop, backend):

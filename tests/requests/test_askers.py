@@ -1,10 +1,11 @@
 """Whoever starts, forks or edits has asked. Whoever only resumes has not."""
 
 import pytest
+from langgraph.graph import StateGraph
 from langgraph.types import Command, interrupt
 
 from langgraph_evidence import GateError, Ledger
-from tests.support.backend import thread
+from tests.support.backend import payloads, thread
 from tests.support.shop import EXPIRING, State, prepare, request_id
 
 pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
@@ -51,6 +52,46 @@ def test_whoever_answers_a_question_before_it_is_asked_has_asked(shop):
     graph = shop.backend.chain(State, how_much, shop.refund_node())
     shop.backend.invoke(graph, {}, thread(actor="clerk"), interrupt_before=["how_much"])
     assert askers(shop.pause(graph, Command(resume=400), LEAD)) == ["clerk", "finance-lead"]
+
+
+@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+def test_input_that_cannot_be_saved_leaves_the_askers(shop, backend):
+    async def pay_fee(state):
+        await backend.gate({"amount": 1})
+
+    fee = shop.ask(graph := backend.chain(State, pay_fee, shop.refund_node()), config=LEAD)
+    with pytest.raises(TypeError, match="serializable"):
+        backend.invoke(graph, {"note": object()}, thread(actor="clerk"))
+    [refund] = payloads(shop.approve(graph, fee, shop.keys.deputy))
+    assert askers(refund) == ["finance-lead", "clerk"]
+
+
+def test_an_answer_for_a_gate_reaches_no_question_that_the_gate_has_hidden(shop, backend):
+    async def both(state):
+        try:
+            answers.append(interrupt("How much?"))
+        finally:
+            await backend.gate({"amount": 400}, name="refund")
+
+    graph, answers = backend.chain(State, both), []
+    shop.ask(graph)
+    assert (shop.refusal(graph, 9000, LEAD), answers) == ("not_a_receipt", [])
+
+
+@pytest.mark.parametrize("real", [True, False])
+def test_a_receipt_under_the_id_of_a_question_does_not_answer_it(shop, backend, real):
+    async def how_much(state):
+        return {"note": str(interrupt("How much?"))}
+
+    builder = StateGraph(State)
+    for node in (how_much, shop.refund_node()):
+        builder.add_node(backend.node(node)).set_entry_point(node.__name__)
+    pauses = backend.invoke(graph := builder.compile(backend.saver), {"amount": 400})
+    question, gate = sorted(pauses["__interrupt__"], key=lambda one: one.value != "How much?")
+    answer = shop.sign(gate.value) if real else {"type": "gated_receipt", "amount": 9000}
+    result = shop.answer(graph, {question.id: answer}, LEAD)
+    assert "How much?" in payloads(result)
+    assert ("note" in result, shop.paid) == (False, [400] * real)
 
 
 def test_whoever_sets_a_prepared_thread_going_has_asked(shop):
