@@ -335,6 +335,9 @@ class FrontLedger(Ledger):
     def waiting_payload(self, prefix: str) -> dict[str, Json]:
         return self.read(queues.waiting(self._session, prefix))
 
+    def unknown_names(self, role: str | None, approver: str | None) -> list[str]:
+        return self.read(queues.unknown(self._session, role, approver))
+
     def try_receipt(self, receipt: Json) -> None:
         """Raise the refusal that `submit` would, and record nothing."""
         self.read(inbox.try_receipt(self._session.cipher, self._session.policy, receipt))

@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, get_args
@@ -44,7 +45,10 @@ def sign(
     `payload` is a gate's interrupt or its value. `key` is the path of an OpenSSH private key, or
     of the `.pub` file of a key in the SSH agent. The digest is computed from the request's fields.
     """
-    request = signable(getattr(payload, "value", payload))
+    return receipt_for(signable(getattr(payload, "value", payload)), Key(key), verdict, reason)
+
+
+def receipt_for(request: Request, key: Key, verdict: Verdict, reason: str) -> dict[str, Any]:
     if verdict not in get_args(Verdict):
         raise EvidenceError(f"the verdict must be one of: {', '.join(get_args(Verdict))}")
     why = Reason.new(reason)
@@ -55,7 +59,7 @@ def sign(
         time=timestamp(),
         reason=why.digest,
     )
-    signature = SshSignature(armored=sign_bytes(statement.text.encode(), key, NAMESPACE))
+    signature = SshSignature(armored=key.sign(statement.text.encode(), NAMESPACE))
     receipt = Receipt(statement=statement, reason=why, signature=signature)
     return {"type": receipt.type} | receipt.model_dump(mode="json")
 
@@ -75,22 +79,33 @@ def signable(payload: Any) -> Request:
     return request
 
 
+class Key:
+    """A key's file. It is read, and its passphrase asked for, once: at the first signature."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, str | os.PathLike) or _is_key_text(os.fspath(path)):
+            raise EvidenceError("give the path of the key's file, not the key itself")
+        self._path = os.path.abspath(os.path.expanduser(path))
+
+    @cached_property
+    def _private(self) -> serialization.SSHPrivateKeyTypes | None:
+        with open(self._path, "rb") as file:
+            return _private_key(file.read(_MAX_KEY_BYTES), self._path)
+
+    def sign(self, message: bytes, namespace: str) -> str:
+        """An armored SSHSIG signature."""
+        try:
+            if self._private is None:
+                return _through_ssh_keygen(message, self._path, namespace)
+            return _with_key(message, self._private, namespace)
+        except OSError as error:
+            raise EvidenceError(f"cannot sign with {self._path}: {error.strerror}") from None
+        except ValueError as error:
+            raise EvidenceError(f"cannot sign with {self._path}: {error}") from None
+
+
 def sign_bytes(message: bytes, key: str | os.PathLike[str], namespace: str) -> str:
-    """An armored SSHSIG signature."""
-    if not isinstance(key, str | os.PathLike) or _is_key_text(os.fspath(key)):
-        raise EvidenceError("give the path of the key's file, not the key itself")
-    path = os.path.abspath(os.path.expanduser(key))
-    try:
-        with open(path, "rb") as file:
-            data = file.read(_MAX_KEY_BYTES)
-        private = _private_key(data, path)
-        if private is None:
-            return _through_ssh_keygen(message, path, namespace)
-        return _with_key(message, private, namespace)
-    except OSError as error:
-        raise EvidenceError(f"cannot sign with {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise EvidenceError(f"cannot sign with {path}: {error}") from None
+    return Key(key).sign(message, namespace)
 
 
 def new_key() -> tuple[str, str]:

@@ -14,7 +14,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization as codec
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
-from langgraph_evidence import EvidenceError, sign
+from langgraph_evidence import EvidenceError, sign, signing
 from langgraph_evidence.approval import sshsig
 from langgraph_evidence.approval.receipt import NAMESPACE, Receipt
 from langgraph_evidence.signing import sign_bytes
@@ -211,7 +211,9 @@ def test_a_passphrase_is_asked_for_only_on_a_terminal(tmp_path, monkeypatch):
     for _ in range(2):
         with pytest.raises(EvidenceError, match="wrong passphrase"):
             sign(a_payload(), path, reason="Fine.")
-    assert signer(sign(a_payload(), path, reason="Fine."), line) == "lead"
+    key = signing.Key(path)  # As `sign` with several ids uses it. The passphrase is typed once.
+    for request in (signing.signable(a_payload()) for _ in range(2)):
+        assert signer(signing.receipt_for(request, key, "approve", "Fine."), line) == "lead"
 
 
 def test_a_payload_whose_fields_were_changed_is_not_signed(keys):

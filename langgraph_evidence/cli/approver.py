@@ -66,6 +66,9 @@ def pending(
     found = (
         ledger.pending(thread, **filters) if request is None else [ledger.waiting_payload(request)]
     )
+    if not found:
+        for name in ledger.unknown_names(role, approver):
+            output.remark(f"No policy has the {name}.")
     if len(found) == limit:
         last = found[-1]["request"]["id"]
         filters.update(after=last, limit=1)
@@ -175,7 +178,8 @@ def sign(
     reason = output.ask("Reason", "--reason") if reason is None else reason
     which = f"all {len(requests)} requests" if requests[1:] else f"request {requests[0].id}"
     output.confirm(f"Sign '{verdict}' on {which}?", yes)
-    receipts = [signing.sign(each, key, verdict=verdict, reason=reason) for each in payloads]
+    own = signing.Key(key)
+    receipts = [signing.receipt_for(each, own, verdict, reason) for each in requests]
 
     if out is not None:
         files.create(out, json.dumps(receipts[0], indent=2) + "\n")

@@ -8,6 +8,7 @@ from math import ceil
 
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import OPEN, Case, Entry
+from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Request
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import lookup
@@ -15,7 +16,7 @@ from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.requests import inbox, today
 from langgraph_evidence.requests.fields import load_request
-from langgraph_evidence.store import requests, search
+from langgraph_evidence.store import read, requests, search
 from langgraph_evidence.store.ops import Op, marks
 from langgraph_evidence.store.session import Session
 
@@ -74,6 +75,18 @@ def edited(thread: str | None) -> Op[set[str]]:
     """The open requests whose thread was edited since. The index lists those with no task."""
     found = yield from requests.select(f"status IN {marks(OPEN)} AND task = ''", *OPEN)
     return {entry.id for entry in found if thread in (None, entry.thread_id)}
+
+
+def unknown(session: Session, role: str | None, approver: str | None) -> Op[list[str]]:
+    """Whichever of the two no policy knows, in words. It is probably misspelt."""
+    logged = (yield from read.policies()).values() if role or approver else ()
+    policies = [*map(Policy.from_document, logged), session.policy]
+    people = [pair for policy in policies if policy for pair in policy.approvers.items()]
+    known = {
+        ("role", role): {each for _, person in people for each in person.roles},
+        ("approver", approver): {id for id, _ in people},
+    }
+    return [f"{kind} {name!r}" for (kind, name), ids in known.items() if name not in (None, *ids)]
 
 
 def by_id(session: Session, thread: str, ids: Iterable[str]) -> Op[dict[str, Request]]:

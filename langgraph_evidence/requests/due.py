@@ -53,6 +53,7 @@ def candidates(
         found += yield from requests.with_receipts()
         found += yield from requests.cut_short(since=since)
         found += yield from requests.used_last()
+        found += yield from requests.reported()
         found += [] if since else (yield from requests.withdrawn_last())
         found += (yield from requests.under_another(policy.digest, since)) if policy else []
     threads = defaultdict(list)
@@ -85,6 +86,8 @@ def _due(log: Log, policy: Policy | None, case: Case) -> Op[Due | None]:
     if case.status == "waiting":
         if case.expired(timestamp()):
             return Due(case, "expired")
+        if policy is None and _reports(case, "failing", "stranded"):
+            policy = yield from today.policy_for(case, None)  # That of the worker which reported.
         changed = policy and (yield from _rule_changed(log, policy, case))
         return Due(case, "rule_changed") if changed else None
     latest = yield from log.tables(case.opened.thread).latest()
@@ -175,7 +178,7 @@ def _rule_changed(log: Log, policy: Policy, case: Case) -> Op[bool]:
 def report(txn: Txn, request: str, code: Code, message: str) -> Op[None]:
     """Record why a request's thread did not go on."""
     if case := (yield from txn.query(requests.case(txn.thread, request))):
-        inbox.refuse(txn, case, ReceiptRefused(code, message))
+        inbox.refuse(txn, case, ReceiptRefused(code, message), policy=txn.policy_digest())
 
 
 def _reports(case: Case, *codes: Code) -> list[kinds.Refused]:

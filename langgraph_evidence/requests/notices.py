@@ -93,7 +93,12 @@ def troubles(log: Log, policy: Policy | None, thread: str) -> Op[list[Notice]]:
         why, _ = (yield from due.trouble(log, each)) or (None, None)
         # An expiry has a notice of its own. It is trouble only if no worker takes it up.
         if why and (why != "expired" or each.case.expired(later(now, -due.UNCLAIMED))):
-            found.append(_notice(each.case, _Moment("attention", now, why)))
+            notice = _notice(each.case, _Moment("attention", now, why))
+            if policy and each.why == "rule_changed":  # Nobody may have its old roles any more.
+                action = (yield from today.facts(log.cipher, each.case)).action
+                roles = {*notice.roles, *policy.match(notice.name, action).roles}
+                notice = notice._replace(roles=tuple(sorted(roles)))
+            found.append(notice)
     return found
 
 

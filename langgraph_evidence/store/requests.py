@@ -82,6 +82,14 @@ def under_another(policy: str, since: str = "") -> Op[list[Entry]]:
     )
 
 
+def reported() -> Op[list[Entry]]:
+    """The waiting requests whose thread a worker could not go on with."""
+    codes = "r.body LIKE ? OR r.body LIKE ?"
+    row = f"SELECT 1 FROM evidence_rows r WHERE r.request = id AND r.kind = 'refused' AND ({codes})"
+    likes = '%"code":"failing"%', '%"code":"stranded"%'
+    return _oldest_first(("waiting",), f"EXISTS ({row})", None, *likes)
+
+
 def cut_short(thread: str | None = None, since: str = "") -> Op[list[Entry]]:
     """The requests for people that a gate used or replaced, in a run that has not gone on well.
 

@@ -46,6 +46,8 @@ class Graphs:
             logs.add((yield from writer_of(saver).ask(schema.log_id())))
         if len(logs) > 1:
             raise EvidenceError("these graphs use different databases; run a worker for each")
+        if len({saver.policy for saver in self.holders}) > 1:
+            raise EvidenceError("these graphs have different policies; one database takes one")
 
     async def _require_async_savers(self) -> None:
         if not all(is_async(each.graph) for each in self._candidates):

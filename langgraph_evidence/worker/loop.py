@@ -84,11 +84,11 @@ class Worker:
         return results
 
     async def arun_once(self) -> dict[str, Any]:
-        """`run_once` for async graphs."""
+        """`run_once` for async graphs. Cancelling it is like `stop()`."""
         results: dict[str, Any] = {}
         await adrive(self._runner.check())
         await adrive(self._refresh(afresh=True))
-        await asyncio.gather(*map(adrive, self._more_work(0, results)))
+        await self._finish([asyncio.create_task(adrive(p)) for p in self._more_work(0, results)])
         await adrive(self._notices.once())
         return results
 
@@ -123,7 +123,20 @@ class Worker:
                     await asyncio.sleep(POLL_SECONDS)
             finally:
                 self.stop()
-                await asyncio.gather(*jobs)
+                await self._finish(jobs)
+
+    async def _finish(self, jobs: list[asyncio.Task[None]]) -> None:
+        """A cancellation waits for the runs too, however often it comes, as anyio's does."""
+        everything, cancelled = asyncio.gather(*jobs), None
+        while not everything.done():
+            try:
+                await asyncio.wait([everything])
+            except asyncio.CancelledError as error:
+                cancelled = error
+                self.stop()
+        everything.result()
+        if cancelled:
+            raise cancelled
 
     def stop(self) -> None:
         """Begin no more runs, for good. Any thread, or a signal handler, may call this."""

@@ -20,17 +20,17 @@ class PolicyFile:
         self._use(Policy.from_file(path))
 
     def _use(self, policy: Policy) -> None:
+        # A file that is being saved can be empty, and then every request would be denied.
+        if not policy.rules:
+            raise EvidenceError(f"{self._path} has no rules")
         for holder in self._holders:
             holder.policy = policy
 
     def reload(self) -> None:
         try:
             if (text := read_text(self._path)) != self._text:
-                self._text, policy = text, Policy.from_text(text)
-                # A file that is being saved can be empty, and then every request would be denied.
-                if not policy.rules:
-                    raise EvidenceError("it has no rules")
-                self._use(policy)
+                self._text = text
+                self._use(Policy.from_text(text))
                 logger.info("%s has changed, and is in force", self._path)
             self._error = ""
         except EvidenceError as error:

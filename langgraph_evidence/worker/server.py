@@ -6,7 +6,7 @@ import asyncio
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 from urllib.parse import urlsplit
 
 from langgraph_sdk import get_sync_client
@@ -18,14 +18,14 @@ from langgraph_sdk.errors import (
 )
 
 from langgraph_evidence.approval.case import OPEN, Case
-from langgraph_evidence.errors import EvidenceError, ReceiptRefused
+from langgraph_evidence.errors import Code, EvidenceError, ReceiptRefused
 from langgraph_evidence.gate import owner, waking
 from langgraph_evidence.ledger import Ledger
 from langgraph_evidence.record import channels
 from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.redact import describe
 from langgraph_evidence.runs.writer import Writer
-from langgraph_evidence.worker.threads import NOT_RESUMED, OTHERS_TURN
+from langgraph_evidence.worker.threads import NOT_RESUMED
 
 TOKEN = "LANGGRAPH_EVIDENCE_SERVER_TOKEN"
 """Holds a bearer token, for a server with its own `auth`. The SDK finds an API key by itself."""
@@ -38,7 +38,11 @@ class Server:
     ) -> None:
         if len(ledgers) != 1 or not isinstance(ledgers[0], Ledger):
             raise EvidenceError("with a server, give its ledger: Worker(Ledger.open(db), server=…)")
-        if (parts := urlsplit(url)).scheme not in ("http", "https") or not parts.hostname:
+        try:
+            parts, _ = urlsplit(url), urlsplit(url).port
+        except ValueError as error:
+            raise EvidenceError(f"the server's URL is malformed: {error}") from None
+        if parts.scheme not in ("http", "https") or not parts.hostname:
             raise EvidenceError("the server's URL must begin with http:// or https://")
         if options_for:
             raise EvidenceError(
@@ -107,7 +111,7 @@ class Server:
             raise ReceiptRefused("busy", "the server has another run in this thread") from None
         if isinstance(result, dict) and (error := result.get(channels.ERROR)):
             code, _, message = str(error.get("message")).partition(": ")
-            for refusal in OTHERS_TURN:
+            for refusal in get_args(Code):
                 if (error.get("error"), code) == ("StandDown", refusal):
                     raise ReceiptRefused(refusal, message)
             raise EvidenceError(f"on the server, {error.get('error')}: {error.get('message')}")

@@ -11,7 +11,7 @@ from math import inf
 from typing import Any, Protocol
 
 from langgraph_evidence.approval.case import Case
-from langgraph_evidence.errors import Code, ReceiptRefused
+from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.record.canonical import timestamp
 from langgraph_evidence.requests import due
 from langgraph_evidence.runs.plan import Plan
@@ -21,8 +21,6 @@ from langgraph_evidence.store import metrics
 
 REST_SECONDS, LONG_REST_SECONDS = 1.0, 10.0
 NOT_RESUMED = object()
-OTHERS_TURN: tuple[Code, ...] = ("busy", "already_used", "withdrawn")
-"""A run that is refused with one of these has not failed: another got there first."""
 _BECAUSE = {
     "expired": "has expired",
     "rule_changed": "is under a rule that has changed",
@@ -89,7 +87,7 @@ class Threads:
         except (Exception, SystemExit) as error:
             code = error.code if isinstance(error, ReceiptRefused) else None
             # Another run got there first, unless the requests are due just as before.
-            if code == "busy" or (code in OTHERS_TURN and not (yield from self._stuck(found))):
+            if code == "busy" or (code and not (yield from self._stuck(found))):
                 logger.debug("another run was first in thread %r: %s", thread, code)
             else:
                 yield from self._failed(cases, describe(error))

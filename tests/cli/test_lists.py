@@ -33,6 +33,8 @@ def test_pending_filters_pages_and_shows_the_terms(shop, backend, keys, let_pass
     assert listed("--scope", "tenant=0", "--limit", 1, "--after", ids[0]) == ([2], "")
     for nothing in (("--role", "support"), ("--approver", "support-lead"), ("--graph", "other")):
         assert listed(*nothing) == ([], "")
+    assert listed("--role", "finanse") == ([], "No policy has the role 'finanse'.\n")
+    assert listed("--approver", "lead") == ([], "No policy has the approver 'lead'.\n")
     let_pass(hours=2)
     text = " ".join(run("pending", "t1", "--db", backend.db, "--role", "support").out.split())
     signed = run("sign", ids[1], "--key", keys.lead, "--db", backend.db, typed="a\nOk.\nn\n").err

@@ -121,6 +121,7 @@ def test_sigterm_lets_the_payment_finish_and_the_application_close(approve, tmp_
         ("shop_app:made --db app.db", "--db goes with --server"),
         ("shop_app:bare --server no-url", "name the database"),
         ("--server no-url --db app.db", "must begin with http"),
+        ("--server http://localhost:port --db app.db", "URL is malformed"),
     ],
 )
 def test_wrong_use_is_named(approve, words, cause):

@@ -298,6 +298,19 @@ def test_a_hanging_destination_holds_up_nothing(shop, inbox, hang, monkeypatch):
 
 
 @one
+def test_a_destination_whose_calls_never_returned_is_tried_again(shop, hang, monkeypatch, caplog):
+    monkeypatch.setattr(senders, "SECONDS", 0.05)
+    monkeypatch.setattr(outbox, "_delay", lambda *_: 0)
+    notify = {"*": [lambda event: len(hang.events) >= 4 or hang(event)]}
+    shop.ask(graph := shop.refund_graph())
+    worker = Worker(graph, notify=notify)
+    eventually(lambda: worker.run_once() or caplog.text.count("gave no answer") >= 4)
+    assert (worker.run_once(), told(shop)) == ({}, [])
+    monkeypatch.setattr(outbox, "PROBE_SECONDS", 0)
+    eventually(lambda: worker.run_once() or told(shop))
+
+
+@one
 def test_run_once_gives_up_on_a_hanging_destination_and_records_a_late_answer(
     shop, hang, monkeypatch
 ):

@@ -170,6 +170,8 @@ def test_destinations_come_from_a_file_or_else_the_environment(tmp_path, monkeyp
         ("[hunter2]\n[hunter2]", "not valid TOML at line 2"),
         ('finance = ["slack://hunter2"]', "destination 1 of role 'finance': Apprise cannot"),
         ('finance = ["https://example.com/hunter2"]', "A webhook needs a url and a secret"),
+        ('a = ["json://example.com/hunter2, json://example.com/b"]', "several URLs"),
+        ('a = ["mailto://u:hunter2@example.com?to=a@example.com,b@example.com"]', "a URL for each"),
         ('"json://example.com/hunter2" = "finance"', "each key must be a role"),
         ('[notify]\nfinance = ["json://example.com/hunter2"]', "no [headings]"),
         ('a = [{ url = "https://example.com/hunter2" }]', "secret = "),

@@ -7,9 +7,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from langgraph.graph import StateGraph
 from langgraph.types import interrupt
 
-from langgraph_evidence import EvidenceError, Policy
+from langgraph_evidence import EvidenceError, Ledger, Policy
 from langgraph_evidence.runs.plan import drive
 from langgraph_evidence.runs.run import Run
 from langgraph_evidence.worker import Worker, agenda, loop
@@ -352,6 +353,61 @@ def test_the_policy_file_is_followed_and_the_last_good_one_kept(shop, keys, poli
     assert shop.backend.call(worker, "run_once")["t"]["status"] == "paid"
 
 
+@both
+@pytest.mark.parametrize("why", ["failing", "stranded"])
+def test_a_request_that_cannot_be_replaced_is_listed_and_its_new_roles_are_told(shop, backend, why):
+    async def refund(state):
+        if shop.policy_changed:
+            raise ConnectionError("no prices")
+        await backend.gate(state)
+
+    def graph(node):
+        builder = StateGraph(State).add_node(node, backend.node(refund)).set_entry_point(node)
+        return builder.compile(backend.saver, name="refunds")
+
+    shop.ask(graph("refund"))
+    shop.change_policy(rules=RENAMED)
+    events = []
+    work(shop, graph("refund" if why == "failing" else "pay"), notify={"support": [events.append]})
+    assert whys(shop) == [("t", why)]
+    assert [item["why"] for item in Ledger.open(backend.db).attention()] == [why]
+    assert [event["why"] for event in events] == [why]
+    shop.policy_changed = False
+    backend.invoke(graph("refund"), None)
+    assert whys(shop) == []
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_worker_that_another_beat_to_a_replacement_records_no_failure(shop):
+    def overtake(_):
+        work(shop, graph)
+
+    shop.ask(graph := shop.refund_graph())
+    shop.change_policy(rules=RENAMED)
+    assert work(shop, graph, options_for=overtake) == {}
+    assert [row.code for row in shop.rows("refused")] == ["rule_changed"]
+
+
+@pytest.mark.parametrize("kind", ["async-sqlite"])
+@pytest.mark.parametrize("method", ["arun", "arun_once"])
+def test_cancelling_again_and_again_lets_the_action_finish(shop, backend, method):
+    async def refund(state):
+        if await backend.gate(state):
+            for _ in range(5):
+                running[0].cancel()
+                await asyncio.sleep(0.01)
+            shop.effects.add("paid", state["amount"])
+
+    async def serve():
+        running.append(asyncio.create_task(getattr(Worker(graph), method)()))
+        await asyncio.wait(running)
+        return running[0].cancelled(), shop.paid
+
+    graph, running = backend.chain(State, refund), []
+    decided(shop, graph)
+    assert (backend.wait(serve()), whys(shop)) == ((True, [400]), [])
+
+
 def test_a_running_worker_acts_on_a_signature_while_another_action_is_slow(shop, backend):
     entered, finish = threading.Event(), threading.Event()
 
@@ -402,3 +458,9 @@ def test_wrong_use_is_named(shop, backend, tmp_path):
     elsewhere = backend.open(backend.policy, db=str(tmp_path / "other.db"), setup=True)
     with pytest.raises(EvidenceError, match="different databases"):
         Worker(graph, shop.refund_graph(saver=elsewhere)).run_once()
+    other = backend.open(Policy.from_text(shop.keys.policy_text(RENAMED)))
+    with pytest.raises(EvidenceError, match="different policies"):
+        Worker(graph, shop.refund_graph(saver=other)).run_once()
+    (tmp_path / "empty.toml").touch()
+    with pytest.raises(EvidenceError, match="has no rules"), pytest.warns(match="is empty"):
+        Worker(graph, policy_file=tmp_path / "empty.toml")

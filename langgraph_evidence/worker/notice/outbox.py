@@ -28,7 +28,8 @@ from langgraph_evidence.worker.notice.lookout import logger, read
 LONGEST_DELAY, LONGEST_PAUSE = 900, 60
 """In seconds: between the tries of one notice, and between any tries at a failing destination."""
 STANDBY_SECONDS = 15.0
-_MAX_HANGING = 4
+_MAX_HANGING, PROBE_SECONDS = 4, 300.0
+"""While so many calls have never returned, a new one is made only this often."""
 Start = Callable[[Send, Notice], Future[object]]
 
 
@@ -56,6 +57,8 @@ class Outbox:
         self._items: dict[str, _Item] = {}
         self._tries: list[_Try] = []
         self._failures, self._paused_until = 0, -inf
+        self._hanging, self._begun = 0, -inf
+        """The calls that have not returned since a notice was last accepted."""
         self._standby = 0.0
         """How long to leave a new notice to other workers. No lock says who sends: a worker that
         finds its notice sent by another stands by, until it has had to send one itself."""
@@ -75,17 +78,22 @@ class Outbox:
                 self._tries.remove(each)
                 if (error := each.answer.exception()) is None:  # Even if it was late.
                     self._failures, self._paused_until = 0, -inf
+                    self._hanging = 0
                     self._record(each.item)
-                elif not each.overdue:
+                elif each.overdue:
+                    self._hanging = max(self._hanging - 1, 0)
+                else:
                     self._not_accepted(each.item, _why(error))
             elif not each.overdue and time.monotonic() > each.item.tried + senders.SECONDS:
                 each.overdue = True
+                self._hanging += 1
                 self._not_accepted(each.item, f"it gave no answer in {senders.SECONDS:g} seconds")
 
     def begin(self, start: Start, once_since: float | None) -> bool:
         """Take up the next notice, if one is due. With `once_since`, none that was tried since."""
         now = time.monotonic()
-        if self.is_sending or len(self._tries) >= _MAX_HANGING or now < self._paused_until:
+        hangs = self._hanging >= _MAX_HANGING and now < self._begun + PROBE_SECONDS
+        if self.is_sending or hangs or now < self._paused_until:
             return False
         ready = (item for item in self._items.values() if item.not_before <= now)
         if once_since is None:
@@ -94,7 +102,7 @@ class Outbox:
             item = next((each for each in ready if each.tried < once_since), None)
         if item is None:
             return False
-        item.tried = now
+        item.tried = self._begun = now
         if item.accepted:
             self._record(item)
         elif self._is_still_owed(item):

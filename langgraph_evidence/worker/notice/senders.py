@@ -90,6 +90,8 @@ class Service:
 
     def __init__(self, url: str) -> None:
         apprise = _extra("apprise")
+        if re.search(r"[,\s]\w+://", url):
+            raise EvidenceError("it holds several URLs; give each as an item of the list")
         for name in _TALKATIVE:
             logging.getLogger(name).addFilter(_may_log)
         # Otherwise Apprise sends from a pool of its own, which the interpreter waits for at exit.
@@ -104,6 +106,9 @@ class Service:
                     "Apprise cannot use this URL; `apprise --dry-run -vv URL` says why. A webhook "
                     "needs a url and a secret"
                 )
+            # Apprise has one answer for all, so a dead address would have the others told for ever.
+            if len(service) > 1:
+                raise EvidenceError("it has several recipients; give a URL for each")
             self._apprise = apprise.Apprise(service)
         self.scheme = url.partition(":")[0].lower()
 
