@@ -11,7 +11,7 @@ from langgraph_evidence.history.explain import tool_name
 from langgraph_evidence.history.prices import Prices, amount
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
-from langgraph_evidence.record.unproven import like, marked, plain
+from langgraph_evidence.record.unproven import holds, like, marked, plain
 from langgraph_evidence.render.blocks import (
     Block,
     Fields,
@@ -123,6 +123,11 @@ def _chose(explained: Json) -> Iterator[Block]:
         yield Fields([_message(model["reply"])])
     yield f"The action put to the gate {visible(explained['name'])}:"
     yield Fields(leaves(chose["action"], "action"))
+    if explained["could_stop"]["undisclosed"] or holds(explained["could_stop"]["shown"]):
+        yield (
+            "Some of this request was erased or withheld. No signature shows where such a field "
+            "stood, so the action may have had more."
+        )
     if (proposed := chose["proposed"]) and proposed.get("args") != chose["action"]:
         yield f"The model gave other arguments than that: {literal(proposed.get('args'))}"
     if (tools := chose["other_tools"]) is None:

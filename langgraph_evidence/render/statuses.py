@@ -144,7 +144,7 @@ def outcome(case: Case, expired: bool) -> Badge | None:
         why = closed.code if isinstance(closed, kinds.Replaced) else closed.why
         cause = _WHY_CLOSED.get(why, f"The cause: {why}.")
         return Badge(f"This request was {case.status}.", "warn", cause)
-    if case.stopped:
+    if case.stopped and not case.passes:
         return Badge(_verdict(case, case.verdict == "expired"), "bad", "The action did not run.")
     if not case.passes:
         return _before_the_gate(case, expired)

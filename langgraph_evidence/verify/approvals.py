@@ -40,6 +40,10 @@ def _check_times(header: Header, time: str) -> None:
     dated = later(time, -SKEW) <= header.created <= later(time, SKEW)
     dated = dated and later(header.created, 0) == header.created  # No offset from UTC.
     need(dated, "the request is not dated as its row is")
+    need(
+        header.expires is None or later(header.expires, 0) == header.expires,
+        "its expiry is malformed",
+    )
     if span := header.rule.expires:
         end = later(header.created, span)
         need((header.expires or _NEVER) <= end, "the request expires later than its rule allows")
@@ -116,7 +120,9 @@ class Approvals:
         need(signed_for == place, "the request was made for another thread or another history")
         _check_times(header, row.time)
         digest = header.digest(case.fields)
-        need(digest == case.digest, "the request's fields do not give its digest")
+        signed = canonical(header.model_dump(mode="json"))  # Reading it can convert a type.
+        as_signed = canonical(row.header) == signed and f'"header":{signed}' in row.body
+        need(as_signed and digest == case.digest, "the request's fields do not give its digest")
         old = self.requests.get(row.replaces or "")
         need(old or row.replaces is None, "it replaces no request of the thread")
         linked = self._replaced.pop(case.id, set()) <= {row.replaces}
@@ -222,6 +228,7 @@ class Approvals:
         backed = recorded in asked.rejections or recorded in self._tallies(row, asked)
         need(backed, "the signatures do not come to this decision")
         need(not asked.case.decision, "the request has a decision already")
+        need(not asked.case.stopped, "it decides a request that its gate has answered")
         if recorded not in (*asked.rejections, self._tally(row, asked, as_filed=True)):
             self.findings.append(asked.finding("moved_key", _MOVED))
 
@@ -321,7 +328,8 @@ class Approvals:
                 need(decided, "no decision stands behind this stop")
             case kinds.Result():
                 need(None in (row.returned, row.error), "the action both returned and failed")
-                if (row.attempt, case.ended) == (case.attempt, "finished"):
+                ends = (each for each in case.rows if isinstance(each, kinds.Outcome))
+                if (row.attempt, "finished") in ((end.attempt, end.ended) for end in ends):
                     self.findings.append(asked.finding("late_result", _LATE_RESULT))
             case kinds.Withdrawn() if case.used:
                 by_erasure = any(digest in self.values.erased for digest in case.fields)

@@ -109,23 +109,30 @@ def erased_fields(asked: Asked, logged: Policy, yours: Sequence[Policy]) -> list
         count += each.erased and not (of_people or (each.personal and agreed))
     # No signature covers the mark that a field is personal, so also see what the rules needed.
     if not count and all(each.proven or each.erased for each in asked.fields):
-        lacking = (_lacking(asked, policy) for policy in yours or [logged])
-        count = min((len(paths) for paths in lacking if paths is not None), default=0)
+        count = _lacking(asked, yours or [logged])
     message = f"{count} signed field(s) that are not personal were erased"
     return [asked.finding("erased_field", message)] if count else []
 
 
-def _lacking(asked: Asked, policy: Policy) -> set[str] | None:
-    """The fields, unproven and not personal, that the action must have had to get its rule.
+def _lacking(asked: Asked, policies: Sequence[Policy]) -> int:
+    """How many fields, unproven and not personal, the action must have had to get its rule.
 
-    A condition on an absent field denies. None if this policy cannot have given that rule.
+    A condition on an absent field denies. If none of the policies can have given that rule, every
+    condition counts that could not be evaluated.
     """
-    header, (rules, unknown) = asked.case.header, asked.under(policy)
-    if header.rule.band == "deny" or not any(same_rule(each, header.rule) for each in rules):
-        return None
-    tried = policy.rules[: [rule.name for rule in policy.rules].index(header.rule.name or "") + 1]
-    paths = {path for rule in tried if fnmatchcase(header.name, rule.action) for path in rule.when}
-    return {path for path in paths & unknown if policy.personal.isdisjoint(path.split("."))}
+    header, giving, others = asked.case.header, list[int](), list[int]()
+    if header.rule.band == "deny":
+        return 0
+    for policy in policies:
+        rules, unknown = asked.under(policy)
+        if gives := any(same_rule(each, header.rule) for each in rules):
+            tried = policy.rules[: [r.name for r in policy.rules].index(header.rule.name or "") + 1]
+            unknown &= {
+                path for r in tried if fnmatchcase(header.name, r.action) for path in r.when
+            }
+        count = sum(policy.personal.isdisjoint(path.split(".")) for path in unknown)
+        (giving if gives else others).append(count)
+    return min(giving or others)
 
 
 def after_rejection(

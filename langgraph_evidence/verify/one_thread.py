@@ -8,8 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import cast
 
+import orjson
+
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record import kinds
+from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.decode import DamagedValue, parse_value, references
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import Row, broken_link
@@ -22,9 +25,10 @@ from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.scratch import maps_for
 from langgraph_evidence.verify import remainders
 from langgraph_evidence.verify.order import OrderCheck
-from langgraph_evidence.verify.report import MALFORMED, Broken
+from langgraph_evidence.verify.report import MALFORMED, Broken, need
 
 NO_ROWS = "every row of the thread is missing"
+_ODD_REFERENCE = "it spells a reference in another way than a log does"
 
 
 @dataclass
@@ -108,6 +112,7 @@ def _check_row(row: Row, columns: tuple[object, ...], checked: Checked) -> None:
         if digest in checked.faults or not checked.accounts_for(digest):
             raise Broken(row.seq, checked.faults.get(digest) or _missing(digest))
     try:
+        need(_spelt_plainly(row.fields, named), _ODD_REFERENCE)
         checked.order.check(row, named)
         checked.askers.apply(row)
         if "policy" in row.fields:
@@ -119,6 +124,14 @@ def _check_row(row: Row, columns: tuple[object, ...], checked: Checked) -> None:
     except Exception:
         with blaming(row.seq):  # Entering it for every row would slow the check down.
             raise
+
+
+def _spelt_plainly(parsed: Json, named: list[str]) -> bool:
+    """The checks find references in the text, and readers follow those in the parsed JSON."""
+    try:
+        return references(orjson.dumps(parsed).decode()) == named
+    except orjson.JSONEncodeError:  # It is nested far deeper than any that a log has.
+        return False
 
 
 def _missing(digest: str) -> str:
@@ -155,11 +168,13 @@ def _check_values(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
         raise NeedsKey("cannot decrypt the record: the key is wrong")
     counts["erased values"] += len(values.erased)
     for digest, body in values.bodies.items():
+        named = references(body)
         try:
-            parse_value(digest, body)
+            if not _spelt_plainly(parse_value(digest, body), named):
+                raise DamagedValue(digest, _ODD_REFERENCE)
         except DamagedValue as error:
             faults[digest] = str(error)
-        for inner in references(body):
+        for inner in named:
             if not checked.accounts_for(inner):
                 faults.setdefault(inner, _missing(inner))
     if faults:

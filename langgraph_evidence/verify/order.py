@@ -90,7 +90,6 @@ class OrderCheck:
         id, fields = row.request, row.leaves
         need(id not in self._requests, "the request's id is used twice")
         need(id == row.header["id"], "its header is that of another request")
-        # A reference that is spelt in an unusual way would escape the check for missing values.
         spelt = set(references).issuperset(digest for tag in fields for digest in tag.values())
         plain = all([*tag] in (["$ref"], ["$personal"]) for tag in fields)
         need(spelt and plain, "a field is no reference")

@@ -5,7 +5,6 @@ No signature covers a remainder, so it must show a visible mark, and must not po
 
 from __future__ import annotations
 
-import json
 import re
 from base64 import b64decode
 from collections.abc import Container, Mapping, Sequence
@@ -51,7 +50,7 @@ def _circle(values: Values, new_map: NewMap) -> list[str]:
 
     def onward(digest: str) -> list[str]:
         body = values.bodies.get(digest)
-        return _followed(body) if body else list(filter(None, [values.erased.get(digest)]))
+        return references(body) if body else list(filter(None, [values.erased.get(digest)]))
 
     done = new_map()
     for start in chain(values.erased, values.bodies):
@@ -64,14 +63,6 @@ def _circle(values: Values, new_map: NewMap) -> list[str]:
             elif digest not in done:
                 path[digest] = onward(digest)
     return []
-
-
-def _followed(body: str) -> list[str]:
-    """The digests that a reader would follow, even if spelt with spaces or escapes."""
-    try:
-        return references(json.dumps(json.loads(body), separators=(",", ":")))
-    except (ValueError, RecursionError):
-        raise Broken(None, "a value is nested too deeply") from None
 
 
 class _OwnText(Legible):

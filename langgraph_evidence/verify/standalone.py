@@ -95,6 +95,14 @@ STRICT = json.JSONDecoder(object_pairs_hook=unique, parse_constant=int)  # So Na
 parse, parse_start = STRICT.decode, STRICT.raw_decode
 
 
+def references(text: str, parsed: Json) -> list[str]:
+    """The checks find references in the text, and readers follow those in the parsed JSON."""
+    found = REFERENCE.findall(text)
+    plain = found == REFERENCE.findall(dump(parsed))
+    need(plain, "it spells a reference in another way than a log does")
+    return found
+
+
 def later(time: str, seconds: int) -> str:
     moment = datetime.fromisoformat(time).astimezone(UTC) + timedelta(seconds=seconds)
     return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
@@ -216,7 +224,7 @@ class Check:
             if row["prev"] != previous:
                 raise Fault("this row or the one before it was changed: they do not link")
             previous = sha256(line)
-            order.check(row, named := REFERENCE.findall(line))
+            order.check(row, named := references(line, row))
             thread.add(row)
             times.append(row["time"])
             need("policy" not in row or row["policy"] in self.policies, "its policy is missing")
@@ -248,7 +256,7 @@ class Check:
                 raise Fault("the value was changed")
             if digest <= last:
                 raise Fault("the value stands twice, or was moved")
-            parse(body)
+            references(body, parse(body))
             if why:
                 thread.withheld.add(digest)
             last = digest
@@ -344,9 +352,7 @@ class Check:
         if parts := [part for part in older if older[part] != decision[part]]:
             self.notes.append(f"{place}. Today's reading differs under: {', '.join(parts)}.")
         # Any exporter can choose that form, so it must not pass in silence where it misleads.
-        leaves: dict[str, Json] = {}
-        each_leaf(decision, lambda leaf, path: leaves.setdefault(path[1:], leaf))
-        if parts or not all(MARK.fullmatch(str(leaves[path])) for path in paths):
+        if parts or not only_marks(decision, self.policies[rows[0]["policy"]]["personal"]):
             message = f"{place}, which shows as recorded what the rows do not prove"
             self.audit.find("older_form", self.thread, rows[0]["request"], message)
 
@@ -686,6 +692,7 @@ class Requests:
         dated = later(time, -SKEW) <= header["created"] <= later(time, SKEW)
         dated = dated and later(header["created"], 0) == header["created"]  # No offset from UTC.
         need(dated, "the request is not dated as its row is")
+        need((end := header["expires"]) is None or later(end, 0) == end, "its expiry is malformed")
         in_time = not span or (header["expires"] or "~") <= later(header["created"], span)
         need(in_time, "the request expires later than its rule allows")
 
@@ -696,7 +703,7 @@ class Requests:
         check_fields(fields, logged["personal"])
         proven = [each for each in fields if each.state == "proven"]
         action = tree((each.path, each.leaf) for each in proven).get("action", UNKNOWN)
-        leaves = {each.path: dump(each.leaf) for each in proven if each.path[0] == "action"}
+        leaves = {each.path: spelt(each.leaf) for each in proven if each.path[0] == "action"}
         case = Case(row, action, len(proven) == len(fields), leaves, *askers(fields))
         if "replaces" in row:
             need(row["replaces"] in self.cases, "it replaces no request of the thread")
@@ -750,9 +757,8 @@ class Requests:
             states[each.state] += not (of_people or (each.personal and agreed))
         # No signature covers the mark that a field is personal, so also see what the rules needed.
         if not (states["erased"] or states["withheld"] or case.whole):
-            counts = (lacking(policy, case) for policy in yours or [logged])
             state = "erased" if any(each.state == "erased" for each in fields) else "withheld"
-            states[state] = min((count for count in counts if count is not None), default=0)
+            states[state] = lacking(yours or [logged], case)
         if states["erased"]:
             message = f"{states['erased']} signed field(s) that are not personal were erased"
             self.find("erased_field", case, message)
@@ -781,6 +787,7 @@ class Requests:
                     self.rejected.setdefault(case.row["header"]["name"], []).append(case)
         elif kind == "decision":
             need(not case.decided, "the request has a decision already")
+            need(not kinds["stopped"], "it decides a request that its gate has answered")
             case.deciders = row["approvers"]
             if (row["verdict"], case.deciders) not in (*case.noes, case.counted[0]):
                 self.find("moved_key", case, MOVED)
@@ -799,7 +806,7 @@ class Requests:
             case.cancelled = True
         elif kind in ("result", "outcome") and kinds["pass", attempt]:
             need(not kinds[kind, attempt], f"the attempt has another {kind} already")
-            if kind == "result" and kinds["finished", attempt] and attempt == kinds["pass"]:
+            if kind == "result" and kinds["finished", attempt]:
                 self.find(
                     "late_result", case, "its result was recorded after its step had finished"
                 )
@@ -960,6 +967,11 @@ def may_sign(person: Json, rule: Json, case: Case, receipt: Json, *counting: Jso
     return not roles.isdisjoint(person.get("roles", ()))
 
 
+def spelt(leaf: Json) -> str:
+    """400.0 is the same amount as 400."""
+    return dump(int(leaf) if type(leaf) is float and leaf.is_integer() else leaf)
+
+
 def unsigned_verdicts(case: Case, time: str) -> list[str]:
     """How a request that needs signatures can end without them at this time."""
     header = case.row["header"]
@@ -1012,16 +1024,19 @@ def matches(policy: Json, case: Case) -> tuple[list[Json], set[str]]:
     return [*possible, NO_RULE], unknown
 
 
-def lacking(policy: Json, case: Case) -> int | None:
+def lacking(policies: Sequence[Json], case: Case) -> int:
     """How many fields, unproven and not personal, the action must have had to get its rule.
 
-    A condition on an absent field denies. None if this policy cannot have given that rule.
+    A condition on an absent field denies. If none of the policies can have given that rule, every
+    condition counts that could not be evaluated.
     """
-    rule, rules = terms(case.row["header"]["rule"]), policy["rules"]
-    if rule["band"] == "deny" or rule not in matches(policy, case)[0]:
-        return None
-    unknown = matches({"rules": rules[: rules.index(rule) + 1]}, case)[1]
-    return sum({*policy["personal"]}.isdisjoint(path.split(".")) for path in unknown)
+    rule, counts = terms(case.row["header"]["rule"]), []
+    giving = [policy for policy in policies if rule in matches(policy, case)[0]]
+    for policy in () if rule["band"] == "deny" else giving or policies:
+        tried = policy["rules"][: policy["rules"].index(rule) + 1 if giving else None]
+        unknown = matches({"rules": tried}, case)[1]
+        counts.append(sum({*policy["personal"]}.isdisjoint(path.split(".")) for path in unknown))
+    return min(counts, default=0)
 
 
 def look_up(case: Case, path: str) -> object:
@@ -1051,8 +1066,8 @@ def holds(value: object, test: str, operand: Json) -> bool | None:
 
 def number(value: object) -> Decimal | None:
     """A number as a person reads it. "50.00" is one too, but "007" and "12e4" are ids."""
-    spelt = type(value) is str and re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?", value)
-    return Decimal(str(value)) if spelt or type(value) in (int, float) else None
+    digits = type(value) is str and re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?", value)
+    return Decimal(str(value)) if digits or type(value) in (int, float) else None
 
 
 # D. What a row may claim.
@@ -1144,8 +1159,7 @@ class Order:
             if old in thread.bodies:
                 yield seq, f"value {old[:12]} is listed as erased, but is still there"
         if self.listed or thread.withheld:  # Hashes allow no circle, but what replaces them does.
-            # A reader follows a reference however it is spelt, also with spaces or escapes.
-            edges = {d: REFERENCE.findall(dump(parse(body))) for d, body in thread.bodies.items()}
+            edges = {digest: REFERENCE.findall(body) for digest, body in thread.bodies.items()}
             try:
                 TopologicalSorter(edges | {o: [n] for o, n in thread.erased.items() if n}).prepare()
             except CycleError as error:
@@ -1901,6 +1915,22 @@ class Thread:
                 yield f"{name}.sig", armored.encode()
             else:
                 yield f"{name}.webauthn", canonical(row["signature"]).encode()
+
+
+def only_marks(decision: Json, personal: Sequence[str]) -> bool:
+    """Whether each unproven leaf is a bare mark, under a personal key and beside a proven leaf.
+
+    Any other key above it could be forged text too.
+    """
+    leaves: dict[str, Json] = {}
+    each_leaf(decision, lambda leaf, path: leaves.setdefault(path[1:], leaf))
+    proven = leaves.keys() - {*decision["unproven"]}
+    for path in decision["unproven"]:
+        parent, _, key = path.rpartition(".")
+        bare = MARK.fullmatch(str(leaves[path])) and WORD.fullmatch(key) and key in personal
+        if not (bare and any(each.startswith(f"{parent}.") for each in proven)):
+            return False
+    return True
 
 
 def tasks_of(rows: list[Json]) -> set[str]:

@@ -4,8 +4,11 @@ import re
 
 import pytest
 
+from langgraph_evidence.approval.case import Case
+from langgraph_evidence.render import statuses
 from tests.support.cli import run
 from tests.support.office import path
+from tests.support.shop import fail_once
 
 
 def badges(page):
@@ -46,3 +49,14 @@ def test_every_reader_is_told_the_verdict_that_was_signed(
     page = client.get(path(payload)).text
     assert badges(page) == badges(client.get("/decisions").text) == {badge}
     assert outcome in page.partition('id="outcome"')[2].partition("</div>")[0]
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_review_that_stopped_a_retry_does_not_say_that_nothing_ran(shop, keys):
+    graph = shop.refund_graph(fail_once(), name="notify")
+    with pytest.raises(ConnectionError):
+        shop.backend.invoke(graph, {"amount": 5})
+    shop.ledger.submit(shop.sign(shop.waiting(), keys.support, "reject"))
+    assert (shop.backend.invoke(graph, None)["status"], shop.paid) == ("reject", [5])
+    case = Case.of([row for row in shop.ledger.rows() if row.request])
+    assert statuses.outcome(case, expired=False).label == "The outcome is in doubt."

@@ -4,8 +4,11 @@ import json
 
 import pytest
 
+from langgraph_evidence.record.canonical import canonical
 from tests.support.exports import EMAIL, lines, quickly, resum
 from tests.support.keys import RULES
+from tests.support.records import from_now
+from tests.support.shop import DENYING
 
 AMOUNT, ADDRESS = '[["action","amount"]', '[["action","email"]'
 BY_EMAIL = f'[[rules]]\nname = "ours"\naction = "*"\nband = "act"\nwhen.email.eq = "{EMAIL}"\n'
@@ -84,3 +87,83 @@ def test_personal_text_may_be_the_name_of_a_class_or_module(record, keys):
     record.put("other", email=["AIMessage", "langchain_core.messages.ai", "langgraph.types"])
     assert record.verdicts(keys.policy_text(), redact=True).findings() == []
     assert lines(record.folder, "decisions.jsonl")[0]["chose"]["action"]["amount"] == 400
+
+
+@pytest.mark.parametrize("spelling", ['{"$ref": "', '{"\\u0024ref":"'])
+@pytest.mark.parametrize("place", ["remainder", "reason", "value"])
+def test_a_reference_cannot_escape_the_checks_by_its_spelling(record, place, spelling):
+    def retype(text):
+        return text.replace('{"$ref":"' + "f" * 64, spelling + "f" * 64)
+
+    record.answer(record.ask("t"))
+    nowhere = {"$ref": "f" * 64}
+    if place == "remainder":
+        record.backend.sql(
+            f"DELETE FROM evidence_values WHERE digest = '{(gone := record.find(AMOUNT))}'"
+        )
+        record.append("erased", retype, values=[[gone, nowhere]], scope="text")
+    else:
+        hidden = nowhere if place == "reason" else record.value(retype(canonical([nowhere])))
+        record.append("hold", retype, reason=hidden)
+    for problem in record.verdicts().problems():
+        assert "spells a reference" in problem
+
+
+def moved_behind_the_askers(leaves):
+    first, *others, history = leaves
+    return [*others, first, history]
+
+
+@pytest.mark.parametrize("renamed", [False, True])
+def test_a_field_that_is_passed_off_as_an_asker_is_missed(record, keys, renamed):
+    rest = '[[rules]]\nname = "rest"\naction = "*"\nband = "halt"\nroles = ["finance"]\n'
+    logged = keys.policy_text(RULES.replace("large-", "big-" if renamed else "large-") + rest)
+    action = {"amount": 900, "order": "A-1"}
+    record.request(action, under=logged, asked_by=["clerk"], leaves=moved_behind_the_askers)
+    record.erase(AMOUNT, '[["asked_by",1],"[erased]"]')
+    assert record.verdicts(keys.policy_text(RULES + rest)).findings() == [
+        ("erased_field", record.last)
+    ]
+    for text in (
+        record.ledger.explain(record.last)._repr_html_(),
+        (record.folder / "report.html").read_text(),
+    ):
+        assert "the action may have had more" in text
+
+
+def test_a_rejected_amount_is_known_in_another_spelling(record, keys):
+    record.request({"amount": 400}, "notify").note("pass", attempt=1)
+    record.signed(keys.support, "support-lead", "reject")
+    record.note("decision", verdict="reject", approvers=["support-lead"])
+    store = record.value
+    record.value = lambda body: store(body.replace(",400]", ",400.0]"))
+    record.request({"amount": 400}, "notify").note("pass", attempt=1)
+    assert record.verdicts().findings() == [("passed_after_rejection", record.last)]
+
+
+@pytest.mark.parametrize(
+    "forged",
+    [
+        {"retype": lambda text: text.replace('"quorum":1', '"quorum":"1"')},
+        {"retype": lambda text: text.replace('"quorum":1', '"quorum": 1')},
+        {"header": {"expires": ""}},
+    ],
+)
+def test_a_header_is_taken_only_as_it_was_signed(record, forged):
+    assert all(record.request({"amount": 400}, **forged).verdicts().problems())
+
+
+def test_nothing_decides_a_request_that_has_expired_at_its_gate(record, keys):
+    denying = keys.policy_text().replace(*DENYING)
+    record.request({"amount": 400}, under=denying).signed(keys.lead, under=denying)
+    record.note("stopped", verdict="expired", time=from_now(days=1)).approved(under=denying)
+    for problem in record.verdicts().problems():
+        assert "its gate has answered" in problem
+
+
+def test_a_late_result_is_found_for_an_earlier_attempt_too(record, keys):
+    record.request({"amount": 400}).signed(keys.lead).approved()
+    record.note("pass", attempt=1, idempotent=True).note("outcome", attempt=1, ended="finished")
+    record.note("pass", attempt=2, idempotent=True)
+    record.note("result", attempt=1, returned=record.value('"Paid."'))
+    assert record.verdicts().findings() == [("late_result", record.last)]

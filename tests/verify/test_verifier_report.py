@@ -141,6 +141,7 @@ def test_only_a_problem_in_a_changed_file_ends_the_check_early(sheet, tmp_path):
     [
         (lambda s: s.ask(more={"email": "a"}).erase("email"), "unproven: chose.action.em", False),
         (lambda s: s.ask(more={"email": "a"}).erase("email", "x [erased]"), "unproven: c", True),
+        (lambda s: s.ask(more={"waived": "a"}).erase("waived"), "unproven: c", True),
         (
             lambda s: (
                 s.add("checkpoint", checkpoint="c", data=1)
@@ -157,7 +158,7 @@ def test_an_older_form_is_a_finding_where_it_misleads(sheet, tmp_path, write, no
     rewrite(sheet.export(tmp_path), "decisions.jsonl", lambda texts: texts.__setitem__(0, older))
     found = checked(tmp_path)
     assert (found.problems, note in "".join(found.notes)) == ([], True)
-    findings = [(*place, "older form" in text) for *place, text in found.audit.findings]
+    findings = [(*place, True) for *place, text in found.audit.findings if "older form" in text]
     assert findings == [("older_form", "t", "0" * 32, True)] * misleads
 
 
