@@ -9,7 +9,7 @@ from typing import NamedTuple
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.request import Path, Request, assemble, fitting, is_field, pointer
 from langgraph_evidence.record.canonical import ERASED, Json, canonical
-from langgraph_evidence.record.decode import MISSING, DamagedValue
+from langgraph_evidence.record.decode import MISSING, DamagedValue, parse_value
 from langgraph_evidence.record.unproven import Marking, Unproven, holds, plain
 from langgraph_evidence.store import read
 from langgraph_evidence.store.cipher import Cipher
@@ -38,8 +38,8 @@ def disclosed(case: Case, values: Marking) -> Disclosed:
     at a path that no other field has: otherwise it could hide a signed field.
     """
     digests = case.fields
-    found = {digest: values.unmarked.top({"$ref": digest}) for digest in digests}
-    proven = {digest: field for digest, field in found.items() if values.proves(digest)}
+    proven = {d: parse_value(d, values.bodies[d]) for d in digests if values.proves(d)}
+    found = {d: proven[d] if d in proven else values.unmarked.top({"$ref": d}) for d in digests}
     for digest, field in proven.items():
         if not is_field(field, len(digests)):
             raise DamagedValue(digest, "it is not a field of a request")

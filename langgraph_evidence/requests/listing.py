@@ -5,6 +5,7 @@ The index and the logged policies suggest where to look. The rows decide what is
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -33,7 +34,7 @@ from langgraph_evidence.store.waiting import Place
 Item = tuple[Case, dict[str, Json]]
 Labels = frozenset[str | tuple[str, str]]
 """A graph's name, and each key of a scope with its value."""
-_known: WeakKeyDictionary[Log, dict[Place, Labels | None]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Log, dict[str, list[tuple[Place, Labels | None]]]] = WeakKeyDictionary()
 """The index has no labels. They are read from a request's row once, as a row never changes."""
 _MAX_KNOWN = 100_000
 _WIDER = 24
@@ -94,8 +95,12 @@ def pending(
     wanted, size = (yield from page.search()), limit and limit * (_WIDER if only.labels else 1)
     step = min(limit or waiting.BATCH, waiting.BATCH)
     while True:
-        places = yield from waiting.oldest(wanted, after, size)
-        likely = sorted((yield from _labelled(log, only.labels, places)) if only.labels else places)
+        if only.labels and size is None:
+            likely = yield from _labelled(log, only.labels, (yield from waiting.ids(wanted, after)))
+        else:
+            likely = places = yield from waiting.oldest(wanted, after, size)
+            if only.labels:
+                likely = yield from _labelled(log, only.labels, [place.id for place in places])
         for start in range(0, len(likely), step):
             found += yield from page.load(likely[start : start + step])
             if limit is not None and len(found) >= limit:
@@ -106,19 +111,21 @@ def pending(
         size = None if only.labels else max(size * _WIDER, waiting.BATCH)
 
 
-def _labelled(log: Log, labels: Labels, places: Sequence[Place]) -> Op[list[Place]]:
-    """Those of these requests that have the labels, or whose rows cannot be read."""
+def _labelled(log: Log, labels: Labels, ids: Sequence[str]) -> Op[list[Place]]:
+    """Those of these requests that have the labels, or whose rows cannot be read, in order."""
     if len(known := _known.setdefault(log, {})) > _MAX_KNOWN:
         known = _known[log] = {}
-    new = [place.id for place in places if place not in known]
+    new = [id for id in ids if id not in known]
     for start in range(0, len(new), read.PAGE):
+        loaded = defaultdict(list)
         for place, body in (yield from waiting.opening_rows(new[start : start + read.PAGE])):
             own = None
             with suppress(LookupError, TypeError, ValueError, AttributeError):
                 row = orjson.loads(body or "")
                 own = _labels(row.get("graph"), row["header"].get("scope"))
-            known[place] = own
-    return [place for place in places if (own := known.get(place)) is None or labels <= own]
+            loaded[place.id].append((place, own))
+        known.update(loaded)
+    return sorted(place for id in ids for place, own in known[id] if own is None or labels <= own)
 
 
 @dataclass

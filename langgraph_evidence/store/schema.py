@@ -74,7 +74,7 @@ CREATE INDEX evidence_requests_time ON evidence_requests (time, id, thread_id{se
 CREATE INDEX evidence_requests_thread ON evidence_requests (thread_id, time, id{searched});
 CREATE INDEX evidence_requests_status ON evidence_requests (status, thread_id);
 CREATE INDEX evidence_requests_open ON evidence_requests
-    (status, time, seq, id, thread_id, expires, rule) WHERE {answerable};
+    (status, (time || ''), seq, id, time, thread_id, expires, rule) WHERE {answerable};
 CREATE INDEX evidence_requests_place ON evidence_requests (thread_id, checkpoint, place, task);
 CREATE INDEX evidence_requests_name ON evidence_requests (thread_id, name, seq);
 CREATE INDEX evidence_requests_action ON evidence_requests (thread_id, fingerprint, seq)

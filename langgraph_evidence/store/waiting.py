@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from langgraph_evidence.approval.case import Case
+from langgraph_evidence.approval.case import ANSWERABLE, Case
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read
 from langgraph_evidence.store.cipher import Cipher
-from langgraph_evidence.store.ops import Op, ask, marks
+from langgraph_evidence.store.ops import Op, ask, column, marks
 from langgraph_evidence.store.schema import IS_ANSWERABLE
 
 BATCH, MAX_FIELDS = 100, 300
@@ -51,11 +51,18 @@ class Search(NamedTuple):
 
 
 def oldest(search: Search, after: Place | None, limit: int | None) -> Op[list[Place]]:
-    """In order or, with no limit, all of them in any order."""
+    """Each status is read alone, because the index has only those of one status in order."""
     source, params = search.where(after)
     page = "" if limit is None else f"ORDER BY time || '', seq, id LIMIT {limit:d}"
-    found = yield from ask(f"SELECT time, seq, id, thread_id {source} {page}", *params)
-    return list(map(Place._make, found))
+    one = f"SELECT * FROM (SELECT time, seq, id, thread_id {source} AND status = ? {page}) q"
+    query = " UNION ALL ".join([one] * len(ANSWERABLE))
+    found = yield from ask(query, *(part for status in ANSWERABLE for part in (*params, status)))
+    return [Place(*item) for item in sorted(found)[:limit]]
+
+
+def ids(search: Search, after: Place | None) -> Op[list[str]]:
+    source, params = search.where(after)
+    return column(f"SELECT id {source}", *params)
 
 
 def opening_rows(ids: Sequence[str]) -> Op[list[tuple[Place, str | None]]]:
