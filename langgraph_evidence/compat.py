@@ -93,6 +93,7 @@ RUNTIME = "__pregel_runtime"
 TASK_ID = "__pregel_task_id"
 DURABILITY = "__pregel_durability"
 STRICT_RESUME = "__pregel_strict_resume"
+_RESUMING = "__pregel_resuming"
 CHECKPOINTER = "__pregel_checkpointer"
 REPLAY_STATE = "__pregel_replay_state"
 CACHE = "__pregel_cache"
@@ -112,6 +113,7 @@ RUN_NAMES = {
     "CONFIG_KEY_TASK_ID": TASK_ID,
     "CONFIG_KEY_DURABILITY": DURABILITY,
     "CONFIG_KEY_STRICT_RESUME": STRICT_RESUME,
+    "CONFIG_KEY_RESUMING": _RESUMING,
     "NULL_TASK_ID": channels.NULL_TASK,
     "ERROR": channels.ERROR,
     "ERROR_SOURCE_NODE": channels.ERROR_SOURCE,
@@ -183,14 +185,25 @@ def runtime_of(configurable: Mapping[str, Any]) -> object:
     return runtime
 
 
-def running_graph() -> Any:
-    """The graph that is asking a saver for its checkpoint. None if that call left the stack."""
+def _callers(*methods: str) -> Iterator[Any]:
+    """The objects in whose methods of these names the running code was called, innermost first."""
     frame: Any = sys._getframe()
     while frame := frame.f_back:
-        streams = frame.f_code.co_name in ("stream", "astream")
-        if streams and isinstance(graph := frame.f_locals.get("self"), Pregel):
-            return graph
-    return None
+        if frame.f_code.co_name in methods:
+            yield frame.f_locals.get("self")
+
+
+def running_graph() -> Any:
+    """The graph that is asking a saver for its checkpoint. None if that call left the stack."""
+    return next((one for one in _callers("stream", "astream") if isinstance(one, Pregel)), None)
+
+
+def ignores_input(config: Mapping[str, Any], saved: Any) -> bool:
+    """Whether LangGraph will drop this run's input and resume, as when it repeats a `run_id`."""
+    run_id = config.get("metadata", {}).get("run_id")
+    repeats = "run_id" in saved.metadata and saved.metadata["run_id"] == run_id
+    resumes = config["configurable"].get(_RESUMING, repeats)
+    return bool(resumes and saved.checkpoint["channel_versions"])
 
 
 def _unwrapped(node: Any) -> Any:
@@ -241,7 +254,15 @@ def is_resume_map(resume: object) -> bool:
 
 
 def set_resume(command: Command[Any], resume: object) -> None:
-    """LangGraph reads a command's `resume` only after it has loaded the checkpoint."""
+    """LangGraph reads a command's `resume` only after it has loaded the checkpoint.
+
+    Other runs may share the command, so the loop that is loading gets a copy. If a wrapper has
+    taken that call off the stack, the command itself is changed.
+    """
+    for loop in _callers("__enter__", "__aenter__"):
+        if getattr(loop, "input", None) is command:
+            loop.input = command = copy.copy(command)
+            break
     object.__setattr__(command, "resume", resume)  # A command is frozen.
 
 

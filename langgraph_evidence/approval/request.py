@@ -27,7 +27,7 @@ from pydantic import (
 from langgraph_evidence.approval.rule import Match, without_defaults
 from langgraph_evidence.errors import EvidenceError, GateError
 from langgraph_evidence.record.canonical import ERASED, Json, canonical, new_id, salted, sha256
-from langgraph_evidence.record.unproven import Unproven, separate
+from langgraph_evidence.record.unproven import Unproven, separate, wholly
 
 PAYLOAD_TYPE = "gated_approval"
 SECTIONS = ("action", "context", "alternatives", "asked_by", "history")
@@ -221,7 +221,10 @@ def _grow(node: Json) -> Json:
     if not isinstance(node, _Branch):
         return node
     if indexes := [key for key in node if isinstance(key, int)]:
-        return [_grow(node.get(index, ERASED)) for index in range(max(indexes) + 1)]
+        items = {index: _grow(node[index]) for index in indexes}
+        # A key counts as unproven only if all beneath it is, and so must the gaps be.
+        gap = Unproven(ERASED) if wholly(items) else ERASED
+        return [items.get(index, gap) for index in range(max(indexes) + 1)]
     return {key: _grow(item) for key, item in node.items()}
 
 

@@ -116,6 +116,8 @@ class Recorder:
                 new.loaded.in_log = self.writer.session.log.wrote(new.thread, newest)
             if (step := state_rows.step_of(saved.metadata)) is not None:
                 new.progress.step = step
+            if new.given.kind == "input" and compat.ignores_input(config, saved):
+                new.given.kind, new.given.ignored = "none", True
             strict = bool(configurable.get(compat.STRICT_RESUME))
             new.given.keep_from_questions(saved, new.loaded.only_gates, strict)
         return (yield from self._without_gate_answers(saved))

@@ -7,6 +7,7 @@ If they do not, the link says so. `verify/standalone.py` repeats these rules for
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
@@ -17,7 +18,7 @@ from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import MISSING, SECRET, tag_of
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.record.unproven import Marking, Unproven, plain
+from langgraph_evidence.record.unproven import Marking, holds, wholly
 
 R = TypeVar("R", bound=Row)
 
@@ -111,6 +112,11 @@ def model_call(case: Case, found: Candidates, action: Json, values: Marking) -> 
     call = case.opened.call
     pairs = [(row, one) for row in found.replies for one in _proposals(row, call, values) or [None]]
     if found.repeats:
+        # Unproven text cannot take a call out of a reply. The row says how many it had.
+        proven = Counter(row.seq for row, one in pairs if one and not holds(one["id"]))
+        pairs += [
+            (row, None) for row in found.replies if proven[row.seq] < row.tool_calls.count(call)
+        ]
         pairs = _matching(pairs, case.header.name, action)
     if len({row.seq for row, _ in pairs}) != 1:
         return Link("ambiguous")
@@ -146,9 +152,14 @@ def _matching(pairs: list[tuple[R, Json]], name: str, action: Json) -> list[tupl
     def part(call: Json, key: str) -> Json:
         return call.get(key) if call else MISSING
 
-    if any(plain(part(call, "name")) == name for _, call in pairs):
+    if any(type(own := part(call, "name")) is str and own == name for _, call in pairs):
         pairs = [(row, call) for row, call in pairs if not _differ(part(call, "name"), name)]
     return [(row, call) for row, call in pairs if not _differ(part(call, "args"), action)]
+
+
+def _is_unsure(value: Json) -> bool:
+    """One unproven item can stand for several, and so shift the rest of its list."""
+    return any(map(wholly, value)) if isinstance(value, list) else wholly(value)
 
 
 def _differ(one: Json, other: Json) -> bool:
@@ -156,7 +167,7 @@ def _differ(one: Json, other: Json) -> bool:
 
     What is not proven never differs. Otherwise an erasure could choose the link.
     """
-    if any(type(side) is Unproven or side in (ERASED, MISSING, SECRET) for side in (one, other)):
+    if any(_is_unsure(side) or side in (ERASED, MISSING, SECRET) for side in (one, other)):
         return False
     if tag_of(one) == "$int":  # An action holds a large integer as its digits.
         one = one["$int"]

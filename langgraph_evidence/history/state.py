@@ -14,7 +14,7 @@ from langgraph_evidence.history import lookup
 from langgraph_evidence.record import channels, kinds, times
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.checkpoint import CheckpointView, written_value
-from langgraph_evidence.record.decode import MISSING, Exact
+from langgraph_evidence.record.decode import MISSING, Exact, Legible
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import Projection
 from langgraph_evidence.record.unproven import holds, separate
@@ -57,6 +57,9 @@ def _state_at(cipher: Cipher, thread: str, at: Point) -> Op[dict[str, Json]]:
         name: values.read(node) for name, node in stored.items() if not channels.is_routing(name)
     }
     state["input"] = state["values"].pop(channels.START, None)
+    proven = CheckpointView(Legible(values.bodies, {}), saved.data)  # It follows no remainder.
+    if not (holds(state["values"]) or proven.names_its_channels()):
+        gaps.append({"what": "unproven_keys", "seq": saved.seq})
     counters, versions = view.delta_counters(), view.versions()
     if deltas := [name for name in counters if name in versions and name not in stored]:
         state["unreduced"] = yield from _unreduced(cipher, saved, deltas, gaps)

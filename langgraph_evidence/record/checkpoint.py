@@ -40,6 +40,11 @@ class CheckpointView(Generic[R_co]):
             name: node for name, (_, node) in pairs.items() if top(node) != _EMPTY_BLOB
         }
 
+    def names_its_channels(self) -> bool:
+        """Whether the parts that list the channels can be read."""
+        inline, blobs = self._part("checkpoint", "channel_values"), self._part("blobs") or {}
+        return is_legible(self.values.top(inline)) and is_legible(self.values.top(blobs))
+
     def versions(self) -> dict[str, Json]:
         return self._mapping("checkpoint", "channel_versions")
 

@@ -36,6 +36,8 @@ _GAPS = {
     "deleted": "The thread was deleted at row {seq}. Ask for a row before that.",
     "removed": "At row {seq} this state was taken from the application's tables. It is in the "
     "log alone, so its config finds nothing.",
+    "unproven_keys": "Part of the state at row {seq} was erased. That it had no other keys is "
+    "unproven.",
     "incomplete": "The writes to {channel} go back beyond row {seq}, where the record starts.",
 }
 

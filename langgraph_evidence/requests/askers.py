@@ -30,6 +30,10 @@ def current(txn: Txn, run: str | None = None) -> Op[list[str]]:
         first = floor
         for case in (yield from requests.cases(thread, [row.request or "" for row in last])):
             found += yield from of_request(txn, (yield from today.facts(txn.cipher, case)))
+    # A run of an earlier turn can still have been at work, and the thread may stand on its state.
+    asked = last[0].run if last and first == last[0].seq else None
+    if (begun := (yield from gate_rows.overlapping(thread, first, but=asked))) < first:
+        first = (yield from gate_rows.last_input(thread, 0, begun + 1)) or 0
     rows = yield from gate_rows.by_people(thread, first)
     # A fork can go back to an earlier turn, and the work of that turn is still its askers' own.
     while (earlier := (yield from _forked_turn(thread, rows, first))) < first:

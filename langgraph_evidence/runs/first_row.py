@@ -50,7 +50,8 @@ class FirstRow:
         forks = None if new_input else ((yield from self._forks_from(txn)) or back)
         if given.kind == "none" and actor is not None and not self.loaded.resumes:
             starts = yield from askers.nobody_yet(txn)
-        asks = starts or given.edits or bool(forks) or (yield from self._answers_question(txn))
+        asks = starts or given.ignored or given.edits or bool(forks)
+        asks = asks or (yield from self._answers_question(txn))
         if asks:
             self.asker = actor and storable(actor)
             yield from askers.add(txn, actor, anew=new_input)

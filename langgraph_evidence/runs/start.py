@@ -21,6 +21,8 @@ class Given:
     def __init__(self, inputs: object) -> None:
         self._command = command = inputs if isinstance(inputs, Command) else None
         self.kind = "command" if command else "none" if inputs is None else "input"
+        self.ignored = False
+        """Whether it was input that LangGraph dropped. That begins no turn."""
         self.edits = command is not None and bool(command.update or command.goto)
         self.resume = resume = cast(Any, command and command.resume)
         self.answers: Answers = dict(resume) if compat.is_resume_map(resume) else {None: resume}
@@ -32,7 +34,7 @@ class Given:
         self._for_a_gate: object = None
 
     def keep_from_questions(self, saved: CheckpointTuple, only_gates: bool, strict: bool) -> None:
-        """Take out of the command what is meant for a gate, until the run ends.
+        """Take out of the command what is meant for a gate.
 
         LangGraph would hand it to a plain `interrupt()`, whose answer would then have no asker. It
         also refuses a bare answer when several tasks are paused. Receipts are filed already, so a

@@ -38,10 +38,29 @@ def _saved_by(run: Row) -> Op[list[Row]]:
 
 def from_unsaved_input(row: Row) -> Op[bool]:
     """Whether this row's run began with input, and has saved nothing."""
-    condition = "kind = 'run' AND seq < ? AND body LIKE ? ORDER BY seq DESC LIMIT 1"
-    for run in (yield from read.select(row.thread, condition, row.seq, _OF_RUN.format(row.run))):
+    for run in (yield from _run_of(row)):
         return run.fields.get("given") == "input" and not (yield from _saved_by(run))
     return False
+
+
+def overlapping(thread: str, first: int, but: str | None) -> Op[int]:
+    """The row that began the earliest run which saved state after this row. At most `first`."""
+    begun = yield from read.select(thread, "kind = 'run' AND seq >= ?", first)
+    known = dict.fromkeys([*(row.run for row in begun), but])
+    likes = [_OF_RUN.format(run) for run in [*known][-50:]]
+    others = "kind = 'checkpoint' AND seq > ? AND node IS NULL" + " AND body NOT LIKE ?" * len(
+        likes
+    )
+    saved = yield from read.select(thread, others, first, *likes)
+    found = [first]
+    for row in {row.run: row for row in saved if row.run and row.run not in known}.values():
+        found += [run.seq for run in (yield from _run_of(row))]
+    return min(found)
+
+
+def _run_of(row: Row) -> Op[list[Row]]:
+    condition = "kind = 'run' AND seq < ? AND body LIKE ? ORDER BY seq DESC LIMIT 1"
+    return read.select(row.thread, condition, row.seq, _OF_RUN.format(row.run))
 
 
 def last_edit(thread: str, after: int) -> Op[int]:
@@ -81,8 +100,9 @@ def objected_to(thread: str) -> Op[list[str]]:
 
 def objected_and_unsettled(thread: str) -> Op[list[str]]:
     """Such requests that were replaced or withdrawn, or whose task has not finished."""
-    has = "EXISTS (SELECT 1 FROM evidence_rows r WHERE r.request = evidence_rows.request AND r.kind"
-    unsettled = f"({has} IN ('replaced', 'withdrawn')) OR NOT {has} = 'outcome' AND r.body LIKE ?))"
+    unsettled = """(SELECT max(CASE WHEN r.kind IN ('replaced', 'withdrawn') THEN 2
+        WHEN r.kind = 'outcome' AND r.body LIKE ? THEN 1 ELSE 0 END)
+        FROM evidence_rows r WHERE r.request = evidence_rows.request) <> 1"""
     finished = '%"ended":"finished"%'
     return _ids(thread, f"kind = 'receipt' AND body LIKE ? AND {unsettled}", _OBJECTION, finished)
 

@@ -27,6 +27,7 @@ from langgraph_evidence.verify.report import Finding, need
 _NEVER = "~"  # It sorts after every time.
 _OF_SIGNING = ("receipt", "decision", "reopened")
 _LATE_RESULT = "its result was recorded after its step had finished"
+_SET_ASIDE = "a person said no, and another row sets that decision aside"
 _MOVED = "it counts a key for someone who got that key after it had signed"
 _LATE = "its pass is dated in time, but a signature or an earlier row is dated after it expired"
 _REPEATED = (
@@ -112,6 +113,12 @@ class Approvals:
         self._check_sequence(row, asked)
         asked.case.apply(row)
 
+    def finish(self) -> None:
+        """A no that comes after an approval is followed by the decision that it makes."""
+        for asked in self.requests.values():
+            if asked.rejections and asked.case.verdict == "approve":
+                self.findings.append(asked.finding("reopened_rejection", _SET_ASIDE))
+
     def _request(self, row: kinds.Request) -> None:
         case = Case.of([row])
         header, policy = case.header, self.logged[row.policy]
@@ -179,6 +186,10 @@ class Approvals:
         need(signable, "a rule decided the request, not a person")
         # No time is passed, because a gate refuses a revoked key whatever the date of revocation.
         signer = guard.signer(receipt, case, asked.askers, self.logged[row.policy], row.time)
+        as_signed = (
+            canonical(row.fields[k]) == canonical(v) for k, v in receipt.model_dump().items()
+        )
+        need(all(as_signed), "it does not have the recorded form")
         need(signer == approver, f"the key is not {approver}'s")
         signed_reason = {"$ref": receipt.statement.reason}
         need(row.reason == signed_reason, "the reason is not the one that was signed")
@@ -312,8 +323,7 @@ class Approvals:
                 # This is only a finding, because the first release wrote such rows.
                 approves = isinstance(row, kinds.Decision) and row.verdict == "approve"
                 if case.verdict in guard.NO or (asked.rejections and approves):
-                    message = "a person said no, and a later row sets that decision aside"
-                    self.findings.append(asked.finding("reopened_rejection", message))
+                    self.findings.append(asked.finding("reopened_rejection", _SET_ASIDE))
             case kinds.Pass() if halt and not case.passes:
                 decided = case.verdict == "approve" and ("approve", [*case.approvers]) in counted
                 need(decided, "no decision names the signatures on which the action passed")

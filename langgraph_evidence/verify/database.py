@@ -92,6 +92,7 @@ class Verification:
             for row, now in checked.about_requests.items():
                 with blaming(row.seq):
                     approvals.check(row, now)
+            approvals.finish()
         finally:
             report.findings += dict.fromkeys(approvals.findings)
             self.unevaluated += approvals.unevaluated

@@ -49,6 +49,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from fnmatch import fnmatchcase
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from itertools import accumulate, chain, pairwise
 from pathlib import Path
@@ -201,6 +202,7 @@ class Check:
             else:  # Steps 5 and 6.
                 self.check_answer(row, requests.cases[name], signed[name], now)
                 requests.follow(row, signed[name], now)
+        requests.finish()
         self.file, self.seq, count = "", None, 0  # Step 7.
         self.check_files(thread.files())
         for rows in thread.within(self.manifest["since"], self.manifest["until"]):
@@ -273,7 +275,7 @@ class Check:
         header = request["header"]
         fields = sorted(digest for tag in request["fields"] for digest in tag.values())
         digest = sha256(header_text.replace('"head":', f'"fields":{dump(fields)},"head":', 1))
-        same = digest == request["digest"] and parse(header_text) == header
+        same = digest == request["digest"] and dump(parse(header_text)) == dump(header)
         need(same, "the request's fields do not give its digest")
         place = [request[key] for key in ("log", "thread", "prev")]
         signed_for = [header[key] for key in ("log", "thread", "head")]
@@ -579,6 +581,7 @@ NO_RULE |= {"roles": [], "quorum": 1, "expires": None}
 ORDERINGS = {"lt": operator.lt, "lte": operator.le, "gt": operator.gt, "gte": operator.ge}
 UNKNOWN = object()
 LATE = "its pass is dated in time, but a signature or an earlier row is dated after it expired"
+SET_ASIDE = "a person said no, and another row sets that decision aside"
 MOVED = "it counts a key for someone who got that key after it had signed"
 
 
@@ -685,6 +688,12 @@ class Requests:
     def find(self, code: str, case: Case, message: str) -> None:
         self.audit.find(code, case.row["thread"], case.row["request"], message)
 
+    def finish(self) -> None:
+        """A no that comes after an approval is followed by the decision that it makes."""
+        for case in self.cases.values():
+            if case.noes and case.decided == "approve":
+                self.find("reopened_rejection", case, SET_ASIDE)
+
     def check_id_and_times(self, row: Json) -> None:
         first = self.audit.thread_of.setdefault(row["request"], row["thread"])
         need(first == row["thread"], f"the request's id is also used in thread {first!r}")
@@ -776,6 +785,9 @@ class Requests:
         band, kinds = case.row["header"]["rule"]["band"], case.kinds
         if kind == "receipt":
             need(band in ("halt", "review"), "a rule decided the request, not a person")
+            need(
+                is_receipt(row["statement"], row["signature"]), "it does not have the recorded form"
+            )
             self.check_role(case, row)
             self.audit.counts["signatures"] += 1
             self.audit.counts["unknown askers"] += not case.all_askers
@@ -848,8 +860,7 @@ class Requests:
             need(band in ("halt", "review"), "a rule decided the request")
             said_no = case.noes and row.get("verdict") == "approve"
             if said_no or (kind == "reopened" and case.decided != "approve"):
-                message = "a person said no, and a later row sets that decision aside"
-                self.find("reopened_rejection", case, message)
+                self.find("reopened_rejection", case, SET_ASIDE)
             case.decided = row["verdict"] if kind == "decision" else None
         elif kind == "pass" and band == "halt" and not kinds["pass"]:
             decided = case.decided == "approve" and ("approve", case.deciders) in case.counted
@@ -954,6 +965,16 @@ class Requests:
             f"{case.row['policy'][:12]}; no policy of yours is shown to allow it as it was"
         )
         self.find("outside_policy", case, message)
+
+
+def is_receipt(said: Json, signature: Json) -> bool:
+    """Whether they have just the parts that FORMAT.md lists."""
+    of_passkey = {"key", "authenticator_data", "client_data_json", "signature"}
+    parts = {"sshsig": {"armored"}, "webauthn": of_passkey}[signature["format"]]
+    named = said.keys() == {"v", "request", "digest", "verdict", "time", "reason"}
+    verdict = said["verdict"] in ("approve", "reject", "request_changes")
+    plain = named and dump(said["v"]) == "1" and verdict and TIME.fullmatch(said["time"])
+    return bool(plain) and signature.keys() == {"format", *parts}
 
 
 def may_sign(person: Json, rule: Json, case: Case, receipt: Json, *counting: Json) -> bool:
@@ -1714,29 +1735,57 @@ class Thread:
         return {k: self.read(v, mark) for k, v in node.items()} if type(node) is dict else node
 
     def sections(self, fields: Sequence[Field]) -> tuple[Json, dict[str, int]]:
-        """A request from its fields, and how many are gone. No stand-in hides a proven field."""
+        """A request from its fields, and how many are gone. Nothing unproven hides a proven one."""
         disclosed = [each.path for each in fields if each.path and each.state != "withheld"]
-        above = {path[:end] for path in disclosed for end in range(len(path) + 1)}
+        proven = {each.path for each in fields if each.state == "proven"}
+        taken = {"withheld": starts(disclosed), "erased": starts(proven)}
+
+        def hides(each: Field) -> bool:
+            return each.path in taken.get(each.state, ()) or bool(starts([each.path[:-1]]) & proven)
+
+        fields = [Field(each.state, each.personal) if hides(each) else each for each in fields]
         root = tree(
             (each.path, each.leaf if each.state == "proven" else unproven(each.leaf))
             for each in fields
-            if each.path and not (each.state == "withheld" and each.path in above)
+            if each.path
         )
         lost = (each.state for each in fields if each.state == "withheld" or not each.path)
         gone = Counter(f"[{state}]" for state in lost)
         absent = (" or ".join(sorted(gone)),)
         return {name: grow(root.get(name, absent)) for name in SECTIONS}, dict(gone)
 
+    def saved_for(self, request: Json, first_release: bool = False) -> Json:
+        place = max(request["checkpoints"].items(), key=lambda item: len(item[0]))
+        saved = self.index.get(("state", *place), [])
+        # A checkpoint can be saved again, but a later row must not change what a request saw.
+        before = [row for row in saved if row["seq"] < request["seq"] or first_release]
+        return (before or saved[:1])[-1]["data"] if saved else None
+
+    @cached_property
+    def proven(self) -> "Thread":
+        """A reader that follows no remainder and no stand-in."""
+        return Thread({d: body for d, body in self.bodies.items() if d not in self.withheld}, set())
+
+    def proves_keys(self, request: Json) -> bool:
+        """Whether nothing unproven can have dropped a key from the state that a request saw."""
+        top = self.proven.top
+        if (stored := self.saved_for(request)) is None or type(self.top(stored)) is not dict:
+            return True  # The state is shown as a mark.
+        if (
+            type(data := top(stored)) is not dict
+            or type(inner := top(data["checkpoint"])) is not dict
+        ):
+            return False
+        return (
+            type(top(inner.get("channel_values", {}))) is type(top(data.get("blobs", {}))) is dict
+        )
+
     def state(self, request: Json, first_release: bool) -> Json:
         def opened(node: Json) -> Json:
             return members(self.top(node, mark=True))
 
-        place = max(request["checkpoints"].items(), key=lambda item: len(item[0]))
-        if not (saved := self.index.get(("state", *place))):
+        if (stored := self.saved_for(request, first_release)) is None:
             return "[unrecorded]"
-        # A checkpoint can be saved again, but a later row must not change what a request saw.
-        before = [row for row in saved if row["seq"] < request["seq"] or first_release]
-        stored = (before or saved[:1])[-1]["data"]
         if type(data := opened(stored)) is not dict:
             return self.read(stored)
         checkpoint, blobs = opened(data["checkpoint"]), opened(data.get("blobs", {}))
@@ -1803,7 +1852,8 @@ class Thread:
         replies = [self.read(model["reply"]), *(others if type(others) is list else ())]
         listed = (reply.get("tool_calls") for reply in replies if type(reply) is dict)
         calls = [one for each in listed if type(each) is list for one in each]
-        return [one for one in calls if type(one) is dict and plain(one.get("id")) == call] or [{}]
+        found = [one for one in calls if type(one) is dict and one.get("id") == call]
+        return found + [{}] * (len(found) < model["tool_calls"].count(call))  # One is unproven.
 
     def calls(self, rows: list[Json], action: Json, first_release: bool) -> tuple[Json, Json]:
         """The model call that proposed a request, and the tool calls that it let run."""
@@ -1904,6 +1954,8 @@ class Thread:
 
         if self.erased or self.withheld:
             told = each_leaf(told, unwrap)
+            shown_in_doubt = any(path.startswith("saw.state") for path in paths)
+            paths += [] if shown_in_doubt or self.proves_keys(request) else ["saw.state"]
         return told if first_release else told | {"unproven": paths}
 
     def files(self) -> Iterator[tuple[str, bytes]]:
@@ -1927,10 +1979,21 @@ def only_marks(decision: Json, personal: Sequence[str]) -> bool:
     proven = leaves.keys() - {*decision["unproven"]}
     for path in decision["unproven"]:
         parent, _, key = path.rpartition(".")
-        bare = MARK.fullmatch(str(leaves[path])) and WORD.fullmatch(key) and key in personal
+        bare = MARK.fullmatch(str(leaves.get(path))) and WORD.fullmatch(key) and key in personal
         if not (bare and any(each.startswith(f"{parent}.") for each in proven)):
             return False
     return True
+
+
+def starts(paths: Iterable[Json]) -> set[Json]:
+    return {path[:end] for path in paths for end in range(len(path) + 1)}
+
+
+def wholly(node: Json) -> bool:
+    """Whether every leaf is unproven."""
+    if type(node) in (dict, list) and node:
+        return all(map(wholly, node.values() if type(node) is dict else node))
+    return type(node) is Unproven
 
 
 def tasks_of(rows: list[Json]) -> set[str]:
@@ -1939,7 +2002,7 @@ def tasks_of(rows: list[Json]) -> set[str]:
 
 def matching(calls: list[tuple[Json, Json]], name: str, action: Json) -> list[Json]:
     """The rows whose call can be this action. A gate's name need not be that of its tool."""
-    if any(plain(call.get("name")) == name for _, call in calls):
+    if any(call.get("name") == name for _, call in calls):
         calls = [
             (row, call) for row, call in calls if not call or not differ(call.get("name"), name)
         ]
@@ -1949,10 +2012,10 @@ def matching(calls: list[tuple[Json, Json]], name: str, action: Json) -> list[Js
 
 def differ(one: Json, other: Json) -> bool:
     """In a key that both have. What is not proven differs from nothing, and so chooses nothing."""
-    if any(
-        type(side) is Unproven or side in (ERASED, "[missing]", "[secret]") for side in (one, other)
-    ):
-        return False
+    for side in (one, other):
+        unsure = any(map(wholly, side)) if type(side) is list else wholly(side)
+        if unsure or side in (ERASED, "[missing]", "[secret]"):
+            return False
     one = one["$int"] if tag_of(one) == "$int" else one  # An action has a large one as its digits.
     if type(one) is type(other) is dict:
         return any(differ(one[key], other[key]) for key in one.keys() & other.keys())
@@ -1979,7 +2042,9 @@ def grow(node: Json) -> Json:
         return node[0]
     if all(type(key) is int for key in node):
         need(max(node) < 10**7, "a field's path is out of range")
-        return [grow(node.get(index, (ERASED,))) for index in range(max(node) + 1)]
+        items = {index: grow(item) for index, item in node.items()}
+        gap = Unproven(ERASED) if wholly(items) else ERASED  # Or its key would look proven.
+        return [items.get(index, gap) for index in range(max(node) + 1)]
     return {key: grow(item) for key, item in node.items()}
 
 

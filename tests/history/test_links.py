@@ -160,9 +160,16 @@ def test_where_the_record_cannot_tell_the_link_says_so(backend, explained):
         assert "See rows {} and {}.".format(*models) in repr(explanation.sections(told))
 
 
-def test_an_erasure_cannot_choose_the_link(backend, explained):
+@pytest.mark.parametrize(
+    "swapped",
+    [
+        {'{"amount":1}': '{"amount":2}', '{"amount":2}': '{"amount":1}'},
+        {'{"amount":1}': '{"amount":[0]}', '{"amount":2}': '{"amount":1}'},
+        {'{"amount":1}': "[]", '{"amount":2}': '{"amount":1}'},
+    ],
+)
+def test_an_erasure_cannot_choose_the_link(backend, explained, swapped):
     branches(backend, a=1, b=2)
-    swapped = {'{"amount":1}': '{"amount":2}', '{"amount":2}': '{"amount":1}'}
 
     def swap(body):
         found = [old for old in swapped if old in body and "AIMessage" in body]

@@ -1,12 +1,15 @@
 """Whoever starts, forks or edits has asked. Whoever only resumes has not."""
 
+import threading
+
 import pytest
 from langgraph.graph import StateGraph
 from langgraph.types import Command, interrupt
 
 from langgraph_evidence import GateError, Ledger
-from tests.support.backend import payloads, thread
-from tests.support.shop import EXPIRING, State, prepare, request_id
+from tests.support.backend import TIMEOUT, payloads, thread
+from tests.support.shop import EXPIRING, State, amount, prepare, request_id
+from tests.support.waiting import started
 
 pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
 LEAD = thread(actor="finance-lead")
@@ -64,6 +67,49 @@ def test_input_that_cannot_be_saved_leaves_the_askers(shop, backend):
         backend.invoke(graph, {"note": object()}, thread(actor="clerk"))
     [refund] = payloads(shop.approve(graph, fee, shop.keys.deputy))
     assert askers(refund) == ["finance-lead", "clerk"]
+
+
+@pytest.mark.parametrize("place", ["configurable", "metadata"])
+def test_input_that_langgraph_drops_leaves_the_askers(shop, backend, place):
+    def job(actor):
+        config = {"metadata": {}} | thread(actor=actor)
+        config[place]["run_id"] = "job-7"
+        return config
+
+    graph = shop.refund_graph()
+    backend.invoke(graph, {"amount": 400}, job("finance-lead"), interrupt_before=["refund"])
+    asked = shop.ask(graph, 7, job("clerk"))
+    assert (amount(asked), askers(asked)) == (400, ["finance-lead", "clerk"])
+
+
+def test_a_run_that_outlasts_later_input_keeps_its_asker(shop, backend):
+    entered, go_on = threading.Event(), threading.Event()
+
+    def slow(state):
+        if state["amount"] == 400:
+            entered.set()
+            go_on.wait(TIMEOUT)
+
+    builder = StateGraph(State).add_sequence([slow, backend.node(shop.refund_node())])
+    graph = builder.set_entry_point("slow").compile(backend.saver)
+    first = started(lambda: backend.invoke(graph, {"amount": 400}, LEAD, interrupt_after=["slow"]))
+    assert entered.wait(TIMEOUT)
+    backend.invoke(graph, {"amount": 5}, thread(actor="clerk"))
+    go_on.set()
+    first.result(TIMEOUT)
+    asked = shop.pause(graph, None)
+    assert (amount(asked), {*askers(asked)}) == (400, {"finance-lead", "clerk"})
+
+
+def test_a_command_that_other_runs_share_is_left_as_it_is(shop, backend):
+    async def refund(state):
+        seen.append(shared.resume)
+        await backend.gate({"amount": 400})
+
+    graph, shared, seen = backend.chain(State, refund), Command(resume="yes"), []
+    shop.ask(graph)
+    assert shop.pause(graph, shared)["refused"]["code"] == "not_a_receipt"
+    assert seen == ["yes", "yes"]
 
 
 def test_an_answer_for_a_gate_reaches_no_question_that_the_gate_has_hidden(shop, backend):

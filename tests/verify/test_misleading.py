@@ -167,3 +167,63 @@ def test_a_late_result_is_found_for_an_earlier_attempt_too(record, keys):
     record.note("pass", attempt=2, idempotent=True)
     record.note("result", attempt=1, returned=record.value('"Paid."'))
     assert record.verdicts().findings() == [("late_result", record.last)]
+
+
+def test_a_no_after_an_approval_that_is_left_standing_is_found(record, keys):
+    other = keys.policy_text().replace(keys.lead.public, keys.stranger.public)
+    record.request({"amount": 400}).signed(keys.lead).approved()
+    record.signed(keys.deputy, "finance-deputy", "reject", under=other)
+    assert record.verdicts().findings() == [("reopened_rejection", record.last)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('"v":1,"verdict"', '"v":true,"verdict"'),
+        ('"v":1,"verdict"', '"verdict"'),
+        ('"format"', '"a":1,"format"'),
+    ],
+)
+def test_a_receipt_is_taken_only_in_the_form_that_is_signed(record, keys, old, new):
+    record.request({"amount": 400}).signed(keys.lead, retype=lambda text: text.replace(old, new))
+    assert all(record.verdicts().problems())
+
+
+def test_a_second_header_in_a_row_does_not_stand_in_for_its_own(record):
+    def retype(text):
+        row = json.loads(text)
+        shown = row["header"] | {"scope": {"tenant": True}}
+        return canonical(row | {"a": {"header": row["header"]}, "header": shown})
+
+    record.request({"amount": 400}, header={"scope": {"tenant": 1}}, retype=retype)
+    assert all(record.verdicts().problems())
+
+
+def as_read(record):
+    assert record.verdicts().problems() == [None, None]
+    return record.ledger.explain(record.last), *lines(record.folder, "decisions.jsonl")
+
+
+def test_a_gap_does_not_make_a_forged_key_look_proven(record):
+    record.request({"amount": 400, "email": EMAIL})
+    for told in as_read(record.erase(ADDRESS, '[["action","waived [erased]",1],"x"]')):
+        assert 'chose.action["waived [erased]"][0]' in told["unproven"]
+
+
+@pytest.mark.parametrize("below", ["", ',"x"'])
+def test_a_remainder_does_not_cover_a_proven_key_that_looks_like_a_mark(record, below):
+    record.request({"email": EMAIL, "to": {"[withheld]": 9999}})
+    record.erase(ADDRESS, f'[["action","to","[withheld]"{below}],"1 [erased]"]')
+    for told in as_read(record):
+        assert told["chose"]["action"] == {"to": {"[withheld]": 9999}}
+
+
+def test_a_state_whose_keys_an_erasure_could_have_dropped_says_so(record):
+    record.ask("t")
+    place = record.rows("request")[-1].checkpoints[""]
+    [saved] = [row for row in record.rows("checkpoint") if row.checkpoint == place]
+    left = '{"checkpoint":{"channel_values":{}},"metadata":{"x":"[erased]"}}'
+    record.erase(saved.data["$ref"], left).ledger.export(out := record.path())
+    [line] = lines(out, "decisions.jsonl")
+    assert (line["saw"]["state"], line["unproven"]) == ({}, ["saw.state"])
+    assert "no other keys is unproven" in record.ledger.state_at("t")._repr_html_()

@@ -193,9 +193,9 @@ def test_a_stand_in_hides_no_proven_field():
         Field("missing", False),
     ]
     shown, gone = holding().sections(fields)
-    assert shown["action"] == {"a": 1, "list": [ERASED, U(WITHHELD)]}
+    assert shown["action"] == {"a": 1, "list": [U(ERASED), U(WITHHELD)]}
     assert shown["context"] == f"{ERASED} or [missing] or {WITHHELD}"
-    assert gone == {ERASED: 2, WITHHELD: 3, "[missing]": 1}
+    assert gone == {ERASED: 3, WITHHELD: 3, "[missing]": 1}
     with pytest.raises(Fault, match="out of range"):
         verifier.grow({10**7: (1,)})
 
