@@ -95,8 +95,9 @@ def last_runs(threads: Sequence[str]) -> Op[dict[str, Row]]:
     """The newest `run` row of each of a batch's threads."""
     if not threads:
         return {}
-    last = f"SELECT max(seq) FROM {read.BY_KIND} AND kind = 'run'"
-    either = _either(f"thread_id = ? AND seq = ({last})", len(threads))
-    query = f"SELECT thread_id, seq, body FROM evidence_rows WHERE {either}"
-    found = yield from ask(query, *(thread for thread in threads for _ in range(2)))
-    return {item[0]: Row(*item) for item in found}
+    query = f"""SELECT r.thread_id, r.seq, r.body FROM evidence_threads t
+        JOIN evidence_rows r ON r.thread_id = t.thread_id AND r.seq = (
+            SELECT max(seq) FROM evidence_rows INDEXED BY evidence_rows_kind
+            WHERE thread_id = t.thread_id AND kind = 'run')
+        WHERE t.thread_id IN {marks(threads)}"""
+    return {item[0]: Row(*item) for item in (yield from ask(query, *threads))}
