@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from langchain_core.tools import BaseTool
+from langchain_core.tools import BaseTool, Tool
 from langgraph.prebuilt import ToolRuntime
 
 from langgraph_evidence import compat
@@ -26,6 +26,13 @@ def received(tool: BaseTool, is_async: bool, given: Any, call: str | None) -> co
     """Raises `UnusableArguments`, or whatever the tool's own validation raises."""
     if not isinstance(given, dict):
         return compat.parse_arguments(tool, given, call)
+    if tool.args_schema is None and not isinstance(tool, Tool):  # LangChain parses nothing.
+        supplied = {
+            *given,
+            *compat.injected_keys(tool),
+            *compat.overwritten_keywords(tool, is_async),
+        }
+        given = given | _own_defaults(tool, is_async, supplied)
     args, kwargs = compat.parse_arguments(tool, with_defaults(tool, is_async, given), call)
     own = compat.parameters(compat.function_of(tool, is_async))
     for name in sorted(compat.overwritten_keywords(tool, is_async)) if not args else ():
@@ -56,13 +63,19 @@ def with_defaults(tool: BaseTool, is_async: bool, given: dict[str, Any]) -> dict
     for name in injected.intersection(filled):
         if filled.pop(name) is not None:
             raise _reserved(name)
+    return given | filled | _own_defaults(tool, is_async, {*injected, *filled})
+
+
+def _own_defaults(tool: BaseTool, is_async: bool, but: Container[str]) -> dict[str, Any]:
+    """The defaults of the tool's function, for the arguments that the model is told of."""
+    found, offered = {}, _offered(tool)
     for name, parameter in compat.parameters(compat.function_of(tool, is_async)).items():
         has_default = parameter.default is not parameter.empty
-        if has_default and name in _offered(tool) and name not in injected:
+        if has_default and name in offered and name not in but:
             with suppress(GateError):  # A sentinel stands for no value at all.
                 to_json(parameter.default)
-                filled.setdefault(name, parameter.default)
-    return given | filled
+                found[name] = parameter.default
+    return found
 
 
 def check_none_lost(tool: BaseTool, proposed: Mapping[str, Any], given: Mapping[str, Any]) -> None:

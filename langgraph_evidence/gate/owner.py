@@ -14,17 +14,13 @@ from langgraph_evidence.approval.case import Case
 from langgraph_evidence.record import channels
 from langgraph_evidence.record.canonical import Json, sha256
 from langgraph_evidence.record.encode import storable
+from langgraph_evidence.requests.due import BY_HAND, UNNAMED
 from langgraph_evidence.store import gate_rows
 from langgraph_evidence.store.ops import Op
 
-UNNAMED = "LangGraph"
 GONE = (
     "its graph no longer has the {}. Add that under its old name until the thread has gone on, or "
     "give the thread new input, which withdraws the request"
-)
-_BY_HAND = (
-    "Give each graph a name. To go on with this thread, call invoke(None, config) on the graph "
-    "that asked"
 )
 
 
@@ -102,12 +98,14 @@ def find(case: Case, candidates: Sequence[Candidate], chosen: bool = False) -> O
         hint = "" if named else ". If it is another graph's, give each graph a name"
         return Owner(stranded=GONE.format(_missing(case, asked, found[0])) + hint)
     if asked and not (named or chosen or able[0].shape == asked):
-        able = [each for each in able if asked.within(each.shape) or each.shape.within(asked)]
-        # A graph that was asking before this request opened is no later version of the one that
-        # opened it.
-        for each in list(able):
-            if (yield from gate_rows.asked_before("code", each.shape.code, case.opened.time)):
-                able.remove(each)
+        # Any similar graph can be the one that asked, changed or named since. But one that was
+        # asking before this request opened is no later version of it.
+        rivals = []
+        for each in (each for each in candidates if each.shape.resembles(asked)):
+            if not (yield from gate_rows.asked_before("code", each.shape.code, case.opened.time)):
+                rivals.append(each)
+        grown = (one for one in able if asked.within(one.shape) or one.shape.within(asked))
+        able = rivals if len(rivals) > 1 else [one for one in grown if one in rivals]
     if len(able) == 1:
         return Owner(able[0].graph)
     doubt = (
@@ -115,7 +113,7 @@ def find(case: Case, candidates: Sequence[Candidate], chosen: bool = False) -> O
         if able
         else "a similar graph asked, or this one before a change"
     )
-    return Owner(stranded=f"{doubt}. {_BY_HAND}")
+    return Owner(stranded=f"{doubt}. {BY_HAND}")
 
 
 def _recorded(shape: Json) -> Shape | None:

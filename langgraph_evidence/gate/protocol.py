@@ -193,7 +193,9 @@ class _Gate:
         if notes.askers is None:
             # Add this run's own asker, whom the rows omit if another run has begun a new turn.
             own = self.run.first_row.asker
-            notes.askers = [*(yield from askers.current(txn, self.run.id)), *filter(None, [own])]
+            loaded = None if self.run.given.kind == "input" else self.run.loaded.root
+            known = yield from askers.current(txn, self.run.id, loaded)
+            notes.askers = [*known, *filter(None, [own])]
         facts = yield from open_request(txn, self.here, self.ask, notes.askers, rule, lineage, why)
         notes.opened.add(id := facts.case.id)
         self.call.execution.met.add(id)

@@ -33,7 +33,8 @@ OptionsFor: TypeAlias = Callable[[dict[str, Json]], Any]
 _POSITION = ("checkpoint_id", "checkpoint_ns", channels.CHECKPOINT_MAP)
 _OF_ONE_RUN = {"thread_id", "run_id", "actor", "reason", "app_version"}
 _OF_A_CHECKPOINT = ("source", "step", "writes")
-_LIBRARIES = ("__", "checkpoint_", "langgraph_", "lc_", "ls_")
+_LIBRARIES = ("__", "checkpoint_", "langgraph_")
+_IN_METADATA = ("lc_", "ls_")
 _KEPT = (str, int, float, UUID)
 
 
@@ -88,8 +89,9 @@ def for_thread(thread: str, *configs: Mapping[str, Any] | None) -> Any:
 
 def notes_of(run: Run, txn: Txn) -> dict[str, Json]:
     """What a request's row must have, so that its thread can be resumed as this run would."""
-    own = lasting(run.first_row.configurable)
-    kept = {key: value for key, value in own.items() if isinstance(value, _KEPT)}
+    given = run.first_row.configurable
+    own = lasting(given) | {key: given[key] for key in run.writer.scope if key in given}
+    kept = {k: v for k, v in own.items() if isinstance(v, _KEPT) and run.serialise({k: v})}
     return {
         "shape": run.root_graph and embed(owner.Shape.of(run.root_graph)._asdict()),
         "context": run.runtime.context is not None or None,
@@ -114,7 +116,11 @@ def _asked_with(graph: Any, writer: Writer, case: Case) -> Plan[dict[str, Any]]:
     found: dict[str, Any] = {}
     while config and (saved := (yield Wait.method(graph.checkpointer, "get_tuple", config))):
         own = lasting(saved.metadata, *_OF_A_CHECKPOINT)
-        found = {key: value for key, value in own.items() if isinstance(value, _KEPT)}
+        found = {
+            key: value
+            for key, value in own.items()
+            if isinstance(value, _KEPT) and not key.startswith(_IN_METADATA)
+        }
         # An edit has the config of whoever made it.
         config = saved.metadata.get("source") in ("update", "fork") and saved.parent_config
     if reference := case.opened.config:

@@ -115,9 +115,10 @@ def explain(
 
     disclosed = fields.disclosed(case, values)
     shown = _shown(case, disclosed)
-    linked = link.model_call(case, found.models, shown["action"], values)
+    action = ERASED if disclosed.gone else shown["action"]
+    linked = link.model_call(case, found.models, action, values)
     model, proposed = read(linked.model), linked.proposed
-    tools = link.tool_calls(case, found.tools, linked, shown["action"], values)
+    tools = link.tool_calls(case, found.tools, linked, action, values)
     too_many = len(tools) > len(case.passes)
     policy = policies.get(opened.policy)
     ends = {(item["kind"], item["attempt"]): item for item in all_of("result", "outcome")}
@@ -200,7 +201,8 @@ def _other_tools(model: Event | None, proposed: Json) -> list[Json] | None:
     if not isinstance(tools, list):
         return None
     names = [like(tool, tool_name(tool)) for tool in tools]
-    return [name for name in names if not proposed or name != proposed.get("name")]
+    own = proposed and proposed.get("name")
+    return [name for name in names if name != own or holds(name) or holds(own)]
 
 
 def _people(case: Case, policy: Policy, asked_by: Json, complete: bool) -> list[Json]:

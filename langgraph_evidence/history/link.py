@@ -152,9 +152,13 @@ def _matching(pairs: list[tuple[R, Json]], name: str, action: Json) -> list[tupl
     def part(call: Json, key: str) -> Json:
         return call.get(key) if call else MISSING
 
+    fitting = pairs
     if any(type(own := part(call, "name")) is str and own == name for _, call in pairs):
-        pairs = [(row, call) for row, call in pairs if not _differ(part(call, "name"), name)]
-    return [(row, call) for row, call in pairs if not _differ(part(call, "args"), action)]
+        fitting = [(row, call) for row, call in pairs if not _differ(part(call, "name"), name)]
+    fitting = [(row, call) for row, call in fitting if not _differ(part(call, "args"), action)]
+    # What is not proven fits anything, so it must not be the reason why only one call is left.
+    compared = [action, *(call or MISSING for _, call in fitting)]
+    return pairs if holds(compared) or ERASED in str(compared) or MISSING in compared else fitting
 
 
 def _is_unsure(value: Json) -> bool:

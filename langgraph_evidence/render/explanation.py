@@ -102,7 +102,7 @@ def _rows(numbers: list[int]) -> str:
 
 
 def _tool(tool: Json) -> tuple[str, str]:
-    return visible(tool_name(tool)), literal(tool)
+    return visible(str(like(tool, tool_name(tool)))), literal(tool)
 
 
 def _message(message: Json) -> tuple[str, str]:
@@ -113,7 +113,9 @@ def _message(message: Json) -> tuple[str, str]:
     role, said = str(speaker), [lines(content)] if plain(content) else []
     rest = {key: part for key, part in message.items() if key not in _NOT_LISTED and plain(part)}
     said += [f"({visible(key)}: {literal(part)})" for key, part in rest.items()]
-    return visible(_SPEAKERS.get(role, role)), "\n".join(said) or str(like(message, "(no text)"))
+    return visible(_SPEAKERS.get(role) or str(like(message, role))), "\n".join(said) or str(
+        like(message, "(no text)")
+    )
 
 
 def _chose(explained: Json) -> Iterator[Block]:

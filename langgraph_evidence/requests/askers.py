@@ -19,8 +19,11 @@ from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
 
-def current(txn: Txn, run: str | None = None) -> Op[list[str]]:
-    """Who has asked in this turn. The last request names them so far, so no older row is read."""
+def current(txn: Txn, run: str | None = None, loaded: str | None = None) -> Op[list[str]]:
+    """Who has asked in this turn. The last request names them so far, so no older row is read.
+
+    `run` is the one that wants to know, and `loaded` the checkpoint from which it goes on.
+    """
     thread, found = txn.thread, list[str]()
     last = yield from txn.query(read.newest(thread, "request", 1))
     floor = last[0].seq if last else 0
@@ -30,14 +33,14 @@ def current(txn: Txn, run: str | None = None) -> Op[list[str]]:
         first = floor
         for case in (yield from requests.cases(thread, [row.request or "" for row in last])):
             found += yield from of_request(txn, (yield from today.facts(txn.cipher, case)))
-    # A run of an earlier turn can still have been at work, and the thread may stand on its state.
-    asked = last[0].run if last and first == last[0].seq else None
-    if (begun := (yield from gate_rows.overlapping(thread, first, but=asked))) < first:
-        first = (yield from gate_rows.last_input(thread, 0, begun + 1)) or 0
-    rows = yield from gate_rows.by_people(thread, first)
-    # A fork can go back to an earlier turn, and the work of that turn is still its askers' own.
-    while (earlier := (yield from _forked_turn(thread, rows, first))) < first:
-        rows = yield from gate_rows.by_people(thread, first := earlier)
+    # The work of an earlier turn is still its askers' own, if the thread has gone back to it.
+    while True:
+        rows = yield from gate_rows.by_people(thread, first)
+        forked = yield from _forked_turn(thread, rows, first)
+        continued = yield from _continued_turn(thread, first, run, loaded)
+        if forked == continued == first:
+            break
+        first = min(forked, continued)
     actors = [digest for row in rows if (digest := _asker(row))]
     values = yield from read.values(txn.cipher, thread, actors)
     if not (values.bodies.keys() | values.erased.keys()).issuperset(actors):
@@ -98,6 +101,29 @@ def _forked_turn(thread: str, rows: Sequence[Row], first: int) -> Op[int]:
         stored = yield from read.checkpoint_seq(thread, parent)
         return (yield from gate_rows.last_input(thread, 0, stored or first)) or 0
     return first
+
+
+def _continued_turn(thread: str, first: int, run: str | None, loaded: str | None) -> Op[int]:
+    """The row that began the earliest turn whose state was taken further after row `first`.
+
+    Runs can overlap, and each writes its first row late, so the order of rows does not tell. The
+    parents of the checkpoints do.
+    """
+    if not (first and (start := (yield from read.row(thread, first)))):
+        return first
+    rows = yield from gate_rows.saved_by_others(thread, first, [*filter(None, {start.run, run})])
+    saved = [row for row in rows if isinstance(row, kinds.Checkpoint)]
+    if any(row.run and not row.parent for row in saved):  # The thread's very first.
+        return 0
+    parents = {row.parent for row in saved} | {None if run == start.run else loaded}
+    parents -= {row.checkpoint for row in saved}
+    parents -= {start.checkpoints[""]} if isinstance(start, kinds.Request) else set()
+    earliest = first
+    for parent in filter(None, parents):
+        earliest = min(earliest, (yield from read.checkpoint_seq(thread, parent)) or first)
+    if earliest == first:
+        return first
+    return (yield from gate_rows.last_input(thread, 0, earliest)) or 0
 
 
 def _listed(txn: Txn) -> Op[list[str]]:

@@ -49,7 +49,7 @@ def on_expiry(header: Header) -> str:
 def describe(case: Case, request: Request) -> str:
     """At most `MAX_CHARACTERS`. It says what was asked, and not where the request stands now."""
     lines, room, cut, hidden = [], MAX_CHARACTERS - _FOR_NOTES, 0, 0
-    for line in (*_heading(case.header), *_fields(case, request)):
+    for line in (*_heading(case.header), *_warning(request), *_fields(case, request)):
         if line is None:
             hidden += 1
         elif len(line) >= room:
@@ -79,6 +79,13 @@ def _heading(header: Header) -> Sequence[str]:
     asks = "went ahead, and its review needs" if rule.band == "review" else "needs"
     first = f"{header.name} {asks} {needs} (request {header.id[:8]}, rule {rule.name})."
     return [visible(first), *(f"{name}: {text}" for name, text in terms(header))]
+
+
+def _warning(request: Request) -> Sequence[str]:
+    history = request.sections["history"]
+    events = (e for e in history if isinstance(e, dict)) if isinstance(history, list) else ()
+    ran = any(event.get("what") in ("ran", "in_doubt") for event in events)
+    return ["The same action was let through before, and may have taken effect."] * ran
 
 
 def _fields(case: Case, request: Request) -> Iterator[str | None]:

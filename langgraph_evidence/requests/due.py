@@ -24,6 +24,11 @@ from langgraph_evidence.store.ops import Op
 FIRST_DELAY, LONGEST_DELAY, UNCLAIMED, QUIET = 5, 3600, 600, 60
 """In seconds. A decided request needs attention when nothing has resumed it for `UNCLAIMED`, and a
 withdrawn one when nothing has happened in its thread for `QUIET`."""
+UNNAMED = "LangGraph"
+BY_HAND = (
+    "Give each graph a name. To go on with this thread, call invoke(None, config) on the graph "
+    "that asked, with all the config keys and the context that the thread was started with"
+)
 _LEFT = (
     "{}. Its thread has not gone on, and no worker will take it: run it with no input, or give it "
     "new input, or delete it"
@@ -86,8 +91,10 @@ def _due(log: Log, policy: Policy | None, case: Case) -> Op[Due | None]:
     if case.status == "waiting":
         if case.expired(timestamp()):
             return Due(case, "expired")
-        if policy is None and _reports(case, "failing", "stranded"):
-            policy = yield from today.policy_for(case, None)  # That of the worker which reported.
+        # A worker could not replace it. That stands under any policy, until a run has gone well.
+        for report in _reports(case, "failing", "stranded")[-1:]:
+            if not (yield from gate_rows.ended_well(report.thread, report.seq)):
+                return Due(case, "rule_changed")
         changed = policy and (yield from _rule_changed(log, policy, case))
         return Due(case, "rule_changed") if changed else None
     latest = yield from log.tables(case.opened.thread).latest()
@@ -178,7 +185,7 @@ def _rule_changed(log: Log, policy: Policy, case: Case) -> Op[bool]:
 def report(txn: Txn, request: str, code: Code, message: str) -> Op[None]:
     """Record why a request's thread did not go on."""
     if case := (yield from txn.query(requests.case(txn.thread, request))):
-        inbox.refuse(txn, case, ReceiptRefused(code, message), policy=txn.policy_digest())
+        inbox.refuse(txn, case, ReceiptRefused(code, message))
 
 
 def _reports(case: Case, *codes: Code) -> list[kinds.Refused]:
@@ -238,6 +245,8 @@ def trouble(log: Log, due: Due) -> Op[tuple[str, str] | None]:
     if due.why == "expired" or (case.verdict == "approve" and case.expired(timestamp())):
         return "expired", f"{guard.expired(case).message}; its thread waits until a worker runs"
     if case.decided and case.decided.time < later(timestamp(), -UNCLAIMED):
-        graph = case.opened.graph or "the graph that asked"
-        return "stranded", f"it is decided, and nothing has resumed it; run a worker for {graph}"
+        advice = f"run a worker for {case.opened.graph}"
+        if case.opened.graph in (None, UNNAMED):
+            advice = f"either no worker has its graph, or that has changed. {BY_HAND}"
+        return "stranded", f"it is decided, and nothing has resumed it; {advice}"
     return None

@@ -87,7 +87,7 @@ class FirstRow:
     def _answers_question(self, txn: Txn) -> Op[bool]:
         """An answer to a plain `interrupt()` is input, and can shape the action like any other."""
         for address, answer in self.given.answers.items():
-            if answer is None or delivery.is_for_gate(answer):
+            if (address is None and answer is None) or delivery.is_for_gate(answer):
                 continue
             if address is None:
                 return not self.loaded.only_gates

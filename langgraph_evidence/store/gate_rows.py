@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read
 from langgraph_evidence.store.ops import Op, ask
@@ -38,29 +40,17 @@ def _saved_by(run: Row) -> Op[list[Row]]:
 
 def from_unsaved_input(row: Row) -> Op[bool]:
     """Whether this row's run began with input, and has saved nothing."""
-    for run in (yield from _run_of(row)):
+    condition = "kind = 'run' AND seq < ? AND body LIKE ? ORDER BY seq DESC LIMIT 1"
+    for run in (yield from read.select(row.thread, condition, row.seq, _OF_RUN.format(row.run))):
         return run.fields.get("given") == "input" and not (yield from _saved_by(run))
     return False
 
 
-def overlapping(thread: str, first: int, but: str | None) -> Op[int]:
-    """The row that began the earliest run which saved state after this row. At most `first`."""
-    begun = yield from read.select(thread, "kind = 'run' AND seq >= ?", first)
-    known = dict.fromkeys([*(row.run for row in begun), but])
-    likes = [_OF_RUN.format(run) for run in [*known][-50:]]
-    others = "kind = 'checkpoint' AND seq > ? AND node IS NULL" + " AND body NOT LIKE ?" * len(
-        likes
-    )
-    saved = yield from read.select(thread, others, first, *likes)
-    found = [first]
-    for row in {row.run: row for row in saved if row.run and row.run not in known}.values():
-        found += [run.seq for run in (yield from _run_of(row))]
-    return min(found)
-
-
-def _run_of(row: Row) -> Op[list[Row]]:
-    condition = "kind = 'run' AND seq < ? AND body LIKE ? ORDER BY seq DESC LIMIT 1"
-    return read.select(row.thread, condition, row.seq, _OF_RUN.format(row.run))
+def saved_by_others(thread: str, after: int, runs: Collection[str]) -> Op[list[Row]]:
+    """The root checkpoints since this row that none of these runs has saved."""
+    others = " AND body NOT LIKE ?" * len(runs)
+    condition = f"kind = 'checkpoint' AND seq > ? AND node IS NULL{others}"
+    return read.select(thread, condition, after, *map(_OF_RUN.format, runs))
 
 
 def last_edit(thread: str, after: int) -> Op[int]:

@@ -88,7 +88,8 @@ class Approvals:
                 self._receipt(row, asked, now)
             case kinds.Decision():
                 self._decision(row, asked)
-                self._weigh_review(row, asked, now)
+                if row.verdict == "approve":
+                    self._weigh_review(row, asked, now)
             case kinds.Reopened():
                 need(asked.case.decision, "it reopens a request that was not decided")
                 need(not asked.case.used, "it reopens a request that its gate has answered")
@@ -114,10 +115,14 @@ class Approvals:
         asked.case.apply(row)
 
     def finish(self) -> None:
-        """A no that comes after an approval is followed by the decision that it makes."""
+        """Readers count the receipts themselves, so leaving out a `decision` row hides nothing."""
         for asked in self.requests.values():
-            if asked.rejections and asked.case.verdict == "approve":
+            case = asked.case
+            if asked.rejections and case.verdict == "approve":
                 self.findings.append(asked.finding("reopened_rejection", _SET_ASIDE))
+            enough = len({row.approver for row in case.receipts}) >= case.header.rule.quorum
+            if case.receipts and enough and not (case.decided or asked.rejections):
+                self._weigh_review(case.receipts[-1], asked, self.order.now)
 
     def _request(self, row: kinds.Request) -> None:
         case = Case.of([row])
@@ -272,9 +277,9 @@ class Approvals:
             asked, self.yours, partial(self._approvals, asked, now), time
         )
 
-    def _weigh_review(self, row: kinds.Decision, asked: Asked, now: str) -> None:
+    def _weigh_review(self, row: Row, asked: Asked, now: str) -> None:
         """A reviewed action has no later `pass` row, so its signatures are weighed here."""
-        if (asked.case.header.rule.band, row.verdict) == ("review", "approve"):
+        if asked.case.header.rule.band == "review":
             approvals = partial(self._approvals, asked, now)
             self.findings += findings.outside(asked, self.yours, approvals, row.time, reviewed=True)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import MutableMapping, Sequence
+from datetime import datetime
 
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import canonical
@@ -53,7 +54,9 @@ class OrderCheck:
         known = row.kind in Row.KINDS and (placed or isinstance(row, kinds.Refused))
         shaped = ("writes" in row.fields) == isinstance(row, kinds.TaskWrites)
         need(known and shaped, "it is of no kind that a log has")
-        need(_TIME.fullmatch(row.time), "its time is malformed")
+        need(
+            _TIME.fullmatch(row.time) and datetime.fromisoformat(row.time), "its time is malformed"
+        )
         self.now = max(self.now, row.time)
         damage = [_DAMAGE[field] for field in _DAMAGE if field in row.fields]
         if self._has_state and isinstance(row, kinds.Adopted) and row.takes_over:

@@ -202,7 +202,7 @@ class Check:
             else:  # Steps 5 and 6.
                 self.check_answer(row, requests.cases[name], signed[name], now)
                 requests.follow(row, signed[name], now)
-        requests.finish()
+        requests.finish(signed, clock[-1] if clock else "")
         self.file, self.seq, count = "", None, 0  # Step 7.
         self.check_files(thread.files())
         for rows in thread.within(self.manifest["since"], self.manifest["until"]):
@@ -354,7 +354,8 @@ class Check:
         if parts := [part for part in older if older[part] != decision[part]]:
             self.notes.append(f"{place}. Today's reading differs under: {', '.join(parts)}.")
         # Any exporter can choose that form, so it must not pass in silence where it misleads.
-        if parts or not only_marks(decision, self.policies[rows[0]["policy"]]["personal"]):
+        bare = only_marks(decision, self.policies[rows[0]["policy"]]["personal"])
+        if parts or (paths and not (bare and thread.proves_keys(rows[0]))):
             message = f"{place}, which shows as recorded what the rows do not prove"
             self.audit.find("older_form", self.thread, rows[0]["request"], message)
 
@@ -688,11 +689,15 @@ class Requests:
     def find(self, code: str, case: Case, message: str) -> None:
         self.audit.find(code, case.row["thread"], case.row["request"], message)
 
-    def finish(self) -> None:
-        """A no that comes after an approval is followed by the decision that it makes."""
-        for case in self.cases.values():
+    def finish(self, signed: Json, now: str) -> None:
+        """Readers count the receipts themselves, so leaving out a `decision` row hides nothing."""
+        for name, case in self.cases.items():
+            rule, receipts = case.row["header"]["rule"], signed[name]
             if case.noes and case.decided == "approve":
                 self.find("reopened_rejection", case, SET_ASIDE)
+            enough = len({receipt["approver"] for receipt, _ in receipts}) >= rule["quorum"]
+            if rule["band"] == "review" and enough and not (case.decided or case.noes):
+                self.ask_your_policies(receipts[-1][0] | {"kind": "decision"}, case, receipts, now)
 
     def check_id_and_times(self, row: Json) -> None:
         first = self.audit.thread_of.setdefault(row["request"], row["thread"])
@@ -1130,7 +1135,10 @@ class Order:
         need(None not in row.values(), "one of its fields is null")  # A writer leaves it out.
         known = kind in (OF_REQUESTS if "request" in row else OF_THREADS)
         need(known and ("writes" in row) == (kind in OF_TASKS), "it is of no kind that a log has")
-        need(TIME.fullmatch(row["time"]), "its time is malformed")
+        need(
+            TIME.fullmatch(row["time"]) and datetime.fromisoformat(row["time"]),
+            "its time is malformed",
+        )
         self.damage += [(row["seq"], DAMAGE[field]) for field in DAMAGE if field in row]
         if self.has_state and kind == "adopted" and not (row.get("altered") or row.get("trimmed")):
             self.damage.append((row["seq"], READOPTED))
@@ -1323,7 +1331,7 @@ def ssh_signer(armored: str, message: str, namespace: str) -> Signer:
 
 
 def from_base64url(text: str) -> bytes:
-    return base64.urlsafe_b64decode(text + "==")
+    return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
 
 
 def receipt_signer(signature: Json, statement: str) -> Signer:
@@ -1336,8 +1344,9 @@ def receipt_signer(signature: Json, statement: str) -> Signer:
     need(client["type"] == "webauthn.get", "the passkey made no assertion")
     need(from_base64url(client["challenge"]) == challenge, "the passkey signed something else")
     need(not (client.get("crossOrigin") or client.get("topOrigin")), "it was signed in a frame")
+    need(data[32] & 0x18 != 0x10, "the passkey's backup flags contradict each other")
     check_signature(signature["key"], from_base64url(signature["signature"]), data + digest_of(raw))
-    return Signer(signature["key"], data[32], (data[:32], client["origin"]))
+    return Signer(without_comment(signature["key"]), data[32], (data[:32], client["origin"]))
 
 
 # F. Seals: RFC 6962, section 2.1.
@@ -1891,7 +1900,7 @@ class Thread:
         request, header, rule = rows[0], rows[0]["header"], rows[0]["header"]["rule"]
         fields, call = [*map(self.field, request["fields"])], request.get("call")
         (shown, gone), (asked, all_askers) = self.sections(fields), askers(fields)
-        saw, tools = self.calls(rows, shown["action"], first_release)
+        saw, tools = self.calls(rows, ERASED if gone else shown["action"], first_release)
         if first_release:
             listed = shown["asked_by"]
             all_askers = type(listed) is list and not MARK.search(dump([*map(plain, listed)]))
@@ -2002,12 +2011,22 @@ def tasks_of(rows: list[Json]) -> set[str]:
 
 def matching(calls: list[tuple[Json, Json]], name: str, action: Json) -> list[Json]:
     """The rows whose call can be this action. A gate's name need not be that of its tool."""
-    if any(call.get("name") == name for _, call in calls):
-        calls = [
-            (row, call) for row, call in calls if not call or not differ(call.get("name"), name)
-        ]
-    fitting = (row for row, call in calls if not call or not differ(call.get("args"), action))
-    return list({row["seq"]: row for row in fitting}.values())
+    named = any(call.get("name") == name for _, call in calls)
+    fitting = [
+        (row, call)
+        for row, call in calls
+        if not (
+            call
+            and (differ(call.get("args"), action) or (named and differ(call.get("name"), name)))
+        )
+    ]
+    # What is not proven fits anything, so it must not be the reason why only one call is left.
+    compared = [
+        action,
+        *([call.get("name"), call.get("args")] if call else ERASED for _, call in fitting),
+    ]
+    unsure = ERASED in dump(each_leaf(compared, lambda leaf, _: ERASED if wholly(leaf) else leaf))
+    return list({row["seq"]: row for row, _ in (calls if unsure else fitting)}.values())
 
 
 def differ(one: Json, other: Json) -> bool:

@@ -6,6 +6,7 @@ from typing import Literal
 
 import pytest
 from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool
 from langgraph.prebuilt import ToolRuntime
 from pydantic import BaseModel
 
@@ -62,6 +63,22 @@ def test_a_functions_own_default_is_signed_and_injected_arguments_are_not_valida
     assert desk.waiting()["request"]["action"] == {"amount": 70}
     desk.answer()
     assert desk.ran == [(70, "call-1")]
+
+
+@sync_and_async
+@pytest.mark.parametrize("way", ["middleware"])
+def test_the_defaults_of_a_tool_with_no_schema_are_signed(desk):
+    class Pay(BaseTool):
+        name: str = "pay"
+        description: str = "Pay."
+
+        def _run(self, order: str, amount: int = 9999, run_manager=None):
+            desk.ran.append((order, amount, run_manager is not None))
+
+    desk.start([Pay()], ("pay", {"order": "A-1"}))
+    assert desk.waiting()["request"]["action"] == {"order": "A-1", "amount": 9999}
+    desk.answer()
+    assert desk.ran == [("A-1", 9999, True)]
 
 
 @sync_and_async

@@ -71,14 +71,16 @@ def test_the_keys_are_those_of_the_run_that_asked_and_not_of_its_checkpoint(shop
     assert seen == [user]
 
 
-def test_a_key_that_has_the_name_of_a_checkpoints_own_is_restored(shop, backend):
+def test_a_key_that_looks_like_a_librarys_own_is_restored(shop, backend):
     async def refund(state):
         if await backend.gate({"amount": 400}):
-            seen.append([get_config()["configurable"].get(key) for key in ("source", "step")])
+            seen.extend(map(get_config()["configurable"].get, ("source", "step", "lc_number")))
 
     graph, seen = backend.chain(State, refund), []
-    shop.approve(graph, shop.ask(graph, config=thread(source="web")))
-    assert seen == [["web", None]]
+    asked = shop.ask(graph, config=thread(source="web", lc_number=7, _large=2**70))
+    with warnings.catch_warnings(action="ignore"):
+        shop.approve(graph, asked)
+    assert seen == ["web", None, 7]
 
 
 def test_a_key_that_cannot_be_restored_is_named(shop, backend):
@@ -186,6 +188,16 @@ def test_a_thread_goes_on_after_an_ordinary_deploy(shop, name):
 def test_a_graph_may_lose_another_tool_or_get_a_name(shop, now):
     signed(shop, agent(shop, "find"))
     assert work(shop, agent(shop, *["find"] * bool(now), **now)) == ["t"]
+
+
+@pytest.mark.parametrize("deployed", [{"others": ["seek"]}, {"prompt": "Be kind.", "name": "ours"}])
+def test_a_deploy_does_not_hand_a_thread_to_a_similar_agent(shop, deployed):
+    signed(shop, agent(shop, "find"))
+    options = dict(deployed)
+    changed = agent(shop, *options.pop("others", ["find"]), **options)
+    assert work(shop, changed, agent(shop, "find", "book", prompt="Sell.")) == []
+    assert [item["why"] for item in shop.ledger.attention()] == ["stranded"]
+    assert shop.effects.of("paid by") == []
 
 
 def test_twins_run_nothing_and_the_advice_works(shop, backend):

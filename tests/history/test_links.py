@@ -179,6 +179,27 @@ def test_an_erasure_cannot_choose_the_link(backend, explained, swapped):
     assert [told["saw"]["link"] for told in explained()] == ["ambiguous"] * 2
 
 
+def test_a_call_that_fits_only_because_it_is_unproven_is_not_taken(backend, explained):
+    branches(backend, a=1, b=2)
+    remainders.replace(
+        backend.ledger,
+        lambda body: body.replace('{"amount":1}', '"[erased]"') if "AIMessage" in body else body,
+    )
+    assert [told["saw"]["link"] for told in explained()] == ["ambiguous"] * 2
+
+
+def test_an_erasure_cannot_hide_that_other_tools_were_on_offer(backend, explained):
+    model = ScriptedModel(replies=[wants(1), "Done."])
+    graph = create_agent(model, [refund, look], checkpointer=backend.saver)
+    backend.invoke(graph, {"messages": "Go."})
+    remainders.replace(
+        backend.ledger,
+        lambda body: body.replace('"look"', '"refund"') if "Fetch an order" in body else body,
+    )
+    [told] = explained()
+    assert "chose.other_tools[0]" in told["unproven"]
+
+
 def test_equal_calls_in_a_loop_and_in_later_turns_each_find_their_own(backend, explained):
     replies = wants(1, text="First."), wants(1, text="Second."), "Done.", wants(1, text="Third.")
     graph = agent(*replies, saver=backend.saver)

@@ -1,6 +1,7 @@
 """Whoever starts, forks or edits has asked. Whoever only resumes has not."""
 
 import threading
+from functools import partial
 
 import pytest
 from langgraph.graph import StateGraph
@@ -82,23 +83,45 @@ def test_input_that_langgraph_drops_leaves_the_askers(shop, backend, place):
     assert (amount(asked), askers(asked)) == (400, ["finance-lead", "clerk"])
 
 
-def test_a_run_that_outlasts_later_input_keeps_its_asker(shop, backend):
+@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+@pytest.mark.parametrize("slow", ["the first run", "a resume", "the other's run"])
+@pytest.mark.parametrize("stops", [[], ["refund"]])
+def test_runs_that_overlap_keep_the_asker_of_the_action(shop, backend, slow, stops):
     entered, go_on = threading.Event(), threading.Event()
 
-    def slow(state):
-        if state["amount"] == 400:
+    def check(state):
+        if (state["amount"] == 5) == (slow == "the other's run"):
             entered.set()
             go_on.wait(TIMEOUT)
+        if state["amount"] == 5 and slow == "the other's run":
+            raise ConnectionError
 
-    builder = StateGraph(State).add_sequence([slow, backend.node(shop.refund_node())])
-    graph = builder.set_entry_point("slow").compile(backend.saver)
-    first = started(lambda: backend.invoke(graph, {"amount": 400}, LEAD, interrupt_after=["slow"]))
+    builder = StateGraph(State).add_sequence([check, backend.node(shop.refund_node())])
+    graph = builder.set_entry_point("check").compile(backend.saver)
+    lead = partial(backend.invoke, graph, {"amount": 400}, LEAD, interrupt_before=stops)
+    clerk = partial(backend.invoke, graph, {"amount": 5}, thread(actor="clerk"))
+    if slow == "a resume":
+        lead(interrupt_before=["check"])
+        lead = partial(backend.invoke, graph, None, interrupt_before=stops)
+    first, second = (clerk, lead) if slow == "the other's run" else (lead, clerk)
+    running = started(first)
     assert entered.wait(TIMEOUT)
-    backend.invoke(graph, {"amount": 5}, thread(actor="clerk"))
+    second()
     go_on.set()
-    first.result(TIMEOUT)
-    asked = shop.pause(graph, None)
-    assert (amount(asked), {*askers(asked)}) == (400, {"finance-lead", "clerk"})
+    running.exception(TIMEOUT)
+    if stops:
+        backend.invoke(graph, None)
+    asked = shop.waiting()
+    assert (amount(asked), "finance-lead" in askers(asked)) == (400, True)
+
+
+def test_whoever_answers_a_question_with_none_has_asked(shop):
+    async def how_much(state):
+        return {"amount": interrupt("At most?") or 400}
+
+    graph = shop.backend.chain(State, how_much, shop.refund_node())
+    [question] = shop.backend.invoke(graph, {})["__interrupt__"]
+    assert askers(shop.pause(graph, Command(resume={question.id: None}), LEAD)) == ["finance-lead"]
 
 
 def test_a_command_that_other_runs_share_is_left_as_it_is(shop, backend):

@@ -8,7 +8,7 @@ import pytest
 from langgraph_evidence.requests.description import MAX_CHARACTERS
 from tests.support.backend import payloads
 from tests.support.cli import run
-from tests.support.shop import DENYING, ESCALATING
+from tests.support.shop import DENYING, ESCALATING, fail_once
 
 pytestmark = pytest.mark.parametrize("kind", ["sqlite"])
 EMAIL = "zoe.quillfeather@example.com"
@@ -54,6 +54,16 @@ def test_it_leaves_out_personal_fields_and_the_keys_below_them(backend):
     assert text.endswith("Left out as personal, or after an erasure: 2 fields.")
     assert "Z~" not in text
     assert "Wv" not in text
+
+
+def test_it_says_when_the_action_may_have_run_already(shop):
+    first = shop.ask(graph := shop.refund_graph(fail_once()))
+    with pytest.raises(ConnectionError):
+        shop.approve(graph, first)
+    said = [
+        "may have taken effect" in each["description"] for each in (first, shop.pause(graph, None))
+    ]
+    assert said == [False, True]
 
 
 def test_it_is_cut_between_fields_and_says_so(backend):

@@ -227,3 +227,20 @@ def test_a_state_whose_keys_an_erasure_could_have_dropped_says_so(record):
     [line] = lines(out, "decisions.jsonl")
     assert (line["saw"]["state"], line["unproven"]) == ({}, ["saw.state"])
     assert "no other keys is unproven" in record.ledger.state_at("t")._repr_html_()
+
+
+def test_a_review_is_weighed_although_its_decision_is_left_out(record, keys):
+    stricter = keys.policy_text().replace('band = "review"', 'band = "review"\nquorum = 2')
+    record.request({}, "notify").note("pass", attempt=1).signed(keys.support, "support-lead")
+    assert record.verdicts(keys.policy_text()).findings() == []
+    stricter = stricter.replace('roles = ["finance"]\nkeys', 'roles = ["finance", "support"]\nkeys')
+    assert record.verdicts(stricter).findings() == [("outside_policy", record.last)]
+
+
+def test_a_time_that_no_clock_shows_is_a_problem(record):
+    record.put("t")
+    assert all(
+        record.append("end", ended="failed", time="2999-02-30T00:00:00.000000Z")
+        .verdicts()
+        .problems()
+    )

@@ -251,6 +251,13 @@ def test_a_passkey_signs_its_flags_and_site_outside_any_frame(keys):
         (passkey.signature(b"statement", type="webauthn.create"), "no assertion"),
         (passkey.signature(b"statement", crossOrigin=True), "in a frame"),
         (passkey.signature(b"statement", topOrigin="https://other.example"), "in a frame"),
+        (passkey.signature(b"statement", flags=0x15), "backup flags"),
     ]:
         with pytest.raises(Fault, match=message):
             verifier.receipt_signer(forged, "statement")
+    commented = signature | {"key": f"{passkey.public} laptop"}
+    assert verifier.receipt_signer(commented, "statement").key == passkey.public
+    with pytest.raises(ValueError, match="base64"):
+        verifier.receipt_signer(
+            signature | {"signature": f"!!!!{signature['signature']}"}, "statement"
+        )

@@ -372,9 +372,11 @@ def test_a_request_that_cannot_be_replaced_is_listed_and_its_new_roles_are_told(
     assert whys(shop) == [("t", why)]
     assert [item["why"] for item in Ledger.open(backend.db).attention()] == [why]
     assert [event["why"] for event in events] == [why]
+    shop.change_policy()  # The deploy is rolled back.
     shop.policy_changed = False
-    backend.invoke(graph("refund"), None)
-    assert whys(shop) == []
+    assert list(work(shop, graph("refund"))) == ["t"]
+    assert whys(shop) == Ledger.open(backend.db).attention() == []
+    assert work(shop, graph("refund")) == {}
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])
