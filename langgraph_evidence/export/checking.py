@@ -23,6 +23,8 @@ def check(
         done = verifier.Check(folder, [*map(verifier.read_keys, keys)], held, seal_key)
     except verifier.WrongUse as error:
         raise EvidenceError(str(error)) from None
+    if authority and not (done.seals or done.problems):
+        raise EvidenceError("a timestamp certificate needs a seal to check")
     problems = [Problem(*problem) for problem in done.problems]
     findings = [Finding(*finding) for finding in done.audit.findings]
     report = Report(problems, done.notes, +done.counts, findings)

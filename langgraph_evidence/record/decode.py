@@ -215,12 +215,12 @@ class Legible(Reader):
             return _fields(inner[0], self.read(inner[1]))
         if tag == "$map":
             pairs = _pairs(self.read(inner))
-            named = {self._name(key): item for key, item in pairs}
+            named = dict(self._member(key, item) for key, item in pairs)
             return named if len(named) == len(pairs) else pairs
         return {tag: inner}
 
-    def _name(self, key: Json) -> str:
-        return key if isinstance(key, str) else orjson.dumps(key).decode()
+    def _member(self, key: Json, item: Json) -> tuple[str, Json]:
+        return key if isinstance(key, str) else orjson.dumps(key).decode(), item
 
 
 def _fields(code: int, parts: Json) -> Json:

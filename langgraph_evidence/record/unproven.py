@@ -81,8 +81,11 @@ class Marking(Legible):
             return self.read(Unproven({tag: inner.value}))
         return super()._tagged(tag, inner)
 
-    def _name(self, key: Json) -> str:
-        return super()._name(plain(key))
+    def _member(self, key: Json, item: Json) -> tuple[str, Json]:
+        """A key cannot carry the mark, so all beneath it does."""
+        if holds(key):
+            item = _each_leaf(plain(item), lambda _, leaf: Unproven(leaf))
+        return super()._member(plain(key), item)
 
 
 def _opened(node: Json) -> Json:

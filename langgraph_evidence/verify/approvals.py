@@ -75,10 +75,11 @@ class Approvals:
         self._rejected_rules: dict[str, set[Match]] = defaultdict(set)
         self._rejected: dict[str, list[Asked]] = defaultdict(list)
         self._replaced: dict[str, set[str]] = defaultdict(set)
+        self._last_signed: dict[str, str] = {}
         self._attempt_ends: set[tuple[str, str, int]] = set()
 
     def check(self, row: Row, now: str) -> None:
-        """`now` is the latest time of any row so far, so that backdating a row gains nothing."""
+        """`now` is the latest time of any row or seal so far, so that backdating gains nothing."""
         if isinstance(row, kinds.Request):
             self._request(row)
             return
@@ -120,9 +121,11 @@ class Approvals:
             case = asked.case
             if asked.rejections and case.verdict == "approve":
                 self.findings.append(asked.finding("reopened_rejection", _SET_ASIDE))
-            enough = len({row.approver for row in case.receipts}) >= case.header.rule.quorum
-            if case.receipts and enough and not (case.decided or asked.rejections):
-                self._weigh_review(case.receipts[-1], asked, self.order.now)
+            if case.receipts and not (case.decided or asked.rejections):
+                now = self._last_signed[case.id]
+                people = {row.approver for row in case.receipts if self._trusts(row, now)}
+                if len(people) >= case.header.rule.quorum:
+                    self._weigh_review(case.receipts[-1], asked, now)
 
     def _request(self, row: kinds.Request) -> None:
         case = Case.of([row])
@@ -200,11 +203,12 @@ class Approvals:
         need(row.reason == signed_reason, "the reason is not the one that was signed")
         if self.trusted:
             refusal = f"your policy does not give this key to {approver}, or had revoked it by then"
-            need(self._trusts(row, now), refusal)
+            need(self._trusts(row, max(now, later(receipt.statement.time, -SKEW))), refusal)
             self.counts["revoked keys"] += not self._trusts(row, _NEVER)
         self.findings += findings.without_role(asked, self.yours, row)
         self._compare_people(self.logged[row.policy])
         self.counts["signatures"] += 1
+        self._last_signed[case.id] = now
         all_known = disclosed(case, self.values.marking).all_askers
         self.counts["unknown askers"] += not all_known or ERASED in canonical(asked.askers)
         if receipt.statement.verdict in guard.NO:

@@ -19,6 +19,7 @@ from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify.approvals import Approvals
 from langgraph_evidence.verify.one_thread import NO_ROWS, Checked, blaming, check_record
 from langgraph_evidence.verify.report import Broken, Finding, Problem, Report, some
+from langgraph_evidence.verify.seal_file import SealFile
 from langgraph_evidence.verify.tables import compare, restore
 
 NOTES = {
@@ -51,8 +52,10 @@ NOTES = {
 class Verification:
     """Fills a report, one thread at a time. `trusted` are the policies of whoever checks."""
 
-    def __init__(self, log: Log, trusted: Sequence[Policy] = ()) -> None:
-        self.log, self.trusted, self.report = log, trusted, Report()
+    def __init__(
+        self, log: Log, trusted: Sequence[Policy] = (), seals: Sequence[SealFile] = ()
+    ) -> None:
+        self.log, self.trusted, self.seals, self.report = log, trusted, seals, Report()
         # The requests and threads that `finish` lists in its notes.
         self.unevaluated: list[str] = []
         self.outside_runs: list[str] = []
@@ -90,8 +93,9 @@ class Verification:
         approvals = Approvals(checked.values, checked.order, logged, self.trusted, report.counts)
         try:
             for row, now in checked.about_requests.items():
+                sealed = (seal.time for seal in self.seals if seal.precedes(thread, row.seq))
                 with blaming(row.seq):
-                    approvals.check(row, now)
+                    approvals.check(row, max([now, *sealed]))
             approvals.finish()
         finally:
             report.findings += dict.fromkeys(approvals.findings)
@@ -174,8 +178,10 @@ def threads_without_rows(session: Session, tables: Iterable[str]) -> list[str]:
     return sorted({t for table in tables for t in session.read(read.threads_without_rows(table))})
 
 
-def verify_all(session: Session, thread: str | None, trusted: Sequence[Policy]) -> Report:
-    verification, threads = Verification(session.log, trusted), _chosen(session, thread)
+def verify_all(
+    session: Session, thread: str | None, trusted: Sequence[Policy], seals: Sequence[SealFile] = ()
+) -> Report:
+    verification, threads = Verification(session.log, trusted, seals), _chosen(session, thread)
     report, missing = verification.report, session.read(missing_tables(session.db.backend))
     for each in threads:
         session.read(verification.thread(each, compare_tables=not missing))

@@ -54,12 +54,17 @@ class SealFile:
         self.log: str = statement["log"]
         self.number: int = statement["number"]
         self.previous: str | None = statement["previous"]
+        self.time: str = later(statement["time"], 0)
         self.earliest = later(statement["time"], -SKEW)
         """A row that the seal does not cover cannot honestly be dated before this."""
         self.whole: bool = len(self.heads) == statement["threads"]
         """Whether `heads` has every thread of the seal."""
         fingerprint = b64encode(hashlib.sha256(b64decode(key.split()[1])).digest()).decode()
         self.signed_by = f"SHA256:{fingerprint.rstrip('=')}"
+
+    def precedes(self, thread: str, seq: int) -> bool:
+        """Whether this seal shows that the row was written after it."""
+        return seq > self.heads[thread].seq if thread in self.heads else self.whole
 
 
 def _check_root(statement: Json, leaves: list[Json]) -> None:

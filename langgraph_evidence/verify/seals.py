@@ -200,7 +200,7 @@ def verify_all(
     if vanished and any(thread in each.heads for each in found):
         report = Report()
     else:
-        report = database.verify_all(session, thread, trusted)
+        report = database.verify_all(session, thread, trusted, found)
     report.problems += sealed.problems
     for each in found:
         session.read(_compare(each, thread, report))

@@ -192,7 +192,7 @@ class Check:
                 need(thread.shows_mark(digest), "a withheld value poses as a whole one")
         self.file, requests = "rows.jsonl", Requests(thread, order, self.audit)
         signed: dict[str, list[tuple[Json, Signer]]] = {name: [] for name in thread.cases}
-        clock = list(accumulate(times, max))  # So that backdating a row gains nothing.
+        clock = self.clock(times)
         for row in sorted(chain(*thread.cases.values()), key=lambda row: row["seq"]):
             self.seq, self.line = row["seq"], rows_before + row["seq"]
             name, now = row["request"], clock[row["seq"] - 1]
@@ -202,7 +202,7 @@ class Check:
             else:  # Steps 5 and 6.
                 self.check_answer(row, requests.cases[name], signed[name], now)
                 requests.follow(row, signed[name], now)
-        requests.finish(signed, clock[-1] if clock else "")
+        requests.finish(signed, clock)
         self.file, self.seq, count = "", None, 0  # Step 7.
         self.check_files(thread.files())
         for rows in thread.within(self.manifest["since"], self.manifest["until"]):
@@ -317,7 +317,9 @@ class Check:
             need(got == wanted, "what was signed is not this request with this reason")
             entitled = person and approver(row, signer) == person  # A policy can list the id "".
             need(entitled, f"{person} could not sign this with this key")
-            yours = not self.keys or trusted(self.keys, person, signer, now)
+            yours = not self.keys or trusted(
+                self.keys, person, signer, max(now, later(said["time"], -SKEW))
+            )
             need(yours, f"your keys do not let {person} sign with this key at that time")
             signed.append((row, signer))
             self.audit.compare_people(self.policies[row["policy"]])
@@ -343,21 +345,8 @@ class Check:
 
     def check_decision(self, thread: "Thread", rows: list[Json], line: str) -> None:  # Step 7.
         decision = thread.decision(rows, self.policies)
-        if line == dump(decision):
-            return
-        # The first release wrote no `unproven`. Whatever its form leaves out is said here instead.
-        older = thread.decision(rows, self.policies, first_release=True)
-        need(line == dump(older), "the rows say otherwise")
-        place = f"decisions.jsonl line {self.line} is in an older form"
-        if paths := decision["unproven"]:
-            self.notes.append(f"{place}, which does not mark as unproven: {', '.join(paths)}.")
-        if parts := [part for part in older if older[part] != decision[part]]:
-            self.notes.append(f"{place}. Today's reading differs under: {', '.join(parts)}.")
-        # Any exporter can choose that form, so it must not pass in silence where it misleads.
-        bare = only_marks(decision, self.policies[rows[0]["policy"]]["personal"])
-        if parts or (paths and not (bare and thread.proves_keys(rows[0]))):
-            message = f"{place}, which shows as recorded what the rows do not prove"
-            self.audit.find("older_form", self.thread, rows[0]["request"], message)
+        if line != dump(decision):
+            self.check_older_form(thread, rows, line, decision)
 
     # B. The folder as a whole. The check starts here.
 
@@ -384,6 +373,7 @@ class Check:
             self.add_notes()
         for name in sorted(changed):
             self.problems.append(("", None, f"{name} is missing, or differs from SHA256SUMS"))
+        self.problems = [*dict.fromkeys(self.problems)]  # Your seal can be the export's too.
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -479,6 +469,21 @@ class Check:
             need(path.name in self.signature_files, f"signatures/{path.name} belongs to no row")
         self.check_absent(seen)
 
+    def check_older_form(self, thread: "Thread", rows: Json, line: str, decision: Json) -> None:
+        # The first release wrote no `unproven`. Whatever its form leaves out is said here instead.
+        older = thread.decision(rows, self.policies, first_release=True)
+        need(line == dump(older), "the rows say otherwise")
+        place = f"decisions.jsonl line {self.line} is in an older form"
+        if paths := decision["unproven"]:
+            self.notes.append(f"{place}, which does not mark as unproven: {', '.join(paths)}.")
+        if parts := [part for part in older if older[part] != decision[part]]:
+            self.notes.append(f"{place}. Today's reading differs under: {', '.join(parts)}.")
+        # Any exporter can choose that form, so it must not pass in silence where it misleads.
+        bare = only_marks(decision, self.policies[rows[0]["policy"]]["personal"])
+        if parts or (paths and not (bare and thread.proves_keys(rows[0]))):
+            message = f"{place}, which shows as recorded what the rows do not prove"
+            self.audit.find("older_form", self.thread, rows[0]["request"], message)
+
     def check_files(self, files: Iterator[tuple[str, bytes]]) -> None:
         for name, content in files:
             same = (self.folder / "signatures" / name).read_bytes() == content
@@ -495,6 +500,15 @@ class Check:
             if seq := next((at + 1 for at in uncovered if times[at] < seal.earliest), None):
                 late = f"it is dated {times[seq - 1]}, but {seal.name} does not cover it"
                 self.problems.append((self.thread, seq, f"{late}: it was written later"))
+
+    def clock(self, times: list[str]) -> list[str]:
+        """For each row, the latest time of any row or seal of yours so far: none can be earlier."""
+        floors = [*times, ""]
+        for seal in self.seals[: self.own]:
+            if self.thread in seal.heads or seal.whole:
+                after = min(seal.heads.get(self.thread, (0,))[0], len(times))
+                floors[after] = max(floors[after], later(seal.says["time"], 0))
+        return list(accumulate(floors, max))
 
     def compare(self, seal: "Seal", thread: str, length: int, hashed: str | None) -> None:
         if fault := seal.compare(thread, length, hashed):
@@ -689,14 +703,17 @@ class Requests:
     def find(self, code: str, case: Case, message: str) -> None:
         self.audit.find(code, case.row["thread"], case.row["request"], message)
 
-    def finish(self, signed: Json, now: str) -> None:
+    def finish(self, signed: Json, clock: list[str]) -> None:
         """Readers count the receipts themselves, so leaving out a `decision` row hides nothing."""
         for name, case in self.cases.items():
             rule, receipts = case.row["header"]["rule"], signed[name]
             if case.noes and case.decided == "approve":
                 self.find("reopened_rejection", case, SET_ASIDE)
-            enough = len({receipt["approver"] for receipt, _ in receipts}) >= rule["quorum"]
-            if rule["band"] == "review" and enough and not (case.decided or case.noes):
+            if rule["band"] != "review" or case.decided or case.noes or not receipts:
+                continue
+            now, yours = clock[case.answered - 1], self.audit.yours
+            people = {r["approver"] for r, by in receipts if trusted(yours, r["approver"], by, now)}
+            if len(people) >= rule["quorum"]:
                 self.ask_your_policies(receipts[-1][0] | {"kind": "decision"}, case, receipts, now)
 
     def check_id_and_times(self, row: Json) -> None:
@@ -1738,7 +1755,12 @@ class Thread:
             pairs = self.read(node[tag], mark)
             named = type(pairs) is list and all(type(pair) is list for pair in pairs)
             if named and all(type(plain(key)) is str for key, _ in pairs):
-                found = {plain(key): item for key, item in pairs}
+                found = {
+                    plain(k): unproven(each_leaf(v, lambda leaf, _: plain(leaf)))
+                    if wholly(k)
+                    else v
+                    for k, v in pairs
+                }
                 return found if len(found) == len(pairs) else pairs
             return pairs
         return {k: self.read(v, mark) for k, v in node.items()} if type(node) is dict else node

@@ -73,7 +73,7 @@ def check(token: str, statement: str, authority: str | os.PathLike[str]) -> str 
         raw = _with_sorted_certificates(b64decode(token, validate=True))
         response = tsp.decode_timestamp_response(raw)
         tsp.VerifierBuilder(roots=roots).build().verify_message(response, statement.encode())
-    except (ValueError, tsp.VerificationError):
+    except (ValueError, x509.InvalidVersion, tsp.VerificationError):
         return None
     return timestamp(response.tst_info.gen_time)
 

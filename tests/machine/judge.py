@@ -72,7 +72,7 @@ class Judge:
             self._payment(met, request)
         request.returned |= met.returned
         if met.finished:
-            model.leave()
+            model.leave(finished=True)
         return expected
 
     def _backed(self, met):

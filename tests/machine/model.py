@@ -107,12 +107,12 @@ class Model:
         self.leave()
         self.at_gate = True
 
-    def leave(self):
+    def leave(self, finished=False):
         """The node has finished, or the thread has gone elsewhere.
 
-        A no that an edit or a fork went round holds for the rest of this turn.
+        A no with which the node has not finished holds for the rest of this turn.
         """
-        self.dodged += [r for r in self.here if r.no and not (r.stopped and r is self.here[-1])]
+        self.dodged += [r for r in self.here if r.no and not (finished and r is self.here[-1])]
         for request in self.here:
             if not (request.used or request.closed):
                 request.closed = "withdrawn"
@@ -187,7 +187,8 @@ class Model:
         known = receipt in self.filed
         reasons = {
             "already_used": status == "used" and not self.in_review(request),
-            "already_decided": not known and (status in ("decided", "used")),
+            "already_decided": not known
+            and (status in ("decided", "used") or request.ended == "cancelled"),
             "not_authorized": person is None,
             "self_approval": dict(self.policy.holders).get(receipt.key) in request.askers,
             "expired": self.expired(request)

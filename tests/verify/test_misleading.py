@@ -244,3 +244,36 @@ def test_a_time_that_no_clock_shows_is_a_problem(record):
         .verdicts()
         .problems()
     )
+
+
+def with_the_deputy_revoked(keys, text, at):
+    entry = f'revoked = [{{ key = "{keys.deputy.public}", at = {at} }}]'
+    return text.replace('name = "Finance deputy"', f'name = "Finance deputy"\n{entry}')
+
+
+def test_a_seal_at_a_revocation_exposes_a_signature_that_is_dated_just_before(record, keys):
+    record.request({"amount": 400})
+    before, mine = (
+        from_now(),
+        with_the_deputy_revoked(keys, keys.policy_text(), from_now(microseconds=1)),
+    )
+    seal = record.seal()
+    record.signed(keys.deputy, "finance-deputy", time=before)
+    assert record.verdicts(mine).problems() == [None, None]
+    assert all(record.verdicts(mine, seals=[seal]).problems())
+
+
+def test_a_review_that_waits_again_after_a_revocation_is_no_finding(record, keys):
+    rule = '[[rules]]\nname = "n"\naction = "*"\nband = "review"\nroles = ["finance"]\nquorum = 2\n'
+    old = keys.policy_text(rule)
+    record.request({}, under=old).note("pass", attempt=1)
+    record.signed(keys.deputy, "finance-deputy", under=old)
+    new = with_the_deputy_revoked(keys, old, from_now())
+    assert record.signed(keys.lead, under=new).verdicts(old, new).findings() == []
+
+
+def test_a_key_that_an_erasure_has_replaced_is_marked(record):
+    key = record.request({"amount": 20}).note("pass", attempt=1).value('"to_mallory"')
+    record.note("result", attempt=1, returned=record.value(canonical({"$map": [[key, 20]]})))
+    for told in as_read(record.erase(key["$ref"], '"refused [erased]"')):
+        assert told["unproven"] == ['happened.attempts[0].result.returned["refused [erased]"]']

@@ -38,11 +38,24 @@ def test_an_index_that_differs_from_its_table_is_a_problem(damaged_shop, columns
         CREATE INDEX {INDEX} ON x ({columns});
         PRAGMA writable_schema = ON;
         UPDATE sqlite_master SET tbl_name = 'evidence_rows',
-            sql = replace(sql, 'ON x', 'ON evidence_rows') WHERE name = '{INDEX}'""",
+            sql = replace(sql, 'ON x', 'ON evidence_rows') WHERE name = '{INDEX}';
+        UPDATE sqlite_master SET type = 'TABLE' WHERE name = 'evidence_rows'""",
     )
     [problem] = Ledger.open(shop.backend.db).verify().problems
     assert problem.message.startswith("the database file is damaged")
     assert INDEX in problem.message
+
+
+def test_a_thread_whose_id_is_a_number_does_not_escape(damaged_shop):
+    damaged_shop.ask(damaged_shop.refund_graph())
+    alter(
+        damaged_shop,
+        """PRAGMA writable_schema = ON;
+        UPDATE sqlite_master SET sql = replace(sql, 'thread_id TEXT', 'thread_id INTEGER')
+            WHERE name = 'evidence_rows'""",
+    )
+    alter(damaged_shop, "INSERT INTO evidence_rows VALUES (7, 1, 'pass', '', NULL, NULL, '{}')")
+    assert "is not text" in str(Ledger.open(damaged_shop.backend.db).verify().problems)
 
 
 def test_a_dropped_index_stops_a_gate_until_it_is_created_as_the_error_says(shop):

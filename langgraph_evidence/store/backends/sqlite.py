@@ -18,6 +18,7 @@ from langgraph_evidence.store.ops import COMMIT, Op, Sql, T, ask, column
 
 # The driver knows these three by their identity.
 _LOCK, _VACUUM, _ALIVE = Sql("BEGIN IMMEDIATE"), Sql("VACUUM"), Sql("-- alive until the op ends")
+_EVIDENCE = ("meta", "rows", "values", "policies", "seals", "threads", "requests")
 
 
 class Sqlite(Backend):
@@ -55,10 +56,13 @@ class Sqlite(Backend):
     def damage(self) -> Op[list[str]]:
         # Readers go through indexes, and a file's index can hold what its table does not.
         # `quick_check` does not compare the two.
-        return column(
-            "SELECT integrity_check FROM sqlite_master AS m, pragma_integrity_check(m.name) "
-            "WHERE m.type = 'table' AND m.name LIKE 'evidence%' AND integrity_check != 'ok'"
-        )
+        found = []
+        for table in _EVIDENCE:  # By name: what sqlite_master says of a table can be edited.
+            query = "SELECT * FROM pragma_integrity_check(?) WHERE integrity_check != 'ok'"
+            found += yield from column(query, f"evidence_{table}")
+        # A walk along the threads' ids would never come to one that is a number.
+        hidden = "SELECT 1 FROM evidence_rows WHERE typeof(thread_id) != 'text' LIMIT 1"
+        return found + ["a thread's id is not text"] * len((yield from column(hidden)))
 
     def guards(self, refused: Mapping[str, Sequence[str]]) -> list[str]:
         def refuse(table: str, name: str, event: str, condition: str = "") -> str:
