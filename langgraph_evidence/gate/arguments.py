@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Container, Iterable, Mapping
+from numbers import Number
 from typing import Any
 
 from langchain_core.tools import BaseTool, Tool
@@ -69,12 +69,19 @@ def with_defaults(tool: BaseTool, is_async: bool, given: dict[str, Any]) -> dict
 def _own_defaults(tool: BaseTool, is_async: bool, but: Container[str]) -> dict[str, Any]:
     """The defaults of the tool's function, for the arguments that the model is told of."""
     found, offered = {}, _offered(tool)
-    for name, parameter in compat.parameters(compat.function_of(tool, is_async)).items():
+    own = compat.parameters(compat.function_of(tool, is_async))
+    if any(each.kind is each.VAR_KEYWORD for each in own.values()):  # It may call its sync twin.
+        own = {**compat.parameters(compat.function_of(tool, False)), **own}
+    for name, parameter in own.items():
         has_default = parameter.default is not parameter.empty
         if has_default and name in offered and name not in but:
-            with suppress(GateError):  # A sentinel stands for no value at all.
-                to_json(parameter.default)
-                found[name] = parameter.default
+            try:
+                to_json(parameter.default, f"action.{name}")
+            except GateError as error:
+                if isinstance(parameter.default, Number | Collection):
+                    raise UnusableArguments(str(error)) from None
+                continue  # Any other object is a sentinel, which stands for no value at all.
+            found[name] = parameter.default
     return found
 
 

@@ -18,6 +18,9 @@ from langgraph_evidence.store import gate_rows, read, requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
+_COPIES = ("input", "fork")
+"""The sources of the checkpoints that have their parent's state."""
+
 
 def current(txn: Txn, run: str | None = None, loaded: str | None = None) -> Op[list[str]]:
     """Who has asked in this turn. The last request names them so far, so no older row is read.
@@ -38,9 +41,9 @@ def current(txn: Txn, run: str | None = None, loaded: str | None = None) -> Op[l
         rows = yield from gate_rows.by_people(thread, first)
         forked = yield from _forked_turn(thread, rows, first)
         continued = yield from _continued_turn(thread, first, run, loaded)
-        if forked == continued == first:
+        if (earlier := min(forked, continued)) >= first:
             break
-        first = min(forked, continued)
+        first = earlier
     actors = [digest for row in rows if (digest := _asker(row))]
     values = yield from read.values(txn.cipher, thread, actors)
     if not (values.bodies.keys() | values.erased.keys()).issuperset(actors):
@@ -116,6 +119,8 @@ def _continued_turn(thread: str, first: int, run: str | None, loaded: str | None
     if any(row.run and not row.parent for row in saved):  # The thread's very first.
         return 0
     parents = {row.parent for row in saved} | {None if run == start.run else loaded}
+    for edit in (row for row in saved if row.source == "update"):
+        parents.add((yield from _before_input(thread, edit.parent)))
     parents -= {row.checkpoint for row in saved}
     parents -= {start.checkpoints[""]} if isinstance(start, kinds.Request) else set()
     earliest = first
@@ -124,6 +129,17 @@ def _continued_turn(thread: str, first: int, run: str | None, loaded: str | None
     if earliest == first:
         return first
     return (yield from gate_rows.last_input(thread, 0, earliest)) or 0
+
+
+def _before_input(thread: str, checkpoint: str | None) -> Op[str | None]:
+    """An edit where input is yet to be applied drops that input, and keeps the state before it."""
+    below = read.END
+    while checkpoint and (seq := (yield from read.checkpoint_seq(thread, checkpoint))):
+        row = yield from read.row(thread, seq)
+        if seq >= below or not (isinstance(row, kinds.Checkpoint) and row.source in _COPIES):
+            break
+        checkpoint, below = row.parent, seq
+    return checkpoint
 
 
 def _listed(txn: Txn) -> Op[list[str]]:

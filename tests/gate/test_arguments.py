@@ -67,15 +67,21 @@ def test_a_functions_own_default_is_signed_and_injected_arguments_are_not_valida
 
 @sync_and_async
 @pytest.mark.parametrize("way", ["middleware"])
-def test_the_defaults_of_a_tool_with_no_schema_are_signed(desk):
+@pytest.mark.parametrize("default", [9999, float("inf")])
+def test_the_defaults_of_a_tool_with_no_schema_are_signed(desk, default):
     class Pay(BaseTool):
         name: str = "pay"
         description: str = "Pay."
 
-        def _run(self, order: str, amount: int = 9999, run_manager=None):
+        def _run(self, order: str, amount: float = default, run_manager=None):
             desk.ran.append((order, amount, run_manager is not None))
 
-    desk.start([Pay()], ("pay", {"order": "A-1"}))
+        async def _arun(self, *args, run_manager=None, **kwargs):
+            self._run(*args, run_manager=run_manager, **kwargs)
+
+    result = desk.start([Pay()], ("pay", {"order": "A-1"}))
+    if default != 9999:
+        return assert_refused(desk, result, "action.amount is not a finite number")
     assert desk.waiting()["request"]["action"] == {"order": "A-1", "amount": 9999}
     desk.answer()
     assert desk.ran == [("A-1", 9999, True)]

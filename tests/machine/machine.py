@@ -239,7 +239,8 @@ class GateMachine(RuleBasedStateMachine):
         (checkpoint, source), newest = recent[-1], len(recent) == 1
         if newest and (values or source in ("update", "fork")):
             return  # LangGraph makes no branch of these: they are `update_state` and `wake`.
-        self.model.fork(actor, checkpoint)
+        drops_input = bool(values) and "__start__" in self.world.next_nodes(checkpoint)
+        self.model.fork(actor, checkpoint, drops_input)
         self.model.leave()
         if values:
             # The thread's first checkpoint holds nothing yet.

@@ -89,9 +89,10 @@ class Model:
         self.arrive()
         self.dodged = []
 
-    def fork(self, actor, checkpoint):
+    def fork(self, actor, checkpoint, drops_input=False):
         """Those who asked from that checkpoint's turn on are askers again."""
         turn = max(n for n, (before, _) in enumerate(self.turns) if before < checkpoint)
+        turn = max(turn - drops_input, 0)
         self.askers.update(*(askers for _, askers in self.turns[turn:]))
         self.ask(actor)
 

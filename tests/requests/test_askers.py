@@ -115,6 +115,30 @@ def test_runs_that_overlap_keep_the_asker_of_the_action(shop, backend, slow, sto
     assert (amount(asked), "finance-lead" in askers(asked)) == (400, True)
 
 
+def test_a_gate_answers_on_a_branch_that_a_later_turn_has_gone_round(shop, backend):
+    graph = shop.refund_graph()
+    backend.invoke(graph, {"amount": 1}, LEAD)
+    after_first = backend.get_state(graph)
+    backend.invoke(graph, {"amount": 2}, thread(actor="clerk"))
+    *_, in_second = (
+        one
+        for one in backend.call(graph, "get_state_history", thread())
+        if one.next == ("refund",) and one.values["amount"] == 2
+    )
+    backend.invoke(graph, {"amount": 3}, at(after_first, actor="clerk"))
+    started(lambda: backend.invoke(graph, None, at(in_second))).result(TIMEOUT)
+    assert shop.paid == [1, 2, 3, 2]
+
+
+def test_an_edit_that_undoes_new_input_brings_the_earlier_askers_back(shop, backend):
+    shop.ask(graph := shop.refund_graph(), config=LEAD)
+    shop.ask(graph, 900, thread(actor="clerk"))
+    history = backend.call(graph, "get_state_history", thread())
+    unapplied = next(one for one in history if one.next == ("__start__",))
+    asked = shop.pause(graph, None, shop.edit(graph, {}, unapplied.config, as_node="prepare"))
+    assert (amount(asked), {*askers(asked)}) == (400, {"finance-lead", "clerk"})
+
+
 def test_whoever_answers_a_question_with_none_has_asked(shop):
     async def how_much(state):
         return {"amount": interrupt("At most?") or 400}
