@@ -134,7 +134,7 @@ class Backend(ABC):
         """
         return None
 
-    def damage(self) -> Op[list[str]]:
+    def damage(self, tables: Mapping[str, str]) -> Op[list[str]]:
         """What the database's own check finds wrong with the evidence tables and their indexes."""
         yield from ()
         return []

@@ -200,10 +200,10 @@ def signatures(since: str | None, limit: int) -> Op[list[Signature]]:
     return [Signature(rule, asked, Row(*row)) for rule, asked, *row in found]
 
 
-def lines(thread: str) -> Op[dict[str, tuple[Entry, str]]]:
-    """The thread's entries by id, each with its fingerprint."""
+def lines(thread: str) -> Op[list[tuple[Entry, str]]]:
+    """The thread's entries, each with its fingerprint."""
     query = f"SELECT {_COLUMNS}, fingerprint FROM evidence_requests WHERE thread_id = ?"
-    return {line[0]: (Entry(*line[:-1]), line[-1]) for line in (yield from ask(query, thread))}
+    return [(Entry(*line[:-1]), line[-1]) for line in (yield from ask(query, thread))]
 
 
 def shared_id(thread: str) -> Op[tuple[str, str] | None]:

@@ -97,6 +97,12 @@ def statements(backend_name: str) -> list[str]:
     return [*tables, *backend.guards(_REFUSED), meta]
 
 
+def damage(backend: Backend) -> Op[list[str]]:
+    """What is wrong with the evidence tables themselves, as far as this database can tell."""
+    made = (each for each in statements(backend.name) if each.startswith("CREATE TABLE"))
+    return backend.damage({statement.split()[2]: statement for statement in made})
+
+
 def meta() -> Op[tuple[int, str]]:
     """The log's format and id, provided that this release can read the log."""
     ((version, log),) = yield from ask("SELECT format, log FROM evidence_meta")

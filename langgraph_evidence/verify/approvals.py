@@ -124,7 +124,8 @@ class Approvals:
             if case.receipts and not (case.decided or asked.rejections):
                 now = self._last_signed[case.id]
                 people = {row.approver for row in case.receipts if self._trusts(row, now)}
-                if len(people) >= case.header.rule.quorum:
+                logged, _ = self._tally(case.receipts[-1], asked, as_filed=True)
+                if logged == "approve" or len(people) >= case.header.rule.quorum:
                     self._weigh_review(case.receipts[-1], asked, now)
 
     def _request(self, row: kinds.Request) -> None:
@@ -203,7 +204,7 @@ class Approvals:
         need(row.reason == signed_reason, "the reason is not the one that was signed")
         if self.trusted:
             refusal = f"your policy does not give this key to {approver}, or had revoked it by then"
-            need(self._trusts(row, max(now, later(receipt.statement.time, -SKEW))), refusal)
+            need(self._trusts(row, now), refusal)
             self.counts["revoked keys"] += not self._trusts(row, _NEVER)
         self.findings += findings.without_role(asked, self.yours, row)
         self._compare_people(self.logged[row.policy])

@@ -145,7 +145,9 @@ def _check_derived(
     _, secret, listed = yield from read.thread_line(thread)
     if secret is None:
         raise Broken(None, "its line in evidence_threads is missing")
-    lines = yield from requests.lines(thread)
+    listed_lines = yield from requests.lines(thread)
+    if len(lines := {line[0].id: line for line in listed_lines}) < len(listed_lines):
+        raise Broken(None, "evidence_requests lists a request twice; run rebuild")
     encoder = None
     if values is not None and (cipher.active or ":" not in secret):
         key = bytes.fromhex(cipher.reveal(secret) if ":" in secret else secret)
@@ -188,7 +190,7 @@ def verify_all(
     if missing:
         report.problems.append(Problem("", None, f"table {missing[0]} is missing; run rebuild"))
     if thread is None:
-        for damage in session.read(session.db.backend.damage())[:1]:
+        for damage in session.read(schema.damage(session.db.backend))[:1]:
             report.problems.append(Problem("", None, f"the database file is damaged: {damage}"))
         emptied = threads_without_rows(session, ("evidence_threads", "evidence_requests"))
         report.problems += [Problem(each, 1, NO_ROWS) for each in emptied]

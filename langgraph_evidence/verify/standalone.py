@@ -317,11 +317,10 @@ class Check:
             need(got == wanted, "what was signed is not this request with this reason")
             entitled = person and approver(row, signer) == person  # A policy can list the id "".
             need(entitled, f"{person} could not sign this with this key")
-            yours = not self.keys or trusted(
-                self.keys, person, signer, max(now, later(said["time"], -SKEW))
-            )
+            yours = not self.keys or trusted(self.keys, person, signer, now)
             need(yours, f"your keys do not let {person} sign with this key at that time")
             signed.append((row, signer))
+            case.signed = tally(as_filed=True)[0]
             self.audit.compare_people(self.policies[row["policy"]])
             self.counts["revoked keys"] += any(revoked_at(p, signer.key) != "~" for p in self.keys)
         elif kind == "decision":  # A rejection that was valid when it was filed stays valid.
@@ -677,6 +676,7 @@ class Case:
     after_no: str | None = None  # The rejected request that this one replaces, even indirectly.
     deciders: Json = None  # Those whom the last decision names.
     counted: Json = None  # What the receipts before a row come to: as filed, and by key holder.
+    signed: str | None = None  # What they come to with the last receipt, under its policy.
     filed: list[Json] = field(default_factory=list)  # Each receipt's statement and signature.
     answered: int = 0  # The row of its last receipt.
     closed: str | None = None  # The kind of the last row that closed it.
@@ -713,7 +713,7 @@ class Requests:
                 continue
             now, yours = clock[case.answered - 1], self.audit.yours
             people = {r["approver"] for r, by in receipts if trusted(yours, r["approver"], by, now)}
-            if len(people) >= rule["quorum"]:
+            if case.signed == "approve" or len(people) >= rule["quorum"]:
                 self.ask_your_policies(receipts[-1][0] | {"kind": "decision"}, case, receipts, now)
 
     def check_id_and_times(self, row: Json) -> None:

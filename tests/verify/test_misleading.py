@@ -5,7 +5,8 @@ import json
 import pytest
 
 from langgraph_evidence.record.canonical import canonical
-from tests.support.exports import EMAIL, lines, quickly, resum
+from tests.support.backend import Backend
+from tests.support.exports import EMAIL, Desk, lines, quickly, resum
 from tests.support.keys import RULES
 from tests.support.records import from_now
 from tests.support.shop import DENYING
@@ -277,3 +278,25 @@ def test_a_key_that_an_erasure_has_replaced_is_marked(record):
     record.note("result", attempt=1, returned=record.value(canonical({"$map": [[key, 20]]})))
     for told in as_read(record.erase(key["$ref"], '"refused [erased]"')):
         assert told["unproven"] == ['happened.attempts[0].result.returned["refused [erased]"]']
+
+
+def test_a_review_that_the_log_counts_as_approved_is_weighed_without_its_decision(record, keys):
+    rule = '[[rules]]\nname = "n"\naction = "*"\nband = "review"\nroles = ["finance"]\nquorum = 2\n'
+    old = keys.policy_text(rule)
+    record.request({}, under=old).note("pass", attempt=1)
+    record.signed(keys.deputy, "finance-deputy", under=old)
+    new = with_the_deputy_revoked(keys, old, from_now())
+    assert record.signed(keys.lead, under=old).verdicts(new).findings() == [
+        ("outside_policy", record.last)
+    ]
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_a_second_line_for_a_request_in_the_index_is_a_problem(postgres_url, policy, kind):
+    with Backend(kind, postgres_url, policy) as backend:
+        Desk(backend, None).ask("t")
+        backend.sql(
+            """ALTER TABLE evidence_requests DROP CONSTRAINT evidence_requests_pkey;
+            INSERT INTO evidence_requests SELECT * FROM evidence_requests"""
+        )
+        assert "lists a request twice" in str(backend.ledger.verify().problems)

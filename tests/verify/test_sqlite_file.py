@@ -39,7 +39,8 @@ def test_an_index_that_differs_from_its_table_is_a_problem(damaged_shop, columns
         PRAGMA writable_schema = ON;
         UPDATE sqlite_master SET tbl_name = 'evidence_rows',
             sql = replace(sql, 'ON x', 'ON evidence_rows') WHERE name = '{INDEX}';
-        UPDATE sqlite_master SET type = 'TABLE' WHERE name = 'evidence_rows'""",
+        UPDATE sqlite_master SET type = 'TABLE' WHERE name = 'evidence_rows';
+        CREATE TABLE pragma_integrity_check (integrity_check)""",
     )
     [problem] = Ledger.open(shop.backend.db).verify().problems
     assert problem.message.startswith("the database file is damaged")
@@ -55,7 +56,19 @@ def test_a_thread_whose_id_is_a_number_does_not_escape(damaged_shop):
             WHERE name = 'evidence_rows'""",
     )
     alter(damaged_shop, "INSERT INTO evidence_rows VALUES (7, 1, 'pass', '', NULL, NULL, '{}')")
-    assert "is not text" in str(Ledger.open(damaged_shop.backend.db).verify().problems)
+    assert "is not defined as" in str(Ledger.open(damaged_shop.backend.db).verify().problems)
+    alter(
+        damaged_shop,
+        """PRAGMA writable_schema = ON;
+        UPDATE sqlite_master SET sql = replace(sql, 'thread_id INTEGER', 'thread_id TEXT')""",
+    )
+    assert "is damaged" in str(Ledger.open(damaged_shop.backend.db).verify().problems)
+
+
+def test_a_log_without_its_copies_of_the_seals_still_verifies(shop):
+    shop.ask(shop.refund_graph())
+    alter(shop, "DROP TABLE evidence_seals")
+    assert Ledger.open(shop.backend.db).verify().ok
 
 
 def test_a_dropped_index_stops_a_gate_until_it_is_created_as_the_error_says(shop):

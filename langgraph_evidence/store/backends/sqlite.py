@@ -18,7 +18,6 @@ from langgraph_evidence.store.ops import COMMIT, Op, Sql, T, ask, column
 
 # The driver knows these three by their identity.
 _LOCK, _VACUUM, _ALIVE = Sql("BEGIN IMMEDIATE"), Sql("VACUUM"), Sql("-- alive until the op ends")
-_EVIDENCE = ("meta", "rows", "values", "policies", "seals", "threads", "requests")
 
 
 class Sqlite(Backend):
@@ -53,13 +52,16 @@ class Sqlite(Backend):
     def lock(self, name: str) -> list[Sql]:
         return [_LOCK]
 
-    def damage(self) -> Op[list[str]]:
-        # Readers go through indexes, and a file's index can hold what its table does not.
-        # `quick_check` does not compare the two.
+    def damage(self, tables: Mapping[str, str]) -> Op[list[str]]:
         found = []
-        for table in _EVIDENCE:  # By name: what sqlite_master says of a table can be edited.
-            query = "SELECT * FROM pragma_integrity_check(?) WHERE integrity_check != 'ok'"
-            found += yield from column(query, f"evidence_{table}")
+        for table, statement in tables.items():
+            query = "SELECT sql FROM sqlite_master WHERE lower(name) = ?"
+            if (defined := (yield from column(query, table))) and defined != [statement]:
+                found.append(f"table {table} is not defined as setup() creates it")
+            # Readers go through indexes, and a file's index can hold what its table does not.
+            # `quick_check` does not compare the two, and a table can pose as the pragma's function.
+            checked = (yield from column(f"PRAGMA integrity_check({table})")) if defined else []
+            found += [fault for fault in checked if fault != "ok"]
         # A walk along the threads' ids would never come to one that is a number.
         hidden = "SELECT 1 FROM evidence_rows WHERE typeof(thread_id) != 'text' LIMIT 1"
         return found + ["a thread's id is not text"] * len((yield from column(hidden)))
