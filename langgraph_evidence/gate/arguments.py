@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Container, Iterable, Mapping
+from dataclasses import is_dataclass
+from enum import Enum
 from numbers import Number
 from typing import Any
 
 from langchain_core.tools import BaseTool, Tool
 from langgraph.prebuilt import ToolRuntime
+from pydantic import BaseModel
 
 from langgraph_evidence import compat
 from langgraph_evidence.approval.action import to_json
@@ -78,11 +81,16 @@ def _own_defaults(tool: BaseTool, is_async: bool, but: Container[str]) -> dict[s
             try:
                 to_json(parameter.default, f"action.{name}")
             except GateError as error:
-                if isinstance(parameter.default, Number | Collection):
+                if _is_data(parameter.default):
                     raise UnusableArguments(str(error)) from None
                 continue  # Any other object is a sentinel, which stands for no value at all.
             found[name] = parameter.default
     return found
+
+
+def _is_data(value: object) -> bool:
+    value = value.value if isinstance(value, Enum) else value
+    return isinstance(value, Number | Collection | BaseModel) or is_dataclass(value)
 
 
 def check_none_lost(tool: BaseTool, proposed: Mapping[str, Any], given: Mapping[str, Any]) -> None:

@@ -85,8 +85,8 @@ def find(case: Case, candidates: Sequence[Candidate], chosen: bool = False) -> O
     name, asked = case.opened.graph, _recorded(case.opened.shape)
     named = name not in (None, UNNAMED)
     found = [each for each in candidates if name in (None, each.name)]
-    if name == UNNAMED and not found:  # The graph may have been given its name since.
-        found = [each for each in candidates if each.shape == asked]
+    if name == UNNAMED:  # The graph may have been given its name since.
+        found = [each for each in candidates if each.shape == asked] or found
     if asked is None:  # Release 0.1.0 recorded none.
         found = [each for each in found if named or not _missing(case, asked, each)]
     elif not named:
@@ -98,14 +98,13 @@ def find(case: Case, candidates: Sequence[Candidate], chosen: bool = False) -> O
         hint = "" if named else ". If it is another graph's, give each graph a name"
         return Owner(stranded=GONE.format(_missing(case, asked, found[0])) + hint)
     if asked and not (named or chosen or able[0].shape == asked):
-        # Any similar graph can be the one that asked, changed or named since. But one that was
-        # asking before this request opened is no later version of it.
-        rivals = []
-        for each in (each for each in candidates if each.shape.resembles(asked)):
-            if not (yield from gate_rows.asked_before("code", each.shape.code, case.opened.time)):
-                rivals.append(each)
-        grown = (one for one in able if asked.within(one.shape) or one.shape.within(asked))
-        able = rivals if len(rivals) > 1 else [one for one in grown if one in rivals]
+        # Any similar graph can be the one that asked, changed or named since.
+        if len(similar := [each for each in candidates if each.shape.resembles(asked)]) > 1:
+            able = similar
+        else:  # A graph that was asking before this request opened is no later version.
+            shape = able[0].shape
+            older = yield from gate_rows.asked_before("code", shape.code, case.opened.time)
+            able = able if (asked.within(shape) or shape.within(asked)) and not older else []
     if len(able) == 1:
         return Owner(able[0].graph)
     doubt = (

@@ -119,27 +119,30 @@ def _continued_turn(thread: str, first: int, run: str | None, loaded: str | None
     if any(row.run and not row.parent for row in saved):  # The thread's very first.
         return 0
     parents = {row.parent for row in saved} | {None if run == start.run else loaded}
-    for edit in (row for row in saved if row.source == "update"):
-        parents.add((yield from _before_input(thread, edit.parent)))
     parents -= {row.checkpoint for row in saved}
     parents -= {start.checkpoints[""]} if isinstance(start, kinds.Request) else set()
     earliest = first
     for parent in filter(None, parents):
         earliest = min(earliest, (yield from read.checkpoint_seq(thread, parent)) or first)
+    editors = {row.run for row in (yield from gate_rows.editing_runs(thread, first))}
+    edited = {row.parent for row in saved if row.source == "update" or row.run in editors}
+    for parent in filter(None, edited | {loaded if run in editors else None}):
+        earliest = min(earliest, (yield from _before_input(thread, parent)))
     if earliest == first:
         return first
     return (yield from gate_rows.last_input(thread, 0, earliest)) or 0
 
 
-def _before_input(thread: str, checkpoint: str | None) -> Op[str | None]:
-    """An edit where input is yet to be applied drops that input, and keeps the state before it."""
+def _before_input(thread: str, checkpoint: str | None) -> Op[int]:
+    """The row whose state an edit at this checkpoint keeps: it drops input that is not applied."""
     below = read.END
-    while checkpoint and (seq := (yield from read.checkpoint_seq(thread, checkpoint))):
-        row = yield from read.row(thread, seq)
-        if seq >= below or not (isinstance(row, kinds.Checkpoint) and row.source in _COPIES):
-            break
-        checkpoint, below = row.parent, seq
-    return checkpoint
+    while checkpoint:
+        seq = yield from read.checkpoint_seq(thread, checkpoint)
+        row = (yield from read.row(thread, seq)) if seq and seq < below else None
+        if not (isinstance(row, kinds.Checkpoint) and row.source in _COPIES):
+            return row.seq if row else below
+        checkpoint, below = row.parent, row.seq
+    return 0
 
 
 def _listed(txn: Txn) -> Op[list[str]]:

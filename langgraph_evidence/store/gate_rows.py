@@ -13,7 +13,8 @@ _INPUT, _ACTOR = '%"given":"input"%', '%"actor":%'
 _OF_RUN = '%"run":"{}"%'
 _OBJECTION = '%"verdict":"re%'  # reject or request_changes
 _FORKS = ('%"forks":%', '%"fork":true%', '%"source":"fork"%')
-_EDITS = (*_FORKS, '%"edits":true%', '%"source":"update"%')
+_EDITING = '%"edits":true%'
+_EDITS = (*_FORKS, _EDITING, '%"source":"update"%')
 WENT_ON = f"""kind IN ('end', 'run', 'deleted') AND (kind = 'deleted' OR body LIKE '{_INPUT}'
     OR body LIKE '%"ended":"finished"%' OR body LIKE '%"ended":"paused"%')"""
 
@@ -51,6 +52,10 @@ def saved_by_others(thread: str, after: int, runs: Collection[str]) -> Op[list[R
     others = " AND body NOT LIKE ?" * len(runs)
     condition = f"kind = 'checkpoint' AND seq > ? AND node IS NULL{others}"
     return read.select(thread, condition, after, *map(_OF_RUN.format, runs))
+
+
+def editing_runs(thread: str, after: int) -> Op[list[Row]]:
+    return read.select(thread, "kind = 'run' AND seq > ? AND body LIKE ?", after, _EDITING)
 
 
 def last_edit(thread: str, after: int) -> Op[int]:

@@ -27,6 +27,10 @@ PAYMENT = {
 }
 
 
+class Terms(BaseModel):
+    cap: float
+
+
 def json_tool(desk, schema):
     async def pay(**given):
         desk.ran.append(given)
@@ -67,7 +71,7 @@ def test_a_functions_own_default_is_signed_and_injected_arguments_are_not_valida
 
 @sync_and_async
 @pytest.mark.parametrize("way", ["middleware"])
-@pytest.mark.parametrize("default", [9999, float("inf")])
+@pytest.mark.parametrize("default", [9999, float("inf"), Terms(cap=float("inf"))])
 def test_the_defaults_of_a_tool_with_no_schema_are_signed(desk, default):
     class Pay(BaseTool):
         name: str = "pay"
@@ -81,7 +85,7 @@ def test_the_defaults_of_a_tool_with_no_schema_are_signed(desk, default):
 
     result = desk.start([Pay()], ("pay", {"order": "A-1"}))
     if default != 9999:
-        return assert_refused(desk, result, "action.amount is not a finite number")
+        return assert_refused(desk, result, "is not a finite number")
     assert desk.waiting()["request"]["action"] == {"order": "A-1", "amount": 9999}
     desk.answer()
     assert desk.ran == [("A-1", 9999, True)]

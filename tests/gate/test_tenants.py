@@ -200,6 +200,21 @@ def test_a_deploy_does_not_hand_a_thread_to_a_similar_agent(shop, deployed):
     assert shop.effects.of("paid by") == []
 
 
+def test_a_graph_that_is_named_beside_a_similar_one_keeps_its_requests(shop):
+    signed(shop, agent(shop, "find"), "first"), signed(shop, agent(shop, "find"), "second")
+    similar = agent(shop, "find", "book", prompt="Sell.")
+    assert work(shop, agent(shop, "find", name="ours"), agent(shop, "find")) == []
+    assert work(shop, agent(shop, "find", name="ours"), similar) == ["first", "second"]
+    assert shop.effects.of("paid by") == [["Help.", "find"]] * 2
+
+
+def test_a_rollback_does_not_hand_a_thread_to_a_similar_agent(shop):
+    shop.pause(old := agent(shop, "find"), {"messages": ["Pay."]}, thread("earlier"))
+    signed(shop, agent(shop, "find", prompt="Be kind."))
+    assert work(shop, old, agent(shop, "find", "book", prompt="Sell.")) == []
+    assert [item["why"] for item in shop.ledger.attention()] == ["stranded"]
+
+
 def test_twins_run_nothing_and_the_advice_works(shop, backend):
     one, twin = agent(shop), agent(shop)
     payload = signed(shop, one)

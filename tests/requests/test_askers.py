@@ -130,12 +130,19 @@ def test_a_gate_answers_on_a_branch_that_a_later_turn_has_gone_round(shop, backe
     assert shop.paid == [1, 2, 3, 2]
 
 
-def test_an_edit_that_undoes_new_input_brings_the_earlier_askers_back(shop, backend):
-    shop.ask(graph := shop.refund_graph(), config=LEAD)
+@pytest.mark.parametrize("how", ["update", "goto", "update, after a copy"])
+def test_an_edit_that_undoes_new_input_brings_the_earlier_askers_back(shop, backend, how):
+    backend.invoke(graph := shop.refund_graph(), {"amount": 400}, LEAD, durability="exit")
+    if "copy" in how:
+        shop.edit(graph, None, as_node="__copy__")
     shop.ask(graph, 900, thread(actor="clerk"))
     history = backend.call(graph, "get_state_history", thread())
     unapplied = next(one for one in history if one.next == ("__start__",))
-    asked = shop.pause(graph, None, shop.edit(graph, {}, unapplied.config, as_node="prepare"))
+    if how == "goto":
+        backend.invoke(graph, Command(goto="refund"), unapplied.config)
+        asked = next(each for each in shop.ledger.pending() if amount(each) == 400)
+    else:
+        asked = shop.pause(graph, None, shop.edit(graph, {}, unapplied.config, as_node="prepare"))
     assert (amount(asked), {*askers(asked)}) == (400, {"finance-lead", "clerk"})
 
 
