@@ -134,8 +134,11 @@ class Backend(ABC):
         """
         return None
 
-    def damage(self, tables: Mapping[str, str]) -> Op[list[str]]:
-        """What the database's own check finds wrong with the evidence tables and their indexes."""
+    def damage(self, parts: Mapping[str, str]) -> Op[list[str]]:
+        """What the database's own check finds wrong with the evidence tables and their indexes.
+
+        `parts` has the statement that creates each of those, by its name.
+        """
         yield from ()
         return []
 

@@ -99,7 +99,11 @@ def statements(backend_name: str) -> list[str]:
 
 def damage(backend: Backend) -> Op[list[str]]:
     """What is wrong with the evidence tables themselves, as far as this database can tell."""
-    made = (each for each in statements(backend.name) if each.startswith("CREATE TABLE"))
+    made = (
+        each
+        for each in statements(backend.name)
+        if each.startswith(("CREATE TABLE", "CREATE INDEX"))
+    )
     return backend.damage({statement.split()[2]: statement for statement in made})
 
 

@@ -753,7 +753,7 @@ class Requests:
         right = right and (row["header"]["rule"].get("why") is None or rule["band"] == "deny")
         need(right, "the logged policy does not give this action the recorded rule")
         self.audit.compare_people(logged)
-        if self.audit.policies and rule["band"] != "deny":
+        if self.audit.policies and row["header"]["rule"].get("why") is None:
             yours = (policy["rules"] for policy in self.audit.policies)
             self.audit.counts["other rules"] += rule not in chain(*yours)
         if rule["band"] in ("act", "review"):  # The rule itself lets the action through.

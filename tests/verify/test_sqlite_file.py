@@ -65,6 +65,28 @@ def test_a_thread_whose_id_is_a_number_does_not_escape(damaged_shop):
     assert "is damaged" in str(Ledger.open(damaged_shop.backend.db).verify().problems)
 
 
+@pytest.mark.parametrize(
+    "script",
+    [
+        "UPDATE sqlite_master SET name = name || char(0) WHERE name = 'evidence_rows'",
+        f"DROP INDEX {INDEX}; CREATE INDEX {INDEX} ON evidence_rows (request, body COLLATE NOCASE)",
+    ],
+)
+def test_a_part_that_is_defined_otherwise_is_a_problem(damaged_shop, script):
+    alter(damaged_shop, f"PRAGMA writable_schema = ON; {script}")
+    assert "is not defined as" in str(Ledger.open(damaged_shop.backend.db).verify().problems)
+    damaged_shop.backend.saver.conn.execute("PRAGMA writable_schema = RESET")
+
+
+def test_a_dump_that_was_restored_with_other_line_ends_verifies(shop, tmp_path):
+    shop.ask(shop.refund_graph())
+    with closing(sqlite3.connect(tmp_path / "copy.db")) as copy:
+        for statement in shop.backend.saver.conn.iterdump():
+            is_ddl = statement.startswith("CREATE")
+            copy.execute(statement.replace("\n", "\r\n") if is_ddl else statement)
+    assert Ledger.open(tmp_path / "copy.db").verify().ok
+
+
 def test_a_log_without_its_copies_of_the_seals_still_verifies(shop):
     shop.ask(shop.refund_graph())
     alter(shop, "DROP TABLE evidence_seals")

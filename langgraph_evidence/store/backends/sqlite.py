@@ -52,15 +52,20 @@ class Sqlite(Backend):
     def lock(self, name: str) -> list[Sql]:
         return [_LOCK]
 
-    def damage(self, tables: Mapping[str, str]) -> Op[list[str]]:
+    def damage(self, parts: Mapping[str, str]) -> Op[list[str]]:
         found = []
-        for table, statement in tables.items():
-            query = "SELECT sql FROM sqlite_master WHERE lower(name) = ?"
-            if (defined := (yield from column(query, table))) and defined != [statement]:
-                found.append(f"table {table} is not defined as setup() creates it")
+        for name, statement in parts.items():
+            # Statements of PRAGMA, because a table can pose as its function. And what
+            # sqlite_master says of a part's name and type need not be what SQLite has loaded.
+            is_table = statement.startswith("CREATE TABLE")
+            if not (yield from ask(f"PRAGMA {'table' if is_table else 'index'}_info({name})")):
+                continue
+            defined = yield from column("SELECT sql FROM sqlite_master WHERE name = ?", name)
+            if [str(each).split() for each in defined] != [statement.split()]:
+                found.append(f"{name} is not defined as setup() creates it")
             # Readers go through indexes, and a file's index can hold what its table does not.
-            # `quick_check` does not compare the two, and a table can pose as the pragma's function.
-            checked = (yield from column(f"PRAGMA integrity_check({table})")) if defined else []
+            # `quick_check` does not compare the two.
+            checked = (yield from column(f"PRAGMA integrity_check({name})")) if is_table else []
             found += [fault for fault in checked if fault != "ok"]
         # A walk along the threads' ids would never come to one that is a number.
         hidden = "SELECT 1 FROM evidence_rows WHERE typeof(thread_id) != 'text' LIMIT 1"
