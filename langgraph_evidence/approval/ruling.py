@@ -127,13 +127,13 @@ def rule_for(ask: Ask, policy: Policy, replaced: Iterable[Facts], others: Iterab
     ]
     held += [facts for facts in others if guard.objection(facts, policy)]
 
-    def doubt(facts: Facts) -> tuple[bool, int]:
+    def rank(facts: Facts) -> tuple[bool, bool, int]:
         signed = guard.tally(facts.case, facts.asked_by, policy).verdict in NO
-        return not signed, facts.case.opened.seq
+        return not ask.may_repeat(facts), not signed, facts.case.opened.seq
 
-    # Of rules that name different roles the first wins. Anyone who can append rows can make up a
-    # request, so those come first whose no is signed by one of today's approvers.
-    held.sort(key=doubt)
+    # Of rules that name different roles the first wins, so requests for this very action come
+    # first. Next, as anyone who can append rows can make one up, a no by one of today's approvers.
+    held.sort(key=rank)
     rule = policy.match(ask.name, ask.sections["action"])
     for earlier in (facts.case.header.rule for facts in held):
         earlier = earlier.holding(rule)

@@ -90,7 +90,7 @@ def _own_defaults(tool: BaseTool, is_async: bool, but: Container[str]) -> dict[s
 
 def _is_data(value: object) -> bool:
     value = value.value if isinstance(value, Enum) else value
-    return isinstance(value, Number | Collection | BaseModel) or is_dataclass(value)
+    return isinstance(value, Number | Collection | BaseModel) or is_dataclass(type(value))
 
 
 def check_none_lost(tool: BaseTool, proposed: Mapping[str, Any], given: Mapping[str, Any]) -> None:

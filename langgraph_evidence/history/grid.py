@@ -16,7 +16,7 @@ from langgraph_evidence.history.steps import Step, StepTree
 from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.record.unproven import Unproven, separate
+from langgraph_evidence.record.unproven import Unproven, holds, separate
 from langgraph_evidence.requests.description import roles_now
 from langgraph_evidence.store import read
 from langgraph_evidence.store.session import Session
@@ -72,10 +72,13 @@ def page(
             unreadable.append({"thread": name, "why": str(error)})
     labels = {name: node.label for name, node in contract.nodes.items()} if contract else {}
     stages = _in_order([labels, *(thread["cells"] for thread in threads)])
+    # A stage that only unproven text names may be made up.
+    proven = {n for thread in threads for n, cell in thread["cells"].items() if not holds(cell)}
+    shown = {n: labels.get(n) or (n if n in (*labels, *proven) else Unproven(n)) for n in stages}
     for thread in threads:
         thread["cells"] = {n: thread["cells"].get(n) or {**blank[thread["thread"]]} for n in stages}
     grid = {
-        "stages": [{"node": node, "label": labels.get(node) or node} for node in stages],
+        "stages": [{"node": node, "label": shown[node]} for node in stages],
         "threads": threads,
         "unreadable": unreadable,
         "after": names[size - 1] if len(names) > size else None,

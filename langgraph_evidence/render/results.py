@@ -227,7 +227,7 @@ def why(found: dict[str, Json]) -> list[Section]:
 
 def grid(found: dict[str, Json]) -> list[Section]:
     found = marked(found)
-    columns = ["thread", *(visible(stage["label"]) for stage in found["stages"])]
+    columns = ["thread", *(visible(str(stage["label"])) for stage in found["stages"])]
     rows, stale = [], []
     for thread in found["threads"]:
         name, cells = visible(thread["thread"]), thread["cells"].values()

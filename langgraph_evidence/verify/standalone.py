@@ -753,9 +753,11 @@ class Requests:
         right = right and (row["header"]["rule"].get("why") is None or rule["band"] == "deny")
         need(right, "the logged policy does not give this action the recorded rule")
         self.audit.compare_people(logged)
-        if self.audit.policies and row["header"]["rule"].get("why") is None:
-            yours = (policy["rules"] for policy in self.audit.policies)
-            self.audit.counts["other rules"] += rule not in chain(*yours)
+        if self.audit.policies:
+            yours = [NO_RULE, *chain(*(policy["rules"] for policy in self.audit.policies))]
+            if row["header"]["rule"].get("why"):  # Any rule denies what it cannot judge.
+                yours = [each | {"band": "deny"} for each in yours]
+            self.audit.counts["other rules"] += rule not in yours
         if rule["band"] in ("act", "review"):  # The rule itself lets the action through.
             self.ask_your_policies(row, case, (), row["time"])
         if row["seq"] < self.order.emptied:

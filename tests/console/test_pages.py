@@ -213,3 +213,14 @@ def test_erased_text_leaves_the_pages_and_its_request_cannot_be_signed(office):
         assert "buyer@example.com" not in words(client.get(address))
     assert "[erased]" in words(client.get(path(payload)))
     assert 'data-does="sign"' not in client.get(path(payload)).text
+
+
+def test_a_thread_shows_its_findings_and_a_request_its_signers_ids(office):
+    payload = office.ask(20_000, order="A-17")
+    office.ledger.submit(office.deputy.sign(payload))
+    client = office.client()
+    assert "Finance deputy (finance-deputy)" in words(client.get(path(payload)))
+    office.ledger.erase(containing="A-17", reason="Asked.")
+    page = words(client.get("/thread", params={"id": "t"}))
+    assert "This thread verifies, with 1 finding that a person should look at." in page
+    assert "that are not personal were erased" in page

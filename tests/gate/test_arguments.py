@@ -1,8 +1,9 @@
 """What is signed is what the tool's function gets, or the call is refused and nobody is asked."""
 
 import threading
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from typing import Literal
+from typing import Any, Literal
 
 import pytest
 from langchain_core.runnables import RunnableConfig
@@ -25,6 +26,11 @@ PAYMENT = {
     **of(order={"type": "string"}, amount={"type": "integer", "default": 9999}, terms=FEE),
     "required": ["order"],
 }
+
+
+@dataclass
+class Row:
+    pass
 
 
 class Terms(BaseModel):
@@ -77,7 +83,7 @@ def test_the_defaults_of_a_tool_with_no_schema_are_signed(desk, default):
         name: str = "pay"
         description: str = "Pay."
 
-        def _run(self, order: str, amount: float = default, run_manager=None):
+        def _run(self, order: str, amount: float = default, shape: Any = Row, run_manager=None):
             desk.ran.append((order, amount, run_manager is not None))
 
         async def _arun(self, *args, run_manager=None, **kwargs):

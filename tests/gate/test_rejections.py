@@ -270,3 +270,20 @@ def test_a_no_is_filed_though_a_doctored_copy_of_it_came_first(damaged_shop, key
     assert len([row for row in shop.ledger.rows("t") if row.kind == "receipt"]) == 2
     shop.change_policy(LOOSER)
     assert (rule(shop.ask(graph, 80)), shop.paid) == ("large-refund", [])
+
+
+def test_a_no_to_this_action_counts_before_an_older_no_to_another(shop, keys):
+    medium = (
+        '[[rules]]\nname = "large-refund"',
+        '[[rules]]\nname = "medium"\naction = "refund"\nwhen.amount.lte = 200\nband = "halt"\n'
+        'roles = ["support"]\n\n[[rules]]\nname = "large-refund"',
+    )
+    shop.change_policy(medium)
+    first = shop.ask(graph := shop.refund_graph(), 100)
+    shop.ledger.submit(shop.sign(first, keys.support, "request_changes"))
+    shop.edit(graph, {"amount": 400})
+    second, at_the_gate = shop.pause(graph, None), shop.backend.get_state(graph).config
+    shop.backend.resume(graph, shop.sign(second, verdict="reject"))
+    shop.change_policy(medium, ("lte = 50", "lte = 500"))
+    again = shop.pause(graph, None, at_the_gate)
+    assert (amount(again), rule(again), shop.paid) == (400, "large-refund", [])

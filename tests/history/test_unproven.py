@@ -21,6 +21,7 @@ from tests.support.cli import run
 from tests.support.exports import lines
 from tests.support.models import ScriptedModel, calls
 from tests.support.office import client_of
+from tests.support.shop import State
 
 TRUE, LIE = "genuine", "falsehood"
 
@@ -216,7 +217,25 @@ def test_the_grid_marks_a_stage_that_only_a_remainder_names(backend, policy_file
     backend.invoke(backend.chain(Fan, genuine), {"n": 0})
     remainders.replace(backend.ledger, lambda body: body.replace(TRUE, LIE))
     grid = backend.ledger.grid()
-    assert grid["unproven"] == [f"threads[0].cells.{LIE}.status"]
+    assert grid["unproven"] == ["stages[0].label", f"threads[0].cells.{LIE}.status"]
     assert "(unproven) done" in grid._repr_html_()
-    cell = client_of(backend.db, policy_file).get("/grid").text.partition(f'data-label="{LIE}"')[2]
+    page = client_of(backend.db, policy_file).get("/grid").text
+    assert f"<bdi>(unproven) {LIE}</bdi>" in page
+    cell = page.partition(f'data-label="(unproven) {LIE}"')[2]
     assert "(unproven)" in cell.partition("</td>")[0]
+
+
+def test_a_value_that_a_page_cuts_short_keeps_its_mark(backend, policy_file):
+    async def refund(state):
+        await backend.gate({"amount": 5})
+        return {"note": {f"line-{n:02}": f"{TRUE} text " * 3 for n in range(40)}}
+
+    backend.invoke(backend.chain(State, refund), {})
+    forged = json.dumps([[f"{LIE} " * 40, "[erased]"]])
+    remainders.replace(
+        backend.ledger, lambda body: forged if body.startswith('[["line-00"') else body
+    )
+    [asked] = backend.ledger.decisions()
+    page = client_of(backend.db, policy_file).get(f"/requests/{asked['request']}").text
+    before, lie, _ = page.partition('id="outcome"')[2].partition(LIE)
+    assert (lie, "(unproven)" in before) == (LIE, True)

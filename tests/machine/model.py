@@ -305,7 +305,7 @@ class Model:
     def _rule_for(self, amount, old=None):
         """Today's rule, or the strictest of those under which the action is held."""
         rule = self.policy.match(amount)
-        for earlier in self.requests:
+        for earlier in sorted(self.requests, key=lambda each: each.amount != amount):
             same, here = earlier.amount == amount, earlier in self.here
             if here and not (same or earlier.closed or earlier.used or earlier is old):
                 continue  # Its edit was undone: the gate is back at an action that it let through.

@@ -69,6 +69,7 @@ def test_a_thread_whose_id_is_a_number_does_not_escape(damaged_shop):
     "script",
     [
         "UPDATE sqlite_master SET name = name || char(0) WHERE name = 'evidence_rows'",
+        "UPDATE sqlite_master SET sql = replace(sql, 'seal TEXT NOT ', 'seal TEXT\xa0NOT\xa0')",
         f"DROP INDEX {INDEX}; CREATE INDEX {INDEX} ON evidence_rows (request, body COLLATE NOCASE)",
     ],
 )

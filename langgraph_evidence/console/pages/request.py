@@ -17,7 +17,7 @@ from langgraph_evidence.history import lookup
 from langgraph_evidence.history.queues import Shown, write_row
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json, timestamp
-from langgraph_evidence.record.unproven import marked
+from langgraph_evidence.record.unproven import MARK, holds, marked, plain
 from langgraph_evidence.render import blocks, explanation, statuses
 
 INBOX_PAGE = 20
@@ -62,7 +62,7 @@ def _page(visit: Visit, item: Shown) -> Response:
         return same
     explained = marked(visit.ledger.explain(case.id))
     state = marked(visit.ledger.state_at(case.opened.thread, written)) if written else {}
-    pending = state.get("pending", ())
+    own = [write for write in state.get("pending", ()) if write["seq"] == written]
     replacement = case.closed.by if isinstance(case.closed, kinds.Replaced) else None
     return visit.page(
         "request.html",
@@ -75,11 +75,11 @@ def _page(visit: Visit, item: Shown) -> Response:
         replacement=replacement,
         changes=_changes(visit, item, replacement),
         outcome=statuses.outcome(case, expired),
-        wrote=[(w["channel"], blocks.literal(w["value"])) for w in pending if w["seq"] == written],
+        wrote=[(w["channel"], _to_cut(w["value"])) for w in own],
         explanation=explained,
         answers=explanation.sections(explained),
         keys=json.dumps(_passkeys(visit)),
-        legend=blocks.legend(explained),
+        legend=blocks.legend(explained) or [blocks.UNPROVEN] * any(holds(w) for w in own),
     )
 
 
@@ -88,6 +88,11 @@ def _page(visit: Visit, item: Shown) -> Response:
 def submit(visit: Visiting, receipt: Annotated[dict[str, Json], Body()]) -> None:
     visit.require_policy()  # Without a policy, the ledger would trust the one in the log.
     visit.ledger.submit(receipt)
+
+
+def _to_cut(value: Json) -> str:
+    """The page shows only its start, so the mark for any part of it goes first."""
+    return MARK * holds(value) + blocks.literal(plain(value))
 
 
 def _fields(request: Request, section: str) -> list[ShownField]:

@@ -61,7 +61,7 @@ class Sqlite(Backend):
             if not (yield from ask(f"PRAGMA {'table' if is_table else 'index'}_info({name})")):
                 continue
             defined = yield from column("SELECT sql FROM sqlite_master WHERE name = ?", name)
-            if [str(each).split() for each in defined] != [statement.split()]:
+            if [str(each).encode().split() for each in defined] != [statement.encode().split()]:
                 found.append(f"{name} is not defined as setup() creates it")
             # Readers go through indexes, and a file's index can hold what its table does not.
             # `quick_check` does not compare the two.
