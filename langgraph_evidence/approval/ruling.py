@@ -128,11 +128,12 @@ def rule_for(ask: Ask, policy: Policy, replaced: Iterable[Facts], others: Iterab
     held += [facts for facts in others if guard.objection(facts, policy)]
 
     def rank(facts: Facts) -> tuple[bool, bool, int]:
-        signed = guard.tally(facts.case, facts.asked_by, policy).verdict in NO
-        return not ask.may_repeat(facts), not signed, facts.case.opened.seq
+        signed = guard.tally(facts.case, facts.asked_by, policy).verdict is not None
+        same, seq = ask.may_repeat(facts), facts.case.opened.seq
+        return not signed, not same, -seq if signed and same else seq
 
-    # Of rules that name different roles the first wins, so requests for this very action come
-    # first. Next, as anyone who can append rows can make one up, a no by one of today's approvers.
+    # Of rules that name different roles the first wins. Anyone who can append rows can make up a
+    # request, so those that today's approvers signed come first, and the last for this very action.
     held.sort(key=rank)
     rule = policy.match(ask.name, ask.sections["action"])
     for earlier in (facts.case.header.rule for facts in held):
@@ -185,6 +186,18 @@ def rule_on(
     # A request that was used takes no more receipts, so waiting on it would never end.
     short = f"the signatures on request {case.id} no longer make its quorum"
     return Refuse("ask_again", tally.refusal or ReceiptRefused("not_authorized", short))
+
+
+def rejected_review(
+    ask: Ask, lineage: Iterable[Facts], rule: Match, ruled: Go | Refuse | None, policy: Policy
+) -> tuple[Facts, Go] | None:
+    """Step 8 for a retry: a review takes a no even after another request has replaced it."""
+    if rule.band in ("act", "review") and not (isinstance(ruled, Go) and ruled.what != "pass"):
+        for facts in lineage:
+            reviewed = facts.case.header.rule.band == "review" and ask.repeats(facts)
+            if reviewed and (no := guard.objection(facts, policy)):
+                return facts, Go("stop", no)
+    return None
 
 
 def _refuse(what: Literal["ask_again", "fail"], code: Code, message: str) -> Refuse:

@@ -123,6 +123,8 @@ class _Gate:
             )
         later = yield from finding.outranking(txn, self.here, facts, objections)
         ruled = facts and ruling.rule_on(ask, facts, rule, self.policy, later)  # Step 4.
+        if stop := ruling.rejected_review(ask, lineage, rule, ruled, self.policy):
+            facts, ruled = stop
         if facts and isinstance(ruled, Refuse) and ruled.what == "fail":
             inbox.refuse(txn, facts.case, ruled.why, run=self.run.id)
             return GateError(ruled.why.message)

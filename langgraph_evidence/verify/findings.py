@@ -196,9 +196,11 @@ def outside(
 ) -> list[Finding]:
     """A finding, unless one of your policies lets the action through at `time` with these people.
 
-    If the log says that the action was `reviewed`, a `review` rule needs its signatures too.
+    If the log says that the action was `reviewed`, or was signed before it ran, a `review` rule
+    needs its signatures too.
     """
     header = asked.case.header
+    reviewed |= header.rule.band == "halt"
 
     def lets_through(rule: Match, policy: Policy) -> bool:
         if rule.band != "halt" and not (reviewed and rule.band == "review"):

@@ -964,13 +964,13 @@ class Requests:
         header, recorded = case.row["header"], terms(case.row["header"]["rule"])
         if not self.audit.policies:
             return
-        time = row["time"]
+        time, signed = row["time"], row["kind"] == "decision" or recorded["band"] == "halt"
         if row["kind"] == "pass":  # Whatever its date, it came after the signatures and the rows.
             last = max([now, *(receipt["statement"]["time"] for receipt, _ in receipts)])
             time = max(time, later(last, -SKEW))
 
         def lets_through(rule: Json, policy: Json) -> bool:
-            if rule["band"] != "halt" and (rule["band"], row["kind"]) != ("review", "decision"):
+            if rule["band"] != "halt" and not (rule["band"] == "review" and signed):
                 return bool(BANDS.index(rule["band"]) <= min(BANDS.index(recorded["band"]), 1))
             entries, yeses = policy["approvers"], self.audit.approvals(policy, receipts, now)
             people = {who for who, r in yeses if may_sign(entries.get(who, {}), rule, case, r)}

@@ -249,11 +249,14 @@ def test_step_8_a_no_in_a_later_step_outranks_an_approval(keys, verdict):
     )
 
 
-def test_a_made_up_request_does_not_displace_the_rule_of_a_signed_no(keys):
+@pytest.mark.parametrize("amount", [80, 70])
+def test_a_made_up_request_does_not_displace_the_rule_of_a_signed_no(keys, amount):
     looser, real = policy_with(keys, LOOSER), Paper(keys, 80).signed(verdict="reject")
     rule = Match(name="made up", band="halt", roles=("support",))
-    forged = Paper(keys, 80, rule=rule).passed()
-    assert ruling.rule_for(real.ask(), looser, [forged.facts], [real.facts]).name == "large-refund"
+    forged = Paper(keys, amount, rule=rule).passed()
+    assert (
+        ruling.rule_for(forged.ask(), looser, [forged.facts], [real.facts]).name == "large-refund"
+    )
 
 
 def test_a_rule_that_asks_for_no_signature_still_needs_one(keys):

@@ -287,3 +287,27 @@ def test_a_no_to_this_action_counts_before_an_older_no_to_another(shop, keys):
     shop.change_policy(medium, ("lte = 50", "lte = 500"))
     again = shop.pause(graph, None, at_the_gate)
     assert (amount(again), rule(again), shop.paid) == (400, "large-refund", [])
+
+
+def test_of_two_noes_to_one_action_the_later_chooses_who_is_asked(shop, keys):
+    for_support = ('band = "halt"\nroles = ["finance"]', 'band = "halt"\nroles = ["support"]')
+    shop.change_policy(for_support, ("quorum = 2", ""))
+    graph = shop.refund_graph()
+    shop.backend.resume(graph, shop.sign(shop.ask(graph, 80), keys.support, "reject"))
+    shop.change_policy()
+    shop.backend.resume(graph, shop.sign(shop.ask(graph, 80), verdict="reject"))
+    shop.change_policy(LOOSER)
+    assert (shop.ask(graph, 80)["request"]["rule"]["roles"], shop.paid) == (["finance"], [])
+
+
+def test_a_rejection_in_review_stops_a_retry_also_if_its_request_was_replaced(shop, keys):
+    def fail():
+        raise ConnectionError
+
+    graph = shop.refund_graph(fail, name="notify")
+    for given in ({"amount": 400}, Command(update={"order": "B-2"})):
+        with pytest.raises(ConnectionError):
+            shop.backend.invoke(graph, given)
+    first, _ = shop.ledger.pending()
+    shop.ledger.submit(shop.sign(first, keys.support, "reject"))
+    assert (shop.backend.invoke(graph, None)["status"], shop.paid) == ("reject", [400, 400])

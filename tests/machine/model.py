@@ -34,6 +34,8 @@ class Request:
     ended: str | None = None
     """`cancelled` or `expired`."""
     no: str | None = None
+    no_by: tuple[str, bool] | None = None
+    """The key that said no, and whether the request had escalated by then."""
     passes: int = 0
     stopped: bool = False
     returned: bool = False
@@ -205,7 +207,7 @@ class Model:
             person = self.policy.signer(receipt.key, request.rule, escalated)
             request.approvals.append((receipt.key, person, escalated))
         elif receipt not in self.filed:
-            request.no = receipt.verdict
+            request.no, request.no_by = receipt.verdict, (receipt.key, escalated)
         self.filed.setdefault(receipt, escalated)
         request.reviewed = request.rule.band == "review" and bool(self.verdict(request))
 
@@ -240,6 +242,9 @@ class Model:
             return self._answer(same, same.no, "a person said no")
         if self._has_ended(same):
             return self._answer(same, same.ended, "it has ended without signatures")
+        for review in self.here[::-1] if self._rule_for(amount).band in ("act", "review") else ():
+            if review.no and (review.rule.band, review.amount) == ("review", amount):
+                return self._answer(review, review.no, "a person said no in review")
         if same.returned:
             return self._open(amount, order, same, "in_doubt")
         if self._doubtful(same):
@@ -302,10 +307,22 @@ class Model:
         self.here.append(request)
         return self._decide(request)
 
+    def _rank(self, request, amount):
+        """Those that today's approvers signed come first, and the last one for this action."""
+
+        def people(signatures):
+            found = {self.policy.signer(key, request.rule, late) for key, *_, late in signatures}
+            return found - {None, *request.askers}
+
+        signed = len(people(request.approvals)) >= request.rule.quorum
+        signed |= bool(request.no and people([request.no_by]))
+        same, at = request.amount == amount, self.requests.index(request)
+        return not signed, not same, -at if signed and same else at
+
     def _rule_for(self, amount, old=None):
         """Today's rule, or the strictest of those under which the action is held."""
         rule = self.policy.match(amount)
-        for earlier in sorted(self.requests, key=lambda each: each.amount != amount):
+        for earlier in sorted(self.requests, key=lambda each: self._rank(each, amount)):
             same, here = earlier.amount == amount, earlier in self.here
             if here and not (same or earlier.closed or earlier.used or earlier is old):
                 continue  # Its edit was undone: the gate is back at an action that it let through.

@@ -82,6 +82,8 @@ FINANCE = 'roles = ["finance"]\n'
         ("review", rule("review"), True),
         ("review", rule("halt", FINANCE), False),
         ("halt", rule("review"), True),
+        ("halt", rule("review", 'roles = ["support"]'), False),
+        ("halt", rule("review", f"{FINANCE}quorum = 2"), False),
         ("halt", rule("deny"), False),
         ("halt", rule("halt", FINANCE), True),
         ("halt", rule("halt", 'roles = ["support"]'), False),
