@@ -122,7 +122,7 @@ class _Gate:
                 "compiled with checkpointer=False; leave that argument out. The action did not run"
             )
         later = yield from finding.outranking(txn, self.here, facts, objections)
-        ruled = facts and ruling.rule_on(ask, facts, rule, self.policy, later)  # Step 4.
+        ruled = ruling.rule_on(ask, facts, rule, self.policy, later) if facts else None  # Step 4.
         if stop := ruling.rejected_review(ask, lineage, rule, ruled, self.policy):
             facts, ruled = stop
         if facts and isinstance(ruled, Refuse) and ruled.what == "fail":
