@@ -71,6 +71,16 @@ def nodes_in(namespace: str) -> list[str]:
     return [part.partition(":")[0] for part in namespace.split("|")]
 
 
+def at_snapshot(metadata: Mapping[str, Any]) -> set[str]:
+    """Each `DeltaChannel` with no update since its snapshot, which Postgres therefore loads."""
+    counters = metadata.get(DELTA_COUNTERS)
+    if not isinstance(counters, dict):
+        return set()
+    return {
+        name for name, count in counters.items() if isinstance(count, list) and count[:1] == [0]
+    }
+
+
 def next_nodes(checkpoint: Mapping[str, Any]) -> list[str]:
     """The nodes that a live checkpoint's routing channels point to."""
     nodes = []
