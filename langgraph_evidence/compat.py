@@ -434,8 +434,19 @@ class Pruning:
         home = f"{_POSTGRES}.base"
         self.strategies = _private(home, "PRUNE_STRATEGIES")
         self.snapshot = _private(home, "PRUNE_SNAPSHOT_SQL")
-        self.refuse_delta_threads = _private(home, "_refuse_delta_threads")
         self.keep_latest = _private(home, "_keep_latest")
+        self._updates = [_private(home, "PRUNE_PARENTS_SQL")]
+        self.refuse_delta_threads = None
+        """Only in releases that cannot prune a thread with a `DeltaChannel`."""
+        if hasattr(import_module(home), "_delta_checkpoints"):
+            self._updates.append(_private(home, "PRUNE_COUNTERS_SQL"))
+        else:
+            self.refuse_delta_threads = _private(home, "_refuse_delta_threads")
+
+    def check(self, text: str) -> None:
+        """A `pruned` row can tell of deletions, new parents and new counters, and nothing else."""
+        if text not in self._updates and re.search(r"\b(INSERT|UPDATE|MERGE)\b", text, re.I):
+            raise moved(f"the statements of prune ({text.strip()[:60]} cannot be recorded)")
 
 
 # Tools.

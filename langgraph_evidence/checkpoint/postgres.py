@@ -222,25 +222,30 @@ def _prune(recorder: Recorder, threads: Sequence[str], strategy: str) -> Plan[No
     if strategy == "delete":
         yield from recorder.delete(threads)
     elif threads:
-        yield from recorder.writer.ask(_as_op(pruning.refuse_delta_threads(threads)))
+        if pruning.refuse_delta_threads:
+            yield from recorder.writer.ask(_as_op(pruning.refuse_delta_threads(threads)))
         for thread in threads:
             yield from recorder.writer.write(thread, _prune_thread)
 
 
 def _prune_thread(txn: Txn) -> Op[None]:
-    yield from txn.query(_as_op(compat.Pruning().keep_latest(txn.thread)))
+    before = yield from txn.query(txn.tables.zero_counters())
+    yield from _as_op(compat.Pruning().keep_latest(txn.thread))
     kept, written = (yield from txn.tables.keys()), (yield from txn.tables.written_to())
-    txn.append("pruned", kept=kept, kept_writes=written)
+    if counters := sorted((yield from txn.tables.zero_counters()) - before):
+        txn.use_newest_format()  # Release 0.1.0 would take the new counters for tampering.
+    txn.append("pruned", kept=kept, kept_writes=written, counters=counters or None)
 
 
 def _as_op(statements: Any) -> Op[None]:
     """Turn one of LangGraph's generators of statements into an op."""
-    rows, snapshot = None, compat.Pruning().snapshot
+    rows, pruning = None, compat.Pruning()
     while True:
         try:
             text, params, _ = statements.send(rows)
         except StopIteration:
             return
+        pruning.check(text)
         # LangGraph's saver takes a snapshot to keep writers out. The thread's lock does that here.
-        skipped = text == snapshot
+        skipped = text == pruning.snapshot
         rows = [] if skipped else (yield [Sql(text, params, native=True, once=True)])

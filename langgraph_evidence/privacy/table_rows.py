@@ -72,6 +72,8 @@ class TableRows:
         for key in self._logged.checkpoints if self._has_blobs else ():
             with suppress(*DAMAGE):
                 self._logged.add_blobs(key, self._blobs)
+        with suppress(*DAMAGE):
+            self._logged.add_left_snapshots(self._blobs)
 
     def _add(self, item: TableItem) -> None:
         logged = self._as_logged(item)

@@ -102,6 +102,7 @@ class Deleted(Row, kind="deleted"): ...
 class Pruned(Row, kind="pruned"):
     kept: Sequence[tuple[str, str, str | None]]
     kept_writes: Sequence[tuple[str, str]]
+    counters: Sequence[tuple[str, str, str]] = ()
 
 
 # Model and tool calls.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.channels import DELTA_COUNTERS
 from langgraph_evidence.record.checkpoint import CheckpointView
 from langgraph_evidence.record.decode import Exact
 from langgraph_evidence.record.encode import Typed
@@ -52,6 +53,15 @@ class LoggedCheckpoint(NamedTuple):
     seq: int
     parent: str | None
     data: Json
+    counters: tuple[str, ...] = ()
+    """Each `DeltaChannel` for which `prune` has put a counter at zero into the metadata."""
+
+    def as_pruned(self, metadata: Json) -> Json:
+        """The metadata as the table has it, given the metadata that was logged."""
+        if not self.counters:
+            return metadata
+        zeros = {channel: [0, 0] for channel in self.counters}
+        return {**metadata, DELTA_COUNTERS: {**zeros, **metadata.get(DELTA_COUNTERS, {})}}
 
 
 class LoggedWrite(NamedTuple):
@@ -69,6 +79,8 @@ class Projection:
     values: Exact
     checkpoints: MutableMapping[tuple[str, str], LoggedCheckpoint] = field(init=False)
     writes: MutableMapping[tuple[str, str, str, int], LoggedWrite] = field(init=False)
+    pruned: MutableMapping[tuple[str, str], LoggedCheckpoint] = field(init=False)
+    """The checkpoints that `prune` removed."""
     horizon: str = ""
     """Checkpoints with a smaller id are from before the thread was adopted."""
     began: str = ""
@@ -76,7 +88,7 @@ class Projection:
     new_map: NewMap = dict
 
     def __post_init__(self) -> None:
-        self.checkpoints, self.writes = self.new_map(), self.new_map()
+        self.checkpoints, self.writes, self.pruned = self.new_map(), self.new_map(), self.new_map()
 
     def apply(self, row: Row) -> None:
         match row:
@@ -100,6 +112,7 @@ class Projection:
                 self.horizon = EVERYTHING  # The thread was held or erased before any adoption.
             case kinds.Deleted():
                 self.checkpoints, self.writes, self.horizon = self.new_map(), self.new_map(), ""
+                self.pruned = self.new_map()
             case kinds.Pruned():
                 parents = {(ns, kept): parent for ns, kept, parent in row.kept}
                 written = {(ns, kept) for ns, kept in row.kept_writes}
@@ -110,7 +123,11 @@ class Projection:
                     for key, logged in checkpoints.items()
                     if key in parents
                 )
+                self.pruned.update(item for item in checkpoints.items() if item[0] not in parents)
                 self.writes.update(item for item in writes.items() if item[0][:2] in written)
+                for ns, id, channel in row.counters:
+                    if kept := self.checkpoints.get((ns, id)):
+                        self.checkpoints[ns, id] = kept._replace(counters=(*kept.counters, channel))
 
     def unrecorded(self, ns: str, checkpoint: str) -> bool:
         return checkpoint < self.horizon and (ns, checkpoint) not in self.checkpoints
@@ -119,9 +136,9 @@ class Projection:
         return CheckpointView(self.values, self.checkpoints[key].data)
 
     def checkpoint(self, key: tuple[str, str]) -> TableCheckpoint:
-        _, parent, data = self.checkpoints[key]
-        view = CheckpointView(self.values, data)
-        return TableCheckpoint(*key, parent, view.stored(), view.metadata())
+        logged, view = self.checkpoints[key], self.view(key)
+        metadata = logged.as_pruned(view.metadata())
+        return TableCheckpoint(*key, logged.parent, view.stored(), metadata)
 
     def write(self, key: tuple[str, str, str, int]) -> TableWrite:
         logged = self.writes[key]
@@ -133,10 +150,28 @@ class Projection:
         found = self.new_map()
         for key in self.checkpoints:
             self.add_blobs(key, found)
+        self.add_left_snapshots(found)
         return found
 
+    def add_left_snapshots(self, found: MutableMapping[Any, Any]) -> None:
+        """Add the snapshots of a `DeltaChannel` that only a pruned checkpoint's row names.
+
+        `prune` leaves one if a later checkpoint has the channel at the same version. Release 0.1.0
+        did not always name the blob in that checkpoint's row as well.
+        """
+        wanted = self.new_map()
+        for key in self.checkpoints if self.pruned else ():
+            view = self.view(key)
+            for channel in view.delta_counters().keys() & (versions := view.blob_versions()).keys():
+                if (blob := (key[0], channel, str(versions[channel]))) not in found:
+                    wanted[blob] = None
+        for (ns, _), logged in self.pruned.items() if wanted else ():
+            for channel, (at, node) in CheckpointView(self.values, logged.data).blobs().items():
+                if (blob := (ns, channel, at)) in wanted and blob not in found:
+                    found[blob] = (logged.seq, node)
+
     def add_blobs(self, key: tuple[str, str], found: MutableMapping[Any, Any]) -> None:
-        seq, _, data = self.checkpoints[key]
+        seq, _, data, _ = self.checkpoints[key]
         for channel, (version, node) in CheckpointView(self.values, data).blobs().items():
             if (key[0], channel, version) not in found:
                 found[key[0], channel, version] = (seq, node)

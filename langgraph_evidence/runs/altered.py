@@ -19,7 +19,7 @@ from langgraph_evidence.record.checkpoint import CheckpointView
 from langgraph_evidence.record.decode import references
 from langgraph_evidence.record.encode import Encoder, render
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.record.state import Projection, TableBlob, TableCheckpoint
+from langgraph_evidence.record.state import LoggedCheckpoint, Projection, TableBlob, TableCheckpoint
 from langgraph_evidence.runs import state_rows
 from langgraph_evidence.store import read
 from langgraph_evidence.store.log import Txn
@@ -68,7 +68,7 @@ def _differences(txn: Txn, origin: Origin) -> Op[dict[str, Json]]:
     missing = len(logged.writes) > len(writes)
     if missing and (writes or deltas or item.id == (yield from txn.tables.latest(item.ns))):
         agree = False
-    agree = agree and (yield from _has_content(txn, saved.data, item, blobs))
+    agree = agree and (yield from _has_content(txn, saved, item, blobs))
     flags = {"altered": not agree, "trimmed": missing and not writes}
     return {name: True for name in flags if flags[name]}
 
@@ -94,8 +94,9 @@ def _is_older_than_log(txn: Txn, origin: Origin) -> Op[bool]:
 
 
 def _has_content(
-    txn: Txn, data: kinds.Ref, item: TableCheckpoint, blobs: Sequence[TableBlob]
+    txn: Txn, saved: LoggedCheckpoint, item: TableCheckpoint, blobs: Sequence[TableBlob]
 ) -> Op[bool]:
+    data = saved.data
     if (text := txn.encoder.recall(item.ns, data["$ref"])) is not None:
         logged = orjson.loads(text)
     else:
@@ -103,14 +104,15 @@ def _has_content(
         logged = chain.exact.top(data)
     # The log need not name a blob that is empty.
     blobs = [b for b in blobs if b.value.type != "empty" or b.channel in logged["blobs"]]
-    if _sorted(_encoded(txn.encoder, item, blobs)) == _sorted(logged):
+    if not saved.counters and _sorted(_encoded(txn.encoder, item, blobs)) == _sorted(logged):
         return True  # Without reading the values, and the next save need not encode them again.
     # Equal content has other digests after an erasure, or when other keys are personal.
     txn.drop_encoded()
     values = yield from read.values(txn.cipher, txn.thread, references(_sorted(logged)))
     view = CheckpointView(values.exact, logged)
     typed = {name: (at, values.exact.typed(node)) for name, (at, node) in view.blobs().items()}
-    same = same_checkpoint(item, item._replace(checkpoint=view.stored(), metadata=view.metadata()))
+    metadata = saved.as_pruned(view.metadata())
+    same = same_checkpoint(item, item._replace(checkpoint=view.stored(), metadata=metadata))
     return same and typed == {blob.channel: (blob.version, blob.value) for blob in blobs}
 
 

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from langgraph_evidence.record.channels import DELTA_COUNTERS
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.record.state import TableBlob, TableCheckpoint, TableItem, TableWrite
 from langgraph_evidence.store.backend import Backend
@@ -25,6 +26,12 @@ FROM checkpoints c, jsonb_each_text(c.checkpoint -> 'channel_versions') v, LATER
     AND checkpoint_ns = c.checkpoint_ns AND channel = v.key AND version = v.value LIMIT 1
 ) b
 WHERE c.thread_id = ? AND c.checkpoint_ns = ? AND c.checkpoint_id = ?
+"""
+_ZERO_COUNTERS = f"""
+SELECT checkpoint_ns, checkpoint_id, counter.key
+FROM checkpoints, jsonb_each(metadata -> '{DELTA_COUNTERS}') counter
+WHERE thread_id = ? AND jsonb_typeof(metadata -> '{DELTA_COUNTERS}') = 'object'
+AND counter.value = '[0, 0]'
 """
 
 
@@ -149,6 +156,10 @@ class LangGraphTables:
         """The namespace and id of each checkpoint that has writes."""
         query = f"SELECT DISTINCT checkpoint_ns, checkpoint_id FROM {self._writes}"
         return ask(f"{query} WHERE thread_id = ?", self.thread)
+
+    def zero_counters(self) -> Op[set[tuple[str, str, str]]]:
+        """Postgres only: the namespace, checkpoint and `DeltaChannel` of each counter at zero."""
+        return {tuple(found) for found in (yield from ask(_ZERO_COUNTERS, self.thread))}
 
     def channels_written(
         self, namespaces: Sequence[str], checkpoint: str, task: str

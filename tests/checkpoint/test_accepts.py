@@ -1,6 +1,7 @@
 """Whatever LangGraph's saver stores, ours stores, and gives back the same."""
 
 from importlib import import_module
+from typing import Annotated, TypedDict
 
 import pytest
 from langgraph.checkpoint.base import empty_checkpoint
@@ -74,3 +75,18 @@ def test_half_a_character_in_who_runs_a_graph_stops_nothing(shop, backend, key):
 class Text:
     def __str__(self):
         return HALF
+
+
+def test_a_transcript_is_refused_as_by_langgraphs_saver(backend):
+    """If LangGraph's savers come to store transcripts, the log must record them first."""
+    transcript = pytest.importorskip("langgraph.channels.transcript")
+
+    class Chat(TypedDict):
+        messages: Annotated[list, transcript.TranscriptChannel]
+
+    async def reply(state):
+        return {"messages": [("ai", "Hello.")]}
+
+    with pytest.raises(TypeError, match="does not store transcripts"):
+        backend.invoke(backend.chain(Chat, reply), {"messages": [("user", "Hi.")]})
+    assert backend.ledger.verify().ok

@@ -195,10 +195,21 @@ def test_a_replay_calls_no_model_if_the_old_name_is_left_unused(backend, app, re
 def test_nothing_is_pruned_without_the_stock_statements(backend, app):
     backend.invoke(app.graph, {})
     before = kinds(backend), backend.sql("SELECT count(*) FROM checkpoints")
-    for name in ("_keep_latest", "_refuse_delta_threads", "PRUNE_SNAPSHOT_SQL"):
+    deltas = (
+        "_refuse_delta_threads" if compat.Pruning().refuse_delta_threads else "PRUNE_COUNTERS_SQL"
+    )
+    for name in ("_keep_latest", "PRUNE_SNAPSHOT_SQL", "PRUNE_PARENTS_SQL", deltas):
         with pytest.MonkeyPatch.context() as monkeypatch, stops(name):
             monkeypatch.delattr(postgres, name)
             backend.saver.prune(["t"])
+
+    def and_edits(thread, keep_latest=postgres._keep_latest):
+        yield from keep_latest(thread)
+        yield "UPDATE checkpoints SET metadata = '{}'", (), False
+
+    with pytest.MonkeyPatch.context() as monkeypatch, stops("the statements of prune"):
+        monkeypatch.setattr(postgres, "_keep_latest", and_edits)
+        backend.saver.prune(["t"])
     assert (kinds(backend), backend.sql("SELECT count(*) FROM checkpoints")) == before
 
 
