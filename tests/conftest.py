@@ -52,7 +52,7 @@ from hypothesis import HealthCheck, settings
 
 from langgraph_evidence.record import canonical
 from langgraph_evidence.store import lease
-from tests.support import programs
+from tests.support import matrix, programs
 from tests.support.backend import SAVERS, Backend
 from tests.support.exports import Desk
 from tests.support.keys import Keys
@@ -81,7 +81,7 @@ GIVEN_SERVER = os.environ.get("LANGGRAPH_EVIDENCE_TEST_POSTGRES")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-modes", action="store_true", help="every scenario in every mode")
+    parser.addoption("--all-modes", action="store_true", help="every test on all its savers")
     parser.addoption(
         "--require-programs",
         action="store_true",
@@ -91,6 +91,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     programs.required = config.getoption("--require-programs")
+    for mark in (matrix.all_modes_only, matrix.one_case_on_other_savers):
+        config.addinivalue_line("markers", f"{mark.name}: see tests/support/matrix.py")
     if config.getoption("dist", None) == "load":  # Not in addopts: tests/mutation has no xdist.
         config.option.dist = "worksteal"
     # No test cuts the power, so none need wait for a disk. TMPDIR chooses another place.
@@ -114,6 +116,11 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all-modes"):
+        items[:] = matrix.usual(items)
 
 
 @pytest.fixture(scope="session")
@@ -196,7 +203,8 @@ def backend(request, kind, policy, durability):
     # On a developer's own server we may not be the superuser that `Schemas` needs.
     on_postgres = "postgres_url" if GIVEN_SERVER else "_postgres_log"
     db = request.getfixturevalue(on_postgres if kind.endswith("postgres") else "sqlite_path")
-    with Backend(kind, db, policy, durability) as opened:
+    is_set_up = kind.endswith("postgres") and not GIVEN_SERVER
+    with Backend(kind, db, policy, durability, setup=not is_set_up) as opened:
         yield opened
 
 

@@ -13,6 +13,7 @@ from tests.forgeries.honest import Stage, erased, pruned, reopened, retrying, si
 from tests.forgeries.kit import Forger
 from tests.forgeries.table import COLUMNS, INDEXES, ROWS, SCHEMES, TRIMS, UNPROVEN, VALUES
 from tests.support import docs
+from tests.support.matrix import all_modes_only
 from tests.support.postgres import fresh_schema
 
 
@@ -37,6 +38,8 @@ SCENES = {forgery.scene.__name__: forgery.scene for forgery in TABLE.values()}
 ON_POSTGRES = re.compile(
     r"index|column: edit evidence_rows|value state|row (checkpoint|write|pruned)|.* a bare gate"
 )
+# Both databases read these tables with the same SQL. Their lines are added and dropped on both.
+SAME_ON_POSTGRES = re.compile(r"postgres-index: edit evidence_(requests|seals)")
 
 
 def on_each_database(items, also_on_postgres):
@@ -45,7 +48,9 @@ def on_each_database(items, also_on_postgres):
     for name, item in items.items():
         kinds = ["sqlite", "postgres"] if also_on_postgres(name) else ["sqlite"]
         kinds = ["postgres"] if getattr(item, "scene", item) is pruned else kinds
-        found += [pytest.param(kind, item, id=f"{kind}-{name}") for kind in kinds]
+        for kind in kinds:
+            marks = [all_modes_only] if SAME_ON_POSTGRES.match(id := f"{kind}-{name}") else []
+            found.append(pytest.param(kind, item, id=id, marks=marks))
     return found
 
 

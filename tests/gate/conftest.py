@@ -1,28 +1,40 @@
 """The gate's contract. Every test of `shop` ends with a log that verifies.
 
-The scenarios (`test_scenarios_*.py`) run once on each of the four savers, and between them in all
-three durability modes. `--all-modes` runs every mode on all four. Other tests run on one pair.
+Each case of the scenarios (`test_scenarios_*.py`) runs in all three durability modes, on both
+databases, and sync and async. `--all-modes` runs every mode on all four savers.
 """
+
+import zlib
 
 import pytest
 
 from tests.support.workers import Workers
 
+DURABILITIES = ["sync", "async", "exit"]
 MODES = {"sqlite": "exit", "async-sqlite": "async", "postgres": "async", "async-postgres": "sync"}
+"""For faults, which each saver meets in its own way."""
+TURNS = [
+    {"sqlite": "exit", "async-sqlite": "async", "async-postgres": "sync"},
+    {"sqlite": "exit", "async-sqlite": "sync", "postgres": "async"},
+]
+"""Each of the other scenarios has one of these."""
 
 
 def pytest_generate_tests(metafunc):
     if metafunc.definition.path.name.startswith("test_scenarios"):
-        metafunc.parametrize("durability", ["sync", "async", "exit"])
+        metafunc.parametrize("durability", DURABILITIES)
 
 
 def pytest_collection_modifyitems(config, items):
     def is_extra(item):
-        chooses_savers = any(mark.args[0] == "kind" for mark in item.iter_markers("parametrize"))
-        if chooses_savers or not item.path.name.startswith("test_scenarios"):
+        if not item.path.name.startswith("test_scenarios"):
             return False
-        given = item.callspec.params
-        return MODES[given["kind"]] != given["durability"]
+        kind, durability = (item.callspec.params[name] for name in ("kind", "durability"))
+        turn = zlib.crc32(item.originalname.encode())  # A new scenario changes no other's turn.
+        if any(mark.args[0] == "kind" for mark in item.iter_markers("parametrize")):
+            return kind.endswith("postgres") and durability != DURABILITIES[turn % 3]
+        modes = MODES if item.path.name == "test_scenarios_faults.py" else TURNS[turn % 2]
+        return modes.get(kind) != durability
 
     if not config.getoption("--all-modes"):
         items[:] = [item for item in items if not is_extra(item)]

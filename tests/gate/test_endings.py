@@ -7,6 +7,7 @@ from langgraph.types import Command
 
 from langgraph_evidence import EvidenceError, Ledger, NotApproved, ReceiptRefused
 from langgraph_evidence.record.canonical import later
+from tests.support.matrix import one_case_on_other_savers
 from tests.support.shop import DENYING, ESCALATING, EXPIRING, LOOSER, State, request_id
 
 pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
@@ -110,6 +111,7 @@ def test_a_gated_function_raises_when_it_is_cancelled(shop, backend):
 
 
 @pytest.mark.parametrize("how", ["rejected", "paid", "withdrawn", "no reason"])
+@one_case_on_other_savers
 def test_only_a_waiting_request_can_be_cancelled(shop, backend, how):
     payload = shop.ask(graph := shop.refund_graph())
     if how == "rejected":

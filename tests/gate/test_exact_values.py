@@ -13,6 +13,7 @@ from langgraph_evidence import ReceiptRefused, gated
 from langgraph_evidence.approval import exact
 from langgraph_evidence.approval.classes import classes_in
 from tests.support.backend import payloads
+from tests.support.matrix import one_case_on_other_savers
 from tests.support.shop import LOOSER
 from tests.support.tooling import desk as desk
 from tests.support.tooling import either_way, told
@@ -137,6 +138,7 @@ def test_a_function_gets_the_signed_text_inside_any_container(shop):
     ],
     ids=["texts", "lists", "objects"],
 )
+@one_case_on_other_savers
 def test_a_function_gets_the_signed_order_though_the_row_calls_a_list_a_set(
     shop, monkeypatch, signed, edited
 ):
@@ -181,6 +183,7 @@ def test_a_no_stands_for_such_a_value_after_another_field_is_erased(shop, value)
     ],
     ids=ascii,
 )
+@one_case_on_other_savers
 def test_an_edit_that_only_looks_alike_needs_a_new_signature(shop, signed, edited):
     graph = bare_gate(shop)
     receipt = shop.sign(shop.pause(graph, {"value": [signed]}))
@@ -207,6 +210,7 @@ def test_an_edit_that_only_looks_alike_needs_a_new_signature(shop, signed, edite
         ),
     ],
 )
+@one_case_on_other_savers
 def test_another_class_with_the_same_fields_needs_a_signature_of_its_own(shop, signed, edited):
     ran = []
 

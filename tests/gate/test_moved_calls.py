@@ -12,6 +12,7 @@ from langgraph.types import Command, Send
 from langgraph_evidence import gated
 from langgraph_evidence.worker import Worker
 from tests.support.backend import payloads
+from tests.support.matrix import one_case_on_other_savers
 from tests.support.shop import State, amount, request_id
 
 pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
@@ -87,6 +88,7 @@ def assert_held(shop, graph, given=None):
     ("build", "amounts"),
     [(fan_out, [5, 400]), (fan_out, [300, 400]), (loop_in_a_subgraph, [5, 400])],
 )
+@one_case_on_other_savers
 def test_at_another_position(shop, build, amounts):
     reject(shop, graph := build(shop), {"amounts": amounts})
     shop.edit(graph, {"amounts": [40]}, as_node="plan")
@@ -100,6 +102,7 @@ def test_sent_anew_after_the_thread_was_ended(shop):
 
 
 @pytest.mark.parametrize("first", [None, "edited in place", "told, in a task that paused"])
+@one_case_on_other_savers
 def test_under_another_id(shop, first):
     told = first == "told, in a task that paused"
     reject(shop, graph := tools(shop), proposing(a=400, **({"b": 300} if told else {})))

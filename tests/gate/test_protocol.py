@@ -12,6 +12,7 @@ from langgraph.types import Command, RetryPolicy
 from langgraph_evidence import EvidenceError, GateError, ReceiptRefused, gated, gated_interrupt
 from tests.support.backend import TIMEOUT, Backend, payloads, thread
 from tests.support.keys import RULES
+from tests.support.matrix import one_case_on_other_savers
 from tests.support.shop import (
     Shop,
     State,
@@ -133,6 +134,7 @@ def test_a_used_request_stays_used_after_update_state(shop):
 
 
 @pytest.mark.parametrize("change", ["key revoked", "rule tightened", "expired"])
+@one_case_on_other_savers
 def test_an_idempotent_gate_is_checked_afresh_before_it_passes_again(
     shop, keys, make_policy, let_pass, change
 ):
@@ -229,7 +231,8 @@ def test_receipts_sent_by_id_are_all_filed_by_one_run(shop):
     assert (sorted(shop.paid), amount(left), left["refused"]) == ([100, 300], 200, None)
 
 
-def test_a_second_worker_stands_down_while_the_first_is_paying(shop, policy):
+def test_a_second_worker_stands_down_while_the_first_is_paying(shop, policy, monkeypatch):
+    monkeypatch.setattr("langgraph_evidence.runs.run.BUSY_SECONDS", 0.2)
     paying, finish = threading.Event(), threading.Event()
 
     def slowly():

@@ -8,6 +8,7 @@ from langgraph_evidence import Policy
 from langgraph_evidence.record.canonical import canonical
 from tests.support.backend import thread
 from tests.support.keys import RULES
+from tests.support.matrix import one_case_on_other_savers
 from tests.support.shop import (
     EXPIRING,
     LEAD_LOSES_ROLE,
@@ -35,6 +36,7 @@ def rule(payload):
 
 
 @pytest.mark.parametrize("change", ["role", "revoked", "removed", "rule", "context", "clock"])
+@one_case_on_other_savers
 def test_a_filed_no_outlives_any_change_but_that_of_the_action(
     shop, keys, make_policy, let_pass, change
 ):
@@ -244,6 +246,7 @@ def test_a_no_to_one_of_two_identical_calls_leaves_the_other_approved_across_an_
 
 
 @pytest.mark.parametrize("doctored", ["with a space", "under another policy", "under one to come"])
+@one_case_on_other_savers
 def test_a_no_is_filed_though_a_doctored_copy_of_it_came_first(damaged_shop, keys, doctored):
     shop, graph = damaged_shop, damaged_shop.refund_graph()
     receipt = shop.sign(payload := shop.ask(graph, 80), verdict="reject")

@@ -12,6 +12,7 @@ from langgraph.types import Command, interrupt
 
 from langgraph_evidence import NotApproved, gated
 from tests.support.backend import payloads
+from tests.support.matrix import one_case_on_other_savers
 from tests.support.shop import LOOSER, State, amount, fail_once, history, prepare, request_id
 
 pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
@@ -26,6 +27,7 @@ def guarded(shop, body):
     ("value", "verdict", "first"),
     [(10, None, "by mail"), (400, "approve", "by mail"), (400, "reject", None)],
 )
+@one_case_on_other_savers
 def test_a_function_that_is_not_run_again_still_uses_up_its_answers(shop, value, verdict, first):
     async def pay(amount):
         return interrupt("How?")

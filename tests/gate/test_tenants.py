@@ -16,6 +16,7 @@ import langgraph_evidence as evidence
 from langgraph_evidence import EvidenceError, GateError, ReceiptRefused, gated
 from langgraph_evidence.worker import Worker
 from tests.support.backend import payloads, thread
+from tests.support.matrix import one_case_on_other_savers
 from tests.support.models import ScriptedModel, calls
 from tests.support.shop import State, request_id
 
@@ -103,6 +104,7 @@ def test_options_for_supplies_a_context_and_its_absence_warns(shop, backend):
 
 
 @pytest.mark.parametrize("other", [{"user": "bo"}, {"user": "7"}, {}])
+@one_case_on_other_savers
 def test_a_resume_in_another_scope_is_refused_and_spoils_nothing(shop, backend, tmp_path, other):
     graph = booking(shop, backend.open(backend.policy, scope=("user",)))
     receipt = shop.sign(shop.ask(graph, config=thread(user=7)))
@@ -167,6 +169,7 @@ def work(shop, *graphs):
 
 
 @pytest.mark.parametrize("other", [{"others": ["book"]}, {"prompt": "Sell."}, {"name": "sales"}])
+@one_case_on_other_savers
 def test_an_agent_leaves_the_thread_of_another_alone(shop, backend, other):
     other = dict(other)
     ours, theirs = agent(shop, "find"), agent(shop, *other.pop("others", ["find"]), **other)
@@ -185,6 +188,7 @@ def test_a_thread_goes_on_after_an_ordinary_deploy(shop, name):
 
 
 @pytest.mark.parametrize("now", [{}, {"name": "desk"}])
+@one_case_on_other_savers
 def test_a_graph_may_lose_another_tool_or_get_a_name(shop, now):
     signed(shop, agent(shop, "find"))
     assert work(shop, agent(shop, *["find"] * bool(now), **now)) == ["t"]

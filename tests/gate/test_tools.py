@@ -17,6 +17,7 @@ from langsmith import Client, traceable, tracing_context
 from langgraph_evidence import GateError, NotApproved, gated, gated_interrupt
 from langgraph_evidence.replay import replay
 from tests.support.backend import payloads, thread
+from tests.support.matrix import one_case_on_other_savers
 from tests.support.shop import State, history
 from tests.support.tooling import desk as desk
 from tests.support.tooling import either_way, sync_and_async, told
@@ -234,6 +235,7 @@ def test_rejecting_a_retry_does_not_tell_the_model_that_nothing_ran(desk):
 @pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
 @decorator
 @pytest.mark.parametrize("how", [*FAILURES, "timeout"])
+@one_case_on_other_savers
 def test_a_failure_is_told_again_when_another_calls_pause_reruns_the_node(desk, how):
     """One failing call is allowed by its rule, and one is signed. The third waits longest."""
     wanted = [("refund", {"amount": 5}), ("refund", {"amount": 400}), ("pay", {"amount": 1})]

@@ -12,6 +12,7 @@ from langgraph_evidence import EvidenceError, Ledger, sign
 from langgraph_evidence.record.canonical import sha256
 from tests.support.backend import Backend, thread
 from tests.support.exports import EMAIL, SECRET, Desk, check, everything, lines, quickly, resum
+from tests.support.matrix import one_case_on_other_savers
 
 
 def test_secrets_are_always_withheld_and_so_is_the_thread_s_own(any_desk, tmp_path):
@@ -106,6 +107,7 @@ UNMARKED = {
 
 
 @pytest.mark.parametrize(("writes", "trace"), UNMARKED.values(), ids=UNMARKED)
+@one_case_on_other_savers
 def test_what_an_erasure_of_personal_fields_reaches_is_withheld(
     db, keys, policy, make_policy, tmp_path, writes, trace
 ):

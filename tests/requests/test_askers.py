@@ -9,6 +9,7 @@ from langgraph.types import Command, interrupt
 
 from langgraph_evidence import GateError, Ledger
 from tests.support.backend import TIMEOUT, payloads, thread
+from tests.support.matrix import one_case_on_other_savers
 from tests.support.shop import EXPIRING, State, amount, prepare, request_id
 from tests.support.waiting import started
 
@@ -26,6 +27,7 @@ def at(snapshot, **who):
 
 @pytest.mark.parametrize("starter", [None, "clerk"])
 @pytest.mark.parametrize("how", ["none", "receipt", "junk", "junk by id", "at the checkpoint"])
+@one_case_on_other_savers
 def test_whoever_only_resumes_has_not_asked(shop, let_pass, how, starter):
     shop.change_policy(EXPIRING)
     graph = shop.refund_graph()
@@ -39,6 +41,7 @@ def test_whoever_only_resumes_has_not_asked(shop, let_pass, how, starter):
 
 
 @pytest.mark.parametrize("by_id", [False, True])
+@one_case_on_other_savers
 def test_whoever_answers_a_question_on_the_way_has_asked(shop, by_id):
     async def how_much(state):
         return {"amount": interrupt("How much?")}
@@ -86,6 +89,7 @@ def test_input_that_langgraph_drops_leaves_the_askers(shop, backend, place):
 @pytest.mark.parametrize("durability", ["sync", "async", "exit"])
 @pytest.mark.parametrize("slow", ["the first run", "a resume", "the other's run"])
 @pytest.mark.parametrize("stops", [[], ["refund"]])
+@one_case_on_other_savers
 def test_runs_that_overlap_keep_the_asker_of_the_action(shop, backend, slow, stops):
     entered, go_on = threading.Event(), threading.Event()
 
@@ -131,6 +135,7 @@ def test_a_gate_answers_on_a_branch_that_a_later_turn_has_gone_round(shop, backe
 
 
 @pytest.mark.parametrize("how", ["update", "goto", "update, after a copy"])
+@one_case_on_other_savers
 def test_an_edit_that_undoes_new_input_brings_the_earlier_askers_back(shop, backend, how):
     backend.invoke(graph := shop.refund_graph(), {"amount": 400}, LEAD, durability="exit")
     if "copy" in how:
@@ -179,6 +184,7 @@ def test_an_answer_for_a_gate_reaches_no_question_that_the_gate_has_hidden(shop,
 
 
 @pytest.mark.parametrize("real", [True, False])
+@one_case_on_other_savers
 def test_a_receipt_under_the_id_of_a_question_does_not_answer_it(shop, backend, real):
     async def how_much(state):
         return {"note": str(interrupt("How much?"))}
@@ -204,6 +210,7 @@ def test_whoever_sets_a_prepared_thread_going_has_asked(shop):
     "values", [None, [[{"amount": 9000}, "prepare"]]], ids=["copy", "and edit"]
 )
 @pytest.mark.parametrize("plainly", [False, True], ids=["its own way", "sync"])
+@one_case_on_other_savers
 def test_whoever_copies_a_checkpoint_has_asked(shop, values, plainly):
     graph = shop.refund_graph()
     shop.ask(graph, config=thread(actor="clerk"))
@@ -216,6 +223,7 @@ def test_whoever_copies_a_checkpoint_has_asked(shop, values, plainly):
 
 @pytest.mark.parametrize("which", [0, -1], ids=["at its gate", "its first"])
 @pytest.mark.parametrize(("values", "as_node"), [(None, "__copy__"), ({"amount": 90}, "__input__")])
+@one_case_on_other_savers
 def test_a_copy_from_an_earlier_turn_keeps_those_who_asked_in_it(shop, which, values, as_node):
     graph = shop.refund_graph()
     shop.ask(graph, config=LEAD)
@@ -246,6 +254,7 @@ def test_new_input_begins_a_new_list_and_a_later_gate_keeps_it(shop):
 
 
 @pytest.mark.parametrize("how", ["invoke", "update_state", "with an answer"])
+@one_case_on_other_savers
 def test_a_fork_to_an_earlier_turn_keeps_those_who_asked_in_it(shop, how):
     graph = shop.refund_graph()
     shop.ask(graph, config=thread(actor="someone before"))

@@ -36,7 +36,9 @@ def test_a_stuck_thread_holds_one_connection_and_stops_no_other(shop, backend):
 
 
 @pytest.mark.parametrize("kind", ["async-postgres"])
-def test_200_gated_runs_on_a_pool_of_5_with_sync_and_async_nodes(shop, backend):
+def test_many_gated_runs_on_a_pool_of_5_with_sync_and_async_nodes(request, shop, backend):
+    amounts = range(100, 300 if request.config.getoption("--all-modes") else 150)
+
     def refund(state):
         shop.pay(gated_interrupt({"amount": state["amount"]}))
 
@@ -55,12 +57,11 @@ def test_200_gated_runs_on_a_pool_of_5_with_sync_and_async_nodes(shop, backend):
     async def run_all():
         # Sync gates fill this executor, so a saver that waited for it would never finish.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))
-        return await asyncio.gather(*map(run, range(100, 300)))
+        return await asyncio.gather(*map(run, amounts))
 
-    assert (
-        asyncio.run_coroutine_threadsafe(run_all(), backend.loop).result(3 * TIMEOUT) == [()] * 200
-    )
-    assert sorted(shop.paid) == list(range(100, 300))
+    running = asyncio.run_coroutine_threadsafe(run_all(), backend.loop)
+    assert running.result(3 * TIMEOUT) == [()] * len(amounts)
+    assert sorted(shop.paid) == list(amounts)
     assert backend.ledger.verify().ok
 
 
