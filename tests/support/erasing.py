@@ -5,7 +5,9 @@ import subprocess
 from contextlib import closing
 from pathlib import Path
 
-from tests.support.backend import sql
+import psycopg
+
+from tests.support.backend import TIMEOUT, sql
 
 EMAIL = "ada.byron@example.com"
 
@@ -20,10 +22,13 @@ def tables(db):
 
 def dump(db):
     """All that each table holds, as bytes."""
-    return {
-        table: b"\n".join(sorted(_bytes(row) for row in sql(db, f"SELECT * FROM {table}")))
-        for table in tables(db)
-    }
+    with closing(
+        psycopg.connect(db, autocommit=True) if "://" in db else sqlite3.connect(db, TIMEOUT)
+    ) as conn:
+        return {
+            table: b"\n".join(sorted(map(_bytes, conn.execute(f"SELECT * FROM {table}"))))
+            for table in tables(db)
+        }
 
 
 def _bytes(row):
