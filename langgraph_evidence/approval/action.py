@@ -236,7 +236,8 @@ def with_signed_text(value: Any, signed: Json) -> Any:
     `signed` is a decision's action. Only what changes is copied. No signature covers the marks that
     let `value` differ from it, so what cannot be put back is refused.
     """
-    if exact.reads_as(shown := to_json(signed), to_json(value)):
+    shown, now = to_json(signed), to_json(value)
+    if exact.reads_as(shown, now) and [*walk(now)] == [*walk(exact.in_order(shown, now))]:
         return value
     texts = [leaf for _, leaf in walk(signed) if isinstance(leaf, str)]
     # A set's members have no place to be looked up by, so those are found by how they now read.
@@ -256,6 +257,9 @@ def with_signed_text(value: Any, signed: Json) -> Any:
         if members is not None and isinstance(there, dict):
             names = exact.original(to_json(dict.fromkeys(old)))
             new = dict(zip(old, map(mend, old.values(), map(there.get, names)), strict=True))
+            if isinstance(value, Mapping) and [*names] != [*there] and {*names} == {*there}:
+                own = dict(zip(names, old, strict=True))
+                return {own[name]: new[own[name]] for name in there}
         elif isinstance(value, list | tuple | deque) and isinstance(there, list | dict):
             new = dict(zip(old, arranged(value, there), strict=False))
         else:

@@ -122,6 +122,16 @@ def retyped(stored: Sections, marks: Json, now: Sections) -> list[tuple[str | in
     ]
 
 
+def in_order(signed: Json, now: Json) -> Json:
+    """`now`, with each object's keys as the approver saw them. Code may act in their order."""
+    if isinstance(signed, dict) and isinstance(now, dict) and signed.keys() == now.keys():
+        own = {key: key for key in now}  # A key's type says whether it was spelled.
+        return type(now)({own[key]: in_order(signed[key], now[key]) for key in signed})
+    if isinstance(signed, list) and isinstance(now, list) and len(signed) == len(now):
+        return type(now)(map(in_order, signed, now))
+    return now
+
+
 def reads_as(signed: Json, now: Json) -> bool:
     """Whether `now` is what was signed, in its order. A named tuple may have lost its names."""
     if isinstance(signed, dict) and isinstance(now, dict):

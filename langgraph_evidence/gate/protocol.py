@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from langgraph.errors import GraphInterrupt
@@ -192,13 +193,8 @@ class _Gate:
             why = self._with_likely_cause(old, why)
         txn, notes = self.txn, self.notes
         scope.check(self.ask.scope, self.run.writer.scope, self.policy)
-        if notes.askers is None:
-            # Add this run's own asker, whom the rows omit if another run has begun a new turn.
-            own = self.run.first_row.asker
-            loaded = None if self.run.given.kind == "input" else self.run.loaded.root
-            known = yield from askers.current(txn, self.run.id, loaded)
-            notes.askers = [*known, *filter(None, [own])]
-        facts = yield from open_request(txn, self.here, self.ask, notes.askers, rule, lineage, why)
+        asked_by = yield from self._askers()
+        facts = yield from open_request(txn, self.here, self.ask, asked_by, rule, lineage, why)
         notes.opened.add(id := facts.case.id)
         self.call.execution.met.add(id)
         if old and why:
@@ -207,6 +203,19 @@ class _Gate:
                 refusal = ReceiptRefused(why.code, f"{refusal.message}. {_ANSWER_AGAIN}")
             notes.refusals[id] = refusal
         return facts
+
+    def _askers(self) -> Op[list[str]]:
+        txn, notes, run = self.txn, self.notes, self.run
+        if notes.askers is None:
+            loaded = None if run.given.kind == "input" else run.loaded.root
+            # Add this run's own asker, whom the rows omit if another run has begun a new turn.
+            own = filter(None, [run.first_row.asker])
+            found = [*(yield from askers.current(txn, run.id, loaded)), *own]
+        else:
+            found = notes.askers + (yield from txn.query(askers.since(txn, notes.askers_at)))
+        notes.askers = list(dict.fromkeys(found))
+        txn.on_commit.append(partial(setattr, notes, "askers_at", txn.seq))
+        return notes.askers
 
     def _with_likely_cause(self, case: Case, why: ReceiptRefused) -> ReceiptRefused:
         if self.run.given.edits or isinstance(case.rows[-1], kinds.Bound):
@@ -236,7 +245,7 @@ class _Gate:
             assert case.result is not None
             values = yield from txn.query(read.values_of(txn.cipher, [case.result]))
             recorded = values.exact.typed(case.result.returned or case.result.reported)
-            decision = yield from self._decision(case, go.tally)
+            decision = yield from self._decision(facts, go.tally)
             return GateResult(decision, recorded, not case.returned, case.drew)
         refusal = self.notes.refusals.get(case.id) or (go.tally.refusal if case.decision else None)
         if case.header.rule.band == "halt" and not case.used:
@@ -254,10 +263,11 @@ class _Gate:
             attempt = (case.id, case.attempt)
             txn.on_commit.append(lambda: self.call.execution.attempts.append(attempt))
         drew = self.tried.drew if self.tried and go.what == "stop" else {}
-        return GateResult((yield from self._decision(case, go.tally)), drew=drew)
+        return GateResult((yield from self._decision(facts, go.tally)), drew=drew)
 
-    def _decision(self, case: Case, tally: Tally) -> Op[Decision]:
-        txn, rule, reasons = self.txn, case.header.rule, []
+    def _decision(self, facts: Facts, tally: Tally) -> Op[Decision]:
+        txn, case, rule, reasons = self.txn, facts.case, facts.case.header.rule, []
+        action = exact.original(exact.in_order(facts.action, self.ask.sections["action"]))
         verdict: Any = tally.verdict
         for row in tally.signers.values():
             reasons.append((yield from txn.query(inbox.text_of(txn.cipher, row, row.reason))))
@@ -274,6 +284,6 @@ class _Gate:
             case.id,
             case.attempt,
             case.opened.key,
-            exact.original(self.ask.sections["action"]) if verdict == "approve" else None,
+            action if verdict == "approve" else None,
             self.tried is not None,
         )

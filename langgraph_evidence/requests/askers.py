@@ -44,14 +44,23 @@ def current(txn: Txn, run: str | None = None, loaded: str | None = None) -> Op[l
         if (earlier := min(forked, continued)) >= first:
             break
         first = earlier
+    return list(dict.fromkeys(found + (yield from _named_in(txn, rows))))
+
+
+def since(txn: Txn, seq: int) -> Op[list[str]]:
+    """Who has asked after this row. A run that is turned away can still have stored an edit."""
+    return (yield from _named_in(txn, (yield from gate_rows.by_people(txn.thread, seq + 1))))
+
+
+def _named_in(txn: Txn, rows: Iterable[Row]) -> Op[list[str]]:
     actors = [digest for row in rows if (digest := _asker(row))]
-    values = yield from read.values(txn.cipher, thread, actors)
+    values = yield from read.values(txn.cipher, txn.thread, actors)
     if not (values.bodies.keys() | values.erased.keys()).issuperset(actors):
         raise _unknown("an actor's name")
-    found += [str(values.legible.read({"$ref": digest})) for digest in actors]
+    found = [str(values.legible.read({"$ref": digest})) for digest in actors]
     if not values.bodies.keys() >= set(actors):
         found += yield from _listed(txn)
-    return list(dict.fromkeys(found))
+    return found
 
 
 def nobody_yet(txn: Txn) -> Op[bool]:

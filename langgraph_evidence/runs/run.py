@@ -52,6 +52,8 @@ class GateNotes:
     """The requests that this run has opened."""
     askers: list[str] | None = None
     """Who asked for this run's work, once a gate has needed to know."""
+    askers_at: int = 0
+    """The last row that `askers` takes into account."""
     refusals: dict[str, ReceiptRefused] = field(default_factory=dict)
     """What to tell each request's approver in this run's pause."""
     acting: set[object] = field(default_factory=set)

@@ -30,6 +30,7 @@ _LATE_RESULT = "its result was recorded after its step had finished"
 _SET_ASIDE = "a person said no, and another row sets that decision aside"
 _MOVED = "it counts a key for someone who got that key after it had signed"
 _LATE = "its pass is dated in time, but a signature or an earlier row is dated after it expired"
+_EARLY = "its pass is dated before a signature that it rests on"
 _REPEATED = (
     "one approval let the action through again, though it had returned or was not "
     "declared safe to repeat at first"
@@ -272,9 +273,12 @@ class Approvals:
 
     def _weigh_pass(self, row: Row, asked: Asked, now: str) -> None:
         header, rejected = asked.case.header, self._rejected[asked.case.header.name]
-        last = max([now, *(receipt.statement["time"] for receipt in asked.case.receipts)])
+        signed = max((receipt.statement["time"] for receipt in asked.case.receipts), default="")
+        last = max(now, signed)
         if header.rule.band == "halt" and header.expires and last > later(header.expires, SKEW):
             self.findings.append(asked.finding("late_approval", _LATE))
+        elif header.rule.band == "halt" and signed > later(row.time, SKEW):
+            self.findings.append(asked.finding("late_approval", _EARLY))
         self.findings += findings.after_rejection(asked, rejected, self.order.checkpoints.values())
         # A pass that is dated back still came after its signatures, and after the rows before it.
         time = max(row.time, later(last, -SKEW))

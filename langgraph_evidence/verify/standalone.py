@@ -595,6 +595,7 @@ NO_RULE |= {"roles": [], "quorum": 1, "expires": None}
 ORDERINGS = {"lt": operator.lt, "lte": operator.le, "gt": operator.gt, "gte": operator.ge}
 UNKNOWN = object()
 LATE = "its pass is dated in time, but a signature or an earlier row is dated after it expired"
+EARLY = "its pass is dated before a signature that it rests on"
 SET_ASIDE = "a person said no, and another row sets that decision aside"
 MOVED = "it counts a key for someone who got that key after it had signed"
 
@@ -633,9 +634,11 @@ class Audit:
     def late(self, row: Json, case: "Case", now: str) -> None:
         """`row` is a pass, and `now` the latest time of any row up to it."""
         expires = case.row["header"]["expires"]
-        last = max([now, *(statement["time"] for statement, _ in case.filed)])
-        if expires and last > later(expires, SKEW):
+        signed = max((statement["time"] for statement, _ in case.filed), default="")
+        if expires and max(now, signed) > later(expires, SKEW):
             self.find("late_approval", row["thread"], row["request"], LATE)
+        elif signed > later(row["time"], SKEW):
+            self.find("late_approval", row["thread"], row["request"], EARLY)
 
     def admitted_damage(self, thread: str | None, order: "Order") -> None:
         for seq, (code, text) in order.damage:

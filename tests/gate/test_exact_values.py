@@ -274,3 +274,26 @@ def test_a_decorator_above_the_gate_has_what_it_supplies_signed_under_the_right_
     asked = shop.pause(graph.compile(shop.backend.saver), {})
     assert asked["request"]["action"] == {"account": "main", "order": "A-1", "amount": 5000}
     assert shop.paid == []
+
+
+@pytest.mark.parametrize("decorated", [False, True])
+def test_keys_that_are_reordered_after_signing_come_back_in_the_signed_order(shop, decorated):
+    class Claims(TypedDict):
+        claims: dict
+
+    async def pay_first(claims: dict):
+        shop.effects.add("paid", next(iter(claims)))
+
+    guarded = gated(name="pay")(shop.backend.node(pay_first))
+
+    async def settle(state):
+        if decorated:
+            await shop.backend.result(guarded(state["claims"]))
+        else:
+            await pay_first(**(await shop.backend.gate(dict(state), name="pay")).action)
+
+    graph = shop.backend.chain(Claims, settle)
+    receipt = shop.sign(shop.pause(graph, {"claims": {"ada": 400, "bob": 400}}))
+    shop.edit(graph, {"claims": {"bob": 400, "ada": 400}})
+    shop.backend.resume(graph, receipt)
+    assert shop.paid == ["ada"]

@@ -1,5 +1,6 @@
 """Whoever starts, forks or edits has asked. Whoever only resumes has not."""
 
+import asyncio
 import threading
 from functools import partial
 
@@ -7,9 +8,9 @@ import pytest
 from langgraph.graph import StateGraph
 from langgraph.types import Command, interrupt
 
-from langgraph_evidence import GateError, Ledger
-from tests.support.backend import TIMEOUT, payloads, thread
-from tests.support.shop import EXPIRING, State, amount, prepare, request_id
+from langgraph_evidence import GateError, Ledger, ReceiptRefused
+from tests.support.backend import TIMEOUT, Backend, payloads, thread
+from tests.support.shop import EXPIRING, Shop, State, amount, prepare, request_id
 from tests.support.waiting import started
 
 pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
@@ -327,3 +328,38 @@ def test_a_request_that_lost_its_askers_is_not_replaced_by_one_without_them(dama
     shop.backend.sql("DELETE FROM evidence_values WHERE body LIKE '[[\"asked_by\"%'")
     with pytest.raises(GateError, match="who asked"):
         shop.backend.invoke(graph, None)
+
+
+@pytest.mark.parametrize("durability", ["sync"])
+def test_whoever_edits_between_two_gates_of_another_run_has_asked(shop, monkeypatch):
+    monkeypatch.setattr("langgraph_evidence.runs.run.BUSY_SECONDS", 0)
+    backend, edits = shop.backend, []
+
+    async def small(state):
+        await backend.gate({"amount": 5}, name="refund")
+
+    def edit():
+        with Backend(backend.kind, backend.db, backend.policy, "sync", setup=False) as other:
+            desk = Shop(other, shop.keys, shop.effects)
+            graph = other.chain(State, small, named("slow", desk.refund_node(name="refund")))
+            with pytest.raises(ReceiptRefused, match="another run"):
+                other.invoke(graph, Command(update={"amount": 9000}), LEAD)
+
+    async def slow(state):
+        if not edits:
+            edits.append(started(edit))
+            await backend.result(backend.node(wait_for)(edits[0]))
+        return await shop.refund_node(name="refund")(state)
+
+    async def wait_for(future):
+        await asyncio.wrap_future(future) if backend.is_async else future.result(TIMEOUT)
+
+    graph = backend.chain(State, small, slow)
+    assert askers(shop.ask(graph, 400, thread(actor="clerk"))) == ["clerk", "finance-lead"]
+    edited = shop.pause(graph, None)
+    assert (amount(edited), shop.refused(graph, shop.sign(edited)).code) == (9000, "self_approval")
+
+
+def named(name, body):
+    body.__name__ = name
+    return body

@@ -378,5 +378,18 @@ def test_a_pass_that_is_dated_back_to_before_its_expiry_is_found(
         record.append("refused", code="busy", time=from_now(minutes=minutes))
     record.signed(keys.lead, under=brief, time=now)
     monkeypatch.undo()
-    record.approved(under=brief).note("pass", brief, attempt=1)
+    record.approved(under=brief).note("pass", brief, attempt=1, time=from_now(minutes=59.5))
+    assert record.verdicts().findings() == [("late_approval", record.last)] * found
+
+
+@pytest.mark.parametrize(("minutes", "found"), [(4, False), (6, True)])
+def test_a_pass_that_is_dated_before_its_signature_is_found(
+    record, keys, let_pass, monkeypatch, minutes, found
+):
+    record.request(LARGE)
+    now = from_now(seconds=1)
+    let_pass(minutes=minutes)
+    record.signed(keys.lead, time=now)
+    monkeypatch.undo()
+    record.approved().note("pass", attempt=1)
     assert record.verdicts().findings() == [("late_approval", record.last)] * found
