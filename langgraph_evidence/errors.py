@@ -19,6 +19,7 @@ Code = Literal[
     "user_not_verified",
     "action_changed",
     "rule_changed",
+    "not_editable",
     "wrong_scope",
     "expired",
     "already_decided",

@@ -305,6 +305,10 @@ class Ledger:
         """Restore LangGraph's tables from the log. A thread whose log is broken is left alone."""
         return database.rebuild_all(self._session, _optional_id(thread))
 
+    def count_limits(self) -> None:
+        """Count earlier passes for the limits of this ledger's policy, before a gate has to."""
+        database.count_limits(self._session)
+
 
 class FrontLedger(Ledger):
     """The only way from the console, the command line and the demo to a database. Not public."""
@@ -340,7 +344,7 @@ class FrontLedger(Ledger):
 
     def try_receipt(self, receipt: Json) -> None:
         """Raise the refusal that `submit` would, and record nothing."""
-        self.read(inbox.try_receipt(self._session.cipher, self._session.policy, receipt))
+        self.read(inbox.try_receipt(self._session.log, self._session.policy, receipt))
 
     def shown_request(self, entry: Entry) -> queues.Shown:
         return self.read(queues.shown(self._session, entry))

@@ -22,6 +22,7 @@ from langgraph_evidence.approval.decision import Decision, not_approved
 from langgraph_evidence.errors import EvidenceError, GateError, NotApproved
 from langgraph_evidence.gate import arguments, interceptors, tools
 from langgraph_evidence.gate.call import Call
+from langgraph_evidence.gate.correcting import with_note
 from langgraph_evidence.gate.performing import Guarded, perform
 from langgraph_evidence.runs import callbacks
 from langgraph_evidence.runs.execution import Execution
@@ -176,8 +177,8 @@ def _gate(
     except GateError as error:
         return tell(arguments.explained(error))
 
-    def act(decision: Decision) -> Any:
-        signed = received | with_signed_text(action, decision.action)
+    def act(decision: Decision, corrected: Any) -> Any:
+        signed = received | (corrected or with_signed_text(action, decision.action))
         if own_invoke:
             return run(tool, signed)
         target, function = tool, getattr(tool, "coroutine", None)
@@ -188,8 +189,9 @@ def _gate(
         return run(compat.parsing_with(target, lambda *_: parsed))
 
     call = Call.here(action, tool.name, idempotent=idempotent, tool_call=given["id"])
-    guarded = Guarded(act, lambda decision: tell(str(not_approved(decision))), tool, tell)
-    return (yield from perform(call, guarded))
+    validate = functools.partial(arguments.validated, tool, is_async, given["args"], given["id"])
+    guarded = Guarded(act, lambda no: tell(str(not_approved(no))), tool, tell, validate)
+    return with_note((yield from perform(call, guarded)), given["id"], guarded.note)
 
 
 def _fail(error: Exception, *_: object) -> NoReturn:
@@ -205,4 +207,6 @@ def _not_injected(
     defaults = (
         received if is_json else compat.without_injected(tool, received)
     ).keys() - given.keys()
+    # LangChain filters these two names, even where they are fields of the tool's own.
+    defaults |= {key for key in ("callbacks", "run_manager") if received.get(key) is not None}
     return {key: value for key, value in received.items() if key in supplied or key in defaults}

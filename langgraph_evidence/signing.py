@@ -6,10 +6,12 @@ A key file needs no OpenSSH installed. The agent and security keys go through `s
 from __future__ import annotations
 
 import getpass
+import json
 import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,9 +22,11 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, padding, rsa
 from cryptography.hazmat.primitives.asymmetric.utils import decode_dss_signature
 
-from langgraph_evidence.approval import keys, sshsig
+from langgraph_evidence.approval import correction, keys, sshsig
 from langgraph_evidence.approval.receipt import (
+    MAX_TEXT,
     NAMESPACE,
+    Edit,
     Reason,
     Receipt,
     SshSignature,
@@ -38,20 +42,33 @@ _MAX_KEY_BYTES = 65_536
 
 
 def sign(
-    payload: object, key: str | os.PathLike[str], *, verdict: Verdict = "approve", reason: str
+    payload: object,
+    key: str | os.PathLike[str],
+    *,
+    verdict: Verdict = "approve",
+    reason: str,
+    edit: Mapping[str, object] | None = None,
 ) -> dict[str, Any]:
     """Sign a request, and return the receipt as plain JSON.
 
     `payload` is a gate's interrupt or its value. `key` is the path of an OpenSSH private key, or
     of the `.pub` file of a key in the SSH agent. The digest is computed from the request's fields.
+    `edit` has new values, by dotted path, for fields that the rule makes editable. What is
+    approved is then the corrected action.
     """
-    return receipt_for(signable(getattr(payload, "value", payload)), Key(key), verdict, reason)
+    request = signable(getattr(payload, "value", payload))
+    changes = None if edit in (None, {}) else correction.edit_of(request, edit or {})
+    return receipt_for(request, Key(key), verdict, reason, changes)
 
 
-def receipt_for(request: Request, key: Key, verdict: Verdict, reason: str) -> dict[str, Any]:
+def receipt_for(
+    request: Request, key: Key, verdict: Verdict, reason: str, edit: Edit | None = None
+) -> dict[str, Any]:
     if verdict not in get_args(Verdict):
         raise EvidenceError(f"the verdict must be one of: {', '.join(get_args(Verdict))}")
-    why = Reason.new(reason)
+    if edit and verdict != "approve":
+        raise EvidenceError("only an approval can carry a correction; nothing was signed")
+    why, request = Reason.new(reason), correction.corrected(request, edit) if edit else request
     statement = Statement(
         request=request.id,
         digest=request.digest,
@@ -60,8 +77,11 @@ def receipt_for(request: Request, key: Key, verdict: Verdict, reason: str) -> di
         reason=why.digest,
     )
     signature = SshSignature(armored=key.sign(statement.text.encode(), NAMESPACE))
-    receipt = Receipt(statement=statement, reason=why, signature=signature)
-    return {"type": receipt.type} | receipt.model_dump(mode="json")
+    receipt = Receipt(statement=statement, reason=why, signature=signature, edit=edit)
+    document = {"type": receipt.type} | receipt.model_dump(mode="json")
+    if len(json.dumps(document, indent=2)) > MAX_TEXT:
+        raise EvidenceError(f"the correction makes the receipt longer than {MAX_TEXT:,} characters")
+    return document
 
 
 def signable(payload: Any) -> Request:

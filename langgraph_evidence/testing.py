@@ -57,6 +57,7 @@ class ThrowawayApprover:
         verdict: Verdict = "approve",
         reason: str = "Signed in a test.",
         by: str | None = None,
+        edit: Mapping[str, object] | None = None,
     ) -> dict[str, Any]:
         """A receipt for what `invoke` returned, or for one interrupt or its payload.
 
@@ -66,11 +67,12 @@ class ThrowawayApprover:
         person = self._eligible(payload) if by is None else by
         if person not in self._keys:
             raise EvidenceError(f"{person!r} is not one of the approvers: {', '.join(self._keys)}")
-        return sign(payload, self._keys[person], verdict=verdict, reason=reason)
+        return sign(payload, self._keys[person], verdict=verdict, reason=reason, edit=edit)
 
     def _eligible(self, payload: Any) -> str:
         request = Request.from_payload(payload)
-        roles = set(request.header.rule.roles)
+        short = (rule for rule in payload.get("corrected", {}).get("rules", ()) if rule["missing"])
+        roles = set(next((rule["roles"] for rule in short), request.header.rule.roles))
         barred = {*asked_by(request), *payload.get("signed_by", ())}
         for person, approver in self.policy.approvers.items():
             if approver.keys and person not in barred and (not roles or roles & {*approver.roles}):

@@ -28,7 +28,7 @@ MODULES = [
 RETURNED = ("Decision", "Ledger", "Policy", "Contract", "Replay")
 # The other members of these classes are for the rest of the package.
 ONLY = {
-    "Policy": ("from_file", "from_text", "match", "warnings"),
+    "Policy": ("from_file", "from_text", "match", "explain", "warnings"),
     "Contract": ("from_file", "from_text"),
 }
 

@@ -264,7 +264,7 @@ def with_signed_text(value: Any, signed: Json) -> Any:
             new = dict(zip(old, arranged(value, there), strict=False))
         else:
             new = {key: mend(item, None) for key, item in old.items()}
-        return value if all(new.get(key) is old[key] for key in old) else _rebuilt(value, new)
+        return value if all(new.get(key) is old[key] for key in old) else rebuilt(value, new)
 
     def arranged(items: Iterable[Any], there: Json) -> Iterator[Any]:
         left = defaultdict(list)
@@ -286,7 +286,7 @@ def with_signed_text(value: Any, signed: Json) -> Any:
     return result
 
 
-def _rebuilt(value: Any, members: dict[Any, Any]) -> Any:
+def rebuilt(value: Any, members: dict[Any, Any]) -> Any:
     if isinstance(value, Mapping):
         return members
     if isinstance(value, BaseModel):

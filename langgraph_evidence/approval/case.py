@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from langgraph_evidence.approval.request import Header
+from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.rows import Row
 
@@ -17,6 +19,7 @@ OPEN = ("waiting", "decided")
 """A gate is paused on such a request."""
 ANSWERABLE = (*OPEN, "review")
 """Such a request can still take a receipt, or lose a signer to a change of policy."""
+OBSERVED = "observe"
 UNSIGNED = ("expired", "cancelled")
 """The verdicts with which a request that needed signatures ends without them."""
 
@@ -53,11 +56,17 @@ def call_key(task: str, place: str, nth: int) -> object:
     return re.sub(":[^|]*", "", task), place, nth
 
 
+def _digests(row: kinds.Request | kinds.Receipt) -> list[str]:
+    return [digest for tag in row.leaves for digest in tag.values()]
+
+
 @dataclass
 class Case:
     opened: kinds.Request
     rows: list[Row] = field(default_factory=list)
     receipts: list[kinds.Receipt] = field(default_factory=list)
+    corrections: list[kinds.Receipt] = field(default_factory=list)
+    """The receipts that changed the action. `header`, `fields` and `digest` follow the last."""
     decision: kinds.Decision | None = None
     decided: Decided | None = None
     """What the `decision` row says. `counted` replaces it with a fresh count of the signatures."""
@@ -103,6 +112,10 @@ class Case:
         match row.kind:
             case "request":
                 return False
+            case "receipt" if isinstance(row, kinds.Receipt) and row.corrects:
+                with suppress(LookupError, TypeError, ValueError, AttributeError):
+                    return self.can_be_corrected and self.fits(row)
+                return False
             case "pass":
                 return rule.band != "halt" or len(self.receipts) >= rule.quorum
             case "decision" | "reopened":
@@ -114,6 +127,20 @@ class Case:
             case "result":
                 return bool(self.passes)
         return True
+
+    @property
+    def can_be_corrected(self) -> bool:
+        """No correction follows a no: it would leave the no without its request."""
+        said = (row.fields.get("statement") for row in self.receipts)
+        objected = any(isinstance(one, dict) and one.get("verdict") != "approve" for one in said)
+        return bool(self.header.rule.editable) and self.status == "waiting" and not objected
+
+    def fits(self, row: kinds.Receipt) -> bool:
+        """Whether this correction's fields give the digest that it approves."""
+        header = self.header.model_copy(update={"corrects": self.digest})
+        signed = row.statement["verdict"], row.statement["digest"], len(row.leaves)
+        further = row.also is None or Match.model_validate(row.also).band == "halt"
+        return further and signed == ("approve", header.digest(_digests(row)), len(self.leaves))
 
     @property
     def can_be_cancelled(self) -> bool:
@@ -149,6 +176,9 @@ class Case:
                 self.checkpoints[row.ns], self.loose = row.checkpoint, True
             case kinds.Receipt():
                 self.receipts.append(row)
+                if row.corrects:
+                    self.corrections.append(row)
+                    vars(self).pop("header", None)
             case kinds.Decision():
                 self.decision = row
                 self.decided = Decided(str(row.verdict), tuple(row.approvers), row.time)
@@ -172,7 +202,34 @@ class Case:
 
     @cached_property
     def header(self) -> Header:
-        return Header.model_validate(self.opened.header)
+        digests = [self.opened.digest, *(row.statement["digest"] for row in self.corrections)]
+        corrects = {"corrects": digests[-2]} if self.corrections else {}
+        return Header.model_validate({**self.opened.header, **corrects})
+
+    @property
+    def as_proposed(self) -> Case:
+        """The request as it opened, before any correction."""
+        return Case.of([self.opened]) if self.corrections else self
+
+    @property
+    def also(self) -> Match | None:
+        """The rule of the corrected action, if that asks for more."""
+        further = self.corrections[-1].also if self.corrections else None
+        return Match.model_validate(further) if further else None
+
+    @property
+    def rules(self) -> list[Match]:
+        """Each must have its quorum."""
+        return [self.header.rule, *filter(None, [self.also])]
+
+    def roles_at(self, time: str) -> set[str]:
+        return {role for rule in self.rules for role in rule.roles_at(self.header.created, time)}
+
+    @property
+    def current_receipts(self) -> list[kinds.Receipt]:
+        """Those for the request as it now stands."""
+        start = self.corrections[-1].seq if self.corrections else 0
+        return [row for row in self.receipts if row.seq >= start]
 
     @property
     def id(self) -> str:
@@ -180,12 +237,23 @@ class Case:
 
     @property
     def digest(self) -> str:
-        return str(self.opened.digest)
+        last = self.corrections[-1:]
+        return str(last[0].statement["digest"] if last else self.opened.digest)
+
+    @property
+    def leaves(self) -> Sequence[Mapping[str, str]]:
+        return (self.corrections[-1] if self.corrections else self.opened).leaves
 
     @property
     def fields(self) -> list[str]:
         """The digest of each field, which is also the name of the value that discloses it."""
-        return [digest for tag in self.opened.leaves for digest in tag.values()]
+        return _digests(self.corrections[-1] if self.corrections else self.opened)
+
+    @property
+    def all_fields(self) -> list[str]:
+        """Also those that a correction has replaced."""
+        rows: list[kinds.Request | kinds.Receipt] = [self.opened, *self.corrections]
+        return list(dict.fromkeys(digest for row in rows for digest in _digests(row)))
 
     @property
     def attempt(self) -> int:
@@ -226,6 +294,11 @@ class Case:
         if self.decided:
             return self.decided.verdict
         return {"act": "approve", "deny": "deny"}.get(self.header.rule.band)
+
+    @property
+    def band(self) -> str:
+        """For lists, which must tell what `observe` let through from what a rule allowed."""
+        return OBSERVED if self.header.rule.observed else self.header.rule.band
 
     @property
     def approvers(self) -> tuple[str, ...]:
@@ -272,7 +345,7 @@ class Case:
             time=header.created,
             name=header.name,
             rule=header.rule.name,
-            band=header.rule.band,
+            band=self.band,
             status=self.status,
             expires=header.expires,
             verdict=self.verdict,

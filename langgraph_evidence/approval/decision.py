@@ -28,6 +28,10 @@ class Decision:
     _action: Json = field(default=None, repr=False)
     _tried: bool = field(default=False, repr=False)
     """Whether this action was let through here before, and so may have run."""
+    edited: tuple[str, ...] = ()
+    """The dotted paths that an approver has corrected."""
+    observed: str | None = None
+    """The band that `observe` overrode."""
 
     @property
     def approved(self) -> bool:

@@ -25,7 +25,7 @@ from langgraph_evidence.approval.request import Request, dotted, walk
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.errors import Code, ReceiptRefused
 from langgraph_evidence.record import kinds
-from langgraph_evidence.record.canonical import SKEW, Json, canonical, later
+from langgraph_evidence.record.canonical import ERASED, SKEW, Json, canonical, later
 
 _NEVER = "~"  # It sorts after every time.
 NO = ("reject", "request_changes")
@@ -42,10 +42,25 @@ class Facts:
     """A field is gone or was changed, and no erasure accounts for that."""
     now: str = _NEVER
     """When the rows were read. A row that is dated later brings no escalation forward."""
+    before_correction: Request | None = None
+
+    @property
+    def proposed(self) -> Request:
+        """As the gate opened it. `request` is as it stands now, perhaps corrected."""
+        return self.before_correction or self.request
 
     @property
     def action(self) -> Json:
+        """As the node brought it."""
+        return self.proposed.sections["action"]
+
+    @property
+    def signed_action(self) -> Json:
         return self.request.sections["action"]
+
+    @property
+    def partly_erased(self) -> bool:
+        return ERASED in canonical([self.action, self.before_correction and self.signed_action])
 
     @property
     def asked_by(self) -> list[str]:
@@ -99,14 +114,20 @@ def signer(
     policy: Policy,
     filed: str,
     at: str | None = None,
+    correcting: bool = False,
 ) -> str:
-    """The approver whose valid signature this is. `at` is for judging a key of the past."""
-    key = receipt.check(policy)  # Step 1.
-    if (receipt.statement.request, receipt.statement.digest) != (case.id, case.digest):  # Step 2.
+    """The approver whose valid signature this is. `at` is for judging a key of the past.
+
+    If the receipt is `correcting` the request, the caller compares its digest with the correction.
+    """
+    key, said = receipt.check(policy), receipt.statement  # Step 1.
+    if said.request != case.id or not (correcting or said.digest == case.digest):  # Step 2.
+        since = "; an approver has corrected it, so look at it again" * bool(case.corrections)
         raise ReceiptRefused(
-            "action_changed", f"what was signed is not request {case.id} as it is recorded"
+            "action_changed", f"what was signed is not request {case.id} as it is recorded{since}"
         )
-    roles = sorted(roles_for(case.header.rule, case, receipt.statement.time, filed))
+    rules = case.rules[: 1 if correcting else None]
+    roles = sorted({role for rule in rules for role in roles_for(rule, case, said.time, filed)})
     if (person := policy.holder(key, at)) is None:  # Step 5.
         raise ReceiptRefused("not_authorized", "the key is not in the policy, or is revoked")
     if roles and not set(roles) & set(policy.approvers[person].roles):
@@ -125,7 +146,7 @@ def roles_for(rule: Match, case: Case, signed: str, filed: str) -> set[str]:
     return rule.roles_at(case.header.created, filed)
 
 
-def admit(receipt: Signed, facts: Facts, policy: Policy, now: str) -> str:
+def admit(receipt: Signed, facts: Facts, policy: Policy, now: str, correcting: bool = False) -> str:
     """The approver, if the receipt may be filed or is filed and not yet used."""
     case = facts.case
     if case.header.rule.band not in ("halt", "review"):
@@ -134,7 +155,8 @@ def admit(receipt: Signed, facts: Facts, policy: Policy, now: str) -> str:
     if filed and counted.verdict in NO and filed in counted.signers.values():
         [person] = counted.signers
     else:
-        person = signer(receipt, case, facts.asked_by, policy, filed.time if filed else now)
+        time = filed.time if filed else now
+        person = signer(receipt, case, facts.asked_by, policy, time, correcting=correcting)
     if case.verdict == "expired":  # Step 3.
         raise expired(case)
     if case.cancelled and not filed:
@@ -221,7 +243,7 @@ def tally(
     """
     approvals: dict[str, kinds.Receipt] = {}
     refusal = None
-    for row in case.receipts:
+    for row in case.current_receipts:
         try:
             person = signer(receipt := signed(row), case, asked_by, policy, min(row.time, now), at)
         except ReceiptRefused as refused:
@@ -233,8 +255,21 @@ def tally(
         if receipt.statement.verdict != "approve":
             return Tally(receipt.statement.verdict, {person: row})
         approvals.setdefault(person, row)
-    enough = len(approvals) >= max(case.header.rule.quorum, 1)
+    enough = not any(missing(case, approvals, policy, now))
     return Tally("approve" if enough else None, approvals, refusal)
+
+
+def missing(
+    case: Case, approvals: Mapping[str, kinds.Receipt], policy: Policy, now: str = _NEVER
+) -> list[int]:
+    """How many more people each of the request's rules needs. One person can count for both."""
+
+    def counts(rule: Match, person: str, row: kinds.Receipt) -> bool:
+        roles = roles_for(rule, case, row.statement["time"], min(row.time, now))
+        return not roles or not roles.isdisjoint(policy.approvers[person].roles)
+
+    signed = [sum(counts(rule, *each) for each in approvals.items()) for rule in case.rules]
+    return [max(max(rule.quorum, 1) - n, 0) for rule, n in zip(case.rules, signed, strict=True)]
 
 
 def difference(old: Mapping[str, Json], new: Mapping[str, Json]) -> str:

@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
 
-from langgraph_evidence.approval import policy_file, policy_lint
+from langgraph_evidence.approval import explain, policy_file, policy_lint, policy_rules
 from langgraph_evidence.approval.approver import Approver
+from langgraph_evidence.approval.conditions import EVERY_ITEM
+from langgraph_evidence.approval.limit import Measure
 from langgraph_evidence.approval.policy_place import Place
 from langgraph_evidence.approval.rule import NO_MATCH, Match, Rule
 from langgraph_evidence.approval.webauthn import Site
@@ -28,6 +30,7 @@ class Policy:
     approvers: Mapping[str, Approver]
     rules: tuple[Rule, ...]
     passkeys: Site | None
+    observe: bool = False
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Policy:
@@ -54,16 +57,38 @@ class Policy:
         return cls(
             personal=frozenset(top["personal"].words()),
             approvers=MappingProxyType(approvers),
-            rules=policy_file.rules(top["rules"], approvers),
+            rules=policy_rules.rules(top["rules"], approvers),
             passkeys=policy_file.site(top["passkeys"]),
+            observe=top["observe"].flag(),
         )
 
     def match(self, name: str, action: Json) -> Match:
-        """The rule for the gate or tool `name`, given its action as plain JSON."""
-        for rule in self.rules:
-            if (match := rule.match(name, action)) is not None:
-                return match
-        return NO_MATCH
+        """The rule for the gate or tool `name`, given its action as plain JSON.
+
+        It has no database, so it takes every limit to hold.
+        """
+        return self.candidates(name, action)[0]
+
+    def candidates(self, name: str, action: Json) -> list[Match]:
+        """The rules that match, down to one without limits. The first whose limits hold applies."""
+        found = []
+        for match in filter(None, (rule.match(name, action) for rule in self.rules)):
+            found.append(self.in_force(match))
+            if not match.limits:
+                return found
+        return [*found, self.in_force(NO_MATCH)]
+
+    def in_force(self, match: Match) -> Match:
+        return match.only_observed() if self.observe else match
+
+    def explain(self, name: str, action: Json) -> list[dict[str, Json]]:
+        """Each rule that names the action, or nearly does, with rule, band, matched and why."""
+        return list(explain.explain(self.rules, name, action))
+
+    @cached_property
+    def measures(self) -> frozenset[Measure]:
+        """All that its limits count."""
+        return frozenset(measure for rule in self.rules for measure in rule.measures)
 
     def holder(self, key: str, at: str | None = None) -> str | None:
         """The id of the approver who holds `key`, as a signature's check returns it.
@@ -92,6 +117,7 @@ class Policy:
     def warnings(self) -> tuple[str, ...]:
         """What is allowed but cannot be meant, such as a rule that can never match."""
         return (
+            *[policy_lint.OBSERVING] * self.observe,
             *policy_lint.dead_rules(self.rules),
             *policy_lint.idle_settings(self.rules, self.approvers, self.personal, self.passkeys),
         )
@@ -101,7 +127,8 @@ class Policy:
         """The whole policy as canonical JSON, in the file's own shape. Layout leaves no trace."""
         rules = [rule.model_dump(mode="json", exclude_defaults=True) for rule in self.rules]
         for rule in rules:
-            spans = (rule, "expires"), (rule, "remind"), (rule.get("escalate", {}), "after")
+            spans = [(rule, "expires"), (rule, "remind"), (rule.get("escalate", {}), "after")]
+            spans += [(limit, "window") for limit in rule.get("limits", ())]
             for table, key in spans:
                 if key in table:
                     table[key] = f"{table[key]}s"
@@ -112,11 +139,20 @@ class Policy:
         }
         if self.passkeys:
             document["passkeys"] = self.passkeys.model_dump(mode="json")
+        if self.observe:
+            document["observe"] = True
         return canonical(document)
 
-    @property
+    @cached_property
     def needs_format_2(self) -> bool:
-        return any(r.remind or r.escalate or r.on_expiry == "deny" for r in self.rules)
+        return self.observe or any(
+            (r.remind or r.escalate or r.on_expiry == "deny" or r.limits or r.editable)
+            or any(
+                test in ("not_in", "glob", "exists") or EVERY_ITEM in path.split(".")
+                for path, test, _ in r.conditions
+            )
+            for r in self.rules
+        )
 
     @cached_property
     def digest(self) -> str:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal, localcontext
+from decimal import Decimal, localcontext
 from fnmatch import fnmatchcase
 from itertools import pairwise
 
 from langgraph_evidence.approval.approver import Approver
+from langgraph_evidence.approval.conditions import EXACT, LISTS, Tests, number, satisfies, spelt
 from langgraph_evidence.approval.policy_place import quote
-from langgraph_evidence.approval.rule import Rule, Tests, number, satisfies
+from langgraph_evidence.approval.rule import Rule
 from langgraph_evidence.approval.webauthn import Site
 from langgraph_evidence.record.canonical import Json
 
-_EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
+OBSERVING = "observe is on: every action is let through with no signature, whatever its rule says"
+NOT_PROBED = ("glob", "exists")
+"""The operators for which a few values cannot stand for all."""
 
 
 def dead_rules(rules: Sequence[Rule]) -> Iterator[str]:
@@ -21,7 +24,12 @@ def dead_rules(rules: Sequence[Rule]) -> Iterator[str]:
     before: list[tuple[Rule, dict[str, _Allowed]]] = []
     for rule in rules:
         never = f"rule {quote(rule.name)} can never match"
-        when = {path: _Allowed(tests) for path, tests in rule.when.items()}
+        # Leaving a condition out only widens a rule, so what is said of it stays true.
+        probed = {
+            path: {test: operand for test, operand in tests.items() if test not in NOT_PROBED}
+            for path, tests in rule.when.items()
+        }
+        when = {path: _Allowed(tests) for path, tests in probed.items() if tests}
         if impossible := [path for path, allowed in when.items() if not allowed.examples]:
             yield f"{never}: no value of {impossible[0]} meets all its conditions"
             continue
@@ -31,7 +39,8 @@ def dead_rules(rules: Sequence[Rule]) -> Iterator[str]:
             ):
                 yield f"{never}: {quote(earlier.name)} comes first and covers it; swap them"
                 break
-        before.append((rule, when))
+        if probed == rule.when and not rule.limits:
+            before.append((rule, when))
 
 
 def idle_settings(
@@ -70,7 +79,7 @@ class _Allowed:
 
     def __init__(self, tests: Tests) -> None:
         self.tests = {test: operand for test, operand in tests.items() if test != "in"}
-        self.named = [*tests.get("in", ()), *self.tests.values()]
+        self.named = operands(tests)
         self.listed = "in" in tests or "eq" in tests
         """Whether `examples` holds every value that passes."""
         tried = map(_spelt, tests.get("in", [tests.get("eq")]))
@@ -91,10 +100,14 @@ class _Allowed:
         return all(satisfies(value, test, operand) for test, operand in self.tests.items())
 
 
+def operands(tests: Tests) -> list[Json]:
+    return [each for test, one in tests.items() for each in (one if test in LISTS else [one])]
+
+
 def probes(operands: Sequence[Json]) -> list[str | bool]:
     """One value from each range that conditions with these operands can tell apart."""
     points = sorted({point for point in map(number, operands) if point is not None} | {Decimal(0)})
-    with localcontext(_EXACT):
+    with localcontext(EXACT):
         edges = [points[0] - 1, *points, points[-1] + 1]
         between = [format((low + high) * Decimal("0.5"), "f") for low, high in pairwise(edges)]
     unnamed = "?" + "".join(each for each in operands if isinstance(each, str))
@@ -104,4 +117,4 @@ def probes(operands: Sequence[Json]) -> list[str | bool]:
 def _spelt(value: Json) -> str | bool:
     """Each number as one decimal string, which compares with both numbers and text."""
     point = number(value)
-    return value if point is None else format(_EXACT.normalize(point or Decimal(0)), "f")
+    return value if point is None else spelt(point)

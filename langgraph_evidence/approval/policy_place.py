@@ -33,7 +33,7 @@ class Place:
         if not isinstance(self.value, dict | None):
             self.fail("must be a table")
         for key in self.value or {}:
-            if known and key == "personal" and key not in known:
+            if known and key in ("personal", "observe") and key not in known:
                 self[key].fail("belongs at the top of the file, above the first [table]")
             if known and key not in known:
                 self[key].fail(f"unknown key; {suggest(key, known)}")
@@ -63,6 +63,11 @@ class Place:
         if text != text.strip() or visible(text) != text.replace("\\", "\\\\"):
             self.fail(f"{quote(text)} has a stray space or an invisible character")
         return text
+
+    def flag(self) -> bool:
+        if not isinstance(self.value, bool | None):
+            self.fail("must be true or false, without quotes")
+        return bool(self.value)
 
     def words(self) -> tuple[str, ...]:
         return tuple(sorted({item.word() for item in self.items()}))

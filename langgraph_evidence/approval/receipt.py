@@ -10,19 +10,34 @@ import hashlib
 from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    StrictStr,
+    ValidationError,
+    field_validator,
+    model_serializer,
+)
 
 from langgraph_evidence.approval import sshsig, webauthn
 from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.request import MAX_PATH
+from langgraph_evidence.approval.rule import without_defaults
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
-from langgraph_evidence.record.canonical import canonical, new_id, salted, timestamp
+from langgraph_evidence.record.canonical import Json, canonical, new_id, salted, timestamp
 
 RECEIPT_TYPE = "gated_receipt"
 NAMESPACE = "langgraph-evidence-receipt"
 MAX_REASON = 10_000  # Characters, like the two below.
 MAX_PART = 8_192  # Each part of a signature.
 MAX_TEXT = 256_000  # A receipt as JSON text.
-MAX_KEYS = 8  # In each of its objects, none of which nests any further.
+MAX_KEYS = 8  # In each of its objects.
+MAX_CHANGES, MAX_VALUE = 100, 100_000  # The fields of a correction, and the characters of each.
 
 Verdict = Literal["approve", "reject", "request_changes"]
 _Hex32 = Annotated[str, Field(strict=True, pattern=r"^[0-9a-f]{32}$")]
@@ -122,9 +137,29 @@ class Signed(_Document):
         return webauthn.verify(proof.key, self.statement.challenge, policy.passkeys, **parts)
 
 
+class Change(_Document):
+    """A new value for one leaf of the action."""
+
+    path: Annotated[tuple[StrictStr | StrictInt, ...], Field(max_length=MAX_PATH)]
+    value: Annotated[StrictStr, Field(max_length=MAX_VALUE)] | StrictBool | StrictInt | StrictFloat
+    salt: _Hex32
+
+
+class Edit(_Document):
+    """What turns the request with this digest into the one that the statement names."""
+
+    digest: _Hex64
+    changes: Annotated[tuple[Change, ...], Field(min_length=1, max_length=MAX_CHANGES)]
+
+
 class Receipt(Signed):
     type: Literal["gated_receipt"] = "gated_receipt"
     reason: Reason
+    edit: Edit | None = None
+
+    @model_serializer(mode="wrap")
+    def _plain_form(self, dump: SerializerFunctionWrapHandler) -> Json:
+        return without_defaults(dump(self), edit=None)
 
     @classmethod
     def parse(cls, value: object) -> Receipt:
@@ -147,6 +182,8 @@ class Receipt(Signed):
             raise _not_a_receipt(_fault(error)) from None
         if "type" not in receipt.model_fields_set:
             raise _not_a_receipt(_UNTYPED)
+        if receipt.edit and receipt.statement.verdict != "approve":
+            raise _not_a_receipt("only an approval can carry a correction")
         if receipt.reason.digest != receipt.statement.reason:
             raise ReceiptRefused("bad_signature", "the reason is not the one that was signed")
         return receipt
@@ -160,7 +197,7 @@ def looks_like_receipt(value: object) -> bool:
 _UNTYPED = f'it is not a JSON object with "type": "{RECEIPT_TYPE}"'
 _FIELDS = {
     name
-    for model in (Receipt, Reason, Statement, SshSignature, PasskeySignature)
+    for model in (Receipt, Reason, Statement, SshSignature, PasskeySignature, Edit, Change)
     for name in model.model_fields
 }
 _FAULTS = {

@@ -54,10 +54,12 @@ class Header(BaseModel, frozen=True, extra="forbid"):
     """The hash of the thread's newest row: a signature also pins what led to the request."""
     scope: Scope | None = None
     """Whose request it is, such as a tenant's. It outlives an erasure, as the thread's id does."""
+    corrects: str | None = None
+    """If an approver has corrected the action, the digest that the request had before."""
 
     @model_serializer(mode="wrap")
     def _signed_form(self, dump: SerializerFunctionWrapHandler) -> Json:
-        return without_defaults(dump(self), scope=None)
+        return without_defaults(dump(self), scope=None, corrects=None)
 
     def digest(self, fields: Iterable[str]) -> str:
         return sha256(canonical({**self.model_dump(mode="json"), "fields": sorted(fields)}))

@@ -1,35 +1,20 @@
-"""A rule, its conditions, and the record of how it matched.
-
-Numbers compare as the decimals that a person reads: 0.1 is one tenth, and "50.00" is 50. Nothing
-else is converted, and a condition that meets a value it cannot judge denies.
-"""
+"""A rule, and the record of how it matched. A rule that cannot judge an action denies it."""
 
 from __future__ import annotations
 
 import math
-import operator
-import re
 from collections.abc import Mapping
-from decimal import Decimal
 from fnmatch import fnmatchcase
 from typing import Literal, get_args
 
 from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 
+from langgraph_evidence.approval.conditions import Condition, Tests, judge
+from langgraph_evidence.approval.limit import Limit, Measure
 from langgraph_evidence.record.canonical import Json, canonical, later
 
 Band = Literal["act", "review", "halt", "deny"]
 OnExpiry = Literal["ask_again", "deny"]
-Tests = Mapping[str, Json]
-"""The conditions on one field: operator to operand."""
-
-ORDERINGS = {"lt": operator.lt, "lte": operator.le, "gt": operator.gt, "gte": operator.ge}
-OPERATORS = ("eq", "ne", *ORDERINGS, "in")
-
-# No leading zero and no exponent: "007" and "12e4" are ids, not amounts.
-_DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
-_INDEX = re.compile(r"[0-9]{1,9}")
-_MISSING = object()
 _BANDS = get_args(Band)  # From the loosest to the strictest.
 
 
@@ -53,12 +38,29 @@ class Match(BaseModel, frozen=True, extra="forbid"):
     """In seconds."""
     on_expiry: OnExpiry = "ask_again"
     escalate: Escalation | None = None
+    limits: tuple[Limit, ...] = ()
+    """How much of them is used is not signed, so other traffic voids no signature."""
+    editable: tuple[str, ...] = ()
+    observed: Literal["review", "halt", "deny"] | None = None
+    """The band that `observe` overrode."""
     why: str | None = None
     """Why the action is denied, where no rule says so. Rows keep it, so it quotes no value."""
 
     @model_serializer(mode="wrap")
     def _signed_form(self, dump: SerializerFunctionWrapHandler) -> Json:
-        return without_defaults(dump(self), on_expiry="ask_again", escalate=None)
+        unset = {"escalate": None, "limits": None, "editable": None, "observed": None}
+        return without_defaults(dump(self), on_expiry="ask_again", **unset)
+
+    @property
+    def measures(self) -> list[Measure]:
+        return [limit.measure(self.action) for limit in self.limits]
+
+    def only_observed(self) -> Match:
+        """This rule under `observe`: it lets the action through, and says what it would do."""
+        if self.band == "act":
+            return self
+        waits_not = {"expires": None, "on_expiry": "ask_again", "escalate": None, "editable": ()}
+        return self.model_copy(update={"band": "act", "observed": self.band, **waits_not})
 
     def roles_at(self, created: str, time: str) -> set[str]:
         """Who may sign at `time`, for a request that was `created` then."""
@@ -113,90 +115,43 @@ class Rule(BaseModel, frozen=True, extra="forbid"):
     escalate: Escalation | None = None
     remind: int | None = None
     """No part of a `Match`, so that changing it voids no signature."""
+    limits: tuple[Limit, ...] = ()
+    editable: tuple[str, ...] = ()
+
+    @property
+    def conditions(self) -> list[Condition]:
+        return [Condition(path, *test) for path, own in self.when.items() for test in own.items()]
+
+    @property
+    def measures(self) -> list[Measure]:
+        return [limit.measure(self.action) for limit in self.limits]
+
+    def names(self, name: str) -> bool:
+        return fnmatchcase(name, self.action)
 
     def match(self, name: str, action: Json) -> Match | None:
-        """None when the rule does not apply, and the next one is to be tried."""
-        if not fnmatchcase(name, self.action):
+        """None when the rule does not apply. Whether its limits hold is for the caller to find."""
+        if not self.names(name):
             return None
-        applies = True
-        # Sorted, and never cut short: the order in the file must not change the outcome.
-        for path, tests in sorted(self.when.items()):
-            value = _look_up(action, path)
-            for test, operand in sorted(tests.items()):
-                outcome = satisfies(value, test, operand)
-                if outcome is None:
-                    why = (
-                        f"rule {self.name} cannot be evaluated: {path} is {_kind(value)}, "
-                        f"and '{test}' needs {_needs(test, operand)}"
-                    )
-                    return self._as_match(band="deny", why=why)
-                applies = applies and outcome
-        return self._as_match() if applies else None
+        unmet, unusable = judge(self.conditions, action)
+        if unmet and not unusable:
+            return None
+        causes = (unusable, *(each.unusable(action, each.paths) for each in self.measures))
+        return self.as_match(next(filter(None, causes), None))
 
-    def _as_match(self, **changes: Json) -> Match:
-        return Match.model_validate(self.model_dump(exclude={"remind"}) | changes)
+    def as_match(self, unusable: str | None = None) -> Match:
+        """With a cause why it cannot be evaluated, it denies."""
+        terms = self.model_dump(exclude={"remind"})
+        if unusable:
+            why = f"rule {self.name} cannot be evaluated: {unusable}"
+            terms |= {"band": "deny", "why": why, "limits": (), "editable": ()}
+        return Match.model_validate(terms)
 
 
 def without_defaults(document: Json, **defaults: Json) -> Json:
     """Keys that came with format 2 are signed only if they are set, so older signatures hold."""
-    return {k: part for k, part in document.items() if k not in defaults or part != defaults[k]}
-
-
-def number(value: object) -> Decimal | None:
-    """The exact value of a number or of a decimal string. True and False are not numbers."""
-    if isinstance(value, bool):
-        return None
-    if isinstance(value, int) or (isinstance(value, str) and _DECIMAL.fullmatch(value)):
-        return Decimal(value)
-    if isinstance(value, float) and math.isfinite(value):
-        return Decimal(str(value))
-    return None
-
-
-def satisfies(value: object, test: str, operand: Json) -> bool | None:
-    """Whether one condition holds, or None when it cannot be evaluated."""
-    if test in ORDERINGS:
-        left, right = number(value), number(operand)
-        return None if left is None or right is None else bool(ORDERINGS[test](left, right))
-    answers = {_equal(value, option) for option in (operand if test == "in" else [operand])}
-    if answers == {None}:
-        return None
-    return (True in answers) != (test == "ne")
-
-
-def _equal(value: object, operand: Json) -> bool | None:
-    left, right = number(value), number(operand)
-    if left is not None and right is not None:
-        return left == right
-    for kind in (str, bool):
-        if isinstance(value, kind) and isinstance(operand, kind):
-            return value == operand
-    return None
-
-
-def _look_up(value: Json, path: str) -> object:
-    for key in path.split("."):
-        if isinstance(value, dict) and key in value:
-            value = value[key]
-        elif isinstance(value, list) and _INDEX.fullmatch(key) and int(key) < len(value):
-            value = value[int(key)]
-        else:
-            return _MISSING
-    return value
-
-
-def _kind(value: object) -> str:
-    if value is _MISSING:
-        return "missing"
-    if value is None:
-        return "null"
-    if isinstance(value, float) and not math.isfinite(value):
-        return "not a finite number"
-    kinds = {bool: "a boolean", str: "text", int: "a number", float: "a number", list: "a list"}
-    return kinds.get(type(value), "an object")
-
-
-def _needs(test: str, operand: Json) -> str:
-    if test in ORDERINGS:
-        return "a number or a plain decimal string"
-    return " or ".join(sorted({_kind(each) for each in (operand if test == "in" else [operand])}))
+    return {
+        key: part
+        for key, part in document.items()
+        if key not in defaults or (part or None) != defaults[key]
+    }

@@ -7,7 +7,8 @@ A row that records a pass or a result can make it stricter, and never stands in 
 8.  A person's no stands, whatever the policy, the keys or the clock have done since. So does a
     cancellation, and an expiry under a rule that denies.
 9.  A signature that was used is not used again, unless the action is safe to repeat.
-10. The call still gives the request's digest, under the same rule, and in time.
+10. The call still gives the request's digest, under the same rule, and in time. A correction
+    changes only editable fields, and asks for the signatures of the corrected action's rule too.
 11. The rule allows the action, or enough different people approved it.
 """
 
@@ -17,7 +18,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from langgraph_evidence.approval import exact, guard
+from langgraph_evidence.approval import correction, exact, guard
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.classes import Classes, swapped
 from langgraph_evidence.approval.guard import NO, Facts, Tally
@@ -25,7 +26,7 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Scope, dotted, walk
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.errors import Code, EvidenceError, ReceiptRefused
-from langgraph_evidence.record.canonical import ERASED, Json, canonical
+from langgraph_evidence.record.canonical import ERASED, Json, canonical, later
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,12 @@ class Ask:
     def as_signed(self, facts: Facts) -> Ask:
         """This call, with each value that a checkpoint has altered back in its signed form."""
         marks = facts.case.opened.marks
-        return replace(self, sections=exact.as_signed(facts.request.sections, marks, self.sections))
+        stored = facts.proposed.sections
+        return replace(self, sections=exact.as_signed(stored, marks, self.sections))
+
+    def corrected(self, facts: Facts) -> Ask:
+        """This call, with the action that an approver has put in its place."""
+        return replace(self, sections={**self.sections, "action": facts.signed_action})
 
     def repeats(self, facts: Facts) -> bool:
         """Whether the request in `facts` was for exactly this action."""
@@ -60,11 +66,14 @@ class Ask:
         return swapped(facts.case.opened.classes, self.classes)
 
     def may_repeat(self, facts: Facts) -> bool:
-        """Like `repeats`, judged only by the fields that an erasure has left."""
-        if ERASED not in canonical(facts.action):
-            return self.repeats(facts)
-        left = leaves(facts.action)
-        return bool(left) and left <= leaves(self.as_signed(facts).sections["action"])
+        """Like `repeats`, but also for a corrected action, and by what an erasure has left."""
+        now = self.as_signed(facts).sections["action"]
+        return any(
+            bool(left := leaves(form)) and left <= leaves(now)
+            if ERASED in canonical(form)
+            else canonical(form) == canonical(now)
+            for form in (facts.action, facts.signed_action)[: 1 + bool(facts.case.corrections)]
+        )
 
 
 def leaves(action: Json) -> set[str]:
@@ -114,15 +123,23 @@ def out_of_scope(ask: Ask, keys: Iterable[str], case: Case) -> str | None:
     return None
 
 
-def rule_for(ask: Ask, policy: Policy, replaced: Iterable[Facts], others: Iterable[Facts]) -> Match:
+def rule_for(
+    ask: Ask,
+    policy: Policy,
+    replaced: Iterable[Facts],
+    others: Iterable[Facts],
+    today: Match | None = None,
+) -> Match:
     """The policy's rule for this call, unless an earlier request holds it to a stricter one.
 
     `replaced` are this gate's own requests so far. A no to any of `others` holds this call too.
+    `today` is the policy's rule once its limits are taken into account.
     """
     held = [
         facts
         for facts in replaced
         if guard.objection(facts, policy)
+        or facts.case.corrections  # Whoever corrects an action has said no to it as it was.
         or (facts.case.passes and not ask.idempotent and ask.may_repeat(facts))
     ]
     held += [facts for facts in others if guard.objection(facts, policy)]
@@ -135,7 +152,7 @@ def rule_for(ask: Ask, policy: Policy, replaced: Iterable[Facts], others: Iterab
     # Of rules that name different roles the first wins. Anyone who can append rows can make up a
     # request, so those that today's approvers signed come first, and the last for this very action.
     held.sort(key=rank)
-    rule = policy.match(ask.name, ask.sections["action"])
+    rule = today or policy.match(ask.name, ask.sections["action"])
     for earlier in (facts.case.header.rule for facts in held):
         earlier = earlier.holding(rule)
         stricter = earlier.covers(rule, timed=False) and not rule.covers(earlier, timed=False)
@@ -145,14 +162,20 @@ def rule_for(ask: Ask, policy: Policy, replaced: Iterable[Facts], others: Iterab
 
 
 def rule_on(
-    ask: Ask, facts: Facts, rule: Match, policy: Policy, later: Iterable[Facts] = ()
+    ask: Ask,
+    facts: Facts,
+    rule: Match,
+    policy: Policy,
+    newer: Iterable[Facts] = (),
+    corrected: Match | None = None,
 ) -> Go | Refuse:
     """`facts` are those of the call's request, and `rule` is what `rule_for` gave.
 
-    `later` are requests for this action whose no, if they have one, outranks an approval of it.
+    `newer` are requests for this action whose no, if they have one, outranks an approval of it.
+    `corrected` is what `rule_for` gave for the action as an approver has corrected it.
     """
     case, tally = facts.case, guard.decide(facts, policy)
-    if case.passes and ERASED in canonical(facts.action):
+    if case.passes and facts.partly_erased:
         return _refuse(
             "fail",
             "in_doubt",
@@ -173,9 +196,11 @@ def rule_on(
         return spent
     if outdated := _outdated(ask, facts, rule):  # Step 10.
         return outdated
+    if case.corrections and (unsound := _unsound_correction(ask, facts, corrected)):
+        return unsound
     if rule.band != "halt":  # Step 11.
         return Go("stop", Tally("deny")) if rule.band == "deny" else Go("pass", Tally("approve"))
-    for other in later:  # Step 8 again: appended rows can move an older approval to this gate.
+    for other in newer:  # Step 8 again: appended rows can move an older approval to this gate.
         if guard.objection(other, policy):
             message = f"a person has since said no to this action, in request {other.case.id}"
             return _refuse("ask_again", "withdrawn", message)
@@ -217,7 +242,7 @@ def _backing(facts: Facts, policy: Policy) -> Tally | None:
     case, header = facts.case, facts.case.header
     opening = facts.logged.get(case.opened.policy)
     if header.rule.band != "halt":
-        allowed = opening and opening.match(header.name, facts.action) == header.rule
+        allowed = opening and header.rule in opening.candidates(header.name, facts.action)
         return Tally("approve") if allowed and header.rule.band != "deny" else None
     for each in filter(None, (policy, opening)):
         tally = guard.tally(case, facts.asked_by, each, case.passes[-1].time)
@@ -263,13 +288,13 @@ def _in_doubt(facts: Facts) -> Refuse:
 
 
 def _outdated(ask: Ask, facts: Facts, rule: Match) -> Refuse | None:
-    case, stored = facts.case, facts.request
+    case, stored = facts.case, facts.proposed
     here = stored.header.model_copy(update={"log": ask.log, "thread": ask.thread, "name": ask.name})
     try:
         digest = replace(stored, header=here, sections={**stored.sections, **ask.sections}).digest
     except EvidenceError:  # A field that the request does not have, or one that was erased.
         digest = None
-    if digest != case.digest:
+    if digest != case.opened.digest:
         return _refuse(
             "ask_again", "action_changed", guard.difference(stored.sections, ask.sections)
         )
@@ -285,4 +310,25 @@ def _outdated(ask: Ask, facts: Facts, rule: Match) -> Refuse | None:
         return Refuse("ask_again", guard.expired(case))
     if case.closed:
         return _refuse("ask_again", "withdrawn", f"request {case.id} was closed")
+    return None
+
+
+def _unsound_correction(ask: Ask, facts: Facts, rule: Match | None) -> Refuse | None:
+    case = facts.case
+    try:
+        whole = facts.request.digest == case.digest
+    except EvidenceError:
+        whole = False
+    if not whole or rule is None:
+        return _refuse("ask_again", "action_changed", "part of its correction is gone")
+    if fault := correction.overreach(facts.proposed, facts.request):
+        return _refuse("ask_again", "not_editable", f"its correction is not allowed: {fault}")
+    if rule.band == "deny":
+        return _refuse("ask_again", "not_editable", "the policy now denies the corrected action")
+    if (further := correction.further_rule(case.header.rule, rule)) != case.also:
+        changed = f"the corrected action now falls under rule {rule.name!r}"
+        return _refuse("ask_again", "rule_changed", changed)
+    if further and further.expires and ask.time >= later(case.header.created, further.expires):
+        late = f"the corrected action's rule {further.name!r} allowed less time"
+        return _refuse("ask_again", "expired", late)
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import aclosing
 from functools import partial
@@ -17,6 +18,7 @@ from langgraph.checkpoint.base import (
 )
 
 from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.policy_lint import OBSERVING
 from langgraph_evidence.checkpoint.intercept_sql import Intercepted
 from langgraph_evidence.checkpoint.recorder import Recorder, Writes, note_reader
 from langgraph_evidence.errors import EvidenceError
@@ -67,6 +69,8 @@ class EvidenceSaver(BaseCheckpointSaver[str]):
     def policy(self, policy: Policy | None) -> None:
         if not (policy is None or isinstance(policy, Policy)):
             raise EvidenceError("policy must be a Policy; for a file, use Policy.from_file(path)")
+        if policy and policy.observe:
+            warnings.warn(OBSERVING, RuntimeWarning, stacklevel=2)
         self._evidence.writer.session.policy = self._ledger_session.policy = policy
 
     @property

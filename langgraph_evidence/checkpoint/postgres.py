@@ -39,10 +39,11 @@ _locks: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
 """One for each connection: whatever shares it must stay out of our transactions."""
 
 
-def _setup(migrations: Sequence[str]) -> Op[None]:
+def _setup(migrations: Sequence[str], policy: Policy | None) -> Op[None]:
     if not (yield from schema.exists(POSTGRES)):
         yield from check_encoding()
-    yield from POSTGRES.setup(schema.create(POSTGRES), POSTGRES.migrate(migrations))
+    tables = schema.create(POSTGRES, limits=bool(policy and policy.measures))
+    yield from POSTGRES.setup(tables, POSTGRES.migrate(migrations))
 
 
 def _share_lock(saver: Any) -> None:
@@ -134,7 +135,7 @@ class EvidencePostgresSaver(SyncRecording, compat.OwnCursor, PostgresSaver):
 
     def setup(self) -> None:
         """Create or update LangGraph's tables and the evidence tables. Safe from many workers."""
-        self._db.run(_setup(self.MIGRATIONS))
+        self._db.run(_setup(self.MIGRATIONS, self.policy))
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         drive(_prune(self._evidence, thread_ids, strategy))
@@ -205,7 +206,7 @@ class AsyncEvidencePostgresSaver(
 
     async def setup(self) -> None:
         """Create or update LangGraph's tables and the evidence tables. Safe from many workers."""
-        await self._db.arun(_setup(self.MIGRATIONS))
+        await self._db.arun(_setup(self.MIGRATIONS, self.policy))
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         await adrive(_prune(self._evidence, thread_ids, strategy))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 import typer
 
-from langgraph_evidence.approval.show import count, visible
+from langgraph_evidence.approval.show import count, listed, visible
 from langgraph_evidence.cli import files, options, output
 from langgraph_evidence.cli.options import AsJson, Db, argument, flag, open_ledger, option, optional
 from langgraph_evidence.errors import EvidenceError
@@ -101,7 +101,7 @@ def _summary(payload: dict[str, Any], edited: set[str]) -> list[str]:
     from langgraph_evidence.record import times
     from langgraph_evidence.render import warnings
     from langgraph_evidence.render.blocks import signed_fields
-    from langgraph_evidence.render.terms import roles_now, terms
+    from langgraph_evidence.render.terms import corrections, progress, terms
 
     request = Request.from_payload(payload)
     header, signers = request.header, payload["signed_by"]
@@ -111,9 +111,10 @@ def _summary(payload: dict[str, Any], edited: set[str]) -> list[str]:
         ("thread", visible(header.thread)),
         ("since", times.shown(header.created)),
         *terms(header),
-        ("for", f"{' or '.join(roles_now(header))}; {len(signers)} of {rule.quorum} signed"),
+        ("for", progress(payload)),
         *([("signed by", ", ".join(signers))] if signers else []),
         *signed_fields(request.marked["action"], ("action",)),
+        *corrections(payload),
     ]
     cautions = warnings.lines(request, request.id in edited)
     return [request.id, *output.table(rows, "  "), *(f"  {line}" for line in cautions)]
@@ -134,6 +135,14 @@ def sign(
         None, help="Asked for if left out; with --yes it is approve."
     ),
     reason: str | None = optional("TEXT", "Why. Asked for if left out."),
+    changes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="PATH=VALUE",
+            help="Correct an editable field, and approve. Repeatable.",
+        ),
+    ] = None,
     yes: options.Yes = False,
     print_only: bool = flag("--print", "Print the receipt instead of submitting it."),
     out: str | None = optional("FILE", "Write the receipt to a new file instead."),
@@ -147,8 +156,10 @@ def sign(
     and prints only the receipt on stdout, for `submit`. Several ids get one verdict and reason.
     """
     from langgraph_evidence import signing
+    from langgraph_evidence.cli import correcting
     from langgraph_evidence.history import queues
     from langgraph_evidence.render import warnings
+    from langgraph_evidence.render.terms import corrections
 
     # Check the files before any question, so that nobody types a reason in vain.
     if "PRIVATE KEY" in key or not os.path.exists(os.path.expanduser(key)):
@@ -161,6 +172,8 @@ def sign(
         raise EvidenceError("give request ids or one payload file; nothing was signed")
     if target[1:] and (print_only or out is not None):
         raise EvidenceError("--print and --out take one request, as `submit` takes one receipt")
+    if changes and (target[1:] or verdict not in (None, "approve")):
+        raise EvidenceError("--set corrects and approves one request; nothing was signed")
 
     ledger, edited = None, set[str]()
     if are_ids:
@@ -171,15 +184,18 @@ def sign(
     else:
         payloads = [_single_payload(files.read_json(target[0], "payload", MAX_PAYLOAD_BYTES))]
     requests = [signing.signable(payload) for payload in payloads]
-    for request in requests:
-        output.remark(*_in_full(request), *warnings.lines(request, request.id in edited), "")
+    edit = correcting.edit_from(requests[0], changes) if changes else None
+    for request, payload in zip(requests, payloads, strict=True):
+        shown, own = correcting.preview(request, edit)
+        cautions = warnings.lines(request, request.id in edited)
+        output.remark(*_in_full(shown), *output.table([*corrections(payload), *own]), *cautions, "")
 
-    verdict = verdict or ("approve" if yes else _ask_verdict())
+    verdict = verdict or ("approve" if yes or edit else _ask_verdict())
     reason = output.ask("Reason", "--reason") if reason is None else reason
     which = f"all {len(requests)} requests" if requests[1:] else f"request {requests[0].id}"
-    output.confirm(f"Sign '{verdict}' on {which}?", yes)
-    own = signing.Key(key)
-    receipts = [signing.receipt_for(each, own, verdict, reason) for each in requests]
+    output.confirm(f"Sign '{verdict}' on {which}{', as corrected' * bool(edit)}?", yes)
+    own_key = signing.Key(key)
+    receipts = [signing.receipt_for(each, own_key, verdict, reason, edit) for each in requests]
 
     if out is not None:
         files.create(out, json.dumps(receipts[0], indent=2) + "\n")
@@ -268,7 +284,14 @@ def _say_filed(payload: dict[str, Any], verdict: str, as_json: bool) -> None:
         return output.say_json(payload)
     request, signers = payload["request"], payload["signed_by"]
     missing = request["rule"]["quorum"] - len(signers) if verdict == "approve" else 0
-    if missing > 0:
+    short = [rule for rule in payload.get("corrected", {}).get("rules", ()) if rule["missing"]]
+    if short and verdict == "approve":
+        needs = (
+            f"{count(r['missing'], 'more signature')} from {listed(r['roles'], 'or')}"
+            for r in short
+        )
+        then = f"It waits for {', and '.join(needs)}."
+    elif missing > 0:
         then = f"It waits for {count(missing, 'more signature')}."
     elif request["rule"]["band"] == "review":
         then = "The review is closed."

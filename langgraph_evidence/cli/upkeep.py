@@ -48,11 +48,17 @@ def rebuild(
     db: Db = None,
     yes: options.Yes = False,
     as_json: AsJson = False,
+    limits: str | None = optional("POLICY", "Only count earlier passes for this file's limits."),
 ) -> None:
-    """Restore LangGraph's own tables from the log alone.
+    """Restore LangGraph's own tables, and the indexes, from the log alone.
 
     A thread whose log is broken is left alone, and so is what was saved before recording began.
     """
+    if limits is not None:
+        if thread is not None:
+            raise EvidenceError("limits count across threads; give a thread or --limits, not both")
+        open_ledger(db, limits).count_limits()
+        return output.remark("Every earlier pass is counted for the policy's limits.")
     ledger = open_ledger(db)
     ledger.require_thread(thread)
     which = "every thread" if thread is None else f"thread {thread!r}"

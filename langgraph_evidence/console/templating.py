@@ -20,7 +20,7 @@ _UNUSUAL = re.compile(r"[^ -~\n\t]")
 _ESCAPE = re.compile(r"(\\u[0-9a-f]{4}|\\.)")
 _LONG_NUMBER = re.compile(r"(-?)([1-9][0-9]{3,})(\.[0-9]+)?")
 _TESTS = {"eq": "", "ne": "not ", "in": "one of ", "lt": "under ", "gt": "over "}
-_TESTS |= {"lte": "at most ", "gte": "at least "}
+_TESTS |= {"lte": "at most ", "gte": "at least ", "not_in": "none of ", "glob": "like "}
 _UNITS = (("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1))
 
 
@@ -50,7 +50,9 @@ def _moment(time: str) -> Markup:
 def _conditions(when: Json) -> str:
     """`amount is over 0, and amount is at most 50`."""
     return ", and ".join(
-        f"{path} is {_TESTS.get(test, test)}{literal(operand)}"
+        f"{path} is {'given' if operand else 'not given'}"
+        if test == "exists"
+        else f"{path} is {_TESTS.get(test, test)}{literal(operand)}"
         for path, tests in when.items()
         for test, operand in tests.items()
     )
@@ -83,7 +85,7 @@ def _marked(value: str) -> Markup:
 
 
 def _badge(case: Case) -> statuses.Badge:
-    return statuses.badge(case.status, case.header.rule.band, case.verdict, case.header.expires)
+    return statuses.badge(case.status, case.band, case.verdict, case.header.expires)
 
 
 def warnings_of(item: Shown) -> list[warnings.ApproverWarning]:
@@ -119,6 +121,7 @@ templates.filters.update(
     plain=plain,
     later=later,
     roles_now=terms.roles_now,
+    needed=terms.needed,
     on_expiry=terms.on_expiry,
     badge=_badge,
     warnings=warnings_of,

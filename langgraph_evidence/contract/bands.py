@@ -10,10 +10,11 @@ from fnmatch import fnmatchcase
 from itertools import product
 from math import prod
 
+from langgraph_evidence.approval.conditions import number, satisfies
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.approval.policy_lint import probes
+from langgraph_evidence.approval.policy_lint import NOT_PROBED, operands, probes
 from langgraph_evidence.approval.policy_place import quote
-from langgraph_evidence.approval.rule import Rule, number, satisfies
+from langgraph_evidence.approval.rule import Rule
 from langgraph_evidence.contract.findings import Findings
 from langgraph_evidence.history.contract import Node
 from langgraph_evidence.record.canonical import Json
@@ -27,14 +28,16 @@ def check(name: str, node: Node, policy: Policy, found: Findings) -> None:
     for rule in policy.rules:
         if fnmatchcase(node.gate or "", rule.action):
             rules.append(rule)
-            if not rule.when:
+            if not (rule.when or rule.limits):
                 break
+    if policy.observe and node.weaker("act"):
+        found.problems.append(f"{name} can act with nobody asked: the policy has observe = true")
     if (examples := _examples(rules)) is None:
         examples = {rule.name: "" for rule in rules}
-        if rules[-1].when:
+        if rules[-1].when or rules[-1].limits:
             found.unknown.append(
                 f"whether every action at {gate} meets a rule: there are too many conditions to "
-                "try; end its rules with one that has none"
+                "try, or some with glob or exists; end its rules with one that has none"
             )
     reachable = [rule for rule in rules if rule.name in examples]
     weaker = [rule for rule in reachable if node.weaker(rule.band)]
@@ -42,7 +45,7 @@ def check(name: str, node: Node, policy: Policy, found: Findings) -> None:
         how = "unsigned" if node.band == "halt" else "unreviewed"
         says = f"{name} can act {how}: rule {quote(rule.name)} puts {quote(node.gate or '')} in "
         says += f"the {rule.band} band"
-        if not rule.when:
+        if not (rule.when or rule.limits):
             found.problems.append(f"{says}, with no condition")
         elif rule.name not in node.except_rules:
             found.problems.append(
@@ -77,29 +80,31 @@ def check(name: str, node: Node, policy: Policy, found: Findings) -> None:
 def _examples(rules: Sequence[Rule]) -> dict[str | None, str] | None:
     """An example action for each rule that can apply, and under None one that meets no rule.
 
-    Returns None if there are too many combinations to try.
+    Returns None if the combinations cannot all be tried.
     """
-    operands: dict[str, list[Json]] = {}
+    if any(each.test in NOT_PROBED for rule in rules for each in rule.conditions):
+        return None
+    named: dict[str, list[Json]] = {}
     for rule in rules:
         for path, tests in rule.when.items():
-            for test, operand in tests.items():
-                operands.setdefault(path, []).extend(operand if test == "in" else [operand])
-    tried = {path: list(dict.fromkeys(probes(named))) for path, named in operands.items()}
-    if prod(map(len, tried.values())) * sum(map(len, operands.values())) > MAX_TRIALS:
+            named.setdefault(path, []).extend(operands(tests))
+    tried = {path: list(dict.fromkeys(probes(own))) for path, own in named.items()}
+    if prod(map(len, tried.values())) * sum(map(len, named.values())) > MAX_TRIALS:
         return None
     examples: dict[str | None, str] = {}
     for values in product(*tried.values()):
-        action = dict(zip(tried, values, strict=True))
+        action, over = dict(zip(tried, values, strict=True)), ""
         for rule in rules:
-            asked = ((path, *test) for path, own in rule.when.items() for test in own.items())
-            outcomes = {satisfies(action[path], test, operand) for path, test, operand in asked}
+            outcomes = {satisfies(action[path], *test) for path, *test in rule.conditions}
             if None in outcomes:
                 break  # A field has the wrong type for a condition, so the action is denied.
             if False not in outcomes:
                 examples.setdefault(rule.name, _when(action))
-                break
+                if not rule.limits:
+                    break
+                over = f" over the limits of rule {quote(rule.name)}"
         else:
-            examples.setdefault(None, _when(action))
+            examples.setdefault(None, over + _when(action))
     return examples
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from typing import IO, TextIO
 
+from langgraph_evidence.approval.case import OBSERVED
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.show import count, listed, visible
 from langgraph_evidence.history import explain
@@ -77,9 +78,8 @@ class Page:
         self._tally: Counter[tuple[str, str]] = Counter()
 
     def count(self, decision: Json) -> None:
-        stands = statuses.category(
-            decision["status"], decision["rule"]["band"], decision["verdict"]
-        )
+        band = OBSERVED if "observed" in decision["rule"] else decision["rule"]["band"]
+        stands = statuses.category(decision["status"], band, decision["verdict"])
         self._tally[visible(decision["name"]), stands] += 1
 
     def tell(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Collection, Container, Mapping
 from dataclasses import is_dataclass
 from enum import Enum
 from numbers import Number
@@ -47,6 +47,25 @@ def received(tool: BaseTool, is_async: bool, given: Any, call: str | None) -> co
     return args, kwargs
 
 
+def validated(
+    tool: BaseTool,
+    is_async: bool,
+    given: Any,
+    call: str | None,
+    action: dict[str, Any],
+    changed: Collection[str],
+) -> dict[str, Any]:
+    """`action`, once the tool's schema has taken its `changed` arguments together with the rest."""
+    if not isinstance(given, dict) or isinstance(tool, Tool):  # It takes a single text.
+        return action
+    given = given | {key: action[key] for key in changed}
+    if compat.overrides_invoke(tool):
+        parsed = with_defaults(tool, is_async, given)
+    else:
+        _, parsed = received(tool, is_async, given, call)
+    return action | {key: parsed[key] for key in changed if key in parsed}
+
+
 def with_defaults(tool: BaseTool, is_async: bool, given: dict[str, Any]) -> dict[str, Any]:
     """A copy of `given`. If the tool has a JSON Schema, it is valid and has every default."""
     if not isinstance(schema := tool.args_schema, dict):
@@ -71,13 +90,13 @@ def with_defaults(tool: BaseTool, is_async: bool, given: dict[str, Any]) -> dict
 
 def _own_defaults(tool: BaseTool, is_async: bool, but: Container[str]) -> dict[str, Any]:
     """The defaults of the tool's function, for the arguments that the model is told of."""
-    found, offered = {}, _offered(tool)
+    found, told_of = {}, offered(tool)
     own = compat.parameters(compat.function_of(tool, is_async))
     if any(each.kind is each.VAR_KEYWORD for each in own.values()):  # It may call its sync twin.
         own = {**compat.parameters(compat.function_of(tool, False)), **own}
     for name, parameter in own.items():
         has_default = parameter.default is not parameter.empty
-        if has_default and name in offered and name not in but:
+        if has_default and name in told_of and name not in but:
             try:
                 to_json(parameter.default, f"action.{name}")
             except GateError as error:
@@ -96,11 +115,11 @@ def _is_data(value: object) -> bool:
 def check_none_lost(tool: BaseTool, proposed: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     """`given` is what `ToolNode` has made of the `proposed` arguments by injecting its own."""
     for name, value in proposed.items():
-        if (name not in given or given[name] is not value) and name in _offered(tool):
+        if (name not in given or given[name] is not value) and name in offered(tool):
             raise _reserved(name)
 
 
-def _offered(tool: BaseTool) -> Iterable[str]:
+def offered(tool: BaseTool) -> Collection[str]:
     """The names of the arguments that the model is told of."""
     schema = tool.args_schema
     return schema.get("properties", ()) if isinstance(schema, dict) else tool.args

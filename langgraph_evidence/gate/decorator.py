@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from types import SimpleNamespace
+from types import GenericAlias, SimpleNamespace
 from typing import Any, NoReturn, TypeVar, get_type_hints, overload
 
 from langchain_core.callbacks import BaseCallbackManager, BaseRunManager
+from langchain_core.tools import InjectedToolArg
+from pydantic import PydanticUserError, TypeAdapter
 
 from langgraph_evidence import compat
 from langgraph_evidence.approval import guard
@@ -24,6 +26,7 @@ from langgraph_evidence.runs.plan import Plan, adrive, drive, setting
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MANAGERS = (BaseCallbackManager, BaseRunManager)  # LangChain hands these over by name.
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 @overload
@@ -49,15 +52,27 @@ def gated(
         raise GateError("@gated cannot guard a generator, whose work would outlast the call")
     signature = inspect.signature(function)
     receiver = _receiver(function, signature)
-    injected = functools.cache(lambda: _injected(function, signature))
+    hints = functools.cache(lambda: _hints(function, signature))
+    injected = functools.cache(lambda: {k for k, one in hints().items() if compat.is_injected(one)})
+
+    def validate(action: Any, changed: Collection[str]) -> Any:
+        for key in hints().keys() & changed:
+            if signature.parameters[key].kind not in _VARIADIC:
+                with suppress(PydanticUserError):  # Pydantic cannot check this annotation.
+                    named: Any = GenericAlias(dict, (str, hints()[key]))
+                    TypeAdapter(named).validate_python({key: action[key]})
+        return action
 
     def plan(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan[Any]:
         bound, invocation = signature.bind(*args, **kwargs), tools.invocation_of(gate)
         bound.apply_defaults()
+        # Nothing supplies a plain `InjectedToolArg`. If the schema offers it, the model does.
+        offered = arguments.offered(invocation.tool) if invocation else ()
+        left_out = {key for key in injected() if not (key in offered and _by_hand(hints()[key]))}
         action = {
             key: value
             for key, value in bound.arguments.items()
-            if key not in injected() and not isinstance(value, _MANAGERS)
+            if key not in left_out and not isinstance(value, _MANAGERS)
             if not (key == receiver and _is_receiver(key, value))
         }
         if invocation:
@@ -67,7 +82,7 @@ def gated(
                 invocation.tell(arguments.explained(error))
         call = Call.here(action, name or function.__name__, idempotent=idempotent)
 
-        def act(decision: Decision) -> Any:
+        def act(decision: Decision, corrected: Any) -> Any:
             # The gate waited for the database, and other code may hold these same objects.
             now = {"action": to_json(action)}
             if canonical(now["action"]) != canonical(call.sections["action"]):
@@ -76,16 +91,21 @@ def gated(
                     "the action did not run. Give each call its own copy of its arguments"
                 )
             target = interceptors.supervised(function, bool(decision.approvers) and not idempotent)
-            if (signed := with_signed_text(action, decision.action)) is action:
+            if (signed := corrected or with_signed_text(action, decision.action)) is action:
                 return target(*args, **kwargs)
             bound.arguments.update(signed)
             return target(*bound.args, **bound.kwargs)
 
         if invocation is None:
-            return (yield from perform(call, Guarded(act, _raise)))
+            return (yield from perform(call, Guarded(act, _raise, validate=validate)))
         with setting(tools.current, None):  # A recursive call is no call of the tool.
-            guarded = Guarded(act, invocation.refuse, invocation.tool, invocation.tell)
-            return (yield from perform(call, guarded))
+            guarded = Guarded(
+                act, invocation.refuse, invocation.tool, invocation.tell, invocation.validate
+            )
+            try:
+                return (yield from perform(call, guarded))
+            finally:
+                invocation.note = guarded.note
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return drive(plan(args, kwargs))
@@ -102,15 +122,18 @@ def _raise(decision: Decision) -> NoReturn:
     raise not_approved(decision)
 
 
-def _injected(function: Callable[..., Any], signature: inspect.Signature) -> set[str]:
-    """The parameters that are no part of the action."""
+def _hints(function: Callable[..., Any], signature: inspect.Signature) -> dict[str, Any]:
     names, hints = getattr(inspect.unwrap(function), "__globals__", {}), {}
     for key, parameter in signature.parameters.items():
         # One by one: a name may be one that only a type checker, or an enclosing function, sees.
         with suppress(NameError):
             alone = SimpleNamespace(__annotations__={key: parameter.annotation})
             hints.update(get_type_hints(alone, names, include_extras=True))
-    return {key for key, hint in hints.items() if compat.is_injected(hint)}
+    return {key: hint for key, hint in hints.items() if hint is not inspect.Parameter.empty}
+
+
+def _by_hand(hint: Any) -> bool:
+    return any(InjectedToolArg in (mark, type(mark)) for mark in getattr(hint, "__metadata__", ()))
 
 
 def _receiver(function: Callable[..., Any], signature: inspect.Signature) -> str | None:

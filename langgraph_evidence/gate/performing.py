@@ -19,6 +19,7 @@ from langgraph_evidence.approval.decision import Decision
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.gate import positions
 from langgraph_evidence.gate.call import Call
+from langgraph_evidence.gate.correcting import Validate
 from langgraph_evidence.gate.protocol import decide
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.runs.plan import Plan, Wait
@@ -33,11 +34,15 @@ from langgraph_evidence.store.ops import Op
 class Guarded:
     """The function or tool behind a gate, and how its caller learns that it did not run."""
 
-    act: Callable[[Decision], Any]
+    act: Callable[[Decision, Any], Any]
+    """Its second argument is the action as an approver corrected it, if one did."""
     refuse: Callable[[Decision], Any]
     tool: BaseTool | None = None
     tell: Callable[[Any], Any] | None = None
     """For a tool: ends its call with an error message that has this content."""
+    validate: Validate | None = None
+    note: str | None = None
+    """Set by the gate: what a model is to be told of a correction."""
 
     def failed(self, call: str | None, reported: Any) -> Any:
         """Report a recorded failure again. In a replay, its tool call may have a new id."""
@@ -54,7 +59,8 @@ def perform(call: Call | Replayed, guarded: Guarded) -> Plan[Any]:
     """Act once if the gate allows it. When the node runs again, it gets the recorded result."""
     if isinstance(call, Replayed):
         failed = functools.partial(guarded.failed, call.tool_call)
-        return (yield from call.double.perform(call, guarded.refuse, failed))
+        noted = functools.partial(setattr, guarded, "note")
+        return (yield from call.double.perform(call, guarded.refuse, failed, noted))
     call.run.gates.acting.add(guarded)
     try:
         return (yield from _perform(call, guarded))
@@ -63,7 +69,8 @@ def perform(call: Call | Replayed, guarded: Guarded) -> Plan[Any]:
 
 
 def _perform(call: Call, guarded: Guarded) -> Plan[Any]:
-    run, answer = call.run, (yield from decide(call, records_result=True))
+    run, answer = call.run, (yield from decide(call, True, guarded.validate))
+    guarded.note = answer.note
     positions.skip(call.configurable, answer.drew)
     if not (decision := answer.decision):
         if guarded.tool:  # Whatever retries a tool on any error must get the same answer.
@@ -78,7 +85,7 @@ def _perform(call: Call, guarded: Guarded) -> Plan[Any]:
     drawn = call.execution.drew[decision.request_id] = Counter()
     try:
         with positions.counting(call.configurable, drawn):
-            result = yield Wait.of(lambda: guarded.act(decision))
+            result = yield Wait.of(lambda: guarded.act(decision, answer.corrected))
     except GraphBubbleUp:
         raise
     except asyncio.CancelledError as error:  # As by a timeout. It cannot wait for a commit.

@@ -2,7 +2,7 @@
 
 1. Stand down if the thread has gone on past this task.
 2. Find the request that this call belongs to, if it has one yet.
-3. Choose the rule, from the policy and from what people said to earlier requests.
+3. Choose the rule, from the policy, its limits, and what people said to earlier requests.
 4. Have `approval/ruling.py` rule on the request.
 5. Open a new request if there is none, or if the ruling is that it does not cover this call.
 6. Record the ruling and carry it out: wait, pass, stop, or hand back a recorded result.
@@ -16,28 +16,34 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt
 
 from langgraph_evidence import compat
 from langgraph_evidence.approval import exact, guard, ruling
+from langgraph_evidence.approval.action import to_json
 from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.approval.classes import classes_as_signed, classes_in
+from langgraph_evidence.approval.correction import differences, for_model, name_of
 from langgraph_evidence.approval.decision import Decision
 from langgraph_evidence.approval.guard import Facts, Tally
-from langgraph_evidence.approval.rule import Match
+from langgraph_evidence.approval.limit import Measure
 from langgraph_evidence.approval.ruling import Ask, Go, Refuse
 from langgraph_evidence.errors import GateError, ReceiptRefused
-from langgraph_evidence.gate import scope
+from langgraph_evidence.gate import choosing, scope
 from langgraph_evidence.gate.call import Call
+from langgraph_evidence.gate.choosing import Choice
+from langgraph_evidence.gate.correcting import Checked, Unchecked, Validate
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.channels import CONTROL
 from langgraph_evidence.record.encode import Typed
-from langgraph_evidence.requests import askers, finding, inbox
+from langgraph_evidence.requests import askers, finding, inbox, meter
 from langgraph_evidence.requests.delivery import has_receipts
+from langgraph_evidence.requests.meter import Meter
 from langgraph_evidence.requests.opening import open_request
+from langgraph_evidence.requests.shares import count_earlier
 from langgraph_evidence.runs.plan import Plan
 from langgraph_evidence.runs.replaying import Replayed
 from langgraph_evidence.runs.stops import StandDown
@@ -60,32 +66,56 @@ class GateResult:
     """Whether that result is the report of an error."""
     drew: Mapping[str, int] = field(default_factory=dict)
     """The numbers that a skipped function drew when it ran. See `positions.py`."""
+    corrected: Any = None
+    """If an approver corrected the action, what the guarded function is to be given."""
+    note: str | None = None
+    """Tells a model of that correction."""
 
 
-def decide(call: Call | Replayed, records_result: bool = False) -> Plan[GateResult]:
+class _Uncounted(NamedTuple):
+    """Limits for which earlier passes have to be counted first, in transactions of their own."""
+
+    measures: set[Measure]
+
+
+_Answer: TypeAlias = GateResult | Exception | Unchecked | _Uncounted
+
+
+def decide(
+    call: Call | Replayed, records_result: bool = False, validate: Validate | None = None
+) -> Plan[GateResult]:
     """Returns a decision that is on record, or raises: a pause, a refusal or an error.
 
     A caller that records its action's result may be handed that result in place of a pass.
     """
     if isinstance(call, Replayed):
         call.double.stop_at(call)
+    writer, checked = call.run.writer, None
+
+    def work(txn: Txn) -> Op[_Answer]:
+        return _Gate(txn, call, records_result, checked).decide()
+
     with call.deciding():
-        answer = yield from call.run.write_with_lease(
-            lambda txn: _Gate(txn, call, records_result).decide()
-        )
-        if isinstance(answer, Exception):
-            raise answer
+        choosing.warn_of_spelling(writer.session.policy, call.name, call.sections["action"])
+        while not isinstance(answer := (yield from call.run.write_with_lease(work)), GateResult):
+            if isinstance(answer, Exception):
+                raise answer
+            if isinstance(answer, Unchecked):
+                checked = answer.check(call.action, validate)
+                continue
+            while not (yield from writer.ask(count_earlier(writer.session.log, answer.measures))):
+                pass
     return answer
 
 
 class _Gate:
     """One call of a gate. Errors are returned, not raised, so that their rows commit."""
 
-    def __init__(self, txn: Txn, call: Call, records: bool) -> None:
+    def __init__(self, txn: Txn, call: Call, records: bool, checked: Checked | None) -> None:
         if txn.policy is None:
             raise GateError("a gate needs a policy, and the saver's was taken away")
         self.txn, self.call, self.run, self.here = txn, call, call.run, call.occurrence()
-        self.policy, self.notes = txn.policy, call.run.gates
+        self.policy, self.notes, self.checked = txn.policy, call.run.gates, checked
         self.ask = Ask(
             txn.log_id,
             txn.thread,
@@ -100,8 +130,11 @@ class _Gate:
         self.tried: Case | None = None
         """The request on which this action was last let through here."""
 
-    def decide(self) -> Op[GateResult | Exception]:
+    def decide(self) -> Op[_Answer]:
         txn, call = self.txn, self.call
+        series = yield from txn.query(meter.series_for(txn.backend, txn.cipher, call.name, True))
+        if measures := meter.uncounted(self.policy, call.name, series):
+            return _Uncounted(measures)
         if has_receipts(self.run.given.bare_answer):  # It is filed, and no answer to a question.
             compat.take_bare_answer(call.configurable)
         if stale := (yield from self._why_stale()):  # Step 1.
@@ -116,14 +149,27 @@ class _Gate:
         ask, lineage = self.ask, (yield from finding.lineage(txn, facts))
         self.tried = next((f.case for f in lineage if f.case.passes and ask.may_repeat(f)), None)
         bypassed = yield from finding.bypassed(txn, self.here, ask, lineage)
-        rule = ruling.rule_for(ask, self.policy, lineage, [*objections, *bypassed])  # Step 3.
+        held = [*objections, *bypassed]
+        choice = yield from choosing.choose(txn, self.policy, series, ask, lineage, held)  # Step 3.
+        rule, correction = choice.rule, choice.correction
         if rule.band == "halt" and not call.can_pause:
             return GateError(
                 f"gate {call.name!r} cannot wait for a signature inside a subgraph that was "
                 "compiled with checkpointer=False; leave that argument out. The action did not run"
             )
+        objections += correction.objections if correction else []
         later = yield from finding.outranking(txn, self.here, facts, objections)
-        ruled = ruling.rule_on(ask, facts, rule, self.policy, later) if facts else None  # Step 4.
+        ruled = None
+        if facts:  # Step 4.
+            ruled = ruling.rule_on(
+                ask, facts, rule, self.policy, later, correction and correction.rule
+            )
+        if facts and correction and isinstance(ruled, Go) and ruled.what in ("pass", "wait"):
+            if self.checked is None or self.checked.digest != facts.case.digest:
+                return Unchecked(ask, facts)
+            if fault := self.checked.fault:
+                unusable = f"its correction cannot be used under rule {rule.name!r}: {fault}"
+                ruled = Refuse("ask_again", ReceiptRefused("not_editable", unusable))
         if stop := ruling.rejected_review(ask, lineage, rule, ruled, self.policy):
             facts, ruled = stop
         if facts and isinstance(ruled, Refuse) and ruled.what == "fail":
@@ -131,10 +177,13 @@ class _Gate:
             return GateError(ruled.why.message)
         if facts is None or isinstance(ruled, Refuse):  # Step 5.
             why = ruled.why if isinstance(ruled, Refuse) else None
-            facts = yield from self._open(rule, lineage, why)
+            facts = yield from self._open(choice, lineage, why)
             ruled = ruling.rule_on(ask, facts, rule, self.policy)
         assert isinstance(ruled, Go), "a new request is for this very call"
-        return (yield from self._carry_out(facts, ruled))  # Step 6.
+        used = correction.meter if correction and facts.case.corrections else choice.meter
+        answer = yield from self._carry_out(facts, ruled, used)  # Step 6.
+        used.keep_totals(txn)
+        return answer
 
     def _why_stale(self) -> Op[str | None]:
         """Why this task may not act, if the thread has gone on past it."""
@@ -187,14 +236,17 @@ class _Gate:
                 inbox.refuse(self.txn, case, why, run=run.id)
                 self.notes.refusals[case.id] = why
 
-    def _open(self, rule: Match, lineage: list[Facts], why: ReceiptRefused | None) -> Op[Facts]:
+    def _open(self, choice: Choice, lineage: list[Facts], why: ReceiptRefused | None) -> Op[Facts]:
         old = lineage[0].case if lineage else None
         if old and why and why.code == "action_changed":
             why = self._with_likely_cause(old, why)
         txn, notes = self.txn, self.notes
         scope.check(self.ask.scope, self.run.writer.scope, self.policy)
         asked_by = yield from self._askers()
-        facts = yield from open_request(txn, self.here, self.ask, asked_by, rule, lineage, why)
+        rule, used, key, _ = choice
+        facts = yield from open_request(
+            txn, self.here, self.ask, asked_by, rule, lineage, why, key, used
+        )
         notes.opened.add(id := facts.case.id)
         self.call.execution.met.add(id)
         if old and why:
@@ -239,22 +291,23 @@ class _Gate:
         compat.keep_answers(configurable, compat.take_bare_answer(configurable))
         return True
 
-    def _carry_out(self, facts: Facts, go: Go) -> Op[GateResult | Exception]:
+    def _carry_out(self, facts: Facts, go: Go, used: Meter) -> Op[GateResult | Exception]:
         txn, run, case = self.txn, self.run, facts.case
         if go.what == "replay":
             assert case.result is not None
             values = yield from txn.query(read.values_of(txn.cipher, [case.result]))
             recorded = values.exact.typed(case.result.returned or case.result.reported)
-            decision = yield from self._decision(facts, go.tally)
-            return GateResult(decision, recorded, not case.returned, case.drew)
+            result = yield from self._result(facts, go.tally, used)
+            return replace(result, recorded=recorded, failed=not case.returned, drew=case.drew)
         refusal = self.notes.refusals.get(case.id) or (go.tally.refusal if case.decision else None)
         if case.header.rule.band == "halt" and not case.used:
             inbox.settle(txn, case, go.tally, self.policy)
         if go.what == "wait":
-            payload = inbox.payload(case, facts.request, go.tally, refusal)
+            payload = inbox.payload(facts, go.tally, self.policy, refusal)
             return GraphInterrupt((Interrupt(payload, id=case.id),))
         if go.what == "pass":
             fields = {"policy": txn.policy_digest(), "idempotent": self.call.idempotent or None}
+            fields |= used.count(txn, case.id)
             inbox.note(txn, case, "pass", attempt=len(case.passes) + 1, run=run.id, **fields)
         elif not case.stopped:
             inbox.note(txn, case, "stopped", verdict=go.tally.verdict, run=run.id)
@@ -263,11 +316,10 @@ class _Gate:
             attempt = (case.id, case.attempt)
             txn.on_commit.append(lambda: self.call.execution.attempts.append(attempt))
         drew = self.tried.drew if self.tried and go.what == "stop" else {}
-        return GateResult((yield from self._decision(facts, go.tally)), drew=drew)
+        return replace((yield from self._result(facts, go.tally, used)), drew=drew)
 
-    def _decision(self, facts: Facts, tally: Tally) -> Op[Decision]:
+    def _result(self, facts: Facts, tally: Tally, used: Meter) -> Op[GateResult]:
         txn, case, rule, reasons = self.txn, facts.case, facts.case.header.rule, []
-        action = exact.original(exact.in_order(facts.action, self.ask.sections["action"]))
         verdict: Any = tally.verdict
         for row in tally.signers.values():
             reasons.append((yield from txn.query(inbox.text_of(txn.cipher, row, row.reason))))
@@ -275,15 +327,28 @@ class _Gate:
             reasons.append(guard.expired(case).message)
         elif verdict == "cancelled" and (cancel := case.cancelled):
             reasons.append((yield from txn.query(inbox.text_of(txn.cipher, cancel, cancel.reason))))
-        by_rule = f"rule {rule.name!r} {'denies' if verdict == 'deny' else 'allows'} this action"
-        return Decision(
+        action = exact.in_order(facts.action, self.ask.sections["action"])
+        decision = Decision(
             verdict,
-            "\n".join(dict.fromkeys(map(str, reasons))) or rule.why or by_rule,
+            "\n".join(dict.fromkeys(map(str, reasons)))
+            or choosing.reason(self.policy, self.ask.name, action, rule, used),
             tuple(tally.signers),
             rule.name,
             case.id,
             case.attempt,
             case.opened.key,
-            action if verdict == "approve" else None,
+            exact.original(action) if verdict == "approve" else None,
             self.tried is not None,
+            observed=rule.observed,
         )
+        if not (case.corrections and decision):
+            return GateResult(decision)
+        before, after = facts.action, facts.signed_action
+        corrected = self.checked and self.checked.action
+        decision = replace(
+            decision,
+            _action=exact.original(to_json(corrected)) if self.checked else after,
+            edited=tuple(name_of(path) for path, _, _ in differences(before, after)),
+        )
+        note = for_model(before, after, decision.reason)
+        return GateResult(decision, corrected=corrected, note=note)

@@ -22,6 +22,7 @@ from langchain_core.tools import BaseTool, ToolException
 from langgraph_evidence import compat, errors
 from langgraph_evidence.approval.decision import Decision, not_approved
 from langgraph_evidence.gate import arguments
+from langgraph_evidence.gate.correcting import Validate, with_note
 from langgraph_evidence.runs.plan import setting
 
 _gates: WeakSet[Any] = WeakSet()
@@ -43,6 +44,9 @@ class Invocation:
     gate: object
     runner: BaseTool
     """The copy of the tool that makes this call."""
+    validate: Validate | None = None
+    call: str | None = None
+    note: str | None = None
 
     def tell(self, content: Any, error: ToolException | None = None) -> NoReturn:
         """End the call with an error message, whatever the tool's `response_format`.
@@ -84,14 +88,16 @@ def _is_gate(function: object) -> bool:
 
 
 @contextmanager
-def _running(tool: BaseTool, is_async: bool) -> Iterator[BaseTool]:
-    """Gives the tool to run: a copy for this one call if its function is gated."""
+def _running(tool: BaseTool, is_async: bool) -> Iterator[Invocation | None]:
+    """If the tool's function is gated, gives the call, with a copy of the tool to run."""
 
     def parse(given: Any, call: str | None) -> compat.Parsed:
+        assert invocation is not None
+        invocation.call = call
+        invocation.validate = functools.partial(arguments.validated, tool, is_async, given, call)
         try:
             return arguments.received(tool, is_async, given, call)
         except arguments.UnusableArguments as error:
-            assert invocation is not None
             invocation.tell(arguments.explained(error))
 
     invocation = None
@@ -99,7 +105,7 @@ def _running(tool: BaseTool, is_async: bool) -> Iterator[BaseTool]:
         compat.check_tools()
         invocation = Invocation(tool, gate, compat.parsing_with(tool, parse))
     with setting(current, invocation):
-        yield invocation.runner if invocation else tool
+        yield invocation
 
 
 def register(gate: object) -> None:
@@ -114,12 +120,14 @@ def _install() -> None:
 
     @functools.wraps(original_run)
     def run(self: BaseTool, /, *args: Any, **options: Any) -> Any:
-        with _running(self, False) as tool:
-            return original_run(tool, *args, **options)
+        with _running(self, False) as own:
+            result = original_run(own.runner if own else self, *args, **options)
+            return with_note(result, own.call, own.note) if own else result
 
     @functools.wraps(original_arun)
     async def arun(self: BaseTool, /, *args: Any, **options: Any) -> Any:
-        with _running(self, True) as tool:
-            return await original_arun(tool, *args, **options)
+        with _running(self, True) as own:
+            result = await original_arun(own.runner if own else self, *args, **options)
+            return with_note(result, own.call, own.note) if own else result
 
     BaseTool.run, BaseTool.arun = run, arun  # type: ignore[method-assign, assignment]

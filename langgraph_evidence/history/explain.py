@@ -115,7 +115,9 @@ def explain(
 
     disclosed = fields.disclosed(case, values)
     shown = _shown(case, disclosed)
-    action = ERASED if disclosed.gone else shown["action"]
+    first = fields.disclosed(case.as_proposed, values) if case.corrections else disclosed
+    asked = _shown(case, first)["action"] if case.corrections else shown["action"]
+    action = ERASED if first.gone else asked
     linked = link.model_call(case, found.models, action, values)
     model, proposed = read(linked.model), linked.proposed
     tools = link.tool_calls(case, found.tools, linked, action, values)
@@ -141,8 +143,10 @@ def explain(
             "proposed": proposed,
             "alternatives": shown["alternatives"],
             "other_tools": _other_tools(model, proposed),
+            **({"before_correction": asked} if case.corrections else {}),
         },
-        "rule": {**shown["rule"], "policy": opened.policy},
+        "rule": {**shown["rule"], "policy": opened.policy}
+        | ({"also": case.also.model_dump(mode="json")} if case.also else {}),
         "could_stop": {
             "people": policy and _people(case, policy, shown["asked_by"], disclosed.all_askers),
             "shown": shown,
@@ -210,18 +214,23 @@ def _people(case: Case, policy: Policy, asked_by: Json, complete: bool) -> list[
     askers = [one for one in asked_by if not holds(one)] if isinstance(asked_by, list) else []
     # An asker's id can also have been erased before this request copied it.
     unknown = not complete or any(ERASED in str(asker) for asker in askers)
-    rule, more = case.header.rule, case.header.rule.escalate
-    since = {"from": later(case.header.created, more.after)} if more else {}
+    created, at_once = case.header.created, case.roles_at("")
+    escalations = [rule.escalate for rule in case.rules if rule.escalate]
+
+    def since(roles: set[str]) -> Json:
+        starts = [later(created, more.after) for more in escalations if roles & {*more.roles}]
+        return {} if roles & at_once else {"from": min(starts)}
+
     return [
         {
             "id": person,
             "name": approver.name,
             "roles": list(approver.roles),
             "barred": person in askers or (None if unknown else False),
-            **({} if set(approver.roles) & set(rule.roles) else since),
+            **since({*approver.roles}),
         }
         for person, approver in sorted(policy.approvers.items())
-        if set(approver.roles) & {*rule.roles, *(more.roles if more else ())}
+        if set(approver.roles) & case.roles_at("~")
     ]
 
 
@@ -240,5 +249,7 @@ def _signer(
         "verdict": statement["verdict"],
         "reason": values.read(row.reason),
         "signed": statement["time"],
-        "counted": person in case.approvers and statement["verdict"] == case.verdict,
+        "counted": person in case.approvers
+        and (statement["verdict"], statement["digest"]) == (case.verdict, case.digest),
+        **({"corrected": True} if row.corrects else {}),
     }

@@ -144,6 +144,8 @@ def _finished(step: Step, node: str) -> _Cell:
             return _Cell("done", case.opened, Detail("unreviewed"))
         if case.decision and case.verdict != "approve" and case.passes:
             return _Cell("done", case.decision, Detail("objected", verdict=case.verdict))
+        if case.header.rule.observed:
+            return _Cell("done", case.opened, Detail("observed"))
     return _Cell("done", tasks[-1].row)
 
 
@@ -167,7 +169,7 @@ def _unfinished(tree: StepTree, head: Step, node: str, stops: Sequence[Row]) -> 
     for case in cases:
         if case.status == "waiting":
             code = "expired" if case.expired(now) else "unsigned"
-            return _Cell("waiting", case.opened, Detail(code, roles_now(case.header)))
+            return _Cell("waiting", case.opened, Detail(code, roles_now(case.header, case.also)))
     for case in cases:
         if case.status == "decided" and (answer := case.cancelled or case.decision):
             if case.verdict != "approve":

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import get_args
 
-from langgraph_evidence.approval.case import ANSWERABLE, UNSIGNED, Case, Entry, Status
+from langgraph_evidence.approval.case import ANSWERABLE, OBSERVED, UNSIGNED, Case, Entry, Status
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import explain
 from langgraph_evidence.history.events import Rows
@@ -123,6 +123,8 @@ def decisions(
         if entry.status in ANSWERABLE:
             with suppress(EvidenceError):  # It stays listed, and `explain` says what is wrong.
                 found[place] = (yield from _case_today(session, entry)).entry()
+    observed = yield from requests.cases(None, [e.id for e in found if e.band == OBSERVED])
+    bands = {case.id: {"band": "act", "observed": case.header.rule.observed} for case in observed}
     plain = ("seq", "time", "name", "rule", "band", "status", "verdict", "decided", "expires")
     return [
         {
@@ -130,6 +132,7 @@ def decisions(
             "thread": entry.thread_id,
             **{key: getattr(entry, key) for key in plain},
             "approvers": [person for person in entry.approvers.split("\n") if person],
+            **bands.get(entry.id, {}),
         }
         for entry in found
     ]

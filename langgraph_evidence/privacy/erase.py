@@ -29,7 +29,7 @@ from langgraph_evidence.privacy.selection import Blocked, Erased, Erasure, Selec
 from langgraph_evidence.privacy.table_rows import TableRows
 from langgraph_evidence.record.canonical import ERASED, salted, timestamp
 from langgraph_evidence.record.encode import Encoder, Value
-from langgraph_evidence.requests import inbox, index
+from langgraph_evidence.requests import inbox, index, shares
 from langgraph_evidence.store import erase, lease, pages, read
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.cipher import NeedsKey
@@ -87,7 +87,9 @@ def erase_all(session: Session, selection: Selection, preview: bool) -> Erasure:
     else:
         session.read(holds.require_thread(session.log, selection.thread))
         threads = [selection.thread]
-    approvers = frozenset(person for p in session.read(_logged()) for person in p.approvers)
+    approvers = frozenset(
+        person for p in session.read(read.readable_policies()) for person in p.approvers
+    )
     selection = replace(selection, approvers=approvers)
     # Every thread is planned first, so that a missing key stops the erasure before it begins.
     result, chosen, last = Erasure(), [], None
@@ -208,7 +210,7 @@ def _plan(log: Log, policy: Policy | None, selection: Selection, thread: str) ->
     else:
         contents.values.exact.forget()
         result.unverified = yield from _problems(log, contents)
-        plan.withdrawn = [case for case in pending if any(each in left for each in case.fields)]
+        plan.withdrawn = [case for case in pending if any(d in left for d in case.all_fields)]
         older = sum(digest in left for digest in plan.tables.unlogged)
         withdrawn = tuple(case.id for case in plan.withdrawn)
         result.threads.append(Erased(thread, selection.whole, len(left) - older, older, withdrawn))
@@ -247,16 +249,8 @@ def _policies(given: Policy | None, contents: Contents) -> Op[list[Policy]]:
         with suppress(*DAMAGE):
             found.append((yield from read.policy(digest)))
     if not found or len(found) < len(contents.policies):
-        found += yield from _logged()
+        found += yield from read.readable_policies()
     return [given, *found] if given else found
-
-
-def _logged() -> Op[list[Policy]]:
-    found = []
-    for text in (yield from read.policies()).values():
-        with suppress(*DAMAGE):
-            found.append(read.parse_policy(text))
-    return found
 
 
 def _last_activity(contents: Contents, tables: LangGraphTables) -> Op[str]:
@@ -344,7 +338,13 @@ def _carry_out(log: Log, txn: Txn, selection: Selection, plan: _Plan) -> Op[None
         yield from plan.tables.rewrite(txn)
     if not plan.result.unverified:
         rows = (row for case in contents.cases.values() for row in case.rows)
-        return index.reindex(txn, rows, contents.values)
+        index.reindex(txn, rows, contents.values)
+    else:
+        _set_fingerprints(txn, contents)
+    yield from shares.drop_erased(txn, contents.cases, contents.values.bodies)
+
+
+def _set_fingerprints(txn: Txn, contents: Contents) -> None:
     # An index made from damaged rows could list a used request as ready. Only the fingerprints
     # change, since they derive from the secret.
     erase.set_fingerprint(txn, ERASED)

@@ -160,7 +160,7 @@ def _askers_among(approvers: Collection[str], contents: Contents) -> set[str]:
     rows = contents.rows(lambda body: '"actor":' in body and '"asks":false' not in body)
     actors = (digest for row in rows for digest in _ACTOR.findall(row.body))
     found = {digest for digest in actors if bodies.get(digest) in ids}
-    for digest in (digest for case in contents.cases.values() for digest in case.fields):
+    for digest in (digest for case in contents.cases.values() for digest in case.all_fields):
         if (asker := _ASKER.fullmatch(bodies.get(digest, ""))) and asker[1] in ids:
             found.add(digest)
     return found

@@ -48,7 +48,7 @@ def uses(rows: Iterable[Row], keys: frozenset[str]) -> Iterator[tuple[str, Use]]
     """Each value that the rows refer to directly. `keys` are the personal keys."""
     for row in rows:
         for name, part in row.fields.items():
-            is_fields = isinstance(row, kinds.Request) and name == "fields"
+            is_fields = isinstance(row, kinds.Request | kinds.Receipt) and name == "fields"
             if is_fields or type(part) is dict:
                 for tag, digest in REFERENCE.findall(orjson.dumps(part).decode()):
                     field = Use(Role.FIELD, (1,) if tag == "personal" else ())

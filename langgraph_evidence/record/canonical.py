@@ -81,5 +81,5 @@ def timestamp(moment: datetime | None = None) -> str:
     return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
-def later(time: str, seconds: int) -> str:
+def later(time: str, seconds: float) -> str:
     return timestamp(datetime.fromisoformat(time) + timedelta(seconds=seconds))

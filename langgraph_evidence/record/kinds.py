@@ -160,6 +160,8 @@ class Request(AboutRequest, kind="request"):
     unkept: Sequence[str] = ()
     marks: Mapping[str, Sequence[int]] | None = None
     classes: Mapping[str, Sequence[int]] | None = None
+    whole: Sequence[int] = ()
+    people: int = 0
 
 
 class Receipt(AboutRequest, kind="receipt"):
@@ -170,6 +172,13 @@ class Receipt(AboutRequest, kind="receipt"):
     statement: Mapping[str, Json]
     signature: Mapping[str, Json]
     reason: Ref
+    leaves: Sequence[Mapping[str, str]] = Row.named("fields")
+    also: Mapping[str, Json] | None = None
+
+    @property
+    def corrects(self) -> bool:
+        """Then it has `leaves`: the request's fields from here on."""
+        return "fields" in self.fields
 
 
 class Decision(AboutRequest, kind="decision"):
@@ -218,6 +227,12 @@ class Pass(AboutRequest, kind="pass"):
     policy: str
     attempt: int
     idempotent: bool = False
+    totals: Mapping[str, Ref] | None = None
+
+    @property
+    def counted(self) -> str:
+        """Its place among the passes that a limit counts, which may follow a faster clock's."""
+        return str(self.fields.get("counted", self.time))
 
 
 class Stopped(AboutRequest, kind="stopped"):

@@ -70,6 +70,13 @@ def leaves(value: Json, *path: str | int) -> list[tuple[str, str]]:
     return [(label(place), literal(leaf)) for place, leaf in walk(value, path)]
 
 
+def side_by_side(proposed: Json, signed: Json) -> Table:
+    """The fields of an action that a correction has changed."""
+    old, new = (dict(leaves(each, "action")) for each in (proposed, signed))
+    both = ((name, old.get(name, ERASED), new.get(name, ERASED)) for name in old | new)
+    return Table(("field", "proposed", "signed"), [row for row in both if row[1] != row[2]])
+
+
 def signed_fields(value: Json, path: Path = ()) -> list[tuple[str, str]]:
     """A field for each leaf in part of `Request.marked`, spelt as the signature covers it."""
     fields = []

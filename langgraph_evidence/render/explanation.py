@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from langgraph_evidence.approval.limit import Limit
 from langgraph_evidence.approval.request import SECTIONS
 from langgraph_evidence.approval.show import count, listed, visible
 from langgraph_evidence.history.events import Event
@@ -21,6 +22,7 @@ from langgraph_evidence.render.blocks import (
     lines,
     literal,
     roles_of,
+    side_by_side,
     time_and_row,
 )
 from langgraph_evidence.render.rows import sentence, tokens
@@ -123,14 +125,18 @@ def _chose(explained: Json) -> Iterator[Block]:
     if model:
         yield "The model replied:"
         yield Fields([_message(model["reply"])])
+    asked = chose.get("before_correction", chose["action"])
     yield f"The action put to the gate {visible(explained['name'])}:"
-    yield Fields(leaves(chose["action"], "action"))
+    yield Fields(leaves(asked, "action"))
+    if "before_correction" in chose:
+        yield "An approver corrected it. Only the corrected action can run on this request:"
+        yield side_by_side(asked, chose["action"])
     if explained["could_stop"]["undisclosed"] or holds(explained["could_stop"]["shown"]):
         yield (
             "Some of this request was erased or withheld. No signature shows where such a field "
             "stood, so the action may have had more."
         )
-    if (proposed := chose["proposed"]) and proposed.get("args") != chose["action"]:
+    if (proposed := chose["proposed"]) and proposed.get("args") != asked:
         yield f"The model gave other arguments than that: {literal(proposed.get('args'))}"
     if (tools := chose["other_tools"]) is None:
         yield "Which other tools were on offer is not known."
@@ -152,16 +158,23 @@ def _rule(rule: Json) -> Iterator[Block]:
         "halt": f"holds the action until it has {count(rule['quorum'], 'signature')} from {roles}",
         "deny": "denies the action",
     }
-    said = (
-        f"Denied: {rule['why']}." if rule["why"] else f"Rule {rule['name']} {does[rule['band']]}."
+    band = rule.get("observed", rule["band"])
+    yield visible(
+        f"Denied: {rule['why']}." if rule["why"] else f"Rule {rule['name']} {does[band]}."
     )
-    yield visible(said)
+    if "observed" in rule:
+        yield "The policy had observe = true, so the action was let through all the same."
     items = [("applies to", visible(rule["action"]))] if rule["action"] else []
     items += leaves(rule["when"], "when") if rule["when"] else []
     if more := rule.get("escalate"):
         items.append(("escalates", f"to {roles_of(more)}, after {more['after']:,} seconds"))
     items += [("on expiry", "denies")] * (rule.get("on_expiry") == "deny")
+    items += [("limit", visible(Limit(**each).terms)) for each in rule.get("limits", ())]
+    items += [("editable", visible(listed(rule["editable"])))] if "editable" in rule else []
     yield Fields([*items, ("policy", rule["policy"])])
+    if also := rule.get("also"):
+        needs = f"{count(also['quorum'], 'signature')} from {roles_of(also)}"
+        yield visible(f"The corrected action falls under rule {also['name']}, which needs {needs}.")
 
 
 def _could_stop(explained: Json) -> Iterator[Block]:
@@ -201,7 +214,8 @@ def _answered(explained: Json) -> Iterator[Block]:
         asked = explained["rule"]["band"] in ("halt", "review")
         yield "Nobody has signed." if asked else "No signature was needed."
     for signer in answered["signers"]:
-        yield visible(f"{signer['name'] or 'Name not known'} ({signer['approver']}) signed:")
+        did = "corrected the action, and signed" if signer.get("corrected") else "signed"
+        yield visible(f"{signer['name'] or 'Name not known'} ({signer['approver']}) {did}:")
         items = [
             ("verdict", signer["verdict"].replace("_", " ")),
             ("reason", lines(signer["reason"])),
@@ -230,7 +244,8 @@ def _happened(explained: Json) -> Iterator[Block]:
             about, id, what = [id, what], str(plain(id)), str(plain(what))
             what = VERDICTS.get(what, what.replace("_", " "))
             which = like(about, f"request {id[:8]} ({what})")
-            yield visible(f"Earlier, {which}: {detail}")
+            lead = like(about, "Over a limit") if what == "over limit" else f"Earlier, {which}"
+            yield visible(f"{lead}: {detail}")
     attempts = happened["attempts"]
     events = [attempt[key] for attempt in attempts for key in ("pass", "result", "outcome")]
     events += [*happened["tools"], *happened["moved"], happened["stopped"], happened["closed"]]

@@ -22,8 +22,8 @@ from langgraph_evidence.render.blocks import (
     table_or,
     time_and_row,
 )
-from langgraph_evidence.render.statuses import UNDECIDED, VERDICTS
-from langgraph_evidence.render.terms import roles_now, terms
+from langgraph_evidence.render.statuses import UNDECIDED, VERDICTS, WOULD_HAVE
+from langgraph_evidence.render.terms import corrections, progress, terms
 
 LOG_COLUMNS, EMPTY_LOG = ("row", "time", "branch", "what happened"), "No row matches."
 _REASONS = {"unrecorded": "unknown, as what led to it is not on record"}
@@ -49,18 +49,17 @@ def request(payload: Json, edited: Container[str] | None = None) -> list[Section
     """
     parsed, signers = Request.from_payload(payload), payload["signed_by"]
     header, rule = parsed.header, parsed.header.rule
-    roles = listed(roles_now(header) or ["nobody"], "or")
     about = {
         "gate": header.name,
         "thread": header.thread,
         "rule": f"{rule.name} ({rule.band})",
-        "for": f"{roles}; {len(signers)} of {rule.quorum} signed",
         "signed by": listed(signers or ["nobody"]),
         "asked": times.shown(header.created),
         **({} if header.expires else {"expires": "never"}),
     }
     fields = [item for name in SECTIONS for item in leaves(parsed.marked[name], name)]
     fields += [(name, visible(text)) for name, text in about.items()]
+    fields += [("for", progress(payload)), *corrections(payload)]
     fields += [*terms(header), ("digest", visible(payload["digest"]))]
     cautions = [] if edited is None else warnings.lines(parsed, parsed.id in edited)
     return [Section(visible(f"Request {header.id}"), [*map(visible, cautions), Fields(fields)])]
@@ -106,6 +105,8 @@ def decisions(items: Json) -> list[Section]:
     for item in items:
         verdict = VERDICTS.get(item["verdict"], UNDECIDED)
         by = listed(item["approvers"] or ["-" if item["verdict"] in (None, *UNSIGNED) else "rule"])
+        if observed := item.get("observed"):
+            verdict, by = f"let through; would have {WOULD_HAVE[observed]}", "observe"
         rule = item["rule"] or "(none)"
         cells = (item["thread"], item["name"], rule, verdict, by, item["status"])
         rows.append((item["request"][:12], times.shown(item["time"]), *map(visible, cells)))

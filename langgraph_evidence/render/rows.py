@@ -148,14 +148,16 @@ def _opened(item: Event) -> str:
         "halt": f"holds it for {count(rule['quorum'], 'signature')} from {roles}",
         "deny": "denies it",
     }
-    why = rule["why"]
-    ruling = f"denied, as {why}" if why else f"rule {rule['name']} {does[rule['band']]}"
+    why, band = rule["why"], rule.get("observed", rule["band"])
+    ruling = f"denied, as {why}" if why else f"rule {rule['name']} {does[band]}"
+    ruling += ", but observe lets it through" * ("observed" in rule)
     return f"Request {item['request'][:8]} for {item['header']['name']}: {ruling}."
 
 
 def _receipt(item: Event) -> str:
     verdict = item["statement"]["verdict"].replace("_", " ")
-    return f"{item['approver']} signed {_request(item)}: {verdict}.{_reason(item)}"
+    did = "corrected and signed" if "fields" in item else "signed"
+    return f"{item['approver']} {did} {_request(item)}: {verdict}.{_reason(item)}"
 
 
 def _refused(item: Event) -> str:

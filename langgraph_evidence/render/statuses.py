@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from langgraph_evidence.approval.case import UNSIGNED, Case
+from langgraph_evidence.approval.case import OBSERVED, UNSIGNED, Case
 from langgraph_evidence.approval.show import listed, visible
 from langgraph_evidence.history.grid import Detail
 from langgraph_evidence.record import kinds
@@ -60,6 +60,13 @@ TROUBLES = ("failing", "stranded")
 UNDECIDED = "not decided"
 _CLOSED = ("replaced", "withdrawn")
 _DECIDED_BY_RULE = {"act": "allowed by rule", "deny": "denied by the policy"}
+_DECIDED_BY_RULE[OBSERVED] = "let through by observe"
+WOULD_HAVE = {
+    "review": "been put up for review",
+    "halt": "waited for a signature",
+    "deny": "been denied",
+}
+"""By the band that `observe` overrode."""
 _WHY_CLOSED = {
     "action_changed": "The action changed, so no signature on this request can run it.",
     "rule_changed": "Its rule changed, so no signature on this request can run it.",
@@ -68,6 +75,7 @@ _WHY_CLOSED = {
 _CELL_DETAILS = {
     "outdated": "used an outdated {names}",
     "unreviewed": "to be reviewed",
+    "observed": "let through by observe",
     "objected": "then {verdict} in review",
     "stopped": "{verdict} by {names}",
     "unsigned": "for {names} to sign",
@@ -92,6 +100,8 @@ def badge(status: str, band: str, verdict: str | None, expires: str | None) -> B
     if verdict is None:
         return Badge(STATUSES["review"] if band == "review" else "Waiting", "info")
     decided = VERDICT_BADGES[verdict]
+    if band == OBSERVED:
+        return Badge(_DECIDED_BY_RULE[band].capitalize(), "warn")
     if band == "review":
         return decided._replace(label=f"{decided.label} in review")
     return Badge(_DECIDED_BY_RULE[band].capitalize()) if band == "act" else decided
@@ -120,7 +130,11 @@ def headline(explained: Json) -> str:
     signers = explained["answered"]["signers"]
     people = dict.fromkeys(signer["approver"] for signer in signers if signer["counted"])
     by = f"{VERDICTS[explained['verdict']]} by {listed(people)}" if people else ""
-    if band in _DECIDED_BY_RULE:
+    if by and "before_correction" in explained["chose"]:
+        by = f"corrected, and then {by}"
+    if observed := explained["rule"].get("observed"):
+        stands = f"was {_DECIDED_BY_RULE[OBSERVED]}, and would have {WOULD_HAVE[observed]}"
+    elif band in _DECIDED_BY_RULE:
         stands = f"was {_DECIDED_BY_RULE[band]}"
     elif band == "review":
         stands = f"was let through, and {f'afterwards {by}' if by else 'has not been reviewed'}"
@@ -149,6 +163,9 @@ def outcome(case: Case, expired: bool) -> Badge | None:
     if not case.passes:
         return _before_the_gate(case, expired)
     if case.returned or (case.result is None and case.ended in ("finished", "paused")):
+        if observed := case.header.rule.observed:
+            text = f"Without observe, it would have {WOULD_HAVE[observed]}."
+            return Badge("The action went ahead.", "warn", text)
         objected = case.verdict in ("reject", "request_changes")
         text = "The review came afterwards, and did not undo it." if objected else ""
         return Badge("The action went ahead.", "warn" if objected else "good", text)

@@ -42,6 +42,12 @@ _FROM_HISTORY = {
         label="In doubt",
         text="This action may have run already. Check before you approve it again.",
     ),
+    "corrected": ApproverWarning(
+        "Corrected before", "warn", "An approver had corrected this action. That no longer holds."
+    ),
+    "not_editable": ApproverWarning("", "warn", "A correction of this action could not be used."),
+    "over_limit": ApproverWarning("Over a limit", "warn", "This action is over a limit."),
+    "counted": ApproverWarning("", "info", "An earlier request counts toward that limit."),
     "reject": ApproverWarning("Rejected before", "warn", "An earlier request was rejected."),
     "request_changes": ApproverWarning(
         "Sent back before", "info", "An earlier request was sent back."
@@ -61,6 +67,9 @@ _EDITED = ApproverWarning(
     "Your signature runs only the fields that you are shown. If the edit changed them, nothing "
     "runs and a new request follows.",
 )
+_CORRECTED = ApproverWarning(
+    "Corrected", "warn", "An approver has corrected this action.", "You sign it as corrected."
+)
 _EXPIRED = ApproverWarning("", "warn", "This request has expired, so its receipt will be refused.")
 
 
@@ -77,7 +86,13 @@ def about(request: Request, edited: bool = False) -> list[ApproverWarning]:
                 warning = _RAN_BEFORE_REVIEW
             warning = warning._replace(earlier=str(plain(event.get("request", ""))))
             text, objected = str(event.get("detail", "")), what in ("reject", "request_changes")
+            if what == "counted":  # It can be in another thread, so its id is all there is to show.
+                text = f"request {warning.earlier}, {event.get('time')}: {text}"
+            if what in ("counted", "over_limit"):
+                warning = warning._replace(earlier="")
             found += [warning._replace(reason=text) if objected else warning._replace(detail=text)]
+    if header.corrects:
+        found.append(_CORRECTED)
     if edited and header.rule.band == "halt":
         found.append(_EDITED)
     if header.expires is not None and header.expires <= timestamp():

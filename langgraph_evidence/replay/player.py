@@ -18,6 +18,7 @@ from langgraph.types import Interrupt
 
 from langgraph_evidence import compat
 from langgraph_evidence.approval import exact
+from langgraph_evidence.approval.correction import for_model
 from langgraph_evidence.approval.decision import Decision
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.compat import Unsupported, moved
@@ -28,7 +29,7 @@ from langgraph_evidence.replay import models
 from langgraph_evidence.replay.manifest import Options
 from langgraph_evidence.replay.matching import RecordedItems, changes, comparable, text
 from langgraph_evidence.replay.recording import Action, Recording, place_of
-from langgraph_evidence.replay.result import Note, rule_findings, terms
+from langgraph_evidence.replay.result import Note, rule_findings, rule_now, terms
 from langgraph_evidence.runs import replaying
 from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.replaying import Replayed
@@ -174,21 +175,23 @@ class Player(replaying.GateDouble):
         place, action = gate_place(call.task, call.name), call.sections["action"]
         if (policy := self.options.policy) is None:
             self._stop(place, "there is no policy to apply; give one")
-        rule, key = policy.match(call.name, action), self._key(call.task, call.name, action)
+        key = self._key(call.task, call.name, action)
 
-        def compare() -> Action | None:
+        def compare() -> tuple[Match, Action | None]:
             # Compare in the canonical form that a request holds, in which 20.0 is 20.
             now = {name: json.loads(canonical(part)) for name, part in call.sections.items()}
+            then = self.actions.take(place, {"action": now["action"]})
+            rule = rule_now(policy, call.name, action, then.case if then else None)
             self.ran.append(Note("request", place, f"{literal(action)} falls in {rule.band}"))
-            if then := self.actions.take(place, {"action": now["action"]}):
+            if then:
                 self.compared += 1
                 self.found += rule_findings(place, then.case, rule)
                 for name in ("context", "alternatives"):
                     changed = changes(then.sections[name], now[name], name)
                     self.found += (Note("context", place, change) for change in changed)
-            return then
+            return rule, then
 
-        return key, place, rule, self._once(key, compare)
+        return key, place, *self._once(key, compare)
 
     def stop_at(self, call: Replayed) -> NoReturn:
         self._stop(self._compare_call(call)[1], "a bare gate approves nothing in a replay", None)
@@ -197,7 +200,8 @@ class Player(replaying.GateDouble):
         self,
         call: Replayed,
         refuse: Callable[[Any], Any],
-        failed: Callable[[Any], Any] | None = None,
+        failed: Callable[[Any], Any],
+        noted: Callable[[str], None],
     ) -> Plan[Any]:
         key, place, rule, then = self._compare_call(call)
         if rule.band == "deny":
@@ -211,11 +215,15 @@ class Player(replaying.GateDouble):
             verdict = f"{then.case.verdict}, request {then.case.id}"
             self._note_once((key, "verdict"), self.restored, "verdict", place, verdict)
             if not then.case.passes:
-                return refuse(self._rejection(then))
+                return refuse(self._decision(then))
+            if then.case.corrections:
+                signed = self.recording.signed_action(then.case)
+                noted(for_model(then.sections["action"], signed, self._decision(then).reason))
+                call = call._replace(sections={**call.sections, "action": signed})
         if (key, "result") not in self._memo:
             self._memo[key, "result"] = yield from self._result(call, place, then)
         field, result = self._memo[key, "result"]
-        if field == "reported" and failed:
+        if field == "reported":
             return failed(result)
         if not call.whole_tool:
             return result
@@ -240,11 +248,11 @@ class Player(replaying.GateDouble):
         self.restored.append(Note("result", place, f"the result of row {row.seq}"))
         return field, self._load(row, field)
 
-    def _rejection(self, then: Action) -> Decision:
+    def _decision(self, then: Action) -> Decision:
         case, verdict = then.case, cast(Any, then.case.verdict)
         reasons = dict.fromkeys(
             self.recording.values.legible.read(row.reason)
-            for row in case.receipts
+            for row in case.current_receipts
             if row.approver in case.approvers and row.statement["verdict"] == verdict
         )
         rule = case.header.rule.name

@@ -170,10 +170,13 @@ class Recording:
         about = ([r for r in rows if r.seq < self._limit] for rows in self._rows.requests.values())
         cases = [Case.of(rows) for rows in about if any(map(self._contains, rows))]
         return [
-            Action(case, dict(request_from(case, self.values).sections))
+            Action(case, dict(request_from(case.as_proposed, self.values).sections))
             for case in cases
             if case.used or case.status != "replaced"
         ]
+
+    def signed_action(self, case: Case) -> Json:
+        return request_from(case, self.values).sections["action"]
 
     def answers(self, serde: Any) -> list[tuple[str, Any, list[Any]]]:
         """The root node, the question and the answer, if any, of each plain `interrupt()`."""

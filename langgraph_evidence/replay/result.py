@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from langgraph_evidence.approval.case import Case
+from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.show import visible
 from langgraph_evidence.record.canonical import Json
@@ -44,6 +45,12 @@ class Replay:
 def terms(rule: Match) -> Json:
     """What a rule decides, as opposed to how it is worded."""
     return {"band": rule.band, "roles": sorted(rule.roles), "quorum": rule.quorum}
+
+
+def rule_now(policy: Policy, name: str, action: Json, then: Case | None) -> Match:
+    """A replay has no other traffic, so it takes each limit to stand as it did on record."""
+    candidates, recorded = policy.candidates(name, action), then and then.header.rule.name
+    return next((rule for rule in candidates if then and rule.name == recorded), candidates[0])
 
 
 def rule_findings(place: str, case: Case, now: Match) -> Iterator[Note]:

@@ -20,7 +20,7 @@ from langgraph_evidence.replay.manifest import Options
 from langgraph_evidence.replay.matching import changes, comparable
 from langgraph_evidence.replay.player import Player, gate_place
 from langgraph_evidence.replay.recording import Recording
-from langgraph_evidence.replay.result import Note, Replay, rule_findings
+from langgraph_evidence.replay.result import Note, Replay, rule_findings, rule_now
 from langgraph_evidence.replay.scratch import OverlayStore, ScratchSaver, config_at
 from langgraph_evidence.runs import replaying
 from langgraph_evidence.runs.plan import Plan, Wait
@@ -40,7 +40,9 @@ def inspect(options: Options, recording: Recording, manifest: Json) -> Replay:
             why = "part of the action is erased, and is not judged"
             found.append(Note("stop", place, why))
         else:
-            found += rule_findings(place, action.case, options.policy.match(name, asked))
+            found += rule_findings(
+                place, action.case, rule_now(options.policy, name, asked, action.case)
+            )
     passed, summary = _judge(options, found, len(actions))
     return Replay(manifest, passed, f"{summary} Nothing ran.", discrepancies=found)
 

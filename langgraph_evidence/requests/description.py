@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.request import Header, Request, pointer, walk
+from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.show import count, label, listed, quoted, visible
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json, canonical, later, timestamp
@@ -26,6 +27,8 @@ def terms(header: Header) -> list[tuple[str, str]]:
     """Whose request it is, and what happens as time passes: each a label and a text."""
     scope = sorted((header.scope or {}).items())
     found = [(label(("scope", key)), _spelt(value)) for key, value in scope]
+    if header.rule.editable:
+        found.append(("editable", visible(listed(header.rule.editable))))
     if more := header.rule.escalate:
         start = times.shown(later(header.created, more.after))
         found.append(("escalates", f"{visible(listed(more.roles, 'or'))} may sign from {start}"))
@@ -34,9 +37,10 @@ def terms(header: Header) -> list[tuple[str, str]]:
     return found
 
 
-def roles_now(header: Header) -> list[str]:
-    """The rule's own roles, and then any that the request has escalated to."""
-    roles = header.rule.roles_at(header.created, timestamp())
+def roles_now(header: Header, also: Match | None = None) -> list[str]:
+    """The rule's own roles, and then any that an escalation or a correction has added."""
+    rules = filter(None, [header.rule, also])
+    roles = {role for rule in rules for role in rule.roles_at(header.created, timestamp())}
     return [*header.rule.roles, *sorted(roles.difference(header.rule.roles))]
 
 
@@ -49,7 +53,7 @@ def on_expiry(header: Header) -> str:
 def describe(case: Case, request: Request) -> str:
     """At most `MAX_CHARACTERS`. It says what was asked, and not where the request stands now."""
     lines, room, cut, hidden = [], MAX_CHARACTERS - _FOR_NOTES, 0, 0
-    for line in (*_heading(case.header), *_warning(request), *_fields(case, request)):
+    for line in (*_heading(case), *_warning(request), *_fields(case, request)):
         if line is None:
             hidden += 1
         elif len(line) >= room:
@@ -73,9 +77,12 @@ def cover(text: str, keys: Iterable[str], hide: Callable[[str], str]) -> str:
     return "\n".join([first, *(hide(x) if any(s in x for s in steps) else x for x in lines)])
 
 
-def _heading(header: Header) -> Sequence[str]:
-    rule = header.rule
-    needs = f"{count(rule.quorum, 'signature')} from {listed(rule.roles or ['nobody'], 'or')}"
+def needed(rule: Match) -> str:
+    return f"{count(rule.quorum, 'signature')} from {listed(rule.roles or ['nobody'], 'or')}"
+
+
+def _heading(case: Case) -> Sequence[str]:
+    header, rule, needs = case.header, case.header.rule, ", and ".join(map(needed, case.rules))
     asks = "went ahead, and its review needs" if rule.band == "review" else "needs"
     first = f"{header.name} {asks} {needs} (request {header.id[:8]}, rule {rule.name})."
     return [visible(first), *(f"{name}: {text}" for name, text in terms(header))]
@@ -83,14 +90,19 @@ def _heading(header: Header) -> Sequence[str]:
 
 def _warning(request: Request) -> Sequence[str]:
     history = request.sections["history"]
-    events = (e for e in history if isinstance(e, dict)) if isinstance(history, list) else ()
+    events = [e for e in history if isinstance(e, dict)] if isinstance(history, list) else []
     ran = any(event.get("what") in ("ran", "in_doubt") for event in events)
-    return ["The same action was let through before, and may have taken effect."] * ran
+    over = (event.get("detail") for event in events if event.get("what") == "over_limit")
+    return [
+        *["The same action was let through before, and may have taken effect."] * ran,
+        *["An approver has corrected this action."] * bool(request.header.corrects),
+        *(visible(f"Over a limit: {detail}.") for detail in over),
+    ]
 
 
 def _fields(case: Case, request: Request) -> Iterator[str | None]:
     """A line for each field of the action and its context, or None if it must not be shown."""
-    tags, shown = case.opened.leaves, set[str]()
+    tags, shown = case.leaves, set[str]()
     if len(request.salts) == len(tags):  # Then both are in the request's own order.
         shown = {at for at, tag in zip(request.salts, tags, strict=True) if "$personal" not in tag}
     for section in ("action", "context"):

@@ -166,14 +166,16 @@ def _was_left(case: Case, latest: str) -> Op[bool]:
 
 
 def _rule_changed(log: Log, policy: Policy, case: Case) -> Op[bool]:
-    if case.opened.policy == policy.digest:
+    # Trying a policy with `observe` must not set off all that waits.
+    if case.opened.policy == policy.digest or policy.observe:
         return False
     # A gate can keep a request under an earlier rule, as after a rejection.
     for run in (yield from read.newest(case.opened.thread, "run", 1, after=case.opened.seq)):
         if run.policy == policy.digest and (yield from gate_rows.ended_well(run.thread, run.seq)):
             return False
     action = (yield from today.facts(log.cipher, case)).action
-    old, new = case.header.rule, policy.match(case.header.name, action)
+    old, candidates = case.header.rule, policy.candidates(case.header.name, action)
+    new = old if old in candidates else candidates[-1]
     roles = {role for person in policy.approvers.values() for role in person.roles}
     if new == old or new.covers(old, timed=False) or roles.isdisjoint(old.roles):
         return new != old

@@ -9,7 +9,7 @@ from langgraph_evidence.approval.case import OPEN, UNSIGNED, Case, call_key
 from langgraph_evidence.approval.guard import NO, Facts
 from langgraph_evidence.approval.ruling import Ask, leaves
 from langgraph_evidence.record import kinds
-from langgraph_evidence.record.canonical import ERASED, Json, canonical
+from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import embed
 from langgraph_evidence.requests import inbox, today
 from langgraph_evidence.requests.places import Places
@@ -64,7 +64,7 @@ def find(
             # If the action was changed and changed back, the request in between still waits.
             return unmet.get((yield from _last_replacement(case)), facts)
     for facts in found:  # An erased action that ran may be this very call.
-        if facts.case.passes and ERASED in canonical(facts.action):
+        if facts.case.passes and facts.partly_erased:
             return facts
     return next(
         (f for f in unmet.values() if not _belongs_to_another_call(f.case, own, here)), None
@@ -186,8 +186,9 @@ def _alike(txn: Txn, ask: Ask, ids: list[str]) -> Op[list[Facts]]:
     ]
     found = yield from today.facts_of(txn.cipher, (yield from requests.cases(txn.thread, ids)))
     for facts in found:
-        # An action with marks can come back from a checkpoint in another form.
-        sure = () if facts.case.opened.marks is not None else leaves(facts.action)
+        # An action with marks can come back in another form, and an editable one be corrected.
+        varies = facts.case.opened.marks is not None or facts.case.header.rule.editable
+        sure = () if varies else leaves(facts.action)
         known[facts.case.id] = facts.case.header.name, frozenset(map(hash, sure))
     return [
         facts for facts in found if facts.case.header.name == ask.name and ask.may_repeat(facts)

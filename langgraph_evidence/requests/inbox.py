@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -16,17 +16,17 @@ from langgraph_evidence.approval.case import ANSWERABLE, OPEN, UNSIGNED, Case
 from langgraph_evidence.approval.guard import Facts
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.receipt import Receipt
-from langgraph_evidence.approval.request import PAYLOAD_TYPE, Request
+from langgraph_evidence.approval.request import PAYLOAD_TYPE, Leaf
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
-from langgraph_evidence.record.canonical import Json, canonical
+from langgraph_evidence.record.canonical import Json, canonical, timestamp
 from langgraph_evidence.record.decode import references
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.kinds import Ref
 from langgraph_evidence.record.rows import Row, embed
-from langgraph_evidence.requests import description, today
+from langgraph_evidence.requests import admission, description, today
 from langgraph_evidence.store import gate_rows, metrics, read, requests
 from langgraph_evidence.store.cipher import Cipher, NeedsKey
-from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Op
 
 
@@ -46,12 +46,24 @@ def text_of(cipher: Cipher, row: Row, reference: Ref) -> Op[Json]:
 
 
 def payload(
-    case: Case, request: Request, tally: guard.Tally, refusal: ReceiptRefused | None = None
+    facts: Facts, tally: guard.Tally, policy: Policy | None, refusal: ReceiptRefused | None = None
 ) -> dict[str, Json]:
     """What a gate pauses with. `signed_by` has only those who still count.
 
-    A signature covers only `request`. `graph`, `scope` and `description` are for convenience.
+    A signature covers only `request`. The rest is for convenience.
     """
+    case, request, corrected = facts.case, facts.request, None
+    if case.corrections:
+        approvals = {} if tally.verdict in guard.NO else tally.signers
+        short = guard.missing(case, approvals, policy, facts.now) if policy else []
+        corrected = {
+            "by": [row.approver for row in case.corrections],
+            "proposed": None if facts.partly_erased else facts.action,
+            "rules": [
+                {"name": rule.name, "roles": list(rule.roles), "quorum": rule.quorum, "missing": n}
+                for rule, n in zip(case.rules, short, strict=False)
+            ],
+        }
     return {
         "type": PAYLOAD_TYPE,
         "request": request.document(),
@@ -62,6 +74,7 @@ def payload(
         "graph": case.opened.graph,
         "scope": dict(case.header.scope or {}),
         "description": description.describe(case, request),
+        **({"corrected": corrected} if corrected else {}),
         **({"unproven": request.unproven} if request.unproven else {}),
     }
 
@@ -78,7 +91,7 @@ def counted(facts: Facts, policy: Policy | None) -> tuple[Case, dict[str, Json]]
     tally = guard.decide(facts, policy) if policy and case.receipts else guard.Tally(None)
     if case.status in ANSWERABLE:
         case = case.counted(tally.verdict, tally.signers)
-    return case, payload(case, facts.request, tally)
+    return case, payload(facts, tally, policy)
 
 
 def ready(cipher: Cipher, policy: Policy | None, thread: str | None) -> Op[list[dict[str, Json]]]:
@@ -108,6 +121,10 @@ def note(txn: Txn, case: Case, kind: str, **fields: Json) -> Row:
     case.apply(row := txn.append(kind, case.opened.node, case.id, **fields))
     requests.update(txn, before, case.entry())
     return row
+
+
+def store_field(txn: Txn, leaf: Leaf, personal: bool) -> Mapping[str, str]:
+    return txn.salted(Value(leaf.digest, leaf.salt, leaf.body), personal)
 
 
 def refuse(txn: Txn, case: Case | None, refusal: ReceiptRefused, **fields: Json) -> None:
@@ -171,11 +188,19 @@ def file(txn: Txn, value: object) -> Op[Filed]:
             raise ReceiptRefused(
                 "unknown_request", f"this thread has no request {receipt.statement.request}"
             )
-        policy = yield from txn.query(today.policy_for(case, txn.policy))
-        facts = yield from txn.query(today.facts(txn.cipher, case))
-        person = guard.admit(receipt, facts, policy, txn.now)
+        admit = admission.admit(txn.backend, txn.cipher, txn.policy, case, receipt, txn.now)
+        facts, policy, person, successor, also = yield from txn.query(admit)
     except ReceiptRefused as refusal:
         return Filed(case, refusal)
+    fields = None
+    if successor:
+        if case.decision:  # It no longer counts, or the correction would have been refused.
+            settle(txn, case, guard.decide(facts, policy), policy)
+        fields = [
+            old if leaf.digest in old.values() else store_field(txn, leaf, "$personal" in old)
+            for leaf, old in zip(successor.leaves, case.leaves, strict=True)
+        ]
+        facts = replace(facts, request=successor, before_correction=facts.proposed)
     if not (yield from _is_filed(txn, receipt, facts, policy)):
         reason = Value(receipt.reason.digest, receipt.reason.salt, canonical(receipt.reason.text))
         note(
@@ -187,6 +212,8 @@ def file(txn: Txn, value: object) -> Op[Filed]:
             signature=embed(receipt.signature.model_dump(mode="json")),
             reason=txn.salted(reason),
             policy=txn.policy_digest(policy),
+            fields=fields,
+            also=also and embed(also.model_dump(mode="json")),
         )
     facts = replace(facts, logged={**facts.logged, policy.digest: policy})
     settle(txn, case, guard.decide(facts, policy), policy)
@@ -215,10 +242,9 @@ def _named(receipt: Receipt) -> Op[Case]:
     raise ReceiptRefused("unknown_request", f"this database has no request {request}")
 
 
-def try_receipt(cipher: Cipher, policy: Policy | None, value: object) -> Op[None]:
+def try_receipt(log: Log, policy: Policy | None, value: object) -> Op[None]:
     case = yield from _named(receipt := Receipt.parse(value))
-    facts = yield from today.facts(cipher, case)
-    guard.admit(receipt, facts, (yield from today.policy_for(case, policy)), facts.now)
+    yield from admission.admit(log.backend, log.cipher, policy, case, receipt, timestamp())
 
 
 def submit(txn: Txn, value: object) -> Op[dict[str, Json] | ReceiptRefused]:

@@ -22,7 +22,7 @@ def fingerprint(encoder: Encoder, name: str, action: Json) -> str:
 
 def mark(encoder: Encoder, case: Case, values: Values) -> str:
     """A stored request's fingerprint. All partly erased actions get the same one."""
-    action = request_from(case, values).sections["action"]
+    action = request_from(case.as_proposed, values).sections["action"]
     return ERASED if ERASED in canonical(action) else fingerprint(encoder, case.header.name, action)
 
 

@@ -69,11 +69,8 @@ class Filter:
 
     def fits(self, case: Case, now: str) -> bool:
         """All but `approver`, for which the signatures must be counted first."""
-        header = case.header
-        roles = header.rule.roles_at(header.created, now)
-        return self.role in (None, *roles) and self.labels <= _labels(
-            case.opened.graph, header.scope
-        )
+        labels = _labels(case.opened.graph, case.header.scope)
+        return self.role in (None, *case.roles_at(now)) and self.labels <= labels
 
 
 def _labels(graph: str | None, scope: Mapping[str, object] | None) -> Labels:
@@ -180,8 +177,9 @@ class _Page:
         for digest in case.fields:
             if value := loaded.get((case.opened.thread, digest)):
                 values.add(value)
-        if guard.policies_needed(case) or not values.bodies.keys() >= set(case.fields):
-            return (yield from today.facts(self.cipher, case))  # Rejected, erased or very large.
+        plain = values.bodies.keys() >= set(case.fields) and not case.corrections
+        if guard.policies_needed(case) or not plain:
+            return (yield from today.facts(self.cipher, case))
         return Facts(case, request_from(case, values), {}, now=self.now)
 
     def _policy(self, case: Case, run: Row | None) -> Op[Policy]:
@@ -194,9 +192,8 @@ class _Page:
     def _can_sign(self, facts: Facts, policy: Policy | None, payload: Json) -> bool:
         if (person := self.only.approver) is None or policy is None:
             return person is None
-        header = facts.case.header
         return (
-            not header.rule.roles_at(header.created, self.now).isdisjoint(_roles(policy, person))
+            not facts.case.roles_at(self.now).isdisjoint(_roles(policy, person))
             and person not in (*facts.asked_by, *payload["signed_by"])
             and len(facts.request.salts) == len(facts.case.fields)  # It can only be signed whole.
         )
@@ -210,7 +207,7 @@ def _rules_for(roles: set[str], policies: Sequence[Policy], now: str) -> dict[st
     """Each rule that ever named one of the roles, and how old its request must be for them."""
     found: dict[str, str] = {}
     for rule in (rule for policy in policies for rule in policy.rules):
-        if roles.intersection(rule.roles):
+        if roles.intersection(rule.roles) or rule.editable:  # A correction can add any role.
             found[rule.name] = _ANY_TIME
         elif rule.escalate and roles.intersection(rule.escalate.roles):
             found[rule.name] = max(found.get(rule.name, ""), later(now, -rule.escalate.after))

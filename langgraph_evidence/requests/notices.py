@@ -63,7 +63,8 @@ def outlook(log: Log, policy: Policy | None, case: Case) -> Op[Outlook]:
 def _while_open(case: Case, policy: Policy) -> Iterator[_Moment]:
     rule, created = case.header.rule, case.header.created
     # After a decision that no longer counts, the request waits anew.
-    reopened = [row.seq for row in case.rows if isinstance(row, kinds.Reopened)]
+    # So it does after a correction, for which earlier approvals do not count.
+    reopened = [r.seq for r in case.rows if isinstance(r, kinds.Reopened) or r in case.corrections]
     yield _Moment("waiting", created, max(reopened, default=None))
     if remind := next((each.remind for each in policy.rules if each.name == rule.name), None):
         yield _Moment("reminder", later(created, remind))
@@ -96,7 +97,8 @@ def troubles(log: Log, policy: Policy | None, thread: str) -> Op[list[Notice]]:
             notice = _notice(each.case, _Moment("attention", now, why))
             if policy and each.why == "rule_changed":  # Nobody may have its old roles any more.
                 action = (yield from today.facts(log.cipher, each.case)).action
-                roles = {*notice.roles, *policy.match(notice.name, action).roles}
+                rules = policy.candidates(notice.name, action)
+                roles = {*notice.roles, *(role for rule in rules for role in rule.roles)}
                 notice = notice._replace(roles=tuple(sorted(roles)))
             found.append(notice)
     return found
@@ -105,7 +107,7 @@ def troubles(log: Log, policy: Policy | None, thread: str) -> Op[list[Notice]]:
 def _notice(case: Case, moment: _Moment) -> Notice:
     header = case.header
     id = "-".join(str(part) for part in (case.id, moment.type, moment.which) if part)
-    roles = tuple(sorted(header.rule.roles_at(header.created, moment.time)))
+    roles = tuple(sorted(case.roles_at(moment.time)))
     why = str(moment.which) if moment.type == "attention" else None
     return Notice(id, moment.type, case.id, header.name, header.thread, roles, why, _told(case, id))
 

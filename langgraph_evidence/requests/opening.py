@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from langgraph_evidence.approval import exact, guard
+from langgraph_evidence.approval import correction, exact, guard
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.guard import Facts
 from langgraph_evidence.approval.request import Header, Request
@@ -12,12 +12,12 @@ from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.ruling import Ask
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.record.canonical import Json, later, new_id
-from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import embed
 from langgraph_evidence.record.unproven import holds
 from langgraph_evidence.requests import askers, finding, inbox
 from langgraph_evidence.requests.finding import Occurrence
 from langgraph_evidence.requests.index import fingerprint
+from langgraph_evidence.requests.meter import EVENTS, Meter
 from langgraph_evidence.store import read, requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
@@ -33,11 +33,11 @@ def open_request(
     rule: Match,
     lineage: Sequence[Facts],
     why: ReceiptRefused | None,
+    key: str,
+    meter: Meter,
 ) -> Op[Facts]:
     """Write a new request. With `why`, it replaces the first of `lineage` for that reason."""
     id = new_id()
-    same = (f.case for f in lineage if ask.repeats(f) and not ask.swap(f))
-    key = next((case.opened.key for case in same), None) or new_id()
     mark = fingerprint(txn.encoder, ask.name, ask.sections["action"])
     history, replaces = [], None
     if why is not None:
@@ -45,13 +45,18 @@ def open_request(
         # Keep the earlier askers. Otherwise a colleague's trivial edit would let the original asker
         # approve their own request.
         asked_by = [*(yield from askers.of_request(txn, old)), *asked_by]
-        history = [*_history(old.request), _event(old.case, why.code, txn.now, why.message)]
+        history = [
+            *_history(old.request),
+            *_correction(old),
+            _event(old.case, why.code, txn.now, why.message),
+        ]
         inbox.note(txn, old.case, "replaced", by=id, code=why.code, message=txn.value(why.message))
     if rule.band in ("halt", "review"):
         history = (yield from _earlier(txn, ask, mark)) + history
     # Keep one event for whether a request ran: a later "ran" or "in_doubt" replaces an earlier one.
     events = {(e["request"], "ran" if e["what"] == "in_doubt" else e["what"]): e for e in history}
     history = sorted(events.values(), key=lambda event: str(event["time"]))[-MAX_HISTORY:]
+    history += yield from txn.query(meter.history(rule, id))
     expires = later(txn.now, rule.expires) if rule.expires else None
     header = Header(
         id=id,
@@ -75,13 +80,13 @@ def open_request(
         id,
         header=embed(header.model_dump(mode="json")),
         fields=[
-            txn.salted(
-                Value(leaf.digest, leaf.salt, leaf.body), not personal.isdisjoint(leaf.path[1:])
-            )
+            inbox.store_field(txn, leaf, not personal.isdisjoint(leaf.path[1:]))
             for leaf in request.leaves
         ],
         marks=marks and embed(marks),
         classes=embed(ask.classes) if ask.classes else None,
+        whole=(rule.editable and correction.whole_numbers(request)) or None,
+        people=next(n for n, leaf in enumerate(request.leaves) if leaf.path[0] == "asked_by"),
         digest=request.digest,
         policy=txn.policy_digest(),
         key=key,
@@ -128,7 +133,17 @@ def _history(request: Request) -> list[Json]:
         event | {"detail": str(event["detail"])}
         for event in (events if isinstance(events, list) else ())
         if isinstance(event, dict) and event.keys() == whole and not holds(event | {"detail": ""})
+        if event["what"] not in EVENTS  # They are worked out anew.
     ]
+
+
+def _correction(facts: Facts) -> list[Json]:
+    """A correction ends with its request, so the next approver is told of it."""
+    if not facts.case.corrections:
+        return []
+    last = facts.case.corrections[-1]
+    detail = guard.difference({"action": facts.action}, {"action": facts.signed_action})
+    return [_event(facts.case, "corrected", last.time, detail)]
 
 
 def _event(case: Case, what: str, time: str, detail: str) -> dict[str, str]:

@@ -25,14 +25,21 @@ def facts_of(cipher: Cipher, cases: Sequence[Case]) -> Op[list[Facts]]:
     """All that the guard decides from, for these requests of one thread."""
     if not cases:
         return []
-    digests = [digest for case in cases for digest in case.fields]
+    digests = [digest for case in cases for digest in case.all_fields]
     values, logged = (yield from read.values(cipher, cases[0].opened.thread, digests)), {}
     for digest in {digest for case in cases for digest in guard.policies_needed(case)}:
         with suppress(EvidenceError):  # The guard fails closed on a policy that it is not given.
             logged[digest] = yield from read.policy(digest)
     known, now = values.bodies.keys() | values.erased.keys(), timestamp()
     return [
-        Facts(case, request_from(case, values), logged, not known.issuperset(case.fields), now)
+        Facts(
+            case,
+            request_from(case, values),
+            logged,
+            not known.issuperset(case.all_fields),
+            now,
+            request_from(case.as_proposed, values) if case.corrections else None,
+        )
         for case in cases
     ]
 

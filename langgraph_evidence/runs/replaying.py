@@ -23,11 +23,13 @@ class GateDouble(BaseCallbackHandler):
         self,
         call: Replayed,
         refuse: Callable[[Any], Any],
-        failed: Callable[[Any], Any] | None = None,
+        failed: Callable[[Any], Any],
+        noted: Callable[[str], None],
     ) -> Plan[Any]:
         """Answer for a guarded function, which is not passed in and so cannot run.
 
         For an error that a tool reported, `failed` returns or raises what the tool's caller got.
+        `noted` takes what a model was told of an approver's correction.
         """
         raise NotImplementedError
 

@@ -12,6 +12,7 @@ from langgraph_evidence.record.canonical import SAFE_INTEGER, Json
 from langgraph_evidence.record.encode import Encoder, Tree
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import TableBlob, TableCheckpoint, TableWrite
+from langgraph_evidence.requests import askers
 from langgraph_evidence.store import read
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
@@ -134,9 +135,15 @@ def adopt(txn: Txn) -> Op[None]:
     else:
         floor = yield from _floor(txn, latest)
         txn.append("adopted", checkpoint=latest, horizon=floor)
-    yield from txn.tables.checkpoints(
-        lambda item: add_checkpoint(txn, item, (), None, adopted=True), floor
-    )
+
+    def add(item: TableCheckpoint) -> Op[None]:
+        # LangGraph keeps a run's `actor` in the metadata. In doubt, the last one has asked.
+        named = item.id == latest and isinstance(item.metadata, dict) and item.metadata.get("actor")
+        actor = str(named) if named else None
+        yield from add_checkpoint(txn, item, (), None, adopted=True, actor=txn.value(actor))
+        yield from askers.add(txn, actor)
+
+    yield from txn.tables.checkpoints(add, floor)
     writes: list[TableWrite] = []
     yield from txn.tables.writes(writes.append, floor)
     for _, group in groupby(writes, lambda write: (*write[:3], write.path)):

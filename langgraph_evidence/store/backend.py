@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from langgraph_evidence.errors import EvidenceError, GateError
-from langgraph_evidence.store.ops import Op, Sql, T
+from langgraph_evidence.store.ops import COMMIT, Op, Sql, T
 
 
 class Database(ABC):
@@ -126,6 +126,25 @@ class Backend(ABC):
     @abstractmethod
     def lock(self, name: str) -> list[Sql]:
         """Begin a transaction that no other with this name overlaps."""
+
+    def share(self, name: str) -> list[Sql]:
+        """Within a transaction, keep anyone from taking this lock. Others may share it."""
+        return []
+
+    def take(self, names: Sequence[str]) -> Op[None]:
+        """Take further locks in this order. Needless where `lock` admits only one writer."""
+        yield from ()
+
+    def setup(self, *steps: Op[None]) -> Op[None]:
+        """Run DDL as one worker at a time, in one transaction."""
+        yield self.lock("setup")
+        for step in steps:
+            yield from step
+        yield [COMMIT]
+
+    def unsampled(self, table: str, columns: Sequence[str]) -> list[str]:
+        """DDL that keeps the database from copying these columns to where no erasure reaches."""
+        return []
 
     def single_statement(self, inserts: Sequence[Sql], lock: str, last_row: str) -> Sql | None:
         """One statement that takes the lock and runs `inserts`, or None if they do not fit in one.

@@ -40,7 +40,7 @@ _SECRET = """
 INSERT INTO evidence_threads (thread_id, secret) VALUES (?, ?)
 ON CONFLICT (thread_id) DO UPDATE SET secret = excluded.secret
 """
-_UPGRADE = "UPDATE evidence_meta SET format = ? WHERE format < ?"
+UPGRADE = "UPDATE evidence_meta SET format = ? WHERE format < ?"
 _POLICY = "INSERT INTO evidence_policies (digest, body) VALUES (?, ?) ON CONFLICT DO NOTHING"
 
 
@@ -244,7 +244,7 @@ class Txn:
         """Call before writing what an older release would misread. It then refuses the log."""
         if self.format < NEWEST_FORMAT:
             self.format = NEWEST_FORMAT
-            self.execute(Sql(_UPGRADE, (NEWEST_FORMAT, NEWEST_FORMAT)))
+            self.execute(Sql(UPGRADE, (NEWEST_FORMAT, NEWEST_FORMAT)))
 
     def drop_encoded(self) -> None:
         """Forget what was encoded since the last query, because no row will refer to it."""

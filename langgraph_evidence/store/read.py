@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import NamedTuple, cast
@@ -268,6 +269,15 @@ parse_policy = lru_cache(32)(Policy.from_document)
 def policies() -> Op[dict[str, str]]:
     """The text of every logged policy, by its digest."""
     return dict((yield from ask("SELECT digest, body FROM evidence_policies")))
+
+
+def readable_policies() -> Op[list[Policy]]:
+    """Every logged policy that is not damaged."""
+    found = []
+    for text in (yield from policies()).values():
+        with suppress(EvidenceError, LookupError, TypeError, ValueError, AttributeError):
+            found.append(parse_policy(text))
+    return found
 
 
 def policy(digest: str) -> Op[Policy]:

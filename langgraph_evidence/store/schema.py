@@ -2,6 +2,7 @@
 
 `evidence_rows`, `evidence_values` and `evidence_policies` are the record. `evidence_requests` is an
 index derived from the rows, and `evidence_threads` holds what writers share: a secret and a lease.
+`limits.py` describes the tables for limits, which are derived too.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from langgraph_evidence.record.canonical import FORMAT, NEWEST_FORMAT, new_id
 from langgraph_evidence.record.rows import NewerFormat
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.backends import BACKENDS
-from langgraph_evidence.store.ops import COMMIT, Op, Sql, ask
+from langgraph_evidence.store.ops import Op, Sql, ask
 
 IS_ANSWERABLE = f"status IN {ANSWERABLE}"
 """A query can use the index of open requests only if it has these very words. A log that release
@@ -80,6 +81,35 @@ CREATE INDEX evidence_requests_name ON evidence_requests (thread_id, name, seq);
 CREATE INDEX evidence_requests_action ON evidence_requests (thread_id, fingerprint, seq)
 """
 
+_LIMIT_TABLES = """
+CREATE TABLE evidence_measures (
+    name {id} PRIMARY KEY,
+    secret TEXT NOT NULL,
+    thread_id {id} NOT NULL,
+    seq BIGINT NOT NULL
+);
+CREATE TABLE evidence_shares (
+    key {id} NOT NULL,
+    share {id} NOT NULL,
+    measure {id} NOT NULL,
+    thread_id {id} NOT NULL,
+    request {id} NOT NULL,
+    time {id} NOT NULL,
+    amount TEXT NOT NULL,
+    PRIMARY KEY (key, share)
+){clustered};
+CREATE INDEX evidence_shares_time ON evidence_shares (key, time);
+CREATE INDEX evidence_shares_thread ON evidence_shares (thread_id);
+CREATE TABLE evidence_totals (
+    key {id} NOT NULL,
+    span BIGINT NOT NULL,
+    since {id} NOT NULL,
+    total TEXT NOT NULL,
+    PRIMARY KEY (key, span)
+)
+"""
+FORMAT_QUERY = "SELECT format FROM evidence_meta"
+
 # Values may be deleted, which is erasure, but never changed.
 _REFUSED = {
     "evidence_rows": ("UPDATE", "DELETE"),
@@ -91,10 +121,22 @@ _REFUSED = {
 def statements(backend_name: str) -> list[str]:
     """The DDL of the evidence tables, down to the row that gives a new log its id."""
     backend = BACKENDS[backend_name]
-    text = _TABLES.format(answerable=IS_ANSWERABLE, **backend.ddl)
-    tables = [statement.strip() for statement in text.split(";")]
+    tables = [*_split(_TABLES, backend), *_limit_statements(backend)]
     meta = f"INSERT INTO evidence_meta (format, log) VALUES ({FORMAT}, '{new_id()}')"
     return [*tables, *backend.guards(_REFUSED), meta]
+
+
+def _split(text: str, backend: Backend) -> list[str]:
+    filled = text.format(answerable=IS_ANSWERABLE, **backend.ddl)
+    return [statement.strip() for statement in filled.split(";")]
+
+
+def _limit_statements(backend: Backend) -> list[str]:
+    return [
+        *_split(_LIMIT_TABLES, backend),
+        *backend.unsampled("evidence_shares", ("key", "share", "amount")),
+        *backend.unsampled("evidence_totals", ("key", "total")),
+    ]
 
 
 def damage(backend: Backend) -> Op[list[str]]:
@@ -125,15 +167,20 @@ def exists(backend: Backend) -> Op[bool]:
     return bool(found and (yield from log_id()))
 
 
-def create(backend: Backend) -> Op[None]:
+def has_limit_tables(backend: Backend) -> Op[bool]:
+    """A log that release 0.1.0 began gets them when a policy first has limits."""
+    return bool((yield from ask(backend.table_query, "evidence_measures")))
+
+
+def create(backend: Backend, limits: bool = False) -> Op[None]:
     """Create the tables if they are not there. The caller holds the lock named "setup"."""
     if not (yield from exists(backend)):
         yield [Sql(statement) for statement in statements(backend.name)]
+    elif limits and not (yield from has_limit_tables(backend)):
+        yield [Sql(statement) for statement in _limit_statements(backend)]
 
 
 def setup(backend: Backend) -> Op[None]:
     """Create the tables in a transaction of their own. If they are there, no lock is taken."""
     if not (yield from exists(backend)):
-        yield backend.lock("setup")
-        yield from create(backend)
-        yield [COMMIT]
+        yield from backend.setup(create(backend))

@@ -19,7 +19,9 @@ from langgraph_evidence.record.rows import Row
 from langgraph_evidence.requests.fields import disclosed
 from langgraph_evidence.store.read import Values
 from langgraph_evidence.verify import findings
+from langgraph_evidence.verify.corrections import corrected
 from langgraph_evidence.verify.findings import Asked, same_rule
+from langgraph_evidence.verify.limits import Recount
 from langgraph_evidence.verify.order import OrderCheck
 from langgraph_evidence.verify.remainders import fields_of
 from langgraph_evidence.verify.report import Finding, need
@@ -30,6 +32,9 @@ _LATE_RESULT = "its result was recorded after its step had finished"
 _SET_ASIDE = "a person said no, and another row sets that decision aside"
 _MOVED = "it counts a key for someone who got that key after it had signed"
 _LATE = "its pass is dated in time, but a signature or an earlier row is dated after it expired"
+_MISDATED = (
+    "its request is dated before an earlier row or after its pass, which moves its deadlines"
+)
 _EARLY = "its pass is dated before a signature that it rests on"
 _REPEATED = (
     "one approval let the action through again, though it had returned or was not "
@@ -65,9 +70,10 @@ class Approvals:
         logged: Mapping[str, Policy],
         trusted: Sequence[Policy],
         counts: Counter[str],
+        recount: Recount,
     ) -> None:
         self.values, self.order, self.logged = values, order, logged
-        self.trusted, self.counts = trusted, counts
+        self.trusted, self.counts, self.recount = trusted, counts, recount
         self.yours = [policy for policy in trusted if policy.rules]
         """The trusted policies that have rules, and not only keys."""
         self.requests: dict[str, Asked] = {}
@@ -77,16 +83,20 @@ class Approvals:
         self._rejected: dict[str, list[Asked]] = defaultdict(list)
         self._replaced: dict[str, set[str]] = defaultdict(set)
         self._last_signed: dict[str, str] = {}
+        self._opened: dict[str, str] = {}
+        """For each request, the latest time of any row up to its own."""
         self._attempt_ends: set[tuple[str, str, int]] = set()
 
     def check(self, row: Row, now: str) -> None:
         """`now` is the latest time of any row or seal so far, so that backdating gains nothing."""
         if isinstance(row, kinds.Request):
             self._request(row)
+            self._opened[row.request] = now
             return
         asked = self.requests[str(row.request)]
         match row:
             case kinds.Receipt():
+                asked = self._correction(row, asked)
                 self._receipt(row, asked, now)
             case kinds.Decision():
                 self._decision(row, asked)
@@ -139,26 +149,43 @@ class Approvals:
         digest = header.digest(case.fields)
         signed = canonical(header.model_dump(mode="json"))  # Reading it can convert a type.
         as_signed = canonical(row.header) == signed and f'"header":{signed}' in row.body
+        as_signed &= header.corrects is None
         need(as_signed and digest == case.digest, "the request's fields do not give its digest")
         old = self.requests.get(row.replaces or "")
         need(old or row.replaces is None, "it replaces no request of the thread")
         linked = self._replaced.pop(case.id, set()) <= {row.replaces}
         need(linked, "it does not name the request that it is said to replace")
-        asked = Asked(case, fields_of(case, self.values, policy.personal), old)
+        asked = Asked(case, fields_of(row, self.values, policy.personal), old)
         self.requests[case.id] = asked
         unknown = self._rule(asked, policy)
         self.counts["requests"] += 1
         self.counts["other policy"] += bool(self.trusted) and policy not in self.trusted
         self._compare_people(policy)
         if header.rule.band in ("act", "review"):  # The rule itself lets the action through.
-            self.findings += findings.outside(asked, self.yours, lambda _: [], row.time)
+            ways = findings.ways(asked, self.yours, lambda _: [], row.time)
+            self.findings += findings.outside(asked, ways)
         if row.seq < self.order.emptied_at:
             self.counts["erased requests"] += 1
-        elif not asked.whole:
+        else:
+            self._report_undisclosed(asked, policy, unknown)
+
+    def _report_undisclosed(self, asked: Asked, policy: Policy, unknown: set[str]) -> None:
+        if not asked.whole:
             self.findings += findings.erased_fields(asked, policy, self.yours)
             if paths := unknown.union(*(asked.under(each).unknown for each in self.yours)):
-                listed = ", ".join(sorted(paths))
-                self.unevaluated.append(f"request {case.id} of thread {row.thread!r} ({listed})")
+                place = f"request {asked.case.id} of thread {asked.case.opened.thread!r}"
+                if (text := f"{place} ({', '.join(sorted(paths))})") not in self.unevaluated[-1:]:
+                    self.unevaluated.append(text)
+
+    def _correction(self, row: kinds.Receipt, asked: Asked) -> Asked:
+        if not row.corrects:
+            need(row.also is None, "it does not have the recorded form")
+            return asked
+        opening, policy = self.logged[asked.case.opened.policy], self.logged[row.policy]
+        asked = self.requests[asked.case.id] = corrected(asked, row, self.values, opening, policy)
+        if row.seq > self.order.emptied_at:
+            self._report_undisclosed(asked, opening, asked.under(policy).unknown)
+        return asked
 
     def _compare_people(self, logged: Policy) -> None:
         """Readers take names and roles from the logged policy, and no signature covers those."""
@@ -171,23 +198,26 @@ class Approvals:
     def _rule(self, asked: Asked, policy: Policy) -> set[str]:
         """Checks the recorded rule. Returns the paths whose conditions could not be evaluated."""
         rule, (rules, unknown) = asked.case.header.rule, asked.under(policy)
-        given = any(same_rule(rule, each) for each in rules) or (unknown and rule.band == "deny")
+        denies = (rule.band, rule.observed) == (
+            ("act", "deny") if policy.observe else ("deny", None)
+        )
+        given = any(same_rule(rule, each) for each in rules) or (unknown and denies)
         # After a rejection, or an attempt of unknown outcome, a gate keeps a stricter earlier rule.
         held = any(rule.covers(r, timed=False) and not r.covers(rule, timed=False) for r in rules)
         earlier = (
             (old, old.model_copy(update={"escalate": None})) for old in self._holding_rules(asked)
         )
         held = held and rule.band == "halt" and any(rule in forms for forms in earlier)
-        fits = (given or held) and (rule.why is None or rule.band == "deny")
+        fits = (given or held) and (rule.why is None or denies)
         need(fits, "the logged policy does not give this action the recorded rule")
         return unknown
 
     def _holding_rules(self, asked: Asked) -> Iterator[Match]:
-        """The rules of this gate's rejected requests, and of replaced ones that had passed."""
+        """The rules of this gate's rejected requests, and of replaced ones that were signed."""
         yield from self._rejected_rules[asked.case.header.name]
         earlier: Asked | None = asked
         while earlier and (earlier := earlier.replaces):
-            if earlier.case.passes:
+            if earlier.case.passes or earlier.case.corrections:
                 yield earlier.case.header.rule
 
     def _receipt(self, row: kinds.Receipt, asked: Asked, now: str) -> None:
@@ -195,7 +225,8 @@ class Approvals:
         signable = case.header.rule.band in ("halt", "review")
         need(signable, "a rule decided the request, not a person")
         # No time is passed, because a gate refuses a revoked key whatever the date of revocation.
-        signer = guard.signer(receipt, case, asked.askers, self.logged[row.policy], row.time)
+        policy = self.logged[row.policy]
+        signer = guard.signer(receipt, case, asked.askers, policy, row.time, None, row.corrects)
         as_signed = (
             canonical(row.fields[k]) == canonical(v) for k, v in receipt.model_dump().items()
         )
@@ -217,7 +248,7 @@ class Approvals:
             asked.rejections.append((receipt.statement.verdict, [approver]))
             self._rejected_rules[case.header.name].add(case.header.rule)
             if case.opened.seq > self.order.emptied_at:
-                self._rejected[case.header.name].append(asked)
+                self._rejected[case.header.name] += asked.forms
 
     def _trusts(self, receipt: kinds.Receipt, now: str, among: Sequence[Policy] = ()) -> str | None:
         """The signer's key, if a trusted policy gives it to them and none has revoked it."""
@@ -271,10 +302,14 @@ class Approvals:
             need(enough, "an action passed without the signatures that its rule asks for")
             self.findings.append(asked.finding("moved_key", _MOVED))
 
-    def _weigh_pass(self, row: Row, asked: Asked, now: str) -> None:
+    def _weigh_pass(self, row: kinds.Pass, asked: Asked, now: str) -> None:
         header, rejected = asked.case.header, self._rejected[asked.case.header.name]
         signed = max((receipt.statement["time"] for receipt in asked.case.receipts), default="")
-        last = max(now, signed)
+        last, escalates = max(now, signed), any(rule.escalate for rule in asked.case.rules)
+        early = escalates and self._opened[header.id] > later(header.created, SKEW)
+        late = header.expires and header.created > later(row.time, SKEW)
+        if header.rule.band == "halt" and (early or late):
+            self.findings.append(asked.finding("misdated_request", _MISDATED))
         if header.rule.band == "halt" and header.expires and last > later(header.expires, SKEW):
             self.findings.append(asked.finding("late_approval", _LATE))
         elif header.rule.band == "halt" and signed > later(row.time, SKEW):
@@ -282,20 +317,24 @@ class Approvals:
         self.findings += findings.after_rejection(asked, rejected, self.order.checkpoints.values())
         # A pass that is dated back still came after its signatures, and after the rows before it.
         time = max(row.time, later(last, -SKEW))
-        self.findings += findings.outside(
-            asked, self.yours, partial(self._approvals, asked, now), time
-        )
+        ways = findings.ways(asked, self.yours, partial(self._approvals, asked, now), time)
+        self.findings += findings.outside(asked, ways)
+        self.recount.add(row, asked, self.values, self.logged[row.policy], ways)
+        if band := header.rule.observed:
+            message = f"{header.name!r} was let through by observe, where its rule says {band}"
+            self.findings.append(asked.finding("observed", message))
 
     def _weigh_review(self, row: Row, asked: Asked, now: str) -> None:
         """A reviewed action has no later `pass` row, so its signatures are weighed here."""
         if asked.case.header.rule.band == "review":
             approvals = partial(self._approvals, asked, now)
-            self.findings += findings.outside(asked, self.yours, approvals, row.time, reviewed=True)
+            ways = findings.ways(asked, self.yours, approvals, row.time, reviewed=True)
+            self.findings += findings.outside(asked, ways)
 
     def _approvals(self, asked: Asked, now: str, policy: Policy) -> list[kinds.Receipt]:
         """One for each key. A key from another of your policies gets no role from this one."""
         found, files_of_keys = {}, [each for each in self.trusted if not each.rules]
-        for receipt in asked.case.receipts:
+        for receipt in asked.case.current_receipts:
             person = policy.approvers.get(receipt.approver)
             has_keys = person and (person.keys or person.passkeys or person.revoked)
             key = self._trusts(receipt, now, [policy, *files_of_keys] if has_keys else ())

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.encode import Encoder
-from langgraph_evidence.requests import index, lifecycle
+from langgraph_evidence.requests import index, lifecycle, shares
 from langgraph_evidence.requests.askers import Listed
-from langgraph_evidence.store import read, requests, schema, search
-from langgraph_evidence.store.cipher import Cipher
+from langgraph_evidence.store import limits, read, requests, schema, search
+from langgraph_evidence.store.cipher import Cipher, NeedsKey
 from langgraph_evidence.store.langgraph_tables import missing_tables
 from langgraph_evidence.store.log import DamagedSecret, Log, Txn
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify.approvals import Approvals
+from langgraph_evidence.verify.limits import Recount
 from langgraph_evidence.verify.one_thread import NO_ROWS, Checked, blaming, check_record
 from langgraph_evidence.verify.report import Broken, Finding, Problem, Report, some
 from langgraph_evidence.verify.seal_file import SealFile
@@ -45,8 +48,11 @@ NOTES = {
     "that is the log's word, unless a seal from before the revocation covers them.",
     "other people": "{} request(s) or signature(s) are under a policy whose approvers, their names "
     "or their roles are not those of yours. Go by a signer's id.",
+    "totals in part": "For {} pass(es), a limit's total could be recounted only in part: earlier "
+    "actions are erased or withheld, or are in threads that were not checked.",
     "repeated passes": "{} time(s) an approved action, declared safe to repeat, passed again.",
 }
+_LIMITS_DIFFER = "the index of limits differs from the rows; run rebuild"
 
 
 class Verification:
@@ -56,6 +62,7 @@ class Verification:
         self, log: Log, trusted: Sequence[Policy] = (), seals: Sequence[SealFile] = ()
     ) -> None:
         self.log, self.trusted, self.seals, self.report = log, trusted, seals, Report()
+        self.recount = Recount()
         # The requests and threads that `finish` lists in its notes.
         self.unevaluated: list[str] = []
         self.outside_runs: list[str] = []
@@ -79,6 +86,10 @@ class Verification:
                     yield from compare(log.tables(thread), checked.projection, counts, idle)
                     values.exact.forget()
                 yield from _check_derived(log.cipher, thread, cases, checked.askers, values)
+                with suppress(NeedsKey):
+                    lines = shares.differences(log, thread, cases, checked.values.bodies)
+                    if values is not None and any((yield from lines)):
+                        raise Broken(None, _LIMITS_DIFFER)
         except Broken as broken:
             self.report.problems.append(Problem(thread, broken.seq, broken.message))
 
@@ -90,7 +101,9 @@ class Verification:
         if checked.order.step_outside_run:
             self.outside_runs.append(repr(thread))
         report = self.report
-        approvals = Approvals(checked.values, checked.order, logged, self.trusted, report.counts)
+        approvals = Approvals(
+            checked.values, checked.order, logged, self.trusted, report.counts, self.recount
+        )
         try:
             for row, now in checked.about_requests.items():
                 sealed = (seal.time for seal in self.seals if seal.precedes(thread, row.seq))
@@ -185,19 +198,38 @@ def verify_all(
 ) -> Report:
     verification, threads = Verification(session.log, trusted, seals), _chosen(session, thread)
     report, missing = verification.report, session.read(missing_tables(session.db.backend))
+    policies = [*trusted, *session.read(read.readable_policies())]
+    verification.recount = Recount({each for policy in policies for each in policy.measures})
     for each in threads:
         session.read(verification.thread(each, compare_tables=not missing))
+    verification.recount.finish(report, whole_log=thread is None)
     if missing:
         report.problems.append(Problem("", None, f"table {missing[0]} is missing; run rebuild"))
     if thread is None:
         for damage in session.read(schema.damage(session.db.backend))[:1]:
             report.problems.append(Problem("", None, f"the database file is damaged: {damage}"))
+        if session.read(_limits_differ(session.log)):
+            report.problems.append(Problem("", None, _LIMITS_DIFFER))
         emptied = threads_without_rows(session, ("evidence_threads", "evidence_requests"))
         report.problems += [Problem(each, 1, NO_ROWS) for each in emptied]
     if thread is None and not missing:
         report.counts["unrecorded threads"] = len(threads_without_rows(session, ["checkpoints"]))
     verification.finish()
     return report
+
+
+def _limits_differ(log: Log) -> Op[bool]:
+    try:
+        return (yield from shares.is_damaged(log))
+    except EvidenceError as error:
+        return not isinstance(error, NeedsKey)
+
+
+def count_limits(session: Session) -> None:
+    """Count earlier passes for the session's policy, as the first gate under it otherwise would."""
+    measures = session.policy.measures if session.policy else ()
+    while measures and not session.db.run(shares.count_earlier(session.log, measures)):
+        pass
 
 
 def rebuild_all(session: Session, thread: str | None) -> Report:
@@ -212,6 +244,8 @@ def rebuild_all(session: Session, thread: str | None) -> Report:
             index.reindex(txn, checked.about_requests, checked.values)
             yield from lifecycle.catch_up(txn)
             checked.askers.restore(txn, checked.values)
+            cases = index.cases(checked.about_requests).values()
+            yield from shares.restore(session.log, txn, cases, checked.values.bodies)
         report.counts.update(threads=1, checkpoints=len(checked.projection.checkpoints))
 
     if session.read(missing_tables(session.db.backend)):
@@ -223,4 +257,8 @@ def rebuild_all(session: Session, thread: str | None) -> Report:
             report.problems.append(Problem(each, broken.seq, f"{broken.message}; not rebuilt"))
         except DamagedSecret as error:
             report.problems.append(Problem(each, None, f"not rebuilt: {error}"))
+    if thread is None:
+        if session.read(limits.registered(session.db.backend)):
+            session.db.run(limits.clear(session.db.backend))
+        count_limits(session)
     return report

@@ -5,23 +5,25 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import Case
+from langgraph_evidence.approval.conditions import EVERY_ITEM, judge, names
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import SECTIONS, Path, assemble
 from langgraph_evidence.approval.rule import NO_MATCH, Match
 from langgraph_evidence.record.canonical import canonical, later
-from langgraph_evidence.record.kinds import Receipt
+from langgraph_evidence.record.kinds import Receipt, Request
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.verify.remainders import Field
 from langgraph_evidence.verify.report import Finding
+
+Way: TypeAlias = Sequence[tuple[Match, bool]]
+"""Rules, of which the first whose limits hold applies, each with whether it allows the pass."""
 
 
 class Possible(NamedTuple):
@@ -36,29 +38,48 @@ def possible(policy: Policy, name: str, fields: Sequence[Field]) -> Possible:
     proven = [(field.path, field.leaf) for field in fields if field.proven]
     action = assemble(proven)["action"]
     if len(proven) == len(fields):
-        return Possible([policy.match(name, action)], set())
+        return Possible(policy.candidates(name, action), set())
     paths = [path[1:] for path, _ in proven if path[0] == "action"]
-    found = Possible([], set())
-    for rule in (rule for rule in policy.rules if fnmatchcase(name, rule.action)):
-        known = {key: tests for key, tests in rule.when.items() if _is_proven(key, paths)}
-        match = rule.model_copy(update={"when": known}).match(name, action)
-        if match is not None:
-            found.rules.append(match.model_copy(update={"when": rule.model_dump()["when"]}))
-            if match.why or len(known) == len(rule.when):
-                return found
-        found.unknown.update(rule.when.keys() - known)
-    found.rules.append(NO_MATCH)
+    rules, unknown = list[Match](), set[str]()
+    for rule in (rule for rule in policy.rules if rule.names(name)):
+        places = {key: _proven_places(key, paths) for key in rule.when}
+        # A list may have had more items than are proven.
+        hidden = {key for key in places if EVERY_ITEM in key.split(".") or not places[key]}
+        known = (c._replace(path=place) for c in rule.conditions for place in places[c.path])
+        unmet, unusable = judge(known, action)
+        sure = not any("exists" in rule.when[key] for key in hidden)  # That is tried first.
+        if not (unmet or unusable):
+            sure = not hidden
+            for measure in rule.measures:
+                shown = tuple(path for path in measure.paths if _proven_places(path, paths))
+                unusable = unusable or measure.unusable(action, shown)
+                hidden.update({*measure.paths} - {*shown})
+        if unusable or not unmet:
+            rules.append(rule.as_match(unusable))
+            if sure and not rules[-1].limits:
+                break
+        unknown |= hidden
+    else:
+        rules.append(NO_MATCH)
+    return Possible([*map(policy.in_force, rules)], unknown)
+
+
+def _proven_places(dotted: str, proven: Sequence[Path]) -> set[str]:
+    """This path wherever a proven leaf stands at it, above it or below it, with `*` filled in."""
+    keys, found = dotted.split("."), set()
+    for path in proven:
+        own = [
+            str(step) if key == EVERY_ITEM and isinstance(step, int) else key
+            for key, step in zip(keys, path, strict=False)
+        ]
+        for depth, (key, step) in enumerate(zip(own, path, strict=False)):
+            if key == EVERY_ITEM:  # No list stands there.
+                found.add(".".join([*own[:depth], *keys[depth:]]))
+            if not names(key, step):
+                break
+        else:
+            found.add(".".join([*own, *keys[len(own) :]]))
     return found
-
-
-def _is_proven(dotted: str, proven: Sequence[Path]) -> bool:
-    """Whether a proven leaf stands at this path, above it or below it."""
-
-    def same(key: str, step: str | int) -> bool:
-        is_index = isinstance(step, int) and re.fullmatch("[0-9]{1,9}", key)
-        return (int(key) if is_index else key) == step
-
-    return any(all(map(same, dotted.split("."), path)) for path in proven)
 
 
 @dataclass
@@ -70,6 +91,12 @@ class Asked:
     replaces: Asked | None
     rejections: list[tuple[str, list[str]]] = field(default_factory=list)
     """Each rejection as a `decision` row would state it: the verdict, and who gave it."""
+    proposed: Asked | None = None
+    """The request as it opened, if `fields` are those of a correction."""
+
+    @property
+    def forms(self) -> list[Asked]:
+        return [self, *filter(None, [self.proposed])]
 
     @cached_property
     def askers(self) -> list[str]:
@@ -101,11 +128,12 @@ def erased_fields(asked: Asked, logged: Policy, yours: Sequence[Policy]) -> list
     # A forged policy could call the amount personal, so your policies must name the same keys.
     agreed = not yours or logged.personal <= set().union(*(policy.personal for policy in yours))
     count, past_context = 0, False
-    for each in asked.fields:
+    for at, each in enumerate(asked.fields):
         past_context |= each.proven and each.path[0] in SECTIONS[2:]
         # The askers and the history are about people, and may be erased. But an erased field's
         # path is unproven, so a proven field before it must show that the action has ended.
         of_people = past_context and each.path[:1] in (("asked_by",), ("history",))
+        of_people &= at >= asked.case.opened.people
         count += each.erased and not (of_people or (each.personal and agreed))
     # No signature covers the mark that a field is personal, so also see what the rules needed.
     if not count and all(each.proven or each.erased for each in asked.fields):
@@ -121,16 +149,23 @@ def _lacking(asked: Asked, policies: Sequence[Policy]) -> int:
     condition counts that could not be evaluated.
     """
     header, giving, others = asked.case.header, list[int](), list[int]()
-    if header.rule.band == "deny":
+    if "deny" in (header.rule.band, header.rule.observed):
         return 0
+    paths = [path[1:] for path in asked.action]
     for policy in policies:
         rules, unknown = asked.under(policy)
-        if gives := any(same_rule(each, header.rule) for each in rules):
-            tried = policy.rules[: [r.name for r in policy.rules].index(header.rule.name or "") + 1]
-            unknown &= {
-                path for r in tried if fnmatchcase(header.name, r.action) for path in r.when
-            }
-        count = sum(policy.personal.isdisjoint(path.split(".")) for path in unknown)
+        gives = any(same_rule(each, header.rule) for each in rules)
+        tried = policy.rules
+        if gives:
+            tried = tried[: [rule.name for rule in tried].index(header.rule.name or "") + 1]
+        needed = {
+            path
+            for rule in tried
+            if rule.names(header.name) and not any(c.test == "exists" for c in rule.conditions)
+            for path in rule.when
+            if path in unknown and not _proven_places(path, paths)
+        }
+        count = sum(policy.personal.isdisjoint(path.split(".")) for path in needed)
         (giving if gives else others).append(count)
     return min(giving or others)
 
@@ -177,7 +212,8 @@ def without_role(asked: Asked, yours: Sequence[Policy], receipt: Receipt) -> lis
     def entitled(policy: Policy) -> bool:
         # Whoever wrote the log chose the recorded rule, so prefer the roles that your rule names.
         # Where your rule names none for this band, the recorded roles count.
-        rules = [rule for rule in asked.under(policy).rules if rule.band in ("halt", recorded.band)]
+        rules = [rule for form in asked.forms for rule in form.under(policy).rules]
+        rules = [rule for rule in rules if rule.band in ("halt", recorded.band)]
         named = [rule for rule in rules if rule.roles] or [recorded]
         return any(_has_role(asked, receipt, rule, policy) for rule in named)
 
@@ -187,14 +223,14 @@ def without_role(asked: Asked, yours: Sequence[Policy], receipt: Receipt) -> lis
     return [asked.finding("outside_policy", message)]
 
 
-def outside(
+def ways(
     asked: Asked,
     yours: Sequence[Policy],
     approvals: Callable[[Policy], list[Receipt]],
     time: str,
     reviewed: bool = False,
-) -> list[Finding]:
-    """A finding, unless one of your policies lets the action through at `time` with these people.
+) -> list[Way]:
+    """For each of your policies, whether it lets the action through at `time` with these people.
 
     If the log says that the action was `reviewed`, or was signed before it ran, a `review` rule
     needs its signatures too.
@@ -212,16 +248,26 @@ def outside(
             return False
         return not rule.expires or time < later(header.created, rule.expires)
 
-    def allows(policy: Policy) -> bool:
-        rules = asked.under(policy).rules
+    def way(policy: Policy) -> Way:
+        rules, unknown = asked.under(policy)
+        if not unknown:
+            return [(rule, lets_through(rule, policy)) for rule in rules]
         # Where an erasure leaves several rules possible, the recorded one may settle it.
-        recorded = [rule for rule in rules if same_rule(rule, header.rule)]
-        return all(lets_through(rule, policy) for rule in recorded or rules)
+        recorded = [rule for rule in rules if any(same_rule(rule, r) for r in asked.case.rules)]
+        return [(NO_MATCH, all(lets_through(rule, policy) for rule in recorded or rules))]
 
-    if not yours or any(map(allows, yours)):
-        return []
+    return [*map(way, yours)]
+
+
+def outside(asked: Asked, ways: Sequence[Way]) -> list[Finding]:
+    """A finding, unless one of your policies can let the action through, its limits permitting."""
+    allowed = not ways or any(allows for way in ways for _, allows in way)
+    return [] if allowed else [outside_policy(asked.case.opened)]
+
+
+def outside_policy(row: Request) -> Finding:
     message = (
-        f"{header.name!r} was let through under rule {header.rule.name!r} of policy "
-        f"{asked.case.opened.policy[:12]}; no policy of yours is shown to allow it as it was"
+        f"{row.header['name']!r} was let through under rule {row.header['rule']['name']!r} of "
+        f"policy {row.policy[:12]}; no policy of yours is shown to allow it as it was"
     )
-    return [asked.finding("outside_policy", message)]
+    return Finding("outside_policy", row.thread, row.request, message)

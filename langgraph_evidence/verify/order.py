@@ -24,6 +24,13 @@ _DAMAGE = {
 }
 """By the field with which a row reports damage: the finding's code and its words."""
 _READOPTED = ("unrecorded_steps", "went on without the log before row {}")
+_MISCOUNTED = "the time from which it counts toward limits is malformed"
+
+
+def _check_fields(row: kinds.Request | kinds.Receipt, references: Sequence[str]) -> None:
+    spelt = set(references).issuperset(digest for tag in row.leaves for digest in tag.values())
+    plain = all([*tag] in (["$ref"], ["$personal"]) for tag in row.leaves)
+    need(spelt and plain, "a field is no reference")
 
 
 class OrderCheck:
@@ -77,6 +84,10 @@ class OrderCheck:
                 self.step_outside_run |= row.run is None and not row.adopted
             case kinds.Request():
                 self._request(row, references)
+            case kinds.Receipt() if row.corrects:
+                _check_fields(row, references)
+            case kinds.Pass() if "counted" in row.fields:
+                need(_TIME.fullmatch(row.counted) and row.counted > row.time, _MISCOUNTED)
             case kinds.Replaced():
                 self._awaited_replacements[row.by] = row.seq
             case kinds.Hold():
@@ -90,12 +101,10 @@ class OrderCheck:
             need(row.request in self._requests, "it is about a request that the thread lacks")
 
     def _request(self, row: kinds.Request, references: Sequence[str]) -> None:
-        id, fields = row.request, row.leaves
+        id = row.request
         need(id not in self._requests, "the request's id is used twice")
         need(id == row.header["id"], "its header is that of another request")
-        spelt = set(references).issuperset(digest for tag in fields for digest in tag.values())
-        plain = all([*tag] in (["$ref"], ["$personal"]) for tag in fields)
-        need(spelt and plain, "a field is no reference")
+        _check_fields(row, references)
         self._requests.add(id)
         self._awaited_replacements.pop(id, None)
 

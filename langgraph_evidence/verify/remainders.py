@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import orjson
 
-from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.request import SECTIONS, Path, assemble, fitting, walk
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import REFERENCES, Legible, parse_value, references, tag_of
 from langgraph_evidence.record.state import NewMap
@@ -109,10 +109,12 @@ class Field(NamedTuple):
     leaf: Json = None
 
 
-def fields_of(case: Case, values: Values, personal: frozenset[str]) -> list[Field]:
+def fields_of(
+    row: kinds.Request | kinds.Receipt, values: Values, personal: frozenset[str]
+) -> list[Field]:
     """A request's fields. Raises unless those that are left fit one document, in its order."""
     fields = []
-    for tag, digest in (item for each in case.opened.leaves for item in each.items()):
+    for tag, digest in (item for each in row.leaves for item in each.items()):
         left = values.legible.left_of(digest)
         field = Field(digest in values.bodies, digest in values.erased, tag == "$personal")
         if left is not None and left in values.bodies:

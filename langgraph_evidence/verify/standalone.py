@@ -12,7 +12,8 @@ It exits with 1 on a problem, or with --strict on a finding; with 2 on wrong use
    What stands in its place shows a mark, and poses as no other field.
 4. Each request's fields give its digest, and the logged policy gives its action its rule.
 5. Each receipt is signed for that digest, by an approver with the role, who did not ask for it.
-6. Each action that had to wait had its quorum, in time, and used it once.
+   A receipt that corrects the action changes only what the rule makes editable.
+6. Each action that had to wait had its quorum, in time, and used it once. No limit was exceeded.
 7. decisions.jsonl and signatures/ say what the rows say.
 8. Each seal is signed. The rows that it covers are still there, and no other row is older than it.
 
@@ -26,7 +27,8 @@ Read parts A and C first. They decide whether an action was approved, and call o
     F. Seals                            step 8
     G. Policies and keys                reads the logged policies, and the files given as --keys
     H. Reading values                   puts content together, and decisions.jsonl for step 7
-    I. The command line
+    I. Limits                           step 6: recounts them across the threads
+    J. The command line
 """
 
 import sys
@@ -42,12 +44,13 @@ import operator
 import os
 import re
 import tomllib
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from decimal import Decimal
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal, localcontext
 from fnmatch import fnmatchcase
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
@@ -190,7 +193,7 @@ class Check:
         for self.line, digest in enumerate(thread.bodies, values_before + 1):
             if digest in thread.withheld:
                 need(thread.shows_mark(digest), "a withheld value poses as a whole one")
-        self.file, requests = "rows.jsonl", Requests(thread, order, self.audit)
+        self.file, requests = "rows.jsonl", Requests(thread, order, self.audit, self.policies)
         signed: dict[str, list[tuple[Json, Signer]]] = {name: [] for name in thread.cases}
         clock = self.clock(times)
         for row in sorted(chain(*thread.cases.values()), key=lambda row: row["seq"]):
@@ -198,7 +201,7 @@ class Check:
             name, now = row["request"], clock[row["seq"] - 1]
             if row["kind"] == "request":  # Step 4.
                 self.check_request(row, headers[row["seq"]])
-                requests.open(row, self.policies[row["policy"]])
+                requests.open(row, headers[row["seq"]], now)
             else:  # Steps 5 and 6.
                 self.check_answer(row, requests.cases[name], signed[name], now)
                 requests.follow(row, signed[name], now)
@@ -273,8 +276,7 @@ class Check:
 
     def check_request(self, request: Json, header_text: str) -> None:  # Step 4.
         header = request["header"]
-        fields = sorted(digest for tag in request["fields"] for digest in tag.values())
-        digest = sha256(header_text.replace('"head":', f'"fields":{dump(fields)},"head":', 1))
+        digest = request_digest(header_text, request["fields"])
         same = digest == request["digest"] and dump(parse(header_text)) == dump(header)
         need(same, "the request's fields do not give its digest")
         place = [request[key] for key in ("log", "thread", "prev")]
@@ -291,28 +293,31 @@ class Check:
             for person, entry in policy["approvers"].items():
                 # A gate refuses a revoked key whatever the date, so ask about the latest time.
                 if holds_key(policy, person, signer, "9999-99"):
-                    has_role = not rule["roles"] or may_sign(entry, rule, case, receipt, row)
+                    has_role = any(may_sign(entry, r, case, receipt, row) for r in case.rules)
+                    has_role = has_role or not rule["roles"]
                     return person if has_role and person not in case.askers else None
             return None
 
         def tally(as_filed: bool) -> tuple[str | None, list[str]]:
             """Without `as_filed`, a key counts for its holder now, as in the first release."""
-            by = [(approver(*each), each[0]["approver"], each[0]["statement"]) for each in signed]
-            valid = [
-                (who, s["verdict"]) for who, to, s in by if who and (who == to or not as_filed)
-            ]
-            for person, verdict in valid:
-                if verdict != "approve":
-                    return verdict, [person]
-            people = list(dict(valid))
-            return "approve" if len(people) >= rule["quorum"] else None, people
+            valid: dict[str, Json] = {}
+            for person, receipt in ((approver(*each), each[0]) for each in signed):
+                if person and (person == receipt["approver"] or not as_filed):
+                    if (verdict := receipt["statement"]["verdict"]) != "approve":
+                        return verdict, [person]
+                    valid.setdefault(person, receipt)
+            enough = has_quorums(case, valid, self.policies[row["policy"]], row)
+            return "approve" if enough else None, [*valid]
 
         if kind in ("receipt", "decision", "pass"):
             case.counted = [tally(as_filed=True), tally(as_filed=False)]
         if kind == "receipt":  # Step 5.
             said, person = row["statement"], row["approver"]
             signer = receipt_signer(row["signature"], canonical(said))
-            wanted = header["id"], case.row["digest"], row["reason"]
+            if "fields" in row:  # A correction, for which no earlier receipt counts.
+                case.correct(row["fields"])
+                signed.clear()
+            wanted = header["id"], case.digest, row["reason"]
             got = said["request"], said["digest"], {"$ref": said["reason"]}
             need(got == wanted, "what was signed is not this request with this reason")
             entitled = person and approver(row, signer) == person  # A policy can list the id "".
@@ -369,6 +374,7 @@ class Check:
             self.streams = {n: stack.enter_context((folder / n).open("rb")) for n in STREAMS}
             self.read = dict.fromkeys(STREAMS, 0)
             self.check_threads(intact=not changed.intersection(STREAMS))
+            self.problems += self.audit.recount.finish(self.manifest, self.problems)
             self.add_notes()
         for name in sorted(changed):
             self.problems.append(("", None, f"{name} is missing, or differs from SHA256SUMS"))
@@ -412,6 +418,7 @@ class Check:
             digest = sha256(line.decode())
             need(digest == self.manifest["policies"][self.line - 1], "it was changed")
             self.policies[digest] = usable(parse(line.decode()))
+        self.audit.recount.prepare([*self.policies.values(), *self.keys])
         self.line = len(self.policies) + 1
         need(len(self.policies) == len(self.manifest["policies"]), "the line is missing")
         self.file = ""
@@ -587,14 +594,19 @@ NOTES = {
     "other rules": "{} request(s) were made under a rule that your policy does not have.",
     "other people": "{} request(s) or signature(s) are under a policy whose approvers, their names "
     "or their roles are not those of yours. Go by a signer's id.",
+    "totals in part": "For {} pass(es), a limit's total could be recounted only in part: earlier "
+    "actions are erased or withheld, or are in threads that were not checked.",
     "repeated passes": "{} time(s) an approved action, declared safe to repeat, passed again.",
 }
 BANDS = ("act", "review", "halt", "deny")  # From the loosest to the strictest.
 NO_RULE: Json = {"name": None, "action": None, "when": {}, "band": "deny"}
 NO_RULE |= {"roles": [], "quorum": 1, "expires": None}
 ORDERINGS = {"lt": operator.lt, "lte": operator.le, "gt": operator.gt, "gte": operator.ge}
-UNKNOWN = object()
+OPERATORS = ("eq", "ne", "in", "not_in", "glob", "exists", *ORDERINGS)
+UNKNOWN, NO_LIST = object(), object()
+OVERREACH = "its correction changes what its rule does not let an approver change"
 LATE = "its pass is dated in time, but a signature or an earlier row is dated after it expired"
+MISDATED = "its request is dated before an earlier row or after its pass, which moves its deadlines"
 EARLY = "its pass is dated before a signature that it rests on"
 SET_ASIDE = "a person said no, and another row sets that decision aside"
 MOVED = "it counts a key for someone who got that key after it had signed"
@@ -610,6 +622,7 @@ class Audit:
         self.thread_of: dict[str, str] = {}  # The thread of each request so far.
         self.unevaluated: list[str] = []
         self.runless: list[str] = []
+        self.recount = Recount(self)
 
     def compare_people(self, logged: Json) -> None:
         """Readers take names and roles from the logged policy, and no signature covers those."""
@@ -635,6 +648,11 @@ class Audit:
         """`row` is a pass, and `now` the latest time of any row up to it."""
         expires = case.row["header"]["expires"]
         signed = max((statement["time"] for statement, _ in case.filed), default="")
+        created, escalates = case.row["header"]["created"], any("escalate" in r for r in case.rules)
+        if (escalates and case.opened > later(created, SKEW)) or (
+            expires and created > later(row["time"], SKEW)
+        ):
+            self.find("misdated_request", row["thread"], row["request"], MISDATED)
         if expires and max(now, signed) > later(expires, SKEW):
             self.find("late_approval", row["thread"], row["request"], LATE)
         elif signed > later(row["time"], SKEW):
@@ -668,11 +686,18 @@ class Case:
     """A request, and what has followed it so far."""
 
     row: Json
-    action: Json  # Its proven fields alone, as `tree` gives them.
-    whole: bool  # Whether those are all.
-    leaves: dict[Json, str]  # The same fields by path.
-    askers: list[Json]
-    all_askers: bool
+    header_text: str
+    digest: str  # This and the next three follow its corrections.
+    tags: list[Json]  # The references to its fields.
+    fields: list["Field"]
+    rules: list[Json]  # Each needs its quorum.
+    opened: str  # The latest time of any row up to its own.
+    proposed: "Case | None" = None  # As it opened, if it was corrected.
+    action: Json = None  # Its proven fields alone, as `tree` gives them.
+    whole: bool = False  # Whether those are all.
+    leaves: dict[Json, str] = field(default_factory=dict)  # The same fields by path.
+    askers: list[Json] = field(default_factory=list)
+    all_askers: bool = False
     kinds: Counter[object] = field(default_factory=Counter)  # Also by kind and attempt.
     noes: list[tuple[str, list[str]]] = field(default_factory=list)  # Each verdict and who gave it.
     decided: str | None = None  # The verdict that stands.
@@ -687,6 +712,24 @@ class Case:
     erased: bool = False  # One of its fields was erased.
     cancelled: bool = False
 
+    def read(self, tags: list[Json], thread: "Thread", personal: Sequence[str]) -> None:
+        self.tags, self.fields = tags, [*map(thread.field, tags)]
+        check_fields(self.fields, personal)
+        proven = [each for each in self.fields if each.state == "proven"]
+        self.action = tree((each.path, each.leaf) for each in proven).get("action", UNKNOWN)
+        self.leaves = {each.path: spelt(each.leaf) for each in proven if each.path[0] == "action"}
+        self.whole, (self.askers, self.all_askers) = len(proven) == len(tags), askers(self.fields)
+        self.erased |= any(d in thread.erased for tag in tags for d in tag.values())
+
+    def correct(self, tags: list[Json]) -> None:
+        """The corrected request's header names the digest that it had before."""
+        self.proposed, self.rules = self.proposed or replace(self), self.rules[:1]
+        self.digest = request_digest(f'{{"corrects":"{self.digest}",{self.header_text[1:]}', tags)
+
+    @property
+    def forms(self) -> list["Case"]:
+        return [self, *filter(None, [self.proposed])]
+
     @property
     def used(self) -> bool:
         return bool(self.kinds["pass"] or self.kinds["stopped"])
@@ -695,8 +738,8 @@ class Case:
 class Requests:
     """One thread's requests, row by row: all about them that takes no signature to check."""
 
-    def __init__(self, thread: "Thread", order: "Order", audit: Audit) -> None:
-        self.thread, self.order, self.audit = thread, order, audit
+    def __init__(self, thread: "Thread", order: "Order", audit: Audit, policies: Json) -> None:
+        self.thread, self.order, self.audit, self.policies = thread, order, audit, policies
         audit.runless += order.runless
         self.cases: dict[str, Case] = {}
         self.holding: dict[str, list[Json]] = {}  # The rules of rejected requests, by gate.
@@ -730,66 +773,85 @@ class Requests:
         in_time = not span or (header["expires"] or "~") <= later(header["created"], span)
         need(in_time, "the request expires later than its rule allows")
 
-    def open(self, row: Json, logged: Json) -> None:  # Step 4.
+    def open(self, row: Json, header_text: str, now: str) -> None:  # Step 4.
         self.check_id_and_times(row)
-        rule = terms(row["header"]["rule"])
-        fields = [self.thread.field(tag) for tag in row["fields"]]
-        check_fields(fields, logged["personal"])
-        proven = [each for each in fields if each.state == "proven"]
-        action = tree((each.path, each.leaf) for each in proven).get("action", UNKNOWN)
-        leaves = {each.path: spelt(each.leaf) for each in proven if each.path[0] == "action"}
-        case = Case(row, action, len(proven) == len(fields), leaves, *askers(fields))
+        rule, logged = terms(row["header"]["rule"]), self.policies[row["policy"]]
+        case = Case(row, header_text, row["digest"], [], [], [rule], now)
+        case.read(row["fields"], self.thread, logged["personal"])
         if "replaces" in row:
             need(row["replaces"] in self.cases, "it replaces no request of the thread")
             old = self.cases[row["replaces"]]
             case.after_no = row["replaces"] if old.noes else old.after_no
         linked = self.replaced.pop(row["request"], set()) <= {row.get("replaces")}
         need(linked, "it does not name the request that it is said to replace")
-        case.erased = any(d in self.thread.erased for tag in row["fields"] for d in tag.values())
         self.cases[row["request"]] = case
         possible, unknown = matches(logged, case)
         # After a rejection, or an attempt of unknown outcome, a gate keeps a stricter earlier rule.
         held = any(covers(rule, other) and not covers(other, rule) for other in possible)
         earlier = ((old, terms(old | {"escalate": None})) for old in self.holding_rules(row))
         held = held and rule["band"] == "halt" and any(rule in forms for forms in earlier)
-        right = rule in possible or held or (unknown and rule["band"] == "deny")
-        right = right and (row["header"]["rule"].get("why") is None or rule["band"] == "deny")
+        denial = ("act", "deny") if logged.get("observe") else ("deny", None)
+        denies = (rule["band"], rule.get("observed")) == denial
+        right = rule in possible or held or (unknown and denies)
+        right = right and (row["header"]["rule"].get("why") is None or denies)
         need(right, "the logged policy does not give this action the recorded rule")
         self.audit.compare_people(logged)
         if self.audit.policies:
             yours = [NO_RULE, *chain(*(policy["rules"] for policy in self.audit.policies))]
             if row["header"]["rule"].get("why"):  # Any rule denies what it cannot judge.
-                yours = [each | {"band": "deny"} for each in yours]
-            self.audit.counts["other rules"] += rule not in yours
+                yours = [*map(denying, yours)]
+            self.audit.counts["other rules"] += rule not in (*yours, *map(observed, yours))
         if rule["band"] in ("act", "review"):  # The rule itself lets the action through.
             self.ask_your_policies(row, case, (), row["time"])
         if row["seq"] < self.order.emptied:
             self.audit.counts["erased requests"] += 1
         else:
-            self.report_undisclosed(case, fields, logged, unknown)
+            self.report_undisclosed(case, logged, unknown)
+
+    def check_correction(self, row: Json, case: Case) -> None:  # Step 5.
+        rule, tags, before = case.rules[0], case.tags, case.fields
+        waits = rule.get("editable") and not (case.decided or case.noes)
+        need(waits and row["statement"]["verdict"] == "approve", "it takes no correction")
+        opening, logged = self.policies[case.row["policy"]], self.policies[row["policy"]]
+        case.read(row["fields"], self.thread, opening["personal"])
+        need(len(tags) == len(case.tags) and tags != case.tags, OVERREACH)
+        for at in (at for at, tag in enumerate(tags) if tag != case.tags[at]):
+            old, new = before[at], case.fields[at]
+            shown = [each for each in (old, new) if each.state == "proven"]
+            same = len({(each.path, kind_of(each.leaf)) for each in shown}) < 2
+            allowed = all(kind_of(each.leaf) and is_editable(rule, each.path) for each in shown)
+            need(old.personal == new.personal and same and allowed, OVERREACH)
+        case.rules += [terms(row["also"])] if "also" in row else []
+        possible, unknown = matches(logged, case)
+        further = ([] if outlasts(rule, r) else [r] for r in possible if r["band"] != "deny")
+        need(case.rules[1:] in further, "the logged policy asks for more for the corrected action")
+        if row["seq"] > self.order.emptied:
+            self.report_undisclosed(case, opening, unknown)
 
     def holding_rules(self, row: Json) -> Iterator[Json]:
-        """The rules of this gate's rejected requests, and of replaced ones that had passed."""
+        """The rules of this gate's rejected requests, and of replaced ones that were signed."""
         yield from self.holding.get(row["header"]["name"], ())
         while earlier := self.cases.get(row.get("replaces")):
             row = earlier.row
-            if earlier.kinds["pass"]:
+            if earlier.kinds["pass"] or earlier.proposed:
                 yield terms(row["header"]["rule"])
 
-    def report_undisclosed(self, case: Case, fields: Json, logged: Json, unknown: set[str]) -> None:
-        yours = self.audit.policies
+    def report_undisclosed(self, case: Case, logged: Json, unknown: set[str]) -> None:
+        yours, fields = self.audit.policies, case.fields
         unknown = unknown.union(*(matches(policy, case)[1] for policy in yours))
         if unknown:
             place = f"request {case.row['request']} of thread {case.row['thread']!r}"
-            self.audit.unevaluated.append(f"{place} ({', '.join(sorted(unknown))})")
+            place += f" ({', '.join(sorted(unknown))})"
+            self.audit.unevaluated += [place] * (place not in self.audit.unevaluated[-1:])
         # A forged policy could call the amount personal, so yours must name the same keys.
         agreed = not yours or {*logged["personal"]} <= {k for p in yours for k in p["personal"]}
         states, section = Counter[str](), ""
-        for each in fields:
+        for at, each in enumerate(fields):
             section = each.path[0] if each.state == "proven" else section
             # The askers and the history are about people, and may be erased. But an erased field's
             # path is unproven, so a proven field before it must show that the action has ended.
             of_people = section in SECTIONS[2:] and each.path and each.path[0] in SECTIONS[3:]
+            of_people = of_people and at >= case.row.get("people", 0)
             states[each.state] += not (of_people or (each.personal and agreed))
         # No signature covers the mark that a field is personal, so also see what the rules needed.
         if not (states["erased"] or states["withheld"] or case.whole):
@@ -815,6 +877,9 @@ class Requests:
             need(
                 is_receipt(row["statement"], row["signature"]), "it does not have the recorded form"
             )
+            need("fields" in row or "also" not in row, "it does not have the recorded form")
+            if "fields" in row:
+                self.check_correction(row, case)
             self.check_role(case, row)
             self.audit.counts["signatures"] += 1
             self.audit.counts["unknown askers"] += not case.all_askers
@@ -858,7 +923,11 @@ class Requests:
             if rejected := self.overridden(case):
                 message = f"the action was let through after a person said no to request {rejected}"
                 self.find("passed_after_rejection", case, message)
-            self.ask_your_policies(row, case, receipts, now)
+            ways = self.ask_your_policies(row, case, receipts, now)
+            self.audit.recount.add(row, case, self.thread, self.policies[row["policy"]], ways)
+            if would := case.rules[0].get("observed"):
+                message = f"was let through by observe, where its rule says {would}"
+                self.find("observed", case, f"{case.row['header']['name']!r} {message}")
         self.check_sequence(row, case)
         kinds.update([kind, (kind, attempt)])
 
@@ -922,7 +991,8 @@ class Requests:
         for policy in self.audit.policies:
             # Whoever wrote the log chose the recorded rule, so prefer the roles that yours names.
             # Where your rule names none for this band, the recorded roles count.
-            rules = [r for r in matches(policy, case)[0] if r["band"] in ("halt", recorded["band"])]
+            rules = [rule for form in case.forms for rule in matches(policy, form)[0]]
+            rules = [rule for rule in rules if rule["band"] in ("halt", recorded["band"])]
             named, entry = [r for r in rules if r["roles"]], policy["approvers"].get(person, {})
             if any(may_sign(entry, rule, case, receipt) for rule in named or [recorded]):
                 return
@@ -938,11 +1008,12 @@ class Requests:
         for old in self.rejected.get(case.row["header"]["name"], ()):
             if signed and not self.outranks(old, case.row):
                 continue
-            if old.whole and case.whole:
-                if old.leaves == case.leaves:
-                    return str(old.row["request"])
-            elif all(old.leaves.get(path, leaf) == leaf for path, leaf in case.leaves.items()):
-                return f"{old.row['request']}, which is the same in all that is disclosed"
+            for form in old.forms:
+                if form.whole and case.whole:
+                    if form.leaves == case.leaves:
+                        return str(old.row["request"])
+                elif all(form.leaves.get(path, leaf) == leaf for path, leaf in case.leaves.items()):
+                    return f"{old.row['request']}, which is the same in all that is disclosed"
         return None if signed else case.after_no
 
     def outranks(self, no: Case, request: Json) -> bool:
@@ -962,14 +1033,15 @@ class Requests:
             if request["seq"] < step["seq"] < no.answered and step.get("run") != request.get("run")
         )
 
-    def ask_your_policies(self, row: Json, case: Case, receipts: Sequence[Json], now: str) -> None:
-        """Whether one of them would have let the action through at this row, on these receipts."""
-        header, recorded = case.row["header"], terms(case.row["header"]["rule"])
-        if not self.audit.policies:
-            return
+    def ask_your_policies(self, row: Json, case: Case, receipts: Sequence[Json], now: str) -> Json:
+        """Whether one of them would have let the action through at this row, on these receipts.
+
+        Returns for each the rules that its limits choose from, each with that answer.
+        """
+        header, recorded, ways = case.row["header"], case.rules[0], []
         time, signed = row["time"], row["kind"] == "decision" or recorded["band"] == "halt"
         if row["kind"] == "pass":  # Whatever its date, it came after the signatures and the rows.
-            last = max([now, *(receipt["statement"]["time"] for receipt, _ in receipts)])
+            last = max([now, *(statement["time"] for statement, _ in case.filed)])
             time = max(time, later(last, -SKEW))
 
         def lets_through(rule: Json, policy: Json) -> bool:
@@ -982,16 +1054,50 @@ class Requests:
             return bool(enough and time < end)
 
         for policy in self.audit.policies:
-            possible = matches(policy, case)[0]
-            # Where erasure leaves several rules possible, the recorded one may settle it.
-            possible = [recorded] if recorded in possible else possible
-            if all(lets_through(rule, policy) for rule in possible):
-                return
-        message = (
-            f"{header['name']!r} was let through under rule {recorded['name']!r} of policy "
-            f"{case.row['policy'][:12]}; no policy of yours is shown to allow it as it was"
-        )
-        self.find("outside_policy", case, message)
+            possible, unknown = matches(policy, case)
+            ways.append([(rule, lets_through(rule, policy)) for rule in possible])
+            if unknown:  # Where erasure leaves several rules possible, the recorded may settle it.
+                own = [allows for rule, allows in ways[-1] if rule in case.rules]
+                ways[-1] = [(NO_RULE, all(own or [allows for _, allows in ways[-1]]))]
+        if ways and not any(allows for way in ways for _, allows in way):
+            self.find("outside_policy", case, outside(case))
+        return ways
+
+
+def outside(case: Case) -> str:
+    return (
+        f"{case.row['header']['name']!r} was let through under rule {case.rules[0]['name']!r} of "
+        f"policy {case.row['policy'][:12]}; no policy of yours is shown to allow it as it was"
+    )
+
+
+def request_digest(header_text: str, tags: Sequence[Json]) -> str:
+    fields = sorted(digest for tag in tags for digest in tag.values())
+    return sha256(header_text.replace('"head":', f'"fields":{dump(fields)},"head":', 1))
+
+
+def has_quorums(case: Case, approvals: dict[str, Json], policy: Json, row: Json) -> bool:
+    """`approvals` has a receipt for each person. One person can count for both rules."""
+    for rule in case.rules:
+        signed = ((policy["approvers"][person], one) for person, one in approvals.items())
+        able = [not rule["roles"] or may_sign(who, rule, case, one, row) for who, one in signed]
+        if sum(able) < rule["quorum"]:
+            return False
+    return True
+
+
+def is_editable(rule: Json, path: tuple[Json, ...]) -> bool:
+    def names(key: str, step: Json) -> bool:
+        if type(step) is int:
+            return key == "*" or bool(re.fullmatch("[0-9]{1,9}", key) and int(key) == step)
+        return bool(key == step != "*")
+
+    patterns = (["action", *dotted.split(".")] for dotted in rule["editable"])
+    return any(len(keys) <= len(path) and all(map(names, keys, path)) for keys in patterns)
+
+
+def kind_of(leaf: Json) -> str | None:
+    return {str: "text", int: "number", float: "number", bool: "boolean"}.get(type(leaf))
 
 
 def is_receipt(said: Json, signature: Json) -> bool:
@@ -1034,7 +1140,26 @@ def terms(rule: Json) -> Json:
     found = {key: rule[key] for key in NO_RULE} | {"roles": sorted({*rule["roles"]})}
     if more := rule.get("escalate"):
         found["escalate"] = {"after": more["after"], "roles": sorted({*more["roles"]})}
+    found |= {key: rule[key] for key in ("limits", "editable", "observed") if rule.get(key)}
     return found | ({"on_expiry": "deny"} if rule.get("on_expiry") == "deny" else {})
+
+
+def denying(rule: Json) -> Json:
+    """A rule as it is recorded when it cannot judge the action."""
+    return terms(rule | {"band": "deny", "limits": (), "editable": ()})
+
+
+def observed(rule: Json) -> Json:
+    """A rule as it is recorded under `observe`."""
+    unset = dict.fromkeys(("expires", "on_expiry", "escalate", "editable"))
+    overridden = {"band": "act", "observed": rule["band"]}
+    return rule if rule["band"] == "act" else terms(rule | unset | overridden)
+
+
+def outlasts(rule: Json, other: Json) -> bool:
+    """Like `covers`, and it also allows no more time."""
+    soon = (rule["expires"] or float("inf")) <= (other["expires"] or float("inf"))
+    return covers(rule, other) and (soon or rule["band"] != other["band"])
 
 
 def covers(rule: Json, other: Json) -> bool:
@@ -1055,21 +1180,38 @@ def matches(policy: Json, case: Case) -> tuple[list[Json], set[str]]:
     for rule in policy["rules"]:
         if not fnmatchcase(case.row["header"]["name"], rule["action"]):
             continue
-        values = {path: look_up(case, path) for path in rule["when"]}
-        hidden = {path for path, value in values.items() if value is UNKNOWN}
-        outcomes = {
-            holds(values[path], test, operand)
-            for path in values.keys() - hidden
-            for test, operand in rule["when"][path].items()
-        }
-        if None in outcomes:  # A condition that meets a value which it cannot judge denies.
-            return [*possible, rule | {"band": "deny"}], unknown
+        when = rule["when"]
+        values = {path: look_up(case, path) for path in when}
+        hidden = {path for path in when if UNKNOWN in values[path]}
+        outcomes = outcomes_of(when, values, {"exists"})  # These are tried first.
+        outcomes = outcomes or outcomes_of(when, values, {*OPERATORS})
+        sure = not any("exists" in when[path] for path in hidden) if outcomes else not hidden
+        for limit in () if outcomes else rule.get("limits", ()):
+            for path in filter(None, (*limit["per"], limit["sum"])):
+                [value] = look_up(case, path)
+                if value is UNKNOWN:
+                    hidden.add(path)
+                elif number(value) is None if path == limit["sum"] else not kind_of(value):
+                    outcomes.add(None)
+        if outcomes != {False}:  # A rule that meets a value which it cannot judge denies.
+            possible.append(denying(rule) if outcomes else rule)
+            if sure and "limits" not in possible[-1]:
+                break
         unknown |= hidden
-        if False not in outcomes:
-            possible.append(rule)
-            if not hidden:
-                return possible, unknown
-    return [*possible, NO_RULE], unknown
+    else:
+        possible.append(NO_RULE)
+    return [*map(observed, possible)] if policy.get("observe") else possible, unknown
+
+
+def outcomes_of(when: Json, values: Json, tests: set[str]) -> set[bool | None]:
+    """Has False if one of these conditions is not met, and None if one cannot judge its value."""
+    found: set[bool | None] = set()
+    for path, own in when.items():
+        for test in tests.intersection(own):
+            known = [value for value in values[path] if value is not UNKNOWN]
+            found.update(holds(value, test, own[test]) for value in known)
+            found.update(() if values[path] else [False])  # An empty list meets no condition.
+    return found - {True}
 
 
 def lacking(policies: Sequence[Json], case: Case) -> int:
@@ -1078,27 +1220,45 @@ def lacking(policies: Sequence[Json], case: Case) -> int:
     A condition on an absent field denies. If none of the policies can have given that rule, every
     condition counts that could not be evaluated.
     """
-    rule, counts = terms(case.row["header"]["rule"]), []
+    rule, name, counts = case.rules[0], case.row["header"]["name"], []
     giving = [policy for policy in policies if rule in matches(policy, case)[0]]
-    for policy in () if rule["band"] == "deny" else giving or policies:
-        tried = policy["rules"][: policy["rules"].index(rule) + 1 if giving else None]
-        unknown = matches({"rules": tried}, case)[1]
-        counts.append(sum({*policy["personal"]}.isdisjoint(path.split(".")) for path in unknown))
+    for policy in () if "deny" in (rule["band"], rule.get("observed")) else giving or policies:
+        names, unknown = [each["name"] for each in policy["rules"]], matches(policy, case)[1]
+        tried = policy["rules"][: names.index(rule["name"]) + 1 if giving else None]
+        needed = {
+            path
+            for each in tried
+            if fnmatchcase(name, each["action"])
+            if not any("exists" in tests for tests in each["when"].values())
+            for path in unknown.intersection(each["when"])
+            if all(value is UNKNOWN for value in look_up(case, path))
+        }
+        counts.append(sum({*policy["personal"]}.isdisjoint(path.split(".")) for path in needed))
     return min(counts, default=0)
 
 
-def look_up(case: Case, path: str) -> object:
-    """The proven leaf at this path of the action. None if there is certainly no leaf there."""
-    node = case.action
-    for key in path.split("."):
+def look_up(case: Case, path: str) -> list[Json]:
+    """The proven leaf at this path or, with `*` in it, that of each item. None if it is absent."""
+    absent: Json = (None,) if case.whole else UNKNOWN
+
+    def step(node: Json, key: str) -> list[Json]:
+        is_list = type(node) is dict and type(next(iter(node))) is int
+        if node is UNKNOWN or node is NO_LIST:
+            return [node]
+        if key == "*" and node != (None,):
+            return [*node.values()] if is_list else [] if node == ([],) else [NO_LIST]
         if type(node) is not dict:
-            return node if node is UNKNOWN else None
-        is_index = type(next(iter(node))) is int and re.fullmatch("[0-9]{1,9}", key)
-        node = node.get(int(key) if is_index else key, (None,) if case.whole else UNKNOWN)
-    return node[0] if type(node) is tuple else node if node is UNKNOWN else None
+            return [(None,)]
+        return [node.get(int(key) if is_list and re.fullmatch("[0-9]{1,9}", key) else key, absent)]
+
+    nodes, keys = [case.action], path.split(".")
+    for key in keys:
+        nodes = [inner for node in nodes for inner in step(node, key)]
+    more = [UNKNOWN] * ("*" in keys and not case.whole)  # The list may have had more items.
+    return [node[0] if type(node) is tuple else node for node in nodes] + more
 
 
-def holds(value: object, test: str, operand: Json) -> bool | None:
+def holds(value: Json, test: str, operand: Json) -> bool | None:
     """Whether a condition holds. None if it cannot judge this value."""
 
     def compare(option: Json, how: Json) -> bool | None:
@@ -1107,9 +1267,13 @@ def holds(value: object, test: str, operand: Json) -> bool | None:
         alike = how is operator.eq and type(value) is type(option) and type(value) in (str, bool)
         return value == option if alike else None
 
-    options = operand if test == "in" else [operand]
+    if test == "exists":
+        return None if value is NO_LIST else (value is not None) == operand
+    if test == "glob":
+        return fnmatchcase(value, operand) if type(value) is str else None
+    options = operand if test in ("in", "not_in") else [operand]
     answers = {compare(option, ORDERINGS.get(test, operator.eq)) for option in options}
-    return None if answers == {None} else (True in answers) != (test == "ne")
+    return None if answers == {None} else (True in answers) != (test in ("ne", "not_in"))
 
 
 def number(value: object) -> Decimal | None:
@@ -1184,10 +1348,14 @@ class Order:
         elif kind == "request":
             need(row["request"] not in self.requests, "the request's id is used twice")
             need(row["request"] == row["header"]["id"], "its header is that of another request")
-            named = {digest for tag in row["fields"] for digest in tag.values()}
-            need(named <= {*references}, "a field is no reference")
             self.requests.add(row["request"])
             self.awaited.pop(row["request"], None)
+        if kind == "request" or (kind == "receipt" and "fields" in row):
+            named = {digest for tag in row["fields"] for digest in tag.values()}
+            need(named <= {*references}, "a field is no reference")
+        if kind == "pass" and "counted" in row:
+            in_order = TIME.fullmatch(row["counted"]) and row["counted"] > row["time"]
+            need(in_order, "the time from which it counts toward limits is malformed")
         if "request" in row:
             need(row["request"] in self.requests, "it is about a request that the thread lacks")
 
@@ -1248,6 +1416,7 @@ def check_fields(fields: Sequence[Field], personal: Sequence[str]) -> None:
         section, *keys = each.path
         valid = (type(key) is str or (type(key) is int and 0 <= key < len(fields)) for key in keys)
         need(section in SECTIONS and all(valid), posing)
+        need(each.personal or not each.stand_in or {*keys}.isdisjoint(personal), posing)
         if at and each.stand_in and fields[at - 1].stand_in and each.path == fields[at - 1].path:
             continue  # All that stood under one personal key.
         if marks := [n for n, key in enumerate(keys) if MARK.search(str(key))]:
@@ -1521,6 +1690,7 @@ def usable(policy: Json) -> Json:
         }
         roles = [role for entry in people.values() for role in entry.get("roles", ())]
         rules = [with_defaults(rule, roles) for rule in policy.get("rules", ())]
+        need(type(policy.get("observe", False)) is bool, "a type is amiss")
         return {"personal": []} | policy | {"approvers": people, "rules": rules}
     except (Fault, *MALFORMED):
         raise Fault("a rule is incomplete, or an approver's keys are malformed") from None
@@ -1532,7 +1702,7 @@ def revocation(item: Json) -> Json:
 
 
 def with_defaults(rule: Json, all_roles: list[str]) -> Json:
-    known = {*NO_RULE, "remind", "escalate", "on_expiry"}
+    known = {*NO_RULE, "remind", "escalate", "on_expiry", "limits", "editable"}
     need({"name", "action", "band"} <= rule.keys() <= known, "a key is amiss")
     whole = NO_RULE | {"roles": all_roles if rule["band"] == "review" else []} | rule
     need(type(whole["quorum"]) is int and whole["quorum"] > 0, "the quorum is malformed")
@@ -1540,12 +1710,24 @@ def with_defaults(rule: Json, all_roles: list[str]) -> Json:
     need(type(whole["roles"]) is list and type(rule["action"]) is str, "a type is amiss")
     when: Json = {}
     for path, test, operand in conditions(whole["when"], ()):
-        need(path and test in ("eq", "ne", "in", *ORDERINGS), "the condition is unknown")
+        need(path and test in OPERATORS, "the condition is unknown")
         when.setdefault(path, {})[test] = operand
     if more := rule.get("escalate"):
         need(type(more["roles"]) is list, "a type is amiss")
         whole["escalate"] = more | {"after": seconds(more["after"])}
+    whole["limits"] = [*map(limit_of, rule.get("limits", ()))]
+    need(type(rule.get("editable", [])) is list, "a type is amiss")
+    whole["editable"] = sorted({*rule.get("editable", ())})
     return terms(whole | {"when": when, "expires": seconds(rule.get("expires", "0s")) or None})
+
+
+def limit_of(limit: Json) -> Json:
+    per, summed = limit.get("per", []), limit.get("sum")
+    need(limit.keys() <= {"per", "sum", "max", "window"} and type(per) is list, "a key is amiss")
+    paths = (path.split(".") for path in (*per, summed or ""))
+    need(number(limit["max"]) and not any("*" in keys for keys in paths), "a limit is malformed")
+    window = seconds(limit.get("window", "0s")) or None
+    return {"max": limit["max"], "per": sorted({*per}), "sum": summed, "window": window}
 
 
 def seconds(duration: str) -> int:
@@ -1928,6 +2110,12 @@ class Thread:
         fields, call = [*map(self.field, request["fields"])], request.get("call")
         (shown, gone), (asked, all_askers) = self.sections(fields), askers(fields)
         saw, tools = self.calls(rows, ERASED if gone else shown["action"], first_release)
+        correction, rules, digest = dict[str, Json](), [rule], request["digest"]
+        for row in (row for row in rows if row["kind"] == "receipt" and "fields" in row):
+            correction.setdefault("before_correction", shown["action"])
+            shown, gone = self.sections([*map(self.field, row["fields"])])
+            header, digest = header | {"corrects": digest}, row["statement"]["digest"]
+            rules[1:] = [row["also"]] if "also" in row else []
         if first_release:
             listed = shown["asked_by"]
             all_askers = type(listed) is list and not MARK.search(dump([*map(plain, listed)]))
@@ -1941,21 +2129,21 @@ class Thread:
         by_rule, passes = {"act": "approve", "deny": "deny"}.get(rule["band"]), events("pass")
         status = closed["kind"] if closed else "decided" if decision or cancelled else "waiting"
         verdict = "cancelled" if cancelled else decision["verdict"] if decision else by_rule
-        more, notified = rule.get("escalate", {"roles": ()}), events("notified")
+        notified = events("notified")
         to_review = rule["band"] == "review" and not decision and status != "withdrawn"
         ends = {(end["kind"], end["attempt"]): end for end in events("result", "outcome")}
         people = [
             {"id": person, "name": entry["name"], "roles": entry["roles"]}
             | {"barred": person in asked or (False if all_askers else None)}
-            | ({} if at_once else {"from": later(header["created"], more["after"])})
+            | ({"from": later(header["created"], wait)} if wait else {})
             for person, entry in policies[request["policy"]]["approvers"].items()
-            if (at_once := {*entry["roles"]} & {*rule["roles"]})
-            or {*entry["roles"]} & {*more["roles"]}
+            if (wait := seconds_until_able(entry, rules)) is not None
         ]
         signers = [
             {key: row[key] for key in ("seq", "time", "approver")}
             | {"verdict": row["statement"]["verdict"], "reason": self.read(row["reason"])}
             | {"signed": row["statement"]["time"]}
+            | ({"corrected": True} if "fields" in row else {})
             for row in rows
             if row["kind"] == "receipt"
         ]
@@ -1971,8 +2159,12 @@ class Thread:
             "verdict": "expired" if stopped and stopped["verdict"] == "expired" else verdict,
             "run": self.event(self.index.get(("run", request["run"]))),
             "saw": saw | {"state": self.state(request, first_release)},
-            "chose": {key: shown[key] for key in ("action", "alternatives")} | {"tool_call": call},
-            "rule": rule | {"policy": request["policy"]},
+            "chose": {key: shown[key] for key in ("action", "alternatives")}
+            | {"tool_call": call}
+            | correction,
+            "rule": rule
+            | {"policy": request["policy"]}
+            | ({"also": rules[1]} if rules[1:] else {}),
             "could_stop": {"people": people, "shown": header | shown, "undisclosed": gone}
             | ({"told": notified} if notified else {}),
             "answered": {"signers": signers, "decision": decision}
@@ -2003,6 +2195,13 @@ class Thread:
                 yield f"{name}.sig", armored.encode()
             else:
                 yield f"{name}.webauthn", canonical(row["signature"]).encode()
+
+
+def seconds_until_able(person: Json, rules: Sequence[Json]) -> int | None:
+    """How long a request must have waited for this person to sign it. None if they never may."""
+    stages = [*rules, *(rule["escalate"] for rule in rules if rule.get("escalate"))]
+    own = (each.get("after", 0) for each in stages if {*each["roles"]} & {*person["roles"]})
+    return min(own, default=None)
 
 
 def only_marks(decision: Json, personal: Sequence[str]) -> bool:
@@ -2094,7 +2293,177 @@ def grow(node: Json) -> Json:
     return {key: grow(item) for key, item in node.items()}
 
 
-# I. The command line.
+# I. Limits. What is not disclosed cannot be counted, so a recount is never above the true total.
+
+EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
+OVER = "an action passed under a rule that its limits, or an earlier rule's, did not give it"
+LOW = "it records a lower total for a limit than the earlier passes come to"
+HIGH = "its pass records a higher total for a limit than the log shows, so passes may be missing"
+
+
+def limits_of(rule: Json) -> list[tuple[Json, Json]]:
+    """Each limit with its measure: which gates it counts, by which key, and what it adds up."""
+    limits = rule.get("limits", ())
+    return [(limit, (rule["action"], (*limit["per"],), limit["sum"])) for limit in limits]
+
+
+def share_of(case: Case, measure: Json) -> tuple[Json, Decimal] | None:
+    """The key that an action counts toward, and its amount. 17 and "17" are one key."""
+    _, per, summed = measure
+    parts = [look_up(case, path)[0] for path in per]
+    amount = number(look_up(case, summed)[0]) if summed else Decimal(1)
+    if amount is None or not all(map(kind_of, parts)):
+        return None
+    key = (dump(part) if (exact := number(part)) is None else exact for part in parts)
+    return (*key,), max(amount, Decimal(0))
+
+
+@dataclass(slots=True)
+class Pass:
+    counted: str  # Passes that share a key took place in the order of these times.
+    thread: str
+    seq: int
+    time: str
+    request: str
+    own: Json  # The same for each attempt at one action, which counts once.
+    shares: Json  # By measure.
+    logged: Json  # The rules that the limits choose from, each with whether it allows this pass.
+    recorded: Json  # By rule, the totals that the gate saw. None if they are not disclosed.
+    yours: Json  # Like `logged`, for each of your policies whose answer depends on its limits.
+    if_outside: str
+
+    def allows(self, way: Json, totals: Json) -> bool:
+        for rule, allows in way:
+            limits = zip(limits_of(rule), totals.get(rule["name"], ()), strict=False)
+            room = (
+                (number(limit["max"]) or 0) - total - self.shares[measure][1]
+                for (limit, measure), total in limits
+            )
+            if all(left >= 0 for left in room):
+                return bool(allows)
+        return False
+
+
+class Running:
+    """One key's passes, and for each window where it began last time and what it held."""
+
+    def __init__(self) -> None:
+        self.times, self.amounts = list[str](), list[Decimal]()
+        self.places, self.windows = dict[Json, int](), dict[Json, tuple[int, Decimal]]()
+
+    def total(self, window: int | None, since: str, own: Json) -> Decimal:
+        old, total = self.windows.get(window, (len(self.times), Decimal(0)))
+        start, place = bisect_right(self.times, since), self.places.get(own, -1)
+        total += sum(self.amounts[start:old]) - sum(self.amounts[old:start])
+        self.windows[window] = start, total
+        return total - self.amounts[place] if place >= start else total
+
+    def add(self, time: str, amount: Decimal, own: Json) -> None:
+        place, self.places[own] = self.places.get(own, -1), len(self.times)
+        for window, (start, total) in self.windows.items():
+            self.windows[window] = start, total if place >= start else total + amount
+        if place >= 0:
+            self.amounts[place] = Decimal(0)
+        self.times.append(time)
+        self.amounts.append(amount)
+
+
+class Recount:
+    def __init__(self, audit: Audit) -> None:
+        self.audit, self.passes = audit, list[Pass]()
+        self.unknown: dict[Json, list[str]] = {}  # By measure, when undisclosed actions passed.
+        self.keys: dict[Json, Running] = {}
+
+    def prepare(self, policies: Sequence[Json]) -> None:
+        rules = (rule for policy in policies for rule in policy["rules"])
+        self.unknown = {measure: [] for rule in rules for _, measure in limits_of(rule)}
+
+    def add(self, row: Json, case: Case, thread: Thread, policy: Json, yours: Json) -> None:
+        name, counted, shares = case.row["header"]["name"], row.get("counted", row["time"]), {}
+        for measure in (each for each in self.unknown if fnmatchcase(name, each[0])):
+            if share := share_of(case, measure):
+                shares[measure] = share
+            elif not case.whole:
+                self.unknown[measure].append(counted)
+        if not shares:
+            return
+        rules, unknown = matches(policy, case)
+        rules = [] if unknown or "limits" not in rules[0] else rules
+        signed = [own for own in case.rules if own["band"] == "halt"]
+        logged = [
+            (r, r == case.rules[0] or (r["band"] != "deny" and any(covers(s, r) for s in signed)))
+            for r in rules
+        ]
+        yours = [way for way in yours if any(allows for _, allows in way)]
+        yours = [] if any(all(allows for _, allows in way) for way in yours) else yours
+        place = counted, row["thread"], row["seq"], row["time"], row["request"]
+        own, recorded = (row["thread"], case.row["key"]), rules and totals_in(row, rules, thread)
+        self.passes.append(
+            Pass(*place, own, shares, logged, recorded, yours, outside(case) if yours else "")
+        )
+
+    def seen(self, one: Pass, way: Json) -> Json:
+        def total(limit: Json, measure: Json) -> Decimal:
+            key, amount = one.shares[measure]
+            running = self.keys.setdefault((measure, key), Running())
+            return running.total(limit["window"], window_start(limit, one), (one.own, amount))
+
+        return {rule["name"]: [total(*each) for each in limits_of(rule)] for rule, _ in way}
+
+    def finish(self, manifest: Json, problems: Json) -> list[tuple[str, int | None, str]]:
+        scope = (manifest[key] for key in ("chosen", "since", "until"))
+        whole = not problems and all(part is None for part in scope)
+        found: dict[str, Json] = {thread: None for thread, _, _ in problems}
+        for times in self.unknown.values():
+            times.sort()
+        with localcontext(EXACT):
+            for one in sorted(self.passes, key=lambda one: (one.counted, one.thread, one.seq)):
+                if one.yours and not any(one.allows(way, self.seen(one, way)) for way in one.yours):
+                    self.audit.find("outside_policy", one.thread, one.request, one.if_outside)
+                if one.recorded and (fault := self.compare(one, whole, manifest["time"])):
+                    found.setdefault(one.thread, (one.thread, one.seq, fault))
+                for measure, (key, amount) in one.shares.items():
+                    running = self.keys.setdefault((measure, key), Running())
+                    running.add(one.counted, amount, (one.own, amount))
+        return [*filter(None, found.values())]
+
+    def compare(self, one: Pass, whole: bool, began: str) -> str | None:
+        seen, low, all_known = self.seen(one, one.logged), False, whole
+        for rule, _ in one.logged:
+            for at, (limit, measure) in enumerate(limits_of(rule)):
+                said, recount = one.recorded[rule["name"]][at], seen[rule["name"]][at]
+                times = self.unknown[measure]
+                start = bisect_right(times, window_start(limit, one))
+                known = whole and start >= bisect_left(times, one.counted)
+                low, all_known = low or said < recount, all_known and known
+                # A pass made during the export can have seen one in a thread written before it.
+                if said > recount and known and one.counted < began:
+                    self.audit.find("limit_total", one.thread, one.request, HIGH)
+        self.audit.counts["totals in part"] += not all_known
+        return OVER if not one.allows(one.logged, one.recorded) else LOW if low else None
+
+
+def window_start(limit: Json, one: Pass) -> str:
+    return later(one.time, -limit["window"]) if limit["window"] else ""
+
+
+def totals_in(row: Json, rules: Sequence[Json], thread: Thread) -> Json:
+    """None if one of them is not disclosed."""
+    sizes, found = {rule["name"]: len(rule["limits"]) for rule in rules if "limits" in rule}, {}
+    need(
+        row.get("totals", {}).keys() == sizes.keys(), "it does not record the totals of its limits"
+    )
+    for name, reference in row["totals"].items():
+        if (digest := reference["$ref"]) not in thread.bodies or digest in thread.withheld:
+            return None
+        texts = parse(thread.bodies[digest])
+        found[name] = [*map(number, texts)]
+        sound = type(texts) is list and None not in found[name] and len(texts) == sizes[name]
+        need(sound, "its totals are malformed")
+    return found
+
+
+# J. The command line.
 
 
 def main() -> int:

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from langgraph_evidence.approval.conditions import satisfies
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.approval.rule import Match, satisfies
+from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.record.canonical import canonical
 
 

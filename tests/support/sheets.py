@@ -19,6 +19,7 @@ from langgraph_evidence.signing import sign_bytes
 from langgraph_evidence.store.read import Values
 from langgraph_evidence.verify import standalone as verifier
 from langgraph_evidence.verify.approvals import Approvals
+from langgraph_evidence.verify.limits import Recount
 from langgraph_evidence.verify.order import OrderCheck
 from tests.support.exports import resum
 
@@ -220,7 +221,7 @@ class Sheet:
             order.check(row, references(row.body))
             latest[row] = order.now
         trusted = [_policy(self.text(*edits)) for edits in yours]
-        done = Approvals(self.values, order, self.policies, trusted, counts)
+        done = Approvals(self.values, order, self.policies, trusted, counts, Recount())
         try:
             for row in (row for row in self.rows if row.request):
                 done.check(row, latest[row])

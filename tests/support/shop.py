@@ -1,13 +1,16 @@
 """A small application for the gate's tests: a refund graph, and a bank that counts payments."""
 
 import json
+import tempfile
+import warnings
 from pathlib import Path
 from typing import TypedDict
 
 import pytest
 from langgraph.types import Command
 
-from langgraph_evidence import Policy, ReceiptRefused, gated, sign
+from langgraph_evidence import Ledger, Policy, ReceiptRefused, gated, sign
+from langgraph_evidence.export import checking
 from langgraph_evidence.record.canonical import timestamp
 from tests.support.backend import payloads, thread
 from tests.support.keys import RULES
@@ -16,11 +19,17 @@ LOOSER = ("lte = 50", "lte = 100")
 EXPIRING = ('name = "large-refund"', 'name = "large-refund"\nexpires = "1h"')
 DENYING = (EXPIRING[0], f'{EXPIRING[1]}\non_expiry = "deny"')
 ESCALATING = (EXPIRING[0], EXPIRING[0] + '\nescalate = { after = "1h", roles = ["support"] }')
+EDITABLE = (EXPIRING[0], EXPIRING[0] + '\neditable = ["amount"]')
 LEAD_LOSES_ROLE = (
     ('"Finance lead"\nroles = ["finance"]', '"Finance lead"\nroles = ["support"]'),
     # Or no quorum of two could be reached, and the policy would be refused.
     ('"Support lead"\nroles = ["support"]', '"Support lead"\nroles = ["finance"]'),
 )
+
+
+def limited(*limits):
+    """For `change_policy`: these limits on the rule for small refunds."""
+    return 'name = "small-refund"', f'name = "small-refund"\nlimits = [{", ".join(limits)}]'
 
 
 class State(TypedDict, total=False):
@@ -29,6 +38,10 @@ class State(TypedDict, total=False):
     note: str
     status: str
     why: str
+
+
+class Proposed(TypedDict):
+    action: dict
 
 
 class Effects:
@@ -90,6 +103,17 @@ class Shop:
         refund = self.refund_node(after_paying, **gate_options)
         return self.backend.chain(State, prepare, refund, confirm, saver=saver, retry_policy=retry)
 
+    def action_graph(self, after_paying=lambda: None, saver=None, **gate_options):
+        """One node, which puts the state's `action` to the gate `refund`."""
+
+        async def refund(state):
+            self.decisions.append(await self.backend.gate(state["action"], **gate_options))
+            if self.decisions[-1]:
+                self.pay(self.decisions[-1])
+                after_paying()
+
+        return self.backend.chain(Proposed, refund, saver=saver)
+
     def gated_payment(self, then=lambda: None, **options):
         """A `@gated` function of the saver's kind, for a node to await."""
 
@@ -111,8 +135,8 @@ class Shop:
         [payload] = payloads(self.backend.invoke(graph, given, config))
         return payload
 
-    def sign(self, payload, key=None, verdict="approve", reason="Matches the return."):
-        return sign(payload, key or self.keys.lead, verdict=verdict, reason=reason)
+    def sign(self, payload, key=None, verdict="approve", reason="Matches the return.", edit=None):
+        return sign(payload, key or self.keys.lead, verdict=verdict, reason=reason, edit=edit)
 
     def approve(self, graph, payload, key=None):
         return self.backend.resume(graph, self.sign(payload, key))
@@ -140,11 +164,27 @@ class Shop:
             assert old in text
             text = text.replace(old, new)
         self.backend.saver.policy, self.policy_changed = Policy.from_text(text), True
+        return text
 
     def waiting(self):
         """The one pending request."""
         [payload] = self.ledger.pending()
         return payload
+
+    def audit(self, *policies, **exporting):
+        """The codes of the findings on which both verifiers agree, given these policies' texts."""
+        folder = Path(tempfile.mkdtemp(dir=self.effects.path.parent))
+        files = [folder / f"{n}.toml" for n in range(len(policies))]
+        for file, text in zip(files, policies, strict=True):
+            file.write_text(text, encoding="utf-8")
+        ledger = Ledger.open(self.backend.db, serde=self.backend.saver.serde)
+        with warnings.catch_warnings(action="ignore"):
+            database = ledger.verify(policies=files)
+        ledger.export(folder / "out", **exporting)
+        export = checking.check(folder / "out", files, (), None, None)
+        assert (database.problems, export.problems) == ([], [])
+        assert set(database.findings) == set(export.findings)
+        return sorted(finding.code for finding in export.findings)
 
     def rows(self, kind, name="t"):
         return [row for row in self.ledger.rows(name) if row.kind == kind]

@@ -8,7 +8,7 @@ import signal
 from contextlib import contextmanager
 
 from langgraph_evidence import Policy, ReceiptRefused
-from tests.support.backend import TIMEOUT, Backend
+from tests.support.backend import TIMEOUT, Backend, thread
 from tests.support.shop import Effects, Shop
 
 PRELOAD = [
@@ -60,6 +60,11 @@ class Workers:
         jobs = [(where, receipt, through, len(receipts)) for receipt in receipts]
         return self.pool.starmap_async(_deliver, jobs, chunksize=1).get(TIMEOUT)
 
+    def race(self, where, orders):
+        """Each process refunds its share of these actions, a thread for each, all at once."""
+        jobs = [(where, list(enumerate(orders))[n :: self.SIZE]) for n in range(self.SIZE)]
+        self.pool.starmap_async(_refund, jobs, chunksize=1).get(TIMEOUT)
+
 
 _barriers = {}
 
@@ -77,6 +82,14 @@ def _deliver(where, receipt, through, count):
             return send(graph, receipt)["status"]
         except ReceiptRefused as refused:
             return ReceiptRefused(refused.code, refused.message)
+
+
+def _refund(where, orders):
+    with _open(*where) as shop:
+        graph = shop.action_graph()
+        _barriers[Workers.SIZE].wait(TIMEOUT)
+        for number, action in orders:
+            shop.backend.invoke(graph, {"action": action}, thread(f"race-{number}"))
 
 
 def die_after_paying(where, receipt, idempotent):

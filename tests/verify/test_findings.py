@@ -2,14 +2,15 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from langgraph_evidence import Ledger, Policy
+from langgraph_evidence.approval.conditions import LISTS, OPERATORS
 from langgraph_evidence.approval.request import walk
-from langgraph_evidence.approval.rule import OPERATORS
 from langgraph_evidence.verify import findings as package
 from langgraph_evidence.verify import standalone as verifier
 from langgraph_evidence.verify.remainders import Field
@@ -312,42 +313,54 @@ ACTIONS = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("ab0"), inner),
     max_leaves=5,
 )
-PATHS = st.sampled_from(["a", "b", "0", "a.b", "a.0", "a.01", "0.a"])
+PLAIN = st.sampled_from(["a", "b", "0", "a.b", "a.0", "a.01", "0.a"])
+PATHS = PLAIN | st.sampled_from(["a.*", "*", "a.*.b", "a.*.*", "*.a"])
+LIMITS = st.fixed_dictionaries(
+    {"per": st.lists(PLAIN, max_size=1), "max": st.just(1)}, optional={"sum": PLAIN}
+)
 
 
 @st.composite
 def conditions(draw):
     test = draw(st.sampled_from(OPERATORS))
-    operands = LEAVES if test in ("eq", "ne", "in") else st.sampled_from([0, 50, 50.5, "50.50"])
-    return {test: draw(st.lists(operands, min_size=1, max_size=2) if test == "in" else operands)}
+    operands = {"eq": LEAVES, "ne": LEAVES, "exists": st.booleans(), "glob": st.just("*0*")}
+    operands |= dict.fromkeys(LISTS, st.lists(LEAVES, min_size=1, max_size=2))
+    return {test: draw(operands.get(test, st.sampled_from([0, 50, 50.5, "50.50"])))}
 
 
-@settings(max_examples=200)
+TERMS = st.fixed_dictionaries(
+    {"when": st.dictionaries(PATHS, conditions(), max_size=2)},
+    optional={"limits": st.lists(LIMITS, max_size=1)},
+)
+
+
+@settings(max_examples=400)
 @given(
-    st.lists(st.dictionaries(PATHS, conditions(), max_size=2), min_size=1, max_size=3),
+    st.lists(TERMS, min_size=1, max_size=3),
     st.fixed_dictionaries({"a": LEAVES | ACTIONS, "b": LEAVES}) | ACTIONS,
     st.sets(st.integers(0, 4), max_size=2),
+    st.booleans(),
 )
-def test_both_verifiers_match_rules_as_the_gate_does(whens, action, hidden):
-    rules = [
-        {"name": f"r{n}", "action": "*", "band": "act", "when": w} for n, w in enumerate(whens)
-    ]
-    policy = Policy.from_document(json.dumps({"rules": rules}))
-    expected, leaves = terms(policy.match("gate", action)), list(walk({"action": action}))
+def test_both_verifiers_match_rules_as_the_gate_does(given, action, hidden, observe):
+    rules = [{"name": f"r{n}", "action": "*", "band": "act"} | own for n, own in enumerate(given)]
+    policy = Policy.from_document(json.dumps({"rules": rules, "observe": observe}))
+    expected = [*map(terms, policy.candidates("gate", action))]
+    leaves = list(walk({"action": action}))
 
     def possible(gone):
         fields = [Field(n not in gone, n in gone, False, *leaf) for n, leaf in enumerate(leaves)]
         proven = [(field.path, field.leaf) for field in fields if field.proven]
-        known = verifier.tree(proven).get("action", verifier.UNKNOWN)
-        case = verifier.Case({"header": {"name": "gate"}}, known, proven == leaves, {}, [], True)
+        case = SimpleNamespace(row={"header": {"name": "gate"}}, whole=proven == leaves)
+        case.action = verifier.tree(proven).get("action", verifier.UNKNOWN)
         alone = verifier.matches(verifier.usable(json.loads(policy.document)), case)
         rules, unknown = package.possible(policy, "gate", fields)
         assert ([*map(terms, rules)], unknown) == alone
         return alone
 
-    assert possible(()) == ([expected], set())
+    assert possible(()) == (expected, set())
     rules, unknown = possible(hidden)
-    assert expected in rules or (unknown and expected["band"] == "deny")
+    for rule in expected:
+        assert rule in rules or (unknown and rule.get("observed", rule["band"]) == "deny")
 
 
 def terms(match):

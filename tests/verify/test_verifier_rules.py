@@ -1,9 +1,11 @@
 """The export's verifier on its own: conditions, a request's fields, and the order of rows."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 
+from langgraph_evidence.approval import conditions
 from langgraph_evidence.approval import rule as gate
 from langgraph_evidence.verify import standalone as verifier
 from langgraph_evidence.verify.standalone import ERASED, UNKNOWN, Fault, Field, Order, Thread
@@ -12,9 +14,11 @@ VALUES = [0, 50, 50.5, -1, "50", "50.50", "-1", "007", "5e1", "a", "", True, Fal
 
 
 def test_every_condition_holds_as_it_does_at_the_gate():
-    for value, test, operand in itertools.product([*VALUES, None, []], gate.OPERATORS, VALUES):
-        operand = [operand, "a"] if test == "in" else operand
-        assert verifier.holds(value, test, operand) is gate.satisfies(value, test, operand)
+    tests = conditions.OPERATORS
+    for value, test, operand in itertools.product([*VALUES, None, []], tests, VALUES):
+        operand = [operand, "a"] if test in conditions.LISTS else operand
+        operand = {"glob": f"{operand}*", "exists": bool(operand)}.get(test, operand)
+        assert verifier.holds(value, test, operand) is conditions.satisfies(value, test, operand)
 
 
 def test_a_halt_rule_covers_what_it_covers_at_the_gate():
@@ -29,7 +33,7 @@ def test_a_halt_rule_covers_what_it_covers_at_the_gate():
 def case(action, whole):
     proven = verifier.tree((("action", *path), leaf) for path, leaf in action.items())
     row = {"header": {"name": "refund"}}
-    return verifier.Case(row, proven.get("action", UNKNOWN), whole, None, [], True)
+    return SimpleNamespace(row=row, action=proven.get("action", UNKNOWN), whole=whole)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +42,6 @@ def case(action, whole):
         ("a", 1, 1),
         ("list.01", 3, 3),
         ("keyed.0", 4, 4),
-        ("list", None, None),
         ("a.b", None, None),
         ("b", None, UNKNOWN),
         ("b.c", None, UNKNOWN),
@@ -47,8 +50,8 @@ def case(action, whole):
 )
 def test_a_field_is_certainly_absent_only_if_nothing_could_hide_it(path, whole, partial):
     action = {("a",): 1, ("list", 0): 2, ("list", 1): 3, ("keyed", "0"): 4, ("a", "b", "c"): 5}
-    assert verifier.look_up(case(action, True), path) is whole
-    assert verifier.look_up(case(action, False), path) is partial
+    assert verifier.look_up(case(action, True), path) == [whole]
+    assert verifier.look_up(case(action, False), path) == [partial]
 
 
 def test_every_rule_that_an_undisclosed_field_leaves_open_is_possible():
@@ -56,6 +59,7 @@ def test_every_rule_that_an_undisclosed_field_leaves_open_is_possible():
         rules = [
             {"name": n, "action": "ref*", "band": "act", "when": w} for n, w in enumerate(whens)
         ]
+        rules = [verifier.NO_RULE | rule for rule in rules]
         policy = {"rules": [rules[0] | {"action": "other"}, *rules]}
         found, unknown = verifier.matches(policy, case({("a",): 1}, False))
         return [(rule["name"], rule["band"]) for rule in found], "".join(sorted(unknown))
@@ -105,6 +109,8 @@ REST = " context alternatives asked_by history"
         ("?!action.b" + REST, False),
         ("?~!action.b !action.c" + REST, True),
         ("~action.a ~action.a" + REST, True),
+        ("~!action.email ~!action.email" + REST, True),
+        ("~!action.email ~action.email" + REST, False),
         ("~action.a ~action.a action.2" + REST, False),
         ("~action.a ~action.5" + REST, False),
         ("~action.a action.a" + REST, False),

@@ -73,6 +73,7 @@ def _page(visit: Visit, item: Shown) -> Response:
         header=json.dumps(case.header.model_dump(mode="json"), indent=2),
         sections={name: _fields(item.request, name) for name in SECTIONS},
         replacement=replacement,
+        correction=_correction(explained["chose"]),
         changes=_changes(visit, item, replacement),
         outcome=statuses.outcome(case, expired),
         wrote=[(w["channel"], _to_cut(w["value"])) for w in own],
@@ -88,6 +89,12 @@ def _page(visit: Visit, item: Shown) -> Response:
 def submit(visit: Visiting, receipt: Annotated[dict[str, Json], Body()]) -> None:
     visit.require_policy()  # Without a policy, the ledger would trust the one in the log.
     visit.ledger.submit(receipt)
+
+
+def _correction(chose: Json) -> blocks.Table | None:
+    if "before_correction" not in chose:
+        return None
+    return blocks.side_by_side(chose["before_correction"], chose["action"])
 
 
 def _to_cut(value: Json) -> str:

@@ -60,6 +60,17 @@ class Postgres(Backend):
     def lock(self, name: str) -> list[Sql]:
         return locks.take(name)
 
+    def share(self, name: str) -> list[Sql]:
+        return [locks.share(name)]
+
+    def take(self, names: Sequence[str]) -> Op[None]:
+        return locks.take_more(names)
+
+    def unsampled(self, table: str, columns: Sequence[str]) -> list[str]:
+        # ANALYZE would copy samples into pg_statistic.
+        changes = (f"ALTER {column} SET STATISTICS 0" for column in columns)
+        return [f"ALTER TABLE {table} {', '.join(changes)}"]
+
     def single_statement(self, inserts: Sequence[Sql], lock: str, last_row: str) -> Sql | None:
         return as_one_statement(inserts, locks.key(lock), last_row)
 
@@ -72,9 +83,8 @@ class Postgres(Backend):
                 f"    ON {table} FOR EACH STATEMENT EXECUTE FUNCTION evidence_refuse()"
                 for table, events in refused.items()
             ),
-            # ANALYZE would copy samples into pg_statistic, where no erasure reaches.
-            "ALTER TABLE evidence_values ALTER body SET STATISTICS 0, ALTER salt SET STATISTICS 0",
-            "ALTER TABLE evidence_threads ALTER secret SET STATISTICS 0",
+            *self.unsampled("evidence_values", ("body", "salt")),
+            *self.unsampled("evidence_threads", ("secret",)),
         ]
 
     def restore_langgraph_tables(self, db: Database) -> None:
@@ -83,7 +93,7 @@ class Postgres(Backend):
         db.run(self.setup(self.migrate(PostgresSaver.MIGRATIONS, redo=True)))
 
     def setup(self, *steps: Op[None]) -> Op[None]:
-        """Run DDL as one worker at a time, in one transaction, whose lock holds behind a pooler."""
+        """Its lock also holds behind a pooler."""
         yield [sql._replace(once=True) for sql in self.lock("setup")]
         for step in steps:
             # After an ALTER, psycopg drops its prepared statements. In a pipeline it does so late,

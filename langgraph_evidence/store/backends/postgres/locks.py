@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from langgraph_evidence.store import lease
-from langgraph_evidence.store.ops import Sql
+from langgraph_evidence.store.ops import Op, Sql, ask
 
 BEGIN = Sql("BEGIN ISOLATION LEVEL READ COMMITTED")
 """At this level the next statement sees what the last holder of the lock committed."""
@@ -34,6 +34,18 @@ def key(name: str) -> int:
 
 def take(name: str) -> list[Sql]:
     return [BEGIN, Sql(_TAKE, (_terms(1 / 6), key(name), _terms(1), _terms(20)))]
+
+
+def share(name: str) -> Sql:
+    return Sql("SELECT pg_advisory_xact_lock_shared(?::bigint)", (key(name),))
+
+
+def take_more(names: Sequence[str]) -> Op[None]:
+    """A wait that times out ends the transaction, so a stalled holder is evicted beforehand."""
+    for number in map(key, names):
+        if (yield from ask("SELECT pg_try_advisory_xact_lock(?::bigint)", number)) != [(True,)]:
+            wait = Sql("SELECT pg_advisory_xact_lock(?::bigint)", (number,))
+            yield [Sql(_EVICT, (number, _terms(1)), once=True), wait]
 
 
 def allow_idling() -> Sql:

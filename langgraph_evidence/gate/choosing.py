@@ -1,0 +1,84 @@
+"""Which rule a call gets: from the policy, its limits, and what people said to earlier requests."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from langgraph_evidence.approval import explain, ruling
+from langgraph_evidence.approval.guard import Facts
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.rule import Match
+from langgraph_evidence.approval.ruling import Ask
+from langgraph_evidence.record.canonical import Json, new_id
+from langgraph_evidence.requests import finding
+from langgraph_evidence.requests.meter import Meter
+from langgraph_evidence.requests.shares import Series
+from langgraph_evidence.store import limits
+from langgraph_evidence.store.log import Txn
+from langgraph_evidence.store.ops import Op
+
+
+class Correction(NamedTuple):
+    """How the action stands that an approver has put in the call's place."""
+
+    rule: Match
+    meter: Meter
+    objections: list[Facts]
+
+
+class Choice(NamedTuple):
+    rule: Match
+    meter: Meter
+    key: str
+    """The idempotency key."""
+    correction: Correction | None
+
+
+def choose(
+    txn: Txn,
+    policy: Policy,
+    series: Sequence[Series],
+    ask: Ask,
+    lineage: Sequence[Facts],
+    objections: Sequence[Facts],
+) -> Op[Choice]:
+    """It leaves the keys of the limits locked, so their totals hold until the commit."""
+    same = (f.case.opened.key for f in lineage if ask.repeats(f) and not ask.swap(f))
+    key = next(same, None) or new_id()
+    own = next((facts for facts in lineage[:1] if ask.repeats(facts)), None)
+    corrected = own if own and own.case.corrections and not own.partly_erased else None
+    asks = [ask, ask.corrected(corrected)] if corrected else [ask]
+    meters = [Meter(series, policy, ask.name, a.sections["action"], txn.thread, key) for a in asks]
+    yield from txn.query(limits.lock_keys(txn.backend, {k for one in meters for k in one.keys}))
+    for meter in meters:
+        yield from txn.query(meter.read(txn.now))
+    today, correction = meters[0].rule(own.case.header.rule if own else None), None
+    if corrected:
+        if corrected.case.header.rule in meters[0].candidates:  # Limits judge what would run.
+            today = corrected.case.header.rule
+        noes = yield from finding.objections(txn, asks[1])
+        rule = ruling.rule_for(asks[1], policy, (), noes, meters[1].rule(corrected.case.also))
+        correction = Correction(rule, meters[1], noes)
+    rule = ruling.rule_for(ask, policy, lineage, objections, today)
+    return Choice(rule, meters[0], key, correction)
+
+
+def reason(policy: Policy, name: str, action: Json, rule: Match, meter: Meter) -> str:
+    """Why a rule, and no person, has decided. A denial names the rules that nearly applied."""
+    verbs = {"deny": "denies", "halt": "holds", "review": "reviews" if rule.observed else "allows"}
+    verb = verbs.get(rule.observed or rule.band, "allows")
+    said = rule.why or f"rule {rule.name!r} {verb} this action"
+    if rule.observed:
+        return f"observe lets this action through, although {said}"
+    if rule.band != "deny":
+        return said
+    misses = [*meter.words(rule), *explain.near_misses(policy.rules, name, action, rule)]
+    return f"{said}. Near misses: {'; '.join(misses)}" if misses else said
+
+
+def warn_of_spelling(policy: Policy | None, name: str, action: Json) -> None:
+    if policy and any(explain.nearly_names(rule, name) for rule in policy.rules):
+        for message in explain.misspelt(policy.rules, name, policy.match(name, action)):
+            warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -1,0 +1,60 @@
+"""Whether a receipt may be filed, and what a correction in it comes to. Nothing here writes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from langgraph_evidence.approval import correction, guard
+from langgraph_evidence.approval.case import Case
+from langgraph_evidence.approval.guard import Facts
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.receipt import Receipt
+from langgraph_evidence.approval.request import Request
+from langgraph_evidence.approval.rule import Match
+from langgraph_evidence.errors import ReceiptRefused
+from langgraph_evidence.requests import meter, today
+from langgraph_evidence.store.backend import Backend
+from langgraph_evidence.store.cipher import Cipher
+from langgraph_evidence.store.ops import Op
+
+
+class Admitted(NamedTuple):
+    facts: Facts
+    policy: Policy
+    person: str
+    successor: Request | None = None
+    """The request as this receipt corrects it."""
+    also: Match | None = None
+
+
+def admit(
+    backend: Backend, cipher: Cipher, given: Policy | None, case: Case, receipt: Receipt, now: str
+) -> Op[Admitted]:
+    """Raises `ReceiptRefused`."""
+    policy, facts = (
+        (yield from today.policy_for(case, given)),
+        (yield from today.facts(cipher, case)),
+    )
+    edit = None if guard.filed_as(receipt, case) else receipt.edit
+    person = guard.admit(receipt, facts, policy, now, correcting=edit is not None)
+    if edit is None:
+        return Admitted(facts, policy, person)
+    successor = correction.corrected(facts.request, edit)
+    if successor.digest != receipt.statement.digest:
+        raise ReceiptRefused("bad_signature", "the correction is not the one that was signed")
+    if not case.counted(None, {}).can_be_corrected:
+        raise ReceiptRefused("already_decided", f"request {case.id} takes no correction any more")
+    correction.check_whole(facts.request, case.opened.whole, edit.changes)
+    name, action = case.header.name, successor.sections["action"]
+    rule, over = policy.match(name, action), []
+    series = (yield from meter.series_for(backend, cipher, name, False)) if rule.limits else []
+    if rule.limits and not meter.uncounted(policy, name, series):  # The gate checks them again.
+        used = meter.Meter(series, policy, name, action, case.opened.thread, case.opened.key)
+        yield from used.read(now)
+        over = used.words(rule := used.rule())
+    if rule.band == "deny":
+        causes = "; ".join([*over, rule.why or f"rule {rule.name!r} denies it"])
+        raise ReceiptRefused("not_editable", f"the corrected action would be denied: {causes}")
+    return Admitted(
+        facts, policy, person, successor, correction.further_rule(case.header.rule, rule)
+    )

@@ -1,0 +1,142 @@
+"""Recounting the limits, across all the threads that were checked.
+
+An action that was erased, or whose thread was not checked, cannot be counted. So a recount is never
+above the true total, and may be below it.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from decimal import Decimal
+from typing import NamedTuple
+
+from langgraph_evidence.approval import totals
+from langgraph_evidence.approval.conditions import number
+from langgraph_evidence.approval.limit import Measure
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.rule import Match
+from langgraph_evidence.approval.totals import Seen, Shares, Totals
+from langgraph_evidence.record import kinds
+from langgraph_evidence.record.canonical import timestamp
+from langgraph_evidence.record.decode import parse_value
+from langgraph_evidence.requests.shares import proven_action, shares_of
+from langgraph_evidence.store.read import Values
+from langgraph_evidence.verify.findings import Asked, Way, outside_policy, same_rule
+from langgraph_evidence.verify.report import Finding, Problem, Report, need
+
+_OVER = "an action passed under a rule that its limits, or an earlier rule's, did not give it"
+_LOW = "it records a lower total for a limit than the earlier passes come to"
+_HIGH = "its pass records a higher total for a limit than the log shows, so passes may be missing"
+
+
+class _Pass(NamedTuple):
+    counted: str
+    thread: str
+    seq: int
+    time: str
+    request: str
+    key: str
+    shares: Shares
+    logged: Way
+    recorded: Seen | None
+    yours: Sequence[Way]
+    if_outside: Finding | None
+
+    def allows(self, way: Way, seen: Seen) -> bool:
+        return next(allows for rule, allows in way if not totals.exceeded(rule, self.shares, seen))
+
+
+class Recount:
+    """`add` each pass, and then `finish`."""
+
+    def __init__(self, measures: Collection[Measure] = ()) -> None:
+        self._measures, self._began = measures, timestamp()
+        self._passes: list[_Pass] = []
+        self._unknown: dict[Measure, list[str]] = defaultdict(list)
+        """When actions passed whose key or amount is not disclosed."""
+        self._ways: dict[object, Way] = {}
+
+    def add(
+        self, row: kinds.Pass, asked: Asked, values: Values, policy: Policy, yours: Sequence[Way]
+    ) -> None:
+        case = asked.case
+        if not (measures := [each for each in self._measures if each.counts(case.header.name)]):
+            return
+        shares = shares_of(measures, case.header.name, proven_action(case, values.bodies))
+        for measure in () if asked.whole else set(measures) - shares.keys():
+            self._unknown[measure].append(row.counted)
+        if not shares:
+            return
+        rules, unknown = asked.under(policy)
+        # The policy can have been logged since the check began.
+        if unknown or not (rules[0].limits and policy.measures.issubset(self._measures)):
+            rules = []
+
+        def gave(rule: Match) -> bool:
+            signed = (own for own in case.rules if own.band == "halt" and rule.band != "deny")
+            stricter = any(own.covers(rule, timed=False) for own in signed)
+            return stricter or same_rule(rule, case.header.rule)
+
+        allowing = [way for way in yours if any(allows for _, allows in way)]
+        settled = any(all(allows for _, allows in way) for way in allowing)
+        ways = [] if settled else [*map(self._shared, allowing)]
+        place = row.counted, row.thread, row.seq, row.time, case.id, str(case.opened.key)
+        logged = self._shared([(rule, gave(rule)) for rule in rules])
+        recorded = _recorded(row, rules, values) if rules else None
+        if_outside = outside_policy(case.opened) if ways else None
+        self._passes.append(_Pass(*place, shares, logged, recorded, ways, if_outside))
+
+    def _shared(self, way: Way) -> Way:
+        return self._ways.setdefault(tuple(way), way)
+
+    def finish(self, report: Report, whole_log: bool) -> None:
+        so_far, whole_log = Totals(), whole_log and report.ok
+        broken = {problem.thread for problem in report.problems}
+        for times in self._unknown.values():
+            times.sort()
+        for one in sorted(self._passes, key=lambda one: one[:3]):
+            own = one.thread, one.key
+            ways = (one.logged, *one.yours)
+            seen = [so_far.seen([r for r, _ in way], one.shares, own, one.time) for way in ways]
+            so_far.add(one.shares, own, one.counted)
+            if one.if_outside and not any(map(one.allows, one.yours, seen[1:])):
+                report.findings.append(one.if_outside)
+            pairs = [*self._compared(one, seen[0])]
+            fault = _LOW * any(said < found for said, found, _ in pairs)
+            if one.recorded and not one.allows(one.logged, one.recorded):
+                fault = _OVER
+            if fault and one.thread not in broken:
+                broken.add(one.thread)
+                report.problems.append(Problem(one.thread, one.seq, fault))
+            # A pass made during this check can have seen one in a thread that was read before it.
+            exact = whole_log and one.counted < self._began
+            if exact and any(said > found and known for said, found, known in pairs):
+                report.findings.append(Finding("limit_total", one.thread, one.request, _HIGH))
+            if pairs and not (whole_log and all(known for _, _, known in pairs)):
+                report.counts["totals in part"] += 1
+        report.findings[:] = dict.fromkeys(report.findings)
+
+    def _compared(self, one: _Pass, seen: Seen) -> Iterator[tuple[Decimal, Decimal, bool]]:
+        """Each recorded total, the recount, and whether all actions in its window are disclosed."""
+        for rule, _ in one.logged if one.recorded else ():
+            said, found = ((each or {}).get(rule.name or "", ()) for each in (one.recorded, seen))
+            for limit, *pair in zip(rule.limits, said, found, strict=True):
+                times = self._unknown[limit.measure(rule.action)]
+                start = bisect_right(times, limit.since(one.time))
+                yield pair[0], pair[1], start >= bisect_left(times, one.counted)
+
+
+def _recorded(row: kinds.Pass, rules: Sequence[Match], values: Values) -> Seen | None:
+    """None if one of the totals was erased."""
+    sizes, found = {rule.name or "": len(rule.limits) for rule in rules if rule.limits}, {}
+    need((row.totals or {}).keys() == sizes.keys(), "it does not record the totals of its limits")
+    for name, reference in (row.totals or {}).items():
+        if (digest := reference["$ref"]) not in values.bodies:
+            return None
+        texts = parse_value(digest, values.bodies[digest])
+        found[name] = [total for text in texts if (total := number(text)) is not None]
+        sound = type(texts) is list and len(found[name]) == len(texts) == sizes[name]
+        need(sound, "its totals are malformed")
+    return found

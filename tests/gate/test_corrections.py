@@ -1,0 +1,389 @@
+"""An approver corrects a field and signs in one step. What runs is exactly what they signed."""
+
+import copy
+import json
+from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from enum import Enum
+from typing import Annotated, Any, NamedTuple, TypedDict
+from uuid import UUID
+
+import pytest
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import InjectedToolCallId
+from langgraph.types import Command, interrupt
+from pydantic import BaseModel, Field, field_validator
+
+from langgraph_evidence import EvidenceError, Policy, ReceiptRefused, gated, sign
+from langgraph_evidence.approval import correction
+from langgraph_evidence.approval.receipt import Edit
+from langgraph_evidence.approval.request import Request
+from langgraph_evidence.signing import Key, receipt_for
+from langgraph_evidence.testing import ThrowawayApprover
+from tests.support.backend import payloads, thread
+from tests.support.shop import EDITABLE, LOOSER, amount, fail_once, history, limited
+from tests.support.tooling import desk as desk
+from tests.support.tooling import either_way, told
+
+pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
+TWO = (EDITABLE[0], EDITABLE[1] + "\nquorum = 2")
+HUGE_FOR_SUPPORT = ('roles = ["finance"]\nquorum = 2', 'roles = ["support"]')
+
+
+def editable(*paths):
+    return 'name = "payment"', f'name = "payment"\neditable = {json.dumps(paths)}'
+
+
+@pytest.mark.parametrize("route", ["command", "text", "submit"])
+def test_a_correction_arrives_by_every_route(shop, route):
+    shop.change_policy(EDITABLE)
+    graph = shop.refund_graph()
+    receipt = shop.sign(shop.ask(graph), edit={"amount": 300})
+    if route == "submit":
+        assert amount(shop.ledger.submit(receipt)) == 300
+        shop.ledger.submit(receipt)
+        shop.backend.resume_ready(graph)
+    else:
+        shop.answer(graph, receipt if route == "command" else json.dumps(receipt))
+    assert (shop.paid, len(shop.rows("receipt"))) == ([300], 1)
+
+
+def test_earlier_approvals_do_not_carry_over_and_the_editor_counts_as_a_signer(shop, keys):
+    policy = shop.change_policy(TWO)
+    graph = shop.refund_graph()
+    original = shop.ask(graph)
+    shop.ledger.submit(shop.sign(original))
+    now = shop.ledger.submit(shop.sign(original, keys.deputy, edit={"amount": 300}))
+    assert (now["signed_by"], now["corrected"]["proposed"]) == (["finance-deputy"], {"amount": 400})
+    assert "corrected" in now["description"]
+    assert shop.refused(graph, shop.sign(original)).code == "action_changed"
+    assert shop.refused(graph, shop.sign(original, edit={"amount": 1})).code == "action_changed"
+    shop.ledger.submit(shop.sign(now, edit={"amount": 250}))
+    shop.approve(graph, shop.waiting(), keys.deputy)
+    told = shop.ledger.explain(shop.decisions[-1].request_id)
+    assert (told["chose"]["before_correction"], shop.paid) == ({"amount": 400}, [250])
+    assert [each["counted"] for each in told["answered"]["signers"]] == [False, False, True, True]
+    assert shop.audit(policy) == []
+
+
+def test_a_corrected_action_needs_both_rules_roles(shop, keys):
+    policy = shop.change_policy(EDITABLE, HUGE_FOR_SUPPORT)
+    graph = shop.refund_graph()
+    payload = shop.ask(graph)
+    outsider = shop.sign(payload, keys.support, edit={"amount": 20_000})
+    assert shop.refused(graph, outsider).code == "not_authorized"
+    shop.backend.resume(graph, shop.sign(payload, edit={"amount": 20_000}))
+    shop.approve(graph, shop.waiting(), keys.deputy)
+    assert shop.paid == []
+    [waiting] = shop.ledger.pending(role="support", approver="support-lead")
+    assert [rule["missing"] for rule in waiting["corrected"]["rules"]] == [0, 1]
+    shop.approve(graph, waiting, keys.support)
+    assert (shop.paid, shop.audit(policy)) == ([20_000], [])
+
+
+def test_a_correction_into_the_act_band_still_needs_its_quorum(shop, keys):
+    policy = shop.change_policy(TWO)
+    graph = shop.refund_graph()
+    shop.backend.resume(graph, shop.sign(shop.ask(graph), edit={"amount": 20}))
+    assert shop.paid == []
+    shop.approve(graph, shop.waiting(), keys.deputy)
+    assert (shop.paid, shop.audit(policy)) == ([20], [])
+
+
+def test_a_correction_that_would_be_denied_is_refused_and_the_request_still_waits(shop):
+    shop.change_policy(
+        EDITABLE, ('band = "halt"\nroles = ["finance"]\nquorum = 2', 'band = "deny"')
+    )
+    graph = shop.refund_graph()
+    payload = shop.ask(graph)
+    refusal = shop.refused(graph, shop.sign(payload, edit={"amount": 20_000}))
+    assert (refusal.code, "huge-refund" in refusal.message) == ("not_editable", True)
+    shop.approve(graph, payload)
+    assert shop.paid == [400]
+
+
+def test_an_asker_cannot_correct(shop):
+    shop.change_policy(EDITABLE)
+    payload = shop.ask(graph := shop.refund_graph(), config=thread(actor="finance-lead"))
+    assert shop.refused(graph, shop.sign(payload, edit={"amount": 1})).code == "self_approval"
+
+
+@pytest.mark.parametrize(
+    ("edit", "says"),
+    [
+        ({"to": "mallory"}, "to is not editable; it lets an approver change amount"),
+        ({"amount": "300"}, "amount is a number, and cannot become text"),
+        ({"amount": True}, "cannot become a boolean"),
+        ({"amount": None}, "cannot become null"),
+        ({"amount": [300]}, "cannot become a list"),
+        ({"amount": float("nan")}, "not a finite number"),
+        ({"amount": 2**60}, "cannot become text"),
+        ({"amount": 400}, "changes nothing"),
+        ({"amount": 299.5}, "amount is a whole number"),
+        ({"Amount": 300}, "no single value at 'Amount'"),
+    ],
+)
+def test_a_bad_correction_names_the_rule_and_the_place(shop, edit, says):
+    shop.change_policy(EDITABLE)
+    payload = shop.pause(shop.action_graph(), {"action": {"amount": 400, "to": "ada"}})
+    with pytest.raises(ReceiptRefused, match=f"not_editable: rule 'large-refund': .*{says}"):
+        shop.ledger.submit(shop.sign(payload, edit=edit))
+    assert shop.waiting()["digest"] == payload["digest"]
+
+
+def test_a_client_that_skips_its_checks_gains_nothing(shop, keys, monkeypatch):
+    shop.change_policy(EDITABLE)
+    graph = shop.action_graph()
+    payload = shop.pause(graph, {"action": {"amount": 400, "to": "ada"}})
+    request = Request.from_payload(payload)
+    change = {"path": ["to"], "value": "mallory", "salt": "0" * 32}
+    with monkeypatch.context() as patched:
+        patched.setattr(correction, "fault_of", lambda *_: None)
+        edit = Edit(digest=request.digest, changes=[change])
+        overreaching = receipt_for(request, Key(keys.lead), "approve", "Mine.", edit)
+    assert shop.refused(graph, overreaching).code == "not_editable"
+    altered = copy.deepcopy(honest := shop.sign(payload, edit={"amount": 300}))
+    altered["edit"]["changes"][0]["value"] = 3000
+    assert shop.refused(graph, altered).code == "bad_signature"
+    assert shop.refused(graph, {**honest, "edit": None}).code == "action_changed"
+    assert (
+        shop.refused(graph, shop.sign(payload) | {"edit": honest["edit"]}).code == "bad_signature"
+    )
+    with pytest.raises(EvidenceError, match="only an approval"):
+        shop.sign(payload, verdict="reject", edit={"amount": 300})
+    assert shop.paid == []
+
+
+def test_the_gate_checks_a_correction_that_was_filed_without_checks(damaged_shop, monkeypatch):
+    shop = damaged_shop
+    shop.change_policy(EDITABLE)
+    graph = shop.action_graph()
+    payload = shop.pause(graph, {"action": {"amount": 400, "to": "ada"}})
+    with monkeypatch.context() as patched:
+        patched.setattr(correction, "fault_of", lambda *_: None)
+        shop.ledger.submit(shop.sign(payload, edit={"to": "mallory"}))
+    again = shop.pause(graph, None)
+    assert (again["refused"]["code"], shop.paid) == ("not_editable", [])
+    assert again["request"]["action"]["to"] == "ada"
+
+
+def test_the_gate_asks_for_the_stricter_rule_though_the_row_left_it_out(damaged_shop, monkeypatch):
+    shop = damaged_shop
+    shop.change_policy(EDITABLE)
+    payload = shop.ask(graph := shop.refund_graph())
+    with monkeypatch.context() as patched:
+        patched.setattr(correction, "further_rule", lambda *_: None)
+        shop.ledger.submit(shop.sign(payload, edit={"amount": 20_000}))
+    assert (shop.pause(graph, None)["refused"]["code"], shop.paid) == ("rule_changed", [])
+
+
+def test_a_no_to_a_corrected_action_holds_it_in_both_forms(shop, keys):
+    policy = shop.change_policy(TWO)
+    graph = shop.refund_graph()
+    now = shop.ledger.submit(shop.sign(shop.ask(graph, 80), edit={"amount": 40}))
+    assert shop.backend.resume(graph, shop.sign(now, keys.deputy, "reject"))["status"] == "reject"
+    looser = shop.change_policy(TWO, LOOSER)
+    for value in (40, 80):
+        assert "reject" in history(shop.ask(graph, value))
+    assert (shop.paid, shop.audit(policy, looser)) == ([], [])
+
+
+def test_a_looser_rule_does_not_run_the_action_as_it_was_proposed(shop):
+    before = shop.change_policy(EDITABLE)
+    graph = shop.refund_graph()
+    shop.ledger.submit(shop.sign(shop.ask(graph, 80), edit={"amount": 60}))
+    after = shop.change_policy(EDITABLE, LOOSER)
+    shop.backend.resume_ready(graph)
+    assert (shop.paid, shop.audit(before, after)) == ([60], [])
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+def test_a_crash_after_a_corrected_action_never_runs_the_proposed_one(shop, idempotent):
+    policy = shop.change_policy(EDITABLE)
+    graph = shop.refund_graph(fail_once(), idempotent=idempotent)
+    with pytest.raises(ConnectionError):
+        shop.backend.resume(graph, shop.sign(shop.ask(graph), edit={"amount": 300}))
+    for again in payloads(shop.backend.invoke(graph, None)):
+        assert {"corrected", "in_doubt"} <= {*history(again)}
+        assert "400 -> 300" in json.dumps(again["request"]["history"])
+        shop.backend.resume(graph, shop.sign(again, edit={"amount": 300}))
+    assert (shop.paid, len({*shop.effects.of("key")}), shop.audit(policy)) == ([300, 300], 1, [])
+
+
+def test_a_limit_counts_and_judges_the_corrected_amount(shop):
+    budget = (EDITABLE[0], EDITABLE[1] + '\nlimits = [{ sum = "amount", max = 500 }]')
+    policy = shop.change_policy(budget, limited('{ sum = "amount", max = 310 }'))
+    graph = shop.refund_graph()
+    payload = shop.ask(graph)
+    assert "0 of 500" in shop.refused(graph, shop.sign(payload, edit={"amount": 600})).message
+    shop.backend.resume(graph, shop.sign(payload, edit={"amount": 300}))
+    shop.backend.invoke(graph, {"amount": 10}, thread("u"))
+    assert "310 of 310" in shop.ask(graph, 1, thread("v"))["description"]
+    assert (shop.paid, shop.audit(policy)) == ([300, 10], [])
+
+
+def test_erasing_a_corrected_personal_field_takes_both_values(shop):
+    policy = shop.change_policy((EDITABLE[0], EDITABLE[0] + '\neditable = ["email", "amount"]'))
+    graph, old, new = shop.action_graph(), "ada@example.com", "ada@example.org"
+    payload = shop.pause(graph, {"action": {"amount": 400, "email": old}})
+    shop.answer(graph, shop.sign(payload, edit={"email": new, "amount": 300}))
+    assert shop.audit(policy, redact=True) == []
+    for export in shop.effects.path.parent.glob("*/out/*.*"):
+        assert "ada@example" not in export.read_text()
+    assert shop.ledger.erase(thread="t", personal=True, reason="Asked.").remaining == {}
+    assert "ada@example" not in str(shop.backend.sql("SELECT body FROM evidence_values"))
+    chose = shop.ledger.explain(shop.decisions[-1].request_id)["chose"]
+    assert (chose["before_correction"]["amount"], chose["action"]["amount"]) == (400, 300)
+    assert shop.audit(policy) == []
+
+
+class Speed(Enum):
+    SLOW, FAST = "slow", "fast"
+
+
+class Line(BaseModel, frozen=True):
+    quantity: int = Field(le=10, alias="qty")
+
+
+@dataclass(frozen=True)
+class Address:
+    city: str
+
+
+class Point(NamedTuple):
+    x: int
+    y: int
+
+
+class Held(TypedDict):
+    nothing: Any
+
+
+def paying(shop, given, *paths):
+    """A graph that calls a gated function with `given`, and the list of what that was given."""
+    got = []
+
+    async def pay(value: Any, cap: Annotated[int, Field(le=10)] = 1):
+        got.append(value)
+
+    guarded = gated(shop.backend.node(pay))
+
+    async def node(state):
+        await shop.backend.result(guarded(given))
+        interrupt("Anything else?")
+
+    shop.change_policy(editable(*paths))
+    return shop.backend.chain(Held, node), got
+
+
+@pytest.mark.parametrize(
+    ("given", "path", "new", "expected"),
+    [
+        (400.0, "value", 300, 300.0),
+        (400.0, "value", 299.5, 299.5),
+        (Decimal("400.00"), "value", Decimal("299.50"), Decimal("299.50")),
+        (Decimal("400.00"), "value", 300, Decimal(300)),
+        (2**60, "value", 2**61, 2**61),
+        (True, "value", False, False),
+        (date(2027, 1, 1), "value", "2027-02-01", date(2027, 2, 1)),
+        (UUID(int=1), "value", UUID(int=2), UUID(int=2)),
+        (Speed.SLOW, "value", "fast", Speed.FAST),
+        ([Line(qty=1), Line(qty=2)], "value.1.quantity", 5, [Line(qty=1), Line(qty=5)]),
+        ((Address("Bonn"),), "value.0.city", "Köln", (Address("Köln"),)),
+        (Point(1, 2), "value.y", 3, Point(1, 3)),
+        ({7: "a"}, "value.7", "b", {7: "b"}),
+    ],
+    ids=repr,
+)
+def test_a_function_gets_the_same_kind_of_value_as_before(shop, given, path, new, expected):
+    graph, got = paying(shop, given, "value")
+    shop.backend.resume(graph, shop.sign(shop.pause(graph, {}), edit={path: new}))
+    shop.answer(graph, "No.")
+    assert repr(got) == repr([expected])
+
+
+@pytest.mark.parametrize(
+    ("given", "edit", "says"),
+    [
+        (Speed.SLOW, {"value": "warp"}, "is no Speed"),
+        (Decimal(4), {"value": "lots"}, "is no Decimal"),
+        (UUID(int=1), {"value": "0" * 32}, "value would not arrive as it was signed"),
+        ([Line(qty=1)], {"value.0.quantity": 11}, "less than or equal to 10"),
+        ({"a", "b"}, {"value.0": "c"}, "member of a set"),
+        (1, {"cap": 11}, "cap Input should be less than or equal to 10"),
+    ],
+    ids=repr,
+)
+def test_a_correction_that_its_type_refuses_asks_again(shop, given, edit, says):
+    graph, got = paying(shop, given, "value", "cap")
+    refusal = shop.refused(graph, shop.sign(shop.pause(graph, {}), edit=edit))
+    assert (refusal.code, says in refusal.message, got) == ("not_editable", True, [])
+    shop.approve(graph, shop.waiting())
+    assert got == [given]
+
+
+class Payment(BaseModel):
+    amount: float = Field(le=1000)
+    to: str
+
+    @field_validator("to")
+    @classmethod
+    def lower(cls, text):
+        return text.lower()
+
+
+def start_paying(desk, keys, shape="text"):
+    async def pay(amount: float, to: str):
+        desk.ran.append((amount, to))
+        return ("Paid.", {"id": 1}) if shape == "artifact" else "Paid."
+
+    async def pay_by_command(amount: float, to: str, call: Annotated[str, InjectedToolCallId]):
+        desk.ran.append((amount, to))
+        return Command(update={"messages": [ToolMessage("Paid.", tool_call_id=call)]})
+
+    options = {
+        "text": {"args_schema": Payment},
+        "json": {"args_schema": Payment.model_json_schema()},
+        "artifact": {"response_format": "content_and_artifact"},
+    }
+    text = keys.policy_text().replace(*editable("amount", "to"))
+    desk.backend.saver.policy = Policy.from_text(text)
+    tool = desk.tool(pay_by_command if shape == "command" else pay, **options.get(shape, {}))
+    desk.start([tool], (tool.name, {"amount": 400.0, "to": "ada"}))
+
+
+@either_way
+@pytest.mark.parametrize("shape", ["text", "json", "artifact", "command"])
+def test_a_tool_gets_the_correction_and_the_model_is_told(desk, keys, shape):
+    start_paying(desk, keys, shape)
+    receipt = sign(desk.waiting(), keys.lead, reason="One was kept.", edit={"amount": 300})
+    [(status, text)] = told(desk.backend.resume(desk.graph, receipt))
+    assert (repr(desk.ran), status) == ("[(300.0, 'ada')]", "success")
+    assert text.startswith("Paid.\n\nAn approver corrected this call before it ran: amount was 400")
+    assert "is now 300. Reason: One was kept." in text
+    explained = desk.backend.ledger.explain(receipt["statement"]["request"])
+    assert explained["chose"]["proposed"]["args"]["amount"] == 400
+
+
+@either_way
+@pytest.mark.parametrize(
+    ("shape", "edit"),
+    [("text", {"amount": 2000}), ("json", {"amount": 2000}), ("text", {"to": "BOB"})],
+)
+def test_a_correction_that_the_tools_schema_refuses_or_alters_does_not_run(desk, keys, shape, edit):
+    start_paying(desk, keys, shape)
+    with pytest.raises(ReceiptRefused, match="not_editable: its correction cannot be used"):
+        desk.backend.resume(desk.graph, sign(desk.waiting(), keys.lead, reason="So.", edit=edit))
+    assert desk.ran == []
+    desk.answer()
+    assert desk.ran == [(400, "ada")]
+
+
+def test_a_throwaway_approver_corrects_and_then_finds_the_second_signer(shop):
+    approver = ThrowawayApprover(Policy.from_text(shop.change_policy(EDITABLE, HUGE_FOR_SUPPORT)))
+    shop.backend.saver.policy, graph = approver.policy, shop.refund_graph()
+    paused = shop.backend.invoke(graph, {"amount": 400})
+    paused = shop.backend.resume(graph, approver.sign(paused, edit={"amount": 20_000}))
+    shop.backend.resume(graph, approver.sign(paused))
+    assert shop.paid == [20_000]

@@ -1,0 +1,265 @@
+"""Sums and counts for each key, across threads, counted from the rows."""
+
+import itertools
+from contextlib import suppress
+
+import pytest
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+
+from langgraph_evidence import Ledger, Policy
+from langgraph_evidence.export import checking
+from langgraph_evidence.requests import meter
+from langgraph_evidence.store import waiting
+from langgraph_evidence.worker import Worker
+from tests.support.backend import payloads, thread
+from tests.support.cli import run
+from tests.support.keys import RULES
+from tests.support.shop import fail_once, history, limited
+
+pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
+DAILY = limited('{ per = ["email"], sum = "amount", max = 100, window = "24h" }')
+ONCE = limited('{ per = ["order"], max = 1 }')
+ADA = "ada@example.com"
+TABLES = ("evidence_measures", "evidence_shares", "evidence_totals")
+
+
+@pytest.fixture(params=[1, 50], ids=["running total", "few lines"])
+def either_count(request, monkeypatch):
+    monkeypatch.setattr(meter, "MANY", request.param)
+
+
+@pytest.fixture
+def refund(shop):
+    """Refunds in a new thread each time, and returns the payload if that waits."""
+    graph, numbers = shop.action_graph(), itertools.count(1)
+
+    def refund(amount, email=ADA, graph=graph, **more):
+        given = {"action": {"amount": amount, "email": email, **more}}
+        paused = payloads(shop.backend.invoke(graph, given, thread(f"t{next(numbers)}")))
+        return paused[0] if paused else None
+
+    refund.graph = graph
+    return refund
+
+
+def test_a_sum_holds_for_each_key_and_leaves_with_its_window(shop, refund, let_pass, either_count):
+    policy = shop.change_policy(DAILY)
+    refund(50)
+    let_pass(hours=12)
+    refund(30.5)
+    over = refund(19.6)
+    assert "the sum of amount per email, and 80.5 of 100 in 24 hours" in over["description"]
+    assert history(over) == ["counted", "counted", "over_limit"]
+    refund(19.5), refund(50, "bob@example.com")
+    assert shop.paid == [50, 30.5, 19.5, 50]
+    let_pass(hours=25)
+    assert (refund(50), bool(refund(1))) == (None, True)
+    let_pass(days=30)
+    assert (refund(50), refund(50), bool(refund(1))) == (None, None, True)
+    assert shop.audit(policy) == []
+
+
+def test_what_passed_before_the_limit_or_by_signature_counts(shop, refund, monkeypatch):
+    monkeypatch.setattr(waiting, "BATCH", 2)
+    first = shop.change_policy()
+    refund(10), refund(10), refund(10), refund(10, "bob@example.com")
+    shop.approve(refund.graph, refund(60))
+    shop.backend.resume(refund.graph, shop.sign(refund(70), verdict="reject"))
+    refund(80)
+    assert shop.backend.sql("SELECT format FROM evidence_meta") == [(1,)]
+    second = shop.change_policy(DAILY)
+    assert "90 of 100" in refund(11)["description"]
+    assert (refund(10), shop.audit(first, second)) == (None, [])
+    assert shop.backend.sql("SELECT format FROM evidence_meta") == [(2,)]
+
+
+def test_a_worker_whose_policy_lacks_the_limit_still_adds_to_it(shop, refund, policy, either_count):
+    shop.change_policy(DAILY)
+    refund(10), refund(10)
+    refund(50, graph=shop.action_graph(saver=shop.backend.open(policy)))
+    assert "70 of 100" in refund(31)["description"]
+
+
+def test_a_number_and_its_text_are_one_key(shop, refund):
+    policy = shop.change_policy(ONCE)
+    waits = [bool(refund(5, order=order)) for order in (17, "17", 17.0, "017", True, "true")]
+    assert (waits, shop.audit(policy)) == ([False, True, True, False, False, False], [])
+
+
+def test_a_negative_amount_takes_nothing_off(shop, refund):
+    policy = shop.change_policy(DAILY, ("gt = 0, ", ""))
+    refund(50), refund(-500), refund(50)
+    assert ("100 of 100" in refund(1)["description"], shop.audit(policy)) == (True, [])
+
+
+@pytest.mark.parametrize("order", [None, [1], {"id": 1}])
+def test_an_action_that_a_limit_cannot_count_is_denied(shop, refund, order):
+    policy = shop.change_policy(ONCE)
+    refund(5, order=order)
+    assert "small-refund cannot be evaluated: order is" in shop.decisions[-1].reason
+    assert (shop.paid, shop.audit(policy)) == ([], [])
+
+
+def test_a_retry_counts_once_and_an_action_in_doubt_counts(shop, refund, let_pass, either_count):
+    policy = shop.change_policy(DAILY)
+    refund(10)
+    failing = shop.action_graph(fail_once())
+    with suppress(ConnectionError):
+        refund(50, graph=failing)
+    assert "60 of 100" in refund(41)["description"]
+    let_pass(hours=12)
+    shop.backend.invoke(failing, None, thread("t2"))
+    assert (shop.paid, "60 of 100" in refund(41)["description"]) == ([10, 50, 50], True)
+    let_pass(hours=25)
+    refund(50)
+    assert ("100 of 100" in refund(1)["description"], shop.audit(policy)) == (True, [])
+
+
+def test_a_request_stays_with_people_when_its_limit_has_room_again(shop, refund, let_pass):
+    policy = shop.change_policy(DAILY)
+    refund(50), refund(50)
+    payload = refund(20)
+    let_pass(days=2)
+    shop.backend.call(Worker(refund.graph), "run_once")
+    assert shop.pause(refund.graph, None, thread("t3"))["digest"] == payload["digest"]
+    shop.approve(refund.graph, payload)
+    assert (shop.paid, shop.decisions[-1].approvers) == ([50, 50, 20], ("finance-lead",))
+    assert shop.audit(policy) == []
+
+
+def test_other_traffic_voids_a_signature_only_once_the_limit_is_reached(shop, refund):
+    budget = (
+        'name = "large-refund"',
+        'name = "large-refund"\nlimits = [{ sum = "amount", max = 1000 }]',
+    )
+    policy = shop.change_policy(budget)
+    first, second, third = refund(400), refund(400), refund(400)
+    shop.approve(refund.graph, second), shop.approve(refund.graph, first)
+    assert "now denies" in shop.refused(refund.graph, shop.sign(third)).message
+    assert "Near misses: rule 'large-refund' limits" in shop.decisions[-1].reason
+    assert (shop.paid, shop.audit(policy)) == ([400, 400], [])
+
+
+def test_only_the_first_payment_to_a_payee_can_be_made_to_wait(shop, refund):
+    first = '[[rules]]\nname = "new"\naction = "*"\nband = "halt"\nroles = ["finance"]\n'
+    policy = shop.change_policy(rules=first + 'limits = [{ per = ["email"], max = 1 }]\n' + RULES)
+    shop.approve(refund.graph, refund(5))
+    assert (refund(6), shop.paid, shop.audit(policy)) == (None, [5, 6], [])
+
+
+def test_a_slow_clock_sees_what_a_fast_one_let_through(shop, refund, let_pass, either_count):
+    policy = shop.change_policy(DAILY)
+    let_pass(minutes=3)
+    refund(50)
+    let_pass(minutes=0)
+    refund(40)
+    assert "90 of 100" in refund(20)["description"]
+    assert "counted" in shop.rows("pass", "t2")[0].fields
+    assert shop.audit(policy) == []
+
+
+def test_an_erased_key_leaves_no_trace_and_no_longer_counts(shop, refund, either_count):
+    policy = shop.change_policy(DAILY)
+    refund(50), refund(30), refund(5, "bob@example.com"), refund(20)
+    shop.ledger.erase(thread="t1", reason="Too old.")
+    assert refund(50) is None
+    assert shop.audit(policy) == []
+    shop.ledger.erase(containing=ADA, personal=True, reason="Asked.")
+    assert shop.backend.sql("SELECT thread_id FROM evidence_shares") == [("t3",)]
+    assert shop.backend.sql("SELECT * FROM evidence_totals") == []
+    assert (refund(50), shop.audit(policy)) == (None, [])
+    assert any("recounted only in part" in note for note in shop.ledger.verify().notes)
+
+
+def test_erasing_another_field_or_deleting_a_thread_frees_nothing(shop, refund):
+    policy = shop.change_policy(ONCE)
+    refund(5, order="A-1")
+    shop.ledger.erase(thread="t1", personal=True, reason="Asked.")
+    shop.backend.call(shop.backend.saver, "delete_thread", "t1")
+    assert (bool(refund(5, order="A-1")), shop.audit(policy)) == (True, [])
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "DELETE FROM evidence_shares WHERE thread_id = 't1'",
+        "UPDATE evidence_shares SET amount = '1'",
+        "UPDATE evidence_shares SET amount = 'x'",
+        "UPDATE evidence_shares SET time = '2000'",
+        "UPDATE evidence_shares SET thread_id = 'nobody'",
+        "UPDATE evidence_totals SET total = '0'",
+        "UPDATE evidence_measures SET secret = 'abc'",
+    ],
+)
+def test_an_edited_index_is_reported_and_rebuilt(shop, refund, monkeypatch, edit):
+    monkeypatch.setattr(meter, "MANY", 1)
+    shop.change_policy(DAILY)
+    refund(50), refund(40)
+    shop.backend.sql(edit)
+    assert "index of limits differs" in shop.ledger.verify().problems[0].message
+    assert shop.ledger.rebuild().ok
+    assert "90 of 100" in refund(11)["description"]
+
+
+def test_a_pass_over_an_emptied_index_is_a_problem_for_good(damaged_shop):
+    shop = damaged_shop
+    shop.change_policy(ONCE)
+    for name in "ab":
+        shop.backend.sql("DELETE FROM evidence_shares")
+        given = {"action": {"amount": 5, "order": 1}}
+        shop.backend.invoke(shop.action_graph(), given, thread(name))
+    shop.ledger.rebuild()
+    for report in (shop.ledger.verify(), shop.ledger.export(shop.effects.path.parent / "out")):
+        [problem] = report.problems
+        assert (problem.thread, "lower total" in problem.message) == ("b", True)
+
+
+def test_your_limits_are_held_against_a_log_that_had_none(shop, refund):
+    logged = shop.change_policy()
+    for _ in range(4):
+        refund(40)
+    yours = logged.replace(*DAILY)
+    assert (shop.audit(yours), shop.audit(yours, logged)) == (["outside_policy"] * 2, [])
+
+
+def test_part_of_a_log_is_checked_without_an_alarm(shop, refund):
+    policy = shop.change_policy(DAILY)
+    refund(50), refund(40)
+    shop.ledger.export(out := shop.effects.path.parent / "t2", threads="t2")
+    for report in (shop.ledger.verify("t2"), checking.check(out)):
+        assert (report.problems, report.findings) == ([], [])
+        assert any("recounted only in part" in note for note in report.notes)
+    assert shop.audit(policy, redact=True) == []
+
+
+def test_a_log_without_the_tables_gets_them_when_a_policy_first_has_limits(shop, refund, tmp_path):
+    refund(50)
+    for table in TABLES:
+        shop.backend.sql(f"DROP TABLE {table}")
+    shop.ledger.cancel(refund(400)["request"]["id"], actor="clerk", reason="Format 2.")
+    refund(40)
+    assert shop.ledger.erase(thread="t2", reason="Asked.")
+    assert shop.ledger.verify().ok
+    (file := tmp_path / "limits.toml").write_text(shop.change_policy(DAILY))
+    assert run("rebuild", "--limits", file, "--db", shop.backend.db).code == 0
+    assert len(shop.backend.sql("SELECT * FROM evidence_shares")) == 2
+    assert "90 of 100" in refund(11)["description"]
+
+
+def test_an_encrypted_log_gains_no_plaintext(backend, keys, shop, monkeypatch):
+    monkeypatch.setattr(meter, "MANY", 1)
+    serde = EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 32)
+    policy = Policy.from_text(keys.policy_text().replace(*DAILY))
+    backend.saver = saver = backend.open(policy, serde=serde)
+    graph = shop.action_graph(saver=saver)
+    for name in "abc":
+        paused = backend.invoke(graph, {"action": {"amount": 43.21, "email": ADA}}, thread(name))
+    assert "86.42 of 100" in payloads(paused)[0]["description"]
+    for table in (*TABLES, "evidence_rows", "evidence_values"):
+        stored = str(backend.sql(f"SELECT * FROM {table}"))
+        assert not any(text in stored for text in ("'43.21", "86.42'", '"43.21', ADA))
+    assert Ledger.open(backend.db).verify().ok
+    assert Ledger.open(backend.db, serde=serde).erase(thread="a", reason="Asked.")
+    assert len(backend.sql("SELECT * FROM evidence_shares")) == 1
+    assert Ledger.open(backend.db, serde=serde).rebuild().ok
+    assert shop.audit() == []

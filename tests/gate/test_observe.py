@@ -1,0 +1,61 @@
+"""`observe = true` lets everything through, and says so wherever the decision is shown."""
+
+import pytest
+
+from langgraph_evidence import Policy
+from langgraph_evidence.worker import Worker
+from tests.support.backend import thread
+from tests.support.cli import run
+from tests.support.shop import limited
+
+pytestmark = [
+    pytest.mark.parametrize("kind", ["sqlite", "async-postgres"]),
+    pytest.mark.filterwarnings("ignore:observe is on"),
+]
+OBSERVE = ("personal = ", "observe = true\npersonal = ")
+
+
+def test_nothing_waits_or_is_denied_and_each_decision_says_what_would_have(shop, keys):
+    policy = shop.change_policy(OBSERVE, limited('{ sum = "amount", max = 30 }'))
+    asked = [("refund", 20), ("refund", 20), ("refund", 400), ("refund", "lots")]
+    for number, (name, value) in enumerate([*asked, ("notify", 1), ("wire", 2)]):
+        shop.backend.invoke(shop.refund_graph(name=name), {"amount": value}, thread(str(number)))
+    would = [None, "halt", "halt", "deny", "review", "deny"]
+    assert shop.paid == [20, 20, 400, "lots", 1, 2]
+    assert [decision.observed for decision in shop.decisions] == would
+    assert [item.get("observed") for item in shop.ledger.decisions()] == would[::-1]
+    assert (shop.ledger.pending(), shop.ledger.attention()) == ([], [])
+    assert shop.audit(policy) == ["observed"] * 5
+    assert shop.audit(keys.policy_text()) == ["observed"] * 5 + ["outside_policy"] * 4
+
+
+def test_every_reader_marks_it(shop, tmp_path):
+    shop.change_policy(OBSERVE)
+    shop.backend.invoke(shop.refund_graph(), {"amount": 400})
+    request, db = shop.decisions[0].request_id, ("--db", shop.backend.db)
+    for command in (["explain", request], ["decisions"], ["log", "t"], ["verify"]):
+        assert "observe" in run(*command, *db).out
+    assert run("verify", "--strict", *db).code == 1
+    assert "observe" in shop.ledger.grid()["threads"][0]["cells"]["refund"]["detail"]
+    shop.ledger.export(tmp_path / "out")
+    report = (tmp_path / "out" / "report.html").read_text()
+    assert "let through by observe, and would have waited for a signature" in report
+    assert "allowed by rule" not in report
+
+
+def test_it_warns_when_the_file_is_read_and_when_a_saver_gets_it(shop, keys, tmp_path):
+    (file := tmp_path / "policy.toml").write_text(keys.policy_text().replace(*OBSERVE))
+    with pytest.warns(UserWarning, match="observe is on"):
+        policy = Policy.from_file(file)
+    with pytest.warns(RuntimeWarning, match="observe is on"):
+        shop.backend.open(policy)
+
+
+def test_a_persons_no_stands_and_a_worker_sets_off_nothing_that_waits(shop):
+    graph = shop.refund_graph()
+    shop.ask(graph, 400, thread("waits"))
+    shop.ledger.submit(shop.sign(shop.ask(graph, 80), verdict="reject"))
+    shop.change_policy(OBSERVE)
+    shop.backend.call(Worker(graph), "run_once")
+    assert [decision.verdict for decision in shop.decisions] == ["reject"]
+    assert (shop.ask(graph, 80)["request"]["rule"]["band"], shop.paid) == ("halt", [])
