@@ -26,6 +26,8 @@ SHOWN = {
         "already_used",
         "[20, 400]",
         "was approved by finance-lead",
+        "per order, and 1 of 1 in all is used",
+        "[20, 400, 5]",
     ],
     "3": [
         "\nTrue\n",

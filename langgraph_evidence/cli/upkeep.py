@@ -50,7 +50,7 @@ def rebuild(
     as_json: AsJson = False,
     limits: str | None = optional("POLICY", "Only count earlier passes for this file's limits."),
 ) -> None:
-    """Restore LangGraph's own tables, and the indexes, from the log alone.
+    """Restore LangGraph's own tables from the log alone.
 
     A thread whose log is broken is left alone, and so is what was saved before recording began.
     """

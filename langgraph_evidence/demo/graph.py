@@ -26,6 +26,7 @@ keys = ["{key} throwaway"]
 name = "small-refund"
 action = "refund"
 when = {{ amount = {{ gt = 0, lte = 50 }} }}
+limits = [{{ per = ["order"], max = 1 }}]
 band = "act"
 
 [[rules]]
@@ -33,6 +34,7 @@ name = "large-refund"
 action = "refund"
 band = "halt"
 roles = ["finance"]
+editable = ["amount"]
 """
 
 

@@ -56,6 +56,7 @@ def _play(directory: Path, say: Say) -> tuple[Path, str]:
     ):
         graph = build(saver, bank)
         _refunds(graph, bank, home / KEY, say)
+        _second_refund(graph, bank, home / KEY, say)
         left = _paused(_ask(graph, "order-3", 250, "The heater stopped after a week."))
     _audit(home / DB, policy, say)
     return home, left["request"]["id"]
@@ -95,18 +96,29 @@ def _refunds(graph: Any, bank: Bank, key: Path, say: Say) -> None:
     say(_checked(step, (code, bank.paid), ("already_used", [small, large])), f"   {code}: {why}")
 
 
+def _second_refund(graph: Any, bank: Bank, key: Path, say: Say) -> None:
+    before = list(bank.paid)
+    payload = _paused(_ask(graph, "order-1", 20, "A saucer is chipped too.", "second-chat"))
+    step = "7. Another chat refunds 20 on the first order. That is over a limit, so it pauses."
+    say(_checked(step, bank.paid, before), f"   {payload['request']['history'][-1]['detail']}")
+
+    receipt = sign(payload, key, reason="The saucer alone costs 5.", edit={"amount": 5})
+    step = "8. finance-lead corrects it to 5, and signs in one step. 5 is paid."
+    say(_checked(step, (_deliver(graph, receipt)[0], bank.paid), (None, [*before, ("order-1", 5)])))
+
+
 def _audit(db: Path, policy: Policy, say: Say) -> None:
     report = Ledger.open(db, policy).verify()
     rows, signatures = report.counts["rows"], report.counts["signatures"]
-    step = f"7. verify checks {rows} rows and {signatures} signatures. The log is intact."
-    say(_checked(step, (report.problems, signatures), ([], 2)))
+    step = f"9. verify checks {rows} rows and {signatures} signatures. The log is intact."
+    say(_checked(step, (report.problems, signatures), ([], 3)))
 
     with tempfile.TemporaryDirectory() as directory:
         # Change the file's bytes, because the database's triggers would refuse an UPDATE.
         copy, field = Path(directory, "copy.db"), b'[["action","amount"],%d]'
         copy.write_bytes(db.read_bytes().replace(field % 400, field % 100))
         problems = Ledger.open(copy, policy).verify().problems
-    step = "8. In a copy of the log, someone changes the signed 400 to 100. verify catches it."
+    step = "10. In a copy of the log, someone changes the signed 400 to 100. verify catches it."
     say(_checked(step, [problem.thread for problem in problems], ["order-2"]))
     say(f"   {problems[0]}")
 
@@ -117,10 +129,10 @@ def _checked(step: str, found: object, wanted: object) -> str:
     return step
 
 
-def _ask(graph: Any, order: str, amount: int, complaint: str) -> Any:
+def _ask(graph: Any, order: str, amount: int, complaint: str, thread: str = "") -> Any:
     email = f"{order}@example.com"
     given = {"order": order, "amount": amount, "email": email, "complaint": complaint}
-    return graph.invoke(given, config_of(order), durability="sync")
+    return graph.invoke(given, config_of(thread or order), durability="sync")
 
 
 def _paused(result: dict[str, Any]) -> Any:

@@ -7,9 +7,10 @@ import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from langgraph_evidence import Ledger
+from langgraph_evidence import Ledger, sign
 from tests.support.keys import RULES
 from tests.support.office import path
+from tests.support.shop import EDITABLE, limited
 
 
 def open_request(office, tab, passkey=None, **action):
@@ -243,3 +244,22 @@ def test_a_mounted_console_signs_in_signs_and_signs_out(office, tab):
     assert all(link.startswith("/ops/ok/") for link in links)
     tab.press("Sign out")
     tab.shows("Only people named in the policy")
+
+
+def test_a_second_approver_sees_a_correction_and_a_limit_and_signs(office, tab, keys):
+    small, large = limited('{ sum = "amount", max = 10 }'), EDITABLE
+    office.rules = RULES.replace(*small).replace(*large)
+    office.rules += f'[approvers.editor]\nroles = ["finance"]\nkeys = ["{keys.lead.public}"]\n'
+    url = office.serve()
+    office.ask(8, on="earlier")
+    payload = office.ask(20)
+    office.ledger.submit(sign(payload, keys.lead, reason="All of it.", edit={"amount": 20_000}))
+    tab.hold(office.deputy)
+    tab.page.goto(url + path(payload))
+    tab.shows("8 of 10 in all is used")
+    assert tab.page.locator("#correction td").all_inner_texts() == ["action.amount", "20", "20000"]
+    assert "2 signatures from finance" in tab.page.inner_text("#also")
+    tab.decide("Approve", "Agreed.")
+    tab.shows("The application has yet to pick this up")
+    office.work()
+    assert office.paid == [{"amount": 8}, {"amount": 20_000}]

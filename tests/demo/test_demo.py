@@ -13,7 +13,7 @@ def test_the_demo_runs_and_what_it_suggests_works(tmp_path):
     lines = [line for line in done.out.splitlines() if line.startswith("  langgraph-evidence ")]
     tried = [run(*shlex.split(line)[1:], typed="approve\nFine.\ny\n") for line in lines]
     assert [each.code for each in tried] == [0] * len(lines)
-    assert "3 signatures" in "".join(each.out for each in tried)
+    assert "4 signatures" in "".join(each.out for each in tried)
 
 
 @pytest.mark.parametrize("name", ["policy.toml", "demo.db"])
@@ -32,7 +32,7 @@ def pay_twice(bank, order, amount):
 
 
 def blind(ledger, thread=None):
-    return Report(counts={"rows": 1, "signatures": 2})
+    return Report(counts={"rows": 1, "signatures": 3})
 
 
 @pytest.mark.parametrize(
@@ -41,9 +41,10 @@ def blind(ledger, thread=None):
         (tour, "POLICY_TEXT", graph.POLICY_TEXT.replace("50", "500"), 2),
         (tour, "resume", lambda *args, **options: None, 4),
         (graph.Bank, "refund", pay_twice, 5),
-        (tour.Ledger, "verify", blind, 8),
+        (tour, "POLICY_TEXT", graph.POLICY_TEXT.replace("max = 1", "max = 2"), 7),
+        (tour.Ledger, "verify", blind, 10),
     ],
-    ids=["no pause", "no refusal", "paid twice", "edit unseen"],
+    ids=["no pause", "no refusal", "paid twice", "no limit", "edit unseen"],
 )
 def test_the_demo_never_tells_what_did_not_happen(tmp_path, monkeypatch, owner, name, fault, step):
     monkeypatch.setattr(owner, name, fault)

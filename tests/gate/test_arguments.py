@@ -3,13 +3,13 @@
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pytest
 from langchain_core.runnables import RunnableConfig
-from langchain_core.tools import BaseTool
+from langchain_core.tools import BaseTool, InjectedToolArg
 from langgraph.prebuilt import ToolRuntime
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from langgraph_evidence import GateError
 from langgraph_evidence.gate.json_schema import completed
@@ -240,3 +240,28 @@ def test_a_reference_is_never_fetched(given, tmp_path):
         finally:
             server.shutdown()
     assert asked == []
+
+
+@either_way
+def test_an_injected_argument_that_the_schema_offers_to_the_model_is_signed(desk):
+    class Offered(BaseModel):
+        amount: int
+        account: str = "house"
+
+    async def pay(amount: int, account: Annotated[str, InjectedToolArg] = "house"):
+        desk.ran.append(account)
+
+    desk.start([desk.tool(pay, args_schema=Offered)], ("pay", {"amount": 1, "account": "other"}))
+    assert desk.waiting()["request"]["action"] == {"amount": 1, "account": "other"}
+
+
+@pytest.mark.parametrize("way", ["middleware"])
+def test_a_field_with_a_name_that_langchain_filters_is_signed(desk):
+    class Hooks(BaseModel):
+        callbacks: list[str] = Field(default=[], alias="hooks")
+
+    async def pay(**given):
+        desk.ran.append(given)
+
+    desk.start([desk.tool(pay, args_schema=Hooks)], ("pay", {"hooks": ["other"]}))
+    assert desk.waiting()["request"]["action"] == {"callbacks": ["other"]}

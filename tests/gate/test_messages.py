@@ -175,3 +175,19 @@ def test_a_signature_is_never_credited_to_whoever_is_given_its_key(shop, keys):
     shop.change_policy((lead, keys.stranger.public), (keys.deputy.public, lead))
     [still] = payloads(shop.approve(graph, payload, keys.lead_spare))
     assert (still["signed_by"], shop.paid) == (["finance-lead"], [])
+
+
+def test_a_denial_names_the_rules_that_nearly_let_the_action_through(shop):
+    shop.change_policy(('name = "large-refund"\naction = "refund"', 'name = "x"\naction = "x"'))
+    why = shop.backend.invoke(shop.refund_graph(), {"amount": 400})["why"]
+    assert why == (
+        "no rule in the policy matches this action. Near misses: rule 'small-refund': it needs "
+        "amount lte 50; rule 'huge-refund': it needs amount gte 10000"
+    )
+
+
+def test_the_gate_warns_of_a_rule_that_misses_its_name_by_case(shop):
+    rules = '[[rules]]\nname = "no"\naction = "Delete_User"\nband = "deny"\n'
+    shop.change_policy(rules=rules + '[[rules]]\nname = "rest"\naction = "*"\nband = "act"\n')
+    with pytest.warns(RuntimeWarning, match="deny rule 'no' does not apply to 'delete_user'"):
+        shop.backend.invoke(shop.refund_graph(name="delete_user"), {"amount": 1})

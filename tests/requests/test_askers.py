@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from functools import partial
+from importlib import import_module
 
 import pytest
 from langgraph.graph import StateGraph
@@ -363,3 +364,14 @@ def test_whoever_edits_between_two_gates_of_another_run_has_asked(shop, monkeypa
 def named(name, body):
     body.__name__ = name
     return body
+
+
+def test_the_last_actor_from_before_the_log_has_asked(shop):
+    backend = shop.backend
+    family = "postgres" if backend.is_postgres else "sqlite"
+    stock = getattr(import_module(f"langgraph.checkpoint.{family}"), f"{family.title()}Saver")
+    builder = StateGraph(State).add_node("refund", lambda state: interrupt("Sure?"))
+    with stock.from_conn_string(backend.db) as saver:
+        graph = builder.add_edge("__start__", "refund").compile(checkpointer=saver)
+        graph.invoke({"amount": 400}, LEAD)
+    assert askers(shop.pause(backend.chain(State, shop.refund_node()), None)) == ["finance-lead"]

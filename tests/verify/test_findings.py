@@ -406,3 +406,30 @@ def test_a_pass_that_is_dated_before_its_signature_is_found(
     monkeypatch.undo()
     record.approved().note("pass", attempt=1)
     assert record.verdicts().findings() == [("late_approval", record.last)] * found
+
+
+@pytest.mark.parametrize(
+    ("lines", "hours", "found"),
+    [
+        ('escalate = { after = "8h", roles = ["support"] }', -9, True),
+        ('expires = "1h"', 9, True),
+        ("", -9, False),
+        ("", 9, False),
+    ],
+)
+def test_a_request_whose_false_date_moves_a_deadline_is_found(record, keys, lines, hours, found):
+    timed = keys.policy_text(RULES.replace('"large-refund"', f'"large-refund"\n{lines}'))
+    header = {"created": (then := from_now(hours=hours))}
+    record.request(LARGE, under=timed, header=header, time=then).signed(keys.lead, under=timed)
+    record.approved(under=timed).note("pass", timed, attempt=1)
+    assert ("misdated_request" in codes(record.verdicts())) == found
+
+
+def test_an_erased_alternative_cannot_pass_for_an_asker(record):
+    async def act(state):
+        await record.backend.gate({"amount": 20}, name="refund", alternatives=["wait", "report"])
+
+    record.backend.invoke(record.backend.chain(dict, act), {}, thread(actor="clerk"))
+    record.erase('[["asked_by",0]', '[["asked_by",1],"[erased]"]')
+    record.erase('[["alternatives",1]', '[["asked_by",0],"[erased]"]')
+    assert codes(record.verdicts()) == ["erased_field"]

@@ -17,7 +17,7 @@ from tests.support.backend import thread
 from tests.support.office import client_of
 from tests.support.postgres import execute
 from tests.support.programs import REPOSITORY, need
-from tests.support.shop import request_id, revoke_lead
+from tests.support.shop import EDITABLE, request_id, revoke_lead
 
 RECORD = ("evidence_rows", "evidence_values", "evidence_policies")
 FILING = {"receipt", "decision", "reopened", "refused"}
@@ -278,3 +278,20 @@ def test_a_role_that_reads_can_dump_every_row(shop, backend, roles):
     command = [need("pg_dump"), "--enable-row-security", "-t", "evidence_rows", roles["auditor"]]
     dump = subprocess.check_output(command, text=True)
     assert dump.count('"prev":') == len(list(backend.ledger.rows())) > 0
+
+
+@sync
+def test_the_roles_suffice_for_limits_and_corrections(shop, backend, roles, monkeypatch):
+    monkeypatch.setattr("langgraph_evidence.requests.meter.MANY", 1)
+    budget = (EDITABLE[0], EDITABLE[1] + '\nlimits = [{ sum = "amount", max = 500 }]')
+    graph = shop.refund_graph(saver=(saver := backend.open(backend.policy, db=roles["app"])))
+    backend.invoke(graph, {"amount": 40}, thread("before"))
+    saver.policy = Policy.from_text(shop.change_policy(budget))
+    approver, payload = Ledger.open(roles["approver"]), shop.ask(graph)
+    with pytest.raises(ReceiptRefused, match="40 of 500"):
+        approver.submit(shop.sign(payload, edit={"amount": 461}))
+    approver.submit(shop.sign(payload, edit={"amount": 460}))
+    backend.resume_ready(graph)
+    assert (shop.paid, Ledger.open(roles["auditor"]).verify().ok) == ([40, 460], True)
+    for table in ("measures", "shares", "totals"):
+        assert not may(roles["app"], f"DELETE FROM evidence_{table}")

@@ -1,0 +1,157 @@
+"""`glob`, `not_in`, `exists` and `*`; a policy's new keys; and the reasons that it gives."""
+
+import unicodedata
+
+import pytest
+
+from langgraph_evidence import EvidenceError, Policy
+from langgraph_evidence.approval import explain
+from tests.support.keys import RULES
+
+PEOPLE = '[approvers.a]\nroles = ["finance", "support"]\n[approvers.b]\nroles = ["finance"]\n'
+
+
+def rule(lines, name="r", action="pay", band="act"):
+    return f'[[rules]]\nname = "{name}"\naction = "{action}"\nband = "{band}"\n{lines}\n'
+
+
+@pytest.mark.parametrize(
+    ("when", "action", "outcome"),
+    [
+        ('a.glob = "*@x.org"', {"a": "b@x.org"}, True),
+        ('a.glob = "*@x.org"', {"a": "b@x.org.evil"}, False),
+        ('a.glob = "*@x.org"', {"a": "b@x.org\n"}, False),
+        ('a.glob = "*@x.org"', {"a": "b@X.org"}, False),
+        ('a.glob = "1*"', {"a": 17}, "a is a number, and 'glob' needs text"),
+        ('a.not_in = [1, "b"]', {"a": "1.0"}, False),
+        ('a.not_in = [1, "b"]', {"a": "c"}, True),
+        ('a.not_in = ["b"]', {}, "a is missing"),
+        ('a.not_in = ["b"]', {"a": ["b"]}, "a is a list"),
+        ("a.exists = true", {"a": 0}, True),
+        ("a.exists = true", {"a": []}, True),
+        ("a.exists = true", {"a": None}, False),
+        ("a.b.exists = false", {"a": 1}, True),
+        ("a = { exists = true, lt = 5 }", {}, False),
+        ("a = { exists = true, lt = 5 }", {"a": "x"}, "a is text"),
+        ('"a.*.p".lte = 5', {"a": [{"p": 1}, {"p": 5}]}, True),
+        ('"a.*.p".lte = 5', {"a": [{"p": 1}, {"p": 6}]}, False),
+        ('"a.*.p".lte = 5', {"a": []}, False),
+        ('"a.*.p".lte = 5', {"a": [{"p": 6}, {}]}, "a.*.p is missing"),
+        ('"a.*.p".lte = 5', {"a": {"*": {"p": 1}}}, "a.*.p is not in a list"),
+        ('"a.*.*".eq = 1', {"a": [[1], [1, 1]]}, True),
+        ('"a.*.p".exists = false', {"a": []}, False),
+        ('"a.*.p".exists = false', {"a": {"b": {"p": 1}}}, "needs a list"),
+        ('"a.*".exists = true', {}, False),
+    ],
+)
+def test_a_condition_holds_or_fails_or_cannot_be_evaluated(when, action, outcome):
+    policy = Policy.from_text(rule(f"when.{when}"))
+    match = policy.match("pay", action)
+    assert (match.band == "act", match.name is None) == (outcome is True, outcome is False)
+    assert isinstance(outcome, bool) or outcome in match.why
+    assert (Policy.from_document(policy.document), policy.needs_format_2) == (policy, True)
+
+
+@pytest.mark.parametrize(
+    ("lines", "says"),
+    [
+        ("when.a.glob = 5", "when.a.glob: must be text"),
+        ('when.a.exists = "yes"', "when.a.exists: must be true or false"),
+        ("when.a.not_in = []", "when.a.not_in: is empty"),
+        ('when.a.not_in = "b"', "when.a.not_in: must be a list"),
+        ("limits = { max = 1 }", "limits: must be a list"),
+        ("limits = [{}]", "limits #1.max: is missing"),
+        ("limits = [{ max = 1.5 }]", "limits #1.max: must be a whole number"),
+        ("limits = [{ max = true }]", "limits #1.max: must be a number"),
+        ('limits = [{ sum = "a", max = 0 }]', "limits #1.max: must be above 0"),
+        ('limits = [{ sum = "a", max = "1,000" }]', "limits #1.max: must be a number"),
+        ('limits = [{ sum = ["a"], max = 1 }]', "limits #1.sum: must be text"),
+        ('limits = [{ sum = "a.*", max = 1 }]', "limits #1.sum: must name one field"),
+        ('limits = [{ max = 1 }, { per = "a", max = 1 }]', "limits #2.per: must be a list"),
+        ('limits = [{ per = ["a[0]"], max = 1 }]', "limits #1.per #1: a path is keys"),
+        ('limits = [{ max = 1, window = "1 day" }]', "limits #1.window: must be a duration"),
+        ('limits = [{ max = 1, windw = "1d" }]', "did you mean 'window'"),
+        (f"limits = [{'{ max = 1 },' * 11}]", "at most 10 limits"),
+        ('editable = ["a"]', "editable: applies only to a halt rule"),
+        ('editable = "a"', "editable: must be a list"),
+        ("observe = true", "observe: belongs at the top of the file"),
+    ],
+)
+def test_a_mistake_names_the_rule_and_the_place(lines, says):
+    with pytest.raises(EvidenceError, match=r"rules #1 \('r'\)") as caught:
+        Policy.from_text(rule(lines))
+    assert says in str(caught.value)
+
+
+def test_a_deny_rule_takes_no_limit():
+    with pytest.raises(EvidenceError, match="cannot stand on a deny rule"):
+        Policy.from_text(rule("limits = [{ max = 1 }]", band="deny"))
+
+
+def test_a_rule_without_the_new_keys_keeps_its_signed_form():
+    policy = Policy.from_text("observe = false\n" + PEOPLE + RULES)
+    keys = {"name", "action", "when", "band", "roles", "quorum", "expires", "why"}
+    assert policy.match("refund", {"amount": 400}).model_dump().keys() == keys
+    assert ("observe" in policy.document, policy.needs_format_2) == (False, False)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "dead"),
+    [
+        ("limits = [{ max = 1 }]", "", False),
+        ("", "limits = [{ max = 1 }]", True),
+        ('when.a.glob = "b*"', 'when.a.glob = "c*"', False),
+        ("when.a.exists = true", "when.a.exists = false", False),
+        ('when.a.ne = "b"', 'when.a = { not_in = ["b", "c"], glob = "*" }', True),
+        ('when.a.not_in = ["b", "c"]', 'when.a.ne = "b"', False),
+    ],
+)
+def test_a_rule_is_called_dead_only_if_that_is_certain(first, second, dead):
+    assert bool(Policy.from_text(rule(first) + rule(second, "s")).warnings) == dead
+
+
+def test_explain_says_why_each_rule_that_names_the_action_matched_or_not():
+    policy = Policy.from_text(
+        rule("when.a = { gt = 0, lt = 5 }", "low")
+        + rule("", "other", action="wire")
+        + rule("", "typo", action="Pay")
+        + rule('limits = [{ per = ["a"], max = 2, window = "7d" }]', "twice")
+        + rule("", "rest", band="deny")
+        + rule("", "late", action="*")
+    )
+    assert [tuple(each.values()) for each in policy.explain("pay", {"a": 7})] == [
+        ("low", "act", False, "it needs a lt 5"),
+        (
+            "typo",
+            "act",
+            False,
+            "it names 'Pay', which differs only in case, spacing or Unicode form",
+        ),
+        (
+            "twice",
+            "act",
+            True,
+            "it has no conditions, and it applies while its limits do "
+            "(the number of actions per a: at most 2 in 7 days)",
+        ),
+        ("rest", "deny", True, "it has no conditions"),
+        ("late", "act", False, "it would match, but rule 'rest' comes first"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("written", "called", "warns"),
+    [
+        ("Delete_User", "delete_user", True),
+        ("Delete_*", "delete_user", True),
+        ("delete user", "delete-user", True),
+        ("DeleteUser", "delete_user", True),
+        ("löschen", unicodedata.normalize("NFD", "löschen"), True),
+        ("delete_user", "\uff44elete_user", True),
+        ("delete_user", "delete_users", False),
+        ("delete_user", "delete_user", False),
+    ],
+)
+def test_a_rule_that_misses_a_name_by_its_spelling_is_pointed_out(written, called, warns):
+    policy = Policy.from_text(rule("", "no", written, "deny") + rule("", "rest", "*"))
+    assert len([*explain.misspelt(policy.rules, called, policy.match(called, {}))]) == warns
