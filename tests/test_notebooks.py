@@ -26,7 +26,7 @@ SHOWN = {
         "already_used",
         "[20, 400]",
         "was approved by finance-lead",
-        "per order, and 1 of 1 in all is used",
+        "per order, which stands at 1 of 1",
         "[20, 400, 5]",
     ],
     "3": [

@@ -76,10 +76,9 @@ class Limit(BaseModel, frozen=True, extra="forbid"):
         most = number(self.max)
         return most is not None and EXACT.add(total, amount) <= most
 
-    def used(self, total: Decimal | str) -> str:
+    def used(self, total: Decimal) -> str:
         """`180 of 200 in 24 hours`."""
-        figure = total if isinstance(total, str) else spelt(total)
-        return f"{figure} of {self.max} {self._span}"
+        return f"{spelt(total)} of {self.max}{self._span}"
 
     def __str__(self) -> str:
         what = f"the sum of {self.sum}" if self.sum else "the number of actions"
@@ -87,12 +86,12 @@ class Limit(BaseModel, frozen=True, extra="forbid"):
 
     @property
     def terms(self) -> str:
-        return f"{self}: at most {self.max} {self._span}"
+        return f"{self}: at most {self.max}{self._span}"
 
     @property
     def _span(self) -> str:
         if not (seconds := self.window):
-            return "in all"
+            return ""
         units = (unit for unit, size in _UNITS.items() if not seconds % size)
         unit = "hour" if seconds == _UNITS["day"] else next(units)  # It is no calendar day.
-        return f"in {count(seconds // _UNITS[unit], unit)}"
+        return f" in {count(seconds // _UNITS[unit], unit)}"

@@ -47,7 +47,6 @@ _FROM_HISTORY = {
     ),
     "not_editable": ApproverWarning("", "warn", "A correction of this action could not be used."),
     "over_limit": ApproverWarning("Over a limit", "warn", "This action is over a limit."),
-    "counted": ApproverWarning("", "info", "An earlier request counts toward that limit."),
     "reject": ApproverWarning("Rejected before", "warn", "An earlier request was rejected."),
     "request_changes": ApproverWarning(
         "Sent back before", "info", "An earlier request was sent back."
@@ -67,6 +66,7 @@ _EDITED = ApproverWarning(
     "Your signature runs only the fields that you are shown. If the edit changed them, nothing "
     "runs and a new request follows.",
 )
+_COUNTED = ApproverWarning("", "info", "Earlier requests with the same key count toward that.")
 _CORRECTED = ApproverWarning(
     "Corrected", "warn", "An approver has corrected this action.", "You sign it as corrected."
 )
@@ -79,18 +79,20 @@ def about(request: Request, edited: bool = False) -> list[ApproverWarning]:
     is_review = header.rule.band == "review"
     found = [_REVIEW] if is_review else []
     # The signature covers the history, but any part of it can have been erased.
-    for event in history if isinstance(history, list) else ():
-        if isinstance(event, dict) and (what := str(plain(event.get("what")))) in _FROM_HISTORY:
+    events = [e for e in history if isinstance(e, dict)] if isinstance(history, list) else []
+    for event in events:
+        if (what := str(plain(event.get("what")))) in _FROM_HISTORY:
             warning = _FROM_HISTORY[what]
             if is_review and warning.same_action:  # Approving a review runs nothing again.
                 warning = _RAN_BEFORE_REVIEW
             warning = warning._replace(earlier=str(plain(event.get("request", ""))))
             text, objected = str(event.get("detail", "")), what in ("reject", "request_changes")
-            if what == "counted":  # It can be in another thread, so its id is all there is to show.
-                text = f"request {warning.earlier}, {event.get('time')}: {text}"
-            if what in ("counted", "over_limit"):
-                warning = warning._replace(earlier="")
+            warning = warning._replace(earlier="") if what == "over_limit" else warning
             found += [warning._replace(reason=text) if objected else warning._replace(detail=text)]
+    if counted := [event for event in events if plain(event.get("what")) == "counted"]:
+        # They can be in other threads, so their ids are all there is to show.
+        each = (f"request {event.get('request')}, {event.get('detail')}" for event in counted)
+        found.append(_COUNTED._replace(detail="; ".join(each)))
     if header.corrects:
         found.append(_CORRECTED)
     if edited and header.rule.band == "halt":

@@ -118,7 +118,7 @@ class Meter:
 
     def words(self, chosen: Match) -> list[str]:
         return [
-            f"rule {rule.name!r} limits {limit}, and {limit.used(total)} is used"
+            f"rule {rule.name!r} limits {limit}, which stands at {limit.used(total)}"
             for rule, limit, total in self.exceeded(chosen)
         ]
 

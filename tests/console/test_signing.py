@@ -256,7 +256,7 @@ def test_a_second_approver_sees_a_correction_and_a_limit_and_signs(office, tab, 
     office.ledger.submit(sign(payload, keys.lead, reason="All of it.", edit={"amount": 20_000}))
     tab.hold(office.deputy)
     tab.page.goto(url + path(payload))
-    tab.shows("8 of 10 in all is used")
+    tab.shows("stands at 8 of 10")
     assert tab.page.locator("#correction td").all_inner_texts() == ["action.amount", "20", "20000"]
     assert "2 signatures from finance" in tab.page.inner_text("#also")
     tab.decide("Approve", "Agreed.")
