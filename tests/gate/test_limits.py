@@ -48,10 +48,7 @@ def test_a_sum_holds_for_each_key_and_leaves_with_its_window(shop, refund, let_p
     let_pass(hours=12)
     refund(30.5)
     over = refund(19.6)
-    assert (
-        "the sum of amount per email, which stands at 80.5 of 100 in 24 hours"
-        in over["description"]
-    )
+    assert "sum of amount per email, which stands at 80.5 of 100 in 24 hours" in over["description"]
     assert history(over) == ["counted", "counted", "over_limit"]
     refund(19.5), refund(50, "bob@example.com")
     assert shop.paid == [50, 30.5, 19.5, 50]
