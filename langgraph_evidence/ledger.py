@@ -15,7 +15,17 @@ from langgraph_evidence.approval.case import Entry
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Request
 from langgraph_evidence.export import folder
-from langgraph_evidence.history import diff, grid, handoff, lineage, lookup, queues, state, steps
+from langgraph_evidence.history import (
+    backtest,
+    diff,
+    grid,
+    handoff,
+    lineage,
+    lookup,
+    queues,
+    state,
+    steps,
+)
 from langgraph_evidence.history.contract import Contract, Given, given
 from langgraph_evidence.history.prices import Prices, recorded_cost
 from langgraph_evidence.privacy import erase, holds
@@ -24,6 +34,7 @@ from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.render import explanation, log, results, statuses
+from langgraph_evidence.render.backtest import sections as backtest_sections
 from langgraph_evidence.render.display import Document, Listing
 from langgraph_evidence.requests import cancelling, due, inbox, listing
 from langgraph_evidence.store import schema, search
@@ -217,6 +228,20 @@ class Ledger:
         listed = Prices.from_file(prices)
         found = recorded_cost(self._session, listed, thread, *times.span(since, until))
         return Document(found, results.cost)
+
+    def backtest(
+        self,
+        policy: Policy | seals.File,
+        *,
+        since: times.When | None = None,
+        until: times.When | None = None,
+    ) -> dict[str, Json]:
+        """What a policy, or its file, would have done with the recorded actions. Nothing runs.
+
+        With `since`, tool calls that met no gate count too. See docs/reference/backtest.md.
+        """
+        found = backtest.backtest(self._session, policy, *times.span(since, until))
+        return Document(found, backtest_sections)
 
     def erase(
         self,

@@ -25,7 +25,7 @@ MODULES = [
     "langgraph_evidence.worker",
 ]
 # Made by the library, never by users.
-RETURNED = ("Decision", "Ledger", "Policy", "Contract", "Replay")
+RETURNED = ("Decision", "Ledger", "Policy", "Contract", "Replay", "Replays")
 # The other members of these classes are for the rest of the package.
 ONLY = {
     "Policy": ("from_file", "from_text", "match", "explain", "warnings"),

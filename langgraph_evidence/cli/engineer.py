@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import secrets
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from langgraph_evidence.approval.show import count
 from langgraph_evidence.cli import files, options, output
 from langgraph_evidence.cli.options import AsJson, Db, argument, flag, open_ledger, option, optional
+from langgraph_evidence.cli.trying import backtest, replay
 from langgraph_evidence.cli.worker import worker
 from langgraph_evidence.errors import EvidenceError
 
@@ -118,57 +116,6 @@ def check(
         raise typer.Exit(1)
 
 
-def replay(
-    thread: options.Thread,
-    graph: Annotated[str | None, argument("MODULE:GRAPH", "Not needed to inspect.")] = None,
-    mode: str = optional("NAME", "inspect, checkpoint_resume or fresh_run.", default="inspect"),
-    at: str | None = optional("POINT", options.POINT),
-    same: str | None = optional("WHAT", "Pass on the same decisions, or actions."),
-    key: list[str] | None = optional("NAME", "Or pass on this key's value. May be repeated."),
-    models: str = optional("HOW", "restored, or fresh to call them.", default="restored"),
-    policy: str | None = optional("FILE", "By default, the graph's saver's."),
-    doubles: str | None = optional("MODULE:DICT", "Stand-ins for gated functions, by name."),
-    app_version: str | None = optional("TEXT", "The application's version now."),
-    manifest: str | None = optional("FILE", "By default, a new replay-ID.json."),
-    plan: bool = flag("--plan", "Write the manifest, and stop."),
-    use_async: bool = flag("--async", "The graph is async."),
-    db: Db = None,
-    as_json: AsJson = False,
-) -> None:
-    """Replay a thread on a scratch copy, and compare with the record.
-
-    No gated action runs, and the thread is not changed. Ungated code does run.
-    """
-    import asyncio
-
-    from langgraph_evidence.replay import areplay
-    from langgraph_evidence.replay import replay as replay_thread
-    from langgraph_evidence.replay.result import sections
-
-    if same and key:
-        raise EvidenceError("choose one criterion: --same or --key")
-    ledger, thread = options.open_thread(db, thread)
-    path = manifest or f"replay-{secrets.token_hex(4)}.json"
-    given: dict[str, Any] = {"mode": mode, "at": at, "same": key or same, "models": models}
-    given |= {"ledger": ledger, "policy": options.read_policy(policy), "manifest": path}
-    given |= {"config": {"configurable": {"app_version": app_version}}, "plan": plan}
-    loaded = graph and files.load_graph(graph)
-    given["doubles"] = doubles and files.load_graph(doubles)
-    with redirect_stdout(sys.stderr):  # What the application prints is not our result.
-        if use_async:
-            result = asyncio.run(areplay(loaded, thread, **given))
-        else:
-            result = replay_thread(loaded, thread, **given)
-    output.remark(f"The manifest is in {path}.")
-    if as_json:
-        lists = {name: getattr(result, name) for name in ("restored", "ran", "discrepancies")}
-        output.say_json(vars(result) | {k: [one._asdict() for one in v] for k, v in lists.items()})
-    else:
-        output.show(result, False, sections)
-    if result.passed is False:
-        raise typer.Exit(1)
-
-
 def state(
     thread: options.Thread, at: options.At = None, db: Db = None, as_json: AsJson = False
 ) -> None:
@@ -234,4 +181,4 @@ def cost(
     output.show(ledger.cost(prices, thread, since=since, until=until), as_json)
 
 
-COMMANDS = (demo, init, worker, check, replay, state, diff, why, config, cost)
+COMMANDS = (demo, init, worker, check, backtest, replay, state, diff, why, config, cost)

@@ -72,9 +72,13 @@ def reason(policy: Policy, name: str, action: Json, rule: Match, meter: Meter) -
     said = rule.why or f"rule {rule.name!r} {verb} this action"
     if rule.observed:
         return f"observe lets this action through, although {said}"
-    if rule.band != "deny":
-        return said
-    misses = [*meter.words(rule), *explain.near_misses(policy.rules, name, action, rule)]
+    return denial(policy, name, action, rule, meter.words(rule)) if rule.band == "deny" else said
+
+
+def denial(policy: Policy, name: str, action: Json, rule: Match, used: Sequence[str]) -> str:
+    """`used` has the words for each limit that kept an earlier rule from applying."""
+    said = rule.why or f"rule {rule.name!r} denies this action"
+    misses = [*used, *explain.near_misses(policy.rules, name, action, rule)]
     return f"{said}. Near misses: {'; '.join(misses)}" if misses else said
 
 

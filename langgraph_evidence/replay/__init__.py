@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
-from langgraph_evidence import compat
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history.state import Point
 from langgraph_evidence.ledger import Ledger
-from langgraph_evidence.replay import running
-from langgraph_evidence.replay.manifest import Options, describe, write
-from langgraph_evidence.replay.recording import Recording
+from langgraph_evidence.record import times
+from langgraph_evidence.replay import many, running
+from langgraph_evidence.replay.manifest import Options
+from langgraph_evidence.replay.many import Replays
 from langgraph_evidence.replay.result import Replay
-from langgraph_evidence.runs.plan import Plan, Wait, adrive, drive
+from langgraph_evidence.runs.plan import Plan, adrive, drive
 
-__all__ = ["Replay", "areplay", "replay"]
+__all__ = ["Replay", "Replays", "areplay", "areplay_many", "replay", "replay_many"]
 
 
 def replay(
@@ -47,7 +45,7 @@ def replay(
     `doubles` stand in for gated functions, by name. `ledger` and `policy` are the saver's unless
     given. `config` and `context` go to `invoke`. With `plan`, only the manifest is written.
     """
-    return drive(_replay(Options(**locals())))
+    return drive(running.replay(Options(**locals())))
 
 
 async def areplay(
@@ -67,30 +65,60 @@ async def areplay(
     plan: bool = False,
 ) -> Replay:
     """`replay` for async graphs."""
-    return await adrive(_replay(Options(**locals())))
+    return await adrive(running.replay(Options(**locals())))
 
 
-def _replay(options: Options) -> Plan[Replay]:
-    def read() -> Recording:
-        from_input = options.mode == "fresh_run" or options.at is None
-        return Recording(options.ledger, str(options.thread), options.at, from_input)
+def replay_many(
+    graph: Any,
+    *,
+    since: times.When,
+    manifests: str | os.PathLike[str],
+    until: times.When | None = None,
+    same: str | Sequence[str] = "decisions",
+    models: str = "restored",
+    doubles: Mapping[str, Callable[..., Any]] | None = None,
+    ledger: Ledger | None = None,
+    policy: Policy | None = None,
+    config: RunnableConfig | None = None,
+    context: Any = None,
+    plan: bool = False,
+    progress: many.Progress | None = None,
+) -> Replays:
+    """Replay each input that `graph` was given in a period, one after another, as a `fresh_run`.
 
-    if options.mode != "inspect":
-        compat.check_replay()  # A replay uses no evidence saver, which would make this check.
-    recording: Recording = yield Wait(read, lambda: asyncio.to_thread(read))
-    needs_policy = options.same == "decisions" or (options.same and recording.actions)
-    if needs_policy and options.policy is None:
-        raise EvidenceError("give the policy to apply now; the logged one would prove nothing")
-    manual = [row.seq for row in recording.model_calls if row.manual]
-    if manual and options.mode != "inspect" and options.models == "restored":
-        raise EvidenceError(
-            f"row {manual[0]} is a model call made outside LangChain, which cannot be restored "
-            "and would be made again; to allow that, ask for fresh models"
-        )
-    document = describe(options, recording)
-    write(document, options.manifest)
-    if options.plan:
-        return Replay(document, None, "Only the manifest was written. Nothing ran.")
-    if options.mode == "inspect":
-        return running.inspect(options, recording, document)
-    return (yield from running.run(options, recording, document))
+    With None for `graph`, inspect those of every graph. `manifests` is a new folder. `progress` is
+    called with the inputs done and their total. The other options are those of `replay`.
+    """
+    return drive(_many(**locals()))
+
+
+async def areplay_many(
+    graph: Any,
+    *,
+    since: times.When,
+    manifests: str | os.PathLike[str],
+    until: times.When | None = None,
+    same: str | Sequence[str] = "decisions",
+    models: str = "restored",
+    doubles: Mapping[str, Callable[..., Any]] | None = None,
+    ledger: Ledger | None = None,
+    policy: Policy | None = None,
+    config: RunnableConfig | None = None,
+    context: Any = None,
+    plan: bool = False,
+    progress: many.Progress | None = None,
+) -> Replays:
+    """`replay_many` for async graphs."""
+    return await adrive(_many(**locals()))
+
+
+def _many(
+    since: times.When,
+    until: times.When | None,
+    manifests: str | os.PathLike[str],
+    progress: many.Progress | None,
+    **shared: Any,
+) -> Plan[Replays]:
+    mode = "inspect" if shared["graph"] is None else "fresh_run"
+    options = Options(thread="", at=None, mode=mode, manifest=manifests, **shared)
+    return many.run(options, times.span(since, until), progress)

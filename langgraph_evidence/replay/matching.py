@@ -18,6 +18,7 @@ from langgraph_evidence.record.canonical import SAFE_INTEGER, Json, new_id, sha2
 from langgraph_evidence.render.blocks import literal
 
 T = TypeVar("T")
+UNREACHED = "the replay stopped without reaching it"
 _SALT = new_id()
 
 
@@ -87,6 +88,6 @@ class RecordedItems(Generic[T]):
                 yield from ((place, change) for change in changes(left[place].popleft(), now))
             else:
                 yield place, f"is not on record: {literal(now)}"
-        fate = "the replay stopped without reaching it" if stopped else "did not happen now"
+        fate = UNREACHED if stopped else "did not happen now"
         for place, contents in left.items():
             yield from ((place, f"is on record, and {fate}") for _ in contents)

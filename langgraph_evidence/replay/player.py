@@ -22,6 +22,7 @@ from langgraph_evidence.approval.correction import for_model
 from langgraph_evidence.approval.decision import Decision
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.compat import Unsupported, moved
+from langgraph_evidence.gate.choosing import denial
 from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import Json, canonical, new_id
 from langgraph_evidence.render.blocks import literal
@@ -181,7 +182,7 @@ class Player(replaying.GateDouble):
             # Compare in the canonical form that a request holds, in which 20.0 is 20.
             now = {name: json.loads(canonical(part)) for name, part in call.sections.items()}
             then = self.actions.take(place, {"action": now["action"]})
-            rule = rule_now(policy, call.name, action, then.case if then else None)
+            rule = rule_now(policy, call.name, action, then.over if then else ())
             self.ran.append(Note("request", place, f"{literal(action)} falls in {rule.band}"))
             if then:
                 self.compared += 1
@@ -205,7 +206,9 @@ class Player(replaying.GateDouble):
     ) -> Plan[Any]:
         key, place, rule, then = self._compare_call(call)
         if rule.band == "deny":
-            why = rule.why or f"rule {rule.name!r} denies this action"
+            assert self.options.policy is not None
+            used = then.limits_used if then and then.case.header.rule == rule else []
+            why = denial(self.options.policy, call.name, call.sections["action"], rule, used)
             return refuse(Decision("deny", why, (), rule.name, "", 1, ""))
         if rule.band == "halt":
             if then is None or terms(then.case.header.rule) != terms(rule):

@@ -38,6 +38,15 @@ class Action:
 
     case: Case
     sections: dict[str, Json]
+    over: list[str | None]
+    """The rules that it would have got, but for their limits."""
+
+    @property
+    def limits_used(self) -> list[str]:
+        """What the gate said of those limits."""
+        history = self.sections["history"]
+        events = (one for one in history if isinstance(one, dict))
+        return [str(one.get("detail")) for one in events if one.get("what") == "over_limit"]
 
     @property
     def result(self) -> tuple[kinds.Result, str] | None:
@@ -67,6 +76,8 @@ class Recording:
             ) from None
         self.values = checked.values
         self._rows, self.tree = Rows(rows), BranchTree(root_checkpoints(rows))
+        logged = {row.policy for row in self._rows.of_kind(kinds.Request)}
+        self._policies = {digest: session.read(read.policy(digest)) for digest in logged}
         self._runs: dict[str | None, kinds.Run] = {r.run: r for r in self._rows.of_kind(kinds.Run)}
         if not self.tree.by_id or (at is not None and point["config"] is None):
             raise EvidenceError(f"thread {thread!r} has no checkpoint there; `log` lists them")
@@ -169,11 +180,14 @@ class Recording:
     def actions(self) -> list[Action]:
         about = ([r for r in rows if r.seq < self._limit] for rows in self._rows.requests.values())
         cases = [Case.of(rows) for rows in about if any(map(self._contains, rows))]
-        return [
-            Action(case, dict(request_from(case.as_proposed, self.values).sections))
-            for case in cases
-            if case.used or case.status != "replaced"
-        ]
+        return [self._action(case) for case in cases if case.used or case.status != "replaced"]
+
+    def _action(self, case: Case) -> Action:
+        header, sections = case.header, dict(request_from(case.as_proposed, self.values).sections)
+        rules = self._policies[case.opened.policy].candidates(header.name, sections["action"])
+        names = [rule.name for rule in rules]
+        over = names[: names.index(header.rule.name)] if header.rule.name in names else []
+        return Action(case, sections, over)
 
     def signed_action(self, case: Case) -> Json:
         return request_from(case, self.values).sections["action"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -47,10 +47,10 @@ def terms(rule: Match) -> Json:
     return {"band": rule.band, "roles": sorted(rule.roles), "quorum": rule.quorum}
 
 
-def rule_now(policy: Policy, name: str, action: Json, then: Case | None) -> Match:
-    """A replay has no other traffic, so it takes each limit to stand as it did on record."""
-    candidates, recorded = policy.candidates(name, action), then and then.header.rule.name
-    return next((rule for rule in candidates if then and rule.name == recorded), candidates[0])
+def rule_now(policy: Policy, name: str, action: Json, over: Collection[str | None]) -> Match:
+    """A replay has no other traffic. A rule's limits hold unless the action was `over` them."""
+    candidates = policy.candidates(name, action)
+    return next(rule for rule in candidates if not (rule.limits and rule.name in over))
 
 
 def rule_findings(place: str, case: Case, now: Match) -> Iterator[Note]:

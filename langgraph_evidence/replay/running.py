@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import copy
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from langgraph.types import Command
@@ -15,6 +16,7 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.render.blocks import lines, literal
+from langgraph_evidence.replay import manifest as manifests
 from langgraph_evidence.replay import models
 from langgraph_evidence.replay.manifest import Options
 from langgraph_evidence.replay.matching import changes, comparable
@@ -26,10 +28,41 @@ from langgraph_evidence.runs import replaying
 from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.redact import describe
 
+NO_POLICY = "give the policy to apply now; the logged one would prove nothing"
 _FAILING_KINDS = {"actions": {"action"}, "decisions": {"action", "decision"}}
 
 
-def inspect(options: Options, recording: Recording, manifest: Json) -> Replay:
+def replay(options: Options) -> Plan[Replay]:
+    def read() -> Recording:
+        from_input = options.mode == "fresh_run" or options.at is None
+        return Recording(options.ledger, str(options.thread), options.at, from_input)
+
+    check(options)
+    recording: Recording = yield Wait(read, lambda: asyncio.to_thread(read))
+    needs_policy = options.same == "decisions" or (options.same and recording.actions)
+    if needs_policy and options.policy is None:
+        raise EvidenceError(NO_POLICY)
+    manual = [row.seq for row in recording.model_calls if row.manual]
+    if manual and options.mode != "inspect" and options.models == "restored":
+        raise EvidenceError(
+            f"row {manual[0]} is a model call made outside LangChain, which cannot be restored "
+            "and would be made again; to allow that, ask for fresh models"
+        )
+    document = manifests.describe(options, recording)
+    manifests.write(document, options.manifest)
+    if options.plan:
+        return Replay(document, None, "Only the manifest was written. Nothing ran.")
+    if options.mode == "inspect":
+        return _inspect(options, recording, document)
+    return (yield from _run(options, recording, document))
+
+
+def check(options: Options) -> None:
+    if options.mode != "inspect":
+        compat.check_replay()  # A replay uses no evidence saver, which would make this check.
+
+
+def _inspect(options: Options, recording: Recording, manifest: Json) -> Replay:
     if options.same is None or options.policy is None:
         return Replay(manifest, None, "Read from the record. Nothing ran.")
     actions, found = recording.actions, list[Note]()
@@ -41,13 +74,13 @@ def inspect(options: Options, recording: Recording, manifest: Json) -> Replay:
             found.append(Note("stop", place, why))
         else:
             found += rule_findings(
-                place, action.case, rule_now(options.policy, name, asked, action.case)
+                place, action.case, rule_now(options.policy, name, asked, action.over)
             )
     passed, summary = _judge(options, found, len(actions))
     return Replay(manifest, passed, f"{summary} Nothing ran.", discrepancies=found)
 
 
-def run(options: Options, recording: Recording, manifest: Json) -> Plan[Replay]:
+def _run(options: Options, recording: Recording, manifest: Json) -> Plan[Replay]:
     if erased := recording.erased_at_start():
         found = [Note("erased", path, "was erased, and is not guessed") for path in erased]
         return Replay(manifest, False, "Part of the start is erased. Nothing ran.", [], [], found)
@@ -145,7 +178,7 @@ def _values(graph: Any, thread: str) -> dict[str, Json]:
 
 
 def _differences(player: Player) -> Iterator[Note]:
-    stopped = bool(player.stops)
+    stopped = bool(player.stops) or any(one.kind == "error" for one in player.found)
     for items in (player.prompts, player.questions, player.actions):
         yield from (Note(items.kind, *item) for item in items.differences(stopped))
     if (steps := player.recording.nodes_run) is not None:
@@ -158,13 +191,18 @@ def _differences(player: Player) -> Iterator[Note]:
                 yield Note("step", node, f"ran {then[node]} time(s), and now {now[node]}")
 
 
+def failing(options: Options, found: Sequence[Note]) -> list[Note]:
+    """The discrepancies that the criterion does not allow."""
+    if options.keys:
+        return [one for one in found if one.kind == "value" and one.place in options.keys]
+    return [one for one in found if one.kind in _FAILING_KINDS[options.same]]
+
+
 def _judge(options: Options, found: list[Note], compared: int) -> tuple[bool, str]:
     what = f"values of {literal(options.keys)}" if options.keys else options.same
-    kinds = set() if options.keys else _FAILING_KINDS[options.same]
     if any(one.kind in ("stop", "error") for one in found):
         return False, f"The replay was cut short, so the {what} are not shown to be the same."
-    changed_keys = {one.place for one in found if one.kind == "value"}
-    if any(one.kind in kinds for one in found) or changed_keys.intersection(options.keys):
+    if failing(options, found):
         return False, f"The {what} are not shown to be the same."
     if not compared:
         return False, f"There are no {what} to compare."
