@@ -28,10 +28,13 @@ def backtest(
 
     Limits are included, and nothing runs. With --since, tool calls that met no gate count too.
     """
+    from rich.console import Console
+
     from langgraph_evidence.approval.policy_lint import OBSERVING
 
     warnings.filterwarnings("ignore", f".*{re.escape(OBSERVING)}")  # It is ignored here.
-    result = open_ledger(db).backtest(policy, since=since, until=until)
+    with Console(stderr=True).status("Reading the log"):
+        result = open_ledger(db).backtest(policy, since=since, until=until)
     output.show(result, as_json)
     if result["damaged"]:
         raise typer.Exit(1)
