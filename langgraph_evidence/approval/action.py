@@ -91,7 +91,7 @@ class _Copier:
             self.refuse(path, "is a dataclass and a built-in type at once; pass one or the other")
         for name, item in _attributes(value).items():
             is_item = isinstance(value, dict) and name in value and value[name] is item
-            if not (str(name).startswith("_") or is_item) and _is_data(item):
+            if not (str(name).startswith("_") or is_item) and is_data(item):
                 self.refuse((*path, name), "is an attribute of a built-in type; use a dataclass")
 
     def members(self, value: Any, path: Path) -> Iterable[tuple[object, object]] | None:
@@ -122,7 +122,7 @@ class _Copier:
         kind = type(value)
         for name, item in _attributes(value).items():
             derived = isinstance(getattr(kind, name, None), cached_property)
-            if name in fields or name.startswith("__") or derived or not _is_data(item):
+            if name in fields or name.startswith("__") or derived or not is_data(item):
                 continue
             if not name.startswith("_"):
                 yield name, item
@@ -178,7 +178,7 @@ def _is_slot(base: type, name: str) -> bool:
     return "__slots__" in vars(base) and ismemberdescriptor(vars(base)[name])
 
 
-def _is_data(value: object) -> bool:
+def is_data(value: object) -> bool:
     plain = (*_SCALARS, Enum, *_NAMES, *_UNREADABLE)
     containers = (Mapping, list, tuple, deque, Set, BaseModel)
     return value is None or isinstance(value, plain + containers) or dataclasses.is_dataclass(value)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from langgraph_evidence.approval.request import Header
+from langgraph_evidence.approval.request import Deadline, Header
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.rows import Row
@@ -153,7 +153,7 @@ class Case:
             return None
         if self.verdict in UNSIGNED:
             return self.verdict
-        denies = self.header.rule.on_expiry == "deny" and not self.closed
+        denies = self.deadline.denies and not self.closed
         return "expired" if denies and self.expired(time) else None
 
     def counted(self, verdict: str | None, signers: Mapping[str, Row]) -> Case:
@@ -334,7 +334,11 @@ class Case:
         return None
 
     def expired(self, now: str) -> bool:
-        return self.header.expires is not None and now >= self.header.expires
+        return (end := self.deadline.time) is not None and now >= end
+
+    @property
+    def deadline(self) -> Deadline:
+        return self.header.deadline(self.also)
 
     def entry(self) -> Entry:
         header = self.header
@@ -347,7 +351,7 @@ class Case:
             rule=header.rule.name,
             band=self.band,
             status=self.status,
-            expires=header.expires,
+            expires=self.deadline.time,
             verdict=self.verdict,
             approvers="\n".join(("", *self.approvers, "")),
             decided=self.decided.time if self.decided else None,

@@ -183,7 +183,7 @@ def used(case: Case) -> ReceiptRefused:
 
 
 def expired(case: Case) -> ReceiptRefused:
-    what = f"expired at {case.header.expires}"
+    what = f"expired at {case.deadline.time}"
     if (decision := case.decision) and decision.verdict == "approve" and not case.passes:
         what = f"was approved by {', '.join(decision.approvers)}, but {what} before it was used"
     return ReceiptRefused("expired", f"request {case.id} {what}")

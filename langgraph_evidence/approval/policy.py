@@ -54,10 +54,11 @@ class Policy:
     def _read(cls, top: Place) -> Policy:
         top.table(*policy_file.TOP_KEYS)
         approvers = policy_file.approvers(top["approvers"])
+        personal = frozenset(top["personal"].words())
         return cls(
-            personal=frozenset(top["personal"].words()),
+            personal=personal,
             approvers=MappingProxyType(approvers),
-            rules=policy_rules.rules(top["rules"], approvers),
+            rules=policy_rules.rules(top["rules"], approvers, personal),
             passkeys=policy_file.site(top["passkeys"]),
             observe=top["observe"].flag(),
         )

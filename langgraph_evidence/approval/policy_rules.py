@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from decimal import Decimal
 from typing import Any, get_args
 
@@ -23,7 +23,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 _DURATION = re.compile(r"([0-9]{1,10}) ?([smhdw]) ?")
 
 
-def rules(array: Place, people: Mapping[str, Approver]) -> tuple[Rule, ...]:
+def rules(array: Place, people: Mapping[str, Approver], personal: Set[str]) -> tuple[Rule, ...]:
     entries = array.items("[[rules]], in double brackets, above each rule")
     if len(entries) > MAX_RULES:
         array.fail(f"a policy has at most {MAX_RULES:,} rules")
@@ -35,13 +35,13 @@ def rules(array: Place, people: Mapping[str, Approver]) -> tuple[Rule, ...]:
     for entry in entries:
         if isinstance(entry.value, dict) and isinstance(name := entry["name"].value, str):
             entry = Place(entry.value, entry.source, f"{entry.path} ({quote(name)})")
-        rule = _rule(entry, holders)
+        rule = _rule(entry, holders, personal)
         if found.setdefault(rule.name, rule) is not rule:
             entry["name"].fail("an earlier rule has this name; the record needs to tell them apart")
     return tuple(found.values())
 
 
-def _rule(entry: Place, holders: Mapping[str, set[str]]) -> Rule:
+def _rule(entry: Place, holders: Mapping[str, set[str]], personal: Set[str]) -> Rule:
     entry.table(*Rule.model_fields)
     name, action = entry["name"].word(), entry["action"].word()
     band: Any = entry["band"].word()
@@ -73,14 +73,15 @@ def _rule(entry: Place, holders: Mapping[str, set[str]]) -> Rule:
         entry["limits"].fail("cannot stand on a deny rule; put them on the rule that allows")
     if len(limits) > MAX_LIMITS:
         entry["limits"].fail(f"a rule has at most {MAX_LIMITS} limits")
-    return Rule(
-        name=name, action=action, when=when, band=band, limits=tuple(map(_limit, limits)), **signing
-    )
+    read = tuple(_limit(limit, personal) for limit in limits)
+    return Rule(name=name, action=action, when=when, band=band, limits=read, **signing)
 
 
-def _limit(entry: Place) -> Limit:
+def _limit(entry: Place, personal: Set[str]) -> Limit:
     entry.table(*Limit.model_fields)
     summed = None if entry["sum"].value is None else _path(entry["sum"], every_item=False)
+    if summed and not personal.isdisjoint(summed.split(".")):
+        entry["sum"].fail("is personal, but other threads' records would show its totals for good")
     if entry["max"].value is None:
         entry["max"].fail("is missing; say how much may pass, as in max = 200")
     most = _operand(entry["max"], "lte")

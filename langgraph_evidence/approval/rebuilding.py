@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import deque
 from collections.abc import Set
+from contextlib import suppress
 from datetime import date, time, timedelta
 from typing import Any
 
@@ -13,6 +14,7 @@ from pydantic import AliasChoices, BaseModel, RootModel, TypeAdapter
 from langgraph_evidence.approval import exact
 from langgraph_evidence.approval.action import members_of, rebuilt, to_json
 from langgraph_evidence.approval.correction import differences, name_of
+from langgraph_evidence.errors import GateError
 from langgraph_evidence.record.canonical import Json, canonical
 
 
@@ -40,7 +42,11 @@ def with_corrections(value: Any, before: Json, after: Json) -> Any:
         for (own, item), key in zip(old.items(), keys, strict=True)
     }
     if isinstance(value, BaseModel):
-        return type(value).model_validate({_alias(value, name): new[name] for name in new})
+        model = type(value).model_validate({alias(type(value), name): new[name] for name in new})
+        # A patch is often sent without the fields that nobody has set.
+        unset = {name for name in new if new[name] is old[name]} - value.model_fields_set
+        model.model_fields_set.difference_update(unset)
+        return model
     if dataclasses.is_dataclass(type(value)):
         return dataclasses.replace(value, **{k: v for k, v in new.items() if v is not old[k]})
     return rebuilt(value, new)
@@ -55,15 +61,27 @@ def _leaf(kind: Any, signed: Json) -> Any:
         raise ValueError(f"the new value is no {kind.__name__}, as the old one was") from None
 
 
-def _alias(model: BaseModel, name: str) -> str:
-    field = type(model).model_fields.get(name)
-    alias = field and field.validation_alias
-    alias = alias.choices[0] if isinstance(alias, AliasChoices) else alias
-    return alias if isinstance(alias, str) else name
+def alias(model: type[BaseModel], name: str) -> str:
+    """The key under which the model reads this field."""
+    field = model.model_fields.get(name)
+    key = field and field.validation_alias
+    key = key.choices[0] if isinstance(key, AliasChoices) else key
+    return key if isinstance(key, str) else name
 
 
 def check_signed(value: object, signed: Json) -> None:
     """Raises unless `value` reads exactly as signed: a class or a validator may have altered it."""
     if not exact.reads_as(signed, now := to_json(value)):
-        names = [name_of(path) for path, _, _ in differences(signed, now)]
-        raise ValueError(f"{', '.join(names) or 'the action'} would not arrive as it was signed")
+        raise _altered(signed, now)
+
+
+def check_kept(given: object, validated: object) -> None:
+    """Raises if a validator has changed a field. Another kind of container is no change."""
+    with suppress(GateError):  # Such as the iterator that pydantic makes of an `Iterable`.
+        if any(differences(signed := to_json(given), now := to_json(validated))):
+            raise _altered(signed, now)
+
+
+def _altered(signed: Json, now: Json) -> ValueError:
+    names = [name_of(path) for path, _, _ in differences(signed, now)]
+    return ValueError(f"{', '.join(names) or 'the action'} would not arrive as it was signed")

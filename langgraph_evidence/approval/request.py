@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import rfc8785
 from pydantic import (
@@ -26,7 +26,15 @@ from pydantic import (
 
 from langgraph_evidence.approval.rule import Match, without_defaults
 from langgraph_evidence.errors import EvidenceError, GateError
-from langgraph_evidence.record.canonical import ERASED, Json, canonical, new_id, salted, sha256
+from langgraph_evidence.record.canonical import (
+    ERASED,
+    Json,
+    canonical,
+    later,
+    new_id,
+    salted,
+    sha256,
+)
 from langgraph_evidence.record.unproven import Unproven, separate, wholly
 
 PAYLOAD_TYPE = "gated_approval"
@@ -37,6 +45,12 @@ MAX_PATH = 64
 Path = tuple[str | int, ...]
 Scope = Mapping[str, StrictStr | StrictBool | StrictInt]
 Hex32 = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+
+
+class Deadline(NamedTuple):
+    time: str | None
+    denies: bool
+    """Whether the action is then denied, and not asked for again."""
 
 
 class Header(BaseModel, frozen=True, extra="forbid"):
@@ -63,6 +77,13 @@ class Header(BaseModel, frozen=True, extra="forbid"):
 
     def digest(self, fields: Iterable[str]) -> str:
         return sha256(canonical({**self.model_dump(mode="json"), "fields": sorted(fields)}))
+
+    def deadline(self, also: Match | None = None) -> Deadline:
+        """`also` is the rule of a corrected action, which may allow less time."""
+        end = later(self.created, also.expires) if also and also.expires else None
+        if also and end and end < (self.expires or "~"):
+            return Deadline(end, also.on_expiry == "deny")
+        return Deadline(self.expires, self.rule.on_expiry == "deny")
 
 
 @dataclass(frozen=True)

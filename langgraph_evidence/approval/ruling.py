@@ -26,7 +26,7 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Scope, dotted, walk
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.errors import Code, EvidenceError, ReceiptRefused
-from langgraph_evidence.record.canonical import ERASED, Json, canonical, later
+from langgraph_evidence.record.canonical import ERASED, Json, canonical
 
 
 @dataclass(frozen=True)
@@ -325,10 +325,7 @@ def _unsound_correction(ask: Ask, facts: Facts, rule: Match | None) -> Refuse | 
         return _refuse("ask_again", "not_editable", f"its correction is not allowed: {fault}")
     if rule.band == "deny":
         return _refuse("ask_again", "not_editable", "the policy now denies the corrected action")
-    if (further := correction.further_rule(case.header.rule, rule)) != case.also:
+    if correction.further_rule(case.header.rule, rule) != case.also:
         changed = f"the corrected action now falls under rule {rule.name!r}"
         return _refuse("ask_again", "rule_changed", changed)
-    if further and further.expires and ask.time >= later(case.header.created, further.expires):
-        late = f"the corrected action's rule {further.name!r} allowed less time"
-        return _refuse("ask_again", "expired", late)
     return None

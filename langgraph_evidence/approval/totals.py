@@ -30,10 +30,13 @@ def exceeded(rule: Match, shares: Shares, seen: Seen) -> list[tuple[Limit, Decim
 def choose(
     candidates: Sequence[Match], shares: Shares, seen: Seen, kept: Match | None = None
 ) -> Match:
-    """The first whose limits hold. An action that is with people under `kept` stays with them."""
-    first, *rest = (rule for rule in candidates if not exceeded(rule, shares, seen))
-    stays = kept in rest and kept and kept.band == "halt" and kept.covers(first, timed=False)
-    return kept if kept and stays else first
+    """The first whose limits hold. No total lets through what is with people under `kept`."""
+    holding = [rule for rule in candidates if not exceeded(rule, shares, seen)]
+    if not kept or kept.band != "halt":
+        return holding[0]
+    among = holding if holding[0].band == "halt" else candidates
+    waits = [rule for rule in among if rule.band == "halt" and rule.covers(holding[0], timed=False)]
+    return next((rule for rule in waits if rule.name == kept.name), (waits or holding)[0])
 
 
 class Totals:

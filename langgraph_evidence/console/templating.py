@@ -85,7 +85,7 @@ def _marked(value: str) -> Markup:
 
 
 def _badge(case: Case) -> statuses.Badge:
-    return statuses.badge(case.status, case.band, case.verdict, case.header.expires)
+    return statuses.badge(case.status, case.band, case.verdict, case.deadline.time)
 
 
 def warnings_of(item: Shown) -> list[warnings.ApproverWarning]:

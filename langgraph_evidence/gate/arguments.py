@@ -10,10 +10,11 @@ from typing import Any
 
 from langchain_core.tools import BaseTool, Tool
 from langgraph.prebuilt import ToolRuntime
-from pydantic import BaseModel
+from pydantic import BaseModel, PydanticInvalidForJsonSchema
 
 from langgraph_evidence import compat
 from langgraph_evidence.approval.action import to_json
+from langgraph_evidence.approval.rebuilding import alias
 from langgraph_evidence.errors import GateError
 
 
@@ -58,12 +59,19 @@ def validated(
     """`action`, once the tool's schema has taken its `changed` arguments together with the rest."""
     if not isinstance(given, dict) or isinstance(tool, Tool):  # It takes a single text.
         return action
-    given = given | {key: action[key] for key in changed}
     if compat.overrides_invoke(tool):
-        parsed = with_defaults(tool, is_async, given)
-    else:
-        _, parsed = received(tool, is_async, given, call)
-    return action | {key: parsed[key] for key in changed if key in parsed}
+        parsed = with_defaults(tool, is_async, given | {key: action[key] for key in changed})
+        return action | {key: parsed[key] for key in changed if key in parsed}
+    schema, new = tool.args_schema, {key: action[key] for key in changed}
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
+        new = {key if key in given else alias(schema, key): item for key, item in new.items()}
+    before, after = (received(tool, is_async, each, call)[1] for each in (given, given | new))
+    # The schema may work other arguments out from those that changed.
+    return action | {
+        key: after[key]
+        for key in after.keys() & action.keys()
+        if key in changed or to_json(after[key]) != to_json(before.get(key))
+    }
 
 
 def with_defaults(tool: BaseTool, is_async: bool, given: dict[str, Any]) -> dict[str, Any]:
@@ -122,7 +130,10 @@ def check_none_lost(tool: BaseTool, proposed: Mapping[str, Any], given: Mapping[
 def offered(tool: BaseTool) -> Collection[str]:
     """The names of the arguments that the model is told of."""
     schema = tool.args_schema
-    return schema.get("properties", ()) if isinstance(schema, dict) else tool.args
+    try:
+        return schema.get("properties", ()) if isinstance(schema, dict) else tool.args
+    except PydanticInvalidForJsonSchema:  # No model can be told of such a tool.
+        return ()
 
 
 def _reserved(name: str) -> UnusableArguments:

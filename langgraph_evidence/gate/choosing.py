@@ -26,6 +26,8 @@ class Correction(NamedTuple):
     rule: Match
     meter: Meter
     objections: list[Facts]
+    own_rule: Match
+    """For the corrected request. Limits judge what would run, and not what was proposed."""
 
 
 class Choice(NamedTuple):
@@ -54,15 +56,15 @@ def choose(
     yield from txn.query(limits.lock_keys(txn.backend, {k for one in meters for k in one.keys}))
     for meter in meters:
         yield from txn.query(meter.read(txn.now))
-    today, correction = meters[0].rule(own.case.header.rule if own else None), None
-    if corrected:
-        if corrected.case.header.rule in meters[0].candidates:  # Limits judge what would run.
-            today = corrected.case.header.rule
-        noes = yield from finding.objections(txn, asks[1])
-        rule = ruling.rule_for(asks[1], policy, (), noes, meters[1].rule(corrected.case.also))
-        correction = Correction(rule, meters[1], noes)
-    rule = ruling.rule_for(ask, policy, lineage, objections, today)
-    return Choice(rule, meters[0], key, correction)
+    today = meters[0].rule(own.case.header.rule if own else None)
+    rule = own_rule = ruling.rule_for(ask, policy, lineage, objections, today)
+    if not corrected:
+        return Choice(rule, meters[0], key, None)
+    if (asked := corrected.case.header.rule) in meters[0].candidates:
+        own_rule = ruling.rule_for(ask, policy, lineage, objections, asked)
+    noes = yield from finding.objections(txn, asks[1])
+    further = ruling.rule_for(asks[1], policy, (), noes, meters[1].rule(corrected.case.also))
+    return Choice(rule, meters[0], key, Correction(further, meters[1], noes, own_rule))
 
 
 def reason(policy: Policy, name: str, action: Json, rule: Match, meter: Meter) -> str:

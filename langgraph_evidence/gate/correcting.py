@@ -50,6 +50,18 @@ class Unchecked(NamedTuple):
         return Checked(self.facts.case.digest, action)
 
 
+def flattening(validate: Validate, rest: str, proposed: Any) -> Validate:
+    """For a function that takes `**rest`: a tool's schema knows those by their own names."""
+
+    def flat(action: Any, changed: Collection[str]) -> Any:
+        named = {key: value for key, value in action.items() if key != rest}
+        inner = {key for key, value in action[rest].items() if value is not proposed[rest][key]}
+        whole = validate(named | action[rest], inner | (named.keys() & changed))
+        return {key: whole[key] for key in named} | {rest: {k: whole[k] for k in action[rest]}}
+
+    return flat if rest in proposed else validate
+
+
 def with_note(result: Any, call: str | None, note: str | None) -> Any:
     """A tool's result, with the note added to the message that answers its call."""
     if note is None:

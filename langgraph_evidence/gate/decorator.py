@@ -15,11 +15,13 @@ from pydantic import PydanticUserError, TypeAdapter
 
 from langgraph_evidence import compat
 from langgraph_evidence.approval import guard
-from langgraph_evidence.approval.action import to_json, with_signed_text
+from langgraph_evidence.approval.action import is_data, to_json, with_signed_text
 from langgraph_evidence.approval.decision import Decision, not_approved
+from langgraph_evidence.approval.rebuilding import check_kept
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.gate import arguments, interceptors, tools
 from langgraph_evidence.gate.call import Call
+from langgraph_evidence.gate.correcting import flattening
 from langgraph_evidence.gate.performing import Guarded, perform
 from langgraph_evidence.record.canonical import canonical
 from langgraph_evidence.runs.plan import Plan, adrive, drive, setting
@@ -52,6 +54,7 @@ def gated(
         raise GateError("@gated cannot guard a generator, whose work would outlast the call")
     signature = inspect.signature(function)
     receiver = _receiver(function, signature)
+    rest = next((k for k, one in signature.parameters.items() if one.kind is one.VAR_KEYWORD), "")
     hints = functools.cache(lambda: _hints(function, signature))
     injected = functools.cache(lambda: {k for k, one in hints().items() if compat.is_injected(one)})
 
@@ -60,15 +63,17 @@ def gated(
             if signature.parameters[key].kind not in _VARIADIC:
                 with suppress(PydanticUserError):  # Pydantic cannot check this annotation.
                     named: Any = GenericAlias(dict, (str, hints()[key]))
-                    TypeAdapter(named).validate_python({key: action[key]})
+                    given = {key: action[key]}
+                    check_kept(given, TypeAdapter(named).validate_python(given))
         return action
 
     def plan(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan[Any]:
         bound, invocation = signature.bind(*args, **kwargs), tools.invocation_of(gate)
         bound.apply_defaults()
         # Nothing supplies a plain `InjectedToolArg`. If the schema offers it, the model does.
-        offered = arguments.offered(invocation.tool) if invocation else ()
-        left_out = {key for key in injected() if not (key in offered and _by_hand(hints()[key]))}
+        by_hand = {k for k in injected() if _by_hand(hints()[k]) and is_data(bound.arguments[k])}
+        offered = arguments.offered(invocation.tool) if invocation and by_hand else ()
+        left_out = injected() - by_hand.intersection(offered)
         action = {
             key: value
             for key, value in bound.arguments.items()
@@ -99,9 +104,8 @@ def gated(
         if invocation is None:
             return (yield from perform(call, Guarded(act, _raise, validate=validate)))
         with setting(tools.current, None):  # A recursive call is no call of the tool.
-            guarded = Guarded(
-                act, invocation.refuse, invocation.tool, invocation.tell, invocation.validate
-            )
+            checked = invocation.validate and flattening(invocation.validate, rest, action)
+            guarded = Guarded(act, invocation.refuse, invocation.tool, invocation.tell, checked)
             try:
                 return (yield from perform(call, guarded))
             finally:

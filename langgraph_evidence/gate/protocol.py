@@ -151,7 +151,8 @@ class _Gate:
         bypassed = yield from finding.bypassed(txn, self.here, ask, lineage)
         held = [*objections, *bypassed]
         choice = yield from choosing.choose(txn, self.policy, series, ask, lineage, held)  # Step 3.
-        rule, correction = choice.rule, choice.correction
+        correction = choice.correction
+        rule = correction.own_rule if correction else choice.rule
         if rule.band == "halt" and not call.can_pause:
             return GateError(
                 f"gate {call.name!r} cannot wait for a signature inside a subgraph that was "
@@ -178,7 +179,7 @@ class _Gate:
         if facts is None or isinstance(ruled, Refuse):  # Step 5.
             why = ruled.why if isinstance(ruled, Refuse) else None
             facts = yield from self._open(choice, lineage, why)
-            ruled = ruling.rule_on(ask, facts, rule, self.policy)
+            ruled = ruling.rule_on(ask, facts, choice.rule, self.policy)
         assert isinstance(ruled, Go), "a new request is for this very call"
         used = correction.meter if correction and facts.case.corrections else choice.meter
         answer = yield from self._carry_out(facts, ruled, used)  # Step 6.
@@ -350,5 +351,5 @@ class _Gate:
             _action=exact.original(to_json(corrected)) if self.checked else after,
             edited=tuple(name_of(path) for path, _, _ in differences(before, after)),
         )
-        note = for_model(before, after, decision.reason)
+        note = for_model(before, after, decision.reason) if decision.edited else None
         return GateResult(decision, corrected=corrected, note=note)

@@ -186,7 +186,7 @@ def _verdict(case: Case, expired: bool) -> str:
 def _before_the_gate(case: Case, expired: bool) -> Badge | None:
     decided = case.status == "decided"
     if expired and case.verdict in (None, "approve"):
-        then = "ends it" if case.header.rule.on_expiry == "deny" else "asks again"
+        then = "ends it" if case.deadline.denies else "asks again"
         label = _verdict(case, expired) if decided else "This request has expired."
         text = f"Nothing ran. The application {then} when it next resumes this thread."
         return Badge(label, "warn", text)

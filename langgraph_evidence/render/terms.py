@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from langgraph_evidence.approval.request import Request
 from langgraph_evidence.approval.show import listed, visible
+from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.render.blocks import side_by_side
 from langgraph_evidence.requests.description import needed, on_expiry, roles_now, terms
@@ -23,8 +24,11 @@ def progress(payload: Json) -> str:
 
 def corrections(payload: Json) -> list[tuple[str, str]]:
     """What was proposed in the place of each corrected field. No signature covers this."""
-    if (proposed := payload.get("corrected", {}).get("proposed")) is None:
-        return []
+    corrected, found = payload.get("corrected", {}), []
+    if (end := corrected.get("expires")) and end != payload["request"]["expires"]:
+        found.append(("corrected", f"under its new rule it expires {times.shown(end)}"))
+    if (proposed := corrected.get("proposed")) is None:
+        return found
     changed = side_by_side(proposed, payload["request"]["action"]).rows
-    by = visible(listed(dict.fromkeys(payload["corrected"]["by"])))
-    return [("corrected", f"{name} from {old} to {new}, by {by}") for name, old, new in changed]
+    by = visible(listed(dict.fromkeys(corrected["by"])))
+    return [("corrected", f"{at} from {old} to {new}, by {by}") for at, old, new in changed] + found

@@ -55,6 +55,8 @@ def admit(
     if rule.band == "deny":
         causes = "; ".join([*over, rule.why or f"rule {rule.name!r} denies it"])
         raise ReceiptRefused("not_editable", f"the corrected action would be denied: {causes}")
-    return Admitted(
-        facts, policy, person, successor, correction.further_rule(case.header.rule, rule)
-    )
+    also = correction.further_rule(case.header.rule, rule)
+    if (end := case.header.deadline(also).time) and now >= end:
+        late = f"the corrected action falls under rule {rule.name!r}, whose time ended at {end}"
+        raise ReceiptRefused("not_editable", late)
+    return Admitted(facts, policy, person, successor, also)

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import OPEN, Case, Entry
+from langgraph_evidence.approval.correction import further_rule
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import Code, EvidenceError, ReceiptRefused
 from langgraph_evidence.record import kinds
@@ -173,8 +174,12 @@ def _rule_changed(log: Log, policy: Policy, case: Case) -> Op[bool]:
     for run in (yield from read.newest(case.opened.thread, "run", 1, after=case.opened.seq)):
         if run.policy == policy.digest and (yield from gate_rows.ended_well(run.thread, run.seq)):
             return False
-    action = (yield from today.facts(log.cipher, case)).action
-    old, candidates = case.header.rule, policy.candidates(case.header.name, action)
+    facts, old = (yield from today.facts(log.cipher, case)), case.header.rule
+    if case.corrections and not facts.partly_erased:
+        further = policy.candidates(case.header.name, facts.signed_action)
+        if case.also not in (further_rule(old, rule) for rule in further):
+            return True
+    candidates = policy.candidates(case.header.name, facts.action)
     new = old if old in candidates else candidates[-1]
     roles = {role for person in policy.approvers.values() for role in person.roles}
     if new == old or new.covers(old, timed=False) or roles.isdisjoint(old.roles):

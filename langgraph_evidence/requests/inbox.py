@@ -59,6 +59,7 @@ def payload(
         corrected = {
             "by": [row.approver for row in case.corrections],
             "proposed": None if facts.partly_erased else facts.action,
+            "expires": case.deadline.time,
             "rules": [
                 {"name": rule.name, "roles": list(rule.roles), "quorum": rule.quorum, "missing": n}
                 for rule, n in zip(case.rules, short, strict=False)

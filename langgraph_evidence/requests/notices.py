@@ -80,7 +80,7 @@ def _endings(case: Case) -> Iterator[_Moment]:
     # An approval does not stop the clock: it can expire before the gate takes it.
     ends = [row.time for row in (case.closed, *(case.passes if halts else ())) if row]
     ends += [decided.time] if decided and not (halts and decided.verdict == "approve") else []
-    if (expires := case.header.expires) and all(expires <= time for time in ends):
+    if (expires := case.deadline.time) and all(expires <= time for time in ends):
         yield _Moment("expired", expires)
     # A worker asks again at once, so `attention()` may list this for less than a second.
     if isinstance(case.closed, kinds.Replaced) and case.closed.code == "in_doubt":

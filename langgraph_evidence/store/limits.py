@@ -108,12 +108,20 @@ def remove(backend: Backend, lines: Sequence[Line]) -> Op[None]:
     yield [shares, Sql(delete("totals"), [(key,) for key in keys], many=True)]
 
 
+def in_use(backend: Backend) -> Op[bool]:
+    some = "SELECT 1 WHERE EXISTS (SELECT 1 FROM evidence_shares)"
+    exist = yield from schema.has_limit_tables(backend)
+    return exist and bool((yield from registered(backend)) or (yield from ask(some)))
+
+
 def clear(backend: Backend) -> Op[None]:
-    """A transaction of its own, which drops every total and the shares of threads without rows."""
+    """A transaction of its own, which drops every total and the shares of no thread or measure."""
     yield backend.lock(COUNTING)
     yield from backend.take([PASSING])
     known = "SELECT 1 FROM evidence_rows r WHERE r.thread_id = evidence_shares.thread_id"
-    strays = Sql(f"DELETE FROM evidence_shares WHERE NOT EXISTS ({known})")
+    ids = ["", *(entry.id for entry in (yield from registered(backend)))]
+    stray = f"measure NOT IN {marks(ids)} OR NOT EXISTS ({known})"
+    strays = Sql(f"DELETE FROM evidence_shares WHERE {stray}", tuple(ids))
     yield [strays, Sql("DELETE FROM evidence_totals"), COMMIT]
 
 

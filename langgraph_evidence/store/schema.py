@@ -108,6 +108,7 @@ CREATE TABLE evidence_totals (
     PRIMARY KEY (key, span)
 )
 """
+LIMIT_TABLES = ("evidence_measures", "evidence_shares", "evidence_totals")
 FORMAT_QUERY = "SELECT format FROM evidence_meta"
 
 # Values may be deleted, which is erasure, but never changed.
@@ -172,15 +173,25 @@ def has_limit_tables(backend: Backend) -> Op[bool]:
     return bool((yield from ask(backend.table_query, "evidence_measures")))
 
 
+def missing_limit_tables(backend: Backend, wanted: bool = False) -> Op[list[str]]:
+    """Unless they are `wanted`, a log may lack all three."""
+    missing = []
+    for table in LIMIT_TABLES:
+        missing += [] if (yield from ask(backend.table_query, table)) else [table]
+    return missing if wanted or len(missing) < len(LIMIT_TABLES) else []
+
+
 def create(backend: Backend, limits: bool = False) -> Op[None]:
     """Create the tables if they are not there. The caller holds the lock named "setup"."""
     if not (yield from exists(backend)):
         yield [Sql(statement) for statement in statements(backend.name)]
-    elif limits and not (yield from has_limit_tables(backend)):
-        yield [Sql(statement) for statement in _limit_statements(backend)]
+    elif missing := (yield from missing_limit_tables(backend, limits)):
+        made = (each for each in _limit_statements(backend) if any(t in each for t in missing))
+        # What is left would lift a limit. Without it, the next gate counts from the rows.
+        yield [*map(Sql, made), *(Sql(f"DELETE FROM {table}") for table in LIMIT_TABLES)]
 
 
 def setup(backend: Backend) -> Op[None]:
     """Create the tables in a transaction of their own. If they are there, no lock is taken."""
-    if not (yield from exists(backend)):
+    if not (yield from exists(backend)) or (yield from missing_limit_tables(backend)):
         yield from backend.setup(create(backend))

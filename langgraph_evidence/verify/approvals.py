@@ -307,10 +307,11 @@ class Approvals:
         signed = max((receipt.statement["time"] for receipt in asked.case.receipts), default="")
         last, escalates = max(now, signed), any(rule.escalate for rule in asked.case.rules)
         early = escalates and self._opened[header.id] > later(header.created, SKEW)
-        late = header.expires and header.created > later(row.time, SKEW)
+        expires = asked.case.deadline.time
+        late = expires and header.created > later(row.time, SKEW)
         if header.rule.band == "halt" and (early or late):
             self.findings.append(asked.finding("misdated_request", _MISDATED))
-        if header.rule.band == "halt" and header.expires and last > later(header.expires, SKEW):
+        if header.rule.band == "halt" and expires and last > later(expires, SKEW):
             self.findings.append(asked.finding("late_approval", _LATE))
         elif header.rule.band == "halt" and signed > later(row.time, SKEW):
             self.findings.append(asked.finding("late_approval", _EARLY))

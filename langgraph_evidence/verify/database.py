@@ -250,6 +250,8 @@ def rebuild_all(session: Session, thread: str | None) -> Report:
 
     if session.read(missing_tables(session.db.backend)):
         session.db.backend.restore_langgraph_tables(session.db)
+    if session.read(schema.missing_limit_tables(session.db.backend)):
+        session.db.run(schema.setup(session.db.backend))
     for each in threads:
         try:
             session.write(each, rebuild)
@@ -258,7 +260,7 @@ def rebuild_all(session: Session, thread: str | None) -> Report:
         except DamagedSecret as error:
             report.problems.append(Problem(each, None, f"not rebuilt: {error}"))
     if thread is None:
-        if session.read(limits.registered(session.db.backend)):
+        if session.read(limits.in_use(session.db.backend)):
             session.db.run(limits.clear(session.db.backend))
         count_limits(session)
     return report

@@ -337,8 +337,7 @@ class Check:
             need(allowed, "an action passed that was denied or rejected")
             need(row["attempt"] == case.kinds["pass"] + 1, "the attempts are not numbered in order")
             if rule["band"] == "halt":
-                late = row["time"] >= (header["expires"] or "~")
-                in_time = not (late or case.closed)
+                in_time = row["time"] < case.deadline[0] and not case.closed
                 need(in_time, "an action passed on a request that was closed or expired")
                 self.audit.late(row, case, now)
                 need(row.get("idempotent") or row["attempt"] == 1, "one signature was used twice")
@@ -646,7 +645,7 @@ class Audit:
 
     def late(self, row: Json, case: "Case", now: str) -> None:
         """`row` is a pass, and `now` the latest time of any row up to it."""
-        expires = case.row["header"]["expires"]
+        expires = case.deadline[0].strip("~")
         signed = max((statement["time"] for statement, _ in case.filed), default="")
         created, escalates = case.row["header"]["created"], any("escalate" in r for r in case.rules)
         if (escalates and case.opened > later(created, SKEW)) or (
@@ -725,6 +724,14 @@ class Case:
         """The corrected request's header names the digest that it had before."""
         self.proposed, self.rules = self.proposed or replace(self), self.rules[:1]
         self.digest = request_digest(f'{{"corrects":"{self.digest}",{self.header_text[1:]}', tags)
+
+    @property
+    def deadline(self) -> tuple[str, bool]:
+        """When it expires, and whether that denies the action. A correction's rule can be first."""
+        header = self.row["header"]
+        ends = [header["expires"] or "~"]
+        ends += [later(header["created"], r["expires"]) for r in self.rules[1:] if r["expires"]]
+        return min(ends), self.rules[ends.index(min(ends))].get("on_expiry") == "deny"
 
     @property
     def forms(self) -> list["Case"]:
@@ -943,14 +950,14 @@ class Requests:
             signing = ("receipt", "decision", "reopened")
             need(kind not in signing, "the request was cancelled before this row")
         if kind == "receipt":
-            receipt, expires = (row["statement"], row["signature"]), case.row["header"]["expires"]
+            receipt = row["statement"], row["signature"]
             need(receipt not in case.filed, "the receipt was filed already")
             case.filed.append(receipt)
             case.answered = row["seq"]
             undecided = not all(verdict for verdict, _ in case.counted)
             takes = undecided and (reviewing or not case.used)
             need(takes, "the request was decided before this receipt")
-            in_time = receipt[0]["verdict"] != "approve" or row["time"] < (expires or "~")
+            in_time = receipt[0]["verdict"] != "approve" or row["time"] < case.deadline[0]
             need(in_time, "an approval was filed after the request expired")
         elif kind in ("decision", "reopened"):  # Only a finding: the first release wrote these.
             need(band in ("halt", "review"), "a rule decided the request")
@@ -1131,8 +1138,8 @@ def unsigned_verdicts(case: Case, time: str) -> list[str]:
     header = case.row["header"]
     if case.kinds["pass"] or header["rule"]["band"] != "halt":
         return []
-    denies = header["rule"].get("on_expiry") == "deny" and not case.closed
-    expired = denies and time >= (header["expires"] or "~")
+    end, denies = case.deadline
+    expired = denies and time >= end and not case.closed
     return ["cancelled"] if case.cancelled else ["expired"] * expired
 
 

@@ -13,6 +13,8 @@ from pydantic import BaseModel, Field
 
 from langgraph_evidence import GateError
 from langgraph_evidence.gate.json_schema import completed
+from tests.support.backend import payloads
+from tests.support.shop import State
 from tests.support.tooling import desk as desk
 from tests.support.tooling import either_way, sync_and_async, told
 
@@ -265,3 +267,22 @@ def test_a_field_with_a_name_that_langchain_filters_is_signed(desk):
 
     desk.start([desk.tool(pay, args_schema=Hooks)], ("pay", {"hooks": ["other"]}))
     assert desk.waiting()["request"]["action"] == {"callbacks": ["other"]}
+
+
+@pytest.mark.parametrize("way", ["decorator"])
+@pytest.mark.parametrize("declared", [object, threading.Event])
+def test_an_injected_object_that_no_model_can_have_sent_is_left_out(desk, declared):
+    class Listed(BaseModel, arbitrary_types_allowed=True):
+        amount: int
+        client: declared
+
+    async def pay(amount: int, client: Annotated[object, InjectedToolArg]):
+        desk.ran.append(amount)
+
+    tool = desk.tool(pay, args_schema=Listed)
+
+    async def node(state):
+        await desk.backend.acall(tool, "invoke", {"amount": 1, "client": threading.Event()})
+
+    [payload] = payloads(desk.backend.invoke(desk.backend.chain(State, node), {}))
+    assert payload["request"]["action"] == {"amount": 1}

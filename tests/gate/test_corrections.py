@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
@@ -13,14 +14,17 @@ import pytest
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import InjectedToolCallId
 from langgraph.types import Command, interrupt
-from pydantic import BaseModel, Field, field_validator
+from pydantic import AfterValidator, BaseModel, Field, field_validator, model_validator
 
 from langgraph_evidence import EvidenceError, Policy, ReceiptRefused, gated, sign
 from langgraph_evidence.approval import correction
 from langgraph_evidence.approval.receipt import Edit
 from langgraph_evidence.approval.request import Request
+from langgraph_evidence.record.canonical import later
+from langgraph_evidence.render import terms
 from langgraph_evidence.signing import Key, receipt_for
 from langgraph_evidence.testing import ThrowawayApprover
+from langgraph_evidence.worker import Worker
 from tests.support.backend import payloads, thread
 from tests.support.shop import EDITABLE, LOOSER, amount, fail_once, history, limited
 from tests.support.tooling import desk as desk
@@ -333,7 +337,7 @@ class Payment(BaseModel):
         return text.lower()
 
 
-def start_paying(desk, keys, shape="text"):
+def start_paying(desk, keys, shape="text", policy=("", "")):
     async def pay(amount: float, to: str):
         desk.ran.append((amount, to))
         return ("Paid.", {"id": 1}) if shape == "artifact" else "Paid."
@@ -347,7 +351,7 @@ def start_paying(desk, keys, shape="text"):
         "json": {"args_schema": Payment.model_json_schema()},
         "artifact": {"response_format": "content_and_artifact"},
     }
-    text = keys.policy_text().replace(*editable("amount", "to"))
+    text = keys.policy_text().replace(*editable("amount", "to")).replace(*policy)
     desk.backend.saver.policy = Policy.from_text(text)
     tool = desk.tool(pay_by_command if shape == "command" else pay, **options.get(shape, {}))
     desk.start([tool], (tool.name, {"amount": 400.0, "to": "ada"}))
@@ -387,3 +391,111 @@ def test_a_throwaway_approver_corrects_and_then_finds_the_second_signer(shop):
     paused = shop.backend.resume(graph, approver.sign(paused, edit={"amount": 20_000}))
     shop.backend.resume(graph, approver.sign(paused))
     assert shop.paid == [20_000]
+
+
+def test_a_corrected_request_is_replaced_when_its_stricter_rule_changes(shop):
+    shop.change_policy(EDITABLE, HUGE_FOR_SUPPORT)
+    graph = shop.refund_graph()
+    shop.ledger.submit(shop.sign(shop.ask(graph), edit={"amount": 20_000}))
+    shop.change_policy(EDITABLE)
+    shop.backend.call(Worker(graph), "run_once")
+    assert (history(shop.waiting()), shop.paid) == (["corrected", "rule_changed"], [])
+
+
+@pytest.mark.parametrize("then", ["deny", "ask_again"])
+def test_the_stricter_rules_deadline_ends_a_corrected_request(shop, keys, let_pass, then):
+    sooner = f'{HUGE_FOR_SUPPORT[1]}\nexpires = "1h"\non_expiry = "{then}"'
+    policy = shop.change_policy(EDITABLE, (HUGE_FOR_SUPPORT[0], sooner))
+    graph = shop.refund_graph()
+    payload, other = shop.ask(graph), shop.ask(graph, config=thread("u"))
+    now = shop.ledger.submit(shop.sign(payload, edit={"amount": 20_000}))
+    assert now["corrected"]["expires"] == later(now["request"]["created"], 3600)
+    assert ("the action does not run" in now["description"]) == (then == "deny")
+    assert "under its new rule it expires" in terms.corrections(now)[-1][1]
+    let_pass(hours=2)
+    with pytest.raises(ReceiptRefused, match="expired"):
+        shop.ledger.submit(shop.sign(now, keys.support))
+    with pytest.raises(ReceiptRefused, match="'huge-refund', whose time ended"):
+        shop.ledger.submit(shop.sign(other, edit={"amount": 20_000}))
+    shop.backend.call(Worker(graph), "run_once")
+    after = [each.verdict for each in shop.decisions], len(shop.ledger.pending())
+    assert after == ((["expired"], 1) if then == "deny" else ([], 2))
+    assert (shop.paid, shop.audit(policy)) == ([], [])
+
+
+def test_nobody_is_asked_again_for_what_a_limit_now_denies(shop):
+    budget = (EDITABLE[0], EDITABLE[1] + '\nlimits = [{ sum = "amount", max = 500 }]')
+    policy, graph = shop.change_policy(budget), shop.refund_graph()
+    first, second = shop.ask(graph), shop.ask(graph, config=thread("u"))
+    shop.ledger.submit(shop.sign(second, edit={"amount": 300}))
+    shop.approve(graph, first)
+    shop.backend.resume_ready(graph)
+    assert (shop.paid, shop.decisions[-1].verdict, shop.ledger.pending()) == ([400], "deny", [])
+    assert shop.audit(policy) == []
+
+
+class Patch(BaseModel):
+    limit: int = 0
+    frozen: bool = False
+    owner: str = "nobody"
+
+
+def test_a_correction_sets_no_field_of_a_model_but_its_own(shop):
+    graph, got = paying(shop, Patch(owner="ada"), "value")
+    shop.backend.resume(graph, shop.sign(shop.pause(graph, {}), edit={"value.limit": 3}))
+    assert got[0].model_dump(exclude_unset=True) == {"limit": 3, "owner": "ada"}
+
+
+def test_an_annotation_that_would_alter_a_correction_stops_it(shop):
+    async def pay(amount: Annotated[int, AfterValidator(lambda given: min(given, 500))]):
+        shop.effects.add("paid", amount)
+
+    async def node(state):
+        await shop.backend.result(gated(shop.backend.node(pay))(400))
+
+    shop.change_policy(editable("amount"))
+    graph = shop.backend.chain(Held, node)
+    refusal = shop.refused(graph, shop.sign(shop.pause(graph, {}), edit={"amount": 9000}))
+    assert ("amount would not arrive as it was signed" in refusal.message, shop.paid) == (True, [])
+
+
+class Order(BaseModel):
+    cents: int = Field(le=500, alias="priceCents")
+    count: int = 1
+    total: int = 0
+
+    @model_validator(mode="after")
+    def add_up(self):
+        self.total = self.cents * self.count
+        return self
+
+
+@either_way
+@pytest.mark.parametrize(
+    ("edit", "says"),
+    [
+        ({"cents": 300, "total": 300}, None),
+        ({"cents": 900, "total": 900}, "less than or equal to 500"),
+        ({"count": 2}, "total would not arrive as it was signed"),
+    ],
+)
+def test_a_schema_checks_aliased_derived_and_variadic_arguments(desk, keys, edit, says):
+    async def pay(**given):
+        desk.ran.append(given)
+
+    text = keys.policy_text().replace(*editable("given", "cents", "count", "total"))
+    desk.backend.saver.policy = Policy.from_text(text)
+    desk.start([desk.tool(pay, args_schema=Order)], ("pay", {"priceCents": 400}))
+    prefix = "given." * ("given" in desk.waiting()["request"]["action"])
+    changes = {prefix + name: value for name, value in edit.items()}
+    with pytest.raises(ReceiptRefused, match=says) if says else nullcontext():
+        desk.backend.resume(desk.graph, sign(desk.waiting(), keys.lead, reason="So.", edit=changes))
+    assert [each["total"] for each in desk.ran] == ([] if says else [300])
+
+
+@pytest.mark.parametrize("way", ["middleware"])
+def test_the_model_is_told_of_no_correction_that_was_taken_back(desk, keys):
+    start_paying(desk, keys, policy=('name = "payment"', 'name = "payment"\nquorum = 2'))
+    for key, value in ((keys.lead, 300), (keys.deputy, 400)):
+        desk.backend.ledger.submit(sign(desk.waiting(), key, reason="So.", edit={"amount": value}))
+    assert told(desk.answer()) == [("success", "Paid.")]

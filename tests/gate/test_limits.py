@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
-from langgraph_evidence import Ledger, Policy
+from langgraph_evidence import EvidenceError, Ledger, Policy
 from langgraph_evidence.export import checking
 from langgraph_evidence.requests import meter
 from langgraph_evidence.store import waiting
@@ -263,3 +263,50 @@ def test_an_encrypted_log_gains_no_plaintext(backend, keys, shop, monkeypatch):
     assert len(backend.sql("SELECT * FROM evidence_shares")) == 1
     assert Ledger.open(backend.db, serde=serde).rebuild().ok
     assert shop.audit() == []
+
+
+@pytest.mark.parametrize("edit", ['name = "large-refund"\nquorum = 2', 'name = "renamed"'])
+def test_an_edit_of_its_rule_lets_no_waiting_request_through(shop, refund, let_pass, edit):
+    before = shop.change_policy(DAILY)
+    refund(50), refund(50), refund(20)
+    let_pass(hours=25)
+    after = shop.change_policy(DAILY, ('name = "large-refund"', edit))
+    shop.backend.call(Worker(refund.graph), "run_once")
+    assert "rule_changed" in history(shop.waiting())
+    assert (shop.paid, shop.audit(before, after)) == ([50, 50], [])
+
+
+def test_one_signed_first_payment_does_not_set_off_another_that_waits(shop, refund, let_pass):
+    first = '[[rules]]\nname = "new"\naction = "*"\nband = "halt"\nroles = ["finance"]\n'
+    first += 'expires = "1h"\nlimits = [{ per = ["email"], max = 1 }]\n'
+    policy = shop.change_policy(rules=first + RULES)
+    refund(50)
+    shop.approve(refund.graph, refund(5))
+    let_pass(hours=2)
+    shop.backend.call(Worker(refund.graph), "run_once")
+    assert shop.paid == [5]
+    shop.approve(refund.graph, shop.waiting())
+    assert (shop.paid, shop.audit(policy)) == ([5, 50], [])
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_a_dropped_table_comes_back_and_lifts_no_limit(shop, refund, table):
+    policy = shop.change_policy(DAILY)
+    refund(50), refund(40)
+    for mend in (shop.ledger.rebuild, lambda: shop.backend.open(setup=True)):
+        shop.backend.sql(f"DROP TABLE {table}")
+        mend()
+        assert "90 of 100" in refund(11)["description"]
+    assert shop.audit(policy) == []
+
+
+def test_one_rebuild_mends_an_emptied_list_of_measures(shop, refund):
+    shop.change_policy(DAILY)
+    refund(50)
+    shop.backend.sql("DELETE FROM evidence_measures")
+    assert (shop.ledger.rebuild().ok, refund(50), shop.ledger.verify().ok) == (True, None, True)
+
+
+def test_the_sum_of_a_personal_field_is_refused(shop):
+    with pytest.raises(EvidenceError, match=r"small-refund.*sum.*is personal"):
+        shop.change_policy(limited('{ sum = "payee.iban", max = 1 }'))
