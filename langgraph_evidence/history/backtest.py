@@ -12,7 +12,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import date, datetime
 from typing import NamedTuple, TypeAlias, get_args
 
 from langgraph_evidence.approval import explain
@@ -125,6 +125,7 @@ def _play(found: Sequence[Action], since: str) -> Iterator[tuple[Action, Match |
     totals = Totals()
     due: list[tuple[str, int]] = []  # The passes still to come, each with its action's number.
     counted: dict[int, Shares] = {}
+    rejected = {(no.thread, no.seq): no.rule for one in found for no in one.after_no}
     for number, one in enumerate(found):
         while due and due[0][0] <= one.time:
             time, earlier = heapq.heappop(due)
@@ -133,7 +134,10 @@ def _play(found: Sequence[Action], since: str) -> Iterator[tuple[Action, Match |
         if one.time >= since:
             if candidates:
                 rule = choose(candidates, shares, totals.seen(candidates, shares, number, one.time))
-                rule = one.rule if one.held and rule.band in ("act", "review") else rule
+                for no in one.after_no:
+                    rule = _held(rule, rejected[no.thread, no.seq])
+                if (one.thread, one.seq) in rejected:
+                    rejected[one.thread, one.seq] = rule
             yield one, rule
         if rule is None or (rule.band == "halt" and one.rule and one.rule.band == "halt"):
             shares, times = one.last.shares, one.passes
@@ -142,6 +146,15 @@ def _play(found: Sequence[Action], since: str) -> Iterator[tuple[Action, Match |
         for time in times if shares else ():
             counted[number] = shares
             heapq.heappush(due, (max(time, one.time), number))
+
+
+def _held(rule: Match, rejected: Match | None) -> Match:
+    """As at the gate, the rule of a rejected action applies if it is stricter about who signs."""
+    if rejected is None or rejected.band != "halt":
+        return rule
+    earlier = rejected.holding(rule)
+    stricter = earlier.covers(rule, timed=False) and not rule.covers(earlier, timed=False)
+    return earlier if stricter else rule
 
 
 def _band(rule: Match | None) -> str:
@@ -181,10 +194,11 @@ def _summary(policy: Policy, played: Sequence[tuple[Action, Match | None]]) -> d
     misses = (explain.misspelt(policy.rules, name, rule) for (name, _), rule in kinds.items())
     first, last = (played[0][0].time, played[-1][0].time) if played else (None, None)
     days = _days(first, last)
+    asked = ((one.time, rule) for one, _ in judged for rule in one.asked)
     return {
         "first": first,
         "last": last,
-        "days": round(days, 2),
+        "days": days,
         "actions": len(played),
         "tool_calls": sum(one.rule is None for one, _ in played),
         "bands": {band: now[band] for band in BANDS},
@@ -194,7 +208,7 @@ def _summary(policy: Policy, played: Sequence[tuple[Action, Match | None]]) -> d
             for (name, band, why), number in by_rule.items()
         ],
         "signatures": _workload(((one.time, rule) for one, rule in judged), days),
-        "recorded_signatures": _workload(((one.time, one.rule) for one, _ in judged), days),
+        "recorded_signatures": _workload(asked, days),
         "changed": [
             {**_place(one), "was": _terms(one.rule), "now": _terms(rule)}
             for one, rule in judged
@@ -207,14 +221,14 @@ def _summary(policy: Policy, played: Sequence[tuple[Action, Match | None]]) -> d
     }
 
 
-def _days(first: str | None, last: str | None) -> float:
-    """At least one, so that a few minutes of traffic are not taken for a whole day's pace."""
+def _days(first: str | None, last: str | None) -> int:
+    """The dates in UTC from the first to the last, both included."""
     if not (first and last):
-        return 1.0
-    return max((datetime.fromisoformat(last) - datetime.fromisoformat(first)) / timedelta(1), 1.0)
+        return 1
+    return (date.fromisoformat(last[:10]) - date.fromisoformat(first[:10])).days + 1
 
 
-def _workload(rules: Iterable[tuple[str, Match | None]], days: float) -> dict[str, Json]:
+def _workload(rules: Iterable[tuple[str, Match]], days: int) -> dict[str, Json]:
     by_day: Counter[str] = Counter()
     for time, rule in rules:
         by_day[time[:10]] += _signatures(rule)

@@ -12,7 +12,7 @@ from langgraph_evidence.render.blocks import Block, Section, Table, nonempty, ta
 
 _ASSUMED = (
     "Toward a limit, an action that would halt counts as people decided it, or as approved at once "
-    "if nobody was asked."
+    "if nobody was asked. A limit on a halt rule can then need more signatures than shown."
 )
 
 

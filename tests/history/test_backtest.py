@@ -9,8 +9,10 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import ToolRetryMiddleware
 from langchain_core.tools import tool
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.graph import START, StateGraph
+from pydantic import BaseModel, ValidationError
 
-from langgraph_evidence import EvidenceError, Ledger, Policy, gated
+from langgraph_evidence import EvidenceError, Ledger, Policy, gated, gated_interrupt
 from langgraph_evidence.history import actions
 from tests.support import remainders
 from tests.support.backend import payloads, thread
@@ -86,7 +88,7 @@ def test_bands_changes_and_signatures(shop, refund, backtest, let_pass):
     ]
     assert [result["signatures"][key] for key in ("total", "per_day", "on_busiest_day")] == [
         3,
-        1.5,
+        1.0,
         2,
     ]
     assert result["recorded_signatures"]["total"] == 4
@@ -149,12 +151,50 @@ def test_one_action_counts_once(shop, refund, backtest, let_pass, monkeypatch):
 
 
 @one_saver
-def test_what_a_person_rejected_stays_with_people(shop, refund, backtest):
-    shop.backend.resume(refund.graph, shop.sign(refund(80), verdict="reject"))
-    shop.change_policy(LOOSER)
-    shop.pause(refund.graph, {"action": {"amount": 80, "email": ADA}}, thread("t1"))
-    result = backtest(LOOSER)
-    assert (bands(result), changes(result)) == ({"act": 1, "halt": 1}, [("t1", "halt", "act")])
+def test_a_rejection_holds_the_same_action_if_the_rejected_one_would_halt(
+    shop, refund, backtest, let_pass
+):
+    shop.change_policy(DAILY)
+    refund(50), refund(40)
+    shop.backend.resume(refund.graph, shop.sign(refund(30), verdict="reject"))
+    let_pass(hours=25)
+    for amount, halts in ((20, False), (30, True)):
+        given = {"action": {"amount": amount, "email": ADA}}
+        assert bool(payloads(shop.backend.invoke(refund.graph, given, thread("t3")))) == halts
+    for since in (None, datetime.now(UTC) + timedelta(hours=12)):
+        assert changes(backtest(DAILY, since=since)) == []
+    assert bands(backtest()) == {"act": 5}
+
+
+@one_saver
+@pytest.mark.parametrize("edits", [(), [("lte = 50", "lte = 5")]], ids=["same", "stricter"])
+@pytest.mark.parametrize("how", ["edit", "fork"])
+def test_a_rejection_holds_what_an_edit_makes_of_it(shop, refund, backtest, edits, how):
+    shop.change_policy(*edits)
+    shop.ledger.submit(shop.sign(refund(400), verdict="reject"))
+    smaller, where = {"action": {"amount": 40, "email": ADA}}, thread("t1")
+    if how == "edit":
+        shop.edit(refund.graph, smaller, where)
+    else:
+        first = [*refund.graph.get_state_history(where)][-1]
+        where = refund.graph.update_state(first.config, smaller, as_node=START)
+    assert payloads(shop.backend.invoke(refund.graph, None, where))
+    assert bands(backtest()) == {"halt": 2}
+
+
+@one_saver
+def test_signatures_on_retries_are_recorded_and_each_date_is_a_day(
+    shop, refund, backtest, let_pass
+):
+    graph = shop.action_graph(fail_once())
+    with suppress(ConnectionError):
+        shop.approve(graph, refund(400, graph=graph))
+    shop.approve(graph, *payloads(shop.backend.invoke(graph, None, thread("t1"))))
+    let_pass(days=1)
+    refund(400)
+    result = backtest()
+    assert (result["days"], result["recorded_signatures"]["total"]) == (2, 3)
+    assert (result["signatures"]["total"], result["signatures"]["per_day"]) == (2, 1)
 
 
 @one_saver
@@ -251,6 +291,43 @@ def test_tools_that_code_calls_have_no_id_and_count_once_all_the_same(shop, back
     graph = shop.backend.chain(Proposed, work)
     shop.approve(graph, shop.pause(graph, {}))
     assert (shop.paid, bands(backtest(since="1d"))) == ([400], {"review": 2, "halt": 1})
+
+
+@one_saver
+def test_no_tool_call_hides_behind_an_error_or_another_call(backend, backtest):
+    class Reply(BaseModel):
+        id: int
+
+    @tool
+    def refund(amount: int):
+        """Refund."""
+        return Reply(id="unreadable" if amount == 400 else 1)
+
+    @gated(name="payment")
+    def pay(amount):
+        refund.invoke({"amount": amount})
+
+    def fails_after_paying(state):
+        with suppress(ValidationError):
+            refund.invoke({"amount": 400})
+
+    def asks_once(state):
+        gated_interrupt({"amount": 10}, name="refund")
+        for amount in (4000, 10, 10):
+            refund.invoke({"amount": amount})
+
+    def wraps(state):
+        pay(10)
+
+    backend.saver.policy = Policy.from_text('[[rules]]\nname = "all"\naction = "*"\nband = "act"')
+    counts = []
+    for node in (fails_after_paying, asks_once, wraps):
+        graph = StateGraph(dict).add_node("n", node).add_edge(START, "n").compile(backend.saver)
+        graph.invoke({}, thread(node.__name__))
+        result = backtest(since="1d")
+        counts.append((result["tool_calls"], result["bands"]["halt"]))
+    assert counts[:2] == [(1, 1), (3, 2)]
+    assert counts[2][0] == 3
 
 
 @one_saver
