@@ -60,11 +60,12 @@ def replay(
     as_json: AsJson = False,
     since: options.Since = None,
     until: options.Until = None,
+    only: list[str] | None = optional("THREAD", "With --since, this thread. May be repeated."),
 ) -> None:
     """Replay threads on scratch copies, and compare with the record.
 
-    It takes one THREAD, or with --since every input that the graph was given in a period. No gated
-    action runs, and no thread is changed. Ungated code does run.
+    It takes one THREAD, or with --since all that the graph ran in a period. No gated action runs,
+    and no thread is changed. Ungated code does run.
     """
     if same and key:
         raise EvidenceError("choose one criterion: --same or --key")
@@ -81,7 +82,8 @@ def replay(
             )
         ledger, graph = open_ledger(db), thread
         given |= {"since": since, "until": until, "same": key or same or "decisions"}
-    elif thread is None or until is not None:
+        given["threads"] = only or None
+    elif thread is None or until is not None or only:
         raise EvidenceError("give a THREAD, or for many a period: --since, and perhaps --until")
     else:
         ledger, thread = options.open_thread(db, thread)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -74,6 +74,7 @@ def replay_many(
     since: times.When,
     manifests: str | os.PathLike[str],
     until: times.When | None = None,
+    threads: Collection[str] | None = None,
     same: str | Sequence[str] = "decisions",
     models: str = "restored",
     doubles: Mapping[str, Callable[..., Any]] | None = None,
@@ -84,10 +85,11 @@ def replay_many(
     plan: bool = False,
     progress: many.Progress | None = None,
 ) -> Replays:
-    """Replay each input that `graph` was given in a period, one after another, as a `fresh_run`.
+    """Replay what `graph` ran in a period, from each input and after each manual edit.
 
-    With None for `graph`, inspect those of every graph. `manifests` is a new folder. `progress` is
-    called with the inputs done and their total. The other options are those of `replay`.
+    With None for `graph`, inspect that of every graph. `threads` chooses the threads, and says that
+    they are this graph's. `manifests` is a new folder. `progress` is called with the replays done
+    and their total. The other options are those of `replay`.
     """
     return drive(_many(**locals()))
 
@@ -98,6 +100,7 @@ async def areplay_many(
     since: times.When,
     manifests: str | os.PathLike[str],
     until: times.When | None = None,
+    threads: Collection[str] | None = None,
     same: str | Sequence[str] = "decisions",
     models: str = "restored",
     doubles: Mapping[str, Callable[..., Any]] | None = None,
@@ -115,10 +118,11 @@ async def areplay_many(
 def _many(
     since: times.When,
     until: times.When | None,
+    threads: Collection[str] | None,
     manifests: str | os.PathLike[str],
     progress: many.Progress | None,
     **shared: Any,
 ) -> Plan[Replays]:
     mode = "inspect" if shared["graph"] is None else "fresh_run"
     options = Options(thread="", at=None, mode=mode, manifest=manifests, **shared)
-    return many.run(options, times.span(since, until), progress)
+    return many.run(options, times.span(since, until), threads, progress)

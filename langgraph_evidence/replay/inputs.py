@@ -1,83 +1,211 @@
-"""The inputs that a graph was given in a period, among those of every graph on its database."""
+"""Where to start replays, to cover all that a graph ran in a period.
+
+A thread is left out only if it is clearly another graph's. One that may or may not be this graph's
+is refused: replaying it could run this graph's tools on another's input.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from langgraph_evidence.approval.show import listed
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.gate.owner import Candidate
 from langgraph_evidence.history import lookup
+from langgraph_evidence.history.branches import root_checkpoints
+from langgraph_evidence.history.events import Rows
 from langgraph_evidence.record import channels, kinds
+from langgraph_evidence.record.canonical import canonical
+from langgraph_evidence.record.decode import references
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.requests.due import UNNAMED
-from langgraph_evidence.store import search
+from langgraph_evidence.store import read, search
+from langgraph_evidence.store.cipher import NeedsKey
 from langgraph_evidence.store.session import Session
 
-_KINDS = ("run", "checkpoint", "request", "tool", "erased")
+_DOUBT = (
+    "its graph had no name, and may be another or this one before a change: {}. Choose the threads "
+    "to replay (threads=, or --only), and name your graphs with compile(name=...)"
+)
 
 
-class Found(NamedTuple):
-    inputs: list[tuple[str, int]]
-    """Each one's thread and row, oldest first."""
-    left_out: Counter[str]
-    unreadable: list[tuple[str, str]]
+class Start(NamedTuple):
+    """The checkpoint of an input, or the first after a manual edit."""
+
+    time: str
+    thread: str
+    row: int
+    is_input: bool
+
+
+@dataclass
+class Found:
+    starts: list[Start] = field(default_factory=list)
+    """Oldest first."""
+    requests: dict[tuple[str, str], int] = field(default_factory=dict)
+    """The row of each request that the replays have to cover, by its thread and id."""
+    model_calls: list[tuple[str, int]] = field(default_factory=list)
+    """The thread and row of each one that no replay can make again."""
+    left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    refused: list[tuple[str, str]] = field(default_factory=list)
     """Threads, each with why."""
 
 
-def find(session: Session, graph: Any, since: str | None, until: str | None) -> Found:
-    """With no graph, the inputs of all."""
-    ours, found = None if graph is None else Candidate.of(graph), Found([], Counter(), [])
-    firsts: list[Row] = []
-    for thread in sorted(session.read(search.threads_between(since, until))):
+def find(
+    session: Session,
+    graph: Any,
+    since: str | None,
+    until: str | None,
+    chosen: Collection[str] | None,
+) -> Found:
+    """With no graph, or in the `chosen` threads, the runs of every graph count."""
+    ours, found = Candidate.of(graph) if graph and chosen is None else None, Found()
+    threads = session.read(search.threads_between(since, until)) if chosen is None else chosen
+    for thread in sorted({*map(str, threads)}):
         try:
             with lookup.readable(thread):
-                own = _of_thread(list(session.rows(thread, _KINDS)), ours, since, until)
+                if not (rows := list(session.rows(thread))):
+                    raise EvidenceError("no thread has this id")
+                period = [row for row in rows if (since or "") <= row.time <= (until or "~")]
+                if why := _add(found, session, rows, period, ours, graph is not None):
+                    found.left_out[why].append(thread)
+        except NeedsKey:
+            raise
         except EvidenceError as error:
-            found.unreadable.append((thread, str(error)))
-            continue
-        if isinstance(own, str):
-            found.left_out[own] += 1
-        else:
-            firsts += own
-    found.inputs.extend((row.thread, row.seq) for row in sorted(firsts, key=lambda row: row.time))
+            found.refused.append((thread, str(error)))
+    found.starts.sort()
     return found
 
 
-def _of_thread(
-    rows: Sequence[Row], ours: Candidate | None, since: str | None, until: str | None
-) -> list[Row] | str:
-    """The first checkpoint that each run with new input saved, or why there is none to replay."""
-    saved: dict[str | None, Row] = {}
-    erased = 0
-    for row in rows:
-        if isinstance(row, kinds.Checkpoint) and not row.ns:
-            saved.setdefault(row.run, row)
-        elif isinstance(row, kinds.Erased) and row.scope == "thread":
-            erased = row.seq
-    runs = [row for row in rows if isinstance(row, kinds.Run) and row.given == "input"]
-    runs = [run for run in runs if run.run in saved and (since or "") <= run.time <= (until or "~")]
-    if not runs:
-        return "no_input"
+def _add(
+    found: Found,
+    session: Session,
+    rows: Sequence[Row],
+    period: Sequence[Row],
+    ours: Candidate | None,
+    runs_code: bool,
+) -> str | None:
+    """Add what a thread ran in the `period`, or say why it is left out."""
+    every = Rows(rows)
+    runs: dict[str | None, kinds.Run] = {run.run: run for run in every.of_kind(kinds.Run)}
+    if any(isinstance(row, kinds.Request) and row.run not in runs for row in period):
+        raise EvidenceError("one of its requests belongs to no run on record; run verify")
+    if not (period := [row for row in period if row.run in runs]):
+        return "idle"
+    erased = max((r.seq for r in every.of_kind(kinds.Erased) if r.scope == "thread"), default=0)
+    if not (period := [row for row in period if row.seq > erased]):
+        return "erased"
     if ours:
-        alike = _is_alike(rows, ours)
-        unnamed = (None, UNNAMED)
-        runs = [r for r in runs if (alike if r.graph in unnamed else r.graph == ours.name)]
-    if not runs:
-        return "other_graph"
-    return [saved[run.run] for run in runs if run.seq > erased] or "erased"
+        names = {runs[row.run].graph for row in period}
+        own: set[str | None] = set() if ours.name == UNNAMED else {ours.name}
+        if names & {None, UNNAMED} and _is_alike(session, rows, ours):
+            own |= {None, UNNAMED}
+        if not (period := [row for row in period if runs[row.run].graph in own]):
+            return "other_graph"
+    starts, skipped = _stretches(rows, period, runs)
+    requests = {
+        (row.thread, row.request): row.seq
+        for row in period
+        if isinstance(row, kinds.Request) and not _was_replaced(every.requests[row.request])
+    }
+    found.starts += starts
+    found.requests |= requests
+    for row in period if runs_code else ():
+        if isinstance(row, kinds.Model) and (row.run, _task_id(row)) in skipped:
+            found.model_calls.append((row.thread, row.seq))
+    return None if starts or requests or skipped else "idle"
 
 
-def _is_alike(rows: Sequence[Row], ours: Candidate) -> bool:
-    """For a graph without a name: whether this one has the nodes and the tools of the thread."""
-    nodes, tools = set[str](), set[str | None]()
+def _task_id(row: kinds.Model) -> str | None:
+    return channels.root_task(row.task or "")[1]
+
+
+def _was_replaced(rows: Sequence[Row]) -> bool:
+    """Then the request that took its place is the one to compare."""
+    seen = {row.kind for row in rows}
+    return "replaced" in seen and not seen & {"pass", "stopped"}
+
+
+def _stretches(
+    rows: Sequence[Row], period: Sequence[Row], runs: dict[str | None, kinds.Run]
+) -> tuple[set[Start], set[tuple[str | None, str]]]:
+    """The start of each stretch that ran in the period, and the run and id of each task in none.
+
+    A `Command` that edits saves no checkpoint until the step that it edited has run.
+    """
+    edited = {
+        row.checkpoint: row.seq
+        for row in reversed(rows)
+        if isinstance(row, kinds.TaskWrites) and row.task == channels.NULL_TASK and not row.ns
+        if row.run in runs and runs[row.run].edits
+    }
+    start_of: dict[str | None, Start] = {}
+    first: dict[str | None, str] = {}
+    for row in root_checkpoints(rows):
+        run = runs.get(row.run)
+        opens = run and first.setdefault(row.run, row.checkpoint) == row.checkpoint
+        is_input = bool(run and opens and run.given == "input")
+        after_edit = row.source == "update" or row.parent in edited or (run and opens and run.edits)
+        own = Start(row.time, row.thread, row.seq, is_input)
+        start_of[row.checkpoint] = own if is_input or after_edit else start_of.get(row.parent, own)
+    starts, skipped = set[Start](), set[tuple[str | None, str]]()
+    for each in period:
+        if isinstance(each, kinds.Run) and each.given == "input" and each.run in first:
+            starts.add(start_of[first[each.run]])
+        elif isinstance(each, kinds.TaskWrites) and not (each.ns or each.adopted):
+            if each.seq >= edited.get(each.checkpoint, read.END):
+                skipped.add((each.run, each.task))
+            elif each.checkpoint in start_of and each.task != channels.NULL_TASK:
+                starts.add(start_of[each.checkpoint])
+    return starts, skipped
+
+
+def _is_alike(session: Session, rows: Sequence[Row], ours: Candidate) -> bool:
+    """Whether a thread of an unnamed graph is taken for this graph's. Raises if in doubt."""
+    nodes, keys, own = set[str](), set[str](), {*ours.shape.nodes}
     for row in rows:
         if isinstance(row, kinds.Checkpoint) and not row.ns:
             nodes.update(node for node in row.next if not channels.is_internal(node))
-        elif isinstance(row, kinds.Tool):
-            tools.add(row.name)
-        elif isinstance(row, kinds.Request) and row.shape:
-            tools.update(row.shape["tools"])
-    other_tools = tools and ours.shape.tools and tools.isdisjoint(ours.shape.tools)
-    return nodes <= {*ours.shape.nodes} and not other_tools
+        elif isinstance(row, kinds.Write) and not row.ns:
+            keys.update(key for _, key in row.writes if channels.is_state_key(key))
+    if nodes and keys and nodes.isdisjoint(own) and keys.isdisjoint(ours.graph.channels):
+        return False
+    if lost := nodes - own:
+        raise EvidenceError(_DOUBT.format(f"this graph has no node {listed(sorted(lost), 'or')}"))
+    if doubt := next(_other_tools(session, Rows(rows), {*ours.shape.tools}), None):
+        raise EvidenceError(_DOUBT.format(doubt))
+    return True
+
+
+def _other_tools(session: Session, rows: Rows, own: set[str]) -> Iterator[str]:
+    """All agents have the same nodes and state, so only their tools tell them apart."""
+    models, uncaptured = (
+        rows.of_kind(kinds.Model),
+        not all(r.capture for r in rows.of_kind(kinds.Run)),
+    )
+    if not own or not (models or uncaptured):
+        return
+    had = {name for row in rows.of_kind(kinds.Request) if row.shape for name in row.shape["tools"]}
+    # Leave out the calls of a node's own code, which have no id, and those of a nested agent.
+    calls = (row for row in rows.of_kind(kinds.Tool) if row.call and "|" not in (row.task or ""))
+    if lost := (had | {row.name or "" for row in calls}) - own:
+        yield f"this graph has no tool {listed(sorted(lost), 'or')}"
+    offers = {canonical(row.tools): row.tools for row in models}
+    digests = references(canonical([*offers.values()]))
+    values = session.read(read.values(session.cipher, rows.of_kind(kinds.Run)[0].thread, digests))
+    for offer in map(values.legible.read, offers.values()):
+        had.update(_tool_names(offer))
+    if new := own - had:
+        yield f"its model is not known to have been offered {listed(sorted(new), 'or')}"
+
+
+def _tool_names(offer: object) -> Iterator[str]:
+    """Providers put a tool's name at different depths, but never among its parameters."""
+    if isinstance(offer, dict) and isinstance(offer.get("name"), str):
+        yield offer["name"]
+    elif isinstance(offer, dict | list):
+        for part in offer.values() if isinstance(offer, dict) else offer:
+            yield from _tool_names(part)

@@ -1,10 +1,10 @@
-"""Replaying every input that a graph was given in a period. No failure reaches another input."""
+"""Replaying all that a graph ran in a period. No failure reaches another replay."""
 
 from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 from langgraph_evidence.approval.show import count, visible
 from langgraph_evidence.compat import Unsupported
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record.canonical import ERASED
 from langgraph_evidence.render import display
 from langgraph_evidence.render.blocks import Section, Table, nonempty, table_or
 from langgraph_evidence.replay import inputs, running
@@ -34,16 +35,21 @@ _STATUSES = {
 _LEFT_OUT = {
     "other_graph": "of other graphs",
     "erased": "erased",
-    "no_input": "with no new input in the period",
+    "idle": "in which nothing ran in the period",
 }
+_UNSEEN = (
+    "request {} is in no stretch that can be replayed: it is on an abandoned branch, or in the "
+    "step that a Command edited"
+)
+_UNCALLED = "this model call is in the step that a Command edited, which cannot be replayed"
 
 
 class Outcome(NamedTuple):
-    """What came of replaying one input."""
+    """What came of replaying one stretch of a thread."""
 
     thread: str
     row: int | None
-    """That of the input, which `replay` takes as `at`. None if the thread cannot be read."""
+    """Where it starts, which `replay` takes as `at`. None if the whole thread is not replayed."""
     status: str
     notes: Sequence[Note] = ()
     """What changed, or why it could not be compared."""
@@ -55,8 +61,8 @@ class Replays:
     """True only if something was compared, nothing changed and nothing failed."""
 
     outcomes: Sequence[Outcome]
-    left_out: dict[str, int]
-    """How many threads, for each reason."""
+    left_out: dict[str, list[str]]
+    """The ids of the threads, for each reason."""
     passed: bool | None
     summary: str
 
@@ -68,37 +74,54 @@ class Replays:
 
 
 def run(
-    options: Options, period: tuple[str | None, str | None], progress: Progress | None
+    options: Options,
+    period: tuple[str | None, str | None],
+    threads: Collection[str] | None,
+    progress: Progress | None,
 ) -> Plan[Replays]:
     """`options` are those of every replay, and their `manifest` is a new folder."""
 
     def read() -> inputs.Found:
-        return inputs.find(options.ledger._session, options.graph, *period)
+        return inputs.find(options.ledger._session, options.graph, *period, threads)
 
+    if isinstance(threads, str):
+        raise EvidenceError("threads must be a list of ids")
     if options.same == "decisions" and options.policy is None:
         raise EvidenceError(running.NO_POLICY)
     running.check(options)
     found: inputs.Found = yield Wait(read, lambda: asyncio.to_thread(read))
     with staged(options.manifest) as draft:
         draft.mkdir(mode=0o700)
-    outcomes = [_failure(thread, None, why) for thread, why in found.unreadable]
-    for done, (thread, row) in enumerate(found.inputs):
+    outcomes = [_failure(thread, None, why) for thread, why in found.refused]
+    unseen = dict(found.requests)
+    for done, start in enumerate(found.starts):
         if progress:
-            progress(done, len(found.inputs))
+            progress(done, len(found.starts))
+        thread, row = start.thread, start.row
         path = Path(options.manifest).expanduser() / f"{done + 1}.json"
+        mode = "checkpoint_resume" if options.graph and not start.is_input else options.mode
         try:
             result = yield from running.replay(
-                replace(options, thread=thread, at=row, manifest=path)
+                replace(options, thread=thread, mode=mode, at=row, manifest=path)
             )
-        except (Unsupported, NeedsKey):  # These would fail every other input too.
+        except (Unsupported, NeedsKey):  # These would fail every other replay too.
             raise
         except Exception as error:
             why = str(error) if isinstance(error, EvidenceError) else describe(error)
             outcomes.append(_failure(thread, row, why))
         else:
             outcomes.append(Outcome(thread, row, *_judge(options, result), str(path)))
+            for action in result.manifest["recorded"]["actions"]:
+                unseen.pop((thread, action["request"]), None)
     if progress:
-        progress(len(found.inputs), len(found.inputs))
+        progress(len(found.starts), len(found.starts))
+    raised = {one.thread for one in outcomes if one.manifest is None}  # These have failed already.
+    outcomes += (
+        _failure(thread, row, _UNSEEN.format(id[:8]))
+        for (thread, id), row in unseen.items()
+        if thread not in raised
+    )
+    outcomes += (_failure(thread, row, _UNCALLED) for thread, row in found.model_calls)
     numbers = Counter(one.status for one in outcomes)
     passed = bool(numbers["same"]) and not (numbers["changed"] or numbers["failed"])
     left_out = {why: found.left_out[why] for why in _LEFT_OUT}
@@ -116,7 +139,13 @@ def _judge(options: Options, result: Replay) -> tuple[str, list[Note]]:
         return "same" if result.passed else "planned", []
     notes = result.discrepancies
     stops = [one for one in notes if one.kind in ("stop", "error", "erased")]
-    changes = running.failing(options, notes)
+    unset = (running.UNRECORDED, running.UNWRITTEN)  # A stretch may end before a key is set.
+    changes = [one for one in running.failing(options, notes) if one.detail not in unset]
+    erased = result.manifest["erased"] or [one.place for one in changes if ERASED in one.detail]
+    if erased and options.mode != "inspect":  # Any other note could quote what was erased.
+        return "failed", [
+            Note("erased", path, "was erased, and is not compared") for path in erased
+        ]
     if options.keys and stops:
         changes = []
     unknown = [one for one in changes if one.detail.endswith(UNREACHED)]
@@ -125,14 +154,15 @@ def _judge(options: Options, result: Replay) -> tuple[str, list[Note]]:
     return ("failed", stops or unknown) if stops or unknown else ("empty", [])
 
 
-def _summary(outcomes: Sequence[Outcome], left_out: dict[str, int]) -> Iterator[str]:
+def _summary(outcomes: Sequence[Outcome], left_out: dict[str, list[str]]) -> Iterator[str]:
     numbers, threads = Counter(one.status for one in outcomes), {one.thread for one in outcomes}
     parts = ", ".join(f"{numbers[key]:,} {said}" for key, said in _STATUSES.items() if numbers[key])
     if outcomes:
-        yield f"{count(len(outcomes), 'input')} in {count(len(threads), 'thread')}: {parts}."
+        yield f"{count(len(outcomes), 'replay')} in {count(len(threads), 'thread')}: {parts}."
     else:
-        yield "There is no input to replay in the period."
-    if said := [f"{count(n, 'thread')} {_LEFT_OUT[why]}" for why, n in left_out.items() if n]:
+        yield "There is nothing to replay in the period."
+    sizes = {_LEFT_OUT[why]: len(ids) for why, ids in left_out.items() if ids}
+    if said := [f"{count(size, 'thread')} {why}" for why, size in sizes.items()]:
         yield f"Left out: {', '.join(said)}."
 
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from langgraph_evidence.approval.show import label
 from langgraph_evidence.history import diff
-from langgraph_evidence.record.canonical import SAFE_INTEGER, Json, new_id, sha256
+from langgraph_evidence.record.canonical import ERASED, SAFE_INTEGER, Json, new_id, sha256
 from langgraph_evidence.render.blocks import literal
 
 T = TypeVar("T")
@@ -58,7 +58,13 @@ def text(content: Json) -> str:
 def changes(then: Json, now: Json, *path: str) -> Iterator[str]:
     for change in diff.changes(then, now, list(path)):
         old, new = (literal(change[k]) if k in change else "absent" for k in ("before", "after"))
-        yield f"{label(tuple(change['path']))} was {old}, and is now {new}"
+        where = label(tuple(change["path"]))
+        if ERASED in str(
+            change.get("before")
+        ):  # The new value may be the very one that was erased.
+            yield f"{where} was {ERASED}, and cannot be compared"
+        else:
+            yield f"{where} was {old}, and is now {new}"
 
 
 class RecordedItems(Generic[T]):

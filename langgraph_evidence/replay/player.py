@@ -182,11 +182,11 @@ class Player(replaying.GateDouble):
             # Compare in the canonical form that a request holds, in which 20.0 is 20.
             now = {name: json.loads(canonical(part)) for name, part in call.sections.items()}
             then = self.actions.take(place, {"action": now["action"]})
-            rule = rule_now(policy, call.name, action, then.over if then else ())
+            rule = rule_now(policy, call.name, action, then)
             self.ran.append(Note("request", place, f"{literal(action)} falls in {rule.band}"))
             if then:
                 self.compared += 1
-                self.found += rule_findings(place, then.case, rule)
+                self.found += rule_findings(place, then, rule)
                 for name in ("context", "alternatives"):
                     changed = changes(then.sections[name], now[name], name)
                     self.found += (Note("context", place, change) for change in changed)
@@ -211,7 +211,8 @@ class Player(replaying.GateDouble):
             why = denial(self.options.policy, call.name, call.sections["action"], rule, used)
             return refuse(Decision("deny", why, (), rule.name, "", 1, ""))
         if rule.band == "halt":
-            if then is None or terms(then.case.header.rule) != terms(rule):
+            asked = then and then.case.header.rule
+            if not (then and asked) or asked.observed or terms(asked) != terms(rule):
                 self._stop(place, "this needs a signature, and none on record is for it")
             if not then.case.used:
                 self._stop(place, "it waits for a signature, as it does on record", None)

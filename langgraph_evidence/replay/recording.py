@@ -15,6 +15,7 @@ from typing import Any
 from langgraph_evidence import compat
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.request import is_payload
+from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.show import label
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history.branches import BranchTree, root_checkpoints, root_writes
@@ -38,7 +39,7 @@ class Action:
 
     case: Case
     sections: dict[str, Json]
-    over: list[str | None]
+    over: list[Match]
     """The rules that it would have got, but for their limits."""
 
     @property
@@ -143,7 +144,8 @@ class Recording:
         interventions = [*map(self._intervention, children), *map(self._intervention, here)]
         self.until = min(filter(None, interventions), key=lambda row: row.seq, default=None)
         self._limit = self.until.seq if self.until else rows[-1].seq + 1
-        last = [row for row in here if row.seq < self._limit]
+        # `update_state` leaves writes here too, outside any run.
+        last = [row for row in here if row.seq < self._limit and (row.run or row.adopted)]
         self.end_began = bool(last)
         """Whether a task had started at the last checkpoint."""
         self._writes = sorted(self._writes + last, key=lambda row: row.seq)
@@ -186,7 +188,7 @@ class Recording:
         header, sections = case.header, dict(request_from(case.as_proposed, self.values).sections)
         rules = self._policies[case.opened.policy].candidates(header.name, sections["action"])
         names = [rule.name for rule in rules]
-        over = names[: names.index(header.rule.name)] if header.rule.name in names else []
+        over = rules[: names.index(header.rule.name)] if header.rule.name in names else []
         return Action(case, sections, over)
 
     def signed_action(self, case: Case) -> Json:

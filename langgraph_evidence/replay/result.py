@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import NamedTuple
 
-from langgraph_evidence.approval.case import Case
+from langgraph_evidence.approval.conditions import number
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.show import visible
@@ -14,6 +15,7 @@ from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.render import display
 from langgraph_evidence.render.blocks import Fields, Section, literal, table_or
 from langgraph_evidence.replay.matching import changes
+from langgraph_evidence.replay.recording import Action
 
 
 class Note(NamedTuple):
@@ -43,20 +45,44 @@ class Replay:
 
 
 def terms(rule: Match) -> Json:
-    """What a rule decides, as opposed to how it is worded."""
-    return {"band": rule.band, "roles": sorted(rule.roles), "quorum": rule.quorum}
+    """What a rule decides, as opposed to how it is worded or whether `observe` is on."""
+    return {"band": rule.observed or rule.band, "roles": sorted(rule.roles), "quorum": rule.quorum}
 
 
-def rule_now(policy: Policy, name: str, action: Json, over: Collection[str | None]) -> Match:
-    """A replay has no other traffic. A rule's limits hold unless the action was `over` them."""
-    candidates = policy.candidates(name, action)
-    return next(rule for rule in candidates if not (rule.limits and rule.name in over))
+def rule_now(policy: Policy, name: str, action: Json, then: Action | None) -> Match:
+    """A replay counts no totals. Limits hold unless the action alone, or the record, says not."""
+
+    def is_over(rule: Match) -> bool:
+        for limit in rule.limits:
+            share = limit.measure(rule.action).share(action)
+            if share and not limit.holds(Decimal(0), share.amount):
+                return True
+        return any(_as_tight(rule, old) for old in (then.over if then else ()) if old.limits)
+
+    return next(rule for rule in policy.candidates(name, action) if not is_over(rule))
 
 
-def rule_findings(place: str, case: Case, now: Match) -> Iterator[Note]:
-    then = case.header.rule
+def _as_tight(rule: Match, other: Match) -> bool:
+    """Whether all that is within the limits of `rule` is within those of `other`."""
+    return all(
+        any(
+            (own.measure(rule.action), own.window) == (limit.measure(other.action), limit.window)
+            and limit.holds(Decimal(0), number(own.max) or Decimal(0))
+            for own in rule.limits
+        )
+        for limit in other.limits
+    )
+
+
+def rule_findings(place: str, action: Action, now: Match) -> Iterator[Note]:
+    case, then = action.case, action.case.header.rule
+    change = f"was {_decides(then)}, and is now {_decides(now)}"
+    if not _as_tight(then, now):
+        why = "They differ from those on record, and a replay counts no totals: use a backtest"
+        yield Note("stop", place, f"{change} if its limits hold. {why}")
+        return
     if terms(then) != terms(now):
-        yield Note("decision", place, f"was {_decides(then)}, and is now {_decides(now)}")
+        yield Note("decision", place, change)
     elif then != now:
         old, new = (rule.model_dump(mode="json") for rule in (then, now))
         yield from (Note("rule", place, change) for change in changes(old, new, "rule"))
@@ -69,7 +95,8 @@ def rule_findings(place: str, case: Case, now: Match) -> Iterator[Note]:
 
 def _decides(rule: Match) -> str:
     who = f" for {rule.quorum} of {literal(list(rule.roles))}" if rule.roles else ""
-    return f"{rule.band}{who} by {f'rule {literal(rule.name)}' if rule.name else 'no rule'}"
+    by = f"rule {literal(rule.name)}" if rule.name else "no rule"
+    return f"{rule.observed or rule.band}{who} by {by}{' (observed only)' * bool(rule.observed)}"
 
 
 def sections(result: Replay) -> list[Section]:

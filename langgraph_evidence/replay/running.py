@@ -29,6 +29,7 @@ from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.redact import describe
 
 NO_POLICY = "give the policy to apply now; the logged one would prove nothing"
+UNRECORDED, UNWRITTEN = "is not in the recorded state", "was written by no node in the replay"
 _FAILING_KINDS = {"actions": {"action"}, "decisions": {"action", "decision"}}
 
 
@@ -73,9 +74,7 @@ def _inspect(options: Options, recording: Recording, manifest: Json) -> Replay:
             why = "part of the action is erased, and is not judged"
             found.append(Note("stop", place, why))
         else:
-            found += rule_findings(
-                place, action.case, rule_now(options.policy, name, asked, action.over)
-            )
+            found += rule_findings(place, action, rule_now(options.policy, name, asked, action))
     passed, summary = _judge(options, found, len(actions))
     return Replay(manifest, passed, f"{summary} Nothing ran.", discrepancies=found)
 
@@ -118,9 +117,9 @@ def _run(options: Options, recording: Recording, manifest: Json) -> Plan[Replay]
         found += (Note("value", key, change) for change in changes(old, new))
     for key in options.keys:
         if key not in then:
-            found.append(Note("value", key, "is not in the recorded state"))
+            found.append(Note("value", key, UNRECORDED))
         elif key not in graph.checkpointer.written:
-            found.append(Note("value", key, "was written by no node in the replay"))
+            found.append(Note("value", key, UNWRITTEN))
     passed, summary = _judge(options, found, len(options.keys) or player.compared)
     return Replay(manifest, passed, f"{summary} {ending}", player.restored, player.ran, found)
 
