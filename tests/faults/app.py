@@ -1,4 +1,4 @@
-"""The application that the faults strike: three gated payments a thread, and their upkeep."""
+"""The application that the faults strike: four gated payments a thread, and their upkeep."""
 
 import random
 import time
@@ -9,8 +9,19 @@ from langgraph.types import Command
 from langgraph_evidence import NotApproved, gated, sign
 from langgraph_evidence.privacy.selection import Blocked
 from tests.support.backend import thread
+from tests.support.keys import RULES
 
-GATES = ONCE, WRAPPED, REPEATABLE = "pay_once", "pay_wrapped", "pay_repeatable"
+GATES = "pay_once", "pay_limited", "pay_wrapped", "pay_repeatable"
+ONCE, LIMITED, WRAPPED, REPEATABLE = GATES
+LIMIT = 1200
+"""What one customer may be paid at `LIMITED` with no signature: about two payments."""
+_LIMITED_RULE = f"""
+[[rules]]
+name = "within-limit"
+action = "{LIMITED}"
+band = "act"
+limits = [{{ per = ["customer"], sum = "amount", max = {LIMIT}, window = "24h" }}]
+"""
 NOTE = rb"note-[0-9a-f]{16}"
 """Each input has a text of its own in this form, which is what gets deleted and erased."""
 
@@ -20,9 +31,10 @@ class Payment(NamedTuple):
     gate: str
     amount: int
     request: str | None = None
-    """Unknown inside a `@gated` function, like the two below."""
+    """Unknown inside a `@gated` function, like those below."""
     attempt: int | None = None
     key: str | None = None
+    by_rule: bool = False
 
 
 class Signature(NamedTuple):
@@ -60,6 +72,21 @@ def verdict_for(seed, name, gate):
     return "reject" if random.Random(f"{seed} {name} {gate}").random() < 0.15 else "approve"
 
 
+def discount_for(seed, name, gate):
+    """What the approver takes off. Where that is not 0, nobody signs the proposed amount."""
+    return 50 if random.Random(f"{seed} {name} {gate} correct").random() < 0.3 else 0
+
+
+def customer_of(name):
+    """Threads that are open together share a customer, and so race for one limit."""
+    return int(name[1:]) // 5
+
+
+def policy_text(keys):
+    editable = RULES.replace('"pay*"', '"pay*"\neditable = ["amount"]')
+    return keys.policy_text(_LIMITED_RULE + editable)
+
+
 class Clerk:
     """Moves threads on, as application and as approver. `tell` reaches the world outside."""
 
@@ -76,12 +103,13 @@ class Clerk:
     def _graph(self):
         backend = self.backend
 
-        async def bare(state, gate):
-            action, context = {"amount": state["amount"]}, {"notes": state.get("notes")}
+        async def bare(state, gate, **more):
+            action, context = {"amount": state["amount"], **more}, {"notes": state.get("notes")}
             decision = await backend.gate(action, context=context, idempotent=gate == REPEATABLE)
             if decision.approved:
                 ids = decision.request_id, decision.attempt, decision.idempotency_key
-                self._pay(Payment(state["thread"], gate, decision.action["amount"], *ids))
+                amount, by_rule = decision.action["amount"], not decision.approvers
+                self._pay(Payment(state["thread"], gate, amount, *ids, by_rule))
 
         async def transfer(name: str, amount: int) -> str:
             self._pay(Payment(name, WRAPPED, amount))
@@ -91,6 +119,9 @@ class Clerk:
 
         async def pay_once(state):
             await bare(state, ONCE)
+
+        async def pay_limited(state):
+            await bare(state, LIMITED, customer=customer_of(state["thread"]))
 
         async def pay_wrapped(state):
             try:
@@ -104,7 +135,7 @@ class Clerk:
         async def close(state):
             return {"done": True}
 
-        graph = backend.chain(State, pay_once, pay_wrapped, pay_repeatable, close)
+        graph = backend.chain(State, pay_once, pay_limited, pay_wrapped, pay_repeatable, close)
         graph.name = "payments"  # Or its sync and its async form would count as two graphs.
         return graph
 
@@ -161,7 +192,7 @@ class Clerk:
         return [note for note in notes if note.startswith("note-")]
 
     def _erase(self, name, note, **selector):
-        self.tell(("removing", name))
+        self.tell(("removing" if selector else "emptying", name))
         try:
             erasure = self.backend.ledger.erase(thread=name, reason="Asked for.", **selector)
         except Blocked as blocked:
@@ -175,8 +206,11 @@ class Clerk:
         request = payload["request"]
         where = request["thread"], request["name"]
         verdict = verdict_for(self.setting.seed, *where)
-        self.tell(Signature(*where, request["action"]["amount"], request["id"], verdict))
-        return sign(payload, self.setting.key, verdict=verdict, reason="Checked.")
+        discount = discount_for(self.setting.seed, *where) if verdict == "approve" else 0
+        amount = request["action"]["amount"] - discount
+        self.tell(Signature(*where, amount, request["id"], verdict))
+        edit = {"amount": amount} if discount else None
+        return sign(payload, self.setting.key, verdict=verdict, reason="Checked.", edit=edit)
 
     def _deliver(self, receipt, config):
         way = self.rng.randrange(4)

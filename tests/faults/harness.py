@@ -82,9 +82,9 @@ class _Trial:
     def __init__(self, database, seed, directory, stack, with_worker):
         self.database, self.rng, self.outcome = database, random.Random(seed), Outcome()
         self.payments, self.signatures, self.errors = [], [], set()
-        self.erased, self.removed = set(), set()
+        self.erased, self.removed, self.emptied = set(), set(), set()
         keys, policy = Keys(directory), directory / "policy.toml"
-        policy.write_text(keys.policy_text(), encoding="utf-8")
+        policy.write_text(app.policy_text(keys), encoding="utf-8")
         self.policy = Policy.from_file(policy)
         self.db = through = str(directory / "app.db")
         if database == "postgres":
@@ -124,6 +124,9 @@ class _Trial:
                 self.erased.add(note)
             case ("removing", name):
                 self.removed.add(name)
+            case ("emptying", name):
+                self.removed.add(name)
+                self.emptied.add(name)
             case ("refused", code):
                 self.outcome.refusals[code] += 1
             case ("step", _):
@@ -320,13 +323,17 @@ class _Trial:
                 if row.kind == "pass":
                     passes.add((row.thread, row.request, row.fields["attempt"]))
                 outcome.counts["in doubt"] += row.fields.get("code") == "in_doubt"
+                outcome.counts["corrections"] += row.kind == "receipt" and row.corrects
             left = backend.ledger.pending() + backend.ledger.ready()
             outcome.problems += [*map(str, report.problems), *self._rebuild(backend, names)]
         outcome.counts.update(report.counts, payments=len(self.payments))
         outcome.counts["erased texts"] = len(self.erased)
+        for payment in (each for each in self.payments if each.gate == app.LIMITED):
+            outcome.counts["paid within a limit" if payment.by_rule else "signed over a limit"] += 1
         outcome.problems += [
             *("{thread} still has request {id} open".format(**one["request"]) for one in left),
             *judge.payments_and_signatures(self.payments, self.signatures, passes),
+            *judge.within_the_limit(self.payments, self.emptied),
             *judge.nothing_left_out(self.setting.seed, names, self.payments),
             *judge.only_expected_errors(self.errors, self.removed),
         ]

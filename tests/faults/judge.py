@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from tests.faults.app import GATES, NOTE, REPEATABLE, verdict_for
+from tests.faults.app import GATES, LIMIT, LIMITED, NOTE, REPEATABLE, customer_of, verdict_for
 
 
 def payments_and_signatures(payments, signatures, passes):
@@ -15,7 +15,7 @@ def payments_and_signatures(payments, signatures, passes):
         if payment.request is None:
             if count > used[payment[:3]]:
                 yield f"{payment} was made {count} times on {used[payment[:3]]} signatures"
-        elif payment[:4] not in approved:
+        elif payment[:4] not in approved and not (payment.by_rule and payment.gate == LIMITED):
             yield f"{payment} lacks its signature"
         elif (payment.thread, payment.request, payment.attempt) not in passes:
             yield f"{payment} is not on record"
@@ -25,8 +25,21 @@ def payments_and_signatures(payments, signatures, passes):
     by_request.pop(None, None)
     for request, made in by_request.items():
         # Where repeats are allowed, the bank tells them by their key.
-        if len({p.key for p in made} if made[0].gate == REPEATABLE else made) > 1:
+        repeats = made[0].gate == REPEATABLE or made[0].by_rule
+        if len({p.key for p in made} if repeats else made) > 1:
             yield f"the signature on {request} paid twice: {made}"
+
+
+def within_the_limit(payments, emptied):
+    """A retry counts once. What was paid in a thread that was erased whole no longer counts."""
+    actions = {(p.thread, p.key, p.amount) for p in payments if p.by_rule}
+    by_customer = {}
+    for name, _, amount in sorted(actions):
+        if name not in emptied:
+            by_customer.setdefault(customer_of(name), []).append((name, amount))
+    for made in by_customer.values():
+        if (total := sum(amount for _, amount in made)) > LIMIT:
+            yield f"the rule paid one customer {total}, over its limit of {LIMIT}: {made}"
 
 
 def nothing_left_out(seed, threads, payments):

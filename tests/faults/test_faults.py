@@ -5,7 +5,7 @@ import sqlite3
 import pytest
 
 from tests.faults import harness, judge
-from tests.faults.app import ONCE, REPEATABLE, WRAPPED, Payment, Signature
+from tests.faults.app import LIMIT, LIMITED, ONCE, REPEATABLE, WRAPPED, Payment, Signature
 from tests.support.shop import Effects, Shop
 
 
@@ -16,6 +16,7 @@ def test_the_books_balance_after_faults(database, tmp_path):
     assert outcome.problems == []
     assert set(outcome.faults) == set(mix)
     assert outcome.counts["errors"]
+    assert outcome.counts["paid within a limit"]
     assert outcome.counts["payments"]
 
 
@@ -50,6 +51,16 @@ def test_the_judge_finds_what_it_is_there_for(payments, verdict, problem):
     passes = {("t", "r", 1), ("t", "r", 2)}
     found = list(judge.payments_and_signatures(payments, signatures, passes))
     assert [problem in text for text in found] == ([True] if problem else [])
+
+
+def test_the_judge_finds_a_sum_over_the_limit():
+    def by_rule(name, key):
+        return Payment(name, LIMITED, LIMIT // 2, "r", 1, key, True)
+
+    full = [by_rule("t0", "a"), by_rule("t0", "a"), by_rule("t1", "b"), by_rule("t5", "c")]
+    assert not list(judge.within_the_limit(full, set()))
+    assert list(judge.within_the_limit([*full, by_rule("t2", "d")], set()))
+    assert not list(judge.within_the_limit([*full, by_rule("t2", "d")], {"t1"}))
 
 
 def test_the_judge_finds_a_text_that_has_come_back():

@@ -12,10 +12,10 @@ from tests.support.keys import Keys
 
 with tempfile.TemporaryDirectory() as directory:
     keys, file = Keys(Path(directory)), Path(directory, "policy.toml")
-    file.write_text(keys.policy_text(), encoding="utf-8")
+    file.write_text(app.policy_text(keys), encoding="utf-8")
     setting = app.Setting(f"{directory}/app.db", str(file), str(keys.lead.path), 0)
     with Backend("async-sqlite", setting.db, Policy.from_file(file)) as backend:
         clerk = app.Clerk(backend, setting, lambda news: None, random.Random(0))
         for _ in range(3):
-            clerk.advance("t")
+            clerk.advance("t0")
 gc.freeze()  # Or a worker's first collection would copy every page that it inherited.

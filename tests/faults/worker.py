@@ -14,6 +14,7 @@ import psycopg
 from psycopg_pool.base import AttemptWithBackoff
 
 from langgraph_evidence import Policy, ReceiptRefused
+from langgraph_evidence.requests import meter
 from langgraph_evidence.store import lease
 from tests.faults import app, served
 from tests.support.backend import Backend
@@ -61,6 +62,7 @@ def work(setting, number, life, board, outside):
     logging.disable()
     faulthandler.register(signal.SIGUSR1)
     lease.SECONDS = LEASE_SECONDS
+    meter.MANY = 2  # So that a customer gets a running total.
     served.hurry()
     AttemptWithBackoff.INITIAL_DELAY = 0.05  # A pool would sit out a restart for a second.
     rng, policy = random.Random(f"{setting.seed} {life}"), Policy.from_file(setting.policy)
