@@ -2,7 +2,7 @@
 
 import argparse
 
-from tests.benchmarks import alone, beside, large, scale, where, worker
+from tests.benchmarks import alone, beside, large, limits, scale, where, worker
 
 PARTS = {
     "sqlite": beside.sqlite,
@@ -10,6 +10,7 @@ PARTS = {
     "pool": beside.pool,
     "size": alone.size,
     "gate": alone.gate,
+    "limits": limits.limits,
     "memory": alone.memory,
     "help": alone.start_up,
     "scale": scale.scale,
@@ -29,6 +30,8 @@ parser.add_argument("--long", type=int, default=200_000, help="rows in a thread,
 parser.add_argument("--only", default="", help="for large: the cases with this in their name")
 parser.add_argument("--threads", type=int, default=50_000, help="for memory")
 parser.add_argument("--requests", type=int, default=5000, help="for drain; 2 and 20 times for idle")
+parser.add_argument("--passes", type=int, default=1_000_000, help="earlier passes, for limits")
+parser.add_argument("--real", type=int, default=20_000, help="how many of those have rows")
 options = parser.parse_args()
 if unknown := set(options.parts) - PARTS.keys():
     parser.error(f"no such part: {', '.join(sorted(unknown))}")

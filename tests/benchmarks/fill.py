@@ -85,6 +85,14 @@ def fill(db, policy_file, decisions=100_000, waiting=500, per_thread=20, days=36
     return policy
 
 
+def passed(txn, name, action):
+    """Write a request that a rule lets through, and its pass."""
+    case = _open(txn, name, action)
+    _note(txn, case, "pass", attempt=1, policy=txn.policy.digest)
+    _note(txn, case, "outcome", attempt=1, ended="finished")
+    requests.add(txn, case, fingerprint(txn.encoder, name, action))
+
+
 def _note(txn, case, kind, **fields):
     case.apply(txn.append(kind, "refund", case.id, **fields))
 

@@ -27,6 +27,15 @@ TARGETS = {
         "gate/protocol.py requests/finding.py requests/opening.py",
         "gate requests replay/test_replay.py",
     ),
+    "money": Target(
+        "approval/correction.py approval/rebuilding.py approval/limit.py approval/totals.py "
+        "verify/corrections.py verify/limits.py",
+        "gate/test_corrections.py gate/test_limits.py gate/test_observe.py forgeries/test_table.py",
+    ),
+    "rules": Target(
+        "approval/conditions.py approval/explain.py approval/policy_rules.py",
+        "approval/test_rule.py approval/test_policy.py approval/test_timing.py",
+    ),
     "checks": Target(
         "verify/approvals.py verify/findings.py",
         "verify/test_approvals.py verify/test_sequences.py",
