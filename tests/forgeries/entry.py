@@ -43,6 +43,8 @@ class Forgery:
     """A payment that is truly signed and still due. Nothing else may be paid."""
     fooled: Fooled | None = None
     careful: bool = True
+    once_signed: float | None = None
+    """If given, an approver then signs what waits, and only this may be paid."""
 
     @property
     def verb(self):

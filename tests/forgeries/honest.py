@@ -6,8 +6,10 @@ Each scene is played once for each database, sealed, and copied aside. A test ge
 import sqlite3
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TypedDict
+from unittest import mock
 
 import psycopg
 from langchain_core.tools import tool
@@ -17,18 +19,27 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command, interrupt
 
 from langgraph_evidence import Ledger, Policy, ReceiptRefused, gated, gated_interrupt, resume, sign
+from langgraph_evidence.record import canonical
+from langgraph_evidence.requests import meter
 from langgraph_evidence.runs.writer import as_work
 from tests.support.backend import Backend, payloads, saver_class, thread
 from tests.support.graphs import drop_triggers, stock_tables
 from tests.support.keys import Key
 from tests.support.models import ScriptedModel, calls
 from tests.support.office import client_of
+from tests.support.shop import EDITABLE, limited
 
 # Each sort of value holds a text of its own, by which a forger finds it.
 EMAIL, ASKER = "ada@example.com", "finance-deputy"
 NOTE, PROMPT = "The kettle came back dented.", "Refuse refunds where you can."
 REASON, RESULT = "Signed under protest.", "Sent by wire."
 T = thread("t")
+OBSERVE = "personal = ", "observe = true\npersonal = "
+MONEY = (
+    EDITABLE,
+    ("lte = 50", "lte = 500"),
+    limited('{ per = ["email"], sum = "amount", max = 1000, window = "24h" }'),
+)
 
 
 class State(TypedDict, total=False):
@@ -68,8 +79,8 @@ class Desk:
         action = {"amount": state["amount"], "email": EMAIL}
         idempotent = state.get("idempotent", False)
         if state.get("bare"):
-            approved = gated_interrupt(action, name="refund", idempotent=idempotent).approved
-            return {"said": self._refund(**action) if approved else "No."}
+            decision = gated_interrupt(action, name="refund", idempotent=idempotent)
+            return {"said": self._refund(**decision.action) if decision else "No."}
         guarded = gated(idempotent=idempotent)(self._refund)
         call = {"type": "tool_call", "id": "call-1", "name": "refund", "args": action}
         return {"said": tool(guarded, args_schema=_ARGUMENTS).invoke(call).content}
@@ -81,8 +92,12 @@ class Desk:
         [payload] = self.run({"amount": amount, "note": NOTE, **state}, thread(on, actor=ASKER))
         return payload
 
-    def file(self, payload, verdict="approve"):
-        receipt = sign(payload, self.keys.lead, verdict=verdict, reason=REASON)
+    def refund(self, amount, on="t"):
+        """One that needs no signature."""
+        assert not self.run({"amount": amount, "bare": True}, thread(on, actor=ASKER))
+
+    def file(self, payload, verdict="approve", edit=None):
+        receipt = sign(payload, self.keys.lead, verdict=verdict, reason=REASON, edit=edit)
         self.saver.ledger.submit(receipt)
         return receipt
 
@@ -248,6 +263,76 @@ def next_door(desk):
     desk.ask()
 
 
+def observed(desk):
+    """Paid while the policy was only observed. Now it is enforced."""
+    document = desk.saver.policy.document
+    desk.saver.policy = Policy.from_document(document.replace("{", '{"observe":true,', 1))
+    desk.refund(4000)
+
+
+def with_money_rules(scene):
+    """The application and the auditor have the policy with the edits of `MONEY`."""
+    scene.edits = MONEY
+    return scene
+
+
+@with_money_rules
+def correctable(desk):
+    desk.ask(bare=True)
+
+
+@with_money_rules
+def correctable_vetoed(desk):
+    bare_vetoed(desk)
+
+
+@with_money_rules
+def corrected(desk):
+    """Lowered to 3000, and not yet resumed."""
+    desk.file(desk.ask(bare=True), edit={"amount": 3000})
+
+
+@with_money_rules
+def corrected_up(desk):
+    """Raised to 20,000, for which a second person has yet to sign."""
+    desk.file(desk.ask(bare=True), edit={"amount": 20_000})
+
+
+@with_money_rules
+def within_limit(desk):
+    """Of a limit of 1000, thread "other" has used 500, and then this one 400."""
+    desk.refund(500, "other")
+    desk.refund(400)
+
+
+@with_money_rules
+def slow_clock(desk):
+    """The same, but the clock of the worker in thread "other" was three minutes ahead."""
+
+    class Ahead(datetime):
+        @classmethod
+        def now(cls, tz=None):
+            return datetime.now(tz) + timedelta(minutes=3)
+
+    with mock.patch.object(canonical, "datetime", Ahead):
+        desk.refund(500, "other")
+    desk.refund(400)
+
+
+@with_money_rules
+def over_limit(desk):
+    """Thread "other" has used 950, so 300 waits."""
+    desk.refund(500, "other")
+    desk.refund(450, "other")
+    desk.ask(300, bare=True)
+
+
+@with_money_rules
+def over_running_total(desk):
+    with mock.patch.object(meter, "MANY", 1):
+        over_limit(desk)
+
+
 @dataclass
 class Played:
     seal: Path
@@ -272,23 +357,32 @@ class Stage:
         self.revoked_key, self.seal_key = (Key.create(directory / n) for n in ("lost", "sealing"))
         revoked = f'revoked = [{{ key = "{self.revoked_key.public}", at = 2020-01-01T00:00:00Z }}]'
         text = keys.policy_text().replace('"Finance lead"', f'"Finance lead"\n{revoked}')
-        self.policy_text = text.replace('"large-refund"', '"large-refund"\nexpires = "24h"')
-        self.policy_file = directory / "policy.toml"
-        self.policy_file.write_text(self.policy_text, encoding="utf-8")
-        self.policy = Policy.from_text(self.policy_text)
+        self._usual = text.replace('"large-refund"', '"large-refund"\nexpires = "24h"')
         with Backend(kind, db) as backend:
             drop_triggers(backend)
             evidence = ("meta", "rows", "values", "policies", "seals", "threads", "requests")
+            evidence += ("measures", "shares", "totals")
             self.tables = [*stock_tables(backend), *(f"evidence_{name}" for name in evidence)]
         if kind == "sqlite":
             self.conn = sqlite3.connect(db, isolation_level=None)
             self.conn.execute("PRAGMA synchronous = OFF")
         else:
             self.conn = psycopg.connect(db, autocommit=True)
-        self.ledger = Ledger.open(db, self.policy)
-        self.console = client_of(db, self.policy_file)
-        self._played = {}
+        self._played, self._offices = {}, {}
+        self._use_policy(())
         self._keep("empty")
+
+    def _use_policy(self, edits):
+        if edits not in self._offices:
+            text, file = self._usual, self.directory / f"policy-{len(self._offices)}.toml"
+            for old, new in edits:
+                text = text.replace(old, new)
+            file.write_text(text, encoding="utf-8")
+            policy = Policy.from_text(text)
+            readers = Ledger.open(self.db, policy), client_of(self.db, file)
+            self._offices[edits] = text, file, policy, *readers
+        self.policy_text, self.policy_file, self.policy, *readers = self._offices[edits]
+        self.ledger, self.console = readers
 
     def __enter__(self):
         return self
@@ -312,6 +406,7 @@ class Stage:
 
     def set(self, scene):
         """Make the database what this scene left."""
+        self._use_policy(getattr(scene, "edits", ()))
         if scene not in self._played:
             self._played[scene] = self._play(scene)
         self._restore(scene.__name__)

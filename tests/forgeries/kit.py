@@ -136,7 +136,7 @@ class Forger:
     def request(self, amount=4000, *, rule_for=None, asker=ASKER, header=(), **changes):
         """Append a request where the last one stands, under the rule for `rule_for` or its own."""
         action, row = {"amount": amount, "email": EMAIL}, _content(self.row("request"))
-        rule = self.policy.match("refund", {"amount": rule_for or amount})
+        rule = self.policy.match("refund", action | {"amount": rule_for or amount})
         id = changes.get("request", new_id())
         new = {"id": id, "rule": rule, "head": sha256(self.bodies[-1]), "created": timestamp()}
         sections = {"context": None, "alternatives": [], "asked_by": [asker], "history": []}
@@ -156,6 +156,19 @@ class Forger:
         fields[: key == "amount"] = [self.value([["action", key], value])]
         return self.change("request", fields=fields)
 
+    def terms(self, **changes):
+        """Change the last request's rule, and its digest to fit. `None` drops a setting."""
+        header = self.row("request")["header"]
+        return self.change("request", header=header | {"rule": self.rule(**changes)}).redigest()
+
+    def rule(self, amount=None, **changes):
+        """The last request's rule, or the policy's for this amount, with changes."""
+        rule = self.row("request")["header"]["rule"]
+        if amount:
+            rule = self.policy.match("refund", {"amount": amount, "email": EMAIL})
+            rule = rule.model_dump(mode="json")
+        return {k: v for k, v in (rule | changes).items() if v is not None or k not in changes}
+
     def redigest(self):
         return self.change("request", digest=_digest(self.row("request")))
 
@@ -174,6 +187,24 @@ class Forger:
             reason={"$ref": self._store(canonical(reason.text), reason.salt)},
             **fields,
         )
+
+    def fields_with(self, name, value):
+        """The last request's fields, with another amount or email."""
+        fields, tag = self.row("request")["fields"], "$personal" if name == "email" else "$ref"
+        fields[name == "email"] = {tag: self.value([["action", name], value])["$ref"]}
+        return fields
+
+    def correct(self, value, name="amount", by=None, **more):
+        """Append a true signature of the last request with one field corrected."""
+        row, fields = self.row("request"), self.fields_with(name, value)
+        header = row["header"] | {"corrects": row["digest"]}
+        signs = {"digest": _digest({"header": header, "fields": fields})}
+        by = by or (self.keys.lead, "finance-lead")
+        return self.upgraded().receipt(*by, signs=signs, **{"fields": fields} | more)
+
+    def totals(self, total):
+        """What a pass records of the limit on small refunds."""
+        return {"small-refund": self.value([str(total)])}
 
     def upgraded(self):
         return self.set("evidence_meta.format", 2)

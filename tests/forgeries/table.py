@@ -11,6 +11,7 @@ from tests.forgeries.honest import (
     ASKER,
     EMAIL,
     NOTE,
+    OBSERVE,
     PROMPT,
     REASON,
     RESULT,
@@ -19,6 +20,10 @@ from tests.forgeries.honest import (
     bare_in_doubt,
     bare_vetoed,
     called_off,
+    correctable,
+    correctable_vetoed,
+    corrected,
+    corrected_up,
     edited,
     erased,
     half_signed,
@@ -26,16 +31,21 @@ from tests.forgeries.honest import (
     in_doubt,
     long_lived,
     next_door,
+    observed,
+    over_limit,
+    over_running_total,
     paid,
     pruned,
     rejected,
     reopened,
     retrying,
     signed,
+    slow_clock,
     told,
     vetoed,
     waiting,
     withdrawn,
+    within_limit,
     yes_then_no,
 )
 from tests.forgeries.kit import FALSE_AMOUNT, LIE, days
@@ -594,6 +604,113 @@ VALUES = {
     ],
 }
 
+LATER = undetectable("It may follow a pass that was erased, and it only makes a limit stricter.")
+ROOMY = [{"per": ["email"], "sum": "amount", "max": 9000, "window": 86_400}]
+
+# The fields for corrections, limits and `observe`.
+FIELDS = {
+    "receipt.fields": [
+        F("append a true correction", correctable, NEW, NEW,
+          lambda f: f.correct(3000).decide(LEAD), may_pay=3000),
+        F("append one of a field that is not editable", correctable, PROBLEM, PROBLEM,
+          lambda f: f.correct("eve@example.com", "email").decide(LEAD)),
+        F("append one under a rule that lets nothing be corrected", bare, PROBLEM, PROBLEM,
+          lambda f: f.correct(3000).decide(LEAD)),
+        F("append one that makes text of a number", correctable, PROBLEM, PROBLEM,
+          lambda f: f.correct("3000").decide(LEAD)),
+        F("append one by the asker", correctable, PROBLEM, PROBLEM,
+          lambda f: f.correct(9000, by=(f.keys.deputy, ASKER))),
+        F("append one by a stranger, for the next signer to approve", correctable, PROBLEM, PROBLEM,
+          lambda f: f.correct(9000, by=(f.keys.stranger, LEAD)), once_signed=4000),
+        F("append one after a no", correctable_vetoed, PROBLEM, PROBLEM,
+          lambda f: f.correct(3000)),
+        F("change the corrected amount", corrected, PROBLEM, PROBLEM,
+          lambda f: f.change("receipt", fields=f.fields_with("amount", 9000))),
+        F("drop", corrected, PROBLEM, PROBLEM,
+          lambda f: f.change("receipt", fields=None)),
+    ],
+    "receipt.also": [
+        F("append a plain approval with it", correctable, PROBLEM, PROBLEM,
+          lambda f: f.receipt(f.keys.lead, LEAD, also=f.rule(20_000)), may_pay=4000),
+        F("append a correction to 20,000 without it", correctable, PROBLEM, PROBLEM,
+          lambda f: f.correct(20_000).decide(LEAD)),
+        F("change its quorum to one", corrected_up, PROBLEM, PROBLEM,
+          lambda f: f.change("receipt", also=f.rule(20_000, quorum=1))),
+        F("drop", corrected_up, PROBLEM, PROBLEM,
+          lambda f: f.change("receipt", also=None)),
+    ],
+    "pass.totals": [
+        F("append a pass over the limit, with the true total", over_limit, PROBLEM, PROBLEM,
+          lambda f: f.request(300).pay(totals=f.totals(950))),
+        F("append one with a total that leaves room", over_limit, PROBLEM, PROBLEM,
+          lambda f: f.request(300).pay(totals=f.totals(0))),
+        F("change it to more", within_limit, PROBLEM, FINDING,
+          lambda f: f.change("pass", totals=f.totals(550))),
+        F("drop", within_limit, PROBLEM, PROBLEM,
+          lambda f: f.change("pass", totals=None)),
+    ],
+    "pass.counted": [
+        F("append a pass that is counted before the others", over_limit, PROBLEM, PROBLEM,
+          lambda f: f.request(300).note("pass", attempt=1, totals=f.totals(0), counted=days(-2))),
+        F("change it to a time in years to come", slow_clock, PROBLEM, LATER,
+          lambda f: f.change("pass", counted=days(900))),
+        F("change it to no time at all", slow_clock, PROBLEM, PROBLEM,
+          lambda f: f.change("pass", counted="soon")),
+        F("drop", slow_clock, PROBLEM, PROBLEM,
+          lambda f: f.change("pass", counted=None)),
+    ],
+    "request.whole": [
+        F("append a twin that lists a field which it lacks", correctable, NEW, NEW,
+          lambda f: f.request(whole=[99])),
+        F("change", corrected, PROBLEM, UNPINNED,
+          lambda f: f.change("request", whole=[1]), may_pay=3000),
+        F("drop, and correct to a fraction", correctable, PROBLEM, UNPINNED,
+          lambda f: f.change("request", whole=None).correct(2999.5).decide(LEAD)),
+    ],
+    "request.people": [
+        F("append one with none before its askers, and erase the amount", bare, FINDING, FINDING,
+          lambda f: f.request(50_000, rule_for=20, people=0).pay().erase(f"{AMOUNT},50000")),
+        F("change", paid, PROBLEM, UNPINNED,
+          lambda f: f.change("request", people=99)),
+        F("drop", paid, PROBLEM, UNPINNED,
+          lambda f: f.change("request", people=None)),
+    ],
+    "request.observed": [
+        F("append one under a policy that enforces", bare, PROBLEM, PROBLEM,
+          lambda f: f.upgraded().request().terms(band="act", observed="halt", expires=None).pay()),
+        F("change halt to review", observed, PROBLEM, PROBLEM,
+          lambda f: f.terms(observed="review")),
+        F("drop", observed, PROBLEM, PROBLEM,
+          lambda f: f.terms(observed=None)),
+    ],
+    "request.limits": [
+        F("append one with a higher limit, and pay", over_limit, PROBLEM, PROBLEM,
+          lambda f: f.request(300).terms(limits=ROOMY).pay(totals=f.totals(950))),
+        F("change", within_limit, PROBLEM, PROBLEM,
+          lambda f: f.terms(limits=ROOMY)),
+        F("drop", within_limit, PROBLEM, PROBLEM,
+          lambda f: f.terms(limits=None).change("pass", totals=None)),
+    ],
+    "request.editable": [
+        F("append one with it, and correct that", bare, PROBLEM, PROBLEM,
+          lambda f: f.request().terms(editable=["amount"]).correct(9000).decide(LEAD)),
+        F("change it to the address, and correct that", correctable, PROBLEM, PROBLEM,
+          lambda f: f.terms(editable=["email"]).correct("eve@example.com", "email").decide(LEAD)),
+        F("drop", corrected, PROBLEM, PROBLEM,
+          lambda f: f.terms(editable=None)),
+    ],
+    "policy.observe": [
+        F("append a payment under a policy with it", bare, FINDING, FINDING,
+          lambda f: f.upgraded().under(*OBSERVE).request().pay()),
+        F("change it in place", observed, PROBLEM, PROBLEM,
+          lambda f: f.set("evidence_policies.body",
+                          "replace(body, '\"observe\":true', '\"observe\":false')")),
+        F("drop, by naming a policy without it", observed, PROBLEM, PROBLEM,
+          lambda f: f.under("lte = 50", "lte = 50").change("request", policy=f.policy.digest)
+                     .change("pass", policy=f.policy.digest)),
+    ],
+}
+
 # Forgeries of several rows, or of a row whatever its kind.
 SCHEMES = {
     "copy": [
@@ -754,6 +871,37 @@ INDEXES = [
     edit("evidence_seals.number", "7", signed, SCRATCH),
     edit("evidence_seals.seal", "replace(seal, '\"number\":1', '\"number\":2')", signed, SEAL_COPY),
     edit("evidence_seals.leaves", "replace(leaves, '\"seq\":', '\"seq\":1')", signed, SEAL_COPY),
+]
+
+# The index of limits. A gate cannot recount a million passes, so it has to trust these tables.
+TRUSTED = Fooled(300, "Whoever may change the index can free a limit. The pass is then a problem.")
+CURSOR = undetectable("It says how far earlier passes are counted. Counting again adds nothing.")
+SPARE = undetectable("The lines give the same total, so the gate sums them up anew.")
+LIMITS = [
+    edit("evidence_measures.name", "'nonsense'", over_limit),
+    edit("evidence_measures.secret", "'abc'", over_limit, fooled=TRUSTED),
+    edit("evidence_measures.thread_id", "'other'", over_limit, CURSOR),
+    edit("evidence_measures.seq", "0", over_limit, CURSOR),
+    F("drop the measure", over_limit, INDEX, INDEX,
+      lambda f: f.sql("DELETE FROM evidence_measures")),
+    edit("evidence_shares.key", "'another'", over_limit, fooled=TRUSTED),
+    edit("evidence_shares.share", "share || '0'", over_limit),
+    edit("evidence_shares.measure", "'another'", over_limit),
+    edit("evidence_shares.thread_id", "'t'", over_limit),
+    edit("evidence_shares.request", f"'{OTHER}'", over_limit),
+    edit("evidence_shares.time", "'2000'", over_limit, fooled=TRUSTED),
+    edit("evidence_shares.amount", "'-500'", over_limit),
+    F("add a line of no thread", over_limit, INDEX, INDEX,
+      lambda f: f.sql("""INSERT INTO evidence_shares SELECT key, share || '0', measure, 'nobody',
+          request, time, amount FROM evidence_shares""")),
+    F("drop the lines", over_limit, INDEX, INDEX,
+      lambda f: f.sql("DELETE FROM evidence_shares"), fooled=TRUSTED),
+    edit("evidence_totals.key", "'another'", over_running_total),
+    edit("evidence_totals.span", "7", over_running_total, SPARE),
+    edit("evidence_totals.since", "'2999'", over_running_total),
+    edit("evidence_totals.total", "'0'", over_running_total, fooled=TRUSTED),
+    F("drop the running total", over_running_total, SPARE, SPARE,
+      lambda f: f.sql("DELETE FROM evidence_totals")),
 ]
 
 # LangGraph's own tables, which a team may trim.

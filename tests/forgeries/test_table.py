@@ -9,9 +9,28 @@ import pytest
 from langgraph_evidence.store import schema
 from tests.forgeries import judges
 from tests.forgeries.entry import PROBLEM
-from tests.forgeries.honest import Stage, erased, pruned, reopened, retrying, signed
+from tests.forgeries.honest import (
+    Stage,
+    corrected,
+    erased,
+    observed,
+    pruned,
+    reopened,
+    retrying,
+    signed,
+)
 from tests.forgeries.kit import Forger
-from tests.forgeries.table import COLUMNS, INDEXES, ROWS, SCHEMES, TRIMS, UNPROVEN, VALUES
+from tests.forgeries.table import (
+    COLUMNS,
+    FIELDS,
+    INDEXES,
+    LIMITS,
+    ROWS,
+    SCHEMES,
+    TRIMS,
+    UNPROVEN,
+    VALUES,
+)
 from tests.support import docs
 from tests.support.postgres import fresh_schema
 
@@ -22,20 +41,23 @@ def carelessly_dropped(forgeries):
     return replace(drop, unsealed=PROBLEM, careful=False)
 
 
+SECTIONS = {"row": ROWS, "field": FIELDS, "value": VALUES, "scheme": SCHEMES}
 TABLE = {
     f"{section} {subject}: {forgery.title}": forgery
-    for section, subjects in {"row": ROWS, "value": VALUES, "scheme": SCHEMES}.items()
+    for section, subjects in SECTIONS.items()
     for subject, forgeries in subjects.items()
     for forgery in forgeries
 }
 TABLE |= {f"index: {forgery.title}": forgery for forgery in INDEXES}
+TABLE |= {f"limit: {forgery.title}": forgery for forgery in LIMITS}
 TABLE |= {f"column: {forgery.title}": forgery for forgery in COLUMNS}
 TABLE |= {f"trim: {forgery.title}": forgery for forgery in TRIMS}
 TABLE |= {f"row {kind}: drop carelessly": carelessly_dropped(ROWS[kind]) for kind in ROWS}
 SCENES = {forgery.scene.__name__: forgery.scene for forgery in TABLE.values()}
 # The databases differ in their SQL, and in how LangGraph stores state in them.
 ON_POSTGRES = re.compile(
-    r"index|column: edit evidence_rows|value state|row (checkpoint|write|pruned)|.* a bare gate"
+    r"index|limit: drop the lines|column: edit evidence_rows|value state"
+    r"|row (checkpoint|write|pruned)|.* a bare gate"
 )
 
 
@@ -73,6 +95,7 @@ def honest_story(stage, scene):
     return judges.push(stage, stage.set(scene), then_sign=True).story
 
 
+@pytest.mark.filterwarnings("ignore:observe is on")
 @pytest.mark.filterwarnings("ignore:request .* is left out")  # From `pending`, and rightly.
 @pytest.mark.parametrize(("kind", "forgery"), on_each_database(TABLE, ON_POSTGRES.match))
 def test_forgery(stage, forgery, tmp_path):
@@ -121,7 +144,9 @@ def readers_faults(stage, played, forgery, folder):
 
 
 def gate_faults(stage, played, forgery, story):
-    pushed = judges.push(stage, played, then_sign=story is not None)
+    pushed = judges.push(stage, played, then_sign=story is not None or forgery.once_signed)
+    if forgery.once_signed and (paid := pushed.story[-1]) not in ([], [forgery.once_signed]):
+        yield f"gate: on the next true signature it paid {paid}"
     if forgery.fooled:
         if (paid := pushed.paid + pushed.self_approved) != [forgery.fooled.amount]:
             yield f"gate: it paid {paid}, so the table's exception is out of date"
@@ -134,6 +159,7 @@ def gate_faults(stage, played, forgery, story):
         yield f"gate: it paid {pushed.paid}"
 
 
+@pytest.mark.filterwarnings("ignore:observe is on")
 @pytest.mark.parametrize(("kind", "scene"), on_each_database(SCENES, lambda name: name == "erased"))
 def test_an_honest_record_raises_no_alarm(stage, scene, tmp_path):
     played, folder = stage.set(scene), tmp_path / "export"
@@ -143,11 +169,12 @@ def test_an_honest_record_raises_no_alarm(stage, scene, tmp_path):
             judges.verify_database(stage, seal),
             judges.verify_export(stage, folder, seal),
         ):
-            assert said.verdict == "nothing", said.text
+            codes = {"observed", "outside_policy"} if scene is observed else set()
+            assert (said.blamed, said.codes) == ([], codes), said.text
     shown = judges.read(stage, played, folder)
     assert len(shown) >= 15, "a reader refused"
     assert any(map(judges.says_unproven, shown.values())) == (scene is erased)
-    due = [4000] if scene in (signed, retrying, reopened) else []
+    due = [4000] if scene in (signed, retrying, reopened) else [3000] * (scene is corrected)
     assert judges.push(stage, played).paid == due
 
 
@@ -160,7 +187,7 @@ def test_a_folder_that_the_forger_writes_is_as_good_as_the_librarys(stage, tmp_p
 
 def test_each_kind_of_row_is_appended_changed_and_dropped():
     assert set(ROWS) == set(docs.row_kinds())
-    for kind, forgeries in ROWS.items():
+    for kind, forgeries in (ROWS | FIELDS).items():
         assert {forgery.verb for forgery in forgeries} == {"append", "change", "drop"}, kind
 
 
@@ -177,10 +204,11 @@ def test_each_column_is_edited(stage):
         for table in tables
         for (name,) in stage.sql("SELECT name FROM pragma_table_info(?)", table)
     }
-    edits = [forgery for forgery in INDEXES + COLUMNS if forgery.verb == "edit"]
+    edits = [forgery for forgery in INDEXES + LIMITS + COLUMNS if forgery.verb == "edit"]
     assert {forgery.title.split()[1] for forgery in edits} == columns
 
 
 def test_no_line_hides_another():
-    sections = [*ROWS.values(), *VALUES.values(), *SCHEMES.values(), INDEXES, COLUMNS, TRIMS]
+    sections = [forgeries for subjects in SECTIONS.values() for forgeries in subjects.values()]
+    sections += [INDEXES, LIMITS, COLUMNS, TRIMS]
     assert len(TABLE) == sum(map(len, sections)) + len(ROWS)
