@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from tests.machine.policy import ROLES
+from tests.machine.policy import ROLES, Limit
 
 one_of = st.sampled_from
 
@@ -19,7 +19,24 @@ JUNK = one_of([True, "yes", {"approved": True}, {"type": "gated_receipt"}, ["app
 AGO = one_of([0, 0, 0, 1, 1, 2, 3, 5])
 """Counts back from the newest of something."""
 
-LOOSENINGS = one_of([("act limit", 100), ("act limit", 500), ("band", "act"), ("band", "review")])
+CORRECTIONS = one_of([20, 60, 80, 400, 5000, 5000])
+"""Down, to amounts that are also asked for, and up into a stricter rule."""
+LIMITS = one_of(
+    [
+        *((Limit(most, minutes),) for most in (50, 100, 500, 6000) for minutes in (None, 60)),
+        (Limit(1, alike=True),),
+        (Limit(2, 60, alike=True), Limit(500, 20)),
+    ]
+)
+LIMIT_CHANGES = (
+    st.tuples(st.just("limits"), LIMITS)
+    | st.tuples(st.just("limits of"), one_of([0, 0, 1, 2]), LIMITS)
+    | one_of([("limits", ()), ("resize the limits",)])
+)
+OBSERVE = ("observe or enforce",)
+LOOSENINGS = one_of(
+    [("act limit", 100), ("act limit", 500), ("band", "act"), ("band", "review"), OBSERVE]
+)
 RULE_CHANGES = one_of(
     [
         *(("act limit", limit) for limit in (50, 10)),
@@ -29,6 +46,7 @@ RULE_CHANGES = one_of(
         *(("minutes", minutes) for minutes in (None, 30, 60)),
         *(("denies", denies) for denies in (True, False)),
         *(("escalates", minutes) for minutes in (None, 20)),
+        *(("editable", editable) for editable in (True, False)),
         ("rename the rule",),
         ("remove or restore the rule",),
         ("edit another rule",),
@@ -40,7 +58,17 @@ PEOPLE_CHANGES = (
     | st.tuples(st.just("take or give role"), AGO, one_of(["finance", "finance", "audit"]))
 )
 OTHER_CHANGES = one_of([("wait", 70), ("wait", 20), ("restart the worker",)])
-CHANGES = LOOSENINGS | RULE_CHANGES | PEOPLE_CHANGES | OTHER_CHANGES
+CHANGES = LOOSENINGS | RULE_CHANGES | PEOPLE_CHANGES | OTHER_CHANGES | LIMIT_CHANGES
+LIMIT_EDITS = one_of(
+    [
+        *(f"DELETE FROM evidence_{table}" for table in ("measures", "shares", "totals")),
+        *(f"UPDATE evidence_measures SET {to}" for to in ("secret = 'abc'", "seq = 0")),
+        *(f"UPDATE evidence_shares SET {to}" for to in ("amount = '1'", "time = '2000'")),
+        *(f"UPDATE evidence_shares SET {c} = 'x'" for c in ("measure", "thread_id", "request")),
+        *(f"UPDATE evidence_shares SET {c} = {c} || 'x'" for c in ("key", "share")),
+        *(f"UPDATE evidence_totals SET {to}" for to in ("total = '0'", "since = '2999'")),
+    ]
+)
 INDEX_EDITS = one_of(
     [
         *(f"evidence_requests SET status = '{s}'" for s in ("waiting", "decided", "withdrawn")),

@@ -1,6 +1,8 @@
 """Holds what the real gate did against the model. Each `require` names a promise."""
 
 import re
+from collections import Counter
+from math import inf
 
 from tests.machine.world import THREAD
 
@@ -23,12 +25,19 @@ class Judge:
     def __init__(self, world, model, counts):
         self.world, self.model, self.counts = world, model, counts
         self.payloads, self.keys, self.explained, self.spent = {}, {}, {}, set()
+        self.bank = {}
+        """When each action was last seen to be paid, by what stands for its key, and its amount."""
 
     def receipt(self, receipt):
         """Files it in the model if it must be admitted. Returns the codes that may refuse it."""
         objections = self.model.objections(receipt)
         if not objections:
+            self.counts["corrections"] += bool(receipt.amount) and receipt not in self.model.filed
             self.model.file(receipt)
+        self.counts["stale receipts"] += (
+            objections == {"action_changed"} and not receipt.request.closed
+        )
+        self.counts["corrections denied"] += objections == {"not_editable"}
         self.counts["receipts refused" if objections else "receipts admitted"] += 1
         return objections
 
@@ -57,7 +66,7 @@ class Judge:
         expected = model.meet(met.amount, met.order)
         request = expected.request
         if met.paid:
-            self._backed(met)
+            self._backed(met, request)
         require(
             met.outcome == expected.outcome, f"{met.outcome}, though {expected.why}", met, request
         )
@@ -75,22 +84,44 @@ class Judge:
             model.leave(finished=True)
         return expected
 
-    def _backed(self, met):
+    def elsewhere(self, amount, got):
+        """`got` has, for each other thread, the name of its rule and whether it paid."""
+        rules = [self.model.meet_elsewhere(amount) for _ in got]
+        for rule in self.model.policy.matches(amount):  # A limit fills before the next is tried.
+            for _ in range(got.count((rule.name, True))):
+                self._within_limits(rule, (object(), amount))
+        due = Counter((rule.name, rule.band in ("act", "review")) for rule in rules)
+        require(Counter(got) == due, "other threads got the wrong rules", got, due)
+        self.counts["races for the last of a limit"] += len(due) > 1
+
+    def _has_room(self, rule, action):
+        others = [(other[1], minute) for other, minute in self.bank.items() if other != action]
+        return rule.has_room(action[1], others, self.model.minute)
+
+    def _within_limits(self, rule, action):
+        require(self._has_room(rule, action), "a rule paid over its limit", rule, self.bank)
+        self.bank[action] = self.model.minute
+        self.counts["paid under a limit"] += bool(rule.limits)
+
+    def _backed(self, met, own):
         """The promises in their plainest form, which no refinement of the model can loosen."""
-        model, rule = self.model, self.model.policy.match(met.paid)
-        here = [request for request in model.here if request.amount == met.paid]
+        model, action = self.model, (own.first_try, met.paid)
+        rules = model.policy.matches(met.paid)
+        rule = next(rule for rule in rules if self._has_room(rule, action))
+        # A held or a corrected action may have been signed under a rule that is not its own.
+        self._within_limits(rule if own.corrections or own.held else own.rule, action)
+        here = [request for request in model.here if request.amount == met.amount]
         require(not here or not here[-1].no, "what was rejected ran", met, here)
         require(not here or not here[-1].ended, "what was cancelled or expired ran", met, here)
         if rule.band in ("act", "review"):
             return
         require(rule.band == "halt", "what the policy denies ran", met)
         for request in here[::-1]:
-            keys = {r.key for r in model.filed if r.request is request and r.verdict == "approve"}
-            late = rule.escalates and model.minute >= request.opened + rule.escalates
-            people = {model.policy.signer(key, rule, late) for key in keys} - {
-                None,
-                *request.askers,
-            }
+            receipts = [r for r in model.filed if r.request is request and r.verdict == "approve"]
+            form = len(request.corrections) if request.signed_amount == met.paid else None
+            keys = {r.key for r in receipts if r.saw + bool(r.amount) == form}
+            people = {model.policy.signer(key, [rule], model.age(request)) for key in keys}
+            people -= request.barred
             if len(people) >= rule.quorum and (model.idempotent or request not in self.spent):
                 self.spent.add(request)
                 return
@@ -104,15 +135,22 @@ class Judge:
         require(request.id == found, "asked anew with no cause", request)
 
     def _payment(self, met, request):
-        require(met.paid == request.amount, "paid another amount than was asked", met)
+        require(met.paid == request.signed_amount, "paid another amount than was signed", met)
+        self.counts["paid as corrected"] += bool(request.corrections)
+        self.counts["paid under two rules"] += bool(request.also)
+        self.counts["paid by observe"] += bool(request.rule.observed)
         if request.rule.band == "halt":
             self.counts["paid on signatures"] += 1
             self.counts["paid on two signatures"] += request.rule.quorum > 1
             self.counts["paid again under one key"] += request.passes > 1
-            self.counts["paid after escalation"] += any(late for *_, late in request.approvals)
+            self.counts["paid after escalation"] += any(
+                age >= (request.rule.escalates or inf) for *_, age in request.approvals
+            )
         if met.decision is None:
             return
         require(met.decision.attempt == request.passes, "the attempt is miscounted", met)
+        require(bool(met.decision.edited) == bool(request.corrections), "edited is wrong", met)
+        require(met.decision.observed == request.rule.observed, "observed is wrong", met)
         if request.rule.band == "halt":
             signers = self.model.signers(request)
             require(set(met.decision.approvers) == signers, "other approvers are named", met)
@@ -122,7 +160,8 @@ class Judge:
         require(len(self.keys) == len(set(self.keys.values())), "a retry has a new key", request)
 
     def _signed_by(self, payload, request):
-        signers = self.model.signers(request)
+        signers, shown = self.model.signers(request), payload["request"]["action"]["amount"]
+        require(shown == request.signed_amount, "another amount is put to approvers", payload)
         if not (request.no or request.ended):
             require(
                 set(payload["signed_by"]) == signers,
@@ -176,9 +215,13 @@ class Judge:
         self.counts["requests"] += 1
         self.counts["held"] += request.held
         self.counts["in doubt"] += request.in_doubt
-        require(shown["action"] == {"amount": request.amount}, "another action is shown", shown)
+        self.counts["over a limit"] += any(e["what"] == "over_limit" for e in shown["history"])
+        require(
+            shown["action"] == {"amount": request.signed_amount}, "another action is shown", shown
+        )
         found = shown["rule"]
         same = (found.get("name"), found["band"]) == (rule.name, rule.band)
+        same &= found.get("observed") == rule.observed
         if rule.roles:
             same &= (set(found["roles"]), found["quorum"]) == (set(rule.roles), rule.quorum)
         require(same, "a request is under the wrong rule", found, request)

@@ -18,13 +18,18 @@ from tests.machine.choices import (
     AMOUNTS,
     ASKERS,
     CHANGES,
+    CORRECTIONS,
     CRASHES,
     EDITS,
     INDEX_EDITS,
     JUNK,
+    LIMIT_CHANGES,
+    LIMIT_EDITS,
+    LIMITS,
     LOOSENINGS,
     MISHAPS,
     NOES,
+    OBSERVE,
     PEOPLE_CHANGES,
     ROUTES,
     one_of,
@@ -36,6 +41,7 @@ from tests.machine.world import THREAD, Setup, World
 
 when_open = precondition(lambda self: self.model.open())
 when_at_the_gate = precondition(lambda self: self.model.at_gate)
+when_waiting = precondition(lambda self: self.model.paused() and self.model.pending())
 when_signed = precondition(lambda self: self.receipts)
 
 
@@ -50,6 +56,7 @@ class GateMachine(RuleBasedStateMachine):
         decorated=st.booleans(),
         idempotent=st.booleans(),
         retries=one_of([False, False, False, True]),
+        many=one_of([1, 50]),
         amount=AMOUNTS,
         actor=ASKERS,
     )
@@ -116,7 +123,10 @@ class GateMachine(RuleBasedStateMachine):
     def run_the_worker(self, mishap=None):
         """It may be backing off, but then the request needs attention."""
         model = self.model
-        self.run(self.world.run_the_worker, mishap, wakes=False)
+        at_rest = model.policy.observe and model.here and model.here[-1] in model.pending()
+        at_rest = at_rest and model.paused()
+        call = self.run(self.world.run_the_worker, mishap, wakes=False)
+        require(not (at_rest and call.meetings), "observe has set off what was waiting", call)
         waiting = [r for r in model.open() if r.rule.band == "halt" and model.expired(r)]
         listed = {item["request"] for item in self.world.ledger.attention()}
         left = [request for request in model.ready() + waiting if request.id not in listed]
@@ -134,18 +144,24 @@ class GateMachine(RuleBasedStateMachine):
 
     def eligible_keys(self, request):
         """One key for each person who may sign and has not."""
-        signer, late = self.model.policy.signer, self.model.escalated(request)
-        people = {signer(key, request.rule, late): key for key in reversed(OWNERS)}
+        signer, age = self.model.policy.signer, self.model.age(request)
+        people = {signer(key, request.rules, age): key for key in reversed(OWNERS)}
         out = {None, *request.askers, *self.model.signers(request)}
         return [people[person] for person in PEOPLE if person in people and person not in out]
 
-    def sign(self, request, key, verdict):
-        document = self.world.sign(self.judge.payloads[request.id], key, verdict)
-        self.receipts.append(Receipt(request, key, verdict, self.model.minute, document))
+    def sign(self, request, key, verdict, amount=None):
+        payload = self.judge.payloads[request.id]
+        document = self.world.sign(payload, key, verdict, amount)
+        saw = len(payload["corrected"]["by"]) if "corrected" in payload else 0
+        self.receipts.append(
+            Receipt(request, key, verdict, self.model.minute, document, saw, amount)
+        )
         return self.receipts[-1]
 
     def deliver(self, receipt, route, actor=None, mishap=None, update=None):
         world, model, request = self.world, self.model, receipt.request
+        if receipt.amount:  # Until earlier passes are counted, only the gate can apply a limit.
+            world.ledger.count_limits()
         new, codes = receipt not in model.filed, self.judge.receipt(receipt)
         admitted = not codes and request in model.here and request.rule.band == "halt"
         if route == "submit":
@@ -174,8 +190,9 @@ class GateMachine(RuleBasedStateMachine):
     @rule(route=ROUTES, mishap=MISHAPS)
     def approve_in_full(self, route, mishap):
         request = self.model.open()[-1]
-        missing = request.rule.quorum - len(self.model.signers(request))
-        for key in self.eligible_keys(request)[: max(missing, 0)]:
+        for key in self.eligible_keys(request):
+            if self.model.verdict(request) or request not in self.model.open():
+                break
             self.deliver(self.sign(request, key, "approve"), route, None, mishap)
             self.judge.inbox()
 
@@ -185,6 +202,24 @@ class GateMachine(RuleBasedStateMachine):
         request = self.model.open()[-1]
         key = (self.eligible_keys(request) or ["stranger"])[0]
         self.deliver(self.sign(request, key, verdict), route, None, mishap)
+
+    def editable(self):
+        """The request that waits, if it can be brought under a rule that allows corrections."""
+        if not self.model.open()[-1].rule.editable:
+            self.change(("editable", True), wake=True)
+            self.judge.inbox()
+        return next((each for each in self.model.open() if each.rule.editable), None)
+
+    def correction(self, request, amount, who=0):
+        key = back(self.eligible_keys(request)[::-1] or ["stranger"], who)
+        return self.sign(request, key, "approve", amount + (amount == request.signed_amount))
+
+    @when_waiting
+    @rule(amount=CORRECTIONS, who=AGO, route=ROUTES, mishap=MISHAPS)
+    def correct(self, amount, who=0, route="submit", mishap=None):
+        if request := self.editable():
+            self.deliver(self.correction(request, amount, who), route, None, mishap)
+            self.judge.inbox()
 
     @precondition(lambda self: self.judge.payloads)
     @rule(ago=AGO, key=one_of(list(OWNERS)), verdict=st.just("approve") | NOES, route=ROUTES)
@@ -282,7 +317,7 @@ class GateMachine(RuleBasedStateMachine):
     @rule(edit=INDEX_EDITS, then=one_of(["wake", "replay", "ask again"]))
     def edit_the_index(self, edit, then):
         """The lists may miss a request until the index is rebuilt. The gate must not care."""
-        self.world.backend.sql(f"UPDATE {edit}")
+        self.world.backend.sql(f"UPDATE {edit} WHERE thread_id = '{THREAD}'")
         if then == "replay" and self.receipts:
             self.deliver(self.receipts[-1], "resume")
         elif then == "ask again":
@@ -290,6 +325,19 @@ class GateMachine(RuleBasedStateMachine):
         else:
             self.wake()
         self.world.ledger.rebuild(THREAD)
+
+    @precondition(lambda self: any(rule.limits for rule in self.model.policy.rules))
+    @rule(edit=LIMIT_EDITS, amount=AMOUNTS)
+    def edit_the_limits_and_rebuild(self, edit, amount):
+        """A gate trusts these tables, so none runs between the edit and the rebuilding."""
+        self.world.backend.sql(edit)
+        problems = self.world.ledger.rebuild().problems
+        require(not problems, "the index of limits cannot be rebuilt", problems)
+        self.refund_elsewhere(amount)
+
+    @rule(amount=AMOUNTS, racers=one_of([1, 1, 3]))
+    def refund_elsewhere(self, amount, racers=1):
+        self.judge.elsewhere(amount, self.world.refund_elsewhere(amount, racers))
 
     @rule(change=CHANGES, wake=st.booleans())
     def change(self, change, wake=False):
@@ -369,6 +417,71 @@ class GateMachine(RuleBasedStateMachine):
         self.judge.inbox()
         if self.model.open():
             self.approve(0, route)
+        self.set_policy(before)
+
+    @when_waiting
+    @rule(
+        amount=CORRECTIONS,
+        late=st.just("approve") | NOES | CORRECTIONS,
+        again=st.none() | CORRECTIONS,
+        route=ROUTES,
+    )
+    def correct_past_another_signer(self, amount, late, again, route):
+        """With a quorum of two, so that the request still waits when the stale receipt comes."""
+        self.change(("quorum", 2), wake=True)
+        self.judge.inbox()
+        if not (self.model.open() and (request := self.editable())):
+            return
+        key = (self.eligible_keys(request) or ["stranger"])[-1]
+        corrects = isinstance(late, int)
+        stale = self.correction(request, late, 1) if corrects else self.sign(request, key, late)
+        self.correct(amount)
+        self.deliver(stale, route)
+        self.judge.inbox()
+        if again and request in self.model.open():
+            self.correct(again, route=route)
+
+    @when_waiting
+    @rule(
+        amount=CORRECTIONS,
+        before=st.none() | LIMIT_CHANGES | st.just(("band of", 2, "deny")),
+        after=st.none() | LOOSENINGS | CHANGES,
+        traffic=st.none() | AMOUNTS,
+        route=ROUTES,
+        mishap=MISHAPS,
+    )
+    def correct_and_go_on(self, amount, before, after, traffic, route, mishap):
+        self.change(before or ("wait", 0), wake=True)
+        self.judge.inbox()
+        if self.model.open():
+            self.correct(amount)
+        self.change(after or ("wait", 0))
+        self.judge.inbox()
+        if traffic:
+            self.refund_elsewhere(traffic)
+        if self.model.open():
+            self.approve_in_full(route, mishap)
+        self.change(("wait", 0), wake=True)
+
+    @rule(
+        limits=LIMITS,
+        amount=one_of([20, 20, 80, 400]),
+        mishap=MISHAPS,
+        then=st.just(("wait", 70)) | LIMIT_CHANGES,
+    )
+    def use_up_a_limit(self, limits, amount, mishap, then):
+        for change in [("act limit", max(amount, 50)), ("limits of", 0, limits)]:
+            self.change(change)
+        self.refund_elsewhere(amount, racers=3)
+        self.new_input(amount, "clerk", mishap)
+        self.judge.inbox()
+        self.change(then, wake=True)
+
+    @rule(amount=AMOUNTS, work=st.booleans())
+    def observe_for_a_while(self, amount, work):
+        before = self.model.policy
+        self.change(OBSERVE, wake=not work)
+        self.run_the_worker() if work else self.new_input(amount, "clerk")
         self.set_policy(before)
 
     # What holds after every move, and at the end.

@@ -28,14 +28,19 @@ class Request:
     held: bool = False
     cause: str | None = None
     """Why it follows another request at its gate, as a refusal code."""
+    replaces: "Request | None" = field(default=None, repr=False)
     id: str | None = None
-    approvals: list[tuple[str, str, bool]] = field(default_factory=list)
-    """Each key, whose it was when it signed, and whether the request had escalated by then."""
+    approvals: list[tuple[str, str, int]] = field(default_factory=list)
+    """Each key, whose it was when it signed, and the request's age then."""
+    corrections: list[int] = field(default_factory=list)
+    """The amounts that approvers have put in the place of `amount`."""
+    also: Rule | None = None
+    """The corrected amount's rule, if that asks for more."""
     ended: str | None = None
     """`cancelled` or `expired`."""
     no: str | None = None
-    no_by: tuple[str, bool] | None = None
-    """The key that said no, and whether the request had escalated by then."""
+    no_by: tuple[str, int] | None = None
+    """The key that said no, and the request's age then."""
     passes: int = 0
     stopped: bool = False
     returned: bool = False
@@ -47,6 +52,32 @@ class Request:
     def used(self):
         return bool(self.passes or self.stopped)
 
+    @property
+    def signed_amount(self):
+        return [self.amount, *self.corrections][-1]
+
+    @property
+    def rules(self):
+        return [self.rule, self.also] if self.also else [self.rule]
+
+    def is_for(self, amount):
+        return amount in (self.amount, self.signed_amount)
+
+    def lineage(self):
+        return [self, *(self.replaces.lineage() if self.replaces else ())]
+
+    def has_quorum(self, policy, approvals):
+        """Each rule needs its own. One person can count for both."""
+        return all(
+            len({policy.signer(key, [rule], age) for key, _, age in approvals} - self.barred)
+            >= rule.quorum
+            for rule in self.rules
+        )
+
+    @property
+    def barred(self):
+        return {None, *self.askers}
+
 
 @dataclass(frozen=True, eq=False)
 class Receipt:
@@ -55,6 +86,10 @@ class Receipt:
     verdict: str
     minute: int
     document: dict = field(repr=False)
+    saw: int = 0
+    """How many corrections the request had as its signer saw it."""
+    amount: int | None = None
+    """What it corrects the amount to."""
 
 
 @dataclass
@@ -78,11 +113,19 @@ def stricter(rule, other):
     return at_least_as_strict(rule, other) and not at_least_as_strict(other, rule)
 
 
+def further(own, rule):
+    """The rule of a corrected amount, if it asks for more signatures or allows less time."""
+    sooner = rule.band == "halt" and (rule.minutes or inf) < (own.minutes or inf)
+    return rule if sooner or not at_least_as_strict(own, rule) else None
+
+
 class Model:
     def __init__(self, idempotent):
         self.idempotent, self.policy, self.minute = idempotent, Policy(), 0
         self.requests, self.here, self.at_gate = [], [], False
         self.filed, self.turns, self.dodged = {}, [], []
+        self.passed = {}
+        """The minute of each action's last pass in any thread, by its first try and its amount."""
 
     # Where the thread stands.
 
@@ -135,21 +178,23 @@ class Model:
         minutes = request.rule.minutes
         return minutes is not None and self.minute >= request.opened + minutes
 
-    def escalated(self, request, signed=None):
-        """The signer's clock may be five minutes behind."""
-        start = request.opened + (request.rule.escalates or inf)
-        return self.minute >= start and (signed is None or signed >= start - 5)
+    def age(self, request, signed=inf):
+        """For an escalation. The signer's clock may be five minutes behind."""
+        return min(self.minute, signed + 5) - request.opened
+
+    def _counting(self, request):
+        """A key that has changed hands stands for nobody: its new holder signed nothing."""
+        return [
+            (key, person, age)
+            for key, person, age in request.approvals
+            if self.policy.signer(key, request.rules, age) == person
+        ]
 
     def signers(self, request):
-        """A key that has changed hands stands for nobody: its new holder signed nothing."""
-        return {
-            person
-            for key, person, escalated in request.approvals
-            if self.policy.signer(key, request.rule, escalated) == person
-        }
+        return {person for _, person, _ in self._counting(request)}
 
     def verdict(self, request):
-        enough = len(self.signers(request)) >= request.rule.quorum
+        enough = request.has_quorum(self.policy, self._counting(request))
         return request.no or request.ended or ("approve" if enough else None)
 
     def in_review(self, request):
@@ -185,10 +230,16 @@ class Model:
     def objections(self, receipt):
         """Every code with which the receipt may be refused. With none, it must be admitted."""
         request, status = receipt.request, self.status(receipt.request)
-        escalated = self.filed.get(receipt, self.escalated(request, receipt.minute))
-        person = self.policy.signer(receipt.key, request.rule, escalated)
-        known = receipt in self.filed
+        age, known = (
+            self.filed.get(receipt, self.age(request, receipt.minute)),
+            receipt in self.filed,
+        )
+        corrects = bool(receipt.amount) and not known
+        person = self.policy.signer(receipt.key, [request.rule] if corrects else request.rules, age)
+        signs = receipt.saw + (bool(receipt.amount) and known)
         reasons = {
+            "action_changed": signs != len(request.corrections),
+            "not_editable": corrects and self.today(receipt.amount, request).band == "deny",
             "already_used": status == "used" and not self.in_review(request),
             "already_decided": not known
             and (status in ("decided", "used") or request.ended == "cancelled"),
@@ -201,14 +252,18 @@ class Model:
         return closed | {code for code, applies in reasons.items() if applies}
 
     def file(self, receipt):
-        request, escalated = receipt.request, self.escalated(receipt.request, receipt.minute)
+        request, age = receipt.request, self.age(receipt.request, receipt.minute)
+        if receipt not in self.filed and receipt.amount:
+            request.corrections.append(receipt.amount)
+            request.approvals = []
+            request.also = further(request.rule, self.today(receipt.amount, request))
         # Brought again, it adds nothing, least of all for its key's next holder.
         if receipt not in self.filed and receipt.verdict == "approve":
-            person = self.policy.signer(receipt.key, request.rule, escalated)
-            request.approvals.append((receipt.key, person, escalated))
+            person = self.policy.signer(receipt.key, request.rules, age)
+            request.approvals.append((receipt.key, person, age))
         elif receipt not in self.filed:
-            request.no, request.no_by = receipt.verdict, (receipt.key, escalated)
-        self.filed.setdefault(receipt, escalated)
+            request.no, request.no_by = receipt.verdict, (receipt.key, age)
+        self.filed.setdefault(receipt, age)
         request.reviewed = request.rule.band == "review" and bool(self.verdict(request))
 
     def cancel(self, request):
@@ -216,6 +271,27 @@ class Model:
         if request.rule.band == "halt" and self.status(request) in OPEN and not request.no:
             request.ended = "cancelled"
         return request.ended == "cancelled"
+
+    # Limits.
+
+    def others(self, amount, request):
+        """What else has passed. An action counts once, so its own earlier attempts are left out."""
+        own = request and request.first_try, amount
+        return [(action[1], minute) for action, minute in self.passed.items() if action != own]
+
+    def today(self, amount, request=None, kept=None):
+        """The first rule whose limits hold. What is with people under `kept` stays with them."""
+        others, rules = self.others(amount, request), self.policy.matches(amount)
+        first, *rest = (rule for rule in rules if rule.has_room(amount, others, self.minute))
+        stays = kept in rest and kept.band == "halt" and at_least_as_strict(kept, first)
+        return kept if stays else first
+
+    def meet_elsewhere(self, amount):
+        """The rule that a new thread gets for this amount."""
+        rule = self.today(amount)
+        if rule.band in ("act", "review"):
+            self.passed[object(), amount] = self.minute
+        return rule
 
     # The gate.
 
@@ -242,7 +318,8 @@ class Model:
             return self._answer(same, same.no, "a person said no")
         if self._has_ended(same):
             return self._answer(same, same.ended, "it has ended without signatures")
-        for review in self.here[::-1] if self._rule_for(amount).band in ("act", "review") else ():
+        rule = self._rule_for(amount, same, goes_on=True)
+        for review in self.here[::-1] if rule.band in ("act", "review") else ():
             if review.no and (review.rule.band, review.amount) == ("review", amount):
                 return self._answer(review, review.no, "a person said no in review")
         if same.returned:
@@ -251,13 +328,26 @@ class Model:
             return self._open(amount, order, same, "in_doubt")
         if same.order != order:
             return self._open(amount, order, same, "action_changed")
-        if same.rule != self._rule_for(amount):
+        if same.rule != rule:
             return self._open(amount, order, same, "rule_changed")
         if self.expired(same):
             return self._open(amount, order, same, "expired")
+        if same.corrections and (code := self._voids_correction(same)):
+            return self._open(amount, order, same, code)
         if same.rule.band == "halt" and same.passes and not self.verdict(same):
             return self._open(amount, order, same, "not_authorized")
         return self._decide(same)
+
+    def _voids_correction(self, request):
+        """The corrected amount is judged anew, and is held by any no to that amount."""
+        amount, also = request.signed_amount, request.also
+        noes = [each for each in self.requests if each.no and each.is_for(amount)]
+        rule = self._held(self.today(amount, request, also), amount, noes)
+        if rule.band == "deny":
+            return "not_editable"
+        if further(request.rule, rule) != also:
+            return "rule_changed"
+        return "expired" if also and self.age(request) >= (also.minutes or inf) else None
 
     def _has_ended(self, request):
         if request.rule.denies and self.expired(request) and not (request.passes or request.no):
@@ -266,11 +356,8 @@ class Model:
 
     def _backed(self, request):
         """Whether its signatures count under today's policy, or under the one that it opened in."""
-        people = (
-            {policy.signer(key, request.rule, late) for key, _, late in request.approvals}
-            for policy in (self.policy, request.policy)
-        )
-        enough = any(len(each - {None, *request.askers}) >= request.rule.quorum for each in people)
+        policies = self.policy, request.policy
+        enough = any(request.has_quorum(policy, request.approvals) for policy in policies)
         return enough or request.rule.band != "halt"
 
     def _doubtful(self, request):
@@ -291,14 +378,17 @@ class Model:
     def _answer(self, request, outcome, why):
         request.passes += outcome == "paid"
         request.stopped |= outcome != "paid"
+        if outcome == "paid":
+            self.passed[request.first_try, request.signed_amount] = self.minute
         return Expected(outcome, why, request)
 
     def _open(self, amount, order, old, code):
         rule = self._rule_for(amount, old)
         request = Request(amount, order, rule, self.minute, set(self.askers), self.policy)
-        request.held = request.rule != self.policy.match(amount)
+        request.replaces = self._follows(amount, old)
         tries = [each for each in self.here if each.amount == amount]
         request.first_try = tries[0] if tries else request
+        request.held = rule != self.today(amount, request, rule)
         request.in_doubt = any(self._doubtful(each) for each in tries)
         request.cause = code if self.here else None
         if old:
@@ -307,31 +397,49 @@ class Model:
         self.here.append(request)
         return self._decide(request)
 
+    def _follows(self, amount, old):
+        """Going back to an action that was let through goes on from its request."""
+        return old or next((r for r in self.here[::-1] if r.amount == amount and r.passes), None)
+
     def _rank(self, request, amount):
         """Those that today's approvers signed come first, and the last one for this action."""
-
-        def people(signatures):
-            found = {self.policy.signer(key, request.rule, late) for key, *_, late in signatures}
-            return found - {None, *request.askers}
-
-        signed = len(people(request.approvals)) >= request.rule.quorum
-        signed |= bool(request.no and people([request.no_by]))
-        same, at = request.amount == amount, self.requests.index(request)
+        signed = request.has_quorum(self.policy, request.approvals)
+        if request.no:
+            key, age = request.no_by
+            signed |= self.policy.signer(key, request.rules, age) not in request.barred
+        same, at = request.is_for(amount), self.requests.index(request)
         return not signed, not same, -at if signed and same else at
 
-    def _rule_for(self, amount, old=None):
-        """Today's rule, or the strictest of those under which the action is held."""
-        rule = self.policy.match(amount)
-        for earlier in sorted(self.requests, key=lambda each: self._rank(each, amount)):
-            same, here = earlier.amount == amount, earlier in self.here
+    def _rule_for(self, amount, old, goes_on=False):
+        """Today's rule, or the strictest of those under which the action is held.
+
+        Unless `old` is a request that `goes_on`, the rule is for one that replaces it.
+        """
+        last = self._follows(amount, old)
+        lineage, own = last.lineage() if last else [], last and last.amount == amount and last
+        tried = next((each for each in self.here if each.amount == amount), None)
+        rule = self.today(amount, tried, own and own.rule)
+        if goes_on and old.corrections and old.rule in self.policy.matches(amount):
+            rule = old.rule  # Its limits judge the amount that would run.
+
+        def holds(earlier):
+            here, same = earlier in self.here, earlier.amount == amount
+            if earlier in lineage and earlier.corrections:
+                return True
             if here and not (same or earlier.closed or earlier.used or earlier is old):
-                continue  # Its edit was undone: the gate is back at an action that it let through.
-            holds = (earlier.no and (same or here or earlier in self.dodged)) or (
-                same and here and self._doubtful(earlier)
-            )
+                # Its edit was undone: the gate is back at an action that it let through.
+                return earlier.no and earlier.is_for(amount)
+            if earlier.no:
+                return earlier.is_for(amount) or here or earlier in self.dodged
+            return same and here and self._doubtful(earlier)
+
+        return self._held(rule, amount, filter(holds, self.requests))
+
+    def _held(self, rule, amount, holding):
+        for earlier in sorted(holding, key=lambda each: self._rank(each, amount)):
             old_rule = earlier.rule
             if not at_least_as_strict(old_rule, rule):  # It brings no escalation of its own.
                 old_rule = replace(old_rule, escalates=None)
-            if holds and old_rule.band == "halt" and stricter(old_rule, rule):
+            if old_rule.band == "halt" and stricter(old_rule, rule):
                 rule = old_rule
         return rule

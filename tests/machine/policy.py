@@ -14,6 +14,24 @@ PEOPLE = ("ann", "bob", "cat", "dan", "eve")
 
 
 @dataclass(frozen=True)
+class Limit:
+    most: int
+    minutes: int | None = None
+    alike: bool = False
+    """Whether it counts the refunds of each amount. Otherwise it sums up all refunds."""
+
+    def holds(self, amount, others, now):
+        """`others` are the other actions that passed, each as its amount and its minute."""
+        recent = [each for each, minute in others if minute > now - (self.minutes or inf)]
+        return (recent.count(amount) + 1 if self.alike else sum(recent) + amount) <= self.most
+
+    def toml(self):
+        what = 'per = ["amount"]' if self.alike else 'sum = "amount"'
+        window = f', window = "{self.minutes}m"' if self.minutes else ""
+        return f"{{ {what}, max = {self.most}{window} }}"
+
+
+@dataclass(frozen=True)
 class Rule:
     name: str
     up_to: int | None
@@ -25,14 +43,33 @@ class Rule:
     """On expiry."""
     escalates: int | None = None
     """After how many minutes the role audit may sign too."""
+    limits: tuple[Limit, ...] = ()
+    editable: bool = False
+    observed: str | None = None
+    """The band that `observe` has overridden."""
 
     def as_signed(self):
         """Without the settings that mean nothing in its band."""
         if self.band in ("act", "deny"):
-            return replace(self, roles=(), quorum=1, minutes=None, denies=False, escalates=None)
+            limits = self.limits if self.band == "act" else ()
+            return Rule(self.name, self.up_to, self.band, (), limits=limits)
         in_time = (self.escalates or 0) < (self.minutes or inf)
         denies = self.denies and self.band == "halt" and bool(self.minutes)
-        return replace(self, denies=denies, escalates=self.escalates if in_time else None)
+        escalates, editable = self.escalates if in_time else None, self.band == "halt"
+        return replace(self, denies=denies, escalates=escalates, editable=self.editable & editable)
+
+    def as_observed(self):
+        if self.band == "act":
+            return self
+        terms = self.name, self.up_to, "act", self.roles, self.quorum
+        return Rule(*terms, limits=self.limits, observed=self.band)
+
+    def has_room(self, amount, others, now):
+        return all(limit.holds(amount, others, now) for limit in self.limits)
+
+    def roles_at(self, age):
+        """Who may sign once the request is so many minutes old."""
+        return [*self.roles, *["audit"] * (age >= (self.escalates or inf))]
 
     def toml(self):
         lines = ["[[rules]]", f'name = "{self.name}"', 'action = "refund"', f'band = "{self.band}"']
@@ -46,6 +83,10 @@ class Rule:
             lines.append('on_expiry = "deny"')
         if self.escalates:
             lines.append(f'escalate = {{ after = "{self.escalates}m", roles = ["audit"] }}')
+        if self.limits:
+            lines.append(f"limits = [{', '.join(limit.toml() for limit in self.limits)}]")
+        if self.editable:
+            lines.append('editable = ["amount"]')
         return lines
 
 
@@ -68,17 +109,21 @@ class Policy:
     )
     edition: int = 0
     """Names a rule for another gate, so it changes the policy's digest and nothing else."""
+    observe: bool = False
 
     def in_force(self):
         return [r.as_signed() for n, r in enumerate(self.rules) if n not in self.removed]
 
-    def match(self, amount):
-        return next((r for r in self.in_force() if amount <= (r.up_to or amount)), NO_RULE)
+    def matches(self, amount):
+        """The rules that can apply, in their order, down to the first that has no limit."""
+        rules = [r for r in (*self.in_force(), NO_RULE) if amount <= (r.up_to or amount)]
+        last = next(n for n, rule in enumerate(rules) if not rule.limits)
+        return [rule.as_observed() if self.observe else rule for rule in rules[: last + 1]]
 
-    def signer(self, key, rule, escalated=False):
-        """The person whom this key stands for, if they may sign under the rule."""
+    def signer(self, key, rules, age):
+        """The person whom this key stands for, if they may sign under one of the rules."""
         person = None if key in self.revoked else dict(self.holders).get(key)
-        roles = [*rule.roles, *["audit"] * bool(escalated)]
+        roles = [role for rule in rules for role in rule.roles_at(age)]
         return person if any((person, role) in self.roles for role in roles) else None
 
     def loads(self):
@@ -91,7 +136,7 @@ class Policy:
         )
 
     def toml(self, public_keys):
-        lines = ['personal = ["order"]']
+        lines = ['personal = ["order"]', f"observe = {json.dumps(self.observe)}"]
         for person in PEOPLE:
             held = sorted(key for key, holder in self.holders if holder == person)
             lines += [
@@ -118,6 +163,17 @@ class Policy:
                 return self._with_rule(0, up_to=limit)
             case "band" | "quorum" | "roles" | "minutes" | "denies" | "escalates" as setting, value:
                 return self._with_rule(at, **{setting: value})
+            case "editable" | "limits" as setting, value:
+                return self._with_rule(at, **{setting: value})
+            case "limits of", position, limits:
+                return self._with_rule(position, limits=limits)
+            case ("resize the limits",):
+                doubled = [replace(each, most=2 * each.most) for each in self.rules[at].limits]
+                return self._with_rule(at, limits=tuple(doubled))
+            case "band of", position, band:
+                return self._with_rule(position, band=band)
+            case ("observe or enforce",):
+                return replace(self, observe=not self.observe)
             case ("rename the rule",):
                 return self._with_rule(at, name=self.rules[at].name + "-2")
             case ("remove or restore the rule",):

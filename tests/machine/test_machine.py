@@ -7,6 +7,8 @@ from tests.machine.world import Site
 
 REACHED = ["paid on signatures", "paid on two signatures", "reject", "held", "in doubt"]
 REACHED += ["receipts refused", "exports checked", "cancelled", "expired"]
+REACHED += ["paid as corrected", "stale receipts", "paid under a limit", "over a limit"]
+REACHED += ["paid by observe"]
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])

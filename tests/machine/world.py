@@ -5,6 +5,7 @@ import functools
 import logging
 import tempfile
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -18,11 +19,12 @@ from langgraph.types import RetryPolicy
 import langgraph_evidence as evidence
 from langgraph_evidence import Ledger, NotApproved, Policy, ReceiptRefused, gated, sign
 from langgraph_evidence.record import canonical
+from langgraph_evidence.requests import meter
 from langgraph_evidence.store import lease
 from langgraph_evidence.worker import Worker
 from tests.machine.policy import OWNERS
 from tests.support import exports
-from tests.support.backend import Backend, thread
+from tests.support.backend import Backend, payloads, thread
 from tests.support.keys import Key
 from tests.support.postgres import fresh_schema
 from tests.support.waiting import eventually
@@ -53,6 +55,8 @@ class Setup:
     decorated: bool
     idempotent: bool
     retries: bool
+    many: int
+    """From how many passes on a limit keeps a running total."""
 
 
 @dataclass
@@ -110,7 +114,7 @@ class World:
     def __init__(self, site, setup, policy):
         self.site, self.setup, self.policy = site, setup, site.load(policy)
         self.ahead, self.mishap, self.dead, self.call = timedelta(), None, False, Call()
-        self.stack = ExitStack()
+        self.stack, self.neighbours, self.threads = ExitStack(), [], 0
 
     def open(self):
         enter = self.stack.enter_context
@@ -120,6 +124,9 @@ class World:
             db = enter(fresh_schema(self.site.postgres_server))
         for module in (canonical, lease):
             enter(patch.object(module, "datetime", self._clock()))
+        enter(patch.object(meter, "MANY", self.setup.many))
+        enter(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "observe is on")
         self.backend = enter(Backend(self.setup.saver, db, self.policy, self.setup.durability))
         self._start_worker(self.backend.saver)
 
@@ -234,6 +241,32 @@ class World:
     def invoke(self, given, actor, checkpoint=None):
         self.backend.invoke(self.graph, given, _config(actor, checkpoint))
 
+    def refund_elsewhere(self, amount, racers):
+        """In new threads, all at once and each on its own saver, which are then deleted.
+
+        Returns for each the name of its rule, and whether it paid.
+        """
+        backend = self.backend
+
+        def refund(saver, name):
+            decisions, saver.policy = [], self.policy
+
+            async def elsewhere(state):
+                decisions.append(await backend.gate({"amount": amount}, name="refund"))
+
+            graph = backend.chain(State, elsewhere, saver=saver)
+            paused = payloads(backend.invoke(graph, {"amount": amount}, thread(name)))
+            backend.call(saver, "delete_thread", name)
+            if paused:
+                return paused[0]["request"]["rule"]["name"], False
+            return decisions[0].rule, decisions[0].approved
+
+        self.neighbours += [backend.open(self.policy) for _ in range(len(self.neighbours), racers)]
+        names = [f"other-{self.threads + n}" for n in range(racers)]
+        self.threads += racers
+        with ThreadPoolExecutor(racers) as pool:
+            return list(pool.map(refund, self.neighbours, names))
+
     def can_leave_a_stream(self):
         """Under "exit", nothing is saved until the stream is closed."""
         return not self.backend.is_async and self.setup.durability != "exit"
@@ -267,8 +300,9 @@ class World:
     def update_state(self, values, actor, as_node, checkpoint=None):
         self.backend.update_state(self.graph, _config(actor, checkpoint), values, as_node=as_node)
 
-    def sign(self, payload, key, verdict):
-        return sign(payload, self.site.keys[key], verdict=verdict, reason="Checked.")
+    def sign(self, payload, key, verdict, amount=None):
+        edit = amount and {"amount": amount}
+        return sign(payload, self.site.keys[key], verdict=verdict, reason="Checked.", edit=edit)
 
     # What can be seen of it.
 
