@@ -149,7 +149,7 @@ class Judge:
         if met.decision is None:
             return
         require(met.decision.attempt == request.passes, "the attempt is miscounted", met)
-        require(bool(met.decision.edited) == bool(request.corrections), "edited is wrong", met)
+        require(bool(met.decision.edited) == (met.paid != request.amount), "edited is wrong", met)
         require(met.decision.observed == request.rule.observed, "observed is wrong", met)
         if request.rule.band == "halt":
             signers = self.model.signers(request)

@@ -215,11 +215,13 @@ class GateMachine(RuleBasedStateMachine):
         return self.sign(request, key, "approve", amount + (amount == request.signed_amount))
 
     @when_waiting
-    @rule(amount=CORRECTIONS, who=AGO, route=ROUTES, mishap=MISHAPS)
-    def correct(self, amount, who=0, route="submit", mishap=None):
+    @rule(amount=CORRECTIONS, who=AGO, route=ROUTES, mishap=MISHAPS, in_full=st.booleans())
+    def correct(self, amount, who=0, route="submit", mishap=None, in_full=False):
         if request := self.editable():
             self.deliver(self.correction(request, amount, who), route, None, mishap)
             self.judge.inbox()
+        if in_full and self.model.open():
+            self.approve_in_full(route, mishap)
 
     @precondition(lambda self: self.judge.payloads)
     @rule(ago=AGO, key=one_of(list(OWNERS)), verdict=st.just("approve") | NOES, route=ROUTES)

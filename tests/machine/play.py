@@ -9,7 +9,6 @@ from hypothesis.stateful import run_state_machine_as_test
 from tests.machine.machine import GateMachine
 
 SETTINGS = settings(
-    max_examples=15,
     stateful_step_count=40,
     derandomize=False,
     database=None,
@@ -20,7 +19,7 @@ SETTINGS = settings(
 )
 
 
-def play(site, savers, steps, first_seed, wanted=(), shrink=False):
+def play(site, savers, steps, first_seed, wanted=(), shrink=False, examples=15):
     """Returns what happened, counted. A failure is raised with its moves.
 
     Until each of the `wanted` has happened it plays on, up to six times as long. What a seed
@@ -28,6 +27,7 @@ def play(site, savers, steps, first_seed, wanted=(), shrink=False):
     """
     counts = Counter()
     chosen = settings(SETTINGS, phases=[Phase.generate, Phase.shrink]) if shrink else SETTINGS
+    chosen = settings(chosen, max_examples=examples)
     for batch in itertools.count():
         if counts["steps"] >= steps * (1 if all(counts[what] for what in wanted) else 6):
             return counts

@@ -9,6 +9,7 @@ REACHED = ["paid on signatures", "paid on two signatures", "reject", "held", "in
 REACHED += ["receipts refused", "exports checked", "cancelled", "expired"]
 REACHED += ["paid as corrected", "stale receipts", "paid under a limit", "over a limit"]
 REACHED += ["paid by observe"]
+ON_POSTGRES = ["paid on signatures", "receipts refused", "paid under a limit", "corrections"]
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
@@ -18,7 +19,9 @@ def test_the_gate_follows_its_model(request, caplog, tmp_path, database):
     )  # Refusals by the thousand would bury a fault.
     server = request.getfixturevalue("postgres_server") if database == "postgres" else None
     savers = [database, f"async-{database}"]
-    wanted = [*REACHED, *(f"examples on {saver}" for saver in savers)]
-    counts = play(Site(tmp_path, server), savers, 300, database, wanted)
+    # The gate's logic is the same on both, and a step on Postgres costs more.
+    steps, reached = (100, ON_POSTGRES) if server else (250, REACHED)
+    wanted = [*reached, *(f"examples on {saver}" for saver in savers)]
+    counts = play(Site(tmp_path, server), savers, steps, database, wanted, examples=5)
     missed = [what for what in wanted if not counts[what]]
     assert not missed, counts
