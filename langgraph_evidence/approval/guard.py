@@ -259,6 +259,17 @@ def tally(
     return Tally("approve" if enough else None, approvals, refusal)
 
 
+def correctors(facts: Facts, policy: Policy) -> list[str]:
+    """Who made each correction that counts today. Anyone who can append rows can make one up."""
+    found = []
+    for row in facts.case.corrections:
+        with suppress(ReceiptRefused):
+            filed = min(row.time, facts.now)
+            person = signer(signed(row), facts.case, facts.asked_by, policy, filed, correcting=True)
+            found += [person] * (person == row.approver)
+    return found
+
+
 def missing(
     case: Case, approvals: Mapping[str, kinds.Receipt], policy: Policy, now: str = _NEVER
 ) -> list[int]:

@@ -196,7 +196,7 @@ def rule_on(
         return spent
     if outdated := _outdated(ask, facts, rule):  # Step 10.
         return outdated
-    if case.corrections and (unsound := _unsound_correction(ask, facts, corrected)):
+    if case.corrections and (unsound := _unsound_correction(facts, corrected, policy)):
         return unsound
     if rule.band != "halt":  # Step 11.
         return Go("stop", Tally("deny")) if rule.band == "deny" else Go("pass", Tally("approve"))
@@ -313,7 +313,7 @@ def _outdated(ask: Ask, facts: Facts, rule: Match) -> Refuse | None:
     return None
 
 
-def _unsound_correction(ask: Ask, facts: Facts, rule: Match | None) -> Refuse | None:
+def _unsound_correction(facts: Facts, rule: Match | None, policy: Policy) -> Refuse | None:
     case = facts.case
     try:
         whole = facts.request.digest == case.digest
@@ -323,6 +323,8 @@ def _unsound_correction(ask: Ask, facts: Facts, rule: Match | None) -> Refuse | 
         return _refuse("ask_again", "action_changed", "part of its correction is gone")
     if fault := correction.overreach(facts.proposed, facts.request):
         return _refuse("ask_again", "not_editable", f"its correction is not allowed: {fault}")
+    if len(guard.correctors(facts, policy)) < len(case.corrections):
+        return _refuse("ask_again", "not_authorized", "no approver of today signed its correction")
     if rule.band == "deny":
         return _refuse("ask_again", "not_editable", "the policy now denies the corrected action")
     if correction.further_rule(case.header.rule, rule) != case.also:

@@ -177,7 +177,8 @@ def _rule_changed(log: Log, policy: Policy, case: Case) -> Op[bool]:
     facts, old = (yield from today.facts(log.cipher, case)), case.header.rule
     if case.corrections and not facts.partly_erased:
         further = policy.candidates(case.header.name, facts.signed_action)
-        if case.also not in (further_rule(old, rule) for rule in further):
+        void = len(guard.correctors(facts, policy)) < len(case.corrections)
+        if void or case.also not in (further_rule(old, rule) for rule in further):
             return True
     candidates = policy.candidates(case.header.name, facts.action)
     new = old if old in candidates else candidates[-1]

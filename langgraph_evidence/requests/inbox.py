@@ -57,7 +57,7 @@ def payload(
         approvals = {} if tally.verdict in guard.NO else tally.signers
         short = guard.missing(case, approvals, policy, facts.now) if policy else []
         corrected = {
-            "by": [row.approver for row in case.corrections],
+            "by": guard.correctors(facts, policy) if policy else [],
             "proposed": None if facts.partly_erased else facts.action,
             "expires": case.deadline.time,
             "rules": [

@@ -208,7 +208,7 @@ def restore(log: Log, txn: Txn, cases: Iterable[Case], bodies: Mapping[str, str]
 def is_damaged(log: Log) -> Op[bool]:
     """Whether a running total is not the sum of its lines, or a line is of no thread."""
     if not (yield from limits.registered(log.backend)):
-        return False
+        return (yield from limits.in_use(log.backend))
     for key, _, since, total in (yield from limits.totals()):
         texts = yield from limits.amounts(key, since)
         with localcontext(EXACT):

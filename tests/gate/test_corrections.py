@@ -17,7 +17,7 @@ from langgraph.types import Command, interrupt
 from pydantic import AfterValidator, BaseModel, Field, field_validator, model_validator
 
 from langgraph_evidence import EvidenceError, Policy, ReceiptRefused, gated, sign
-from langgraph_evidence.approval import correction
+from langgraph_evidence.approval import correction, guard
 from langgraph_evidence.approval.receipt import Edit
 from langgraph_evidence.approval.request import Request
 from langgraph_evidence.record.canonical import later
@@ -499,3 +499,29 @@ def test_the_model_is_told_of_no_correction_that_was_taken_back(desk, keys):
     for key, value in ((keys.lead, 300), (keys.deputy, 400)):
         desk.backend.ledger.submit(sign(desk.waiting(), key, reason="So.", edit={"amount": value}))
     assert told(desk.answer()) == [("success", "Paid.")]
+
+
+@pytest.mark.parametrize("then_again", [False, True])
+def test_a_correction_that_no_approver_signed_is_never_paid(damaged_shop, keys, then_again):
+    shop = damaged_shop
+    shop.change_policy(EDITABLE)
+    payload = shop.ask(graph := shop.refund_graph())
+    with pytest.MonkeyPatch.context() as patched:  # As an INSERT would.
+        patched.setattr(guard, "admit", lambda *_, **__: "finance-deputy")
+        shop.ledger.submit(shop.sign(payload, keys.stranger, edit={"amount": 9000}))
+    shown = shop.waiting()
+    assert "by nobody whose signature counts" in terms.corrections(shown)[0][1]
+    receipt = shop.sign(shown, edit={"amount": 8000} if then_again else None)
+    assert shop.refused(graph, receipt).code == "not_authorized"
+    shop.approve(graph, shop.waiting())
+    assert shop.paid == [400]
+
+
+def test_a_correction_ends_with_its_editors_key(shop, keys):
+    before = shop.change_policy(EDITABLE, HUGE_FOR_SUPPORT)
+    graph = shop.refund_graph()
+    shop.ledger.submit(shop.sign(shop.ask(graph), edit={"amount": 20_000}))
+    after = shop.change_policy(EDITABLE, HUGE_FOR_SUPPORT, (keys.lead.public, keys.stranger.public))
+    shop.backend.call(Worker(graph), "run_once")
+    assert history(shop.waiting()) == ["corrected", "not_authorized"]
+    assert shop.audit(before, after) == []

@@ -34,6 +34,8 @@ class Request:
     """Each key, whose it was when it signed, and the request's age then."""
     corrections: list[int] = field(default_factory=list)
     """The amounts that approvers have put in the place of `amount`."""
+    editors: list[tuple[str, str, int]] = field(default_factory=list)
+    """Those approvers, as in `approvals`."""
     also: Rule | None = None
     """The corrected amount's rule, if that asks for more."""
     ended: str | None = None
@@ -59,6 +61,10 @@ class Request:
     @property
     def rules(self):
         return [self.rule, self.also] if self.also else [self.rule]
+
+    @property
+    def soonest(self):
+        return min(self.rules, key=lambda rule: rule.minutes or inf)
 
     def is_for(self, amount):
         return amount in (self.amount, self.signed_amount)
@@ -175,7 +181,7 @@ class Model:
     # What the signatures come to.
 
     def expired(self, request):
-        minutes = request.rule.minutes
+        minutes = request.soonest.minutes
         return minutes is not None and self.minute >= request.opened + minutes
 
     def age(self, request, signed=inf):
@@ -239,7 +245,7 @@ class Model:
         signs = receipt.saw + (bool(receipt.amount) and known)
         reasons = {
             "action_changed": signs != len(request.corrections),
-            "not_editable": corrects and self.today(receipt.amount, request).band == "deny",
+            "not_editable": corrects and self._bars(self.today(receipt.amount, request), request),
             "already_used": status == "used" and not self.in_review(request),
             "already_decided": not known
             and (status in ("decided", "used") or request.ended == "cancelled"),
@@ -251,6 +257,10 @@ class Model:
         closed = {request.closed} if request.closed and not self.in_review(request) else set()
         return closed | {code for code, applies in reasons.items() if applies}
 
+    def _bars(self, rule, request):
+        late = rule.band == "halt" and self.age(request) >= (rule.minutes or inf)
+        return late or rule.band == "deny"
+
     def file(self, receipt):
         request, age = receipt.request, self.age(receipt.request, receipt.minute)
         if receipt not in self.filed and receipt.amount:
@@ -261,6 +271,7 @@ class Model:
         if receipt not in self.filed and receipt.verdict == "approve":
             person = self.policy.signer(receipt.key, request.rules, age)
             request.approvals.append((receipt.key, person, age))
+            request.editors += request.approvals * bool(receipt.amount)
         elif receipt not in self.filed:
             request.no, request.no_by = receipt.verdict, (receipt.key, age)
         self.filed.setdefault(receipt, age)
@@ -282,9 +293,13 @@ class Model:
     def today(self, amount, request=None, kept=None):
         """The first rule whose limits hold. What is with people under `kept` stays with them."""
         others, rules = self.others(amount, request), self.policy.matches(amount)
-        first, *rest = (rule for rule in rules if rule.has_room(amount, others, self.minute))
-        stays = kept in rest and kept.band == "halt" and at_least_as_strict(kept, first)
-        return kept if stays else first
+        with_room = [rule for rule in rules if rule.has_room(amount, others, self.minute)]
+        first = with_room[0]
+        if not kept or kept.band != "halt" or first.band == "deny":
+            return first
+        among = with_room if first.band == "halt" else rules
+        halting = [r for r in among if r.band == "halt" and at_least_as_strict(r, first)]
+        return min(halting, key=lambda rule: rule.name != kept.name, default=first)
 
     def meet_elsewhere(self, amount):
         """The rule that a new thread gets for this amount."""
@@ -343,14 +358,14 @@ class Model:
         amount, also = request.signed_amount, request.also
         noes = [each for each in self.requests if each.no and each.is_for(amount)]
         rule = self._held(self.today(amount, request, also), amount, noes)
+        if any(self.policy.signer(k, [request.rule], age) != p for k, p, age in request.editors):
+            return "not_authorized"
         if rule.band == "deny":
             return "not_editable"
-        if further(request.rule, rule) != also:
-            return "rule_changed"
-        return "expired" if also and self.age(request) >= (also.minutes or inf) else None
+        return "rule_changed" if further(request.rule, rule) != also else None
 
     def _has_ended(self, request):
-        if request.rule.denies and self.expired(request) and not (request.passes or request.no):
+        if request.soonest.denies and self.expired(request) and not (request.passes or request.no):
             request.ended = request.ended or "expired"
         return bool(request.ended)
 
