@@ -314,7 +314,7 @@ def test_a_function_gets_the_same_kind_of_value_as_before(shop, given, path, new
         (Decimal(4), {"value": "lots"}, "is no Decimal"),
         (UUID(int=1), {"value": "0" * 32}, "value would not arrive as it was signed"),
         ([Line(qty=1)], {"value.0.quantity": 11}, "less than or equal to 10"),
-        ({"a", "b"}, {"value.0": "c"}, "member of a set"),
+        ({"a"}, {"value.0": "c"}, "member of a set"),
         (1, {"cap": 11}, "cap Input should be less than or equal to 10"),
     ],
     ids=repr,
