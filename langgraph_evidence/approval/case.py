@@ -202,9 +202,10 @@ class Case:
 
     @cached_property
     def header(self) -> Header:
+        if not self.corrections:
+            return Header.model_validate(self.opened.header)
         digests = [self.opened.digest, *(row.statement["digest"] for row in self.corrections)]
-        corrects = {"corrects": digests[-2]} if self.corrections else {}
-        return Header.model_validate({**self.opened.header, **corrects})
+        return Header.model_validate({**self.opened.header, "corrects": digests[-2]})
 
     @property
     def as_proposed(self) -> Case:

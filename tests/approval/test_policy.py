@@ -304,7 +304,7 @@ def test_the_examples_in_the_manual_load_and_decide_as_it_says(tmp_path, monkeyp
     page = re.sub(r"ssh-ed25519 AAAA\.\.\.", lambda _: SecurityKey().public, page)
     page = page.replace("passkey CREDENTIAL_ID PUBLIC_KEY", PASSKEY.public)
     first, *others = re.findall(r"(?s)```toml\n(.*?)```", page)
-    assert [Policy.from_text(text).warnings for text in (first, *others)] == [()] * 5
+    assert [Policy.from_text(text).warnings for text in (first, *others)] == [()] * 6
     (tmp_path / "policy.toml").write_text(first)
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"(?s)```python\n(.*?)```", page)[1], {})

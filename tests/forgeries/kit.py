@@ -119,7 +119,8 @@ class Forger:
 
     def vanish(self, thread):
         """Remove every trace of a thread."""
-        for table in set(self.stage.tables) - {"evidence_meta", "evidence_policies"}:
+        shared = {f"evidence_{name}" for name in ("meta", "policies", "measures", "totals")}
+        for table in set(self.stage.tables) - shared:
             only = "TRUE" if table == "evidence_seals" else f"thread_id = '{thread}'"
             self.sql(f"DELETE FROM {table} WHERE {only}")
         return self

@@ -218,7 +218,7 @@ def test_an_approver_can_change_only_what_a_decision_changes_in_the_index(backen
     )
     url = roles["approver"]
     allowed = {name for table, name in columns if may(url, f"UPDATE {table} SET {name} = {name}")}
-    assert allowed == {"status", "verdict", "approvers", "decided"}
+    assert allowed == {"status", "verdict", "approvers", "decided", "expires"}
     for table in ("evidence_requests", "evidence_threads", "evidence_seals"):
         assert not may(url, f"INSERT INTO {table} SELECT * FROM {table}")
         assert not may(url, f"DELETE FROM {table}")
