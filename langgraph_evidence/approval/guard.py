@@ -259,15 +259,17 @@ def tally(
     return Tally("approve" if enough else None, approvals, refusal)
 
 
-def correctors(facts: Facts, policy: Policy) -> list[str]:
-    """Who made each correction that counts today. Anyone who can append rows can make one up."""
-    found = []
-    for row in facts.case.corrections:
+def correctors(facts: Facts, policy: Policy) -> list[str | None]:
+    """Who made each correction, or None if that does not count today: it may be made up."""
+
+    def of(row: kinds.Receipt) -> str | None:
         with suppress(ReceiptRefused):
             filed = min(row.time, facts.now)
             person = signer(signed(row), facts.case, facts.asked_by, policy, filed, correcting=True)
-            found += [person] * (person == row.approver)
-    return found
+            return person if person == row.approver else None
+        return None
+
+    return [*map(of, facts.case.corrections)]
 
 
 def missing(

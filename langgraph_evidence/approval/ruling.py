@@ -323,7 +323,7 @@ def _unsound_correction(facts: Facts, rule: Match | None, policy: Policy) -> Ref
         return _refuse("ask_again", "action_changed", "part of its correction is gone")
     if fault := correction.overreach(facts.proposed, facts.request):
         return _refuse("ask_again", "not_editable", f"its correction is not allowed: {fault}")
-    if len(guard.correctors(facts, policy)) < len(case.corrections):
+    if None in guard.correctors(facts, policy):
         return _refuse("ask_again", "not_authorized", "no approver of today signed its correction")
     if rule.band == "deny":
         return _refuse("ask_again", "not_editable", "the policy now denies the corrected action")

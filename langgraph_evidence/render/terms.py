@@ -30,5 +30,6 @@ def corrections(payload: Json) -> list[tuple[str, str]]:
     if (proposed := corrected.get("proposed")) is None:
         return found
     changed = side_by_side(proposed, payload["request"]["action"]).rows
-    by = visible(listed(dict.fromkeys(corrected["by"] or ["nobody whose signature counts"])))
+    people = (person or "nobody whose signature counts" for person in corrected["by"])
+    by = visible(listed(dict.fromkeys(people)))
     return [("corrected", f"{at} from {old} to {new}, by {by}") for at, old, new in changed] + found

@@ -177,7 +177,7 @@ def _rule_changed(log: Log, policy: Policy, case: Case) -> Op[bool]:
     facts, old = (yield from today.facts(log.cipher, case)), case.header.rule
     if case.corrections and not facts.partly_erased:
         further = policy.candidates(case.header.name, facts.signed_action)
-        void = len(guard.correctors(facts, policy)) < len(case.corrections)
+        void = None in guard.correctors(facts, policy)
         if void or case.also not in (further_rule(old, rule) for rule in further):
             return True
     candidates = policy.candidates(case.header.name, facts.action)

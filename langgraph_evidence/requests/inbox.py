@@ -57,7 +57,7 @@ def payload(
         approvals = {} if tally.verdict in guard.NO else tally.signers
         short = guard.missing(case, approvals, policy, facts.now) if policy else []
         corrected = {
-            "by": guard.correctors(facts, policy) if policy else [],
+            "by": guard.correctors(facts, policy) if policy else [None] * len(case.corrections),
             "proposed": None if facts.partly_erased else facts.action,
             "expires": case.deadline.time,
             "rules": [

@@ -109,7 +109,9 @@ class Judge:
         rules = model.policy.matches(met.paid)
         rule = next(rule for rule in rules if self._has_room(rule, action))
         # A held or a corrected action may have been signed under a rule that is not its own.
-        self._within_limits(rule if own.corrections or own.held else own.rule, action)
+        # So may one that stayed with people, although a rule would now let it through.
+        stayed = own.rule.band == "halt" and rule.band in ("act", "review")
+        self._within_limits(rule if own.corrections or own.held or stayed else own.rule, action)
         here = [request for request in model.here if request.amount == met.amount]
         require(not here or not here[-1].no, "what was rejected ran", met, here)
         require(not here or not here[-1].ended, "what was cancelled or expired ran", met, here)
