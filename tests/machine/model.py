@@ -339,7 +339,8 @@ class Model:
                 return self._answer(review, review.no, "a person said no in review")
         if same.returned:
             return self._open(amount, order, same, "in_doubt")
-        if self._doubtful(same):
+        # What a rule let through is repeated, until the rule for it asks for people.
+        if self._doubtful(same) or (same.passes and rule.band == "halt" and not self.idempotent):
             return self._open(amount, order, same, "in_doubt")
         if same.order != order:
             return self._open(amount, order, same, "action_changed")
