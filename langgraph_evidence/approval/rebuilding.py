@@ -13,6 +13,7 @@ from pydantic import AliasChoices, BaseModel, RootModel, TypeAdapter
 
 from langgraph_evidence.approval import exact
 from langgraph_evidence.approval.action import members_of, rebuilt, to_json
+from langgraph_evidence.approval.conditions import number
 from langgraph_evidence.approval.correction import differences, name_of
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.record.canonical import Json, canonical
@@ -76,9 +77,10 @@ def check_signed(value: object, signed: Json) -> None:
 
 
 def check_kept(given: object, validated: object) -> None:
-    """Raises if a validator has changed a field. Another kind of container is no change."""
+    """Raises at a change that a validator made. Another type with the same value is none."""
     with suppress(GateError):  # Such as the iterator that pydantic makes of an `Iterable`.
-        if any(differences(signed := to_json(given), now := to_json(validated))):
+        changes = differences(signed := to_json(given), now := to_json(validated))
+        if any(number(old) is None or number(old) != number(new) for _, old, new in changes):
             raise _altered(signed, now)
 
 

@@ -36,7 +36,10 @@ def choose(
         return holding[0]
     among = holding if holding[0].band == "halt" else candidates
     waits = [rule for rule in among if rule.band == "halt" and rule.covers(holding[0], timed=False)]
-    return next((rule for rule in waits if rule.name == kept.name), (waits or holding)[0])
+    denials = [rule for rule in candidates if rule.band == "deny"]
+    return next(
+        (rule for rule in waits if rule.name == kept.name), (waits or denials or holding)[0]
+    )
 
 
 class Totals:

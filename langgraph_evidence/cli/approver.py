@@ -16,7 +16,7 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.staging import free
 
 if TYPE_CHECKING:
-    from langgraph_evidence.approval.request import Request
+    from langgraph_evidence.approval.request import Deadline, Request
     from langgraph_evidence.ledger import FrontLedger
 
 MAX_PAYLOAD_BYTES = 64_000_000
@@ -101,7 +101,7 @@ def _summary(payload: dict[str, Any], edited: set[str]) -> list[str]:
     from langgraph_evidence.record import times
     from langgraph_evidence.render import warnings
     from langgraph_evidence.render.blocks import signed_fields
-    from langgraph_evidence.render.terms import corrections, progress, terms
+    from langgraph_evidence.render.terms import corrections, deadline, progress, terms
 
     request = Request.from_payload(payload)
     header, signers = request.header, payload["signed_by"]
@@ -110,7 +110,7 @@ def _summary(payload: dict[str, Any], edited: set[str]) -> list[str]:
         ("gate", f"{visible(header.name)}, under rule {rule.name}"),
         ("thread", visible(header.thread)),
         ("since", times.shown(header.created)),
-        *terms(header),
+        *terms(header, deadline(payload)),
         ("for", progress(payload)),
         *([("signed by", ", ".join(signers))] if signers else []),
         *signed_fields(request.marked["action"], ("action",)),
@@ -159,7 +159,7 @@ def sign(
     from langgraph_evidence.cli import correcting
     from langgraph_evidence.history import queues
     from langgraph_evidence.render import warnings
-    from langgraph_evidence.render.terms import corrections
+    from langgraph_evidence.render.terms import corrections, deadline
 
     # Check the files before any question, so that nobody types a reason in vain.
     if "PRIVATE KEY" in key or not os.path.exists(os.path.expanduser(key)):
@@ -188,7 +188,8 @@ def sign(
     for request, payload in zip(requests, payloads, strict=True):
         shown, own = correcting.preview(request, edit)
         cautions = warnings.lines(request, request.id in edited)
-        output.remark(*_in_full(shown), *output.table([*corrections(payload), *own]), *cautions, "")
+        changed = output.table([*corrections(payload), *own])
+        output.remark(*_in_full(shown, deadline(payload)), *changed, *cautions, "")
 
     verdict = verdict or ("approve" if yes or edit else _ask_verdict())
     reason = output.ask("Reason", "--reason") if reason is None else reason
@@ -247,7 +248,7 @@ def _ask_verdict() -> Verdict:
             return matches[0]
 
 
-def _in_full(request: Request) -> list[str]:
+def _in_full(request: Request, ends: Deadline) -> list[str]:
     """Every field that the digest covers, with the action nearest to the question."""
     from langgraph_evidence.render.blocks import signed_fields
     from langgraph_evidence.render.terms import terms
@@ -257,7 +258,8 @@ def _in_full(request: Request) -> list[str]:
     header = {name: value for name, value in document.items() if name not in last}
     lines = [f"Request {request.id}", *output.table(signed_fields(header), "  ")]
     # The scope and the time of expiry stand in the header already.
-    if said := [term for term in terms(request.header) if term[0] in ("escalates", "on expiry")]:
+    wanted = ["escalates", "on expiry", *["expires"] * (ends.time != request.header.expires)]
+    if said := [term for term in terms(request.header, ends) if term[0] in wanted]:
         lines += ["", *output.table(said, "  ")]
     for name in last:
         lines += ["", *output.table(signed_fields(request.marked[name], (name,)), "  ")]

@@ -45,6 +45,7 @@ def choose(
     ask: Ask,
     lineage: Sequence[Facts],
     objections: Sequence[Facts],
+    cut_off: Sequence[Facts],
 ) -> Op[Choice]:
     """It leaves the keys of the limits locked, so their totals hold until the commit."""
     same = (f.case.opened.key for f in lineage if ask.repeats(f) and not ask.swap(f))
@@ -56,12 +57,13 @@ def choose(
     yield from txn.query(limits.lock_keys(txn.backend, {k for one in meters for k in one.keys}))
     for meter in meters:
         yield from txn.query(meter.read(txn.now))
-    today = meters[0].rule(own.case.header.rule if own else None)
-    rule = own_rule = ruling.rule_for(ask, policy, lineage, objections, today)
+    kept, earlier = own or next(reversed(cut_off), None), [*lineage, *cut_off]
+    today = meters[0].rule(kept.case.header.rule if kept else None)
+    rule = own_rule = ruling.rule_for(ask, policy, earlier, objections, today)
     if not corrected:
         return Choice(rule, meters[0], key, None)
     if (asked := corrected.case.header.rule) in meters[0].candidates:
-        own_rule = ruling.rule_for(ask, policy, lineage, objections, asked)
+        own_rule = ruling.rule_for(ask, policy, earlier, objections, asked)
     noes = yield from finding.objections(txn, asks[1])
     further = ruling.rule_for(asks[1], policy, (), noes, meters[1].rule(corrected.case.also))
     return Choice(rule, meters[0], key, Correction(further, meters[1], noes, own_rule))

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from types import GenericAlias, SimpleNamespace
-from typing import Any, NoReturn, TypeVar, get_type_hints, overload
+from typing import Any, NoReturn, TypeVar, Unpack, get_args, get_origin, get_type_hints, overload
 
 from langchain_core.callbacks import BaseCallbackManager, BaseRunManager
 from langchain_core.tools import InjectedToolArg
@@ -28,7 +28,6 @@ from langgraph_evidence.runs.plan import Plan, adrive, drive, setting
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MANAGERS = (BaseCallbackManager, BaseRunManager)  # LangChain hands these over by name.
-_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 @overload
@@ -60,11 +59,13 @@ def gated(
 
     def validate(action: Any, changed: Collection[str]) -> Any:
         for key in hints().keys() & changed:
-            if signature.parameters[key].kind not in _VARIADIC:
-                with suppress(PydanticUserError):  # Pydantic cannot check this annotation.
-                    named: Any = GenericAlias(dict, (str, hints()[key]))
-                    given = {key: action[key]}
-                    check_kept(given, TypeAdapter(named).validate_python(given))
+            hint, given, own = hints()[key], {key: action[key]}, signature.parameters[key]
+            if own.kind is own.VAR_POSITIONAL:
+                hint = GenericAlias(tuple, (hint, ...))
+            elif own.kind is own.VAR_KEYWORD:
+                hint = get_args(hint)[0] if get_origin(hint) is Unpack else _by_name(hint)
+            with suppress(PydanticUserError):  # Pydantic cannot check this annotation.
+                check_kept(given, TypeAdapter(_by_name(hint)).validate_python(given))
         return action
 
     def plan(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan[Any]:
@@ -134,6 +135,10 @@ def _hints(function: Callable[..., Any], signature: inspect.Signature) -> dict[s
             alone = SimpleNamespace(__annotations__={key: parameter.annotation})
             hints.update(get_type_hints(alone, names, include_extras=True))
     return {key: hint for key, hint in hints.items() if hint is not inspect.Parameter.empty}
+
+
+def _by_name(hint: Any) -> Any:
+    return GenericAlias(dict, (str, hint))
 
 
 def _by_hand(hint: Any) -> bool:

@@ -150,7 +150,8 @@ class _Gate:
         self.tried = next((f.case for f in lineage if f.case.passes and ask.may_repeat(f)), None)
         bypassed = yield from finding.bypassed(txn, self.here, ask, lineage)
         held = [*objections, *bypassed]
-        choice = yield from choosing.choose(txn, self.policy, series, ask, lineage, held)  # Step 3.
+        cut_off = yield from finding.cut_off(txn, self.here, ask)  # Step 3.
+        choice = yield from choosing.choose(txn, self.policy, series, ask, lineage, held, cut_off)
         correction = choice.correction
         rule = correction.own_rule if correction else choice.rule
         if rule.band == "halt" and not call.can_pause:

@@ -30,7 +30,7 @@ from langgraph_evidence.privacy.table_rows import TableRows
 from langgraph_evidence.record.canonical import ERASED, salted, timestamp
 from langgraph_evidence.record.encode import Encoder, Value
 from langgraph_evidence.requests import inbox, index, shares
-from langgraph_evidence.store import erase, lease, pages, read
+from langgraph_evidence.store import erase, gate_rows, lease, pages, read
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.cipher import NeedsKey
 from langgraph_evidence.store.langgraph_tables import (
@@ -330,7 +330,7 @@ def _carry_out(log: Log, txn: Txn, selection: Selection, plan: _Plan) -> Op[None
         yield txn.take()
     yield from _record(txn, selection, plan)
     for case in plan.withdrawn:
-        inbox.note(txn, case, "withdrawn", why="part of it was erased")
+        inbox.note(txn, case, "withdrawn", why=gate_rows.ERASURE)
     if selection.whole:
         txn.execute(*txn.tables.delete_all())
         txn.append("deleted")

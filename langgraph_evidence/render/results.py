@@ -23,7 +23,7 @@ from langgraph_evidence.render.blocks import (
     time_and_row,
 )
 from langgraph_evidence.render.statuses import UNDECIDED, VERDICTS, WOULD_HAVE
-from langgraph_evidence.render.terms import corrections, progress, terms
+from langgraph_evidence.render.terms import corrections, deadline, progress, terms
 
 LOG_COLUMNS, EMPTY_LOG = ("row", "time", "branch", "what happened"), "No row matches."
 _REASONS = {"unrecorded": "unknown, as what led to it is not on record"}
@@ -55,12 +55,12 @@ def request(payload: Json, edited: Container[str] | None = None) -> list[Section
         "rule": f"{rule.name} ({rule.band})",
         "signed by": listed(signers or ["nobody"]),
         "asked": times.shown(header.created),
-        **({} if header.expires else {"expires": "never"}),
+        **({} if deadline(payload).time else {"expires": "never"}),
     }
     fields = [item for name in SECTIONS for item in leaves(parsed.marked[name], name)]
     fields += [(name, visible(text)) for name, text in about.items()]
     fields += [("for", progress(payload)), *corrections(payload)]
-    fields += [*terms(header), ("digest", visible(payload["digest"]))]
+    fields += [*terms(header, deadline(payload)), ("digest", visible(payload["digest"]))]
     cautions = [] if edited is None else warnings.lines(parsed, parsed.id in edited)
     return [Section(visible(f"Request {header.id}"), [*map(visible, cautions), Fields(fields)])]
 

@@ -49,6 +49,8 @@ class Found:
     """The row of each request that the replays have to cover, by its thread and id."""
     model_calls: list[tuple[str, int]] = field(default_factory=list)
     """The thread and row of each one that no replay can make again."""
+    writes: list[tuple[str, int, set[str]]] = field(default_factory=list)
+    """The same for each write, with its keys."""
     left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     refused: list[tuple[str, str]] = field(default_factory=list)
     """Threads, each with why."""
@@ -116,6 +118,9 @@ def _add(
     for row in period if runs_code else ():
         if isinstance(row, kinds.Model) and (row.run, _task_id(row)) in skipped:
             found.model_calls.append((row.thread, row.seq))
+        elif isinstance(row, kinds.Write) and (row.run, row.task) in skipped:
+            keys = {key for _, key in row.writes if row.task != channels.NULL_TASK}
+            found.writes.append((row.thread, row.seq, keys))
     return None if starts or requests or skipped else "idle"
 
 
@@ -175,6 +180,8 @@ def _is_alike(session: Session, rows: Sequence[Row], ours: Candidate) -> bool:
         return False
     if lost := nodes - own:
         raise EvidenceError(_DOUBT.format(f"this graph has no node {listed(sorted(lost), 'or')}"))
+    if keys and keys.isdisjoint(ours.graph.channels):
+        raise EvidenceError(_DOUBT.format("this graph has none of its state keys"))
     if doubt := next(_other_tools(session, Rows(rows), {*ours.shape.tools}), None):
         raise EvidenceError(_DOUBT.format(doubt))
     return True
@@ -196,8 +203,11 @@ def _other_tools(session: Session, rows: Rows, own: set[str]) -> Iterator[str]:
     offers = {canonical(row.tools): row.tools for row in models}
     digests = references(canonical([*offers.values()]))
     values = session.read(read.values(session.cipher, rows.of_kind(kinds.Run)[0].thread, digests))
-    for offer in map(values.legible.read, offers.values()):
-        had.update(_tool_names(offer))
+    names = {key: {*_tool_names(values.legible.read(offer))} for key, offer in offers.items()}
+    had.update(*names.values())
+    outer = (names[canonical(row.tools)] for row in models if "|" not in (row.task or ""))
+    if more := set[str]().union(*outer) - own:
+        yield f"its model was offered {listed(sorted(more))}, which this graph lacks"
     if new := own - had:
         yield f"its model is not known to have been offered {listed(sorted(new), 'or')}"
 

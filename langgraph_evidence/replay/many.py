@@ -41,6 +41,7 @@ _UNSEEN = (
     "request {} is in no stretch that can be replayed: it is on an abandoned branch, or in the "
     "step that a Command edited"
 )
+_UNWRITTEN = "a compared key was written in a step that a Command edited, which is not replayed"
 _UNCALLED = "this model call is in the step that a Command edited, which cannot be replayed"
 
 
@@ -122,6 +123,9 @@ def run(
         if thread not in raised
     )
     outcomes += (_failure(thread, row, _UNCALLED) for thread, row in found.model_calls)
+    compared = () if isinstance(options.same, str) else options.same or ()
+    for thread, row, keys in found.writes:
+        outcomes += [_failure(thread, row, _UNWRITTEN)] * (not keys.isdisjoint(compared))
     numbers = Counter(one.status for one in outcomes)
     passed = bool(numbers["same"]) and not (numbers["changed"] or numbers["failed"])
     left_out = {why: found.left_out[why] for why in _LEFT_OUT}

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from langgraph_evidence.approval.case import Case
-from langgraph_evidence.approval.request import Header, Request, pointer, walk
+from langgraph_evidence.approval.request import Deadline, Header, Request, pointer, walk
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.show import count, label, listed, quoted, visible
 from langgraph_evidence.record import times
@@ -23,7 +23,7 @@ _HEADING = re.compile(r".* \(request [0-9a-f]{8}, rule .*\)\.")
 _CUT = "Cut short: {} left out. The console and `sign` show the whole request."
 
 
-def terms(header: Header, also: Match | None = None) -> list[tuple[str, str]]:
+def terms(header: Header, deadline: Deadline) -> list[tuple[str, str]]:
     """Whose request it is, and what happens as time passes: each a label and a text."""
     scope = sorted((header.scope or {}).items())
     found = [(label(("scope", key)), _spelt(value)) for key, value in scope]
@@ -32,8 +32,8 @@ def terms(header: Header, also: Match | None = None) -> list[tuple[str, str]]:
     if more := header.rule.escalate:
         start = times.shown(later(header.created, more.after))
         found.append(("escalates", f"{visible(listed(more.roles, 'or'))} may sign from {start}"))
-    if end := header.deadline(also).time:
-        found += [("expires", times.shown(end)), ("on expiry", on_expiry(header, also))]
+    if end := deadline.time:
+        found += [("expires", times.shown(end)), ("on expiry", on_expiry(header, deadline))]
     return found
 
 
@@ -44,10 +44,10 @@ def roles_now(header: Header, also: Match | None = None) -> list[str]:
     return [*header.rule.roles, *sorted(roles.difference(header.rule.roles))]
 
 
-def on_expiry(header: Header, also: Match | None = None) -> str:
+def on_expiry(header: Header, deadline: Deadline) -> str:
     if header.rule.band == "review":
         return "it stays unreviewed"
-    return "the action does not run" if header.deadline(also).denies else "it is asked again"
+    return "the action does not run" if deadline.denies else "it is asked again"
 
 
 def describe(case: Case, request: Request) -> str:
@@ -85,7 +85,7 @@ def _heading(case: Case) -> Sequence[str]:
     header, rule, needs = case.header, case.header.rule, ", and ".join(map(needed, case.rules))
     asks = "went ahead, and its review needs" if rule.band == "review" else "needs"
     first = f"{header.name} {asks} {needs} (request {header.id[:8]}, rule {rule.name})."
-    return [visible(first), *(f"{name}: {text}" for name, text in terms(header, case.also))]
+    return [visible(first), *(f"{name}: {text}" for name, text in terms(header, case.deadline))]
 
 
 def _warning(request: Request) -> Sequence[str]:

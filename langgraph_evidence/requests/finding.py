@@ -162,6 +162,15 @@ def bypassed(txn: Txn, here: Occurrence, ask: Ask, lineage: list[Facts]) -> Op[l
     return (yield from today.facts_of(txn.cipher, list(filter(kept_from_its_node, cases))))
 
 
+def cut_off(txn: Txn, here: Occurrence, ask: Ask) -> Op[list[Facts]]:
+    """This turn's requests for this action that were with people when an erasure withdrew them."""
+    if not (ids := (yield from gate_rows.withdrawn_by_erasure(txn.thread))):
+        return []
+    turn = (yield from gate_rows.last_input(txn.thread, 0, running=here.run)) or 0
+    found = [facts for facts in (yield from _alike(txn, ask, ids)) if facts.case.opened.seq > turn]
+    return [facts for facts in found if facts.case.header.rule.band == "halt"]
+
+
 def earlier(txn: Txn, ask: Ask, fingerprint: str) -> Op[tuple[Facts | None, list[Facts]]]:
     """The last request of this name if someone said no to it, and recent ones for this action."""
     ids = yield from txn.query(gate_rows.last_requests(txn.thread, RECENT))

@@ -60,6 +60,7 @@ def payload(
             "by": guard.correctors(facts, policy) if policy else [None] * len(case.corrections),
             "proposed": None if facts.partly_erased else facts.action,
             "expires": case.deadline.time,
+            "on_expiry": "deny" if case.deadline.denies else "ask_again",
             "rules": [
                 {"name": rule.name, "roles": list(rule.roles), "quorum": rule.quorum, "missing": n}
                 for rule, n in zip(case.rules, short, strict=False)

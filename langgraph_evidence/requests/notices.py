@@ -61,15 +61,16 @@ def outlook(log: Log, policy: Policy | None, case: Case) -> Op[Outlook]:
 
 
 def _while_open(case: Case, policy: Policy) -> Iterator[_Moment]:
-    rule, created = case.header.rule, case.header.created
+    created = case.header.created
     # After a decision that no longer counts, the request waits anew.
     # So it does after a correction, for which earlier approvals do not count.
     reopened = [r.seq for r in case.rows if isinstance(r, kinds.Reopened) or r in case.corrections]
     yield _Moment("waiting", created, max(reopened, default=None))
-    if remind := next((each.remind for each in policy.rules if each.name == rule.name), None):
-        yield _Moment("reminder", later(created, remind))
-    if rule.escalate:
-        yield _Moment("escalated", later(created, rule.escalate.after))
+    for rule, which in zip(case.rules, (None, "corrected"), strict=False):
+        if remind := next((each.remind for each in policy.rules if each.name == rule.name), None):
+            yield _Moment("reminder", later(created, remind), which)
+        if rule.escalate:
+            yield _Moment("escalated", later(created, rule.escalate.after), which)
 
 
 def _endings(case: Case) -> Iterator[_Moment]:

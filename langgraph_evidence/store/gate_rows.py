@@ -15,6 +15,8 @@ _OBJECTION = '%"verdict":"re%'  # reject or request_changes
 _FORKS = ('%"forks":%', '%"fork":true%', '%"source":"fork"%')
 _EDITING = '%"edits":true%'
 _EDITS = (*_FORKS, _EDITING, '%"source":"update"%')
+ERASURE = "part of it was erased"
+"""Why an erasure withdraws a request."""
 WENT_ON = f"""kind IN ('end', 'run', 'deleted') AND (kind = 'deleted' OR body LIKE '{_INPUT}'
     OR body LIKE '%"ended":"finished"%' OR body LIKE '%"ended":"paused"%')"""
 
@@ -100,6 +102,10 @@ def objected_and_unsettled(thread: str) -> Op[list[str]]:
         FROM evidence_rows r WHERE r.request = evidence_rows.request) <> 1"""
     finished = '%"ended":"finished"%'
     return _ids(thread, f"kind = 'receipt' AND body LIKE ? AND {unsettled}", _OBJECTION, finished)
+
+
+def withdrawn_by_erasure(thread: str) -> Op[list[str]]:
+    return _ids(thread, "kind = 'withdrawn' AND body LIKE ?", f'%"why":"{ERASURE}"%')
 
 
 def ended_well(thread: str, after: int) -> Op[bool]:

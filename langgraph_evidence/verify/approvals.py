@@ -215,6 +215,9 @@ class Approvals:
     def _holding_rules(self, asked: Asked) -> Iterator[Match]:
         """The rules of this gate's rejected requests, and of replaced ones that were signed."""
         yield from self._rejected_rules[asked.case.header.name]
+        for case in (each.case for each in self.requests.values()):  # An erasure withdraws.
+            if case.corrections and case.closed and case.header.name == asked.case.header.name:
+                yield case.header.rule
         earlier: Asked | None = asked
         while earlier and (earlier := earlier.replaces):
             if earlier.case.passes or earlier.case.corrections:

@@ -838,6 +838,13 @@ class Requests:
     def holding_rules(self, row: Json) -> Iterator[Json]:
         """The rules of this gate's rejected requests, and of replaced ones that were signed."""
         yield from self.holding.get(row["header"]["name"], ())
+        for case in self.cases.values():  # An erasure withdraws a corrected request.
+            if (
+                case.proposed
+                and case.closed
+                and case.row["header"]["name"] == row["header"]["name"]
+            ):
+                yield case.rules[0]
         while earlier := self.cases.get(row.get("replaces")):
             row = earlier.row
             if earlier.kinds["pass"] or earlier.proposed:

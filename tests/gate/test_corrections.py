@@ -26,6 +26,7 @@ from langgraph_evidence.signing import Key, receipt_for
 from langgraph_evidence.testing import ThrowawayApprover
 from langgraph_evidence.worker import Worker
 from tests.support.backend import payloads, thread
+from tests.support.cli import run
 from tests.support.shop import EDITABLE, LOOSER, amount, fail_once, history, limited
 from tests.support.tooling import desk as desk
 from tests.support.tooling import either_way, told
@@ -411,7 +412,8 @@ def test_the_stricter_rules_deadline_ends_a_corrected_request(shop, keys, let_pa
     now = shop.ledger.submit(shop.sign(payload, edit={"amount": 20_000}))
     assert now["corrected"]["expires"] == later(now["request"]["created"], 3600)
     assert ("the action does not run" in now["description"]) == (then == "deny")
-    assert "under its new rule it expires" in terms.corrections(now)[-1][1]
+    listed = run("pending", "--db", shop.backend.db).out
+    assert ("the action does not run" in listed) == (then == "deny")
     let_pass(hours=2)
     with pytest.raises(ReceiptRefused, match="expired"):
         shop.ledger.submit(shop.sign(now, keys.support))
@@ -446,17 +448,23 @@ def test_a_correction_sets_no_field_of_a_model_but_its_own(shop):
     assert got[0].model_dump(exclude_unset=True) == {"limit": 3, "owner": "ada"}
 
 
-def test_an_annotation_that_would_alter_a_correction_stops_it(shop):
-    async def pay(amount: Annotated[int, AfterValidator(lambda given: min(given, 500))]):
-        shop.effects.add("paid", amount)
+CAPPED = Annotated[Decimal, AfterValidator(lambda given: min(given, 500))]
+
+
+@pytest.mark.parametrize("path", ["amount", "more.0", "named.fee"])
+def test_an_annotation_stops_a_correction_only_if_it_would_alter_it(shop, path):
+    async def pay(amount: CAPPED, *more: CAPPED, **named: CAPPED):
+        shop.effects.add("paid", sum([amount, *more, *named.values()]))
 
     async def node(state):
-        await shop.backend.result(gated(shop.backend.node(pay))(400))
+        await shop.backend.result(gated(shop.backend.node(pay))(400, 400, fee=400))
 
-    shop.change_policy(editable("amount"))
+    shop.change_policy(editable(path))
     graph = shop.backend.chain(Held, node)
-    refusal = shop.refused(graph, shop.sign(shop.pause(graph, {}), edit={"amount": 9000}))
-    assert ("amount would not arrive as it was signed" in refusal.message, shop.paid) == (True, [])
+    refusal = shop.refused(graph, shop.sign(shop.pause(graph, {}), edit={path: 9000}))
+    assert (f"{path} would not arrive as it was signed" in refusal.message, shop.paid) == (True, [])
+    shop.backend.resume(graph, shop.sign(shop.waiting(), edit={path: 300}))
+    assert shop.paid == [1100]
 
 
 class Order(BaseModel):
@@ -525,3 +533,28 @@ def test_a_correction_ends_with_its_editors_key(shop, keys):
     shop.backend.call(Worker(graph), "run_once")
     assert history(shop.waiting()) == ["corrected", "not_authorized"]
     assert shop.audit(before, after) == []
+
+
+def test_an_erasure_does_not_set_off_what_an_approver_corrected_away(shop):
+    before = shop.change_policy((EDITABLE[0], EDITABLE[0] + '\neditable = ["iban"]'))
+    graph = shop.action_graph()
+    payload = shop.pause(graph, {"action": {"amount": 80, "iban": "DE11OLD"}})
+    shop.ledger.submit(shop.sign(payload, edit={"iban": "DE22NEW"}))
+    shop.ledger.erase(containing="DE22NEW", reason="Asked.")
+    after = shop.change_policy(LOOSER)
+    shop.pause(graph, None)
+    again = shop.pause(graph, None)
+    assert shop.paid == []
+    shop.approve(graph, again)
+    shop.backend.invoke(graph, {"action": {"amount": 80, "iban": "DE11OLD"}})
+    assert (shop.paid, shop.audit(before, after)) == ([80, 80], [])
+
+
+def test_the_stricter_rule_reminds_and_escalates(shop, let_pass):
+    timed = '\nremind = "10m"\nescalate = { after = "20m", roles = ["finance"] }'
+    shop.change_policy(EDITABLE, (HUGE_FOR_SUPPORT[0], HUGE_FOR_SUPPORT[1] + timed))
+    graph, events = shop.refund_graph(), []
+    shop.ledger.submit(shop.sign(shop.ask(graph), edit={"amount": 20_000}))
+    let_pass(minutes=30)
+    shop.backend.call(Worker(graph, notify={"support": [events.append]}), "run_once")
+    assert [event["type"] for event in events] == ["waiting", "reminder", "escalated"]

@@ -310,3 +310,31 @@ def test_one_rebuild_mends_an_emptied_list_of_measures(shop, refund):
 def test_the_sum_of_a_personal_field_is_refused(shop):
     with pytest.raises(EvidenceError, match=r"small-refund.*sum.*is personal"):
         shop.change_policy(limited('{ sum = "payee.iban", max = 1 }'))
+
+
+def test_a_waiting_request_whose_rule_now_denies_does_not_pass_under_a_limit(
+    shop, refund, let_pass
+):
+    before = shop.change_policy(DAILY)
+    refund(50), refund(50), refund(20)
+    let_pass(hours=25)
+    after = shop.change_policy(
+        DAILY,
+        ('name = "large-refund"\naction = "refund"', 'name = "large-refund"\naction = "other"'),
+    )
+    shop.backend.call(Worker(refund.graph), "run_once")
+    assert (shop.paid, shop.decisions[-1].verdict) == ([50, 50], "deny")
+    assert shop.audit(before, after) == []
+
+
+def test_an_erasure_takes_no_request_from_people(shop, refund, let_pass):
+    policy = shop.change_policy(DAILY)
+    refund(50), refund(50)
+    refund(20, graph=(graph := shop.action_graph(context={"note": "Call Zed."})))
+    shop.ledger.erase(containing="Call Zed.", reason="Asked.")
+    let_pass(hours=25)
+    shop.approve(graph, shop.pause(graph, None, thread("t3")))
+    assert (shop.decisions[-1].approvers, shop.audit(policy)) == (
+        ("finance-lead",),
+        ["erased_field"],
+    )

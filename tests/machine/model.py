@@ -130,6 +130,8 @@ class Model:
         self.idempotent, self.policy, self.minute = idempotent, Policy(), 0
         self.requests, self.here, self.at_gate = [], [], False
         self.filed, self.turns, self.dodged = {}, [], []
+        self.cut_off = []
+        """This turn's requests that waited when an erasure withdrew them."""
         self.passed = {}
         """The minute of each action's last pass in any thread, by its first try and its amount."""
 
@@ -138,7 +140,7 @@ class Model:
     def start(self, actor, newest_checkpoint):
         self.turns.append((newest_checkpoint, {actor}))
         self.arrive()
-        self.dodged = []
+        self.dodged, self.cut_off = [], []
 
     def fork(self, actor, checkpoint, drops_input=False):
         """Those who asked from that checkpoint's turn on are askers again."""
@@ -175,6 +177,7 @@ class Model:
         for request in self.requests:
             if request.order not in (None, "[erased]"):
                 request.order = "lost"
+                self.cut_off += [request] * (self.status(request) in OPEN)
                 if self.status(request) in OPEN or self.in_review(request):
                     request.closed = "withdrawn"
 
@@ -297,9 +300,10 @@ class Model:
         first = with_room[0]
         if not kept or kept.band != "halt" or first.band == "deny":
             return first
+        otherwise = rules[-1] if rules[-1].band == "deny" else first
         among = with_room if first.band == "halt" else rules
         halting = [r for r in among if r.band == "halt" and at_least_as_strict(r, first)]
-        return min(halting, key=lambda rule: rule.name != kept.name, default=first)
+        return min(halting, key=lambda rule: rule.name != kept.name, default=otherwise)
 
     def meet_elsewhere(self, amount):
         """The rule that a new thread gets for this amount."""
@@ -434,13 +438,15 @@ class Model:
         last = self._follows(amount, old)
         lineage, own = last.lineage() if last else [], last and last.amount == amount and last
         tried = next((each for each in self.here if each.amount == amount), None)
-        rule = self.today(amount, tried, own and own.rule)
+        cut_off = [each for each in self.cut_off if each.is_for(amount)]
+        kept = own or (cut_off and cut_off[-1])
+        rule = self.today(amount, tried, kept and kept.rule)
         if goes_on and old.corrections and old.rule in self.policy.matches(amount):
             rule = old.rule  # Its limits judge the amount that would run.
 
         def holds(earlier):
             here, same = earlier in self.here, earlier.amount == amount
-            if earlier in lineage and earlier.corrections:
+            if earlier in [*lineage, *cut_off] and earlier.corrections:
                 return True
             if here and not (same or earlier.closed or earlier.used or earlier is old):
                 # Its edit was undone: the gate is back at an action that it let through.

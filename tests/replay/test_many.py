@@ -10,7 +10,7 @@ import pytest
 from langchain.agents import create_agent
 from langchain_core.tools import tool
 from langgraph.func import entrypoint, task
-from langgraph.graph import START, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 
 import langgraph_evidence.replay as api
@@ -195,7 +195,7 @@ def test_an_agent_replays_only_threads_that_had_its_tools(backend, replay):
     named = replay(agent("notify", "refund", name="desk"), models="fresh")
     assert statuses(named) == [("faq", "failed"), ("notify", "same"), ("refund", "same")]
     lost = replay(agent("notify"), models="fresh")
-    assert statuses(lost) == [("faq", "failed"), ("refund", "failed"), ("notify", "same")]
+    assert statuses(lost) == [("faq", "failed"), ("notify", "failed"), ("refund", "failed")]
     other = replay(agent("notify", "refund", "mail", calling="mail", gates=False), models="fresh")
     assert ({one.status for one in other.outcomes}, ran) == ({"failed"}, [])
 
@@ -342,3 +342,24 @@ def test_the_command(backend, app, tmp_path, monkeypatch):
         assert run(*words, *wrong).code == 2
     for wrong in ([], ["b", "--since", "1d"], ["b", "--until", "1d"], ["--since", "1d"]):
         assert run("replay", "--db", backend.db, *wrong).code == 2
+
+
+@one_saver
+def test_a_compared_key_that_an_edited_step_wrote_does_not_pass(backend, replay):
+    builder = StateGraph(State).add_node("double", lambda state: {"amount": 2 * state["amount"]})
+    graph = builder.add_edge(START, "double").compile(checkpointer=backend.saver)
+    graph.invoke({"amount": 10}, thread("a"))
+    assert replay(graph, same=["amount"])
+    graph.invoke(Command(update={"amount": 90}, goto="double"), thread("a"))
+    assert ("a", "failed") in statuses(replay(graph, same=["amount"]))
+
+
+@one_saver
+def test_a_graph_with_the_same_node_and_another_state_runs_nothing(backend, replay):
+    def graph(schema):
+        builder = StateGraph(schema).add_node("run", lambda state: ran.append(state))
+        return builder.add_edge(START, "run").compile(checkpointer=backend.saver)
+
+    ran = []
+    graph(MessagesState).invoke({"messages": []}, thread("a"))
+    assert (statuses(replay(graph(State))), len(ran)) == ([("a", "failed")], 1)
