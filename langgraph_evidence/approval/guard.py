@@ -64,7 +64,7 @@ class Facts:
 
     @property
     def asked_by(self) -> list[str]:
-        return asked_by(self.request)
+        return asked_by(self.proposed)
 
 
 @dataclass(frozen=True)
@@ -115,13 +115,14 @@ def signer(
     filed: str,
     at: str | None = None,
     correcting: bool = False,
+    any_form: bool = False,
 ) -> str:
     """The approver whose valid signature this is. `at` is for judging a key of the past.
 
     If the receipt is `correcting` the request, the caller compares its digest with the correction.
     """
-    key, said = receipt.check(policy), receipt.statement  # Step 1.
-    if said.request != case.id or not (correcting or said.digest == case.digest):  # Step 2.
+    key, said = receipt.check(policy), receipt.statement  # Steps 1 and 2.
+    if said.request != case.id or not (correcting or any_form or said.digest == case.digest):
         since = "; an approver has corrected it, so look at it again" * bool(case.corrections)
         raise ReceiptRefused(
             "action_changed", f"what was signed is not request {case.id} as it is recorded{since}"
@@ -215,7 +216,9 @@ def decide(facts: Facts, policy: Policy) -> Tally:
         if then is None:  # It cannot be checked any more. In doubt, the action does not run.
             return Tally(receipt.statement.verdict, {str(row.approver): row})
         with suppress(ReceiptRefused):
-            person = signer(receipt, facts.case, facts.asked_by, then, row.time)
+            # A made-up correction, put into a gap before a no, must not take the no away.
+            corrected = bool(facts.case.corrections)
+            person = signer(receipt, facts.case, facts.asked_by, then, row.time, any_form=corrected)
             return Tally(receipt.statement.verdict, {person: row}, policy=then)
     if facts.case.cancelled:
         return Tally("cancelled")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from langgraph_evidence.approval import explain, ruling
@@ -57,9 +58,16 @@ def choose(
     yield from txn.query(limits.lock_keys(txn.backend, {k for one in meters for k in one.keys}))
     for meter in meters:
         yield from txn.query(meter.read(txn.now))
-    kept, earlier = own or next(reversed(cut_off), None), [*lineage, *cut_off]
-    today = meters[0].rule(kept.case.header.rule if kept else None)
-    rule = own_rule = ruling.rule_for(ask, policy, earlier, objections, today)
+    rules = (f.case.header.rule for f in (*takewhile(ask.repeats, lineage), *reversed(cut_off)))
+    kept, earlier = (
+        next((rule for rule in rules if rule.band != "deny"), None),
+        [*lineage, *cut_off],
+    )
+    fresh, staying = (
+        ruling.rule_for(ask, policy, earlier, objections, meters[0].rule(each))
+        for each in (None, kept)
+    )
+    rule = own_rule = fresh if (fresh.band, staying.band) == ("halt", "deny") else staying
     if not corrected:
         return Choice(rule, meters[0], key, None)
     if (asked := corrected.case.header.rule) in meters[0].candidates:

@@ -32,6 +32,10 @@ _LATE_RESULT = "its result was recorded after its step had finished"
 _SET_ASIDE = "a person said no, and another row sets that decision aside"
 _MOVED = "it counts a key for someone who got that key after it had signed"
 _LATE = "its pass is dated in time, but a signature or an earlier row is dated after it expired"
+_BORROWED = (
+    "it has the idempotency key of a request for another action, so a limit takes it for a retry"
+)
+_AHEAD = "its pass is counted well after its own time, which changes the order in which limits fill"
 _MISDATED = (
     "its request is dated before an earlier row or after its pass, which moves its deadlines"
 )
@@ -82,6 +86,8 @@ class Approvals:
         self._rejected_rules: dict[str, set[Match]] = defaultdict(set)
         self._rejected: dict[str, list[Asked]] = defaultdict(list)
         self._replaced: dict[str, set[str]] = defaultdict(set)
+        self._by_key: dict[str, Asked] = {}
+        """For each idempotency key, the request that first passed with it."""
         self._last_signed: dict[str, str] = {}
         self._opened: dict[str, str] = {}
         """For each request, the latest time of any row up to its own."""
@@ -323,6 +329,11 @@ class Approvals:
         time = max(row.time, later(last, -SKEW))
         ways = findings.ways(asked, self.yours, partial(self._approvals, asked, now), time)
         self.findings += findings.outside(asked, ways)
+        proposed, key = asked.proposed or asked, asked.case.opened.fields.get("key", header.id)
+        if proposed.differs_from(self._by_key.setdefault(str(key), proposed)):
+            self.findings.append(asked.finding("borrowed_key", _BORROWED))
+        if row.counted > later(row.time, SKEW):
+            self.findings.append(asked.finding("limit_total", _AHEAD))
         self.recount.add(row, asked, self.values, self.logged[row.policy], ways)
         if band := header.rule.observed:
             message = f"{header.name!r} was let through by observe, where its rule says {band}"

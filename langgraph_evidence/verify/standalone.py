@@ -605,6 +605,10 @@ OPERATORS = ("eq", "ne", "in", "not_in", "glob", "exists", *ORDERINGS)
 UNKNOWN, NO_LIST = object(), object()
 OVERREACH = "its correction changes what its rule does not let an approver change"
 LATE = "its pass is dated in time, but a signature or an earlier row is dated after it expired"
+BORROWED = (
+    "it has the idempotency key of a request for another action, so a limit takes it for a retry"
+)
+AHEAD = "its pass is counted well after its own time, which changes the order in which limits fill"
 MISDATED = "its request is dated before an earlier row or after its pass, which moves its deadlines"
 EARLY = "its pass is dated before a signature that it rests on"
 SET_ASIDE = "a person said no, and another row sets that decision aside"
@@ -725,6 +729,12 @@ class Case:
         self.proposed, self.rules = self.proposed or replace(self), self.rules[:1]
         self.digest = request_digest(f'{{"corrects":"{self.digest}",{self.header_text[1:]}', tags)
 
+    def differs_from(self, other: "Case") -> bool:
+        own, theirs = self.leaves, other.leaves
+        paths = own.keys() | theirs if self.whole and other.whole else own.keys() & theirs
+        named = self.row["header"]["name"] != other.row["header"]["name"]
+        return named or any(own.get(path) != theirs.get(path) for path in paths)
+
     @property
     def deadline(self) -> tuple[str, bool]:
         """When it expires, and whether that denies the action. A correction's rule can be first."""
@@ -750,6 +760,7 @@ class Requests:
         audit.runless += order.runless
         self.cases: dict[str, Case] = {}
         self.holding: dict[str, list[Json]] = {}  # The rules of rejected requests, by gate.
+        self.by_key: dict[str, Case] = {}  # The request that first passed with each key.
         self.rejected: dict[str, list[Case]] = {}  # Those with a rejection, by the gate's name.
         self.replaced: dict[str, set[str]] = {}  # The requests that each is said to replace.
 
@@ -886,6 +897,12 @@ class Requests:
         """`receipts` are the request's so far, with their signers. `now` is the latest time yet."""
         case, kind, attempt = self.cases[row["request"]], row["kind"], row.get("attempt")
         band, kinds = case.row["header"]["rule"]["band"], case.kinds
+        if kind == "pass":
+            proposed, key = case.proposed or case, case.row.get("key", row["request"])
+            if proposed.differs_from(self.by_key.setdefault(str(key), proposed)):
+                self.find("borrowed_key", case, BORROWED)
+            if row.get("counted", "") > later(row["time"], SKEW):
+                self.find("limit_total", case, AHEAD)
         if kind == "receipt":
             need(band in ("halt", "review"), "a rule decided the request, not a person")
             need(

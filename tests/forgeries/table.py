@@ -604,7 +604,6 @@ VALUES = {
     ],
 }
 
-LATER = undetectable("It may follow a pass that was erased, and it only makes a limit stricter.")
 ROOMY = [{"per": ["email"], "sum": "amount", "max": 9000, "window": 86_400}]
 
 # The fields for corrections, limits and `observe`.
@@ -652,7 +651,7 @@ FIELDS = {
     "pass.counted": [
         F("append a pass that is counted before the others", over_limit, PROBLEM, PROBLEM,
           lambda f: f.request(300).note("pass", attempt=1, totals=f.totals(0), counted=days(-2))),
-        F("change it to a time in years to come", slow_clock, PROBLEM, LATER,
+        F("change it to a time in years to come", slow_clock, PROBLEM, FINDING,
           lambda f: f.change("pass", counted=days(900))),
         F("change it to no time at all", slow_clock, PROBLEM, PROBLEM,
           lambda f: f.change("pass", counted="soon")),

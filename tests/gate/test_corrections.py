@@ -558,3 +558,16 @@ def test_the_stricter_rule_reminds_and_escalates(shop, let_pass):
     let_pass(minutes=30)
     shop.backend.call(Worker(graph, notify={"support": [events.append]}), "run_once")
     assert [event["type"] for event in events] == ["waiting", "reminder", "escalated"]
+
+
+def test_a_correction_that_is_slipped_in_before_a_no_leaves_it_standing(damaged_shop, keys):
+    shop = damaged_shop
+    shop.change_policy(TWO)
+    graph = shop.refund_graph()
+    first = shop.ask(graph)
+    shop.ledger.submit(shop.sign(first, edit={"amount": 300}))
+    no = shop.sign(first, keys.deputy, "reject")
+    with pytest.MonkeyPatch.context() as patched:  # The rows stand as after an INSERT into a gap.
+        patched.setattr(guard, "admit", lambda *_, **__: "finance-deputy")
+        shop.ledger.submit(no)
+    assert shop.backend.invoke(graph, None)["status"] == "reject"

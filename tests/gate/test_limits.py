@@ -14,7 +14,7 @@ from langgraph_evidence.worker import Worker
 from tests.support.backend import payloads, thread
 from tests.support.cli import run
 from tests.support.keys import RULES
-from tests.support.shop import fail_once, history, limited
+from tests.support.shop import State, fail_once, history, limited
 
 pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
 DAILY = limited('{ per = ["email"], sum = "amount", max = 100, window = "24h" }')
@@ -338,3 +338,45 @@ def test_an_erasure_takes_no_request_from_people(shop, refund, let_pass):
         ("finance-lead",),
         ["erased_field"],
     )
+
+
+ONLY_SMALL = '[[rules]]\nname = "small"\naction = "*"\nband = "act"\nlimits = [{ max = 2 }]\n'
+
+
+def test_the_denial_of_what_was_with_people_outlasts_a_retry(shop):
+    async def refund(state):
+        shop.decisions.append(await shop.backend.gate({"amount": 80}))
+        fail()
+
+    fail, graph = fail_once(), shop.backend.chain(State, refund)
+    shop.pause(graph, {})
+    shop.change_policy(rules=ONLY_SMALL)
+    with pytest.raises(ConnectionError):
+        shop.backend.invoke(graph, None)
+    shop.backend.invoke(graph, None)
+    assert [each.verdict for each in shop.decisions] == ["deny", "deny"]
+
+
+def test_what_a_no_holds_can_be_signed_though_its_rule_is_gone(shop):
+    graph = shop.refund_graph()
+    shop.backend.resume(graph, shop.sign(shop.ask(graph), verdict="reject"))
+    shop.change_policy(rules=ONLY_SMALL)
+    shop.approve(graph, shop.ask(graph))
+    assert shop.paid == [400]
+
+
+def test_another_action_under_one_idempotency_key_is_a_finding(shop, monkeypatch):
+    monkeypatch.setattr("langgraph_evidence.gate.choosing.new_id", lambda: "a" * 32)
+    policy, graph = shop.change_policy(rules=ONLY_SMALL), shop.action_graph()
+    for more in ({"order": 1}, {"order": 1}, {"order": 2}, {"order": 1, "note": ""}):
+        shop.backend.invoke(graph, {"action": {"amount": 5, **more}})
+    assert shop.audit(policy) == ["borrowed_key"] * 2
+
+
+def test_a_pass_that_is_counted_long_after_its_time_is_a_finding(shop, refund, let_pass):
+    policy = shop.change_policy(DAILY)
+    let_pass(minutes=10)
+    refund(50)
+    let_pass(minutes=0)
+    refund(40)
+    assert shop.audit(policy) == ["limit_total"]

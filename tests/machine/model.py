@@ -5,6 +5,7 @@ the gate, and says what has to come of it. Where the docs leave a choice, it nam
 """
 
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from math import inf
 
 from tests.machine.policy import Policy, Rule
@@ -436,11 +437,12 @@ class Model:
         Unless `old` is a request that `goes_on`, the rule is for one that replaces it.
         """
         last = self._follows(amount, old)
-        lineage, own = last.lineage() if last else [], last and last.amount == amount and last
+        lineage = last.lineage() if last else []
         tried = next((each for each in self.here if each.amount == amount), None)
         cut_off = [each for each in self.cut_off if each.is_for(amount)]
-        kept = own or (cut_off and cut_off[-1])
-        rule = self.today(amount, tried, kept and kept.rule)
+        own = [*takewhile(lambda each: each.amount == amount, lineage), *cut_off[::-1]]
+        kept = next((each.rule for each in own if each.rule.band != "deny"), None)
+        fresh, rule = self.today(amount, tried), self.today(amount, tried, kept)
         if goes_on and old.corrections and old.rule in self.policy.matches(amount):
             rule = old.rule  # Its limits judge the amount that would run.
 
@@ -455,7 +457,8 @@ class Model:
                 return earlier.is_for(amount) or here or earlier in self.dodged
             return same and here and self._doubtful(earlier)
 
-        return self._held(rule, amount, filter(holds, self.requests))
+        fresh, rule = (self._held(r, amount, filter(holds, self.requests)) for r in (fresh, rule))
+        return fresh if (fresh.band, rule.band) == ("halt", "deny") else rule
 
     def _held(self, rule, amount, holding):
         for earlier in sorted(holding, key=lambda each: self._rank(each, amount)):
