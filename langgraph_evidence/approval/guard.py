@@ -115,14 +115,13 @@ def signer(
     filed: str,
     at: str | None = None,
     correcting: bool = False,
-    any_form: bool = False,
 ) -> str:
     """The approver whose valid signature this is. `at` is for judging a key of the past.
 
     If the receipt is `correcting` the request, the caller compares its digest with the correction.
     """
-    key, said = receipt.check(policy), receipt.statement  # Steps 1 and 2.
-    if said.request != case.id or not (correcting or any_form or said.digest == case.digest):
+    key, said = receipt.check(policy), receipt.statement  # Step 1.
+    if said.request != case.id or not (correcting or said.digest == case.digest):  # Step 2.
         since = "; an approver has corrected it, so look at it again" * bool(case.corrections)
         raise ReceiptRefused(
             "action_changed", f"what was signed is not request {case.id} as it is recorded{since}"
@@ -216,13 +215,26 @@ def decide(facts: Facts, policy: Policy) -> Tally:
         if then is None:  # It cannot be checked any more. In doubt, the action does not run.
             return Tally(receipt.statement.verdict, {str(row.approver): row})
         with suppress(ReceiptRefused):
-            # A made-up correction, put into a gap before a no, must not take the no away.
-            corrected = bool(facts.case.corrections)
-            person = signer(receipt, facts.case, facts.asked_by, then, row.time, any_form=corrected)
+            person = signer(receipt, facts.case, facts.asked_by, then, row.time)
             return Tally(receipt.statement.verdict, {person: row}, policy=then)
     if facts.case.cancelled:
         return Tally("cancelled")
     return tally(facts.case, facts.asked_by, policy, as_filed=True, now=facts.now)
+
+
+def is_displaced(row: kinds.Receipt, facts: Facts | None, policy: Policy) -> bool:
+    """Whether this is an approver's no for its request, but for no form that the request now has.
+
+    Only a row that was slipped in before it can do that. What it rejected is then unknown.
+    """
+    for each in (policy, *(facts.logged.values() if facts else ())):
+        with suppress(ReceiptRefused):
+            said = (receipt := signed(row)).statement
+            fits = facts is not None and said.digest == facts.case.digest
+            astray = said.verdict in NO and said.request == row.request and not fits
+            if astray and each.holder(receipt.check(each), None):
+                return True
+    return False
 
 
 def objection(facts: Facts, policy: Policy) -> Tally | None:

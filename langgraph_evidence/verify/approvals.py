@@ -86,8 +86,8 @@ class Approvals:
         self._rejected_rules: dict[str, set[Match]] = defaultdict(set)
         self._rejected: dict[str, list[Asked]] = defaultdict(list)
         self._replaced: dict[str, set[str]] = defaultdict(set)
-        self._by_key: dict[str, Asked] = {}
-        """For each idempotency key, the request that first passed with it."""
+        self._by_key: dict[str, dict[object, object]] = defaultdict(dict)
+        """For each idempotency key, all that is proven of the action that passed with it."""
         self._last_signed: dict[str, str] = {}
         self._opened: dict[str, str] = {}
         """For each request, the latest time of any row up to its own."""
@@ -329,8 +329,8 @@ class Approvals:
         time = max(row.time, later(last, -SKEW))
         ways = findings.ways(asked, self.yours, partial(self._approvals, asked, now), time)
         self.findings += findings.outside(asked, ways)
-        proposed, key = asked.proposed or asked, asked.case.opened.fields.get("key", header.id)
-        if proposed.differs_from(self._by_key.setdefault(str(key), proposed)):
+        known = self._by_key[str(asked.case.opened.fields.get("key", header.id))]
+        if sum(known.setdefault(name, trait) != trait for name, trait in asked.traits.items()):
             self.findings.append(asked.finding("borrowed_key", _BORROWED))
         if row.counted > later(row.time, SKEW):
             self.findings.append(asked.finding("limit_total", _AHEAD))

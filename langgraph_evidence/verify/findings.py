@@ -112,12 +112,12 @@ class Asked:
     def whole(self) -> bool:
         return all(each.proven for each in self.fields)
 
-    def differs_from(self, other: Asked) -> bool:
-        """Whether what is proven of the two shows them to be for different actions."""
-        own, theirs = self.action, other.action
-        paths = own.keys() | theirs if self.whole and other.whole else own.keys() & theirs
-        named = self.case.header.name != other.case.header.name
-        return named or any(own.get(path) != theirs.get(path) for path in paths)
+    @property
+    def traits(self) -> dict[object, object]:
+        """What is proven of the proposed action. No two attempts at one action differ in any."""
+        asked = self.proposed or self
+        paths = {"paths": {*asked.action}} if asked.whole else {}
+        return dict([*asked.action.items(), *paths.items(), ("name", self.case.header.name)])
 
     def under(self, policy: Policy) -> Possible:
         return possible(policy, self.case.header.name, self.fields)

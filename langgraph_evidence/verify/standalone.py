@@ -729,11 +729,12 @@ class Case:
         self.proposed, self.rules = self.proposed or replace(self), self.rules[:1]
         self.digest = request_digest(f'{{"corrects":"{self.digest}",{self.header_text[1:]}', tags)
 
-    def differs_from(self, other: "Case") -> bool:
-        own, theirs = self.leaves, other.leaves
-        paths = own.keys() | theirs if self.whole and other.whole else own.keys() & theirs
-        named = self.row["header"]["name"] != other.row["header"]["name"]
-        return named or any(own.get(path) != theirs.get(path) for path in paths)
+    @property
+    def traits(self) -> dict[Json, Json]:
+        """What is proven of the proposed action. No two attempts at one action differ in any."""
+        asked = self.proposed or self
+        paths = {"paths": {*asked.leaves}} if asked.whole else {}
+        return {**asked.leaves, **paths, "name": self.row["header"]["name"]}
 
     @property
     def deadline(self) -> tuple[str, bool]:
@@ -760,7 +761,7 @@ class Requests:
         audit.runless += order.runless
         self.cases: dict[str, Case] = {}
         self.holding: dict[str, list[Json]] = {}  # The rules of rejected requests, by gate.
-        self.by_key: dict[str, Case] = {}  # The request that first passed with each key.
+        self.by_key: dict[str, Json] = {}  # What is proven of the action with each key.
         self.rejected: dict[str, list[Case]] = {}  # Those with a rejection, by the gate's name.
         self.replaced: dict[str, set[str]] = {}  # The requests that each is said to replace.
 
@@ -898,8 +899,8 @@ class Requests:
         case, kind, attempt = self.cases[row["request"]], row["kind"], row.get("attempt")
         band, kinds = case.row["header"]["rule"]["band"], case.kinds
         if kind == "pass":
-            proposed, key = case.proposed or case, case.row.get("key", row["request"])
-            if proposed.differs_from(self.by_key.setdefault(str(key), proposed)):
+            known = self.by_key.setdefault(str(case.row.get("key", row["request"])), {})
+            if sum(known.setdefault(name, trait) != trait for name, trait in case.traits.items()):
                 self.find("borrowed_key", case, BORROWED)
             if row.get("counted", "") > later(row["time"], SKEW):
                 self.find("limit_total", case, AHEAD)

@@ -380,3 +380,12 @@ def test_a_pass_that_is_counted_long_after_its_time_is_a_finding(shop, refund, l
     let_pass(minutes=0)
     refund(40)
     assert shop.audit(policy) == ["limit_total"]
+
+
+def test_an_erasure_of_a_keys_first_action_hides_no_later_difference(shop, monkeypatch):
+    monkeypatch.setattr("langgraph_evidence.gate.choosing.new_id", lambda: "a" * 32)
+    policy, graph = shop.change_policy(rules=ONLY_SMALL), shop.action_graph()
+    for email in (ADA, "bob@example.com", "eve@example.com"):
+        shop.backend.invoke(graph, {"action": {"amount": 5, "email": email}})
+    shop.ledger.erase(containing=ADA, reason="Asked.")
+    assert shop.audit(policy) == ["borrowed_key"]
