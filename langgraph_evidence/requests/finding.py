@@ -125,8 +125,8 @@ def objections(txn: Txn, ask: Ask) -> Op[list[Facts]]:
     by_id = dict.fromkeys(ids) | {facts.case.id: facts for facts in found}
     rows = (yield from gate_rows.objections(txn.thread)) if ids else []
     for row in (row for row in rows if isinstance(row, kinds.Receipt) and row.request in by_id):
-        if txn.policy and guard.is_displaced(row, by_id[row.request], txn.policy):
-            txn.actions.pop(row.request, None)  # So that the next call reads it again.
+        if txn.policy and guard.is_displaced(row, by_id[str(row.request)], txn.policy):
+            txn.actions.pop(str(row.request), None)  # So that the next call reads it again.
             raise GateError(
                 f"the signed no in row {row.seq} no longer fits its request, so the thread's "
                 "rows were tampered with; the action did not run. Run verify"
