@@ -263,3 +263,16 @@ def test_a_second_approver_sees_a_correction_and_a_limit_and_signs(office, tab, 
     tab.shows("The application has yet to pick this up")
     office.work()
     assert office.paid == [{"amount": 8}, {"amount": 20_000}]
+
+
+def test_a_verdict_given_before_the_script_has_come_loses_no_reason(office, tab):
+    open_request(office, tab)
+    held, address = [], tab.page.url
+    tab.page.route("**/console.js", lambda route: held.append(route))
+    tab.page.reload(wait_until="commit")
+    tab.page.get_by_label("Reason").fill("Too early.")
+    tab.page.get_by_role("button", name="Reject", exact=True).press("Enter")
+    assert (tab.page.url, tab.page.get_by_label("Reason").input_value()) == (address, "Too early.")
+    held[0].continue_()
+    tab.press("Reject")
+    tab.shows("yet to pick this up")

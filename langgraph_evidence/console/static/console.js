@@ -62,6 +62,8 @@ document.addEventListener("submit", async (event) => {
   }
 });
 
+document.documentElement.classList.add("ready");
+
 // Unlike DOMParser, this gives a document without passing markup through a script.
 function load(stamp) {
   return new Promise((resolve) => {
