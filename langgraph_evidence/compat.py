@@ -100,6 +100,7 @@ CACHE = "__pregel_cache"
 TASK_NS, NODE, _PATH = "langgraph_checkpoint_ns", "langgraph_node", "langgraph_path"
 _SEND, _SCRATCHPAD, _CALL = "__pregel_send", "__pregel_scratchpad", "__pregel_call"
 _CONSTANTS = "langgraph._internal._constants"
+_RUNNABLES = "langgraph._internal._runnable"
 _INTERRUPT_ID = re.compile(r"[0-9a-f]{32}")
 UNUSED_INTERRUPT_ID = "0" * 32
 FALLBACKS_NAME, FALLBACKS_MODULE = RunnableWithFallbacks.__name__, RunnableWithFallbacks.__module__
@@ -227,6 +228,26 @@ def code_of(node: Any) -> list[str]:
             with suppress(ValueError):  # The cell is empty.
                 found.append(str(getattr(prompt.cell_contents, "content", "")))
     return found
+
+
+def chain_metadata(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The metadata of the chain whose start is calling the handler that calls this.
+
+    The `@task`s of one caller share a callback manager, and LangGraph writes the metadata of each
+    into it. So what a handler is given can be a sibling's. The task's own config is right.
+    """
+    frame: Any = sys._getframe(2)
+    while frame and frame.f_globals.get("__name__", "").startswith("langchain_core.callbacks."):
+        frame = frame.f_back
+    if frame and frame.f_globals.get("__name__") == _RUNNABLES:
+        return {**given, **(frame.f_locals.get("config", {}).get("metadata") or {})}
+    return given
+
+
+def check_task(config: Mapping[str, Any], ns: str) -> None:
+    """Check that the callbacks have taken the task with this config for the right one."""
+    if config.get("metadata", {}).get(TASK_NS, ns) != ns:
+        raise moved("the way to tell which task is starting")
 
 
 def task_of(metadata: Mapping[str, Any]) -> tuple[str, str, tuple[object, ...]]:
@@ -689,7 +710,7 @@ def functions_of(runnable: Any) -> list[Any]:
     # Other runnables lack these names too, so a renamed one would only look like no function.
     if isinstance(runnable, _private(_TOOL_NODE, "ToolNode")):
         _private(runnable, "tools_by_name")
-    if isinstance(runnable, _private("langgraph._internal._runnable", "RunnableCallable")):
+    if isinstance(runnable, _private(_RUNNABLES, "RunnableCallable")):
         _private(runnable, "func")
         _private(runnable, "afunc")
     owners = (runnable, *getattr(runnable, "tools_by_name", {}).values())

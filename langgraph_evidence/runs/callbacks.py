@@ -263,14 +263,15 @@ class _Follower(BaseCallbackHandler):
         metadata: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        parent, metadata = _parent(parent_run_id), metadata or {}
+        parent = _parent(parent_run_id)
         frame = Frame(parent.run, parent.execution, parent.call, parent.site)
-        ns, outer = metadata.get(compat.TASK_NS), parent.execution
         run = parent.run or (parent.former_run and parent.former_run())
+        about = compat.chain_metadata(metadata or {}) if run else {}
+        ns, outer = about.get(compat.TASK_NS), parent.execution
         in_root = isinstance(_frames.get(parent_run_id, _NOWHERE).opens, Run)
         is_task = in_root or (ns and (outer is None or outer.ns != ns))
         if run and id(run.runtime) in _runs and is_task:
-            ns, node, path = compat.task_of(metadata)
+            ns, node, path = compat.task_of(about)
             place = f"{outer.place if outer else ''}|{parent.call}|{node}{path}"
             frame.run = run
             frame.execution = frame.opens = Execution(ns, node, place, path, outer)

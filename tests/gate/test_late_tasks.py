@@ -1,10 +1,10 @@
 import threading
 
 import pytest
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.callbacks import BaseCallbackHandler, CallbackManager
 from langgraph.func import entrypoint, task
 
-from langgraph_evidence import gated_interrupt
+from langgraph_evidence import compat, gated_interrupt
 from tests.support.backend import thread
 
 
@@ -40,3 +40,56 @@ def test_a_task_that_starts_after_its_caller_paused_still_has_its_gate(shop, cap
     _, late = shop.ledger.pending()
     shop.backend.resume(settle, shop.sign(late), {"callbacks": [HoldBack()]})
     assert shop.paid == [200]
+
+
+def start_together(monkeypatch):
+    """Has two tasks write to the callback manager that they share before either reads from it."""
+    both, add, seen = threading.Barrier(2), CallbackManager.add_metadata, set()
+
+    def add_and_wait(manager, metadata, *more, **named):
+        add(manager, metadata, *more, **named)
+        ns = metadata.get("langgraph_checkpoint_ns")
+        if metadata.get("langgraph_node") == "pay" and ns not in seen:
+            seen.add(ns)
+            both.wait(10)
+
+    monkeypatch.setattr(CallbackManager, "add_metadata", add_and_wait)
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+@pytest.mark.parametrize("amounts", [(100, 200), (100, 100)])
+@pytest.mark.parametrize("chosen", [0, 1])
+def test_tasks_that_start_together_each_have_their_own_gate(shop, monkeypatch, amounts, chosen):
+    @task
+    def pay(position):
+        gated_interrupt({"amount": amounts[position]}, context=position)
+        shop.effects.add("paid", position)
+
+    @entrypoint(checkpointer=shop.backend.open(shop.backend.policy))
+    def settle(_):
+        return [each.result() for each in [pay(0), pay(1)]]
+
+    start_together(monkeypatch)
+    settle.invoke("go", thread())
+    asked = {each["request"]["context"]: each for each in shop.ledger.pending()}
+    shop.backend.resume(settle, shop.sign(asked[chosen]))
+    assert shop.paid == [chosen]
+    assert [each["digest"] for each in shop.ledger.pending()] == [asked[1 - chosen]["digest"]]
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_gate_stops_if_its_task_cannot_be_told_from_another(shop, monkeypatch):
+    monkeypatch.setattr(compat, "_RUNNABLES", "moved")
+
+    @task
+    def pay(amount):
+        shop.pay(gated_interrupt({"amount": amount}))
+
+    @entrypoint(checkpointer=shop.backend.open(shop.backend.policy))
+    def settle(_):
+        return [each.result() for each in [pay(10), pay(20)]]
+
+    start_together(monkeypatch)
+    with pytest.raises(compat.Unsupported, match="which task is starting"):
+        settle.invoke("go", thread())
+    assert len(shop.paid) <= 1
