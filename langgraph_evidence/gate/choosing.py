@@ -59,15 +59,13 @@ def choose(
     for meter in meters:
         yield from txn.query(meter.read(txn.now))
     rules = (f.case.header.rule for f in (*takewhile(ask.repeats, lineage), *reversed(cut_off)))
-    kept, earlier = (
-        next((rule for rule in rules if rule.band != "deny"), None),
-        [*lineage, *cut_off],
-    )
-    fresh, staying = (
-        ruling.rule_for(ask, policy, earlier, objections, meters[0].rule(each))
-        for each in (None, kept)
-    )
-    rule = own_rule = fresh if (fresh.band, staying.band) == ("halt", "deny") else staying
+    kept = next((rule for rule in rules if rule.band != "deny"), None)
+    earlier = [*lineage, *cut_off]
+    rule = ruling.rule_for(ask, policy, earlier, objections, meters[0].rule(kept))
+    if kept and rule.band == "deny":  # Chosen afresh, it may yet go to people.
+        fresh = ruling.rule_for(ask, policy, earlier, objections, meters[0].rule(None))
+        rule = fresh if fresh.band == "halt" else rule
+    own_rule = rule
     if not corrected:
         return Choice(rule, meters[0], key, None)
     if (asked := corrected.case.header.rule) in meters[0].candidates:

@@ -31,15 +31,10 @@ _OF_SIGNING = ("receipt", "decision", "reopened")
 _LATE_RESULT = "its result was recorded after its step had finished"
 _SET_ASIDE = "a person said no, and another row sets that decision aside"
 _MOVED = "it counts a key for someone who got that key after it had signed"
-_LATE = "its pass is dated in time, but a signature or an earlier row is dated after it expired"
 _BORROWED = (
     "it has the idempotency key of a request for another action, so a limit takes it for a retry"
 )
 _AHEAD = "its pass is counted well after its own time, which changes the order in which limits fill"
-_MISDATED = (
-    "its request is dated before an earlier row or after its pass, which moves its deadlines"
-)
-_EARLY = "its pass is dated before a signature that it rests on"
 _REPEATED = (
     "one approval let the action through again, though it had returned or was not "
     "declared safe to repeat at first"
@@ -85,6 +80,7 @@ class Approvals:
         self.unevaluated: list[str] = []
         self._rejected_rules: dict[str, set[Match]] = defaultdict(set)
         self._rejected: dict[str, list[Asked]] = defaultdict(list)
+        self._corrected: dict[str, list[Case]] = defaultdict(list)
         self._replaced: dict[str, set[str]] = defaultdict(set)
         self._by_key: dict[str, dict[object, object]] = defaultdict(dict)
         """For each idempotency key, all that is proven of the action that passed with it."""
@@ -189,6 +185,7 @@ class Approvals:
             return asked
         opening, policy = self.logged[asked.case.opened.policy], self.logged[row.policy]
         asked = self.requests[asked.case.id] = corrected(asked, row, self.values, opening, policy)
+        self._corrected[asked.case.header.name].append(asked.case)
         if row.seq > self.order.emptied_at:
             self._report_undisclosed(asked, opening, asked.under(policy).unknown)
         return asked
@@ -220,10 +217,10 @@ class Approvals:
 
     def _holding_rules(self, asked: Asked) -> Iterator[Match]:
         """The rules of this gate's rejected requests, and of replaced ones that were signed."""
-        yield from self._rejected_rules[asked.case.header.name]
-        for case in (each.case for each in self.requests.values()):  # An erasure withdraws.
-            if case.corrections and case.closed and case.header.name == asked.case.header.name:
-                yield case.header.rule
+        name = asked.case.header.name
+        yield from self._rejected_rules[name]
+        # An erasure withdraws a corrected request.
+        yield from (case.header.rule for case in self._corrected[name] if case.closed)
         earlier: Asked | None = asked
         while earlier and (earlier := earlier.replaces):
             if earlier.case.passes or earlier.case.corrections:
@@ -314,16 +311,10 @@ class Approvals:
     def _weigh_pass(self, row: kinds.Pass, asked: Asked, now: str) -> None:
         header, rejected = asked.case.header, self._rejected[asked.case.header.name]
         signed = max((receipt.statement["time"] for receipt in asked.case.receipts), default="")
-        last, escalates = max(now, signed), any(rule.escalate for rule in asked.case.rules)
-        early = escalates and self._opened[header.id] > later(header.created, SKEW)
-        expires = asked.case.deadline.time
-        late = expires and header.created > later(row.time, SKEW)
-        if header.rule.band == "halt" and (early or late):
-            self.findings.append(asked.finding("misdated_request", _MISDATED))
-        if header.rule.band == "halt" and expires and last > later(expires, SKEW):
-            self.findings.append(asked.finding("late_approval", _LATE))
-        elif header.rule.band == "halt" and signed > later(row.time, SKEW):
-            self.findings.append(asked.finding("late_approval", _EARLY))
+        last = max(now, signed)
+        if header.rule.band == "halt":
+            opened = self._opened[header.id]
+            self.findings += findings.misdated(asked, row.time, opened, signed, now)
         self.findings += findings.after_rejection(asked, rejected, self.order.checkpoints.values())
         # A pass that is dated back still came after its signatures, and after the rows before it.
         time = max(row.time, later(last, -SKEW))

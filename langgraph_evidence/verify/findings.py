@@ -16,11 +16,17 @@ from langgraph_evidence.approval.conditions import EVERY_ITEM, judge, names
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import SECTIONS, Path, assemble
 from langgraph_evidence.approval.rule import NO_MATCH, Match
-from langgraph_evidence.record.canonical import canonical, later
+from langgraph_evidence.record.canonical import SKEW, canonical, later
 from langgraph_evidence.record.kinds import Receipt, Request
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.verify.remainders import Field
 from langgraph_evidence.verify.report import Finding
+
+_LATE = "its pass is dated in time, but a signature or an earlier row is dated after it expired"
+_EARLY = "its pass is dated before a signature that it rests on"
+_MISDATED = (
+    "its request is dated before an earlier row or after its pass, which moves its deadlines"
+)
 
 Way: TypeAlias = Sequence[tuple[Match, bool]]
 """Rules, of which the first whose limits hold applies, each with whether it allows the pass."""
@@ -129,6 +135,20 @@ class Asked:
 def same_rule(one: Match, other: Match) -> bool:
     """Ignores `why`, the wording of a denial, because it depends on fields that may be erased."""
     return one.model_copy(update={"why": other.why}) == other
+
+
+def misdated(asked: Asked, passed: str, opened: str, signed: str, now: str) -> list[Finding]:
+    """For a pass on signatures. `opened` and `now` are the latest time of any row up to the
+    request's and up to the pass, and `signed` is the latest time that a signer gave."""
+    created, expires, found = asked.case.header.created, asked.case.deadline.time, []
+    early = any(rule.escalate for rule in asked.case.rules) and opened > later(created, SKEW)
+    if early or (expires and created > later(passed, SKEW)):
+        found.append(asked.finding("misdated_request", _MISDATED))
+    if expires and max(now, signed) > later(expires, SKEW):
+        found.append(asked.finding("late_approval", _LATE))
+    elif signed > later(passed, SKEW):
+        found.append(asked.finding("late_approval", _EARLY))
+    return found
 
 
 def erased_fields(asked: Asked, logged: Policy, yours: Sequence[Policy]) -> list[Finding]:
