@@ -222,21 +222,6 @@ def decide(facts: Facts, policy: Policy) -> Tally:
     return tally(facts.case, facts.asked_by, policy, as_filed=True, now=facts.now)
 
 
-def is_displaced(row: kinds.Receipt, facts: Facts | None, policy: Policy) -> bool:
-    """Whether this is an approver's no for its request, but for no form that the request now has.
-
-    Only a row that was slipped in before it can do that. What it rejected is then unknown.
-    """
-    for each in (policy, *(facts.logged.values() if facts else ())):
-        with suppress(ReceiptRefused):
-            said = (receipt := signed(row)).statement
-            fits = facts is not None and said.digest == facts.case.digest
-            astray = said.verdict in NO and said.request == row.request and not fits
-            if astray and each.holder(receipt.check(each), None):
-                return True
-    return False
-
-
 def objection(facts: Facts, policy: Policy) -> Tally | None:
     """The no that decides a request, if one does. Without one, no signature is checked."""
     if _objections(facts.case) and (counted := decide(facts, policy)).verdict in NO:

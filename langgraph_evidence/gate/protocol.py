@@ -132,6 +132,7 @@ class _Gate:
 
     def decide(self) -> Op[_Answer]:
         txn, call = self.txn, self.call
+        yield from txn.require_no_gap()
         series = yield from txn.query(meter.series_for(txn.backend, txn.cipher, call.name, True))
         if measures := meter.uncounted(self.policy, call.name, series):
             return _Uncounted(measures)

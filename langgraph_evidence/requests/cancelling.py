@@ -18,6 +18,7 @@ def cancel(txn: Txn, request: str, actor: str, reason: str) -> Op[dict[str, Json
     for name, text in (("actor", actor), ("reason", reason)):
         if not (isinstance(text, str) and text.strip() and len(text) <= MAX_CHARACTERS):
             raise EvidenceError(f"{name} must be text of 1 to {MAX_CHARACTERS:,} characters")
+    yield from txn.require_no_gap()
     if (case := (yield from requests.case(txn.thread, request))) is None:
         raise EvidenceError(f"request {request} is listed but has no rows; run verify")
     if not case.cancelled:

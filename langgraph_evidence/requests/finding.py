@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import OPEN, UNSIGNED, Case, call_key
 from langgraph_evidence.approval.guard import NO, Facts
 from langgraph_evidence.approval.ruling import Ask, leaves
-from langgraph_evidence.errors import GateError
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import embed
@@ -120,18 +118,8 @@ def lineage(txn: Txn, facts: Facts | None) -> Op[list[Facts]]:
 
 def objections(txn: Txn, ask: Ask) -> Op[list[Facts]]:
     """The thread's requests for this action to which someone has said no."""
-    ids = _maybe_alike(txn, ask, (yield from txn.query(gate_rows.objected_to(txn.thread))))
-    found = yield from _load(txn, ids)
-    by_id = dict.fromkeys(ids) | {facts.case.id: facts for facts in found}
-    rows = (yield from gate_rows.objections(txn.thread)) if ids else []
-    for row in (row for row in rows if isinstance(row, kinds.Receipt) and row.request in by_id):
-        if txn.policy and guard.is_displaced(row, by_id[str(row.request)], txn.policy):
-            txn.actions.pop(str(row.request), None)  # So that the next call reads it again.
-            raise GateError(
-                f"the signed no in row {row.seq} no longer fits its request, so the thread's "
-                "rows were tampered with; the action did not run. Run verify"
-            )
-    return _for(ask, found)
+    ids = yield from txn.query(gate_rows.objected_to(txn.thread))
+    return (yield from _alike(txn, ask, ids))
 
 
 def outranking(
@@ -198,32 +186,19 @@ def earlier(txn: Txn, ask: Ask, fingerprint: str) -> Op[tuple[Facts | None, list
 
 
 def _alike(txn: Txn, ask: Ask, ids: list[str]) -> Op[list[Facts]]:
-    """Of these requests, those for this action."""
-    return _for(ask, (yield from _load(txn, _maybe_alike(txn, ask, ids))))
+    """Of these requests, those for this action.
 
-
-def _maybe_alike(txn: Txn, ask: Ask, ids: list[str]) -> list[str]:
-    """`txn.actions` spares rereading the requests that are known to be for other actions."""
+    `txn.actions` spares rereading the requests that are known to be for other actions.
+    """
     known = txn.actions
     if len(known) > 4 * (len(ids) + RECENT):
         known = txn.actions = {id: known[id] for id in ids if id in known}
     now = set(map(hash, leaves(ask.sections["action"])))
-    return [
-        id for id in ids if id not in known or (known[id][0] == ask.name and known[id][1] <= now)
-    ]
-
-
-def _load(txn: Txn, ids: list[str]) -> Op[list[Facts]]:
+    ids = [i for i in ids if i not in known or (known[i][0] == ask.name and known[i][1] <= now)]
     found = yield from today.facts_of(txn.cipher, (yield from requests.cases(txn.thread, ids)))
     for facts in found:
         # An action with marks can come back in another form, and an editable one be corrected.
         varies = facts.case.opened.marks is not None or facts.case.header.rule.editable
         sure = () if varies else leaves(facts.action)
-        txn.actions[facts.case.id] = facts.case.header.name, frozenset(map(hash, sure))
-    return found
-
-
-def _for(ask: Ask, found: list[Facts]) -> list[Facts]:
-    return [
-        facts for facts in found if facts.case.header.name == ask.name and ask.may_repeat(facts)
-    ]
+        known[facts.case.id] = facts.case.header.name, frozenset(map(hash, sure))
+    return [f for f in found if f.case.header.name == ask.name and ask.may_repeat(f)]

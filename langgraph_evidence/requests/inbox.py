@@ -181,6 +181,7 @@ def cut_short(case: Case) -> Op[bool]:
 def file(txn: Txn, value: object) -> Op[Filed]:
     """Admit a receipt and record it. A refusal is returned: where it belongs, the caller knows."""
     case = None
+    yield from txn.require_no_gap()
     try:
         receipt = Receipt.parse(value)
         case = yield from txn.query(requests.case(txn.thread, receipt.statement.request))

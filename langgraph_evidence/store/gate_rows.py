@@ -95,10 +95,6 @@ def objected_to(thread: str) -> Op[list[str]]:
     return _ids(thread, "kind = 'receipt' AND body LIKE ?", _OBJECTION)
 
 
-def objections(thread: str) -> Op[list[Row]]:
-    return read.select(thread, "kind = 'receipt' AND body LIKE ?", _OBJECTION)
-
-
 def objected_and_unsettled(thread: str) -> Op[list[str]]:
     """Such requests that were replaced or withdrawn, or whose task has not finished."""
     unsettled = """(SELECT max(CASE WHEN r.kind IN ('replaced', 'withdrawn') THEN 2

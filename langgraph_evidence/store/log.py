@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.errors import EvidenceError, GateError
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import NEWEST_FORMAT, Json, sha256, timestamp
 from langgraph_evidence.record.encode import Encoder, Typed, Value, pack, unpack
@@ -20,7 +20,7 @@ from langgraph_evidence.store import collector, metrics
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.langgraph_tables import LangGraphTables
-from langgraph_evidence.store.ops import COMMIT, Moved, Op, Sql, T, proceed
+from langgraph_evidence.store.ops import COMMIT, Moved, Op, Sql, T, ask, proceed
 
 CACHED_THREADS, CACHED_BYTES = 256, 64_000_000
 
@@ -34,6 +34,7 @@ LEFT JOIN evidence_threads t ON t.thread_id = ?
 LEFT JOIN (SELECT seq, body FROM evidence_rows WHERE thread_id = ? ORDER BY seq DESC LIMIT 1) r
     ON TRUE
 """
+_COUNT = "SELECT count(*) FROM evidence_rows WHERE thread_id = ? AND seq > ? AND seq <= ?"
 _ROW = "INSERT INTO evidence_rows (thread_id, seq, kind, time, node, request, body) VALUES "
 _VALUE = "INSERT INTO evidence_values (thread_id, digest, salt, body) VALUES "
 _SECRET = """
@@ -49,6 +50,15 @@ class DamagedSecret(EvidenceError):
         super().__init__(
             f"the secret of thread {thread!r} in evidence_threads is damaged; restore it from a "
             "backup, or erase the thread"
+        )
+
+
+class Misnumbered(GateError):
+    def __init__(self, thread: str) -> None:
+        super().__init__(
+            f"the rows of thread {thread!r} are not numbered one by one, so some were removed or "
+            "forged. No gate or verdict goes through in it: run verify, and restore the thread "
+            "from a backup or go on in a new one"
         )
 
 
@@ -75,6 +85,7 @@ class _Memory(NamedTuple):
     root: str | None
     weight: int
     actions: dict[str, Any]
+    unbroken: int
 
 
 def thread_lock(thread: str) -> str:
@@ -181,6 +192,8 @@ class Txn:
         self.has_open_requests = bool(head.has_open_requests)
         self.root = memory.root if memory and memory.head.seq == head.seq else None
         """The id of the root graph's last recorded checkpoint, if this process knows it."""
+        self._unbroken = memory.unbroken if memory else 0
+        """Up to this row, the rows' numbers are known to have no gap."""
         self.ends_with_rows = False
         self.on_commit: list[Callable[[], object]] = []
         self.appended: list[tuple[str, Row]] = []
@@ -231,9 +244,20 @@ class Txn:
     def memory(self) -> _Memory:
         shared = (self.secret, self.askers, self.lease, self.lease_until)
         head = Head(self.format, self.log_id, *shared, self.seq, self._last, self.has_open_requests)
-        return _Memory(
-            head, self.encoder, self._policies, self.root, self.encoder.weight, self.actions
-        )
+        known = (self.encoder, self._policies, self.root, self.encoder.weight, self.actions)
+        return _Memory(head, *known, self._unbroken)
+
+    def require_no_gap(self) -> Op[None]:
+        """Call before reading a request in order to add to it.
+
+        A row that was put into a gap later would stand before ours, and could change their meaning:
+        a correction before a rejection, say, or a pass before a cancellation.
+        """
+        if self._unbroken != self.seq:
+            [(count,)] = yield from self.query(ask(_COUNT, self.thread, self._unbroken, self.seq))
+            if self._unbroken + count != self.seq:
+                raise Misnumbered(self.thread)
+            self._unbroken = self.seq
 
     def set_secret(self, secret: bytes) -> None:
         self.secret = self.cipher.hide(secret.hex())
@@ -278,6 +302,7 @@ class Txn:
     ) -> Row:
         if kind in kinds.SINCE_FORMAT_2:
             self.use_newest_format()
+        self._unbroken += self._unbroken == self.seq
         prev, self.seq = self.head, self.seq + 1
         fields.update(v=self.format, log=self.log_id, thread=self.thread, seq=self.seq, prev=prev)
         fields.update(time=self.now, kind=kind, node=node, request=request)

@@ -2,8 +2,9 @@
 
 import pytest
 
-from langgraph_evidence import EvidenceError, Policy
+from langgraph_evidence import EvidenceError, GateError, Policy
 from langgraph_evidence.record.canonical import canonical, timestamp
+from langgraph_evidence.store import requests
 from langgraph_evidence.verify import standalone as verifier
 from tests.forgeries import judges
 from tests.forgeries.honest import NOTE, Stage, T, held, next_door, paid, waiting
@@ -48,34 +49,63 @@ def test_another_thread_cannot_take_the_id_of_a_request(stage, tmp_path):
         stage.ledger.explain(taken)
 
 
-@on_sqlite
-def test_a_row_in_a_gap_before_a_request_does_not_hide_its_rejection(stage):
-    def refusal(seq, request):
-        row = {"v": 1, "kind": "refused", "time": timestamp(), "code": "busy"}
-        insert(stage, row | {"thread": "t", "seq": seq, "request": request})
+def stray(stage, seq, request=None, kind="refused"):
+    row = {"v": 1, "kind": kind, "time": timestamp(), "code": "busy", "attempt": 1}
+    insert(stage, row | {"thread": "t", "seq": seq, "request": request})
 
+
+@pytest.mark.parametrize("strays", [[500], [500, 501]])
+@pytest.mark.parametrize("move", ["reject", "approve", "cancel", "pass by rule"])
+def test_no_request_is_added_to_while_a_row_could_be_slipped_in_before(stage, move, strays):
+    with stage.desk() as desk:
+        payload = desk.ask(80)
+        for seq in strays:
+            stray(stage, seq)
+        moves = {
+            "cancel": lambda: stage.ledger.cancel(payload["request"]["id"], actor="a", reason="b"),
+            "pass by rule": lambda: desk.run({"amount": 5}, T),
+        }
+        for _ in range(2):  # The second time, this process has written after the gap.
+            with pytest.raises(GateError, match="not numbered one by one"):
+                moves.get(move, lambda: desk.file(payload, move))()
+        desk.run({"amount": 7}, thread("other"))
+    added = {row.kind for row in stage.ledger.rows("t") if row.seq > strays[-1]}
+    assert (desk.paid, added & {"receipt", "cancelled", "request", "pass"}) == ([7], set())
+
+
+@on_sqlite
+def test_a_row_with_a_fraction_for_its_number_does_not_undo_a_cancellation(stage):
+    with stage.desk() as desk:
+        id = desk.ask(80)["request"]["id"]
+        stage.ledger.cancel(id, actor="clerk", reason="Not needed.")
+        stray(stage, Forger(stage).row("cancelled")["seq"] - 0.5, id, "pass")
+    assert stage.ledger._session.read(requests.case("t", id)).passes == []
+
+
+@on_sqlite
+def test_a_row_before_a_request_does_not_hide_its_rejection(stage):
     with stage.desk() as desk:
         desk.run({"amount": 5}, thread("t"))
-        refusal(500, "0" * 32)
         desk.file(payload := desk.ask(80), "reject")
-        refusal(400, payload["request"]["id"])
+        stage.sql("DELETE FROM evidence_rows WHERE seq = 2")
+        stray(stage, 2, payload["request"]["id"])
         desk.saver.policy = Policy.from_text(stage.policy_text.replace("lte = 50", "lte = 100"))
         desk.run(None, T)
     assert desk.paid == [5]
 
 
 @pytest.mark.parametrize("twin", ["other action", "other thread"])
-def test_a_twin_in_a_gap_before_a_request_does_not_hide_its_rejection(stage, twin):
+def test_a_twin_before_a_request_does_not_hide_its_rejection(stage, twin):
     with stage.desk() as desk:
         desk.run({"amount": 5}, thread("t"))
-        insert(stage, {"v": 1, "kind": "refused", "time": timestamp(), "thread": "t", "seq": 500})
         desk.file(desk.ask(80), "reject")
     row = (forger := Forger(stage)).row("request")
     if twin == "other action":
         row["fields"][0] = forger.value([["action", "amount"], FALSE_AMOUNT])
     else:
         row["header"]["thread"] = "other"
-    insert(stage, row | {"seq": 400, "place": "elsewhere"})
+    forger.sql("DELETE FROM evidence_rows WHERE seq = 2")
+    insert(stage, row | {"seq": 2, "place": "elsewhere"})
     with stage.desk() as desk:
         desk.saver.policy = Policy.from_text(stage.policy_text.replace("lte = 50", "lte = 100"))
         with pytest.raises(EvidenceError, match="opened more than once"):

@@ -16,7 +16,7 @@ from langchain_core.tools import InjectedToolCallId
 from langgraph.types import Command, interrupt
 from pydantic import AfterValidator, BaseModel, Field, field_validator, model_validator
 
-from langgraph_evidence import EvidenceError, GateError, Policy, ReceiptRefused, gated, sign
+from langgraph_evidence import EvidenceError, Policy, ReceiptRefused, gated, sign
 from langgraph_evidence.approval import correction, guard
 from langgraph_evidence.approval.receipt import Edit
 from langgraph_evidence.approval.request import Request
@@ -558,19 +558,3 @@ def test_the_stricter_rule_reminds_and_escalates(shop, let_pass):
     let_pass(minutes=30)
     shop.backend.call(Worker(graph, notify={"support": [events.append]}), "run_once")
     assert [event["type"] for event in events] == ["waiting", "reminder", "escalated"]
-
-
-def test_a_correction_that_is_slipped_in_before_a_no_stops_the_threads_gates(damaged_shop, keys):
-    shop = damaged_shop
-    shop.change_policy(TWO)
-    graph = shop.refund_graph()
-    first = shop.ask(graph)
-    shop.ledger.submit(shop.sign(first, edit={"amount": 300}))
-    no = shop.sign(first, keys.deputy, "reject")
-    with pytest.MonkeyPatch.context() as patched:  # The rows stand as after an INSERT into a gap.
-        patched.setattr(guard, "admit", lambda *_, **__: "finance-deputy")
-        shop.ledger.submit(no)
-    for given in (None, {"amount": 20}, {"amount": 20}):
-        with pytest.raises(GateError, match="no longer fits its request"):
-            shop.backend.invoke(graph, given)
-    assert shop.paid == []
