@@ -14,15 +14,18 @@ from typing import Any, Self
 from langgraph_evidence.approval.case import Entry
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Request
-from langgraph_evidence.export import folder
+from langgraph_evidence.export import folder, reading
 from langgraph_evidence.history import (
     backtest,
+    decisions,
     diff,
     grid,
     handoff,
     lineage,
     lookup,
+    policies,
     queues,
+    reconcile,
     state,
     steps,
 )
@@ -33,8 +36,16 @@ from langgraph_evidence.privacy.selection import Erasure, Selection
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.render import explanation, log, results, statuses
+from langgraph_evidence.render import (
+    explanation,
+    log,
+    policy_history,
+    reconciliation,
+    results,
+    statuses,
+)
 from langgraph_evidence.render.backtest import sections as backtest_sections
+from langgraph_evidence.render.decisions import sections as decision_sections
 from langgraph_evidence.render.display import Document, Listing
 from langgraph_evidence.requests import cancelling, due, inbox, listing
 from langgraph_evidence.store import schema, search
@@ -56,8 +67,11 @@ class Ledger:
     ) -> Self:
         """Open an existing log. With `policy`, only its keys are trusted; `serde` decrypts.
 
-        A SQLite file in a read-only folder can be read, with all that its WAL holds.
+        A SQLite file in a read-only folder can be read, with all that its WAL holds. So can an
+        export's folder, which takes no writes.
         """
+        if os.path.isdir(path_or_url):
+            return cls(reading.open_export(path_or_url, policy))
         return cls(Session.open(path_or_url, policy, serde))
 
     def rows(self, thread: str | None = None) -> Iterator[Row]:
@@ -144,19 +158,68 @@ class Ledger:
         since: times.When | None = None,
         until: times.When | None = None,
         search: str | None = None,
+        where: str | Sequence[str] = (),
+        containing: str | None = None,
+        outcome: str | None = None,
+        signed_by: str | None = None,
         after: str | None = None,
         limit: int = 50,
     ) -> list[dict[str, Json]]:
         """A page of requests, newest first. For the next, pass the last `request` as `after`.
 
-        Each has request, thread, seq, time, name, rule, band, status, verdict, approvers, decided
-        and expires. `search` matches the start of an id, or part of a thread, name, rule or
-        approver.
+        `where` has conditions on the action's fields, such as `amount>500`, and `containing` is a
+        text in any of them. `search` matches the start of an id, or part of a thread, name, rule
+        or approver. docs/reference/reading.md gives the shape, under "List and search".
         """
-        equal = {"thread_id": thread, "name": name, "rule": rule}
-        equal |= {"verdict": verdict, "status": status}
-        found = lookup.decisions(self._session, equal, approver, search, since, until, after, limit)
-        return Listing(self._session.read(found), results.decisions)
+        query = decisions.Query.checked(
+            thread=thread,
+            name=name,
+            rule=rule,
+            approver=approver,
+            verdict=verdict,
+            status=status,
+            since=since,
+            until=until,
+            search=search,
+            where=where,
+            containing=containing,
+            outcome=outcome,
+            signed_by=signed_by,
+        )
+        found = self._session.read(decisions.page(self._session, query, after, limit))
+        return Listing(found, decision_sections)
+
+    def reconcile(
+        self,
+        file: str | os.PathLike[str],
+        *,
+        on: str | Sequence[str] | Mapping[str, str],
+        name: str | None = None,
+        since: times.When | None = None,
+        until: times.When | None = None,
+        decimal: str | None = None,
+        encoding: str = "utf-8",
+    ) -> dict[str, Json]:
+        """Compare a CSV file of payments with the actions that passed a gate, both ways.
+
+        `on` names the fields to match, like `order,amount` or `order=Reference,amount`. `ok` is
+        false if there is a difference. See docs/reference/reconciling.md.
+        """
+        span = times.span(since, until)
+        found = reconcile.reconcile(self._session, file, on, name, span, decimal, encoding)
+        return Document(found, reconciliation.sections)
+
+    def policies(self) -> list[dict[str, Json]]:
+        """Each logged policy with when it was in force. See docs/reference/history.md."""
+        return Listing(policies.listed(self._session), policy_history.listing)
+
+    def policy_at(self, at: times.When) -> dict[str, Json]:
+        """The policy in force at a time, or the one whose digest starts like this."""
+        return Document(policies.at(self._session, at), policy_history.one)
+
+    def policy_diff(self, before: times.When, after: times.When) -> dict[str, Json]:
+        """What changed between two policies, each named as for `policy_at`."""
+        return Document(policies.diff(self._session, before, after), policy_history.diff)
 
     def threads(self, *, after: str | None = None, limit: int = 50) -> list[dict[str, Json]]:
         """A page of threads by id, each with thread, rows, first, last and waiting."""
@@ -165,7 +228,7 @@ class Ledger:
 
     def log(
         self,
-        thread: str,
+        thread: str | None = None,
         *,
         kinds: Collection[str] = (),
         node: str | None = None,
@@ -175,11 +238,14 @@ class Ledger:
         until: times.When | None = None,
         last: int | None = None,
     ) -> list[dict[str, Json]]:
-        """Rows in words, each with seq, time, kind, node, request, branch, forks_from and text."""
+        """Rows in words, each with seq, time, kind, node, request, branch, forks_from and text.
+
+        With no thread it is a register: the rows of these `kinds` in all threads, each with thread.
+        """
         found = log.log(
-            self._session, str(thread), kinds, node, request, branch, since, until, last
+            self._session, _optional_id(thread), kinds, node, request, branch, since, until, last
         )
-        return Listing(found, results.log)
+        return Listing(found, log.sections)
 
     def state_at(self, thread: str, at: state.Point = None) -> dict[str, Json]:
         """The state at a row's number, a checkpoint's id or a time; by default, the latest.
@@ -250,7 +316,9 @@ class Ledger:
         containing: str | None = None,
         before: times.When | None = None,
         personal: bool = False,
+        whole_words: bool = False,
         reason: str,
+        actor: str | None = None,
         preview: bool = False,
     ) -> Erasure:
         """Erase whole threads or, with `containing` or `personal`, texts in them, for good.
@@ -259,16 +327,18 @@ class Ledger:
         The result is false if a thread is blocked. For a named `thread`, that raises instead.
         A damaged thread is erased too, and listed in `unverified`.
         """
-        selection = Selection.checked(thread, containing, before, personal, reason)
+        selection = Selection.checked(
+            thread, containing, before, personal, reason, whole_words, actor
+        )
         return erase.erase_all(self._session, selection, preview)
 
-    def hold(self, thread: str, *, reason: str) -> None:
+    def hold(self, thread: str, *, reason: str, actor: str | None = None) -> None:
         """Put a thread under a legal hold: nothing in it can be erased until `unhold`."""
-        holds.change(self._session, str(thread), "hold", reason)
+        holds.change(self._session, str(thread), "hold", reason, actor)
 
-    def unhold(self, thread: str, *, reason: str) -> None:
+    def unhold(self, thread: str, *, reason: str, actor: str | None = None) -> None:
         """Lift a legal hold."""
-        holds.change(self._session, str(thread), "unhold", reason)
+        holds.change(self._session, str(thread), "unhold", reason, actor)
 
     def holds(self) -> list[dict[str, Json]]:
         """The legal holds in force, each with thread, time and reason."""
@@ -312,18 +382,21 @@ class Ledger:
         threads: str | Collection[str] | None = None,
         since: times.When | None = None,
         until: times.When | None = None,
+        names: str | Collection[str] | None = None,
+        containing: str | None = None,
+        whole_words: bool = False,
         redact: bool = False,
         progress: folder.Progress | None = None,
     ) -> Report:
         """Write the new folder `out`, which can be read and checked without this package.
 
-        A period selects the threads with a row in it, whole. `redact` withholds personal fields.
+        A period selects the threads with a row in it, whole, and `containing` those that hold a
+        text. `names` keeps the requests of these gates. `redact` withholds personal fields.
         `progress` is called with the work done and the total. The folder is then checked, and the
         report has what that found.
         """
-        named = [threads] if isinstance(threads, str) else threads
-        chosen = None if named is None else sorted(set(map(str, named)))
-        scope = folder.Scope(chosen, *times.span(since, until))
+        span = times.span(since, until)
+        scope = folder.Scope.checked(threads, *span, names, containing, whole_words)
         return folder.write(self._session, out, scope, redact, progress)
 
     def rebuild(self, thread: str | None = None) -> Report:
@@ -353,7 +426,7 @@ class FrontLedger(Ledger):
     def last_row(self, thread: str) -> Row | None:
         return self.read(search.row_at(thread))
 
-    def stream_log(self, thread: str, **filters: Any) -> Iterator[dict[str, Json]]:
+    def stream_log(self, thread: str | None, **filters: Any) -> Iterator[dict[str, Json]]:
         """The items of `log`, without holding a long thread in memory."""
         return log.log(self._session, thread, **filters)
 

@@ -21,12 +21,27 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from langgraph_evidence.cli import approver, auditor, engineer, failure, output, upkeep
+from langgraph_evidence.cli import (
+    approver,
+    auditor,
+    engineer,
+    exporting,
+    failure,
+    history,
+    output,
+    reconciling,
+    upkeep,
+)
 
 GROUPS: dict[str, Sequence[Callable[..., None]]] = {
     "For engineers": engineer.COMMANDS,
     "For approvers": approver.COMMANDS,
-    "For auditors": auditor.COMMANDS,
+    "For auditors": (
+        *auditor.COMMANDS,
+        *history.COMMANDS,
+        *reconciling.COMMANDS,
+        *exporting.COMMANDS,
+    ),
     "For upkeep": upkeep.COMMANDS,
 }
 COMMANDS = {command.__name__: command for group in GROUPS.values() for command in group}

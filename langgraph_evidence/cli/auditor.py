@@ -9,10 +9,9 @@ from typing import Annotated
 import typer
 
 from langgraph_evidence.cli import options, output
-from langgraph_evidence.cli.options import AsJson, Db, argument, flag, open_ledger, option, optional
+from langgraph_evidence.cli.exporting import EXPORT_COUNTS
+from langgraph_evidence.cli.options import AsJson, Db, argument, flag, open_ledger, optional
 from langgraph_evidence.errors import EvidenceError
-
-_EXPORT_COUNTS = ("thread", "row", "value", "decision", "signature")
 
 
 def explain(
@@ -86,40 +85,6 @@ def threads(
         output.hint_next_page(found[-1]["thread"])
 
 
-def log(
-    thread: options.Thread,
-    kind: list[str] | None = optional("KINDS", "Only these, like request,receipt."),
-    node: str | None = optional("NAME", "Only this node's."),
-    request: str | None = optional("ID", "Only this request's."),
-    branch: int | None = optional("N", "Only this branch's."),
-    since: options.Since = None,
-    until: options.Until = None,
-    last: int | None = optional("N", "Only the last N of them."),
-    db: Db = None,
-    as_json: AsJson = False,
-) -> None:
-    """Print a thread's rows in words, with forks as branches.
-
-    The oldest row is first.
-    """
-    from langgraph_evidence.render import results
-
-    ledger, thread = options.open_thread(db, thread)
-    only = {"kinds": kind or (), "node": node, "request": request, "branch": branch}
-    found = ledger.stream_log(thread, since=since, until=until, last=last, **only)
-    if as_json:
-        return output.say_json(list(found))
-    # Print line by line, so that a long thread starts at once and is never held in memory.
-    line, printed = "{:>5}  {:23}  {:6}  {}".format, False
-    for item in found:
-        if not printed:
-            output.say(line(*results.LOG_COLUMNS))
-        output.say(line(*results.log_line(item)))
-        printed = True
-    if not printed:
-        output.say(results.EMPTY_LOG)
-
-
 def grid(
     contract: options.ContractFile = None,
     after: options.After = None,
@@ -167,41 +132,7 @@ def verify(
     from langgraph_evidence.export.checking import check
 
     report = check(Path(export).expanduser(), policy or (), seal or (), seal_key, timestamp_ca)
-    output.conclude(report, as_json, "Checked", _EXPORT_COUNTS, strict)
+    output.conclude(report, as_json, "Checked", EXPORT_COUNTS, strict)
 
 
-def export(
-    out: Annotated[str, option("DIR", "The folder to create.")],
-    db: Db = None,
-    thread: list[str] | None = optional("ID", "Only this thread. May be repeated."),
-    since: str | None = optional("TIME", "From this date, time or age (90d)."),
-    until: str | None = optional("TIME", "Up to and including this one."),
-    redact: bool = flag("--redact", "Withhold personal fields."),
-    policy: str | None = optional("FILE", "Also take personal keys from this policy."),
-    as_json: AsJson = False,
-) -> None:
-    """Write a folder that can be checked without this software.
-
-    A period selects the threads that have a row in it, and each is exported whole. Secrets are
-    always withheld.
-    """
-    from rich.console import Console
-    from rich.progress import Progress
-
-    ledger, console = open_ledger(db, policy), Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Exporting", total=None)
-        report = ledger.export(
-            out,
-            threads=thread or None,
-            since=since,
-            until=until,
-            redact=redact,
-            progress=lambda done, total: bar.update(task, completed=done, total=total),
-        )
-    output.conclude(report, as_json, "Exported", _EXPORT_COUNTS)
-    if not as_json:
-        output.say(f"In {out}, open report.html to read it, and run verify.py to check it.")
-
-
-COMMANDS = (explain, decisions, threads, log, grid, verify, export)
+COMMANDS = (explain, decisions, threads, grid, verify)

@@ -42,6 +42,19 @@ class Scope:
     since: str | None
     until: str | None
 
+    @classmethod
+    def checked(
+        cls,
+        threads: str | Iterable[str] | None,
+        since: str | None,
+        until: str | None,
+        names: str | Iterable[str] | None,
+        containing: str | None,
+        whole_words: bool,
+    ) -> Scope:
+        named = [threads] if isinstance(threads, str) else threads
+        return cls(None if named is None else sorted(set(map(str, named))), since, until)
+
     @property
     def whole(self) -> bool:
         return self == Scope(None, None, None)

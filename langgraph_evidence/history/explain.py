@@ -1,6 +1,6 @@
 """The five questions about a request, and what happened then, as plain JSON.
 
-`explain` is pure: rows, values and logged policies go in, and no clock or database is asked. The
+`explain` is pure: rows, values and logged policies go in, and no database is asked. The
 result holds no wording, and docs/reference/reading.md gives its shape. It has rows as events, so
 each `seq` names the row to check against. Content that is gone reads `[erased]`, or whatever the
 reader gives for a value that it lacks. `unproven` has the paths of what was left in its place.
@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from langgraph_evidence.approval.case import Case
+from langgraph_evidence.approval.outcome import outcome_of
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import SECTIONS, assemble
 from langgraph_evidence.errors import EvidenceError
@@ -20,7 +21,7 @@ from langgraph_evidence.history import link
 from langgraph_evidence.history.branches import root_checkpoints
 from langgraph_evidence.history.events import Event, Rows, event
 from langgraph_evidence.record import kinds
-from langgraph_evidence.record.canonical import ERASED, Json, later
+from langgraph_evidence.record.canonical import ERASED, Json, later, timestamp
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.unproven import Marking, holds, like, plain, separate
 from langgraph_evidence.requests import fields
@@ -99,10 +100,12 @@ def explain(
     values: Marking,
     policies: Mapping[str, Policy],
     today: Case | None = None,
+    now: str | None = None,
 ) -> dict[str, Json]:
     """`rows` is the thread, or any part of it that has the rows within `REACH` and `LAG`.
 
     `today` is the case as its gate would count it now. By default the rows alone decide.
+    `now` only tells whether a request that waits has run out of time.
     """
     found = sources(request, rows)
     case, opened, today = found.case, found.case.opened, today or found.case
@@ -134,6 +137,8 @@ def explain(
         "digest": case.digest,
         "status": today.status,
         "verdict": today.verdict,
+        "outcome": outcome_of(today, now or timestamp()),
+        "key": opened.key,
         "run": read(found.run),
         "saw": {"link": linked.link, "model": model}
         | _undecided(found.models.replies, linked.link == "ambiguous"),

@@ -1,17 +1,14 @@
-"""Finding things in a database: ids by prefix, threads, decisions, and what `explain` needs."""
+"""Finding things in a database: ids by prefix, threads, and what `explain` needs."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import get_args
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from langgraph_evidence.approval.case import ANSWERABLE, OBSERVED, UNSIGNED, Case, Entry, Status
+from langgraph_evidence.approval.case import Case, Entry
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import explain
 from langgraph_evidence.history.events import Rows
-from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json, canonical
 from langgraph_evidence.requests import today
 from langgraph_evidence.store import read, requests, search
@@ -19,10 +16,6 @@ from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
 
 MAX_PAGE = 10_000
-CHOICES = {
-    "verdict": ("approve", "reject", "request_changes", "deny", *UNSIGNED),
-    "status": get_args(Status),
-}
 
 
 def unique(found: list[str], what: str, prefix: str, hint: str) -> str:
@@ -92,50 +85,6 @@ def threads(session: Session, after: str | None, limit: int) -> Op[list[dict[str
         if thread := found.get(listed.thread_id):
             thread["waiting"] += (now.status == "waiting") - (listed.status == "waiting")
     return list(found.values())
-
-
-def decisions(
-    session: Session,
-    equal: Mapping[str, str | None],
-    approver: str | None,
-    text: str | None,
-    since: times.When | None,
-    until: times.When | None,
-    after: str | None,
-    limit: int,
-) -> Op[list[dict[str, Json]]]:
-    equal = {key: None if value is None else str(value) for key, value in equal.items()}
-    for key, choices in CHOICES.items():
-        if (given := equal[key]) is not None:
-            equal[key] = re.sub("[- ]", "_", given.strip().lower())
-            if equal[key] not in choices:
-                raise EvidenceError(f"{given[:40]!r} is no {key}; use one of {', '.join(choices)}")
-    beyond = None if after is None else (yield from request(after))
-    restated = []
-    if equal["status"] or equal["verdict"] or approver is not None:
-        outdated = yield from today.restated(session.cipher, session.policy)
-        restated = [now for _, now in outdated.values()]
-    text, period = text and text.strip(), times.span(since, until)
-    found = yield from search.decisions(
-        session.db.backend, equal, approver, text, period, beyond, page_size(limit), restated
-    )
-    for place, entry in enumerate(found):
-        if entry.status in ANSWERABLE:
-            with suppress(EvidenceError):  # It stays listed, and `explain` says what is wrong.
-                found[place] = (yield from _case_today(session, entry)).entry()
-    observed = yield from requests.cases(None, [e.id for e in found if e.band == OBSERVED])
-    bands = {case.id: {"band": "act", "observed": case.header.rule.observed} for case in observed}
-    plain = ("seq", "time", "name", "rule", "band", "status", "verdict", "decided", "expires")
-    return [
-        {
-            "request": entry.id,
-            "thread": entry.thread_id,
-            **{key: getattr(entry, key) for key in plain},
-            "approvers": [person for person in entry.approvers.split("\n") if person],
-            **bands.get(entry.id, {}),
-        }
-        for entry in found
-    ]
 
 
 @contextmanager

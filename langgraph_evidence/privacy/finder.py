@@ -85,6 +85,10 @@ class Finder:
         first, *rest = [f"[{re.escape(column)}]" for column in columns] or ["(?!)"]
         self._start = re.compile(f"{first}(?={''.join(rest)})")
 
+    @classmethod
+    def of(cls, text: str, whole_words: bool) -> Finder:
+        return cls(words=[text]) if whole_words else cls([text])
+
     def _in_folded(self, text: str) -> Iterator[tuple[int, int]]:
         for match in self._start.finditer(text):
             start = match.start()
@@ -113,22 +117,32 @@ class Finder:
                 for start, end in found:
                     yield origins[unfolded[start]], origins[unfolded[end - 1] + 1]
 
+    def matches(self, text: str) -> Iterator[tuple[int, int]]:
+        """Where each match starts and ends, in order. Those that overlap count as one."""
+        offset = 0
+        for part in text.split(ERASED):
+            merged: list[list[int]] = []
+            for start, end in sorted(self._spans(part)):
+                if merged and start < merged[-1][1]:
+                    merged[-1][1] = max(end, merged[-1][1])
+                else:
+                    merged.append([start, end])
+            yield from ((offset + start, offset + end) for start, end in merged)
+            offset += len(part) + len(ERASED)
+
     def replace(self, text: str, mark: Callable[[str], str] = lambda found: ERASED) -> str:
         """`text` with a mark in the place of each match. Earlier marks are left alone."""
         if not self.finds(text):
             return text
-        return ERASED.join(self._replace(part, mark) for part in text.split(ERASED))
-
-    def _replace(self, text: str, mark: Callable[[str], str]) -> str:
-        merged: list[list[int]] = []
-        for start, end in sorted(self._spans(text)):
-            if merged and start < merged[-1][1]:
-                merged[-1][1] = max(end, merged[-1][1])
-            else:
-                merged.append([start, end])
         parts: list[str] = []
         done = 0
-        for start, end in merged:
+        for start, end in self.matches(text):
             parts += text[done:start], mark(text[start:end])
             done = end
         return "".join(parts) + text[done:]
+
+
+def excerpt(text: str, start: int, end: int, around: int = 40) -> str:
+    """A match with the words round it."""
+    first, last = max(start - around, 0), end + around
+    return "…" * (first > 0) + text[first:last] + "…" * (last < len(text))

@@ -34,7 +34,7 @@ def in_force(thread: str) -> Op[int | None]:
     return None
 
 
-def change(session: Session, thread: str, kind: str, reason: str) -> None:
+def change(session: Session, thread: str, kind: str, reason: str, actor: str | None = None) -> None:
     text = Reason.new(reason).text
 
     def work(txn: Txn) -> Op[None]:

@@ -33,6 +33,8 @@ class Selection:
         before: times.When | None,
         personal: bool,
         reason: str,
+        whole_words: bool = False,
+        actor: str | None = None,
     ) -> Selection:
         if thread is None and containing is None and before is None:
             raise EvidenceError("say what to erase: a thread, a text it contains, or a time before")

@@ -48,7 +48,7 @@ def sections(explained: Json, prices: Prices | None = None) -> list[Section]:
     explained = marked(explained)
     parts = {
         f"Request {explained['request']}": _summary(explained),
-        "1. What did the model have in front of it?": _saw(explained["saw"], prices),
+        "1. What did the model have in front of it?": what_it_saw(explained["saw"], prices),
         "2. What was chosen, and what else could have been done?": _chose(explained),
         "3. Which rule applied?": _rule(explained["rule"]),
         "4. Who could stop it, and what were they shown?": _could_stop(explained),
@@ -72,7 +72,7 @@ def _summary(explained: Json) -> Iterator[Block]:
     yield Fields([(name, visible(str(text))) for name, text in items.items()])
 
 
-def _saw(saw: Json, prices: Prices | None) -> Iterator[Block]:
+def what_it_saw(saw: Json, prices: Prices | None) -> Iterator[Block]:
     rows = f" See {_rows(saw['candidates'])}." if "candidates" in saw else ""
     yield _LINKS[saw["link"]] + rows
     if (model := saw["model"]) is None:
@@ -96,7 +96,7 @@ def _saw(saw: Json, prices: Prices | None) -> Iterator[Block]:
             yield f"It was given no {title}."
         else:
             yield f"Its {title}:"
-            yield Fields([_tool(item) if key == "tools" else _message(item) for item in items])
+            yield Fields([_tool(item) if key == "tools" else message_field(item) for item in items])
 
 
 def _rows(numbers: list[int]) -> str:
@@ -107,7 +107,7 @@ def _tool(tool: Json) -> tuple[str, str]:
     return visible(str(like(tool, tool_name(tool)))), literal(tool)
 
 
-def _message(message: Json) -> tuple[str, str]:
+def message_field(message: Json) -> tuple[str, str]:
     """Who speaks, and all that they say. Ids and a provider's bookkeeping are in the JSON."""
     if not (isinstance(message, dict) and "content" in message):
         return "message", lines(message)
@@ -124,7 +124,7 @@ def _chose(explained: Json) -> Iterator[Block]:
     chose, model = explained["chose"], explained["saw"]["model"]
     if model:
         yield "The model replied:"
-        yield Fields([_message(model["reply"])])
+        yield Fields([message_field(model["reply"])])
     asked = chose.get("before_correction", chose["action"])
     yield f"The action put to the gate {visible(explained['name'])}:"
     yield Fields(leaves(asked, "action"))
@@ -274,7 +274,7 @@ def _happened(explained: Json) -> Iterator[Block]:
 
 def _result(value: Json) -> list[tuple[str, str]]:
     is_message = isinstance(value, dict) and value.get("type") == "tool" and "content" in value
-    return [_message(value)] if is_message else leaves(value, "result")
+    return [message_field(value)] if is_message else leaves(value, "result")
 
 
 def _timeline(events: list[Event | None]) -> Iterator[Block]:

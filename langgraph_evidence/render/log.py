@@ -13,9 +13,11 @@ from langgraph_evidence.history.events import SHORT, is_reference
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.render import rows
+from langgraph_evidence.render.blocks import Section, table_or
 from langgraph_evidence.store import read, search
 from langgraph_evidence.store.session import Session
 
+LOG_COLUMNS, EMPTY_LOG = ("row", "time", "branch", "what happened"), "No row matches."
 _COPIED = ("seq", "time", "kind", "node", "request")
 
 
@@ -64,3 +66,15 @@ def _quoted_values(session: Session, thread: str, page: list[Placed]) -> read.Va
     quoted = [row.fields.get(key, {}) for row, _, _ in page for key in SHORT]
     digests = [digest for field in quoted if is_reference(field) for digest in field.values()]
     return session.read(read.values(session.cipher, thread, digests)) if digests else read.Values()
+
+
+def log_line(item: Json) -> tuple[str, str, str, str]:
+    """Row, time, branch and words. A fork gets one more lane, as in a drawing of a history."""
+    number, origin = item["branch"], item["forks_from"]
+    start = f"Branch {number} starts from the state at row {origin}. " if origin else ""
+    lanes = "| " * min(number - 1, 3) + str(number)
+    return str(item["seq"]), times.shown(item["time"]), lanes, start + item["text"]
+
+
+def sections(items: Json) -> list[Section]:
+    return [Section("Log", [table_or(EMPTY_LOG, LOG_COLUMNS, [log_line(item) for item in items])])]

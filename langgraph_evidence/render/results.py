@@ -22,10 +22,8 @@ from langgraph_evidence.render.blocks import (
     table_or,
     time_and_row,
 )
-from langgraph_evidence.render.statuses import UNDECIDED, VERDICTS, WOULD_HAVE
 from langgraph_evidence.render.terms import corrections, deadline, progress, terms
 
-LOG_COLUMNS, EMPTY_LOG = ("row", "time", "branch", "what happened"), "No row matches."
 _REASONS = {"unrecorded": "unknown, as what led to it is not on record"}
 _GAPS = {
     "adopted": "The log took this thread over at row {seq}. What came before is not recorded.",
@@ -79,18 +77,6 @@ def attention(items: Json) -> list[Section]:
     return [Section("Needs attention, oldest first", [table_or("Nothing.", columns, rows)])]
 
 
-def log_line(item: Json) -> tuple[str, str, str, str]:
-    """Row, time, branch and words. A fork gets one more lane, as in a drawing of a history."""
-    number, origin = item["branch"], item["forks_from"]
-    start = f"Branch {number} starts from the state at row {origin}. " if origin else ""
-    lanes = "| " * min(number - 1, 3) + str(number)
-    return str(item["seq"]), times.shown(item["time"]), lanes, start + item["text"]
-
-
-def log(items: Json) -> list[Section]:
-    return [Section("Log", [table_or(EMPTY_LOG, LOG_COLUMNS, [log_line(item) for item in items])])]
-
-
 def threads(items: Json) -> list[Section]:
     rows = []
     for item in items:
@@ -98,20 +84,6 @@ def threads(items: Json) -> list[Section]:
         rows += [(visible(item["thread"]), f"{item['rows']:,}", first, last, str(item["waiting"]))]
     columns = ("thread", "rows", "first", "last", "undecided")
     return [Section("Threads", [table_or("None.", columns, rows)])]
-
-
-def decisions(items: Json) -> list[Section]:
-    rows = []
-    for item in items:
-        verdict = VERDICTS.get(item["verdict"], UNDECIDED)
-        by = listed(item["approvers"] or ["-" if item["verdict"] in (None, *UNSIGNED) else "rule"])
-        if observed := item.get("observed"):
-            verdict, by = f"let through; would have {WOULD_HAVE[observed]}", "observe"
-        rule = item["rule"] or "(none)"
-        cells = (item["thread"], item["name"], rule, verdict, by, item["status"])
-        rows.append((item["request"][:12], times.shown(item["time"]), *map(visible, cells)))
-    columns = ("request", "asked", "thread", "name", "rule", "verdict", "by", "status")
-    return [Section("Decisions, newest first", [table_or("No request matches.", columns, rows)])]
 
 
 def gaps(point: Json) -> list[str]:

@@ -47,6 +47,16 @@ STATUSES = {
     "replaced": "Replaced",
     "withdrawn": "Withdrawn",
 }
+OUTCOMES = {
+    "ran": Badge("ran", "good"),
+    "failed": Badge(
+        "failed", "bad", "It was let through and then failed. It may have taken effect."
+    ),
+    "in_doubt": Badge("in doubt", "warn", "It was let through, and no end is recorded."),
+    "not_run": Badge("did not run"),
+    "waiting": Badge("waiting", "info"),
+}
+"""By `approval.outcome.Outcome`."""
 CELL_BADGES = {
     "done": Badge("Done", "good", "finished"),
     "waiting": Badge("Waiting", "info", "needs a signature or an answer, or is up next"),

@@ -1,0 +1,210 @@
+"""Listing requests with their actions and outcomes. Indexes narrow the search, and rows decide."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import get_args
+
+from langgraph_evidence.approval.case import OBSERVED, UNSIGNED, Case, Entry, Status
+from langgraph_evidence.approval.outcome import Outcome, outcome_of
+from langgraph_evidence.approval.request import Path, assemble
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.history import lookup, where
+from langgraph_evidence.history.where import Where
+from langgraph_evidence.record import times
+from langgraph_evidence.record.canonical import ERASED, Json, timestamp
+from langgraph_evidence.record.decode import MISSING
+from langgraph_evidence.record.unproven import Marking, Unproven, holds, separate
+from langgraph_evidence.requests import fields, today
+from langgraph_evidence.store import read, requests, search
+from langgraph_evidence.store.cipher import NeedsKey
+from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.session import Session
+
+CHOICES = {
+    "verdict": ("approve", "reject", "request_changes", "deny", *UNSIGNED),
+    "status": get_args(Status),
+    "outcome": get_args(Outcome),
+}
+ENCRYPTED = "[encrypted]"
+_CANDIDATES, _AT_ONCE = 2000, 100
+_FROM_INDEX = ("seq", "time", "name", "rule", "band", "status", "verdict", "decided", "expires")
+
+
+@dataclass(frozen=True)
+class Query:
+    equal: Mapping[str, str | None]
+    """By the index's column."""
+    approver: str | None
+    search: str | None
+    period: tuple[str | None, str | None]
+    where: Sequence[Where]
+    containing: str | None
+    outcome: str | None
+    signed_by: str | None
+
+    @classmethod
+    def checked(cls, **given: Json) -> Query:
+        """From the keywords of `Ledger.decisions`."""
+        texts = {key: None if value is None else str(value) for key, value in given.items()}
+        for key, choices in CHOICES.items():
+            if (text := texts.get(key)) is not None:
+                word = re.sub("[- ]", "_", text.strip().lower())
+                texts[key] = word = "not_run" if word == "did_not_run" else word
+                if word not in choices:
+                    raise EvidenceError(
+                        f"{text[:40]!r} is no {key}; use one of {', '.join(choices)}"
+                    )
+        typed = given.get("where") or ()
+        if len(typed := [typed] if isinstance(typed, str) else list(typed)) > where.MAX_CONDITIONS:
+            raise EvidenceError(f"give at most {where.MAX_CONDITIONS} conditions")
+        if (containing := texts.get("containing")) is not None:
+            containing = where.fold(containing.strip())
+            if not 0 < len(containing) <= where.MAX_CHARACTERS:
+                raise EvidenceError(f"search for 1 to {where.MAX_CHARACTERS:,} characters")
+        equal = {key: texts.get(key) for key in ("name", "rule", "verdict", "status")}
+        return cls(
+            {"thread_id": texts.get("thread"), **equal},
+            texts.get("approver"),
+            (texts.get("search") or "").strip(),
+            times.span(given.get("since"), given.get("until")),
+            [Where.parse(each) for each in typed],
+            containing,
+            texts.get("outcome"),
+            texts.get("signed_by"),
+        )
+
+    @property
+    def reads_actions(self) -> bool:
+        return bool(self.where or self.containing)
+
+    def admits(self, item: Json, leaves: Sequence[tuple[Path, Json]]) -> bool:
+        """The conditions that the index does not settle."""
+        return (
+            self.outcome in (None, item["outcome"])
+            and self.signed_by in (None, *item["signed_by"])
+            and all(each.holds(leaves) for each in self.where)
+            and (self.containing is None or where.contains(self.containing, leaves))
+        )
+
+
+def page(session: Session, query: Query, after: str | None, limit: int) -> Op[list[Json]]:
+    size, found = lookup.page_size(limit), list[Json]()
+    beyond = None if after is None else (yield from lookup.request(after))
+    restated = []
+    if query.equal["status"] or query.equal["verdict"] or query.approver is not None:
+        outdated = yield from today.restated(session.cipher, session.policy)
+        restated = [now for _, now in outdated.values()]
+    narrowed = query.reads_actions or query.outcome or query.signed_by is not None
+    wanted = max(size, _CANDIDATES) if narrowed else size
+    while True:
+        entries = yield from search.decisions(
+            session.db.backend,
+            *(query.equal, query.approver, query.search, query.period, beyond, wanted, restated),
+        )
+        for start in range(0, len(entries), _AT_ONCE):
+            found += yield from _admitted(session, query, entries[start : start + _AT_ONCE])
+            if len(found) >= size:
+                return found[:size]
+        if len(entries) < wanted:
+            return found
+        beyond = entries[-1]
+
+
+def every(session: Session, query: Query, after: str | None = None) -> Iterator[Json]:
+    """All pages, each from a snapshot of its own."""
+    while True:
+        yield from (found := session.read(page(session, query, after, _CANDIDATES)))
+        if len(found) < _CANDIDATES:
+            return
+        after = found[-1]["request"]
+
+
+def _admitted(session: Session, query: Query, entries: Sequence[Entry]) -> Op[list[Json]]:
+    """A damaged request stays listed, as in doubt, and `explain` says what is wrong with it."""
+    cases, found, now = (yield from _cases(entries)), [], timestamp()
+    digests: defaultdict[str, list[str]] = defaultdict(list)
+    for case in cases.values():
+        digests[case.opened.thread] += case.all_fields
+    values: dict[str, Marking] = {}
+    for thread, wanted in digests.items():
+        try:
+            values[thread] = (yield from read.values(session.cipher, thread, wanted)).marking
+        except NeedsKey:
+            if query.reads_actions:
+                raise
+    for entry in entries:
+        item, leaves = _item(entry) | _UNREAD, list[tuple[Path, Json]]()
+        with suppress(EvidenceError), lookup.readable():
+            case = cases[entry.thread_id, entry.id]
+            with suppress(EvidenceError):
+                case = yield from today.recount(session.cipher, session.policy, case)
+            item, leaves = described(case, values.get(entry.thread_id), now)
+        if query.admits(item, leaves):
+            found.append(item)
+    return found
+
+
+def _cases(entries: Sequence[Entry]) -> Op[dict[tuple[str, str], Case]]:
+    try:
+        found = yield from requests.cases(None, [entry.id for entry in entries])
+    except EvidenceError:
+        found = []
+        for entry in entries:
+            with suppress(EvidenceError):
+                found.append((yield from requests.case_of(entry)))
+    return {(case.opened.thread, case.id): case for case in found}
+
+
+_UNREAD: dict[str, Json] = {
+    "action": MISSING,
+    "outcome": "in_doubt",
+    "key": None,
+    "passed": [],
+    "signed_by": [],
+    "unproven": [],
+}
+
+
+def _item(entry: Entry) -> dict[str, Json]:
+    about = {"request": entry.id, "thread": entry.thread_id}
+    about |= {key: getattr(entry, key) for key in _FROM_INDEX}
+    return about | {"approvers": entry.approvers.split("\n")[1:-1]}
+
+
+def described(
+    case: Case, values: Marking | None, now: str
+) -> tuple[dict[str, Json], list[tuple[Path, Json]]]:
+    """An item of `Ledger.decisions`, and its action's leaves. With no key there are no `values`."""
+    item, leaves = _item(case.entry()), _leaves(case, values)
+    if case.band == OBSERVED:
+        item |= {"band": "act", "observed": case.header.rule.observed}
+    item |= {
+        "action": _action(leaves, values),
+        "outcome": outcome_of(case, now),
+        "key": case.opened.key,
+        "passed": [row.time for row in case.passes],
+        "signed_by": list(dict.fromkeys(row.approver for row in case.receipts)),
+    }
+    if case.corrections:
+        item["before_correction"] = _action(_leaves(case.as_proposed, values), values)
+    return separate(item) if holds(item) else item | {"unproven": []}, leaves
+
+
+def _leaves(case: Case, values: Marking | None) -> list[tuple[Path, Json]]:
+    if values is None:
+        return []
+    found = fields.disclosed(case, values)
+    leaves = [(path, leaf) for path, leaf in found.leaves if path[0] == "action"]
+    if found.lost_action and leaves and isinstance((leaves[0][0] + (0,))[1], str):
+        mark = " or ".join(sorted(found.gone)) or ERASED  # A field is gone with its name.
+        leaves.append((("action", mark), Unproven(ERASED)))
+    return leaves
+
+
+def _action(leaves: Sequence[tuple[Path, Json]], values: Marking | None) -> Json:
+    return assemble(leaves)["action"] if leaves else ENCRYPTED if values is None else ERASED
