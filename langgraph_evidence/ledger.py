@@ -19,10 +19,12 @@ from langgraph_evidence.history import (
     backtest,
     decisions,
     diff,
+    find,
     grid,
     handoff,
     lineage,
     lookup,
+    model_call,
     policies,
     queues,
     reconcile,
@@ -38,6 +40,7 @@ from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.render import (
     explanation,
+    found_text,
     log,
     policy_history,
     reconciliation,
@@ -141,8 +144,12 @@ class Ledger:
     def explain(self, request_id: str) -> dict[str, Json]:
         """The five answers about a request, and what happened. A unique prefix of its id will do.
 
-        docs/reference/reading.md gives the shape, under "Explain a decision".
+        `THREAD@ROW`, as `find` gives it, names a model call instead. docs/reference/reading.md
+        gives both shapes, under "Explain a decision" and "Find a text".
         """
+        if "@" in str(request_id):
+            call = self._session.read(model_call.explained(self._session.cipher, request_id))
+            return Document(call, found_text.model_call)
         found = self._session.read(lookup.explanation(self._session, request_id))
         return Document(found, explanation.sections)
 
@@ -188,6 +195,16 @@ class Ledger:
         )
         found = self._session.read(decisions.page(self._session, query, after, limit))
         return Listing(found, decision_sections)
+
+    def find(
+        self, text: str, *, whole_words: bool = False, thread: str | None = None
+    ) -> list[dict[str, Json]]:
+        """Every thread and place where a text stands, in any letter case, with the words round it.
+
+        Each has thread, seq, time, node, request, place, text, and what to give to `explain`.
+        """
+        found = find.places(self._session, text, whole_words, _optional_id(thread))
+        return Listing(found, found_text.places)
 
     def reconcile(
         self,
@@ -425,6 +442,10 @@ class FrontLedger(Ledger):
 
     def last_row(self, thread: str) -> Row | None:
         return self.read(search.row_at(thread))
+
+    def stream_decisions(self, after: str | None, **filters: Any) -> Iterator[dict[str, Json]]:
+        """The items of `decisions`, from all its pages."""
+        return decisions.every(self._session, decisions.Query.checked(**filters), after)
 
     def stream_log(self, thread: str | None, **filters: Any) -> Iterator[dict[str, Json]]:
         """The items of `log`, without holding a long thread in memory."""

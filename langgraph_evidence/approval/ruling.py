@@ -283,7 +283,7 @@ def _in_doubt(facts: Facts) -> Refuse:
         "ask_again",
         "in_doubt",
         f"request {case.id} was let through, and its task {what}. "
-        "Check under the same idempotency key",
+        f"Check under the idempotency key {case.opened.key}",
     )
 
 

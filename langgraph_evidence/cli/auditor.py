@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,7 +15,7 @@ from langgraph_evidence.errors import EvidenceError
 
 
 def explain(
-    request: Annotated[str, argument("REQUEST", "Its id, or a unique prefix.")],
+    request: Annotated[str, argument("REQUEST", "Its id or a prefix, or THREAD@ROW.")],
     prices: str | None = optional("FILE", "Add the model call's cost, at these prices."),
     db: Db = None,
     as_json: AsJson = False,
@@ -24,15 +24,35 @@ def explain(
 
     What the model had in front of it, what was chosen, which rule applied, who could stop it, and
     whether they did. This reads the record as it is; `verify` checks it.
+    With THREAD@ROW, as `find` gives it, it shows that model call: its prompt, tools and reply.
     """
     from langgraph_evidence.history.prices import Prices, total
-    from langgraph_evidence.render import explanation
+    from langgraph_evidence.render import explanation, found_text
 
     listed = None if prices is None else Prices.from_file(prices)
     found = open_ledger(db).explain(request)
+    is_request = "saw" in found
     if listed:
-        found["cost"] = (model := found["saw"]["model"]) and total([model], listed)
-    output.show(found, as_json, partial(explanation.sections, prices=listed))
+        model = (found["saw"] if is_request else found)["model"]
+        found["cost"] = model and total([model], listed)
+    describe = explanation.sections if is_request else found_text.model_call
+    output.show(found, as_json, partial(describe, prices=listed))
+
+
+def find(
+    text: Annotated[str, argument("TEXT", "In any letter case.")],
+    thread: str | None = optional("ID", "Only in this thread."),
+    whole_words: bool = flag("--whole-words", "Not as part of a longer word."),
+    db: Db = None,
+    as_json: AsJson = False,
+) -> None:
+    """List every thread and place where a text stands.
+
+    It reads state, prompts, replies, tool calls, requests and reasons. Give what stands in the last
+    column to `explain`, to see that request or model call.
+    """
+    ledger, thread = options.open_thread(db, thread)
+    output.show(ledger.find(text, whole_words=whole_words, thread=thread), as_json)
 
 
 def decisions(
@@ -47,30 +67,36 @@ def decisions(
     search: str | None = optional(
         "TEXT", "The start of an id, or part of a thread, name, rule or approver."
     ),
+    where: list[str] | None = optional("TEST", "On a field, like 'amount>500'. May be repeated."),
+    containing: str | None = optional("TEXT", "In any field of the action."),
+    outcome: str | None = optional("WORD", "ran, failed, in_doubt, not_run, waiting."),
+    signed_by: str | None = optional("ID", "All that this person signed, whatever came of it."),
     since: options.Since = None,
     until: options.Until = None,
     after: options.After = None,
-    limit: options.Limit = 50,
+    limit: int | None = optional("N", "The size of a page: 50, or with --csv all."),
     db: Db = None,
     as_json: AsJson = False,
+    as_csv: bool = flag("--csv", "Print a file for a spreadsheet, with a column for each field."),
 ) -> None:
     """List requests and what became of them, newest first."""
+    from langgraph_evidence.render.decisions import write_csv
+
+    if as_csv and as_json:
+        raise EvidenceError("give --csv or --json, not both")
     ledger, thread = options.open_thread(db, thread)
-    page = partial(
-        ledger.decisions,
-        thread=thread,
-        name=name,
-        rule=rule,
-        approver=approver,
-        verdict=verdict,
-        status=status,
-        search=search,
-        since=since,
-        until=until,
-    )
-    found = page(after=after, limit=limit)
-    output.show(found, as_json)
-    if len(found) == limit and page(after=found[-1]["request"], limit=1):
+    filters: dict[str, Any] = {"thread": thread, "name": name, "rule": rule, "approver": approver}
+    filters |= {"verdict": verdict, "status": status, "search": search, "where": where or ()}
+    filters |= {"containing": containing, "outcome": outcome, "signed_by": signed_by}
+    filters |= {"since": since, "until": until}
+    if as_csv and limit is None:
+        return output.say_file(partial(write_csv, ledger.stream_decisions(after, **filters)))
+    found = ledger.decisions(after=after, limit=(size := 50 if limit is None else limit), **filters)
+    if as_csv:
+        output.say_file(partial(write_csv, found))
+    else:
+        output.show(found, as_json)
+    if len(found) == size and ledger.decisions(after=found[-1]["request"], limit=1, **filters):
         output.hint_next_page(found[-1]["request"])
 
 
@@ -135,4 +161,4 @@ def verify(
     output.conclude(report, as_json, "Checked", EXPORT_COUNTS, strict)
 
 
-COMMANDS = (explain, decisions, threads, grid, verify)
+COMMANDS = (explain, find, decisions, threads, grid, verify)

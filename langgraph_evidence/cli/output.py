@@ -6,12 +6,13 @@ line of ours. Results go to stdout; what is only meant for the person goes to st
 
 from __future__ import annotations
 
+import io
 import json
 import shlex
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
@@ -41,6 +42,13 @@ def remark(*lines: str) -> None:
 def say_json(document: object) -> None:
     """Print JSON on stdout. It is ASCII, so it is safe on a terminal and in any encoding."""
     print(json.dumps(document, indent=2))
+
+
+def say_file(write: Callable[[TextIO], None]) -> None:
+    """Print what `write` writes as UTF-8, whatever the terminal's encoding and line ends."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", newline="")
+    write(sys.stdout)
 
 
 def plain(text: str) -> str:

@@ -12,9 +12,10 @@ from langgraph_evidence.approval import show
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.history.queues import Shown
 from langgraph_evidence.record.canonical import Json, later
-from langgraph_evidence.record.unproven import MARK, plain
+from langgraph_evidence.record.unproven import MARK, marked, plain
 from langgraph_evidence.render import statuses, terms, warnings
 from langgraph_evidence.render.blocks import literal, signed_fields
+from langgraph_evidence.render.decisions import brief
 
 _UNUSUAL = re.compile(r"[^ -~\n\t]")
 _ESCAPE = re.compile(r"(\\u[0-9a-f]{4}|\\.)")
@@ -124,6 +125,7 @@ templates.filters.update(
     needed=terms.needed,
     on_expiry=terms.on_expiry,
     badge=_badge,
+    brief=lambda item: brief(marked(item)["action"]),
     warnings=warnings_of,
     fields=signed_fields,
     number="{:,}".format,

@@ -14,15 +14,18 @@ from langgraph_evidence.approval.outcome import Outcome, outcome_of
 from langgraph_evidence.approval.request import Path, assemble
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import lookup, where
-from langgraph_evidence.history.where import Where
+from langgraph_evidence.history.where import Containing, Where
 from langgraph_evidence.record import times
-from langgraph_evidence.record.canonical import ERASED, Json, timestamp
+from langgraph_evidence.record.canonical import ERASED, Json, parse, timestamp
 from langgraph_evidence.record.decode import MISSING
 from langgraph_evidence.record.unproven import Marking, Unproven, holds, separate
 from langgraph_evidence.requests import fields, today
-from langgraph_evidence.store import read, requests, search
+from langgraph_evidence.store import field_search, read, requests, search
+from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.cipher import NeedsKey
+from langgraph_evidence.store.field_search import Test
 from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.search import Candidate
 from langgraph_evidence.store.session import Session
 
 CHOICES = {
@@ -31,7 +34,7 @@ CHOICES = {
     "outcome": get_args(Outcome),
 }
 ENCRYPTED = "[encrypted]"
-_CANDIDATES, _AT_ONCE = 2000, 100
+_CANDIDATES, _AT_ONCE = 2000, 200
 _FROM_INDEX = ("seq", "time", "name", "rule", "band", "status", "verdict", "decided", "expires")
 
 
@@ -42,8 +45,7 @@ class Query:
     approver: str | None
     search: str | None
     period: tuple[str | None, str | None]
-    where: Sequence[Where]
-    containing: str | None
+    conditions: Sequence[Where | Containing]
     outcome: str | None
     signed_by: str | None
 
@@ -62,57 +64,85 @@ class Query:
         typed = given.get("where") or ()
         if len(typed := [typed] if isinstance(typed, str) else list(typed)) > where.MAX_CONDITIONS:
             raise EvidenceError(f"give at most {where.MAX_CONDITIONS} conditions")
+        conditions: list[Where | Containing] = [*map(Where.parse, typed)]
         if (containing := texts.get("containing")) is not None:
-            containing = where.fold(containing.strip())
-            if not 0 < len(containing) <= where.MAX_CHARACTERS:
-                raise EvidenceError(f"search for 1 to {where.MAX_CHARACTERS:,} characters")
+            conditions.append(Containing.parse(containing))
         equal = {key: texts.get(key) for key in ("name", "rule", "verdict", "status")}
         return cls(
             {"thread_id": texts.get("thread"), **equal},
             texts.get("approver"),
             (texts.get("search") or "").strip(),
             times.span(given.get("since"), given.get("until")),
-            [Where.parse(each) for each in typed],
-            containing,
+            conditions,
             texts.get("outcome"),
             texts.get("signed_by"),
         )
 
-    @property
-    def reads_actions(self) -> bool:
-        return bool(self.where or self.containing)
+    def tests(self, backend: Backend) -> list[Test]:
+        """For what `admits` settles."""
+        found = [field_search.in_its_thread(each.test(backend)) for each in self.conditions]
+        found += [search.maybe_ended(self.outcome)] if self.outcome else []
+        return found + ([] if self.signed_by is None else [search.maybe_signed_by(self.signed_by)])
 
     def admits(self, item: Json, leaves: Sequence[tuple[Path, Json]]) -> bool:
         """The conditions that the index does not settle."""
         return (
             self.outcome in (None, item["outcome"])
             and self.signed_by in (None, *item["signed_by"])
-            and all(each.holds(leaves) for each in self.where)
-            and (self.containing is None or where.contains(self.containing, leaves))
+            and all(each.holds(leaves) for each in self.conditions)
         )
 
 
 def page(session: Session, query: Query, after: str | None, limit: int) -> Op[list[Json]]:
     size, found = lookup.page_size(limit), list[Json]()
-    beyond = None if after is None else (yield from lookup.request(after))
+    beyond: Entry | Candidate | None = None if after is None else (yield from lookup.request(after))
     restated = []
     if query.equal["status"] or query.equal["verdict"] or query.approver is not None:
         outdated = yield from today.restated(session.cipher, session.policy)
         restated = [now for _, now in outdated.values()]
-    narrowed = query.reads_actions or query.outcome or query.signed_by is not None
-    wanted = max(size, _CANDIDATES) if narrowed else size
+    backend, tests = session.db.backend, query.tests(session.db.backend)
+    if not search.storable(*(str(param) for test in tests for param in test.params)):
+        return []
+    sieve, wanted = _Sieve(backend, query.conditions), max(size, _CANDIDATES) if tests else size
     while True:
-        entries = yield from search.decisions(
-            session.db.backend,
-            *(query.equal, query.approver, query.search, query.period, beyond, wanted, restated),
-        )
-        for start in range(0, len(entries), _AT_ONCE):
-            found += yield from _admitted(session, query, entries[start : start + _AT_ONCE])
-            if len(found) >= size:
-                return found[:size]
-        if len(entries) < wanted:
+        listed = query.equal, query.approver, query.search, query.period
+        candidates = yield from search.decisions(backend, *listed, beyond, wanted, restated, tests)
+        for start in range(0, len(candidates), _AT_ONCE):
+            likely = yield from sieve.keep(candidates[start : start + _AT_ONCE])
+            while likely:
+                some, likely = likely[: size - len(found)], likely[size - len(found) :]
+                found += yield from _admitted(session, query, (yield from search.entries(some)))
+                if len(found) == size:
+                    return found
+        if len(candidates) < wanted:
             return found
-        beyond = entries[-1]
+        beyond = candidates[-1]
+
+
+class _Sieve:
+    """Drops the requests that only share a thread with a match, without reading each in full."""
+
+    def __init__(self, backend: Backend, conditions: Sequence[Where | Containing]) -> None:
+        self._matches = [(each, each.test(backend), set[str]()) for each in conditions]
+        self._seen, self._unindexed = set[str](), set[str]()
+
+    def keep(self, candidates: list[Candidate]) -> Op[list[Candidate]]:
+        if not self._matches:
+            return candidates
+        if threads := list({each.thread for each in candidates} - self._seen):
+            self._seen.update(threads)
+            self._unindexed.update((yield from field_search.unindexed(threads)))
+            for condition, test, digests in self._matches:
+                for digest, body in (yield from field_search.fields(threads, test)):
+                    with suppress(ValueError, TypeError):  # It is no field, or a damaged one.
+                        digests.update([digest] * condition.holds([parse(body)]))
+        named = yield from field_search.named_values([each.id for each in candidates])
+        return [
+            each
+            for each in candidates
+            if each.thread in self._unindexed
+            or all(digests & named[each.id] for _, _, digests in self._matches)
+        ]
 
 
 def every(session: Session, query: Query, after: str | None = None) -> Iterator[Json]:
@@ -135,7 +165,7 @@ def _admitted(session: Session, query: Query, entries: Sequence[Entry]) -> Op[li
         try:
             values[thread] = (yield from read.values(session.cipher, thread, wanted)).marking
         except NeedsKey:
-            if query.reads_actions:
+            if query.conditions:
                 raise
     for entry in entries:
         item, leaves = _item(entry) | _UNREAD, list[tuple[Path, Json]]()

@@ -9,9 +9,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import lookup
-from langgraph_evidence.history.where import MAX_CHARACTERS, text_of
+from langgraph_evidence.history.where import Containing, text_of
 from langgraph_evidence.privacy.finder import Finder, excerpt
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json, canonical
@@ -29,8 +28,7 @@ _NOT_TEXT = (*REFERENCES, "$bytes", "$opaque", "$drop")
 
 def places(session: Session, text: str, whole_words: bool, thread: str | None) -> Iterator[Json]:
     """The items of `Ledger.find`, thread by thread."""
-    if not (isinstance(text, str) and 0 < len(text.strip()) <= MAX_CHARACTERS):
-        raise EvidenceError(f"search for a text of 1 to {MAX_CHARACTERS:,} characters")
+    Containing.parse(text := str(text))
     if thread is not None:
         session.read(search.existing(thread))
     finder = Finder.of(text.strip(), whole_words)
@@ -111,4 +109,5 @@ def _reach(text: str, values: read.Values, visited: set[str]) -> Iterator[tuple[
 
 def _item(row: Row, place: str, text: str, proven: bool) -> Json:
     about = {key: getattr(row, key) for key in ("thread", "seq", "time", "node", "request")}
+    about["explain"] = f"{row.thread}@{row.seq}" if row.kind == "model" else row.request
     return about | {"place": place, "text": text, "unproven": [] if proven else ["text"]}

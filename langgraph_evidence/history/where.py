@@ -13,6 +13,9 @@ from langgraph_evidence.approval.request import Path
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.canonical import ERASED, Json, canonical
 from langgraph_evidence.record.unproven import holds, plain
+from langgraph_evidence.store import field_search
+from langgraph_evidence.store.backend import Backend
+from langgraph_evidence.store.field_search import Test
 
 MAX_CHARACTERS, MAX_CONDITIONS = 1000, 20
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
@@ -81,6 +84,15 @@ class Where(NamedTuple):
                 return True
         return False
 
+    def test(self, backend: Backend) -> Test:
+        """Lets through every stored field that can meet it, and as few others as is easy."""
+        steps = [step for step in self.path.removeprefix("action").split(".") if step != "*"]
+        if self.number is None or self.sign == "!=" or "]" in self.path:
+            value = [self.text] * (self.sign == "=" and self.number is None)
+            return field_search.holding(backend, [*steps, *value])
+        near = field_search.near(backend, self.sign[0], float(self.number))
+        return field_search.all_of([field_search.holding(backend, steps), near])
+
 
 def path_of(typed: str) -> str:
     """`Items[0].Price` is `items.0.price`."""
@@ -99,7 +111,20 @@ def fields_at(path: str, leaves: Iterable[tuple[Path, Json]]) -> Iterator[Json]:
             yield leaf
 
 
-def contains(text: str, leaves: Iterable[tuple[Path, Json]]) -> bool:
-    """Whether this folded text stands in a value. Of an erased field, only what is left counts."""
-    parts = (part for _, leaf in leaves for part in text_of(plain(leaf)).split(ERASED))
-    return any(text in fold(part) for part in parts)
+class Containing(NamedTuple):
+    text: str
+    """Folded."""
+
+    @classmethod
+    def parse(cls, given: str) -> Containing:
+        if not 0 < len(text := given.strip()) <= MAX_CHARACTERS:
+            raise EvidenceError(f"search for a text of 1 to {MAX_CHARACTERS:,} characters")
+        return cls(fold(text))
+
+    def holds(self, leaves: Iterable[tuple[Path, Json]]) -> bool:
+        """Whether it stands in a value. Of an erased field, only what is left counts."""
+        parts = (part for _, leaf in leaves for part in text_of(plain(leaf)).split(ERASED))
+        return any(self.text in fold(part) for part in parts)
+
+    def test(self, backend: Backend) -> Test:
+        return field_search.holding(backend, [self.text])

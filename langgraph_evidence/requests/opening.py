@@ -122,7 +122,8 @@ def _ran(case: Case) -> dict[str, str]:
     time = case.passes[-1].time
     if case.returned or (case.result is None and case.ended in ("finished", "paused")):
         return _event(case, "ran", time, "this action already ran in this thread")
-    return _event(case, "in_doubt", time, "this action was let through before, and may have run")
+    key = f"check under the idempotency key {case.opened.key}"
+    return _event(case, "in_doubt", time, f"it was let through before, and may have run; {key}")
 
 
 def _history(request: Request) -> list[Json]:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from typing import Any
 
 from langgraph_evidence import compat
+from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.encode import Typed, storable
 from langgraph_evidence.requests import askers, delivery
 from langgraph_evidence.runs.start import Given, Loaded
 from langgraph_evidence.runs.state_rows import rolled_back_to
-from langgraph_evidence.store import requests
+from langgraph_evidence.store import read, requests
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
@@ -45,6 +47,10 @@ class FirstRow:
         given, actor = self.given, self.actor
         app, reason = self.configurable.get("app_version"), self.configurable.get("reason")
         starts = new_input = given.kind == "input"
+        if app is None and not new_input:  # Whoever resumes a thread seldom has its config.
+            for last in (yield from txn.query(read.newest(txn.thread, "run", 1))):
+                with suppress(EvidenceError):
+                    app = last.fields.get("app_version")
         is_newest = txn.root is not None and txn.root == self.loaded.newest
         back = None if is_newest else (yield from rolled_back_to(txn))
         forks = None if new_input else ((yield from self._forks_from(txn)) or back)

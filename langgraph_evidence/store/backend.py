@@ -99,6 +99,10 @@ class Backend(ABC):
     """Finds a row if there is a table with the given name."""
     like_any_case: str
     """The operator that is LIKE, and ignores the case of ASCII letters."""
+    like_ascii_case: str
+    """As `like_any_case`, but sure to leave other letters alone, and so quicker."""
+    field_number: str
+    """The number in the `body` of a field, also in quotes. Otherwise NULL, or any number."""
     before_erasing: Sequence[Sql] = ()
     """Runs in an erasure's transaction, before values are deleted."""
     long_write: Sequence[Sql] = ()

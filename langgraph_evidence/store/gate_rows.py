@@ -41,10 +41,15 @@ def _saved_by(run: Row) -> Op[list[Row]]:
     return read.select(run.thread, root, run.seq, _OF_RUN.format(run.run))
 
 
+def run_of(row: Row) -> Op[list[Row]]:
+    """The first row of this row's run, if it has one."""
+    condition = "kind = 'run' AND seq < ? AND body LIKE ? ORDER BY seq DESC LIMIT 1"
+    return read.select(row.thread, condition, row.seq, _OF_RUN.format(row.run))
+
+
 def from_unsaved_input(row: Row) -> Op[bool]:
     """Whether this row's run began with input, and has saved nothing."""
-    condition = "kind = 'run' AND seq < ? AND body LIKE ? ORDER BY seq DESC LIMIT 1"
-    for run in (yield from read.select(row.thread, condition, row.seq, _OF_RUN.format(row.run))):
+    for run in (yield from run_of(row)):
         return run.fields.get("given") == "input" and not (yield from _saved_by(run))
     return False
 

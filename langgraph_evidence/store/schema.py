@@ -12,6 +12,7 @@ from langgraph_evidence.record.canonical import FORMAT, NEWEST_FORMAT, new_id
 from langgraph_evidence.record.rows import NewerFormat
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.backends import BACKENDS
+from langgraph_evidence.store.field_search import LONG_FIELD, SHORT_FIELD
 from langgraph_evidence.store.ops import Op, Sql, ask
 
 IS_ANSWERABLE = f"status IN {ANSWERABLE}"
@@ -19,7 +20,7 @@ IS_ANSWERABLE = f"status IN {ANSWERABLE}"
 0.1.0 began lacks that index, so no query may name it."""
 
 # A backend fills in `id` (text that sorts by its bytes), `clustered` (stores the table in the order
-# of its key) and `searched` (more columns for the indexes that a search walks).
+# of its key), and `searched` and `with_content` (more columns for the indexes that a search walks).
 _TABLES = """
 CREATE TABLE evidence_meta (format INTEGER NOT NULL, log TEXT PRIMARY KEY);
 CREATE TABLE evidence_rows (
@@ -41,6 +42,8 @@ CREATE TABLE evidence_values (
     body TEXT NOT NULL,
     PRIMARY KEY (thread_id, digest)
 );
+CREATE INDEX evidence_values_field ON evidence_values (thread_id{with_content}) WHERE {short};
+CREATE INDEX evidence_values_long_field ON evidence_values (thread_id) WHERE {long};
 CREATE TABLE evidence_policies (digest {id} PRIMARY KEY, body TEXT NOT NULL);
 CREATE TABLE evidence_seals (number BIGINT PRIMARY KEY, seal TEXT NOT NULL, leaves TEXT);
 CREATE TABLE evidence_threads (
@@ -128,7 +131,9 @@ def statements(backend_name: str) -> list[str]:
 
 
 def _split(text: str, backend: Backend) -> list[str]:
-    filled = text.format(answerable=IS_ANSWERABLE, **backend.ddl)
+    filled = text.format(
+        answerable=IS_ANSWERABLE, short=SHORT_FIELD, long=LONG_FIELD, **backend.ddl
+    )
     return [statement.strip() for statement in filled.split(";")]
 
 

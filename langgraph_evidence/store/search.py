@@ -6,11 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from langgraph_evidence.approval.case import Entry
+from langgraph_evidence.approval.case import OPEN, Entry
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record.canonical import canonical
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read, requests
 from langgraph_evidence.store.backend import Backend
+from langgraph_evidence.store.field_search import Test
 from langgraph_evidence.store.ops import Op, ask, column, marks
 
 END = read.END
@@ -27,6 +29,12 @@ class Extent(NamedTuple):
     first: str
     last: str
     waiting: int
+
+
+class Candidate(NamedTuple):
+    id: str
+    thread: str
+    time: str
 
 
 def _literal(text: str) -> str:
@@ -161,11 +169,12 @@ def decisions(
     approver: str | None,
     text: str | None,
     period: tuple[str | None, str | None],
-    beyond: Entry | None,
+    beyond: Entry | Candidate | None,
     limit: int,
-    restated: Sequence[Entry] = (),
-) -> Op[list[Entry]]:
-    """Requests, newest first. The keys of `equal` are columns, and never come from a user.
+    restated: Sequence[Entry],
+    more: Sequence[Test],
+) -> Op[list[Candidate]]:
+    """Requests, newest first. The keys of `equal` are columns, and are never a user's.
 
     `restated` has the requests that today's policy decides otherwise than the index says. They are
     matched by the status, verdict and approvers that they have there.
@@ -183,15 +192,42 @@ def decisions(
     if beyond:
         tests.append(("(time, id) < (?, ?)", beyond.time, beyond.id))
     tests = [test for test in tests if test[1] is not None]
+    tests += [(test.text, *test.params) for test in more]
     condition = " AND ".join(test[0] for test in tests) or "TRUE"
     params = [param for test in tests for param in test[1:]]
     # Without statistics, SQLite would take the index of a status, and sort all that have it.
     index = "time" if equal["thread_id"] is None else "thread"
     hint = f"INDEXED BY evidence_requests_{index}"
     order = f"ORDER BY time DESC, id DESC LIMIT {limit:d}"
-    page = f"SELECT id FROM evidence_requests {hint} WHERE {condition} {order}"
-    found = yield from requests.select(f"id IN ({page})", *params)
-    return sorted(found, key=lambda entry: (entry.time, entry.id), reverse=True)
+    page = f"SELECT id, thread_id, time FROM evidence_requests {hint} WHERE {condition} {order}"
+    return [Candidate(*item) for item in (yield from ask(page, *params))]
+
+
+def entries(found: Sequence[Candidate]) -> Op[list[Entry]]:
+    ids = [each.id for each in found]
+    listed = (yield from requests.select(f"id IN {marks(ids)}", *ids)) if ids else []
+    by_place = {(entry.id, entry.thread_id): entry for entry in listed}
+    return [by_place[each.id, each.thread] for each in found]
+
+
+def _has_row(condition: str) -> str:
+    return f"EXISTS (SELECT 1 FROM evidence_rows r WHERE r.request = id AND {condition})"
+
+
+def maybe_signed_by(person: str) -> Test:
+    named = f"%{_literal(canonical({'approver': person})[1:-1])}%"
+    signed = _has_row(f"r.kind = 'receipt' AND r.body {_LIKE}")
+    return Test(f"band IN ('halt', 'review') AND {signed}", [named])
+
+
+def maybe_ended(outcome: str) -> Test:
+    """The requests that may have this outcome."""
+    passed, result = _has_row("r.kind = 'pass'"), _has_row("r.kind = 'result'")
+    returned = _has_row("""r.kind = 'result' AND r.body LIKE '%"returned":%'""")
+    went_on = _has_row("""r.kind = 'outcome' AND r.body NOT LIKE '%"ended":"failed"%'""")
+    troubled = f"NOT {returned} AND (NOT {went_on} OR {result}) AND {passed}"
+    known = {"waiting": f"status IN {OPEN}", "ran": passed, "not_run": f"NOT {passed}"}
+    return Test(known.get(outcome, troubled))
 
 
 def existing(name: str) -> Op[None]:

@@ -30,9 +30,11 @@ class Sqlite(Backend):
         "clustered": " WITHOUT ROWID",
         # With these columns in the index, a search that finds nothing never touches the table.
         "searched": ", name, rule, verdict, status, approvers",
+        "with_content": ", digest, body",
     }
     table_query = "SELECT 1 FROM sqlite_master WHERE name = ?"
-    like_any_case = "LIKE"
+    like_any_case = like_ascii_case = "LIKE"
+    field_number = """CAST(ltrim(substr(body, instr(body, '],') + 2), '"') AS REAL)"""
     before_erasing = (Sql("PRAGMA secure_delete = ON"),)
     long_write = (_ALIVE,)
     copies = "the SQLite file or its WAL"

@@ -27,15 +27,25 @@ WHERE c.oid IN (to_regclass('checkpoints'), to_regclass('checkpoint_writes'),
     AND a.attname IN ('checkpoint', 'metadata', 'blob')
 """
 
+_LEAF = """btrim(split_part(body, '],', 2), '"]')"""
+
 
 class Postgres(Backend):
     name = "postgres"
     label = "this Postgres database"
     layout = Layout(("checkpoints", "checkpoint_writes", "checkpoint_blobs"), "blob", "jsonb")
     begin_snapshot = locks.SNAPSHOT
-    ddl = {"id": 'TEXT COLLATE "C"', "clustered": "", "searched": ""}  # noqa: RUF012
+    ddl = {  # noqa: RUF012
+        "id": 'TEXT COLLATE "C"',
+        "clustered": "",
+        "searched": "",
+        # Not as keys, of which a copy can stay in the index after an erasure.
+        "with_content": ") INCLUDE (digest, body",
+    }
     table_query = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = ?"
-    like_any_case = "ILIKE"
+    like_any_case, like_ascii_case = "ILIKE", 'COLLATE "C" ILIKE'
+    field_number = f"""CASE WHEN {_LEAF} ~ '^-{{0,1}}[0-9]{{1,20}}([.][0-9]{{1,20}}){{0,1}}$'
+        THEN {_LEAF}::float8 END"""
     copies = "pg_statistic"
     has_single_statement = True
 
