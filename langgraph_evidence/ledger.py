@@ -358,7 +358,7 @@ class Ledger:
         holds.change(self._session, str(thread), "unhold", reason, actor)
 
     def holds(self) -> list[dict[str, Json]]:
-        """The legal holds in force, each with thread, time and reason."""
+        """The legal holds in force, each with thread, time, reason and actor."""
         return self._session.read(holds.listed(self._session.cipher))
 
     def verify(

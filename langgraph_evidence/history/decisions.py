@@ -80,7 +80,9 @@ class Query:
 
     def tests(self, backend: Backend) -> list[Test]:
         """For what `admits` settles."""
-        found = [field_search.in_its_thread(each.test(backend)) for each in self.conditions]
+        ranges_last = sorted(self.conditions, key=lambda each: getattr(each, "sign", "=") != "=")
+        on_fields = [each.test(backend) for each in ranges_last]
+        found = [field_search.in_its_thread(on_fields)] if on_fields else []
         found += [search.maybe_ended(self.outcome)] if self.outcome else []
         return found + ([] if self.signed_by is None else [search.maybe_signed_by(self.signed_by)])
 

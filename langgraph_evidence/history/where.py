@@ -86,12 +86,12 @@ class Where(NamedTuple):
 
     def test(self, backend: Backend) -> Test:
         """Lets through every stored field that can meet it, and as few others as is easy."""
-        steps = [step for step in self.path.removeprefix("action").split(".") if step != "*"]
-        if self.number is None or self.sign == "!=" or "]" in self.path:
-            value = [self.text] * (self.sign == "=" and self.number is None)
-            return field_search.holding(backend, [*steps, *value])
-        near = field_search.near(backend, self.sign[0], float(self.number))
-        return field_search.all_of([field_search.holding(backend, steps), near])
+        tests = [field_search.at(backend, self.path)]
+        if self.number is None and self.sign == "=":
+            tests.append(field_search.being(backend, self.text))
+        elif self.number is not None and self.sign != "!=" and "]" not in self.path:
+            tests.append(field_search.near(backend, self.sign[0], float(self.number)))
+        return field_search.all_of(tests)
 
 
 def path_of(typed: str) -> str:
@@ -127,4 +127,4 @@ class Containing(NamedTuple):
         return any(self.text in fold(part) for part in parts)
 
     def test(self, backend: Backend) -> Test:
-        return field_search.holding(backend, [self.text])
+        return field_search.holding(backend, self.text)

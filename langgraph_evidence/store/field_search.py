@@ -24,6 +24,7 @@ SHORT_FIELD, LONG_FIELD = f"{_IS_FIELD} AND {_FITS} <= 600", f"{_IS_FIELD} AND {
 """A query can use an index only if it has these very words."""
 _ENCRYPTED = "SELECT thread_id FROM evidence_threads WHERE secret LIKE '%:%'"
 _LETTERS = 8
+_OTHER_FORMS = {"\u03c3": "\u03c2", "\u03bc": "\u00b5"}  # A final sigma, and the sign for micro.
 
 
 class Test(NamedTuple):
@@ -38,22 +39,44 @@ def all_of(tests: Sequence[Test]) -> Test:
     return Test(text, [param for test in tests for param in test.params])
 
 
-def holding(backend: Backend, texts: Sequence[str]) -> Test:
-    """Bodies that may have these folded texts in this order, in any case and Unicode form.
+def holding(backend: Backend, text: str) -> Test:
+    """Fields that may have this folded text."""
+    return _like(backend, [f"%{_pattern(text)}%"], text)
 
-    Databases agree only on the case of ASCII, so any other letter is looked for on its own.
-    """
-    spelt = [json.dumps(text, ensure_ascii=False)[1:-1] for text in texts]
-    pattern = "%".join(["", *(re.sub("[!%_]", r"!\g<0>", text) for text in spelt), ""])
-    pattern = re.sub(r"[a-z]?[^\0-\x7f]+|s{2,}", "%", pattern)  # "ss" may stand for a sharp s.
-    tests = [Test(f"body {backend.like_ascii_case} ? ESCAPE '!'", [pattern])]
-    letters = dict.fromkeys(re.findall(r"[^\W\0-\x7f]", "".join(texts)))
-    for letter in list(letters)[:_LETTERS]:
+
+def at(backend: Backend, path: str) -> Test:
+    """Fields that may stand at this folded, dotted path."""
+    first, *rest = path.split(".")
+    steps = rest if first == "action" else [first, *rest]
+    named = "%".join(_pattern(step) for step in steps if step != "*")
+    # A known start lets most other fields fail at their first letter.
+    start = '[["action","' if first[:1].isalpha() and first != "action" else "%"
+    return _like(backend, [f"{start}{named}%"], path.removeprefix("action"))
+
+
+def being(backend: Backend, text: str) -> Test:
+    """Fields whose whole value may be this folded text, with or without quotes."""
+    return _like(backend, [f'%],"{_pattern(text)}"]', f"%],{_pattern(text)}]"], text)
+
+
+def _pattern(text: str) -> str:
+    """Databases agree only on the case of ASCII. And "ss" can stand for a sharp s."""
+    spelt = re.sub("[!%_]", r"!\g<0>", json.dumps(text, ensure_ascii=False)[1:-1])
+    return re.sub(r"[a-z]?[^\0-\x7f]+|s{2,}", "%", spelt)
+
+
+def _like(backend: Backend, patterns: Sequence[str], text: str) -> Test:
+    """Any of the patterns and, in any of their forms, the letters that those leave out."""
+    tests = [_any(f"body {backend.like_ascii_case} ? ESCAPE '!'", patterns)]
+    for letter in list(dict.fromkeys(re.findall(r"[^\W\0-\x7f]", text)))[:_LETTERS]:
         forms = {letter, letter.upper(), letter.title(), unicodedata.normalize("NFD", letter)[-1]}
-        forms |= {"\u03c3": {"\u03c2"}, "\u03bc": {"\u00b5"}}.get(letter, set())
-        either = " OR ".join(["body LIKE ?"] * len(forms))
-        tests.append(Test(f"({either})", [f"%{form}%" for form in sorted(forms)]))
+        forms.add(_OTHER_FORMS.get(letter, letter))
+        tests.append(_any("body LIKE ?", [f"%{form}%" for form in sorted(forms)]))
     return all_of(tests)
+
+
+def _any(condition: str, params: Sequence[str]) -> Test:
+    return Test(f"({' OR '.join([condition] * len(params))})", params)
 
 
 def near(backend: Backend, sign: str, number: float) -> Test:
@@ -74,10 +97,19 @@ def _fields(columns: str, test: Test) -> Test:
     return Test(" UNION ALL ".join(each), [*test.params, *test.params])
 
 
-def in_its_thread(test: Test) -> Test:
-    """Requests in whose thread some field passes the test, or none can be read."""
-    found = _fields("thread_id", test)
-    return Test(f"thread_id IN ({found.text} UNION ALL {_ENCRYPTED})", found.params)
+def in_its_thread(tests: Sequence[Test]) -> Test:
+    """Requests in whose thread each test is passed by some field, or none can be read.
+
+    A test is tried only in the threads that passed those before it, so give the strictest first.
+    """
+    steps, params, within = [], list[Any](), list[Test]()
+    for number, test in enumerate(tests):
+        found = _fields("thread_id", all_of([*within, test]))
+        steps.append(f"t{number} AS ({found.text})")
+        params += found.params
+        within = [Test(f"thread_id IN (SELECT thread_id FROM t{number})")]
+    last = f"SELECT thread_id FROM t{len(tests) - 1}"
+    return Test(f"thread_id IN (WITH {', '.join(steps)} {last} UNION ALL {_ENCRYPTED})", params)
 
 
 def fields(threads: Sequence[str], test: Test) -> Op[list[tuple[str, str]]]:

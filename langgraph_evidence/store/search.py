@@ -17,6 +17,7 @@ from langgraph_evidence.store.ops import Op, ask, column, marks
 
 END = read.END
 _OUTCOME = ("status", "verdict")
+_ITS_ROWS = "FROM evidence_rows r WHERE r.request = id"
 _LAST = "\U0010ffff"
 _LIKE = "LIKE ? ESCAPE '!'"
 
@@ -210,24 +211,22 @@ def entries(found: Sequence[Candidate]) -> Op[list[Entry]]:
     return [by_place[each.id, each.thread] for each in found]
 
 
-def _has_row(condition: str) -> str:
-    return f"EXISTS (SELECT 1 FROM evidence_rows r WHERE r.request = id AND {condition})"
-
-
 def maybe_signed_by(person: str) -> Test:
     named = f"%{_literal(canonical({'approver': person})[1:-1])}%"
-    signed = _has_row(f"r.kind = 'receipt' AND r.body {_LIKE}")
+    signed = f"EXISTS (SELECT 1 {_ITS_ROWS} AND r.kind = 'receipt' AND r.body {_LIKE})"
     return Test(f"band IN ('halt', 'review') AND {signed}", [named])
 
 
 def maybe_ended(outcome: str) -> Test:
     """The requests that may have this outcome."""
-    passed, result = _has_row("r.kind = 'pass'"), _has_row("r.kind = 'result'")
-    returned = _has_row("""r.kind = 'result' AND r.body LIKE '%"returned":%'""")
-    went_on = _has_row("""r.kind = 'outcome' AND r.body NOT LIKE '%"ended":"failed"%'""")
-    troubled = f"NOT {returned} AND (NOT {went_on} OR {result}) AND {passed}"
-    known = {"waiting": f"status IN {OPEN}", "ran": passed, "not_run": f"NOT {passed}"}
-    return Test(known.get(outcome, troubled))
+    if outcome == "waiting":
+        return Test(f"status IN {OPEN}")
+    how_far = f"""SELECT max(CASE r.kind WHEN 'pass' THEN 1
+        WHEN 'outcome' THEN CASE WHEN r.body LIKE '%"ended":"failed"%' THEN 0 ELSE 2 END
+        WHEN 'result' THEN CASE WHEN r.body LIKE '%"returned":%' THEN 4 ELSE 3 END
+        ELSE 0 END) {_ITS_ROWS}"""
+    wanted = {"not_run": "(0, 2)", "ran": "(2, 3, 4)"}.get(outcome, "(1, 3)")
+    return Test(f"({how_far}) IN {wanted}")
 
 
 def existing(name: str) -> Op[None]:

@@ -14,6 +14,7 @@ from langgraph_evidence import EvidenceError, Ledger
 from langgraph_evidence.approval.request import walk
 from langgraph_evidence.history import decisions
 from langgraph_evidence.history.where import Containing, Where
+from langgraph_evidence.record.canonical import canonical
 from langgraph_evidence.render import decisions as rendering
 from tests.benchmarks.fill import passed
 from tests.support import cli
@@ -118,7 +119,7 @@ def test_the_index_lets_through_whatever_a_condition_holds_for(backend, monkeypa
         condition = (Where if how == "where" else Containing).parse(typed)
         expected = [each for each in actions if condition.holds([*walk(each, ("action",))])]
         listed = [item["action"] for item in backend.ledger.decisions(**filters, limit=100)]
-        assert len(listed) == len(expected) and all(each in listed for each in expected), filters
+        assert sorted(map(canonical, listed)) == sorted(map(canonical, expected)), filters
         hits += bool(expected)
     assert hits > 0.8 * len(tried)
 
