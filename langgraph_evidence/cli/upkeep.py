@@ -14,7 +14,10 @@ from langgraph_evidence.cli.options import AsJson, Db, argument, flag, open_ledg
 from langgraph_evidence.errors import EvidenceError
 
 if TYPE_CHECKING:
+    from langgraph_evidence.privacy.matches import Match
     from langgraph_evidence.privacy.selection import Erased, Erasure
+
+MAX_SPARED = 20
 
 
 def seal(
@@ -70,9 +73,11 @@ def erase(
     reason: Annotated[str, option("TEXT", "Why. It is recorded.")],
     thread: str | None = optional("ID", "This thread."),
     containing: str | None = optional("TEXT", "Only this text, in any letter case."),
+    whole_words: bool = flag("--whole-words", "Not where it is part of a longer word or address."),
     before: str | None = optional("DATE|AGE", "Threads last active before 2026-03-31, or 90d."),
     personal: bool = flag("--personal", "Only the policy's personal fields."),
     policy: str | None = optional("FILE", "Add this policy's personal keys."),
+    actor: str | None = optional("ID", "Who erases. It is recorded."),
     dry_run: bool = flag("--dry-run", "Only show what would go."),
     db: Db = None,
     yes: options.Yes = False,
@@ -81,7 +86,7 @@ def erase(
     """Erase threads, or a text or personal fields in them.
 
     It erases from the log and from LangGraph's tables. Each of --thread, --containing, --before
-    and --personal narrows the others. It shows what will go and asks first.
+    and --personal narrows the others. It shows what matched and what will stay, and asks first.
     Rows, signatures and seals still verify afterwards. A damaged thread is erased too, and the
     log records that it did not verify.
     """
@@ -95,11 +100,13 @@ def erase(
         # Fix an age such as 90d now, so that the preview and the erasure select the same threads.
         before=None if before is None else times.parse(before),
         personal=personal,
+        whole_words=whole_words,
         reason=reason,
+        actor=actor,
     )
     if not (yes or dry_run):
         found = run(preview=True)
-        output.remark(*_erasure_lines(found, "Will erase"))
+        output.remark(*_erasure_lines(found, "Will erase", True))
         if found.blocked and not found.threads:
             raise typer.Exit(1)
         again = "Clear the copies that the database may keep from earlier erasures?"
@@ -111,26 +118,34 @@ def erase(
     if as_json:
         output.say_json({"ok": result.ok, "preview": dry_run, **asdict(result)})
     else:
-        output.say(*_erasure_lines(result, "Would erase" if dry_run else "Erased"))
+        output.say(*_erasure_lines(result, "Would erase" if dry_run else "Erased", yes or dry_run))
     if not result.ok:
         raise typer.Exit(1)
 
 
-def _erasure_lines(result: Erasure, verb: str) -> list[str]:
+def _erasure_lines(result: Erasure, verb: str, with_matches: bool) -> list[str]:
     threads = count(len(result.threads), "thread")
     lines = [f"{verb} from {threads}:" if result.threads else f"{verb} nothing."]
     lines += output.table([(each.thread, _loss(each)) for each in result.threads], "  ")
+    for match in result.matches if with_matches else ():
+        lines += [f"matched: {_tally(match)}", *(f"    {text}" for text in match.excerpts)]
     lines += [f"kept: {problem}" for problem in result.kept]
     lines += [
         f"remains: thread {thread!r}: {what}" if thread else f"remains: {what}"
         for thread, remaining in result.remaining.items()
         for what in remaining
     ]
-    if result.threads:
-        lines.append("remains: the rows, with their thread ids, approver ids, names and times")
+    lines += [f"remains: {_tally(match)}" for match in result.spared[:MAX_SPARED]]
+    if more := result.spared[MAX_SPARED:]:
+        lines.append(f"remains: the text in {count(len(more), 'more form')}, which --json lists")
+    lines += [f"remains: {sentence}" for sentence in result.stays]
     lines += [f"DAMAGED, which the erasure records: {problem}" for problem in result.unverified]
     lines += [f"NOT ERASED: {problem}" for problem in result.blocked]
     return lines + [f"NOT CLEARED: {result.uncleared}"] * bool(result.uncleared)
+
+
+def _tally(match: Match) -> str:
+    return f'"{match.text}", {count(match.count, "time")} in {count(len(match.threads), "thread")}'
 
 
 def _loss(erased: Erased) -> str:
@@ -145,6 +160,7 @@ def _loss(erased: Erased) -> str:
 def hold(
     thread: Annotated[str | None, argument("THREAD", "Without one, list the holds.")] = None,
     reason: str = optional("TEXT", "Why. It is recorded.", default=""),
+    actor: str | None = optional("ID", "Who sets or lifts it. It is recorded."),
     lift: bool = flag("--lift", "Lift the hold."),
     db: Db = None,
     as_json: AsJson = False,
@@ -158,16 +174,19 @@ def hold(
 
     ledger = open_ledger(db)
     if thread is not None:
-        (ledger.unhold if lift else ledger.hold)(thread, reason=reason)
-    elif lift or reason:
+        (ledger.unhold if lift else ledger.hold)(thread, reason=reason, actor=actor)
+    elif lift or reason or actor:
         raise EvidenceError("name the thread")
     if as_json:
         output.say_json(ledger.holds())
     elif thread is not None:
         output.say(f"Thread {thread!r} is {'no longer ' * lift}under a legal hold.")
     elif holds := [marked(hold) for hold in ledger.holds()]:
-        rows = [(hold["thread"], times.shown(hold["time"]), hold["reason"]) for hold in holds]
-        output.say(*output.table([("THREAD", "SINCE", "REASON"), *rows]))
+        rows = [
+            (hold["thread"], times.shown(hold["time"]), hold["actor"] or "-", hold["reason"])
+            for hold in holds
+        ]
+        output.say(*output.table([("THREAD", "SINCE", "ACTOR", "REASON"), *rows]))
     else:
         output.say("No thread is under a legal hold.")
 

@@ -35,8 +35,8 @@ class Contents:
         """The text of each row, by its number."""
         self.last_activity = ""
         self.policies: set[str] = set()
-        self.reasons: set[str] = set()
-        """The values that say why there were erasures."""
+        self.about_erasures: set[str] = set()
+        """The values that say why there were erasures, and who made them."""
         self.cases: dict[str, Case] = {}
         self.values = read.Values(new_map(), new_map(), new_map())
         self.changed: MutableMapping[str, None] = new_map()
@@ -75,7 +75,7 @@ class Contents:
             self.policies.add(str(row.policy))
         if isinstance(row, kinds.Erased):
             self.values.erased.update(read.erasures([row]))
-            self.reasons.add(row.reason["$ref"])
+            self.about_erasures.update(ref["$ref"] for ref in (row.reason, row.actor) if ref)
         elif isinstance(row, kinds.Request):
             if (case := Case.of([row])).entry() and set(case.fields):  # Raises if malformed.
                 self.cases[row.request] = case

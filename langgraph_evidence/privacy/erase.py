@@ -21,7 +21,7 @@ import orjson
 from langgraph_evidence.approval.case import ANSWERABLE, Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.privacy import holds, transaction
+from langgraph_evidence.privacy import holds, matches, transaction
 from langgraph_evidence.privacy import plan as erase_plan
 from langgraph_evidence.privacy.contents import DAMAGE, Contents
 from langgraph_evidence.privacy.finder import Finder
@@ -87,10 +87,8 @@ def erase_all(session: Session, selection: Selection, preview: bool) -> Erasure:
     else:
         session.read(holds.require_thread(session.log, selection.thread))
         threads = [selection.thread]
-    approvers = frozenset(
-        person for p in session.read(read.readable_policies()) for person in p.approvers
-    )
-    selection = replace(selection, approvers=approvers)
+    logged = session.read(read.readable_policies())
+    selection = replace(selection, approvers=frozenset(id for p in logged for id in p.approvers))
     # Every thread is planned first, so that a missing key stops the erasure before it begins.
     result, chosen, last = Erasure(), [], None
     for thread in threads:
@@ -107,10 +105,15 @@ def erase_all(session: Session, selection: Selection, preview: bool) -> Erasure:
             raise Blocked(result)
         with noting_uncleared(session.db.backend, result):
             session.db.run(session.db.backend.clear_copies())
+    result.matches, result.spared = matches.merged(result.matches), matches.merged(result.spared)
+    result.stays = selection.what_stays() if result.threads else []
+    if selection.personal and not any(p and p.personal for p in (session.policy, *logged)):
+        result.remaining[""] = ["no policy names a personal key, so no field counts as personal"]
     if selection.containing is not None:
-        finder = Finder([selection.containing])
+        finder = Finder.of(selection.containing, selection.whole_words)
         if count := sum(map(finder.finds, session.read(read.policies()).values())):
-            result.remaining[""] = [f"{count} logged version(s) of the policy hold the text"]
+            held = f"{count} logged version(s) of the policy hold the text"
+            result.remaining.setdefault("", []).append(held)
     return result
 
 
@@ -195,6 +198,7 @@ def _plan(log: Log, policy: Policy | None, selection: Selection, thread: str) ->
         result.blocked.append(Problem(thread, None, f"it cannot be read: {error}"))
         return plan
     left, now = plan.removals.left, timestamp()
+    result.spared = plan.removals.spared
     if remaining := erase_plan.in_rows(plan.removals.finder, contents) + plan.removals.remaining:
         result.remaining[thread] = remaining
     if not (left or (selection.whole and (yield from has_thread(log.backend, thread)))):
@@ -214,6 +218,7 @@ def _plan(log: Log, policy: Policy | None, selection: Selection, thread: str) ->
         older = sum(digest in left for digest in plan.tables.unlogged)
         withdrawn = tuple(case.id for case in plan.withdrawn)
         result.threads.append(Erased(thread, selection.whole, len(left) - older, older, withdrawn))
+        result.matches = plan.removals.found
         yield from _scrub_askers(plan)
         _apply(plan)
     return plan
@@ -234,7 +239,7 @@ def _survey(
     policies = yield from _policies(policy, contents)
     keys = frozenset(key for p in policies for key in p.personal) if selection.personal else None
     plan.approvers = approvers = selection.approvers.union(*(p.approvers for p in policies))
-    plan.removals = erase_plan.texts(contents, plan.tables, selection.containing, keys, approvers)
+    plan.removals = erase_plan.texts(contents, plan.tables, selection, keys, approvers)
     if count := len(contents.undecrypted) + tables.undecrypted:
         plan.removals.remaining.append(
             f"{count} value(s) cannot be decrypted with this key, and may hold the text; erase "
@@ -356,7 +361,10 @@ def _set_fingerprints(txn: Txn, contents: Contents) -> None:
 def _record(txn: Txn, selection: Selection, plan: _Plan) -> Op[None]:
     """Stores the remainders, and appends the `erased` rows."""
     values, pairs, waiting = plan.contents.values, iter(plan.listed.items()), 0
-    reason = txn.refer(orjson.dumps(plan.removals.finder.replace(selection.reason)).decode())
+    reason, actor = (
+        text and txn.refer(orjson.dumps(plan.removals.finder.replace(text)).decode())
+        for text in (selection.reason, selection.actor)
+    )
     problem = next(iter(plan.result.unverified), None)
     for _ in range(0, len(plan.listed) or 1, VALUES_PER_ROW):
         listed = list(islice(pairs, VALUES_PER_ROW))
@@ -369,6 +377,7 @@ def _record(txn: Txn, selection: Selection, plan: _Plan) -> Op[None]:
             "erased",
             values=[[digest, remainder and {"$ref": remainder}] for digest, remainder in listed],
             reason=reason,
+            actor=actor,
             scope="thread" if selection.whole else "personal" if selection.personal else "text",
             before=selection.before,
             unrecorded=not txn.seq or None,

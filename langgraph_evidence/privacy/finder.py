@@ -8,29 +8,12 @@ from __future__ import annotations
 import re
 import unicodedata
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 
+from langgraph_evidence.privacy.escapes import origins_of, readings
+from langgraph_evidence.privacy.words import is_whole
 from langgraph_evidence.record.canonical import ERASED
-
-MAX_ESCAPES = 5  # JSON text inside JSON text, and so on.
-_ESCAPE = re.compile(
-    r"\\u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2})"
-    r"|\\u([0-9a-fA-F]{4})|\\x([0-9a-fA-F]{2})"
-    r"|(%[0-7][0-9a-fA-F]|%[c-fC-F][0-9a-fA-F](?:%[89abAB][0-9a-fA-F]){1,3})"
-    r"""|\\[\\"'/nrtbf]|~[01]"""
-)
-_SHORT = {r"\n": "\n", r"\r": "\r", r"\t": "\t", r"\b": "\b", r"\f": "\f", "~0": "~", "~1": "/"}
-
-
-def _unescaped(match: re.Match[str]) -> str:
-    """The one character behind an escape of JSON, Python, a URL or a JSON Pointer."""
-    high, low, unit, byte, percent = match.groups()
-    if high:
-        return bytes.fromhex(high + low).decode("utf-16-be")
-    if percent:
-        return bytes.fromhex(percent.replace("%", "")).decode(errors="replace")[0]
-    return chr(int(unit or byte, 16)) if unit or byte else _SHORT.get(match[0], match[0][1])
 
 
 @lru_cache(8192)
@@ -42,43 +25,32 @@ def _fold(text: str) -> str:
     return text.lower() if text.isascii() else "".join(map(_fold_one, text))
 
 
-def _readings(text: str) -> Iterator[str]:
-    """The text itself, and then the text with one layer of escapes after another removed."""
-    for _ in range(MAX_ESCAPES + 1):
-        yield text
-        text, escapes = _ESCAPE.subn(_unescaped, text)
-        if not escapes:
-            return
-
-
-def _origins(text: str, layers: int) -> Sequence[int]:
-    """Where in `text` each character of a reading begins, and where the last one ends."""
-    origins = array("I", range(len(text) + 1))  # A list would take ten times the memory.
-    for _ in range(layers):
-        outer, origins, done = origins, array("I"), 0
-        for match in _ESCAPE.finditer(text):
-            origins += outer[done : match.start() + 1]
-            done = match.end()
-        origins += outer[done:]
-        text = _ESCAPE.sub(_unescaped, text)
-    return origins
-
-
 def _in_word(text: str, at: int) -> bool:
     """Whether a word goes on across this position. Only ASCII: many scripts have no spaces."""
     pair = text[at - 1 : at + 1] if at else ""
     return len(pair) == 2 and pair.isascii() and pair.isalnum()
 
 
-class Finder:
-    """Finds `texts` anywhere, and `words` only where they are not part of a longer word."""
+def _is_apart(text: str, start: int, end: int) -> bool:
+    return not (_in_word(text, start) or _in_word(text, end))
 
-    def __init__(self, texts: Iterable[str] = (), words: Iterable[str] = ()) -> None:
-        self._anywhere = dict.fromkeys(map(_fold, words), False)
-        self._anywhere.update(dict.fromkeys(map(_fold, texts), True))
-        self._width = min([8, *map(len, self._anywhere)])
+
+class Finder:
+    """Finds `texts` anywhere, and the others only where they are not part of a longer word.
+
+    In doubt `words` are found, so that nothing personal is missed: `Anna` in `anna.b@example.com`.
+    In doubt `whole` texts are not, so that nobody else is hit.
+    """
+
+    def __init__(
+        self, texts: Iterable[str] = (), words: Iterable[str] = (), whole: Iterable[str] = ()
+    ) -> None:
+        self._counts: dict[str, Callable[[str, int, int], bool]] = {}
+        for some, counts in ((whole, is_whole), (words, _is_apart), (texts, lambda *_: True)):
+            self._counts.update(dict.fromkeys(map(_fold, some), counts))
+        self._width = min([8, *map(len, self._counts)])
         self._lengths: dict[str, set[int]] = {}
-        for text in self._anywhere:
+        for text in self._counts:
             self._lengths.setdefault(text[: self._width], set()).add(len(text))
         # A quick filter: it matches wherever the first characters of some text could begin.
         columns = ("".join(set(column)) for column in zip(*self._lengths, strict=True))
@@ -87,30 +59,27 @@ class Finder:
 
     @classmethod
     def of(cls, text: str, whole_words: bool) -> Finder:
-        return cls(words=[text]) if whole_words else cls([text])
+        return cls(whole=[text]) if whole_words else cls([text])
 
     def _in_folded(self, text: str) -> Iterator[tuple[int, int]]:
         for match in self._start.finditer(text):
             start = match.start()
             for length in self._lengths.get(text[start : start + self._width], ()):
                 end = min(start + length, len(text))
-                anywhere = self._anywhere.get(text[start:end])
-                if anywhere is None:  # It is none of the texts.
-                    continue
-                if anywhere or not (_in_word(text, start) or _in_word(text, end)):
+                if (counts := self._counts.get(text[start:end])) and counts(text, start, end):
                     yield start, end
 
     def finds(self, text: str) -> bool:
-        return bool(self._anywhere) and any(
+        return bool(self._counts) and any(
             any(self._in_folded(_fold(reading)))
             for part in text.split(ERASED)
-            for reading in _readings(part)
+            for reading in readings(part)
         )
 
     def _spans(self, text: str) -> Iterator[tuple[int, int]]:
-        for layers, reading in enumerate(_readings(text)):
+        for layers, reading in enumerate(readings(text)):
             if found := list(self._in_folded(_fold(reading))):
-                origins = _origins(text, layers)
+                origins = origins_of(text, layers)
                 unfolded = array(
                     "I", (at for at, one in enumerate(reading) for _ in _fold_one(one))
                 )

@@ -8,6 +8,7 @@ from langgraph_evidence.approval.receipt import Reason
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.privacy import transaction
 from langgraph_evidence.privacy.contents import DAMAGE
+from langgraph_evidence.privacy.selection import checked_actor
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.decode import MISSING
@@ -35,7 +36,7 @@ def in_force(thread: str) -> Op[int | None]:
 
 
 def change(session: Session, thread: str, kind: str, reason: str, actor: str | None = None) -> None:
-    text = Reason.new(reason).text
+    why, who = Reason.new(reason).text, checked_actor(actor)
 
     def work(txn: Txn) -> Op[None]:
         held = (yield from in_force(thread)) is not None
@@ -43,25 +44,28 @@ def change(session: Session, thread: str, kind: str, reason: str, actor: str | N
             state = "is under a legal hold already" if held else "is not under a legal hold"
             raise EvidenceError(f"thread {thread!r} {state}")
         yield from match_encryption(session.log, txn)
-        txn.append(kind, reason=txn.value(text), unrecorded=not txn.seq or None)
+        txn.append(
+            kind, reason=txn.value(why), actor=txn.value(who), unrecorded=not txn.seq or None
+        )
 
     session.read(require_thread(session.log, thread))
     session.db.run(transaction.write(session.log, thread, session.policy, work), thread)
 
 
 def listed(cipher: Cipher) -> Op[list[dict[str, Json]]]:
-    """A damaged hold still blocks, so it is listed, with its reason as missing."""
+    """A damaged hold still blocks, so it is listed, with its reason and actor as missing."""
     found = []
     for thread, seq, time, body in (yield from erase.holds()):
-        reason = MISSING
+        reason = actor = MISSING
         try:
             if isinstance(row := Row(thread, seq, body), kinds.Hold):
-                reason = (yield from read.values_of(cipher, [row])).marking.read(row.reason)
+                values = (yield from read.values_of(cipher, [row])).marking
+                reason, actor = values.read(row.reason), values.read(row.actor)
         except NeedsKey:
             raise
         except DAMAGE:
             pass
-        found.append(separate({"thread": thread, "time": time, "reason": reason}))
+        found.append(separate({"thread": thread, "time": time, "reason": reason, "actor": actor}))
     return found
 
 

@@ -12,11 +12,14 @@ from itertools import chain
 import orjson
 
 from langgraph_evidence.approval.request import SECTIONS, is_field, walk
+from langgraph_evidence.privacy import matches
 from langgraph_evidence.privacy.contents import DAMAGE, Contents
 from langgraph_evidence.privacy.finder import Finder
 from langgraph_evidence.privacy.scrub import FLAG, Scrubber, as_text, is_searchable
+from langgraph_evidence.privacy.selection import Selection
 from langgraph_evidence.privacy.table_rows import TableRows
 from langgraph_evidence.privacy.walker import Role, Use, uses
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.decode import REFERENCE, parse_value, references, tag_of
 from langgraph_evidence.record.rows import Row
 
@@ -43,13 +46,15 @@ class Removals:
     """Finds the removed texts."""
     remaining: list[str] = field(default_factory=list)
     """Messages about the places from which a text cannot be removed."""
+    found: list[matches.Match] = field(default_factory=list)
+    spared: list[matches.Match] = field(default_factory=list)
 
 
 def everything(contents: Contents) -> Removals:
-    """Removes every value except the reasons for earlier erasures."""
+    """Removes every value except the reasons and actors of earlier erasures."""
     values, kept = contents.values, set()
-    for reason in contents.reasons:
-        digest: str | None = reason
+    for first in contents.about_erasures:
+        digest: str | None = first
         while digest and digest not in kept and digest not in contents.changed:
             kept.add(digest)
             digest = values.erased.get(digest)
@@ -72,20 +77,22 @@ def _decoded(body: str) -> Iterator[str]:
 def texts(
     contents: Contents,
     tables: TableRows,
-    containing: str | None,
+    selection: Selection,
     personal: frozenset[str] | None,
     approvers: Collection[str],
 ) -> Removals:
-    """Removes the text `containing` or, given `personal` keys, their fields that contain it.
+    """Removes the selection's text or, given `personal` keys, their fields that contain it.
 
     With keys and no text, all of their fields are removed. Where one of the `approvers` asked,
     that stays: they would otherwise be free to sign their own request.
     """
     values, bodies = contents.values, contents.values.bodies
-    asked = Finder([containing] if containing else [])
+    containing, whole_words = selection.containing, selection.whole_words
+    loose = Finder([containing] if containing else [])
+    asked = Finder.of(containing, whole_words) if containing else loose
     removals = Removals(finder=asked)
     if containing and not any(
-        _contains(asked, body) or any(form in body for form in _RESPELT) for body in bodies.values()
+        _contains(loose, body) or any(form in body for form in _RESPELT) for body in bodies.values()
     ):
         return removals
     scrubber = _surveyed(contents, tables, personal or frozenset())
@@ -99,7 +106,10 @@ def texts(
         for text in {text.strip() for found in filter(scrubber.chosen, fields) for text in found}:
             size = len(text.encode(errors="replace"))
             (short if not is_searchable(text) else words if size < PHRASE else anywhere).add(text)
-    removals.finder = finder = Finder(anywhere, words)
+    whole = set[str]()
+    if whole_words:  # Also for the copies of a field, or they would hit what the text spares.
+        whole, anywhere, words = anywhere | words, set(), set()
+    removals.finder = finder = Finder(anywhere, words, whole)
     scrubber.names.update(filter(finder.finds, _names(contents, finder.finds)))
 
     # With its salt and digest, an erased text could be guessed. Payloads and receipts hold copies
@@ -109,7 +119,7 @@ def texts(
     gone, barring = set[str](), _askers_among(approvers, contents)
     for _ in range(len(salted) + 2):
         scrubber.names = (scrubber.names | {values.salts[digest] for digest in salted}) - gone
-        scrubber.finder = Finder(anywhere | gone, words)
+        scrubber.finder = Finder(anywhere | gone, words, whole)
         removals.left = contents.new_map()
         for digest, body in bodies.items():
             changed, use = digest in contents.changed, scrubber.uses.get(digest)
@@ -123,6 +133,14 @@ def texts(
         if not removals.left or gone == salts - kept:
             break
         gone = salts - kept
+    if containing:
+        thread, left, roles = contents.thread, removals.left, scrubber.uses
+        going = Finder(anywhere, words, whole.union(filter(asked.finds, short)))
+        changing = ((digest, bodies[digest]) for digest in left)
+        removals.found = matches.merged(matches.in_values(going, thread, changing, roles))
+        if whole_words or personal is not None:
+            after = ((digest, left.get(digest, body) or "null") for digest, body in bodies.items())
+            removals.spared = matches.merged(matches.in_values(loose, thread, after, roles))
     if named := sum(
         _contains(finder, removals.left.get(digest, body) or "")
         for digest, body in bodies.items()
@@ -158,7 +176,8 @@ def _askers_among(approvers: Collection[str], contents: Contents) -> set[str]:
     """The values that name one of these people as an actor, or as a request's asker."""
     bodies, ids = contents.values.bodies, {orjson.dumps(id).decode() for id in approvers}
     rows = contents.rows(lambda body: '"actor":' in body and '"asks":false' not in body)
-    actors = (digest for row in rows for digest in _ACTOR.findall(row.body))
+    asking = (row for row in rows if not isinstance(row, kinds.Upkeep))
+    actors = (digest for row in asking for digest in _ACTOR.findall(row.body))
     found = {digest for digest in actors if bodies.get(digest) in ids}
     for digest in (digest for case in contents.cases.values() for digest in case.all_fields):
         if (asker := _ASKER.fullmatch(bodies.get(digest, ""))) and asker[1] in ids:

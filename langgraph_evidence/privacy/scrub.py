@@ -187,7 +187,8 @@ class Scrubber(Walker):
             case "$int" if self.scalar(inner) != inner:
                 return ERASED
             case "$bytes":
-                return {tag: b64encode(self.scalar(b64decode(inner))).decode()}
+                data = _as_bytes(self.within(as_text(b64decode(inner)), role))
+                return {tag: b64encode(self.scalar(data)).decode()}
             case "$opaque":
                 data = self._opaque(inner[0], b64decode(inner[1]))
                 return {tag: [inner[0], b64encode(data).decode()]}

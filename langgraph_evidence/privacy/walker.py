@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import orjson
 
+from langgraph_evidence.privacy import embedded
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.decode import REFERENCE, tag_of
@@ -120,8 +121,8 @@ class Walker(ABC):
             return [self.pair(*item) if type(item) is list else item for item in node]
         if type(node) is list:
             return [self.walk(item, role) for item in node]
-        if type(node) is str and role == Role.DATA:
-            node = description.cover(node, self.keys, self.personal)
+        if type(node) is str:
+            node = self.within(node, role)
         if type(node) is not dict:
             return node if node is None else self.scalar(node)
         if (tag := tag_of(node)) is None:
@@ -137,6 +138,13 @@ class Walker(ABC):
         if tag == "$ext" and inner[0] <= 5 and type(inner[1]) is list and len(inner[1]) >= 3:
             return self.instance(inner[0], inner[1], role)
         return self.tagged(tag, inner, role)
+
+    def within(self, text: str, role: Role) -> str:
+        """The personal fields that a text spells out."""
+        if role != Role.DATA:
+            return text
+        text = description.cover(text, self.keys, self.personal)
+        return embedded.cover(text, self.keys, self.personal, self.mark)
 
     def under(self, key: Json, node: Json, role: Role = Role.DATA) -> Json:
         return self.personal(node) if self.is_personal(key, role) else self.walk(node, role)

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import orjson
 
 from langgraph_evidence.approval.request import SECTIONS
+from langgraph_evidence.privacy.embedded import may_hold
 from langgraph_evidence.privacy.finder import Finder
 from langgraph_evidence.privacy.scrub import Scrubber, is_searchable
 from langgraph_evidence.privacy.walker import Role, Use, Walker, distinct, uses
@@ -130,12 +131,11 @@ class _Thread(Walker):
         """What was written before a policy named its key is personal too."""
         texts = (text.strip() for field in self.surveyed.fields for text in field)
         self.found.update(filter(is_searchable, texts))
-        quoted = [orjson.dumps(key).decode() for key in self.keys]
         for name, body in self.values.bodies.items():
             use = self._use(name)
             if use.role == Role.PERSONAL:
                 self.marked.setdefault(name, "personal")
-            elif name not in self.marked and (use.personal or any(key in body for key in quoted)):
+            elif name not in self.marked and (use.personal or may_hold(body, self.keys)):
                 self._covered(name, parse_value(name, body))  # This notes the shorter texts too.
 
     def _note(self, content: Json) -> None:
@@ -207,7 +207,8 @@ class _Thread(Walker):
             text = _decoded(inner[1] if tag == "$opaque" else inner)
             # Nothing inside a pickle is marked as personal or secret, so it may hold either.
             unknown = tag == "$opaque" and (self.keys or "Secret" in text)
-            return WITHHELD if unknown or self.cover(text) != text else {tag: inner}
+            changes = unknown or self.cover(self.within(text, role)) != text
+            return WITHHELD if changes else {tag: inner}
         return {tag: inner if tag in (*REFERENCES, "$drop") else self.walk(inner, role)}
 
 

@@ -271,9 +271,10 @@ class Bound(AboutRequest, kind="bound"):
 
 
 class Upkeep(Row):
-    """Its reason can outlive all else in the thread."""
+    """Its reason and actor can outlive all else in the thread. `actor` is the caller's word."""
 
     reason: Ref = None
+    actor: Ref = None
     unrecorded: bool = False
 
 

@@ -42,6 +42,10 @@ def _reason(item: Event) -> str:
     return _text(item, "reason", ' Reason: "{}"')
 
 
+def _actor(item: Event) -> str:
+    return _text(item, "actor", " (actor: {})")
+
+
 def _request(item: Event) -> str:
     return f"request {item['request'][:8]}"
 
@@ -61,7 +65,7 @@ def _run(item: Event) -> str:
     off = " Model and tool calls were not captured." if item.get("capture") is False else ""
     last = " Only its last state is saved." if item.get("durability") == "exit" else ""
     how += " with an unsigned answer" if "unsigned" in item else ""
-    return f"The graph {how}{_text(item, 'actor', ' (actor: {})')}.{off}{last}{_reason(item)}"
+    return f"The graph {how}{_actor(item)}.{off}{last}{_reason(item)}"
 
 
 def _end(item: Event) -> str:
@@ -181,7 +185,8 @@ def _erased(item: Event) -> str:
     scopes = {"thread": "All the thread's content", "personal": "Personal data", "text": "A text"}
     what = scopes.get(item.get("scope", ""), "Content")
     damage = " The thread did not verify before that." * ("unverified" in item)
-    return f"{what} was erased ({count(len(item['values']), 'value')}).{damage}{_reason(item)}"
+    size = count(len(item["values"]), "value")
+    return f"{what} was erased ({size}){_actor(item)}.{damage}{_reason(item)}"
 
 
 _KINDS: dict[str, Callable[[Event], str]] = {
@@ -212,7 +217,7 @@ _KINDS: dict[str, Callable[[Event], str]] = {
     "refused": _refused,
     "cancelled": lambda item: (
         f"Request {item['request'][:8]} was cancelled, with no signature"
-        f"{_text(item, 'actor', ' (actor: {})')}.{_reason(item)}"
+        f"{_actor(item)}.{_reason(item)}"
     ),
     "notified": lambda item: (
         ("The destination for all roles" if item["role"] == "*" else f"Role {item['role']}")
@@ -230,7 +235,9 @@ _KINDS: dict[str, Callable[[Event], str]] = {
     "carried": lambda item: f"The state was edited, and {_request(item)} was carried over.",
     "bound": lambda item: f"{_node(item)} took up {_request(item)} again after the edit.",
     "erased": _erased,
-    "hold": lambda item: f"The thread was put on hold, which blocks erasure.{_reason(item)}",
-    "unhold": lambda item: f"The hold on the thread was lifted.{_reason(item)}",
+    "hold": lambda item: (
+        f"The thread was put on hold{_actor(item)}, which blocks erasure.{_reason(item)}"
+    ),
+    "unhold": lambda item: f"The hold on the thread was lifted{_actor(item)}.{_reason(item)}",
 }
 KINDS = tuple(_KINDS)
