@@ -106,7 +106,7 @@ def erase(
     )
     if not (yes or dry_run):
         found = run(preview=True)
-        output.remark(*_erasure_lines(found, "Will erase", True))
+        output.remark(*_erasure_lines(found, "Will erase", True), *_advice(found, containing))
         if found.blocked and not found.threads:
             raise typer.Exit(1)
         again = "Clear the copies that the database may keep from earlier erasures?"
@@ -119,6 +119,7 @@ def erase(
         output.say_json({"ok": result.ok, "preview": dry_run, **asdict(result)})
     else:
         output.say(*_erasure_lines(result, "Would erase" if dry_run else "Erased", yes or dry_run))
+        output.remark(*_advice(result, containing) if dry_run else ())
     if not result.ok:
         raise typer.Exit(1)
 
@@ -142,6 +143,16 @@ def _erasure_lines(result: Erasure, verb: str, with_matches: bool) -> list[str]:
     lines += [f"DAMAGED, which the erasure records: {problem}" for problem in result.unverified]
     lines += [f"NOT ERASED: {problem}" for problem in result.blocked]
     return lines + [f"NOT CLEARED: {result.uncleared}"] * bool(result.uncleared)
+
+
+def _advice(result: Erasure, text: str | None) -> list[str]:
+    from langgraph_evidence.privacy.finder import Finder
+
+    if text is None:
+        return []
+    loose, whole = (Finder.of(text.strip(), words) for words in (False, True))
+    longer = any(loose.finds(each.text) and not whole.finds(each.text) for each in result.matches)
+    return ["Some matches are part of a longer word. --whole-words leaves those alone."] * longer
 
 
 def _tally(match: Match) -> str:

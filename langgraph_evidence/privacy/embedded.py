@@ -7,6 +7,7 @@ the value after it is read.
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -16,11 +17,13 @@ from langgraph_evidence.privacy.escapes import origins_of, readings, unescaped
 from langgraph_evidence.record.canonical import ERASED, Json
 
 # A string ends with its line at the latest. A quote does not end it if a word goes on after it, or
-# if an outer string has doubled the backslash before it.
+# if an outer string has doubled the backslash before it and no next item follows.
 _TOKEN = re.compile(
     r"""\s*+(?:
       b?(?P<quote>["'])
-        (?P<text>(?: \\\\(?P=quote)(?![,}\])]) | \\.? | (?P=quote)(?=\w) | (?!(?P=quote)). )*+)
+        (?P<text>(?:
+          \\\\(?P=quote)(?![}\])\n] | ,(?![ ]?[^\W\d])) | \\.? | (?P=quote)(?=\w) | (?!(?P=quote)).
+        )*+)
         (?P=quote)? (?P<is_key>(?=\s*+:))?
     | (?P<number>[-+]?\d[^\s,;:&()\[\]{}"'\\]*+)
     | (?P<flag>(?:[Tt]rue|[Ff]alse)\b)
@@ -69,7 +72,9 @@ def cover(text: str, keys: frozenset[str], hide: Callable[[Json], Json], mark: s
 @lru_cache(16)
 def _key_pattern(keys: frozenset[str]) -> re.Pattern[str]:
     """`"key":`, `'key':`, or `key=` as in the repr of an object."""
-    names = "|".join(map(re.escape, keys))
+    # JSON may escape a letter beyond ASCII. Such a key is still in the same layer as its value.
+    escaped = (re.escape(json.dumps(key)[1:-1]).replace(r"\\", r"\\{1,32}+") for key in keys)
+    names = "|".join({*map(re.escape, keys), *escaped})
     keyword = rf"""(?<![^\s(,"'])(?:{names})=(?!\s|["'][,}}\]])"""
     return re.compile(rf"""(["'])(?:{names})\1\s*:|{keyword}""")
 

@@ -48,6 +48,7 @@ class Removals:
     """Messages about the places from which a text cannot be removed."""
     found: list[matches.Match] = field(default_factory=list)
     spared: list[matches.Match] = field(default_factory=list)
+    """Where the text that was given goes, and where it stays."""
 
 
 def everything(contents: Contents) -> Removals:
@@ -90,7 +91,9 @@ def texts(
     containing, whole_words = selection.containing, selection.whole_words
     loose = Finder([containing] if containing else [])
     asked = Finder.of(containing, whole_words) if containing else loose
-    removals = Removals(finder=asked)
+    removals, thread = Removals(finder=asked), contents.thread
+    if not asked.finds(thread):  # Otherwise `in_rows` says so.
+        removals.spared = [*matches.in_text(loose, thread, thread)]
     if containing and not any(
         _contains(loose, body) or any(form in body for form in _RESPELT) for body in bodies.values()
     ):
@@ -134,13 +137,13 @@ def texts(
             break
         gone = salts - kept
     if containing:
-        thread, left, roles = contents.thread, removals.left, scrubber.uses
+        left, roles = removals.left, scrubber.uses
         going = Finder(anywhere, words, whole.union(filter(asked.finds, short)))
         changing = ((digest, bodies[digest]) for digest in left)
         removals.found = matches.merged(matches.in_values(going, thread, changing, roles))
         if whole_words or personal is not None:
             after = ((digest, left.get(digest, body) or "null") for digest, body in bodies.items())
-            removals.spared = matches.merged(matches.in_values(loose, thread, after, roles))
+            removals.spared += matches.merged(matches.in_values(loose, thread, after, roles))
     if named := sum(
         _contains(finder, removals.left.get(digest, body) or "")
         for digest, body in bodies.items()

@@ -35,7 +35,7 @@ def _is_letter(one: str) -> bool:
 def _run(edge: str, beyond: str, joiners: str) -> int:
     """For how many characters of `beyond` the word that has come as far as `edge` goes on."""
     at = 0
-    while _is_letter(edge):
+    while _is_letter(edge) or edge in joiners:
         one, after = beyond[at : at + 1], beyond[at + 1 : at + 2]
         if _is_letter(one):
             edge, at = one, at + 1

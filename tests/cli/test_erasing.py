@@ -1,5 +1,7 @@
 """`erase` and `hold`."""
 
+import re
+
 from tests.support.cli import run
 from tests.support.erasing import EMAIL, places
 
@@ -19,6 +21,34 @@ def test_erase_shows_what_will_go_and_asks(any_app):
     assert (done.code, done.out.splitlines()[0]) == (0, "Erased from 1 thread:")
     assert places(any_app.db, EMAIL) == []
     assert run(*erase, "--yes").out == "Erased nothing.\n"
+
+
+def test_erase_lists_what_matched_and_says_what_remains(app):
+    for name, email in (("t", f"n{EMAIL}"), ("u", EMAIL)):
+        app.ask(name, amount=400, note=f"Write\x1b to {email} today")
+    erase = ("erase", "--containing", EMAIL, "--reason", "Asked.", "--db", app.db)
+    asking, trial = run(*erase, typed="n\n"), run(*erase, "--dry-run")
+    for shown, done in ((asking.err, asking), (trial.out, trial)):
+        assert re.search(rf'matched: "n{EMAIL}", \d+ times? in 1 thread\n', shown)
+        assert f"    Write\\u001b to n{EMAIL} today\n" in shown
+        assert "--whole-words leaves those alone" in done.err
+    erase += ("--whole-words", "--actor", "privacy-desk")
+    assert run(*erase, "--dry-run").err == ""
+    found = run(*erase, "--dry-run", "--json").json
+    assert [(each["text"], each["threads"]) for each in found["matches"]] == [(EMAIL, ["u"])]
+    done = run(*erase, "--yes").out
+    assert f'matched: "{EMAIL}"' in done
+    assert f'remains: "n{EMAIL}"' in done
+    assert all(f"remains: {sentence}" in done for sentence in found["stays"])
+    assert "remains: Backups" in done
+    assert "(actor: privacy-desk)" in run("log", "u", "--db", app.db).out
+
+
+def test_a_hold_names_who_set_it(app):
+    app.ask(amount=10)
+    assert run("hold", "--actor", "counsel", "--db", app.db).code == 2
+    assert run("hold", "t", "--reason", "Case 12", "--actor", "counsel", "--db", app.db).code == 0
+    assert run("hold", "--db", app.db).out.endswith("  counsel  Case 12\n")
 
 
 def test_a_hold_is_listed_and_makes_erase_fail(app):

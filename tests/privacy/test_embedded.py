@@ -75,6 +75,8 @@ def test_only_the_personal_values_change_and_each_layer_still_parses(item, codec
         ('["iban=1234 n=1"]', """["iban='[erased]' n=1"]"""),
         (repr({"iban": date(1815, 12, 10), "n": 1}), "{'iban': '[erased]', 'n': 1}"),
         ("{'iban': <Bank.A: 'a'>, 'straße': b'x'}", "{'iban': '[erased]', 'straße': b'[erased]'}"),
+        (json.dumps({"straße": 'A "B"\nC'}), json.dumps({"straße": "[erased]"})),
+        (repr(json.dumps({"iban": 'A "B", C'})), repr(json.dumps({"iban": "[erased]"}))),
         ("{'straße': 'O'Connell St'}", "{'straße': '[erased]'}"),
         ('{"iban": {"type": "string", "value": "DE89"}}', '{"iban": "[erased]"}'),
         ('{"iban": {"title": "Iban", "type": "string"}}', None),

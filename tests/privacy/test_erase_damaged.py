@@ -148,7 +148,8 @@ def test_a_damaged_hold_is_listed_beside_the_others(backend):
     other, damaged = backend.ledger.holds()
     drop_triggers(backend)
     backend.sql("UPDATE evidence_rows SET body = 'no' WHERE thread_id = 't'")
-    assert backend.ledger.holds() == [other, damaged | {"reason": "[missing]"}]
+    missing = {"reason": "[missing]", "actor": "[missing]"}
+    assert backend.ledger.holds() == [other, damaged | missing]
     assert cli.run("hold", "--db", backend.db).code == 0
 
 

@@ -37,3 +37,31 @@ def test_nothing_is_left_to_find(texts, given):
 )
 def test_what_counts_as_a_find(finder, text, left):
     assert finder.replace(text) == left
+
+
+# A text, the places in which it is a whole word, and those in which it is not.
+WORDS = [
+    (
+        "da@example.com",
+        ["_.", "<_>", "mailto:_?x", "'_'", "_'s", "/to/_/1", "a@b.org,_", "see\n_", "写信给_吧"],
+        ["a_", "a._", "a-_", "a+_", "o'_", "é_", "_.au", "_-x.org", "_pany"],
+    ),
+    ("3 Linden Street", ["at _, York", "42,_", "No. _"], ["1_", "1-_", "1/_", "_s"]),
+    ("Lindenweg 3", ["_.", "_ York", "_/York"], ["_0", "_a", "_-5", "_/1"]),
+    ("Rene", ["_!", "d'_", "_-", "❤️_"], ["_e", "_\u0301", "Ø_", "_ß", "_-Marie", "_@example.com"]),
+    ("Иван", ["_,"], ["_ов", "д_"]),
+    ("राम", ["_ ने"], ["_ा", "आ_"]),
+    ("李明", ["我是_先生"], []),
+    ("김철수", ["_님"], ["_\u11a8"]),
+    ("@ada", ["cc _"], ["bob_"]),
+    ("+49 170 1234", ["tel_."], ["_5"]),
+]
+
+
+@pytest.mark.parametrize("spell", [*SPELLINGS, ascii])
+def test_a_whole_word_is_found_only_where_nothing_continues_it(spell):
+    for text, whole, longer in WORDS:
+        for place in (*whole, *longer):
+            given = spell(place.replace("_", text))
+            assert Finder.of(text, False).finds(given)
+            assert Finder.of(text, True).finds(given) == (place in whole), given

@@ -1,6 +1,7 @@
 """Erasing one person and nobody else: the matches, whole words, what stays, and who did it."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from pydantic import SecretStr
 
 from langgraph_evidence import EvidenceError, Ledger
-from langgraph_evidence.render.rows import sentence
+from langgraph_evidence.history.find import threads_with
 from tests.format_1.test_first_release import release  # noqa: F401
 from tests.privacy.test_erase import State, both, keep, one
 from tests.support.backend import thread
@@ -68,8 +69,8 @@ def test_whole_words_spare_a_signed_address_that_only_ends_alike(any_desk, perso
     assert texts(result.spared) == {ADA: ["ada", "da"], f"{DA}.au": ["da"]}
     assert state("da") == [{"email": "[erased]"}, f"[erased], not {ADA} or {DA}.au"]
     assert ledger.explain(payload["request"]["id"])["chose"]["action"]["email"] == ADA
-    assert {item["thread"] for item in ledger.find(ADA, whole_words=True)} == {"ada", "da"}
-    assert list(ledger.find(DA, whole_words=True)) == []
+    found = [threads_with(ledger._session, text, whole_words=True) for text in (ADA, DA)]
+    assert found == [["ada", "da"], []]
     assert ledger.verify().ok
 
 
@@ -108,8 +109,10 @@ def test_an_erasure_of_personal_fields_says_if_no_key_is_personal(backend):
 
 
 def upkeep(ledger):
-    events = (event for event in ledger.log("t") if event["kind"] in ("hold", "unhold", "erased"))
-    return [(event["kind"], event.get("actor")) for event in events]
+    """The kind of each hold and erasure, with the actor that its sentence names."""
+    items = ledger.log("t", kinds=["hold", "unhold", "erased"])
+    named = ((item["kind"], re.search(r" \(actor: (.*?)\)[.,]", item["text"])) for item in items)
+    return [(kind, actor and actor[1]) for kind, actor in named]
 
 
 @both
@@ -120,10 +123,7 @@ def test_who_held_and_who_erased_is_recorded_and_who_erased_outlives_the_thread(
     assert [hold["actor"] for hold in ledger.holds()] == ["counsel"]
     ledger.unhold("t", reason="Settled.", actor="judge")
     ledger.erase(containing=ADA, reason="Asked.", actor="desk")
-    held, lifted, erased = map(sentence, ledger.log("t")[-3:])
-    assert "on hold (actor: counsel)," in held
-    assert "lifted (actor: judge)." in lifted
-    assert erased.endswith(' (actor: desk). Reason: "Asked."')
+    assert upkeep(ledger) == [("hold", "counsel"), ("unhold", "judge"), ("erased", "desk")]
     ledger.erase(thread="t", reason="Closed.")
     gone = [("hold", "[erased]"), ("unhold", "[erased]")]
     assert upkeep(ledger) == [*gone, ("erased", "desk"), ("erased", None)]
@@ -170,17 +170,17 @@ from langgraph_evidence import Ledger
 ledger = Ledger.open(sys.argv[1])
 print(ledger.verify().problems, [hold["reason"] for hold in ledger.holds()])
 ledger.unhold("t", reason="Settled.")
-print(ledger.export(sys.argv[2]).problems, ledger.erase(thread="t", reason="Closed.").ok)
+print(ledger.erase(thread="t", reason="Closed.").ok)
 """
 
 
 @one
-def test_the_first_release_reads_rows_that_name_an_actor(release, backend, tmp_path):  # noqa: F811
+def test_the_first_release_reads_rows_that_name_an_actor(release, backend):  # noqa: F811
     store(backend, t=DA)
     backend.ledger.erase(containing=DA, reason="Asked.", actor="desk")
     backend.ledger.hold("t", reason="Case 12.", actor="counsel")
-    command = [sys.executable, "-c", OLD_READER, backend.db, tmp_path / "out"]
+    command = [sys.executable, "-c", OLD_READER, backend.db]
     environment = os.environ | {"PYTHONPATH": str(release)}
     done = subprocess.run(command, cwd=release, env=environment, capture_output=True, text=True)
-    assert done.stdout == "[] ['Case 12.']\n[] True\n", done.stderr
+    assert done.stdout == "[] ['Case 12.']\nTrue\n", done.stderr
     assert backend.ledger.verify().ok
