@@ -174,3 +174,9 @@ def test_a_text_chooses_among_the_fields_in_a_text(backend):
     backend.invoke(graph, {"data": json.dumps(rows)})
     backend.ledger.erase(containing="1111", personal=True, reason="Asked.")
     assert json.loads(backend.get_state(graph).values["data"]) == [{"iban": "[erased]"}, rows[1]]
+
+
+def test_a_short_value_in_a_text_is_withheld_where_it_recurs(desk, tmp_path):
+    desk.put("t", note=['{"email": "Zed"}', "Ask Zed."])
+    desk.ledger.export(out := tmp_path / "out", redact=True)
+    assert "Ask [withheld]." in (out / "values.jsonl").read_text()
