@@ -11,7 +11,7 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
@@ -244,9 +244,12 @@ def chain_metadata(given: Mapping[str, Any]) -> Mapping[str, Any]:
     return given
 
 
-def check_task(config: Mapping[str, Any], ns: str) -> None:
-    """Check that the callbacks have taken the task with this config for the right one."""
-    if config.get("metadata", {}).get(TASK_NS, ns) != ns:
+def check_task(config: Mapping[str, Any], around: Iterable[str]) -> None:
+    """Check that the callbacks have not taken the task with this config for a sibling.
+
+    `around` has its namespace and those of the tasks around it, whose metadata it may be given.
+    """
+    if config.get("metadata", {}).get(TASK_NS) not in (None, *around):
         raise moved("the way to tell which task is starting")
 
 

@@ -113,7 +113,7 @@ class Call:
                 "and give a graph with a thread of its own a config of its own"
             )
         assert run.writer is writer
-        compat.check_task(config, execution.ns)
+        compat.check_task(config, (each.ns for each in execution.outwards()))
         name, sections = _named(name, execution.node), _sections(action, context, alternatives)
         tool_call = tool_call or frame.call
         key = (tool_call, name, sha256(canonical(sections["action"])))

@@ -269,7 +269,8 @@ class _Follower(BaseCallbackHandler):
         about = compat.chain_metadata(metadata or {}) if run else {}
         ns, outer = about.get(compat.TASK_NS), parent.execution
         in_root = isinstance(_frames.get(parent_run_id, _NOWHERE).opens, Run)
-        is_task = in_root or (ns and (outer is None or outer.ns != ns))
+        around = (each.ns for each in outer.outwards()) if outer else ()
+        is_task = in_root or (ns and ns not in around)
         if run and id(run.runtime) in _runs and is_task:
             ns, node, path = compat.task_of(about)
             place = f"{outer.place if outer else ''}|{parent.call}|{node}{path}"

@@ -2,6 +2,7 @@ import threading
 
 import pytest
 from langchain_core.callbacks import BaseCallbackHandler, CallbackManager
+from langchain_core.runnables import RunnableLambda
 from langgraph.func import entrypoint, task
 
 from langgraph_evidence import compat, gated_interrupt
@@ -93,3 +94,20 @@ def test_a_gate_stops_if_its_task_cannot_be_told_from_another(shop, monkeypatch)
     with pytest.raises(compat.Unsupported, match="which task is starting"):
         settle.invoke("go", thread())
     assert len(shop.paid) <= 1
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_gate_may_be_given_the_metadata_of_a_task_around_it(shop):
+    refund = RunnableLambda(lambda amount: shop.pay(gated_interrupt({"amount": amount})))
+
+    @task
+    def pay(metadata):
+        refund.invoke(100, {"metadata": metadata})
+
+    @entrypoint(checkpointer=shop.backend.open(shop.backend.policy))
+    def settle(_, config):
+        pay(config["metadata"]).result()
+
+    settle.invoke("go", thread())
+    shop.approve(settle, shop.waiting())
+    assert shop.paid == [100]
