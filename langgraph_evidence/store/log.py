@@ -34,7 +34,9 @@ LEFT JOIN evidence_threads t ON t.thread_id = ?
 LEFT JOIN (SELECT seq, body FROM evidence_rows WHERE thread_id = ? ORDER BY seq DESC LIMIT 1) r
     ON TRUE
 """
-_COUNT = "SELECT count(*) FROM evidence_rows WHERE thread_id = ? AND seq > ? AND seq <= ?"
+# SQLite also stores a row numbered 2.5, which must not make up for a gap.
+_COUNT = """SELECT count(*) FROM evidence_rows
+WHERE thread_id = ? AND seq > ? AND seq <= ? AND seq = CAST(seq AS BIGINT)"""
 _ROW = "INSERT INTO evidence_rows (thread_id, seq, kind, time, node, request, body) VALUES "
 _VALUE = "INSERT INTO evidence_values (thread_id, digest, salt, body) VALUES "
 _SECRET = """

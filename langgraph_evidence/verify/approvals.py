@@ -19,7 +19,7 @@ from langgraph_evidence.record.rows import Row
 from langgraph_evidence.requests.fields import disclosed
 from langgraph_evidence.store.read import Values
 from langgraph_evidence.verify import findings
-from langgraph_evidence.verify.corrections import corrected
+from langgraph_evidence.verify.corrections import corrected, unchecked
 from langgraph_evidence.verify.findings import Asked, same_rule
 from langgraph_evidence.verify.limits import Recount
 from langgraph_evidence.verify.order import OrderCheck
@@ -27,6 +27,10 @@ from langgraph_evidence.verify.remainders import fields_of
 from langgraph_evidence.verify.report import Finding, need
 
 _NEVER = "~"  # It sorts after every time.
+_TYPES: dict[str, type] = dict.fromkeys(
+    ("key", "run", "call", "task", "place", "ns", "checkpoint"), str
+)
+_TYPES |= {"attempt": int, "nth": int, "people": int, "checkpoints": dict}
 _OF_SIGNING = ("receipt", "decision", "reopened")
 _LATE_RESULT = "its result was recorded after its step had finished"
 _SET_ASIDE = "a person said no, and another row sets that decision aside"
@@ -91,6 +95,8 @@ class Approvals:
 
     def check(self, row: Row, now: str) -> None:
         """`now` is the latest time of any row or seal so far, so that backdating gains nothing."""
+        typed = (type(row.fields[key]) is _TYPES[key] for key in _TYPES.keys() & row.fields.keys())
+        need(all(typed), "it does not have the recorded form")
         if isinstance(row, kinds.Request):
             self._request(row)
             self._opened[row.request] = now
@@ -184,9 +190,11 @@ class Approvals:
             need(row.also is None, "it does not have the recorded form")
             return asked
         opening, policy = self.logged[asked.case.opened.policy], self.logged[row.policy]
+        before = asked
         asked = self.requests[asked.case.id] = corrected(asked, row, self.values, opening, policy)
         self._corrected[asked.case.header.name].append(asked.case)
         if row.seq > self.order.emptied_at:
+            self.findings += unchecked(before, asked, row)
             self._report_undisclosed(asked, opening, asked.under(policy).unknown)
         return asked
 
@@ -320,7 +328,7 @@ class Approvals:
         time = max(row.time, later(last, -SKEW))
         ways = findings.ways(asked, self.yours, partial(self._approvals, asked, now), time)
         self.findings += findings.outside(asked, ways)
-        known = self._by_key[str(asked.case.opened.fields.get("key", header.id))]
+        known = self._by_key[asked.case.opened.key]
         if sum(known.setdefault(name, trait) != trait for name, trait in asked.traits.items()):
             self.findings.append(asked.finding("borrowed_key", _BORROWED))
         if row.counted > later(row.time, SKEW):

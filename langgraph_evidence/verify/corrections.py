@@ -10,9 +10,10 @@ from langgraph_evidence.record.canonical import canonical
 from langgraph_evidence.store.read import Values
 from langgraph_evidence.verify.findings import Asked
 from langgraph_evidence.verify.remainders import fields_of
-from langgraph_evidence.verify.report import need
+from langgraph_evidence.verify.report import Finding, need
 
 _OVERREACH = "its correction changes what its rule does not let an approver change"
+_UNCHECKED = "its correction changes a field that is not shown, and does not seem to be editable"
 
 
 def corrected(
@@ -38,3 +39,16 @@ def corrected(
     fits = also in (correction.further_rule(rule, each) for each in allowed)
     need(as_written and fits, "the logged policy asks for more for the corrected action")
     return now
+
+
+def unchecked(before: Asked, after: Asked, row: kinds.Receipt) -> list[Finding]:
+    """If neither form of a changed field is proven, only its unproven path is left to go by."""
+    case, found = before.case, []
+    for old, new, was, now in zip(
+        before.fields, after.fields, case.leaves, row.leaves, strict=True
+    ):
+        if was != now and not (old.proven or new.proven):
+            in_place = old.path == new.path and old.path[:1] == ("action",)
+            if not (in_place and correction.is_editable(case.header.rule, old.path[1:])):
+                found.append(after.finding("unchecked_correction", _UNCHECKED))
+    return found

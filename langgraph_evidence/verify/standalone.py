@@ -199,6 +199,8 @@ class Check:
         for row in sorted(chain(*thread.cases.values()), key=lambda row: row["seq"]):
             self.seq, self.line = row["seq"], rows_before + row["seq"]
             name, now = row["request"], clock[row["seq"] - 1]
+            typed = (type(row[key]) is TYPES[key] for key in TYPES.keys() & row.keys())
+            need(all(typed), "it does not have the recorded form")
             if row["kind"] == "request":  # Step 4.
                 self.check_request(row, headers[row["seq"]])
                 requests.open(row, headers[row["seq"]], now)
@@ -605,6 +607,12 @@ OPERATORS = ("eq", "ne", "in", "not_in", "glob", "exists", *ORDERINGS)
 UNKNOWN, NO_LIST = object(), object()
 OVERREACH = "its correction changes what its rule does not let an approver change"
 LATE = "its pass is dated in time, but a signature or an earlier row is dated after it expired"
+# Of the rows about a request. Python takes 1 and true for the same key.
+TYPES: dict[str, type] = dict.fromkeys(
+    ("key", "run", "call", "task", "place", "ns", "checkpoint"), str
+)
+TYPES |= {"attempt": int, "nth": int, "people": int, "checkpoints": dict}
+UNCHECKED = "its correction changes a field that is not shown, and does not seem to be editable"
 BORROWED = (
     "it has the idempotency key of a request for another action, so a limit takes it for a retry"
 )
@@ -840,6 +848,9 @@ class Requests:
             same = len({(each.path, kind_of(each.leaf)) for each in shown}) < 2
             allowed = all(kind_of(each.leaf) and is_editable(rule, each.path) for each in shown)
             need(old.personal == new.personal and same and allowed, OVERREACH)
+            hidden = not shown and row["seq"] > self.order.emptied
+            if hidden and not (old.path == new.path and is_editable(rule, old.path)):
+                self.find("unchecked_correction", case, UNCHECKED)
         case.rules += [terms(row["also"])] if "also" in row else []
         possible, unknown = matches(logged, case)
         further = ([] if outlasts(rule, r) else [r] for r in possible if r["band"] != "deny")
@@ -899,7 +910,7 @@ class Requests:
         case, kind, attempt = self.cases[row["request"]], row["kind"], row.get("attempt")
         band, kinds = case.row["header"]["rule"]["band"], case.kinds
         if kind == "pass":
-            known = self.by_key.setdefault(str(case.row.get("key", row["request"])), {})
+            known = self.by_key.setdefault(case.row["key"], {})
             if sum(known.setdefault(name, trait) != trait for name, trait in case.traits.items()):
                 self.find("borrowed_key", case, BORROWED)
             if row.get("counted", "") > later(row["time"], SKEW):

@@ -7,7 +7,7 @@ from langgraph_evidence.record.canonical import canonical, timestamp
 from langgraph_evidence.store import requests
 from langgraph_evidence.verify import standalone as verifier
 from tests.forgeries import judges
-from tests.forgeries.honest import NOTE, Stage, T, held, next_door, paid, waiting
+from tests.forgeries.honest import NOTE, Stage, T, correctable, held, next_door, paid, waiting
 from tests.forgeries.kit import FALSE_AMOUNT, LIE, Forger
 from tests.support.backend import thread
 
@@ -54,13 +54,15 @@ def stray(stage, seq, request=None, kind="refused"):
     insert(stage, row | {"thread": "t", "seq": seq, "request": request})
 
 
-@pytest.mark.parametrize("strays", [[500], [500, 501]])
+@pytest.mark.parametrize("strays", [[500], [500, 501], [0.25, 2]])
 @pytest.mark.parametrize("move", ["reject", "approve", "cancel", "pass by rule"])
 def test_no_request_is_added_to_while_a_row_could_be_slipped_in_before(stage, move, strays):
+    if "://" in stage.db:  # Postgres has only whole numbers.
+        strays = [seq for seq in strays if seq >= 1]
     with stage.desk() as desk:
-        payload = desk.ask(80)
+        payload, last = desk.ask(80), len(Forger(stage).bodies)
         for seq in strays:
-            stray(stage, seq)
+            stray(stage, last + seq)
         moves = {
             "cancel": lambda: stage.ledger.cancel(payload["request"]["id"], actor="a", reason="b"),
             "pass by rule": lambda: desk.run({"amount": 5}, T),
@@ -69,7 +71,7 @@ def test_no_request_is_added_to_while_a_row_could_be_slipped_in_before(stage, mo
             with pytest.raises(GateError, match="not numbered one by one"):
                 moves.get(move, lambda: desk.file(payload, move))()
         desk.run({"amount": 7}, thread("other"))
-    added = {row.kind for row in stage.ledger.rows("t") if row.seq > strays[-1]}
+    added = {row.kind for row in stage.ledger.rows("t") if row.seq > last}
     assert (desk.paid, added & {"receipt", "cancelled", "request", "pass"}) == ([7], set())
 
 
@@ -135,3 +137,17 @@ def test_the_first_releases_form_cannot_pass_off_a_later_state(stage, tmp_path, 
         stage.ledger.export(folder)
     assert LIE in (folder / "decisions.jsonl").read_text()
     assert judges.verify_export(stage, folder, played.seal).codes == {"older_form"}
+
+
+@on_sqlite
+@pytest.mark.parametrize("hidden", ["withheld", "erased"])
+def test_a_correction_of_a_field_that_is_not_editable_cannot_hide_as_personal(
+    stage, tmp_path, hidden
+):
+    played = stage.set(correctable)
+    Forger(stage).correct("eve@example.com", "email").decide("finance-lead").finish()
+    if hidden == "erased":
+        stage.ledger.erase(thread="t", personal=True, reason="Asked to.")
+        assert "unchecked_correction" in judges.verify_database(stage, played.seal).codes
+    stage.ledger.export(folder := tmp_path / "export", redact=hidden == "withheld")
+    assert "unchecked_correction" in judges.verify_export(stage, folder, played.seal).codes

@@ -106,7 +106,7 @@ class Sheet:
         made = Header(**facts | {"created": created, "expires": expires} | dict(header))
         row = {"request": id, "header": made.model_dump(mode="json"), "fields": fields}
         row |= {"digest": made.digest(digest for tag in fields for digest in tag.values())}
-        row |= {"run": "r", "checkpoints": {"": "c"}, "task": "act:0", "place": "act"}
+        row |= {"run": "r", "checkpoints": {"": "c"}, "task": "act:0", "place": "act", "key": id}
         if "replaces" in changes:
             changes["replaces"] = f"{changes['replaces']:032}"
         self.requests.append(row | changes)
