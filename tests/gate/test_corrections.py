@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import date
@@ -106,6 +107,17 @@ def test_a_correction_that_would_be_denied_is_refused_and_the_request_still_wait
     assert (refusal.code, "huge-refund" in refusal.message) == ("not_editable", True)
     shop.approve(graph, payload)
     assert shop.paid == [400]
+
+
+def test_the_export_and_its_report_show_what_was_proposed_beside_what_was_signed(shop, tmp_path):
+    shop.change_policy(EDITABLE)
+    graph = shop.refund_graph()
+    shop.backend.resume(graph, shop.sign(shop.ask(graph), edit={"amount": 300}))
+    shop.ledger.export(out := tmp_path / "out")
+    chose = json.loads((out / "decisions.jsonl").read_text())["chose"]
+    assert (chose["before_correction"], chose["action"]) == ({"amount": 400}, {"amount": 300})
+    words = re.sub(r"<[^>]*>", " ", (out / "report.html").read_text()).split()
+    assert "field proposed signed action.amount 400 300" in " ".join(words)
 
 
 def test_an_asker_cannot_correct(shop):
@@ -367,6 +379,7 @@ def test_a_tool_gets_the_correction_and_the_model_is_told(desk, keys, shape):
     assert (repr(desk.ran), status) == ("[(300.0, 'ada')]", "success")
     assert text.startswith("Paid.\n\nAn approver corrected this call before it ran: amount was 400")
     assert "is now 300. Reason: One was kept." in text
+    assert "Do not call the tool again for the original values" in text
     explained = desk.backend.ledger.explain(receipt["statement"]["request"])
     assert explained["chose"]["proposed"]["args"]["amount"] == 400
 

@@ -11,10 +11,11 @@ from langgraph_evidence.export import checking
 from langgraph_evidence.requests import meter
 from langgraph_evidence.store import waiting
 from langgraph_evidence.worker import Worker
-from tests.support.backend import payloads, thread
+from tests.support.backend import TIMEOUT, Backend, payloads, thread
 from tests.support.cli import run
 from tests.support.keys import RULES
-from tests.support.shop import State, fail_once, history, limited
+from tests.support.shop import Shop, State, fail_once, history, limited
+from tests.support.waiting import started
 
 pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
 DAILY = limited('{ per = ["email"], sum = "amount", max = 100, window = "24h" }')
@@ -57,6 +58,32 @@ def test_a_sum_holds_for_each_key_and_leaves_with_its_window(shop, refund, let_p
     let_pass(days=30)
     assert (refund(50), refund(50), bool(refund(1))) == (None, None, True)
     assert shop.audit(policy) == []
+
+
+def test_a_limit_without_a_window_holds_for_ever(shop, refund, let_pass):
+    policy = shop.change_policy(ONCE)
+    refund(5, order="A-1")
+    let_pass(days=20 * 365)
+    assert (bool(refund(5, order="A-1")), shop.paid, shop.audit(policy)) == (True, [5], [])
+
+
+def test_a_gate_does_not_wait_for_one_with_another_key(shop, refund, kind, monkeypatch):
+    if kind == "sqlite":
+        pytest.skip("SQLite has one writer at a time")
+    shop.change_policy(DAILY)
+    refund(1)
+    count = meter.Meter.count
+
+    def with_its_key_locked(*given):
+        monkeypatch.setattr(meter.Meter, "count", count)
+        started(refund, 2, "bob@example.com").result(TIMEOUT)
+        return count(*given)
+
+    monkeypatch.setattr(meter.Meter, "count", with_its_key_locked)
+    with Backend("postgres", shop.backend.db, shop.backend.saver.policy, setup=False) as other:
+        graph = Shop(other, shop.keys, shop.effects).action_graph()
+        other.invoke(graph, {"action": {"amount": 3, "email": ADA}})
+    assert sorted(shop.paid) == [1, 2, 3]
 
 
 def test_what_passed_before_the_limit_or_by_signature_counts(shop, refund, monkeypatch):

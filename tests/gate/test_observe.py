@@ -1,11 +1,14 @@
 """`observe = true` lets everything through, and says so wherever the decision is shown."""
 
+from dataclasses import replace
+
 import pytest
 
 from langgraph_evidence import Policy
 from langgraph_evidence.worker import Worker
 from tests.support.backend import thread
 from tests.support.cli import run
+from tests.support.office import office as office
 from tests.support.shop import limited
 
 pytestmark = [
@@ -33,14 +36,28 @@ def test_every_reader_marks_it(shop, tmp_path):
     shop.change_policy(OBSERVE)
     shop.backend.invoke(shop.refund_graph(), {"amount": 400})
     request, db = shop.decisions[0].request_id, ("--db", shop.backend.db)
-    for command in (["explain", request], ["decisions"], ["log", "t"], ["verify"]):
-        assert "observe" in run(*command, *db).out
+    for command, mark in (
+        (["explain", request], "was let through by observe, and would have waited"),
+        (["decisions"], "let through; would have waited"),
+        (["log", "t"], "but observe lets it through"),
+        (["verify"], "was let through by observe"),
+    ):
+        assert mark in " ".join(run(*command, *db).out.split())
     assert run("verify", "--strict", *db).code == 1
     assert "observe" in shop.ledger.grid()["threads"][0]["cells"]["refund"]["detail"]
     shop.ledger.export(tmp_path / "out")
     report = (tmp_path / "out" / "report.html").read_text()
     assert "let through by observe, and would have waited for a signature" in report
     assert "allowed by rule" not in report
+
+
+def test_the_console_marks_it(office):
+    office.backend.saver.policy = replace(office.backend.saver.policy, observe=True)
+    office.ask()
+    [decision], client = office.ledger.decisions(), office.client()
+    assert "let through by observe" in client.get("/decisions").text.lower()
+    page = client.get(f"/requests/{decision['request']}").text
+    assert "Without observe, it would have waited for a signature." in page
 
 
 def test_it_warns_when_the_file_is_read_and_when_a_saver_gets_it(shop, keys, tmp_path):

@@ -364,6 +364,7 @@ def test_the_command(damaged_shop, text, tmp_path):
     assert "2 refund halt for 1 of finance (large-refund) act (small-refund) request" in " ".join(
         done.out.split()
     )
+    assert "Signatures in all a day busiest day recorded 2 2 2 on" in " ".join(done.out.split())
     for (name,) in backend.sql("SELECT name FROM sqlite_master WHERE type = 'trigger'"):
         backend.sql(f"DROP TRIGGER {name}")
     backend.sql("UPDATE evidence_rows SET body = '{' WHERE thread_id = 'a' AND kind = 'request'")

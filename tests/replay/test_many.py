@@ -335,6 +335,7 @@ def test_the_command(backend, app, tmp_path, monkeypatch):
     assert [one["status"] for one in stopped.json["outcomes"]] == ["failed", "failed"]
     changed = run(*words, "--models", "fresh")
     assert (changed.code, "a\\u001b[2J" in changed.out) == (1, True)
+    assert "pay [refund] action.amount was 10, and is now 15" in " ".join(changed.out.split())
     assert "2 replays in 2 threads: 1 the same, 1 changed." in changed.out
     assert "1 planned" in run(*words, "--plan", "--only", "b").out
     assert "2 planned" in run(*words, "--plan").out
@@ -342,6 +343,19 @@ def test_the_command(backend, app, tmp_path, monkeypatch):
         assert run(*words, *wrong).code == 2
     for wrong in ([], ["b", "--since", "1d"], ["b", "--until", "1d"], ["--since", "1d"]):
         assert run("replay", "--db", backend.db, *wrong).code == 2
+
+
+@one_saver
+def test_the_command_shows_its_progress_only_in_a_terminal(
+    backend, app, policy_file, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    app.claim("a", 10), app.claim("b", 20)
+    words = ["replay", "--since", "90d", "--policy", policy_file, "--db", backend.db]
+    assert "Replaying" not in run(*words).err
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    assert "2/2" in run(*words).err
 
 
 @one_saver
