@@ -6,7 +6,7 @@ import dataclasses
 import json
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from langchain_core.messages import BaseMessage, message_chunk_to_message
@@ -84,7 +84,7 @@ class RecordedItems(Generic[T]):
         self._unmatched.append((place, content))
         return None
 
-    def differences(self, stopped: bool) -> Iterator[tuple[str, str]]:
+    def differences(self, stopped: bool, quote: Callable[[Json], str]) -> Iterator[tuple[str, str]]:
         """Unequal items are paired only now, or a changed call could take its sibling's record."""
         left: dict[str, deque[Json]] = defaultdict(deque)
         for (place, _), items in self._left.items():
@@ -93,7 +93,7 @@ class RecordedItems(Generic[T]):
             if left[place]:
                 yield from ((place, change) for change in changes(left[place].popleft(), now))
             else:
-                yield place, f"is not on record: {literal(now)}"
+                yield place, f"is not on record: {quote(now)}"
         fate = UNREACHED if stopped else "did not happen now"
         for place, contents in left.items():
             yield from ((place, f"is on record, and {fate}") for _ in contents)

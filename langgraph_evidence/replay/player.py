@@ -36,6 +36,7 @@ from langgraph_evidence.runs.plan import Plan, Wait
 from langgraph_evidence.runs.replaying import Replayed
 
 T = TypeVar("T")
+_NOT_SHOWN = "[not shown, as part of the thread is erased]"
 register_configure_hook(replaying.current, inheritable=True)
 
 
@@ -80,6 +81,10 @@ class Player(replaying.GateDouble):
 
     def _load(self, row: kinds.Model | kinds.Result, name: str) -> Any:
         return self.recording.load(self.serde, getattr(row, name))
+
+    def quote_unrecorded(self, content: Json) -> str:
+        """What is not on record may hold the very value that was erased."""
+        return _NOT_SHOWN if self.recording.values.erased else literal(content)
 
     def _key(self, task: str, *content: Json) -> object:
         """Identifies a call, and stays the same when its task runs again from the top."""
@@ -183,7 +188,8 @@ class Player(replaying.GateDouble):
             now = {name: json.loads(canonical(part)) for name, part in call.sections.items()}
             then = self.actions.take(place, {"action": now["action"]})
             rule = rule_now(policy, call.name, action, then)
-            self.ran.append(Note("request", place, f"{literal(action)} falls in {rule.band}"))
+            shown = literal(action) if then else self.quote_unrecorded(action)
+            self.ran.append(Note("request", place, f"{shown} falls in {rule.band}"))
             if then:
                 self.compared += 1
                 self.found += rule_findings(place, then, rule)

@@ -179,7 +179,8 @@ def _values(graph: Any, thread: str) -> dict[str, Json]:
 def _differences(player: Player) -> Iterator[Note]:
     stopped = bool(player.stops) or any(one.kind == "error" for one in player.found)
     for items in (player.prompts, player.questions, player.actions):
-        yield from (Note(items.kind, *item) for item in items.differences(stopped))
+        for item in items.differences(stopped, player.quote_unrecorded):
+            yield Note(items.kind, *item)
     if (steps := player.recording.nodes_run) is not None:
         now = Counter(
             one.place for one in player.ran if one.kind == "node" and "/" not in one.place

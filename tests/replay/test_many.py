@@ -301,7 +301,10 @@ def test_an_erasure_is_no_change_and_its_value_is_not_shown(backend, replay, tmp
         result = replay(graph, same=same, doubles={"refund": lambda **_: "paid"})
         assert (statuses(result), "ada@" in repr(result)) == ([("a", "failed")], False)
     alone = api.replay(graph, "a", mode="fresh_run", same="actions", manifest=tmp_path / "1.json")
-    assert "ada@" not in repr(alone.discrepancies)
+    assert "ada@" not in repr(alone)
+    again = StateGraph(State).add_node("moved", pay).add_edge(START, "moved").compile(backend.saver)
+    moved = api.replay(again, "a", mode="fresh_run", same="actions", manifest=tmp_path / "2.json")
+    assert ("is not on record" in repr(moved), "ada@" in repr(moved)) == (True, False)
 
 
 @one_saver
