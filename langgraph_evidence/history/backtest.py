@@ -2,7 +2,8 @@
 
 An action that would be let through counts toward the limits when it is asked for. One that would
 halt goes as it did on record if people were asked, and is otherwise taken as approved at once.
-What came before the period counts as it really happened.
+An instant approval fills a `halt` rule's own limit too soon, so such a policy is played again with
+slow ones. What came before the period counts as it really happened.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from langgraph_evidence.approval.show import listed
 from langgraph_evidence.approval.totals import Shares, Totals, choose
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import actions, lookup
-from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.canonical import Json, later
 from langgraph_evidence.requests.shares import shares_of
 from langgraph_evidence.store import search
 from langgraph_evidence.store.cipher import NeedsKey
@@ -32,6 +33,8 @@ from langgraph_evidence.verify.remainders import Field
 
 BANDS: tuple[str, ...] = get_args(Band)
 UNGATED = "ungated"
+SLOW = 86_400
+"""How many seconds an approval takes in the second count, for limits on `halt` rules."""
 _SIGNED = ("halt", "review")
 _NOTHING: Shares = {}
 _LOST = Field(proven=False, erased=True, personal=False)
@@ -75,13 +78,18 @@ def backtest(
         except EvidenceError as error:
             damaged.append({"thread": thread, "why": str(error)})
     found.sort(key=lambda one: (one.time, one.thread, one.seq))
+    summary, slow = _summary(tried, list(_play(found, since or ""))), None
+    if any(rule.band == "halt" and rule.limits for rule in policy.rules):
+        judged = ((one.time, rule) for one, rule in _play(found, since or "", SLOW) if rule)
+        slow = _workload(judged, summary["days"])
     return {
         "policy": policy.digest,
         "observe_ignored": policy.observe,
         "limited": bool(policy.measures),
         "since": since,
         "until": until,
-        **_summary(tried, list(_play(found, since or ""))),
+        **summary,
+        "slow_signatures": slow,
         "damaged": sorted(damaged, key=lambda one: one["thread"]),
     }
 
@@ -120,8 +128,13 @@ class _Judge:
         return Judged(self._lists.setdefault(key, rules), shares)
 
 
-def _play(found: Sequence[Action], since: str) -> Iterator[tuple[Action, Match | None]]:
-    """Each action in the period with the rule that it would get, or None if that is not known."""
+def _play(
+    found: Sequence[Action], since: str, wait: int = 0
+) -> Iterator[tuple[Action, Match | None]]:
+    """Each action in the period with the rule that it would get, or None if that is not known.
+
+    An approval that is not on record is taken to come after `wait` seconds.
+    """
     totals = Totals()
     due: list[tuple[str, int]] = []  # The passes still to come, each with its action's number.
     counted: dict[int, Shares] = {}
@@ -143,6 +156,8 @@ def _play(found: Sequence[Action], since: str) -> Iterator[tuple[Action, Match |
             shares, times = one.last.shares, one.passes
         else:
             times = () if rule.band == "deny" else (one.time, *one.passes[1:])
+            if wait and rule.band == "halt":
+                times = tuple(max(time, later(one.time, wait)) for time in times)
         for time in times if shares else ():
             counted[number] = shares
             heapq.heappush(due, (max(time, one.time), number))

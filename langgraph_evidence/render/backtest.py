@@ -12,8 +12,14 @@ from langgraph_evidence.render.blocks import Block, Section, Table, nonempty, ta
 
 _ASSUMED = (
     "Toward a limit, an action that would halt counts as people decided it, or as approved at once "
-    "if nobody was asked. A limit on a halt rule can then need more signatures than shown."
+    "if nobody was asked."
 )
+_SLOW = "A limit on a halt rule fills only with approvals, so slower ones can mean more signatures."
+_WORKLOADS = {
+    "recorded_signatures": "recorded",
+    "signatures": "would be",
+    "slow_signatures": "if each takes a day",
+}
 
 
 def sections(result: Json) -> list[Section]:
@@ -75,13 +81,12 @@ def _about(result: Json) -> Iterator[str]:
 
 def _signatures(result: Json) -> Iterator[Block]:
     rows = []
-    for label, key in (("recorded", "recorded_signatures"), ("would be", "signatures")):
-        own = result[key]
+    for label, own in ((label, result[key]) for key, label in _WORKLOADS.items() if result[key]):
         busiest = f"{own['on_busiest_day']:,} on {own['busiest_day']}" if own["total"] else ""
         rows.append((label, f"{own['total']:,}", f"{own['per_day']:,g}", busiest))
     yield Table(("", "in all", "a day", "busiest day"), rows)
     if result["limited"] and result["bands"]["halt"]:
-        yield _ASSUMED
+        yield f"{_ASSUMED} {_SLOW}" if result["slow_signatures"] else _ASSUMED
 
 
 def _terms(terms: Json) -> str:

@@ -122,6 +122,23 @@ def test_what_would_halt_counts_as_approved_and_what_is_denied_does_not(refund, 
 
 
 @one_saver
+def test_a_limit_on_a_halt_rule_is_also_counted_with_slow_approvals(
+    backend, refund, text, let_pass, tmp_path
+):
+    refund(5), refund(6), refund(7)
+    let_pass(hours=25)
+    refund(8)
+    first = '[[rules]]\nname = "new"\naction = "*"\nband = "halt"\nroles = ["finance"]\n'
+    first += 'limits = [{ per = ["email"], max = 1 }]\n'
+    (file := tmp_path / "new.toml").write_text(text().replace("[[rules]]", f"{first}[[rules]]", 1))
+    result = backend.ledger.backtest(file)
+    assert (result["signatures"]["total"], result["slow_signatures"]["total"]) == (1, 3)
+    shown = run("backtest", file, "--db", backend.db).out
+    assert "if each takes a day 3 1.5" in " ".join(shown.split())
+    assert backend.ledger.backtest(Policy.from_text(text(DAILY)))["slow_signatures"] is None
+
+
+@one_saver
 def test_traffic_before_the_period_counts_while_it_is_in_a_window(refund, backtest, let_pass):
     refund(50), refund(50)
     for hours in (12, 30):
