@@ -180,7 +180,7 @@ class _Gate:
             return GateError(ruled.why.message)
         if facts is None or isinstance(ruled, Refuse):  # Step 5.
             why = ruled.why if isinstance(ruled, Refuse) else None
-            facts = yield from self._open(choice, lineage, why)
+            facts = yield from self._open(choice, lineage, why, cut_off)
             ruled = ruling.rule_on(ask, facts, choice.rule, self.policy)
         assert isinstance(ruled, Go), "a new request is for this very call"
         used = correction.meter if correction and facts.case.corrections else choice.meter
@@ -239,7 +239,9 @@ class _Gate:
                 inbox.refuse(self.txn, case, why, run=run.id)
                 self.notes.refusals[case.id] = why
 
-    def _open(self, choice: Choice, lineage: list[Facts], why: ReceiptRefused | None) -> Op[Facts]:
+    def _open(
+        self, choice: Choice, lineage: list[Facts], why: ReceiptRefused | None, cut_off: list[Facts]
+    ) -> Op[Facts]:
         old = lineage[0].case if lineage else None
         if old and why and why.code == "action_changed":
             why = self._with_likely_cause(old, why)
@@ -248,7 +250,7 @@ class _Gate:
         asked_by = yield from self._askers()
         rule, used, key, _ = choice
         facts = yield from open_request(
-            txn, self.here, self.ask, asked_by, rule, lineage, why, key, used
+            txn, self.here, self.ask, asked_by, rule, lineage, why, key, used, cut_off
         )
         notes.opened.add(id := facts.case.id)
         self.call.execution.met.add(id)

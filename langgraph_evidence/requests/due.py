@@ -34,6 +34,10 @@ _LEFT = (
     "{}. Its thread has not gone on, and no worker will take it: run it with no input, or give it "
     "new input, or delete it"
 )
+_OBSERVING = (
+    "it expired, and asking again under observe would run its action unsigned, so no worker will: "
+    "cancel it, or turn observe off"
+)
 
 
 class Due(NamedTuple):
@@ -90,8 +94,15 @@ def _due(log: Log, policy: Policy | None, case: Case) -> Op[Due | None]:
     if case.status == "decided":
         return Due(case, "decided")
     if case.status == "waiting":
+        # Trying a policy with `observe` must not set off all that waits.
+        observing = policy is not None and policy.observe
         if case.expired(timestamp()):
-            return Due(case, "expired")
+            held = observing and not case.deadline.denies
+            return (
+                Due(case, "left", advice=("expired", _OBSERVING)) if held else Due(case, "expired")
+            )
+        if observing:
+            return None
         # A worker could not replace it. That stands under any policy, until a run has gone well.
         for report in _reports(case, "failing", "stranded")[-1:]:
             if not (yield from gate_rows.ended_well(report.thread, report.seq)):
@@ -167,8 +178,7 @@ def _was_left(case: Case, latest: str) -> Op[bool]:
 
 
 def _rule_changed(log: Log, policy: Policy, case: Case) -> Op[bool]:
-    # Trying a policy with `observe` must not set off all that waits.
-    if case.opened.policy == policy.digest or policy.observe:
+    if case.opened.policy == policy.digest:
         return False
     # A gate can keep a request under an earlier rule, as after a rejection.
     for run in (yield from read.newest(case.opened.thread, "run", 1, after=case.opened.seq)):

@@ -35,8 +35,12 @@ def open_request(
     why: ReceiptRefused | None,
     key: str,
     meter: Meter,
+    cut_off: Sequence[Facts],
 ) -> Op[Facts]:
-    """Write a new request. With `why`, it replaces the first of `lineage` for that reason."""
+    """Write a new request. With `why`, it replaces the first of `lineage` for that reason.
+
+    `cut_off` are the requests for its action that an erasure withdrew.
+    """
     id = new_id()
     mark = fingerprint(txn.encoder, ask.name, ask.sections["action"])
     history, replaces = [], None
@@ -53,6 +57,7 @@ def open_request(
         inbox.note(txn, old.case, "replaced", by=id, code=why.code, message=txn.value(why.message))
     if rule.band in ("halt", "review"):
         history = (yield from _earlier(txn, ask, mark)) + history
+        history += [event for facts in cut_off for event in _correction(facts)]
     # Keep one event for whether a request ran: a later "ran" or "in_doubt" replaces an earlier one.
     events = {(e["request"], "ran" if e["what"] == "in_doubt" else e["what"]): e for e in history}
     history = sorted(events.values(), key=lambda event: str(event["time"]))[-MAX_HISTORY:]

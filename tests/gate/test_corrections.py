@@ -557,7 +557,7 @@ def test_an_erasure_does_not_set_off_what_an_approver_corrected_away(shop):
     after = shop.change_policy(LOOSER)
     shop.pause(graph, None)
     again = shop.pause(graph, None)
-    assert shop.paid == []
+    assert (shop.paid, history(again), "DE22NEW" in str(again)) == ([], ["corrected"], False)
     shop.approve(graph, again)
     shop.backend.invoke(graph, {"action": {"amount": 80, "iban": "DE11OLD"}})
     assert (shop.paid, shop.audit(before, after)) == ([80, 80], [])

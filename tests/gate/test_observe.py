@@ -9,7 +9,7 @@ from langgraph_evidence.worker import Worker
 from tests.support.backend import thread
 from tests.support.cli import run
 from tests.support.office import office as office
-from tests.support.shop import limited
+from tests.support.shop import EXPIRING, history, limited
 
 pytestmark = [
     pytest.mark.parametrize("kind", ["sqlite", "async-postgres"]),
@@ -76,3 +76,15 @@ def test_a_persons_no_stands_and_a_worker_sets_off_nothing_that_waits(shop):
     shop.backend.call(Worker(graph), "run_once")
     assert [decision.verdict for decision in shop.decisions] == ["reject"]
     assert (shop.ask(graph, 80)["request"]["rule"]["band"], shop.paid) == ("halt", [])
+
+
+def test_a_worker_does_not_set_off_a_request_that_expires(shop, let_pass):
+    shop.change_policy(EXPIRING)
+    shop.ask(graph := shop.refund_graph())
+    shop.change_policy(EXPIRING, OBSERVE)
+    let_pass(hours=2)
+    shop.backend.call(Worker(graph), "run_once")
+    assert (shop.paid, [item["why"] for item in shop.ledger.attention()]) == ([], ["expired"])
+    shop.change_policy(EXPIRING)
+    shop.backend.call(Worker(graph), "run_once")
+    assert (shop.paid, history(shop.waiting())) == ([], ["expired"])
