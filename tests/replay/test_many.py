@@ -301,7 +301,10 @@ def test_an_erasure_is_no_change_and_its_value_is_not_shown(backend, replay, tmp
         result = replay(graph, same=same, doubles={"refund": lambda **_: "paid"})
         assert (statuses(result), "ada@" in repr(result)) == ([("a", "failed")], False)
     alone = api.replay(graph, "a", mode="fresh_run", same="actions", manifest=tmp_path / "1.json")
-    assert "ada@" not in repr(alone.discrepancies)
+    assert "ada@" not in repr(alone)
+    again = StateGraph(State).add_node("moved", pay).add_edge(START, "moved").compile(backend.saver)
+    moved = api.replay(again, "a", mode="fresh_run", same="actions", manifest=tmp_path / "2.json")
+    assert ("is not on record" in repr(moved), "ada@" in repr(moved)) == (True, False)
 
 
 @one_saver
@@ -335,6 +338,7 @@ def test_the_command(backend, app, tmp_path, monkeypatch):
     assert [one["status"] for one in stopped.json["outcomes"]] == ["failed", "failed"]
     changed = run(*words, "--models", "fresh")
     assert (changed.code, "a\\u001b[2J" in changed.out) == (1, True)
+    assert "pay [refund] action.amount was 10, and is now 15" in " ".join(changed.out.split())
     assert "2 replays in 2 threads: 1 the same, 1 changed." in changed.out
     assert "1 planned" in run(*words, "--plan", "--only", "b").out
     assert "2 planned" in run(*words, "--plan").out
@@ -342,6 +346,19 @@ def test_the_command(backend, app, tmp_path, monkeypatch):
         assert run(*words, *wrong).code == 2
     for wrong in ([], ["b", "--since", "1d"], ["b", "--until", "1d"], ["--since", "1d"]):
         assert run("replay", "--db", backend.db, *wrong).code == 2
+
+
+@one_saver
+def test_the_command_shows_its_progress_only_in_a_terminal(
+    backend, app, policy_file, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    app.claim("a", 10), app.claim("b", 20)
+    words = ["replay", "--since", "90d", "--policy", policy_file, "--db", backend.db]
+    assert "Replaying" not in run(*words).err
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    assert "2/2" in run(*words).err
 
 
 @one_saver
