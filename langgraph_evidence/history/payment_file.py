@@ -166,7 +166,7 @@ def payments(sheet: Sheet, money: Collection[int], decimal: str | None) -> Payme
     texts = [place for place in sheet.places if place not in sums]
     why = {line.number: _why_skipped(line, sheet.header, sums, texts) for line in sheet.lines}
     lines = [line for line in sheet.lines if not why[line.number]]
-    _check_widths(sheet.header, lines)
+    _check_widths(sheet.header, lines, sums)
     columns = {
         place: amounts.column(
             sheet.header.cells[place], {line.number: line.cell(place) for line in lines}, decimal
@@ -214,12 +214,13 @@ def _why_skipped(
     return "note" if not named or (alone and " " in line.filled[0]) else None
 
 
-def _check_widths(header: Line, lines: Sequence[Line]) -> None:
+def _check_widths(header: Line, lines: Sequence[Line], sums: Sequence[int]) -> None:
     """Otherwise `A-1,40,50` would be read as a payment of 40. All lines may end in a separator."""
     width = len(header.cells)
     usual = max(width, min((len(line.cells) for line in lines), default=0))
     for line in lines:
-        if len(line.cells) > usual or any(line.cells[width:]):
+        split = len(line.cells) > width and any(line.cell(at + 1).isdecimal() for at in sums)
+        if split or len(line.cells) > usual or any(line.cells[width:]):
             raise EvidenceError(
                 f"line {line.number} has {len(line.cells)} cells, but the header has {width}; put "
                 "quotation marks round a cell that holds the separator, such as a decimal comma"
