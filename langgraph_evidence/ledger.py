@@ -176,7 +176,7 @@ class Ledger:
 
         `where` has conditions on the action's fields, such as `amount>500`, and `containing` is a
         text in any of them. `search` matches the start of an id, or part of a thread, name, rule
-        or approver. docs/reference/reading.md gives the shape, under "List and search".
+        or approver. docs/reference/reading.md gives the shape, under "Find a decision".
         """
         query = decisions.Query.checked(
             thread=thread,

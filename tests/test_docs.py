@@ -11,7 +11,8 @@ from tests.support import docs
 from tests.support.programs import REPOSITORY, need
 
 MANUAL = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
-START_PAGES = [page for page in MANUAL if page.parent.name == "start"]
+TYPED = ("dispute.md", "personal-data.md")
+START_PAGES = [page for page in MANUAL if page.parent.name == "start" or page.name in TYPED]
 PAGES = [
     page
     for page in MANUAL
