@@ -16,14 +16,17 @@ def export(
     thread: list[str] | None = optional("ID", "Only this thread. May be repeated."),
     since: str | None = optional("TIME", "From this date, time or age (90d)."),
     until: str | None = optional("TIME", "Up to and including this one."),
+    name: list[str] | None = optional("GATE", "List only this gate's requests. May be repeated."),
+    containing: str | None = optional("TEXT", "Only the threads that hold this text, in any case."),
+    whole_words: bool = flag("--whole-words", "The text must not be part of a longer word."),
     redact: bool = flag("--redact", "Withhold personal fields."),
     policy: str | None = optional("FILE", "Also take personal keys from this policy."),
     as_json: AsJson = False,
 ) -> None:
     """Write a folder that can be checked without this software.
 
-    A period selects the threads that have a row in it, and each is exported whole. Secrets are
-    always withheld.
+    A period or a text selects threads, and each is exported whole, so it may hold other people's
+    data. Secrets are always withheld.
     """
     from rich.console import Console
     from rich.progress import Progress
@@ -36,6 +39,9 @@ def export(
             threads=thread or None,
             since=since,
             until=until,
+            names=name or None,
+            containing=containing,
+            whole_words=whole_words,
             redact=redact,
             progress=lambda done, total: bar.update(task, completed=done, total=total),
         )

@@ -8,7 +8,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -16,60 +15,29 @@ from tempfile import TemporaryFile
 import orjson
 
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.export import checking
-from langgraph_evidence.export.page import Page
-from langgraph_evidence.privacy.withhold import StandIn, Withholder
+from langgraph_evidence.export import checking, page
+from langgraph_evidence.export.contents import UNTELLABLE, Contents
+from langgraph_evidence.export.scope import OTHERS_DATA
+from langgraph_evidence.export.scope import Scope as Scope
+from langgraph_evidence.export.spool import Spool
+from langgraph_evidence.privacy.withhold import StandIn
 from langgraph_evidence.record import seal
 from langgraph_evidence.record.canonical import Json, parse, sha256, timestamp
 from langgraph_evidence.record.rows import Row, row_body
+from langgraph_evidence.record.unproven import Marking
+from langgraph_evidence.render.decisions import write_csv
 from langgraph_evidence.staging import staged
 from langgraph_evidence.store import read, schema, seals, search
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify import standalone as verifier
-from langgraph_evidence.verify.report import Problem, Report
+from langgraph_evidence.verify.report import Report, some
 
 Progress = Callable[[int, int], object]
 BATCH = 100  # Threads to a snapshot: few enough that it never stays open for long.
 # Rows are matched as text, so that one that cannot be parsed is still exported.
 _POLICY = re.compile(r'"policy":"([0-9a-f]{64})"')
 _NEEDED = re.compile(r'"kind":"(?:checkpoint|run|model|tool|erased)"|"request":')
-
-
-@dataclass(frozen=True)
-class Scope:
-    chosen: list[str] | None
-    since: str | None
-    until: str | None
-
-    @classmethod
-    def checked(
-        cls,
-        threads: str | Iterable[str] | None,
-        since: str | None,
-        until: str | None,
-        names: str | Iterable[str] | None,
-        containing: str | None,
-        whole_words: bool,
-    ) -> Scope:
-        named = [threads] if isinstance(threads, str) else threads
-        return cls(None if named is None else sorted(set(map(str, named))), since, until)
-
-    @property
-    def whole(self) -> bool:
-        return self == Scope(None, None, None)
-
-    def threads(self, session: Session) -> list[str]:
-        for thread in self.chosen or ():
-            session.read(search.existing(thread))
-        if not (self.since or self.until):
-            found = list(session.threads()) if self.chosen is None else self.chosen
-        else:
-            active = set(session.read(search.threads_between(self.since, self.until)))
-            found = sorted(active if self.chosen is None else active.intersection(self.chosen))
-        if not found:
-            raise EvidenceError("there is nothing to export: no thread has a row in this selection")
-        return found
 
 
 def write(
@@ -82,8 +50,9 @@ def write(
     with staged(out) as draft, ExitStack() as stack:
         started = timestamp()
         draft.mkdir(mode=0o700)
-        writer = _Writer(session, draft, scope, redact, stack)
+        writer = _Writer(session, draft, scope, redact, started, stack)
         writer.add_seal()  # Read the seal first, so that every row that it covers is exported.
+        writer.scope = scope = scope.searched(session)
         threads = scope.threads(session)
         every = redact or not scope.whole  # The query for secrets reads the whole table.
         marked = set(threads) if every else session.read(search.threads_with_secrets())
@@ -91,10 +60,10 @@ def write(
             ([thread for thread in threads if thread in marked], writer.withholder.learn),
             (threads, writer.add_thread),
         )
-        done, total = 0, sum(len(some) for some, _ in passes)
-        for some, visit in passes:
-            for start in range(0, len(some), BATCH):
-                session.read(_visit(writer, batch := some[start : start + BATCH], visit))
+        done, total = 0, sum(len(part) for part, _ in passes)
+        for part, visit in passes:
+            for start in range(0, len(part), BATCH):
+                session.read(_visit(writer, batch := part[start : start + BATCH], visit))
                 done += len(batch)
                 if progress:
                     progress(done, total)
@@ -119,16 +88,20 @@ def _visit(
 
 class _Writer:
     def __init__(
-        self, session: Session, folder: Path, scope: Scope, redact: bool, stack: ExitStack
+        self, session: Session, folder: Path, scope: Scope, redact: bool, now: str, stack: ExitStack
     ) -> None:
         self.session, self.folder, self.scope, self.redact = session, folder, scope, redact
         self.report = Report()
-        self.faults: list[Problem] = []
+        self.gates: set[str] = set()
+        """The names of all requests in the period, listed or not."""
         self.logged = session.read(read.policies())
         self.policies: dict[str, Json] = {}
         """The policies that the exported rows name."""
-        self.withholder = Withholder(self._personal_keys() if redact else frozenset())
-        self.page = Page(stack.enter_context(TemporaryFile(dir=folder.parent)))  # noqa: SIM115
+        self.withholder = scope.withholder(self._personal_keys() if redact else frozenset())
+        self.contents = Contents(
+            lambda: Spool(stack.enter_context(TemporaryFile(dir=folder.parent))),
+            now,  # noqa: SIM115
+        )
         self.files = {
             name: stack.enter_context((folder / name).open("w", encoding="utf-8", newline="\n"))
             for name in verifier.FILES
@@ -171,10 +144,13 @@ class _Writer:
         counts = self.report.counts
         before = counts["decisions"]
         try:
-            self._add_decisions(rows, verifier.Thread(shown, set(withheld)))
-        except (EvidenceError, verifier.Fault, *verifier.MALFORMED) as error:
+            stand_ins = set(withheld)
+            marking = Marking(shown, values.erased, stand_ins)
+            self._add_decisions(rows, verifier.Thread(shown, stand_ins), marking)
+            self.contents.add_erasures(rows, marking)
+        except UNTELLABLE as error:
             # Export the rows anyway: they are evidence, and checking the folder names the bad one.
-            self.faults.append(Problem(name, None, f"it cannot be told: {verifier.cause(error)}"))
+            self.contents.fault(name, error)
         sizes = {"rows": len(rows), "values": len(shown)}
         counts.update(sizes | {"threads": 1, "withheld values": len(withheld)})
         counts["exposed ids"] += self.withholder.cover(name) != name
@@ -187,7 +163,7 @@ class _Writer:
             self.policies[digest] = parse(self.logged[digest])
             self._lines("policies.jsonl", [self.logged[digest]])
 
-    def _add_decisions(self, rows: list[Row], thread: verifier.Thread) -> None:
+    def _add_decisions(self, rows: list[Row], thread: verifier.Thread, values: Marking) -> None:
         if not any('"kind":"request"' in row.body for row in rows):
             return
         needed = [row for row in rows if _NEEDED.search(row.body)]
@@ -198,15 +174,26 @@ class _Writer:
         self.report.counts["signatures"] += sum(row.kind == "receipt" for row in needed)
         requests = []
         for case in thread.within(self.scope.since, self.scope.until):
-            decision = thread.decision(case, self.policies)
-            self._lines("decisions.jsonl", [verifier.dump(decision)])
-            self.report.counts["decisions"] += 1
-            self.page.count(decision)
-            requests.append(decision["request"])
-        self.page.tell(requests, needed, thread, lambda name: read.parse_policy(self.logged[name]))
+            self.gates.add(name := case[0]["header"]["name"])
+            if self.scope.names is None or name in self.scope.names:
+                self._lines(
+                    "decisions.jsonl", [verifier.dump(thread.decision(case, self.policies))]
+                )
+                self.report.counts["decisions"] += 1
+                requests.append(case[0]["request"])
+        self.contents.add(requests, needed, values)
+
+    def _unmatched_names(self) -> list[str]:
+        """A note on each name that no request has. If that is all of them, it is an error."""
+        unmatched = [repr(name) for name in self.scope.names or () if name not in self.gates]
+        known = some([*map(repr, sorted(self.gates))]) or "none"
+        said = f"no request in this selection is named {some(unmatched)}; its names are: {known}"
+        if unmatched and not (self.report.counts["decisions"] or self.contents.faults):
+            raise EvidenceError(f"there is nothing to export: {said}")
+        return [f"N{said[1:]}."] * bool(unmatched)
 
     def finish(self, threads: list[str], started: str) -> None:
-        counts = self.report.counts
+        counts, notes = self.report.counts, self._unmatched_names()
         if self.seal:
             leaves = self.leaves if self.scope.whole else seal.proofs(self.leaves, set(threads))
             self._lines("seal.jsonl", [self.seal.line])
@@ -218,7 +205,7 @@ class _Writer:
             "v": format,
             "log": log,
             "time": started,
-            **vars(self.scope),
+            **self.scope.declared(self.withholder),
             "redacted": self.redact,
             "threads": counts["threads"],
             "policies": list(self.policies),
@@ -227,23 +214,27 @@ class _Writer:
         self._lines("allowed_signers", _signers(self.policies.values()))
         self.files["FORMAT.md"].write(files(__package__).joinpath("FORMAT.md").read_text("utf-8"))
         self.files["verify.py"].write(Path(verifier.__file__).read_text("utf-8"))
-        self._write_page(manifest, [])
-        found = checking.check(self.folder)
-        named = {problem.thread for problem in found.problems}
-        self.report.problems = found.problems + [p for p in self.faults if p.thread not in named]
-        self.report.findings = found.findings
-        if self.report.problems:
-            self._write_page(manifest, self.report.problems)
+        write_csv((each.item for each in self.contents), self.files["decisions.csv"])
+        self._write_sums()
+        self._write_page(manifest, checking.check(self.folder))
+        self._write_sums()
         fingerprint = sha256((self.folder / "SHA256SUMS").read_text())
-        self.report.notes += [verifier.scope(manifest), *_notes(counts, self.seal, fingerprint)]
+        notes += [OTHERS_DATA] * ("containing" in manifest)
+        notes += _notes(counts, self.seal, fingerprint)
+        self.report.notes += [verifier.scope(manifest), *notes]
         self.report.counts = +counts
 
-    def _write_page(self, manifest: Json, problems: Sequence[Problem]) -> None:
-        """Writes report.html, and then SHA256SUMS, which lists its hash."""
-        page = self.files["report.html"]
-        page.seek(0)
-        page.truncate()
-        self.page.write(page, manifest, self.report.counts, self.seal, problems)
+    def _write_page(self, manifest: Json, found: Report) -> None:
+        """The report opens with what the check found, so it is written after that."""
+        report, contents = self.report, self.contents
+        flagged = {finding.request for finding in found.findings}
+        contents.tell(page.TOLD, flagged, lambda name: read.parse_policy(self.logged[name]))
+        named = {problem.thread for problem in found.problems}
+        faults = {fault.thread: fault for fault in contents.faults if fault.thread not in named}
+        report.problems, report.findings = [*found.problems, *faults.values()], found.findings
+        page.write(self.files["report.html"], contents, manifest, self.seal, report)
+
+    def _write_sums(self) -> None:
         sums = []
         for name, file in self.files.items():
             file.flush()

@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
-from typing import IO, TextIO
+from typing import TextIO
 
-from langgraph_evidence.approval.case import OBSERVED
-from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.approval.show import count, listed, visible
-from langgraph_evidence.history import explain
-from langgraph_evidence.history.events import Rows
+from langgraph_evidence.approval.show import count, label, listed, visible
+from langgraph_evidence.export.articles import link
+from langgraph_evidence.export.contents import LISTED, Contents
+from langgraph_evidence.export.exceptions import KINDS
+from langgraph_evidence.export.scope import OTHERS_DATA
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json, parse
-from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.seal import Seal
-from langgraph_evidence.record.unproven import Marking
-from langgraph_evidence.render import explanation, statuses
-from langgraph_evidence.render.blocks import Fields, table_or
+from langgraph_evidence.record.unproven import MARK, holds, marked, plain
+from langgraph_evidence.render.blocks import Fields, Table, literal, table_or, walk
+from langgraph_evidence.render.decisions import brief
 from langgraph_evidence.render.display import block, cells, section
-from langgraph_evidence.verify.report import Problem
-from langgraph_evidence.verify.standalone import Thread
+from langgraph_evidence.render.statuses import OUTCOMES
+from langgraph_evidence.verify.report import Finding, Problem, Report, some
 
 TOLD = 1000  # How many requests are explained in full. No browser prints many more.
 _PROBLEMS = 10  # As many as fit on the first screen.
 _ENDS = (("from", "since"), ("up to", "until"))
+_AMOUNT = re.compile(r"(?i:amount)|^(?i:total|sum|price)$")
+_ABOUT = ("Request", "Asked", "Action", "Amount")
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -44,11 +46,23 @@ th, td { border: 1px solid #ccd2d9; padding: .2rem .5rem; text-align: left; vert
   white-space: pre-wrap; unicode-bidi: isolate }
 th { background: #f2f4f7; font-weight: 600 } thead th, .short { white-space: nowrap }
 .fields { table-layout: fixed } .fields th { width: 27% }
-@page { margin: 18mm;
+.notice { border: 2px solid; padding: .3rem .6rem }
+:is(.index, .exceptions) :is(td:nth-child(2), td:nth-child(4)) { min-width: 7em }
+.exceptions td:nth-child(3) { width: 28% }
+.index td:nth-child(5), .findings td:nth-child(3) { white-space: nowrap }
+@page { margin: 14mm;
   @bottom-right { content: counter(page) " / " counter(pages); font-size: 8pt } }
-@media print { body { font-size: 10pt; margin: 0; max-width: none }
-  table { font-size: 9pt } p:has(+ table) { break-after: avoid }
-  article { break-before: page; margin: 0 } a { color: inherit; text-decoration: none } }
+@media print { body { font-size: 8.5pt; line-height: 1.25; margin: 0; max-width: none }
+  h2 { font-size: 11pt; margin: 10pt 0 2pt } h3 { font-size: 8.5pt; margin: 4pt 0 1pt }
+  p { margin: 2pt 0 } table { font-size: 8pt; margin: 2pt 0 } th, td { padding: 1pt 3pt }
+  tr { break-inside: avoid } a { color: inherit; text-decoration: none }
+  .articles { columns: 2; column-gap: 6mm; margin-top: 10pt; font-size: 8pt }
+  article { border-top-width: 2px; margin: 0 0 8pt } article h2 { font-size: 9pt; margin: 3pt 0 }
+  article h3 { font-size: 8pt } article p { margin: 0 }
+  article .fields, article .fields tbody { display: block; margin: 0 }
+  article .fields tr { display: inline-block; vertical-align: top; margin-right: 6pt }
+  article .fields th, article .fields td { display: inline; border: 0; padding: 0 }
+  article .fields th { margin-right: 3pt; background: none; text-decoration: underline dotted } }
 </style></head><body>
 <h1>Record of decisions</h1>
 """
@@ -68,72 +82,137 @@ _TRUST = (
 )
 
 
-class Page:
-    """The report. Its summary is known last, so the articles wait in a temporary file."""
+_FINDINGS = (
+    "A finding is consistent with the rest of the record, but a person should look at it. These "
+    "were made without your keys, policies and seals: a check with those may find more."
+)
 
-    def __init__(self, articles: IO[bytes]) -> None:
-        self._articles = articles
-        self._contents: list[tuple[str, str, int, int]] = []
-        """For each request: its time, its line in the table, its article's offset and length."""
-        self._tally: Counter[tuple[str, str]] = Counter()
 
-    def count(self, decision: Json) -> None:
-        band = OBSERVED if "observed" in decision["rule"] else decision["rule"]["band"]
-        stands = statuses.category(decision["status"], band, decision["verdict"])
-        self._tally[visible(decision["name"]), stands] += 1
+def write(out: TextIO, contents: Contents, manifest: Json, seal: Seal | None, done: Report) -> None:
+    """`done` has the export's counts, and what its check found."""
+    out.write(_HEAD + _failure(done.problems) + _notices(manifest))
+    out.writelines(_exceptions(contents, done.findings))
+    out.write(
+        section("h2", "About this export", [_INTRODUCTION, _facts(manifest, done.counts, seal)])
+    )
+    tally = [(*key, f"{number:,}") for key, number in sorted(contents.tally.items())]
+    columns = ("Action", "Decision", "Outcome", "Requests")
+    out.write(section("h2", "Summary", [table_or("No action reached a gate.", columns, tally)]))
+    out.write(_erasures(contents) + section("h2", "How far to trust this page", _TRUST))
+    if tally:
+        out.write(section("h2", "Requests", _left_out(contents, done.counts["decisions"])))
+        out.write(_table("index", (*_ABOUT, "Outcome", "Decision", "Thread"), _index(contents)))
+    out.write('<div class="articles">\n')
+    out.writelines(contents.article(request)[1] for request in contents.told)
+    out.write("</div></body></html>\n")
 
-    def tell(
-        self,
-        requests: Sequence[str],
-        rows: Iterable[Row],
-        thread: Thread,
-        policy: Callable[[str], Policy],
-    ) -> None:
-        """Add an article for each request. It can show only what `thread`, as exported, holds."""
-        if not (requests := requests[: TOLD - len(self._contents)]):
-            return
-        found, values = Rows(rows), Marking(thread.bodies, thread.erased, thread.withheld)
-        for request in requests:
-            named = {row["policy"] for row in thread.cases[request] if "policy" in row}
-            told = explain.explain(request, found, values, {name: policy(name) for name in named})
-            line = (
-                f'<td class="short"><a href="#r{request}">{request[:8]}</a></td>'
-                f'<td class="short">{escape(times.shown(told["time"]))}</td>'
-            )
-            line += cells("td", [visible(told["thread"]), statuses.headline(told)])
-            first, *rest = explanation.sections(told)
-            parts = [section("h2", *first), *(section("h3", *each) for each in rest)]
-            article = f'<article id="r{request}">{"".join(parts)}</article>\n'.encode()
-            place = self._articles.tell(), self._articles.write(article)
-            self._contents.append((told["time"], f"<tr>{line}</tr>\n", *place))
 
-    def write(
-        self,
-        out: TextIO,
-        manifest: Json,
-        counts: Mapping[str, int],
-        seal: Seal | None,
-        problems: Sequence[Problem],
-    ) -> None:
-        out.write(_HEAD + _failure(problems))
-        out.write(block(_INTRODUCTION) + block(_facts(manifest, counts, seal)))
-        tally = [(*key, f"{number:,}") for key, number in sorted(self._tally.items())]
-        summary = table_or("No action reached a gate.", ("Action", "Decision", "Requests"), tally)
-        out.write(section("h2", "Summary", [summary]))
-        out.write(section("h2", "How far to trust this page", _TRUST))
-        if tally:
-            cut = (
-                f"Only {TOLD:,} of the {counts['decisions']:,} requests are told here. All are in "
-                "decisions.jsonl. An export of a shorter period or of fewer threads tells the rest."
-            )
-            out.write(section("h2", "Requests", [cut] if counts["decisions"] > TOLD else []))
-            head = cells("th", ("Request", "Asked", "Thread", "Where it stands"))
-            lines = "".join(line for _, line, _, _ in sorted(self._contents))
-            out.write(f"<table><thead><tr>{head}</tr></thead>{lines}</table>\n")
-        for _, _, offset, length in sorted(self._contents):
-            self._articles.seek(offset)
-            out.write(self._articles.read(length).decode())
-        out.write("</body></html>\n")
+def _notices(manifest: Json) -> str:
+    said = [OTHERS_DATA] * ("containing" in manifest)
+    if names := manifest.get("names"):
+        said.append(
+            f"Only the requests for {visible(listed(names))} are listed here, also among the "
+            "exceptions. The folder's rows hold the others too."
+        )
+    return "".join(f'<div class="notice">{block(text)}</div>\n' for text in said)
+
+
+def _exceptions(contents: Contents, findings: Sequence[Finding]) -> Iterator[str]:
+    lines: dict[str, list[tuple[str, str]]] = {kind: [] for kind in KINDS}
+    counts = Counter[str]()
+    for item, exceptions, _ in contents:
+        counts.update(exceptions.keys())
+        for kind, what in exceptions.items():
+            if counts[kind] <= LISTED:
+                lines[kind].append((item["time"], _about(contents, item) + cells("td", [what])))
+    totals = [f"{kind}: {counts[kind] or 'none'}." for kind in KINDS]
+    yield section(
+        "h2", "Exceptions", [" ".join([*totals, f"Findings: {len(findings) or 'none'}."])]
+    )
+    for kind in filter(counts.get, KINDS):
+        yield section("h3", kind, _beyond(counts[kind], "All requests are in decisions.csv."))
+        yield _table(
+            "exceptions", (*_ABOUT, "What happened"), (row for _, row in sorted(lines[kind]))
+        )
+    if findings:
+        yield from _findings(contents, findings)
+
+
+def _findings(contents: Contents, findings: Sequence[Finding]) -> Iterator[str]:
+    counts, lines = Counter[str](), []
+    for each in sorted(findings, key=lambda each: each.code):
+        counts[each.code] += 1
+        if counts[each.code] <= LISTED:
+            texts = map(visible, (each.thread or "", each.code, each.message))
+            lines.append(_request(contents, each.request or "") + cells("td", texts))
+    cut = _beyond(max(counts.values()), "“python verify.py” prints all findings.")
+    yield section("h3", "Findings", [_FINDINGS, *cut])
+    yield _table("findings", ("Request", "Thread", "Code", "What was found"), lines)
+
+
+def _erasures(contents: Contents) -> str:
+    if not contents.erasures:
+        return ""
+    rows = sorted((when, visible(thread), *rest) for thread, (when, *rest) in contents.erasures)
+    cut = _beyond(contents.erasure_count, "All erasures are in rows.jsonl.")
+    return section("h2", "Erasures", [*cut, Table(("When", "Thread", "What", "Why", "By"), rows)])
+
+
+def _beyond(number: int, where: str) -> list[str]:
+    return [f"Only {LISTED:,} of {number:,} of one kind are listed. {where}"] * (number > LISTED)
+
+
+def _left_out(contents: Contents, requests: int) -> list[str]:
+    if requests == len(contents.told):
+        return []
+    rest = (each.item for each in contents if each.item["request"] not in contents.told)
+    signed = sum(bool(item["signed_by"]) for item in rest)
+    return [
+        f"Only {len(contents.told):,} of the {requests:,} requests are told here. Signed requests "
+        "and exceptions come before the others, and what a rule allowed comes last. "
+        f"Of those left out, {signed or 'none'} had a signature. All are in decisions.csv and "
+        "decisions.jsonl. An export of a shorter period, of fewer threads or of one action "
+        "(--name) tells the rest."
+    ]
+
+
+def _index(contents: Contents) -> Iterator[str]:
+    for request, (item, _) in contents.told.items():
+        became = OUTCOMES[item["outcome"]].label, contents.article(request)[0]
+        yield _about(contents, item) + cells("td", [*became, visible(item["thread"])])
+
+
+def _table(name: str, columns: Sequence[str], lines: Iterable[str]) -> str:
+    rows = "".join(f"<tr>{line}</tr>\n" for line in lines)
+    return f'<table class="{name}"><thead><tr>{cells("th", columns)}</tr></thead>{rows}</table>\n'
+
+
+def _request(contents: Contents, request: str) -> str:
+    name = link(request) if request in contents.told else escape(visible(request[:8]))
+    return f'<td class="short">{name}</td>'
+
+
+def _about(contents: Contents, item: Json) -> str:
+    """The cells under `_ABOUT`."""
+    action = marked(item)["action"]
+    texts = times.shown(item["time"]), f"{visible(item['name'])}: {brief(action)}", _amount(action)
+    return _request(contents, item["request"]) + cells("td", texts)
+
+
+def _amount(action: Json) -> str:
+    """The field `amount`, with any `currency`. Else the fields named like one, by their names.
+
+    An amount in a list is only a part of the whole, so it is not taken.
+    """
+    if isinstance(action, dict) and "amount" in action:
+        parts = [action[key] for key in ("amount", "currency") if key in action]
+        bare = (visible(p) if isinstance(p, str) else literal(p) for p in plain(parts))
+        return MARK * holds(parts) + " ".join(bare)
+    return " ".join(
+        f"{label(path)}={literal(leaf)}"
+        for path, leaf in walk(action, ())
+        if all(isinstance(step, str) for step in path) and any(map(_AMOUNT.search, map(str, path)))
+    )
 
 
 def _failure(problems: Sequence[Problem]) -> str:
@@ -150,9 +229,14 @@ def _failure(problems: Sequence[Problem]) -> str:
 def _facts(manifest: Json, counts: Mapping[str, int], seal: Seal | None) -> Fields:
     ends = [f"{word} {times.shown(manifest[key])}" for word, key in _ENDS if manifest[key]]
     sealed = seal and parse(seal.statement)
+    threads = "all" if manifest["chosen"] is None else visible(listed(manifest["chosen"]))
+    if text := manifest.get("containing"):
+        how = " as whole words" * manifest["whole_words"]
+        threads = f"chosen for holding {literal(text)}{how}: {visible(some(manifest['chosen']))}"
     items = {
         "Exported": times.shown(manifest["time"]),
-        "Threads": "all" if manifest["chosen"] is None else visible(listed(manifest["chosen"])),
+        "Threads": threads,
+        "Actions": visible(listed(manifest.get("names", ["all"]))),
         "Period": " ".join(ends) or "the whole record",
         "Holds": listed(count(counts[f"{noun}s"], noun) for noun in ("thread", "row", "signature")),
         "Withheld": "personal fields and secrets" if manifest["redacted"] else "secrets only",

@@ -26,7 +26,7 @@ from langgraph_evidence.render.blocks import (
     time_and_row,
 )
 from langgraph_evidence.render.rows import sentence, tokens
-from langgraph_evidence.render.statuses import VERDICTS, headline
+from langgraph_evidence.render.statuses import OUTCOMES, VERDICTS, headline
 
 _LINKS = {
     "recorded": "This model call proposed the action: its reply holds the action's tool call id.",
@@ -58,8 +58,20 @@ def sections(explained: Json, prices: Prices | None = None) -> list[Section]:
     return [Section(heading, list(blocks)) for heading, blocks in parts.items()]
 
 
+def outcome_sentence(told: Json) -> str:
+    """What became of an action. `told` is an explanation, or an item of `Ledger.decisions`."""
+    outcome, key = told["outcome"], told["key"]
+    label, _, text = OUTCOMES[outcome]
+    said = f"It is {label}." if outcome in ("in_doubt", "waiting") else f"It {label}."
+    parts = [text] if label in text else [said, text]
+    if key and outcome in ("failed", "in_doubt"):
+        parts.append(f"Check the system that it acts on for the idempotency key {key}.")
+    return visible(" ".join(filter(None, parts)))
+
+
 def _summary(explained: Json) -> Iterator[Block]:
     yield headline(explained)
+    yield outcome_sentence(explained)
     yield from legend(explained)
     run, askers = explained["run"] or {}, explained["could_stop"]["shown"]["asked_by"]
     items = {

@@ -61,7 +61,7 @@ from typing import Any
 Json = Any
 STREAMS = ("threads.jsonl", "rows.jsonl", "values.jsonl", "decisions.jsonl")
 FILES = [*STREAMS, "policies.jsonl", "seal.jsonl", "manifest.json", "allowed_signers"]
-FILES += ["report.html", "FORMAT.md", "verify.py"]
+FILES += ["report.html", "FORMAT.md", "verify.py", "decisions.csv"]  # Older exports lack the last.
 RECEIPTS, SEALS = "langgraph-evidence-receipt", "langgraph-evidence-seal"
 ERASED, WITHHELD = "[erased]", "[withheld]"
 SECTIONS = ("action", "context", "alternatives", "asked_by", "history")
@@ -209,6 +209,9 @@ class Check:
         self.file, self.seq, count = "", None, 0  # Step 7.
         self.check_files(thread.files())
         for rows in thread.within(self.manifest["since"], self.manifest["until"]):
+            if self.names and (name := rows[0]["header"]["name"]) not in self.names:
+                self.unlisted[name] += 1
+                continue
             self.seq, count = rows[0]["seq"], count + 1
             need(count <= entry["decisions"], "decisions.jsonl lacks this request")
             self.check_decision(thread, rows, self.next_line("decisions.jsonl"))
@@ -360,7 +363,7 @@ class Check:
         self.problems: list[tuple[str, int | None, str]] = []
         self.notes, self.counts, self.signature_files = list[str](), Counter[str](), set[str]()
         self.thread, self.seq, self.file, self.line = "", None, "", 0
-        self.audit = Audit(keys, self.counts)
+        self.audit, self.unlisted = Audit(keys, self.counts), Counter[str]()
         if not any((folder / name).is_file() for name in ("SHA256SUMS", "manifest.json")):
             raise WrongUse(f"{folder} is not an export: it has no manifest.json")
         for path in seals:
@@ -397,7 +400,8 @@ class Check:
                     lines[name] = f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {name}\n"
         listed = sums.read_bytes().decode("latin-1") if sums.is_file() else ""
         self.fingerprint = sha256(listed)
-        changed = {name for name in FILES if name not in lines or lines[name] not in listed}
+        due = FILES if FILES[-1] in lines or FILES[-1] in listed else FILES[:-1]
+        changed = {name for name in due if name not in lines or lines[name] not in listed}
         return changed or (set() if listed == "".join(lines.values()) else {"SHA256SUMS"})
 
     def read_manifest(self, seal_key: str | None) -> None:
@@ -410,6 +414,8 @@ class Check:
         self.audit.redacted = self.manifest["redacted"]
         ends = (self.manifest["since"], self.manifest["until"])  # They are compared as text.
         need(all(end is None or TIME.fullmatch(end) for end in ends), "its period is malformed")
+        self.names = self.manifest.get("names", [])  # The gates that it lists, if not all.
+        need(type(self.names) is list, "its names are malformed")
         self.notes.append(scope(self.manifest))
         self.file, self.policies = "policies.jsonl", {}
         lines = (self.folder / self.file).read_bytes().splitlines()
@@ -548,6 +554,12 @@ class Check:
 
     def add_notes(self) -> None:
         notes, counts = self.notes, self.counts
+        if self.unlisted:
+            gates = some([f"{n:,} for {name!r}" for name, n in sorted(self.unlisted.items())])
+            notes.append(
+                f"{self.unlisted.total():,} request(s) are in the rows and were checked, but the "
+                f"export leaves them out of its lists and its report: {gates}."
+            )
         if not self.keys:
             notes.append("You gave no keys: the approvers' keys came from the export itself.")
         if not self.own:
@@ -572,7 +584,12 @@ def scope(manifest: Json) -> str:
     period = " ".join(f"{word} {manifest[key]}" for word, key in ends if manifest[key])
     period = f"with a row {period}" if period else "of any time"
     withheld = "personal fields and secrets" if manifest["redacted"] else "secrets"
-    return f"The export's scope, in its own word: {threads}, {period}, less {withheld}."
+    if "containing" in manifest:
+        threads += f", chosen for holding {manifest['containing']!r}"
+        threads += " as whole words" if manifest["whole_words"] else ""
+    names = some([*map(repr, manifest.get("names", ()))])
+    listed = names and f" It lists only the requests for {names}."
+    return f"The export's scope, in its own word: {threads}, {period}, less {withheld}.{listed}"
 
 
 def some(names: Sequence[str], most: int = 20) -> str:
