@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from html import escape
 from itertools import accumulate
 
-from langgraph_evidence.approval.show import count
 from langgraph_evidence.record.canonical import Json, sha256
 from langgraph_evidence.render import explanation
 from langgraph_evidence.render.blocks import Block, Fields, Section
@@ -48,6 +47,6 @@ class Articles:
             return block(given)
         source = link(self._printed[starts[known]])
         if known == len(items):
-            return f"<p>The same as in request {source}.</p>\n"
-        earlier = f"<p>The {count(known, 'item')} in request {source}, and then:</p>\n"
+            return f"<p>They read as in request {source}.</p>\n"
+        earlier = f"<p>They read as in request {source}, and then go on:</p>\n"
         return earlier + block(Fields(items[known:]))

@@ -39,7 +39,7 @@ def of(
     """Each kind of exception that a request is, with what happened. `item` describes the case."""
     if kind := {"in_doubt": IN_DOUBT, "failed": FAILED}.get(item["outcome"]):
         errors = [say(row, values) for row in case.rows if "error" in row.fields]
-        yield kind, " ".join([*errors[:1], outcome_sentence(item)])
+        yield kind, " ".join([outcome_sentence(item), *errors[:1]])
     if edits := [*_edits(case, marked(item), values)]:
         yield EDITED, " ".join(edits)
     same = passed[case.opened.key or case.id] if case.passes else []

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from importlib.resources import files
 from pathlib import Path
-from tempfile import TemporaryFile
 
 import orjson
 
@@ -98,10 +97,7 @@ class _Writer:
         self.policies: dict[str, Json] = {}
         """The policies that the exported rows name."""
         self.withholder = scope.withholder(self._personal_keys() if redact else frozenset())
-        self.contents = Contents(
-            lambda: Spool(stack.enter_context(TemporaryFile(dir=folder.parent))),
-            now,  # noqa: SIM115
-        )
+        self.contents = Contents(lambda: stack.enter_context(Spool.beside(folder)), now)
         self.files = {
             name: stack.enter_context((folder / name).open("w", encoding="utf-8", newline="\n"))
             for name in verifier.FILES
@@ -187,10 +183,12 @@ class _Writer:
         """A note on each name that no request has. If that is all of them, it is an error."""
         unmatched = [repr(name) for name in self.scope.names or () if name not in self.gates]
         known = some([*map(repr, sorted(self.gates))]) or "none"
-        said = f"no request in this selection is named {some(unmatched)}; its names are: {known}"
-        if unmatched and not (self.report.counts["decisions"] or self.contents.faults):
-            raise EvidenceError(f"there is nothing to export: {said}")
-        return [f"N{said[1:]}."] * bool(unmatched)
+        if not unmatched:
+            return []
+        said = f"named {some(unmatched)}; the names in this selection are: {known}"
+        if not (self.report.counts["decisions"] or self.contents.faults):
+            raise EvidenceError(f"there is nothing to export: no request is {said}")
+        return [f"No request is {said}."]
 
     def finish(self, threads: list[str], started: str) -> None:
         counts, notes = self.report.counts, self._unmatched_names()

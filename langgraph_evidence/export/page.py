@@ -47,22 +47,25 @@ th, td { border: 1px solid #ccd2d9; padding: .2rem .5rem; text-align: left; vert
 th { background: #f2f4f7; font-weight: 600 } thead th, .short { white-space: nowrap }
 .fields { table-layout: fixed } .fields th { width: 27% }
 .notice { border: 2px solid; padding: .3rem .6rem }
-:is(.index, .exceptions) :is(td:nth-child(2), td:nth-child(4)) { min-width: 7em }
-.exceptions td:nth-child(3) { width: 28% }
+:is(.index, .exceptions) td:nth-child(2) { width: 7em }
+:is(.index, .exceptions) td:nth-child(3) { width: 28% }
 .index td:nth-child(5), .findings td:nth-child(3) { white-space: nowrap }
+.index td:nth-child(7) { width: 18% }
 @page { margin: 14mm;
   @bottom-right { content: counter(page) " / " counter(pages); font-size: 8pt } }
 @media print { body { font-size: 8.5pt; line-height: 1.25; margin: 0; max-width: none }
   h2 { font-size: 11pt; margin: 10pt 0 2pt } h3 { font-size: 8.5pt; margin: 4pt 0 1pt }
   p { margin: 2pt 0 } table { font-size: 8pt; margin: 2pt 0 } th, td { padding: 1pt 3pt }
+  .index { font-size: 7pt } article tr { break-inside: auto }
   tr { break-inside: avoid } a { color: inherit; text-decoration: none }
   .articles { columns: 2; column-gap: 6mm; margin-top: 10pt; font-size: 8pt }
-  article { border-top-width: 2px; margin: 0 0 8pt } article h2 { font-size: 9pt; margin: 3pt 0 }
-  article h3 { font-size: 8pt } article p { margin: 0 }
+  article { border-top-width: 2px; margin: 0 0 8pt } article h2 { font-size: 8.5pt; margin: 3pt 0 }
+  article h3 { font-size: 8pt } article p { display: inline; margin: 0 }
   article .fields, article .fields tbody { display: block; margin: 0 }
-  article .fields tr { display: inline-block; vertical-align: top; margin-right: 6pt }
+  article .fields tr { display: inline-block; vertical-align: top; margin-right: 4pt;
+    border-left: 2px solid #aab2bb; padding-left: 2pt }
   article .fields th, article .fields td { display: inline; border: 0; padding: 0 }
-  article .fields th { margin-right: 3pt; background: none; text-decoration: underline dotted } }
+  article .fields th { margin-right: 3pt; background: none } }
 </style></head><body>
 <h1>Record of decisions</h1>
 """

@@ -5,6 +5,9 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryFile
 from typing import IO
 
 from langgraph_evidence.record.canonical import Json
@@ -13,6 +16,12 @@ from langgraph_evidence.record.canonical import Json
 class Spool:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
+
+    @classmethod
+    @contextmanager
+    def beside(cls, folder: Path) -> Iterator[Spool]:
+        with TemporaryFile(dir=folder.parent) as file:
+            yield cls(file)
 
     def add(self, document: Json) -> int:
         """Returns its place."""

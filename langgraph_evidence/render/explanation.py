@@ -40,6 +40,7 @@ _LINKS = {
 }
 _SPEAKERS = {"human": "user", "ai": "model", "tool": "tool result"}
 _BARRED = {True: "; barred, having asked or edited", None: "; may have been barred"}
+_OF_THE_CALL = ("name", "tool_call_id")
 _NOT_LISTED = ("type", "role", "content", "id", "response_metadata", "usage_metadata")
 
 
@@ -286,7 +287,9 @@ def _happened(explained: Json) -> Iterator[Block]:
 
 def _result(value: Json) -> list[tuple[str, str]]:
     is_message = isinstance(value, dict) and value.get("type") == "tool" and "content" in value
-    return [message_field(value)] if is_message else leaves(value, "result")
+    if not is_message:
+        return leaves(value, "result")
+    return [message_field({key: part for key, part in value.items() if key not in _OF_THE_CALL})]
 
 
 def _timeline(events: list[Event | None]) -> Iterator[Block]:
