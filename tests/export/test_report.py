@@ -8,7 +8,7 @@ from pydantic import SecretStr
 
 from langgraph_evidence import Policy, gated_interrupt, resume, sign
 from langgraph_evidence.export import contents, page
-from tests.support.backend import thread
+from tests.support.backend import payloads, thread
 from tests.support.browser import launched
 from tests.support.cli import run
 from tests.support.exports import EMAIL, SECRET, Desk, State, check, lines, problems, resum
