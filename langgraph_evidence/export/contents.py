@@ -81,6 +81,7 @@ class Contents:
         place = self._threads.add([bodies, values.bodies, values.erased, doubted])
         for case in map(cases.__getitem__, requests):
             item, _ = described(case, values, self._now)
+            verifier.need(isinstance(item["key"], str | None), "an idempotency key is not text")
             self._requests.add([item, dict(exceptions.of(case, item, values, passed)), place])
             band = OBSERVED if "observed" in item else item["band"]
             stands = statuses.category(item["status"], band, item["verdict"])

@@ -12,6 +12,7 @@ from tests.support.backend import payloads, thread
 from tests.support.browser import launched
 from tests.support.cli import run
 from tests.support.exports import EMAIL, SECRET, Desk, State, check, lines, problems, resum
+from tests.support.graphs import drop_triggers
 from tests.support.keys import RULES
 from tests.support.models import ScriptedModel
 
@@ -244,6 +245,17 @@ def test_the_spreadsheet_shows_nothing_withheld_and_holds_no_formula(desk, tmp_p
     assert plain["action.auth"] == "(unproven) Bearer [withheld]"
     assert redacted == plain | {"action.email": "(unproven) [withheld]"}
     assert plain["request"] == lines(tmp_path / "plain", "decisions.jsonl")[0]["request"]
+
+
+def test_a_request_that_cannot_be_listed_is_still_exported(desk, tmp_path):
+    desk.ask("t")
+    drop_triggers(desk.backend)
+    desk.backend.sql(
+        """UPDATE evidence_rows SET body = replace(body, '"key":', '"key":5,"kez":')"""
+    )
+    assert not desk.ledger.export(out := tmp_path / "out").ok
+    assert len(lines(out, "decisions.jsonl")) == 1
+    assert "does not verify" in (out / "report.html").read_text("utf-8")
 
 
 def test_the_spreadsheet_is_under_the_sums_and_an_export_may_lack_it(folder):
