@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
@@ -41,7 +42,7 @@ Db = Annotated[
         "--db",
         envvar="LANGGRAPH_EVIDENCE_DB",
         metavar="PATH_OR_URL",
-        help="A SQLite file or a postgresql:// URL.",
+        help="A SQLite file, a postgresql:// URL or, for reading, an export's folder.",
     ),
 ]
 PolicyFile = Annotated[str | None, option("FILE", "Trust only the keys in this policy.")]
@@ -72,12 +73,22 @@ def read_policy(path: str | None) -> Policy | None:
     return None if path is None else Policy.from_file(path)
 
 
-def open_ledger(db: str | None, policy: str | None = None) -> FrontLedger:
-    """The ledger at `--db`, which must exist, under the policy at `--policy`."""
+def open_ledger(db: str | None, policy: str | None = None, writes: bool = False) -> FrontLedger:
+    """The ledger at `--db`, which must exist, under the policy at `--policy`.
+
+    A command that asks before it `writes` says so, and an export is then refused at once.
+    """
     if not db:
         raise EvidenceError("name the database with --db PATH_OR_URL, or in LANGGRAPH_EVIDENCE_DB")
+    from langgraph_evidence.export import reading
     from langgraph_evidence.ledger import FrontLedger
 
+    if os.path.isdir(folder := os.path.expanduser(db)):
+        export = reading.open_export(folder, read_policy(policy))
+        if writes:
+            export.writable()
+        output.remark(*reading.cautions(export))
+        return FrontLedger(export)
     return FrontLedger.open(db, read_policy(policy))
 
 

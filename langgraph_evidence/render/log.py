@@ -1,29 +1,34 @@
-"""A thread's rows in words, on their branches."""
+"""Rows in words: a thread's on their branches, or some kinds of row across all threads."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Collection, Iterator
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 
+from langgraph_evidence.approval.show import visible
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import lookup
-from langgraph_evidence.history.branches import Placed, numbered
+from langgraph_evidence.history.branches import numbered
 from langgraph_evidence.history.events import SHORT, is_reference
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.rows import Row
 from langgraph_evidence.render import rows
 from langgraph_evidence.render.blocks import Section, table_or
 from langgraph_evidence.store import read, search
+from langgraph_evidence.store.cipher import Cipher
+from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
 
 LOG_COLUMNS, EMPTY_LOG = ("row", "time", "branch", "what happened"), "No row matches."
+_REGISTER_COLUMNS = ("time", "thread", "row", "what happened")
 _COPIED = ("seq", "time", "kind", "node", "request")
 
 
 def log(
     session: Session,
-    thread: str,
+    thread: str | None,
     kinds: Collection[str] = (),
     node: str | None = None,
     request: str | None = None,
@@ -32,40 +37,56 @@ def log(
     until: times.When | None = None,
     last: int | None = None,
 ) -> Iterator[dict[str, Json]]:
-    """The items of `Ledger.log`, read a page at a time."""
+    """The items of `Ledger.log`. A thread is read a page at a time."""
     kinds = [kinds] if isinstance(kinds, str) else kinds
     kinds = {kind.strip().lower() for item in kinds for kind in item.split(",")}
     if unknown := sorted(kinds - set(rows.KINDS)):
         raise EvidenceError(f"{unknown[0]!r} is no kind of row; use {', '.join(rows.KINDS)}")
     start, end = times.span(since, until)
-    session.read(search.existing(thread))
+    if thread is not None:
+        session.read(search.existing(thread))
+    elif not kinds:
+        raise EvidenceError("name a thread, or the kinds of row to list from all, such as erased")
+    elif branch is not None:
+        raise EvidenceError("branches are numbered within a thread; name the thread")
     if request is not None:
         entry = session.read(lookup.request(request))
-        if entry.thread_id != thread:
+        if thread not in (None, entry.thread_id):
             raise EvidenceError(f"request {entry.id} is in thread {entry.thread_id!r}")
         request = entry.id
-    chosen: Iterator[Placed] = (
-        (row, number, origin)
-        for row, number, origin in numbered(session.rows(thread))
-        if (not kinds or row.kind in kinds) and node in (None, row.node)
-        if request in (None, row.request) and branch in (None, number)
-        if (start or "") <= row.time and (end is None or row.time <= end)
-    )
+
+    def fits(row: Row) -> bool:
+        about = (not kinds or row.kind in kinds) and request in (None, row.request)
+        return about and node in (None, row.node) and (start or "") <= row.time <= (end or row.time)
+
     with lookup.readable(thread):
-        if last is not None:
-            chosen = iter(deque(chosen, lookup.page_size(last)))
+        chosen: Iterable[tuple[Row, int | None, int | None]]
+        if thread is None:
+            found = filter(fits, session.rows_everywhere(sorted(kinds)))
+            in_time = sorted(found, key=lambda row: (row.time, row.thread, row.seq))
+            chosen = ((row, None, None) for row in in_time)
+        else:
+            placed = numbered(session.rows(thread))
+            chosen = (each for each in placed if fits(each[0]) and branch in (None, each[1]))
+        chosen = iter(chosen if last is None else deque(chosen, lookup.page_size(last)))
         while page := list(islice(chosen, read.PAGE)):
-            values = _quoted_values(session, thread, page).marking
+            values = session.read(_quoted_values(session.cipher, [row for row, _, _ in page]))
             for row, number, origin in page:
-                item = {key: getattr(row, key) for key in _COPIED}
-                yield item | {"branch": number, "forks_from": origin, "text": rows.say(row, values)}
+                item: dict[str, Json] = {"thread": row.thread} if thread is None else {}
+                item |= {key: getattr(row, key) for key in _COPIED}
+                text = rows.say(row, values[row.thread].marking)
+                yield item | {"branch": number, "forks_from": origin, "text": text}
 
 
-def _quoted_values(session: Session, thread: str, page: list[Placed]) -> read.Values:
-    """Load only the short values that the lines quote, whatever the kind of each row."""
-    quoted = [row.fields.get(key, {}) for row, _, _ in page for key in SHORT]
-    digests = [digest for field in quoted if is_reference(field) for digest in field.values()]
-    return session.read(read.values(session.cipher, thread, digests)) if digests else read.Values()
+def _quoted_values(cipher: Cipher, page: list[Row]) -> Op[dict[str, read.Values]]:
+    """By thread, only the short values that the lines quote, whatever the kind of each row."""
+    digests, found = defaultdict[str, list[str]](list), {}
+    for row in page:
+        quoted = filter(is_reference, (row.fields.get(key, {}) for key in SHORT))
+        digests[row.thread] += [digest for field in quoted for digest in field.values()]
+    for thread, wanted in digests.items():
+        found[thread] = yield from read.values(cipher, thread, wanted)
+    return found
 
 
 def log_line(item: Json) -> tuple[str, str, str, str]:
@@ -77,4 +98,14 @@ def log_line(item: Json) -> tuple[str, str, str, str]:
 
 
 def sections(items: Json) -> list[Section]:
+    if items and "thread" in items[0]:
+        return register(items)
     return [Section("Log", [table_or(EMPTY_LOG, LOG_COLUMNS, [log_line(item) for item in items])])]
+
+
+def register(items: Json) -> list[Section]:
+    lines = [
+        (times.shown(item["time"]), visible(item["thread"]), str(item["seq"]), item["text"])
+        for item in items
+    ]
+    return [Section("Register", [table_or(EMPTY_LOG, _REGISTER_COLUMNS, lines)])]

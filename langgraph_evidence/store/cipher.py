@@ -64,6 +64,10 @@ class Cipher:
         text = self.reveal(value.body)
         return Value(value.digest, text[:32], text[32:])
 
+    def stands_in(self, value: Value) -> bool:
+        """Whether a value is an export's stand-in. In a database, none can pose as one."""
+        return False
+
     def hide_typed(self, typed: Typed) -> Typed:
         if self._cipher is None or not self.encrypts:
             return typed

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -102,6 +102,15 @@ def all_rows(thread: str, kinds: Sequence[str] = ()) -> Op[list[Row]]:
             return found
 
 
+def in_threads(names: Sequence[str], kinds: Sequence[str]) -> Op[list[Row]]:
+    """The rows of these kinds in these threads."""
+    source = "evidence_rows INDEXED BY evidence_rows_kind"
+    condition = f"thread_id IN {marks(names)} AND kind IN {marks(kinds)} AND seq > 0"
+    query = f"SELECT thread_id, seq, body FROM {source} WHERE {condition}"
+    found = (Row(*item) for item in (yield from ask(query, *names, *kinds)))
+    return [row for row in found if row.kind in kinds]  # No hash covers the column.
+
+
 def row_pages(thread: str, only: str = "", strays: bool = False) -> Pages:
     """Each row's seq and body, and the columns that repeat its kind, time, node and request.
 
@@ -188,6 +197,15 @@ class Values:
     bodies: MutableMapping[str, str] = field(default_factory=dict)
     salts: MutableMapping[str, str] = field(default_factory=dict)
     erased: MutableMapping[str, str | None] = field(default_factory=dict)
+    doubted: set[str] = field(default_factory=set)
+    """The digests whose bodies are an export's stand-ins. For a salt, each has why it is one."""
+
+    @cached_property
+    def proven(self) -> Mapping[str, str]:
+        """The bodies, without the stand-ins."""
+        if not self.doubted:
+            return self.bodies
+        return {digest: body for digest, body in self.bodies.items() if digest not in self.doubted}
 
     @cached_property
     def exact(self) -> Exact:
@@ -200,10 +218,12 @@ class Values:
     @cached_property
     def marking(self) -> Marking:
         """Marks what is not proven. Use it for whatever a person is shown."""
-        return Marking(self.bodies, self.erased)
+        return Marking(self.bodies, self.erased, self.doubted)
 
-    def add(self, value: Value) -> None:
+    def add(self, value: Value, stands_in: bool = False) -> None:
         self.salts[value.digest], self.bodies[value.digest] = value.salt, value.body
+        if stands_in:
+            self.doubted.add(value.digest)
 
 
 def all_values(cipher: Cipher, thread: str, known: Iterable[Row] | None = None) -> Op[Values]:
@@ -212,7 +232,8 @@ def all_values(cipher: Cipher, thread: str, known: Iterable[Row] | None = None) 
     loaded, pages = Values(erased=erasures(known)), value_pages(thread)
     while page := (yield from pages.next()):
         for stored in page:
-            loaded.add(cipher.reveal_value(Value(*stored)))
+            value = cipher.reveal_value(Value(*stored))
+            loaded.add(value, cipher.stands_in(value))
     return loaded
 
 
@@ -220,7 +241,7 @@ def sound_values(cipher: Cipher, thread: str) -> Op[Values]:
     """All of a thread's values. One that does not have its hash is left out, as if it were gone."""
     found = yield from all_values(cipher, thread)
     for digest, body in list(found.bodies.items()):
-        if not is_sound(Value(digest, found.salts[digest], body)):
+        if not (digest in found.doubted or is_sound(Value(digest, found.salts[digest], body))):
             del found.bodies[digest], found.salts[digest]
     return found
 
@@ -246,8 +267,9 @@ def values(
         for start in range(0, len(batch), PAGE):
             part = batch[start : start + PAGE]
             for found in (yield from ask(f"{_VALUES} AND digest IN {marks(part)}", thread, *part)):
-                if is_sound(value := cipher.reveal_value(Value(*found))):
-                    loaded.add(value)
+                value = cipher.reveal_value(Value(*found))
+                if (stands_in := cipher.stands_in(value)) or is_sound(value):
+                    loaded.add(value, stands_in)
         gone = wanted - loaded.bodies.keys()
         if gone and not loaded.erased:
             loaded.erased.update(erasures((yield from all_rows(thread, ["erased"]))))

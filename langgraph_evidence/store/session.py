@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from langgraph_evidence.approval.policy import Policy
@@ -16,6 +17,8 @@ from langgraph_evidence.store.backends import BACKENDS
 from langgraph_evidence.store.cipher import Cipher, serde_from_environment
 from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Op, T
+
+_THREADS_PER_QUERY = 100
 
 
 @dataclass
@@ -52,6 +55,10 @@ class Session:
         """Run `work` in one transaction under the thread's lock."""
         return self.db.run(self.log.write(thread, self.policy, work), thread)
 
+    def writable(self) -> Session:
+        """This session, for work that will write. An export's raises."""
+        return self
+
     def threads(self) -> Iterator[str]:
         page = self.read(read.threads())
         while page:
@@ -65,6 +72,12 @@ class Session:
             yield from page
             more = len(page) == read.PAGE
             page = self.read(read.rows(thread, page[-1].seq, kinds)) if more else []
+
+    def rows_everywhere(self, kinds: Sequence[str]) -> Iterator[Row]:
+        """The rows of these kinds in all threads, in no particular order."""
+        threads = self.threads()
+        while batch := list(islice(threads, _THREADS_PER_QUERY)):
+            yield from self.read(read.in_threads(batch, kinds))
 
 
 def _require_log(backend: Backend, where: str) -> Op[None]:

@@ -1,0 +1,163 @@
+"""Taking the record out of an export's folder, which is untrusted input.
+
+Only its rows, values, policies and seal are taken, and only if they have their hashes and are all
+that the folder lists. Whether the signatures and the seal hold is for the verifier to say.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record import kinds
+from langgraph_evidence.record.canonical import NEWEST_FORMAT, Json, parse, sha256
+from langgraph_evidence.record.encode import Value
+from langgraph_evidence.record.rows import NewerFormat, Row, broken_link
+from langgraph_evidence.record.seal import Seal
+from langgraph_evidence.requests import index
+from langgraph_evidence.store import read
+from langgraph_evidence.store.loaded import UNSTORABLE, WITHHELD_AS, Tables
+from langgraph_evidence.verify import standalone as verifier
+from langgraph_evidence.verify.standalone import need
+
+_RECORD = ("threads.jsonl", "rows.jsonl", "values.jsonl", "policies.jsonl", "seal.jsonl")
+_FAULTS = (verifier.Fault, EvidenceError, *verifier.MALFORMED, *UNSTORABLE)
+
+
+class Export:
+    def __init__(self, folder: Path) -> None:
+        if not any((folder / name).is_file() for name in ("SHA256SUMS", "manifest.json")):
+            raise EvidenceError(
+                f"{folder} is a folder, but not an export: it has no manifest.json. Name a "
+                "database, or the folder that holds report.html"
+            )
+        self.folder = folder
+
+    @cached_property
+    def manifest(self) -> Mapping[str, Json]:
+        with _reading(self.folder) as files:
+            said: dict[str, Json] = parse("\n".join(files.rest("manifest.json")))
+            files.place = "manifest.json"
+            if type(said["v"]) is int and said["v"] > NEWEST_FORMAT:
+                raise NewerFormat(said["v"])
+            ends = (end for end in (said["since"], said["until"]) if end is not None)
+            need(all(map(verifier.TIME.fullmatch, (said["time"], *ends))), "a time is malformed")
+            chosen = [] if said["chosen"] is None else said["chosen"]
+            types = [type(said[key]) for key in ("v", "log", "threads", "redacted")]
+            need([*types, type(chosen)] == [int, str, int, bool, list], "a type is amiss")
+            need(all(type(thread) is str for thread in chosen), "a thread's id is not text")
+            files.finish()
+        return said
+
+    def load(self, tables: Tables) -> None:
+        said = self.manifest
+        tables.name(said["v"], said["log"])
+        with _reading(self.folder) as files:
+            digests = []
+            for text in files.rest("policies.jsonl"):
+                digests.append(sha256(text))
+                tables.add_policy(text)
+            need(digests == said["policies"], "these are not the policies that the manifest lists")
+            for _ in range(said["threads"]):
+                self._load_thread(files, parse(files.next("threads.jsonl")), tables)
+            for first in (lines := [*files.rest("seal.jsonl")])[:1]:
+                number = parse(Seal.parse(first).statement)["number"]
+                need(all(type(parse(leaf)["thread"]) is str for leaf in lines[1:]), "it is no seal")
+                tables.add_seal(number, first, lines[1:])
+            for name in _RECORD:
+                need(next(files.rest(name), None) is None, "it is one more than the export lists")
+            files.finish()
+
+    def _load_thread(self, files: _Files, entry: Json, tables: Tables) -> None:
+        thread, rows, values, hashed = (entry[key] for key in ("thread", "rows", "values", "hash"))
+        types = [type(each) for each in (thread, rows, values)]
+        need(types == [str, int, int] and rows > 0, "a type is amiss")
+        last, newest, about_requests = None, "", []
+        for seq in range(1, rows + 1):
+            row = Row(thread, seq, files.next("rows.jsonl"))
+            if broken := broken_link(row, last, self.manifest["log"], self.manifest["v"]):
+                raise verifier.Fault(f"row {broken[0]} of thread {thread[:80]!r}: {broken[1]}")
+            tables.add_row(last := row)
+            about_requests += [row] if row.request else []
+            if isinstance(row, kinds.Deleted):
+                newest = ""
+            elif isinstance(row, kinds.Checkpoint) and not row.ns:
+                newest = max(newest, row.checkpoint)
+        need(last and last.hash == hashed, "the thread's last row was changed")
+        files.place = f"rows.jsonl, among the requests of thread {thread[:80]!r}"
+        tables.add_thread(thread, newest, index.cases(about_requests).values())
+        start = f'{{"thread":{verifier.dump(thread)},'
+        tables.add_values(
+            thread, (_value(files.next("values.jsonl"), start) for _ in range(values))
+        )
+
+
+def _value(line: str, start: str) -> Value:
+    if not (line.startswith(start) and (found := verifier.VALUE.match(line, len(start)))):
+        raise verifier.Fault("a value is missing here or above, or was changed")
+    (digest, salt, why, check), rest = found.groups(), line[found.end() :]
+    value = Value(digest, salt or why, rest[8:-1])
+    stands_in = why in WITHHELD_AS and sha256(digest + why + value.body) == check
+    intact = rest[:8] == ',"body":' and rest[-1] == "}"
+    need(intact and (read.is_sound(value) if salt else stands_in), "the value was changed")
+    return value
+
+
+class _Files:
+    """Reads files side by side, each once, and knows the `place` that it read last."""
+
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        self.place, self._folder, self._stack = "", folder, stack
+        self._lines: dict[str, Iterator[tuple[int, bytes]]] = {}
+        self._hashes: dict[str, hashlib._Hash] = {}
+
+    def _open(self, name: str) -> Iterator[bytes]:
+        self.place, path = name, self._folder / name
+        need(path.is_file(), "the file is missing")  # A pipe or a device would never end.
+        return self._stack.enter_context(path.open("rb"))
+
+    def rest(self, name: str) -> Iterator[str]:
+        if name not in self._lines:
+            self._lines[name], self._hashes[name] = enumerate(self._open(name), 1), hashlib.sha256()
+        self.place = name
+        for number, line in self._lines[name]:
+            self.place = f"{name} line {number}"
+            self._hashes[name].update(line)
+            plain = line.endswith(b"\n") and not line.endswith(b"\r\n")
+            need(plain, "its ending was changed, as when a file is cut short or saved by an editor")
+            yield line[:-1].decode()
+
+    def next(self, name: str) -> str:
+        if (line := next(self.rest(name), None)) is None:
+            raise verifier.Fault("it has fewer lines than the export lists")
+        return line
+
+    def finish(self) -> None:
+        """Compares what was read with SHA256SUMS. Other files may be gone or changed."""
+        listed = set(self._open("SHA256SUMS"))
+        for self.place, read_so_far in self._hashes.items():
+            line = f"{read_so_far.hexdigest()}  {self.place}\n"
+            need(line.encode() in listed, "it differs from SHA256SUMS")
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[_Files]:
+    """Turns whatever is wrong with the files into one error that names the place."""
+    with ExitStack() as stack:
+        files = _Files(folder, stack)
+        try:
+            yield files
+        except NewerFormat:
+            raise
+        except OSError as error:
+            raise EvidenceError(f"cannot read {folder / files.place}: {error.strerror}") from error
+        except _FAULTS as error:
+            why = "it stands twice, or is malformed" if isinstance(error, UNSTORABLE) else None
+            raise EvidenceError(
+                f"the export in {folder} is damaged, so it is not read: {files.place}: "
+                f"{why or verifier.cause(error)}. Get a fresh copy, or see `verify --export`"
+            ) from error
