@@ -36,9 +36,8 @@ def log(
     if as_json:
         return output.say_json(list(found))
     if thread is None:
-        items = list(found)
-        output.show(items, False, lines.register)
-        if {"hold", "unhold"}.intersection(item["kind"] for item in items) == {"hold"}:
+        output.show(items := list(found), False, lines.register)
+        if any(item["kind"] == "hold" for item in items) and "unhold" not in str(kind).lower():
             output.remark("A hold may have been lifted since: `hold` lists those in force.")
         return None
     # Print line by line, so that a long thread starts at once and is never held in memory.

@@ -67,6 +67,11 @@ def db_was_typed(context: typer.Context) -> bool:
     return source is not None and source.name == "COMMANDLINE"
 
 
+def is_folder(db: str | None) -> bool:
+    """Whether `--db` names an export, and not a database."""
+    return os.path.isdir(os.path.expanduser(db or ""))
+
+
 def read_policy(path: str | None) -> Policy | None:
     from langgraph_evidence.approval.policy import Policy
 
@@ -83,8 +88,8 @@ def open_ledger(db: str | None, policy: str | None = None, writes: bool = False)
     from langgraph_evidence.export import reading
     from langgraph_evidence.ledger import FrontLedger
 
-    if os.path.isdir(folder := os.path.expanduser(db)):
-        export = reading.open_export(folder, read_policy(policy))
+    if is_folder(db):
+        export = reading.open_export(db, read_policy(policy))
         if writes:
             export.writable()
         output.remark(*reading.cautions(export))

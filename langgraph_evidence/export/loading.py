@@ -25,6 +25,7 @@ from langgraph_evidence.verify import standalone as verifier
 from langgraph_evidence.verify.standalone import need
 
 _RECORD = ("threads.jsonl", "rows.jsonl", "values.jsonl", "policies.jsonl", "seal.jsonl")
+_TYPES = {"v": int, "log": str, "threads": int, "redacted": bool}
 _FAULTS = (verifier.Fault, EvidenceError, *verifier.MALFORMED, *UNSTORABLE)
 
 
@@ -40,16 +41,18 @@ class Export:
     @cached_property
     def manifest(self) -> Mapping[str, Json]:
         with _reading(self.folder) as files:
-            said: dict[str, Json] = parse("\n".join(files.rest("manifest.json")))
-            files.place = "manifest.json"
+            said: dict[str, Json] = parse(files.whole("manifest.json"))
             if type(said["v"]) is int and said["v"] > NEWEST_FORMAT:
                 raise NewerFormat(said["v"])
             ends = (end for end in (said["since"], said["until"]) if end is not None)
             need(all(map(verifier.TIME.fullmatch, (said["time"], *ends))), "a time is malformed")
-            chosen = [] if said["chosen"] is None else said["chosen"]
-            types = [type(said[key]) for key in ("v", "log", "threads", "redacted")]
-            need([*types, type(chosen)] == [int, str, int, bool, list], "a type is amiss")
-            need(all(type(thread) is str for thread in chosen), "a thread's id is not text")
+            for key, kind in _TYPES.items():
+                need(type(said[key]) is kind, f"its {key} is malformed")
+            for texts in ([] if said["chosen"] is None else said["chosen"], said.get("names", [])):
+                need(type(texts) is list and {*map(type, texts)} <= {str}, "a list is malformed")
+            if "containing" in said:
+                search = type(said["containing"]), type(said["whole_words"])
+                need(search == (str, bool), "its search is malformed")
             files.finish()
         return said
 
@@ -91,9 +94,8 @@ class Export:
         files.place = f"rows.jsonl, among the requests of thread {thread[:80]!r}"
         tables.add_thread(thread, newest, index.cases(about_requests).values())
         start = f'{{"thread":{verifier.dump(thread)},'
-        tables.add_values(
-            thread, (_value(files.next("values.jsonl"), start) for _ in range(values))
-        )
+        lines = (files.next("values.jsonl") for _ in range(values))
+        tables.add_values(thread, (_value(line, start) for line in lines))
 
 
 def _value(line: str, start: str) -> Value:
@@ -120,6 +122,10 @@ class _Files:
         need(path.is_file(), "the file is missing")  # A pipe or a device would never end.
         return self._stack.enter_context(path.open("rb"))
 
+    def whole(self, name: str) -> str:
+        self._hashes[name] = hashlib.sha256(data := b"".join(self._open(name)))
+        return data.decode()
+
     def rest(self, name: str) -> Iterator[str]:
         if name not in self._lines:
             self._lines[name], self._hashes[name] = enumerate(self._open(name), 1), hashlib.sha256()
@@ -139,8 +145,8 @@ class _Files:
     def finish(self) -> None:
         """Compares what was read with SHA256SUMS. Other files may be gone or changed."""
         listed = set(self._open("SHA256SUMS"))
-        for self.place, read_so_far in self._hashes.items():
-            line = f"{read_so_far.hexdigest()}  {self.place}\n"
+        for name, hashed in self._hashes.items():
+            self.place, line = name, f"{hashed.hexdigest()}  {name}\n"
             need(line.encode() in listed, "it differs from SHA256SUMS")
 
 

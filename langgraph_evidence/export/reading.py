@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.export import checking
 from langgraph_evidence.export.loading import Export
 from langgraph_evidence.privacy.withhold import StandIn
 from langgraph_evidence.record import times
-from langgraph_evidence.record.canonical import Json, timestamp
+from langgraph_evidence.record.canonical import timestamp
 from langgraph_evidence.store import read
 from langgraph_evidence.store.loaded import Loaded, ReadOnly, WithStandIns
 from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Op, T
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify import standalone as verifier
+from langgraph_evidence.verify.report import Report
+from langgraph_evidence.verify.seal_file import File
+
+S = TypeVar("S", bound=Any)
+"""The dataclass that says what an export was asked to hold."""
 
 
 @dataclass
@@ -53,6 +60,22 @@ def cautions(session: ExportSession) -> list[str]:
     return [verifier.scope(said)] if partial or said["redacted"] else []
 
 
+def verify(
+    session: ExportSession,
+    thread: str | None,
+    policies: Sequence[Any],
+    seal: File | Sequence[File] | None,
+    seal_key: File | None,
+    authority: File | None,
+) -> Report:
+    """The verdict on the folder's own files, and not on the tables that were made from them."""
+    if thread is not None:
+        raise EvidenceError("an export is checked as a whole; give no thread")
+    held = [seal] if isinstance(seal, str | os.PathLike) else seal or ()
+    key, root = (os.fspath(file) if file else None for file in (seal_key, authority))
+    return checking.check(session.export.folder, policies, [os.fspath(f) for f in held], key, root)
+
+
 # An export that is made from another must claim no more than that one holds.
 
 
@@ -65,24 +88,19 @@ def is_redacted(session: Session) -> bool:
     return isinstance(session, ExportSession) and session.export.manifest["redacted"]
 
 
-def inherited(session: Session, asked: dict[str, Json]) -> dict[str, Json]:
-    """The parts of the source's scope that were not `asked` anew. Raises if more is asked."""
+def inheriting(session: Session, scope: S) -> S:
+    """The scope, with the source's own wherever nothing was asked. Raises for a wider period."""
     if not isinstance(session, ExportSession):
-        return {}
-    said, kept = session.export.manifest, {}
-    for key, new in asked.items():
-        if key in ("since", "until") and new:
-            fits = (said["since"] or new) <= new <= (said["until"] or new)
-            what = f"the period, with {times.shown(new)},"
-        else:
-            old, what = said.get(key), "the selection"
-            fits = not (old and new) or new == old
-            fits |= type(old) is type(new) is list and all(each in old for each in new)
-        if not fits:
-            raise EvidenceError(f"{what} reaches beyond this export. {verifier.scope(said)}")
-        if new is None and key in said:
-            kept[key] = said[key]
-    return kept
+        return scope
+    said, asked = session.export.manifest, vars(scope)
+    for end in filter(None, (asked["since"], asked["until"])):
+        if not (said["since"] or end) <= end <= (said["until"] or end):
+            outside = f"{times.shown(end)} lies outside the period of this export"
+            raise EvidenceError(f"{outside}. {verifier.scope(said)}")
+    kept = {key: said[key] for key, part in asked.items() if part is None and key in said}
+    if "containing" in kept:
+        kept["whole_words"] = said["whole_words"]
+    return replace(scope, **kept)
 
 
 def stand_ins(values: read.Values) -> dict[str, StandIn]:
