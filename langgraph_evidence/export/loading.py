@@ -47,7 +47,7 @@ class Export:
             ends = (end for end in (said["since"], said["until"]) if end is not None)
             need(all(map(verifier.TIME.fullmatch, (said["time"], *ends))), "a time is malformed")
             for key, kind in _TYPES.items():
-                need(type(said[key]) is kind, f"its {key} is malformed")
+                need(type(said[key]) is kind, f"its field {key!r} is malformed")
             for texts in ([] if said["chosen"] is None else said["chosen"], said.get("names", [])):
                 need(type(texts) is list and {*map(type, texts)} <= {str}, "a list is malformed")
             if "containing" in said:

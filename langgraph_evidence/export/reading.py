@@ -15,7 +15,7 @@ from langgraph_evidence.export.loading import Export
 from langgraph_evidence.privacy.withhold import StandIn
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import timestamp
-from langgraph_evidence.store import read
+from langgraph_evidence.store import read, search
 from langgraph_evidence.store.loaded import Loaded, ReadOnly, WithStandIns
 from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Op, T
@@ -68,12 +68,20 @@ def verify(
     seal_key: File | None,
     authority: File | None,
 ) -> Report:
-    """The verdict on the folder's own files, and not on the tables that were made from them."""
-    if thread is not None:
-        raise EvidenceError("an export is checked as a whole; give no thread")
+    """The verdict on the folder's own files, and not on the tables that were made from them.
+
+    A folder is always checked whole. With a `thread`, what is said of other threads is left out.
+    """
     held = [seal] if isinstance(seal, str | os.PathLike) else seal or ()
     key, root = (os.fspath(file) if file else None for file in (seal_key, authority))
-    return checking.check(session.export.folder, policies, [os.fspath(f) for f in held], key, root)
+    found = checking.check(session.export.folder, policies, [os.fspath(f) for f in held], key, root)
+    if thread is not None:
+        found.problems = [each for each in found.problems if each.thread in (thread, "")]
+        found.findings = [each for each in found.findings if each.thread in (thread, None)]
+        found.notes.append("The counts and notes are those of the whole export.")
+        if found.ok:
+            session.read(search.existing(thread))
+    return found
 
 
 # An export that is made from another must claim no more than that one holds.

@@ -65,19 +65,21 @@ def test_verify_gives_the_verdict_on_the_folder(filled, folder, policy, keys):
     assert Ledger.open(folder, policy).verify(seal=filled.seal).ok
     strange = Policy.from_text(keys.policy_text().replace(keys.lead.public, keys.stranger.public))
     assert "your keys do not let" in Ledger.open(folder, strange).verify().problems[0].message
-    with pytest.raises(EvidenceError, match="as a whole"):
-        Ledger.open(folder).verify("chat")
+    assert [Ledger.open(folder, strange).verify(t).ok for t in ("chat", "small")] == [False, True]
+    with pytest.raises(EvidenceError, match="no thread"):
+        Ledger.open(folder).verify("unheard-of")
     for name in ("report.html", "rows.jsonl", "manifest.json"):
         (folder / name).write_text("{}")
         done = run("verify", "--db", folder, "--json")
         assert (done.code, done.json) == (1, check(folder))
+        assert not Ledger.open(folder).verify("small").ok
 
 
 def test_a_write_is_refused_before_anyone_is_asked(filled, keys, policy_file):
     request = filled.ledger.pending()[0]["request"]["id"]
     for command in (
         ["erase", "--thread", "chat", "--reason", "Asked."],
-        ["erase", "--personal", "--reason", "Asked.", "--dry-run"],
+        ["erase", "--containing", EMAIL, "--reason", "Asked.", "--dry-run"],
         ["sign", request, "--key", keys.lead],
         ["cancel", request],
         ["rebuild"],

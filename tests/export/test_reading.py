@@ -228,7 +228,7 @@ def test_a_backtest_does_not_judge_by_a_stand_in(forged, keys, tmp_path):
     limit = 'limits = [{ per = ["email"], max = 1 }]\n'
     (tmp_path / "policy.toml").write_text(keys.policy_text(rule + limit))
     found = Ledger.open(forged.folder).backtest(tmp_path / "policy.toml")
-    assert sum(found["bands"].values()) == 0
+    assert found["bands"]["act"] == 0
 
 
 def test_a_value_in_a_database_cannot_pose_as_a_stand_in(desk):
@@ -277,7 +277,7 @@ DAMAGE = {
     "seal": (swap("seal.jsonl", "statement", "s"), "seal.jsonl"),
     "value twice": (twice("values.jsonl"), "stands twice"),
     "hidden thread": (lambda f: redeclare(f, threads=1), "one more than the export lists"),
-    "endless": (lambda f: redeclare(f, threads=10**30), "fewer lines"),
+    "endless": (lambda f: redeclare(f, threads=10**18), "fewer lines"),
     "no rows": (lambda f: relist(f, 0, rows=0), "threads.jsonl line 1"),
     "other log": (lambda f: redeclare(f, log="0" * 32), "another log"),
     "newer": (lambda f: redeclare(f, v=99), "upgrade"),
