@@ -16,6 +16,7 @@ from langgraph_evidence import EvidenceError, Ledger, sign
 from langgraph_evidence.console import create_app
 from langgraph_evidence.record.canonical import sha256
 from langgraph_evidence.requests import due
+from langgraph_evidence.store.ops import ask
 from langgraph_evidence.verify.standalone import dump
 from tests.support.backend import Backend
 from tests.support.cli import run
@@ -146,6 +147,11 @@ def test_every_write_is_refused(filled, folder, keys, files, tmp_path):
     assert not (tmp_path / "seal").exists()
 
 
+def test_the_tables_themselves_refuse_a_write(filled):
+    with pytest.raises(EvidenceError, match="can only be read"):
+        Ledger.open(filled.export)._session.db.run(ask("DELETE FROM evidence_requests"))
+
+
 def test_a_partial_or_redacted_export_says_so(filled, tmp_path):
     filled.ledger.export(tmp_path / "out", threads=["small"])
     assert "only the thread(s) 'small'" in run("decisions", "--db", tmp_path / "out").err
@@ -223,12 +229,16 @@ def test_a_thread_with_stand_ins_is_not_replayed(forged):
     assert (done.code, "withholds" in done.err) == (2, True), done.err
 
 
-def test_a_backtest_does_not_judge_by_a_stand_in(forged, keys, tmp_path):
+def test_a_backtest_counts_no_stand_in_toward_a_limit(desk, keys, tmp_path):
+    desk.ask("first", amount=20, who=EMAIL, email=EMAIL)
+    desk.ask("second", amount=20, who="CLAIM")
+    desk.ledger.export(tmp_path / "out", redact=True)
+    restate(tmp_path / "out", "[withheld]", "CLAIM")
     rule = '[[rules]]\nname = "r"\naction = "refund"\nband = "act"\n'
-    limit = 'limits = [{ per = ["email"], max = 1 }]\n'
+    limit = 'limits = [{ per = ["who"], max = 1 }]\n'
     (tmp_path / "policy.toml").write_text(keys.policy_text(rule + limit))
-    found = Ledger.open(forged.folder).backtest(tmp_path / "policy.toml")
-    assert found["bands"]["act"] == 0
+    bands = Ledger.open(tmp_path / "out").backtest(tmp_path / "policy.toml")["bands"]
+    assert (bands["act"], bands["deny"]) == (1, 0)
 
 
 def test_a_value_in_a_database_cannot_pose_as_a_stand_in(desk):
