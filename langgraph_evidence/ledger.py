@@ -73,7 +73,7 @@ class Ledger:
         A SQLite file in a read-only folder can be read, with all that its WAL holds. So can an
         export's folder, which takes no writes.
         """
-        if os.path.isdir(path_or_url):
+        if os.path.isdir(os.path.expanduser(path_or_url)):
             return cls(reading.open_export(path_or_url, policy))
         return cls(Session.open(path_or_url, policy, serde))
 
@@ -347,15 +347,15 @@ class Ledger:
         selection = Selection.checked(
             thread, containing, before, personal, reason, whole_words, actor
         )
-        return erase.erase_all(self._session, selection, preview)
+        return erase.erase_all(self._session.writable(), selection, preview)
 
     def hold(self, thread: str, *, reason: str, actor: str | None = None) -> None:
         """Put a thread under a legal hold: nothing in it can be erased until `unhold`."""
-        holds.change(self._session, str(thread), "hold", reason, actor)
+        holds.change(self._session.writable(), str(thread), "hold", reason, actor)
 
     def unhold(self, thread: str, *, reason: str, actor: str | None = None) -> None:
         """Lift a legal hold."""
-        holds.change(self._session, str(thread), "unhold", reason, actor)
+        holds.change(self._session.writable(), str(thread), "unhold", reason, actor)
 
     def holds(self) -> list[dict[str, Json]]:
         """The legal holds in force, each with thread, time, reason and actor."""
@@ -379,6 +379,8 @@ class Ledger:
         thread = _optional_id(thread)
         given = [policies] if isinstance(policies, Policy | str | os.PathLike) else policies
         own = [self._session.policy] if self._session.policy else []
+        if isinstance(session := self._session, reading.ExportSession):
+            return reading.verify(session, thread, [*own, *given], seal, seal_key, timestamp_ca)
         trusted = own + [one if isinstance(one, Policy) else Policy.from_file(one) for one in given]
         return seals.verify_all(self._session, thread, trusted, seal, seal_key, timestamp_ca)
 
@@ -390,7 +392,7 @@ class Ledger:
         `key` is the path of an OpenSSH key, and `timestamp` the URL of an RFC 3161 authority.
         It raises if the log has lost or changed a row that its last seal names.
         """
-        return seals.make(self._session, key, out, timestamp)
+        return seals.make(self._session.writable(), key, out, timestamp)
 
     def export(
         self,
@@ -418,11 +420,11 @@ class Ledger:
 
     def rebuild(self, thread: str | None = None) -> Report:
         """Restore LangGraph's tables from the log. A thread whose log is broken is left alone."""
-        return database.rebuild_all(self._session, _optional_id(thread))
+        return database.rebuild_all(self._session.writable(), _optional_id(thread))
 
     def count_limits(self) -> None:
         """Count earlier passes for the limits of this ledger's policy, before a gate has to."""
-        database.count_limits(self._session)
+        database.count_limits(self._session.writable())
 
 
 class FrontLedger(Ledger):

@@ -177,7 +177,7 @@ def sign(
 
     ledger, edited = None, set[str]()
     if are_ids:
-        ledger = open_ledger(db, policy)
+        ledger = open_ledger(db, policy, writes=out is None and not print_only)
         by_id = {each["request"]["id"]: each for each in map(ledger.waiting_payload, target)}
         payloads = list(by_id.values())
         edited = ledger.read(queues.edited(None))
@@ -316,7 +316,7 @@ def cancel(
     """
     from langgraph_evidence.history import lookup
 
-    ledger = open_ledger(db, policy)
+    ledger = open_ledger(db, policy, writes=True)
     entry = ledger.read(lookup.request(request, "`pending` lists those that wait"))
     output.remark(f"Request {entry.id} is for {entry.name}, in thread {entry.thread_id}.")
     actor = output.ask("Your id", "--actor") if actor is None else actor

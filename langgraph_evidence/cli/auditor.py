@@ -152,7 +152,8 @@ def verify(
             thread, seal=seal, seal_key=seal_key, timestamp_ca=timestamp_ca, policies=policy or ()
         )
         nouns = ("thread", "row", "value", "checkpoint", "signature")
-        return output.conclude(report, as_json, "Checked", nouns, strict)
+        counted = EXPORT_COUNTS if options.is_folder(db) else nouns
+        return output.conclude(report, as_json, "Checked", counted, strict)
     if thread is not None or options.db_was_typed(context):
         raise EvidenceError("--export checks a whole folder; give no --db and no thread with it")
     from langgraph_evidence.export.checking import check

@@ -62,7 +62,7 @@ def rebuild(
             raise EvidenceError("limits count across threads; give a thread or --limits, not both")
         open_ledger(db, limits).count_limits()
         return output.remark("Every earlier pass is counted for the policy's limits.")
-    ledger = open_ledger(db)
+    ledger = open_ledger(db, writes=True)
     ledger.require_thread(thread)
     which = "every thread" if thread is None else f"thread {thread!r}"
     output.confirm(f"Replace the checkpoints of {which} with those in the log?", yes)

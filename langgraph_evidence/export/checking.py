@@ -5,22 +5,30 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record.canonical import Json, parse
 from langgraph_evidence.record.seal import Seal
 from langgraph_evidence.verify import seals
 from langgraph_evidence.verify import standalone as verifier
 from langgraph_evidence.verify.report import Finding, Problem, Report
 
 
+def _keys(given: Policy | seals.File) -> Json:
+    if isinstance(given, Policy):
+        return verifier.usable(parse(given.document))
+    return verifier.read_keys(Path(given))
+
+
 def check(
     folder: Path,
-    keys: Sequence[str] = (),
+    keys: Sequence[Policy | seals.File] = (),
     held: Sequence[str] = (),
     seal_key: str | None = None,
     authority: str | None = None,
 ) -> Report:
     try:
-        done = verifier.Check(folder, [*map(verifier.read_keys, keys)], held, seal_key)
+        done = verifier.Check(folder, [*map(_keys, keys)], held, seal_key)
     except verifier.WrongUse as error:
         raise EvidenceError(str(error)) from None
     if authority and not (done.seals or done.problems):

@@ -14,14 +14,14 @@ from pathlib import Path
 import orjson
 
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.export import checking, page
+from langgraph_evidence.export import checking, page, reading
 from langgraph_evidence.export.contents import UNTELLABLE, Contents
 from langgraph_evidence.export.scope import OTHERS_DATA
 from langgraph_evidence.export.scope import Scope as Scope
 from langgraph_evidence.export.spool import Spool
 from langgraph_evidence.privacy.withhold import StandIn
 from langgraph_evidence.record import seal
-from langgraph_evidence.record.canonical import Json, parse, sha256, timestamp
+from langgraph_evidence.record.canonical import Json, parse, sha256
 from langgraph_evidence.record.rows import Row, row_body
 from langgraph_evidence.record.unproven import Marking
 from langgraph_evidence.render.decisions import write_csv
@@ -47,11 +47,11 @@ def write(
     progress: Progress | None,
 ) -> Report:
     with staged(out) as draft, ExitStack() as stack:
-        started = timestamp()
+        started = reading.as_of(session)
         draft.mkdir(mode=0o700)
         writer = _Writer(session, draft, scope, redact, started, stack)
         writer.add_seal()  # Read the seal first, so that every row that it covers is exported.
-        writer.scope = scope = scope.searched(session)
+        writer.scope = reading.inheriting(session, scope := scope.searched(session))
         threads = scope.threads(session)
         every = redact or not scope.whole  # The query for secrets reads the whole table.
         marked = set(threads) if every else session.read(search.threads_with_secrets())
@@ -126,7 +126,8 @@ class _Writer:
         self.seal, self.leaves = self.session.read(newest())
 
     def add_thread(self, rows: list[Row], values: read.Values) -> None:
-        name, withheld = rows[0].thread, self.withholder.stand_ins(rows, values)
+        name = rows[0].thread
+        withheld = reading.stand_ins(values) | self.withholder.stand_ins(rows, values)
         start = f'{{"thread":{verifier.dump(name)},"digest":"'
         self._lines("rows.jsonl", (row.body for row in rows))
         self._lines(
@@ -204,7 +205,7 @@ class _Writer:
             "log": log,
             "time": started,
             **self.scope.declared(self.withholder),
-            "redacted": self.redact,
+            "redacted": self.redact or reading.is_redacted(self.session),
             "threads": counts["threads"],
             "policies": list(self.policies),
         }

@@ -63,7 +63,7 @@ def cautions(session: ExportSession) -> list[str]:
 def verify(
     session: ExportSession,
     thread: str | None,
-    policies: Sequence[Any],
+    policies: Sequence[Policy | File],
     seal: File | Sequence[File] | None,
     seal_key: File | None,
     authority: File | None,

@@ -255,7 +255,7 @@ def _known(case: Case, values: read.Values) -> Known:
     proven = [(path, leaf) for path, leaf in leaves if not holds(leaf)]
     if len(proven) == len(leaves) and not found.lost_action:
         return Known(assemble(leaves)["action"])
-    return Known(proven_action(case, values.bodies), proven)
+    return Known(proven_action(case, values.proven), proven)
 
 
 def _arguments(args: Json) -> Known:

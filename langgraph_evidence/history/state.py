@@ -41,7 +41,7 @@ def _state_at(cipher: Cipher, thread: str, at: Point) -> Op[dict[str, Json]]:
     state |= {"unreduced": {}, "pending": [], "gaps": gaps}
     if saved is None:
         return state
-    values = (yield from read.values_of(cipher, [saved])).marking
+    values = (loaded := (yield from read.values_of(cipher, [saved]))).marking
     view, ns, id = CheckpointView(values, saved.data), saved.ns, saved.checkpoint
     config: dict[str, Json] = {"thread_id": thread, "checkpoint_ns": ns, "checkpoint_id": id}
     if ns and isinstance(parents := view.parents(), dict):
@@ -57,7 +57,7 @@ def _state_at(cipher: Cipher, thread: str, at: Point) -> Op[dict[str, Json]]:
         name: values.read(node) for name, node in stored.items() if not channels.is_routing(name)
     }
     state["input"] = state["values"].pop(channels.START, None)
-    proven = CheckpointView(Legible(values.bodies, {}), saved.data)  # It follows no remainder.
+    proven = CheckpointView(Legible(loaded.proven, {}), saved.data)  # It follows no remainder.
     if not (holds(state["values"]) or proven.names_its_channels()):
         gaps.append({"what": "unproven_keys", "seq": saved.seq})
     counters, versions = view.delta_counters(), view.versions()

@@ -275,7 +275,9 @@ def of_thread(session: Session, thread: str) -> Iterator[StepTree]:
         rows = yield from read.all_rows(thread)
         values = yield from read.sound_values(session.cipher, thread)
         # Every checkpoint is read, so take the quicker reader unless there are erasures to mark.
-        return StepTree(thread, rows, values.marking if values.erased else values.legible)
+        return StepTree(
+            thread, rows, values.marking if values.erased or values.doubted else values.legible
+        )
 
     with lookup.readable(thread):
         yield session.read(load())

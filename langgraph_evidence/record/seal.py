@@ -75,4 +75,5 @@ def proofs(leaves: Iterable[str], threads: Container[str]) -> Iterator[str]:
     tree = Tree(map(hashed, leaves := list(leaves)))
     for index, text in enumerate(leaves):
         if (fields := parse(text))["thread"] in threads:
-            yield row_body(fields | {"index": index, "proof": [h.hex() for h in tree.proof(index)]})
+            # A leaf from a partial export has its proof, which these few leaves would not give.
+            yield row_body({"index": index, "proof": [h.hex() for h in tree.proof(index)]} | fields)

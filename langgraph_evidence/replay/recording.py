@@ -72,6 +72,9 @@ class Recording:
         try:
             checked = session.read(one_thread.check_record(session.log, thread, Counter()))
         except Broken as broken:
+            if session.read(read.sound_values(session.cipher, thread)).doubted:
+                what = f"the export withholds values of thread {thread!r}"
+                raise EvidenceError(f"{what}; replay it from the database") from None
             raise EvidenceError(
                 f"the log of thread {thread!r} is broken ({broken.message}); run verify"
             ) from None

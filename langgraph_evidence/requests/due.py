@@ -250,7 +250,8 @@ def trouble(log: Log, due: Due) -> Op[tuple[str, str] | None]:
     if due.advice:
         return due.advice
     for row in _reports(case, "stranded" if is_stranded(case) else "failing")[-1:]:
-        last = row.code, str((yield from inbox.text_of(log.cipher, row, row.message)))
+        values = yield from read.values_of(log.cipher, [row])
+        last = row.code, str(values.marking.read(row.message))
     if due.why == "in_doubt":
         said = f"{_may_have_run(case)}. A worker asks again, unless the gate is idempotent"
         return "in_doubt", f"{said}. {last[1]}" if last else said

@@ -86,8 +86,9 @@ def request_from(case: Case, values: read.Values) -> Request:
     """
     found = disclosed(case, values.marking)
     salts = {pointer(path): values.salts[digest] for digest, path in found.proven.items()}
+    mark = WITHHELD if values.doubted else ERASED  # No gate reads an export.
     sections = assemble(
-        (path, ERASED if holds(leaf) and ERASED not in f"{path}{leaf}" else plain(leaf))
+        (path, mark if holds(leaf) and not _says(f"{path}{leaf}", mark) else plain(leaf))
         for path, leaf in found.leaves
     )
     if found.lost_action and ERASED not in canonical(action := sections["action"]):
@@ -96,6 +97,10 @@ def request_from(case: Case, values: read.Values) -> Request:
         elif isinstance(action, list):
             action.append(ERASED)
     return Request(case.header, sections, salts)
+
+
+def _says(text: str, mark: str) -> bool:
+    return ERASED in text or mark in text
 
 
 def load_request(cipher: Cipher, case: Case) -> Op[Request]:

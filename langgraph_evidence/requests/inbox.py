@@ -23,6 +23,7 @@ from langgraph_evidence.record.decode import references
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.kinds import Ref
 from langgraph_evidence.record.rows import Row, embed
+from langgraph_evidence.record.unproven import holds
 from langgraph_evidence.requests import admission, description, today
 from langgraph_evidence.store import gate_rows, metrics, read, requests
 from langgraph_evidence.store.cipher import Cipher, NeedsKey
@@ -58,7 +59,7 @@ def payload(
         short = guard.missing(case, approvals, policy, facts.now) if policy else []
         corrected = {
             "by": guard.correctors(facts, policy) if policy else [None] * len(case.corrections),
-            "proposed": None if facts.partly_erased else facts.action,
+            "proposed": facts.action if _is_proven(facts) else None,
             "expires": case.deadline.time,
             "on_expiry": "deny" if case.deadline.denies else "ask_again",
             "rules": [
@@ -79,6 +80,11 @@ def payload(
         **({"corrected": corrected} if corrected else {}),
         **({"unproven": request.unproven} if request.unproven else {}),
     }
+
+
+def _is_proven(facts: Facts) -> bool:
+    """Whether the action as proposed is neither partly erased nor partly withheld."""
+    return not (facts.partly_erased or holds(facts.proposed.marked["action"]))
 
 
 def shown(cipher: Cipher, policy: Policy | None, case: Case) -> Op[tuple[Case, dict[str, Json]]]:

@@ -48,7 +48,7 @@ class Server:
             raise EvidenceError(
                 "options_for is not for a server, which keeps each run's config and context"
             )
-        session, token = ledgers[0]._session, os.environ.get(TOKEN)
+        session, token = ledgers[0]._session.writable(), os.environ.get(TOKEN)
         self.writer = Writer(session, capture=False, background=session.db, scope=())
         self.holders: Sequence[Any] = [session]
         headers = {"Authorization": f"Bearer {token}"} if token else None
