@@ -16,21 +16,22 @@ from langgraph_evidence.approval.policy_lint import NOT_PROBED, operands, probes
 from langgraph_evidence.approval.policy_place import quote
 from langgraph_evidence.approval.rule import Rule
 from langgraph_evidence.contract.findings import Findings
-from langgraph_evidence.history.contract import Node
+from langgraph_evidence.history.contract import Terms
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.render.blocks import literal
 
 MAX_TRIALS = 200_000
 
 
-def check(name: str, node: Node, policy: Policy, found: Findings) -> None:
-    gate, rules = f"{name}'s gate {quote(node.gate or '')}", []
+def check(name: str, action: str, terms: Terms, policy: Policy, found: Findings) -> None:
+    """`name` is the node or the tool, and `action` the name of its gate."""
+    gate, rules = f"{name}'s gate {quote(action)}", []
     for rule in policy.rules:
-        if fnmatchcase(node.gate or "", rule.action):
+        if fnmatchcase(action, rule.action):
             rules.append(rule)
             if not (rule.when or rule.limits):
                 break
-    if policy.observe and node.weaker("act"):
+    if policy.observe and terms.weaker("act"):
         found.problems.append(f"{name} can act with nobody asked: the policy has observe = true")
     if (examples := _examples(rules)) is None:
         examples = {rule.name: "" for rule in rules}
@@ -40,34 +41,34 @@ def check(name: str, node: Node, policy: Policy, found: Findings) -> None:
                 "try, or some with glob or exists; end its rules with one that has none"
             )
     reachable = [rule for rule in rules if rule.name in examples]
-    weaker = [rule for rule in reachable if node.weaker(rule.band)]
+    weaker = [rule for rule in reachable if terms.weaker(rule.band)]
     for rule in weaker:
-        how = "unsigned" if node.band == "halt" else "unreviewed"
-        says = f"{name} can act {how}: rule {quote(rule.name)} puts {quote(node.gate or '')} in "
+        how = "unsigned" if terms.band == "halt" else "unreviewed"
+        says = f"{name} can act {how}: rule {quote(rule.name)} puts {quote(action)} in "
         says += f"the {rule.band} band"
         if not (rule.when or rule.limits):
             found.problems.append(f"{says}, with no condition")
-        elif rule.name not in node.except_rules:
+        elif rule.name not in terms.except_rules:
             found.problems.append(
                 f"{says}{examples[rule.name]}; if that is meant, add it to {name}'s except_rules"
             )
-    for stray in sorted(set(node.except_rules) - {rule.name for rule in weaker}):
+    for stray in sorted(set(terms.except_rules) - {rule.name for rule in weaker}):
         found.problems.append(
             f"{name} excepts rule {quote(stray)}, and the policy has no such rule that lets "
-            f"{quote(node.gate or '')} through"
+            f"{quote(action)} through"
         )
-    for lack in (lack for rule in reachable for lack in node.lacks(rule)):
+    for lack in (lack for rule in reachable for lack in terms.lacks(rule)):
         found.problems.append(f"{name} can act on weaker approval than the contract asks: {lack}")
-    asking = {rule.name for rule in reachable if node.asks(rule)}
-    for wanted, least in node.quorum.items() if isinstance(node.quorum, dict) else ():
+    asking = {rule.name for rule in reachable if terms.asks(rule)}
+    for wanted, least in terms.quorum.items() if isinstance(terms.quorum, dict) else ():
         if wanted not in asking:
             found.problems.append(
                 f"{name} can act without the quorum of {least} in rule {quote(wanted)}: no such "
                 f"rule asks anyone at {gate}; was it deleted, or does an earlier rule hide it?"
             )
-    if not any(rule.band != "deny" and not node.weaker(rule.band) for rule in reachable):
+    if not any(rule.band != "deny" and not terms.weaker(rule.band) for rule in reachable):
         found.problems.append(
-            f"no {node.band} rule applies to {gate}, so what is not let through is denied and "
+            f"no {terms.band} rule applies to {gate}, so what is not let through is denied and "
             "nobody is asked; was an approval rule deleted?"
         )
     elif None in examples:

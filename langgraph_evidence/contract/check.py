@@ -10,9 +10,9 @@ from langgraph_evidence.approval.policy_place import quote, suggest
 from langgraph_evidence.approval.show import listed
 from langgraph_evidence.contract import bands
 from langgraph_evidence.contract.findings import Findings
-from langgraph_evidence.contract.paths import Paths, Shape
 from langgraph_evidence.contract.shape import shape_of
 from langgraph_evidence.history.contract import Contract, Given, given
+from langgraph_evidence.history.paths import Paths, Shape
 from langgraph_evidence.record.channels import END, START
 
 
@@ -44,6 +44,7 @@ def check(graph: Any, contract: Contract, policy: Policy | None) -> Findings:
         )
     _check_edges(shape, contract, found)
     _check_requirements(shape, contract, found)
+    _check_tools(shape, contract, found)
     policy = policy or getattr(getattr(graph, "checkpointer", None), "policy", None)
     check_gates(contract, policy, found)
     return found
@@ -51,10 +52,24 @@ def check(graph: Any, contract: Contract, policy: Policy | None) -> Findings:
 
 def check_gates(contract: Contract, policy: Policy | None, found: Findings) -> None:
     for name, node in contract.nodes.items():
-        if node.gate and policy:
-            bands.check(name, node, policy, found)
-        elif node.gate:
-            found.unknown.append(f"whether {name} stays in the {node.band} band; give the policy")
+        for gate, terms in node.each_gate().items():
+            who = listed(node.gates[gate].tools, "or") if node.gates else name
+            if policy:
+                bands.check(who, gate, terms, policy, found)
+            else:
+                found.unknown.append(
+                    f"whether {who} stays in the {terms.band} band; give the policy"
+                )
+
+
+def _check_tools(shape: Shape, contract: Contract, found: Findings) -> None:
+    """A tool that a node lacks may be misspelt, or one that middleware adds during a run."""
+    for name, node in contract.nodes.items():
+        has = shape.tools.get(name, ())
+        for tool in (tool for gate in node.gates.values() for tool in gate.tools):
+            if tool not in has and name in shape.next:
+                hint = suggest(tool, has) if has else "it is no ToolNode, or has no tools"
+                found.unknown.append(f"whether {name} has a tool {quote(tool)}: {hint}")
 
 
 def _edge_in_words(source: str, target: str) -> str:

@@ -33,9 +33,15 @@ def draft(graph: Any) -> str:
     keys = array(key for key in shape.keys if not is_internal(key))
     lines = [f"# State keys: {keys}", _GATE, targets_line("start", START), "input = []"]
     for name in list(targets)[1:]:
-        bare = name if re.fullmatch(r"[\w-]+", name, re.A) else json.dumps(name, ensure_ascii=False)
-        lines += ["", f"[nodes.{bare}]", targets_line("next", name)]
+        lines += ["", f"[nodes.{_key(name)}]", targets_line("next", name)]
         if groups := sorted(array(group) for group, node in shape.joins if node == name):
             lines.append(f"joins = [{', '.join(groups)}]")
         lines += ["requires = []", "produces = []"]
+        if tools := shape.tools.get(name):
+            lines.append("# Uncomment the line of each tool whose action cannot be undone:")
+            lines += [f'# gates.{_key(tool)} = {{ band = "halt" }}' for tool in tools]
     return "\n".join(lines) + "\n"
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[\w-]+", name, re.A) else json.dumps(name, ensure_ascii=False)

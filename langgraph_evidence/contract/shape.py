@@ -10,10 +10,11 @@ from types import CodeType
 from typing import Any
 
 from langgraph.graph import StateGraph
+from langgraph.prebuilt import ToolNode
 
 from langgraph_evidence import compat
-from langgraph_evidence.contract.paths import Shape
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.history.paths import Shape
 from langgraph_evidence.record.channels import END, START
 
 # These packages mention `goto` throughout, so their code says nothing about a node.
@@ -43,6 +44,8 @@ def shape_of(graph: Any) -> Shape:
             shape.uncertain[source] = "its conditional edge has no path map; give it one"
     for name, spec in nodes.items():
         shape.next[name].update(spec.destinations)
+        if isinstance(spec.runnable, ToolNode):
+            shape.tools[name] = list(spec.runnable.tools_by_name)
         involved = filter(None, (spec, layout.nodes.get(spec.error_handler or "")))
         if not spec.destinations and any(_jumps(one.runnable) for one in involved):
             why = "it uses Command(goto=) undeclared; give add_node its destinations="

@@ -47,7 +47,48 @@ Listed = Annotated[
 ]
 
 
-class Node(FrozenModel):
+class Terms(FrozenModel):
+    """What a gate must ask for."""
+
+    band: Band = "halt"
+    """The weakest band that the gate may be in."""
+    except_rules: tuple[str, ...] = ()
+    """Conditional rules of the policy that may put the gate in a weaker band."""
+    roles: tuple[str, ...] = ()
+    """If given, the only roles that a rule may ask to sign."""
+    quorum: PositiveInt | dict[str, PositiveInt] = 1
+    """The fewest signatures that any rule may ask for or, by name, that these rules must."""
+
+    def weaker(self, band: str) -> bool:
+        """Whether `band` lets through more than the declared band does."""
+        return band in get_args(Band)[: get_args(Band).index(self.band)]
+
+    def asks(self, rule: Rule | Match) -> bool:
+        """Whether the rule puts the action before people, in the declared band or above."""
+        return rule.band in ("review", "halt") and not self.weaker(rule.band)
+
+    def lacks(self, rule: Rule | Match) -> Iterator[str]:
+        """How a rule that asks people falls short of the declared roles and quorum."""
+        if not self.asks(rule):
+            return
+        name = rule.name or ""
+        least = self.quorum.get(name, 1) if isinstance(self.quorum, dict) else self.quorum
+        if rule.quorum < least:
+            yield f"rule {quote(name)} has a quorum of {rule.quorum}, not {least}"
+        for role in sorted(set(rule.roles) - set(self.roles or rule.roles)):
+            yield f"rule {quote(name)} lets the role {quote(role)} sign"
+
+
+class ToolGate(Terms):
+    """A gate that some of a node's tools must meet."""
+
+    label: str | None = None
+    """The heading of its tool in the grid."""
+    tools: tuple[str, ...] = ()
+    """The tools that it guards. By default, the one with the gate's name."""
+
+
+class Node(Terms):
     """One node of the root graph."""
 
     label: str | None = None
@@ -62,33 +103,11 @@ class Node(FrozenModel):
     """What it always leaves behind, unless its gate stops it."""
     gate: str | None = None
     """The name of the gate that guards its irreversible action."""
-    band: Band = "halt"
-    """The weakest band that the gate may be in."""
-    except_rules: tuple[str, ...] = ()
-    """Conditional rules of the policy that may put the gate in a weaker band."""
-    roles: tuple[str, ...] = ()
-    """If given, the only roles that a rule may ask to sign."""
-    quorum: PositiveInt | dict[str, PositiveInt] = 1
-    """The fewest signatures that any rule may ask for or, by name, that these rules must."""
+    gates: dict[str, ToolGate] = {}
+    """For a node that runs a model's tool calls: the gates of its tools, by name."""
 
-    def weaker(self, band: str) -> bool:
-        """Whether `band` lets through more than this node's band does."""
-        return band in get_args(Band)[: get_args(Band).index(self.band)]
-
-    def asks(self, rule: Rule | Match) -> bool:
-        """Whether the rule puts the action before people, in this node's band or a stronger one."""
-        return rule.band in ("review", "halt") and not self.weaker(rule.band)
-
-    def lacks(self, rule: Rule | Match) -> Iterator[str]:
-        """How a rule that asks people falls short of this node's roles and quorum."""
-        if not self.asks(rule):
-            return
-        name = rule.name or ""
-        least = self.quorum.get(name, 1) if isinstance(self.quorum, dict) else self.quorum
-        if rule.quorum < least:
-            yield f"rule {quote(name)} has a quorum of {rule.quorum}, not {least}"
-        for role in sorted(set(rule.roles) - set(self.roles or rule.roles)):
-            yield f"rule {quote(name)} lets the role {quote(role)} sign"
+    def each_gate(self) -> dict[str, Terms]:
+        return {self.gate: self} if self.gate else dict(self.gates)
 
 
 class Contract(FrozenModel):
@@ -145,27 +164,52 @@ def _node(entry: Place, names: Collection[str]) -> Node:
     for key in set(entry.table()) & Contract.model_fields.keys():
         entry[key].fail("belongs at the top of the file, above the first [table]")
     entry.table(*Node.model_fields)
-    band: Any = _word(entry["band"]) or "halt"
-    if band not in get_args(Band):
-        entry["band"].fail(f"{quote(band)} cannot be declared; {suggest(band, get_args(Band))}")
-    for key in ("band", "except_rules", "roles", "quorum"):
+    for key in Terms.model_fields:
         if entry["gate"].value is None and entry[key].value is not None:
+            if entry["gates"].value is not None:
+                entry[key].fail("belongs in the table of one of the node's `gates`")
             entry["gate"].fail(f"is missing; `{key}` needs the name of its gate")
-    if entry["roles"].value == []:
-        entry["roles"].fail("is empty; list who may sign, or leave it out to allow any role")
+    if isinstance(entry["gate"].value, list) or isinstance(entry["gates"].value, list | str):
+        entry.fail(f"for several gates, give each a table: [{entry.path}.gates.NAME]")
+    gates = {name: _tool_gate(name, entry["gates"][name]) for name in entry["gates"].table()}
+    if gates and entry["gate"].value is not None:
+        entry["gate"].fail("cannot stand beside `gates`; give it a table there")
     groups = [_targets(group, names, '[["a", "b"]]') for group in entry["joins"].items()]
     return Node(
-        label=None if entry["label"].value is None else entry["label"].text(),
+        label=_label(entry),
         next=_targets(entry["next"], names) or (END,),
         joins=tuple(filter(None, groups)),
         requires=_things(entry["requires"]),
         produces=_things(entry["produces"]),
         gate=_word(entry["gate"]),
-        band=band,
-        except_rules=entry["except_rules"].words(),
-        roles=entry["roles"].words(),
-        quorum=_quorum(entry["quorum"]),
+        gates=gates,
+        **_terms(entry),
     )
+
+
+def _tool_gate(name: str, entry: Place) -> ToolGate:
+    entry.table(*ToolGate.model_fields)
+    Place(name, entry.source, entry.path).word()
+    if entry["tools"].value == []:
+        entry["tools"].fail("is empty; leave it out for the tool with the gate's name")
+    return ToolGate(label=_label(entry), tools=entry["tools"].words() or (name,), **_terms(entry))
+
+
+def _terms(entry: Place) -> dict[str, Any]:
+    if (band := _word(entry["band"]) or "halt") not in get_args(Band):
+        entry["band"].fail(f"{quote(band)} cannot be declared; {suggest(band, get_args(Band))}")
+    if entry["roles"].value == []:
+        entry["roles"].fail("is empty; list who may sign, or leave it out to allow any role")
+    return {
+        "band": band,
+        "except_rules": entry["except_rules"].words(),
+        "roles": entry["roles"].words(),
+        "quorum": _quorum(entry["quorum"]),
+    }
+
+
+def _label(entry: Place) -> str | None:
+    return None if entry["label"].value is None else entry["label"].text()
 
 
 def _quorum(place: Place) -> int | dict[str, int]:

@@ -5,43 +5,32 @@ docs/reference/reading.md gives the shape of the result, under "Lineage and the 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from langgraph_evidence.approval.case import Case
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.history import lineage, lookup, steps
+from langgraph_evidence.history import bypasses, cells, lineage, lookup, steps
+from langgraph_evidence.history.cells import NOT_REACHED, Cell, Detail
 from langgraph_evidence.history.contract import Contract
-from langgraph_evidence.history.steps import Step, StepTree
-from langgraph_evidence.record import channels, kinds
-from langgraph_evidence.record.canonical import Json, timestamp
-from langgraph_evidence.record.rows import Row
+from langgraph_evidence.history.paths import Paths, Shape
+from langgraph_evidence.history.steps import StepTree
+from langgraph_evidence.history.tool_calls import TOOLS, ToolCalls, is_agent
+from langgraph_evidence.record import kinds
+from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.unproven import Unproven, holds, separate
-from langgraph_evidence.requests.description import roles_now
 from langgraph_evidence.store import read
 from langgraph_evidence.store.session import Session
 
 
-class Detail(NamedTuple):
-    """Why a cell has its status. `render.statuses` has the words for each code."""
-
-    code: str
-    names: Sequence[str] = ()
-    verdict: str | None = None
-
-
-class _Cell(NamedTuple):
-    status: str | Unproven
-    row: Row | None
-    detail: Detail | None = None
-
-    def as_json(self, in_words: Callable[[Detail], str]) -> dict[str, Json]:
-        return {
-            "status": self.status,
-            "detail": in_words(self.detail) if self.detail else "",
-            "seq": self.row and self.row.seq,
-            "request": self.row and self.row.request,
-        }
+class _Line(NamedTuple):
+    thread: str
+    cells: dict[str, Cell]
+    blank: Cell
+    """Its cell at any other stage."""
+    stale: list[dict[str, Json]]
+    tools: set[str]
+    routine: set[str]
+    """The nodes that say nothing that the tools do not, such as an agent's finished model call."""
 
 
 def page(
@@ -51,39 +40,121 @@ def page(
     limit: int,
     in_words: Callable[[Detail], str],
 ) -> dict[str, Json]:
-    """A page looks at `limit` threads, and leaves out those of other graphs."""
-    size, names = lookup.page_size(limit), list[str]()
-    while len(names) <= size and (
-        more := session.read(read.threads(names[-1] if names else after))
-    ):
-        names += more
-    threads: list[dict[str, Json]] = []
-    unreadable, blank = [], {}
-    for name in names[:size]:
+    """A page has `limit` threads of the contract's graph. It has an `after` only if more follow."""
+    size, names, left_out, more = lookup.page_size(limit), list[str](), 0, False
+    for name in _threads(session, after):
+        if contract and contract.graph and not _of_graph(session, name, contract.graph):
+            left_out += len(names) < size
+        elif more := len(names) == size:
+            break
+        else:
+            names.append(name)
+    paths = Paths(Shape.of(contract), contract) if contract else None
+    lines, unreadable = [], []
+    for name in names:
         try:
             with steps.of_thread(session, name) as tree:
-                if tree.of_graph(contract.graph if contract else None):
-                    stale = lineage.stale(tree, contract) if contract else []
-                    status = "deleted" if tree.deleted else "not_reached"
-                    blank[name] = _Cell(status, tree.deleted).as_json(in_words)
-                    cells = {n: cell.as_json(in_words) for n, cell in _cells(tree, stale).items()}
-                    threads.append({"thread": name, "cells": cells, "stale": stale})
+                lines.append(_line(tree, contract, paths))
         except EvidenceError as error:
             unreadable.append({"thread": name, "why": str(error)})
-    labels = {name: node.label for name, node in contract.nodes.items()} if contract else {}
-    stages = _in_order([labels, *(thread["cells"] for thread in threads)])
-    # A stage that only unproven text names may be made up.
-    proven = {n for thread in threads for n, cell in thread["cells"].items() if not holds(cell)}
-    shown = {n: labels.get(n) or (n if n in (*labels, *proven) else Unproven(n)) for n in stages}
-    for thread in threads:
-        thread["cells"] = {n: thread["cells"].get(n) or {**blank[thread["thread"]]} for n in stages}
+    stages = _stages(lines, contract)
+    threads = [
+        {
+            "thread": line.thread,
+            "cells": {n: _as_json(line.cells.get(n, line.blank), in_words) for n in stages},
+            "stale": line.stale,
+            "deleted": line.blank.status == "deleted",
+        }
+        for line in lines
+    ]
     grid = {
-        "stages": [{"node": node, "label": shown[node]} for node in stages],
+        "stages": [{"node": node, "label": label} for node, label in stages.items()],
         "threads": threads,
         "unreadable": unreadable,
-        "after": names[size - 1] if len(names) > size else None,
+        "left_out": left_out,
+        "after": names[-1] if more else None,
     }
     return separate(grid)
+
+
+def _threads(session: Session, after: str | None) -> Iterator[str]:
+    while names := session.read(read.threads(after)):
+        yield from names
+        after = names[-1]
+
+
+def _of_graph(session: Session, thread: str, graph: str) -> bool:
+    """This reads only the thread's runs. One that cannot be read stays, to be listed as such."""
+    try:
+        with lookup.readable(thread):
+            rows = session.read(read.all_rows(thread, [kinds.Run.KIND]))
+            return steps.of_graph([row for row in rows if isinstance(row, kinds.Run)], graph)
+    except EvidenceError:
+        return True
+
+
+def _as_json(cell: Cell, in_words: Callable[[Detail], str]) -> dict[str, Json]:
+    return {
+        "status": cell.status,
+        "detail": in_words(cell.detail) if cell.detail else "",
+        "seq": cell.row and cell.row.seq,
+        "request": cell.row and cell.row.request,
+        "notes": list(cell.notes),
+    }
+
+
+def _line(tree: StepTree, contract: Contract | None, paths: Paths | None) -> _Line:
+    if tree.deleted:
+        return _Line(tree.thread, {}, Cell("deleted", tree.deleted), [], set(), set())
+    stale, calls = lineage.stale(tree, contract) if contract else [], ToolCalls(tree, contract)
+    nodes = cells.of_nodes(tree, stale)
+    tools = {node: cells.of_tools(calls, node, nodes.get(node)) for node in sorted(calls.nodes)}
+    found: dict[str, Cell] = {}
+    for node in {**nodes, **tools}:  # A node's tools stand just before it.
+        found |= tools.get(node, {})
+        found.setdefault(node, nodes.get(node, NOT_REACHED))
+    own = [call for call in calls.all if call.node in tools] if tools else []
+    tool_of = {case.id: call.tool for call in own for case in call.cases if call.tool}
+    cells.add_passes(tree, found, tool_of)
+    ways = [*bypasses.left_requests(tree, calls)]
+    if contract and paths:
+        told = {one.stage for one in ways}
+        declared = bypasses.declared(tree, calls, contract, paths)
+        ways += {w.stage: w for w in reversed([*declared]) if w.stage not in told}.values()
+    cells.add_bypasses(tree, found, ((w.stage if w.node in tools else w.node, w) for w in ways))
+    named = found.keys() - {*nodes, *tools}
+    routine = {n for n in nodes if calls.of_agent and _is_routine(found[n])}
+    for node, its in tools.items():
+        # Its tools stand for a node, unless none of them shows that it is stuck or stale.
+        status = found[node].status
+        shown = status in ("done", "rejected", "not_reached", *(c.status for c in its.values()))
+        routine = routine | {node} if shown and not found[node].notes else routine - {node}
+    return _Line(tree.thread, found, NOT_REACHED, stale, named if tools else set(), routine)
+
+
+def _is_routine(cell: Cell) -> bool:
+    return cell.status == "done" and not (cell.detail or cell.notes)
+
+
+def _stages(lines: list[_Line], contract: Contract | None) -> dict[str, str | Unproven]:
+    """Each column's heading, by its node or tool."""
+    labels, routine = dict[str, str | None](), set[str]()
+    for name, node in contract.nodes.items() if contract else ():
+        for gate in node.gates.values():
+            for tool in gate.tools:
+                labels[tool] = gate.label if len(gate.tools) == 1 else None
+        labels[name] = node.label
+        of_agent = contract and is_agent(contract.nodes)
+        if node.gates or (of_agent and (name == TOOLS or not (node.label or node.gate))):
+            routine.add(name)
+    stages = _in_order([labels, *(line.cells for line in lines)])
+    if any(line.tools for line in lines) or labels.keys() - (contract.nodes if contract else ()):
+        wanted = labels.keys() - routine
+        wanted = wanted.union(*(line.cells.keys() - line.routine for line in lines))
+        stages = [stage for stage in stages if stage in wanted]
+    # A stage that only unproven text names may be made up.
+    proven = {n for line in lines for n, cell in line.cells.items() if not holds(cell.status)}
+    return {n: labels.get(n) or (n if n in (*labels, *proven) else Unproven(n)) for n in stages}
 
 
 def _in_order(node_lists: Iterable[Iterable[str]]) -> list[str]:
@@ -96,89 +167,3 @@ def _in_order(node_lists: Iterable[Iterable[str]]) -> list[str]:
                 stages.insert(place, node)
             place = min(place, stages.index(node))
     return stages
-
-
-def _cells(tree: StepTree, stale: list[dict[str, Json]]) -> dict[str, _Cell]:
-    if (head := tree.head) is None:
-        return {}
-    cells = {node: _finished(step, node) for node, step in head.ran.items()}
-    for item in stale:
-        node = item["node"]
-        cells[node] = _Cell("stale", cells[node].row, Detail("outdated", item["inputs"]))
-    for node, step in head.ran.items():
-        if all(task.unproven for task in step.of(node)):
-            cells[node] = cells[node]._replace(status=Unproven(cells[node].status))
-    cells |= {node: _Cell("failed", row) for node, row in _handled_errors(tree, head)}
-    done = {task.id for task in head.tasks} if head.row is not head.checkpoint else set()
-    for node in head.next:
-        stops = {
-            row.task: row
-            for row in tree.rows_at[head.checkpoint.checkpoint]
-            if isinstance(row, kinds.Error | kinds.Pause)
-            if row.node == node and row.task not in done
-        }
-        if stops or not (done and head.of(node)):
-            cells[node] = _unfinished(tree, head, node, list(stops.values()))
-    return {node: cell for node, cell in cells.items() if not channels.is_internal(node)}
-
-
-def _handled_errors(tree: StepTree, head: Step) -> Iterator[tuple[str, Row]]:
-    """A failure that an error handler took over leaves a row, and no task that finished."""
-    step = head.parent
-    while step:
-        for row in tree.rows_at[step.checkpoint.checkpoint] if step.row is step.checkpoint else []:
-            if isinstance(row, kinds.Error) and row.node and row.node in step.next:
-                last = head.ran.get(row.node)
-                if last is None or last.depth <= step.depth:
-                    yield row.node, row
-        step = step.parent
-
-
-def _finished(step: Step, node: str) -> _Cell:
-    tasks = step.of(node)
-    for case in (case for task in tasks if task.stopped for case in task.cases):
-        if case.stopped:
-            return _rejected(case, case.stopped)
-    for case in (case for task in tasks for case in task.cases):
-        if case.status == "review":
-            return _Cell("done", case.opened, Detail("unreviewed"))
-        if case.decision and case.verdict != "approve" and case.passes:
-            return _Cell("done", case.decision, Detail("objected", verdict=case.verdict))
-        if case.header.rule.observed:
-            return _Cell("done", case.opened, Detail("observed"))
-    return _Cell("done", tasks[-1].row)
-
-
-def _rejected(case: Case, row: Row) -> _Cell:
-    return _Cell("rejected", row, Detail("stopped", case.approvers, case.verdict or "reject"))
-
-
-def _unfinished(tree: StepTree, head: Step, node: str, stops: Sequence[Row]) -> _Cell:
-    """The cell of a node that is due. `stops` has the last error or pause of each of its tasks."""
-    for row in stops:
-        if isinstance(row, kinds.Error):
-            return _Cell("failed", row)
-    cases = [
-        case
-        for task, own in tree.cases.items()
-        if channels.root_task(task)[0] == node
-        for case in own
-        if case.checkpoints.get("") == head.checkpoint.checkpoint
-    ]
-    now = timestamp()
-    for case in cases:
-        if case.status == "waiting":
-            code = "expired" if case.expired(now) else "unsigned"
-            return _Cell("waiting", case.opened, Detail(code, roles_now(case.header, case.also)))
-    for case in cases:
-        if case.status == "decided" and (answer := case.cancelled or case.decision):
-            if case.verdict != "approve":
-                return _rejected(case, answer)
-            code = "too_late" if case.expired(now) else "approved"
-            return _Cell("waiting", answer, Detail(code))
-    if stops:
-        return _Cell("waiting", stops[0], Detail("paused"))
-    end = tree.last_end
-    if end and end.seq > head.row.seq and end.ended == "failed":
-        return _Cell("failed", end, Detail("run_failed"))
-    return _Cell("waiting", head.row, Detail("next"))

@@ -37,10 +37,7 @@ def why(tree: StepTree, key: str, contract: Contract | None) -> dict[str, Json]:
         known = {name for name, node in changes if not isinstance(node, Unproven)}
         hint = suggest(key, known) if known else "it has no state on record"
         raise EvidenceError(f"thread {tree.thread!r} never set {quote(key)}; {hint}")
-    current, step = set(), tree.head
-    while step:
-        current.add(step)
-        step = step.parent
+    current = tree.current
     versions: dict[Step, dict[str, Json]] = {}
     causes, last_child = _causes(tree), dict[int | None, dict[str, Json]]()
     for number, step in enumerate(steps, 1):
@@ -156,7 +153,7 @@ def stale(tree: StepTree, contract: Contract) -> list[dict[str, Json]]:
             for thing in node.produces.each()
             if (at := newest.get(thing, step)).depth <= step.depth or (newer and at.depth < depth)
         ]
-        if (newer or behind) and (outputs or node.gate or not node.produces.each()):
+        if (newer or behind) and (outputs or node.each_gate() or not node.produces.each()):
             outdated.update(outputs)
             found.append(_stale_entry(name, node, step, outputs, newer, behind))
     return found
@@ -177,12 +174,13 @@ def _stale_entry(
     else:
         text = f"{title} used {listed(old)}, which {'is' if len(old) == 1 else 'are'} stale"
     text += f", so {listed(made)} {'is' if len(made) == 1 else 'are'} stale" if made else ""
-    advice = f"{title} cannot be undone: check what it did" if node.gate else f"run {title} again"
+    gated = bool(node.each_gate())
+    advice = f"{title} cannot be undone: check what it did" if gated else f"run {title} again"
     return {
         "node": name,
         "outputs": made,
         "inputs": changed + old,
         "seq": step.of(name)[-1].row.seq,
-        "irreversible": node.gate is not None,
+        "irreversible": gated,
         "text": visible(f"{text}; {advice}."),
     }

@@ -7,9 +7,10 @@ compares values by their references, so a growing list is never put together.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from langgraph_evidence.approval.case import Case
@@ -77,9 +78,12 @@ class Step:
 
 
 class StepTree:
-    def __init__(self, thread: str, rows: list[Row], values: Legible) -> None:
+    def __init__(self, thread: str, rows: list[Row], values: read.Values) -> None:
         index, tree = Rows(rows), BranchTree(root_checkpoints(rows))
-        self.thread, self.values = thread, values
+        self.thread, self.rows, self._branches = thread, index, tree
+        self.marking = values.marking
+        # Every checkpoint is read, so take the quicker reader unless there are erasures to mark.
+        self.values: Legible = values.marking if values.erased else values.legible
         self.steps: list[Step] = []
         self.tasks: list[Task] = []
         self.head: Step | None = None
@@ -116,8 +120,33 @@ class StepTree:
         """The row that deleted the thread or erased it whole, unless it has started anew."""
 
     def of_graph(self, name: str | None) -> bool:
-        graphs = {row.graph for row in self.runs.values()}
-        return name is None or name in graphs or not graphs
+        return of_graph(self.runs.values(), name)
+
+    @cached_property
+    def current(self) -> set[Step]:
+        """The steps of the branch that the thread is on."""
+        found, step = set(), self.head
+        while step:
+            found.add(step)
+            step = step.parent
+        return found
+
+    def on_branch(self, row: Row, namespace: str) -> bool:
+        """Whether a row that the task with this namespace wrote belongs to the current branch."""
+        if channels.root_task(namespace)[1] in self._left_tasks:
+            return False
+        # A task that was never saved has no step, so only its place among the rows can tell.
+        return not any(row.seq in span and row.run != run for span, run in self._left_rows)
+
+    @cached_property
+    def _left_rows(self) -> list[tuple[range, str | None]]:
+        return list(self._branches.abandoned())
+
+    @cached_property
+    def _left_tasks(self) -> set[str | None]:
+        saved = (step for step in self.steps if step.row is step.checkpoint)
+        left = {task.id for step in saved if step not in self.current for task in step.tasks}
+        return left - {task.id for step in self.current for task in step.tasks}
 
     def _add(self, step: Step) -> Step:
         if parent := step.parent:
@@ -232,6 +261,12 @@ class StepTree:
         ]
 
 
+def of_graph(runs: Iterable[kinds.Run], name: str | None) -> bool:
+    """Whether a thread with these runs can be the named graph's."""
+    graphs = {row.graph for row in runs}
+    return name is None or name in graphs or not graphs
+
+
 def _doubted(rows: list[Row]) -> set[int]:
     """The rows that no node is credited with, because anyone can have written their content.
 
@@ -274,8 +309,7 @@ def of_thread(session: Session, thread: str) -> Iterator[StepTree]:
         yield from search.existing(thread)
         rows = yield from read.all_rows(thread)
         values = yield from read.sound_values(session.cipher, thread)
-        # Every checkpoint is read, so take the quicker reader unless there are erasures to mark.
-        return StepTree(thread, rows, values.marking if values.erased else values.legible)
+        return StepTree(thread, rows, values)
 
     with lookup.readable(thread):
         yield session.read(load())

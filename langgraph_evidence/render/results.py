@@ -1,15 +1,14 @@
-"""The ledger's results as sections, each by the name of its method. `explain` has its own file."""
+"""The ledger's smaller results as sections, each by the name of its method."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
 
-from langgraph_evidence.approval.case import UNSIGNED
 from langgraph_evidence.approval.request import SECTIONS, Request
 from langgraph_evidence.approval.show import count, label, listed, visible
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
-from langgraph_evidence.record.unproven import like, marked
+from langgraph_evidence.record.unproven import marked
 from langgraph_evidence.render import warnings
 from langgraph_evidence.render.blocks import (
     Block,
@@ -18,13 +17,11 @@ from langgraph_evidence.render.blocks import (
     leaves,
     legend,
     literal,
-    nonempty,
     table_or,
     time_and_row,
 )
 from langgraph_evidence.render.terms import corrections, deadline, progress, terms
 
-_REASONS = {"unrecorded": "unknown, as what led to it is not on record"}
 _GAPS = {
     "adopted": "The log took this thread over at row {seq}. What came before is not recorded.",
     "altered": "At row {seq} the thread went on from state that the log does not have.",
@@ -173,51 +170,6 @@ def diff(found: Json) -> list[Section]:
     if any("unproven" in found[side] for side in ("before", "after")):
         blocks.append("Part of the state is unproven, so a change to that part may not show.")
     return [*parts, Section("Changes", [*blocks, *legend(found)])]
-
-
-def why(found: dict[str, Json]) -> list[Section]:
-    found, result = marked(found), []
-    for version in found["versions"]:
-        status = version["status"]
-        if after := version["superseded_by"]:
-            status += f" {'by' if status == 'superseded' else 'for'} version {after}"
-        form = "value" if version["form"] == "whole" else version["form"]
-        parts = [version["value"]] if form == "value" else version["value"]
-        items = [(form, literal(part)) for part in parts]
-        items += [("why", _REASONS.get(version["reason"], version["reason"].replace("_", " ")))]
-        if version["nodes"]:
-            items += [("step", visible(listed(version["nodes"])))]
-        if version["actor"] or version["reason"] == "manual_update":
-            items += [("who", visible(str(version["actor"] or "not recorded")))]
-        if version["words"] is not None:
-            items += [("in their words", literal(version["words"]))]
-        items += [("when", f"{times.shown(version['time'])}, row {version['seq']}")]
-        heading = f"{visible(found['key'])}, version {version['number']}: {status}"
-        result.append(Section(heading, [Fields(items)]))
-    stale = [item["text"] for item in found["stale"] or ()]
-    return nonempty(*result, Section("Stale", stale), Section("Unproven", legend(found)))
-
-
-def grid(found: dict[str, Json]) -> list[Section]:
-    found = marked(found)
-    columns = ["thread", *(visible(str(stage["label"])) for stage in found["stages"])]
-    rows, stale = [], []
-    for thread in found["threads"]:
-        name, cells = visible(thread["thread"]), thread["cells"].values()
-        rows.append([name, *map(_cell, cells)])
-        stale += [f"{name}: {item['text']}" for item in thread["stale"]]
-    unreadable = [f"{visible(thread['thread'])}: {thread['why']}" for thread in found["unreadable"]]
-    return nonempty(
-        Section("Grid", [table_or("No threads to show.", columns, rows), *legend(found)]),
-        Section("Stale", stale),
-        Section("Cannot be read", unreadable),
-    )
-
-
-def _cell(cell: Json) -> str:
-    if cell["detail"] in UNSIGNED:
-        return str(like(cell["status"], cell["detail"]))
-    return str(cell["status"]).replace("_", " ")
 
 
 def cost(found: Json) -> list[Section]:

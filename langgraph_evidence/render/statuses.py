@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from langgraph_evidence.approval.case import OBSERVED, UNSIGNED, Case
 from langgraph_evidence.approval.show import listed, visible
-from langgraph_evidence.history.grid import Detail
+from langgraph_evidence.history.cells import Detail
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.record.unproven import plain
@@ -63,6 +63,9 @@ CELL_BADGES = {
     "rejected": Badge("Rejected", "bad", "a person or the policy said no"),
     "failed": Badge("Failed", "bad", "stopped on an error"),
     "stale": Badge("Stale", "warn", "finished, but what it used has changed since"),
+    "in_doubt": Badge("In doubt", "warn", "let through, and no end is recorded"),
+    "other_branch": Badge("Other branch", "warn", "let through before the case was wound back"),
+    "bypassed": Badge("Bypassed", "bad", "the case went round the gate"),
     "deleted": Badge("Deleted", "", "the case was deleted or erased; its record says what ran"),
 }
 TROUBLES = ("failing", "stranded")

@@ -12,9 +12,9 @@ from langgraph_evidence import EvidenceError, Policy
 from langgraph_evidence.contract import Contract, assert_contract
 from langgraph_evidence.contract.check import check
 from langgraph_evidence.contract.draft import draft
-from langgraph_evidence.contract.paths import Paths
 from langgraph_evidence.contract.shape import shape_of
 from langgraph_evidence.history.handoff import Handoff
+from langgraph_evidence.history.paths import Paths
 from tests.support.keys import RULES
 from tests.support.refunds import CONTRACT, TEXT
 

@@ -13,6 +13,7 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import diff, lookup
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.unproven import marked
+from langgraph_evidence.render import grid as grid_words
 from langgraph_evidence.render import results
 from langgraph_evidence.render.blocks import Fields, Section, leaves, legend
 
@@ -38,6 +39,7 @@ def grid(visit: Visiting, after: str | None = None) -> Response:
     return visit.page(
         "grid.html",
         found=marked(found),
+        words=grid_words,
         legend=legend(found),
         first=after is not None and visit.url("/grid"),
         more=found["after"] is not None and visit.url("/grid", after=found["after"]),

@@ -30,6 +30,8 @@ class Shape:
     uncertain: dict[str, str] = field(default_factory=dict)
     """Nodes that may lead elsewhere too, and why that cannot be known."""
     keys: set[str] = field(default_factory=set)
+    tools: dict[str, list[str]] = field(default_factory=dict)
+    """The tools of each `ToolNode`."""
 
     @classmethod
     def of(cls, contract: Contract) -> Shape:
