@@ -47,6 +47,8 @@ from langgraph_evidence.render import (
 from langgraph_evidence.render.backtest import sections as backtest_sections
 from langgraph_evidence.render.decisions import sections as decision_sections
 from langgraph_evidence.render.display import Document, Listing
+from langgraph_evidence.render.grid import sections as grid_sections
+from langgraph_evidence.render.lineage import sections as why_sections
 from langgraph_evidence.requests import cancelling, due, inbox, listing
 from langgraph_evidence.store import schema, search
 from langgraph_evidence.store.ops import Op, T
@@ -265,7 +267,7 @@ class Ledger:
         """Each version of a state key, and what is stale. See docs/reference/reading.md."""
         declared = None if contract is None else given(contract)
         with steps.of_thread(self._session, str(thread)) as found:
-            return Document(lineage.why(found, key, declared), results.why)
+            return Document(lineage.why(found, key, declared), why_sections)
 
     def grid(
         self, *, contract: Given | None = None, after: str | None = None, limit: int = 50
@@ -273,7 +275,7 @@ class Ledger:
         """A page of threads, each with a cell for each stage. See docs/reference/reading.md."""
         declared = None if contract is None else given(contract)
         found = grid.page(self._session, declared, after, limit, statuses.cell_detail)
-        return Document(found, results.grid)
+        return Document(found, grid_sections)
 
     def handoffs(self, thread: str, contract: Given) -> list[dict[str, Json]]:
         """Each finished task as an envelope, in the shape of `docs/schemas/handoff.json`."""
