@@ -52,8 +52,8 @@ def left_requests(tree: StepTree, calls: ToolCalls) -> Iterator[Bypass]:
         new = set(step.next) - set(parent.next)
         for case in at[parent.checkpoint.checkpoint]:
             node, tool = root_task(case.task)[0], tools.get(case.id)
-            ended = case.stopped or case.closed
-            was_open = not ended or ended.seq > step.row.seq or step.checkpoint.fork
+            # A fork goes back to before the gate said no.
+            was_open = not case.stopped or case.stopped.seq > step.row.seq or step.checkpoint.fork
             moved = bool(new) if is_command else node not in step.next
             past = moved and (tool or not _goes_back(parent, new))
             if case.opened.seq < step.row.seq and was_open and past:

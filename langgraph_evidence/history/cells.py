@@ -202,7 +202,7 @@ def add_bypasses(
         cell = cells.get(stage, NOT_REACHED)
         note = _note(tree, "bypassed", one.row, one.case) | {"name": one.gate, "how": one.how}
         older = cell.status != "waiting" and cell.row and cell.row.seq < one.row.seq
-        if one.step in tree.current and (older or cell.status == "other_branch"):
+        if one.step in tree.current and older:
             cell = NOT_REACHED._replace(notes=cell.notes)
         cells[stage] = _noted(cell, "bypassed", one.row, note)
 

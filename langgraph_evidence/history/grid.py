@@ -115,13 +115,13 @@ def _line(tree: StepTree, contract: Contract | None, paths: Paths | None) -> _Li
         found.setdefault(node, nodes.get(node, NOT_REACHED))
     own = [call for call in calls.all if call.node in tools] if tools else []
     tool_of = {case.id: call.tool for call in own for case in call.cases if call.tool}
-    cells.add_passes(tree, found, tool_of)
     ways = [*bypasses.left_requests(tree, calls)]
     if contract and paths:
         told = {one.stage for one in ways}
         declared = bypasses.declared(tree, calls, contract, paths)
         ways += {w.stage: w for w in reversed([*declared]) if w.stage not in told}.values()
     cells.add_bypasses(tree, found, ((w.stage if w.node in tools else w.node, w) for w in ways))
+    cells.add_passes(tree, found, tool_of)
     named = found.keys() - {*nodes, *tools}
     routine = {n for n in nodes if calls.of_agent and _is_routine(found[n])}
     for node, its in tools.items():
