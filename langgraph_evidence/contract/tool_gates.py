@@ -14,6 +14,7 @@ from langgraph_evidence.approval.policy_place import quote
 from langgraph_evidence.contract.findings import Findings
 from langgraph_evidence.history.contract import Contract
 from langgraph_evidence.history.tool_calls import ToolCall, ToolCalls
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.channels import root_task
 
 
@@ -33,15 +34,19 @@ class ToolGates:
         self._guarded: defaultdict[tuple[str, str], set[str | None]] = defaultdict(set)
         """By node and gate."""
         self._misses: defaultdict[tuple[str, str], list[_Miss]] = defaultdict(list)
+        self._known: set[str | None] = set()
+        self._fully_seen: set[str] = set()
+        """The nodes that ran in a thread whose record says which tools there were."""
         for name, node in contract.nodes.items():
             self._guarded.update({(name, g): set(one.tools) for g, one in node.gates.items()})
 
     def add(self, calls: ToolCalls, excused: Container[tuple[str, str | None]]) -> None:
         """`excused` are the tasks that a gate covers as a whole, by node and by id or run."""
-        known = {*calls.offered, *(call.tool for call in calls.all)}
-        for name, node in self._nodes.items():
-            if node.gate and node.gate in known:
-                self._guarded[name, node.gate].add(node.gate)
+        tree = calls.tree
+        self._known |= {*calls.offered, *(call.tool for call in calls.all)}
+        captured = all(run.capture for run in tree.runs.values())
+        if captured and (calls.offered or not tree.rows.of_kind(kinds.Model)):
+            self._fully_seen |= {task.node for task in tree.tasks}
         for call in (call for call in calls.all if call.node in self._nodes):
             node = self._nodes[call.node]
             if root_task(call.task) in excused or (call.node, call.row.run) in excused:
@@ -58,15 +63,23 @@ class ToolGates:
                     self._misses[call.node, gate].append(miss)
 
     def report(self, found: Findings) -> None:
+        for name, declared in self._nodes.items():
+            named = {tool for gate in declared.gates.values() for tool in gate.tools}
+            for tool in sorted(named - self._known) if name in self._fully_seen else ():
+                found.unknown.append(
+                    f"whether {name} has a tool {quote(tool)}: none was offered or called"
+                )
         for (node, gate), misses in self._misses.items():
             guarded = self._guarded[node, gate]
+            if self._nodes[node].gate and gate in self._known:
+                guarded.add(gate)
             for miss in misses:
                 # If no tool is known to have this gate, any that met no gate may have lost it.
                 if not (miss.tool in {None, *guarded} if guarded else not miss.met_another):
                     continue
                 where = f"thread {miss.thread!r}, row {miss.seq}"
-                tool = f"the tool {quote(miss.tool)}" if miss.tool else "a tool"
-                says = f"{node} ran {tool} without its gate {quote(gate)}"
+                what = f"the tool {quote(miss.tool)}" if miss.tool else "a tool"
+                says = f"{node} ran {what} without its gate {quote(gate)}"
                 if not guarded:
                     says += "; if that gate is another tool's, name the tool under `gates`"
                 if miss.began:

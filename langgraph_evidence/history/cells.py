@@ -154,12 +154,14 @@ def of_tools(calls: ToolCalls, node: str, own: Cell | None) -> dict[str, Cell]:
             cells[call.tool] = cell
     if own and tree.head and node in tree.head.next and own.status != "done":
         past = {task.id for step in tree.current - {tree.head} for task in step.tasks}
-        begun = {(c.id, c.tool) for c in made if channels.root_task(c.task)[1] not in past}
+        begun = {(c.id, c.tool): c for c in made if channels.root_task(c.task)[1] not in past}
         # The node's cell speaks for the calls that have left no row, unless it is about a request.
         due = Cell("waiting", tree.head.row, Detail("next")) if own.row and own.row.request else own
         for id, tool in calls.due(tree.head, node) or ():
-            if (id, tool) not in begun:
+            if (under_way := begun.get((id, tool))) is None:
                 cells[tool] = due
+            elif any(case.ended == "paused" and not case.result for case in under_way.cases[-1:]):
+                cells[tool] = own  # It was let through, and waits for something inside it.
     return cells
 
 

@@ -123,17 +123,19 @@ def _line(tree: StepTree, contract: Contract | None, paths: Paths | None) -> _Li
     cells.add_bypasses(tree, found, ((w.stage if w.node in tools else w.node, w) for w in ways))
     cells.add_passes(tree, found, tool_of)
     named = found.keys() - {*nodes, *tools}
-    routine = {n for n in nodes if calls.of_agent and _is_routine(found[n])}
-    for node, its in tools.items():
-        # Its tools stand for a node, unless none of them shows that it is stuck or stale.
-        status = found[node].status
-        shown = status in ("done", "rejected", "not_reached", *(c.status for c in its.values()))
-        routine = routine | {node} if shown and not found[node].notes else routine - {node}
+    routine = {n for n in nodes if calls.of_agent and _is_routine(found[n])} - tools.keys()
+    routine |= {node for node, its in tools.items() if _tools_tell(found[node], its.values())}
     return _Line(tree.thread, found, NOT_REACHED, stale, named if tools else set(), routine)
 
 
 def _is_routine(cell: Cell) -> bool:
     return cell.status == "done" and not (cell.detail or cell.notes)
+
+
+def _tools_tell(node: Cell, tools: Iterable[Cell]) -> bool:
+    """Whether a node's tools can stand for it: if it is stuck or stale, one of them shows so."""
+    told = {"waiting" if cell.status == "in_doubt" else str(cell.status) for cell in tools}
+    return not node.notes and str(node.status) in {"done", "rejected", "not_reached", *told}
 
 
 def _stages(lines: list[_Line], contract: Contract | None) -> dict[str, str | Unproven]:

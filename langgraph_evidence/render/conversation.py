@@ -9,7 +9,7 @@ from langgraph_evidence.approval.show import listed, visible
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.unproven import like, plain
-from langgraph_evidence.render.blocks import Fields, Section, literal
+from langgraph_evidence.render.blocks import MARKERS, Fields, Section, literal
 from langgraph_evidence.render.explanation import message_field
 
 Line = tuple[str, str]
@@ -24,9 +24,10 @@ _OPENINGS = {
 
 
 def is_one(found: Json) -> bool:
-    """Whether any version of the key holds a message."""
-    said = (plain(message) for version in found["versions"] for message in _messages(version))
-    return any(_is_message(one) and one.get("role", one.get("type")) in _ROLES for one in said)
+    """Whether any version of the key is a list with a message in it."""
+    lists = (version for version in found["versions"] if isinstance(version["value"], list))
+    said = (one for version in lists for one in _messages(version) if _is_message(one))
+    return any(one.get("role", one.get("type")) in _ROLES for one in said)
 
 
 def sections(found: Json) -> Iterator[Section]:
@@ -90,13 +91,9 @@ def _is_message(value: Json) -> bool:
 
 
 def _messages(version: Json) -> Iterator[Json]:
-    """A write can be one message or several, and LangGraph takes a text or a pair for one."""
-    values = version["value"] if version["form"] == "written" else [version["value"]]
-    for value in values:
-        for item in value if isinstance(value, list) and not _is_pair(value) else [value]:
-            if version["form"] == "written" and _is_pair(item):
-                item = {"role": item[0], "content": item[1]}
-            yield item
+    """A write can be one message or several."""
+    for value in version["value"] if version["form"] == "written" else [version["value"]]:
+        yield from value if isinstance(value, list) and not _is_pair(value) else [value]
 
 
 def _is_pair(value: Json) -> bool:
@@ -105,6 +102,10 @@ def _is_pair(value: Json) -> bool:
 
 def _lines(message: Json) -> Iterator[Line]:
     """What a message says, and a line of its own for each tool that it calls."""
+    if _is_pair(message):  # LangGraph takes a pair or a bare text for a message.
+        message = {"role": message[0], "content": message[1]}
+    elif isinstance(message, str) and message not in MARKERS:
+        message = {"role": "user", "content": message}
     if not _is_message(message):
         yield message_field(message)
         return

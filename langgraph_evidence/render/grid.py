@@ -8,10 +8,10 @@ from typing import NamedTuple
 from langgraph_evidence.approval.case import UNSIGNED
 from langgraph_evidence.approval.show import count, visible
 from langgraph_evidence.record.canonical import Json
-from langgraph_evidence.record.unproven import like, marked
+from langgraph_evidence.record.unproven import like, marked, plain
 from langgraph_evidence.render.blocks import Block, Section, Table, legend, nonempty
 from langgraph_evidence.render.decisions import brief
-from langgraph_evidence.render.statuses import OUTCOMES
+from langgraph_evidence.render.statuses import CELL_BADGES, OUTCOMES, Badge
 
 _WHERE = {"other_branch": "on another branch", "earlier": "earlier"}
 _HOW = {
@@ -65,6 +65,12 @@ def left_out(found: Json) -> list[str]:
     if not (number := found["left_out"]):
         return []
     return [f"Left out: {count(number, 'thread')} of another graph than the contract's."]
+
+
+def badges(found: Json) -> list[Badge]:
+    """Those that the page uses, for its legend."""
+    used = {plain(cell["status"]) for one in found["threads"] for cell in one["cells"].values()}
+    return [badge for status, badge in CELL_BADGES.items() if status in used]
 
 
 def hints(cell: Json) -> list[str]:

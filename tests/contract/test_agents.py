@@ -1,14 +1,16 @@
 import pytest
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import tool
-from langgraph.graph import START, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
 
-from langgraph_evidence import EvidenceError
+from langgraph_evidence import EvidenceError, gated_interrupt
 from langgraph_evidence.contract import Contract, assert_contract
 from langgraph_evidence.contract.draft import draft
 from tests.support.backend import thread
 from tests.support.cli import run
+from tests.support.models import calls
 from tests.support.refund_agent import LOOKUP, NAMED_GATES, NODES, PLAIN_GATE, RefundAgent, refund
 from tests.support.refunds import State
 
@@ -83,6 +85,8 @@ def test_each_gate_of_a_node_has_terms_of_its_own(agent, checked):
         assert_contract(agent.graph, Contract.from_text(text))
     agent.ask("t", LOOKUP, refund(5))
     assert checked(NAMED_GATES + '[nodes.tools.gates.lookup]\nband = "act"') == []
+    misspelt = NODES + "[nodes.tools.gates.refnud]"
+    assert checked(misspelt, "unknown") == ["none was offered or called"]
     strict = NAMED_GATES + "[nodes.tools.gates.lookup]"
     assert checked(strict) == [
         "lookup in tools was let through unsigned, by the act rule 'lookups'"
@@ -116,6 +120,22 @@ def test_a_node_that_only_uses_a_tool_still_needs_its_gate(backend, checked):
     builder.add_edge(START, "pay").compile(backend.saver).invoke({"amount": 5}, thread())
     text = 'start = ["pay"]\n[nodes.pay]\ngate = "refund"'
     assert checked(text) == ["pay ran without its gate 'refund'"]
+
+
+def test_a_gate_in_an_earlier_node_covers_a_tool_node(backend, checked):
+    def approve(state):
+        gated_interrupt({"amount": 5}, name="refund")
+        return {"messages": calls(("refund", {}))}
+
+    tools = ToolNode([tool("refund", description="Pay.")(lambda: "paid")])
+    builder = StateGraph(MessagesState).add_sequence([approve, ("tools", tools)])
+    graph = builder.add_edge(START, "approve").compile(backend.saver)
+    graph.invoke({"messages": []}, thread())
+    text = 'start = ["approve"]\nnodes.approve.next = ["tools"]\n'
+    text += 'nodes.tools = { gate = "refund", band = "act" }'
+    assert checked(text) == []
+    graph.invoke(Command(goto="tools"), thread())
+    assert checked(text) == [UNGATED]
 
 
 def test_a_draft_offers_a_gate_for_each_tool(agent):

@@ -57,6 +57,7 @@ def test_edits_and_forks_are_told_apart_from_what_was_said(agent):
     agent.edit("t", [AIMessage("Yes.", id=said.id)], actor="lead", reason="Too curt.")
     agent.edit("t", [RemoveMessage(said.id)])
     agent.run(Command(update={"messages": [("user", "Please?")]}, goto="model"), "t")
+    agent.run(Command(update={"messages": "Well?"}, goto="model"), "t")
     agent.run(None, "t", **agent.first_model_call("t"))
     left = "(on a branch that the thread has left)"
     assert told(agent)[2:] == [
@@ -70,6 +71,9 @@ def test_edits_and_forks_are_told_apart_from_what_was_said(agent):
         "removed: model Yes.",
         f"Edited by hand {left}",
         "user Please?",
+        "model Done.",
+        f"Edited by hand {left}",
+        "user Well?",
         "model Done.",
         "A new branch, going back to row",
         "model Done.",

@@ -1,7 +1,7 @@
 import pytest
 from langchain_core.messages import ToolMessage
 from langgraph.graph import START, StateGraph
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 
 from langgraph_evidence.contract import Contract
 from tests.support.backend import thread
@@ -77,9 +77,16 @@ def test_an_agent_that_is_stuck_elsewhere_than_at_a_gate_shows_where(agent):
 @pytest.mark.parametrize("durability", ["sync"])
 def test_a_tool_with_no_recorded_end_is_in_doubt(agent):
     seen = []
-    agent.while_paying = lambda: seen.append(column(agent.ledger, "refund"))
+    agent.while_paying = lambda: seen.append(printed(agent.backend))
     agent.ask("t", refund(5))
-    assert seen == [{"t": ["in_doubt"]}]
+    assert seen == ["Grid thread lookup refund t not reached in doubt"]
+
+
+def test_a_tool_that_pauses_after_its_gate_is_waiting(agent):
+    agent.while_paying = lambda: interrupt("Which account?")
+    agent.ask("t", refund(5))
+    assert column(agent.ledger, "refund") == {"t": ["waiting", "earlier"]}
+    assert labels(agent.ledger) == ["lookup", "refund"]
 
 
 def test_an_agents_payment_on_another_branch_and_a_gate_left_behind_are_shown(agent):
