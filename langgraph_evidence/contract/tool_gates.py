@@ -51,7 +51,7 @@ class ToolGates:
             node = self._nodes[call.node]
             if root_task(call.task) in excused or (call.node, call.row.run) in excused:
                 continue
-            if not (node.gates or calls.runs_tools(call.node)):
+            if not (node.gates or calls.runs_tools(call.node) or call.row.kind == "write"):
                 continue
             for gate in node.each_gate():
                 if _met(call, gate):

@@ -1,7 +1,7 @@
 """A thread's tool calls, each with the requests that it opened.
 
-Rows name the tools, so an erasure hides none. Only where capture was off do the names come from
-the messages that a task wrote.
+Rows name the tools, so an erasure hides none. A call with no row, as where capture was off or a
+node runs plain functions, is known from the answer that its task wrote.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import MISSING
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.record.unproven import holds
+from langgraph_evidence.record.unproven import holds, plain
 
 TOOLS, MESSAGES = "tools", "messages"
 """What `create_agent` calls the node that runs tools, and the key of the conversation."""
@@ -84,13 +84,17 @@ class ToolCalls:
     def all(self) -> list[ToolCall]:
         """On every branch and in every subgraph, in the order of the log."""
         found = [self._captured(row) for row in self.tree.rows.of_kind(kinds.Tool) if row.task]
-        found += [call for task in self.tree.tasks for call in self._uncaptured(task)]
+        captured = {(call.task, call.id) for call in found}
+        answered = (call for task in self.tree.tasks for call in self._from_answers(task))
+        found += [call for call in answered if (call.task, call.id) not in captured]
         by_task: defaultdict[str, list[ToolCall]] = defaultdict(list)
         for call in found:
             by_task[call.task].append(call)
         for case in (case for cases in self.tree.cases.values() for case in cases):
             near = [call for task in tasks_of(case) for call in by_task[task]]
             own = [call for call in near if call.id in (None, case.opened.call)]
+            if not case.opened.call:  # The node's own code met the gate.
+                own = own or [call for call in near if call.row.kind == "write"]
             # Ids can repeat, and a tool can invoke another. The gate's name then tells them apart.
             own = [call for call in own if call.tool == case.header.name] or own
             if not own and case.opened.call:  # The call waits, was stopped, or was cut off.
@@ -107,9 +111,9 @@ class ToolCalls:
 
     def made_by(self, task: Task) -> bool:
         """Whether this task's job was to answer a model's tool calls."""
-        if task.node in self.nodes or (task.node, task.id or task.row.run) in self._answering:
-            return True
-        return bool(self._answers(task))
+        sent = not isinstance(task.row, kinds.TaskWrites) or channels.PUSH in task.row.path
+        by_rows = (task.node, task.id or task.row.run) in self._answering
+        return (task.node in self.nodes and sent) or by_rows or bool(self._answers(task))
 
     def due(self, step: Step, node: str) -> list[tuple[str, str]] | None:
         """The id and tool of each call that is next for a node. None if it runs no tools."""
@@ -143,21 +147,23 @@ class ToolCalls:
             call.failed, call.began = True, _began(said, None)
         return call
 
-    def _uncaptured(self, task: Task) -> Iterator[ToolCall]:
+    def _from_answers(self, task: Task) -> Iterator[ToolCall]:
         run = self.tree.runs.get(task.row.run or "")
-        if task.id is None or run is None or run.capture:
+        if task.id is None or run is None:
             return
         answers, namespace = self._answers(task), f"{task.node}:{task.id}"
-        if not answers and task.node in self.nodes:
+        if not (answers or run.capture) and task.node in self.nodes:
             yield ToolCall(None, None, namespace, task.row, began=None)
         for answer in answers:
             name, id, status = (answer.get(key) for key in ("name", "tool_call_id", "status"))
-            if holds([name, id, status]) or not isinstance(name, str):
-                yield ToolCall(None, None, namespace, task.row, began=None)
-            elif status == "error":
-                yield ToolCall(name, id, namespace, task.row, True, _began(answer["content"], None))
-            else:
+            id = plain(id) if isinstance(plain(id), str) else None
+            name = name or self._proposed(id, task.row)
+            if holds([name, status]) or not isinstance(name, str):
+                yield ToolCall(None, id, namespace, task.row, began=None)
+            elif status != "error":
                 yield ToolCall(name, id, namespace, task.row)
+            elif not run.capture:  # Under capture, an error with no row is a call turned away.
+                yield ToolCall(name, id, namespace, task.row, True, _began(answer["content"], None))
 
     def _answers(self, task: Task) -> list[Json]:
         """The messages that a task wrote, if they are all answers to tool calls."""
@@ -167,13 +173,18 @@ class ToolCalls:
 
     def _asker(self, case: Case) -> str:
         """The tool whose call opened a request. `@gated` can give its gate another name."""
-        if (gate := case.header.name) in self.offered:
-            return gate
-        replies = self._replies.get(case.opened.call or "", [])
-        before = bisect_left(replies, case.opened.seq, key=lambda row: row.seq)
+        gate = case.header.name
+        return (
+            gate if gate in self.offered else self._proposed(case.opened.call, case.opened) or gate
+        )
+
+    def _proposed(self, call: str | None, row: Row) -> str | None:
+        """The tool that the last reply before this row called under this id."""
+        replies = self._replies.get(call or "", [])
+        before = bisect_left(replies, row.seq, key=lambda reply: reply.seq)
         reply = self.tree.values.read(replies[before - 1].reply) if before else None
-        names = {name for id, name in _calls_in(reply) if id == case.opened.call}
-        return names.pop() if len(names) == 1 else gate
+        names = {name for id, name in _calls_in(reply) if id == call}
+        return names.pop() if len(names) == 1 else None
 
     @cached_property
     def _replies(self) -> dict[str, list[kinds.Model]]:

@@ -10,7 +10,7 @@ from langgraph_evidence.contract import Contract, assert_contract
 from langgraph_evidence.contract.draft import draft
 from tests.support.backend import thread
 from tests.support.cli import run
-from tests.support.models import calls
+from tests.support.models import ScriptedModel, calls
 from tests.support.refund_agent import LOOKUP, NAMED_GATES, NODES, PLAIN_GATE, RefundAgent, refund
 from tests.support.refunds import State
 
@@ -136,6 +136,24 @@ def test_a_gate_in_an_earlier_node_covers_a_tool_node(backend, checked):
     assert checked(text) == []
     graph.invoke(Command(goto="tools"), thread())
     assert checked(text) == [UNGATED]
+
+
+def test_a_node_that_answers_tool_calls_with_its_own_code_needs_its_gate(backend, checked):
+    def tools(state):
+        [call] = state["messages"][-1].tool_calls
+        if call["args"]:
+            gated_interrupt(call["args"], name="refund")
+        return {"messages": ToolMessage("Fine.", tool_call_id=call["id"])}
+
+    model = ScriptedModel(replies=[*map(calls, [("lookup", {}), refund(5), ("refund", {})])])
+    ask = ("model", lambda state: {"messages": model.invoke("?")})
+    builder = StateGraph(MessagesState).add_sequence([ask, tools]).add_edge(START, "model")
+    graph = builder.compile(backend.saver)
+    for name in ("lookup", "gated"):
+        graph.invoke({"messages": []}, thread(name))
+    assert checked(PLAIN_GATE) == []
+    graph.invoke({"messages": []}, thread("ungated"))
+    assert checked(PLAIN_GATE) == checked(NAMED_GATES) == [UNGATED]
 
 
 def test_a_draft_offers_a_gate_for_each_tool(agent):
