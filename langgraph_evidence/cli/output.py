@@ -24,7 +24,10 @@ if TYPE_CHECKING:
     from langgraph_evidence.render.display import Describe
     from langgraph_evidence.verify.report import Report
 
-MAX_PADDING = 48  # A longer cell is printed whole, but does not widen its column.
+MAX_PADDING, TABLE_PADDING = (
+    48,
+    130,
+)  # A longer cell is printed whole, but does not widen its column.
 
 
 def say(*lines: str) -> None:
@@ -56,11 +59,13 @@ def plain(text: str) -> str:
     return "\\".join(map(visible, text.split("\\")))
 
 
-def table(rows: Iterable[Sequence[object]], indent: str = "") -> list[str]:
+def table(
+    rows: Iterable[Sequence[object]], indent: str = "", padding: int = MAX_PADDING
+) -> list[str]:
     """Lines with aligned columns, for `say(*table(...))`. A heading is just the first row."""
     cells = [[plain(str(cell)) for cell in row] for row in rows]
     widths = [
-        max((len(cell) for cell in column if len(cell) <= MAX_PADDING), default=0)
+        max((len(cell) for cell in column if len(cell) <= padding), default=0)
         for column in zip(*cells, strict=True)
     ]
     return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
@@ -88,7 +93,7 @@ def _block_lines(block: Block) -> Iterator[str]:
     if isinstance(block, str):
         yield f"  {block}"
     elif isinstance(block, Table):
-        yield from table([block.columns, *block.rows], "  ")
+        yield from table([block.columns, *block.rows], "  ", TABLE_PADDING)
     else:
         # A bar marks each further line of a text, so that none can pose as a field of its own.
         rows = (

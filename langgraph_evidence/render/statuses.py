@@ -9,8 +9,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from langgraph_evidence.approval.case import OBSERVED, UNSIGNED, Case
+from langgraph_evidence.approval.outcome import attempts
 from langgraph_evidence.approval.show import listed, visible
-from langgraph_evidence.history.grid import Detail
+from langgraph_evidence.history.cells import Detail
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.record.unproven import plain
@@ -63,6 +64,9 @@ CELL_BADGES = {
     "rejected": Badge("Rejected", "bad", "a person or the policy said no"),
     "failed": Badge("Failed", "bad", "stopped on an error"),
     "stale": Badge("Stale", "warn", "finished, but what it used has changed since"),
+    "in_doubt": Badge("In doubt", "warn", "let through, and no end is recorded"),
+    "other_branch": Badge("Other branch", "warn", "let through before the case was wound back"),
+    "bypassed": Badge("Bypassed", "bad", "the case went round the gate"),
     "deleted": Badge("Deleted", "", "the case was deleted or erased; its record says what ran"),
 }
 TROUBLES = ("failing", "stranded")
@@ -172,18 +176,19 @@ def outcome(case: Case, expired: bool) -> Badge | None:
         return Badge(_verdict(case, case.verdict == "expired"), "bad", "The action did not run.")
     if not case.passes:
         return _before_the_gate(case, expired)
-    if case.returned or (case.result is None and case.ended in ("finished", "paused")):
+    if (last := attempts(case)[-1]) == "ran":
         if observed := case.header.rule.observed:
             text = f"Without observe, it would have {WOULD_HAVE[observed]}."
             return Badge("The action went ahead.", "warn", text)
         objected = case.verdict in ("reject", "request_changes")
         text = "The review came afterwards, and did not undo it." if objected else ""
         return Badge("The action went ahead.", "warn" if objected else "good", text)
-    if case.result or case.ended:
-        text = "It was let through, and then failed. It may have taken effect."
-        return Badge("The outcome is in doubt.", "bad", text)
-    text = "No outcome is recorded: it is still running, or its process was lost."
-    return Badge("The action was let through.", "warn", text)
+    check = f"Check under the idempotency key {case.opened.key}."
+    if last == "failed":
+        text = f"It was let through, and then failed. It may have taken effect. {check}"
+        return Badge("The action failed.", "bad", text)
+    text = f"No outcome is recorded: it is still running, or its process was lost. {check}"
+    return Badge("The outcome is in doubt.", "warn", text)
 
 
 def _verdict(case: Case, expired: bool) -> str:

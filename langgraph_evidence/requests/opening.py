@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from langgraph_evidence.approval import correction, exact, guard
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.guard import Facts
+from langgraph_evidence.approval.outcome import attempts
 from langgraph_evidence.approval.request import Header, Request
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.ruling import Ask
@@ -125,7 +126,7 @@ def _earlier(txn: Txn, ask: Ask, mark: str) -> Op[list[Json]]:
 
 def _ran(case: Case) -> dict[str, str]:
     time = case.passes[-1].time
-    if case.returned or (case.result is None and case.ended in ("finished", "paused")):
+    if attempts(case)[-1] == "ran":
         return _event(case, "ran", time, "this action already ran in this thread")
     key = f"check under the idempotency key {case.opened.key}"
     return _event(case, "in_doubt", time, f"it was let through before, and may have run; {key}")
