@@ -26,5 +26,7 @@ def attempts(case: Case) -> list[Outcome]:
         if isinstance(row, kinds.Result):
             ends[row.attempt] = "failed" if row.returned is None else "ran"
         elif isinstance(row, kinds.Outcome):
+            if row.ended == "paused" and row.drew:  # The function may have paused before it acted.
+                continue
             ends.setdefault(row.attempt, "failed" if row.ended == "failed" else "ran")
     return [ends.get(number, "in_doubt") for number in range(1, len(case.passes) + 1)]

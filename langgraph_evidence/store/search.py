@@ -222,7 +222,8 @@ def maybe_ended(outcome: str) -> Test:
     if outcome == "waiting":
         return Test(f"status IN {OPEN}")
     how_far = f"""SELECT max(CASE r.kind WHEN 'pass' THEN 1
-        WHEN 'outcome' THEN CASE WHEN r.body LIKE '%"ended":"failed"%' THEN 0 ELSE 2 END
+        WHEN 'outcome' THEN CASE WHEN r.body LIKE '%"ended":"failed"%'
+            OR r.body LIKE '%"drew":%"ended":"paused"%' THEN 0 ELSE 2 END
         WHEN 'result' THEN CASE WHEN r.body LIKE '%"returned":%' THEN 4 ELSE 3 END
         ELSE 0 END) {_ITS_ROWS}"""
     wanted = {"not_run": "(0, 2)", "ran": "(2, 3, 4)"}.get(outcome, "(1, 3)")

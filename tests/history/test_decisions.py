@@ -8,7 +8,7 @@ import unicodedata
 import pytest
 from langchain_core.tools import ToolException
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 
 from langgraph_evidence import EvidenceError, Ledger
 from langgraph_evidence.approval.request import walk
@@ -268,3 +268,21 @@ def test_a_damaged_request_stays_listed_beside_the_others(damaged_shop):
     )
     listed = {item["thread"]: (item["outcome"], item["action"]) for item in shop.ledger.decisions()}
     assert (listed["a"], listed["b"]) == (("in_doubt", "[missing]"), ("waiting", ACTIONS["b"]))
+
+
+@on_both
+def test_a_function_that_paused_before_it_returned_has_not_run(shop):
+    async def asks_inside(state):
+        await shop.gated_payment(lambda: 1 / interrupt("Which account?"), name="refund")(5)
+
+    async def asks_afterwards(state):
+        await shop.backend.gate({"amount": 5}, name="refund")
+        interrupt("Anything else?")
+
+    graph = shop.backend.chain(State, asks_inside)
+    shop.backend.invoke(graph, {}, thread("i"))
+    shop.backend.invoke(shop.backend.chain(State, asks_afterwards), {}, thread("a"))
+    assert [found(shop.ledger, outcome=each) for each in ("ran", "in_doubt")] == ["a", "i"]
+    with pytest.raises(ZeroDivisionError):
+        shop.backend.invoke(graph, Command(resume=0), thread("i"))
+    assert [found(shop.ledger, outcome=each) for each in ("ran", "in_doubt")] == ["a", "i"]
