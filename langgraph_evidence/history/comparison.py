@@ -136,6 +136,8 @@ class Comparison:
         """Why equal counts may prove nothing. A lookup's pass must not stand in for a payment's."""
         if len({one.item["name"] for one in self.same[values]}) > 1:
             return "several_gates"
+        if any(one.passed_outside(self.period) for each in group.actions for one in each.requests):
+            return "other_period"
         return "other_attempt" if group.other_attempt else None
 
     def _named(self, texts: Texts) -> dict[str, str | None]:

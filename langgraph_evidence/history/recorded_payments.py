@@ -43,9 +43,15 @@ class Asked(NamedTuple):
         return self.item["outcome"] not in ("not_run", "waiting")
 
     def passed_in(self, period: Period) -> bool:
-        first, last = period[0] or "", period[1] or "~"
         times = self.item["passed"] or [self.item["time"]]
-        return self.let_through and any(first <= time <= last for time in times)
+        return self.let_through and any(_within(period, time) for time in times)
+
+    def passed_outside(self, period: Period) -> bool:
+        return not all(_within(period, time) for time in self.item["passed"])
+
+
+def _within(period: Period, time: str) -> bool:
+    return (period[0] or "") <= time <= (period[1] or "~")
 
 
 class Action(NamedTuple):

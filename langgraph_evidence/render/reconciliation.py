@@ -26,6 +26,8 @@ _DOUBTS = {
     "compared. Check it by its idempotency key.",
     "other_attempt": "The file has the fields of another attempt than the one that ran. Check it "
     "by its idempotency key.",
+    "other_period": "It was also let through in another period, and may have been paid in both. "
+    "Check it by its idempotency key.",
     "several_gates": "More than one gate was asked with these fields. Say with --name which pays.",
 }
 _SKIPPED = {

@@ -365,3 +365,14 @@ def test_lines_that_quotes_join_are_named_and_the_files_text_stays_text(books):
     assert "join these lines into one: 2 to 3" in books.text()
     assert "\x1b" not in books.text()
     assert "&lt;b&gt;" in found._repr_html_()
+
+
+def test_a_payment_made_once_in_each_of_two_periods_matches_in_neither(books):
+    books.errors.append(ConnectionError())
+    books.ask("A-1", 40)
+    between = timestamp()
+    books.go()
+    for end in ("since", "until"):
+        found = books.check("A-1,40", **{end: between})
+        assert [entry["why"] for entry in found["in_doubt"]] == ["other_period"]
+    assert "in another period" in books.command("--on", "order,amount", "--since", between).out
