@@ -235,7 +235,8 @@ def _totals(lines: Sequence[Line], paid: dict[int, Decimal], texts: Sequence[int
         label = first if _TOTAL.fullmatch(first) else ""
         unnamed = all(line.cell(place) in ("", label) for place in texts)
         closes = line is lines[-1] and counted > 1
-        bare = unnamed and len(line.filled) <= 1 + (not _DIGIT.search(first))
+        # If only amounts are compared, no missing reference tells a total from a payment.
+        bare = texts and unnamed and len(line.filled) <= 1 + (not _DIGIT.search(first))
         if abs(amount) in (abs(whole), abs(part)) and (
             (label and unnamed) or (closes and (label or bare))
         ):

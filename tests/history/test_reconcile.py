@@ -376,3 +376,11 @@ def test_a_payment_made_once_in_each_of_two_periods_matches_in_neither(books):
         found = books.check("A-1,40", **{end: between})
         assert [entry["why"] for entry in found["in_doubt"]] == ["other_period"]
     assert "in another period" in books.command("--on", "order,amount", "--since", between).out
+
+
+def test_a_last_payment_that_equals_the_others_together_is_no_total(books):
+    books.ask("A-1", 10)
+    books.ask("A-2", 30)
+    found = books.check("Ann,10", "Bob,30", "Eve,40", header="payee,amount", on="amount")
+    assert differences(found) == [("paid_without_pass", None, 1, [4])]
+    assert books.check("Ann,10", "Bob,30", "Total,40", header="payee,amount", on="amount")["ok"]
