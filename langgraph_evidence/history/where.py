@@ -29,7 +29,9 @@ _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
 }
 _CONDITION = re.compile(rf"([^<>=]*?)({'|'.join(_OPERATORS)})(?![<>=])(.*)", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?(\d{1,99}(\.\d{0,99})?|\.\d{1,99})([eE][-+]?\d{1,3})?", re.ASCII)
-_WRITTEN_FOR_PEOPLE = re.compile(r"\W{0,2}\d[\d.,' ]*(\W|\s?[a-z]{1,3})?")
+_ANOTHER = re.compile(r"(,|\sand\s|\sor\s)\s*[^\s,<>=]+\s*[<>=]")
+_DATE_OR_WORDS = re.compile(r"\d{4}-\d\d.*|\D+")
+_WRITTEN_FOR_PEOPLE = re.compile(r"[$£€] ?[\d.,]+|[\d.,]+ ?[$£€]|-?[\d.]+,[\d.,]+")
 
 
 def fold(text: str) -> str:
@@ -65,8 +67,14 @@ class Where(NamedTuple):
         sign, text = match[2].replace("==", "="), fold(match[3].strip())
         if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
             return cls(path, sign, text[1:-1], None)
+        if _ANOTHER.search(text):
+            raise EvidenceError(
+                f"{given[:60]!r} looks like two conditions; give each its own --where, or put the "
+                "value in double quotes"
+            )
         found = cls(path, sign, text, number(text))
-        if sign[0] in "<>" and found.number is None and _WRITTEN_FOR_PEOPLE.fullmatch(text or "0"):
+        unordered = sign[0] in "<>" and not _DATE_OR_WORDS.fullmatch(text)
+        if found.number is None and (unordered or _WRITTEN_FOR_PEOPLE.fullmatch(text)):
             raise EvidenceError(
                 f"{match[3].strip()[:60]!r} is not a plain number; write it like 1234.50, or put "
                 "it in double quotes to compare it as text"

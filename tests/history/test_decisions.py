@@ -286,3 +286,17 @@ def test_a_function_that_paused_before_it_returned_has_not_run(shop):
     with pytest.raises(ZeroDivisionError):
         shop.backend.invoke(graph, Command(resume=0), thread("i"))
     assert [found(shop.ledger, outcome=each) for each in ("ran", "in_doubt")] == ["a", "i"]
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        *("amount>500,order=A-1", "order=A-1 AND amount>5", "amount>EUR 100", "amount>9 dollars"),
+        *("amount=12,50", "amount=1,234.50", "amount!=$40"),
+    ],
+)
+def test_a_condition_that_would_quietly_match_nothing_needs_quotes(typed):
+    with pytest.raises(EvidenceError, match="double quotes"):
+        Where.parse(typed)
+    text = typed.partition("=")[2] or "x"
+    assert Where.parse(f'note="{text}"').holds([(("action", "note"), text)])
