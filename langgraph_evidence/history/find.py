@@ -1,7 +1,7 @@
 """Where a text stands in the record: state, prompts, replies, tool calls, requests and reasons.
 
 It reads every value, so it needs no index, and finds nothing that was erased. A value is stored
-once and named by many rows, so each kind of place is given once, by the first row that has it.
+once and named by many rows, so state and prompts are given once, by the first row that has it.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from langgraph_evidence.store.session import Session
 MATCHES = 20
 """How many matches in one text are shown."""
 _BATCH = 100  # Threads to a snapshot.
+_EVENTS = ("model.reply", "tool.args", "tool.result")
 _NOT_TEXT = (*REFERENCES, "$bytes", "$opaque", "$drop")
 
 
@@ -86,7 +87,8 @@ def _in_rows(rows: Sequence[Row], values: read.Values, hits: dict[str, list[str]
                 continue  # What an erasure left is found where the erased value stood.
             is_state = isinstance(row, kinds.Stored) and field == "data"
             place = "state" if is_state else f"{row.kind}.{field}"
-            for digest, proven in _reach(canonical(content), values, visited[place]):
+            seen = set() if row.request or place in _EVENTS else visited[place]
+            for digest, proven in _reach(canonical(content), values, seen):
                 for text in hits.get(digest, ()):
                     key = place, text, None if is_state else row.seq
                     found.setdefault(key, _item(row, place, text, proven))

@@ -111,3 +111,22 @@ def test_wrong_use_names_its_cause(backend, words, cause):
     talk(backend.saver, "t", "Hello.", "Hello.")
     done = cli.run(*words, "--db", backend.db)
     assert (done.code, cause in done.err) == (2, True)
+
+
+@on_sqlite
+def test_a_call_that_is_repeated_word_for_word_is_found_each_time(backend):
+    wanted = ("refund", {"order": "A-17", "amount": 20})
+    talk(backend.saver, "t", "Refund me.", calls((*wanted, "1")), calls((*wanted, "2")), "Done.")
+    found = [item["place"] for item in backend.ledger.find("A-17")]
+    assert [found.count(place) for place in ("model.reply", "tool.args", "request.fields")] == [
+        2
+    ] * 3
+
+
+@on_sqlite
+def test_one_reason_is_found_at_each_request_for_which_it_was_given(shop):
+    graph = shop.refund_graph()
+    for amount in (400, 500):
+        shop.backend.resume(graph, shop.sign(shop.ask(graph, amount), reason="Boss said so."))
+    found = {item["explain"] for item in shop.ledger.find("boss said")}
+    assert found >= {item["request"] for item in shop.ledger.decisions()}
