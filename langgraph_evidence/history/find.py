@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from langgraph_evidence.history import lookup
-from langgraph_evidence.history.where import Containing, text_of
+from langgraph_evidence.history.where import Containing, text_of, without_marks
 from langgraph_evidence.privacy.finder import Finder, excerpt
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json, canonical
@@ -62,7 +62,7 @@ def _excerpts(finder: Finder, digest: str, body: str) -> list[str]:
     return [
         excerpt(text, *span)
         for text in _texts(parse_value(digest, body))
-        for span, _ in zip(finder.matches(text), range(MATCHES), strict=False)
+        for span, _ in zip(finder.matches(without_marks(text)), range(MATCHES), strict=False)
     ]
 
 

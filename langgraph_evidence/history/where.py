@@ -13,6 +13,7 @@ from langgraph_evidence.approval.request import Path
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.canonical import ERASED, Json, canonical
 from langgraph_evidence.record.unproven import holds, plain
+from langgraph_evidence.requests.fields import WITHHELD
 from langgraph_evidence.store import field_search
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.field_search import Test
@@ -40,6 +41,13 @@ def fold(text: str) -> str:
 
 def text_of(leaf: Json) -> str:
     return leaf if isinstance(leaf, str) else canonical(leaf)
+
+
+def without_marks(text: str) -> str:
+    """With each mark for what is gone blanked out, so that `Held` does not find `[withheld]`."""
+    for mark in (ERASED, WITHHELD):
+        text = text.replace(mark, "\0" * len(mark))
+    return text
 
 
 def number(text: str) -> Decimal | None:
@@ -131,8 +139,7 @@ class Containing(NamedTuple):
 
     def holds(self, leaves: Iterable[tuple[Path, Json]]) -> bool:
         """Whether it stands in a value. Of an erased field, only what is left counts."""
-        parts = (part for _, leaf in leaves for part in text_of(plain(leaf)).split(ERASED))
-        return any(self.text in fold(part) for part in parts)
+        return any(self.text in fold(without_marks(text_of(plain(leaf)))) for _, leaf in leaves)
 
     def test(self, backend: Backend) -> Test:
         return field_search.holding(backend, self.text)

@@ -130,3 +130,14 @@ def test_one_reason_is_found_at_each_request_for_which_it_was_given(shop):
         shop.backend.resume(graph, shop.sign(shop.ask(graph, amount), reason="Boss said so."))
     found = {item["explain"] for item in shop.ledger.find("boss said")}
     assert found >= {item["request"] for item in shop.ledger.decisions()}
+
+
+@on_sqlite
+def test_the_mark_for_what_is_withheld_is_not_found(shop, tmp_path):
+    for name, action in {"a": {"email": "ada@example.com"}, "b": {"name": "Mr Held"}}.items():
+        shop.backend.invoke(shop.action_graph(), {"action": {"amount": 5, **action}}, thread(name))
+    shop.ledger.export(tmp_path / "out", redact=True)
+    export = Ledger.open(tmp_path / "out")
+    assert export.decisions(thread="a")[0]["action"]["email"] == "[withheld]"
+    for found in (export.find("held"), export.decisions(containing="held")):
+        assert {item["thread"] for item in found} == {"b"}
