@@ -169,6 +169,8 @@ def _admitted(session: Session, query: Query, entries: Sequence[Entry]) -> Op[li
         except NeedsKey:
             if query.conditions:
                 raise
+        except ValueError:  # A value is damaged where it is encrypted.
+            values[thread] = read.Values().marking
     for entry in entries:
         item, leaves = _item(entry) | _UNREAD, list[tuple[Path, Json]]()
         with suppress(EvidenceError), lookup.readable():
@@ -212,31 +214,28 @@ def described(
     case: Case, values: Marking | None, now: str
 ) -> tuple[dict[str, Json], list[tuple[Path, Json]]]:
     """An item of `Ledger.decisions`, and its action's leaves. With no key there are no `values`."""
-    item, leaves = _item(case.entry()), _leaves(case, values)
+    item, (action, leaves) = _item(case.entry()), _action(case, values)
     if case.band == OBSERVED:
         item |= {"band": "act", "observed": case.header.rule.observed}
     item |= {
-        "action": _action(leaves, values),
+        "action": action,
         "outcome": outcome_of(case, now),
         "key": case.opened.key,
         "passed": [row.time for row in case.passes],
         "signed_by": list(dict.fromkeys(row.approver for row in case.receipts)),
     }
     if case.corrections:
-        item["before_correction"] = _action(_leaves(case.as_proposed, values), values)
+        item["before_correction"] = _action(case.as_proposed, values)[0]
     return separate(item) if holds(item) else item | {"unproven": []}, leaves
 
 
-def _leaves(case: Case, values: Marking | None) -> list[tuple[Path, Json]]:
+def _action(case: Case, values: Marking | None) -> tuple[Json, list[tuple[Path, Json]]]:
+    """The action to show, and the leaves to search."""
     if values is None:
-        return []
+        return ENCRYPTED, []
     found = fields.disclosed(case, values)
-    leaves = [(path, leaf) for path, leaf in found.leaves if path[0] == "action"]
-    if found.lost_action and leaves and isinstance((leaves[0][0] + (0,))[1], str):
-        mark = " or ".join(sorted(found.gone)) or ERASED  # A field is gone with its name.
-        leaves.append((("action", mark), Unproven(ERASED)))
-    return leaves
-
-
-def _action(leaves: Sequence[tuple[Path, Json]], values: Marking | None) -> Json:
-    return assemble(leaves)["action"] if leaves else ENCRYPTED if values is None else ERASED
+    mark = " or ".join(sorted(found.gone)) or ERASED  # A field is gone with its name.
+    if not (leaves := [(path, leaf) for path, leaf in found.leaves if path[0] == "action"]):
+        return mark, []
+    lost = found.lost_action and isinstance((leaves[0][0] + (0,))[1], str)
+    return assemble(leaves + [(("action", mark), Unproven(mark))] * lost)["action"], leaves

@@ -19,6 +19,7 @@ from langgraph_evidence.render import decisions as rendering
 from tests.benchmarks.fill import passed
 from tests.support import cli
 from tests.support.backend import thread
+from tests.support.graphs import drop_triggers
 from tests.support.shop import EDITABLE, EXPIRING, Effects, Shop, State, fail_once, request_id
 
 on_both = pytest.mark.parametrize("kind", ["sqlite", "postgres"])
@@ -300,3 +301,15 @@ def test_a_condition_that_would_quietly_match_nothing_needs_quotes(typed):
         Where.parse(typed)
     text = typed.partition("=")[2] or "x"
     assert Where.parse(f'note="{text}"').holds([(("action", "note"), text)])
+
+
+@on_sqlite
+def test_a_damaged_value_is_called_missing_and_stops_no_list(damaged_shop):
+    ask_all(shop := damaged_shop)
+    drop_triggers(shop.backend)
+    shop.backend.sql("UPDATE evidence_values SET salt = '', body = 'x' WHERE thread_id = 'a'")
+    shop.backend.sql("DELETE FROM evidence_values WHERE thread_id = 'b'")
+    shop.backend.sql("DELETE FROM evidence_values WHERE thread_id = 'c' AND body LIKE '%007%'")
+    listed = {item["thread"]: item["action"] for item in shop.ledger.decisions()}
+    assert (listed["a"], listed["b"], listed["d"]) == ("[missing]", "[missing]", ACTIONS["d"])
+    assert listed["c"]["[missing]"] == "[missing]"
