@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from langgraph_evidence.approval.case import OPEN, Entry
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.record.canonical import canonical
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read, requests
 from langgraph_evidence.store.backend import Backend
@@ -212,7 +212,7 @@ def entries(found: Sequence[Candidate]) -> Op[list[Entry]]:
 
 
 def maybe_signed_by(person: str) -> Test:
-    named = f"%{_literal(canonical({'approver': person})[1:-1])}%"
+    named = f'%"approver":{_literal(json.dumps(person, ensure_ascii=False))}%'
     signed = f"EXISTS (SELECT 1 {_ITS_ROWS} AND r.kind = 'receipt' AND r.body {_LIKE})"
     return Test(f"band IN ('halt', 'review') AND {signed}", [named])
 

@@ -205,6 +205,7 @@ def test_each_request_says_what_became_of_its_action(shop, keys, let_pass):
     signed = shop.ledger.decisions(signed_by="finance-lead")
     assert {item["thread"] for item in signed} == {"paid", "blocked", "half signed"}
     assert shop.ledger.decisions(signed_by="Finance-Lead") == []
+    assert shop.ledger.decisions(signed_by="\udc80") == []
 
 
 @on_sqlite
