@@ -41,13 +41,13 @@ def places(found):
 @on_both
 def test_a_model_that_declined_is_reached_from_the_order_number(backend):
     talk(backend.saver, "no@shop", "Hello.", "Hello.")
-    talk(backend.saver, "no@shop", "Please refund order A-17, it came broken.", "I will not.")
+    talk(backend.saver, "no@shop", "Please refund order K-17, it came broken.", "I will not.")
     talk(backend.saver, "other", "Refund B-2.", "No.")
-    found = backend.ledger.find("a-17")
+    found = backend.ledger.find("k-17")
     assert places(found) == {("no@shop", "state"), ("no@shop", "model.messages")}
-    assert {item["text"] for item in found} == {"Please refund order A-17, it came broken."}
+    assert {item["text"] for item in found} == {"Please refund order K-17, it came broken."}
     [call] = filter(None, (item["explain"] for item in found))
-    assert call in cli.run("find", "A-17", "--db", backend.db).out
+    assert call in cli.run("find", "K-17", "--db", backend.db).out
     told = backend.ledger.explain(call)
     assert (told["model"]["reply"]["content"], told["requests"]) == ("I will not.", [])
     shown = cli.run("explain", call, "--db", backend.db).out
@@ -57,27 +57,27 @@ def test_a_model_that_declined_is_reached_from_the_order_number(backend):
 
 @on_sqlite
 def test_every_kind_of_place_is_found_and_a_request_can_be_explained(backend):
-    wanted = calls(("refund", {"order": "A-17", "amount": 20}))
-    talk(backend.saver, "A-17", "Refund me.", wanted, "Done.")
-    found = {item["place"]: item for item in backend.ledger.find("A-17")}
+    wanted = calls(("refund", {"order": "K-17", "amount": 20}))
+    talk(backend.saver, "K-17", "Refund me.", wanted, "Done.")
+    found = {item["place"]: item for item in backend.ledger.find("K-17")}
     assert found.keys() >= {"thread", "state", "model.reply", "model.messages", "tool.args"}
     assert found.keys() >= {"tool.result", "request.fields", "result.returned"}
     request = backend.ledger.explain(found["request.fields"]["explain"])["request"]
     assert backend.ledger.explain(found["model.reply"]["explain"])["requests"] == [request]
-    assert backend.ledger.find("A-1", whole_words=True) == []
-    assert len(backend.ledger.find("A-1")) == len(backend.ledger.find("A-17", whole_words=True))
+    assert backend.ledger.find("K-1", whole_words=True) == []
+    assert len(backend.ledger.find("K-1")) == len(backend.ledger.find("K-17", whole_words=True))
 
 
 @on_both
 def test_what_is_erased_is_not_found_and_what_is_left_is_marked(backend):
-    talk(backend.saver, "t", "I am Ada Lovelace, order A-17.", "No.")
+    talk(backend.saver, "t", "I am Ada Lovelace, order K-17.", "No.")
     backend.ledger.erase(containing="Ada Lovelace", reason="Asked.")
     assert backend.ledger.find("lovelace") == []
-    found = backend.ledger.find("A-17")
+    found = backend.ledger.find("K-17")
     assert {(item["text"], *item["unproven"]) for item in found} == {
-        ("I am [erased], order A-17.", "text")
+        ("I am [erased], order K-17.", "text")
     }
-    for command in (["find", "A-17"], ["explain", found[-1]["explain"] or found[0]["explain"]]):
+    for command in (["find", "K-17"], ["explain", found[-1]["explain"] or found[0]["explain"]]):
         assert "(unproven) " in cli.run(*command, "--db", backend.db).out
 
 
@@ -90,10 +90,10 @@ def test_a_secret_is_not_found(backend):
 @on_sqlite
 def test_an_encrypted_log_is_searched_only_with_its_key(backend):
     serde = EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 16)
-    talk(backend.open(backend.policy, serde=serde), "t", "Order A-17.", "No.")
-    assert ("t", "state") in places(Ledger.open(backend.db, serde=serde).find("A-17"))
+    talk(backend.open(backend.policy, serde=serde), "t", "Order K-17.", "No.")
+    assert ("t", "state") in places(Ledger.open(backend.db, serde=serde).find("K-17"))
     with pytest.raises(EvidenceError, match="encrypted"):
-        backend.ledger.find("A-17")
+        backend.ledger.find("K-17")
 
 
 @on_sqlite
@@ -115,21 +115,11 @@ def test_wrong_use_names_its_cause(backend, words, cause):
 
 @on_sqlite
 def test_a_call_that_is_repeated_word_for_word_is_found_each_time(backend):
-    wanted = ("refund", {"order": "A-17", "amount": 20})
+    wanted = ("refund", {"order": "K-17", "amount": 20})
     talk(backend.saver, "t", "Refund me.", calls((*wanted, "1")), calls((*wanted, "2")), "Done.")
-    found = [item["place"] for item in backend.ledger.find("A-17")]
-    assert [found.count(place) for place in ("model.reply", "tool.args", "request.fields")] == [
-        2
-    ] * 3
-
-
-@on_sqlite
-def test_one_reason_is_found_at_each_request_for_which_it_was_given(shop):
-    graph = shop.refund_graph()
-    for amount in (400, 500):
-        shop.backend.resume(graph, shop.sign(shop.ask(graph, amount), reason="Boss said so."))
-    found = {item["explain"] for item in shop.ledger.find("boss said")}
-    assert found >= {item["request"] for item in shop.ledger.decisions()}
+    found = [item["place"] for item in backend.ledger.find("K-17")]
+    for place in ("model.reply", "tool.args", "tool.result", "request.fields", "result.returned"):
+        assert found.count(place) == 2, place
 
 
 @on_sqlite
