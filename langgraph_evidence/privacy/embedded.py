@@ -17,17 +17,20 @@ from langgraph_evidence.privacy.escapes import origins_of, readings, unescaped
 from langgraph_evidence.record.canonical import ERASED, Json
 
 # A string ends with its line at the latest. A quote does not end it if a word goes on after it, or
-# if an outer string has doubled the backslash before it and no next item follows.
+# if an outer string has doubled the backslash before it. That is taken to be so if no next item
+# follows, or if the next quote cannot be the start of another string.
 _TOKEN = re.compile(
     r"""\s*+(?:
-      b?(?P<quote>["'])
+      [bu]?(?P<quote>["'])
         (?P<text>(?:
-          \\\\(?P=quote)(?![}\])\n] | ,(?![ ]?[^\W\d])) | \\.? | (?P=quote)(?=\w) | (?!(?P=quote)).
+          \\\\(?P=quote)(?![}\])\n] | ,(?![ ]?[^\W\d]))
+          | \\\\(?P=quote)(?=(?:(?!(?P=quote)).)++(?<![\s,:=(\[{])(?P=quote))
+          | \\.? | (?P=quote)(?=\w) | (?!(?P=quote)).
         )*+)
         (?P=quote)? (?P<is_key>(?=\s*+:))?
     | (?P<number>[-+]?\d[^\s,;:&()\[\]{}"'\\]*+)
     | (?P<flag>(?:[Tt]rue|[Ff]alse)\b)
-    | (?P<object><[\w.]++[: ][^<>\n]*+>)
+    | (?P<object><[-\w.]++[:( ][^<>\n]*+>)
     | (?P<open>[\w.]*+\( | [\[{])
     | (?P<close>[)\]}])
     | (?P<escape>\\["'\\nrt])
@@ -35,6 +38,7 @@ _TOKEN = re.compile(
     )""",
     re.VERBOSE,
 )
+_NEXT_PART = re.compile(r"""(?<=[ n]["'])\n +["']""")  # `pprint` splits a long string.
 _SCHEMA_KEYS = {"type", "title", "description", "format", "pattern", "anyOf", "items", "default"}
 _SCHEMA_KEYS |= {"enum", "minLength", "maxLength", "minimum", "maximum", "$ref"}
 _SCHEMA_TYPES = {"string", "integer", "number", "boolean", "array", "object"}
@@ -92,7 +96,7 @@ def _fields(text: str, keys: frozenset[str]) -> Iterator[_Field]:
                 continue
             read.add(origins[key.end() - 1])
             first, at = tokens[0], tokens[-1].end()
-            if first["quote"]:
+            if first["quote"] and len(tokens) == 1:
                 (start, end), quote = first.span("text"), ""
             else:
                 start, end = first.end() - len(first[0].lstrip()), at
@@ -108,7 +112,7 @@ def _value(text: str, at: int) -> tuple[list[re.Match[str]], bool]:
             return tokens, False
         tokens.append(token)
         at, depth = token.end(), depth + bool(token["open"]) - bool(token["close"])
-        if depth <= 0:
+        if depth <= 0 and not _NEXT_PART.match(text, at):
             break
     return tokens, True
 

@@ -4,6 +4,7 @@ import ast
 import json
 from dataclasses import dataclass
 from datetime import date
+from pprint import pformat
 
 import pytest
 from hypothesis import given, settings
@@ -77,6 +78,13 @@ def test_only_the_personal_values_change_and_each_layer_still_parses(item, codec
         ("{'iban': <Bank.A: 'a'>, 'straße': b'x'}", "{'iban': '[erased]', 'straße': b'[erased]'}"),
         (json.dumps({"straße": 'A "B"\nC'}), json.dumps({"straße": "[erased]"})),
         (repr(json.dumps({"iban": 'A "B", C'})), repr(json.dumps({"iban": "[erased]"}))),
+        *(
+            (repr(json.dumps({"iban": value, "n": "a"})), repr('{"iban": "[erased]", "n": "a"}'))
+            for value in ('Ada ("Addy") King', '"Mill", 14 Linden', '{"a": ["b"], "c": "d"}')
+        ),
+        (json.dumps({"iban": "DE89\\", "n": ["a"]}), '{"iban": "[erased]", "n": ["a"]}'),
+        (pformat({"straße": "O'Neil\nThe Old Mill, Linden"}, width=25), "{'straße': '[erased]'}"),
+        ("{'iban': [<Bank(id=1)>, <built-in function len>, u'DE89']}", "{'iban': '[erased]'}"),
         ("{'straße': 'O'Connell St'}", "{'straße': '[erased]'}"),
         ('{"iban": {"type": "string", "value": "DE89"}}', '{"iban": "[erased]"}'),
         ('{"iban": {"title": "Iban", "type": "string"}}', None),
