@@ -136,14 +136,15 @@ def texts(
         if not removals.left or gone == salts - kept:
             break
         gone = salts - kept
+    left, roles = removals.left, scrubber.uses
     if containing:
-        left, roles = removals.left, scrubber.uses
         going = Finder(anywhere, words, whole.union(filter(asked.finds, short)))
         changing = ((digest, bodies[digest]) for digest in left)
         removals.found = matches.merged(matches.in_values(going, thread, changing, roles))
-        if whole_words or personal is not None:
-            after = ((digest, left.get(digest, body) or "null") for digest, body in bodies.items())
-            removals.spared += matches.merged(matches.in_values(loose, thread, after, roles))
+    if whole_words or (containing and personal is not None):
+        inside = Finder([containing] if containing else (), whole)
+        after = ((digest, left.get(digest, body) or "null") for digest, body in bodies.items())
+        removals.spared += matches.merged(matches.in_values(inside, thread, after, roles))
     if named := sum(
         _contains(finder, removals.left.get(digest, body) or "")
         for digest, body in bodies.items()

@@ -184,3 +184,10 @@ def test_the_first_release_reads_rows_that_name_an_actor(release, backend):  # n
     done = subprocess.run(command, cwd=release, env=environment, capture_output=True, text=True)
     assert done.stdout == "[] ['Case 12.']\nTrue\n", done.stderr
     assert backend.ledger.verify().ok
+
+
+@one
+def test_a_copy_of_a_personal_field_that_whole_words_spare_is_listed(backend):
+    store(backend, t=[{"email": DA}, f"Saved as receipt-{DA}.pdf"])
+    result = backend.ledger.erase(thread="t", personal=True, whole_words=True, reason="Asked.")
+    assert texts(result.spared) == {f"receipt-{DA}.pdf": ["t"]}
