@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from langgraph_evidence.approval.show import listed, visible
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
-from langgraph_evidence.record.unproven import like, plain
+from langgraph_evidence.record.unproven import MARK, like, plain
 from langgraph_evidence.render.blocks import MARKERS, Fields, Section, literal
 from langgraph_evidence.render.explanation import message_field
 
@@ -40,7 +40,8 @@ def sections(found: Json) -> Iterator[Section]:
         lines[number] = new = [line for message in _messages(version) for line in _lines(message)]
         if version["form"] == "whole":
             before = _lines_up_to(version["replaces"], by_number, lines)
-            gone = [(f"removed: {who}", text) for who, text in _without(before, new)]
+            removed = like(version["value"], "removed")
+            gone = [(f"{removed}: {who}", text) for who, text in _without(before, new)]
             new = gone + _without(new, before)
         left = version["status"] == "abandoned"
         goes_on = last == (version["replaces"], left)
@@ -78,12 +79,17 @@ def _lines_up_to(
 
 def _without(lines: list[Line], others: list[Line]) -> list[Line]:
     """Each of `others` takes away one line, so a message that is really repeated stays."""
-    spare, kept = Counter(others), []
+    spare, kept = Counter(map(_unmarked, others)), []
     for line in lines:
-        spare[line] -= 1
-        if spare[line] < 0:
+        spare[said := _unmarked(line)] -= 1
+        if spare[said] < 0:
             kept.append(line)
     return kept
+
+
+def _unmarked(line: Line) -> tuple[str, ...]:
+    """After an erasure, one message can be proven in one version and unproven in the next."""
+    return tuple(part.replace(MARK, "") for part in line)
 
 
 def _is_message(value: Json) -> bool:

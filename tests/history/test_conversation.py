@@ -78,3 +78,19 @@ def test_edits_and_forks_are_told_apart_from_what_was_said(agent):
         "A new branch, going back to row",
         "model Done.",
     ]
+
+
+def test_an_erasure_makes_no_message_look_removed_or_said_again(agent):
+    agent.ask("t", LOOKUP, refund(400))
+    agent.ledger.erase(containing="someone@example.com", reason="Asked.")
+    agent.decide("t")
+    said = told(agent)
+    assert [line.replace("(unproven) ", "") for line in said[1:-2]] == [
+        "user Refund my order.",
+        'model calls lookup(order="A-1")',
+        "lookup result A-1 is from [erased]",
+        "model calls refund(amount=400)",
+        "refund result paid",
+        "model Done.",
+    ]
+    assert said[3].endswith("(unproven) A-1 is from [erased]")
