@@ -12,8 +12,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
 from langgraph_evidence.approval.case import Case
+from langgraph_evidence.approval.request import walk
 from langgraph_evidence.history.contract import Contract
 from langgraph_evidence.history.explain import tool_name
 from langgraph_evidence.history.link import tasks_of
@@ -27,13 +29,14 @@ from langgraph_evidence.record.unproven import holds, plain
 TOOLS, MESSAGES = "tools", "messages"
 """What `create_agent` calls the node that runs tools, and the key of the conversation."""
 _AGENT_NODE = re.compile(r"model|tools|.+\.(before|after)_(agent|model)")
-# How pydantic, LangGraph, LangChain and the gate begin their answer to arguments that do not fit.
+# How LangGraph, LangChain and the gate begin their answer to arguments that do not fit.
 _BAD_ARGUMENTS = (
-    "ValidationError: ",
     "Error invoking tool ",
     "Tool input validation error",
     "The action did not run: it cannot be put to the policy.",
 )
+_INVALID = re.compile(r"ValidationError: \d+ validation errors? for (.*)")
+_INVALID_FIELD = re.compile(r"\n(\w+)")
 
 
 @dataclass(eq=False)
@@ -70,15 +73,15 @@ class ToolCalls:
         self.nodes |= {n for n, node in contract.nodes.items() if node.gates} if contract else set()
 
     @cached_property
-    def offered(self) -> list[str]:
-        """The tools that the root graph's models could call, as far as that is proven."""
-        found: dict[str, None] = {}
+    def offered(self) -> dict[str, Json]:
+        """By name, the tools that the root graph's models could call, as far as that is proven."""
+        found = {}
         own = (row for row in self.tree.rows.of_kind(kinds.Model) if "|" not in (row.task or ""))
         for listed in {str(row.tools): row.tools for row in own}.values():
             for tool in _items(self.tree.values.read(listed)):
                 if isinstance(tool, dict) and not holds(tool):
-                    found[tool_name(tool)] = None
-        return list(found)
+                    found[tool_name(tool)] = tool
+        return found
 
     @cached_property
     def all(self) -> list[ToolCall]:
@@ -140,12 +143,27 @@ class ToolCalls:
     def _captured(self, row: kinds.Tool) -> ToolCall:
         call = ToolCall(row.name, row.call, row.task or "", row)
         if row.error:
-            call.failed, call.began = True, _began(self.tree.values.read(row.error), True)
+            call.failed, call.began = True, self._raised_inside(row)
         elif row.fields.get("status") == "error":
             result = self.tree.values.read(row.fields.get("result"))
             said = result.get("content") if isinstance(result, dict) else None
             call.failed, call.began = True, _began(said, None)
         return call
+
+    def _raised_inside(self, row: kinds.Tool) -> bool | None:
+        """Pydantic raises the same error for a tool's arguments as for data in the tool's code."""
+        error = self.tree.values.read(row.error)
+        if not (isinstance(error, str) and (invalid := _INVALID.match(error))):
+            return _began(error, True)
+        named = set(_INVALID_FIELD.findall(error))
+        return False if invalid[1] == row.name or named <= self._parameters(row) else None
+
+    def _parameters(self, row: kinds.Tool) -> set[str]:
+        """The arguments that a call was given, and those that its tool was offered with."""
+        given, tool = self.tree.values.read(row.args), self.offered.get(row.name or "")
+        steps = (pair for path, _ in walk(tool) for pair in pairwise(path))
+        names = {str(name) for before, name in steps if before == "properties"}
+        return names.union(given if isinstance(given, dict) else ())
 
     def _from_answers(self, task: Task) -> Iterator[ToolCall]:
         run = self.tree.runs.get(task.row.run or "")

@@ -1,9 +1,11 @@
 import pytest
+from langchain.agents import create_agent
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import tool
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
+from pydantic import BaseModel
 
 from langgraph_evidence import EvidenceError, gated_interrupt
 from langgraph_evidence.contract import Contract, assert_contract
@@ -66,6 +68,21 @@ def test_neither_a_failure_nor_an_erasure_hides_a_tool_without_its_gate(agent, c
     assert checked(PLAIN_GATE) == [UNGATED] * 2
     agent.ledger.erase(thread="failed", reason="Asked to.")
     assert f"whether {UNGATED}" in checked(PLAIN_GATE, "unknown")
+
+
+def test_a_tool_that_paid_and_then_refused_the_answer_does_not_pass(agent, checked):
+    class Refund(BaseModel):
+        amount: int
+
+    class Answer(BaseModel):
+        reference: str
+
+    pay = tool("refund", args_schema=Refund, description="Pay.")(lambda amount: Answer())
+    invalid = [refund("many"), ("refund", {})]
+    for asked, unknown in [(invalid, []), ([refund(900)], [f"whether {UNGATED}"])]:
+        model = ScriptedModel(replies=[calls(*asked), "Done."])
+        create_agent(model, [pay], checkpointer=agent.saver).invoke({"messages": "?"}, thread())
+        assert (checked(NAMED_GATES), checked(NAMED_GATES, "unknown")) == ([], unknown)
 
 
 def test_a_gate_can_guard_a_tool_of_another_name(agent, checked):
