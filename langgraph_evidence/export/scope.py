@@ -44,7 +44,7 @@ class Scope:
             raise EvidenceError("whole words need a text to search for: give --containing too")
         if (gates := _distinct(names)) == []:
             raise EvidenceError("name at least one gate, or leave `names` out for all")
-        text = containing.strip() if isinstance(containing, str) else containing
+        text = None if containing is None else str(containing).strip()
         return cls(_distinct(threads), since, until, gates, text, bool(whole_words))
 
     @property
@@ -75,7 +75,7 @@ class Scope:
 
     def withholder(self, personal: frozenset[str]) -> Withholder:
         """A redacted export takes the text that was searched for as personal too."""
-        if not personal or not isinstance(self.containing, str):
+        if not personal or self.containing is None:
             return Withholder(personal)
         if len(self.containing) < SHORTEST:
             raise EvidenceError(

@@ -106,7 +106,7 @@ def test_a_text_is_found_in_an_encrypted_log_only_with_its_key(desk, tmp_path):
         ({"names": []}, "at least one gate"),
         ({"containing": "nobody@example.com"}, "no selected thread holds this text"),
         ({"containing": " "}, "a text of 1 to 1,000 characters"),
-        ({"containing": 17}, "a text of 1 to 1,000 characters"),
+        ({"containing": 17, "redact": True}, "at least 3 characters"),
         ({"containing": "zo", "redact": True}, "at least 3 characters"),
         ({"whole_words": True}, "need a text to search for"),
     ],
