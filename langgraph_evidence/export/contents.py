@@ -76,13 +76,15 @@ class Contents:
             return
         cases = {request: Case.of(own) for request, own in Rows(rows).requests.items()}
         passed = exceptions.passes_by_key(cases.values())
+        twins = exceptions.twins_among(passed, values)
         doubted = [digest for digest in values.bodies if not values.proves(digest)]
         bodies = [(row.seq, row.body) for row in rows]
         place = self._threads.add([bodies, values.bodies, values.erased, doubted])
         for case in map(cases.__getitem__, requests):
             item, _ = described(case, values, self._now)
             verifier.need(isinstance(item["key"], str | None), "an idempotency key is not text")
-            self._requests.add([item, dict(exceptions.of(case, item, values, passed)), place])
+            unusual = dict(exceptions.of(case, item, values, passed, twins))
+            self._requests.add([item, unusual, place])
             band = OBSERVED if "observed" in item else item["band"]
             stands = statuses.category(item["status"], band, item["verdict"])
             self.tally[visible(item["name"]), stands, statuses.OUTCOMES[item["outcome"]].label] += 1

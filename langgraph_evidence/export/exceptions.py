@@ -7,13 +7,15 @@ from collections.abc import Iterable, Iterator
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.outcome import attempts
 from langgraph_evidence.approval.show import listed, visible
+from langgraph_evidence.export.amount import amount_of
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
-from langgraph_evidence.record.unproven import Marking, marked
+from langgraph_evidence.record.unproven import Marking, marked, plain
 from langgraph_evidence.render.blocks import side_by_side
 from langgraph_evidence.render.explanation import outcome_sentence
 from langgraph_evidence.render.rows import say
 from langgraph_evidence.render.statuses import OUTCOMES
+from langgraph_evidence.requests.fields import disclosed
 
 KINDS = IN_DOUBT, FAILED, EDITED, REPEATED, REJECTED = (
     "In doubt",
@@ -33,8 +35,20 @@ def passes_by_key(cases: Iterable[Case]) -> dict[str, list[Case]]:
     return found
 
 
+def twins_among(passed: dict[str, list[Case]], values: Marking) -> dict[str, str]:
+    """By request, the first that passed with the same action under another key, as after a fork."""
+    first, found = dict[str, str](), {}
+    for case, *_ in passed.values():
+        leaves = disclosed(case, values).leaves
+        action = [(path, plain(leaf)) for path, leaf in leaves if path[0] == "action"]
+        same = first.setdefault(repr((case.header.name, action)), case.id)
+        if action and same != case.id:
+            found[case.id] = same
+    return found
+
+
 def of(
-    case: Case, item: Json, values: Marking, passed: dict[str, list[Case]]
+    case: Case, item: Json, values: Marking, passed: dict[str, list[Case]], twins: dict[str, str]
 ) -> Iterator[tuple[str, str]]:
     """Each kind of exception that a request is, with what happened. `item` describes the case."""
     if kind := {"in_doubt": IN_DOUBT, "failed": FAILED}.get(item["outcome"]):
@@ -46,10 +60,18 @@ def of(
     if len(ends := [OUTCOMES[end].label for each in same for end in attempts(each)]) > 1:
         key = visible(f"Its idempotency key is {item['key']}.")
         yield REPEATED, f"It was let through {len(ends):,} times: {', then '.join(ends)}. {key}"
+    elif case.id in twins and _matters(item):
+        earlier = visible(twins[case.id][:8])
+        yield REPEATED, f"Request {earlier}, which reads the same, was let through before it."
     objections = [row for row in case.receipts if row.statement["verdict"] != "approve"]
     if case.passes and objections:
         said = [say(row, values) for row in objections]
         yield REJECTED, " ".join(["The gate let it through, and a person said no.", *said])
+
+
+def _matters(item: Json) -> bool:
+    """A lookup is repeated all the time."""
+    return bool(item["signed_by"] or amount_of(item["action"]))
 
 
 def _edits(case: Case, item: Json, values: Marking) -> Iterator[str]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from typing import TextIO
 
-from langgraph_evidence.approval.show import count, label, listed, visible
+from langgraph_evidence.approval.show import count, listed, visible
+from langgraph_evidence.export.amount import amount_of
 from langgraph_evidence.export.articles import link
 from langgraph_evidence.export.contents import LISTED, Contents
 from langgraph_evidence.export.exceptions import KINDS
@@ -16,8 +16,8 @@ from langgraph_evidence.export.scope import OTHERS_DATA
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json, parse
 from langgraph_evidence.record.seal import Seal
-from langgraph_evidence.record.unproven import MARK, holds, marked, plain
-from langgraph_evidence.render.blocks import Fields, Table, literal, table_or, walk
+from langgraph_evidence.record.unproven import marked
+from langgraph_evidence.render.blocks import Fields, Table, literal, table_or
 from langgraph_evidence.render.decisions import brief
 from langgraph_evidence.render.display import block, cells, section
 from langgraph_evidence.render.statuses import OUTCOMES
@@ -26,7 +26,6 @@ from langgraph_evidence.verify.report import Finding, Problem, Report, some
 TOLD = 1000  # How many requests are explained in full. No browser prints many more.
 _PROBLEMS = 10  # As many as fit on the first screen.
 _ENDS = (("from", "since"), ("up to", "until"))
-_AMOUNT = re.compile(r"(?i:amount)|^(?i:total|sum|price)$")
 _ABOUT = ("Request", "Asked", "Action", "Amount")
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
@@ -47,10 +46,10 @@ th, td { border: 1px solid #ccd2d9; padding: .2rem .5rem; text-align: left; vert
 th { background: #f2f4f7; font-weight: 600 } thead th, .short { white-space: nowrap }
 .fields { table-layout: fixed } .fields th { width: 27% }
 .notice { border: 2px solid; padding: .3rem .6rem }
-:is(.index, .exceptions) td:nth-child(2) { width: 7em }
+:is(.index, .exceptions) td:nth-child(2) { width: 7em; min-width: 7em }
 :is(.index, .exceptions) td:nth-child(3) { width: 28% }
 .index td:nth-child(5), .findings td:nth-child(3) { white-space: nowrap }
-.index td:nth-child(7) { width: 18% }
+.index td:nth-child(n+6) { width: 15% } td { min-width: 3em }
 @page { margin: 14mm;
   @bottom-right { content: counter(page) " / " counter(pages); font-size: 8pt } }
 @media print { body { font-size: 8.5pt; line-height: 1.25; margin: 0; max-width: none }
@@ -198,24 +197,12 @@ def _request(contents: Contents, request: str) -> str:
 def _about(contents: Contents, item: Json) -> str:
     """The cells under `_ABOUT`."""
     action = marked(item)["action"]
-    texts = times.shown(item["time"]), f"{visible(item['name'])}: {brief(action)}", _amount(action)
-    return _request(contents, item["request"]) + cells("td", texts)
-
-
-def _amount(action: Json) -> str:
-    """The field `amount`, with any `currency`. Else the fields named like one, by their names.
-
-    An amount in a list is only a part of the whole, so it is not taken.
-    """
-    if isinstance(action, dict) and "amount" in action:
-        parts = [action[key] for key in ("amount", "currency") if key in action]
-        bare = (visible(p) if isinstance(p, str) else literal(p) for p in plain(parts))
-        return MARK * holds(parts) + " ".join(bare)
-    return " ".join(
-        f"{label(path)}={literal(leaf)}"
-        for path, leaf in walk(action, ())
-        if all(isinstance(step, str) for step in path) and any(map(_AMOUNT.search, map(str, path)))
+    texts = (
+        times.shown(item["time"]),
+        f"{visible(item['name'])}: {brief(action)}",
+        amount_of(action),
     )
+    return _request(contents, item["request"]) + cells("td", texts)
 
 
 def _failure(problems: Sequence[Problem]) -> str:

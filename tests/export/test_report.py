@@ -15,6 +15,7 @@ from tests.support.exports import EMAIL, SECRET, Desk, State, check, lines, prob
 from tests.support.graphs import drop_triggers
 from tests.support.keys import RULES
 from tests.support.models import ScriptedModel
+from tests.support.refund_agent import LOOKUP, RefundAgent, refund
 
 
 def report(desk, out, **options):
@@ -118,6 +119,18 @@ def test_an_action_that_was_asked_again_and_passed_again_is_repeated(desk, tmp_p
     repeated = table(report(desk, tmp_path / "out"), "Repeated")
     assert len({line["Request"] for line in repeated}) == 2
     assert all("2 times: failed, then ran" in line["What happened"] for line in repeated)
+
+
+def test_a_payment_made_again_after_a_fork_is_repeated_but_not_a_lookup(
+    desk, make_policy, tmp_path
+):
+    agent = RefundAgent(desk.backend, desk.keys, make_policy)
+    agent.ask("t", LOOKUP, refund(5))
+    agent.run(None, "t", **agent.first_model_call("t"))
+    agent.ask("t", LOOKUP, refund(5), refund(6))
+    [again] = table(report(desk, tmp_path / "out"), "Repeated")
+    assert (agent.paid, again["Amount"]) == ([5, 5, 6], "5")
+    assert "which reads the same, was let through before" in again["What happened"]
 
 
 def test_a_quiet_record_says_that_it_has_no_exceptions(filled):
