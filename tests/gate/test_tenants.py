@@ -18,7 +18,7 @@ from langgraph_evidence.worker import Worker
 from tests.support.backend import payloads, thread
 from tests.support.matrix import one_case_on_other_savers
 from tests.support.models import ScriptedModel, calls
-from tests.support.shop import State, request_id
+from tests.support.shop import EXPIRING, State, fail_once, request_id
 
 pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
 
@@ -55,6 +55,16 @@ def test_the_keys_outlast_an_edit(shop, backend):
     shop.ask(graph, config=thread(user="ada"))
     shop.edit(graph, {"note": "seen"}, as_node="__start__")
     shop.approve(graph, shop.pause(graph, None))
+    assert shop.effects.of("for") == [["ada", None, None]]
+
+
+def test_the_keys_outlast_a_run_that_asks_again_and_brings_none(shop, let_pass):
+    shop.change_policy(EXPIRING)
+    first = shop.ask(graph := booking(shop), config=thread(user="ada", actor="clerk"))
+    let_pass(hours=2)
+    again = shop.pause(graph, None)
+    assert request_id(again) != request_id(first)
+    shop.approve(graph, again)
     assert shop.effects.of("for") == [["ada", None, None]]
 
 
@@ -101,6 +111,31 @@ def test_options_for_supplies_a_context_and_its_absence_warns(shop, backend):
     with warnings.catch_warnings(action="error"):
         backend.resume(graph, receipt, options_for=lambda p: {"context": Customer(**p["scope"])})
     assert shop.effects.of("for") == [[None, None, "acme"]]
+
+
+@pytest.mark.parametrize("through", ["resume_ready", "worker"])
+def test_options_for_gives_each_thread_its_own_config_and_context(shop, backend, through):
+    def options_for(payload):
+        name = payload["request"]["thread"]
+        return {"config": {"configurable": {"user": f"of {name}"}}, "context": Customer(name)}
+
+    graph = booking(shop)
+    for name in ("acme", "bolt"):
+        shop.ledger.submit(shop.sign(shop.ask(graph, config=thread(name, user="ada"))))
+    if through == "worker":
+        backend.call(Worker(graph, options_for=options_for), "run_once")
+    else:
+        backend.call(evidence, "resume_ready", graph, options_for=options_for)
+    assert sorted(shop.effects.of("for")) == [["of acme", None, "acme"], ["of bolt", None, "bolt"]]
+
+
+def test_resume_ready_gives_every_thread_its_turn_before_it_raises(shop, backend):
+    graph = shop.refund_graph(fail_once())
+    for name in "abc":
+        shop.ledger.submit(shop.sign(shop.ask(graph, config=thread(name))))
+    with pytest.raises(ConnectionError, match="While resuming thread"):
+        backend.resume_ready(graph)
+    assert (shop.effects.of("confirmed"), shop.ledger.ready()) == (["paid", "paid"], [])
 
 
 @pytest.mark.parametrize("other", [{"user": "bo"}, {"user": "7"}, {}])
