@@ -5,14 +5,21 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 from langgraph.graph import StateGraph
 from langgraph.types import interrupt
+from opentelemetry.metrics import Observation
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from langgraph_evidence import EvidenceError, Ledger, Policy
+from langgraph_evidence.requests import due
 from langgraph_evidence.runs.plan import drive
 from langgraph_evidence.runs.run import Run
+from langgraph_evidence.store import metrics
 from langgraph_evidence.worker import Worker, agenda, loop
 from tests.support import workers
 from tests.support.backend import TIMEOUT, thread
@@ -56,6 +63,16 @@ def rows(shop):
     return len(list(shop.ledger.rows()))
 
 
+@contextmanager
+def serving(worker):
+    running = started(worker.run)
+    try:
+        yield worker
+    finally:
+        worker.stop()
+        running.result(TIMEOUT)
+
+
 def test_decided_threads_go_on_once_and_an_idle_worker_writes_nothing(shop):
     graph = shop.refund_graph()
     decided(shop, graph, "yes"), decided(shop, graph, "no", verdict="reject")
@@ -91,6 +108,28 @@ def test_workers_that_race_pay_each_thread_once(shop, backend):
     assert len(shop.effects.of("confirmed")) == 6
 
 
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_an_action_under_way_is_not_in_doubt_and_no_other_worker_takes_it(shop, backend):
+    entered, finish, first, seen = threading.Event(), threading.Event(), [], []
+    graph = shop.refund_graph(lambda: (entered.set(), finish.wait(TIMEOUT)))
+    other = shop.refund_graph(saver=backend.open(backend.policy))
+
+    def overtake(_):
+        first.append(started(work, shop, graph))
+        assert entered.wait(TIMEOUT)
+        before = rows(shop)
+        seen.extend((whys(shop), work(shop, other), rows(shop) - before))
+
+    decided(shop, graph)
+    try:
+        assert work(shop, other, options_for=overtake) == {}
+    finally:
+        finish.set()
+    assert (seen, first[0].result(TIMEOUT)["t"]["status"]) == ([[], {}, 0], "paid")
+    assert [row.code for row in shop.rows("refused")] == ["busy"]
+    assert (shop.paid, shop.ledger.pending(), whys(shop)) == ([400], [], [])
+
+
 @both
 @pytest.mark.parametrize("rule", [EXPIRING, DENYING])
 def test_an_expired_request_ends_as_its_rule_says(shop, let_pass, rule):
@@ -107,6 +146,18 @@ def test_an_expired_request_ends_as_its_rule_says(shop, let_pass, rule):
     assert (whys(shop), shop.paid, work(shop, graph)) == ([], [], {})
 
 
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_running_worker_ends_a_request_that_expires_after_it_has_looked(shop, let_pass):
+    shop.change_policy(DENYING)
+    shop.ask(graph := shop.refund_graph())
+    shop.change_policy(DENYING, LOOSER)  # Another rule, so that it looks and finds nothing to do.
+    with serving(Worker(graph)) as worker:
+        eventually(lambda: worker._agenda._resting)
+        let_pass(hours=2)
+        eventually(lambda: shop.effects.of("confirmed"))
+    assert shop.effects.of("confirmed") == ["expired"]
+
+
 @both
 def test_33_a_request_whose_rule_moved_is_replaced_before_anyone_signs(shop, keys):
     old = shop.ask(graph := shop.refund_graph())
@@ -118,6 +169,16 @@ def test_33_a_request_whose_rule_moved_is_replaced_before_anyone_signs(shop, key
     assert (new["request"]["rule"]["roles"], work(shop, graph)) == (["support"], {})
     assert request_id(new) != request_id(old)
     assert shop.approve(graph, new, keys.support)["status"] == "paid"
+
+
+@both
+def test_33_a_request_is_replaced_when_its_role_is_renamed_and_when_that_is_undone(shop):
+    shop.ask(graph := shop.refund_graph())
+    for role in ("treasury", "finance"):
+        shop.change_policy(('["finance"]', f'["{role}"]'))
+        work(shop, graph)
+        assert (shop.waiting()["request"]["rule"]["roles"], work(shop, graph)) == ([role], {})
+    assert shop.approve(graph, shop.waiting())["status"] == "paid"
 
 
 @both
@@ -180,6 +241,33 @@ def test_a_thread_that_keeps_failing_backs_off_and_spoils_no_other(shop, let_pas
         let_pass(minutes=minutes)
         work(shop, graph, options_for=options_for)
     assert (len(shop.paid), whys(shop)) == (2, [])
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_the_delay_of_a_failing_thread_doubles_up_to_an_hour(shop, let_pass, monkeypatch):
+    monkeypatch.setattr(due, "FIRST_DELAY", 20 * 60)
+    graph, tried = shop.refund_graph(), []
+    decided(shop, graph)
+    for minutes in (0, 1, 16, 26, 61, 71, 126, 136):
+        let_pass(minutes=minutes)
+        work(shop, graph, options_for=lambda _, now=minutes: tried.append(now) or 1 / 0)
+    assert tried == [0, 1, 26, 71, 136]
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_workers_runs_are_counted_by_their_cause(shop, monkeypatch):
+    provider = MeterProvider([reader := InMemoryMetricReader()], shutdown_on_exit=False)
+    api = SimpleNamespace(get_meter=provider.get_meter, Observation=Observation)
+    monkeypatch.setattr(metrics, "_otel", metrics._Instruments(api))
+    graph = shop.refund_graph(fail_once())
+    for name in "abc":
+        decided(shop, graph, name)
+    for _ in range(3):
+        work(shop, graph, concurrency=1)
+    [scope] = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    [runs] = [metric.data for metric in scope.metrics if metric.name == "evidence.worker.runs"]
+    counted = {point.attributes["why"]: point.value for point in runs.data_points}
+    assert counted == {"decided": 2, "failed": 1, "in_doubt": 1}
 
 
 @both
@@ -351,6 +439,16 @@ def test_the_policy_file_is_followed_and_the_last_good_one_kept(shop, keys, poli
     assert caplog.text.count("keeping the last good policy") == 2
     policy_file.write_text(keys.policy_text().replace(*LOOSER))
     assert shop.backend.call(worker, "run_once")["t"]["status"] == "paid"
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_running_worker_follows_the_policy_file(shop, keys, policy_file):
+    shop.ask(graph := shop.refund_graph(), 80)
+    with serving(Worker(graph, policy_file=policy_file)):
+        decided(shop, graph, "first")
+        eventually(lambda: shop.paid == [400])
+        policy_file.write_text(keys.policy_text().replace(*LOOSER))
+        eventually(lambda: shop.paid == [400, 80])
 
 
 @both
