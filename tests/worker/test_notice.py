@@ -108,6 +108,7 @@ def test_roles_are_told_once_at_each_stage_and_the_record_shows_it(shop, let_pas
 
     shown = shop.ledger.explain(id)["could_stop"]["told"]
     assert [(item["type"], item["role"]) for item in shown] == [each[:2] for each in told(shop)]
+    assert [item["time"] for item in shown] == [row.time for row in shop.rows("notified")]
     assert (len(shown), told(shop)[0]) == (6, ("waiting", "finance", "function Inbox"))
     assert "Role support was told" in run("explain", id, "--db", shop.backend.db).out
     shop.ledger.export(tmp_path / "export")
@@ -248,6 +249,17 @@ def test_a_refused_notice_keeps_its_id_backs_off_and_blocks_no_other(shop, caplo
     assert told(shop) == []
     work(shop, graph, {"*": [tries.append]})
     assert [e for e in tries if e["thread"] == "t"] == [tries[0]] * 3
+
+
+@one
+def test_the_delay_of_a_refused_notice_grows(shop):
+    shop.ask(graph := shop.refund_graph())
+    (worker := Worker(graph, notify={"*": [lambda event: False]})).run_once()
+    [item] = worker._notices._outboxes[0]._items.values()
+    for least in (1, 2, 4):
+        item.not_before = item.tried
+        worker.run_once()
+        assert item.not_before - item.tried >= least
 
 
 @one

@@ -20,7 +20,8 @@ from aiosmtpd.controller import Controller
 from langgraph_evidence import EvidenceError
 from langgraph_evidence.worker import Webhook, Worker
 from langgraph_evidence.worker.notice import load, message, notices, senders, settings
-from tests.support import exports
+from langgraph_evidence.worker.notice.destinations import destinations
+from tests.support import cli, exports
 from tests.support.backend import TIMEOUT
 from tests.support.waiting import eventually
 
@@ -161,6 +162,28 @@ def test_destinations_come_from_a_file_or_else_the_environment(tmp_path, monkeyp
     assert load(str(path)) == {"*": [Webhook("https://example.com", SECRET)]}
     path.write_text("")
     assert (load(str(path)), caplog.text.count("names no destination")) == (None, 1)
+
+
+def test_slack_teams_and_mail_are_destinations():
+    urls = ["slack://TOKENA/TOKENB/TOKENC/#refunds", "workflows://127.0.0.1:443/flow/signature"]
+    found = destinations({"finance": [*urls, "mailtos://127.0.0.1?from=a@example.com"]})
+    assert [each.names["finance"] for each in found] == ["slack", "workflows", "mailtos"]
+
+
+@pytest.mark.parametrize("source", ["file", "environment"])
+def test_the_command_tells_its_destinations_and_links_to_the_console(
+    desk, web, tmp_path, monkeypatch, source
+):
+    id = desk.ask("t")["request"]["id"]
+    monkeypatch.setitem(sys.modules, "desk_app", SimpleNamespace(graph=desk.graph))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    text = f'finance = [{{ url = "http://{web.address}", secret = "{SECRET}" }}]'
+    (path := tmp_path / "notify.toml").write_text(text)
+    monkeypatch.setenv(settings.VARIABLE, text if source == "environment" else "")
+    given = ["--notify", path] if source == "file" else []
+    done = cli.run("worker", "desk_app:graph", "--once", "--console-url", CONSOLE, *given)
+    assert done.code == 0, done.err
+    assert [json.loads(body)["url"] for body, _ in web.got] == [f"{CONSOLE}/requests/{id}"]
 
 
 @pytest.mark.parametrize(
