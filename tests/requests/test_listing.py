@@ -34,6 +34,15 @@ def test_a_role_is_listed_from_its_escalation_on(shop, let_pass):
     assert threads(shop.ledger, approver="support-lead", role="finance") == ["old"]
 
 
+def test_a_role_is_not_listed_what_was_asked_before_the_rule_became_its_own(shop):
+    shop.ask(graph := shop.refund_graph(), config=thread("old"))
+    rule = 'name = "large-refund"\naction = "refund"\nband = "halt"\nroles = '
+    shop.change_policy((f'{rule}["finance"]', f'{rule}["support"]'))
+    shop.ask(graph, config=thread("new"))
+    assert threads(shop.ledger, role="finance") == ["old"]
+    assert threads(shop.ledger, role="support") == ["new"]
+
+
 def test_an_approver_is_listed_what_they_can_still_sign(shop, backend):
     graph = shop.refund_graph()
     shop.ask(graph, config=thread("asked", actor="finance-lead"))
