@@ -6,7 +6,9 @@ import pytest
 from langgraph.types import Command
 
 from langgraph_evidence import EvidenceError, Ledger, NotApproved, ReceiptRefused
+from langgraph_evidence.approval import guard
 from langgraph_evidence.record.canonical import later
+from tests.support import exports
 from tests.support.matrix import one_case_on_other_savers
 from tests.support.shop import DENYING, ESCALATING, EXPIRING, LOOSER, State, request_id
 
@@ -148,6 +150,22 @@ def test_a_receipt_that_is_dated_ahead_brings_no_escalation_forward(shop, let_pa
     let_pass(hours=0)
     assert request_id(shop.pause(graph, None)) == request_id(payload)
     assert not shop.paid
+
+
+def test_both_verifiers_refuse_an_escalated_signature_that_was_filed_early(
+    damaged_shop, let_pass, keys, monkeypatch, tmp_path
+):
+    shop = damaged_shop
+    shop.change_policy(ESCALATING)
+    payload = shop.ask(shop.refund_graph())
+    let_pass(minutes=56)  # Near enough for the signer's own date, which may lag.
+    with monkeypatch.context() as patch:  # A writer that does not check.
+        patch.setattr(guard, "roles_for", lambda *_: {"support"})
+        shop.ledger.submit(shop.sign(payload, keys.support))
+    let_pass(hours=2)
+    shop.ledger.export(tmp_path / "export")
+    assert "role" in str(shop.ledger.verify().problems)
+    assert "support-lead could not sign" in str(exports.problems(tmp_path / "export"))
 
 
 def test_a_rejected_rule_holds_its_quorum_without_its_escalation(shop, keys, tmp_path):
