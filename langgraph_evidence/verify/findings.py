@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.conditions import EVERY_ITEM, judge, names
+from langgraph_evidence.approval.correction import is_editable
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import SECTIONS, Path, assemble
 from langgraph_evidence.approval.rule import NO_MATCH, Match
@@ -283,7 +284,26 @@ def ways(
         recorded = [rule for rule in rules if any(same_rule(rule, r) for r in asked.case.rules)]
         return [(NO_MATCH, all(lets_through(rule, policy) for rule in recorded or rules))]
 
+    def lets_correct(policy: Policy) -> bool:
+        return any(lets_through(rule, policy) for rule in _correctable_under(asked, policy))
+
+    if asked.proposed and not any(map(lets_correct, yours)):
+        return [[(NO_MATCH, False)] for _ in yours]
     return [*map(way, yours)]
+
+
+def _correctable_under(asked: Asked, policy: Policy) -> list[Match]:
+    """The policy's rules for the action as proposed that let an approver change what was changed.
+
+    After a rejection a gate keeps an earlier rule, for an action that would need no signature.
+    """
+    proposed, recorded = asked.forms[-1], asked.case.header.rule
+    rules = proposed.under(policy).rules
+    halting = [rule for rule in rules if rule.band == "halt"]
+    if not halting and any(rule.band != "deny" for rule in rules):
+        halting = [rule.as_match() for rule in policy.rules if rule.name == recorded.name]
+    changed = {path for path, _ in proposed.action.items() ^ asked.action.items()}
+    return [rule for rule in halting if all(is_editable(rule, path[1:]) for path in changed)]
 
 
 def outside(asked: Asked, ways: Sequence[Way]) -> list[Finding]:

@@ -1102,9 +1102,26 @@ class Requests:
             if unknown:  # Where erasure leaves several rules possible, the recorded may settle it.
                 own = [allows for rule, allows in ways[-1] if rule in case.rules]
                 ways[-1] = [(NO_RULE, all(own or [allows for _, allows in ways[-1]]))]
+        correctors = ((r, p) for p in self.audit.policies for r in correctable_under(p, case))
+        if case.proposed and not any(lets_through(*each) for each in correctors):
+            ways = [[(NO_RULE, False)] for _ in ways]
         if ways and not any(allows for way in ways for _, allows in way):
             self.find("outside_policy", case, outside(case))
         return ways
+
+
+def correctable_under(policy: Json, case: Case) -> list[Json]:
+    """The policy's rules for the action as proposed that let an approver change what was changed.
+
+    After a rejection a gate keeps an earlier rule, for an action that would need no signature.
+    """
+    proposed = case.forms[-1]
+    rules = matches(policy, proposed)[0]
+    halting = [rule for rule in rules if rule["band"] == "halt"]
+    if not halting and any(rule["band"] != "deny" for rule in rules):
+        halting = [rule for rule in policy["rules"] if rule["name"] == case.rules[0]["name"]]
+    changed = {path for path, _ in proposed.leaves.items() ^ case.leaves.items()}
+    return [rule for rule in halting if all(is_editable(rule, path) for path in changed)]
 
 
 def outside(case: Case) -> str:
@@ -1135,7 +1152,7 @@ def is_editable(rule: Json, path: tuple[Json, ...]) -> bool:
             return key == "*" or bool(re.fullmatch("[0-9]{1,9}", key) and int(key) == step)
         return bool(key == step != "*")
 
-    patterns = (["action", *dotted.split(".")] for dotted in rule["editable"])
+    patterns = (["action", *dotted.split(".")] for dotted in rule.get("editable", ()))
     return any(len(keys) <= len(path) and all(map(names, keys, path)) for keys in patterns)
 
 

@@ -571,3 +571,24 @@ def test_the_stricter_rule_reminds_and_escalates(shop, let_pass):
     let_pass(minutes=30)
     shop.backend.call(Worker(graph, notify={"support": [events.append]}), "run_once")
     assert [event["type"] for event in events] == ["waiting", "reminder", "escalated"]
+
+
+@pytest.mark.parametrize(
+    ("editable", "edit", "huge", "findings"),
+    [
+        ('["amount", "iban"]', {"iban": "MINE"}, False, []),
+        ('["amount"]', {"iban": "MINE"}, False, ["outside_policy"]),
+        (None, {"amount": 900}, False, ["outside_policy"]),
+        ('["amount", "iban"]', {"amount": 900}, True, ["outside_policy"]),
+    ],
+)
+def test_a_correction_is_held_against_the_auditors_policy(shop, editable, edit, huge, findings):
+    def offering(paths):
+        return EDITABLE[0], f"{EDITABLE[0]}\neditable = {paths}"
+
+    true = shop.change_policy(*[offering(editable)] * bool(editable))
+    shop.change_policy(offering('["amount", "iban"]'), ("gte = 10000", "gte = 90000"))
+    action = {"amount": 20_000 if huge else 400, "iban": "THEIRS"}
+    payload = shop.pause(graph := shop.action_graph(), {"action": action})
+    shop.backend.resume(graph, shop.sign(payload, edit=edit))
+    assert (len(shop.paid), shop.audit(true)) == (1, findings)
