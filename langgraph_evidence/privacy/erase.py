@@ -210,7 +210,9 @@ def _plan(log: Log, policy: Policy | None, selection: Selection, thread: str) ->
     else:
         contents.values.exact.forget()
         result.unverified = yield from _problems(log, contents)
-        plan.withdrawn = [case for case in pending if any(d in left for d in case.all_fields)]
+        touched = (case for case in pending if any(d in left for d in case.all_fields))
+        # A cancellation or an expiry still has to reach its node. Withdrawing would undo it.
+        plan.withdrawn = [c for c in touched if selection.whole or not c.ending_at(now)]
         older = sum(digest in left for digest in plan.tables.unlogged)
         withdrawn = tuple(case.id for case in plan.withdrawn)
         result.threads.append(Erased(thread, selection.whole, len(left) - older, older, withdrawn))

@@ -182,3 +182,19 @@ def test_a_reminder_voids_no_signature(shop, backend):
     receipt = shop.sign(shop.ask(graph := shop.refund_graph()))
     shop.change_policy((EXPIRING[0], EXPIRING[0] + '\nremind = "1h"'))
     assert (backend.resume(graph, receipt)["status"], format_of(backend)) == ("paid", 2)
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "expired"])
+def test_an_erasure_does_not_undo_an_ending(shop, let_pass, ending):
+    before, graph = shop.change_policy(DENYING), shop.action_graph()
+    payload = shop.pause(graph, {"action": {"amount": 80, "email": "ada@example.com"}})
+    if ending == "cancelled":
+        shop.ledger.cancel(request_id(payload), actor="clerk", reason="Fraud.")
+    else:
+        let_pass(hours=2)
+    shop.ledger.erase(thread="t", personal=True, reason="Asked to.")
+    after = shop.change_policy(DENYING, LOOSER)
+    shop.edit(graph, {"action": {"amount": 80, "email": "eve@example.com"}})
+    shop.backend.invoke(graph, None)
+    assert ([each.verdict for each in shop.decisions], shop.paid) == ([ending], [])
+    assert shop.audit(before, after) == []

@@ -178,6 +178,8 @@ class Model:
         for request in self.requests:
             if request.order not in (None, "[erased]"):
                 request.order = "lost"
+                if self._ending(request):  # Its node is still to be told.
+                    continue
                 self.cut_off += [request] * (self.status(request) in OPEN)
                 if self.status(request) in OPEN or self.in_review(request):
                     request.closed = "withdrawn"
@@ -370,9 +372,12 @@ class Model:
             return "not_editable"
         return "rule_changed" if further(request.rule, rule) != also else None
 
+    def _ending(self, request):
+        late = request.soonest.denies and self.expired(request)
+        return request.ended or ("expired" if late and not (request.passes or request.no) else None)
+
     def _has_ended(self, request):
-        if request.soonest.denies and self.expired(request) and not (request.passes or request.no):
-            request.ended = request.ended or "expired"
+        request.ended = self._ending(request)
         return bool(request.ended)
 
     def _backed(self, request):
