@@ -86,6 +86,18 @@ def _parent(id: UUID | None) -> Frame:
     return _known(id) or here()
 
 
+def _caller(id: UUID | None) -> Frame:
+    """As `_parent`, but a call belongs to its `@task` even if it has the config of one further out.
+
+    Otherwise identical calls of sibling tasks would be told apart only by which came first.
+    """
+    parent, current = _parent(id), here()
+    task = current.execution
+    if task and task.outer and compat.is_task_call(task.path):
+        return current if parent.execution in [*task.outer.outwards()] else parent
+    return parent
+
+
 def run_of(config: Mapping[str, Any]) -> Run | None:
     """The run that a saver is called for. None for `update_state` and other direct calls."""
     configurable = config["configurable"]
@@ -293,7 +305,7 @@ class _Follower(BaseCallbackHandler):
         _chain_ends(run_id, error, kwargs.get("parent_run_id"))
 
     def on_retriever_start(self, *_: Any, run_id: UUID, **kwargs: Any) -> None:
-        parent = _parent(kwargs.get("parent_run_id"))
+        parent = _caller(kwargs.get("parent_run_id"))
         check_not_stopped(parent)
         if parent.run or parent.site or replaying.current.get():
             call = kwargs.get("tool_call_id") or parent.call

@@ -3,9 +3,10 @@ import threading
 import pytest
 from langchain_core.callbacks import BaseCallbackHandler, CallbackManager
 from langchain_core.runnables import RunnableLambda
+from langchain_core.tools import tool
 from langgraph.func import entrypoint, task
 
-from langgraph_evidence import compat, gated_interrupt
+from langgraph_evidence import compat, gated, gated_interrupt
 from tests.support.backend import thread
 
 
@@ -111,3 +112,26 @@ def test_a_gate_may_be_given_the_metadata_of_a_task_around_it(shop):
     settle.invoke("go", thread())
     shop.approve(settle, shop.waiting())
     assert shop.paid == [100]
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_tasks_that_give_a_tool_their_callers_config_each_get_their_own_result(shop):
+    @tool
+    @gated
+    def refund(amount: int) -> str:
+        """Pay."""
+        shop.effects.add("paid", amount)
+        return "paid"
+
+    @task
+    def pay(outer):
+        return refund.invoke({"amount": 400}, outer)
+
+    @entrypoint(checkpointer=shop.backend.open(shop.backend.policy))
+    def settle(_, config):
+        return sorted(each.result() for each in [pay(config) for _ in range(3)])
+
+    settle.invoke("go", thread())
+    for verdict in ("approve", "reject", "reject"):
+        result = shop.backend.resume(settle, shop.sign(shop.ledger.pending()[0], verdict=verdict))
+    assert (result.count("paid"), len(result), shop.paid) == (1, 3, [400])
