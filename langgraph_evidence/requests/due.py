@@ -35,8 +35,8 @@ _LEFT = (
     "new input, or delete it"
 )
 _OBSERVING = (
-    "it expired, and asking again under observe would run its action unsigned, so no worker will: "
-    "cancel it, or turn observe off"
+    "it expired or its thread was edited, and going on under observe could run an unsigned action, "
+    "so no worker will: cancel it, or turn observe off"
 )
 
 
@@ -91,18 +91,18 @@ def in_thread(log: Log, policy: Policy | None, thread: str) -> Op[list[Due] | No
 def _due(log: Log, policy: Policy | None, case: Case) -> Op[Due | None]:
     if case.header.rule.band != "halt":
         return None
+    expired = case.expired(timestamp())
+    # Trying a policy with `observe` must not set off what nobody has signed as it now stands.
+    if policy and policy.observe and case.status in OPEN and case.verdict in (None, "approve"):
+        if (expired and not case.deadline.denies) or (case.loose and case.verdict and not expired):
+            return Due(case, "left", advice=("expired" if expired else "stranded", _OBSERVING))
+        if not (expired or case.verdict):
+            return None
     if case.status == "decided":
         return Due(case, "decided")
     if case.status == "waiting":
-        # Trying a policy with `observe` must not set off all that waits.
-        observing = policy is not None and policy.observe
-        if case.expired(timestamp()):
-            held = observing and not case.deadline.denies
-            return (
-                Due(case, "left", advice=("expired", _OBSERVING)) if held else Due(case, "expired")
-            )
-        if observing:
-            return None
+        if expired:
+            return Due(case, "expired")
         # A worker could not replace it. That stands under any policy, until a run has gone well.
         for report in _reports(case, "failing", "stranded")[-1:]:
             if not (yield from gate_rows.ended_well(report.thread, report.seq)):

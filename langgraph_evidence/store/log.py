@@ -188,6 +188,8 @@ class Txn:
         self.backend, self.cipher = log.backend, log.cipher
         self.thread, self.policy, self.now = thread, policy, timestamp()
         self.format, self.log_id, self.secret, self.askers, self.lease, self.lease_until = head[:6]
+        if isinstance(head.seq, str | bytes):  # SQLite stores anything, and sorts these last.
+            raise Misnumbered(thread)
         self.seq, self._last = head.seq or 0, head.body
         if isinstance(self._last, bytes):  # Damage in SQLite, which must not stop an erasure.
             self._last = bytes(self._last).decode(errors="replace")

@@ -76,6 +76,16 @@ def test_no_request_is_added_to_while_a_row_could_be_slipped_in_before(stage, mo
 
 
 @on_sqlite
+def test_a_row_with_text_for_its_number_stops_the_thread_with_a_message(stage):
+    with stage.desk() as desk:
+        desk.ask(80)
+        stray(stage, "x")
+        with pytest.raises(GateError, match="not numbered one by one"):
+            desk.run({"amount": 5}, T)
+    assert desk.paid == []
+
+
+@on_sqlite
 def test_a_row_with_a_fraction_for_its_number_does_not_undo_a_cancellation(stage):
     with stage.desk() as desk:
         id = desk.ask(80)["request"]["id"]

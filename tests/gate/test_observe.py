@@ -88,3 +88,13 @@ def test_a_worker_does_not_set_off_a_request_that_expires(shop, let_pass):
     shop.change_policy(EXPIRING)
     shop.backend.call(Worker(graph), "run_once")
     assert (shop.paid, history(shop.waiting())) == ([], ["expired"])
+
+
+@pytest.mark.parametrize("why", ["expired", "stranded"])
+def test_a_worker_does_not_set_off_an_approval_that_is_out_of_date(shop, let_pass, why):
+    shop.change_policy(EXPIRING)
+    shop.ledger.submit(shop.sign(shop.ask(graph := shop.refund_graph())))
+    let_pass(hours=2) if why == "expired" else shop.edit(graph, {"amount": 50_000})
+    shop.change_policy(EXPIRING, OBSERVE)
+    shop.backend.call(Worker(graph), "run_once")
+    assert (shop.paid, [item["why"] for item in shop.ledger.attention()]) == ([], [why])
