@@ -6,7 +6,9 @@ import pytest
 from langgraph.types import Command
 
 from langgraph_evidence import EvidenceError, Ledger, NotApproved, ReceiptRefused
+from langgraph_evidence.approval import guard
 from langgraph_evidence.record.canonical import later
+from tests.support import exports
 from tests.support.matrix import one_case_on_other_savers
 from tests.support.shop import DENYING, ESCALATING, EXPIRING, LOOSER, State, request_id
 
@@ -150,6 +152,22 @@ def test_a_receipt_that_is_dated_ahead_brings_no_escalation_forward(shop, let_pa
     assert not shop.paid
 
 
+def test_both_verifiers_refuse_an_escalated_signature_that_was_filed_early(
+    damaged_shop, let_pass, keys, monkeypatch, tmp_path
+):
+    shop = damaged_shop
+    shop.change_policy(ESCALATING)
+    payload = shop.ask(shop.refund_graph())
+    let_pass(minutes=56)  # Near enough for the signer's own date, which may lag.
+    with monkeypatch.context() as patch:  # A writer that does not check.
+        patch.setattr(guard, "roles_for", lambda *_: {"support"})
+        shop.ledger.submit(shop.sign(payload, keys.support))
+    let_pass(hours=2)
+    shop.ledger.export(tmp_path / "export")
+    assert "role" in str(shop.ledger.verify().problems)
+    assert "support-lead could not sign" in str(exports.problems(tmp_path / "export"))
+
+
 def test_a_rejected_rule_holds_its_quorum_without_its_escalation(shop, keys, tmp_path):
     shop.change_policy(
         ("quorum = 2", 'quorum = 2\nescalate = { after = "8h", roles = ["support"] }')
@@ -164,3 +182,19 @@ def test_a_reminder_voids_no_signature(shop, backend):
     receipt = shop.sign(shop.ask(graph := shop.refund_graph()))
     shop.change_policy((EXPIRING[0], EXPIRING[0] + '\nremind = "1h"'))
     assert (backend.resume(graph, receipt)["status"], format_of(backend)) == ("paid", 2)
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "expired"])
+def test_an_erasure_does_not_undo_an_ending(shop, let_pass, ending):
+    before, graph = shop.change_policy(DENYING), shop.action_graph()
+    payload = shop.pause(graph, {"action": {"amount": 80, "email": "ada@example.com"}})
+    if ending == "cancelled":
+        shop.ledger.cancel(request_id(payload), actor="clerk", reason="Fraud.")
+    else:
+        let_pass(hours=2)
+    shop.ledger.erase(thread="t", personal=True, reason="Asked to.")
+    after = shop.change_policy(DENYING, LOOSER)
+    shop.edit(graph, {"action": {"amount": 80, "email": "eve@example.com"}})
+    shop.backend.invoke(graph, None)
+    assert ([each.verdict for each in shop.decisions], shop.paid) == ([ending], [])
+    assert shop.audit(before, after) == []
