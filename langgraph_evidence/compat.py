@@ -718,3 +718,7 @@ def functions_of(runnable: Any) -> list[Any]:
         _private(runnable, "afunc")
     owners = (runnable, *getattr(runnable, "tools_by_name", {}).values())
     return [getattr(one, slot, None) for one in owners for slot in ("func", "afunc", "coroutine")]
+
+
+def names_of_tools(tool_node: Any) -> list[str]:
+    return list(_private(tool_node, "tools_by_name"))

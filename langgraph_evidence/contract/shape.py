@@ -45,7 +45,7 @@ def shape_of(graph: Any) -> Shape:
     for name, spec in nodes.items():
         shape.next[name].update(spec.destinations)
         if isinstance(spec.runnable, ToolNode):
-            shape.tools[name] = list(spec.runnable.tools_by_name)
+            shape.tools[name] = compat.names_of_tools(spec.runnable)
         involved = filter(None, (spec, layout.nodes.get(spec.error_handler or "")))
         if not spec.destinations and any(_jumps(one.runnable) for one in involved):
             why = "it uses Command(goto=) undeclared; give add_node its destinations="

@@ -115,7 +115,7 @@ class _Files:
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self.place, self._folder, self._stack = "", folder, stack
         self._lines: dict[str, Iterator[tuple[int, bytes]]] = {}
-        self._hashes: dict[str, hashlib._Hash] = {}
+        self._hashes: dict[str, Any] = {}
 
     def _open(self, name: str) -> Iterator[bytes]:
         self.place, path = name, self._folder / name

@@ -10,11 +10,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from langgraph_evidence.history import lookup
-from langgraph_evidence.history.where import Containing, text_of, without_marks
+from langgraph_evidence.history.where import Containing, without_marks
 from langgraph_evidence.privacy.finder import Finder, excerpt
+from langgraph_evidence.privacy.matches import Texts
+from langgraph_evidence.privacy.walker import INDIVISIBLE
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json, canonical
-from langgraph_evidence.record.decode import REFERENCE, REFERENCES, parse_value, tag_of
+from langgraph_evidence.record.decode import REFERENCE, parse_value
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read, search
 from langgraph_evidence.store.ops import Op
@@ -24,7 +26,7 @@ MATCHES = 20
 """How many matches in one text are shown."""
 _BATCH = 100  # Threads to a snapshot.
 _EVENTS = ("model.reply", "tool.args", "tool.result")
-_NOT_TEXT = (*REFERENCES, "$bytes", "$opaque", "$drop")
+_SPELT_OTHERWISE = ("$bytes", "$opaque", *INDIVISIBLE)
 
 
 def places(session: Session, text: str, whole_words: bool, thread: str | None) -> Iterator[Json]:
@@ -57,25 +59,14 @@ def _in_threads(session: Session, finder: Finder, threads: Sequence[str]) -> Op[
 
 
 def _excerpts(finder: Finder, digest: str, body: str) -> list[str]:
-    if not finder.finds(body):
+    if not (finder.finds(body) or any(f'"{word}"' in body for word in _SPELT_OTHERWISE)):
         return []
+    (reader := Texts()).walk(parse_value(digest, body))
     return [
         excerpt(text, *span)
-        for text in _texts(parse_value(digest, body))
+        for text in reader.texts * (not reader.may_be_secret)
         for span, _ in zip(finder.matches(without_marks(text)), range(MATCHES), strict=False)
     ]
-
-
-def _texts(node: Json) -> Iterator[str]:
-    """The keys and leaves that this value holds itself."""
-    if isinstance(node, list):
-        for item in node:
-            yield from _texts(item)
-    elif not isinstance(node, dict):
-        yield text_of(node)
-    elif (tag := tag_of(node)) not in _NOT_TEXT:
-        yield from () if tag else node
-        yield from _texts([*node.values()])
 
 
 def _in_rows(rows: Sequence[Row], values: read.Values, hits: dict[str, list[str]]) -> list[Json]:

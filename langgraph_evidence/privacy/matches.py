@@ -46,7 +46,7 @@ def in_values(
 ) -> Iterator[Match]:
     """Each match in these values, which are given with their digests. No secret is quoted."""
     for digest, body in bodies:
-        reader, use = _Texts(), uses.get(digest, Use(Role.DATA))
+        reader, use = Texts(), uses.get(digest, Use(Role.DATA))
         try:
             reader.value(parse_value(digest, body), use)
         except DAMAGE:
@@ -64,7 +64,7 @@ def in_text(finder: Finder, thread: str, text: str) -> Iterator[Match]:
         yield Match(words, 1, [thread], [around] * (around != words))
 
 
-class _Texts(Walker):
+class Texts(Walker):
     """Collects the keys and leaves of one value, spelt as an erasure searches them."""
 
     keys, mark = frozenset[str](), ERASED

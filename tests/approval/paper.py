@@ -66,6 +66,7 @@ class Paper:
             marks=marks,
             checkpoints={"": "first"},
             task="refund:1",
+            key="k",
             place="here",
             run="own",
         )

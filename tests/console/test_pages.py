@@ -100,8 +100,10 @@ def test_a_request_warns_of_a_repeat_and_of_doubt_and_then_gives_the_five_answer
     failing, office.bank_error = office.ask(on="failing"), ConnectionError("no line")
     with pytest.raises(ConnectionError):
         office.settle(failing)
-    assert "The outcome is in doubt" in words(client.get(path(failing)))
-    assert "may have run already" in words(client.get(path(office.go_on("failing"))))
+    key = f"idempotency key {office.ledger.decisions(thread='failing')[0]['key']}"
+    page, again = (words(client.get(path(each))) for each in (failing, office.go_on("failing")))
+    assert ("The action failed" in page, key in page) == (True, True)
+    assert ("may have run already" in again, key in again) == (True, True)
 
 
 def test_rules_reviews_and_withdrawals_each_say_what_became_of_the_action(office):

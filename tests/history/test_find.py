@@ -1,5 +1,7 @@
 """Finding a text anywhere in the record, and reaching the model call that it was part of."""
 
+from datetime import date
+
 import pytest
 from langchain.agents import create_agent
 from langchain_core.tools import tool
@@ -131,3 +133,11 @@ def test_the_mark_for_what_is_withheld_is_not_found(shop, tmp_path):
     assert export.decisions(thread="a")[0]["action"]["email"] == "[withheld]"
     for found in (export.find("held"), export.decisions(containing="held")):
         assert {item["thread"] for item in found} == {"b"}
+
+
+@on_sqlite
+def test_bytes_and_dates_are_searched_as_an_erasure_searches_them(backend):
+    given = {"note": b"From Ada Lovelace.", "order": date(1815, 12, 10)}
+    backend.invoke(backend.chain(State, prepare), given)
+    for text in ("lovelace", "1815-12-10"):
+        assert places(backend.ledger.find(text)) == {("t", "state")}
