@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import get_args
 
 from langgraph_evidence.approval.case import OBSERVED, UNSIGNED, Case, Entry, Status
@@ -105,10 +106,12 @@ def page(session: Session, query: Query, after: str | None, limit: int) -> Op[li
     backend, tests = session.db.backend, query.tests(session.db.backend)
     if not search.storable(*(str(param) for test in tests for param in test.params)):
         return []
-    sieve, wanted = _Sieve(backend, query.conditions), max(size, _CANDIDATES) if tests else size
-    while True:
+    sieve = _Sieve(backend, query.conditions)
+    rounds = repeat((tests, max(size, _CANDIDATES) if tests else size))
+    # Where many requests match, the newest fill the page sooner than the index is scanned.
+    for more, wanted in chain([([], _AT_ONCE)] * bool(query.conditions), rounds):
         listed = query.equal, query.approver, query.search, query.period
-        candidates = yield from search.decisions(backend, *listed, beyond, wanted, restated, tests)
+        candidates = yield from search.decisions(backend, *listed, beyond, wanted, restated, more)
         for start in range(0, len(candidates), _AT_ONCE):
             likely = yield from sieve.keep(candidates[start : start + _AT_ONCE])
             while likely:
@@ -117,8 +120,9 @@ def page(session: Session, query: Query, after: str | None, limit: int) -> Op[li
                 if len(found) == size:
                     return found
         if len(candidates) < wanted:
-            return found
+            break
         beyond = candidates[-1]
+    return found
 
 
 class _Sieve:

@@ -81,12 +81,10 @@ def _any(condition: str, params: Sequence[str]) -> Test:
 
 def near(backend: Backend, sign: str, number: float) -> Test:
     """Fields whose number may be `=`, `>` or `<` this one. The margin is for rounding."""
-    margin, tests = abs(number) * 1e-9 + 1e-300, []
-    if math.isfinite(number):
-        tests += [Test(f"{backend.field_number} >= ?", [number - margin])] * (sign != "<")
-        tests += [Test(f"{backend.field_number} <= ?", [number + margin])] * (sign != ">")
-    found = all_of(tests)
-    return Test(f"coalesce({found.text}, TRUE)", found.params)
+    if not math.isfinite(number):
+        return Test("TRUE")
+    gap = {"=": "abs({} - ?)", ">": "? - {}", "<": "{} - ?"}[sign].format(backend.field_number)
+    return Test(f"coalesce({gap} <= ?, TRUE)", [number, abs(number) * 1e-9 + 1e-300])
 
 
 def _fields(columns: str, test: Test) -> Test:

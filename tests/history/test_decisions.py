@@ -74,7 +74,10 @@ TEXTS = {"a-1": "ab", "\u0438\u0432": "b", '0% "SURE"_': "d", "%": "d", "400": "
 
 @on_both
 @pytest.mark.parametrize("encrypted", [False, True])
-def test_actions_are_found_by_their_fields_in_any_case(backend, keys, tmp_path, encrypted):
+def test_actions_are_found_by_their_fields_in_any_case(
+    backend, keys, tmp_path, monkeypatch, encrypted
+):
+    monkeypatch.setattr(decisions, "_AT_ONCE", 1)  # So that all but the newest need the index.
     serde = EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 16) if encrypted else None
     ask_all(Shop(backend, keys, Effects(tmp_path / "e")), backend.open(backend.policy, serde=serde))
     ledger = Ledger.open(backend.db, serde=serde)
@@ -96,7 +99,23 @@ def test_the_index_lets_through_whatever_a_condition_holds_for(backend, monkeypa
     monkeypatch.setattr(decisions, "_AT_ONCE", 3)
     chance, session = random.Random(1), backend.ledger._session
     letters = "aAsS\u00df\u00e9E\u0301\u03a3\u03c2\u0416\u0436\u4e2d\ud55c%_!\\\"'1.],\n "
-    numbers = [0, -1, 0.1, 1e-7, 1e21, 400, "400.00", "-1.5", "1e3", "+4", ".5", 2**53 - 1]
+    numbers = [
+        0,
+        -1,
+        0.1,
+        1e-7,
+        1e21,
+        400,
+        "400.00",
+        "-1.5",
+        "1e3",
+        "+4",
+        ".5",
+        2**53 - 1,
+        "",
+        ".",
+        "9" * 400,
+    ]
 
     def text():
         return "".join(chance.choices(letters, k=chance.randint(1, 4)))
@@ -110,7 +129,7 @@ def test_the_index_lets_through_whatever_a_condition_holds_for(backend, monkeypa
 
     for at in range(0, len(actions), 20):
         session.write(f"t{at}", lambda txn, at=at: write(txn, actions[at : at + 20]))
-    tried = [{"where": f"n{sign}{n}"} for n in numbers for sign in ("=", ">", "<=")]
+    tried = [{"where": f"n{sign}{n}"} for n in numbers[:-3] for sign in ("=", ">", "<=")]
     for key, value in ([*action.items()][2] for action in actions[:30]):
         other = unicodedata.normalize(chance.choice(["NFC", "NFD"]), value.upper())
         tried += [{"where": f'{key.upper()}="{other}"'}, {"containing": other.strip() or "1"}]
@@ -134,7 +153,8 @@ def test_a_condition_that_could_be_misread_is_refused(typed):
 
 
 @on_both
-def test_nothing_erased_is_found_and_what_is_left_is_marked(shop):
+def test_nothing_erased_is_found_and_what_is_left_is_marked(shop, monkeypatch):
+    monkeypatch.setattr(decisions, "_AT_ONCE", 1)
     ask_all(shop)
     shop.ledger.erase(containing="J\u00fcrgen", reason="Asked.")
     assert found(shop.ledger, containing="rgen") == found(shop.ledger, containing="erased") == ""

@@ -27,7 +27,7 @@ WHERE c.oid IN (to_regclass('checkpoints'), to_regclass('checkpoint_writes'),
     AND a.attname IN ('checkpoint', 'metadata', 'blob')
 """
 
-_LEAF = """btrim(split_part(body, '],', 2), '"]')"""
+_LEAF = """btrim(split_part(body COLLATE "C", '],', 2), '"]')"""
 
 
 class Postgres(Backend):
@@ -44,8 +44,9 @@ class Postgres(Backend):
     }
     table_query = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = ?"
     like_any_case, like_ascii_case = "ILIKE", 'COLLATE "C" ILIKE'
-    field_number = f"""CASE WHEN {_LEAF} ~ '^-{{0,1}}[0-9]{{1,20}}([.][0-9]{{1,20}}){{0,1}}$'
-        THEN {_LEAF}::float8 END"""
+    # A cast of other text, or of a number that is too long, would raise.
+    field_number = f"""CASE WHEN translate({_LEAF}, '0123456789', '') IN ('', '.')
+        AND octet_length(body) < 300 THEN ('0' || {_LEAF})::float8 END"""
     copies = "pg_statistic"
     has_single_statement = True
 
