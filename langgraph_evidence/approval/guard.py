@@ -63,6 +63,12 @@ class Facts:
         return ERASED in canonical([self.action, self.before_correction and self.signed_action])
 
     @property
+    def all_proven(self) -> bool:
+        """Otherwise the action may have had more: a remainder can claim any place."""
+        counts = {len(self.request.salts), len(self.proposed.salts), len(self.case.fields)}
+        return len(counts) == 1
+
+    @property
     def asked_by(self) -> list[str]:
         return asked_by(self.proposed)
 

@@ -70,7 +70,7 @@ class Ask:
         now = self.as_signed(facts).sections["action"]
         return any(
             bool(left := leaves(form)) and left <= leaves(now)
-            if ERASED in canonical(form)
+            if ERASED in canonical(form) or not facts.all_proven
             else canonical(form) == canonical(now)
             for form in (facts.action, facts.signed_action)[: 1 + bool(facts.case.corrections)]
         )

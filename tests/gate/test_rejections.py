@@ -314,3 +314,22 @@ def test_a_rejection_in_review_stops_a_retry_also_if_its_request_was_replaced(sh
     first, _ = shop.ledger.pending()
     shop.ledger.submit(shop.sign(first, keys.support, "reject"))
     assert (shop.backend.invoke(graph, None)["status"], shop.paid) == ("reject", [400, 400])
+
+
+@pytest.mark.parametrize("place", [["context", "x"], ["asked_by", 1]])
+def test_a_no_stands_if_an_erased_field_is_passed_off_as_no_part_of_the_action(damaged_shop, place):
+    shop, given = damaged_shop, {"action": {"amount": 80, "email": "ada@example.com"}}
+    graph = shop.action_graph(context={"order": "A-1"})
+    shop.backend.resume(
+        graph, shop.sign(shop.pause(graph, given, thread(actor="clerk")), verdict="reject")
+    )
+    shop.ledger.erase(thread="t", personal=True, reason="Asked to.")
+    [digest] = [tag["$personal"] for tag in shop.rows("request")[0].leaves if "$personal" in tag]
+
+    def move(txn):
+        yield from ()
+        txn.append("erased", scope="text", values=[[digest, txn.value([place, "[erased]"])]])
+
+    shop.ledger._session.write("t", move)
+    shop.change_policy(LOOSER)
+    assert (history(shop.pause(graph, given)), shop.paid) == (["reject"], [])
