@@ -218,8 +218,8 @@ class Approvals:
         earlier = (
             (old, old.model_copy(update={"escalate": None})) for old in self._holding_rules(asked)
         )
-        held = held and rule.band == "halt" and any(rule in forms for forms in earlier)
-        fits = (given or held) and (rule.why is None or denies)
+        asked.held = held and rule.band == "halt" and any(rule in forms for forms in earlier)
+        fits = (given or asked.held) and (rule.why is None or denies)
         need(fits, "the logged policy does not give this action the recorded rule")
         return unknown
 

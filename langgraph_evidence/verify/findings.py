@@ -100,6 +100,8 @@ class Asked:
     """Each rejection as a `decision` row would state it: the verdict, and who gave it."""
     proposed: Asked | None = None
     """The request as it opened, if `fields` are those of a correction."""
+    held: bool = False
+    """It has the stricter rule of an earlier request."""
 
     @property
     def forms(self) -> list[Asked]:
@@ -284,26 +286,29 @@ def ways(
         recorded = [rule for rule in rules if any(same_rule(rule, r) for r in asked.case.rules)]
         return [(NO_MATCH, all(lets_through(rule, policy) for rule in recorded or rules))]
 
-    def lets_correct(policy: Policy) -> bool:
-        return any(lets_through(rule, policy) for rule in _correctable_under(asked, policy))
+    def may_correct(policy: Policy) -> bool:
+        return any(lets_through(rule, policy) for rule in _correctable(asked, policy, yours))
 
-    if asked.proposed and not any(map(lets_correct, yours)):
-        return [[(NO_MATCH, False)] for _ in yours]
-    return [*map(way, yours)]
+    return [way(p) if not asked.proposed or may_correct(p) else [(NO_MATCH, False)] for p in yours]
 
 
-def _correctable_under(asked: Asked, policy: Policy) -> list[Match]:
+def _correctable(asked: Asked, policy: Policy, yours: Sequence[Policy]) -> list[Match]:
     """The policy's rules for the action as proposed that let an approver change what was changed.
 
-    After a rejection a gate keeps an earlier rule, for an action that would need no signature.
+    A request that an earlier one holds has that one's rule, which can be from an earlier policy.
     """
-    proposed, recorded = asked.forms[-1], asked.case.header.rule
+    proposed, case = asked.forms[-1], asked.case
     rules = proposed.under(policy).rules
-    halting = [rule for rule in rules if rule.band == "halt"]
-    if not halting and any(rule.band != "deny" for rule in rules):
-        halting = [rule.as_match() for rule in policy.rules if rule.name == recorded.name]
-    changed = {path for path, _ in proposed.action.items() ^ asked.action.items()}
-    return [rule for rule in halting if all(is_editable(rule, path[1:]) for path in changed)]
+    if proposed.held and any(rule.band != "deny" for rule in rules):
+        rules += [r.as_match() for p in yours for r in p.rules if r.name == case.header.rule.name]
+    changed = [
+        form.fields[at].path[1:]
+        for at, tag in enumerate(case.opened.leaves)
+        for form in asked.forms
+        if tag != case.leaves[at] and form.fields[at].path
+    ]
+    editable = (rule for rule in rules if rule.band == "halt" and rule.editable)
+    return [rule for rule in editable if all(is_editable(rule, path) for path in changed)]
 
 
 def outside(asked: Asked, ways: Sequence[Way]) -> list[Finding]:

@@ -739,6 +739,7 @@ class Case:
     repeatable: bool = False  # Its first pass declared it safe to repeat.
     erased: bool = False  # One of its fields was erased.
     cancelled: bool = False
+    held: bool = False  # It has the stricter rule of an earlier request.
 
     def read(self, tags: list[Json], thread: "Thread", personal: Sequence[str]) -> None:
         self.tags, self.fields = tags, [*map(thread.field, tags)]
@@ -833,10 +834,10 @@ class Requests:
         # After a rejection, or an attempt of unknown outcome, a gate keeps a stricter earlier rule.
         held = any(covers(rule, other) and not covers(other, rule) for other in possible)
         earlier = ((old, terms(old | {"escalate": None})) for old in self.holding_rules(row))
-        held = held and rule["band"] == "halt" and any(rule in forms for forms in earlier)
+        case.held = held and rule["band"] == "halt" and any(rule in forms for forms in earlier)
         denial = ("act", "deny") if logged.get("observe") else ("deny", None)
         denies = (rule["band"], rule.get("observed")) == denial
-        right = rule in possible or held or (unknown and denies)
+        right = rule in possible or case.held or (unknown and denies)
         right = right and (row["header"]["rule"].get("why") is None or denies)
         need(right, "the logged policy does not give this action the recorded rule")
         self.audit.compare_people(logged)
@@ -1119,26 +1120,31 @@ class Requests:
             if unknown:  # Where erasure leaves several rules possible, the recorded may settle it.
                 own = [allows for rule, allows in ways[-1] if rule in case.rules]
                 ways[-1] = [(NO_RULE, all(own or [allows for _, allows in ways[-1]]))]
-        correctors = ((r, p) for p in self.audit.policies for r in correctable_under(p, case))
-        if case.proposed and not any(lets_through(*each) for each in correctors):
-            ways = [[(NO_RULE, False)] for _ in ways]
+            offered = correctable(case, policy, self.audit.policies) if case.proposed else ()
+            if case.proposed and not any(lets_through(rule, policy) for rule in offered):
+                ways[-1] = [(NO_RULE, False)]
         if ways and not any(allows for way in ways for _, allows in way):
             self.find("outside_policy", case, outside(case))
         return ways
 
 
-def correctable_under(policy: Json, case: Case) -> list[Json]:
+def correctable(case: Case, policy: Json, yours: Sequence[Json]) -> list[Json]:
     """The policy's rules for the action as proposed that let an approver change what was changed.
 
-    After a rejection a gate keeps an earlier rule, for an action that would need no signature.
+    A request that an earlier one holds has that one's rule, which can be from an earlier policy.
     """
-    proposed = case.forms[-1]
+    proposed, name = case.forms[-1], case.rules[0]["name"]
     rules = matches(policy, proposed)[0]
-    halting = [rule for rule in rules if rule["band"] == "halt"]
-    if not halting and any(rule["band"] != "deny" for rule in rules):
-        halting = [rule for rule in policy["rules"] if rule["name"] == case.rules[0]["name"]]
-    changed = {path for path, _ in proposed.leaves.items() ^ case.leaves.items()}
-    return [rule for rule in halting if all(is_editable(rule, path) for path in changed)]
+    if case.held and any(rule["band"] != "deny" for rule in rules):
+        rules = [*rules, *(r for each in yours for r in each["rules"] if r["name"] == name)]
+    changed = [
+        form.fields[at].path
+        for at, tag in enumerate(proposed.tags)
+        for form in case.forms
+        if tag != case.tags[at] and form.fields[at].path
+    ]
+    editable = (rule for rule in rules if rule["band"] == "halt" and rule.get("editable"))
+    return [rule for rule in editable if all(is_editable(rule, path) for path in changed)]
 
 
 def outside(case: Case) -> str:
@@ -1169,7 +1175,7 @@ def is_editable(rule: Json, path: tuple[Json, ...]) -> bool:
             return key == "*" or bool(re.fullmatch("[0-9]{1,9}", key) and int(key) == step)
         return bool(key == step != "*")
 
-    patterns = (["action", *dotted.split(".")] for dotted in rule.get("editable", ()))
+    patterns = (["action", *dotted.split(".")] for dotted in rule["editable"])
     return any(len(keys) <= len(path) and all(map(names, keys, path)) for keys in patterns)
 
 

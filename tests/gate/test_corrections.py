@@ -592,3 +592,35 @@ def test_a_correction_is_held_against_the_auditors_policy(shop, editable, edit, 
     payload = shop.pause(graph := shop.action_graph(), {"action": action})
     shop.backend.resume(graph, shop.sign(payload, edit=edit))
     assert (len(shop.paid), shop.audit(true)) == (1, findings)
+
+
+def test_one_of_the_auditors_policies_must_allow_the_whole_correction(shop):
+    capped = 'name = "huge-refund"\naction = "refund"\nwhen = { amount = { gte = 10000 } }'
+    ceiling = 'name = "cap"\naction = "refund"\nwhen = { amount = { gt = 5000 } }\nband = "deny"'
+    with_cap = shop.change_policy(EDITABLE, (capped, f"{ceiling}\n[[rules]]\n{capped}"))
+    not_editable = shop.change_policy()
+    shop.change_policy(EDITABLE)
+    graph = shop.refund_graph()
+    shop.backend.resume(graph, shop.sign(shop.ask(graph), edit={"amount": 9000}))
+    assert (shop.paid, shop.audit(with_cap, not_editable)) == ([9000], ["outside_policy"])
+
+
+def test_a_correction_under_the_rule_of_a_rejected_request_is_no_finding(shop, keys):
+    true = shop.change_policy(("quorum = 2", 'quorum = 2\neditable = ["amount"]'))
+    graph = shop.refund_graph()
+    shop.ledger.submit(shop.sign(shop.ask(graph, 20_000), verdict="reject"))
+    shop.edit(graph, {"amount": 9000})
+    shop.ledger.submit(shop.sign(shop.pause(graph, None), edit={"amount": 8000}))
+    shop.approve(graph, shop.waiting(), keys.deputy)
+    assert (shop.paid, shop.audit(true)) == ([8000], [])
+
+
+@pytest.mark.parametrize(("path", "findings"), [("email", []), ("amount", ["outside_policy"])])
+def test_a_hidden_correction_is_held_against_the_auditors_policy_too(shop, path, findings):
+    true = shop.change_policy((EDITABLE[0], f'{EDITABLE[0]}\neditable = ["{path}"]'))
+    shop.change_policy((EDITABLE[0], f'{EDITABLE[0]}\neditable = ["email"]'))
+    payload = shop.pause(graph := shop.action_graph(), {"action": {"amount": 80, "email": "a@b.c"}})
+    shop.backend.resume(graph, shop.sign(payload, edit={"email": "eve@example.com"}))
+    assert shop.audit(true, redact=True) == findings
+    shop.ledger.erase(thread="t", personal=True, reason="Asked to.")
+    assert shop.audit(true) == findings
