@@ -35,8 +35,8 @@ _LEFT = (
     "new input, or delete it"
 )
 _OBSERVING = (
-    "it expired or its thread was edited, and going on under observe could run an unsigned action, "
-    "so no worker will: cancel it, or turn observe off"
+    "its thread has an action that is not signed as it now stands, which observe would let "
+    "through, so no worker will go on with it: sign or cancel that, or turn observe off"
 )
 
 
@@ -79,29 +79,38 @@ def in_thread(log: Log, policy: Policy | None, thread: str) -> Op[list[Due] | No
     entries = yield from requests.with_status(OPEN, thread)
     entries = entries or (yield from requests.withdrawn_last(thread))
     entries += (yield from requests.cut_short(thread)) or (yield from requests.used_last(thread))
-    found = []
+    found, unsigned = [], False
     for case in (yield from requests.cases(thread, [entry.id for entry in entries])):
         with requests.well_formed(case.opened):
             case = yield from today.recount(log.cipher, policy, case)
+            unsigned |= _is_unsigned(case)
             if due := (yield from _due(log, policy, case)):
                 found.append(due._replace(not_before=(yield from _not_before(case))))
+    if unsigned and policy and policy.observe:  # Trying a policy must not set off what waits.
+        return [_left_to_people(due.case) for due in found]
     return found
+
+
+def _left_to_people(case: Case) -> Due:
+    why = "expired" if case.expired(timestamp()) else "stranded"
+    return Due(case, "left", advice=(why, _OBSERVING))
+
+
+def _is_unsigned(case: Case) -> bool:
+    """Whether its gate would ask people, if its thread went on."""
+    now = timestamp()
+    if case.status not in OPEN or case.verdict in guard.NO or case.ending_at(now):
+        return False
+    return case.verdict is None or case.loose or case.expired(now)
 
 
 def _due(log: Log, policy: Policy | None, case: Case) -> Op[Due | None]:
     if case.header.rule.band != "halt":
         return None
-    expired = case.expired(timestamp())
-    # Trying a policy with `observe` must not set off what nobody has signed as it now stands.
-    if policy and policy.observe and case.status in OPEN and case.verdict in (None, "approve"):
-        if (expired and not case.deadline.denies) or (case.loose and case.verdict and not expired):
-            return Due(case, "left", advice=("expired" if expired else "stranded", _OBSERVING))
-        if not (expired or case.verdict):
-            return None
     if case.status == "decided":
         return Due(case, "decided")
     if case.status == "waiting":
-        if expired:
+        if case.expired(timestamp()):
             return Due(case, "expired")
         # A worker could not replace it. That stands under any policy, until a run has gone well.
         for report in _reports(case, "failing", "stranded")[-1:]:
@@ -178,7 +187,7 @@ def _was_left(case: Case, latest: str) -> Op[bool]:
 
 
 def _rule_changed(log: Log, policy: Policy, case: Case) -> Op[bool]:
-    if case.opened.policy == policy.digest:
+    if case.opened.policy == policy.digest or policy.observe:
         return False
     # A gate can keep a request under an earlier rule, as after a rejection.
     for run in (yield from read.newest(case.opened.thread, "run", 1, after=case.opened.seq)):

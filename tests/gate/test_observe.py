@@ -3,13 +3,15 @@
 from dataclasses import replace
 
 import pytest
+from langgraph.graph import START, StateGraph
+from langgraph.types import Send
 
 from langgraph_evidence import Policy
 from langgraph_evidence.worker import Worker
 from tests.support.backend import thread
 from tests.support.cli import run
 from tests.support.office import office as office
-from tests.support.shop import EXPIRING, history, limited
+from tests.support.shop import EXPIRING, State, history, limited
 
 pytestmark = [
     pytest.mark.parametrize("kind", ["sqlite", "async-postgres"]),
@@ -98,3 +100,15 @@ def test_a_worker_does_not_set_off_an_approval_that_is_out_of_date(shop, let_pas
     shop.change_policy(EXPIRING, OBSERVE)
     shop.backend.call(Worker(graph), "run_once")
     assert (shop.paid, [item["why"] for item in shop.ledger.attention()]) == ([], [why])
+
+
+def test_a_worker_does_not_set_off_the_sibling_of_a_signed_request(shop):
+    builder = StateGraph(State).add_node("refund", shop.backend.node(shop.refund_node()))
+    builder.add_conditional_edges(
+        START, lambda _: [Send("refund", {"amount": n}) for n in (80, 90)]
+    )
+    shop.backend.invoke(graph := builder.compile(checkpointer=shop.backend.saver), {})
+    shop.ledger.submit(shop.sign(shop.ledger.pending()[0]))
+    shop.change_policy(OBSERVE)
+    shop.backend.call(Worker(graph), "run_once")
+    assert (shop.paid, [item["why"] for item in shop.ledger.attention()]) == ([], ["stranded"])
