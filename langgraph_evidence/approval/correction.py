@@ -91,9 +91,10 @@ def corrected(request: Request, edit: Edit) -> Request:
     return replace(request, header=header, sections=sections, salts=salts)
 
 
-def is_editable(rule: Match, path: Path) -> bool:
-    """An editable path also covers the leaves beneath it."""
+def is_editable(rule: Match, path: Path, whole: bool = True) -> bool:
+    """An editable path also covers the leaves beneath it. A withheld path is not `whole`."""
     patterns = (dotted.split(".") for dotted in rule.editable)
+    patterns = (keys if whole else keys[: len(path) or 1] for keys in patterns)
     return any(len(keys) <= len(path) and all(map(names, keys, path)) for keys in patterns)
 
 

@@ -49,6 +49,6 @@ def unchecked(before: Asked, after: Asked, row: kinds.Receipt) -> list[Finding]:
     ):
         if was != now and not (old.proven or new.proven):
             in_place = old.path == new.path and old.path[:1] == ("action",)
-            if not (in_place and correction.is_editable(case.header.rule, old.path[1:])):
+            if not (in_place and correction.is_editable(case.header.rule, old.path[1:], False)):
                 found.append(after.finding("unchecked_correction", _UNCHECKED))
     return found

@@ -299,16 +299,22 @@ def _correctable(asked: Asked, policy: Policy, yours: Sequence[Policy]) -> list[
     """
     proposed, case = asked.forms[-1], asked.case
     rules = proposed.under(policy).rules
-    if proposed.held and any(rule.band != "deny" for rule in rules):
-        rules += [r.as_match() for p in yours for r in p.rules if r.name == case.header.rule.name]
+    own = [rule for rule in rules if rule.band != "deny" and proposed.held]
+    header = case.header
+    kept = (r.as_match() for p in yours for r in p.rules if r.names(header.name))
+    rules += [
+        rule
+        for rule in kept
+        if rule.name == header.rule.name and any(rule.covers(each, timed=False) for each in own)
+    ]
     changed = [
-        form.fields[at].path[1:]
+        (each.path[1:], each.proven)
         for at, tag in enumerate(case.opened.leaves)
-        for form in asked.forms
-        if tag != case.leaves[at] and form.fields[at].path
+        for each in (form.fields[at] for form in asked.forms)
+        if tag != case.leaves[at] and each.path
     ]
     editable = (rule for rule in rules if rule.band == "halt" and rule.editable)
-    return [rule for rule in editable if all(is_editable(rule, path) for path in changed)]
+    return [rule for rule in editable if all(is_editable(rule, *each) for each in changed)]
 
 
 def outside(asked: Asked, ways: Sequence[Way]) -> list[Finding]:

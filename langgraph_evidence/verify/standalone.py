@@ -867,7 +867,7 @@ class Requests:
             allowed = all(kind_of(each.leaf) and is_editable(rule, each.path) for each in shown)
             need(old.personal == new.personal and same and allowed, OVERREACH)
             hidden = not shown and row["seq"] > self.order.emptied
-            if hidden and not (old.path == new.path and is_editable(rule, old.path)):
+            if hidden and not (old.path == new.path and is_editable(rule, old.path, False)):
                 self.find("unchecked_correction", case, UNCHECKED)
         case.rules += [terms(row["also"])] if "also" in row else []
         possible, unknown = matches(logged, case)
@@ -1133,18 +1133,19 @@ def correctable(case: Case, policy: Json, yours: Sequence[Json]) -> list[Json]:
 
     A request that an earlier one holds has that one's rule, which can be from an earlier policy.
     """
-    proposed, name = case.forms[-1], case.rules[0]["name"]
+    proposed, name, gate = case.forms[-1], case.rules[0]["name"], case.row["header"]["name"]
     rules = matches(policy, proposed)[0]
-    if case.held and any(rule["band"] != "deny" for rule in rules):
-        rules = [*rules, *(r for each in yours for r in each["rules"] if r["name"] == name)]
+    own = [rule for rule in rules if rule["band"] != "deny" and case.held]
+    kept = (r for each in yours for r in each["rules"] if fnmatchcase(gate, r["action"]))
+    rules = [*rules, *(r for r in kept if r["name"] == name and any(covers(r, o) for o in own))]
     changed = [
-        form.fields[at].path
+        (each.path, each.state == "proven")
         for at, tag in enumerate(proposed.tags)
-        for form in case.forms
-        if tag != case.tags[at] and form.fields[at].path
+        for each in (form.fields[at] for form in case.forms)
+        if tag != case.tags[at] and each.path
     ]
     editable = (rule for rule in rules if rule["band"] == "halt" and rule.get("editable"))
-    return [rule for rule in editable if all(is_editable(rule, path) for path in changed)]
+    return [rule for rule in editable if all(is_editable(rule, *each) for each in changed)]
 
 
 def outside(case: Case) -> str:
@@ -1169,13 +1170,16 @@ def has_quorums(case: Case, approvals: dict[str, Json], policy: Json, row: Json)
     return True
 
 
-def is_editable(rule: Json, path: tuple[Json, ...]) -> bool:
+def is_editable(rule: Json, path: tuple[Json, ...], whole: bool = True) -> bool:
+    """A withheld path is not `whole`: it ends at its personal key."""
+
     def names(key: str, step: Json) -> bool:
         if type(step) is int:
             return key == "*" or bool(re.fullmatch("[0-9]{1,9}", key) and int(key) == step)
         return bool(key == step != "*")
 
     patterns = (["action", *dotted.split(".")] for dotted in rule["editable"])
+    patterns = (keys if whole else keys[: max(len(path), 2)] for keys in patterns)
     return any(len(keys) <= len(path) and all(map(names, keys, path)) for keys in patterns)
 
 

@@ -624,3 +624,31 @@ def test_a_hidden_correction_is_held_against_the_auditors_policy_too(shop, path,
     assert shop.audit(true, redact=True) == findings
     shop.ledger.erase(thread="t", personal=True, reason="Asked to.")
     assert shop.audit(true) == findings
+
+
+@pytest.mark.parametrize("action", ["refund", "change_bank"])
+def test_a_held_request_cannot_borrow_a_weaker_rule_or_another_gates(shop, action):
+    huge = 'name = "huge-refund"'
+    other = f'name = "other"\naction = "{action}"\nband = "halt"\nroles = ["finance"]\n'
+    other += 'editable = ["amount"]\n' + "quorum = 2\n" * (action != "refund")
+    high = "when = { amount = { gte = 50000 } }\n[[rules]]\n"
+    true = shop.change_policy((huge, f"{other}{high}{huge}"))
+    other = other.replace(action, "refund", 1)
+    allowed = 'name = "rest"\naction = "refund"\nband = "act"\n'
+    shop.change_policy(rules=f"[[rules]]\n{other}{high}{allowed}")
+    graph = shop.refund_graph()
+    shop.ledger.submit(shop.sign(shop.ask(graph, 60_000), verdict="reject"))
+    shop.edit(graph, {"amount": 20_000})
+    shop.ledger.submit(shop.sign(shop.pause(graph, None), edit={"amount": 9999}))
+    for payload in shop.ledger.pending():
+        shop.ledger.submit(shop.sign(payload, shop.keys.deputy))
+    shop.backend.resume_ready(graph)
+    assert (shop.paid, shop.audit(true)) == ([9999], ["outside_policy"])
+
+
+def test_a_correction_beneath_a_personal_key_is_no_finding_when_withheld(shop):
+    true = shop.change_policy((EDITABLE[0], EDITABLE[0] + '\neditable = ["email.work"]'))
+    action = {"amount": 80, "email": {"work": "ada@example.com", "home": "a@example.org"}}
+    payload = shop.pause(graph := shop.action_graph(), {"action": action})
+    shop.backend.resume(graph, shop.sign(payload, edit={"email.work": "eve@example.com"}))
+    assert (shop.paid, shop.audit(true, redact=True)) == ([80], [])
