@@ -49,6 +49,8 @@ def found(ledger, **filters):
 
 SEARCHES = {
     "amount>500": "bc",
+    "amount>400": "bc",
+    "amount<400": "d",
     "amount >= 400": "abc",
     "amount<=400": "ad",
     "amount=400.00": "a",
@@ -83,7 +85,8 @@ def test_actions_are_found_by_their_fields_in_any_case(
     ledger = Ledger.open(backend.db, serde=serde)
     assert {each: found(ledger, where=[each]) for each in SEARCHES} == SEARCHES
     assert {each: found(ledger, containing=each) for each in TEXTS} == TEXTS
-    assert found(ledger, where=["amount>100", "order=7"], containing="12.5") == "c"
+    assert found(ledger, where=["amount>100", "order=7"]) == "c"
+    assert found(ledger, where=["amount>100"], containing="a-1") == "ab"
     assert ledger.decisions(thread="c")[0]["action"] == ACTIONS["c"]
     if encrypted:
         [listed] = backend.ledger.decisions(thread="a")
@@ -91,6 +94,34 @@ def test_actions_are_found_by_their_fields_in_any_case(
         with pytest.raises(EvidenceError, match="encrypted"):
             backend.ledger.decisions(containing="A-1")
         assert backend.sql("SELECT 1 FROM evidence_values WHERE salt <> ''") == []
+
+
+@on_sqlite
+def test_the_command_applies_each_filter_to_its_list_and_its_spreadsheet(shop):
+    ask_all(shop)
+    graph = shop.refund_graph()
+    shop.approve(graph, shop.ask(graph, 70, thread("e")))
+    filters = {
+        ("--where", "amount>100", "--where", "order=7"): "c",
+        ("--containing", "a-1"): "ba",
+        ("--outcome", "waiting"): "dcba",
+        ("--signed-by", "finance-lead"): "e",
+    }
+    for options, threads in filters.items():
+        command = "decisions", "--db", shop.backend.db, *options
+        sheet = csv.DictReader(io.StringIO(cli.run(*command, "--csv").out))
+        for items in (cli.run(*command, "--json").json, sheet):
+            assert "".join(item["thread"] for item in items) == threads, options
+
+
+@on_sqlite
+def test_the_json_keeps_the_fields_of_the_first_release(shop):
+    graph = shop.refund_graph()
+    shop.approve(graph, shop.ask(graph))
+    [item] = cli.run("decisions", "--json", "--db", shop.backend.db).json
+    assert item.keys() >= {"request", "thread", "seq", "time", "rule", "decided", "expires"}
+    told = [item[key] for key in ("name", "band", "status", "verdict", "approvers")]
+    assert told == ["refund", "halt", "used", "approve", ["finance-lead"]]
 
 
 @on_both
@@ -240,6 +271,34 @@ def test_whoever_is_told_to_check_a_payment_is_given_its_key(shop):
     )
     assert key in warning
     assert shop.ledger.explain(request_id(first))["key"] == key
+    next_turn = shop.ask(graph)["request"]["history"]
+    assert [key in event["detail"] for event in next_turn if event["what"] == "in_doubt"] == [True]
+
+
+@on_sqlite
+def test_an_action_that_may_have_run_is_called_so_and_explained_with_its_key(shop):
+    said = {}
+
+    def read(outcome):
+        [item] = shop.ledger.decisions()
+        commands = ["decisions"], ["explain", item["request"]], ["pending", "--attention"]
+        outs = (cli.run(*command, "--db", shop.backend.db).out for command in commands)
+        said[outcome] = [" ".join(out.split()) for out in outs]
+
+    def crash():
+        read("in doubt")
+        raise ConnectionError
+
+    graph = shop.refund_graph(crash)
+    with pytest.raises(ConnectionError):
+        shop.approve(graph, shop.ask(graph))
+    read("failed")
+    [key] = shop.effects.of("key")
+    for outcome in ("in doubt", "failed"):
+        listed, explained, _ = said[outcome]
+        assert f"amount=400 {outcome} approved" in listed
+        assert f"for the idempotency key {key}" in explained
+    assert f"Check under the idempotency key {key}" in said["failed"][2]
 
 
 @on_sqlite
