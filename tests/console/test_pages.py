@@ -102,7 +102,7 @@ def test_a_request_warns_of_a_repeat_and_of_doubt_and_then_gives_the_five_answer
         office.settle(failing)
     key = f"idempotency key {office.ledger.decisions(thread='failing')[0]['key']}"
     page, again = (words(client.get(path(each))) for each in (failing, office.go_on("failing")))
-    assert ("The action failed" in page, key in page) == (True, True)
+    assert ("The action failed" in page, f"effect. Check under the {key}" in page) == (True, True)
     assert ("may have run already" in again, key in again) == (True, True)
 
 
@@ -155,6 +155,15 @@ def test_a_row_that_is_no_longer_readable_still_gives_a_verdict(office):
     for body in ("""replace(body, '"time":"', '"time":"x')""", "'{'"):
         office.backend.sql(f"UPDATE evidence_rows SET body = {body} WHERE seq = 2")
         assert "does not verify" in words(office.client().get("/thread?id=t&at=3"))
+
+
+def test_the_list_of_decisions_shows_each_action_and_its_outcome(office):
+    office.settle(office.ask(400, "paid"))
+    failing, office.bank_error = office.ask(500, "failing"), ConnectionError("no line")
+    with pytest.raises(ConnectionError):
+        office.settle(failing)
+    page = words(office.client().get("/decisions"))
+    assert re.search(r"amount=500.* failed failing .*amount=400.* ran paid ", page)
 
 
 def test_a_long_record_is_paged_searched_and_rated(db, tmp_path, monkeypatch):
