@@ -221,6 +221,17 @@ def test_a_gap_in_a_series_of_seals_is_found(record):
     assert codes(record.verdicts(seals=[one])) == codes(record.verdicts(seals=[two, one])) == []
 
 
+def test_every_seal_counts_in_every_command(record, monkeypatch, capsys):
+    record.put("t")
+    one, _, three = (record.seal() for _ in range(3))
+    record.verdicts()
+    seals = ["--seal", str(one), "--seal", str(three)]
+    for source in (["--db", record.backend.db], ["--export", record.folder]):
+        assert "(seal_gap)" in run("verify", *source, *seals).out
+    monkeypatch.setattr(sys, "argv", ["verify.py", *seals, str(record.folder)])
+    assert (verifier.main(), "(seal_gap)" in capsys.readouterr().out) == (0, True)
+
+
 def test_an_export_says_its_scope_and_which_sealed_threads_it_lacks(filled, tmp_path):
     assert "all threads, of any time" in check(filled.export)["notes"][0]
     filled.ledger.export(out := tmp_path / "out", threads=["small", "huge"], since="2001-01-01")
