@@ -6,12 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Header
-from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import ERASED, SKEW, canonical, later
@@ -82,9 +82,9 @@ class Approvals:
         self.requests: dict[str, Asked] = {}
         self.findings: list[Finding] = []
         self.unevaluated: list[str] = []
-        self._rejected_rules: dict[str, set[Match]] = defaultdict(set)
+        self._objected: dict[str, list[Asked]] = defaultdict(list)
+        """By gate, the requests that someone rejected or corrected."""
         self._rejected: dict[str, list[Asked]] = defaultdict(list)
-        self._corrected: dict[str, list[Case]] = defaultdict(list)
         self._replaced: dict[str, set[str]] = defaultdict(set)
         self._by_key: dict[str, dict[object, object]] = defaultdict(dict)
         """For each idempotency key, all that is proven of the action that passed with it."""
@@ -192,7 +192,7 @@ class Approvals:
         opening, policy = self.logged[asked.case.opened.policy], self.logged[row.policy]
         before = asked
         asked = self.requests[asked.case.id] = corrected(asked, row, self.values, opening, policy)
-        self._corrected[asked.case.header.name].append(asked.case)
+        self._objected[asked.case.header.name].append(asked)
         if row.seq > self.order.emptied_at:
             self.findings += unchecked(before, asked, row)
             self._report_undisclosed(asked, opening, asked.under(policy).unknown)
@@ -215,24 +215,22 @@ class Approvals:
         given = any(same_rule(rule, each) for each in rules) or (unknown and denies)
         # After a rejection, or an attempt of unknown outcome, a gate keeps a stricter earlier rule.
         held = any(rule.covers(r, timed=False) and not r.covers(rule, timed=False) for r in rules)
-        earlier = (
-            (old, old.model_copy(update={"escalate": None})) for old in self._holding_rules(asked)
-        )
-        asked.held = held and rule.band == "halt" and any(rule in forms for forms in earlier)
-        fits = (given or asked.held) and (rule.why is None or denies)
+        if held and rule.band == "halt":
+            asked.held_by = next(self._holders(asked), None)
+        fits = (given or asked.held_by) and (rule.why is None or denies)
         need(fits, "the logged policy does not give this action the recorded rule")
         return unknown
 
-    def _holding_rules(self, asked: Asked) -> Iterator[Match]:
-        """The rules of this gate's rejected requests, and of replaced ones that were signed."""
-        name = asked.case.header.name
-        yield from self._rejected_rules[name]
-        # An erasure withdraws a corrected request.
-        yield from (case.header.rule for case in self._corrected[name] if case.closed)
-        earlier: Asked | None = asked
-        while earlier and (earlier := earlier.replaces):
-            if earlier.case.passes or earlier.case.corrections:
-                yield earlier.case.header.rule
+    def _holders(self, asked: Asked) -> Iterator[Asked]:
+        """The rejected requests, and the signed ones that it replaces, whose rule it has."""
+        # An erasure withdraws a corrected request, so that nothing replaces it.
+        objected = self._objected[asked.case.header.name]
+        earlier = (each for each in objected if each.rejections or each.case.closed)
+        replaced = (each for each in asked.lineage() if each.case.passes or each.case.corrections)
+        for each in chain(earlier, replaced):
+            old = each.case.header.rule
+            if asked.case.header.rule in (old, old.model_copy(update={"escalate": None})):
+                yield each.forms[-1]
 
     def _receipt(self, row: kinds.Receipt, asked: Asked, now: str) -> None:
         receipt, approver, case = guard.signed(row), row.approver, asked.case
@@ -260,7 +258,7 @@ class Approvals:
         self.counts["unknown askers"] += not all_known or ERASED in canonical(asked.askers)
         if receipt.statement.verdict in guard.NO:
             asked.rejections.append((receipt.statement.verdict, [approver]))
-            self._rejected_rules[case.header.name].add(case.header.rule)
+            self._objected[case.header.name].append(asked)
             if case.opened.seq > self.order.emptied_at:
                 self._rejected[case.header.name] += asked.forms
 

@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -100,8 +100,13 @@ class Asked:
     """Each rejection as a `decision` row would state it: the verdict, and who gave it."""
     proposed: Asked | None = None
     """The request as it opened, if `fields` are those of a correction."""
-    held: bool = False
-    """It has the stricter rule of an earlier request."""
+    held_by: Asked | None = None
+    """The earlier request whose stricter rule it has."""
+
+    def lineage(self) -> Iterator[Asked]:
+        earlier: Asked | None = self
+        while earlier and (earlier := earlier.replaces):
+            yield earlier
 
     @property
     def forms(self) -> list[Asked]:
@@ -266,7 +271,8 @@ def ways(
     needs its signatures too.
     """
     header = asked.case.header
-    reviewed |= header.rule.band == "halt"
+    # A gate that waits for an earlier or a corrected action's rule asks for no review besides.
+    reviewed |= header.rule.band == "halt" and not (asked.proposed or asked.held_by)
 
     def lets_through(rule: Match, policy: Policy) -> bool:
         if rule.band != "halt" and not (reviewed and rule.band == "review"):
@@ -299,13 +305,15 @@ def _correctable(asked: Asked, policy: Policy, yours: Sequence[Policy]) -> list[
     """
     proposed, case = asked.forms[-1], asked.case
     rules = proposed.under(policy).rules
-    own = [rule for rule in rules if rule.band != "deny" and proposed.held]
-    header = case.header
-    kept = (r.as_match() for p in yours for r in p.rules if r.names(header.name))
+    first = proposed
+    while first.held_by:
+        first = first.held_by
+    kept = [rule for each in yours for rule in first.under(each).rules] * (first is not proposed)
     rules += [
         rule
-        for rule in kept
-        if rule.name == header.rule.name and any(rule.covers(each, timed=False) for each in own)
+        for today in rules
+        for rule in (old.holding(today) for old in kept)
+        if rule.covers(today, timed=False) and not today.covers(rule, timed=False)
     ]
     changed = [
         (each.path[1:], each.proven)

@@ -54,7 +54,7 @@ from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal, localcontext
 from fnmatch import fnmatchcase
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, pairwise, product
 from pathlib import Path
 from typing import Any
 
@@ -739,7 +739,7 @@ class Case:
     repeatable: bool = False  # Its first pass declared it safe to repeat.
     erased: bool = False  # One of its fields was erased.
     cancelled: bool = False
-    held: bool = False  # It has the stricter rule of an earlier request.
+    held_by: "Case | None" = None  # The earlier request whose stricter rule it has.
 
     def read(self, tags: list[Json], thread: "Thread", personal: Sequence[str]) -> None:
         self.tags, self.fields = tags, [*map(thread.field, tags)]
@@ -786,7 +786,7 @@ class Requests:
         self.thread, self.order, self.audit, self.policies = thread, order, audit, policies
         audit.runless += order.runless
         self.cases: dict[str, Case] = {}
-        self.holding: dict[str, list[Json]] = {}  # The rules of rejected requests, by gate.
+        self.objected: dict[str, list[Case]] = {}  # Those rejected or corrected, by gate.
         self.by_key: dict[str, Json] = {}  # What is proven of the action with each key.
         self.rejected: dict[str, list[Case]] = {}  # Those with a rejection, by the gate's name.
         self.replaced: dict[str, set[str]] = {}  # The requests that each is said to replace.
@@ -833,11 +833,11 @@ class Requests:
         possible, unknown = matches(logged, case)
         # After a rejection, or an attempt of unknown outcome, a gate keeps a stricter earlier rule.
         held = any(covers(rule, other) and not covers(other, rule) for other in possible)
-        earlier = ((old, terms(old | {"escalate": None})) for old in self.holding_rules(row))
-        case.held = held and rule["band"] == "halt" and any(rule in forms for forms in earlier)
+        if held and rule["band"] == "halt":
+            case.held_by = next(self.holders(case), None)
         denial = ("act", "deny") if logged.get("observe") else ("deny", None)
         denies = (rule["band"], rule.get("observed")) == denial
-        right = rule in possible or case.held or (unknown and denies)
+        right = rule in possible or case.held_by or (unknown and denies)
         right = right and (row["header"]["rule"].get("why") is None or denies)
         need(right, "the logged policy does not give this action the recorded rule")
         self.audit.compare_people(logged)
@@ -869,6 +869,7 @@ class Requests:
             hidden = not shown and row["seq"] > self.order.emptied
             if hidden and not (old.path == new.path and is_editable(rule, old.path, False)):
                 self.find("unchecked_correction", case, UNCHECKED)
+        self.objected.setdefault(case.row["header"]["name"], []).append(case)
         case.rules += [terms(row["also"])] if "also" in row else []
         possible, unknown = matches(logged, case)
         further = ([] if outlasts(rule, r) else [r] for r in possible if r["band"] != "deny")
@@ -876,20 +877,17 @@ class Requests:
         if row["seq"] > self.order.emptied:
             self.report_undisclosed(case, opening, unknown)
 
-    def holding_rules(self, row: Json) -> Iterator[Json]:
-        """The rules of this gate's rejected requests, and of replaced ones that were signed."""
-        yield from self.holding.get(row["header"]["name"], ())
-        for case in self.cases.values():  # An erasure withdraws a corrected request.
-            if (
-                case.proposed
-                and case.closed
-                and case.row["header"]["name"] == row["header"]["name"]
-            ):
-                yield case.rules[0]
-        while earlier := self.cases.get(row.get("replaces")):
-            row = earlier.row
-            if earlier.kinds["pass"] or earlier.proposed:
-                yield terms(row["header"]["rule"])
+    def holders(self, case: Case) -> Iterator[Case]:
+        """The rejected requests, and the signed ones that it replaces, whose rule it has."""
+        # An erasure withdraws a corrected request, so that nothing replaces it.
+        row, objected = case.row, self.objected.get(case.row["header"]["name"], ())
+        earlier = [each for each in objected if each.noes or each.closed]
+        while old := self.cases.get(row.get("replaces")):
+            row = old.row
+            earlier += [old] * bool(old.kinds["pass"] or old.proposed)
+        for old in earlier:
+            if case.rules[0] in (old.rules[0], terms(old.rules[0] | {"escalate": None})):
+                yield old
 
     def report_undisclosed(self, case: Case, logged: Json, unknown: set[str]) -> None:
         yours, fields = self.audit.policies, case.fields
@@ -946,8 +944,7 @@ class Requests:
             self.audit.counts["unknown askers"] += not case.all_askers
             if (verdict := row["statement"]["verdict"]) != "approve":
                 case.noes.append((verdict, [row["approver"]]))
-                header = case.row["header"]
-                self.holding.setdefault(header["name"], []).append(terms(header["rule"]))
+                self.objected.setdefault(case.row["header"]["name"], []).append(case)
                 if case.row["seq"] > self.order.emptied:
                     self.rejected.setdefault(case.row["header"]["name"], []).append(case)
         elif kind == "decision":
@@ -1100,7 +1097,9 @@ class Requests:
         Returns for each the rules that its limits choose from, each with that answer.
         """
         header, recorded, ways = case.row["header"], case.rules[0], []
-        time, signed = row["time"], row["kind"] == "decision" or recorded["band"] == "halt"
+        # A gate that waits for an earlier or a corrected action's rule asks for no review besides.
+        waited = recorded["band"] == "halt" and not (case.proposed or case.held_by)
+        time, signed = row["time"], row["kind"] == "decision" or waited
         if row["kind"] == "pass":  # Whatever its date, it came after the signatures and the rows.
             last = max([now, *(statement["time"] for statement, _ in case.filed)])
             time = max(time, later(last, -SKEW))
@@ -1133,11 +1132,14 @@ def correctable(case: Case, policy: Json, yours: Sequence[Json]) -> list[Json]:
 
     A request that an earlier one holds has that one's rule, which can be from an earlier policy.
     """
-    proposed, name, gate = case.forms[-1], case.rules[0]["name"], case.row["header"]["name"]
+    proposed, first = case.forms[-1], case
+    while first.held_by:
+        first = first.held_by
     rules = matches(policy, proposed)[0]
-    own = [rule for rule in rules if rule["band"] != "deny" and case.held]
-    kept = (r for each in yours for r in each["rules"] if fnmatchcase(gate, r["action"]))
-    rules = [*rules, *(r for r in kept if r["name"] == name and any(covers(r, o) for o in own))]
+    kept = [r for each in yours for r in matches(each, first.forms[-1])[0]] * (first is not case)
+    for today, old in product([*rules], kept):
+        rule = old if covers(old, today) else terms(old | {"escalate": None})
+        rules = [*rules, rule] if covers(rule, today) and not covers(today, rule) else rules
     changed = [
         (each.path, each.state == "proven")
         for at, tag in enumerate(proposed.tags)

@@ -606,7 +606,8 @@ def test_one_of_the_auditors_policies_must_allow_the_whole_correction(shop):
 
 
 def test_a_correction_under_the_rule_of_a_rejected_request_is_no_finding(shop, keys):
-    true = shop.change_policy(("quorum = 2", 'quorum = 2\neditable = ["amount"]'))
+    more = 'editable = ["amount"]\nescalate = { after = "1h", roles = ["support"] }'
+    true = shop.change_policy(("quorum = 2", f"quorum = 2\n{more}"))
     graph = shop.refund_graph()
     shop.ledger.submit(shop.sign(shop.ask(graph, 20_000), verdict="reject"))
     shop.edit(graph, {"amount": 9000})
@@ -652,3 +653,29 @@ def test_a_correction_beneath_a_personal_key_is_no_finding_when_withheld(shop):
     payload = shop.pause(graph := shop.action_graph(), {"action": action})
     shop.backend.resume(graph, shop.sign(payload, edit={"email.work": "eve@example.com"}))
     assert (shop.paid, shop.audit(true, redact=True)) == ([80], [])
+
+
+@pytest.mark.parametrize("quorum", [1, 2])
+def test_a_held_request_cannot_borrow_a_rule_that_its_holder_did_not_meet(shop, quorum):
+    petty = 'name = "petty"\naction = "refund"\nband = "halt"\nroles = ["finance"]\n'
+    petty += f'editable = ["amount"]\nquorum = {quorum}\n'
+    small = 'name = "small-refund"'
+    true = shop.change_policy(
+        (small, f"{petty}when = {{ amount = {{ lt = 0 }} }}\n[[rules]]\n{small}")
+    )
+    shop.change_policy(rules=f"[[rules]]\n{petty}")
+    graph = shop.refund_graph()
+    shop.backend.resume(graph, shop.sign(shop.ask(graph), verdict="reject"))
+    shop.change_policy(rules='[[rules]]\nname = "all"\naction = "refund"\nband = "act"')
+    shop.ledger.submit(shop.sign(shop.ask(graph), edit={"amount": 900}))
+    for payload in shop.ledger.pending():
+        shop.ledger.submit(shop.sign(payload, shop.keys.deputy))
+    shop.backend.resume_ready(graph)
+    assert (shop.paid, shop.audit(true)) == ([900], ["outside_policy"])
+
+
+def test_a_correction_into_another_roles_review_band_is_no_finding(shop):
+    reviewed = 'lte = 50 } }\nband = "act"', 'lte = 50 } }\nband = "review"\nroles = ["support"]'
+    true, graph = shop.change_policy(EDITABLE, reviewed), shop.refund_graph()
+    shop.backend.resume(graph, shop.sign(shop.ask(graph), edit={"amount": 40}))
+    assert (shop.paid, shop.audit(true)) == ([40], [])
