@@ -455,7 +455,9 @@ class Model:
             here, same = earlier in self.here, earlier.amount == amount
             if earlier in [*lineage, *cut_off] and earlier.corrections:
                 return True
-            if here and not (same or earlier.closed or earlier.used or earlier is old):
+            since = here and old in self.here[: self.here.index(earlier)] and old.amount == amount
+            told = earlier.used and not (since and old.passes)
+            if here and not (same or earlier.closed or told or earlier is old):
                 # Its edit was undone: the gate is back at an action that it let through.
                 return earlier.no and earlier.is_for(amount)
             if earlier.no:
