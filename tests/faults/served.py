@@ -23,13 +23,15 @@ def hurry():
 def is_callers(ledger, name, state):
     """Whether it is up to the application to run the thread, because no request is involved.
 
-    That is so until an input has led to a request, and after an edit that met no open request.
+    That is so until an input has led to a request for people, and after an edit that met no open
+    request. A run can go on while its thread is deleted, and leave no state or only later steps.
     """
     last = None
-    for row in ledger.rows(name):
+    for row in ledger.rows(name) if state.values else ():
+        asks = row.kind == "request" and row.header["rule"]["band"] == "halt"
         if row.kind == "deleted" or (row.kind == "run" and row.fields["given"] == "input"):
             last = None
-        elif row.kind in ("request", "withdrawn") and (last or row.kind == "request"):
+        elif asks or (last and row.kind in ("request", "withdrawn")):
             last = row.kind
         elif last == "request" and row.kind == "end" and row.fields["ended"] == "finished":
             last = "finished"
