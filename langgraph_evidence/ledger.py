@@ -6,10 +6,10 @@ Each method only hands its work to another room.
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Concatenate, ParamSpec, Self
 
 from langgraph_evidence.approval.case import Entry
 from langgraph_evidence.approval.policy import Policy
@@ -58,6 +58,8 @@ from langgraph_evidence.store.ops import Op, T
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify import database, seals
 from langgraph_evidence.verify.report import Report
+
+P = ParamSpec("P")
 
 
 class Ledger:
@@ -439,6 +441,10 @@ class FrontLedger(Ledger):
         """Run one of `history`'s queries on one snapshot."""
         return self._session.read(query)
 
+    def using(self, work: Callable[Concatenate[Session, P], T], *a: P.args, **k: P.kwargs) -> T:
+        """Call a function of `history` that takes the session first."""
+        return work(self._session, *a, **k)
+
     def require_thread(self, thread: str | None) -> None:
         """Raise if a thread is named and the log lacks it."""
         if thread is not None:
@@ -474,9 +480,6 @@ class FrontLedger(Ledger):
 
     def requests_by_id(self, thread: str, ids: Iterable[str]) -> dict[str, Request]:
         return self.read(queues.by_id(self._session, thread, ids))
-
-    def inbox(self, pages: Mapping[str, int], size: int) -> dict[str, queues.Queue]:
-        return self.read(queues.queues(self._session, pages, size))
 
     @staticmethod
     def schema_statements(database: str) -> Sequence[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request
@@ -15,13 +16,13 @@ from starlette.types import ASGIApp
 from langgraph_evidence.console.console import Console
 from langgraph_evidence.console.context import PageError, Visit, require_reader
 from langgraph_evidence.console.origin import Origin
-from langgraph_evidence.console.pages import decisions, enrol, request, sign_in, thread
+from langgraph_evidence.console.pages import decisions, enrol, inbox, request, sign_in, thread
 from langgraph_evidence.console.security import SecurityMiddleware
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history.contract import Given, given
 from langgraph_evidence.ledger import FrontLedger
 
-RECORD_PAGES = (request, decisions, thread)
+RECORD_PAGES = (inbox, request, decisions, thread)
 OPEN_PAGES = (sign_in, enrol)
 """These need no sign-in, so they show nothing of the record."""
 
@@ -34,6 +35,7 @@ def create_app(
     sign_in: bool = False,
     serde: Any = None,
     contract: Given | None = None,
+    can_see: Callable[[str, dict[str, Any]], bool] | None = None,
 ) -> ASGIApp:
     """The console as an ASGI application, to serve or to mount under any prefix.
 
@@ -44,6 +46,7 @@ def create_app(
     address = Origin.parse(origin)
     console = Console(FrontLedger.open(db, None, serde), os.fspath(policy_file), address, sign_in)
     console.contract = None if contract is None else given(contract)
+    console.can_see, console.always_sign_in = can_see, sign_in or can_see is not None
     return build(console)
 
 

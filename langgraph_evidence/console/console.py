@@ -14,6 +14,7 @@ from langgraph_evidence.console.sign_ins import SignIns
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history.contract import Contract
 from langgraph_evidence.ledger import FrontLedger
+from langgraph_evidence.record.canonical import Json
 
 logger = logging.getLogger("langgraph_evidence.console")
 
@@ -25,6 +26,8 @@ class Console:
     origin: Origin
     always_sign_in: bool = False
     contract: Contract | None = None
+    can_see: Callable[[str, dict[str, Json]], bool] | None = None
+    """Takes a person's id and a scope. With it, everyone has to sign in."""
     on_enrol: Callable[[str, str], str] | None = None
     """For the demo: takes an approver's id and passkey line, and says what it did with them."""
     sign_ins: SignIns = field(default_factory=SignIns)

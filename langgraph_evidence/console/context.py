@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 from urllib.parse import urlencode
 
@@ -14,7 +15,7 @@ from langgraph_evidence.console.console import Console
 from langgraph_evidence.console.origin import is_loopback
 from langgraph_evidence.console.templating import templates
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.record.canonical import sha256, timestamp
+from langgraph_evidence.record.canonical import Json, sha256, timestamp
 
 COOKIE = "evidence_sign_in"
 _PROXIED = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
@@ -55,6 +56,16 @@ class Visit:
     @property
     def may_read(self) -> bool:
         return self.person is not None or not self.needs_sign_in
+
+    @property
+    def sees_all(self) -> bool:
+        return self.console.can_see is None
+
+    def can_see(self, scope: Mapping[str, Json] | None) -> bool:
+        """Whether the visitor may see what has this scope. What has none counts as `{}`."""
+        if (allows := self.console.can_see) is None:
+            return True
+        return self.person is not None and bool(allows(self.person, dict(scope or {})))
 
     @property
     def site(self) -> Site | None:

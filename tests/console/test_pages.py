@@ -1,36 +1,16 @@
 """What the pages say, read without a browser."""
 
-import html
 import re
-import time
 
 import pytest
 
 from langgraph_evidence import Ledger
 from langgraph_evidence.console.pages import decisions
-from langgraph_evidence.console.pages import request as request_page
+from langgraph_evidence.console.pages import inbox as request_page
 from langgraph_evidence.console.pages import thread as thread_page
-from langgraph_evidence.record.canonical import timestamp
 from tests.benchmarks.fill import fill
-from tests.support.authenticators import ORIGIN, Passkey
-from tests.support.keys import RULES
 from tests.support.office import client_of, path
-
-both_databases = pytest.mark.parametrize("kind", ["sqlite", "postgres"])
-
-
-def words(answer, status=200):
-    assert answer.status_code == status, answer.text
-    text = re.sub(r"</?(span|b|bdi|a|time)\b[^>]*>", "", answer.text.partition("<main")[2])
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", text)).split())
-
-
-def requests_in(answer):
-    return re.findall(r'href="/requests/(\w+)"', answer.text)
-
-
-def link(answer, rel):
-    return html.unescape(re.search(rf'href="([^"]*)" rel="{rel}"', answer.text)[1])
+from tests.support.pages import both_databases, link, requests_in, words
 
 
 def test_an_empty_record_and_wrong_addresses_are_explained(office):
@@ -49,80 +29,6 @@ def test_an_empty_record_and_wrong_addresses_are_explained(office):
         ("/decisions?verdict=maybe", 400, "is no verdict"),
     ]:
         assert text in words(client.get(address), status)
-
-
-@both_databases
-def test_the_inbox_sorts_what_blocks_from_reviews_and_from_what_is_decided(office):
-    office.rules = RULES.replace("quorum = 2", 'quorum = 2\nexpires = "3h"')
-    client = office.client()
-    office.ledger.submit(office.lead.sign(office.ask(20_000, "huge")))
-    office.ledger.submit(office.lead.sign(office.ask(400, "signed")))
-    office.ask(20, "small")
-    office.ask(1, "told", "notify")
-
-    waiting, review, decided = re.split("For review|Decided, not yet", words(client.get("/")))
-    assert "in huge amount 20000 For finance 1 of 2 signed 2 hours left" in waiting
-    assert "in told amount 1 For support 0 of 1 signed No deadline" in review
-    assert "in signed amount 400 Approved" in decided
-    assert "small" not in waiting + review + decided
-
-    office.write_policy(without=["finance-lead"])
-    assert "0 of 2 signed" in words(client.get("/"))
-
-
-def test_an_expired_request_leaves_the_inbox_and_cannot_be_signed(office):
-    office.rules = RULES.replace("quorum = 2", 'quorum = 2\nexpires = "1s"')
-    client = office.client()
-    office.ask(20_000)
-    [request] = office.ledger.decisions()
-    while timestamp() <= request["expires"]:
-        time.sleep(0.05)
-    assert "Nothing is waiting" in words(client.get("/"))
-    page = words(client.get(f"/requests/{request['request']}"))
-    assert "This request has expired" in page
-    assert "Your decision" not in page
-
-
-@both_databases
-def test_a_request_warns_of_a_repeat_and_of_doubt_and_then_gives_the_five_answers(office):
-    client = office.client()
-    first = office.ask()
-    assert "Approving runs it again" not in words(client.get(path(first)))
-    office.settle(first, reason="The carrier lost it.")
-    page = words(client.get(path(first)))
-    assert re.findall(r"\b(\d)\. (?:What|Which|Who|Did)", page) == list("12345")
-    assert 'The action went ahead. Its step set status to "paid"' in page
-    assert "The carrier lost it." in page
-    assert "This action already ran. Approving runs it again" in words(
-        client.get(path(office.ask()))
-    )
-
-    failing, office.bank_error = office.ask(on="failing"), ConnectionError("no line")
-    with pytest.raises(ConnectionError):
-        office.settle(failing)
-    key = f"idempotency key {office.ledger.decisions(thread='failing')[0]['key']}"
-    page, again = (words(client.get(path(each))) for each in (failing, office.go_on("failing")))
-    assert ("The action failed" in page, f"effect. Check under the {key}" in page) == (True, True)
-    assert ("may have run already" in again, key in again) == (True, True)
-
-
-def test_rules_reviews_and_withdrawals_each_say_what_became_of_the_action(office):
-    client = office.client()
-    office.ask(20, "allowed")
-    office.ask(20, "denied", "delete")
-    office.ask(400, "withdrawn")
-    office.ask(5, "withdrawn")
-    review = office.ask(1, "reviewed", "notify")
-    assert "went ahead already" in words(client.get(path(review)))
-    office.ledger.submit(office.support.sign(review, verdict="reject"))
-    for name, text in {
-        "allowed": "Allowed by rule",
-        "denied": "Denied by policy. The action did not run.",
-        "withdrawn": "This request was withdrawn. The cause: new input.",
-        "reviewed": "The review came afterwards, and did not undo it.",
-    }.items():
-        request = office.ledger.decisions(thread=name)[-1]["request"]
-        assert text in words(client.get(f"/requests/{request[:10]}"))
 
 
 @both_databases
@@ -193,37 +99,6 @@ def test_a_long_record_is_paged_searched_and_rated(db, tmp_path, monkeypatch):
     assert re.search(r"duty-manager Almost never says no \d+ 100\.0% \d seconds 100\.0%", page)
     assert page.count(" Almost never") == 1
     assert "large-refund 80 " in page
-
-
-def test_enrolment_gives_the_lines_that_fit_and_tells_strangers_nothing(office):
-    def lines(client, person, key=None):
-        _, credential, public_key = (key or Passkey()).public.split()
-        new = {"person": person, "credential": credential, "public_key": public_key}
-        answer = client.post("/enrol", json=new)
-        return [step["lines"] for step in answer.json()] if answer.is_success else answer.text
-
-    key, local = Passkey(), office.client()
-    assert lines(local, "finance-lead", key) == [f'"{key.public}"']
-    office.write_policy(without=["support-lead"])
-    assert lines(local, "support-lead", key) == [f'passkeys = ["{key.public}"]']
-    assert lines(local, 'a"]')[0].startswith('[approvers."a\\"]"]\n')
-    assert "invisible character" in lines(local, "a\nb")
-    assert "Passkeys work only at" in words(local.get("/enrol", headers={"Host": "127.0.0.1:8000"}))
-    [table] = lines(office.client(ORIGIN), "finance-lead")
-    assert table.startswith("[approvers.finance-lead]\nroles = []\n")
-
-
-@both_databases
-def test_erased_text_leaves_the_pages_and_its_request_cannot_be_signed(office):
-    client = office.client()
-    payload = office.ask(context={"email": "buyer@example.com"})
-    addresses = ("/", path(payload), "/thread?id=t&at=4", "/decisions")
-    assert "buyer@example.com" in words(client.get(path(payload)))
-    office.ledger.erase(containing="buyer@example.com", reason="Asked to.")
-    for address in addresses:
-        assert "buyer@example.com" not in words(client.get(address))
-    assert "[erased]" in words(client.get(path(payload)))
-    assert 'data-does="sign"' not in client.get(path(payload)).text
 
 
 def test_a_thread_shows_its_findings_and_a_request_its_signers_ids(office):

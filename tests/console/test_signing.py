@@ -217,17 +217,6 @@ def test_a_page_whose_display_was_altered_refuses_to_sign(office, tab):
     assert tab.signatures_made > 0
 
 
-def test_the_inbox_keeps_itself_current(office, tab):
-    url = office.serve()
-    # Parsed as XML, an empty answer becomes an error page whose inline style breaks the CSP.
-    with tab.page.expect_response(lambda answer: answer.status == 204):
-        tab.page.goto(url)
-    tab.shows("Nothing is waiting")
-    office.ask(order="A-77")
-    tab.shows("A-77", "#waiting")
-    assert tab.page.title() == "(1) Inbox · Approvals"
-
-
 def test_a_mounted_console_signs_in_signs_and_signs_out(office, tab):
     url = office.serve(lambda app: Starlette(routes=[Mount("/ops/ok", app)]), sign_in=True)
     tab.hold(office.lead)

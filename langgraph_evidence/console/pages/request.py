@@ -1,4 +1,4 @@
-"""The inbox, and one request: its fields and the form that signs them, or the five answers."""
+"""One request: its fields and the form that signs them, or the five answers."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 import re
 from typing import Annotated, NamedTuple
 
-from fastapi import APIRouter, Body, Query
+from fastapi import APIRouter, Body
 from fastapi.responses import Response
 
 from langgraph_evidence.approval.request import SECTIONS, Request, pointer, walk
@@ -20,8 +20,6 @@ from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.record.unproven import MARK, holds, marked, plain
 from langgraph_evidence.render import blocks, explanation, statuses
 
-INBOX_PAGE = 20
-Page = Annotated[int, Query(ge=1)]
 router = APIRouter()
 
 
@@ -31,18 +29,6 @@ class ShownField(NamedTuple):
     label: str
     value: str
     salt: str
-
-
-@router.get("/")
-def inbox(visit: Visiting, waiting: Page = 1, review: Page = 1, decided: Page = 1) -> Response:
-    pages = {"waiting": waiting, "review": review, "decided": decided}
-    queues = visit.ledger.inbox(pages, INBOX_PAGE)
-    shown = [
-        (queue.total, [(item.case.id, len(item.case.rows)) for item in queue.items])
-        for queue in queues.values()
-    ]
-    stamp = visit.stamp(shown)
-    return visit.unchanged(stamp) or visit.page("inbox.html", queues=queues, stamp=stamp)
 
 
 @router.get("/requests/{id}")

@@ -1,18 +1,17 @@
-// Forms that need a passkey, and pages that keep themselves current.
+// Signing a request, and pages that keep themselves current.
 
-import { enrol, post, sign, signIn } from "./passkeys.js";
+import { forms, isBusy } from "./forms.js";
+import { sign } from "./passkeys.js";
+import "./enrol.js";
+import "./sign-in.js";
 
 const POLL_MS = 2000;
-const NO_PASSKEY =
-  "No passkey answered, so nothing was signed. It was cancelled, did not verify you with a PIN " +
-  "or biometric, or is not in the policy.";
 
 const byId = (id) => document.getElementById(id);
 const kept = new Map(); // A typed reason outlives a spell in which nobody can sign.
-let busy = false;
 let rendered = document.querySelector("main").innerHTML;
 
-const forms = {
+Object.assign(forms, {
   async sign(form, button) {
     const reason = form.elements.reason;
     if (!reason.value.trim()) {
@@ -24,42 +23,6 @@ const forms = {
     await refresh();
     byId("status").focus();
   },
-  async enrol(form) {
-    const steps = await enrol(form.dataset.party, form.elements.person.value.trim());
-    for (const { say, lines } of steps) {
-      const step = byId("step").content.cloneNode(true);
-      step.querySelector("p").textContent = say;
-      step.querySelector("pre").textContent = lines;
-      step.querySelector("div").hidden = !lines;
-      byId("steps").append(step);
-    }
-    form.hidden = true;
-    byId("enrolled").hidden = false;
-    byId("enrolled").focus();
-  },
-  async copy(form, button) {
-    await navigator.clipboard.writeText(form.querySelector("pre").textContent);
-    button.textContent = "Copied";
-  },
-  "sign-in": () => signIn().then(() => location.reload()),
-  "sign-out": () => post("/sign-out").then(() => location.reload()),
-};
-
-document.addEventListener("submit", async (event) => {
-  const form = event.target;
-  if (!form.dataset.does) return;
-  event.preventDefault();
-  if (busy) return;
-  const error = form.querySelector(".error");
-  error.textContent = "";
-  form.ariaBusy = busy = true;
-  try {
-    await forms[form.dataset.does](form, event.submitter);
-  } catch ({ name, message }) {
-    error.textContent = name === "NotAllowedError" ? NO_PASSKEY : message;
-  } finally {
-    form.ariaBusy = busy = false;
-  }
 });
 
 document.documentElement.classList.add("ready");
@@ -99,5 +62,5 @@ async function refresh(wanted = () => true) {
 
 while (document.querySelector("main").dataset.live) {
   await new Promise((resolve) => setTimeout(resolve, POLL_MS));
-  if (!busy && !document.hidden) await refresh(() => !busy);
+  if (!isBusy() && !document.hidden) await refresh(() => !isBusy());
 }

@@ -1,16 +1,14 @@
-// The three things done with a passkey: making one, signing in, and signing a statement.
+// Asking a passkey to sign, and sending what it made.
 
 import { canonical, displayedRequest, hash, hex, salted } from "./digest.js";
 
-const ALGORITHMS = [-7, -8, -257]; // ES256, Ed25519, RS256
-
-const random = (length) => crypto.getRandomValues(new Uint8Array(length));
-const encode = (bytes) =>
+export const random = (length) => crypto.getRandomValues(new Uint8Array(length));
+export const encode = (bytes) =>
   btoa(String.fromCharCode(...new Uint8Array(bytes)))
     .replaceAll("+", "-")
     .replaceAll("/", "_")
     .replaceAll("=", "");
-const decode = (text) =>
+export const decode = (text) =>
   Uint8Array.from(atob(text.replaceAll("-", "+").replaceAll("_", "/")), (c) => c.charCodeAt(0));
 
 export async function post(path, body = {}) {
@@ -25,7 +23,7 @@ export async function post(path, body = {}) {
   return response.status === 204 ? null : response.json();
 }
 
-async function assertion(rpId, challenge, ids = []) {
+export async function assertion(rpId, challenge, ids = []) {
   const allowCredentials = ids.map((id) => ({ type: "public-key", id: decode(id) }));
   const { id, response } = await navigator.credentials.get({
     publicKey: { rpId, challenge, allowCredentials, userVerification: "required" },
@@ -36,27 +34,6 @@ async function assertion(rpId, challenge, ids = []) {
     client_data_json: encode(response.clientDataJSON),
     signature: encode(response.signature),
   };
-}
-
-export async function enrol(party, person) {
-  const { id, response } = await navigator.credentials.create({
-    publicKey: {
-      rp: { id: party, name: "Approvals" },
-      // A random handle, so that a new passkey never overwrites one that is in the policy.
-      user: { id: random(16), name: person, displayName: person },
-      challenge: random(16),
-      pubKeyCredParams: ALGORITHMS.map((alg) => ({ type: "public-key", alg })),
-      authenticatorSelection: { residentKey: "required", userVerification: "required" },
-    },
-  });
-  return post("/enrol", { person, credential: id, public_key: encode(response.getPublicKey()) });
-}
-
-export async function signIn() {
-  const { party, challenge } = await post("/sign-in/challenge");
-  const bytes = decode(challenge);
-  if (bytes.length === 32) throw new Error("This challenge could be an approval; it was refused.");
-  await post("/sign-in", { challenge, ...(await assertion(party, bytes)) });
 }
 
 export async function sign({ party, digest, keys }, verdict, text) {

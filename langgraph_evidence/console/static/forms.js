@@ -1,0 +1,26 @@
+// Forms that a script sends. `data-does` names the handler, and its error is shown in the form.
+
+const NO_PASSKEY =
+  "No passkey answered, so nothing was signed. It was cancelled, did not verify you with a PIN " +
+  "or biometric, or is not in the policy.";
+
+export const forms = {};
+let busy = false;
+export const isBusy = () => busy;
+
+document.addEventListener("submit", async (event) => {
+  const form = event.target;
+  if (!form.dataset.does) return;
+  event.preventDefault();
+  if (busy) return;
+  const error = form.querySelector(".error");
+  error.textContent = "";
+  form.ariaBusy = busy = true;
+  try {
+    await forms[form.dataset.does](form, event.submitter);
+  } catch ({ name, message }) {
+    error.textContent = name === "NotAllowedError" ? NO_PASSKEY : message;
+  } finally {
+    form.ariaBusy = busy = false;
+  }
+});
