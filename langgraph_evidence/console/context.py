@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 from fastapi import Depends, Request
 from fastapi.responses import HTMLResponse, Response
 
+from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.webauthn import Site
 from langgraph_evidence.console.console import Console
@@ -66,6 +67,9 @@ class Visit:
         if (allows := self.console.can_see) is None:
             return True
         return self.person is not None and bool(allows(self.person, dict(scope or {})))
+
+    def can_see_request(self, case: Case) -> bool:
+        return self.can_see(case.header.scope)
 
     @property
     def site(self) -> Site | None:
