@@ -13,7 +13,9 @@ from typing import Any
 from langgraph_evidence import compat
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.encode import Typed, storable
+from langgraph_evidence.record.rows import embed
 from langgraph_evidence.requests import askers, delivery
+from langgraph_evidence.runs import scope
 from langgraph_evidence.runs.start import Given, Loaded
 from langgraph_evidence.runs.state_rows import rolled_back_to
 from langgraph_evidence.store import read, requests
@@ -37,6 +39,7 @@ class FirstRow:
     answer: Typed | None
     """With durability="exit", LangGraph never stores an answer that was used, so the row does."""
     capture: bool
+    scope_keys: tuple[str, ...]
     asker: str | None = None
     """The run's actor, if they do more than resume. Known once the row is written."""
 
@@ -61,10 +64,14 @@ class FirstRow:
         if asks:
             self.asker = actor and storable(actor)
             yield from askers.add(txn, actor, anew=new_input)
+        own = scope.recorded(
+            self.configurable, self.scope_keys, txn.policy.personal if txn.policy else ()
+        )
         txn.append(
             "run",
             run=self.run,
             graph=self.graph,
+            scope=None if own is None else embed(own),
             given=given.kind,
             edits=given.edits or None,
             forks=forks,

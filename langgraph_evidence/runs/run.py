@@ -98,7 +98,14 @@ class Run:
         if self.given.unsigned:
             answer = self.serialise(self.given.resume) or self.serialise(repr(self.given.resume))
         self.first_row = FirstRow(
-            self.id, self.graph, dict(configurable), self.given, self.loaded, answer, writer.capture
+            self.id,
+            self.graph,
+            dict(configurable),
+            self.given,
+            self.loaded,
+            answer,
+            writer.capture,
+            writer.scope,
         )
         self.backlog = Backlog(self.first_row.append)
         self.stops: Stops | None = Stops()

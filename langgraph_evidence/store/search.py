@@ -113,6 +113,18 @@ def threads_starting(prefix: str, limit: int) -> Op[list[str]]:
     return found
 
 
+def runs_and_requests(threads: Sequence[str]) -> Op[list[Row]]:
+    """The rows that can record a scope. One that cannot be read is among them."""
+    if not (threads := [thread for thread in threads if storable(thread)]):
+        return []
+    found = yield from ask(
+        "SELECT thread_id, seq, body FROM evidence_rows INDEXED BY evidence_rows_kind "
+        f"WHERE thread_id IN {marks(threads)} AND kind IN ('run', 'request')",
+        *threads,
+    )
+    return [Row(*item) for item in found]
+
+
 def threads_between(since: str | None, until: str | None) -> Op[list[str]]:
     query = "SELECT DISTINCT thread_id FROM evidence_rows WHERE time >= ? AND time <= ?"
     return column(query, since or "", until or "~")
