@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from math import ceil
 
@@ -14,8 +15,10 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import lookup
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json, timestamp
-from langgraph_evidence.requests import inbox, today
+from langgraph_evidence.requests import inbox, listing, today, troubles
+from langgraph_evidence.requests.eligibility import Eligibility, Obstacle
 from langgraph_evidence.requests.fields import load_request
+from langgraph_evidence.requests.troubles import Trouble
 from langgraph_evidence.store import read, requests, search
 from langgraph_evidence.store.ops import Op, marks
 from langgraph_evidence.store.session import Session
@@ -29,6 +32,12 @@ class Shown:
     request: Request
     signers: list[str]
     """While the request is open, only those whose signatures still count."""
+    trouble: Trouble | None = None
+
+    def obstacle(self, person: str | None, policy: Policy | None) -> Obstacle | None:
+        """Why this person cannot sign it now, or None if they can."""
+        eligibility = Eligibility.of(self.case, self.request, self.signers, timestamp())
+        return eligibility.obstacle(person, policy)
 
 
 @dataclass(frozen=True)
@@ -45,11 +54,32 @@ class Queue:
 def shown(session: Session, entry: Entry) -> Op[Shown]:
     with lookup.readable(entry.thread_id):
         case = yield from requests.case_of(entry)
-        case, payload = yield from inbox.shown(session.cipher, session.policy, case)
+        facts, policy = (yield from today.facts(session.cipher, case)), session.policy
+        counted_by = (yield from today.policy_for(case, policy)) if case.receipts else None
+        case, payload = inbox.counted(facts, counted_by)
         signers = payload["signed_by"]
         if case.status not in ("waiting", "review"):
             signers = list(dict.fromkeys(receipt.approver for receipt in case.receipts))
-        return Shown(case, Request.from_payload(payload), signers)
+        stuck = None
+        with suppress(EvidenceError), lookup.readable():  # Another of its rows may be damaged.
+            stuck = yield from troubles.stuck_in(session.log, policy, entry.thread_id)
+        own = stuck.get(case.id) if stuck else None
+        trouble = yield from troubles.trouble_of(session.log, policy, case, facts, own)
+        return Shown(case, Request.from_payload(payload), signers, trouble)
+
+
+def next_for(
+    session: Session, person: str | None, can_see: Callable[[Case], bool], but: str
+) -> str | None:
+    """The id of the most urgent request, other than `but`, that this person can sign.
+
+    Call it through `ledger.using` alone: it is no `Op`. `can_see` takes a request's `Case`.
+    """
+    only = listing.Filter(approver=person)
+    found = session.read(listing.pending(session.log, session.policy, only, None, None))
+    cases = [case for case, _ in found if case.id != but and can_see(case)]
+    cases.sort(key=lambda case: (case.status == "review", case.deadline.time or "~"))
+    return cases[0].id if cases else None
 
 
 def queues(session: Session, pages: Mapping[str, int], size: int) -> Op[dict[str, Queue]]:

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import OPEN, Case, Entry
 from langgraph_evidence.approval.correction import further_rule
+from langgraph_evidence.approval.guard import Facts
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import Code, EvidenceError, ReceiptRefused
 from langgraph_evidence.record import kinds
@@ -116,7 +117,7 @@ def _due(log: Log, policy: Policy | None, case: Case) -> Op[Due | None]:
         for report in _reports(case, "failing", "stranded")[-1:]:
             if not (yield from gate_rows.ended_well(report.thread, report.seq)):
                 return Due(case, "rule_changed")
-        changed = policy and (yield from _rule_changed(log, policy, case))
+        changed = policy and (yield from rule_changed(log, policy, case))
         return Due(case, "rule_changed") if changed else None
     latest = yield from log.tables(case.opened.thread).latest()
     if not latest:
@@ -186,14 +187,23 @@ def _was_left(case: Case, latest: str) -> Op[bool]:
     return withdrawn and rows[-1].time <= later(timestamp(), -QUIET)
 
 
-def _rule_changed(log: Log, policy: Policy, case: Case) -> Op[bool]:
+def rule_changed(log: Log, policy: Policy, case: Case, facts: Facts | None = None) -> Op[bool]:
+    """Whether its gate would now put it under another rule. Passing `facts` saves a query."""
     if case.opened.policy == policy.digest or policy.observe:
+        return False
+    if not (
+        yield from _has_another_rule(policy, facts or (yield from today.facts(log.cipher, case)))
+    ):
         return False
     # A gate can keep a request under an earlier rule, as after a rejection.
     for run in (yield from read.newest(case.opened.thread, "run", 1, after=case.opened.seq)):
         if run.policy == policy.digest and (yield from gate_rows.ended_well(run.thread, run.seq)):
             return False
-    facts, old = (yield from today.facts(log.cipher, case)), case.header.rule
+    return True
+
+
+def _has_another_rule(policy: Policy, facts: Facts) -> Op[bool]:
+    case, old = facts.case, facts.case.header.rule
     if case.corrections and not facts.partly_erased:
         further = policy.candidates(case.header.name, facts.signed_action)
         void = None in guard.correctors(facts, policy)
@@ -270,9 +280,16 @@ def trouble(log: Log, due: Due) -> Op[tuple[str, str] | None]:
         return "failing", "its gate has answered, and the run then failed or vanished"
     if due.not_before:
         return "failing", "the runs that resumed it have vanished before they came to its gate"
-    if due.why == "expired" or (case.verdict == "approve" and case.expired(timestamp())):
+    return overdue(case, timestamp())
+
+
+def overdue(case: Case, now: str) -> tuple[str, str] | None:
+    """The trouble that the clock alone brings to a request on which a gate is paused."""
+    if case.status not in OPEN:
+        return None
+    if case.verdict in (None, "approve") and case.expired(now):
         return "expired", f"{guard.expired(case).message}; its thread waits until a worker runs"
-    if case.decided and case.decided.time < later(timestamp(), -UNCLAIMED):
+    if case.decided and case.decided.time < later(now, -UNCLAIMED):
         advice = f"run a worker for {case.opened.graph}"
         if case.opened.graph in (None, UNNAMED):
             advice = f"either no worker has its graph, or that has changed. {BY_HAND}"

@@ -6,7 +6,7 @@ The index and the logged policies suggest where to look. The rows decide what is
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -24,6 +24,7 @@ from langgraph_evidence.record.canonical import Json, later, timestamp
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.requests import inbox, today
+from langgraph_evidence.requests.eligibility import Eligibility, roles_of
 from langgraph_evidence.requests.fields import request_from
 from langgraph_evidence.store import read, requests, search, waiting
 from langgraph_evidence.store.cipher import Cipher
@@ -139,7 +140,7 @@ class _Page:
             with suppress(EvidenceError):  # A damaged policy narrows nothing.
                 logged = [*map(_parse_policy, (yield from read.policies()).values())]
                 policies = [self.policy] if self.policy else logged
-                own = {role for one in policies for role in _roles(one, only.approver)}
+                own = {role for one in policies for role in roles_of(one, only.approver)}
                 rules = _rules_for(own if only.role is None else {only.role}, logged, self.now)
         return waiting.Search(self.now, only.thread, rules)
 
@@ -165,7 +166,8 @@ class _Page:
                 if self._needs_policy(case):
                     policy = policy or (yield from self._policy(case, runs.get(case.opened.thread)))
                 case, payload = inbox.counted(facts, policy)
-                if case.status in ("waiting", "review") and self._can_sign(facts, policy, payload):
+                is_open = case.status in ("waiting", "review")
+                if is_open and self._can_sign(case, facts, policy, payload):
                     found.append((case, payload))
         return found
 
@@ -189,18 +191,11 @@ class _Page:
             self.logged[digest] = yield from read.policy(digest)
         return self.logged[digest]
 
-    def _can_sign(self, facts: Facts, policy: Policy | None, payload: Json) -> bool:
-        if (person := self.only.approver) is None or policy is None:
-            return person is None
-        return (
-            not facts.case.roles_at(self.now).isdisjoint(_roles(policy, person))
-            and person not in (*facts.asked_by, *payload["signed_by"])
-            and len(facts.request.salts) == len(facts.case.fields)  # It can only be signed whole.
-        )
-
-
-def _roles(policy: Policy, person: str | None) -> Collection[str]:
-    return policy.approvers[person].roles if person and person in policy.approvers else ()
+    def _can_sign(self, case: Case, facts: Facts, policy: Policy | None, payload: Json) -> bool:
+        if (person := self.only.approver) is None:
+            return True
+        eligibility = Eligibility.of(case, facts.request, payload["signed_by"], self.now)
+        return eligibility.obstacle(person, policy) is None
 
 
 def _rules_for(roles: set[str], policies: Sequence[Policy], now: str) -> dict[str, str]:

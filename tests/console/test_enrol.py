@@ -1,7 +1,5 @@
 """Making a passkey."""
 
-
-
 from tests.support.authenticators import ORIGIN, Passkey
 from tests.support.pages import words
 
