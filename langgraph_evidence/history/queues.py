@@ -1,11 +1,10 @@
-"""Requests as an approver is shown them, under today's policy: one alone, or an inbox's queues."""
+"""Requests as an approver is shown them, under today's policy: one alone, or an inbox's cards."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
-from math import ceil
+from dataclasses import dataclass, replace
 
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import OPEN, Case, Entry
@@ -13,9 +12,11 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Request
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import lookup
+from langgraph_evidence.history.inbox import CanSee, Inbox, View, arranged
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json, timestamp
-from langgraph_evidence.requests import inbox, listing, today, troubles
+from langgraph_evidence.requests import inbox, overview, today, troubles
+from langgraph_evidence.requests.batches import Key, Loaded, Reader
 from langgraph_evidence.requests.eligibility import Eligibility, Obstacle
 from langgraph_evidence.requests.fields import load_request
 from langgraph_evidence.requests.troubles import Trouble
@@ -33,6 +34,8 @@ class Shown:
     signers: list[str]
     """While the request is open, only those whose signatures still count."""
     trouble: Trouble | None = None
+    damaged: bool = False
+    """A field lacks its hash, or the fields and the header do not give the digest."""
 
     def obstacle(self, person: str | None, policy: Policy | None) -> Obstacle | None:
         """Why this person cannot sign it now, or None if they can."""
@@ -40,65 +43,62 @@ class Shown:
         return eligibility.obstacle(person, policy)
 
 
-@dataclass(frozen=True)
-class Queue:
-    status: str
-    total: int
-    page: int
-    pages: int
-    items: list[Shown]
-    unreadable: list[dict[str, str]]
-    """Damaged requests are listed apart, so that they do not hide the others."""
-
-
 def shown(session: Session, entry: Entry) -> Op[Shown]:
     with lookup.readable(entry.thread_id):
-        case = yield from requests.case_of(entry)
-        facts, policy = (yield from today.facts(session.cipher, case)), session.policy
+        case, policy = (yield from requests.case_of(entry)), session.policy
         counted_by = (yield from today.policy_for(case, policy)) if case.receipts else None
-        case, payload = inbox.counted(facts, counted_by)
-        signers = payload["signed_by"]
-        if case.status not in ("waiting", "review"):
-            signers = list(dict.fromkeys(receipt.approver for receipt in case.receipts))
-        stuck = None
-        with suppress(EvidenceError), lookup.readable():  # Another of its rows may be damaged.
+        loaded, stuck = Loaded((yield from today.facts(session.cipher, case)), counted_by), None
+        with suppress(EvidenceError):  # Another of the thread's requests may be damaged.
             stuck = yield from troubles.stuck_in(session.log, policy, entry.thread_id)
-        own = stuck.get(case.id) if stuck else None
-        trouble = yield from troubles.trouble_of(session.log, policy, case, facts, own)
-        return Shown(case, Request.from_payload(payload), signers, trouble)
+        item = yield from _shown(session, loaded, stuck.get(case.id) if stuck else None)
+        if item.case.status == "decided":
+            signers = list(dict.fromkeys(receipt.approver for receipt in case.receipts))
+            return replace(item, signers=signers)
+        return item
 
 
-def next_for(
-    session: Session, person: str | None, can_see: Callable[[Case], bool], but: str
-) -> str | None:
+def _shown(session: Session, loaded: Loaded, stuck: troubles.Stuck | None) -> Op[Shown]:
+    facts, (case, signers) = loaded.facts, loaded.counted()
+    trouble = yield from troubles.trouble_of(session.log, session.policy, case, facts, stuck)
+    return Shown(case, facts.request, signers, trouble, troubles.is_damaged(facts))
+
+
+def cards(session: Session, found: Inbox) -> tuple[dict[Key, Shown], bool]:
+    """The requests on an inbox's pages, read afresh, and whether each is as sound as expected."""
+    listed = {one.key: one for queue in found.queues.values() for one in queue.on_page}
+
+    def load() -> Op[dict[Key, Shown]]:
+        reader, items = Reader(session.cipher, session.policy, timestamp()), {}
+        for key, loaded in (yield from reader.load(list(listed))).items():
+            with suppress(EvidenceError), lookup.readable():
+                if isinstance(loaded, Loaded):
+                    items[key] = yield from _shown(session, loaded, listed[key].stuck)
+        return items
+
+    items = session.read(load())
+    doubted = []
+    for key, one in listed.items():
+        item = items.get(key)
+        if item and item.case.opened.body != one.case.opened.body:
+            item = None  # The row was changed, perhaps to a scope that this reader may not see.
+            del items[key]
+        if item is None or item.damaged != one.damaged:
+            doubted.append(key)
+    if doubted:
+        overview.doubt(session, doubted)
+    return items, not doubted
+
+
+def next_for(session: Session, person: str | None, can_see: CanSee, but: str) -> str | None:
     """The id of the most urgent request, other than `but`, that this person can sign.
 
     Call it through `ledger.using` alone: it is no `Op`. `can_see` takes a request's `Case`.
     """
-    only = listing.Filter(approver=person)
-    found = session.read(listing.pending(session.log, session.policy, only, None, None))
-    cases = [case for case, _ in found if case.id != but and can_see(case)]
-    cases.sort(key=lambda case: (case.status == "review", case.deadline.time or "~"))
-    return cases[0].id if cases else None
-
-
-def queues(session: Session, pages: Mapping[str, int], size: int) -> Op[dict[str, Queue]]:
-    """For each status in `pages`, that page of its requests, oldest first."""
-    restated = yield from today.restated(session.cipher, session.policy)
-    statuses = {id: entry.status for id, (_, entry) in restated.items()}
-    now, found = timestamp(), {}
-    for status, wanted in pages.items():
-        total = yield from requests.count(status, now, statuses)
-        # Pages vanish as requests are decided. Whoever is on one gets the last that is left.
-        last = ceil(total / size) or 1
-        queue = found[status] = Queue(status, total, min(wanted, last), last, [], [])
-        entries = yield from requests.oldest(status, now, statuses, (queue.page - 1) * size, size)
-        for entry in entries:
-            try:
-                queue.items.append((yield from shown(session, entry)))
-            except EvidenceError as error:
-                queue.unreadable.append({"thread": entry.thread_id, "why": str(error)})
-    return found
+    if person is None:
+        return None
+    queues = arranged(session, View(person), can_see, {}, 2).queues
+    ids = (one.case.id for name in ("waiting", "review") for one in queues[name].on_page)
+    return next((id for id in ids if id != but), None)
 
 
 def edited(thread: str | None) -> Op[set[str]]:

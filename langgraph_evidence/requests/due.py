@@ -229,6 +229,11 @@ def _reports(case: Case, *codes: Code) -> list[kinds.Refused]:
     return [r for r in case.rows if isinstance(r, kinds.Refused) and r.fields.get("code") in codes]
 
 
+def is_reported(case: Case) -> bool:
+    """Whether a worker has ever said that it could not go on with it."""
+    return bool(_reports(case, "failing", "stranded"))
+
+
 def is_stranded(case: Case) -> bool:
     """Whether it was found stranded, and no graph has taken it up since."""
     since = max((row.seq for row in _reports(case, "stranded")), default=0)
@@ -289,7 +294,7 @@ def overdue(case: Case, now: str) -> tuple[str, str] | None:
         return None
     if case.verdict in (None, "approve") and case.expired(now):
         return "expired", f"{guard.expired(case).message}; its thread waits until a worker runs"
-    if case.decided and case.decided.time < later(now, -UNCLAIMED):
+    if case.decided and case.decided.time <= later(now, -UNCLAIMED):
         advice = f"run a worker for {case.opened.graph}"
         if case.opened.graph in (None, UNNAMED):
             advice = f"either no worker has its graph, or that has changed. {BY_HAND}"

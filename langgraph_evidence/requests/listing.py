@@ -8,25 +8,22 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from uuid import UUID
 from weakref import WeakKeyDictionary
 
 import orjson
 
-from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import Case, Entry
 from langgraph_evidence.approval.guard import Facts
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.canonical import Json, later, timestamp
-from langgraph_evidence.record.encode import Value
-from langgraph_evidence.record.rows import Row
-from langgraph_evidence.requests import inbox, today
+from langgraph_evidence.requests import inbox
+from langgraph_evidence.requests.batches import Reader
 from langgraph_evidence.requests.eligibility import Eligibility, roles_of
-from langgraph_evidence.requests.fields import request_from
-from langgraph_evidence.store import read, requests, search, waiting
+from langgraph_evidence.store import read, search, waiting
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.log import Log
 from langgraph_evidence.store.ops import Op
@@ -132,7 +129,6 @@ class _Page:
     policy: Policy | None
     only: Filter
     now: str
-    logged: dict[str, Policy] = field(default_factory=dict)
 
     def search(self) -> Op[waiting.Search]:
         only, rules = self.only, None
@@ -146,50 +142,23 @@ class _Page:
 
     def load(self, places: Sequence[Place]) -> Op[list[Item]]:
         """Those of a batch that belong on the page."""
-        known, cases, found = {}, [], []
-        with suppress(EvidenceError):  # Then each is read alone, to find the damaged one.
-            batch = yield from requests.cases(None, [place.id for place in places])
-            known = {(case.opened.thread, case.id): case for case in batch}
-        for place in places:
-            with inbox.unless_damaged(place.id):
-                case = known.get((place.thread_id, place.id))
-                if not (case := case or (yield from requests.case(place.thread_id, place.id))):
-                    raise EvidenceError(f"request {place.id} is listed but has no rows; run verify")
-                if not case.expired(self.now) and self.only.fits(case, self.now):
-                    cases.append(case)
-        values = yield from waiting.fields(self.cipher, cases)
-        threads = {case.opened.thread for case in cases if self._needs_policy(case)}
-        runs = yield from waiting.last_runs([] if self.policy else list(threads))
-        for case in cases:
-            with inbox.unless_damaged(case.id):
-                facts, policy = (yield from self._facts(case, values)), self.policy
-                if self._needs_policy(case):
-                    policy = policy or (yield from self._policy(case, runs.get(case.opened.thread)))
-                case, payload = inbox.counted(facts, policy)
-                is_open = case.status in ("waiting", "review")
-                if is_open and self._can_sign(case, facts, policy, payload):
+        keys, found = [(place.thread_id, place.id) for place in places], []
+        batch = yield from self.reader.load(keys, self._may_belong)
+        for key in filter(batch.__contains__, keys):
+            with inbox.unless_damaged(key[1]):
+                if isinstance(loaded := batch[key], EvidenceError):
+                    raise loaded
+                case, payload = inbox.counted(*loaded)
+                if case.status in ("waiting", "review") and self._can_sign(case, *loaded, payload):
                     found.append((case, payload))
         return found
 
-    def _needs_policy(self, case: Case) -> bool:
-        return bool(case.receipts) or self.only.approver is not None
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(self.cipher, self.policy, self.now, self.only.approver is not None)
 
-    def _facts(self, case: Case, loaded: Mapping[tuple[str, str], Value]) -> Op[Facts]:
-        values = read.Values()
-        for digest in case.fields:
-            if value := loaded.get((case.opened.thread, digest)):
-                values.add(value)
-        plain = values.bodies.keys() >= set(case.fields) and not case.corrections
-        if guard.policies_needed(case) or not plain:
-            return (yield from today.facts(self.cipher, case))
-        return Facts(case, request_from(case, values), {}, now=self.now)
-
-    def _policy(self, case: Case, run: Row | None) -> Op[Policy]:
-        """As `today.policy_for` finds it, from rows that are loaded already."""
-        rows = [row for row in (*case.rows, run) if row and row.policy]
-        if (digest := str(max(rows, key=lambda row: row.seq).policy)) not in self.logged:
-            self.logged[digest] = yield from read.policy(digest)
-        return self.logged[digest]
+    def _may_belong(self, case: Case) -> bool:
+        return not case.expired(self.now) and self.only.fits(case, self.now)
 
     def _can_sign(self, case: Case, facts: Facts, policy: Policy | None, payload: Json) -> bool:
         if (person := self.only.approver) is None:

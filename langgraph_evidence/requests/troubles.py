@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.approval.guard import Facts
 from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record.canonical import later
 from langgraph_evidence.requests import due
 from langgraph_evidence.store.log import Log
 from langgraph_evidence.store.ops import Op
@@ -56,13 +58,29 @@ _STUCK: dict[str, tuple[Why, str]] = {
 
 def stuck_in(log: Log, policy: Policy | None, thread: str) -> Op[dict[str, Stuck] | None]:
     """By request, what `Ledger.attention` lists for a thread. None while a run is at work in it."""
-    if (dues := (yield from due.in_thread(log, policy, thread))) is None:
-        return None
-    found = {}
-    for each in dues:
-        if stuck := (yield from due.trouble(log, each)):
-            found[each.case.id] = stuck
+    try:
+        if (dues := (yield from due.in_thread(log, policy, thread))) is None:
+            return None
+        found = {}
+        for each in dues:
+            if stuck := (yield from due.trouble(log, each)):
+                found[each.case.id] = stuck
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise EvidenceError(f"thread {thread!r} is not as the log writes it; run verify") from error
     return found
+
+
+def is_damaged(facts: Facts) -> bool:
+    """Whether a field lacks its hash, or the fields and the header do not give the digest.
+
+    Raises `ValueError` for a time that no page could show.
+    """
+    case = facts.case
+    for time in filter(None, (case.header.created or "none", case.deadline.time)):
+        if later(time, 0) != time:
+            raise ValueError("not a timestamp")
+    versions = [case, case.as_proposed] if case.corrections else [case]
+    return facts.damaged or any(one.header.digest(one.fields) != one.digest for one in versions)
 
 
 def trouble_of(
@@ -80,8 +98,7 @@ def trouble_of(
     if case.status not in OPEN or case.verdict not in (None, "approve"):
         return None
     # An action that lacks a field would match another rule for that reason alone.
-    judged = policy and not facts.damaged
-    if judged and policy and (yield from due.rule_changed(log, policy, case, facts)):
+    if policy and not facts.damaged and (yield from due.rule_changed(log, policy, case, facts)):
         return _RULE_CHANGED
     return _EDITED if case.loose else None
 

@@ -6,7 +6,7 @@ A line only points to a request. Every decision is made from the `Case` that the
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op, Sql, ask, marks
 
 _COLUMNS = ", ".join(Entry._fields)
+Threads = str | Sequence[str] | None
+"""One, several or all."""
 
 
 class Signature(NamedTuple):
@@ -90,7 +92,7 @@ def reported() -> Op[list[Entry]]:
     return _oldest_first(("waiting",), f"EXISTS ({row})", None, *likes)
 
 
-def cut_short(thread: str | None = None, since: str = "") -> Op[list[Entry]]:
+def cut_short(thread: Threads = None, since: str = "") -> Op[list[Entry]]:
     """The requests for people that a gate used or replaced, in a run that has not gone on well.
 
     `since` leaves out those decided earlier, which is most of the work in a large log.
@@ -103,21 +105,21 @@ def cut_short(thread: str | None = None, since: str = "") -> Op[list[Entry]]:
     return _oldest_first(("used", "replaced"), condition, thread, since)
 
 
-def used_last(thread: str | None = None) -> Op[list[Entry]]:
+def used_last(thread: Threads = None) -> Op[list[Entry]]:
     """A thread's newest request, if people's answer to it was taken.
 
-    With no thread, of those whose lease nobody has given back. A late row of an earlier run can
-    hide such a request from `cut_short`.
+    Of several threads, only those whose lease nobody has given back. A late row of an earlier run
+    can hide such a request from `cut_short`.
     """
     newer = "SELECT 1 FROM evidence_requests n WHERE n.thread_id = evidence_requests.thread_id"
     condition = f"band = 'halt' AND NOT EXISTS ({newer} AND n.seq > evidence_requests.seq)"
-    if thread is None:
+    if not isinstance(thread, str):
         leased = "SELECT thread_id FROM evidence_threads WHERE lease IS NOT NULL"
         condition += f" AND thread_id IN ({leased})"
     return _oldest_first(("used",), condition, thread)
 
 
-def withdrawn_last(thread: str | None = None) -> Op[list[Entry]]:
+def withdrawn_last(thread: Threads = None) -> Op[list[Entry]]:
     """The withdrawn requests after which their thread has not asked, finished or been deleted."""
     since = """SELECT 1 FROM evidence_rows INDEXED BY evidence_rows_kind
         WHERE thread_id = evidence_requests.thread_id AND seq > evidence_requests.seq
@@ -126,10 +128,21 @@ def withdrawn_last(thread: str | None = None) -> Op[list[Entry]]:
     return _oldest_first(("withdrawn",), condition, thread, '%"ended":"finished"%')
 
 
+def unsettled(threads: Sequence[str] | None) -> Op[list[tuple[str, str]]]:
+    """The thread and id of each closed request that its thread may be stuck on, oldest first."""
+    found: list[Entry] = []
+    starts = range(0, len(threads or ()), read.PAGE)
+    for part in [None] if threads is None else [threads[at : at + read.PAGE] for at in starts]:
+        for query in (cut_short, used_last, withdrawn_last):
+            found += yield from query(part)
+    return [(entry.thread_id, entry.id) for entry in sorted(found, key=lambda one: str(one.time))]
+
+
 def _oldest_first(
-    statuses: tuple[str, ...], condition: str, thread: str | None, *more: str
+    statuses: tuple[str, ...], condition: str, thread: Threads, *more: str
 ) -> Op[list[Entry]]:
-    only, params = ("", ()) if thread is None else ("AND thread_id = ?", (thread,))
+    params = [thread] if isinstance(thread, str) else thread or []
+    only = "" if thread is None else f"AND thread_id IN {marks(params)}"
     condition = f"status IN {marks(statuses)} {only} AND {condition}"
     found = yield from select(condition, *statuses, *params, *more)
     return sorted(found, key=lambda entry: (entry.time, entry.seq))
@@ -159,32 +172,6 @@ def latest_alike(thread: str, fingerprint: str) -> Op[list[Entry]]:
     passed = "status IN ('used', 'review') AND (verdict = 'approve' OR band = 'review')"
     condition = f"thread_id = ? AND fingerprint = ? AND {passed} ORDER BY seq DESC LIMIT 3"
     return select(condition, thread, fingerprint)
-
-
-def _listed(status: str, now: str, moved: Mapping[str, str]) -> tuple[str, list[str]]:
-    """The condition for a status. `moved` has the true one wherever the index is out of date."""
-    arrived = [id for id, true in moved.items() if true == status]
-    stayed = f"status = ? AND id NOT IN {marks(list(moved))}" if moved else "status = ?"
-    condition = f"({stayed} OR id IN {marks(arrived)})" if arrived else stayed
-    params = [status, *moved, *arrived]
-    # A decided request stays listed past its expiry: its thread must wake to ask again.
-    if status == "decided":
-        return condition, params
-    return f"{condition} AND (expires IS NULL OR expires > ?)", [*params, now]
-
-
-def count(status: str, now: str, moved: Mapping[str, str]) -> Op[int]:
-    listed, params = _listed(status, now, moved)
-    ((total,),) = yield from ask(f"SELECT count(*) FROM evidence_requests WHERE {listed}", *params)
-    return int(total)
-
-
-def oldest(
-    status: str, now: str, moved: Mapping[str, str], skip: int, limit: int
-) -> Op[list[Entry]]:
-    listed, params = _listed(status, now, moved)
-    # The expression keeps the planner from walking the time index past every closed request.
-    return select(f"{listed} ORDER BY time || id LIMIT {limit:d} OFFSET {skip:d}", *params)
 
 
 def signatures(since: str | None, limit: int) -> Op[list[Signature]]:
@@ -221,7 +208,7 @@ def well_formed(row: Row) -> Iterator[None]:
     """Turn whatever reading a damaged request raises into one clear error."""
     try:
         yield
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise EvidenceError(
             f"the request at row {row.seq} of thread {row.thread!r} is not as the log writes it; "
             "run verify"

@@ -73,6 +73,44 @@ def opening_rows(ids: Sequence[str]) -> Op[list[tuple[Place, str | None]]]:
     return [(Place(*item[:4]), item[4]) for item in found]
 
 
+def versions(keys: Sequence[tuple[str, str]] | None = None) -> Op[dict[tuple[str, str], object]]:
+    """For each open request, or each of these: something that a new row or an erasure changes."""
+    query = """SELECT q.thread_id, q.id, t.erasures,
+            (SELECT count(*) FROM evidence_rows r WHERE r.request = q.id)
+        FROM evidence_requests q LEFT JOIN evidence_threads t ON t.thread_id = q.thread_id WHERE"""
+    if keys is None:
+        found = yield from ask(f"{query} {IS_ANSWERABLE}")
+    else:
+        found = yield from _in_parts(f"{query} q.id IN", [id for _, id in keys])
+    return {(thread, id): (erasures, rows) for thread, id, erasures, rows in found}
+
+
+def closed_since(time: str) -> Op[list[tuple[str, str]]]:
+    """The thread and id of each request for people that was opened since then, and is closed."""
+    # `|| ''` keeps the planner from walking the status index past every closed request.
+    closed = f"band = 'halt' AND status || '' NOT IN {ANSWERABLE}"
+    query = f"SELECT thread_id, id FROM evidence_requests WHERE time >= ? AND {closed}"
+    return [(thread, id) for thread, id in (yield from ask(query, time))]
+
+
+def heads(threads: Sequence[str]) -> Op[dict[str, tuple[int, str]]]:
+    """The number and time of each thread's newest row."""
+    query = """SELECT r.thread_id, r.seq, r.time FROM evidence_threads t
+        JOIN evidence_rows r ON r.thread_id = t.thread_id AND r.seq = (
+            SELECT max(seq) FROM evidence_rows WHERE thread_id = t.thread_id)
+        WHERE t.thread_id IN"""
+    return {thread: (seq, time) for thread, seq, time in (yield from _in_parts(query, threads))}
+
+
+def _in_parts(query: str, items: Sequence[str]) -> Op[list[Any]]:
+    """The results of a query that ends with `IN`, for any number of items."""
+    found = []
+    for start in range(0, len(items), read.PAGE):
+        part = items[start : start + read.PAGE]
+        found += yield from ask(f"{query} {marks(part)}", *part)
+    return found
+
+
 def _either(condition: str, times: int) -> str:
     return f"({' OR '.join([f'({condition})'] * times) or 'FALSE'})"
 
