@@ -184,14 +184,17 @@ def test_search_and_filters_narrow_every_queue_and_survive_paging(office, monkey
     assert listed(client.get(link(page, "next"))) == {"waiting": ["b"], "review": ["c"]}
     assert "searched for as plain text" in words(client.get("/?search=amount>1,000"))
     typed = '"><b>می\u200cخواهم'
-    assert 'value="&#34;&gt;&lt;b&gt;می\u200cخواهم"' in client.get("/", params={"search": typed}).text
+    assert (
+        'value="&#34;&gt;&lt;b&gt;می\u200cخواهم"' in client.get("/", params={"search": typed}).text
+    )
     for query in ({"search": "x" * 1001}, {"show": "some"}, {"attention": 0}):
         assert client.get("/", params=query).status_code == 400
 
 
 def test_a_card_shows_first_what_the_rules_test(office):
     office.rules = RULES.replace(
-        'action = "pay*"', 'action = "pay*"\nwhen = { "items.*.sku" = { ne = "" }, to = { ne = "" } }'
+        'action = "pay*"',
+        'action = "pay*"\nwhen = { "items.*.sku" = { ne = "" }, to = { ne = "" } }',
     )
     client, ask = office.client(), partial(office.backend.invoke, office.graph)
     action = {"customer": 7, "email": "a@example.com", "currency": "EUR", "amount": "400.00"}
@@ -199,7 +202,9 @@ def test_a_card_shows_first_what_the_rules_test(office):
     office.ask(400, "pay", "payout", items=[{"sku": f"s{n}"} for n in range(9)], to="shop")
     page = client.get("/")
     assert 'amount "400.00" customer 7 email "a@example.com" and 1 more' in card(page, "refund")
-    assert re.search(r'pay items\[0\].sku "s0" to "shop" items\[1\].* and 5 more', card(page, "pay"))
+    assert re.search(
+        r'pay items\[0\].sku "s0" to "shop" items\[1\].* and 5 more', card(page, "pay")
+    )
 
 
 def test_a_changed_rule_and_an_edited_thread_show_on_their_cards(office):
@@ -269,7 +274,9 @@ def test_a_withdrawn_request_needs_attention_once_its_thread_is_left(office, let
     assert listed(client.get("/")) == {}
 
 
-def test_old_trouble_is_found_a_little_at_a_time_and_the_page_says_so(office, monkeypatch, let_pass):
+def test_old_trouble_is_found_a_little_at_a_time_and_the_page_says_so(
+    office, monkeypatch, let_pass
+):
     monkeypatch.setattr(stuck, "_AT_LEAST", 1)
     monkeypatch.setitem(overview._BACKLOG_SECONDS, "first", 0)
     office.bank_error = ConnectionError("no line")
@@ -375,7 +382,9 @@ def test_a_damaged_request_is_marked_and_spoils_no_other(office):
         assert listed(client.get("/?search=778")) == {}
 
 
-def test_an_encrypted_log_an_export_and_a_log_without_the_newer_index_are_searched(office, tmp_path):
+def test_an_encrypted_log_an_export_and_a_log_without_the_newer_index_are_searched(
+    office, tmp_path
+):
     office.ask(400, "plain", order="A-1")
     assert office.ledger.export(tmp_path / "export").ok
     export = client_of(tmp_path / "export", office.policy_file)
@@ -384,7 +393,9 @@ def test_an_encrypted_log_an_export_and_a_log_without_the_newer_index_are_search
     serde = EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 16)
     asker(office, serde=serde)("secret", order="A-1")
     office.backend.sql("DROP INDEX evidence_requests_open")
-    assert listed(office.client(serde=serde).get("/?search=a-1")) == {"waiting": ["plain", "secret"]}
+    assert listed(office.client(serde=serde).get("/?search=a-1")) == {
+        "waiting": ["plain", "secret"]
+    }
     without_key = office.client().get("/")
     assert listed(without_key) == {"waiting": ["plain"]}
     assert "secret: this record is encrypted" in words(without_key)
