@@ -14,6 +14,8 @@ from packaging.specifiers import SpecifierSet
 project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
 extras = [needs for name, needs in project["optional-dependencies"].items() if name != "dev"]
 for need in (Requirement(line) for lines in (project["dependencies"], *extras) for line in lines):
+    if need.name == project["name"]:  # One extra includes another.
+        continue
     floors = [bound.version for bound in need.specifier if bound.operator == ">="]
     if not floors:
         sys.exit(f"{need} has no floor")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from typing import Annotated, Any
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 from fastapi import Depends, Request
 from fastapi.responses import HTMLResponse, Response
@@ -12,13 +13,16 @@ from fastapi.responses import HTMLResponse, Response
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.webauthn import Site
-from langgraph_evidence.console.console import Console
+from langgraph_evidence.console import host_sign_in
+from langgraph_evidence.console.console import Console, logger
 from langgraph_evidence.console.origin import is_loopback
+from langgraph_evidence.console.sign_ins import Unavailable
 from langgraph_evidence.console.templating import templates
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.canonical import Json, sha256, timestamp
 
 COOKIE = "evidence_sign_in"
+_ANSWER = "console.authenticated"
 _PROXIED = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 
 
@@ -39,13 +43,57 @@ class Visit:
         self.prefix: str = request.scope["console.prefix"]
         self.policy: Policy | None = None
         self.policy_fault: str | None = None
-        self.person: str | None = None
         try:
             self.policy = self.console.policy()
-            self.person = self.console.sign_ins.person(request.cookies.get(COOKIE, ""), self.policy)
         except EvidenceError as error:
             self.policy_fault = str(error)
         self.ledger = self.console.ledger.with_policy(self.policy)
+        self.identity = self._identify()
+        self.person: str | None = self.identity.person
+        self._seen: dict[str, bool] = {}
+        self._can_see_failed = False
+
+    def _identify(self) -> host_sign_in.Answer:
+        console = self.console
+        if self.policy is None:
+            return host_sign_in.Answer()
+        if console.authenticate is not None:
+            answer: host_sign_in.Answer = self.request.scope[_ANSWER]
+            return answer
+        token = self.request.cookies.get(COOKIE, "")
+        if not (token or self.needs_sign_in):
+            return host_sign_in.Answer()
+        provider = console.provider.proof if console.provider else None
+        try:
+            return host_sign_in.Answer(console.sign_ins.person(token, self.policy, provider))
+        except Unavailable:
+            return host_sign_in.Answer(failed=True)
+
+    @property
+    def can_sign_out(self) -> bool:
+        """The host application's sign-in is not the console's to end."""
+        return self.person is not None and self.console.authenticate is None
+
+    @property
+    def here(self) -> str:
+        """This page's path below the prefix, with its query."""
+        scope = self.request.scope
+        path, query = quote(scope["path"].removeprefix(self.prefix)), scope["query_string"]
+        return f"{path}?{query.decode('latin-1')}" if query else path
+
+    def set_cookie(
+        self, response: Response, name: str, value: str, seconds: int, under: str = ""
+    ) -> None:
+        """An empty value removes the cookie."""
+        response.set_cookie(
+            name,
+            value,
+            max_age=seconds if value else 0,
+            path=self.prefix + under or "/",
+            secure=self.console.origin.scheme == "https",
+            httponly=True,
+            samesite="lax",  # A link in a chat message opens its request without another sign-in.
+        )
 
     @property
     def needs_sign_in(self) -> bool:
@@ -66,7 +114,19 @@ class Visit:
         """Whether the visitor may see what has this scope. What has none counts as `{}`."""
         if (allows := self.console.can_see) is None:
             return True
-        return self.person is not None and bool(allows(self.person, dict(scope or {})))
+        if self.person is None:
+            return False
+        asked = dict(scope or {})
+        if (key := repr(asked)) not in self._seen:
+            try:
+                self._seen[key] = _plain(allows(self.person, asked))
+            except Exception:
+                # An error page would tell the visitor that something hidden is there.
+                self._seen[key] = False
+                if not self._can_see_failed:
+                    logger.exception("can_see failed, so what it was asked about is hidden")
+                self._can_see_failed = True
+        return self._seen[key]
 
     def can_see_request(self, case: Case) -> bool:
         return self.can_see(case.header.scope)
@@ -109,7 +169,22 @@ class Visit:
         return HTMLResponse(text, status)
 
 
-def _visit(request: Request) -> Visit:
+def _plain(answer: object) -> bool:
+    if inspect.isawaitable(answer):  # It would count as true, whatever it came to.
+        if inspect.iscoroutine(answer):
+            answer.close()
+        raise TypeError("can_see must return a bool, not something to await")
+    return bool(answer)
+
+
+async def authenticate(request: Request) -> None:
+    """Runs before a `Visit` is made, because the host's function may be async."""
+    host = request.app.state.console.authenticate
+    if host is not None and _ANSWER not in request.scope:
+        request.scope[_ANSWER] = await host_sign_in.ask(host, request)
+
+
+def _visit(request: Request, _: Annotated[None, Depends(authenticate)]) -> Visit:
     """FastAPI before 0.123.10 cannot read the annotations of a class that is a dependency."""
     return Visit(request)
 
@@ -121,4 +196,6 @@ def require_reader(visit: Visiting) -> None:
     """Runs before every route that shows or changes the record."""
     if not visit.may_read:
         visit.require_policy()
+        if visit.identity.failed:
+            raise Unavailable
         raise PageError(401, "Sign in", "You are not signed in. Reload the page to sign in.")

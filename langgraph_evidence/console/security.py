@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from langgraph_evidence.approval.receipt import MAX_TEXT
 from langgraph_evidence.console.origin import Origin
 
+HEALTH = "/healthz"
 MAX_BODY = MAX_TEXT
 MAX_QUERY = 8_192
 HEADERS = {
@@ -44,6 +45,11 @@ class SecurityMiddleware:
                 MutableHeaders(scope=message).update(HEADERS)
             await send(message)
 
+        prefix = scope.get("root_path", "")
+        # A load balancer asks under any host name. The answer never varies, so it tells nothing.
+        if scope["path"].removeprefix(prefix) == HEALTH and scope["method"] in ("GET", "HEAD"):
+            return await PlainTextResponse("ok")(scope, receive, send_with_headers)
+
         try:
             at = self._check(scope)
             body = [] if scope["method"] in ("GET", "HEAD") else [await _body(receive)]
@@ -53,7 +59,7 @@ class SecurityMiddleware:
         async def replay() -> Message:
             return body.pop() if body else await receive()
 
-        known = {"console.origin": at, "console.prefix": scope.get("root_path", "")}
+        known = {"console.origin": at, "console.prefix": prefix}
         await self.app({**scope, **known}, replay, send_with_headers)
 
     def _check(self, scope: Scope) -> str:

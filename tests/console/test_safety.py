@@ -1,9 +1,11 @@
 """Who may read, what is refused, and what happens when the policy file changes."""
 
+import mimetypes
 import re
 import time
 
 import pytest
+from fastapi import FastAPI
 from starlette.testclient import TestClient
 
 from langgraph_evidence import EvidenceError
@@ -11,21 +13,9 @@ from langgraph_evidence.approval import webauthn
 from langgraph_evidence.approval.receipt import Statement
 from langgraph_evidence.console import app, create_app, sign_ins
 from tests.support.authenticators import ORIGIN, PRESENT, Passkey
-from tests.support.office import LOCAL, path
-
-
-def assertion(passkey, challenge, **options):
-    proof = passkey.signature(b"", challenge=challenge, **options)
-    parts = {name: proof[name] for name in ("authenticator_data", "client_data_json", "signature")}
-    return {"credential": webauthn.encode(passkey.credential_id), "challenge": challenge, **parts}
-
-
-def challenge(client):
-    return client.post("/sign-in/challenge", json={}).json()["challenge"]
-
-
-def sign_in(client, passkey, **options):
-    return client.post("/sign-in", json=assertion(passkey, challenge(client), **options))
+from tests.support.office import LOCAL, client_of, path
+from tests.support.programs import REPOSITORY
+from tests.support.signing_in import assertion, challenge, sign_in
 
 
 def test_every_route_of_the_record_needs_a_sign_in_at_a_public_origin(office):
@@ -55,13 +45,14 @@ def test_a_local_console_asks_others_than_this_machine_to_sign_in(office):
 
 
 def test_a_sign_in_needs_a_verified_user_a_known_key_and_a_fresh_challenge(office, monkeypatch):
+    elsewhere = challenge(office.client("https://other.example.com"))
     client, lead = office.client(ORIGIN), office.lead
     refused = [
         sign_in(client, Passkey()),
         sign_in(client, lead, flags=PRESENT),
         sign_in(client, lead, origin="https://other.example.com"),
         sign_in(client, lead, crossOrigin=True),
-        client.post("/sign-in", json=assertion(lead, challenge(office.client(ORIGIN)))),
+        client.post("/sign-in", json=assertion(lead, elsewhere)),
         client.post("/sign-in", json=assertion(lead, "")),
         client.post("/sign-in", json=assertion(lead, "not base64!")),
     ]
@@ -149,6 +140,33 @@ def test_only_the_consoles_own_host_is_answered(office):
         assert local.get("/", headers={"Host": host}).status_code == 421
     assert public.get("/enrol", headers={"Host": "approvals.example.com:443"}).status_code == 200
     assert public.get("/enrol", headers={"Host": "localhost"}).status_code == 421
+
+
+def test_the_health_path_answers_under_any_host_and_never_varies(office):
+    client, host = office.client(ORIGIN), FastAPI()
+    host.mount("/approvals", create_app(office.backend.db, office.policy_file, origin=ORIGIN))
+    answers = [client.get("/healthz", headers={"Host": name}) for name in ("10.0.0.7:8000", "")]
+    answers.append(TestClient(host).get("/approvals/healthz"))
+    office.policy_file.unlink()
+    office.backend.sql("DROP TABLE evidence_meta")
+    answers.append(client.get("/healthz"))
+    [(status, text, headers)] = {(a.status_code, a.text, str(a.headers)) for a in answers}
+    assert (status, text, "example.com" in headers) == (200, "ok", False)
+    assert client.head("/healthz", headers={"Host": "pod"}).status_code == 200
+    for address in ("/healthz/", "/static/healthz", "/healthz/..%2F"):
+        assert client.get(address, headers={"Host": "pod"}).status_code == 421
+
+
+def test_scripts_and_styles_keep_their_types_whatever_the_machine_says(office, monkeypatch):
+    types = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+    mimetypes.init()
+    for suffix in types:  # As Windows' registry can have it.
+        monkeypatch.setitem(mimetypes.types_map, suffix, "text/plain")
+    assert mimetypes.guess_type("a.js")[0] == "text/plain"
+    client = client_of(office.backend.db, office.policy_file)
+    for file in (REPOSITORY / "langgraph_evidence/console/static").iterdir():
+        answer = client.get(f"/static/{file.name}")
+        assert answer.headers["content-type"].partition(";")[0] == types[file.suffix]
 
 
 def test_a_post_must_be_small_json_from_the_consoles_own_page(office):

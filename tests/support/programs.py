@@ -13,9 +13,10 @@ required = False
 
 
 def need(name):
-    """The path of a program, also where Debian keeps it off the PATH."""
+    """The path of a program, also where Debian keeps it off the PATH, or .ci/run put it."""
     servers = sorted(Path("/usr/lib/postgresql").glob("*/bin"), key=lambda p: -float(p.parent.name))
     places = [os.environ.get("PATH", os.defpath), *map(str, servers), "/usr/sbin"]
+    places.append(str(REPOSITORY / ".venv" / name / "bin"))
     if found := shutil.which(name, path=os.pathsep.join(places)):
         return found
     missing(f"{name} is not installed")

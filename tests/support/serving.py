@@ -38,7 +38,7 @@ def command(*args):
     with subprocess.Popen(line, **streams) as process:
         served = SimpleNamespace(said="")
         try:
-            while not (found := re.search(r"http://localhost:\d+", served.said)):
+            while not (found := re.search(r"https?://[a-z.]*localhost:\d+", served.said)):
                 told = process.stderr.readline()
                 assert told, served.said
                 served.said += told

@@ -7,7 +7,7 @@ from fastapi.responses import Response
 from pydantic import BaseModel
 
 from langgraph_evidence.approval import webauthn
-from langgraph_evidence.console.context import COOKIE, Visit, Visiting
+from langgraph_evidence.console.context import COOKIE, PageError, Visit, Visiting
 from langgraph_evidence.console.sign_ins import SIGN_IN_SECONDS
 from langgraph_evidence.errors import EvidenceError
 
@@ -26,6 +26,9 @@ class Assertion(BaseModel):
 
 def _site(visit: Visit) -> webauthn.Site:
     """Only this origin: an assertion made at another of the policy's is not a sign-in here."""
+    if visit.console.company_sign_in:
+        # Otherwise someone whom the company has shut out could still read with their passkey.
+        raise PageError(403, "Sign in", "Sign in with your company account, not with a passkey.")
     visit.require_policy()
     if visit.site is None:
         raise EvidenceError(f"the policy's [passkeys] table does not list {visit.origin}")
@@ -55,19 +58,13 @@ def sign_in(visit: Visiting, assertion: Assertion) -> Response:
 
 @router.post("/sign-out")
 def sign_out(visit: Visiting) -> Response:
+    if visit.console.authenticate is not None:
+        raise EvidenceError("sign out of the application that you signed in with")
     visit.console.sign_ins.end(visit.request.cookies.get(COOKIE, ""))
     return _with_cookie(visit, "")
 
 
 def _with_cookie(visit: Visit, token: str) -> Response:
     response = Response(status_code=204)
-    response.set_cookie(
-        COOKIE,
-        token,
-        max_age=SIGN_IN_SECONDS if token else 0,
-        path=visit.prefix or "/",
-        secure=visit.console.origin.scheme == "https",
-        httponly=True,
-        samesite="lax",  # A link in a chat message opens its request without another sign-in.
-    )
+    visit.set_cookie(response, COOKIE, token, SIGN_IN_SECONDS)
     return response
