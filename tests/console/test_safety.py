@@ -32,7 +32,7 @@ def test_every_route_of_the_record_needs_a_sign_in_at_a_public_origin(office):
     assert "finance-deputy" not in client.get("/enrol").text
     assert office.rows("receipt") == []
 
-    cookie = sign_in(client, office.support).headers["set-cookie"]
+    cookie = sign_in(client, office.lead).headers["set-cookie"]
     assert {"HttpOnly", "Secure", "SameSite=lax"} <= set(cookie.split("; "))
     assert "secret-thread" in client.get("/").text
 
@@ -188,7 +188,7 @@ def test_a_post_must_be_small_json_from_the_consoles_own_page(office):
 def test_every_answer_forbids_framing_and_other_sources(office):
     client = TestClient(office.client().app, LOCAL, False)
     answers = [client.get(address) for address in ("/", "/static/digest.js", "/docs", "/?a=%00")]
-    office.backend.sql("ALTER TABLE evidence_requests RENAME COLUMN verdict TO other")
+    office.backend.sql("ALTER TABLE evidence_requests RENAME COLUMN status TO other")
     answers.append(client.get("/"))
     assert [answer.status_code for answer in answers] == [200, 200, 404, 400, 500]
     assert "Something went wrong" in answers[-1].text

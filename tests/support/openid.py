@@ -2,13 +2,14 @@
 
 Version 0.3.4 fails under Authlib 1.10, so the extra `dev` holds Authlib below that. The process
 ignores PYTHONPATH, through which `.ci/run` gives the console the newest Authlib.
+LANGGRAPH_EVIDENCE_TEST_PROVIDER_PYTHON names another interpreter for it.
 """
 
 import json
+import os
 import subprocess
 import sys
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
@@ -25,16 +26,17 @@ SOUND = {
 
 @contextmanager
 def running(folder):
-    if not find_spec("oidc_provider_mock"):
-        missing("oidc-provider-mock is not installed")
+    python = os.environ.get("LANGGRAPH_EVIDENCE_TEST_PROVIDER_PYTHON", sys.executable)
     (faults := folder / "faults.json").write_text(json.dumps(SOUND))
-    line = [sys.executable, "-I", Path(__file__).with_name("openid_server.py"), faults]
+    line = [python, "-I", Path(__file__).with_name("openid_server.py"), faults]
     with (
         (log := folder / "log").open("w") as errors,
         subprocess.Popen(line, stdout=subprocess.PIPE, stderr=errors, text=True) as process,
     ):
         try:
             port = process.stdout.readline().strip()
+            if not port and "ModuleNotFoundError" in log.read_text():
+                missing("oidc-provider-mock is not installed")
             assert port, log.read_text()
             with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as http:
                 provider = Provider(http, faults)
