@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from datetime import UTC, datetime
 
@@ -14,14 +15,21 @@ from langgraph_evidence.history.queues import Shown
 from langgraph_evidence.record.canonical import Json, later
 from langgraph_evidence.record.unproven import MARK, marked, plain
 from langgraph_evidence.render import statuses, terms, warnings
-from langgraph_evidence.render.blocks import literal, signed_fields
+from langgraph_evidence.render.blocks import Fields, literal, signed_fields
 from langgraph_evidence.render.decisions import brief
 
 _UNUSUAL = re.compile(r"[^ -~\n\t]")
 _ESCAPE = re.compile(r"(\\u[0-9a-f]{4}|\\.)")
 _LONG_NUMBER = re.compile(r"(-?)([1-9][0-9]{3,})(\.[0-9]+)?")
+_TIME = r"[0-9]{4}-[0-9]{2}-[0-9]{2}[ T][0-9]{2}:[0-9]{2}:[0-9]{2}(?: UTC|\.[0-9]{6}Z)"
+_TIME_OR_QUOTE = re.compile(rf'({_TIME})|"(?:[^"\\]|\\.)*"')
+_OWN_TIMES = ("asked", "called", "signed", "filed", "expires", "saved", "when")
+"""The labels under which `render` gives a time. Under any other, it may be a user's text."""
+_QUOTED_REASON = re.compile(r'(?<= Reason: ")(.*)(?="$)')
+_JSON_ESCAPES = re.compile(r"(?:\\u[0-9a-f]{4}|\\[\\bfnrt])+")
 _TESTS = {"eq": "", "ne": "not ", "in": "one of ", "lt": "under ", "gt": "over "}
 _TESTS |= {"lte": "at most ", "gte": "at least ", "not_in": "none of ", "glob": "like "}
+_FLAG = Markup('<span class="unproven">{}</span> ').format(MARK.strip())
 _UNITS = (("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1))
 
 
@@ -61,8 +69,47 @@ def _conditions(when: Json) -> str:
 
 def _flagged(text: object) -> Markup:
     """The same text, with the mark of unproven text made to stand out."""
-    flag = Markup('<span class="unproven">{}</span> ').format(MARK.strip())
-    return flag.join(str(_made_visible(str(text))).split(MARK))
+    return _FLAG.join(str(_made_visible(str(text))).split(MARK))
+
+
+def _prose(text: object) -> Markup:
+    """As `_flagged`, for what a person wrote in their own language, such as a reason."""
+    return _FLAG.join(show.readable(str(text)).split(MARK))
+
+
+def _prose_again(text: str) -> Markup:
+    """As `_prose`, for a text that `render` has put through `show.visible`."""
+    return _prose(_JSON_ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), text))
+
+
+def _timed(text: object) -> Markup:
+    """As `_flagged`, with each time that is not in quotes made a `<time>` element."""
+    text, parts, start = str(text), [], 0
+    for found in (found for found in _TIME_OR_QUOTE.finditer(text) if found[1]):
+        instant = found[1].replace(" UTC", "Z").replace(" ", "T")
+        element = Markup('<time datetime="{}" data-show="exact">{}</time>')
+        parts += [_flagged(text[start : found.start()]), element.format(instant, found[1])]
+        start = found.end()
+    return Markup().join([*parts, _flagged(text[start:])])
+
+
+def _row_text(text: str) -> Markup:
+    """A row in the words of `render.rows`: its times are the reader's, and its reason is prose."""
+    before, *rest = _QUOTED_REASON.split(text, maxsplit=1)
+    if not rest:
+        return _timed(before)
+    return _timed(before) + Markup("<bdi>{}</bdi>").format(_prose_again(rest[0])) + rest[1]
+
+
+def _field_text(text: str, label: str, block: Fields) -> Markup:
+    """A text in a block of `render`. Whatever was recorded stays exactly as it is."""
+    if label == "reason" and block.items[0][0] == "verdict":
+        return Markup("<bdi>{}</bdi>").format(_prose_again(text))
+    if re.match(_TIME, label):
+        return _row_text(text)
+    if label in _OWN_TIMES or re.fullmatch(rf'[^"\n]*\), from {_TIME}(; [a-z ,]*)?', text):
+        return _timed(text)
+    return _flagged(text)
 
 
 def _marked(value: str) -> Markup:
@@ -119,6 +166,10 @@ templates.filters.update(
     marked=_marked,
     visible=show.visible,
     flagged=_flagged,
+    prose=_prose,
+    timed=_timed,
+    row_text=_row_text,
+    field_text=_field_text,
     plain=plain,
     later=later,
     roles_now=terms.roles_now,

@@ -166,8 +166,11 @@ def headline(explained: Json) -> str:
     return visible(f"The action {explained['name']} {stands}.")
 
 
-def outcome(case: Case, expired: bool) -> Badge | None:
-    """What became of the action, for a request's own page. None while it waits for a signature."""
+def outcome(case: Case, expired: bool, tool_failed: bool = False) -> Badge | None:
+    """What became of the action, for a request's own page. None while it waits for a signature.
+
+    A step can finish although its tool failed, and the request's own rows do not tell of that.
+    """
     if case.status in _CLOSED and (closed := case.closed):
         why = closed.code if isinstance(closed, kinds.Replaced) else closed.why
         cause = _WHY_CLOSED.get(why, f"The cause: {why}.")
@@ -176,6 +179,10 @@ def outcome(case: Case, expired: bool) -> Badge | None:
         return Badge(_verdict(case, case.verdict == "expired"), "bad", "The action did not run.")
     if not case.passes:
         return _before_the_gate(case, expired)
+    check = f"Check under the idempotency key {case.opened.key}."
+    if tool_failed:
+        text = f"It was let through, and its tool gave an error. It may have taken effect. {check}"
+        return Badge("The action failed.", "bad", text)
     if (last := attempts(case)[-1]) == "ran":
         if observed := case.header.rule.observed:
             text = f"Without observe, it would have {WOULD_HAVE[observed]}."
@@ -183,7 +190,6 @@ def outcome(case: Case, expired: bool) -> Badge | None:
         objected = case.verdict in ("reject", "request_changes")
         text = "The review came afterwards, and did not undo it." if objected else ""
         return Badge("The action went ahead.", "warn" if objected else "good", text)
-    check = f"Check under the idempotency key {case.opened.key}."
     if last == "failed":
         text = f"It was let through, and then failed. It may have taken effect. {check}"
         return Badge("The action failed.", "bad", text)

@@ -25,6 +25,8 @@ class Admitted(NamedTuple):
     successor: Request | None = None
     """The request as this receipt corrects it."""
     also: Match | None = None
+    repeats: bool = False
+    """The person's approval counts already, so this one adds nothing and is not to be filed."""
 
 
 def admit(
@@ -38,7 +40,9 @@ def admit(
     edit = None if guard.filed_as(receipt, case) else receipt.edit
     person = guard.admit(receipt, facts, policy, now, correcting=edit is not None)
     if edit is None:
-        return Admitted(facts, policy, person)
+        approves = receipt.statement.verdict == "approve"
+        repeats = approves and person in guard.decide(facts, policy).signers
+        return Admitted(facts, policy, person, repeats=repeats)
     successor = correction.corrected(facts.request, edit)
     if successor.digest != receipt.statement.digest:
         raise ReceiptRefused("bad_signature", "the correction is not the one that was signed")

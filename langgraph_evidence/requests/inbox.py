@@ -198,7 +198,7 @@ def file(txn: Txn, value: object) -> Op[Filed]:
                 "unknown_request", f"this thread has no request {receipt.statement.request}"
             )
         admit = admission.admit(txn.backend, txn.cipher, txn.policy, case, receipt, txn.now)
-        facts, policy, person, successor, also = yield from txn.query(admit)
+        facts, policy, person, successor, also, repeats = yield from txn.query(admit)
     except ReceiptRefused as refusal:
         return Filed(case, refusal)
     fields = None
@@ -210,7 +210,7 @@ def file(txn: Txn, value: object) -> Op[Filed]:
             for leaf, old in zip(successor.leaves, case.leaves, strict=True)
         ]
         facts = replace(facts, request=successor, before_correction=facts.proposed)
-    if not (yield from _is_filed(txn, receipt, facts, policy)):
+    if not repeats and not (yield from _is_filed(txn, receipt, facts, policy)):
         reason = Value(receipt.reason.digest, receipt.reason.salt, canonical(receipt.reason.text))
         note(
             txn,

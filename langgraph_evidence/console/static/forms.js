@@ -8,6 +8,14 @@ export const forms = {};
 let busy = false;
 export const isBusy = () => busy;
 
+// Our own errors are sentences already. The browser's are not.
+function inWords({ name, message }) {
+  if (name === "Error") return message;
+  if (name === "NotAllowedError" || name === "AbortError") return NO_PASSKEY;
+  if (!window.PublicKeyCredential) return "This browser cannot use passkeys here. Try another.";
+  return `This browser could not do that (${message}). Reload the page, or try another browser.`;
+}
+
 document.addEventListener("submit", async (event) => {
   const form = event.target;
   if (!form.dataset.does) return;
@@ -18,8 +26,8 @@ document.addEventListener("submit", async (event) => {
   form.ariaBusy = busy = true;
   try {
     await forms[form.dataset.does](form, event.submitter);
-  } catch ({ name, message }) {
-    error.textContent = name === "NotAllowedError" ? NO_PASSKEY : message;
+  } catch (failure) {
+    error.textContent = inWords(failure);
   } finally {
     form.ariaBusy = busy = false;
   }

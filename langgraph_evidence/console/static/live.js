@@ -8,6 +8,7 @@ const KEPT = ":is(input, select, textarea, .error)[id]";
 const byId = (id) => document.getElementById(id);
 const kept = new Map(); // What was typed outlives a spell in which its form is not on the page.
 const preparers = [];
+export const pollHeaders = {};
 let rendered = document.querySelector("main").innerHTML;
 let composing = false;
 
@@ -25,7 +26,9 @@ function load(stamp) {
   return new Promise((resolve) => {
     const request = new XMLHttpRequest();
     request.open("GET", location.href);
-    request.setRequestHeader("X-Seen", stamp);
+    for (const header of Object.entries({ ...pollHeaders, "X-Seen": stamp })) {
+      request.setRequestHeader(...header);
+    }
     request.responseType = "document";
     request.overrideMimeType("text/html"); // Or an empty answer is parsed as broken XML.
     request.timeout = 15000;
@@ -39,6 +42,10 @@ export async function refresh(wanted = () => true) {
   const { status, response } = await load(old.dataset.live);
   const answer = response?.querySelector("main#main"); // A proxy's error page has none.
   if (status === 401 || (answer && [403, 404, 503].includes(status))) return location.reload();
+  // Someone else has signed in, in another tab. They must not inherit what was typed here.
+  if (answer && status === 200 && response.body.dataset.person !== document.body.dataset.person) {
+    return location.reload();
+  }
   byId("offline").hidden = status === 204 || (status === 200 && Boolean(answer));
   if (status !== 200 || !answer || !old.isConnected || !wanted()) return;
   const fresh = document.importNode(answer, true);

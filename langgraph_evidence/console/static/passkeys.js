@@ -1,7 +1,5 @@
 // Asking a passkey to sign, and sending what it made.
 
-import { canonical, displayedRequest, hash, hex, salted } from "./digest.js";
-
 export const random = (length) => crypto.getRandomValues(new Uint8Array(length));
 export const encode = (bytes) =>
   btoa(String.fromCharCode(...new Uint8Array(bytes)))
@@ -11,7 +9,7 @@ export const encode = (bytes) =>
 export const decode = (text) =>
   Uint8Array.from(atob(text.replaceAll("-", "+").replaceAll("_", "/")), (c) => c.charCodeAt(0));
 
-export async function post(path, body = {}) {
+export async function send(path, body = {}) {
   const response = await fetch(document.body.dataset.prefix + path, {
     method: "POST",
     headers: { "Content-Type": "application/json" },
@@ -19,7 +17,16 @@ export async function post(path, body = {}) {
   }).catch(() => {
     throw new Error("The console did not answer. Reload the page to see where things stand.");
   });
-  if (!response.ok) throw new Error(await response.text());
+  if (response.ok) return response;
+  // The console answers a script in plain text. Anything else is a proxy's page.
+  const plain = response.headers.get("Content-Type")?.startsWith("text/plain");
+  const text = plain ? (await response.text()).trim() : "";
+  if (!text) throw new Error(`The console did not answer (error ${response.status}). Try again soon.`);
+  throw new Error(text[0].toUpperCase() + text.slice(1) + (text.endsWith(".") ? "" : "."));
+}
+
+export async function post(path, body) {
+  const response = await send(path, body);
   return response.status === 204 ? null : response.json();
 }
 
@@ -34,30 +41,4 @@ export async function assertion(rpId, challenge, ids = []) {
     client_data_json: encode(response.clientDataJSON),
     signature: encode(response.signature),
   };
-}
-
-export async function sign({ party, digest, keys }, verdict, text) {
-  const shown = await displayedRequest().catch(() => null);
-  if (shown?.digest !== digest) {
-    throw new Error(
-      "What this page shows is not the recorded request, so nothing was signed. Turn off page " +
-        "translation and reload. If it happens again, tell whoever runs this console.",
-    );
-  }
-  const reason = { text: text.toWellFormed(), salt: hex(random(16)) };
-  const statement = {
-    v: 1,
-    request: shown.id,
-    digest: shown.digest,
-    verdict,
-    time: new Date().toISOString().replace("Z", "000Z"),
-    reason: await salted(reason.salt, reason.text),
-  };
-  const lines = new Map(JSON.parse(keys).map((line) => [line.split(" ")[1], line]));
-  // Browsers refuse a longer list. With none, they offer the passkeys that they have.
-  const ids = lines.size <= 64 ? [...lines.keys()] : [];
-  const { credential, ...proof } = await assertion(party, await hash(canonical(statement)), ids);
-  if (!lines.has(credential)) throw new Error("This passkey is not in the policy.");
-  const signature = { format: "webauthn", key: lines.get(credential), ...proof };
-  await post("/receipts", { type: "gated_receipt", statement, reason, signature });
 }

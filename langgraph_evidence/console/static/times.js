@@ -10,6 +10,8 @@ const FORMATS = {
   day: format(DAY),
 };
 
+export const exactly = (time) => FORMATS.exact.format(new Date(time));
+
 export function showLocalTimes(root) {
   for (const element of root.querySelectorAll("time[datetime]")) {
     const time = new Date(element.dateTime);
