@@ -65,7 +65,7 @@ def own_signature(item: Shown, person: str | None, policy: Policy | None) -> Bad
         by = listed([_name(each, policy) for each in case.approvers])
         return Badge(f"{signed}, but it was then {VERDICTS[case.verdict]} by {by}.", "warn")
     if case.status not in ("waiting", "review") or case.expired(timestamp()) or not policy:
-        enough = case.status == "decided" and case.verdict == "approve"
+        enough = case.status == "decided" and case.verdict == "approve" and not item.trouble
         return Badge(f"{signed}; nobody else is needed." if enough else f"{signed}.", "info")
     if person not in item.signers:
         text = "The policy has changed your key or your role since you signed."

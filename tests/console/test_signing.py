@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from datetime import datetime, timedelta
 
 import pytest
 from starlette.applications import Starlette
@@ -83,15 +84,18 @@ def test_a_rejection_and_a_request_for_changes_reach_the_graph_with_their_reason
 
 def test_a_quorum_needs_two_people(office, tab):
     open_request(office, tab, amount=20_000)
-    for reason in ("First look.", "Second look."):
-        tab.decide(reason=reason)
-        tab.shows(reason, ".signers")
-        assert tab.text("#tally") == "1 of 2"
-    assert office.work() == {}
+    other = office.ask(on="other")
+    tab.decide(reason="First look.")
+    tab.shows("You signed; one more person is needed.")
+    assert tab.page.get_by_role("link", name="Next request").get_attribute("href") == path(other)
+    tab.decide(reason="Second look.")
+    tab.shows("You have approved this request already, so this approval was not filed")
+    assert (tab.text("#tally"), len(office.rows("receipt")), office.work()) == ("1 of 2", 1, {})
 
     tab.hold(office.deputy)
     tab.decide()
-    tab.shows("yet to pick this up")
+    tab.shows("You signed; nobody else is needed.")
+    assert "did not count" not in tab.text()
     office.work()
     assert office.paid == [{"amount": 20_000}]
 
@@ -143,8 +147,35 @@ def test_an_action_that_changes_while_its_page_is_open_does_not_run(office, tab)
     tab.page.get_by_role("link", name="Open the new request").click()
     tab.shows("This action changed after it was first requested")
     assert tab.text(".changes tbody").split() == ["action.amount", "400", "4000"]
-    tab.decide("Reject")  # Its history is among the signed fields.
-    tab.shows("yet to pick this up")
+    assert tab.text("#signed .history b") == "The action changed"
+
+    # Its history is in words, and is among the signed fields all the same.
+    tab.page.route(lambda _: True, no_news)
+    refuses_each(tab, HISTORY_ALTERATIONS)
+    tab.decide("Reject")
+    tab.page.wait_for_selector("form:not([aria-busy=true])")
+    assert office.rows("receipt")[-1].statement["verdict"] == "reject"
+
+
+HISTORY_ALTERATIONS = [
+    "$('[data-event=what]').textContent = 'The rule changed'",
+    "$('[data-event=detail]').textContent = '\"nothing changed\"'",
+    "$('[data-event=time]').textContent = '1 Jan 2020, 00:00:00 UTC'",
+    "$('[data-event=request]').textContent = '00000000'",
+    "$('.events li').hidden = true",
+    "$('.events li').remove()",
+]
+
+
+def refuses_each(tab, alterations):
+    tab.page.evaluate("window.$ = s => document.querySelector(s); window.sound = $('main')")
+    for alteration in alterations:
+        tab.page.evaluate(
+            f"$('main').replaceWith(sound.cloneNode(true)); {alteration};"
+            "$('#reason').value = 'Fine.'; $('#approve').click()"
+        )
+        tab.shows("What this page shows is not the recorded request")
+    tab.page.evaluate("$('main').replaceWith(sound)")
 
 
 AWKWARD = {
@@ -201,16 +232,9 @@ def test_a_page_whose_display_was_altered_refuses_to_sign(office, tab):
     tab.page.route(lambda _: True, no_news)
     tab.page.add_init_script("trustedTypes.createPolicy('default', {createHTML: text => text})")
     open_request(office, tab, order="A-1")
-    tab.page.evaluate("window.$ = s => document.querySelector(s); window.sound = $('main')")
-    for alteration in ALTERATIONS:
-        tab.page.evaluate(
-            f"$('main').replaceWith(sound.cloneNode(true)); {alteration};"
-            "$('#reason').value = 'Fine.'; $('#approve').click()"
-        )
-        tab.shows("What this page shows is not the recorded request")
+    refuses_each(tab, ALTERATIONS)
     assert tab.signatures_made == 0
 
-    tab.page.evaluate("$('main').replaceWith(sound)")
     tab.decide()
     tab.page.wait_for_selector("form:not([aria-busy=true])")
     assert len(office.rows("receipt")) == 1
@@ -265,3 +289,143 @@ def test_a_verdict_given_before_the_script_has_come_loses_no_reason(office, tab)
     held[0].continue_()
     tab.press("Reject")
     tab.shows("yet to pick this up")
+
+
+def test_an_approver_corrects_fields_and_signs_exactly_what_is_shown(office, tab):
+    editable = 'editable = ["amount", "note", "lines", "items.*.price", "rush"]'
+    office.rules = RULES.replace(EDITABLE[0], f"{EDITABLE[0]}\n{editable}")
+    action = {"order": "A-1", "note": "old", "lines": "a\r\nb", "items": [{"price": 2.5}]}
+    open_request(office, tab, **action, rush=False)
+    page, field = tab.page, lambda name: tab.page.get_by_label(name, exact=True)
+    assert (field("order").count(), page.locator("#your-correction").is_hidden()) == (0, True)
+    for typed, fault in {"1,000": "a number", "2.5": "a whole number", "9" * 17: "digits"}.items():
+        field("amount").fill(typed)
+        tab.decide()
+        tab.shows(fault, "#refusal")
+    tab.press("Undo the correction")
+    assert field("amount").input_value() == "400"
+
+    field("amount").fill(" 0300.0")
+    field("amount").press("Enter")  # That must not approve.
+    field("note").fill("new  \u202e👩\u200d💻")
+    field("items[0].price").fill("1.10")
+    field("rush").select_option("true")
+    page.reload()
+    page.wait_for_selector("#your-correction td")
+    assert page.locator("#your-correction td").all_inner_texts() == [
+        *("amount", "400", "300"),
+        *("note", '"old"', '"new  \\u202e👩\\u200d💻"'),
+        *("items[0].price", "2.5", "1.1"),
+        *("rush", "false", "true"),
+    ]
+    for alteration in (
+        "row.cells[2].textContent = '30'",
+        "row.cells[1].textContent = '40'",
+        "row.cells[0].textContent = 'order'",
+        "row.hidden = true",
+        "row.remove()",
+    ):
+        page.evaluate(f"{{ const row = document.querySelector('#decide tbody tr'); {alteration} }}")
+        tab.press("Approve")
+        tab.shows("What this page shows is not the recorded request")
+        field("amount").fill("300")
+    assert tab.signatures_made == 0
+
+    tab.press("Approve")
+    tab.shows("You corrected it and signed; nobody else is needed.")
+    office.work()
+    new = {"amount": 300, "note": "new  \u202e👩\u200d💻", "items": [{"price": 1.1}], "rush": True}
+    assert office.paid == [action | new]
+    assert (office.ledger.verify().problems, page.evaluate("localStorage.length")) == ([], 0)
+
+
+def test_a_colleagues_correction_is_not_signed_or_undone_unread(office, tab, keys):
+    office.rules = RULES.replace("quorum = 2", 'quorum = 2\neditable = ["amount"]')
+    office.rules += f'[approvers.editor]\nroles = ["finance"]\nkeys = ["{keys.lead.public}"]\n'
+    open_request(office, tab, amount=20_000)
+    tab.page.get_by_label("Reason").fill("20,000 is right.")
+    office.ledger.submit(sign(office.pending(), keys.lead, reason="No.", edit={"amount": 90_000}))
+    tab.shows("An approver has corrected this action")
+    tab.press("Approve")
+    tab.shows("corrected this request while you had it open")
+    assert (tab.page.get_by_label("amount").input_value(), tab.signatures_made) == ("90000", 0)
+    tab.decide(reason="So is 90,000.")
+    tab.shows("nobody else is needed")
+    office.work()
+    assert office.paid == [{"amount": 90_000}]
+
+
+def sign_in(tab, passkey):
+    tab.hold(passkey)
+    tab.press("Sign in with a passkey")
+    tab.shows("What you sign")
+    tab.page.wait_for_selector("html.ready")
+
+
+def test_a_typed_reason_survives_until_it_is_old_or_someone_else_signs_in(office, tab):
+    url, page = office.serve(sign_in=True), tab.page
+    page.goto(url + path(office.ask()))
+    sign_in(tab, office.lead)
+    (reason := page.get_by_label("Reason")).fill("Half a thought")
+
+    # A refresh keeps the caret too.
+    reason.evaluate("field => field.setSelectionRange(5, 6)")
+    office.edit(400)
+    tab.shows("This thread was edited")
+    page.keyboard.type("my")
+    assert reason.input_value() == "Half my thought"
+
+    page.context.clear_cookies()
+    sign_in(tab, office.lead)
+    assert reason.input_value() == "Half my thought"
+    office.policy_file.write_text("qourum = 2")
+    tab.shows("The policy file has a mistake")
+    office.write_policy()
+    page.reload()
+    if page.get_by_role("button", name="Sign in with a passkey").count():
+        sign_in(tab, office.lead)
+    page.wait_for_selector("html.ready")
+    assert reason.input_value() == "Half my thought"
+
+    tab.press("Sign out")
+    sign_in(tab, office.deputy)
+    assert (reason.input_value(), page.evaluate("localStorage.length")) == ("", 0)
+    reason.fill("Yesterday's")
+    page.add_init_script("{ const now = Date.now; Date.now = () => now() + 25 * 3600 * 1000 }")
+    page.goto(url)
+    page.wait_for_selector("html.ready")
+    assert page.evaluate("localStorage.length") == 0
+
+
+def test_a_verdict_that_came_too_late_is_said_not_to_count_until_that_is_dismissed(office, tab):
+    tab.move_to("Asia/Kathmandu")
+    tab.page.route(lambda _: True, no_news)
+    open_request(office, tab)
+    office.settle(office.pending(), office.deputy, reason="می\u200cخواهم ❤\ufe0f")
+    tab.decide("Reject", "Too much.")
+    tab.shows("Your verdict did not count. Finance deputy decided first: it was approved.")
+    tab.page.unroute_all()
+    tab.shows("Too much.", "#not-counted")
+    tab.page.reload()
+    tab.shows("Your verdict did not count", "#not-counted")
+    assert tab.text(".signers .text") == "می\u200cخواهم ❤\ufe0f"
+
+    filed = datetime.fromisoformat(office.rows("receipt")[0].time) + timedelta(hours=5.75)
+    assert f"{filed:%H:%M} GMT+5:45" in tab.text(".signers")
+    assert (f"{filed:%H:%M:%S} GMT+5:45" in tab.text(), "UTC" in tab.text()) == (True, False)
+    tab.press("Dismiss")
+    tab.page.reload()
+    tab.page.wait_for_selector("html.ready")
+    assert "did not count" not in tab.text()
+
+
+def test_a_verdict_whose_answer_was_lost_is_not_said_not_to_count(office, tab):
+    def lose_the_answer(route):
+        route.fetch()
+        route.abort()
+
+    open_request(office, tab)
+    tab.page.route("**/receipts", lose_the_answer)
+    tab.decide()
+    tab.shows("You signed; nobody else is needed.")
+    assert "did not count" not in tab.text()

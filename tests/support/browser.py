@@ -49,6 +49,10 @@ class Tab:
     def authenticator(self, command, **params):
         return self._cdp.send(f"WebAuthn.{command}", self._id | params)
 
+    def move_to(self, zone):
+        """Put the reader in this time zone."""
+        self._cdp.send("Emulation.setTimezoneOverride", {"timezoneId": zone})
+
     def hold(self, passkey):
         """Make this `authenticators.Passkey` the only one on the device."""
         private = passkey.private.private_bytes(Encoding.DER, PrivateFormat.PKCS8, NoEncryption())

@@ -106,6 +106,7 @@ def _page(visit: Visit, item: Shown, sees_thread: bool) -> Response:
     around = _surroundings(visit, case, written, sees_thread)
     explained, history = around.explained, signed_fields.history(item.request)
     replacement = case.closed.by if isinstance(case.closed, kinds.Replaced) else None
+    signed_last = signer in case.approvers and case.receipts[-1].approver == signer
     return visit.page(
         "request.html",
         stamp=stamp,
@@ -131,7 +132,7 @@ def _page(visit: Visit, item: Shown, sees_thread: bool) -> Response:
         own=own,
         void_receipts=_void_receipts(item),
         next=_next(visit, signer, case) if own or obstacle else None,
-        too_late="" if is_open else signing.why_too_late(case, policy),
+        too_late="" if is_open or signed_last else signing.why_too_late(case, policy),
     )
 
 
