@@ -1,4 +1,4 @@
-"""Sentences for someone who signs: why they cannot, what their signature did, why it was refused."""
+"""Sentences for someone who signs: why they cannot, what their signature did, or why not."""
 
 from __future__ import annotations
 
@@ -29,7 +29,9 @@ def obstacle(item: Shown, person: str, policy: Policy) -> str | None:
         case "unknown_person":
             return f"You cannot sign, because you are not an approver. This needs the role {roles}."
         case "asked":
-            return "You cannot sign, because you asked for or edited this action. Someone else must."
+            return (
+                "You cannot sign, because you asked for or edited this action. Someone else must."
+            )
         case "no_role":
             return f"You cannot sign, because this needs the role {roles}, which you do not have."
         case "not_yet":
@@ -37,7 +39,9 @@ def obstacle(item: Shown, person: str, policy: Policy) -> str | None:
             escalations = (rule.escalate for rule in case.rules if rule.escalate)
             wait = min(more.after for more in escalations if own.intersection(more.roles))
             start = times.shown(later(case.header.created, wait))
-            return f"You cannot sign yet. This needs the role {roles}, and yours counts from {start}."
+            return (
+                f"You cannot sign yet. This needs the role {roles}, and yours counts from {start}."
+            )
     return None
 
 
@@ -102,11 +106,12 @@ def why_too_late(case: Case, policy: Policy | None) -> str:
 
 def refusal(refused: ReceiptRefused, case: Case, policy: Policy) -> str:
     """`case` is the request as it stands after the refusal."""
+    if refused.code == "already_used":  # The very same receipt, sent again.
+        return "This verdict was filed already, and the application has used it."
     if refused.code == "expired":
         return "Your verdict did not count. The request ran out of time."
-    if refused.code in ("already_decided", "already_used", "withdrawn") or case.closed:
-        if case.closed or case.cancelled or case.approvers:
-            return f"Your verdict did not count. {why_too_late(case, policy)}"
+    if case.closed or case.cancelled or case.approvers:
+        return f"Your verdict did not count. {why_too_late(case, policy)}"
     cause = refused.message.replace(f"request {case.id}", "this request")
     if refused.code == "action_changed" and case.corrections:
         cause = "an approver corrected this request first"

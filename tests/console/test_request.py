@@ -134,7 +134,9 @@ def test_an_approval_that_a_colleague_or_the_policy_overtook_is_told_so(office, 
     assert "did not count: an approver corrected this request first. Read" in stale.text
 
     # Having approved does not keep a person from correcting.
-    office.ledger.submit(sign(office.pending("a"), keys.lead, reason="No.", edit={"amount": 12_000}))
+    office.ledger.submit(
+        sign(office.pending("a"), keys.lead, reason="No.", edit={"amount": 12_000})
+    )
     assert office.pending("a")["request"]["action"] == {"amount": 12_000}
 
 
@@ -155,17 +157,19 @@ def test_a_changed_rule_an_edit_and_an_approval_out_of_time_show(office, let_pas
 
 def test_a_reason_is_ordinary_text_and_a_signed_field_hides_nothing(office):
     client = office.client()
-    text = "می\u200cخواهم 👩\u200d💻 ❤\ufe0f C:\\new"
+    text = "می\u200cشد 👩\u200d💻 ❤\ufe0f C:\\new"
     office.settle(first := office.ask(), verdict="reject", reason=f"{text} \u202e")
     decided = words(client.get(path(first)))
     assert (decided.count(f"{text} \\u202e"), "\\u200" in decided) == (2, False)
     again = words(client.get(path(office.ask(note=text))))
     assert f"Reason given: {text} \\u202e" in again
-    assert again.count("می\\u200cخواهم 👩\\u200d💻 ❤\\ufe0f C:\\\\new") >= 2
+    assert again.count("می\\u200cشد 👩\\u200d💻 ❤\\ufe0f C:\\\\new") >= 2
     assert ("History A request was rejected" in again, "#1 what" in again) == (True, False)
 
 
-@pytest.mark.parametrize("hidden", ["a\u200db", "4\u200f0", "a\ufe0f", "😀\U000e0041", "\x1b", "\u2066"])
+@pytest.mark.parametrize(
+    "hidden", ["a\u200db", "4\u200f0", "a\ufe0f", "😀\U000e0041", "\x1b", "\u2066"]
+)
 def test_a_reason_shows_what_ordinary_writing_has_no_use_for(hidden):
     assert "\\u" in readable(hidden)
 
@@ -185,7 +189,9 @@ def test_a_tools_error_is_no_green_banner(office):
             raise ToolException("the bank said no")
         return "paid"
 
-    builder = StateGraph(MessagesState).add_node("tools", ToolNode([refund], handle_tool_errors=True))
+    builder = StateGraph(MessagesState).add_node(
+        "tools", ToolNode([refund], handle_tool_errors=True)
+    )
     graph = builder.set_entry_point("tools").compile(office.backend.saver)
     client = office.client()
     for amount, banner in ((12, "good"), (13, "bad")):

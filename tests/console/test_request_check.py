@@ -24,7 +24,7 @@ DAMAGE = {
     f"{ROWS} = replace(body, '-lead', '-deputy') WHERE kind = 'decision'": "the row was changed",
     f"{ROWS} = 'x' WHERE kind = 'receipt'": "is not a row any more",
     "DELETE FROM evidence_rows WHERE kind = 'receipt'": "the row before it is missing",
-    "DELETE FROM evidence_rows WHERE request IS NOT NULL": "its rows are missing",
+    "DELETE FROM evidence_rows WHERE request IS NOT NULL": "Its rows are missing",
 }
 
 
@@ -70,9 +70,17 @@ def test_rows_that_no_signature_backs_do_not_verify(office, keys, tmp_path):
     record.request({"amount": 400}).signed(keys.stranger)
     assert "the key is not in the policy" in fails(page())
     record.request({"amount": 400}).signed(keys.stranger, under=theirs).approved(under=theirs)
-    assert "No longer counts" in words(page())
     record.note("pass", theirs, attempt=1)
     assert "your policy does not give this key to finance-lead" in fails(page())
+
+
+def test_a_key_that_leaves_the_policy_does_not_keep_others_from_signing(office):
+    client = office.client()
+    office.ledger.submit(office.lead.sign(payload := office.ask()))
+    office.write_policy(without=["finance-lead"])
+    answer = client.get(path(payload))
+    assert ("No longer counts" in answer.text, 'data-does="sign"' in answer.text) == (True, True)
+    assert "badge good" not in answer.text
 
 
 def test_an_encrypted_request_verifies_until_a_field_is_changed(office):

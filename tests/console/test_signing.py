@@ -168,6 +168,7 @@ HISTORY_ALTERATIONS = [
 
 
 def refuses_each(tab, alterations):
+    tab.page.wait_for_selector("html.ready")
     tab.page.evaluate("window.$ = s => document.querySelector(s); window.sound = $('main')")
     for alteration in alterations:
         tab.page.evaluate(
@@ -401,14 +402,14 @@ def test_a_verdict_that_came_too_late_is_said_not_to_count_until_that_is_dismiss
     tab.move_to("Asia/Kathmandu")
     tab.page.route(lambda _: True, no_news)
     open_request(office, tab)
-    office.settle(office.pending(), office.deputy, reason="می\u200cخواهم ❤\ufe0f")
+    office.settle(office.pending(), office.deputy, reason="می\u200cشد ❤\ufe0f")
     tab.decide("Reject", "Too much.")
     tab.shows("Your verdict did not count. Finance deputy decided first: it was approved.")
     tab.page.unroute_all()
     tab.shows("Too much.", "#not-counted")
     tab.page.reload()
     tab.shows("Your verdict did not count", "#not-counted")
-    assert tab.text(".signers .text") == "می\u200cخواهم ❤\ufe0f"
+    assert tab.text(".signers .text") == "می\u200cشد ❤\ufe0f"
 
     filed = datetime.fromisoformat(office.rows("receipt")[0].time) + timedelta(hours=5.75)
     assert f"{filed:%H:%M} GMT+5:45" in tab.text(".signers")
