@@ -11,7 +11,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph_evidence import Policy, gated_interrupt, sign
 from langgraph_evidence.approval.show import readable
 from langgraph_evidence.console.signed_fields import EVENTS
-from tests.console.test_safety import sign_in
+from tests.support.signing_in import sign_in
 from tests.support.backend import payloads, thread
 from tests.support.keys import RULES
 from tests.support.models import calls

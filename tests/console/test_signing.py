@@ -383,8 +383,6 @@ def test_a_typed_reason_survives_until_it_is_old_or_someone_else_signs_in(office
     tab.shows("The policy file has a mistake")
     office.write_policy()
     page.reload()
-    if page.get_by_role("button", name="Sign in with a passkey").count():
-        sign_in(tab, office.lead)
     page.wait_for_selector("html.ready")
     assert reason.input_value() == "Half my thought"
 
