@@ -11,13 +11,13 @@ from langgraph.prebuilt import ToolNode
 from langgraph_evidence import Policy, gated_interrupt, sign
 from langgraph_evidence.approval.show import readable
 from langgraph_evidence.console.signed_fields import EVENTS
-from tests.support.signing_in import sign_in
 from tests.support.backend import payloads, thread
 from tests.support.keys import RULES
 from tests.support.models import calls
 from tests.support.office import State, path
 from tests.support.pages import both_databases, words
 from tests.support.shop import ESCALATING, EXPIRING
+from tests.support.signing_in import sign_in
 
 
 @both_databases
@@ -165,6 +165,9 @@ def test_a_reason_is_ordinary_text_and_a_signed_field_hides_nothing(office):
     assert f"Reason given: {text} \\u202e" in again
     assert again.count("می\\u200cشد 👩\\u200d💻 ❤\\ufe0f C:\\\\new") >= 2
     assert ("History A request was rejected" in again, "#1 what" in again) == (True, False)
+    office.settle(second := office.pending())
+    done = words(client.get(path(second)))
+    assert (done.count("rejected"), "What happened 20" in done) == (1, True)
 
 
 @pytest.mark.parametrize(

@@ -376,6 +376,9 @@ def test_a_typed_reason_survives_until_it_is_old_or_someone_else_signs_in(office
     page.keyboard.type("my")
     assert reason.input_value() == "Half my thought"
 
+    page.route(lambda _: True, lambda route: route.abort())  # As while the console restarts.
+    tab.shows("The console is not answering", "body")
+    page.unroute_all()
     page.context.clear_cookies()
     sign_in(tab, office.lead)
     assert reason.input_value() == "Half my thought"

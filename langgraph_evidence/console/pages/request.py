@@ -172,8 +172,11 @@ def _answers(around: Surroundings, without_history: bool) -> list[blocks.Section
     answers = explanation.sections(around.explained)
     if around.withheld:
         answers[1] = answers[1]._replace(blocks=[around.withheld])
-    if without_history:  # The page tells it in words.
+    if without_history:  # The page has a card for it.
         answers[4] = answers[4]._replace(blocks=[*map(_without_history, answers[4].blocks)])
+        # "What happened" begins with a sentence for each event.
+        events = len(around.explained["could_stop"]["shown"]["history"])
+        answers[-1] = answers[-1]._replace(blocks=answers[-1].blocks[events:])
     return answers
 
 
