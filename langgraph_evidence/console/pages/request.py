@@ -62,7 +62,8 @@ def submit(visit: Visiting, receipt: Annotated[dict[str, Json], Body()]) -> Resp
     parsed, ledger = Receipt.parse(receipt), visit.ledger
 
     def recorded() -> Case:
-        case = ledger.read(one_request.receipt_is_for(parsed.statement.request, _can_see(visit)))
+        id = parsed.statement.request
+        case: Case | None = ledger.read(one_request.receipt_is_for(id, _can_see(visit)))
         if case is None:
             raise PageError(404, "No such request", "There is no such request. Nothing was filed.")
         return case
@@ -153,7 +154,8 @@ def _void_receipts(item: Shown) -> list[int]:
 
 
 def _next(visit: Visit, person: str | None, case: Case) -> str | None:
-    return visit.ledger.using(queues.next_for, person, visit.can_see_request, case.id)
+    id: str | None = visit.ledger.using(queues.next_for, person, visit.can_see_request, case.id)
+    return id
 
 
 def _surroundings(visit: Visit, case: Case, written: int | None, sees_thread: bool) -> Surroundings:
