@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
+from collections import defaultdict
+from functools import cache
 from math import ceil
 from weakref import WeakKeyDictionary
 
@@ -12,13 +15,13 @@ from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Path, walk
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.history.where import Containing, Where, fold, text_of, without_marks
+from langgraph_evidence.history.where import Containing, Where, fields_at, fold, text_of, without_marks
 from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.record.unproven import plain
 from langgraph_evidence.requests import overview
 from langgraph_evidence.requests.batches import Key, Loaded, Reader
 from langgraph_evidence.requests.eligibility import roles_of
-from langgraph_evidence.requests.overview import Summary, Unreadable
+from langgraph_evidence.requests.overview import Overview, Summary, Unreadable
 from langgraph_evidence.store import waiting
 from langgraph_evidence.store.session import Session
 
@@ -74,7 +77,7 @@ class Inbox:
     def choices(self) -> dict[str, list[str]]:
         """For each filter, the values that some request in this inbox has."""
         each = [one for queue in self.queues.values() for one in queue.unfiltered]
-        alike = {(one.audience, one.terms): one for one in each if not one.damaged}.values()
+        alike = {one.terms: one for one in each if not one.damaged}.values()
         return {name: sorted({v for one in alike for v in of(one)}) for name, of in _FACETS.items()}
 
 
@@ -96,7 +99,7 @@ def arranged(
     search = _Search(view.search) if view.search.strip() else None
     everything = overview.current(session, polling)
     queues = {}
-    for name, listed in _by_queue(everything.summaries, view, session.policy, can_see).items():
+    for name, listed in _by_queue(everything, view, session.policy, can_see).items():
         matching = listed
         for facet, wanted in view.filters.items():
             matching = [one for one in matching if wanted in _FACETS[facet](one)]
@@ -112,29 +115,31 @@ def arranged(
 
 
 def _by_queue(
-    summaries: Sequence[Summary], view: View, policy: Policy | None, can_see: CanSee
+    everything: Overview, view: View, policy: Policy | None, can_see: CanSee
 ) -> dict[str, list[Summary]]:
-    found: dict[str, list[Summary]] = {name: [] for name in QUEUES}
-    person, visible, queue_for = view.person, dict[str, bool](), dict[object, str | None]()
-    for one in summaries:
-        if (seen := visible.get(one.audience)) is None:
-            seen = visible[one.audience] = not can_see or can_see(one.case)
-        if not seen:
-            continue
-        queue = one.queue
-        if person is not None and not view.everyone:
-            if (terms := one.terms) not in queue_for:
-                queue_for[terms] = _own_queue(one, person, policy)
-            queue = queue_for[terms]
-        if queue:
-            found[queue].append(one)
+    summaries, person = everything.summaries, None if view.everyone else view.person
+    visible: set[int] | None = None
+    if can_see:
+        seen = (group for group in everything.by_audience if can_see(summaries[group[0]].case))
+        visible = set(chain.from_iterable(seen))
+    positions: defaultdict[str | None, list[int]] = defaultdict(list)
+    involved = set(everything.by_person.get(person, ()) if person else ())
+    for group in everything.by_terms:
+        others = group if visible is None else visible.intersection(group)
+        if others := [at for at in others if at not in involved] if involved else list(others):
+            positions[_queue_for(summaries[others[0]], person, policy)] += others
+    for at in involved if visible is None else involved & visible:
+        positions[_queue_for(summaries[at], person, policy)].append(at)
+    found = {name: [summaries[at] for at in sorted(positions[name])] for name in QUEUES}
     # An action that may have run must not be buried under many that merely expired.
     found["attention"].sort(key=lambda one: bool(one.stuck and one.stuck[0] == "expired"))
     return found
 
 
-def _own_queue(one: Summary, person: str, policy: Policy | None) -> str | None:
-    """Where the request stands in this person's own inbox, if it is there."""
+def _queue_for(one: Summary, person: str | None, policy: Policy | None) -> str | None:
+    """Where the request stands in this person's own inbox, if it is there, or in everyone's."""
+    if person is None:
+        return one.queue
     eligibility = one.eligibility
     if one.queue in ("waiting", "review"):
         return {None: one.queue, "signed": "signed"}.get(eligibility.obstacle(person, policy))
@@ -161,6 +166,9 @@ class _Search:
             )
             with suppress(EvidenceError):
                 self.where, self.advice = Where.parse(typed), None
+        # Thousands of actions have the same few paths, and matching one is the slow part.
+        path = self.where.path if self.where else ""
+        self._is_tested = cache(lambda place: any(fields_at(path, [(place, True)])))
 
     def among(self, session: Session, summaries: Sequence[Summary]) -> list[Summary]:
         long = _long_actions(session, [one.key for one in summaries if one.fields is None], self)
@@ -173,10 +181,15 @@ class _Search:
             text = _texts[one] = _text([*parts, *(leaf for _, leaf in one.fields or ())])
         if self.text in text or (len(self.text) >= 8 and one.key[1].startswith(self.text)):
             return True
-        return bool(self.where and self.where.holds(one.fields or ()))
+        return self._meets(one.fields or ())
+
+    def _meets(self, fields: Sequence[tuple[Path, Json]]) -> bool:
+        if not self.where:
+            return False
+        return self.where.holds([field for field in fields if self._is_tested(field[0])])
 
     def finds_in(self, fields: Sequence[tuple[Path, Json]]) -> bool:
-        return Containing(self.text).holds(fields) or bool(self.where and self.where.holds(fields))
+        return Containing(self.text).holds(fields) or self._meets(fields)
 
 
 def _text(leaves: Iterable[Json]) -> str:

@@ -10,7 +10,8 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -37,7 +38,7 @@ _RETRY = 60
 """The seconds after which a damaged request is read again, in case it was repaired."""
 _MAX_AGE, _AGE_PER_REQUEST = 2.0, 0.001
 """In seconds. Polls share an overview for longer, the more it costs to bring it up to date."""
-_BACKLOG_SECONDS = {"first": 1.0, "poll": 0.1, "page": 0.0}
+_BACKLOG_SECONDS = {"first": 0.5, "poll": 0.1, "page": 0.0}
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +71,15 @@ class Summary:
 
     @cached_property
     def terms(self) -> str:
-        """Equal for requests that concern the same people in the same way."""
-        return ascii((self.queue, self.eligibility, [rule.name for rule in self.case.rules]))
+        """Equal for requests that stand alike for everyone who has not asked for or signed them."""
+        obstacle, roles, eventual = self.eligibility[:3]
+        rules = [rule.name for rule in self.case.rules]
+        stands = self.queue, self.damaged, obstacle, sorted(roles), sorted(eventual)
+        return ascii((stands, rules, self.case.header.name, self.case.header.scope))
+
+    @cached_property
+    def people(self) -> set[str]:
+        return {*map(str, self.eligibility.asked_by), *map(str, self.eligibility.signers)}
 
     @cached_property
     def audience(self) -> str:
@@ -99,6 +107,29 @@ class Overview:
     policy: str | None = None
     taken: float = float("-inf")
 
+    # With these, one person's inbox is put together without looking at each request.
+
+    @cached_property
+    def by_terms(self) -> Collection[list[int]]:
+        """The positions of the summaries, in groups with equal terms."""
+        return self._positions(lambda one: [one.terms]).values()
+
+    @cached_property
+    def by_audience(self) -> Collection[list[int]]:
+        return self._positions(lambda one: [one.audience]).values()
+
+    @cached_property
+    def by_person(self) -> Mapping[str, list[int]]:
+        """The positions of what each person has asked for or signed."""
+        return self._positions(lambda one: one.people)
+
+    def _positions(self, keys_of: Callable[[Summary], Iterable[str]]) -> dict[str, list[int]]:
+        found = defaultdict(list)
+        for position, one in enumerate(self.summaries):
+            for key in keys_of(one):
+                found[key].append(position)
+        return dict(found)
+
 
 @dataclass
 class _Memory:
@@ -119,8 +150,7 @@ def current(session: Session, polling: bool = False) -> Overview:
     """As of now or, for a page that is `polling`, as of up to two seconds ago."""
     memory = _memories.get(session.log) or _memories.setdefault(session.log, _Memory())
     policy, oldest = _digest(session), time.monotonic()
-    if polling and memory.time:
-        memory.watch.search_if_due(session)  # Outside the lock, so that nobody else waits for it.
+    if polling:
         oldest -= min(len(memory.known) * _AGE_PER_REQUEST, _MAX_AGE)
 
     def is_current(overview: Overview) -> bool:
@@ -148,8 +178,7 @@ def _digest(session: Session) -> str | None:
 
 def _update(session: Session, memory: _Memory, occasion: str) -> None:
     taken, now, policy = time.monotonic(), timestamp(), _digest(session)
-    if occasion == "first":
-        memory.watch.search_if_due(session)
+    memory.watch.search_if_due(session)
     versions, known = session.read(waiting.versions()), memory.known
     recount, rewound = policy != memory.overview.policy, now < memory.time
 

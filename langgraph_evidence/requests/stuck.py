@@ -6,6 +6,8 @@ log, it is enough to watch the threads in which that has just happened.
 
 from __future__ import annotations
 
+import logging
+import threading
 import time
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
@@ -19,9 +21,14 @@ from langgraph_evidence.requests.troubles import Stuck
 from langgraph_evidence.store import requests, waiting
 from langgraph_evidence.store.session import Session
 
+logger = logging.getLogger("langgraph_evidence.console")
 SEARCH_EVERY = 3600
 """In seconds. A search also finds what watching misses, such as a fork of a finished thread."""
+_RETRY = 60
+FIRST_WAIT = 2.0
+"""The seconds for which the first update waits for the search, which a small log never needs."""
 _AT_LEAST = 10
+"""So many threads of the backlog are looked at in each update, however long that takes."""
 _UNREADABLE = ("failing", "part of its thread cannot be read; run verify")
 _NEVER = "~"
 
@@ -38,28 +45,35 @@ class _Finding(NamedTuple):
 
 
 class Watch:
-    """Its owner calls `update` from one thread at a time."""
+    """Its owner calls it from one thread at a time."""
 
     def __init__(self) -> None:
         self._findings: dict[str, _Finding] = {}
         self._backlog: list[Key] = []
         self._recent: set[Key] = set()
-        self._searched: float | None = None
+        self._search: threading.Thread | None = None
+        self._next_search, self._searched = float("-inf"), False
+        self._patient_until = time.monotonic() + FIRST_WAIT
         self._updated = timestamp()
         self._policy: Policy | None = None
         self.complete = False
         """Whether all that the first search suggested has been looked at."""
 
     def search_if_due(self, session: Session) -> None:
-        """Slow in a large log. It only adds to the backlog, so it may run beside `update`."""
-        before, now = self._searched, time.monotonic()
-        if before is None or now - before > SEARCH_EVERY:
-            self._searched = now
-            try:
-                self._backlog += session.read(requests.unsettled(None))
-            except BaseException:
-                self._searched = before
-                raise
+        """A search takes seconds in a large log, so it has a thread of its own."""
+        if time.monotonic() >= self._next_search:
+            self._next_search = time.monotonic() + SEARCH_EVERY
+            self._search = threading.Thread(target=self._fill_backlog, args=[session], daemon=True)
+            self._search.start()
+
+    def _fill_backlog(self, session: Session) -> None:
+        try:
+            suspects = session.read(requests.unsettled(None))
+        except Exception:
+            logger.exception("the search for stuck requests failed, and will be tried again")
+            self._next_search = time.monotonic() + _RETRY
+        else:
+            self._backlog, self._searched = list(dict(suspects).items()), True
 
     def update(
         self, session: Session, closed: Iterable[Key], reported: Collection[Key], seconds: float
@@ -79,13 +93,13 @@ class Watch:
         for thread, found in list(self._findings.items()):
             if recount or heads.get(thread, (0,))[0] != found.head or found.again <= now:
                 self._examine(session, thread, found.suspect)
-        end, done = time.monotonic() + seconds, set(self._findings)
-        enough = len(done) + _AT_LEAST
-        while self._backlog and (len(done) < enough or time.monotonic() < end):
-            if (key := self._backlog.pop())[0] not in done:
-                self._examine(session, *key)
-                done.add(key[0])
-        self.complete |= not self._backlog
+        if self._search:
+            self._search.join(max(self._patient_until - time.monotonic(), 0))
+        searched, backlog = self._searched, self._backlog
+        end, enough = time.monotonic() + seconds, len(backlog) - _AT_LEAST
+        while backlog and (len(backlog) > enough or time.monotonic() < end):
+            self._examine(session, *backlog.pop())
+        self.complete |= searched and not backlog
 
         kept = {thread for thread, _ in reported}
         self._findings = {

@@ -183,9 +183,9 @@ def test_search_and_filters_narrow_every_queue_and_survive_paging(office, monkey
     assert "Waiting for a signature 2 of 3" in words(page)
     assert listed(client.get(link(page, "next"))) == {"waiting": ["b"], "review": ["c"]}
     assert "searched for as plain text" in words(client.get("/?search=amount>1,000"))
-    typed = '"><b>می\u200cخواهم'
+    typed = '"><b>é\u200cx'
     assert (
-        'value="&#34;&gt;&lt;b&gt;می\u200cخواهم"' in client.get("/", params={"search": typed}).text
+        'value="&#34;&gt;&lt;b&gt;é\u200cx"' in client.get("/", params={"search": typed}).text
     )
     for query in ({"search": "x" * 1001}, {"show": "some"}, {"attention": 0}):
         assert client.get("/", params=query).status_code == 400
