@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain
-from collections import defaultdict
 from functools import cache
+from itertools import chain
 from math import ceil
 from weakref import WeakKeyDictionary
 
@@ -15,7 +15,14 @@ from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Path, walk
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.history.where import Containing, Where, fields_at, fold, text_of, without_marks
+from langgraph_evidence.history.where import (
+    Containing,
+    Where,
+    fields_at,
+    fold,
+    text_of,
+    without_marks,
+)
 from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.record.unproven import plain
 from langgraph_evidence.requests import overview

@@ -56,7 +56,9 @@ def measure(db, policy_file):
 def timed(client, pages):
     """Prints each page's times, and says whether one missed the target."""
     slow = False
-    print(f"{'page':28}{'first':>8}{'median':>8}{'slowest':>9}  (ms, {TIMES} times after the first)")
+    print(
+        f"{'page':28}{'first':>8}{'median':>8}{'slowest':>9}  (ms, {TIMES} times after the first)"
+    )
     for name, path in pages.items():
         first, *times = (milliseconds(client, path)[0] for _ in range(TIMES + 1))
         median = statistics.median(times)

@@ -184,9 +184,7 @@ def test_search_and_filters_narrow_every_queue_and_survive_paging(office, monkey
     assert listed(client.get(link(page, "next"))) == {"waiting": ["b"], "review": ["c"]}
     assert "searched for as plain text" in words(client.get("/?search=amount>1,000"))
     typed = '"><b>é\u200cx'
-    assert (
-        'value="&#34;&gt;&lt;b&gt;é\u200cx"' in client.get("/", params={"search": typed}).text
-    )
+    assert 'value="&#34;&gt;&lt;b&gt;é\u200cx"' in client.get("/", params={"search": typed}).text
     for query in ({"search": "x" * 1001}, {"show": "some"}, {"attention": 0}):
         assert client.get("/", params=query).status_code == 400
 
