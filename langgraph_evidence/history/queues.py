@@ -64,7 +64,7 @@ def _shown(session: Session, loaded: Loaded, stuck: troubles.Stuck | None) -> Op
 
 
 def cards(session: Session, found: Inbox) -> tuple[dict[Key, Shown], bool]:
-    """The requests on an inbox's pages, read afresh, and whether each is as sound as expected."""
+    """The requests on an inbox's pages, read afresh, and whether each is as expected."""
     listed = {one.key: one for queue in found.queues.values() for one in queue.on_page}
 
     def load() -> Op[dict[Key, Shown]]:
@@ -82,7 +82,8 @@ def cards(session: Session, found: Inbox) -> tuple[dict[Key, Shown], bool]:
         if item and item.case.opened.body != one.case.opened.body:
             item = None  # The row was changed, perhaps to a scope that this reader may not see.
             del items[key]
-        if item is None or item.damaged != one.damaged:
+        expected = one.damaged, one.case.status, one.eligibility.signers
+        if item is None or (item.damaged, item.case.status, item.signers) != expected:
             doubted.append(key)
     if doubted:
         overview.doubt(session, doubted)

@@ -302,10 +302,26 @@ def test_trouble_whose_roles_nobody_holds_is_every_approvers(office, let_pass):
 
 def test_erased_text_is_neither_shown_nor_found(office):
     client = office.client()
-    office.ask(1, "told", "notify", who="Customer-77")
-    assert listed(client.get("/?search=customer-77")) == {"review": ["told"]}
-    office.ledger.erase(containing="Customer-77", reason="Asked to.")
-    assert listed(client.get("/?search=customer-77")) == listed(client.get("/")) == {}
+    office.bank_error = ConnectionError("no line")
+    with pytest.raises(ConnectionError):
+        office.settle(office.ask(who="Customer-77", where="Street-9"))
+    for text in ("Customer-77", "Street-9"):
+        assert listed(client.get(f"/?search={text}")) == {"attention": ["t"]}
+        office.ledger.erase(containing=text, reason="Asked to.")
+        assert listed(client.get(f"/?search={text}")) == {}
+        assert text not in card(client.get("/"), "t")
+
+
+def test_an_approval_whose_statement_was_changed_is_not_shown_as_one(office):
+    client = office.client()
+    office.ledger.submit(office.lead.sign(office.ask()))
+    assert listed(client.get("/")) == {"decided": ["t"]}
+    drop_triggers(office.backend)
+    changed = """replace(body, '"time":"2', '"time":"3')"""
+    office.backend.sql(f"UPDATE evidence_rows SET body = {changed} WHERE kind = 'receipt'")
+    page = client.get("/")
+    assert listed(page) == {"waiting": ["t"]}
+    assert "0 of 1 signed" in card(page, "t")
 
 
 def test_what_a_redacted_export_withholds_is_marked_and_is_no_damage(office, tmp_path):

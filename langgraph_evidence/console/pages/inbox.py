@@ -52,7 +52,7 @@ def inbox(
     if same := visit.unchanged(_stamp(visit, found)):
         return same
     shown, as_expected = visit.ledger.using(queues.cards, found)
-    if not as_expected:  # A card turned out to be damaged, so it belongs in another queue.
+    if not as_expected:  # A request was damaged or has just moved on, so its queue is another.
         shown, _ = visit.ledger.using(queues.cards, found := arrange(False))
     query = _given({"show": show, "person": person, "search": view.search, **filters})
     turned = {key: queue.page for key, queue in found.queues.items() if queue.page > 1}
