@@ -35,6 +35,12 @@ def is_reference(field: Json) -> bool:
     return tag_of(field) in REFERENCES
 
 
+def failed(row: Row) -> bool:
+    """Whether the row records a failure: of a step, a call, an action or a run."""
+    said = row.fields.get("status"), row.fields.get("ended")
+    return "error" in (row.kind, *row.fields, *said) or "failed" in said
+
+
 class Rows:
     """Rows of one thread, by kind and by request. Build it once for any number of questions."""
 

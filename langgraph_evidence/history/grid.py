@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.history import bypasses, cells, lineage, lookup, steps
+from langgraph_evidence.history import bypasses, cells, lineage, lookup, steps, threads
+from langgraph_evidence.history.scopes import Sight
 from langgraph_evidence.history.cells import NOT_REACHED, Cell, Detail
 from langgraph_evidence.history.contract import Contract
 from langgraph_evidence.history.paths import Paths, Shape
@@ -18,7 +19,7 @@ from langgraph_evidence.history.tool_calls import TOOLS, ToolCalls, is_agent
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.unproven import Unproven, holds, separate
-from langgraph_evidence.store import read
+from langgraph_evidence.store import read, search
 from langgraph_evidence.store.session import Session
 
 
@@ -39,10 +40,11 @@ def page(
     after: str | None,
     limit: int,
     in_words: Callable[[Detail], str],
+    sight: Sight | None = None,
 ) -> dict[str, Json]:
     """A page has `limit` threads of the contract's graph. It has an `after` only if more follow."""
     size, names, left_out, more = lookup.page_size(limit), list[str](), 0, False
-    for name in _threads(session, after):
+    for name in _threads(session, after, sight):
         if contract and contract.graph and not _of_graph(session, name, contract.graph):
             left_out += len(names) < size
         elif more := len(names) == size:
@@ -58,7 +60,7 @@ def page(
         except EvidenceError as error:
             unreadable.append({"thread": name, "why": str(error)})
     stages = _stages(lines, contract)
-    threads = [
+    listed = [
         {
             "thread": line.thread,
             "cells": {n: _as_json(line.cells.get(n, line.blank), in_words) for n in stages},
@@ -69,7 +71,7 @@ def page(
     ]
     grid = {
         "stages": [{"node": node, "label": label} for node, label in stages.items()],
-        "threads": threads,
+        "threads": listed,
         "unreadable": unreadable,
         "left_out": left_out,
         "after": names[-1] if more else None,
@@ -77,9 +79,12 @@ def page(
     return separate(grid)
 
 
-def _threads(session: Session, after: str | None) -> Iterator[str]:
+def _threads(session: Session, after: str | None, sight: Sight | None) -> Iterator[str]:
+    if not search.storable(after):
+        raise EvidenceError(f"{after!r} is not valid text, so no thread has that id")
+    seen = threads.Seen(session, sight)
     while names := session.read(read.threads(after)):
-        yield from names
+        yield from seen.among(names)
         after = names[-1]
 
 

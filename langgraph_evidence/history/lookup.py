@@ -79,7 +79,11 @@ def page_size(limit: int) -> int:
 def threads(session: Session, after: str | None, limit: int) -> Op[list[dict[str, Json]]]:
     if not search.storable(after := None if after is None else str(after)):
         raise EvidenceError(f"{after!r} is not valid text, so no thread has that id")
-    extents = yield from search.extents(after, page_size(limit))
+    return (yield from recounted(session, (yield from search.extents(after, page_size(limit)))))
+
+
+def recounted(session: Session, extents: list[search.Extent]) -> Op[list[dict[str, Json]]]:
+    """The threads as items, each with the requests that wait under today's policy."""
     found = {one.thread: one._asdict() for one in extents}
     for listed, now in (yield from today.restated(session.cipher, session.policy)).values():
         if thread := found.get(listed.thread_id):

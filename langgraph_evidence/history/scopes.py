@@ -1,4 +1,4 @@
-"""Whose a thread is. It may be seen only if every scope that is recorded in it may be seen.
+"""What a visitor may see. A thread may be seen only if every scope recorded in it may be seen.
 
 Runs and requests record scopes. A request with none counts as `{}`, and so does a thread with none.
 A run with none adds nothing, because whoever resumes a thread seldom has its config.
@@ -7,15 +7,22 @@ A run with none adds nothing, because whoever resumes a thread seldom has its co
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
+from langgraph_evidence.approval.case import Case, Entry
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record import kinds
-from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.canonical import Json, parse
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.store import search
+from langgraph_evidence.store import read, scope_search, search
+from langgraph_evidence.store.backend import Backend
+from langgraph_evidence.store.field_search import Test
 from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.search import Candidate
 
 CanSee = Callable[[Mapping[str, Json]], bool]
+APPROVERS = "~approvers"
+"""The reserved thread whose requests can be seen by people who may not see their scope."""
 
 
 def may_see(thread: str, can_see: CanSee) -> Op[bool]:
@@ -25,8 +32,8 @@ def may_see(thread: str, can_see: CanSee) -> Op[bool]:
 
 def visible(threads: Sequence[str], can_see: CanSee) -> Op[list[str]]:
     """Those of the threads that may be seen, in order."""
-    found: dict[str, list[Mapping[str, Json] | None]] = {thread: [] for thread in threads}
-    for row in (yield from search.runs_and_requests(threads)):
+    found = {name: list[Mapping[str, Json] | None]() for name in threads if search.storable(name)}
+    for row in (yield from scope_search.runs_and_requests(list(found))) if found else ():
         found[row.thread] += (each for each in _recorded(row) if each not in found[row.thread])
     return [
         thread
@@ -45,3 +52,56 @@ def _recorded(row: Row) -> list[Mapping[str, Json] | None]:
     except (EvidenceError, LookupError, AttributeError):
         return [None]
     return [scope if isinstance(scope, dict) else None]
+
+
+@dataclass
+class Sight:
+    """What one visitor may see, for the length of one page. Whoever sees everything has none."""
+
+    allows: CanSee
+    allows_request: Callable[[Case], bool]
+    _answers: dict[str, bool] = field(default_factory=dict)
+
+    def scope(self, scope: Mapping[str, Json]) -> bool:
+        """The application is asked once about each scope."""
+        if (key := repr(scope)) not in self._answers:
+            self._answers[key] = self.allows(scope)
+        return self._answers[key]
+
+    def request(self, entry: Entry, case: Case | None) -> Op[bool]:
+        """A request whose rows make no case goes by the scope in its first row."""
+        if case is not None:
+            return self.allows_request(case)
+        row = yield from read.row(entry.thread_id, entry.seq)
+        scopes = _recorded(row) if row else []
+        return any(scope is not None and self.scope(scope) for scope in scopes)
+
+    # The rest only saves reading what is hidden. Whatever it lets through is checked from its rows.
+
+    def likely(self, backend: Backend, candidates: list[Candidate]) -> Op[list[Candidate]]:
+        ids = [each.id for each in candidates]
+        found = (yield from scope_search.of_requests(backend, ids)) if ids else []
+        maybe = {text: self._maybe(text) for text in {text for _, text in found}}
+        kept = {id for id, text in found if maybe[text]}
+        return [each for each in candidates if each.id in kept or each.thread == APPROVERS]
+
+    def narrowing(self, backend: Backend) -> Op[list[Test]]:
+        """For the index of requests. It is worth its cost once most have turned out hidden."""
+        texts = yield from self._texts(backend)
+        return [] if texts is None else [scope_search.requests_with(backend, texts, APPROVERS)]
+
+    def likely_threads(self, backend: Backend) -> Op[set[str] | None]:
+        """None if any thread may be seen, as far as the index can tell."""
+        texts = yield from self._texts(backend)
+        return None if texts is None else (yield from scope_search.threads_with(backend, texts))
+
+    def _texts(self, backend: Backend) -> Op[list[str] | None]:
+        texts = (yield from scope_search.texts(backend)) or []
+        return found if len(found := [*filter(self._maybe, texts)]) < len(texts) else None
+
+    def _maybe(self, text: str) -> bool:
+        try:
+            scope = parse(text)
+        except (ValueError, TypeError):
+            return True
+        return not isinstance(scope, dict) or self.scope(scope)

@@ -130,12 +130,13 @@ def fields_at(path: str, leaves: Iterable[tuple[Path, Json]]) -> Iterator[Json]:
 class Containing(NamedTuple):
     text: str
     """Folded."""
+    typed: str
 
     @classmethod
     def parse(cls, given: str) -> Containing:
         if not 0 < len(text := given.strip()) <= MAX_CHARACTERS:
             raise EvidenceError(f"search for a text of 1 to {MAX_CHARACTERS:,} characters")
-        return cls(fold(text))
+        return cls(fold(text), text)
 
     def holds(self, leaves: Iterable[tuple[Path, Json]]) -> bool:
         """Whether it stands in a value. Of an erased field, only what is left counts."""

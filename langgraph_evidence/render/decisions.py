@@ -16,7 +16,7 @@ from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.unproven import MARK, holds, marked, plain
 from langgraph_evidence.render.blocks import Section, legend, literal, table_or, walk
-from langgraph_evidence.render.statuses import OUTCOMES, UNDECIDED, VERDICTS, WOULD_HAVE
+from langgraph_evidence.render.statuses import OUTCOMES, UNDECIDED, VERDICTS, WOULD_HAVE, Badge
 
 BRIEF = 100
 """How many characters of an action a list shows."""
@@ -48,6 +48,8 @@ def _weight(text: str, leaf: Json) -> tuple[bool, int]:
 
 
 def verdict_and_by(item: Json) -> tuple[str, str]:
+    if "problem" in item:
+        return f"does not verify: {item['problem']}", "-"
     if observed := item.get("observed"):
         return f"let through; would have {WOULD_HAVE[observed]}", "observe"
     by = listed(item["approvers"] or ["-" if item["verdict"] in (None, *UNSIGNED) else "rule"])
@@ -57,6 +59,14 @@ def verdict_and_by(item: Json) -> tuple[str, str]:
     return f"{verdict} in review" if item["band"] == "review" and item["verdict"] else verdict, by
 
 
+def outcome(item: Json) -> Badge:
+    """What became of the action. It is green only if nothing speaks against that."""
+    badge = OUTCOMES[item["outcome"]]
+    if "tool_failed" in item:
+        return Badge("ran, and its tool failed", "bad")
+    return badge._replace(tone="") if "problem" in item and badge.tone == "good" else badge
+
+
 def sections(items: Json) -> list[Section]:
     """`items` is what `Ledger.decisions` returned."""
     rows = []
@@ -64,7 +74,7 @@ def sections(items: Json) -> list[Section]:
         action = brief(item["action"]) + " (corrected)" * ("before_correction" in item)
         about = map(visible, (*verdict_and_by(item), item["rule"] or "(none)", item["thread"]))
         start = item["request"][:12], times.shown(item["time"]), visible(item["name"])
-        rows.append((*start, action, OUTCOMES[item["outcome"]].label, *about))
+        rows.append((*start, action, outcome(item).label, *about))
     columns = ("request", "asked", "name", "action", "outcome", "verdict", "by", "rule", "thread")
     table = table_or("No request matches.", columns, rows)
     unproven = next(filter(None, map(legend, items)), [])
@@ -101,7 +111,7 @@ def write_csv(items: Iterable[Json], out: TextIO) -> None:
 
 def _own(item: Json) -> Sequence[str]:
     about = item["request"], item["thread"], item["time"], item["name"]
-    became = OUTCOMES[item["outcome"]].label, *verdict_and_by(item)
+    became = outcome(item).label, *verdict_and_by(item)
     return [visible(text or "") for text in (*about, *became, item["rule"], item["key"])]
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 
 from langgraph_evidence.approval.show import visible
@@ -11,12 +12,13 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import lookup
 from langgraph_evidence.history.branches import numbered
 from langgraph_evidence.history.events import SHORT, is_reference
-from langgraph_evidence.record import times
+from langgraph_evidence.record import channels, times
+from langgraph_evidence.record.kinds import Checkpoint, Write
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.render import rows
 from langgraph_evidence.render.blocks import Section, table_or
-from langgraph_evidence.store import read, search
+from langgraph_evidence.store import gate_rows, read, search
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
@@ -70,12 +72,39 @@ def log(
             chosen = (each for each in placed if fits(each[0]) and branch in (None, each[1]))
         chosen = iter(chosen if last is None else deque(chosen, lookup.page_size(last)))
         while page := list(islice(chosen, read.PAGE)):
-            values = session.read(_quoted_values(session.cipher, [row for row, _, _ in page]))
-            for row, number, origin in page:
-                item: dict[str, Json] = {"thread": row.thread} if thread is None else {}
-                item |= {key: getattr(row, key) for key in _COPIED}
-                text = rows.say(row, values[row.thread].marking)
-                yield item | {"branch": number, "forks_from": origin, "text": text}
+            for (row, _, _), item in zip(page, session.read(items(session.cipher, page)), strict=True):
+                yield ({"thread": row.thread} if thread is None else {}) | item
+
+
+def items(
+    cipher: Cipher | None, page: Sequence[tuple[Row, int | None, int | None]]
+) -> Op[list[dict[str, Json]]]:
+    """Each row with its branch and its words. Without a `cipher`, no value is read."""
+    credits = {}
+    for row, _, _ in page:
+        if found := (yield from _credit(row)):
+            credits[row] = found
+    quoting = [*(row for row, _, _ in page), *credits.values()]
+    values = (yield from _quoted_values(cipher, quoting)) if cipher else {}
+    return [
+        {key: getattr(row, key) for key in _COPIED}
+        | {"branch": number, "forks_from": origin}
+        | {"text": rows.say(row, values[row.thread].marking if values else None, credits.get(row))}
+        for row, number, origin in page
+    ]
+
+
+def _credit(row: Row) -> Op[Row | None]:
+    """For a write that no step made, the row that names who did: its run, or the edited state."""
+    with suppress(EvidenceError, LookupError):  # A damaged row names nobody.
+        if isinstance(row, Write) and not row.adopted:
+            if row.task == channels.NULL_TASK and row.run:
+                return next(iter((yield from gate_rows.run_of(row))), None)
+            if row.run is None and row.node is None:
+                for saved in (yield from search.after(row.thread, "checkpoint", row.seq, 1)):
+                    edits = isinstance(saved, Checkpoint) and saved.source == "update"
+                    return saved if edits and saved.fields.get("parent") == row.checkpoint else None
+    return None
 
 
 def _quoted_values(cipher: Cipher, page: list[Row]) -> Op[dict[str, read.Values]]:

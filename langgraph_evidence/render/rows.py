@@ -18,9 +18,16 @@ from langgraph_evidence.render.blocks import roles_of
 from langgraph_evidence.render.statuses import TROUBLES, VERDICTS
 
 
-def say(row: Row, values: Legible | None = None) -> str:
-    """A row in words. Without `values`, actors, reasons and errors read `[not loaded]`."""
-    return sentence(event(row, values, SHORT))
+def say(row: Row, values: Legible | None = None, credit: Row | None = None) -> str:
+    """A row in words. Without `values`, actors, reasons and errors read `[not loaded]`.
+
+    For a write that no step made, `credit` is the row that says who made it.
+    """
+    item = event(row, values, SHORT)
+    if credit is not None:
+        item["actor"] = event(credit, values, SHORT).get("actor")
+        item |= {"by_hand": True} if credit.kind == "checkpoint" else {}
+    return sentence(item)
 
 
 def sentence(item: Event) -> str:
@@ -104,9 +111,12 @@ def _write(item: Event) -> str:
     what = f"set {listed(names)}" if names else "changed no state"
     what = "returned a value" if not names and channels.RETURN in written else what
     answered = ", after an unsigned answer" if "unsigned" in item else ""
+    if "by_hand" in item:
+        editor = _text(item, "actor") or "An unnamed caller"
+        return f"{editor} {what}{_within(item)} by hand."
     who = "The input" if item.get("node") == channels.START else _node(item)
     who = who if "node" in item or "path" in item else "The caller"
-    return f"{who}{_within(item)} {what}{answered}."
+    return f"{who}{_within(item)} {what}{answered}{_actor(item)}."
 
 
 def _answer(item: Event) -> str:

@@ -97,6 +97,10 @@ class Backend(ABC):
     """Fills the placeholders in the evidence tables of `schema.py`."""
     table_query: str
     """Finds a row if there is a table with the given name."""
+    index_query: str
+    """The same for an index."""
+    position: str
+    """The function that says where its second text starts in its first."""
     like_any_case: str
     """The operator that is LIKE, and ignores the case of ASCII letters."""
     like_ascii_case: str

@@ -110,10 +110,16 @@ def in_its_thread(tests: Sequence[Test]) -> Test:
     return Test(f"thread_id IN (WITH {', '.join(steps)} {last} UNION ALL {_ENCRYPTED})", params)
 
 
-def fields(threads: Sequence[str], test: Test) -> Op[list[tuple[str, str]]]:
-    """The digest and body of each field in these threads that passes the test."""
-    found = _fields("digest, body", all_of([Test(f"thread_id IN {marks(threads)}", threads), test]))
+def fields(threads: Sequence[str], test: Test) -> Op[list[tuple[str, str, str]]]:
+    """The thread, digest and body of each field in these threads that passes the test."""
+    found = _fields("thread_id, digest, body", all_of([Test(f"thread_id IN {marks(threads)}", threads), test]))
     return (yield from ask(found.text, *found.params))
+
+
+def threads_with(test: Test) -> Op[set[str]]:
+    """The threads in which a field passes the test, or none can be read."""
+    found = _fields("thread_id", test)
+    return set((yield from column(f"{found.text} UNION {_ENCRYPTED}", *found.params)))
 
 
 def unindexed(threads: Sequence[str]) -> Op[list[str]]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from langgraph_evidence.approval.case import ANSWERABLE
 from langgraph_evidence.record.canonical import FORMAT, NEWEST_FORMAT, new_id
 from langgraph_evidence.record.rows import NewerFormat
+from langgraph_evidence.store import scope_search
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.backends import BACKENDS
 from langgraph_evidence.store.field_search import LONG_FIELD, SHORT_FIELD
@@ -35,6 +36,7 @@ CREATE TABLE evidence_rows (
 ){clustered};
 CREATE INDEX evidence_rows_request ON evidence_rows (request) WHERE request IS NOT NULL;
 CREATE INDEX evidence_rows_kind ON evidence_rows (thread_id, kind, seq);
+CREATE INDEX evidence_rows_scope ON evidence_rows ({scope}, request) WHERE {scoped};
 CREATE TABLE evidence_values (
     thread_id {id} NOT NULL,
     digest {id} NOT NULL,
@@ -132,7 +134,7 @@ def statements(backend_name: str) -> list[str]:
 
 def _split(text: str, backend: Backend) -> list[str]:
     filled = text.format(
-        answerable=IS_ANSWERABLE, short=SHORT_FIELD, long=LONG_FIELD, **backend.ddl
+        answerable=IS_ANSWERABLE, short=SHORT_FIELD, long=LONG_FIELD, scope=scope_search.scope_text(backend), scoped=scope_search.INDEXED, **backend.ddl
     )
     return [statement.strip() for statement in filled.split(";")]
 

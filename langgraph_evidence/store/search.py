@@ -18,6 +18,7 @@ from langgraph_evidence.store.ops import Op, ask, column, marks
 END = read.END
 _OUTCOME = ("status", "verdict")
 _ITS_ROWS = "FROM evidence_rows r WHERE r.request = id"
+_MAX_PEOPLE = 20
 _LAST = "\U0010ffff"
 _LIKE = "LIKE ? ESCAPE '!'"
 
@@ -113,18 +114,6 @@ def threads_starting(prefix: str, limit: int) -> Op[list[str]]:
     return found
 
 
-def runs_and_requests(threads: Sequence[str]) -> Op[list[Row]]:
-    """The rows that can record a scope. One that cannot be read is among them."""
-    if not (threads := [thread for thread in threads if storable(thread)]):
-        return []
-    found = yield from ask(
-        "SELECT thread_id, seq, body FROM evidence_rows INDEXED BY evidence_rows_kind "
-        f"WHERE thread_id IN {marks(threads)} AND kind IN ('run', 'request')",
-        *threads,
-    )
-    return [Row(*item) for item in found]
-
-
 def threads_between(since: str | None, until: str | None) -> Op[list[str]]:
     query = "SELECT DISTINCT thread_id FROM evidence_rows WHERE time >= ? AND time <= ?"
     return column(query, since or "", until or "~")
@@ -139,18 +128,39 @@ def threads_with_secrets() -> Op[set[str]]:
 def extents(start: str | None, limit: int) -> Op[list[Extent]]:
     """The threads after `start`, in the order of their ids."""
     found: list[Extent] = []
-    ends = "SELECT {} FROM evidence_rows WHERE thread_id = t.thread_id ORDER BY seq {} LIMIT 1"
-    waiting = "SELECT count(*) FROM evidence_requests WHERE status = 'waiting' AND thread_id"
     while len(found) < limit and (page := (yield from read.threads(start))[: limit - len(found)]):
-        listed = yield from ask(
-            f"SELECT thread_id, ({ends.format('seq', 'DESC')}), time, "
-            f"({ends.format('time', 'DESC')}), ({waiting} = t.thread_id) FROM evidence_rows t "
-            f"WHERE thread_id IN {marks(page)} AND seq = 1 ORDER BY thread_id",
-            *page,
-        )
-        found += [Extent(*item) for item in listed]
+        found += yield from extents_of(page)
         start = page[-1]
     return found
+
+
+def extents_of(threads: Sequence[str]) -> Op[list[Extent]]:
+    """For threads that exist, in the same order."""
+    if not threads:
+        return []
+    ends = "(SELECT {} FROM evidence_rows WHERE thread_id = t.id ORDER BY seq {} LIMIT 1)"
+    waiting = "SELECT count(*) FROM evidence_requests WHERE status = 'waiting' AND thread_id = t.id"
+    listed = yield from ask(
+        f"WITH t (id) AS (VALUES {','.join(['(?)'] * len(threads))}) "
+        f"SELECT t.id, {ends.format('seq', 'DESC')}, {ends.format('time', 'ASC')}, "
+        f"{ends.format('time', 'DESC')}, ({waiting}) FROM t",
+        *threads,
+    )
+    found = {item[0]: Extent(*item) for item in listed}
+    return [found[thread] for thread in threads]
+
+
+def last_active() -> Op[list[tuple[str, str]]]:
+    """Every thread after the time of its last row."""
+    last = "SELECT time FROM evidence_rows WHERE thread_id = t.id ORDER BY seq DESC LIMIT 1"
+    found = yield from ask(
+        f"""WITH RECURSIVE t (id) AS (
+            SELECT min(thread_id) FROM evidence_rows UNION ALL
+            SELECT (SELECT min(thread_id) FROM evidence_rows WHERE thread_id > t.id)
+            FROM t WHERE t.id IS NOT NULL
+        ) SELECT ({last}), id FROM t WHERE id IS NOT NULL"""
+    )
+    return [(str(time), thread) for time, thread in found if isinstance(thread, str)]
 
 
 def _how_decided(
@@ -199,7 +209,8 @@ def decisions(
     tests += _how_decided({key: v for key in _OUTCOME if (v := equal[key])}, approver, restated)
     if text:
         # Searching one joined text is quicker than searching four columns.
-        like, word = f"{backend.like_any_case} ? ESCAPE '!'", _literal(text)
+        any_case = backend.like_ascii_case if text.isascii() else backend.like_any_case
+        like, word = f"{any_case} ? ESCAPE '!'", _literal(text)
         names = "thread_id || '\n' || name || '\n' || coalesce(rule, '') || approvers"
         tests.append((f"(id {_LIKE} OR ({names}) {like})", f"{word.lower()}%", f"%{word}%"))
     if beyond:
@@ -223,10 +234,52 @@ def entries(found: Sequence[Candidate]) -> Op[list[Entry]]:
     return [by_place[each.id, each.thread] for each in found]
 
 
+def rows_at(places: Sequence[tuple[str, int]]) -> Op[list[Row]]:
+    """The rows with these threads and numbers."""
+    found: list[Row] = []
+    for start in range(0, len(places), read.PAGE):
+        part = places[start : start + read.PAGE]
+        listed = yield from ask(
+            f"WITH t (id, seq) AS (VALUES {','.join(['(?, ?)'] * len(part))}) "
+            "SELECT r.thread_id, r.seq, r.body FROM t "
+            "CROSS JOIN evidence_rows r WHERE r.thread_id = t.id AND r.seq = t.seq",
+            *(each for place in part for each in place),
+        )
+        found += [Row(*item) for item in listed]
+    return found
+
+
+def request_texts(found: Sequence[Candidate]) -> Op[dict[str, str]]:
+    """By request, all its rows as one text, which changes if any of them does."""
+    texts = dict.fromkeys((each.id for each in found), "")
+    query = f"SELECT request, thread_id, seq, body FROM evidence_rows WHERE request IN {marks([*texts])}"
+    for id, thread, seq, body in sorted((yield from ask(query, *texts))) if texts else ():
+        texts[id] += f"\n{thread}\n{seq}\n{body}"
+    return texts
+
+
+DECIDED = Test("decided IS NOT NULL")
+
+
+def maybe_among_signers(people: Sequence[str]) -> Test:
+    """Requests that one of these people decided, or signed without that deciding them."""
+    if len(people) > _MAX_PEOPLE:
+        return Test("(approvers <> '\n' OR status <> 'used')")
+    decided = " OR ".join([f"approvers {_LIKE}"] * len(people))
+    named = " OR ".join([f"r.body {_LIKE}"] * len(people))
+    signed = f"(SELECT count(*) {_ITS_ROWS} AND r.kind = 'receipt' AND ({named})) > 0"
+    params = [*(f"%\n{_literal(person)}\n%" for person in people), *map(_names_signer, people)]
+    return Test(f"({decided} OR ((status <> 'used' OR verdict <> 'approve') AND {signed}))", params)
+
+
+def _names_signer(person: str) -> str:
+    return f'%"approver":{_literal(json.dumps(person, ensure_ascii=False))}%'
+
+
 def maybe_signed_by(person: str) -> Test:
-    named = f'%"approver":{_literal(json.dumps(person, ensure_ascii=False))}%'
-    signed = f"EXISTS (SELECT 1 {_ITS_ROWS} AND r.kind = 'receipt' AND r.body {_LIKE})"
-    return Test(f"band IN ('halt', 'review') AND {signed}", [named])
+    # As a count, so that Postgres looks at each request's rows, and does not scan all receipts.
+    signed = f"(SELECT count(*) {_ITS_ROWS} AND r.kind = 'receipt' AND r.body {_LIKE}) > 0"
+    return Test(f"band IN ('halt', 'review') AND {signed}", [_names_signer(person)])
 
 
 def maybe_ended(outcome: str) -> Test:

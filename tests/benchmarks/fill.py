@@ -44,11 +44,11 @@ roles = ["finance"]
 HABITS = {"finance-lead": (0.85, 900), "finance-deputy": (0.7, 2400), "duty-manager": (1.0, 6)}
 
 
-def fill(db, policy_file, decisions=100_000, waiting=500, per_thread=20, days=365, seed=0):
+def fill(db, policy_file, decisions=100_000, waiting=500, per_thread=20, days=365, seed=0, scope=None):
     """Set up an empty database, write `policy_file`, and add `decisions` closed requests.
 
     Half are allowed by rule and half are signed. Then come `waiting` requests that block, and as
-    many for review.
+    many for review. `scope` gives a thread's scope from its number.
     """
     keys = {person: Passkey() for person in HABITS}
     people = (
@@ -68,7 +68,7 @@ def fill(db, policy_file, decisions=100_000, waiting=500, per_thread=20, days=36
             name = "notify" if not closed and number % 2 else "refund"
             amount = chance.randint(1, 50) if closed and number % 2 else chance.randint(51, 5000)
             action = {"order": f"A-{number}", "amount": amount}
-            case = _open(txn, name, action)
+            case = _open(txn, name, action, scope and scope(number // per_thread))
             if closed and case.header.rule.band == "halt":
                 _sign(txn, case, keys, chance)
             if case.verdict == "reject":
@@ -97,7 +97,9 @@ def _note(txn, case, kind, **fields):
     case.apply(txn.append(kind, "refund", case.id, **fields))
 
 
-def _open(txn, name, action):
+def _open(txn, name, action, scope=None):
+    if scope:
+        txn.use_newest_format()
     header = Header(
         id=new_id(),
         log=txn.log_id,
@@ -107,6 +109,7 @@ def _open(txn, name, action):
         created=txn.now,
         expires=None,
         head=txn.head,
+        scope=scope,
     )
     sections = {"context": None, "alternatives": [], "asked_by": ["support-agent"], "history": []}
     request = Request.new(header, {"action": action, **sections})

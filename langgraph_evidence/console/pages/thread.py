@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from itertools import islice
 from typing import Annotated
 
 from fastapi import APIRouter, Query
 from fastapi.responses import Response
 
 from langgraph_evidence.console.context import PageError, Visit, Visiting
+from langgraph_evidence.console.pages.decisions import sight_of
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.history import diff, lookup
+from langgraph_evidence.history import diff, lookup, scopes, thread_check
+from langgraph_evidence.history import grid as grids
+from langgraph_evidence.history import threads as thread_lists
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.unproven import marked
+from langgraph_evidence.render import found_text, results, statuses, timeline
 from langgraph_evidence.render import grid as grid_words
-from langgraph_evidence.render import results
 from langgraph_evidence.render.blocks import Fields, Section, leaves, legend
 
 THREADS, ROWS = 50, 200
@@ -23,22 +25,34 @@ router = APIRouter()
 
 
 @router.get("/threads")
-def threads(visit: Visiting, after: str | None = None) -> Response:
-    found = visit.ledger.threads(after=after, limit=THREADS + 1)
+def threads(
+    visit: Visiting, search: str = "", after: str | None = None, before: str | None = None
+) -> Response:
+    text = search.strip()
+    found = visit.ledger.using(thread_lists.newest, text, after, before, THREADS + 1, sight_of(visit))
+    newest, older = visit.url("/threads", search=text or None), None
+    if len(found) > THREADS:
+        last = found[THREADS - 1]
+        older = visit.url("/threads", search=text or None, after=last["thread"], before=last["last"])
     return visit.page(
         "threads.html",
         found=found[:THREADS],
-        first=after is not None and visit.url("/threads"),
-        more=len(found) > THREADS and visit.url("/threads", after=found[-2]["thread"]),
+        search=text,
+        newest=(after is not None or before is not None) and newest,
+        older=older,
     )
 
 
 @router.get("/grid")
 def grid(visit: Visiting, after: str | None = None) -> Response:
-    found = visit.ledger.grid(contract=visit.console.contract, after=after, limit=GRID_THREADS)
+    ledger, contract = visit.ledger, visit.console.contract
+    words, sight = statuses.cell_detail, sight_of(visit)
+    found = ledger.using(grids.page, contract, after, GRID_THREADS, words, sight)
+    names = [one["thread"] for one in found["threads"]]
     return visit.page(
         "grid.html",
         found=marked(found),
+        unsound={name: ledger.using(thread_lists.first_unsound, name) for name in names},
         words=grid_words,
         legend=legend(found),
         first=after is not None and visit.url("/grid"),
@@ -49,17 +63,16 @@ def grid(visit: Visiting, after: str | None = None) -> Response:
 # The thread's id is in the query, because it can be any text, such as `..`, which no path can hold.
 @router.get("/thread")
 def page(visit: Visiting, id: str, at: Annotated[int | None, Query(ge=1)] = None) -> Response:
-    if (last := visit.ledger.last_row(id)) is None:
-        raise PageError(404, "No such thread", f"the log has no thread {id!r}")
-    if at is not None and at > last.seq:
-        raise PageError(404, "No such row", f"this thread has rows 1 to {last.seq}")
-    report, skip = visit.ledger.verify(id), ((at or last.seq) - 1) // ROWS * ROWS
-    rows, detail, stale, fault = [], [], [], None
+    last, report, sealed = _checked(visit, id)
+    if at is not None and at > last:
+        raise PageError(404, "No such row", f"this thread has rows 1 to {last}")
+    shown = visit.ledger.using(timeline.page, id, at, ROWS)
+    detail, stale, fault = list[Section](), [], shown.fault
     try:
         with lookup.readable(id):
-            rows = list(islice(visit.ledger.stream_log(id), skip, skip + ROWS))
-            detail = _detail(visit, id, at) if at else []
-        if contract := visit.console.contract:
+            for row in shown.rows:
+                detail += _detail(visit, id, row) if row["seq"] == at else []
+        if last and (contract := visit.console.contract):
             stale = visit.ledger.stale(id, contract)
     except EvidenceError as error:  # A damaged thread must still show that it does not verify.
         fault = str(error)
@@ -67,18 +80,34 @@ def page(visit: Visiting, id: str, at: Annotated[int | None, Query(ge=1)] = None
         "thread.html",
         thread=id,
         at=at,
+        last=last,
         report=report,
-        rows=rows,
+        blamed={each.seq for each in report.problems if each.seq},
+        sealed=sealed,
+        shown=shown,
         detail=detail,
         stale=stale,
         fault=fault,
-        earlier=skip,
-        later=skip + ROWS + 1 if skip + ROWS < last.seq else None,
     )
 
 
-def _detail(visit: Visit, thread: str, at: int) -> list[Section]:
-    state = visit.ledger.state_at(thread, at)
+def _checked(visit: Visit, thread: str) -> thread_check.ThreadCheck:
+    """A thread that is hidden gets the same answer as one that does not exist."""
+    ledger = visit.ledger
+    seen = visit.sees_all or ledger.read(scopes.may_see(thread, visit.can_see))
+    found = ledger.using(thread_check.check, thread, ledger.verify) if seen else None
+    # Nothing says whose a thread was once all its rows are gone.
+    if found is None or not (found.last or visit.sees_all):
+        raise PageError(404, "No such thread", f"the log has no thread {thread!r}")
+    if visit.sees_all:
+        return found
+    return found._replace(report=thread_check.without_others(found.report, thread))
+
+
+def _detail(visit: Visit, thread: str, row: Json) -> list[Section]:
+    if row["kind"] == "model":
+        return found_text.model_call(visit.ledger.explain(f"{thread}@{row['seq']}"))
+    state = visit.ledger.state_at(thread, row["seq"])
     place, *values = results.state(state)
     return [_changed(visit, state), *values, place._replace(heading="Where this state is from")]
 

@@ -32,7 +32,8 @@ class Sqlite(Backend):
         "searched": ", name, rule, verdict, status, approvers",
         "with_content": ", digest, body",
     }
-    table_query = "SELECT 1 FROM sqlite_master WHERE name = ?"
+    table_query = index_query = "SELECT 1 FROM sqlite_master WHERE name = ?"
+    position = "instr"
     like_any_case = like_ascii_case = "LIKE"
     field_number = """CAST(ltrim(substr(body, instr(body, '],') + 2), '"') AS REAL)"""
     before_erasing = (Sql("PRAGMA secure_delete = ON"),)

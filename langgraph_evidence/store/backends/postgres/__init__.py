@@ -43,6 +43,8 @@ class Postgres(Backend):
         "with_content": ") INCLUDE (digest, body",
     }
     table_query = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = ?"
+    index_query = "SELECT 1 FROM pg_indexes WHERE schemaname = current_schema() AND indexname = ?"
+    position = "strpos"
     like_any_case, like_ascii_case = "ILIKE", 'COLLATE "C" ILIKE'
     # A cast of other text, or of a number that is too long, would raise.
     field_number = f"""CASE WHEN translate({_LEAF}, '0123456789', '') IN ('', '.')
