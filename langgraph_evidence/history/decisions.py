@@ -11,13 +11,12 @@ from typing import get_args
 
 from langgraph_evidence.approval.case import OBSERVED, UNSIGNED, Case, Entry, Status
 from langgraph_evidence.approval.outcome import Outcome, outcome_of
+from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Path, assemble
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import lookup, soundness, where
 from langgraph_evidence.history.events import failed
 from langgraph_evidence.history.scopes import Sight
-from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.verify.report import MALFORMED
 from langgraph_evidence.history.where import Containing, Where
 from langgraph_evidence.record import kinds, times
 from langgraph_evidence.record.canonical import ERASED, Json, parse, timestamp
@@ -31,6 +30,7 @@ from langgraph_evidence.store.field_search import Test
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.search import Candidate
 from langgraph_evidence.store.session import Session
+from langgraph_evidence.verify.report import MALFORMED
 
 CHOICES = {
     "verdict": ("approve", "reject", "request_changes", "deny", *UNSIGNED),
@@ -187,7 +187,9 @@ class Walk:
     def _fetch(self) -> Op[None]:
         query, session, backend = self._query, self._session, self._backend
         first, self._rounds = self._rounds == 0, self._rounds + 1
-        if first and (query.equal["status"] or query.equal["verdict"] or query.approver is not None):
+        if first and (
+            query.equal["status"] or query.equal["verdict"] or query.approver is not None
+        ):
             outdated = yield from today.restated(session.cipher, session.policy)
             self._restated = [now for _, now in outdated.values()]
         tests = query.tests(backend)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import bypasses, cells, lineage, lookup, steps, threads
-from langgraph_evidence.history.scopes import Sight
 from langgraph_evidence.history.cells import NOT_REACHED, Cell, Detail
 from langgraph_evidence.history.contract import Contract
 from langgraph_evidence.history.paths import Paths, Shape
+from langgraph_evidence.history.scopes import Sight
 from langgraph_evidence.history.steps import StepTree
 from langgraph_evidence.history.tool_calls import TOOLS, ToolCalls, is_agent
 from langgraph_evidence.record import kinds

@@ -51,7 +51,9 @@ def newest(
     if after is not None and before is None:
         known = {name: time for time, name in places}
         before = next((known[name] for name in seen.among(known.keys() & {after})), None)
-    names = [name for time, name in places if before is None or (time, name) < (before, after or "")]
+    names = [
+        name for time, name in places if before is None or (time, name) < (before, after or "")
+    ]
     found = seen.among(_holding(session, names, wanted) if wanted else names)
     extents = session.read(search.extents_of(list(islice(found, limit))))
     return session.read(lookup.recounted(session, extents))

@@ -13,8 +13,8 @@ from langgraph_evidence.history import lookup
 from langgraph_evidence.history.branches import numbered
 from langgraph_evidence.history.events import SHORT, is_reference
 from langgraph_evidence.record import channels, times
-from langgraph_evidence.record.kinds import Checkpoint, Write
 from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.kinds import Checkpoint, Write
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.render import rows
 from langgraph_evidence.render.blocks import Section, table_or
@@ -72,7 +72,9 @@ def log(
             chosen = (each for each in placed if fits(each[0]) and branch in (None, each[1]))
         chosen = iter(chosen if last is None else deque(chosen, lookup.page_size(last)))
         while page := list(islice(chosen, read.PAGE)):
-            for (row, _, _), item in zip(page, session.read(items(session.cipher, page)), strict=True):
+            for (row, _, _), item in zip(
+                page, session.read(items(session.cipher, page)), strict=True
+            ):
                 yield ({"thread": row.thread} if thread is None else {}) | item
 
 

@@ -38,7 +38,9 @@ def page(session: Session, thread: str, at: int | None, size: int) -> Timeline:
     """The page that has row `at`, or else the last."""
     ordered = order.as_happened(numbered(map(_readable, session.rows(thread))))
     earlier, shown = None, list(islice(ordered, size))
-    while (following := list(islice(ordered, size))) and all(row.seq != at for (row, _, _), _ in shown):
+    while (following := list(islice(ordered, size))) and all(
+        row.seq != at for (row, _, _), _ in shown
+    ):
         earlier, shown = shown[-1][0][0].seq, following
     placed, fault = [each for each, _ in shown], None
     try:

@@ -112,7 +112,9 @@ def in_its_thread(tests: Sequence[Test]) -> Test:
 
 def fields(threads: Sequence[str], test: Test) -> Op[list[tuple[str, str, str]]]:
     """The thread, digest and body of each field in these threads that passes the test."""
-    found = _fields("thread_id, digest, body", all_of([Test(f"thread_id IN {marks(threads)}", threads), test]))
+    found = _fields(
+        "thread_id, digest, body", all_of([Test(f"thread_id IN {marks(threads)}", threads), test])
+    )
     return (yield from ask(found.text, *found.params))
 
 

@@ -134,7 +134,12 @@ def statements(backend_name: str) -> list[str]:
 
 def _split(text: str, backend: Backend) -> list[str]:
     filled = text.format(
-        answerable=IS_ANSWERABLE, short=SHORT_FIELD, long=LONG_FIELD, scope=scope_search.scope_text(backend), scoped=scope_search.INDEXED, **backend.ddl
+        answerable=IS_ANSWERABLE,
+        short=SHORT_FIELD,
+        long=LONG_FIELD,
+        scope=scope_search.scope_text(backend),
+        scoped=scope_search.INDEXED,
+        **backend.ddl,
     )
     return [statement.strip() for statement in filled.split(";")]
 

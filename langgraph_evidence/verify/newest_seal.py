@@ -37,7 +37,9 @@ def check(thread: str) -> Op[Sealed]:
         return Sealed(problem=Problem("", None, f"{seal.name} is of another log"))
     seq, expected = seal.heads.get(thread, (0, ""))
     if seq and (row := (yield from read.row(thread, seq))) is None:
-        return Sealed(seal, seq, Problem(thread, None, f"row {seq} is gone, and {seal.name} has it"))
+        return Sealed(
+            seal, seq, Problem(thread, None, f"row {seq} is gone, and {seal.name} has it")
+        )
     if seq and row and row.hash != expected:
         fault = f"it, or a row before it, was rewritten: it is not the row that {seal.name} has"
         return Sealed(seal, seq, Problem(thread, seq, fault))

@@ -44,7 +44,9 @@ roles = ["finance"]
 HABITS = {"finance-lead": (0.85, 900), "finance-deputy": (0.7, 2400), "duty-manager": (1.0, 6)}
 
 
-def fill(db, policy_file, decisions=100_000, waiting=500, per_thread=20, days=365, seed=0, scope=None):
+def fill(
+    db, policy_file, decisions=100_000, waiting=500, per_thread=20, days=365, seed=0, scope=None
+):
     """Set up an empty database, write `policy_file`, and add `decisions` closed requests.
 
     Half are allowed by rule and half are signed. Then come `waiting` requests that block, and as

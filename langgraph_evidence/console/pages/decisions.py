@@ -17,7 +17,17 @@ from langgraph_evidence.render import decisions as words
 from langgraph_evidence.render.statuses import OUTCOMES, VERDICT_BADGES
 
 PAGE = 50
-FILTERS = ("search", "rule", "approver", "verdict", "outcome", "status", "since", "until", "counted")
+FILTERS = (
+    "search",
+    "rule",
+    "approver",
+    "verdict",
+    "outcome",
+    "status",
+    "since",
+    "until",
+    "counted",
+)
 _CHUNK = 65_536
 router = APIRouter()
 
@@ -54,7 +64,9 @@ def page(visit: Visiting, after: str | None = None) -> Response:
         fault=fault,
         found=found[:PAGE],
         words=words,
-        linked=ledger.read(scopes.visible(threads, sight.scope)) if (sight := sight_of(visit)) else threads,
+        linked=ledger.read(scopes.visible(threads, sight.scope))
+        if (sight := sight_of(visit))
+        else threads,
         newest=after and visit.url("/decisions", **given),
         older=len(found) > PAGE and visit.url("/decisions", **given, after=found[-2]["request"]),
         choices={

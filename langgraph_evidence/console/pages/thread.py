@@ -29,11 +29,15 @@ def threads(
     visit: Visiting, search: str = "", after: str | None = None, before: str | None = None
 ) -> Response:
     text = search.strip()
-    found = visit.ledger.using(thread_lists.newest, text, after, before, THREADS + 1, sight_of(visit))
+    found = visit.ledger.using(
+        thread_lists.newest, text, after, before, THREADS + 1, sight_of(visit)
+    )
     newest, older = visit.url("/threads", search=text or None), None
     if len(found) > THREADS:
         last = found[THREADS - 1]
-        older = visit.url("/threads", search=text or None, after=last["thread"], before=last["last"])
+        older = visit.url(
+            "/threads", search=text or None, after=last["thread"], before=last["last"]
+        )
     return visit.page(
         "threads.html",
         found=found[:THREADS],
