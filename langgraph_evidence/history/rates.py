@@ -15,6 +15,7 @@ from typing import NamedTuple
 from langgraph_evidence.approval.case import ANSWERABLE, Case
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import decisions, lookup, scopes, soundness
+from langgraph_evidence.history.candidates import Walk
 from langgraph_evidence.history.scopes import Sight
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json, sha256
@@ -64,7 +65,7 @@ _known: dict[str, _Counted] = {}
 
 def since(session: Session, when: times.When | None, sight: Sight | None = None) -> Op[Rates]:
     query = decisions.Query.checked(since=when, counted=True).within(sight)
-    walk, checker = decisions.Walk(session, query), soundness.Checker(session.policy)
+    walk, checker = Walk(session, query), soundness.Checker(session.policy)
     counted, unsound, oldest, cut_at = list[_Counted](), 0, "", None
     while cut_at is None and (some := (yield from walk.next())) is not None:
         for candidate, one in (yield from _read(session, checker, some, sight)):

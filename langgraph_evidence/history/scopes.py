@@ -7,7 +7,7 @@ A run with none adds nothing, because whoever resumes a thread seldom has its co
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from langgraph_evidence.approval.case import Case, Entry
 from langgraph_evidence.errors import EvidenceError
@@ -56,17 +56,10 @@ def _recorded(row: Row) -> list[Mapping[str, Json] | None]:
 
 @dataclass
 class Sight:
-    """What one visitor may see, for the length of one page. Whoever sees everything has none."""
+    """What one visitor may see. Whoever sees everything has none."""
 
-    allows: CanSee
+    scope: CanSee
     allows_request: Callable[[Case], bool]
-    _answers: dict[str, bool] = field(default_factory=dict)
-
-    def scope(self, scope: Mapping[str, Json]) -> bool:
-        """The application is asked once about each scope."""
-        if (key := repr(scope)) not in self._answers:
-            self._answers[key] = self.allows(scope)
-        return self._answers[key]
 
     def request(self, entry: Entry, case: Case | None) -> Op[bool]:
         """A request whose rows make no case goes by the scope in its first row."""

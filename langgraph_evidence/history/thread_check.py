@@ -19,7 +19,7 @@ _OTHER_THREAD = re.compile(r"(?<=is also used in )thread .*", re.DOTALL)
 
 class ThreadCheck(NamedTuple):
     last: int
-    """The number of the thread's last row. It is 0 if a seal has the thread, and the log does not."""
+    """The number of the thread's last row, or 0 if only a seal still has the thread."""
     report: Report
     sealed: Sealed
 

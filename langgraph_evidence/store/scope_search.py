@@ -1,4 +1,4 @@
-"""Narrowing a list to the requests and threads of some scopes. The caller checks each from its rows.
+"""Narrowing a list to the requests and threads of some scopes. The caller checks each of them.
 
 The database keeps an index of the scope's text as it stands in a row, so there is no table of ours
 to forge or to rebuild. A log that release 0.1.0 began lacks it, and is only slower.

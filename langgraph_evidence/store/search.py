@@ -252,8 +252,9 @@ def rows_at(places: Sequence[tuple[str, int]]) -> Op[list[Row]]:
 def request_texts(found: Sequence[Candidate]) -> Op[dict[str, str]]:
     """By request, all its rows as one text, which changes if any of them does."""
     texts = dict.fromkeys((each.id for each in found), "")
-    query = f"SELECT request, thread_id, seq, body FROM evidence_rows WHERE request IN {marks([*texts])}"
-    for id, thread, seq, body in sorted((yield from ask(query, *texts))) if texts else ():
+    query = "SELECT request, thread_id, seq, body FROM evidence_rows WHERE request IN"
+    listed = (yield from ask(f"{query} {marks([*texts])}", *texts)) if texts else []
+    for id, thread, seq, body in sorted(listed):
         texts[id] += f"\n{thread}\n{seq}\n{body}"
     return texts
 

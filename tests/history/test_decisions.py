@@ -12,7 +12,7 @@ from langgraph.types import Command, interrupt
 
 from langgraph_evidence import EvidenceError, Ledger
 from langgraph_evidence.approval.request import walk
-from langgraph_evidence.history import decisions
+from langgraph_evidence.history import candidates, decisions
 from langgraph_evidence.history.where import Containing, Where
 from langgraph_evidence.record.canonical import canonical
 from langgraph_evidence.render import decisions as rendering
@@ -79,7 +79,7 @@ TEXTS = {"a-1": "ab", "\u0438\u0432": "b", '0% "SURE"_': "d", "%": "d", "400": "
 def test_actions_are_found_by_their_fields_in_any_case(
     backend, keys, tmp_path, monkeypatch, encrypted
 ):
-    monkeypatch.setattr(decisions, "_AT_ONCE", 1)  # So that all but the newest need the index.
+    monkeypatch.setattr(candidates, "_AT_ONCE", 1)  # So that all but the newest need the index.
     serde = EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 16) if encrypted else None
     ask_all(Shop(backend, keys, Effects(tmp_path / "e")), backend.open(backend.policy, serde=serde))
     ledger = Ledger.open(backend.db, serde=serde)
@@ -126,8 +126,8 @@ def test_the_json_keeps_the_fields_of_the_first_release(shop):
 
 @on_both
 def test_the_index_lets_through_whatever_a_condition_holds_for(backend, monkeypatch):
-    monkeypatch.setattr(decisions, "_CANDIDATES", 7)
-    monkeypatch.setattr(decisions, "_AT_ONCE", 3)
+    monkeypatch.setattr(candidates, "_CANDIDATES", 7)
+    monkeypatch.setattr(candidates, "_AT_ONCE", 3)
     chance, session = random.Random(1), backend.ledger._session
     letters = "aAsS\u00df\u00e9E\u0301\u03a3\u03c2\u0416\u0436\u4e2d\ud55c%_!\\\"'1.],\n "
     numbers = [
@@ -185,7 +185,7 @@ def test_a_condition_that_could_be_misread_is_refused(typed):
 
 @on_both
 def test_nothing_erased_is_found_and_what_is_left_is_marked(shop, monkeypatch):
-    monkeypatch.setattr(decisions, "_AT_ONCE", 1)
+    monkeypatch.setattr(candidates, "_AT_ONCE", 1)
     ask_all(shop)
     shop.ledger.erase(containing="J\u00fcrgen", reason="Asked.")
     assert found(shop.ledger, containing="rgen") == found(shop.ledger, containing="erased") == ""
@@ -313,7 +313,8 @@ def test_a_resumed_run_keeps_its_app_version_unless_it_names_one(shop):
 
 @on_sqlite
 def test_a_spreadsheet_has_every_page_a_column_for_each_field_and_no_formula(shop, monkeypatch):
-    monkeypatch.setattr(decisions, "_CANDIDATES", 2)
+    monkeypatch.setattr(decisions, "_PAGE", 2)
+    monkeypatch.setattr(candidates, "_CANDIDATES", 2)
     ask_all(shop)
     risky = ["=1+1", " +A1", "-2+3", "@SUM(A1)", "\t=A1", "a;=A1", 'a";"=A1', "\uff1dA1"]
     action = {"amount": 5, "fee": -1.5, "=key": 1, "cells": risky}

@@ -42,7 +42,7 @@ def _given(visit: Visit) -> dict[str, str]:
 
 
 def _query(visit: Visit, given: dict[str, str]) -> decisions.Query:
-    """Behind a rate, an approver's list has all that they signed, and not only what they decided."""
+    """Behind a rate, a person's list has all that they signed, and not only what they decided."""
     renamed = {"search": "anywhere", "approver": "signed_by" if "counted" in given else "approver"}
     filters = {renamed.get(name, name): text for name, text in given.items()}
     return decisions.Query.checked(**filters).within(sight_of(visit))
@@ -80,7 +80,7 @@ def page(visit: Visiting, after: str | None = None) -> Response:
 
 @router.get("/decisions.csv")
 def download(visit: Visiting) -> Response:
-    """The file is whole before any of it is sent, so that a failure never looks like a short list."""
+    """The file is whole before it is sent, so that a failure never looks like a short list."""
     items = visit.ledger.using(decisions.every, _query(visit, _given(visit)))
     with ExitStack() as stack:
         file = stack.enter_context(TemporaryFile("w+", encoding="utf-8", newline=""))

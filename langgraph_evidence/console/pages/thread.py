@@ -99,6 +99,7 @@ def _checked(visit: Visit, thread: str) -> thread_check.ThreadCheck:
     """A thread that is hidden gets the same answer as one that does not exist."""
     ledger = visit.ledger
     seen = visit.sees_all or ledger.read(scopes.may_see(thread, visit.can_see))
+    found: thread_check.ThreadCheck | None
     found = ledger.using(thread_check.check, thread, ledger.verify) if seen else None
     # Nothing says whose a thread was once all its rows are gone.
     if found is None or not (found.last or visit.sees_all):
