@@ -98,7 +98,7 @@ class Query:
         named = [id for id, one in people if wanted.text in where.fold(f"{one.name}\n{id}")]
         by_name = replace(self, search=wanted.typed)
         by_field = replace(self, conditions=[*self.conditions, wanted], lenient=True)
-        return [by_name, by_field, *([replace(self, signers=named)] if named else [])]
+        return [replace(self, signers=named)] * bool(named) + [by_field, by_name]
 
     def tests(self, backend: Backend) -> list[Test]:
         """For what `admits` settles."""
@@ -125,52 +125,70 @@ class Walk:
     """The requests that may match a query, newest first and a few at a time."""
 
     def __init__(
-        self, session: Session, query: Query, beyond: Entry | None = None, size: int = _AT_ONCE
+        self,
+        session: Session,
+        query: Query,
+        beyond: Entry | None = None,
+        size: int = _AT_ONCE,
+        floor: str | None = None,
     ) -> None:
+        """It starts after `beyond`, and ends at the time `floor`. The caller wants `size`."""
         self._session, self._query, self._backend = session, query, session.db.backend
         self._beyond: Entry | Candidate | None = beyond
-        self._size, self._sieve = size, _Sieve(self._backend, query.conditions)
+        self._size, self._floor, self._sieve = size, floor, _Sieve(self._backend, query.conditions)
         self._restated: list[Entry] = []
         self._narrowing: list[Test] | None = None
         self._waiting: list[Candidate] = []
-        self._rounds = self._looked_at = self._hidden = 0
-        self._ended = False
+        self._looked_at = self._hidden = 0
+        self._begun = self._ended = False
 
     def next(self) -> Op[list[Candidate] | None]:
         """None after the last."""
         if not (self._waiting or self._ended):
-            yield from self._fetch()
+            yield from (self._go_on() if self._begun else self._begin())
         if not self._waiting:
             return None
         some, self._waiting = self._waiting[:_AT_ONCE], self._waiting[_AT_ONCE:]
-        if sight := self._query.sight:
-            fetched, some = len(some), (yield from sight.likely(self._backend, some))
-            self._looked_at += fetched
-            self._hidden += fetched - len(some)
-        return (yield from self._sieve.keep(some))
+        some = yield from self._sieve.keep(some)
+        if (sight := self._query.sight) is None or self._narrowing:
+            return some
+        seen = yield from sight.likely(some)
+        self._looked_at += len(some)
+        self._hidden += len(some) - len(seen)
+        return seen
 
-    def _fetch(self) -> Op[None]:
-        query, session, backend = self._query, self._session, self._backend
-        first, self._rounds = self._rounds == 0, self._rounds + 1
-        if first and (
-            query.equal["status"] or query.equal["verdict"] or query.approver is not None
-        ):
-            outdated = yield from today.restated(session.cipher, session.policy)
-            self._restated = [now for _, now in outdated.values()]
-        tests = query.tests(backend)
+    def _begin(self) -> Op[None]:
+        """Where many requests match, the newest fill the page sooner than an index is scanned."""
+        query, session, self._begun = self._query, self._session, True
+        tests = query.tests(self._backend)
         if not search.storable(*(str(param) for test in tests for param in test.params)):
             return
-        # Where many requests match, the newest fill the page sooner than an index is scanned.
-        if first and query.conditions:
-            tests = []
-        wanted = _AT_ONCE if first else _CANDIDATES
-        wanted = max(self._size, wanted) if tests or query.conditions or query.sight else self._size
-        mostly_hidden = self._hidden > _MOSTLY * self._looked_at
-        if query.sight and mostly_hidden and self._narrowing is None:
-            self._narrowing = yield from query.sight.narrowing(backend)
-        listed = query.equal, query.approver, query.search, query.period, self._beyond
-        more = [*(self._narrowing or ()), *tests]
-        self._waiting = yield from search.decisions(backend, *listed, wanted, self._restated, more)
+        if query.equal["status"] or query.equal["verdict"] or query.approver is not None:
+            outdated = yield from today.restated(session.cipher, session.policy)
+            self._restated = [now for _, now in outdated.values()]
+        if not query.conditions:
+            yield from self._fetch(tests, max(self._size, _AT_ONCE if tests or query.sight else 0))
+        elif self._floor is None:
+            yield from self._fetch([], _AT_ONCE)
+        else:  # All down to the floor must be looked at, which pays only if they are few.
+            start = self._beyond
+            yield from self._fetch([], _CANDIDATES)
+            if not self._ended:
+                self._beyond = start
+                yield from self._go_on()
+
+    def _go_on(self) -> Op[None]:
+        mostly_hidden = self._hidden > min(_MOSTLY * self._looked_at, _CANDIDATES)
+        if (sight := self._query.sight) and mostly_hidden and self._narrowing is None:
+            self._narrowing = yield from sight.narrowing(self._backend)
+        tests = [*(self._narrowing or ()), *self._query.tests(self._backend)]
+        yield from self._fetch(tests, max(self._size, _CANDIDATES))
+
+    def _fetch(self, tests: Sequence[Test], wanted: int) -> Op[None]:
+        query = self._query
+        period = self._floor or query.period[0], query.period[1]
+        listed = query.equal, query.approver, query.search, period, self._beyond, wanted
+        self._waiting = yield from search.decisions(self._backend, *listed, self._restated, tests)
         self._ended = len(self._waiting) < wanted
         self._beyond = self._waiting[-1] if self._waiting else None
 
@@ -180,7 +198,7 @@ class _Sieve:
 
     def __init__(self, backend: Backend, conditions: Sequence[Where | Containing]) -> None:
         self._matches = [(each, each.test(backend), set[str]()) for each in conditions]
-        self._seen, self._unindexed = set[str](), set[str]()
+        self._seen, self._unindexed, self._matching = set[str](), set[str](), set[str]()
 
     def keep(self, candidates: list[Candidate]) -> Op[list[Candidate]]:
         if not self._matches:
@@ -189,13 +207,16 @@ class _Sieve:
             self._seen.update(threads)
             self._unindexed.update((yield from field_search.unindexed(threads)))
             for condition, test, digests in self._matches:
-                for _, digest, body in (yield from field_search.fields(threads, test)):
+                for thread, digest, body in (yield from field_search.fields(threads, test)):
                     with suppress(ValueError, TypeError):  # It is no field, or a damaged one.
-                        digests.update([digest] * condition.holds([parse(body)]))
-        named = yield from field_search.named_values([each.id for each in candidates])
+                        if condition.holds([parse(body)]):
+                            digests.add(digest)
+                            self._matching.add(thread)
+        ids = [each.id for each in candidates if each.thread in self._matching]
+        named = (yield from field_search.named_values(ids)) if ids else {}
         return [
             each
             for each in candidates
             if each.thread in self._unindexed
-            or all(digests & named[each.id] for _, _, digests in self._matches)
+            or all(digests & named.get(each.id, set()) for _, _, digests in self._matches)
         ]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
+from operator import itemgetter
 
 from langgraph_evidence.approval.case import OBSERVED, Case, Entry
 from langgraph_evidence.approval.outcome import outcome_of
@@ -28,23 +31,25 @@ from langgraph_evidence.verify.report import MALFORMED
 
 ENCRYPTED = "[encrypted]"
 _PAGE, _TOOL_CALLS = 2000, 50
+_PLACE = itemgetter("time", "request")
 _FROM_INDEX = ("seq", "time", "name", "rule", "band", "status", "verdict", "decided", "expires")
 
 
 def page(session: Session, query: Query, after: str | None, limit: int) -> Op[list[Json]]:
-    size, found = lookup.page_size(limit), dict[tuple[str, str], Json]()
+    size, found = lookup.page_size(limit), list[Json]()
     beyond = None if after is None else (yield from _cursor(after, query.sight))
     for part in query.parts(session.policy):
-        walk, listed = Walk(session, part, beyond, size), list[Json]()
-        while len(listed) < size and (likely := (yield from walk.next())) is not None:
-            while likely and len(listed) < size:
-                some, likely = likely[: size - len(listed)], likely[size - len(listed) :]
-                listed += yield from _admitted(session, part, (yield from search.entries(some)))
-        found |= {(item["request"], item["thread"]): item for item in listed}
-    items = list(found.values())
-    if query.anywhere:
-        items.sort(key=lambda item: (item["time"], item["request"]), reverse=True)
-    return items[:size]
+        # Once the page is full, another part can only add what is newer than its last line.
+        floor = found[-1]["time"] if len(found) == size else None
+        walk, added = Walk(session, part, beyond, size, floor), list[Json]()
+        listed = {(item["request"], item["thread"]) for item in found}
+        while len(added) < size and (likely := (yield from walk.next())) is not None:
+            likely = [each for each in likely if (each.id, each.thread) not in listed]
+            while likely and len(added) < size:
+                some, likely = likely[: size - len(added)], likely[size - len(added) :]
+                added += yield from _admitted(session, part, (yield from search.entries(some)))
+        found = [*islice(heapq.merge(found, added, key=_PLACE, reverse=True), size)]
+    return found
 
 
 def _cursor(after: str, sight: Sight | None) -> Op[Entry]:

@@ -66,16 +66,16 @@ class Sight:
         if case is not None:
             return self.allows_request(case)
         row = yield from read.row(entry.thread_id, entry.seq)
-        scopes = _recorded(row) if row else []
-        return any(scope is not None and self.scope(scope) for scope in scopes)
+        return row is not None and self._row(row)
+
+    def _row(self, row: Row) -> bool:
+        return any(scope is not None and self.scope(scope) for scope in _recorded(row))
 
     # The rest only saves reading what is hidden. Whatever it lets through is checked from its rows.
 
-    def likely(self, backend: Backend, candidates: list[Candidate]) -> Op[list[Candidate]]:
-        ids = [each.id for each in candidates]
-        found = (yield from scope_search.of_requests(backend, ids)) if ids else []
-        maybe = {text: self._maybe(text) for text in {text for _, text in found}}
-        kept = {id for id, text in found if maybe[text]}
+    def likely(self, candidates: list[Candidate]) -> Op[list[Candidate]]:
+        found = yield from scope_search.opening([each.id for each in candidates])
+        kept = {id for id, row in found if self._row(row)}
         return [each for each in candidates if each.id in kept or each.thread == APPROVERS]
 
     def narrowing(self, backend: Backend) -> Op[list[Test]]:

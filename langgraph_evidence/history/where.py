@@ -130,7 +130,7 @@ def fields_at(path: str, leaves: Iterable[tuple[Path, Json]]) -> Iterator[Json]:
 class Containing(NamedTuple):
     text: str
     """Folded."""
-    typed: str
+    typed: str = ""
 
     @classmethod
     def parse(cls, given: str) -> Containing:

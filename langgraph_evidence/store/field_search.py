@@ -41,7 +41,13 @@ def all_of(tests: Sequence[Test]) -> Test:
 
 def holding(backend: Backend, text: str) -> Test:
     """Fields that may have this folded text."""
-    return _like(backend, [f"%{_pattern(text)}%"], text)
+    return all_of([*_digits(text), _like(backend, [f"%{_pattern(text)}%"], text)])
+
+
+def _digits(text: str) -> list[Test]:
+    """A test to make first, for the digits in a text. Postgres is slow to ignore letter case."""
+    longest = max(re.findall("[-./0-9]{2,}", text), key=len, default=None)
+    return [Test("body LIKE ?", [f"%{longest}%"])] if longest else []
 
 
 def at(backend: Backend, path: str) -> Test:

@@ -43,10 +43,11 @@ def texts(backend: Backend) -> Op[list[str] | None]:
     return found if len(found) < MAX_TEXTS else None
 
 
-def of_requests(backend: Backend, ids: Sequence[str]) -> Op[list[tuple[str, str]]]:
-    """Each request's id with the text of its scope."""
+def opening(ids: Sequence[str]) -> Op[list[tuple[str, Row]]]:
+    """Each request's id with its first row."""
     source = f"evidence_rows INDEXED BY evidence_rows_request WHERE request IN {marks(ids)}"
-    return ask(f"SELECT request, {scope_text(backend)} FROM {source} AND kind = 'request'", *ids)
+    query = f"SELECT request, thread_id, seq, body FROM {source} AND kind = 'request'"
+    return [(id, Row(*row)) for id, *row in (yield from ask(query, *ids))] if ids else []
 
 
 def _having(backend: Backend, columns: str, wanted: Sequence[str]) -> str:

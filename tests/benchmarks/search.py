@@ -1,10 +1,10 @@
 """How quickly `Ledger.decisions` and the console search, with 100,000 decisions on record.
 
-    python -m tests.benchmarks.search [--postgres] [--decisions N] [--per-thread N] 
+    python -m tests.benchmarks.search [--postgres] [--decisions N] [--per-thread N]
         [--db FILLED --policy ITS_POLICY]
 
-It exits with 1 if the median of any search for a text or a field is 200 ms or more. CPU time is this
-process's and, on Postgres, that of the server's processes too.
+It exits with 1 if the median of any search for a text or a field is 200 ms or more. CPU time is
+this process's and, on Postgres, that of the server's processes too.
 """
 
 import argparse
@@ -110,7 +110,13 @@ def main():
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         db = stack.enter_context(postgres.Cluster()).url if options.postgres else f"{home}/big.db"
-        fill(db, home / "policy.toml", options.decisions, per_thread=options.per_thread, scope=scope_of)
+        fill(
+            db,
+            home / "policy.toml",
+            options.decisions,
+            per_thread=options.per_thread,
+            scope=scope_of,
+        )
         if options.postgres:
             postgres.execute(db, "VACUUM ANALYZE")  # As autovacuum would have by now.
         return int(measure(db, home / "policy.toml"))

@@ -74,7 +74,9 @@ def test_search_reads_an_encrypted_log_with_its_key_and_finds_nothing_erased(off
     serde = EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 32)
     office.ask(on="erased", order="A-18")
     office.ledger.erase(containing="A-18", reason="Asked.")
-    office.graph.checkpointer = saver = office.backend.open(office.backend.saver.policy, serde=serde)
+    office.graph.checkpointer = saver = office.backend.open(
+        office.backend.saver.policy, serde=serde
+    )
     office.ledger = saver.ledger
     secret = office.ask(on="secret", order="A-17")
     client, keyless = office.client(serde=serde), office.client()
@@ -140,8 +142,10 @@ def test_no_list_shows_what_was_tampered_with_as_sound(office, problem):
     office.backend.sql(TAMPERED[problem])
 
     good, bad = client.get("/decisions").text.split("<tr>")[2:]
-    assert "Approved" in good and "Does not verify" not in good
-    assert problem in html.unescape(bad).lower() and "Does not verify" in bad
+    assert "Approved" in good
+    assert "Does not verify" not in good
+    assert problem in html.unescape(bad).lower()
+    assert "Does not verify" in bad
     assert not re.search("badge good|Approved|4123", bad)
     verdicts = [one["verdict"][:15] for one in lines_in(client.get("/decisions.csv"))]
     assert verdicts == ["approved", "does not verify"]

@@ -68,7 +68,9 @@ def test_nothing_of_another_tenant_changes_any_page(office, tenants, monkeypatch
     addresses += ["/threads?after=theirs", "/grid?after=theirs"]
 
     def answers():
-        return {each: (page.status_code, page.text) for each in addresses if (page := client.get(each))}
+        return {
+            each: (page.status_code, page.text) for each in addresses if (page := client.get(each))
+        }
 
     before = answers()
     office.settle(theirs := tenants("theirs", 400, tenant="globex"))
@@ -99,7 +101,8 @@ def test_a_thread_of_two_tenants_needs_both_and_one_of_none_counts_as_empty(offi
     assert seen(bool) == ["resumed", "shared"]
     assert seen(lambda scope: not scope) == ["nobodys"]
     page = visitor(office.backend.db, office.policy_file, acme).get("/decisions")
-    assert len(requests_in(page)) == 1 and "/thread?" not in page.text
+    assert len(requests_in(page)) == 1
+    assert "/thread?" not in page.text
 
 
 def test_a_runs_scope_never_fails_it_and_leaves_the_log_in_format_1(office, tenants):
@@ -107,7 +110,9 @@ def test_a_runs_scope_never_fails_it_and_leaves_the_log_in_format_1(office, tena
     for number, value in enumerate([7, 2**60, '\u00fc"}', *odd]):
         tenants(f"t{number}", context={"tenant": value})
     tenants("u-conflict", tenant="acme", context={"tenant": "globex"})
-    office.graph.checkpointer.policy = Policy.from_text('personal = ["tenant"]\n' + office.policy_file.read_text())
+    office.graph.checkpointer.policy = Policy.from_text(
+        'personal = ["tenant"]\n' + office.policy_file.read_text()
+    )
     tenants("v-personal", tenant="someone@example.com")
     tenants("w-none")
     usable = [{"tenant": each} for each in (7, str(2**60), '\u00fc"}')]
@@ -121,10 +126,12 @@ def test_a_threads_check_names_no_other_thread(office, tenants, tmp_path):
     tenants("theirs", 400, tenant="globex")
     office.ledger.export(tmp_path / "out")
     page = words(visitor(tmp_path / "out", office.policy_file, acme).get("/thread?id=ours"))
-    assert "This thread verifies" in page and not re.search("Checked just now|whole export", page)
+    assert "This thread verifies" in page
+    assert not re.search("Checked just now|whole export", page)
     office.backend.sql(f"UPDATE evidence_requests SET id = '{id}'")
     page = words(visitor(office.backend.db, office.policy_file, acme).get("/thread?id=ours"))
-    assert "also used in another thread" in page and "theirs" not in page
+    assert "also used in another thread" in page
+    assert "theirs" not in page
 
 
 def test_a_small_tenant_is_found_with_the_index_of_scopes_and_without(db, tmp_path, monkeypatch):
@@ -141,6 +148,7 @@ def test_a_small_tenant_is_found_with_the_index_of_scopes_and_without(db, tmp_pa
         assert requests_in(first) + requests_in(client.get(link(first, "next"))) == wanted
         for address in ("/threads", "/grid"):
             assert sorted(threads_in(client.get(address))) == [f"customer-{n}" for n in range(3)]
+        assert requests_in(client.get("/decisions?search=A-1")) == wanted[4:5]
         assert "From the 3 requests" in words(client.get("/decisions/rates"))
         assert "This thread verifies" in words(client.get("/thread?id=customer-1&at=1"))
         sql(db, "DROP INDEX IF EXISTS evidence_rows_scope")

@@ -28,14 +28,17 @@ def test_the_newest_seal_is_checked_and_later_rows_are_not_vouched_for(office, k
     payload, client = office.ask(), office.client()
     office.ask(on="gone")
     page = client.get("/thread?id=t")
-    assert "No seal covers this thread yet" in words(page) and "notice good" not in page.text
+    assert "No seal covers this thread yet" in words(page)
+    assert "notice good" not in page.text
     office.ledger.seal(keys.stranger, tmp_path / "seal")
     page, sealed = client.get("/thread?id=t"), len(list(office.ledger.rows("t")))
-    assert "covers every row" in words(page) and "notice good" in page.text
+    assert "covers every row" in words(page)
+    assert "notice good" in page.text
 
     office.settle(payload)
     page, last = client.get("/thread?id=t"), len(list(office.ledger.rows("t")))
-    assert f"covers the rows up to row {sealed}." in words(page) and "notice good" not in page.text
+    assert f"covers the rows up to row {sealed}." in words(page)
+    assert "notice good" not in page.text
     assert sorted(marked(page, "Not sealed")) == [*range(sealed + 1, last + 1)]
 
     drop_triggers(office.backend)
@@ -44,7 +47,8 @@ def test_the_newest_seal_is_checked_and_later_rows_are_not_vouched_for(office, k
     office.backend.sql(f"{change} WHERE thread_id = 'gone' AND kind = 'end'")
     assert office.ledger.verify("gone").ok
     page = client.get("/thread?id=gone")
-    assert "was rewritten" in words(page) and marked(page, "Does not verify") == [sealed]
+    assert "was rewritten" in words(page)
+    assert marked(page, "Does not verify") == [sealed]
     office.backend.sql("DELETE FROM evidence_rows WHERE thread_id = 'gone'")
     assert f"Row {sealed} is gone, and seal 1" in words(client.get("/thread?id=gone"))
     office.backend.sql("""UPDATE evidence_seals SET leaves = replace(leaves, '"gone"', '"x"')""")
@@ -74,7 +78,8 @@ def test_the_warning_stays_in_view_and_leads_to_the_damaged_row(office, tab):
     tab.page.wait_for_url("**#row-30")
     assert "Does not verify This row cannot be read." in " ".join(tab.text("#row-30").split())
     warning, row = (tab.page.locator(each).bounding_box() for each in ("#check", "#row-30"))
-    assert warning["y"] == 0 and warning["height"] < row["y"] < 600
+    assert warning["y"] == 0
+    assert warning["height"] < row["y"] < 600
     assert tab.page.evaluate("document.documentElement.scrollWidth") == 360
 
 
@@ -130,7 +135,9 @@ def test_a_models_row_opens_to_its_prompt_and_reply_and_a_tools_error_is_red(off
 
     refund.handle_tool_error = True
     model = ScriptedModel(replies=[calls(("refund", {"amount": 5})), "<b>Sorry</b>."])
-    agent = create_agent(model, [refund], system_prompt="Be kind.", checkpointer=office.backend.saver)
+    agent = create_agent(
+        model, [refund], system_prompt="Be kind.", checkpointer=office.backend.saver
+    )
     agent.invoke({"messages": "Refund my order."}, thread("a@1"))
     client, [call] = office.client(), office.rows("tool")
     page = client.get("/thread", params={"id": "a@1", "at": office.rows("model")[-1].seq})

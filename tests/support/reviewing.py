@@ -11,9 +11,7 @@ from tests.support.office import client_of
 def visitor(db, policy_file, allows=None, **options):
     """A signed-in client. `allows` takes a scope; without it, the visitor sees everything."""
     if allows:
-        options |= {"can_see": lambda _, scope: allows(scope)}
-        from langgraph_evidence.console.sign_ins import SignIns  # SHIM
-        SignIns.person = lambda *a: "reader"  # SHIM
+        options |= {"can_see": lambda _, scope: allows(scope), "authenticate": lambda _: "reader"}
     return client_of(db, policy_file, **options)
 
 

@@ -13,6 +13,7 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import diff, lookup, scopes, thread_check
 from langgraph_evidence.history import grid as grids
 from langgraph_evidence.history import threads as thread_lists
+from langgraph_evidence.ledger import FrontLedger
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.unproven import marked
 from langgraph_evidence.render import found_text, results, statuses, timeline
@@ -97,9 +98,8 @@ def page(visit: Visiting, id: str, at: Annotated[int | None, Query(ge=1)] = None
 
 def _checked(visit: Visit, thread: str) -> thread_check.ThreadCheck:
     """A thread that is hidden gets the same answer as one that does not exist."""
-    ledger = visit.ledger
+    ledger: FrontLedger = visit.ledger
     seen = visit.sees_all or ledger.read(scopes.may_see(thread, visit.can_see))
-    found: thread_check.ThreadCheck | None
     found = ledger.using(thread_check.check, thread, ledger.verify) if seen else None
     # Nothing says whose a thread was once all its rows are gone.
     if found is None or not (found.last or visit.sees_all):
