@@ -13,12 +13,11 @@ from langgraph_evidence.approval.outcome import Outcome
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Path
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.history import where
+from langgraph_evidence.history import lookup, where
 from langgraph_evidence.history.scopes import Sight
 from langgraph_evidence.history.where import Containing, Where
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json, parse
-from langgraph_evidence.requests import today
 from langgraph_evidence.store import field_search, search
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.field_search import Test
@@ -164,8 +163,7 @@ class Walk:
         if not search.storable(*(str(param) for test in tests for param in test.params)):
             return
         if query.equal["status"] or query.equal["verdict"] or query.approver is not None:
-            outdated = yield from today.restated(session.cipher, session.policy)
-            self._restated = [now for _, now in outdated.values()]
+            self._restated = [now for _, now in (yield from lookup.restated(session))]
         if not query.conditions:
             yield from self._fetch(tests, max(self._size, _AT_ONCE if tests or query.sight else 0))
         elif self._floor is None:

@@ -136,10 +136,10 @@ def cases(entries: Sequence[Entry]) -> Op[dict[tuple[str, str], Case]]:
     """By thread and id, those of the requests whose rows can be read."""
     try:
         found = yield from requests.cases(None, [entry.id for entry in entries])
-    except EvidenceError:
+    except (EvidenceError, *MALFORMED):
         found = []
         for entry in entries:
-            with suppress(EvidenceError):
+            with suppress(EvidenceError, *MALFORMED):
                 found.append((yield from requests.case_of(entry)))
     return {(case.opened.thread, case.id): case for case in found}
 

@@ -85,10 +85,18 @@ def threads(session: Session, after: str | None, limit: int) -> Op[list[dict[str
 def recounted(session: Session, extents: list[search.Extent]) -> Op[list[dict[str, Json]]]:
     """The threads as items, each with the requests that wait under today's policy."""
     found = {one.thread: one._asdict() for one in extents}
-    for listed, now in (yield from today.restated(session.cipher, session.policy)).values():
+    for listed, now in (yield from restated(session)):
         if thread := found.get(listed.thread_id):
             thread["waiting"] += (now.status == "waiting") - (listed.status == "waiting")
     return list(found.values())
+
+
+def restated(session: Session) -> Op[list[tuple[Entry, Entry]]]:
+    """As `today.restated`. If a damaged row stops that, a list goes by the index and is shown."""
+    try:
+        return list((yield from today.restated(session.cipher, session.policy)).values())
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return []
 
 
 @contextmanager

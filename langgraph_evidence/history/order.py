@@ -24,7 +24,7 @@ _UUID_EPOCH = datetime(1582, 10, 15, tzinfo=UTC)
 
 def as_happened(placed: Iterable[Placed]) -> Iterator[tuple[Placed, str]]:
     """Each row with the time at which it happened, as far as the rows tell."""
-    for run, together in groupby(placed, lambda each: each[0].run):
+    for run, together in groupby(placed, lambda each: each[0].fields.get("run")):
         while block := list(islice(together, read.PAGE)):
             rows = [row for row, _, _ in block]
             keys = {row.seq: (row.time, 0) for row in rows}

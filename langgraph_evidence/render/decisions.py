@@ -112,7 +112,7 @@ def write_csv(items: Iterable[Json], out: TextIO) -> None:
 def _own(item: Json) -> Sequence[str]:
     about = item["request"], item["thread"], item["time"], item["name"]
     became = outcome(item).label, *verdict_and_by(item)
-    return [visible(text or "") for text in (*about, *became, item["rule"], item["key"])]
+    return [visible(str(text or "")) for text in (*about, *became, item["rule"], item["key"])]
 
 
 def _text(leaf: Json) -> str:

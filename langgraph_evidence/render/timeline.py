@@ -21,7 +21,7 @@ from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify.report import MALFORMED
 
 _UNREADABLE = row_body({"v": FORMAT, "kind": "unreadable", "time": ""})
-_TEXTS = ("node", "request", "run", "checkpoint", "parent", "ns")
+_TEXTS = ("kind", "node", "request", "run", "checkpoint", "parent", "ns")
 
 
 class Timeline(NamedTuple):

@@ -158,6 +158,19 @@ def test_no_list_shows_what_was_tampered_with_as_sound(office, problem):
     assert ("Left out" not in words(page), figures(page)[0][1]) == (signed, 1 + signed)
 
 
+@pytest.mark.parametrize("field", ["request", "digest", "key"])
+def test_a_waiting_request_of_the_wrong_form_spoils_no_list(office, field):
+    office.settle(office.ask(on="good"))
+    office.ledger.submit(office.lead.sign(office.ask(20_000, "bad")))
+    drop_triggers(office.backend)
+    change = f"json_set(body, '$.{field}', json('[1]'))"
+    change = "json_remove(body, '$.digest')" if field == "digest" else change
+    office.backend.sql(f"UPDATE evidence_rows SET body = {change} {OF_BAD} kind = 'request'")
+    client = office.client()
+    for address in ("/decisions?verdict=approve", "/decisions.csv", "/threads", "/grid"):
+        assert "good" in client.get(address).raise_for_status().text
+
+
 def test_a_key_that_only_the_logs_own_policy_knows_approves_nothing(office):
     forger, client = Passkey("localhost", LOCAL), office.client()
     text = office.policy_file.read_text().replace(office.lead.public, forger.public)
