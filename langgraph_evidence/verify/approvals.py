@@ -209,6 +209,7 @@ class Approvals:
     def _rule(self, asked: Asked, policy: Policy) -> set[str]:
         """Checks the recorded rule. Returns the paths whose conditions could not be evaluated."""
         rule, (rules, unknown) = asked.case.header.rule, asked.under(policy)
+        asked.logged_rules = rules
         denies = (rule.band, rule.observed) == (
             ("act", "deny") if policy.observe else ("deny", None)
         )

@@ -102,6 +102,8 @@ class Asked:
     """The request as it opened, if `fields` are those of a correction."""
     held_by: Asked | None = None
     """The earlier request whose stricter rule it has."""
+    logged_rules: Sequence[Match] = ()
+    """Those among which the logged policy's limits chose."""
 
     def lineage(self) -> Iterator[Asked]:
         earlier: Asked | None = self
@@ -248,6 +250,7 @@ def without_role(asked: Asked, yours: Sequence[Policy], receipt: Receipt) -> lis
         # Whoever wrote the log chose the recorded rule, so prefer the roles that your rule names.
         # Where your rule names none for this band, the recorded roles count.
         rules = [rule for form in asked.forms for rule in form.under(policy).rules]
+        rules += _kept(asked, yours)
         rules = [rule for rule in rules if rule.band in ("halt", recorded.band)]
         named = [rule for rule in rules if rule.roles] or [recorded]
         return any(_has_role(asked, receipt, rule, policy) for rule in named)
@@ -271,11 +274,14 @@ def ways(
     needs its signatures too.
     """
     header = asked.case.header
-    # A gate that waits for an earlier or a corrected action's rule asks for no review besides.
-    reviewed |= header.rule.band == "halt" and not (asked.proposed or asked.held_by)
+
+    def needs_review(policy: Policy) -> bool:
+        """A gate that waits for an earlier or a corrected action's rule asks for none besides."""
+        held = any(lets_through(rule, policy) for rule in _kept(asked, yours))
+        return reviewed or (header.rule.band == "halt" and not (asked.proposed or held))
 
     def lets_through(rule: Match, policy: Policy) -> bool:
-        if rule.band != "halt" and not (reviewed and rule.band == "review"):
+        if rule.band != "halt" and not (rule.band == "review" and needs_review(policy)):
             return rule.band == "act" or (rule.band == "review" and header.rule.band != "act")
         people = {
             each.approver for each in approvals(policy) if _has_role(asked, each, rule, policy)
@@ -298,21 +304,31 @@ def ways(
     return [way(p) if not asked.proposed or may_correct(p) else [(NO_MATCH, False)] for p in yours]
 
 
+def _kept(asked: Asked, yours: Sequence[Policy]) -> list[Match]:
+    """Your halt rules for whichever request holds this one to its rule, whatever today's says.
+
+    That is an earlier request, or this one once it is corrected.
+    """
+    first = asked.forms[-1]
+    while first.held_by:
+        first = first.held_by
+    emptied = not any(each.proven for each in first.fields)  # It could have had any rule.
+    if first is asked or (emptied and any(each.proven for each in asked.fields)):
+        return []
+    return [rule for each in yours for rule in first.under(each).rules if rule.band == "halt"]
+
+
 def _correctable(asked: Asked, policy: Policy, yours: Sequence[Policy]) -> list[Match]:
     """The policy's rules for the action as proposed that let an approver change what was changed.
 
-    A request that an earlier one holds has that one's rule, which can be from an earlier policy.
+    A request that is held has its holder's rule, which can be from an earlier policy.
     """
     proposed, case = asked.forms[-1], asked.case
-    rules = proposed.under(policy).rules
-    first = proposed
-    while first.held_by:
-        first = first.held_by
-    kept = [rule for each in yours for rule in first.under(each).rules] * (first is not proposed)
-    rules += [
+    rules, unknown = proposed.under(policy)
+    held = [
         rule
         for today in rules
-        for rule in (old.holding(today) for old in kept)
+        for rule in (old.holding(today) for old in _kept(asked, yours))
         if rule.covers(today, timed=False) and not today.covers(rule, timed=False)
     ]
     changed = [
@@ -321,8 +337,15 @@ def _correctable(asked: Asked, policy: Policy, yours: Sequence[Policy]) -> list[
         for each in (form.fields[at] for form in asked.forms)
         if tag != case.leaves[at] and each.path
     ]
-    editable = (rule for rule in rules if rule.band == "halt" and rule.editable)
-    return [rule for rule in editable if all(is_editable(rule, *each) for each in changed)]
+
+    def allows(rule: Match) -> bool:
+        editable = rule.band == "halt" and rule.editable
+        return bool(editable) and all(is_editable(rule, *each) for each in changed)
+
+    # If it depends on which rule the limits chose, the gate must have chosen among the same rules.
+    if not (unknown or all(map(allows, rules)) or rules == proposed.logged_rules):
+        rules, held = [], [rule for rule in held if proposed.held_by or len(rules) == 1]
+    return [*filter(allows, rules + held)]
 
 
 def outside(asked: Asked, ways: Sequence[Way]) -> list[Finding]:

@@ -740,6 +740,7 @@ class Case:
     erased: bool = False  # One of its fields was erased.
     cancelled: bool = False
     held_by: "Case | None" = None  # The earlier request whose stricter rule it has.
+    logged_rules: Json = None  # Those among which the logged policy's limits chose.
 
     def read(self, tags: list[Json], thread: "Thread", personal: Sequence[str]) -> None:
         self.tags, self.fields = tags, [*map(thread.field, tags)]
@@ -831,6 +832,7 @@ class Requests:
         need(linked, "it does not name the request that it is said to replace")
         self.cases[row["request"]] = case
         possible, unknown = matches(logged, case)
+        case.logged_rules = possible
         # After a rejection, or an attempt of unknown outcome, a gate keeps a stricter earlier rule.
         held = any(covers(rule, other) and not covers(other, rule) for other in possible)
         if held and rule["band"] == "halt":
@@ -1050,6 +1052,7 @@ class Requests:
             # Whoever wrote the log chose the recorded rule, so prefer the roles that yours names.
             # Where your rule names none for this band, the recorded roles count.
             rules = [rule for form in case.forms for rule in matches(policy, form)[0]]
+            rules += kept(case, self.audit.policies)
             rules = [rule for rule in rules if rule["band"] in ("halt", recorded["band"])]
             named, entry = [r for r in rules if r["roles"]], policy["approvers"].get(person, {})
             if any(may_sign(entry, rule, case, receipt) for rule in named or [recorded]):
@@ -1097,15 +1100,18 @@ class Requests:
         Returns for each the rules that its limits choose from, each with that answer.
         """
         header, recorded, ways = case.row["header"], case.rules[0], []
-        # A gate that waits for an earlier or a corrected action's rule asks for no review besides.
-        waited = recorded["band"] == "halt" and not (case.proposed or case.held_by)
-        time, signed = row["time"], row["kind"] == "decision" or waited
+        time, waited = row["time"], recorded["band"] == "halt" and not case.proposed
         if row["kind"] == "pass":  # Whatever its date, it came after the signatures and the rows.
             last = max([now, *(statement["time"] for statement, _ in case.filed)])
             time = max(time, later(last, -SKEW))
 
+        def needs_review(policy: Json) -> bool:
+            """A gate that waits for an earlier or a corrected action's rule asks for none."""
+            held = any(lets_through(rule, policy) for rule in kept(case, self.audit.policies))
+            return row["kind"] == "decision" or (waited and not held)
+
         def lets_through(rule: Json, policy: Json) -> bool:
-            if rule["band"] != "halt" and not (rule["band"] == "review" and signed):
+            if rule["band"] != "halt" and not (rule["band"] == "review" and needs_review(policy)):
                 return bool(BANDS.index(rule["band"]) <= min(BANDS.index(recorded["band"]), 1))
             entries, yeses = policy["approvers"], self.audit.approvals(policy, receipts, now)
             people = {who for who, r in yeses if may_sign(entries.get(who, {}), rule, case, r)}
@@ -1127,27 +1133,46 @@ class Requests:
         return ways
 
 
+def kept(case: Case, yours: Sequence[Json]) -> list[Json]:
+    """Your halt rules for whichever request holds this one to its rule, whatever today's says.
+
+    That is an earlier request, or this one once it is corrected.
+    """
+    first = case
+    while first.held_by:
+        first = first.held_by
+    first = first.forms[-1]
+    shown, holder_shown = (any(f.state == "proven" for f in one.fields) for one in (case, first))
+    if first is case or (shown and not holder_shown):  # An erased one could have had any rule.
+        return []
+    return [rule for each in yours for rule in matches(each, first)[0] if rule["band"] == "halt"]
+
+
 def correctable(case: Case, policy: Json, yours: Sequence[Json]) -> list[Json]:
     """The policy's rules for the action as proposed that let an approver change what was changed.
 
-    A request that an earlier one holds has that one's rule, which can be from an earlier policy.
+    A request that is held has its holder's rule, which can be from an earlier policy.
     """
-    proposed, first = case.forms[-1], case
-    while first.held_by:
-        first = first.held_by
-    rules = matches(policy, proposed)[0]
-    kept = [r for each in yours for r in matches(each, first.forms[-1])[0]] * (first is not case)
-    for today, old in product([*rules], kept):
+    rules, unknown = matches(policy, proposed := case.forms[-1])
+    held = []
+    for today, old in product(rules, kept(case, yours)):
         rule = old if covers(old, today) else terms(old | {"escalate": None})
-        rules = [*rules, rule] if covers(rule, today) and not covers(today, rule) else rules
+        held += [rule] * (covers(rule, today) and not covers(today, rule))
     changed = [
         (each.path, each.state == "proven")
         for at, tag in enumerate(proposed.tags)
         for each in (form.fields[at] for form in case.forms)
         if tag != case.tags[at] and each.path
     ]
-    editable = (rule for rule in rules if rule["band"] == "halt" and rule.get("editable"))
-    return [rule for rule in editable if all(is_editable(rule, *each) for each in changed)]
+
+    def allows(rule: Json) -> bool:
+        editable = rule["band"] == "halt" and rule.get("editable")
+        return bool(editable) and all(is_editable(rule, *each) for each in changed)
+
+    # If it depends on which rule the limits chose, the gate must have chosen among the same rules.
+    if not (unknown or all(map(allows, rules)) or rules == case.logged_rules):
+        rules, held = [], [rule for rule in held if case.held_by or len(rules) == 1]
+    return [*filter(allows, rules + held)]
 
 
 def outside(case: Case) -> str:
