@@ -11,11 +11,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, Self
 
-from langgraph_evidence.approval.case import Entry
+from langgraph_evidence.approval.case import Case, Entry
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Request
+from langgraph_evidence.approval.roster import THREAD, Enrol, Revoke
 from langgraph_evidence.export import folder, reading
 from langgraph_evidence.history import (
+    approvers,
     backtest,
     decisions,
     diff,
@@ -38,6 +40,7 @@ from langgraph_evidence.privacy.selection import Erasure, Selection
 from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
+from langgraph_evidence.render import approvers as people
 from langgraph_evidence.render import (
     explanation,
     found_text,
@@ -52,8 +55,8 @@ from langgraph_evidence.render.decisions import sections as decision_sections
 from langgraph_evidence.render.display import Document, Listing
 from langgraph_evidence.render.grid import sections as grid_sections
 from langgraph_evidence.render.lineage import sections as why_sections
-from langgraph_evidence.requests import cancelling, due, inbox, listing
-from langgraph_evidence.store import schema, search
+from langgraph_evidence.requests import cancelling, due, enrolling, inbox, listing
+from langgraph_evidence.store import roster, schema, search
 from langgraph_evidence.store.ops import Op, T
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify import database, seals
@@ -144,6 +147,23 @@ class Ledger:
         entry = self._session.read(lookup.request(request_id))
         cancel = partial(cancelling.cancel, request=entry.id, actor=actor, reason=reason)
         return self._session.write(entry.thread_id, cancel)
+
+    def approvers(self) -> list[dict[str, Json]]:
+        """Everyone in the policy or enrolled under it. See docs/reference/enrolment.md."""
+        return Listing(self._session.read(approvers.listed(self._session.policy)), people.sections)
+
+    def enrol(
+        self, approver: str, key: str, *, roles: str | Collection[str] = (), name: str | None = None
+    ) -> dict[str, Json]:
+        """Ask to enrol the line of a public SSH key or a passkey. An admin signs the payload."""
+        wanted = [roles] if isinstance(roles, str) else roles
+        ask = partial(enrolling.enrol, approver=approver, key=key, roles=wanted, name=name)
+        return self._session.write(THREAD, ask)
+
+    def revoke(self, approver: str, key: str | None = None) -> dict[str, Json]:
+        """Ask to revoke all of a person's keys, or just this one. An admin signs the payload."""
+        ask = partial(enrolling.revoke, approver=approver, key=key)
+        return self._session.write(THREAD, ask)
 
     def explain(self, request_id: str) -> dict[str, Json]:
         """The five answers about a request, and what happened. A unique prefix of its id will do.
@@ -436,6 +456,13 @@ class FrontLedger(Ledger):
 
     def with_policy(self, policy: Policy | None) -> FrontLedger:
         return FrontLedger(replace(self._session, policy=policy))
+
+    def with_enrolled(self, policy: Policy) -> Policy:
+        """The policy with the people who were enrolled or revoked under it."""
+        return self.read(roster.current(policy)) if policy.enrolment else policy
+
+    def changes_about(self, approver: str) -> list[tuple[Case, Enrol | Revoke]]:
+        return self.read(enrolling.about(approver, ("waiting", "used", "withdrawn")))
 
     def read(self, query: Op[T]) -> T:
         """Run one of `history`'s queries on one snapshot."""

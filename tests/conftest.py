@@ -54,6 +54,7 @@ from langgraph_evidence.record import canonical
 from langgraph_evidence.store import lease
 from tests.support import matrix, programs
 from tests.support.backend import SAVERS, Backend
+from tests.support.enrolment import Team
 from tests.support.exports import Desk
 from tests.support.keys import Keys
 from tests.support.postgres import Cluster, fresh_schema
@@ -261,6 +262,11 @@ def damaged_shop(backend, keys, tmp_path):
     """For a test that tampers with the log, which must then fail to verify."""
     yield Shop(backend, keys, Effects(tmp_path / "effects"))
     assert not backend.ledger.verify().ok
+
+
+@pytest.fixture
+def team(shop, tmp_path):
+    return Team(shop, tmp_path)
 
 
 @pytest.fixture

@@ -265,6 +265,10 @@ class Case:
         return bool(self.passes or self.stopped)
 
     @property
+    def changes_approvers(self) -> bool:
+        return "change" in self.opened.fields
+
+    @property
     def returned(self) -> bool:
         return self.result is not None and self.result.returned is not None
 
@@ -284,7 +288,7 @@ class Case:
         withdrawn = self.closed is not None and self.closed.kind == "withdrawn"
         if self.header.rule.band == "review" and not (self.decided or withdrawn):
             return "review"
-        if self.used:
+        if self.used or (self.decided and self.changes_approvers):  # No gate has to take those.
             return "used"
         if self.closed:
             return "withdrawn" if withdrawn else "replaced"

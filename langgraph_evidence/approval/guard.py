@@ -218,9 +218,11 @@ def decide(facts: Facts, policy: Policy) -> Tally:
     """
     for row in _objections(facts.case):
         receipt, then = signed(row), facts.logged.get(str(row.policy))
-        if then is None:  # It cannot be checked any more. In doubt, the action does not run.
+        # If it cannot be checked any more, it stands: in doubt, the action does not run.
+        if then is None or not then.knows(row.roster):
             return Tally(receipt.statement.verdict, {str(row.approver): row})
         with suppress(ReceiptRefused):
+            then = then.as_of(row.roster)
             person = signer(receipt, facts.case, facts.asked_by, then, row.time)
             return Tally(receipt.statement.verdict, {person: row}, policy=then)
     if facts.case.cancelled:

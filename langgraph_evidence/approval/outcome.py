@@ -12,6 +12,8 @@ Outcome = Literal["ran", "failed", "in_doubt", "not_run", "waiting"]
 
 def outcome_of(case: Case, now: str) -> Outcome:
     """Of several attempts, one that ran counts first, and then one whose end is not known."""
+    if case.changes_approvers and case.verdict == "approve":
+        return "ran"
     if not case.passes:
         may_run = case.status in OPEN and case.verdict in (None, "approve")
         return "waiting" if may_run and not case.expired(now) else "not_run"

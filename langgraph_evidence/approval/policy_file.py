@@ -9,22 +9,22 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from decimal import Decimal
 from functools import partial
 from typing import Any
 
-from langgraph_evidence.approval.approver import Approver, Revoked
+from langgraph_evidence.approval.approver import Approver, Enrolment, Revoked
 from langgraph_evidence.approval.keys import spki
-from langgraph_evidence.approval.policy_place import Place, quote
+from langgraph_evidence.approval.policy_place import Place, quote, suggest
 from langgraph_evidence.approval.policy_rules import MAX_DEPTH
 from langgraph_evidence.approval.sshsig import SshKey
 from langgraph_evidence.approval.webauthn import PREFIX, Passkey, Site
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.canonical import each_key_once, timestamp
 
-TOP_KEYS = ("personal", "observe", "approvers", "passkeys", "rules")
+TOP_KEYS = ("personal", "observe", "approvers", "enrolment", "passkeys", "rules")
 MAX_CHARACTERS = 1_000_000
 
 # The armor of PEM and OpenSSH, PuTTY's header, and the start of an OpenSSH key's base64.
@@ -88,8 +88,7 @@ def approvers(table: Place) -> dict[str, Approver]:
         except ValueError as error:
             place.fail(str(error))
         # By the key itself: written another way, it must not count as a second person.
-        names = [spki(key.public), *([key.credential_id] if isinstance(key, Passkey) else [])]
-        for name in names:
+        for name in identities(key):
             first = seen.setdefault(name, (person, key.line, place.path))
             if first[:2] != (person, key.line):
                 place.fail(f"the same key stands at {first[2]}; a key belongs to one person, once")
@@ -116,6 +115,29 @@ def approvers(table: Place) -> dict[str, Approver]:
             revoked=tuple(Revoked(key=key, at=at) for key, at in sorted(revoked.items())),
             touch_only=entry["touch_only"].flag(),
         )
+    return found
+
+
+def identities(key: SshKey | Passkey) -> list[bytes]:
+    """Two keys that share one of these are the same key."""
+    return [spki(key.public), *([key.credential_id] if isinstance(key, Passkey) else [])]
+
+
+def enrolment(table: Place, people: Mapping[str, Approver]) -> Enrolment | None:
+    if table.value is None:
+        return None
+    table.table(*Enrolment.model_fields)
+    found = Enrolment(roles=table["roles"].words(), grants=table["grants"].words())
+    if not found.roles:
+        table["roles"].fail('must say whose signature enrols and revokes, as in roles = ["admin"]')
+    if not found.grants:
+        table["grants"].fail('must list the roles that can be given, as in grants = ["finance"]')
+    held = {role for person in people.values() for role in person.roles}
+    for role in found.roles:
+        if role not in held:
+            table["roles"].fail(f"no approver has the role {quote(role)}; {suggest(role, held)}")
+        if role in found.grants:
+            table["grants"].fail(f"{quote(role)} enrols people, so only this file can give it")
     return found
 
 

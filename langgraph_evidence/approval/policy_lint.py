@@ -48,6 +48,7 @@ def idle_settings(
     approvers: Mapping[str, Approver],
     personal: Collection[str],
     site: Site | None,
+    grants: Collection[str],
 ) -> Iterator[str]:
     """Settings that do less than they seem to."""
     if not (rules or approvers or personal):
@@ -64,7 +65,8 @@ def idle_settings(
             yield f"{name} is in the act band: nobody is asked, whatever its roles and expiry"
         # Not an error: revoking the last key must never keep a policy from loading.
         signers = sum(not roles.isdisjoint(rule.roles) for roles in able)
-        if rule.band in ("review", "halt") and signers < rule.quorum:
+        short = signers < rule.quorum and set(rule.roles).isdisjoint(grants)
+        if rule.band in ("review", "halt") and short:
             yield f"{name} has a quorum of {rule.quorum}; its approvers with a key: {signers}"
 
 

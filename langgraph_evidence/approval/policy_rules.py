@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Collection, Iterator, Mapping, Set
 from decimal import Decimal
 from typing import Any, get_args
 
-from langgraph_evidence.approval.approver import Approver
+from langgraph_evidence.approval.approver import RULE, Approver
 from langgraph_evidence.approval.conditions import EVERY_ITEM, LISTS, OPERATORS, ORDERINGS, number
 from langgraph_evidence.approval.limit import Limit
 from langgraph_evidence.approval.policy_place import Place, quote, suggest
@@ -23,11 +23,14 @@ _SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 _DURATION = re.compile(r"([0-9]{1,10}) ?([smhdw]) ?")
 
 
-def rules(array: Place, people: Mapping[str, Approver], personal: Set[str]) -> tuple[Rule, ...]:
+def rules(
+    array: Place, people: Mapping[str, Approver], grants: Collection[str], personal: Set[str]
+) -> tuple[Rule, ...]:
+    """Any number of people can be enrolled for the roles in `grants`."""
     entries = array.items("[[rules]], in double brackets, above each rule")
     if len(entries) > MAX_RULES:
         array.fail(f"a policy has at most {MAX_RULES:,} rules")
-    holders: dict[str, set[str]] = {}
+    holders: dict[str, set[str]] = {role: set() for role in grants}
     for person, approver in people.items():
         for role in approver.roles:
             holders.setdefault(role, set()).add(person)
@@ -35,13 +38,17 @@ def rules(array: Place, people: Mapping[str, Approver], personal: Set[str]) -> t
     for entry in entries:
         if isinstance(entry.value, dict) and isinstance(name := entry["name"].value, str):
             entry = Place(entry.value, entry.source, f"{entry.path} ({quote(name)})")
-        rule = _rule(entry, holders, personal)
+        rule = _rule(entry, holders, grants, personal)
+        if grants and rule.name == RULE:
+            entry["name"].fail("the record gives this name to the rule for enrolments")
         if found.setdefault(rule.name, rule) is not rule:
             entry["name"].fail("an earlier rule has this name; the record needs to tell them apart")
     return tuple(found.values())
 
 
-def _rule(entry: Place, holders: Mapping[str, set[str]], personal: Set[str]) -> Rule:
+def _rule(
+    entry: Place, holders: Mapping[str, set[str]], grants: Collection[str], personal: Set[str]
+) -> Rule:
     entry.table(*Rule.model_fields)
     name, action = entry["name"].word(), entry["action"].word()
     band: Any = entry["band"].word()
@@ -56,7 +63,7 @@ def _rule(entry: Place, holders: Mapping[str, set[str]], personal: Set[str]) -> 
     if type(quorum) is not int or not 1 <= quorum <= SAFE_INTEGER:
         entry["quorum"].fail("must be a whole number from 1 up, without quotes")
     signers = len({person for role in roles for person in holders[role]})
-    if quorum > max(signers, 1):
+    if quorum > max(signers, 1) and set(roles).isdisjoint(grants):
         entry["quorum"].fail(f"{quorum} can never be reached; approvers in these roles: {signers}")
     when: dict[str, dict[str, Json]] = {}
     entry["when"].table()

@@ -244,7 +244,9 @@ def _backing(facts: Facts, policy: Policy) -> Tally | None:
     if header.rule.band != "halt":
         allowed = opening and header.rule in opening.candidates(header.name, facts.action)
         return Tally("approve") if allowed and header.rule.band != "deny" else None
+    roster = case.passes[-1].roster
     for each in filter(None, (policy, opening)):
+        each = each.as_of(roster) if each.knows(roster) else each
         tally = guard.tally(case, facts.asked_by, each, case.passes[-1].time)
         if tally.verdict == "approve":
             return tally

@@ -23,6 +23,7 @@ from typer.core import TyperGroup
 
 from langgraph_evidence.cli import (
     approver,
+    approvers,
     auditor,
     engineer,
     exporting,
@@ -35,7 +36,7 @@ from langgraph_evidence.cli import (
 
 GROUPS: dict[str, Sequence[Callable[..., None]]] = {
     "For engineers": engineer.COMMANDS,
-    "For approvers": approver.COMMANDS,
+    "For approvers": (*approver.COMMANDS, *approvers.COMMANDS),
     "For auditors": (
         *auditor.COMMANDS,
         *history.COMMANDS,

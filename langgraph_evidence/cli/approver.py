@@ -163,8 +163,7 @@ def sign(
     from langgraph_evidence.render.terms import corrections, deadline
 
     # Check the files before any question, so that nobody types a reason in vain.
-    if "PRIVATE KEY" in key or not os.path.exists(os.path.expanduser(key)):
-        raise EvidenceError("--key names no file; give the path of your OpenSSH key")
+    require_key(key)
     if out is not None:
         free(out)
 
@@ -209,6 +208,11 @@ def sign(
         _file_all(ledger, receipts, verdict, as_json)
     else:
         _say_filed(ledger.submit(receipts[0]), verdict, as_json)
+
+
+def require_key(key: str) -> None:
+    if "PRIVATE KEY" in key or not os.path.exists(os.path.expanduser(key)):
+        raise EvidenceError("--key names no file; give the path of your OpenSSH key")
 
 
 def _file_all(ledger: FrontLedger, receipts: list[Any], verdict: str, as_json: bool) -> None:
@@ -283,6 +287,8 @@ def submit(
 
 def _say_filed(payload: dict[str, Any], verdict: str, as_json: bool) -> None:
     """Say where the request stands, now that a receipt with this verdict is filed."""
+    from langgraph_evidence.approval.approver import RULE
+
     if as_json:
         return output.say_json(payload)
     request, signers = payload["request"], payload["signed_by"]
@@ -298,6 +304,8 @@ def _say_filed(payload: dict[str, Any], verdict: str, as_json: bool) -> None:
         then = f"It waits for {count(missing, 'more signature')}."
     elif request["rule"]["band"] == "review":
         then = "The review is closed."
+    elif request["rule"]["name"] == RULE:
+        then = "It is in effect at every gate." if verdict == "approve" else "Nothing changes."
     else:
         then = f"It is decided. {_GOES_ON}"
     output.say(f"Filed: {verdict} on request {request['id']}, by {', '.join(signers)}.", then)
@@ -325,7 +333,8 @@ def cancel(
     payload = ledger.cancel(entry.id, actor=actor, reason=reason)
     if as_json:
         return output.say_json(payload)
-    output.say(f"Cancelled: request {entry.id}, with no signature.", _GOES_ON)
+    waits = [_GOES_ON] if entry.checkpoint else []  # An enrolment has no graph.
+    output.say(f"Cancelled: request {entry.id}, with no signature.", *waits)
 
 
 def serve(

@@ -25,7 +25,7 @@ def demo(
     """Run a refund graph through its gate, and leave a log to explore.
 
     It works offline, and writes demo.db, policy.toml and a throwaway key. If one of those names is
-    taken, it uses a new subdirectory: no file is ever overwritten.
+    taken, it uses a new subdirectory. With --serve, it reopens an earlier demo that it finds there.
     """
     from langgraph_evidence.demo import tour
 

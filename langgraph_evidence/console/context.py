@@ -47,11 +47,20 @@ class Visit:
             self.policy = self.console.policy()
         except EvidenceError as error:
             self.policy_fault = str(error)
+        knows_people = self._add_enrolled()
         self.ledger = self.console.ledger.with_policy(self.policy)
-        self.identity = self._identify()
+        self.identity = self._identify() if knows_people else host_sign_in.Answer(failed=True)
         self.person: str | None = self.identity.person
         self._seen: dict[str, bool] = {}
         self._can_see_failed = False
+
+    def _add_enrolled(self) -> bool:
+        try:
+            self.policy = self.policy and self.console.ledger.with_enrolled(self.policy)
+        except Exception:  # Error pages need a visit too.
+            logger.exception("the enrolments cannot be read, so nobody was let in")
+            return False
+        return True
 
     def _identify(self) -> host_sign_in.Answer:
         console = self.console
@@ -129,6 +138,11 @@ class Visit:
         return self._seen[key]
 
     def can_see_request(self, case: Case) -> bool:
+        """An enrolment belongs to no tenant, and every admin must be able to answer it."""
+        if case.changes_approvers and self.policy and (terms := self.policy.enrolment):
+            me = self.policy.approvers.get(self.person or "")
+            if me and not {*me.roles}.isdisjoint(terms.roles):
+                return True
         return self.can_see(case.header.scope)
 
     @property

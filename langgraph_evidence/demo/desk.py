@@ -30,15 +30,9 @@ band = "review"
 roles = ["support"]
 
 """
-_PEOPLE = """
-[approvers.duty-manager]
-name = "Duty manager"
-roles = ["finance", "support"]
-
-[passkeys]
-relying_party = "localhost"
-origins = ["{origin}"]
-"""
+_ADMIN = 'name = "Finance lead"\nroles = ["admin", "finance"]'
+_ENROLMENT = '\n[enrolment]\nroles = ["admin"]\ngrants = ["finance", "support"]\n'
+_PASSKEYS = '\n[passkeys]\nrelying_party = "localhost"\norigins = []\n'
 _SYSTEM = "You settle complaints for a furniture shop. Never refund more than was paid."
 _TOOLS = [
     {"type": "function", "function": {"name": name, "description": description}}
@@ -88,7 +82,13 @@ class Complaint(TypedDict, total=False):
 
 
 def extend_policy(text: str, origin: str) -> str:
-    return text.replace("[[rules]]", _RULES + "[[rules]]", 1) + _PEOPLE.format(origin=origin)
+    """Adds what it lacks. An earlier origin stays, so that what was signed there still verifies."""
+    if "[passkeys]" not in text:
+        text = text.replace("[[rules]]", _RULES + "[[rules]]", 1) + _PASSKEYS
+    if "[enrolment]" not in text:
+        text = text.replace(_ADMIN.replace('"admin", ', ""), _ADMIN) + _ENROLMENT
+    listed = f'"{origin}"'
+    return text if listed in text else text.replace("origins = [", f"origins = [{listed}, ")
 
 
 def build(saver: Any, bank: Bank) -> Any:
@@ -118,10 +118,12 @@ def build(saver: Any, bank: Bank) -> Any:
 
 def open_tickets(graph: Any, key: Path) -> None:
     """One plain request, one that has a first signature, one that changed, and one for review."""
+    ledger = graph.checkpointer.ledger
+    if any(any(ledger.rows(order)) for order in _TICKETS):  # An earlier demo opened them.
+        return
     for order, ticket in _TICKETS.items():
         given = {"order": order, "complaint": ticket.complaint}
         graph.invoke(given, config_of(order), durability="sync")
-    ledger = graph.checkpointer.ledger
     [payload] = ledger.pending("order-1057")
     ledger.submit(sign(payload, key, reason="The warehouse confirms that nothing was shipped."))
     graph.update_state(config_of("order-1063", reason="Goodwill."), {"amount": 950})

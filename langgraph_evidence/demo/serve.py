@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
-import itertools
-import json
 import socket
 import threading
+from functools import partial
 from pathlib import Path
 
 from langsmith import tracing_context
 
 from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.policy_file import read_text
 from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver
 from langgraph_evidence.console import server
-from langgraph_evidence.console.console import Console, logger
+from langgraph_evidence.console.console import Console
 from langgraph_evidence.console.origin import Origin
 from langgraph_evidence.demo import desk as demo_desk
 from langgraph_evidence.demo import graph as demo_graph
 from langgraph_evidence.demo.graph import Bank, Say
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.ledger import FrontLedger
+from langgraph_evidence.signing import sign
 from langgraph_evidence.worker import Worker
 
 
 def run(db: Path, policy_file: Path, key: Path, listener: socket.socket, remark: Say) -> None:
     origin = Origin.parse(f"http://localhost:{listener.getsockname()[1]}")
-    _rewrite(policy_file, demo_desk.extend_policy(policy_file.read_text("utf-8"), str(origin)))
-    logger.setLevel("ERROR")  # The policy lacks keys on purpose: the newcomer brings them.
+    _rewrite(policy_file, demo_desk.extend_policy(read_text(str(policy_file)), str(origin)))
     console = Console(FrontLedger.open(db), str(policy_file), origin)
-    console.on_enrol = lambda person, line: _enrol(policy_file, person, line)
+    console.on_enrol = partial(_enrol, console, key)
     with EvidenceSqliteSaver.from_conn_string(str(db), policy=console.policy()) as saver:
         bank = Bank(announce=remark)
         desk = demo_desk.build(saver, bank)
@@ -40,7 +40,7 @@ def run(db: Path, policy_file: Path, key: Path, listener: socket.socket, remark:
         remark(
             "",
             f"Open {origin}/enrol, make a passkey, and approve a refund. Ctrl-C stops the demo.",
-            f"The demo will add your passkey to {policy_file}. A real console never does that.",
+            "The demo signs your enrolment with its throwaway key. In real use an admin does that.",
         )
         try:
             server.run(console, listener)
@@ -54,19 +54,13 @@ def _work(worker: Worker) -> None:
         worker.run()
 
 
-def _enrol(policy_file: Path, wanted: str, line: str) -> str:
-    """Add the passkey under a new approver, so that nothing already in the file is changed."""
-    text = policy_file.read_text("utf-8")
-    taken = Policy.from_text(text).approvers
-    ids = itertools.chain([wanted], (f"{wanted}-{number}" for number in itertools.count(2)))
-    person = next(each for each in ids if each not in taken)
-    table = f"[approvers.{json.dumps(person, ensure_ascii=False)}]"
-    _rewrite(
-        policy_file, f'{text}\n{table}\nroles = ["finance", "support"]\npasskeys = ["{line}"]\n'
-    )
+def _enrol(console: Console, key: Path, person: str, line: str) -> str:
+    ledger = console.ledger.with_policy(console.policy())
+    asked = ledger.enrol(person, line, roles=["finance", "support"])
+    ledger.submit(sign(asked, key, reason="The demo enrols everyone."))
     return (
-        f"The demo has added you to its throwaway policy as {person}, with the roles finance and "
-        "support. A real console only shows the lines to add: it never edits the policy."
+        f"The demo has enrolled you as {person}, with the roles finance and support. It signed for "
+        "that with its throwaway key. In real use an admin does, and the console holds no key."
     )
 
 

@@ -37,8 +37,18 @@ def run(directory: Path, port: int | None, say: Say, remark: Say) -> None:
     from langgraph_evidence.demo import serve
 
     with listen("127.0.0.1", port) as listener:
-        home, _ = _play(directory, say)
+        if _holds_demo(home := directory):
+            say(f"Reopening the demo in {home}.")
+        else:
+            home, _ = _play(directory, say)
         serve.run(home / DB, home / POLICY, home / KEY, listener, remark)
+
+
+def _holds_demo(directory: Path) -> bool:
+    """Someone's own policy and database can have these names, and must be left alone."""
+    if not all((directory / name).is_file() for name in (DB, POLICY, KEY)):
+        return False
+    return POLICY_TEXT.partition("\n")[0].encode() in (directory / POLICY).read_bytes()
 
 
 def _play(directory: Path, say: Say) -> tuple[Path, str]:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib.resources import files
 from pathlib import Path
 
 import orjson
 
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.roster import THREAD, Roster
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.export import checking, page, reading
 from langgraph_evidence.export.contents import UNTELLABLE, Contents
@@ -26,7 +28,7 @@ from langgraph_evidence.record.rows import Row, row_body
 from langgraph_evidence.record.unproven import Marking
 from langgraph_evidence.render.decisions import write_csv
 from langgraph_evidence.staging import staged
-from langgraph_evidence.store import read, schema, seals, search
+from langgraph_evidence.store import read, roster, schema, seals, search
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify import standalone as verifier
@@ -74,6 +76,7 @@ def _visit(
     writer: _Writer, threads: Sequence[str], visit: Callable[[list[Row], read.Values], object]
 ) -> Op[None]:
     writer.logged = yield from read.policies()
+    yield from writer.read_roster()
     for thread in threads:
         rows = yield from read.all_rows(thread)
         try:
@@ -106,6 +109,7 @@ class _Writer:
         self.signatures.mkdir()
         self.seal: seal.Seal | None = None
         self.leaves: list[str] = []
+        self.people, self.roster = Roster((), {}, ""), verifier.Roster((), self.policies, "")
 
     def _personal_keys(self) -> frozenset[str]:
         keys = {key for text in self.logged.values() for key in parse(text)["personal"]}
@@ -115,6 +119,17 @@ class _Writer:
                 "nothing would be withheld: no policy names a `personal` key; give one that does"
             )
         return frozenset(keys)
+
+    def read_roster(self) -> Op[None]:
+        """The verifier's own reading of it says who could have stopped each action."""
+        if (now := (yield from roster.now())) is not self.people:
+            self.people, rows = now, []
+            for row in (yield from read.all_rows(THREAD, ("request", "receipt"))):
+                with suppress(EvidenceError):
+                    rows.append(row.fields)
+            named = {str(row.get("policy")) for row in rows} & self.logged.keys()
+            logged = ChainMap({name: parse(self.logged[name]) for name in named}, self.policies)
+            self.roster = verifier.Roster(rows, logged, (yield from schema.log_id()))
 
     def _lines(self, name: str, lines: Iterable[str]) -> None:
         self.files[name].writelines(f"{line}\n" for line in lines)
@@ -170,11 +185,13 @@ class _Writer:
             (self.signatures / name).write_bytes(content)
         self.report.counts["signatures"] += sum(row.kind == "receipt" for row in needed)
         requests = []
-        for case in thread.within(self.scope.since, self.scope.until):
+        asked_for = self.scope.chosen is None or rows[0].thread in self.scope.chosen
+        for case in thread.within(self.scope.since, self.scope.until) if asked_for else ():
             self.gates.add(name := case[0]["header"]["name"])
             if self.scope.names is None or name in self.scope.names:
                 self._lines(
-                    "decisions.jsonl", [verifier.dump(thread.decision(case, self.policies))]
+                    "decisions.jsonl",
+                    [verifier.dump(thread.decision(case, self.roster.of(case[0])))],
                 )
                 self.report.counts["decisions"] += 1
                 requests.append(case[0]["request"])
@@ -210,7 +227,10 @@ class _Writer:
             "policies": list(self.policies),
         }
         self._lines("manifest.json", [orjson.dumps(manifest, option=orjson.OPT_INDENT_2).decode()])
-        self._lines("allowed_signers", _signers(self.policies.values()))
+        self._lines(
+            "allowed_signers",
+            _signers(self.roster.people(each).versions[-1] for each in self.policies.values()),
+        )
         self.files["FORMAT.md"].write(files(__package__).joinpath("FORMAT.md").read_text("utf-8"))
         self.files["verify.py"].write(Path(verifier.__file__).read_text("utf-8"))
         write_csv((each.item for each in self.contents), self.files["decisions.csv"])
@@ -227,11 +247,14 @@ class _Writer:
         """The report opens with what the check found, so it is written after that."""
         report, contents = self.report, self.contents
         flagged = {finding.request for finding in found.findings}
-        contents.tell(page.TOLD, flagged, lambda name: read.parse_policy(self.logged[name]))
+        contents.tell(page.TOLD, flagged, self._policy)
         named = {problem.thread for problem in found.problems}
         faults = {fault.thread: fault for fault in contents.faults if fault.thread not in named}
         report.problems, report.findings = [*found.problems, *faults.values()], found.findings
         page.write(self.files["report.html"], contents, manifest, self.seal, report)
+
+    def _policy(self, digest: str) -> Policy:
+        return self.people.under(read.parse_policy(self.logged[digest]))
 
     def _write_sums(self) -> None:
         sums = []
@@ -256,7 +279,7 @@ def _signers(policies: Iterable[Json]) -> list[str]:
         f'"{person}" namespaces="{verifier.RECEIPTS}" {key}'
         for policy in policies
         for person, entry in policy["approvers"].items()
-        for key in (*entry["keys"], *(item["key"] for item in entry["revoked"]))
+        for key in (*entry.get("keys", ()), *(item["key"] for item in entry.get("revoked", ())))
         if not (key.startswith("passkey ") or re.search(r'[*?!,"\\]', person))
     }
     return ["# These keys come from the log itself. Compare them with your own.", *sorted(lines)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from langgraph_evidence.approval.roster import THREAD
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import find
 from langgraph_evidence.privacy.finder import Finder
@@ -71,7 +72,8 @@ class Scope:
             found = sorted(active if self.chosen is None else active.intersection(self.chosen))
         if not found:
             raise EvidenceError("there is nothing to export: no thread has a row in this selection")
-        return found
+        # Any thread's signatures can rest on an enrolment, or be void after a revocation.
+        return sorted({*found, THREAD}) if session.read(search.row_at(THREAD)) else found
 
     def withholder(self, personal: frozenset[str]) -> Withholder:
         """A redacted export takes the text that was searched for as personal too."""

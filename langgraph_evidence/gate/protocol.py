@@ -47,7 +47,7 @@ from langgraph_evidence.requests.shares import count_earlier
 from langgraph_evidence.runs.plan import Plan
 from langgraph_evidence.runs.replaying import Replayed
 from langgraph_evidence.runs.stops import StandDown
-from langgraph_evidence.store import read
+from langgraph_evidence.store import read, roster
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
@@ -133,6 +133,7 @@ class _Gate:
     def decide(self) -> Op[_Answer]:
         txn, call = self.txn, self.call
         yield from txn.require_no_gap()
+        self.policy = yield from txn.query(roster.current(self.policy))
         series = yield from txn.query(meter.series_for(txn.backend, txn.cipher, call.name, True))
         if measures := meter.uncounted(self.policy, call.name, series):
             return _Uncounted(measures)
@@ -250,7 +251,7 @@ class _Gate:
         asked_by = yield from self._askers()
         rule, used, key, _ = choice
         facts = yield from open_request(
-            txn, self.here, self.ask, asked_by, rule, lineage, why, key, used, cut_off
+            txn, self.policy, self.here, self.ask, asked_by, rule, lineage, why, key, used, cut_off
         )
         notes.opened.add(id := facts.case.id)
         self.call.execution.met.add(id)
@@ -311,7 +312,7 @@ class _Gate:
             payload = inbox.payload(facts, go.tally, self.policy, refusal)
             return GraphInterrupt((Interrupt(payload, id=case.id),))
         if go.what == "pass":
-            fields = {"policy": txn.policy_digest(), "idempotent": self.call.idempotent or None}
+            fields = {**txn.under(self.policy), "idempotent": self.call.idempotent or None}
             fields |= used.count(txn, case.id)
             inbox.note(txn, case, "pass", attempt=len(case.passes) + 1, run=run.id, **fields)
         elif not case.stopped:

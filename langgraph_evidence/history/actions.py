@@ -135,7 +135,7 @@ class Reader(Generic[T]):
                 raise EvidenceError("one of its requests is not as the log writes it; run verify")
             digests = (digest for case in cases for digest in case.all_fields)
             values = yield from read.values(self._cipher, thread, digests, lambda _: [])
-            for case in cases:
+            for case in (case for case in cases if not case.changes_approvers):
                 forms = [_known(case.as_proposed, values)]
                 forms += [_known(case, values)] if case.corrections else []
                 earlier = inherited.get(case.opened.replaces, [])

@@ -126,6 +126,7 @@ def explain(
     tools = link.tool_calls(case, found.tools, linked, action, values)
     too_many = len(tools) > len(case.passes)
     policy = policies.get(opened.policy)
+    policy = policy and policy.as_of(opened.roster)
     ends = {(item["kind"], item["attempt"]): item for item in all_of("result", "outcome")}
     answers = {
         "request": request,
@@ -245,7 +246,7 @@ def _signer(
     """`time` is when the receipt was filed, and `signed` is by the signer's own clock."""
     person, statement = row.approver, row.statement
     policy = policies.get(row.policy)
-    approver = policy.approvers.get(person) if policy else None
+    approver = policy.as_of(row.roster).approvers.get(person) if policy else None
     return {
         "seq": row.seq,
         "time": row.time,

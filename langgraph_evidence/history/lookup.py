@@ -11,7 +11,7 @@ from langgraph_evidence.history import explain
 from langgraph_evidence.history.events import Rows
 from langgraph_evidence.record.canonical import Json, canonical
 from langgraph_evidence.requests import today
-from langgraph_evidence.store import read, requests, search
+from langgraph_evidence.store import read, requests, roster, search
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
 
@@ -60,7 +60,7 @@ def explanation(session: Session, prefix: str) -> Op[dict[str, Json]]:
         rows, policies = Rows(near), {}
         values = yield from read.values_of(session.cipher, explain.sources(entry.id, rows).rows)
         for digest in {case.opened.policy, *(receipt.policy for receipt in case.receipts)}:
-            policies[digest] = yield from read.policy(digest)
+            policies[digest] = yield from roster.logged(digest)
         now = yield from _case_today(session, entry)
         return explain.explain(entry.id, rows, values.marking, policies, now)
 

@@ -20,7 +20,7 @@ from langgraph_evidence.requests.batches import Key, Loaded, Reader
 from langgraph_evidence.requests.eligibility import Eligibility, Obstacle
 from langgraph_evidence.requests.fields import load_request
 from langgraph_evidence.requests.troubles import Trouble
-from langgraph_evidence.store import read, requests, search
+from langgraph_evidence.store import read, requests, roster, search
 from langgraph_evidence.store.ops import Op, marks
 from langgraph_evidence.store.session import Session
 
@@ -111,11 +111,12 @@ def edited(thread: str | None) -> Op[set[str]]:
 def unknown(session: Session, role: str | None, approver: str | None) -> Op[list[str]]:
     """Whichever of the two no policy knows, in words. It is probably misspelt."""
     logged = (yield from read.policies()).values() if role or approver else ()
-    policies = [*map(Policy.from_document, logged), session.policy]
-    people = [pair for policy in policies if policy for pair in policy.approvers.items()]
+    policies = []
+    for policy in filter(None, [*map(Policy.from_document, logged), session.policy]):
+        policies.append((yield from roster.current(policy)))
     known = {
-        ("role", role): {each for _, person in people for each in person.roles},
-        ("approver", approver): {id for id, _ in people},
+        ("role", role): {each for policy in policies for each in policy.roles},
+        ("approver", approver): {id for policy in policies for id in policy.approvers},
     }
     return [f"{kind} {name!r}" for (kind, name), ids in known.items() if name not in (None, *ids)]
 

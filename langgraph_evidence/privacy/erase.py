@@ -20,6 +20,7 @@ import orjson
 
 from langgraph_evidence.approval.case import ANSWERABLE, Case
 from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.roster import THREAD
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.privacy import holds, matches, transaction
 from langgraph_evidence.privacy import plan as erase_plan
@@ -27,10 +28,10 @@ from langgraph_evidence.privacy.contents import DAMAGE, Contents
 from langgraph_evidence.privacy.finder import Finder
 from langgraph_evidence.privacy.selection import Blocked, Erased, Erasure, Selection
 from langgraph_evidence.privacy.table_rows import TableRows
-from langgraph_evidence.record.canonical import ERASED, salted, timestamp
+from langgraph_evidence.record.canonical import ERASED, canonical, salted, timestamp
 from langgraph_evidence.record.encode import Encoder, Value
 from langgraph_evidence.requests import inbox, index, shares
-from langgraph_evidence.store import erase, gate_rows, lease, pages, read
+from langgraph_evidence.store import erase, gate_rows, lease, pages, read, roster
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.cipher import NeedsKey
 from langgraph_evidence.store.langgraph_tables import (
@@ -87,7 +88,7 @@ def erase_all(session: Session, selection: Selection, preview: bool) -> Erasure:
     else:
         session.read(holds.require_thread(session.log, selection.thread))
         threads = [selection.thread]
-    logged = session.read(read.readable_policies())
+    logged = [session.read(roster.current(p)) for p in session.read(read.readable_policies())]
     selection = replace(selection, approvers=frozenset(id for p in logged for id in p.approvers))
     # Every thread is planned first, so that a missing key stops the erasure before it begins.
     result, chosen, last = Erasure(), [], None
@@ -113,6 +114,10 @@ def erase_all(session: Session, selection: Selection, preview: bool) -> Erasure:
         finder = Finder.of(selection.containing, selection.whole_words)
         if count := sum(map(finder.finds, session.read(read.policies()).values())):
             held = f"{count} logged version(s) of the policy hold the text"
+            result.remaining.setdefault("", []).append(held)
+        asked = (row.fields.get("change") for row in session.rows(THREAD, ["request"]))
+        if count := sum(finder.finds(canonical(change)) for change in asked if change):
+            held = f"{count} request(s) to enrol or revoke an approver hold the text"
             result.remaining.setdefault("", []).append(held)
     return result
 
@@ -254,7 +259,7 @@ def _policies(given: Policy | None, contents: Contents) -> Op[list[Policy]]:
     found = []
     for digest in contents.policies:
         with suppress(*DAMAGE):
-            found.append((yield from read.policy(digest)))
+            found.append((yield from roster.logged(digest)))
     if not found or len(found) < len(contents.policies):
         found += yield from read.readable_policies()
     return [given, *found] if given else found

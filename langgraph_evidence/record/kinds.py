@@ -140,6 +140,9 @@ class Tool(Captured, kind="tool"):
 class AboutRequest(Row):
     """Its `request` names one. Only a `refused` row can do without."""
 
+    roster: int = 0
+    """With `policy`: the last enrolment or revocation that its writer knew of."""
+
 
 class Request(AboutRequest, kind="request"):
     request: str
@@ -163,6 +166,8 @@ class Request(AboutRequest, kind="request"):
     classes: Mapping[str, Sequence[int]] | None = None
     whole: Sequence[int] = ()
     people: int = 0
+    change: Mapping[str, Json] | None = None
+    """Of a request to enrol or revoke: its action, where no erasure or encryption reaches it."""
 
 
 class Receipt(AboutRequest, kind="receipt"):

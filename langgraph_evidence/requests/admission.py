@@ -5,14 +5,17 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from langgraph_evidence.approval import correction, guard
+from langgraph_evidence.approval.approver import RULE
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.guard import Facts
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.receipt import Receipt
 from langgraph_evidence.approval.request import Request
+from langgraph_evidence.approval.roster import THREAD, Enrol, wish_of
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.requests import meter, today
+from langgraph_evidence.store import roster
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Op
@@ -39,6 +42,9 @@ def admit(
     )
     edit = None if guard.filed_as(receipt, case) else receipt.edit
     person = guard.admit(receipt, facts, policy, now, correcting=edit is not None)
+    approves = receipt.statement.verdict == "approve"
+    if approves and (fault := (yield from fault_of_change(case, policy))):
+        raise ReceiptRefused("not_authorized", f"request {case.id} cannot be approved: {fault}")
     if edit is None:
         approves = receipt.statement.verdict == "approve"
         repeats = approves and person in guard.decide(facts, policy).signers
@@ -64,3 +70,18 @@ def admit(
         late = f"the corrected action falls under rule {rule.name!r}, whose time ended at {end}"
         raise ReceiptRefused("not_editable", late)
     return Admitted(facts, policy, person, successor, also)
+
+
+def fault_of_change(case: Case, policy: Policy) -> Op[str | None]:
+    """For a request to enrol or revoke: why an admin's approval of it would not count."""
+    if case.header.rule.name != RULE or case.opened.thread != THREAD:
+        return None
+    if (wish := wish_of(case.opened)) is None:
+        return "its row does not hold what it shows; run verify"
+    if policy.enrolment is None or policy.enrolment.rule.as_match() != case.header.rule:
+        return "the policy's [enrolment] has changed since it was asked for; ask again"
+    if not isinstance(wish, Enrol):
+        return None
+    if not {*wish.roles} <= {*policy.enrolment.grants}:
+        return "it asks for a role that is not in grants"
+    return (yield from roster.now()).fault(policy, wish, case.opened.seq)

@@ -16,7 +16,7 @@ from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.requests import today
 from langgraph_evidence.requests.fields import request_from
-from langgraph_evidence.store import read, requests, waiting
+from langgraph_evidence.store import read, requests, roster, waiting
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Op
 
@@ -100,5 +100,5 @@ class Reader:
         """As `today.policy_for` finds it, from rows that are loaded already."""
         rows = [row for row in (*case.rows, run) if row and row.policy]
         if (digest := str(max(rows, key=lambda row: row.seq).policy)) not in self._logged:
-            self._logged[digest] = yield from read.policy(digest)
+            self._logged[digest] = yield from roster.logged(digest)
         return self._logged[digest]

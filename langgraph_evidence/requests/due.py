@@ -18,7 +18,7 @@ from langgraph_evidence.errors import Code, EvidenceError, ReceiptRefused
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json, later, timestamp
 from langgraph_evidence.requests import inbox, today
-from langgraph_evidence.store import gate_rows, lease, read, requests
+from langgraph_evidence.store import gate_rows, lease, read, requests, roster
 from langgraph_evidence.store.cipher import NeedsKey
 from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Op
@@ -106,7 +106,7 @@ def _is_unsigned(case: Case) -> bool:
 
 
 def _due(log: Log, policy: Policy | None, case: Case) -> Op[Due | None]:
-    if case.header.rule.band != "halt":
+    if case.header.rule.band != "halt" or case.changes_approvers:  # No graph waits for those.
         return None
     if case.status == "decided":
         return Due(case, "decided")
@@ -189,7 +189,9 @@ def _was_left(case: Case, latest: str) -> Op[bool]:
 
 def rule_changed(log: Log, policy: Policy, case: Case, facts: Facts | None = None) -> Op[bool]:
     """Whether its gate would now put it under another rule. Passing `facts` saves a query."""
-    if case.opened.policy == policy.digest or policy.observe:
+    # A revocation can void a correction, and changes no policy's digest.
+    same = case.opened.policy == policy.digest and not (case.corrections and policy.enrolment)
+    if same or policy.observe:
         return False
     if not (
         yield from _has_another_rule(policy, facts or (yield from today.facts(log.cipher, case)))
@@ -206,13 +208,12 @@ def _has_another_rule(policy: Policy, facts: Facts) -> Op[bool]:
     case, old = facts.case, facts.case.header.rule
     if case.corrections and not facts.partly_erased:
         further = policy.candidates(case.header.name, facts.signed_action)
-        void = None in guard.correctors(facts, policy)
+        void = None in guard.correctors(facts, (yield from roster.current(policy)))
         if void or case.also not in (further_rule(old, rule) for rule in further):
             return True
     candidates = policy.candidates(case.header.name, facts.action)
     new = old if old in candidates else candidates[-1]
-    roles = {role for person in policy.approvers.values() for role in person.roles}
-    if new == old or new.covers(old, timed=False) or roles.isdisjoint(old.roles):
+    if new == old or new.covers(old, timed=False) or policy.roles.isdisjoint(old.roles):
         return new != old
     # A policy that was in force before this request opened is probably out of date, as in a rolling
     # deploy. It must not let an action through that the newer one holds.

@@ -25,7 +25,7 @@ from langgraph_evidence.record.kinds import Ref
 from langgraph_evidence.record.rows import Row, embed
 from langgraph_evidence.record.unproven import holds
 from langgraph_evidence.requests import admission, description, today
-from langgraph_evidence.store import gate_rows, metrics, read, requests
+from langgraph_evidence.store import gate_rows, metrics, read, requests, roster
 from langgraph_evidence.store.cipher import Cipher, NeedsKey
 from langgraph_evidence.store.log import Log, Txn
 from langgraph_evidence.store.ops import Op
@@ -149,11 +149,11 @@ def settle(txn: Txn, case: Case, tally: guard.Tally, policy: Policy) -> None:
         return
     if case.decision and (tally.verdict, tuple(tally.signers)) != (case.verdict, case.approvers):
         other = ReceiptRefused("not_authorized", "the signatures come to another decision now")
-        why, digest = tally.refusal or other, txn.policy_digest(policy)
-        note(txn, case, "reopened", code=why.code, message=txn.value(why.message), policy=digest)
+        why, under = tally.refusal or other, txn.under(policy)
+        note(txn, case, "reopened", code=why.code, message=txn.value(why.message), **under)
     if tally.verdict and not case.decision:
-        signers, digest = list(tally.signers), txn.policy_digest(tally.policy or policy)
-        note(txn, case, "decision", verdict=tally.verdict, approvers=signers, policy=digest)
+        signers, under = list(tally.signers), txn.under(tally.policy or policy)
+        note(txn, case, "decision", verdict=tally.verdict, approvers=signers, **under)
         band, asked = case.header.rule.band, case.header.created
         txn.on_commit.append(partial(metrics.decided, band, tally.verdict, asked, txn.now))
 
@@ -163,7 +163,8 @@ def recount(txn: Txn, request: str) -> Op[None]:
     case = yield from txn.query(requests.case(txn.thread, request))
     if case and case.status in OPEN and txn.policy:
         facts = yield from today.facts(txn.cipher, case)
-        settle(txn, case, guard.decide(facts, txn.policy), txn.policy)
+        policy = yield from txn.query(roster.current(txn.policy))
+        settle(txn, case, guard.decide(facts, policy), policy)
 
 
 def unfinished(txn: Txn, case: Case) -> Op[bool]:
@@ -220,7 +221,7 @@ def file(txn: Txn, value: object) -> Op[Filed]:
             statement=embed(receipt.statement.model_dump(mode="json")),
             signature=embed(receipt.signature.model_dump(mode="json")),
             reason=txn.salted(reason),
-            policy=txn.policy_digest(policy),
+            **txn.under(policy),
             fields=fields,
             also=also and embed(also.model_dump(mode="json")),
         )

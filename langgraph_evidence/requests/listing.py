@@ -23,7 +23,7 @@ from langgraph_evidence.record.canonical import Json, later, timestamp
 from langgraph_evidence.requests import inbox
 from langgraph_evidence.requests.batches import Reader
 from langgraph_evidence.requests.eligibility import Eligibility, roles_of
-from langgraph_evidence.store import read, search, waiting
+from langgraph_evidence.store import read, roster, search, waiting
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.log import Log
 from langgraph_evidence.store.ops import Op
@@ -85,6 +85,7 @@ def pending(
     log: Log, policy: Policy | None, only: Filter, last: Entry | None, limit: int | None
 ) -> Op[list[Item]]:
     """Oldest first. A page is shorter than `limit` only if it is the last."""
+    policy = yield from roster.current(policy)
     page, found = _Page(log.cipher, policy, only, timestamp()), list[Item]()
     after = last and Place(last.time, last.seq, last.id, last.thread_id)
     wanted, size = (yield from page.search()), limit and limit * (_WIDER if only.labels else 1)
@@ -135,7 +136,9 @@ class _Page:
         if only.role is not None or only.approver is not None:
             with suppress(EvidenceError):  # A damaged policy narrows nothing.
                 logged = [*map(_parse_policy, (yield from read.policies()).values())]
-                policies = [self.policy] if self.policy else logged
+                policies = [self.policy] if self.policy else []
+                for one in () if self.policy else logged:
+                    policies.append((yield from roster.current(one)))
                 own = {role for one in policies for role in roles_of(one, only.approver)}
                 rules = _rules_for(own if only.role is None else {only.role}, logged, self.now)
         return waiting.Search(self.now, only.thread, rules)
@@ -170,7 +173,7 @@ class _Page:
 def _rules_for(roles: set[str], policies: Sequence[Policy], now: str) -> dict[str, str]:
     """Each rule that ever named one of the roles, and how old its request must be for them."""
     found: dict[str, str] = {}
-    for rule in (rule for policy in policies for rule in policy.rules):
+    for rule in (rule for policy in policies for rule in policy.all_rules):
         if roles.intersection(rule.roles) or rule.editable:  # A correction can add any role.
             found[rule.name] = _ANY_TIME
         elif rule.escalate and roles.intersection(rule.escalate.roles):

@@ -8,6 +8,7 @@ from langgraph_evidence.approval import correction, exact, guard
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.guard import Facts
 from langgraph_evidence.approval.outcome import attempts
+from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Header, Request
 from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.ruling import Ask
@@ -28,6 +29,7 @@ MAX_HISTORY = 10
 
 def open_request(
     txn: Txn,
+    policy: Policy,
     here: Occurrence,
     ask: Ask,
     asked_by: Sequence[str],
@@ -57,7 +59,7 @@ def open_request(
         ]
         inbox.note(txn, old.case, "replaced", by=id, code=why.code, message=txn.value(why.message))
     if rule.band in ("halt", "review"):
-        history = (yield from _earlier(txn, ask, mark)) + history
+        history = (yield from _earlier(txn, policy, ask, mark)) + history
         history += [event for facts in cut_off for event in _correction(facts)]
     # Keep one event for whether a request ran: a later "ran" or "in_doubt" replaces an earlier one.
     events = {(e["request"], "ran" if e["what"] == "in_doubt" else e["what"]): e for e in history}
@@ -79,22 +81,16 @@ def open_request(
         txn.use_newest_format()
     shown, marks = exact.without_types(ask.sections)
     sections = {**shown, "asked_by": list(dict.fromkeys(asked_by)), "history": history}
-    request, personal = Request.new(header, sections), txn.encoder.personal
+    request = Request.new(header, sections)
     row = txn.append(
         "request",
         here.node,
         id,
-        header=embed(header.model_dump(mode="json")),
-        fields=[
-            inbox.store_field(txn, leaf, not personal.isdisjoint(leaf.path[1:]))
-            for leaf in request.leaves
-        ],
+        **store(txn, request),
         marks=marks and embed(marks),
         classes=embed(ask.classes) if ask.classes else None,
         whole=(rule.editable and correction.whole_numbers(request)) or None,
-        people=next(n for n, leaf in enumerate(request.leaves) if leaf.path[0] == "asked_by"),
-        digest=request.digest,
-        policy=txn.policy_digest(),
+        **txn.under(policy),
         key=key,
         replaces=replaces,
         run=here.run,
@@ -110,12 +106,25 @@ def open_request(
     return Facts(case, request, {})
 
 
-def _earlier(txn: Txn, ask: Ask, mark: str) -> Op[list[Json]]:
+def store(txn: Txn, request: Request) -> dict[str, Json]:
+    """Store a request's fields, and return what its row says of them."""
+    leaves, personal = request.leaves, txn.encoder.personal
+    return {
+        "header": embed(request.header.model_dump(mode="json")),
+        "fields": [
+            inbox.store_field(txn, leaf, not personal.isdisjoint(leaf.path[1:])) for leaf in leaves
+        ],
+        "people": next(n for n, leaf in enumerate(leaves) if leaf.path[0] == "asked_by"),
+        "digest": request.digest,
+    }
+
+
+def _earlier(txn: Txn, policy: Policy, ask: Ask, mark: str) -> Op[list[Json]]:
     """The history for a new request: the last no at this gate, and this action's earlier fate."""
     last, alike = yield from finding.earlier(txn, ask, mark)
     history = []
     for facts in filter(None, [*(yield from finding.objections(txn, ask)), last]):
-        if txn.policy and (no := guard.objection(facts, txn.policy)):
+        if no := guard.objection(facts, policy):
             [row] = no.signers.values()
             values = yield from read.values_of(txn.cipher, [row])
             reason = str(values.marking.read(row.reason))

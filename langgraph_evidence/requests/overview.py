@@ -173,7 +173,8 @@ def doubt(session: Session, keys: Iterable[Key]) -> None:
 
 
 def _digest(session: Session) -> str | None:
-    return session.policy.digest if session.policy else None
+    """It also changes when someone is enrolled or revoked."""
+    return f"{session.policy.digest} {session.policy.roster}" if session.policy else None
 
 
 def _update(session: Session, memory: _Memory, occasion: str) -> None:

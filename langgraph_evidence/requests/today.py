@@ -16,7 +16,7 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.canonical import timestamp
 from langgraph_evidence.requests.fields import request_from
-from langgraph_evidence.store import read, requests
+from langgraph_evidence.store import read, requests, roster
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.ops import Op
 
@@ -29,7 +29,7 @@ def facts_of(cipher: Cipher, cases: Sequence[Case]) -> Op[list[Facts]]:
     values, logged = (yield from read.values(cipher, cases[0].opened.thread, digests)), {}
     for digest in {digest for case in cases for digest in guard.policies_needed(case)}:
         with suppress(EvidenceError):  # The guard fails closed on a policy that it is not given.
-            logged[digest] = yield from read.policy(digest)
+            logged[digest] = yield from roster.logged(digest)
     known, now = values.bodies.keys() | values.erased.keys(), timestamp()
     return [
         Facts(
@@ -51,10 +51,10 @@ def facts(cipher: Cipher, case: Case) -> Op[Facts]:
 def policy_for(case: Case, given: Policy | None) -> Op[Policy]:
     """The given policy or, for a ledger that has none, the last that was logged in the thread."""
     if given is not None:
-        return given
+        return (yield from roster.current(given))
     rows = [*case.rows, *(yield from read.newest(case.opened.thread, "run", 1))]
     last = max((row for row in rows if row.policy), key=lambda row: row.seq)
-    return (yield from read.policy(str(last.policy)))
+    return (yield from roster.logged(str(last.policy)))
 
 
 def recount(cipher: Cipher, policy: Policy | None, case: Case) -> Op[Case]:

@@ -344,6 +344,10 @@ class Txn:
             self._policies = frozenset([policy.digest])
         return policy.digest
 
+    def under(self, policy: Policy) -> dict[str, Json]:
+        """The fields with which a row about a request says who could sign when it was written."""
+        return {"policy": self.policy_digest(policy), "roster": policy.roster}
+
     def set_askers(self, digest: str | None) -> None:
         if digest != self.askers:
             self.askers = digest

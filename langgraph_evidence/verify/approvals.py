@@ -9,9 +9,11 @@ from functools import partial
 from itertools import chain
 
 from langgraph_evidence.approval import guard
+from langgraph_evidence.approval.approver import RULE
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Header
+from langgraph_evidence.approval.roster import THREAD, wish_of
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import ERASED, SKEW, canonical, later
@@ -30,8 +32,10 @@ _NEVER = "~"  # It sorts after every time.
 _TYPES: dict[str, type] = dict.fromkeys(
     ("key", "run", "call", "task", "place", "ns", "checkpoint"), str
 )
-_TYPES |= {"attempt": int, "nth": int, "people": int, "checkpoints": dict}
+_TYPES |= {"attempt": int, "nth": int, "people": int, "roster": int, "checkpoints": dict}
 _OF_SIGNING = ("receipt", "decision", "reopened")
+_OF_A_CHANGE = ("receipt", "decision", "refused", "cancelled", "withdrawn", "notified")
+_UNKNOWN_CHANGE = f"it relies on an enrolment or revocation that thread {THREAD!r} does not prove"
 _LATE_RESULT = "its result was recorded after its step had finished"
 _SET_ASIDE = "a person said no, and another row sets that decision aside"
 _MOVED = "it counts a key for someone who got that key after it had signed"
@@ -75,10 +79,10 @@ class Approvals:
         counts: Counter[str],
         recount: Recount,
     ) -> None:
-        self.values, self.order, self.logged = values, order, logged
-        self.trusted, self.counts, self.recount = trusted, counts, recount
-        self.yours = [policy for policy in trusted if policy.rules]
-        """The trusted policies that have rules, and not only keys."""
+        self.values, self.order, self.counts, self.recount = values, order, counts, recount
+        self._logged_today, self._trusted_today = logged, trusted
+        self.logged, self.trusted = dict(logged), trusted
+        """Both with the approvers whom the row that is being checked knew."""
         self.requests: dict[str, Asked] = {}
         self.findings: list[Finding] = []
         self.unevaluated: list[str] = []
@@ -93,15 +97,35 @@ class Approvals:
         """For each request, the latest time of any row up to its own."""
         self._attempt_ends: set[tuple[str, str, int]] = set()
 
+    @property
+    def yours(self) -> list[Policy]:
+        """The trusted policies that have rules, and not only keys."""
+        return [policy for policy in self.trusted if policy.rules]
+
+    def _go_by(self, row: kinds.AboutRequest, now: str) -> None:
+        if row.policy is not None:
+            logged = self._logged_today[row.policy]
+            need(logged.knows(row.roster), _UNKNOWN_CHANGE)
+            # In the thread of the changes themselves, the rows' order says what came first.
+            last = row.seq - 1 if (row.thread, row.kind) == (THREAD, "receipt") else row.roster
+            self.logged[row.policy] = logged.as_of(last, now)
+            self.trusted = [policy.as_of(last, now) for policy in self._trusted_today]
+
     def check(self, row: Row, now: str) -> None:
         """`now` is the latest time of any row or seal so far, so that backdating gains nothing."""
         typed = (type(row.fields[key]) is _TYPES[key] for key in _TYPES.keys() & row.fields.keys())
         need(all(typed), "it does not have the recorded form")
+        if isinstance(row, kinds.AboutRequest):
+            self._go_by(row, now)
         if isinstance(row, kinds.Request):
             self._request(row)
             self._opened[row.request] = now
             return
         asked = self.requests[str(row.request)]
+        need(
+            row.kind in _OF_A_CHANGE or not asked.case.changes_approvers,
+            "no gate takes this request",
+        )
         match row:
             case kinds.Receipt():
                 asked = self._correction(row, asked)
@@ -141,7 +165,7 @@ class Approvals:
             if asked.rejections and case.verdict == "approve":
                 self.findings.append(asked.finding("reopened_rejection", _SET_ASIDE))
             if case.receipts and not (case.decided or asked.rejections):
-                now = self._last_signed[case.id]
+                self._go_by(case.receipts[-1], now := self._last_signed[case.id])
                 people = {row.approver for row in case.receipts if self._trusts(row, now)}
                 logged, _ = self._tally(case.receipts[-1], asked, as_filed=True)
                 if logged == "approve" or len(people) >= case.header.rule.quorum:
@@ -159,6 +183,9 @@ class Approvals:
         as_signed = canonical(row.header) == signed and f'"header":{signed}' in row.body
         as_signed &= header.corrects is None
         need(as_signed and digest == case.digest, "the request's fields do not give its digest")
+        enrols = row.thread == THREAD and policy.enrolment and header.rule.name == RULE
+        if enrols or case.changes_approvers:
+            need(enrols and wish_of(row), "its change of approvers is not the one that is signed")
         old = self.requests.get(row.replaces or "")
         need(old or row.replaces is None, "it replaces no request of the thread")
         linked = self._replaced.pop(case.id, set()) <= {row.replaces}
@@ -178,7 +205,7 @@ class Approvals:
             self._report_undisclosed(asked, policy, unknown)
 
     def _report_undisclosed(self, asked: Asked, policy: Policy, unknown: set[str]) -> None:
-        if not asked.whole:
+        if not (asked.whole or asked.case.changes_approvers):
             self.findings += findings.erased_fields(asked, policy, self.yours)
             if paths := unknown.union(*(asked.under(each).unknown for each in self.yours)):
                 place = f"request {asked.case.id} of thread {asked.case.opened.thread!r}"
@@ -249,8 +276,10 @@ class Approvals:
         need(row.reason == signed_reason, "the reason is not the one that was signed")
         if self.trusted:
             refusal = f"your policy does not give this key to {approver}, or had revoked it by then"
-            need(self._trusts(row, now), refusal)
-            self.counts["revoked keys"] += not self._trusts(row, _NEVER)
+            need(key := self._trusts(row, now), refusal)
+            self.counts["revoked keys"] += any(
+                policy.has_revoked(key or "", _NEVER) for policy in self._trusted_today
+            )
         self.findings += findings.without_role(asked, self.yours, row)
         self._compare_people(self.logged[row.policy])
         self.counts["signatures"] += 1
@@ -269,14 +298,7 @@ class Approvals:
             with suppress(ReceiptRefused):
                 key = guard.signed(receipt).check(policy)
                 if policy.holder(key, now) == receipt.approver:
-                    revoked = (
-                        each.at
-                        for other in self.trusted
-                        for approver in other.approvers.values()
-                        for each in approver.revoked
-                        if each.key == key
-                    )
-                    return key if all(now < time for time in revoked) else None
+                    return None if any(p.has_revoked(key, now) for p in self.trusted) else key
         return None
 
     def _tally(self, row: Row, asked: Asked, as_filed: bool) -> tuple[str | None, list[str]]:

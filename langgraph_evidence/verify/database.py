@@ -12,7 +12,7 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.encode import Encoder
 from langgraph_evidence.requests import index, lifecycle, shares
 from langgraph_evidence.requests.askers import Listed
-from langgraph_evidence.store import limits, read, requests, schema, search
+from langgraph_evidence.store import limits, read, requests, roster, schema, search
 from langgraph_evidence.store.cipher import Cipher, NeedsKey
 from langgraph_evidence.store.langgraph_tables import missing_tables
 from langgraph_evidence.store.log import DamagedSecret, Log, Txn
@@ -62,7 +62,7 @@ class Verification:
         self, log: Log, trusted: Sequence[Policy] = (), seals: Sequence[SealFile] = ()
     ) -> None:
         self.log, self.trusted, self.seals, self.report = log, trusted, seals, Report()
-        self.recount = Recount()
+        self.recount, self._roster = Recount(), roster.Reader()
         # The requests and threads that `finish` lists in its notes.
         self.unevaluated: list[str] = []
         self.outside_runs: list[str] = []
@@ -94,15 +94,19 @@ class Verification:
             self.report.problems.append(Problem(thread, broken.seq, broken.message))
 
     def _check_approvals(self, thread: str, checked: Checked) -> Op[list[Case]]:
-        logged = {}
+        logged, trusted = {}, self.trusted
         for digest, seq in checked.policies.items():
             with blaming(seq):
                 logged[digest] = yield from read.policy(digest)
+        if checked.about_requests:
+            people = yield from self._roster.now()
+            trusted = [people.under(policy, self.trusted) for policy in trusted]
+            logged |= {name: people.under(one) for name, one in logged.items() if one.enrolment}
         if checked.order.step_outside_run:
             self.outside_runs.append(repr(thread))
         report = self.report
         approvals = Approvals(
-            checked.values, checked.order, logged, self.trusted, report.counts, self.recount
+            checked.values, checked.order, logged, trusted, report.counts, self.recount
         )
         try:
             for row, now in checked.about_requests.items():

@@ -48,7 +48,7 @@ def possible(policy: Policy, name: str, fields: Sequence[Field]) -> Possible:
         return Possible(policy.candidates(name, action), set())
     paths = [path[1:] for path, _ in proven if path[0] == "action"]
     rules, unknown = list[Match](), set[str]()
-    for rule in (rule for rule in policy.rules if rule.names(name)):
+    for rule in (rule for rule in policy.all_rules if rule.names(name)):
         places = {key: _proven_places(key, paths) for key in rule.when}
         # A list may have had more items than are proven.
         hidden = {key for key in places if EVERY_ITEM in key.split(".") or not places[key]}
@@ -192,7 +192,7 @@ def _lacking(asked: Asked, policies: Sequence[Policy]) -> int:
     for policy in policies:
         rules, unknown = asked.under(policy)
         gives = any(same_rule(each, header.rule) for each in rules)
-        tried = policy.rules
+        tried = policy.all_rules
         if gives:
             tried = tried[: [rule.name for rule in tried].index(header.rule.name or "") + 1]
         needed = {

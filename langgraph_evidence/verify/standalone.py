@@ -28,7 +28,8 @@ Read parts A and C first. They decide whether an action was approved, and call o
     G. Policies and keys                reads the logged policies, and the files given as --keys
     H. Reading values                   puts content together, and decisions.jsonl for step 7
     I. Limits                           step 6: recounts them across the threads
-    J. The command line
+    J. Enrolments                       step 5: who has joined or left, by the admins' signatures
+    K. The command line
 """
 
 import sys
@@ -47,7 +48,7 @@ import tomllib
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal, localcontext
@@ -170,6 +171,7 @@ class Check:
     manifest: Json
     policies: dict[str, Json]  # The logged ones, by digest.
     keys: Sequence[Json]  # The auditor's own policies.
+    roster: "Roster"
     read: dict[str, int]  # The number of lines read so far, by file.
     seq: int | None  # With `thread`, `file` and `line`: where the check stands.
     file: str
@@ -193,7 +195,7 @@ class Check:
         for self.line, digest in enumerate(thread.bodies, values_before + 1):
             if digest in thread.withheld:
                 need(thread.shows_mark(digest), "a withheld value poses as a whole one")
-        self.file, requests = "rows.jsonl", Requests(thread, order, self.audit, self.policies)
+        self.file, requests = "rows.jsonl", Requests(thread, order, self.audit)
         signed: dict[str, list[tuple[Json, Signer]]] = {name: [] for name in thread.cases}
         clock = self.clock(times)
         for row in sorted(chain(*thread.cases.values()), key=lambda row: row["seq"]):
@@ -201,6 +203,7 @@ class Check:
             name, now = row["request"], clock[row["seq"] - 1]
             typed = (type(row[key]) is TYPES[key] for key in TYPES.keys() & row.keys())
             need(all(typed), "it does not have the recorded form")
+            self.audit.go_by(row, now)
             if row["kind"] == "request":  # Step 4.
                 self.check_request(row, headers[row["seq"]])
                 requests.open(row, headers[row["seq"]], now)
@@ -210,7 +213,10 @@ class Check:
         requests.finish(signed, clock)
         self.file, self.seq, count = "", None, 0  # Step 7.
         self.check_files(thread.files())
-        for rows in thread.within(self.manifest["since"], self.manifest["until"]):
+        asked_for = self.chosen is None or self.thread in self.chosen
+        for rows in (
+            thread.within(self.manifest["since"], self.manifest["until"]) if asked_for else ()
+        ):
             if self.names and (name := rows[0]["header"]["name"]) not in self.names:
                 self.unlisted[name] += 1
                 continue
@@ -294,7 +300,7 @@ class Check:
 
         def approver(receipt: Json, signer: Signer) -> str | None:
             """Whose signature this is under the row's policy, if it counts there."""
-            policy = self.policies[row["policy"]]
+            policy = self.audit.logged[row["policy"]]
             for person, entry in policy["approvers"].items():
                 # A gate refuses a revoked key whatever the date, so ask about the latest time.
                 if holds_key(policy, person, signer, "9999-99"):
@@ -311,7 +317,7 @@ class Check:
                     if (verdict := receipt["statement"]["verdict"]) != "approve":
                         return verdict, [person]
                     valid.setdefault(person, receipt)
-            enough = has_quorums(case, valid, self.policies[row["policy"]], row)
+            enough = has_quorums(case, valid, self.audit.logged[row["policy"]], row)
             return "approve" if enough else None, [*valid]
 
         if kind in ("receipt", "decision", "pass"):
@@ -327,12 +333,13 @@ class Check:
             need(got == wanted, "what was signed is not this request with this reason")
             entitled = person and approver(row, signer) == person  # A policy can list the id "".
             need(entitled, f"{person} could not sign this with this key")
-            yours = not self.keys or trusted(self.keys, person, signer, now)
+            yours = not self.keys or trusted(self.audit.yours, person, signer, now)
             need(yours, f"your keys do not let {person} sign with this key at that time")
             signed.append((row, signer))
             case.signed = tally(as_filed=True)[0]
-            self.audit.compare_people(self.policies[row["policy"]])
-            self.counts["revoked keys"] += any(revoked_at(p, signer.key) != "~" for p in self.keys)
+            self.audit.compare_people(self.audit.logged[row["policy"]])
+            today = (self.roster.people(each).versions[-1] for each in self.keys)
+            self.counts["revoked keys"] += any(revoked_at(p, signer.key) != "~" for p in today)
         elif kind == "decision":  # A rejection that was valid when it was filed stays valid.
             recorded = row["verdict"], row["approvers"]
             backed = recorded in case.noes or recorded in case.counted
@@ -352,7 +359,7 @@ class Check:
                     self.audit.find("moved_key", self.thread, row["request"], MOVED)
 
     def check_decision(self, thread: "Thread", rows: list[Json], line: str) -> None:  # Step 7.
-        decision = thread.decision(rows, self.policies)
+        decision = thread.decision(rows, self.roster.of(rows[0]))
         if line != dump(decision):
             self.check_older_form(thread, rows, line, decision)
 
@@ -375,6 +382,7 @@ class Check:
         changed = self.changed_files()
         with self.reporting(), ExitStack() as stack:
             self.read_manifest(seal_key)
+            self.roster = self.audit.roster = self.read_roster()
             self.streams = {n: stack.enter_context((folder / n).open("rb")) for n in STREAMS}
             self.read = dict.fromkeys(STREAMS, 0)
             self.check_threads(intact=not changed.intersection(STREAMS))
@@ -446,6 +454,16 @@ class Check:
                 message = f"{count:,} seal(s) are missing between {old.name} and {new.name}"
                 self.audit.find("seal_gap", None, None, message)
 
+    def read_roster(self) -> "Roster":
+        """Ahead of its thread's own check, because every other thread can rely on it."""
+        rows, mark = [], f'"thread":"{ROSTER}"'.encode()
+        with (self.folder / "rows.jsonl").open("rb") as file:
+            for line in (line for line in file if mark in line):
+                with suppress(Fault, *MALFORMED):
+                    if (row := parse(line.decode()))["thread"] == ROSTER:
+                        rows.append(row)
+        return Roster(rows, self.policies, self.manifest["log"])
+
     def next_line(self, name: str) -> str:
         self.file = name
         self.line = self.read[name] = self.read[name] + 1
@@ -461,7 +479,8 @@ class Check:
             need(entry.pop("check") == sha256(canonical(entry)), "the line was changed")
             need(entry["n"] == self.line, f"the line of thread number {self.line} is missing")
             need(last is None or last < entry["thread"], "the thread is out of order")
-            need(self.chosen is None or entry["thread"] in self.chosen, "it was not asked for")
+            asked_for = self.chosen is None or entry["thread"] in self.chosen
+            need(asked_for or entry["thread"] == ROSTER, "it was not asked for")
             ends = {name: self.read[name] + entry[name[:-6]] for name in STREAMS[1:]}
             found, last = len(self.problems), entry["thread"]
             with self.reporting():
@@ -484,7 +503,7 @@ class Check:
 
     def check_older_form(self, thread: "Thread", rows: Json, line: str, decision: Json) -> None:
         # The first release wrote no `unproven`. Whatever its form leaves out is said here instead.
-        older = thread.decision(rows, self.policies, first_release=True)
+        older = thread.decision(rows, self.roster.of(rows[0]), first_release=True)
         need(line == dump(older), "the rows say otherwise")
         place = f"decisions.jsonl line {self.line} is in an older form"
         if paths := decision["unproven"]:
@@ -539,8 +558,10 @@ class Check:
             if not (seal.whole or enough):
                 self.problems.append(("", None, f"{seal.name} lacks the leaves of some threads"))
             for thread, (_, _, time) in seal.heads.items():
-                due = (since or "") <= time <= (until or "~")
-                if due and (chosen is None or thread in chosen) and thread not in seen:
+                due = (since or "") <= time <= (until or "~") and (
+                    chosen is None or thread in chosen
+                )
+                if (due or thread == ROSTER) and thread not in seen:
                     self.compare(seal, thread, 0, None)
         for seal in self.distinct_seals():
             if (held := len(seen & seal.heads.keys())) < seal.says["threads"]:
@@ -628,7 +649,7 @@ LATE = "its pass is dated in time, but a signature or an earlier row is dated af
 TYPES: dict[str, type] = dict.fromkeys(
     ("key", "run", "call", "task", "place", "ns", "checkpoint"), str
 )
-TYPES |= {"attempt": int, "nth": int, "people": int, "checkpoints": dict}
+TYPES |= {"attempt": int, "nth": int, "people": int, "roster": int, "checkpoints": dict}
 UNCHECKED = "its correction changes a field that is not shown, and does not seem to be editable"
 BORROWED = (
     "it has the idempotency key of a request for another action, so a limit takes it for a retry"
@@ -643,14 +664,32 @@ MOVED = "it counts a key for someone who got that key after it had signed"
 class Audit:
     """What the check of a whole log gathers, besides its problems."""
 
+    roster: "Roster"
+
     def __init__(self, yours: Sequence[Json], counts: Counter[str]) -> None:
-        self.yours, self.counts, self.redacted = yours, counts, False
-        self.policies = [policy for policy in yours if policy["rules"]]
+        self.files, self.counts, self.redacted = yours, counts, False
+        self.yours, self.logged = yours, dict[str, Json]()  # Both as the current row knew them.
         self.findings: dict[tuple[str, str | None, str | None, str], None] = {}  # An ordered set.
         self.thread_of: dict[str, str] = {}  # The thread of each request so far.
         self.unevaluated: list[str] = []
         self.runless: list[str] = []
         self.recount = Recount(self)
+
+    @property
+    def policies(self) -> list[Json]:
+        return [policy for policy in self.yours if policy["rules"]]
+
+    def go_by(self, row: Json, now: str) -> None:
+        if "policy" in row:
+            last, logged = row.get("roster", 0), self.roster.logged[row["policy"]]
+            people = self.roster.people(logged)
+            need(
+                not last or any(one["seq"] == last for one in people.changes[::-1]), UNKNOWN_CHANGE
+            )
+            # In the thread of the changes themselves, the rows' order says what came first.
+            last = row["seq"] - 1 if (row["thread"], row["kind"]) == (ROSTER, "receipt") else last
+            self.logged[row["policy"]] = people.as_of(last, now)
+            self.yours = [self.roster.people(p, self.files).as_of(last, now) for p in self.files]
 
     def compare_people(self, logged: Json) -> None:
         """Readers take names and roles from the logged policy, and no signature covers those."""
@@ -783,8 +822,8 @@ class Case:
 class Requests:
     """One thread's requests, row by row: all about them that takes no signature to check."""
 
-    def __init__(self, thread: "Thread", order: "Order", audit: Audit, policies: Json) -> None:
-        self.thread, self.order, self.audit, self.policies = thread, order, audit, policies
+    def __init__(self, thread: "Thread", order: "Order", audit: Audit) -> None:
+        self.thread, self.order, self.audit, self.policies = thread, order, audit, audit.logged
         audit.runless += order.runless
         self.cases: dict[str, Case] = {}
         self.objected: dict[str, list[Case]] = {}  # Those rejected or corrected, by gate.
@@ -803,7 +842,8 @@ class Requests:
                 self.find("reopened_rejection", case, SET_ASIDE)
             if rule["band"] != "review" or case.decided or case.noes or not receipts:
                 continue
-            now, yours = clock[case.answered - 1], self.audit.yours
+            self.audit.go_by(receipts[-1][0], now := clock[case.answered - 1])
+            yours = self.audit.yours
             people = {r["approver"] for r, by in receipts if trusted(yours, r["approver"], by, now)}
             if case.signed == "approve" or len(people) >= rule["quorum"]:
                 self.ask_your_policies(receipts[-1][0] | {"kind": "decision"}, case, receipts, now)
@@ -824,6 +864,10 @@ class Requests:
         rule, logged = terms(row["header"]["rule"]), self.policies[row["policy"]]
         case = Case(row, header_text, row["digest"], [], [], [rule], now)
         case.read(row["fields"], self.thread, logged["personal"])
+        enrols = row["thread"] == ROSTER and "enrolment" in logged and rule["name"] == "[enrolment]"
+        if enrols or "change" in row:
+            as_signed = enrols and shows_its_change(row)
+            need(as_signed, "its change of approvers is not the one that is signed")
         if "replaces" in row:
             need(row["replaces"] in self.cases, "it replaces no request of the thread")
             old = self.cases[row["replaces"]]
@@ -844,7 +888,7 @@ class Requests:
         need(right, "the logged policy does not give this action the recorded rule")
         self.audit.compare_people(logged)
         if self.audit.policies:
-            yours = [NO_RULE, *chain(*(policy["rules"] for policy in self.audit.policies))]
+            yours = [NO_RULE, *chain(*map(all_rules, self.audit.policies))]
             if row["header"]["rule"].get("why"):  # Any rule denies what it cannot judge.
                 yours = [*map(denying, yours)]
             self.audit.counts["other rules"] += rule not in (*yours, *map(observed, yours))
@@ -852,7 +896,7 @@ class Requests:
             self.ask_your_policies(row, case, (), row["time"])
         if row["seq"] < self.order.emptied:
             self.audit.counts["erased requests"] += 1
-        else:
+        elif "change" not in row:
             self.report_undisclosed(case, logged, unknown)
 
     def check_correction(self, row: Json, case: Case) -> None:  # Step 5.
@@ -927,6 +971,7 @@ class Requests:
         """`receipts` are the request's so far, with their signers. `now` is the latest time yet."""
         case, kind, attempt = self.cases[row["request"]], row["kind"], row.get("attempt")
         band, kinds = case.row["header"]["rule"]["band"], case.kinds
+        need(kind in OF_A_CHANGE or "change" not in case.row, "no gate takes this request")
         if kind == "pass":
             known = self.by_key.setdefault(case.row["key"], {})
             if sum(known.setdefault(name, trait) != trait for name, trait in case.traits.items()):
@@ -1008,7 +1053,8 @@ class Requests:
             case.filed.append(receipt)
             case.answered = row["seq"]
             undecided = not all(verdict for verdict, _ in case.counted)
-            takes = undecided and (reviewing or not case.used)
+            done = case.used or (case.decided and "change" in case.row)
+            takes = undecided and (reviewing or not done)
             need(takes, "the request was decided before this receipt")
             in_time = receipt[0]["verdict"] != "approve" or row["time"] < case.deadline[0]
             need(in_time, "an approval was filed after the request expired")
@@ -1291,7 +1337,7 @@ def covers(rule: Json, other: Json) -> bool:
 def matches(policy: Json, case: Case) -> tuple[list[Json], set[str]]:
     """The rules that can have been the first to match, and the fields that leave that open."""
     possible, unknown = list[Json](), set[str]()
-    for rule in policy["rules"]:
+    for rule in all_rules(policy):
         if not fnmatchcase(case.row["header"]["name"], rule["action"]):
             continue
         when = rule["when"]
@@ -1314,7 +1360,8 @@ def matches(policy: Json, case: Case) -> tuple[list[Json], set[str]]:
         unknown |= hidden
     else:
         possible.append(NO_RULE)
-    return [*map(observed, possible)] if policy.get("observe") else possible, unknown
+    enrols = "enrolment" in policy and possible[0]["name"] == "[enrolment]"
+    return [*map(observed, possible)] if policy.get("observe") and not enrols else possible, unknown
 
 
 def outcomes_of(when: Json, values: Json, tests: set[str]) -> set[bool | None]:
@@ -1589,19 +1636,38 @@ def ssh_strings(data: bytes, count: int) -> list[bytes]:
     return [*parts, data]
 
 
-def check_signature(key: str, signature: bytes, data: bytes, rsa_sha512: bool = False) -> None:
+def public_key(key: str) -> Any:
     try:
-        from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-        from cryptography.hazmat.primitives import hashes, serialization
-        from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa, utils
+        from cryptography.exceptions import UnsupportedAlgorithm
+        from cryptography.hazmat.primitives import serialization
     except ImportError:
         raise WrongUse("checking signatures needs `pip install cryptography`") from None
     try:
-        public: Any
         if key.startswith("passkey "):
-            public = serialization.load_der_public_key(from_base64url(key.split()[2]))
-        else:
-            public = serialization.load_ssh_public_key(key.encode())
+            return serialization.load_der_public_key(from_base64url(key.split()[2]))
+        return serialization.load_ssh_public_key(key.encode())
+    except UnsupportedAlgorithm:
+        raise Fault("the signature does not match what was signed") from None
+
+
+def identities(key: str) -> list[object]:
+    """Two keys that share one of these are the same key. What is no key has none."""
+    with suppress(Fault, *MALFORMED):
+        public = public_key(key)
+        from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+        plain = public.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+        return [plain, *key.split()[1:2] * key.startswith("passkey ")]
+    return []
+
+
+def check_signature(key: str, signature: bytes, data: bytes, rsa_sha512: bool = False) -> None:
+    public = public_key(key)
+    from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+    from cryptography.hazmat.primitives import hashes
+    from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa, utils
+
+    try:
         if isinstance(public, rsa.RSAPublicKey):
             need(public.key_size >= 2048, "the RSA key is too short")
             algorithm = hashes.SHA512() if rsa_sha512 else hashes.SHA256()
@@ -1803,6 +1869,10 @@ def usable(policy: Json) -> Json:
             for person, entry in policy.get("approvers", {}).items()
         }
         roles = [role for entry in people.values() for role in entry.get("roles", ())]
+        if "enrolment" in policy:
+            lists = [policy["enrolment"][key] for key in ("roles", "grants")]
+            need(all(type(each) is list for each in lists), "a type is amiss")
+            roles += lists[1]
         rules = [with_defaults(rule, roles) for rule in policy.get("rules", ())]
         need(type(policy.get("observe", False)) is bool, "a type is amiss")
         return {"personal": []} | policy | {"approvers": people, "rules": rules}
@@ -2219,7 +2289,7 @@ class Thread:
             if any((since or "") <= row["time"] <= (until or "~") for row in rows):
                 yield rows
 
-    def decision(self, rows: list[Json], policies: Json, first_release: bool = False) -> Json:
+    def decision(self, rows: list[Json], policy: Json, first_release: bool = False) -> Json:
         request, header, rule = rows[0], rows[0]["header"], rows[0]["header"]["rule"]
         fields, call = [*map(self.field, request["fields"])], request.get("call")
         (shown, gone), (asked, all_askers) = self.sections(fields), askers(fields)
@@ -2243,14 +2313,14 @@ class Thread:
         by_rule, passes = {"act": "approve", "deny": "deny"}.get(rule["band"]), events("pass")
         status = closed["kind"] if closed else "decided" if decision or cancelled else "waiting"
         verdict = "cancelled" if cancelled else decision["verdict"] if decision else by_rule
-        notified = events("notified")
+        notified, done = events("notified"), "change" in request and (decision or cancelled)
         to_review = rule["band"] == "review" and not decision and status != "withdrawn"
         ends = {(end["kind"], end["attempt"]): end for end in events("result", "outcome")}
         people = [
             {"id": person, "name": entry["name"], "roles": entry["roles"]}
             | {"barred": person in asked or (False if all_askers else None)}
             | ({"from": later(header["created"], wait)} if wait else {})
-            for person, entry in policies[request["policy"]]["approvers"].items()
+            for person, entry in policy["approvers"].items()
             if (wait := seconds_until_able(entry, rules)) is not None
         ]
         signers = [
@@ -2269,7 +2339,7 @@ class Thread:
         told = {
             **{key: request.get(key) for key in ("request", "thread", "seq", "time", "node")},
             "name": header["name"],
-            "status": "review" if to_review else "used" if passes or stopped else status,
+            "status": "review" if to_review else "used" if passes or stopped or done else status,
             "verdict": "expired" if stopped and stopped["verdict"] == "expired" else verdict,
             "run": self.event(self.index.get(("run", request["run"]))),
             "saw": saw | {"state": self.state(request, first_release)},
@@ -2577,7 +2647,182 @@ def totals_in(row: Json, rules: Sequence[Json], thread: Thread) -> Json:
     return found
 
 
-# J. The command line.
+# J. Enrolments.
+
+ROSTER, ENROL, REVOKE = "~approvers", "approvers:enrol", "approvers:revoke"
+OF_A_CHANGE = ("receipt", "decision", "refused", "cancelled", "withdrawn", "notified")
+UNKNOWN_CHANGE = f"it relies on an enrolment or revocation that thread {ROSTER!r} does not prove"
+WISHES = {
+    ENROL: {"approver": str, "name": str, "roles": list, "key": str},
+    REVOKE: {"approver": str, "keys": list, "leaves": bool},
+}
+
+
+def all_rules(policy: Json) -> list[Json]:
+    """The rule of the requests to enrol or revoke comes before the policy's own."""
+    if "enrolment" not in policy:
+        return list(policy["rules"])
+    first = {"name": "[enrolment]", "action": "approvers:*", "band": "halt"}
+    return [terms(NO_RULE | first | {"roles": policy["enrolment"]["roles"]}), *policy["rules"]]
+
+
+def shows_its_change(row: Json) -> bool:
+    """Whether a request's `change` is exactly what an admin who signs its digest is shown."""
+    header, wish = row["header"], row.get("change")
+    if type(wish) is not dict or WISHES.get(header["name"]) != {k: type(wish[k]) for k in wish}:
+        return False
+    leaves: list[Json] = [(["context"], None), (["alternatives"], []), (["history"], [])]
+    leaves += [(["asked_by", 0], wish["approver"]) if "key" in wish else (["asked_by"], [])]
+    for key, part in wish.items():
+        items = [*enumerate(part)] if type(part) is list else []
+        if not all(type(item) is str for _, item in items):
+            return False
+        leaves += [(["action", key, at], item) for at, item in items] or [(["action", key], part)]
+    tags = [{"$ref": sha256(header["id"] + dump(leaf))} for leaf in leaves]
+    placed = (header["thread"], header["id"]) == (ROSTER, row["request"])
+    return placed and request_digest(canonical(header), tags) == row["digest"]
+
+
+def keys_of(entry: Json) -> set[str]:
+    listed = {*entry.get("keys", ()), *entry.get("passkeys", ())}
+    listed |= {key for key, _, _ in entry.get("periods", ())}
+    return listed - {item["key"] for item in entry.get("revoked", ())}
+
+
+class Roster:
+    """`rows` are those of the thread ROSTER. One that is damaged or forged counts for nothing."""
+
+    def __init__(self, rows: Iterable[Json], logged: Json, log: str) -> None:
+        self.logged, self.answers, self.known = logged, list[Json](), dict[Json, People]()
+        asked, now = dict[str, Json](), ""
+        for row in rows:
+            with suppress(Fault, *MALFORMED):
+                now = max(now, row["time"]) if row["kind"] in ("request", "receipt") else now
+                if row["kind"] == "request" and row["header"]["log"] == log:
+                    if shows_its_change(row):
+                        asked.setdefault(row["request"], row)
+                elif row["kind"] == "receipt" and is_receipt(row["statement"], row["signature"]):
+                    opened, said = asked[row["request"]], row["statement"]
+                    if (said["request"], said["digest"]) == (opened["request"], opened["digest"]):
+                        signer = receipt_signer(row["signature"], canonical(said))
+                        self.answers.append((opened, row, signer, now))
+
+    def people(self, policy: Json, others: Sequence[Json] = ()) -> "People":
+        """Keys with no rules take [enrolment] from the log. `others` can revoke an admin's key."""
+        if id(policy) not in self.known:
+            people = self.known[id(policy)] = People(policy, others)
+            own = "enrolment" in policy
+            for opened, row, *more in self.answers if own or not policy["rules"] else ():
+                then = self.logged.get(str(row.get("policy")))
+                if basis := policy if own else then:
+                    people.follow(basis, then, opened, row, *more)
+        return self.known[id(policy)]
+
+    def of(self, row: Json) -> Json:
+        """The policy that a row names, with the approvers whom the row knew."""
+        return self.people(self.logged[row["policy"]]).as_of(row.get("roster", 0), None)
+
+
+class People:
+    """One policy's approvers after each change that counts. FORMAT.md says which do."""
+
+    def __init__(self, policy: Json, others: Sequence[Json]) -> None:
+        self.file, self.others, self.versions = policy, others, [policy]
+        self.changes: list[Json] = []  # The receipts. Each gives the next of `versions`.
+        self.answered, self.gone = set[str](), set[str]()
+        self.left, self.enrolled = dict[str, int](), dict[str, int]()
+
+    @cached_property
+    def owners(self) -> Json:
+        """By a key's identity: its person and its line, or None if it is revoked."""
+        found: Json = {}
+        for person, entry in self.file["approvers"].items():
+            owned = [(key, (person, key)) for key in keys_of(entry)]
+            for key, owner in [*owned, *((item["key"], None) for item in entry.get("revoked", ()))]:
+                found |= dict.fromkeys(identities(key), owner)
+        return found
+
+    def as_of(self, roster: int, now: str | None) -> Json:
+        """`roster` is a row's own word. Given a time, it counts only where the clocks allow it."""
+        if count := len(self.changes):
+            surely, perhaps = (later(now, -SKEW), later(now, SKEW)) if now else ("", "~")
+            for row in reversed(self.changes):
+                if row["time"] < surely or (row["seq"] <= roster and row["time"] <= perhaps):
+                    break
+                count -= 1
+        return self.versions[count]
+
+    def follow(
+        self, basis: Json, then: Json, opened: Json, row: Json, signer: Signer, now: str
+    ) -> None:
+        """`basis` is the policy whose [enrolment] applies, and `then` the one that `row` names."""
+
+        def by_admin(terms: Json, keys: Json, others: Sequence[Json]) -> bool:
+            roles = {*terms.get("enrolment", {}).get("roles", ())}
+            admins = (
+                who for who, one in terms["approvers"].items() if roles & {*one.get("roles", ())}
+            )
+            in_time = all(now < revoked_at(policy, signer.key) for policy in others)
+            return in_time and any(holds_key(keys, who, signer, now) for who in admins)
+
+        wish, approves = opened["change"], row["statement"]["verdict"] == "approve"
+        takes_away = then and not (approves and "key" in wish)
+        signed = by_admin(basis, self.file, self.others) or (
+            takes_away and by_admin(then, then, ())
+        )
+        if not signed or signer.key in self.gone or opened["request"] in self.answered:
+            return
+        if approves or "key" in wish:
+            self.answered.add(opened["request"])
+        change = self.enrol if "key" in wish else self.revoke
+        if approves and (changed := change(wish, basis, opened["seq"], row)) is not None:
+            last = self.versions[-1]
+            new = last | {"approvers": last["approvers"] | changed}
+            if "passkeys" in basis and wish.get("key", "").startswith("passkey "):
+                new.setdefault("passkeys", basis["passkeys"])
+            self.versions.append(new)
+            self.changes.append(row)
+
+    def enrol(self, wish: Json, basis: Json, asked: int, row: Json) -> Json:
+        person, key, grants = wish["approver"], wish["key"], {*basis["enrolment"]["grants"]}
+        listed, other = (policy["approvers"].get(person, {}) for policy in (self.file, basis))
+        own, names = {*listed.get("roles", ())}, identities(key)
+        free = names and all(
+            self.owners.get(name, (person, key)) == (person, key) for name in names
+        )
+        free = free and key == without_comment(key)
+        if asked < self.left.get(person, 0) or not (
+            free and {*own, *other.get("roles", ())} <= grants
+        ):
+            return None
+        old = self.versions[-1]["approvers"].get(person, {})
+        kind = "passkeys" if key.startswith("passkey ") else "keys"
+        new = old | {kind: sorted({*old.get(kind, ()), key})}
+        if asked > self.enrolled.get(person, 0) or not keys_of(old):
+            new["roles"], self.enrolled[person] = sorted(own | (grants & {*wish["roles"]})), asked
+            new["name"] = listed.get("name", person) if listed else wish["name"]
+        self.owners.update(dict.fromkeys(names, (person, key)))
+        return {person: new}
+
+    def revoke(self, wish: Json, basis: Json, asked: int, row: Json) -> Json:
+        person, gone, changed = wish["approver"], {*wish["keys"]}, {}
+        people = self.versions[-1]["approvers"]
+        if wish["leaves"]:
+            self.left[person] = row["seq"]
+            gone |= keys_of(people.get(person, {})) - keys_of(
+                self.file["approvers"].get(person, {})
+            )
+        self.gone |= gone
+        self.owners.update({name: None for key in gone for name in identities(key)})
+        for who, old in people.items():
+            if lost := gone & keys_of(old):
+                ended = [{"key": key, "at": row["time"]} for key in sorted(lost)]
+                changed[who] = old | {"revoked": [*old.get("revoked", ()), *ended]}
+                changed[who] |= {} if keys_of(changed[who]) else {"roles": []}
+        return changed
+
+
+# K. The command line.
 
 
 def main() -> int:

@@ -15,7 +15,7 @@ def test_a_newcomer_enrols_in_the_demo_approves_a_refund_and_sees_it_paid(tab, t
     with command("demo", "--serve", "--dir", home, "--port", 0) as served:
         tab.page.goto(f"{served.url}/enrol")
         tab.press("Make a passkey")
-        tab.shows("The demo has added you to its throwaway policy")
+        tab.shows("The demo has enrolled you as newcomer")
         tab.page.get_by_role("link", name="Go to the inbox").click()
         tab.page.locator("li", has_text="order-1042").get_by_role("link").click()
         tab.page.get_by_text("All that it was given").click()

@@ -2,9 +2,13 @@ import shlex
 
 import pytest
 
+from langgraph_evidence import Ledger, Policy, sign
+from langgraph_evidence.console import server
 from langgraph_evidence.demo import graph, tour
 from langgraph_evidence.verify.report import Report
 from tests.support.cli import run
+from tests.support.serving import command
+from tests.support.waiting import eventually
 
 
 def test_the_demo_runs_and_what_it_suggests_works(tmp_path):
@@ -51,3 +55,30 @@ def test_the_demo_never_tells_what_did_not_happen(tmp_path, monkeypatch, owner, 
     done = run("demo", "--dir", tmp_path)
     assert (done.code, "THE DEMO FAILED" in done.err) == (1, True)
     assert (f"\n{step - 1}. " in done.out, f"\n{step}. " in done.out) == (True, False)
+
+
+def test_serve_reopens_an_earlier_demo_with_its_worker_on_any_port(tmp_path):
+    assert run("demo", "--dir", tmp_path).code == 0
+    ledger, policy = Ledger.open(tmp_path / "demo.db"), tmp_path / "policy.toml"
+    for order in ("order-3", "order-1042"):
+        ledger.submit(sign(*ledger.pending(order), tmp_path / "demo-key", reason="Fine."))
+        with command("demo", "--serve", "--dir", tmp_path, "--port", 0) as served:
+            assert served.url in Policy.from_file(policy).passkeys.origins
+            eventually(lambda: not ledger.ready())
+        assert (served.code, served.said.count("The bank paid"), order in served.said) == (
+            0,
+            1,
+            True,
+        )
+    assert len(ledger.decisions(thread="order-1057")) == 1
+    assert not (tmp_path / "demo-2").exists()
+    assert ledger.verify(policies=policy).ok
+
+
+def test_serve_leaves_someone_elses_files_of_those_names_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(server, "run", lambda console, listener: None)
+    for name in (tour.DB, tour.POLICY, tour.KEY):
+        (tmp_path / name).write_text("mine")
+    assert run("demo", "--serve", "--dir", tmp_path, "--port", 0).code == 0
+    assert (tmp_path / tour.POLICY).read_text() == "mine"
+    assert (tmp_path / "demo-2" / tour.DB).exists()

@@ -6,6 +6,7 @@ the model what it means. A new kind of policy change is a line in choices.py and
 """
 
 import sys
+from dataclasses import replace
 from datetime import timedelta
 
 from hypothesis import strategies as st
@@ -36,7 +37,7 @@ from tests.machine.choices import (
 )
 from tests.machine.judge import Judge, require
 from tests.machine.model import Model, Receipt
-from tests.machine.policy import OWNERS, PEOPLE, Policy, back
+from tests.machine.policy import NEW_KEYS, OWNERS, PEOPLE, ROLES, Policy, Roster, back
 from tests.machine.world import THREAD, Setup, World
 
 when_open = precondition(lambda self: self.model.open())
@@ -145,9 +146,11 @@ class GateMachine(RuleBasedStateMachine):
     def eligible_keys(self, request):
         """One key for each person who may sign and has not."""
         signer, age = self.model.policy.signer, self.model.age(request)
-        people = {signer(key, request.rules, age): key for key in reversed(OWNERS)}
+        people = {signer(key, request.rules, age): key for key in reversed([*OWNERS, *NEW_KEYS])}
         out = {None, *request.askers, *self.model.signers(request)}
-        return [people[person] for person in PEOPLE if person in people and person not in out]
+        return [
+            people[person] for person in ("fay", *PEOPLE) if person in people and person not in out
+        ]
 
     def sign(self, request, key, verdict, amount=None):
         payload = self.judge.payloads[request.id]
@@ -360,13 +363,40 @@ class GateMachine(RuleBasedStateMachine):
     def restore_policy(self, ago, wake):
         self.set_policy(back(self.policies, ago), wake)
 
-    def set_policy(self, policy, wake=False):
+    def set_policy(self, policy, wake=False, roster=None):
+        policy = replace(policy, roster=roster or self.model.policy.roster)
         if policy != self.model.policy and policy.loads():
             self.policies.append(self.model.policy)
             self.model.policy = policy
             self.world.set_policy(policy)
         if wake and self.model.at_gate:
             self.wake()
+
+    @rule(key=one_of(NEW_KEYS), roles=one_of([("finance",), ("finance",), ("audit",), ROLES]))
+    def enrol(self, key, roles):
+        old = self.roster()
+        new = replace(old, enrolled=old.enrolled | {key}, roles=roles)
+        self.change_approvers("fay", key, roles, key not in old.gone and new)
+
+    @rule(key=one_of([None, None, *NEW_KEYS, "bob-1"]), wake=st.booleans())
+    def revoke(self, key, wake=False):
+        """With no key, all of the newcomer's."""
+        old, policy = self.roster(), self.model.policy
+        holders = dict(policy.holders) | dict.fromkeys(old.enrolled, "fay")
+        keys = ({key} & holders.keys() if key else old.enrolled) - old.gone - policy.revoked
+        new = keys and replace(old, gone=old.gone | keys)
+        self.change_approvers(holders.get(key, "fay"), key, (), new)
+        self.set_policy(self.model.policy, wake)
+
+    def roster(self):
+        self.set_policy(self.model.policy, roster=self.model.policy.roster or Roster())
+        return self.model.policy.roster
+
+    def change_approvers(self, person, key, roles, expected):
+        done = self.world.change_approvers(person, key, roles)
+        require(done == bool(expected), "the approvers changed otherwise", person, key, roles)
+        self.set_policy(self.model.policy, roster=expected or None)
+        self.counts["enrolments" if roles else "revocations"] += done
 
     # Several moves in one. By chance alone, these sequences would be rare.
 
@@ -409,6 +439,14 @@ class GateMachine(RuleBasedStateMachine):
             self.update_state(edit, "clerk", "prepare", wake=True)
         else:
             self.wake()
+
+    @when_open
+    @rule(key=one_of(NEW_KEYS), verdict=st.just("approve") | NOES, route=ROUTES, mishap=MISHAPS)
+    def join_sign_and_leave(self, key, verdict, route, mishap):
+        self.enrol(key, ROLES)
+        self.deliver(self.sign(self.model.open()[-1], key, verdict), route, None, mishap)
+        self.judge.inbox()
+        self.revoke(None, wake=True)
 
     @when_open
     @rule(route=ROUTES, change=PEOPLE_CHANGES)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from math import inf
 
-from tests.machine.policy import Policy, Rule
+from tests.machine.policy import Policy, Roster, Rule
 
 OPEN = ("waiting", "decided", "review")
 STRICTNESS = {"act": 0, "review": 1, "halt": 2, "deny": 3}
@@ -45,6 +45,8 @@ class Request:
     no_by: tuple[str, int] | None = None
     """The key that said no, and the request's age then."""
     passes: int = 0
+    roster: Roster | None = field(default=None, repr=False)
+    """As it was at the last pass."""
     stopped: bool = False
     returned: bool = False
     reviewed: bool = False
@@ -382,7 +384,7 @@ class Model:
 
     def _backed(self, request):
         """Whether its signatures count under today's policy, or under the one that it opened in."""
-        policies = self.policy, request.policy
+        policies = (replace(each, roster=request.roster) for each in (self.policy, request.policy))
         enough = any(request.has_quorum(policy, request.approvals) for policy in policies)
         return enough or request.rule.band != "halt"
 
@@ -402,7 +404,8 @@ class Model:
         return Expected("paused", "it is in doubt" if request.in_doubt else why, request)
 
     def _answer(self, request, outcome, why):
-        request.passes += outcome == "paid"
+        if outcome == "paid":
+            request.passes, request.roster = request.passes + 1, self.policy.roster
         request.stopped |= outcome != "paid"
         if outcome == "paid":
             self.passed[request.first_try, request.signed_amount] = self.minute

@@ -11,6 +11,8 @@ ROLES = ("finance", "audit")
 OWNERS = {"ann-1": "ann", "bob-1": "bob", "cat-1": "cat", "ann-2": "ann", "dan-1": "dan"}
 OWNERS |= {"eve-1": "eve", "stranger": None}
 PEOPLE = ("ann", "bob", "cat", "dan", "eve")
+NEW_KEYS = ("fay-1", "fay-2", "fay-3")
+"""Of someone who is in no policy, and can be enrolled."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,15 @@ NO_RULE = Rule(None, None, "deny", ())
 
 
 @dataclass(frozen=True)
+class Roster:
+    """What an admin has signed. It is in the log, so it outlasts every change of the policy."""
+
+    enrolled: frozenset[str] = frozenset()
+    roles: tuple[str, ...] = ()
+    gone: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
 class Policy:
     rules: tuple[Rule, ...] = (
         Rule("small", 50, "act"),
@@ -110,6 +121,7 @@ class Policy:
     edition: int = 0
     """Names a rule for another gate, so it changes the policy's digest and nothing else."""
     observe: bool = False
+    roster: Roster | None = None
 
     def in_force(self):
         return [r.as_signed() for n, r in enumerate(self.rules) if n not in self.removed]
@@ -122,8 +134,12 @@ class Policy:
 
     def signer(self, key, rules, age):
         """The person whom this key stands for, if they may sign under one of the rules."""
-        person = None if key in self.revoked else dict(self.holders).get(key)
         roles = [role for rule in rules for role in rule.roles_at(age)]
+        if self.roster and key in self.roster.gone:
+            return None
+        if self.roster and key in self.roster.enrolled:
+            return "fay" if {*roles} & {*self.roster.roles} else None
+        person = None if key in self.revoked else dict(self.holders).get(key)
         return person if any((person, role) in self.roles for role in roles) else None
 
     def loads(self):
@@ -147,6 +163,13 @@ class Policy:
             for key in self.revoked.intersection(held):
                 lines += [f"[[approvers.{person}.revoked]]", f'key = "{public_keys[key]}"']
                 lines.append("at = 2020-01-01T00:00:00Z")
+        if self.roster:
+            lines += [
+                "[approvers.admin]",
+                'roles = ["admin"]',
+                f'keys = ["{public_keys["admin"]}"]',
+            ]
+            lines += ["[enrolment]", 'roles = ["admin"]', f"grants = {json.dumps(ROLES)}"]
         lines += ["[[rules]]", f'name = "other-{self.edition}"', 'action = "x"', 'band = "act"']
         return "\n".join(lines + [line for rule in self.in_force() for line in rule.toml()])
 
@@ -157,7 +180,7 @@ class Policy:
         have `signed`, so that a change most often strikes someone who matters.
         """
         at = next(n for n, rule in enumerate(self.rules) if amount <= (rule.up_to or amount))
-        keys = [key for key in (*OWNERS, *signed) if OWNERS[key]]
+        keys = [key for key in (*OWNERS, *signed) if OWNERS.get(key)]
         match change:
             case "act limit", limit:
                 return self._with_rule(0, up_to=limit)

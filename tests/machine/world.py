@@ -22,7 +22,7 @@ from langgraph_evidence.record import canonical
 from langgraph_evidence.requests import meter
 from langgraph_evidence.store import lease
 from langgraph_evidence.worker import Worker
-from tests.machine.policy import OWNERS
+from tests.machine.policy import NEW_KEYS, OWNERS
 from tests.support import exports
 from tests.support.backend import Backend, payloads, thread
 from tests.support.keys import Key
@@ -100,7 +100,7 @@ class Site:
 
     def __init__(self, directory, postgres_server=None):
         self.directory, self.postgres_server = directory, postgres_server
-        self.keys = {name: Key.create(directory / name) for name in OWNERS}
+        self.keys = {name: Key.create(directory / name) for name in (*OWNERS, *NEW_KEYS, "admin")}
         self.load = functools.lru_cache(1000)(self._load)
 
     def _load(self, policy):
@@ -296,6 +296,18 @@ class World:
             if "nothing was cancelled" not in str(error):
                 raise
             return False
+
+    def change_approvers(self, person, key, roles):
+        """Enrol the key or, with no roles, revoke it. False if that cannot be asked for."""
+        line = key and self.site.keys[key].public
+        try:
+            ledger = self.ledger
+            asked = (
+                ledger.enrol(person, line, roles=roles) if roles else ledger.revoke(person, line)
+            )
+        except evidence.EvidenceError:
+            return False
+        return bool(ledger.submit(self.sign(asked, "admin", "approve")))
 
     def update_state(self, values, actor, as_node, checkpoint=None):
         self.backend.update_state(self.graph, _config(actor, checkpoint), values, as_node=as_node)

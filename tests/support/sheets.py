@@ -173,7 +173,8 @@ class Sheet:
     def decisions(self, **options):
         thread, policies = self.thread(), self.policies.items()
         logged = {name: verifier.usable(json.loads(each.document)) for name, each in policies}
-        return [thread.decision(rows, logged, **options) for rows in thread.cases.values()]
+        cases = thread.cases.values()
+        return [thread.decision(rows, logged[rows[0]["policy"]], **options) for rows in cases]
 
     def _value_line(self, digest):
         start, body = f'{{"thread":"t","digest":"{digest}",', self.stand_ins.get(digest)

@@ -68,7 +68,7 @@ def test_a_holder_that_was_erased_whole_lends_no_rule(shop):
     shop.ledger.erase(thread="t", reason="Routine.")
     rules = rule("petty", *petty, "when.amount.lt = 0") + rule("large", FINANCE)
     true = shop.change_policy(rules=rules)
-    with mock.patch.object(ruling, "rule_for", lambda *_: false):
+    with mock.patch.object(ruling, "rule_for", return_value=false):
         shop.ledger.submit(shop.sign(shop.ask(graph, 500), edit={"amount": 900}))
         shop.approve(graph, shop.waiting(), shop.keys.deputy)
     assert (shop.paid, shop.audit(true)) == ([900], ["outside_policy"])

@@ -71,8 +71,9 @@ class Notices:
         self._outboxes = [Outbox(writer, destination) for destination in found]
         self._lock, self._error = threading.RLock(), ""
         if policy := writer.session.policy:
-            known = {role for person in policy.approvers.values() for role in person.roles}
-            for role in {role for each in found for role in each.names} - known - {EVERY_ROLE}:
+            for role in (
+                {role for each in found for role in each.names} - policy.roles - {EVERY_ROLE}
+            ):
                 logger.warning("role %r has a destination, but nobody in the policy has it", role)
 
     def once(self) -> Plan[None]:

@@ -295,3 +295,31 @@ def test_the_roles_suffice_for_limits_and_corrections(shop, backend, roles, monk
     assert (shop.paid, Ledger.open(roles["auditor"]).verify().ok) == ([40, 460], True)
     for table in ("measures", "shares", "totals"):
         assert not may(roles["app"], f"DELETE FROM evidence_{table}")
+
+
+@sync
+@pytest.mark.parametrize("script", [PAGE["sql roles"] + PAGE["sql enrolment"]], ids=["enrolment"])
+def test_an_approver_opens_requests_to_enrol_and_no_others(shop, backend, roles, team):
+    policy = Policy.from_text(team.text)
+    graph = shop.refund_graph(saver=backend.open(policy, db=roles["app"]))
+    payload = shop.ask(graph)
+    team.ledger = Ledger.open(roles["approver"], policy)
+    team.enrol()
+    team.ledger.enrol("newcomer", team.other.public)
+    shop.approve(graph, payload, team.new)
+    team.revoke()
+    team.enrol(key=team.other)
+    assert (shop.paid, len(shop.rows("withdrawn", "~approvers"))) == ([400], 1)
+
+    def opens(txn):
+        yield from ()
+        txn.append("request", None, uuid.uuid4().hex)
+
+    with pytest.raises(EvidenceError, match="row-level security"):
+        team.ledger._session.write("t", opens)
+    for statement in (
+        "UPDATE evidence_threads SET secret = '00' WHERE thread_id = 't'",
+        "INSERT INTO evidence_threads (thread_id, secret) VALUES ('new', '00')",
+        "INSERT INTO evidence_requests SELECT * FROM evidence_requests WHERE thread_id = 't'",
+    ):
+        assert not may(roles["approver"], statement)

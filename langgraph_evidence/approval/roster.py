@@ -1,0 +1,255 @@
+"""Who has been enrolled or revoked, from the rows of one thread and the admins' keys alone.
+
+Each is asked for in a request, whose row has all that its digest covers. An enrolment counts if:
+
+1. an admin of the policy signed that digest, with a key that was not revoked by then;
+2. no admin rejected it first, and its person has not left since it was asked for;
+3. the policy gives its person no role outside `grants`, which the new key would otherwise gain;
+4. its key is nobody else's, and was never revoked.
+
+It gives those of its roles that are in `grants`. A revocation or a rejection can only take away, so
+it counts for good if step 1 held under the policy that it was filed under.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from pydantic import BaseModel, StrictBool
+
+from langgraph_evidence.approval import guard, webauthn
+from langgraph_evidence.approval.approver import Approver, Change, Revoked
+from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.policy_file import identities
+from langgraph_evidence.approval.receipt import Signed
+from langgraph_evidence.approval.request import Header, Request, pointer, walk
+from langgraph_evidence.approval.sshsig import SshKey
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record import kinds
+from langgraph_evidence.record.canonical import Json
+from langgraph_evidence.record.rows import Row
+
+THREAD = "~approvers"
+"""It sorts late, so that an export reads it after the threads that rely on it."""
+_DAMAGE = (EvidenceError, LookupError, TypeError, ValueError, AttributeError, RecursionError)
+
+
+class Enrol(BaseModel, frozen=True, extra="forbid"):
+    approver: str
+    name: str
+    roles: tuple[str, ...]
+    key: str
+
+
+class Revoke(BaseModel, frozen=True, extra="forbid"):
+    approver: str
+    keys: tuple[str, ...]
+    leaves: StrictBool
+    """Then it also ends every enrolment of this person that was asked for before it."""
+
+
+NAMES = {Enrol: "approvers:enrol", Revoke: "approvers:revoke"}
+
+
+@lru_cache(4096)
+def parse_key(line: str) -> SshKey | webauthn.Passkey:
+    """Raises a ValueError that says why, and never quotes the line."""
+    is_passkey = line.split()[:1] == [webauthn.PREFIX]
+    return webauthn.Passkey.parse(line) if is_passkey else SshKey.parse(line)
+
+
+def request_for(header: Header, wish: Enrol | Revoke) -> Request:
+    """Nothing in it is secret, so the request's id salts every field."""
+    sections: dict[str, Json] = {"action": wish.model_dump(mode="json"), "context": None}
+    asked_by = [wish.approver] * isinstance(wish, Enrol)
+    sections |= {"alternatives": [], "asked_by": asked_by, "history": []}
+    return Request(header, sections, {pointer(path): header.id for path, _ in walk(sections)})
+
+
+def wish_of(row: kinds.Request) -> Enrol | Revoke | None:
+    """What a row asks for, if that is exactly what an admin who signs it is shown."""
+    with suppress(*_DAMAGE):
+        header = Header.model_validate(row.header)
+        kind = Enrol if header.name == NAMES[Enrol] else Revoke
+        wish = kind.model_validate(row.change)
+        placed = (header.name, header.thread, header.id) == (NAMES[kind], THREAD, row.request)
+        if placed and request_for(header, wish).digest == row.digest:
+            return wish
+    return None
+
+
+class _Answer(NamedTuple):
+    opened: kinds.Request
+    wish: Enrol | Revoke
+    row: kinds.Receipt
+    receipt: Signed
+    now: str
+    """The latest time of any row up to it, so that backdating gains nothing."""
+
+
+class Roster:
+    """`rows` are the thread's requests and receipts, and `logged` the policies that they name."""
+
+    def __init__(self, rows: Iterable[Row], logged: Mapping[str, Policy], log: str) -> None:
+        self._logged, self._answers = logged, [*_answers(rows, log)]
+        self._known: dict[tuple[Policy, ...], _People] = {}
+
+    def under(self, policy: Policy, others: Sequence[Policy] = ()) -> Policy:
+        """The policy with the changes that count under it. `others` can revoke its admins' keys.
+
+        One that has keys and no rules takes `[enrolment]` from the logged policies.
+        """
+        if not self._answers or (policy.rules and not policy.enrolment):
+            return policy.as_written
+        return self._people(policy, others).policy
+
+    def fault(self, policy: Policy, wish: Enrol, asked: int) -> str | None:
+        """Why signing this would enrol nobody. `asked` is the number of its request's row."""
+        return self._people(policy, ()).fault(policy.as_written, wish, asked)
+
+    def _people(self, policy: Policy, others: Sequence[Policy]) -> _People:
+        if (people := self._known.get(key := (policy, *others))) is None:
+            people = _People(policy.as_written, others)
+            for answer in self._answers:
+                people.follow(answer, self._logged.get(str(answer.row.policy)))
+            people.policy = people.policy.changed(people.changes)
+            self._known[key] = people
+        return people
+
+
+def _answers(rows: Iterable[Row], log: str) -> Iterator[_Answer]:
+    """A row that is damaged or forged counts for nothing. Checking the thread names it."""
+    asked: dict[str, tuple[kinds.Request, Enrol | Revoke]] = {}
+    now = ""
+    for row in rows:
+        with suppress(*_DAMAGE):
+            if isinstance(row, kinds.Request | kinds.Receipt):
+                now = max(now, row.time)
+            if isinstance(row, kinds.Request) and row.header["log"] == log:
+                if wish := wish_of(row):
+                    asked.setdefault(row.request, (row, wish))
+            elif isinstance(row, kinds.Receipt):
+                (opened, wish), receipt = asked[str(row.request)], guard.signed(row)
+                said = receipt.statement
+                if (said.request, said.digest) == (opened.request, opened.digest):
+                    yield _Answer(opened, wish, row, receipt, now)
+
+
+class _People:
+    """The approvers under one policy, as the answers so far leave them."""
+
+    def __init__(self, policy: Policy, others: Sequence[Policy]) -> None:
+        self.policy, self.changes, self._others = policy, list[Change](), others
+        self._people = dict(policy.approvers)
+        self._owners: dict[bytes, tuple[str, str] | None] = {}
+        """By a key's identity: its person and its line, or None if it is revoked."""
+        self._answered, self._gone = set[str](), set[str]()
+        self._left: dict[str, int] = {}
+        self._enrolled: dict[str, int] = {}
+        """For each person, the last request that set their name and roles."""
+        for person, approver in policy.approvers.items():
+            for line in approver.all_keys:
+                self._own(line, (person, line))
+            for revoked in approver.revoked:
+                self._own(revoked.key, None)
+
+    def _own(self, line: str, owner: tuple[str, str] | None) -> None:
+        with suppress(ValueError):
+            self._owners.update(dict.fromkeys(identities(parse_key(line)), owner))
+
+    def follow(self, answer: _Answer, then: Policy | None) -> None:
+        opened, wish, row, receipt, _ = answer
+        terms = self.policy if self.policy.enrolment else then
+        if terms is None or opened.request in self._answered:
+            return
+        approves = receipt.statement.verdict == "approve"
+        admin = self._admin(answer, terms, self.policy, self._others)
+        if then and not (approves and isinstance(wish, Enrol)):
+            admin = admin or self._admin(answer, then, then, ())
+        if admin is None or (isinstance(wish, Revoke) and not approves):
+            return
+        self._answered.add(opened.request)
+        if isinstance(wish, Revoke):
+            changed = self._revoke(wish, row)
+        elif approves and not self.fault(terms, wish, opened.seq):
+            changed = self._enrol(terms, wish, opened.seq)
+        else:
+            return
+        self._people.update(changed)
+        self.changes.append(Change(row.seq, row.time, opened.request, admin, changed))
+
+    def _admin(
+        self, answer: _Answer, terms: Policy, keys: Policy, others: Sequence[Policy]
+    ) -> str | None:  # Step 1.
+        with suppress(EvidenceError):
+            key = answer.receipt.check(terms)
+            person = keys.holder(key, answer.now)
+            entry = terms.approvers.get(person or "")
+            is_admin = entry and terms.enrolment and {*entry.roles} & {*terms.enrolment.roles}
+            revoked = any(one.as_written.has_revoked(key, answer.now) for one in others)
+            if is_admin and key not in self._gone and not revoked:
+                return person
+        return None
+
+    def fault(self, terms: Policy, wish: Enrol, asked: int) -> str | None:
+        person, grants = wish.approver, terms.enrolment.grants if terms.enrolment else ()
+        if asked < self._left.get(person, 0):  # Step 2.
+            return f"{person} has left since this was asked for; ask again"
+        for policy in (terms, self.policy):  # Step 3.
+            listed = policy.approvers.get(person)
+            if listed and not {*listed.roles} <= {*grants}:
+                return f"{person} has a role that is not in grants, so their keys go in the policy"
+        try:
+            key = parse_key(wish.key)
+        except ValueError as error:
+            return str(error)
+        own = person, key.line
+        if key.line != wish.key:
+            return "its key is not written as a policy has it"
+        if any(self._owners.get(name, own) != own for name in identities(key)):  # Step 4.
+            return "this key is revoked, or is someone else's; make a new one"
+        return None
+
+    def _enrol(self, terms: Policy, wish: Enrol, asked: int) -> dict[str, Approver]:
+        assert terms.enrolment is not None
+        person, key = wish.approver, parse_key(wish.key)
+        listed = self.policy.approvers.get(person)
+        old = self._people.get(person) or Approver(name=wish.name)
+        is_passkey = isinstance(key, webauthn.Passkey)
+        kind = "passkeys" if is_passkey else "keys"
+        new: dict[str, Json] = {kind: tuple(sorted({*getattr(old, kind), key.line}))}
+        # A signature that was held back must not bring back the roles of an older request.
+        if asked > self._enrolled.get(person, 0) or not old.all_keys:
+            roles = ({*wish.roles} & {*terms.enrolment.grants}).union(
+                listed.roles if listed else ()
+            )
+            new |= {"roles": tuple(sorted(roles)), "name": listed.name if listed else wish.name}
+            self._enrolled[person] = asked
+        if is_passkey and not (self.policy.passkeys or self.policy.enrolment):
+            self.policy = replace(self.policy, passkeys=terms.passkeys)
+        self._own(key.line, (person, key.line))
+        return {person: old.model_copy(update=new)}
+
+    def _revoke(self, wish: Revoke, row: kinds.Receipt) -> dict[str, Approver]:
+        gone, changed = {*wish.keys}, {}
+        if wish.leaves:
+            self._left[wish.approver] = row.seq
+            now, listed = (p.get(wish.approver) for p in (self._people, self.policy.approvers))
+            gone |= {*(now.all_keys if now else ())} - {*(listed.all_keys if listed else ())}
+        for line in gone:
+            self._own(line, None)
+        self._gone |= gone
+        for person, old in self._people.items():
+            if lost := sorted(gone.intersection(old.all_keys)):
+                new: dict[str, Json] = {
+                    "keys": tuple(key for key in old.keys if key not in gone),
+                    "passkeys": tuple(key for key in old.passkeys if key not in gone),
+                    "revoked": (*old.revoked, *(Revoked(key=key, at=row.time) for key in lost)),
+                }
+                new["roles"] = old.roles if new["keys"] or new["passkeys"] else ()
+                changed[person] = old.model_copy(update=new)
+        return changed

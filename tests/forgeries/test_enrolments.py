@@ -1,0 +1,179 @@
+"""Enrolments that someone with INSERT makes up, against the live gate and both verifiers."""
+
+
+import pytest
+
+from langgraph_evidence import Policy, ReceiptRefused
+from langgraph_evidence.approval.roster import THREAD, Enrol, Revoke
+from langgraph_evidence.export import checking
+from langgraph_evidence.record.canonical import new_id, timestamp
+from langgraph_evidence.record.rows import embed
+from langgraph_evidence.store import roster
+from tests.support.enrolment import file
+from tests.support.graphs import drop_triggers
+from tests.support.shop import Effects, Shop, request_id
+
+pytestmark = pytest.mark.parametrize("kind", ["sqlite"])
+
+
+@pytest.fixture
+def shop(backend, keys, tmp_path):
+    """Unlike the usual one, it need not verify in the end."""
+    return Shop(backend, keys, Effects(tmp_path / "effects"))
+
+
+def wish(team, **changes):
+    usual = {"approver": "thief", "name": "T", "roles": ["finance"], "key": team.new.public}
+    return Enrol(**usual | changes)
+
+
+def own_policy(team):
+    return Policy.from_text(team.text.replace(team.admin.public, team.other.public))
+
+
+def wider(team):
+    return Policy.from_text(team.text.replace('"ops"]', '"ops", "support"]'))
+
+
+def swapped(team):
+    return {"change": embed(wish(team).model_dump(mode="json"))}
+
+
+FORGERIES = {
+    "no signature": lambda t: t.forge(wish(t)),
+    "signed with the new key": lambda t: t.forge(wish(t), t.new, "thief"),
+    "signed by someone who is no admin": lambda t: t.forge(
+        wish(t), t.shop.keys.lead, "finance-lead"
+    ),
+    "signed by an admin of a made-up policy": lambda t: t.forge(
+        wish(t), t.other, policy=own_policy(t)
+    ),
+    "another key than the admin saw": lambda t: t.forge(
+        wish(t, key=t.other.public), t.admin, **swapped(t)
+    ),
+    "signed for another log": lambda t: t.forge(wish(t), t.admin, header={"log": new_id()}),
+    "signed for another thread": lambda t: t.forge(wish(t), t.admin, header={"thread": "t"}),
+    "signed by a revoked admin": lambda t: (
+        t.revoke("admin", by=t.second),
+        t.forge(wish(t), t.admin),
+    ),
+}
+VOID = {
+    "a role outside grants": lambda t: t.forge(
+        wish(t, roles=["support"]), t.admin, policy=wider(t)
+    ),
+    "a key for someone with such a role": lambda t: t.forge(
+        wish(t, approver="support-lead"), t.admin, policy=wider(t)
+    ),
+    "a key for the admin who signs": lambda t: t.forge(wish(t, approver="admin"), t.admin),
+    "a key that is someone else's": lambda t: (
+        t.enrol("owner", roles=["ops"]),
+        t.forge(wish(t), t.admin),
+    ),
+    "a revoked key": lambda t: (t.enrol("thief"), t.revoke("thief"), t.forge(wish(t), t.admin)),
+}
+
+
+def pay_anyway(team, payload, by, policy, key=None, **fields):
+    """The rows of a gate that takes the key."""
+
+    def work(txn):
+        file(txn, team.shop.sign(payload, key or team.new), by, policy, "refund", **fields)
+        fields["policy"] = policy.digest
+        txn.append(
+            "decision", "refund", request_id(payload), verdict="approve", approvers=[by], **fields
+        )
+        txn.append("pass", "refund", request_id(payload), attempt=1, **fields)
+        yield from ()
+
+    team.write("t", work)
+
+
+def places(report):
+    return {problem.thread for problem in report.problems}
+
+
+@pytest.mark.parametrize("name", FORGERIES | VOID)
+def test_it_opens_no_gate_and_no_payment_on_it_verifies(shop, team, name):
+    text = team.change_policy(
+        (
+            '["finance"]\n\n[[rules]]\nname = "payment"',
+            '["finance", "support", "admin"]\n\n[[rules]]\nname = "payment"',
+        )
+    )
+    team.text, graph = text, shop.refund_graph()
+    payload = shop.ask(graph)
+    (FORGERIES | VOID)[name](team)
+    assert shop.refused(graph, shop.sign(payload, team.new)).code == "not_authorized"
+    database, export = team.check()
+    assert places(database) == places(export)
+    assert places(database) == {THREAD} or name in VOID
+
+    [last] = [row for row in shop.ledger.rows(THREAD) if row.kind in ("request", "receipt")][-1:]
+    [by] = [row.change["approver"] for row in shop.rows("request", THREAD)][-1:]
+    policy = shop.ledger._session.read(roster.logged(last.policy))
+    pay_anyway(team, payload, by, policy, roster=policy.roster)
+    for report in team.check(threads="t"):
+        assert "t" in places(report) | {finding.thread for finding in report.findings}
+    assert shop.paid == []
+
+
+def test_an_admin_is_stopped_from_signing_a_request_whose_row_says_something_else(shop, team):
+    payload = shop.ledger.enrol("newcomer", team.other.public, roles="ops")
+    drop_triggers(shop.backend)
+    swap = f"replace(body, '{team.other.public}', '{team.new.public}')"
+    shop.backend.sql(f"UPDATE evidence_rows SET body = {swap}")
+    with pytest.raises(ReceiptRefused, match="does not hold what it shows"):
+        team.sign(payload)
+
+
+def test_a_revocation_that_nobody_signed_takes_nothing_away(shop, team):
+    team.forge(Revoke(approver="finance-lead", keys=[shop.keys.lead.public], leaves=True))
+    graph = shop.refund_graph()
+    shop.approve(graph, shop.ask(graph))
+    assert shop.paid == [400]
+    assert [places(report) for report in team.check()] == [{THREAD}] * 2
+
+
+@pytest.mark.parametrize("claim", ["before the revocation", "no enrolment at all"])
+def test_a_row_cannot_go_by_an_older_list_of_approvers(shop, team, let_pass, claim):
+    payload = shop.ask(shop.refund_graph())
+    team.enrol()
+    team.revoke("finance-lead")
+    let_pass(seconds=301)
+    if claim == "before the revocation":
+        policy, fields = Policy.from_text(team.text), {"roster": 2}
+    else:
+        policy, fields = Policy.from_text(shop.keys.policy_text()), {}
+    pay_anyway(team, payload, "finance-lead", policy, shop.keys.lead, **fields)
+    assert [places(report) for report in team.check(threads="t")] == [{"t"}] * 2
+
+
+def test_a_signature_cannot_rest_on_an_enrolment_that_came_later(shop, team, let_pass):
+    pay_anyway(
+        team, shop.ask(shop.refund_graph()), "newcomer", Policy.from_text(team.text), roster=2
+    )
+    let_pass(seconds=301)
+    team.enrol()
+    assert [places(report) for report in team.check()] == [{"t"}] * 2
+
+
+def test_an_admins_key_that_one_of_your_policies_revokes_enrols_nobody_afterwards(shop, team):
+    entry = f'revoked = [{{ key = "{team.admin.public}", at = {timestamp()} }}]'
+    revoking = team.text.replace(f'keys = ["{team.admin.public}"]', entry)
+    team.enrol()
+    graph = shop.refund_graph()
+    shop.approve(graph, shop.ask(graph), team.new)
+    assert [places(report) for report in team.check(team.text, revoking)] == [{"t", THREAD}] * 2
+
+
+def test_a_revocation_cannot_be_dropped_from_under_a_later_row_or_a_seal(shop, team, tmp_path):
+    team.revoke("finance-deputy")
+    shop.ask(shop.refund_graph())
+    shop.ledger.seal(shop.keys.stranger, seal := tmp_path / "seal")
+    drop_triggers(shop.backend)
+    for table in ("rows", "values", "requests", "threads"):
+        shop.backend.sql(f"DELETE FROM evidence_{table} WHERE thread_id = '{THREAD}'")
+    shop.ledger.export(tmp_path / "out", threads="t")
+    export = checking.check(tmp_path / "out", (), [str(seal)])
+    assert places(export) - {""} == places(shop.ledger.verify(seal=seal)) - {""} == {"t", THREAD}
