@@ -95,7 +95,7 @@ class Roster:
     """`rows` are the thread's requests and receipts, and `logged` the policies that they name."""
 
     def __init__(self, rows: Iterable[Row], logged: Mapping[str, Policy], log: str) -> None:
-        self._logged, self._answers = logged, [*_answers(rows, log)]
+        self.log, self._logged, self._answers = log, logged, [*_answers(rows, log)]
         self._known: dict[tuple[Policy, ...], _People] = {}
 
     def under(self, policy: Policy, others: Sequence[Policy] = ()) -> Policy:

@@ -171,7 +171,7 @@ class Visit:
 
     def stamp(self, *shown: object) -> str:
         """A hash of what a page shows, by which it polls for changes. It changes every minute."""
-        policy = self.policy.digest if self.policy else self.policy_fault
+        policy = (self.policy.digest, self.policy.roster) if self.policy else self.policy_fault
         return sha256(ascii((shown, policy, timestamp()[:16])))
 
     def unchanged(self, stamp: str) -> Response | None:

@@ -13,7 +13,7 @@ from langgraph_evidence.approval.receipt import Receipt
 from langgraph_evidence.approval.request import Request
 from langgraph_evidence.approval.roster import THREAD, Enrol, wish_of
 from langgraph_evidence.approval.rule import Match
-from langgraph_evidence.errors import ReceiptRefused
+from langgraph_evidence.errors import EvidenceError, ReceiptRefused
 from langgraph_evidence.requests import meter, today
 from langgraph_evidence.store import roster
 from langgraph_evidence.store.backend import Backend
@@ -74,9 +74,12 @@ def admit(
 
 def fault_of_change(case: Case, policy: Policy) -> Op[str | None]:
     """For a request to enrol or revoke: why an admin's approval of it would not count."""
-    if case.header.rule.name != RULE or case.opened.thread != THREAD:
+    if case.opened.thread != THREAD or not (
+        case.changes_approvers or case.header.rule.name == RULE
+    ):
         return None
-    if (wish := wish_of(case.opened)) is None:
+    people = yield from roster.now()
+    if (wish := wish_of(case.opened)) is None or case.header.log != people.log:
         return "its row does not hold what it shows; run verify"
     if policy.enrolment is None or policy.enrolment.rule.as_match() != case.header.rule:
         return "the policy's [enrolment] has changed since it was asked for; ask again"
@@ -84,4 +87,15 @@ def fault_of_change(case: Case, policy: Policy) -> Op[str | None]:
         return None
     if not {*wish.roles} <= {*policy.enrolment.grants}:
         return "it asks for a role that is not in grants"
-    return (yield from roster.now()).fault(policy, wish, case.opened.seq)
+    return people.fault(policy, wish, case.opened.seq)
+
+
+def require_in_effect(case: Case, policy: Policy) -> Op[None]:
+    """Planted rows can hide an approval from the roster, and its admin must not think it counts."""
+    if case.changes_approvers and case.verdict == "approve":
+        changes = (yield from roster.current(policy)).changes
+        if all(change.request != case.id for change in changes):
+            raise EvidenceError(
+                f"no gate would count the approval of request {case.id}, so nothing was filed. "
+                "Run verify; until the record is sound, revoke keys in the policy file"
+            )

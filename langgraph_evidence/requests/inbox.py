@@ -227,6 +227,7 @@ def file(txn: Txn, value: object) -> Op[Filed]:
         )
     facts = replace(facts, logged={**facts.logged, policy.digest: policy})
     settle(txn, case, guard.decide(facts, policy), policy)
+    yield from txn.query(admission.require_in_effect(case, policy))
     return Filed(case)
 
 

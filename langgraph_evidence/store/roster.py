@@ -11,15 +11,21 @@ from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.store import read
 from langgraph_evidence.store.ops import Op, ask
 
-_NEWEST = f"""SELECT log,
-    (SELECT body FROM {read.BY_KIND} AND kind = 'receipt' ORDER BY seq DESC LIMIT 1)
-FROM evidence_meta"""
+# SQLite takes a fraction or text for a row's number, which would put that row among earlier ones.
+_IN_CHAIN = "seq > 0 AND seq = CAST(seq AS BIGINT)"
+_NEWEST = f"""SELECT log, newest.seq, newest.body FROM evidence_meta LEFT JOIN (
+    SELECT seq, body FROM {read.BY_KIND} AND kind = 'receipt' AND {_IN_CHAIN}
+    ORDER BY seq DESC LIMIT 1
+) AS newest ON TRUE"""
+_ROWS = f"kind IN ('request', 'receipt') AND {_IN_CHAIN}"
 _MAX_KEPT = 8
 Given = TypeVar("Given", Policy, Policy | None)
 
 
 class _Head(NamedTuple):
     log: str
+    seq: int | None
+    """Without it, a copy of an older receipt would bring back the roster of that time."""
     receipt: str | None
 
 
@@ -38,7 +44,7 @@ class Reader:
 
 
 def _load(head: _Head) -> Op[Roster]:
-    rows = (yield from read.all_rows(THREAD, ("request", "receipt"))) if head.receipt else []
+    rows = (yield from read.select(THREAD, _ROWS)) if head.receipt else []
     logged: dict[str, Policy] = {}
     for row in rows:
         with suppress(EvidenceError):  # It is damaged, and vouches for nothing.

@@ -1,9 +1,8 @@
 """Enrolments that someone with INSERT makes up, against the live gate and both verifiers."""
 
-
 import pytest
 
-from langgraph_evidence import Policy, ReceiptRefused
+from langgraph_evidence import EvidenceError, Policy, ReceiptRefused, sign
 from langgraph_evidence.approval.roster import THREAD, Enrol, Revoke
 from langgraph_evidence.export import checking
 from langgraph_evidence.record.canonical import new_id, timestamp
@@ -177,3 +176,55 @@ def test_a_revocation_cannot_be_dropped_from_under_a_later_row_or_a_seal(shop, t
     shop.ledger.export(tmp_path / "out", threads="t")
     export = checking.check(tmp_path / "out", (), [str(seal)])
     assert places(export) - {""} == places(shop.ledger.verify(seal=seal)) - {""} == {"t", THREAD}
+
+
+def leaver(team):
+    lead = Policy.from_text(team.text).approvers["finance-lead"]
+    return Revoke(approver="finance-lead", keys=lead.all_keys, leaves=True)
+
+
+def insert(shop, seq, row, **columns):
+    given = {"kind": row.kind, "request": row.request, "body": row.body} | columns
+    values = f"'{THREAD}', {seq}, '{given['kind']}', '', NULL, '{given['request']}'"
+    shop.backend.sql(f"INSERT INTO evidence_rows VALUES ({values}, '{given['body']}')")
+
+
+@pytest.mark.parametrize(
+    "trick", ["an older receipt again", "a twin before it", "text for a number"]
+)
+def test_no_inserted_row_undoes_a_revocation(shop, team, trick):
+    team.enrol()
+    payload = shop.ask(graph := shop.refund_graph())
+    revoked = request_id(team.revoke("finance-lead"))
+    _, receipt, *_, last = shop.ledger.rows(THREAD)
+    if trick == "a twin before it":  # It gives the revocation's id to another digest.
+        team.forge(wish(team), header={"id": revoked}, decided=False)
+        twin = shop.rows("request", THREAD)[-1]
+        insert(shop, 0.5, twin, body=twin.body.replace(twin.request, revoked))
+        insert(shop, last.seq + 2, receipt, body=receipt.body + " ")
+    else:
+        insert(shop, last.seq + 1 if trick == "an older receipt again" else "'x'", receipt)
+    assert shop.refused(graph, shop.sign(payload)).code == "not_authorized"
+
+
+@pytest.mark.parametrize("flaw", ["log", "rule"])
+def test_an_admin_is_not_handed_a_planted_revocation(shop, team, flaw):
+    rule = Policy.from_text(team.text).match("refund", {"amount": 400})
+    header = {"log": new_id()} if flaw == "log" else {"rule": rule}
+    team.forge(leaver(team), header=header, decided=False)
+    team.revoke("finance-lead")
+    assert "finance-lead" not in team.roles()
+
+
+def test_a_revocation_that_gates_would_not_count_is_not_called_filed(shop, team):
+    receipt = sign(shop.ledger.revoke("finance-lead"), team.admin, reason="Has left.")
+
+    def doctored(txn):
+        file(txn, receipt, "admin", txn.policy)
+        yield from ()
+
+    team.ledger._session.write(THREAD, doctored)
+    drop_triggers(shop.backend)  # Only to spare the test writing the row by hand.
+    shop.backend.sql("UPDATE evidence_rows SET kind = 'refused' WHERE kind = 'receipt'")
+    with pytest.raises(EvidenceError, match="no gate would count"):
+        shop.ledger.submit(receipt)

@@ -57,7 +57,7 @@ class Team:
         ledger.export(folder / "out", **exporting)
         return ledger.verify(policies=policies), checking.check(folder / "out", policies)
 
-    def forge(self, wish, key=None, by="admin", policy=None, **fields):
+    def forge(self, wish, key=None, by="admin", policy=None, decided=True, **fields):
         """Append a request, and with a `key` its approval, as anyone with INSERT can."""
 
         def work(txn):
@@ -76,8 +76,9 @@ class Team:
                     by,
                     logged,
                 )
-            decided = {"verdict": "approve", "approvers": [by], "policy": logged.digest}
-            txn.append("decision", None, id, **decided)
+            if decided:
+                said = {"verdict": "approve", "approvers": [by], "policy": logged.digest}
+                txn.append("decision", None, id, **said)
             yield from ()
 
         self.write(roster.THREAD, work)

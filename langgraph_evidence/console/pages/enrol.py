@@ -13,6 +13,7 @@ from langgraph_evidence.approval import webauthn
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.show import visible
 from langgraph_evidence.console.context import Visit, Visiting, require_reader
+from langgraph_evidence.console.oidc import MAX_ID
 from langgraph_evidence.errors import EvidenceError
 
 SHOWN = 5
@@ -21,7 +22,7 @@ router = APIRouter()
 
 
 class Enrolment(BaseModel):
-    person: str = Field(max_length=200)
+    person: str = Field(max_length=MAX_ID)
     credential: str
     public_key: str
     name: str = Field("", max_length=200)
