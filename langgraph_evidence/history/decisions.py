@@ -175,6 +175,8 @@ def described(
         "passed": [row.time for row in case.passes],
         "signed_by": list(dict.fromkeys(row.approver for row in case.receipts)),
     }
+    if case.changes_approvers:
+        item["changes_approvers"] = True
     if case.corrections:
         item["before_correction"] = _action(case.as_proposed, values)[0]
     return separate(item) if holds(item) else item | {"unproven": []}, leaves

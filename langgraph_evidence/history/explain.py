@@ -139,6 +139,7 @@ def explain(
         "status": today.status,
         "verdict": today.verdict,
         "outcome": outcome_of(today, now or timestamp()),
+        **({"changes_approvers": True} if case.changes_approvers else {}),
         "key": opened.key,
         "run": read(found.run),
         "saw": {"link": linked.link, "model": model}

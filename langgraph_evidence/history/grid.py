@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from langgraph_evidence.approval import roster
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import bypasses, cells, lineage, lookup, steps, threads
 from langgraph_evidence.history.cells import NOT_REACHED, Cell, Detail
@@ -84,7 +85,7 @@ def _threads(session: Session, after: str | None, sight: Sight | None) -> Iterat
         raise EvidenceError(f"{after!r} is not valid text, so no thread has that id")
     seen = threads.Seen(session, sight)
     while names := session.read(read.threads(after)):
-        yield from seen.among(names)
+        yield from seen.among(name for name in names if name != roster.THREAD)  # It has no steps.
         after = names[-1]
 
 

@@ -91,7 +91,7 @@ class Inbox:
 def _state(one: Summary) -> object:
     eligibility = one.eligibility
     stands = eligibility.obstacle_for_all, len(eligibility.roles), one.damaged, one.stuck
-    return one.key, len(one.case.rows), stands
+    return one.key, len(one.case.rows), len(eligibility.signers), stands
 
 
 def arranged(

@@ -12,7 +12,7 @@ from langgraph_evidence.history.events import Rows
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.requests import today
-from langgraph_evidence.store import read, requests, search
+from langgraph_evidence.store import read, requests, roster, search
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify import one_request
@@ -67,7 +67,7 @@ def explained_alone(session: Session, case: Case) -> Op[dict[str, Json]]:
     values = yield from read.values_of(session.cipher, case.rows)
     policies = {}
     for digest in {case.opened.policy, *(receipt.policy for receipt in case.receipts)}:
-        policies[digest] = yield from read.policy(digest)
+        policies[digest] = yield from roster.logged(digest)
     now = yield from today.recount(session.cipher, session.policy, case)
     return explain.explain(case.id, Rows(case.rows), values.marking, policies, now)
 

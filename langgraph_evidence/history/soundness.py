@@ -13,8 +13,7 @@ from langgraph_evidence.approval.case import ANSWERABLE, Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
 from langgraph_evidence.record import kinds
-from langgraph_evidence.record.rows import Row
-from langgraph_evidence.store import read, search
+from langgraph_evidence.store import read, roster, search
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.verify.report import MALFORMED
 
@@ -39,10 +38,13 @@ class Checker:
         except (EvidenceError, *MALFORMED):
             return UNREADABLE
 
-    def _policy(self, row: Row) -> Op[Policy]:
+    def _policy(self, row: kinds.AboutRequest) -> Op[Policy]:
+        """The row's policy, with the approvers that the row knew."""
+        if self._trusted and not self._logged:
+            self._trusted = (yield from roster.now()).under(self._trusted)
         if (digest := str(row.policy)) not in self._logged:
-            self._logged[digest] = yield from read.policy(digest)
-        return self._logged[digest]
+            self._logged[digest] = yield from roster.logged(digest)
+        return self._logged[digest].as_of(row.roster, row.time)
 
     def _receipt(self, case: Case, row: kinds.Receipt, logged: Policy) -> str | None:
         holder, key = None, ""
@@ -55,7 +57,7 @@ class Checker:
             return f"the signature at row {row.seq} is not {row.approver}'s for this request"
         # While a request can be answered, a key that has left the policy only stops counting.
         trusted = None if case.status in ANSWERABLE else self._trusted
-        if trusted and trusted.holder(key, row.time) != holder:
+        if trusted and trusted.as_of(row.roster, row.time).holder(key, row.time) != holder:
             return f"the policy does not give {holder} the key that signed at row {row.seq}"
         return None
 

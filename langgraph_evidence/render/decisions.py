@@ -16,7 +16,7 @@ from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.unproven import MARK, holds, marked, plain
 from langgraph_evidence.render.blocks import Section, legend, literal, table_or, walk
-from langgraph_evidence.render.statuses import OUTCOMES, UNDECIDED, VERDICTS, WOULD_HAVE, Badge
+from langgraph_evidence.render.statuses import UNDECIDED, VERDICTS, WOULD_HAVE, Badge, outcome_badge
 
 BRIEF = 100
 """How many characters of an action a list shows."""
@@ -61,7 +61,7 @@ def verdict_and_by(item: Json) -> tuple[str, str]:
 
 def outcome(item: Json) -> Badge:
     """What became of the action. It is green only if nothing speaks against that."""
-    badge = OUTCOMES[item["outcome"]]
+    badge = outcome_badge(item)
     if "tool_failed" in item:
         return Badge("ran, and its tool failed", "bad")
     return badge._replace(tone="") if "problem" in item and badge.tone == "good" else badge

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from langgraph_evidence.approval.limit import Limit
 from langgraph_evidence.approval.request import SECTIONS
@@ -26,7 +26,7 @@ from langgraph_evidence.render.blocks import (
     time_and_row,
 )
 from langgraph_evidence.render.rows import sentence, tokens
-from langgraph_evidence.render.statuses import OUTCOMES, VERDICTS, headline
+from langgraph_evidence.render.statuses import VERDICTS, headline, outcome_badge
 
 _LINKS = {
     "recorded": "This model call proposed the action: its reply holds the action's tool call id.",
@@ -38,6 +38,7 @@ _LINKS = {
     "none": "No model call on record led to this action. Either the application's own code chose "
     "it, or a model was asked in a way that the log does not show.",
 }
+_NO_MODEL = "No model had a part. This request is about who may sign."
 _SPEAKERS = {"human": "user", "ai": "model", "tool": "tool result"}
 _BARRED = {True: "; barred, having asked or edited", None: "; may have been barred"}
 _OF_THE_CALL = ("name", "tool_call_id")
@@ -47,9 +48,11 @@ _NOT_LISTED = ("type", "role", "content", "id", "response_metadata", "usage_meta
 def sections(explained: Json, prices: Prices | None = None) -> list[Section]:
     """`explained` is what `Ledger.explain` returned. `prices` adds the model call's cost."""
     explained = marked(explained)
-    parts = {
+    changes = "changes_approvers" in explained
+    saw = [_NO_MODEL] if changes else what_it_saw(explained["saw"], prices)
+    parts: dict[str, Iterable[Block]] = {
         f"Request {explained['request']}": _summary(explained),
-        "1. What did the model have in front of it?": what_it_saw(explained["saw"], prices),
+        "1. What did the model have in front of it?": saw,
         "2. What was chosen, and what else could have been done?": _chose(explained),
         "3. Which rule applied?": _rule(explained["rule"]),
         "4. Who could stop it, and what were they shown?": _could_stop(explained),
@@ -62,7 +65,7 @@ def sections(explained: Json, prices: Prices | None = None) -> list[Section]:
 def outcome_sentence(told: Json) -> str:
     """What became of an action. `told` is an explanation, or an item of `Ledger.decisions`."""
     outcome, key = told["outcome"], told["key"]
-    label, _, text = OUTCOMES[outcome]
+    label, _, text = outcome_badge(told)
     said = f"It is {label}." if outcome in ("in_doubt", "waiting") else f"It {label}."
     parts = [text] if label in text else [said, text]
     if key and outcome in ("failed", "in_doubt"):
@@ -77,7 +80,7 @@ def _summary(explained: Json) -> Iterator[Block]:
     run, askers = explained["run"] or {}, explained["could_stop"]["shown"]["asked_by"]
     items = {
         "thread": explained["thread"],
-        "step": explained["node"],
+        "step": explained["node"] or "none",
         "asked": time_and_row(explained),
         "asked by": listed(askers or ["not recorded"]) if isinstance(askers, list) else askers,
         "app version": run.get("app_version", "not recorded"),
@@ -135,6 +138,10 @@ def message_field(message: Json) -> tuple[str, str]:
 
 def _chose(explained: Json) -> Iterator[Block]:
     chose, model = explained["chose"], explained["saw"]["model"]
+    if "changes_approvers" in explained:
+        yield "This change of approvers was asked for:"
+        yield Fields(leaves(chose["action"], "action"))
+        return
     if model:
         yield "The model replied:"
         yield Fields([message_field(model["reply"])])
@@ -263,7 +270,9 @@ def _happened(explained: Json) -> Iterator[Block]:
     events = [attempt[key] for attempt in attempts for key in ("pass", "result", "outcome")]
     events += [*happened["tools"], *happened["moved"], happened["stopped"], happened["closed"]]
     yield from _timeline(events)
-    if not attempts:
+    if "changes_approvers" in explained:
+        yield outcome_sentence(explained)
+    elif not attempts:
         yield "The gate has not let the action through on this request."
     for attempt in attempts:
         which = f"Attempt {attempt['attempt']}" if attempts[1:] else "The action"

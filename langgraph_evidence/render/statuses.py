@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from langgraph_evidence.approval import roster
 from langgraph_evidence.approval.case import OBSERVED, UNSIGNED, Case
 from langgraph_evidence.approval.outcome import attempts
+from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.show import listed, visible
 from langgraph_evidence.history.cells import Detail
 from langgraph_evidence.record import kinds
@@ -58,6 +60,7 @@ OUTCOMES = {
     "waiting": Badge("waiting", "info"),
 }
 """By `approval.outcome.Outcome`."""
+_OF_A_CHANGE = {"ran": Badge("took effect", "good"), "not_run": Badge("changed nothing")}
 CELL_BADGES = {
     "done": Badge("Done", "good", "finished"),
     "waiting": Badge("Waiting", "info", "needs a signature or an answer, or is up next"),
@@ -138,6 +141,12 @@ def category(status: str, band: str, verdict: str | None) -> str:
     return f"{VERDICTS[verdict]} by signature" if verdict else UNDECIDED
 
 
+def outcome_badge(told: Json) -> Badge:
+    """`told` is an explanation, or an item of `Ledger.decisions`."""
+    words = OUTCOMES | _OF_A_CHANGE if "changes_approvers" in told else OUTCOMES
+    return words[told["outcome"]]
+
+
 def headline(explained: Json) -> str:
     """A sentence that names who decided. `explained` is what `Ledger.explain` returned."""
     status, band = explained["status"], explained["rule"]["band"]
@@ -163,7 +172,25 @@ def headline(explained: Json) -> str:
         stands = f"is {UNDECIDED}"
     else:
         stands = f"was {by}{', and the run has not gone on yet' * (status == 'decided')}"
-    return visible(f"The action {explained['name']} {stands}.")
+    what = "change of approvers" if "changes_approvers" in explained else "action"
+    return visible(f"The {what} {explained['name']} {stands}.")
+
+
+def change_outcome(case: Case, policy: Policy | None) -> Badge | None:
+    """As `outcome`, for an enrolment or a revocation. `policy` says whether it counts today."""
+    if case.verdict is None:
+        return outcome(case, expired=False)
+    if case.verdict != "approve":
+        return Badge(_verdict(case, expired=False), "bad", "The approvers are as they were.")
+    if policy is None:
+        return Badge("Approved.", "info", "Only the policy can tell whether it is in effect.")
+    if all(change.request != case.id for change in policy.changes):
+        return Badge("Approved, but not in effect.", "warn", "Today's policy does not count it.")
+    wish = roster.wish_of(case.opened)
+    if isinstance(wish, roster.Enrol) and policy.holder(wish.key) != wish.approver:
+        return Badge("Approved, but no longer in effect.", "warn", "The key was revoked later.")
+    what = "This key's enrolment" if isinstance(wish, roster.Enrol) else "The revocation"
+    return Badge("Approved.", "good", f"{what} is in effect at every gate.")
 
 
 def outcome(case: Case, expired: bool, tool_failed: bool = False) -> Badge | None:

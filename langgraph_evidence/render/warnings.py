@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from langgraph_evidence.approval import roster
 from langgraph_evidence.approval.request import Request
 from langgraph_evidence.record.canonical import timestamp
 from langgraph_evidence.record.unproven import plain
@@ -70,6 +71,20 @@ _COUNTED = ApproverWarning("", "info", "Earlier requests with the same key count
 _CORRECTED = ApproverWarning(
     "Corrected", "warn", "An approver has corrected this action.", "You sign it as corrected."
 )
+_OF_A_CHANGE = {
+    roster.NAMES[roster.Enrol]: ApproverWarning(
+        "",
+        "warn",
+        "This gives a key the right to approve.",
+        "Whoever holds it can then sign as this person, so ask them whether the request is theirs.",
+    ),
+    roster.NAMES[roster.Revoke]: ApproverWarning(
+        "",
+        "warn",
+        "This revokes these keys for good.",
+        "Their approvals that have not been used yet will no longer count.",
+    ),
+}
 _EXPIRED = ApproverWarning("", "warn", "This request has expired, so its receipt will be refused.")
 
 
@@ -78,6 +93,8 @@ def about(request: Request, edited: bool = False) -> list[ApproverWarning]:
     header, history = request.header, request.marked["history"]
     is_review = header.rule.band == "review"
     found = [_REVIEW] if is_review else []
+    if header.thread == roster.THREAD and header.name in _OF_A_CHANGE:
+        found.append(_OF_A_CHANGE[header.name])
     # The signature covers the history, but any part of it can have been erased.
     events = [e for e in history if isinstance(e, dict)] if isinstance(history, list) else []
     for event in events:

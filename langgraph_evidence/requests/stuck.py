@@ -12,7 +12,6 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.canonical import SKEW, later, timestamp
 from langgraph_evidence.requests import due, troubles
@@ -55,7 +54,7 @@ class Watch:
         self._next_search, self._searched = float("-inf"), False
         self._patient_until = time.monotonic() + FIRST_WAIT
         self._updated = timestamp()
-        self._policy: Policy | None = None
+        self._policy: object = None
         self.complete = False
         """Whether all that the first search suggested has been looked at."""
 
@@ -89,7 +88,8 @@ class Watch:
         self._recent, self._updated = recent, now
 
         heads = session.read(waiting.heads(list(self._findings)))
-        recount, self._policy = session.policy != self._policy, session.policy
+        policy = session.policy and (session.policy.digest, session.policy.roster)
+        recount, self._policy = policy != self._policy, policy
         for thread, found in list(self._findings.items()):
             if recount or heads.get(thread, (0,))[0] != found.head or found.again <= now:
                 self._examine(session, thread, found.suspect)

@@ -20,7 +20,7 @@ from langgraph_evidence.record.canonical import Json, parse
 from langgraph_evidence.record.decode import references
 from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import Row, broken_link
-from langgraph_evidence.store import read, schema
+from langgraph_evidence.store import read, roster, schema
 from langgraph_evidence.store.cipher import WRONG_KEY, Cipher, NeedsKey
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.verify.approvals import Approvals
@@ -182,12 +182,14 @@ def _check_approvals(
     rows: Sequence[Row], values: read.Values, trusted: Sequence[Policy]
 ) -> Op[None]:
     logged: dict[str, Policy] = {}
+    people = yield from roster.now()
+    trusted = [people.under(policy, trusted) for policy in trusted]
     proven = read.Values(dict(values.proven), values.salts, values.erased)
     approvals, now = _Alone(proven, OrderCheck(), logged, trusted, Counter(), Recount()), ""
     for row in rows:
         with blaming(row.seq):
             if row.policy and row.policy not in logged:
-                logged[row.policy] = yield from read.policy(row.policy)
+                logged[row.policy] = yield from roster.logged(row.policy)
             if isinstance(row, kinds.Request) != (row is rows[0]):
                 raise Broken(row.seq, "the request must be opened once, by the first of its rows")
             approvals.check(row, now := max(now, row.time))

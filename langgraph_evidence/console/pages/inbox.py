@@ -76,5 +76,5 @@ def _stamp(visit: Visit, found: inboxes.Inbox) -> str:
     """As `Visit.stamp`, but each person's minute ends at another second. Otherwise every open
     inbox would be drawn anew at the same moment."""
     minute = (int(time.time()) + zlib.crc32(ascii(visit.person).encode())) // 60
-    policy = visit.policy.digest if visit.policy else visit.policy_fault
+    policy = (visit.policy.digest, visit.policy.roster) if visit.policy else visit.policy_fault
     return sha256(ascii((found.state, visit.person, policy, minute)))

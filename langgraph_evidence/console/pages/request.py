@@ -101,8 +101,11 @@ def _page(visit: Visit, item: Shown, sees_thread: bool) -> Response:
     whole, signer = len(item.request.salts) == len(case.fields), _signer(visit, case)
     own = signing.own_signature(item, signer, policy)
     obstacle = policy and visit.person and signing.obstacle(item, visit.person, policy)
-    shown = len(case.rows), case.status, expired, written, tool_failed, item.trouble, whole
-    if same := visit.unchanged(stamp := visit.stamp(shown, visit.person, own, obstacle)):
+    outcome = statuses.outcome(case, expired, tool_failed)
+    if case.changes_approvers:
+        outcome = statuses.change_outcome(case, policy)
+    shown = len(case.rows), case.status, item.signers, outcome, written, item.trouble, whole
+    if same := visit.unchanged(stamp := visit.stamp(shown, expired, visit.person, own, obstacle)):
         return same
     around = _surroundings(visit, case, written, sees_thread)
     explained, history = around.explained, signed_fields.history(item.request)
@@ -121,7 +124,7 @@ def _page(visit: Visit, item: Shown, sees_thread: bool) -> Response:
         replacement=replacement,
         correction=_correction(explained["chose"]),
         changes=_changes(visit, item, replacement),
-        outcome=statuses.outcome(case, expired, tool_failed),
+        outcome=outcome,
         wrote=[(write["channel"], _to_cut(write["value"])) for write in around.wrote],
         explanation=explained,
         answers=_answers(around, without_history=bool(history)),
