@@ -57,7 +57,10 @@ def page(
     for name in names:
         try:
             with steps.of_thread(session, name) as tree:
-                lines.append(_line(tree, contract, paths))
+                line = _line(tree, contract, paths)
+                for cell in line.cells.values():  # Only this meets a verdict that has no words.
+                    _as_json(cell, in_words)
+                lines.append(line)
         except EvidenceError as error:
             unreadable.append({"thread": name, "why": str(error)})
     stages = _stages(lines, contract)

@@ -33,7 +33,7 @@ def find(prefix: str, can_see: Callable[[Case], bool] | None) -> Op[Entry]:
     prefix, found = prefix.strip().lower(), []
     if len(prefix) >= SHORTEST_PREFIX:
         for entry in (yield from search.requests_starting(prefix, _CANDIDATES)):
-            with suppress(EvidenceError):
+            with suppress(EvidenceError), lookup.readable():
                 found += [entry] * can_see((yield from requests.case_of(entry)))
     lookup.unique([entry.id for entry in found], "request", prefix, "`decisions` lists them")
     return found[0]
@@ -42,7 +42,8 @@ def find(prefix: str, can_see: Callable[[Case], bool] | None) -> Op[Entry]:
 def receipt_is_for(id: str, can_see: Callable[[Case], bool] | None) -> Op[Case | None]:
     """The request that a receipt with this id would go to, if there is one that may be seen."""
     try:
-        cases = yield from requests.cases(None, [id])
+        with lookup.readable():
+            cases = yield from requests.cases(None, [id])
     except EvidenceError:
         if can_see is None:
             raise
@@ -56,7 +57,7 @@ def problems(session: Session, entry: Entry) -> Op[list[Problem]]:
     While it can be answered, a key that has left the policy is no damage: it just does not count.
     """
     trusted = [session.policy] if session.policy else []
-    with suppress(EvidenceError):
+    with suppress(EvidenceError), lookup.readable():
         if (yield from requests.case_of(entry)).status in ANSWERABLE:
             trusted = []
     return (yield from one_request.check(session.cipher, entry.thread_id, entry.id, trusted))

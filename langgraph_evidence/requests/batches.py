@@ -22,6 +22,7 @@ from langgraph_evidence.store.ops import Op
 
 Key = tuple[str, str]
 """A request's thread and id."""
+_DAMAGE = (EvidenceError, LookupError, TypeError, ValueError, AttributeError)
 
 
 class Loaded(NamedTuple):
@@ -42,6 +43,13 @@ class Loaded(NamedTuple):
         return case.counted(tally.verdict, tally.signers), list(tally.signers)
 
 
+def _alone(key: Key) -> Op[Case]:
+    with suppress(TypeError):  # One of its rows names its request with something that is no id.
+        if case := (yield from requests.case(*key)):
+            return case
+    raise EvidenceError(f"request {key[1]} is listed, but its rows cannot be read; run verify")
+
+
 @dataclass
 class Reader:
     cipher: Cipher
@@ -57,18 +65,17 @@ class Reader:
         """Each of at most `waiting.BATCH` requests that is `wanted`, or why it cannot be read."""
         found: dict[Key, Loaded | EvidenceError] = {}
         known, cases, values = {}, [], {}
-        with suppress(EvidenceError):  # Then each is read alone, to find the damaged one.
+        with suppress(*_DAMAGE):  # Then each is read alone, to find the damaged one.
             batch = yield from requests.cases(None, [id for _, id in keys])
             known = {(case.opened.thread, case.id): case for case in batch}
         for key in keys:
             try:
-                if not (case := known.get(key) or (yield from requests.case(*key))):
-                    raise EvidenceError(f"request {key[1]} is listed but has no rows; run verify")
+                case = known.get(key) or (yield from _alone(key))
                 with requests.well_formed(case.opened):
                     cases += [case] * wanted(case)
             except EvidenceError as error:
                 found[key] = error
-        with suppress(EvidenceError, LookupError, TypeError, ValueError, AttributeError):
+        with suppress(*_DAMAGE):
             values = yield from waiting.fields(self.cipher, cases)
         threads = {case.opened.thread for case in cases if self._needs_policy(case)}
         runs = yield from waiting.last_runs([] if self.policy else list(threads))

@@ -161,6 +161,7 @@ def test_a_reason_is_ordinary_text_and_a_signed_field_hides_nothing(office):
     office.settle(first := office.ask(), verdict="reject", reason=f"{text} \u202e")
     decided = words(client.get(path(first)))
     assert (decided.count(f"{text} \\u202e"), "\\u200" in decided) == (2, False)
+    assert f'Reason: "{text} \\u202e"' in words(client.get("/thread?id=t"))
     again = words(client.get(path(office.ask(note=text))))
     assert f"Reason given: {text} \\u202e" in again
     assert again.count("می\\u200cشد 👩\\u200d💻 ❤\\ufe0f C:\\\\new") >= 2

@@ -10,7 +10,7 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph_evidence import Ledger
 from tests.support.graphs import drop_triggers
 from tests.support.office import State, client_of, path
-from tests.support.pages import both_databases, words
+from tests.support.pages import both_databases, requests_in, words
 from tests.support.records import Record
 
 AMOUNT = """body = '[["action","amount"],400]'"""
@@ -120,3 +120,18 @@ def test_a_request_with_withheld_or_erased_text_verifies(office, tmp_path):
     for db in (tmp_path / "export", office.backend.db):
         page = words(client_of(db, office.policy_file).get(path(payload)))
         assert ("The action went ahead" in page, "buyer@" in page) == (True, False)
+
+
+@pytest.mark.parametrize("field", ["request", "verdict"])
+def test_a_decision_of_the_wrong_form_spoils_no_other_page(office, field):
+    client = office.client()
+    office.settle(done := office.ask(on="done"), verdict="reject")
+    office.ledger.submit(office.lead.sign(decided := office.ask(on="decided")))
+    sound = office.ask(on="sound")
+    drop_triggers(office.backend)
+    office.backend.sql(f"{ROWS} = json_set(body, '$.{field}', json('[7]')) WHERE kind = 'decision'")
+    for damaged in (done, decided):
+        fails(client.get(path(damaged)))
+    assert sound["request"]["id"] in requests_in(client.get("/"))
+    for address in ("/decisions", "/threads", "/grid"):
+        assert "sound" in words(client.get(address))
