@@ -175,7 +175,7 @@ class _Alone(Approvals):
         super()._request(row)
 
     def _holders(self, asked: Asked) -> Iterator[Asked]:
-        yield asked
+        yield Asked(asked.case, asked.fields, None)  # Not itself: holders are followed to an end.
 
 
 def _check_approvals(
