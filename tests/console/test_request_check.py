@@ -135,3 +135,13 @@ def test_a_decision_of_the_wrong_form_spoils_no_other_page(office, field):
     assert sound["request"]["id"] in requests_in(client.get("/"))
     for address in ("/decisions", "/threads", "/grid"):
         assert "sound" in words(client.get(address))
+
+
+def test_a_request_that_a_rejection_holds_to_an_older_rule_verifies(office):
+    client = office.client()
+    office.settle(office.ask(), verdict="reject")
+    office.rules = '[[rules]]\nname = "any"\naction = "refund"\nband = "act"\n'
+    office.write_policy()
+    office.settle(held := office.ask())
+    page = words(client.get(path(held)))
+    assert ("The action went ahead" in page, "Name large-refund" in page) == (True, True)
