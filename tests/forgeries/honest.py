@@ -412,6 +412,10 @@ class Stage:
         self._restore(scene.__name__)
         return self._played[scene]
 
+    def clear(self):
+        self._use_policy(())
+        self._restore("empty")
+
     def _play(self, scene):
         self._restore("empty")
         with self.desk() as desk:

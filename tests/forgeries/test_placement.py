@@ -7,17 +7,23 @@ from langgraph_evidence.record.canonical import canonical, timestamp
 from langgraph_evidence.store import requests
 from langgraph_evidence.verify import standalone as verifier
 from tests.forgeries import judges
-from tests.forgeries.honest import NOTE, Stage, T, correctable, held, next_door, paid, waiting
+from tests.forgeries.honest import NOTE, T, correctable, held, next_door, paid, waiting
 from tests.forgeries.kit import FALSE_AMOUNT, LIE, Forger
 from tests.support.backend import thread
+from tests.support.matrix import one_case_on_other_savers
 
-on_sqlite = pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def kind(request):
+    return request.param
 
 
 @pytest.fixture
-def stage(db, keys, tmp_path):
-    with Stage("postgres" if "://" in db else "sqlite", db, keys, tmp_path) as stage:
-        yield stage
+def stage(stage):
+    stage.clear()
+    return stage
 
 
 def insert(stage, row):
@@ -54,6 +60,7 @@ def stray(stage, seq, request=None, kind="refused"):
     insert(stage, row | {"thread": "t", "seq": seq, "request": request})
 
 
+@one_case_on_other_savers
 @pytest.mark.parametrize("strays", [[500], [500, 501], [0.25, 2]])
 @pytest.mark.parametrize("move", ["reject", "approve", "cancel", "pass by rule"])
 def test_no_request_is_added_to_while_a_row_could_be_slipped_in_before(stage, move, strays):

@@ -1,6 +1,7 @@
 """Each line of table.py, put before both verifiers, the readers and the live gate."""
 
 import re
+import zlib
 from dataclasses import replace
 from functools import cache
 
@@ -10,7 +11,6 @@ from langgraph_evidence.store import schema
 from tests.forgeries import judges
 from tests.forgeries.entry import PROBLEM
 from tests.forgeries.honest import (
-    Stage,
     corrected,
     erased,
     observed,
@@ -33,7 +33,6 @@ from tests.forgeries.table import (
 )
 from tests.support import docs
 from tests.support.matrix import all_modes_only
-from tests.support.postgres import fresh_schema
 
 
 def carelessly_dropped(forgeries):
@@ -60,8 +59,11 @@ ON_POSTGRES = re.compile(
     r"index|limit: drop the lines|column: edit evidence_rows|value state"
     r"|row (checkpoint|write|pruned)|.* a bare gate"
 )
-# Both databases read these tables with the same SQL. Their lines are added and dropped on both.
-SAME_ON_POSTGRES = re.compile(r"postgres-index: edit evidence_(requests|seals)")
+
+
+def has_its_turn(name):
+    """True for a quarter of the names, and always the same ones."""
+    return zlib.crc32(name.encode()) % 4 == 0
 
 
 def on_each_database(items, also_on_postgres):
@@ -71,28 +73,10 @@ def on_each_database(items, also_on_postgres):
         kinds = ["sqlite", "postgres"] if also_on_postgres(name) else ["sqlite"]
         kinds = ["postgres"] if getattr(item, "scene", item) is pruned else kinds
         for kind in kinds:
-            marks = [all_modes_only] if SAME_ON_POSTGRES.match(id := f"{kind}-{name}") else []
-            found.append(pytest.param(kind, item, id=id, marks=marks))
+            usual = kind == kinds[0] or name in SCENES or has_its_turn(name)
+            marks = [] if usual else [all_modes_only]
+            found.append(pytest.param(kind, item, id=f"{kind}-{name}", marks=marks))
     return found
-
-
-@pytest.fixture(scope="module")
-def sqlite_stage(keys, tmp_path_factory):
-    directory = tmp_path_factory.mktemp("stage")
-    with Stage("sqlite", str(directory / "app.db"), keys, directory) as stage:
-        yield stage
-
-
-@pytest.fixture(scope="module")
-def postgres_stage(keys, tmp_path_factory, postgres_server):
-    directory = tmp_path_factory.mktemp("stage")
-    with fresh_schema(postgres_server) as url, Stage("postgres", url, keys, directory) as stage:
-        yield stage
-
-
-@pytest.fixture
-def stage(request, kind):
-    return request.getfixturevalue(f"{kind}_stage")
 
 
 @cache
@@ -103,7 +87,8 @@ def honest_story(stage, scene):
 @pytest.mark.filterwarnings("ignore:observe is on")
 @pytest.mark.filterwarnings("ignore:request .* is left out")  # From `pending`, and rightly.
 @pytest.mark.parametrize(("kind", "forgery"), on_each_database(TABLE, ON_POSTGRES.match))
-def test_forgery(stage, forgery, tmp_path):
+def test_forgery(request, stage, forgery, tmp_path):
+    fully = request.config.getoption("--all-modes")
     story = honest_story(stage, forgery.scene) if forgery in INDEXES else None
     played, folder = stage.set(forgery.scene), tmp_path / "export"
     before = stage.content()
@@ -112,16 +97,19 @@ def test_forgery(stage, forgery, tmp_path):
     assert stage.content() != before, "the forgery changed nothing"
     exported = judges.export(stage, played, folder)
     assert exported or forgery.sealed.database == "problem", "a sound record was not exported"
-    faults = [
-        *verifiers_faults(stage, played, forgery, folder),
-        *readers_faults(stage, played, forgery, folder if exported else None),
-        *gate_faults(stage, played, forgery, story),  # Last, as it writes.
-    ]
+    faults = [*verifiers_faults(stage, played, forgery, folder, fully)]
+    # Where `verify` fails, a reader only must not crash.
+    if fully or forgery.sealed.database != "problem" or has_its_turn(request.node.callspec.id):
+        faults += readers_faults(stage, played, forgery, folder if exported else None)
+    faults += gate_faults(stage, played, forgery, story)  # Last, as it writes.
     assert not faults, "\n".join(faults)
 
 
-def verifiers_faults(stage, played, forgery, folder):
-    for seal, expected in ((played.seal, forgery.sealed), (None, forgery.unsealed)):
+def verifiers_faults(stage, played, forgery, folder, fully):
+    checks = [(None, forgery.unsealed), (played.seal, forgery.sealed)]
+    if not fully and forgery.sealed == forgery.unsealed == PROBLEM:  # A seal only adds problems.
+        checks.pop()
+    for seal, expected in checks:
         given = "with the seal" if seal else "without a seal"
         database = judges.verify_database(stage, seal)
         export = judges.verify_export(stage, folder, seal)

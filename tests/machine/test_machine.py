@@ -20,8 +20,18 @@ def test_the_gate_follows_its_model(request, caplog, tmp_path, database):
     server = request.getfixturevalue("postgres_server") if database == "postgres" else None
     savers = [database, f"async-{database}"]
     # The gate's logic is the same on both, and a step on Postgres costs more.
-    steps, reached = (100, ON_POSTGRES) if server else (250, REACHED)
+    steps, reached = (40, ON_POSTGRES) if server else (120, REACHED)
+    # Short games reach as much, and each move costs more as its thread grows.
+    longer = 3 if request.config.getoption("--all-modes") else 1
     wanted = [*reached, *(f"examples on {saver}" for saver in savers)]
-    counts = play(Site(tmp_path, server), savers, steps, database, wanted, examples=5)
+    counts = play(
+        Site(tmp_path, server),
+        savers,
+        steps * longer,
+        database,
+        wanted,
+        examples=5,
+        moves=12 * longer,
+    )
     missed = [what for what in wanted if not counts[what]]
     assert not missed, counts
