@@ -6,6 +6,7 @@ from tests.support.authenticators import ORIGIN, Passkey
 from tests.support.keys import RULES
 from tests.support.office import path
 from tests.support.pages import both_databases, words
+from tests.support.signing_in import sign_in
 
 
 def test_enrolment_gives_the_lines_that_fit_and_tells_strangers_nothing(office):
@@ -100,7 +101,7 @@ def test_a_person_asks_only_for_themselves_and_only_admins_see_it(office, compan
     for person, status in [("newcomer", 404), ("finance-lead", 404), ("support-lead", 200)]:
         client.cookies["as"] = person
         assert client.get(path(asked)).status_code == status
-        assert ("approvers:enrol" in client.get("/?all=1").text) == (status == 200)
+        assert ("approvers:enrol" in client.get("/?show=all").text) == (status == 200)
     [step] = client.post("/enrol", json=asking("support-lead", roles=["ops"])).json()
     assert "[approvers.support-lead]" in step["say"]
 
@@ -116,6 +117,17 @@ def test_a_revocation_reaches_the_inbox_at_once_and_every_page_bears_the_thread(
     assert "verifies" in words(client.get("/thread", params={"id": "~approvers", "at": 2}))
     for address in ("/decisions", "/decisions/rates", "/threads", "/grid"):
         assert "cannot be read" not in words(client.get(address))
+
+
+def test_an_enrolled_passkey_signs_in_until_it_is_revoked(office, company):
+    office.move_to(ORIGIN)
+    client, key = office.client(ORIGIN), Passkey()
+    asked = office.ledger.enrol("newcomer", key.public, roles="ops")
+    assert sign_in(client, key).status_code == 400
+    office.ledger.submit(office.support.sign(asked))
+    assert (sign_in(client, key).status_code, client.get("/").status_code) == (204, 200)
+    office.ledger.submit(office.support.sign(office.ledger.revoke("newcomer")))
+    assert (client.get("/").status_code, sign_in(client, key).status_code) == (401, 400)
 
 
 def test_the_lines_for_the_policy_outlast_a_reload(office, tab):

@@ -65,11 +65,8 @@ def test_serve_reopens_an_earlier_demo_with_its_worker_on_any_port(tmp_path):
         with command("demo", "--serve", "--dir", tmp_path, "--port", 0) as served:
             assert served.url in Policy.from_file(policy).passkeys.origins
             eventually(lambda: not ledger.ready())
-        assert (served.code, served.said.count("The bank paid"), order in served.said) == (
-            0,
-            1,
-            True,
-        )
+        assert (served.code, served.said.count(f" for {order}.")) == (0, 1)
+    assert served.said.count("The bank paid") == 1  # No ticket was opened again.
     assert len(ledger.decisions(thread="order-1057")) == 1
     assert not (tmp_path / "demo-2").exists()
     assert ledger.verify(policies=policy).ok

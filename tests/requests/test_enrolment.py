@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
 from langgraph_evidence import EvidenceError, Ledger, Policy, ReceiptRefused
 from langgraph_evidence.approval.roster import THREAD
@@ -12,7 +13,7 @@ from tests.support.authenticators import ORIGIN, Passkey
 from tests.support.backend import thread
 from tests.support.enrolment import ENROLMENT
 from tests.support.keys import RULES
-from tests.support.shop import request_id
+from tests.support.shop import EDITABLE, request_id
 
 on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
 
@@ -207,6 +208,31 @@ def test_erasing_the_thread_and_rebuilding_change_nobodys_rights(shop, team):
     graph = shop.refund_graph()
     shop.approve(graph, shop.ask(graph), team.new)
     assert (shop.paid, shop.audit(team.text, redact=True)) == ([400], [])
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_an_encrypted_history_with_seals_erasure_and_a_new_policy_verifies(shop, team, tmp_path):
+    serde = EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 32)
+    shop.backend.saver = shop.backend.open(shop.backend.saver.policy, serde=serde)
+    team.ledger = ledger = shop.ledger = shop.backend.saver.ledger
+    first, graph = team.change_policy(EDITABLE), shop.refund_graph()
+    team.enrol()
+    shop.backend.resume(graph, shop.sign(shop.ask(graph), team.new, edit={"amount": 300}))
+    ledger.seal(shop.keys.stranger, tmp_path / "1")
+    second = team.change_policy(EDITABLE, ('"ops"]', '"ops", "legal"]'))
+    ledger.submit(shop.sign(shop.ask(graph, 500, thread("void")), team.new))
+    team.revoke()
+    team.enrol("successor", team.other)
+    shop.approve(graph, shop.pause(graph, None, thread("void")), team.other)
+    ledger.erase(containing="newcomer", reason="Asked for.")
+    ledger.erase(thread="t", personal=True, reason="Asked for.")
+    assert ledger.rebuild().ok
+    ledger.seal(shop.keys.stranger, tmp_path / "2")
+    report = ledger.verify(seal=[tmp_path / "1", tmp_path / "2"])
+    assert (shop.paid, report.problems, report.findings) == ([300, 500], [], [])
+    assert shop.audit(first, second) == []
+    _, export = team.check(second, threads="void", redact=True)
+    assert (export.problems, [one.code for one in export.findings]) == ([], ["partial_export"])
 
 
 @on_sqlite
