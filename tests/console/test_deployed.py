@@ -77,7 +77,7 @@ def test_in_chromium_with_the_company_sign_in(
     eventually(office.work)
     assert office.paid == [{"amount": 400, "order": "A-77"}]
     page.goto(f"{office.origin}/decisions?q=A-77")
-    tab.shows("Finance lead")
+    tab.shows("Finance lead", "main table")
     assert office.ledger.verify().ok
 
     tab.press("Sign out")
