@@ -13,6 +13,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 
 from langgraph_evidence import compat
+from langgraph_evidence.approval import roster
 from langgraph_evidence.approval.case import OPEN
 from langgraph_evidence.checkpoint.intercept_sql import Intercepted
 from langgraph_evidence.errors import EvidenceError
@@ -68,6 +69,12 @@ def note_reader(config: RunnableConfig) -> _Reading:
     return reading
 
 
+def _thread(id: object) -> str:
+    if str(id) == roster.THREAD:
+        raise EvidenceError(f"the thread {id!r} holds the log's approvers; use another thread_id")
+    return str(id)
+
+
 def _origin(saved: CheckpointTuple, root: str | None) -> altered.Origin:
     place = saved.config["configurable"]
     ns, id = place.get("checkpoint_ns", ""), place["checkpoint_id"]
@@ -84,7 +91,7 @@ class Recorder:
     ) -> Plan[CheckpointTuple | None]:
         """Get a checkpoint. When a root graph asks for one, that begins a run."""
         configurable = config["configurable"]
-        reading = note_reader(config)
+        thread, reading = _thread(configurable["thread_id"]), note_reader(config)
         reading.config = None
         new = callbacks.claim(config, partial(Run, self.writer, serde, config))
         if run := new or callbacks.run_of(config):
@@ -92,7 +99,7 @@ class Recorder:
         if new:
             yield from new.begin()
         elif not run:
-            found = Continuity(str(configurable["thread_id"]))
+            found = Continuity(thread)
             found.line = yield from self.writer.ask(read.thread_line(found.thread))
             reading.writer, reading.continuity = self.writer, found
         saved: CheckpointTuple | None = yield Wait.of(get)
@@ -145,7 +152,7 @@ class Recorder:
         """Commit the statements of LangGraph's saver together with their rows."""
         if (run := callbacks.run_of(config)) and run.writer is self.writer:
             return self._store_in_run(run, stored, rows)
-        thread, reading = str(config["configurable"]["thread_id"]), _reading.get()
+        thread, reading = _thread(config["configurable"]["thread_id"]), _reading.get()
         outlived = None if run else callbacks.continuity_of(config)
         own = reading if reading and reading.is_of(self.writer, thread) else None
 
@@ -254,13 +261,13 @@ class Recorder:
             yield from lifecycle.withdraw(txn, waiting, "the thread was deleted")
             txn.append("deleted")
 
-        for thread in map(str, threads):
+        for thread in map(_thread, threads):
             # Not through `write`: adopting would copy into the log what the caller wants gone.
             yield from self.writer.commit(thread, work)
 
     def _erase(self, threads: Sequence[str]) -> Plan[None]:
         log, result = self.writer.session.log, Erasure()
-        for thread in map(str, threads):
+        for thread in map(_thread, threads):
             if (yield from self.writer.ask(log.read(erase.knows(log.backend, thread)))):
                 whole = Selection("The thread was deleted.", thread)
                 write = erase_thread(log, self.writer.session.policy, whole, result, thread)

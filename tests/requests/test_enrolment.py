@@ -270,3 +270,16 @@ def test_a_slip_in_the_table_is_named(keys, old, new, cause):
     assert (policy.warnings, Policy.from_document(policy.document)) == ((), policy)
     with pytest.raises(EvidenceError, match=cause):
         Policy.from_text(text.replace(old, new))
+
+
+def test_no_graph_can_use_the_approvers_thread(shop, team):
+    asked = shop.ledger.enrol("newcomer", team.new.public, roles="finance")
+    graph, backend = shop.refund_graph(), shop.backend
+    for use in (
+        lambda: backend.invoke(graph, {"amount": 5}, thread(THREAD)),
+        lambda: backend.call(graph, "update_state", thread(THREAD), {"amount": 5}),
+        lambda: backend.call(backend.saver, "delete_thread", THREAD),
+    ):
+        with pytest.raises(EvidenceError, match="use another thread_id"):
+            use()
+    assert (shop.paid, [*map(request_id, shop.ledger.pending())]) == ([], [request_id(asked)])
