@@ -87,7 +87,7 @@ class Contents:
             self._requests.add([item, unusual, place])
             band = OBSERVED if "observed" in item else item["band"]
             stands = statuses.category(item["status"], band, item["verdict"])
-            self.tally[visible(item["name"]), stands, statuses.OUTCOMES[item["outcome"]].label] += 1
+            self.tally[visible(item["name"]), stands, statuses.outcome_badge(item).label] += 1
 
     def fault(self, thread: str, error: Exception) -> None:
         self.faults.append(Problem(thread, None, f"it cannot be told: {verifier.cause(error)}"))

@@ -20,7 +20,7 @@ from langgraph_evidence.record.unproven import marked
 from langgraph_evidence.render.blocks import Fields, Table, literal, table_or
 from langgraph_evidence.render.decisions import brief
 from langgraph_evidence.render.display import block, cells, section
-from langgraph_evidence.render.statuses import OUTCOMES
+from langgraph_evidence.render.statuses import outcome_badge
 from langgraph_evidence.verify.report import Finding, Problem, Report, some
 
 TOLD = 1000  # How many requests are explained in full. No browser prints many more.
@@ -180,7 +180,7 @@ def _left_out(contents: Contents, requests: int) -> list[str]:
 
 def _index(contents: Contents) -> Iterator[str]:
     for request, (item, _) in contents.told.items():
-        became = OUTCOMES[item["outcome"]].label, contents.article(request)[0]
+        became = outcome_badge(item).label, contents.article(request)[0]
         yield _about(contents, item) + cells("td", [*became, visible(item["thread"])])
 
 

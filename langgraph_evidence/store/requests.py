@@ -221,7 +221,7 @@ def cases(thread: str | None, ids: Sequence[str]) -> Op[list[Case]]:
     wanted = set(ids)
     for row in (yield from read.about(ids)):
         numbered = isinstance(row.seq, int) and row.seq > 0  # SQLite also stores 2.5.
-        if thread not in (None, row.thread) or not numbered or row.request not in wanted:
+        if thread not in (None, row.thread) or not numbered or str(row.request) not in wanted:
             continue
         # Skip rows before the request row. One forged there must not hide it or its rejection.
         if (key := (row.thread, row.request)) in by_request or row.kind == "request":

@@ -283,3 +283,11 @@ def test_no_graph_can_use_the_approvers_thread(shop, team):
         with pytest.raises(EvidenceError, match="use another thread_id"):
             use()
     assert (shop.paid, [*map(request_id, shop.ledger.pending())]) == ([], [request_id(asked)])
+
+
+@on_sqlite
+def test_the_report_says_that_an_enrolment_took_effect(shop, team, tmp_path):
+    team.enrol()
+    shop.ledger.export(tmp_path / "out")
+    report = (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+    assert ("took effect</td>" in report, ">ran</td>" in report) == (True, False)
