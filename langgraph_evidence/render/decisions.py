@@ -72,10 +72,10 @@ def sections(items: Json) -> list[Section]:
     rows = []
     for item in map(marked, items):
         action = brief(item["action"]) + " (corrected)" * ("before_correction" in item)
-        about = map(visible, (*verdict_and_by(item), item["rule"] or "(none)", item["thread"]))
-        start = item["request"][:12], times.shown(item["time"]), visible(item["name"])
-        rows.append((*start, action, outcome(item).label, *about))
-    columns = ("request", "asked", "name", "action", "outcome", "verdict", "by", "rule", "thread")
+        about = map(visible, (*verdict_and_by(item), item["rule"] or "(none)"))
+        start = item["request"][:12], times.shown(item["time"]), visible(item["thread"])
+        rows.append((*start, visible(item["name"]), action, outcome(item).label, *about))
+    columns = ("request", "asked", "thread", "name", "action", "outcome", "verdict", "by", "rule")
     table = table_or("No request matches.", columns, rows)
     unproven = next(filter(None, map(legend, items)), [])
     return [Section("Decisions, newest first", [table, *unproven])]

@@ -250,7 +250,7 @@ def test_each_request_says_what_became_of_its_action(shop, keys, let_pass):
         assert {item["thread"] for item in listed} == threads
         assert all(shop.ledger.explain(item["request"])["outcome"] == outcome for item in listed)
     lines = cli.run("decisions", "--db", backend.db).out.splitlines()
-    said = {line.split("  ")[-1]: " ".join(line.split()) for line in lines}
+    said = {line.split("  ")[3]: " ".join(line.split()) for line in lines[1:] if line}
     assert "amount=1 ran rejected in review" in said["reviewed"]
     assert "amount=400 did not run rejected" in said["blocked"]
     signed = shop.ledger.decisions(signed_by="finance-lead")
