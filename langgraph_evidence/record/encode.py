@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 import orjson
 import ormsgpack
 
-from langgraph_evidence.record.canonical import SAFE_INTEGER, salted
+from langgraph_evidence.record.canonical import FORMAT, SAFE_INTEGER, salted
 
 APART = 192  # Text this long becomes a value of its own; a reference costs about as much.
 LINK = 1024  # Small items of a long list share a link until it holds this much.
@@ -106,8 +106,8 @@ class Encoder:
     in every worker. What is remembered here only saves time, and is keyed by bytes.
     """
 
-    def __init__(self, secret: bytes, personal: frozenset[str]) -> None:
-        self.secret, self.personal = secret, personal
+    def __init__(self, secret: bytes, personal: frozenset[str], format: int = FORMAT) -> None:
+        self.secret, self.personal, self._format = secret, personal, format
         self.new: list[Value] = []
         self._stored: set[str] = set()
         self._seen: dict[bytes, str] = {}
@@ -119,6 +119,13 @@ class Encoder:
         """Roughly the bytes remembered."""
         lists = sum(len(kept.packed) for kept in self._kept.values())
         return lists + 300 * (len(self._stored) + len(self._seen)) + 8000 * len(self.previous)
+
+    def use_format(self, format: int) -> None:
+        """Write only the tags that a log in this format may hold."""
+        if format != self._format:
+            self._format = format
+            for memory in (self._seen, self._kept, self.previous):
+                memory.clear()
 
     def mac(self, text: str) -> str:
         return hmac.digest(self.secret, text.encode(), "sha256")[:16].hex()

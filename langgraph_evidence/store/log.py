@@ -222,6 +222,7 @@ class Txn:
             self.encoder = Encoder(self._secret(head.secret), personal)
         if ":" in (head.secret or ""):
             self.cipher = self.cipher.encrypting()
+        self.encoder.use_format(self.format)
 
     def _secret(self, digits: str) -> bytes:
         try:
@@ -266,7 +267,7 @@ class Txn:
     def set_secret(self, secret: bytes) -> None:
         self.secret = self.cipher.hide(secret.hex())
         self.execute(Sql(_SECRET, (self.thread, self.secret)))
-        self.encoder, self.actions = Encoder(secret, self._personal), {}
+        self.encoder, self.actions = Encoder(secret, self._personal, self.format), {}
 
     def use_newest_format(self) -> None:
         """Call before writing what an older release would misread. It then refuses the log."""
@@ -276,7 +277,7 @@ class Txn:
 
     def drop_encoded(self) -> None:
         """Forget what was encoded since the last query, because no row will refer to it."""
-        self.encoder = Encoder(self.encoder.secret, self._personal)
+        self.encoder = Encoder(self.encoder.secret, self._personal, self.format)
 
     def execute(self, *statements: Sql) -> None:
         self._statements += statements
