@@ -431,6 +431,15 @@ class LoadsOnLoop:
         return _private(_POSTGRES, "PostgresSaver")._load_checkpoint_tuple(self, value)
 
 
+def msgpack_settings() -> tuple[Any, Any]:
+    """The hook and the options with which LangGraph's serializer packs a value.
+
+    They only save time, so one that has moved is None, and no error.
+    """
+    theirs = vars(import_module("langgraph.checkpoint.serde.jsonplus"))
+    return theirs.get("_msgpack_default"), theirs.get("_option")
+
+
 def check_sqlite_saver() -> None:
     _private(_private("langgraph.checkpoint.sqlite", "SqliteSaver"), "cursor")
 

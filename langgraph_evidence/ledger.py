@@ -59,7 +59,7 @@ from langgraph_evidence.requests import cancelling, due, enrolling, inbox, listi
 from langgraph_evidence.store import roster, schema, search
 from langgraph_evidence.store.ops import Op, T
 from langgraph_evidence.store.session import Session
-from langgraph_evidence.verify import database, seals
+from langgraph_evidence.verify import compact, database, seals
 from langgraph_evidence.verify.report import Report
 
 P = ParamSpec("P")
@@ -445,6 +445,10 @@ class Ledger:
     def rebuild(self, thread: str | None = None) -> Report:
         """Restore LangGraph's tables from the log. A thread whose log is broken is left alone."""
         return database.rebuild_all(self._session.writable(), _optional_id(thread))
+
+    def compact(self, thread: str | None = None) -> Report:
+        """Drop from LangGraph's tables the history that the log is checked to hold."""
+        return compact.compact_all(self._session.writable(), _optional_id(thread))
 
     def count_limits(self) -> None:
         """Count earlier passes for the limits of this ledger's policy, before a gate has to."""

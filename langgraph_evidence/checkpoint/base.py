@@ -6,7 +6,7 @@ import warnings
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import aclosing
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -19,6 +19,7 @@ from langgraph.checkpoint.base import (
 
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.policy_lint import OBSERVING
+from langgraph_evidence.checkpoint.from_log import FromLog
 from langgraph_evidence.checkpoint.intercept_sql import Intercepted
 from langgraph_evidence.checkpoint.recorder import Recorder, Writes, note_reader
 from langgraph_evidence.errors import EvidenceError
@@ -46,6 +47,7 @@ class EvidenceSaver(BaseCheckpointSaver[str]):
         capture: bool,
         erase_on_delete: bool,
         scope: Sequence[str],
+        history: str,
         background: Database | None = None,
     ) -> None:
         """`sync_db` is for the ledger, whose methods are sync wherever they are called."""
@@ -53,8 +55,11 @@ class EvidenceSaver(BaseCheckpointSaver[str]):
             isinstance(k, str) and k.isidentifier() for k in scope
         ):
             raise EvidenceError('scope must be a tuple of names, such as ("tenant",)')
+        if history not in ("tables", "log"):
+            raise EvidenceError(f'history must be "tables" or "log", not {history!r}')
         log = Log(db.backend, Cipher(self.serde))
-        writer = Writer(Session(db, log, None), capture, background or db, tuple(scope))
+        session, in_log = Session(db, log, None), history == "log"
+        writer = Writer(session, capture, background or db, tuple(scope), in_log)
         self._evidence = Recorder(writer, erase_on_delete)
         self._ledger_session = Session(sync_db, log, None)
         self.policy = policy
@@ -78,15 +83,22 @@ class EvidenceSaver(BaseCheckpointSaver[str]):
         """The record of this saver's database."""
         return Ledger(self._ledger_session)
 
-
-def _is_load(before: RunnableConfig | None, limit: int | None) -> bool:
-    """In time travel, LangGraph loads a subgraph's checkpoint as a list of one."""
-    return before is not None and limit == 1
+    def _reading(self) -> tuple[FromLog, BaseCheckpointSaver[str]]:
+        """LangGraph's saver for one call. In either mode, it follows the pointers that it meets."""
+        log = FromLog(self._evidence.writer, self.serde)
+        return log, cast(BaseCheckpointSaver[str], super(EvidenceSaver, log.reader(self)))
 
 
 class SyncRecording(EvidenceSaver):
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return drive(self._evidence.load(config, self.serde, partial(super().get_tuple, config)))
+        log, theirs = self._reading()
+        get = log.read(config, partial(theirs.get_tuple, config))
+        return drive(self._evidence.load(config, self.serde, get))
+
+    def get_delta_channel_history(self, *, config: RunnableConfig, channels: Sequence[str]) -> Any:
+        log, theirs = self._reading()
+        get = partial(theirs.get_delta_channel_history, config=config, channels=channels)
+        return drive(log.read(config, get))
 
     def list(
         self,
@@ -96,10 +108,13 @@ class SyncRecording(EvidenceSaver):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
-        for saved in super().list(config, filter=filter, before=before, limit=limit):
-            if _is_load(before, limit):
-                self._evidence.compare_later(config, saved)
-            yield saved
+        log, theirs = self._reading()
+        for saved in theirs.list(config, filter=filter, before=before, limit=limit):
+            if not log.defers(saved):
+                yield self._evidence.listed(config, saved, before, limit)
+        for plan in log.deferred(theirs.get_tuple):
+            if later := drive(plan):
+                yield self._evidence.listed(config, later, before, limit)
 
     def put(
         self,
@@ -129,8 +144,16 @@ class AsyncRecording(EvidenceSaver):
         return super().get_tuple(config)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        get = partial(super().aget_tuple, config)
+        log, theirs = self._reading()
+        get = log.read(config, partial(theirs.aget_tuple, config))
         return await adrive(self._evidence.load(config, self.serde, get))
+
+    async def aget_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Any:
+        log, theirs = self._reading()
+        get = partial(theirs.aget_delta_channel_history, config=config, channels=channels)
+        return await adrive(log.read(config, get))
 
     async def alist(
         self,
@@ -140,12 +163,15 @@ class AsyncRecording(EvidenceSaver):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
-        found: Any = super().alist(config, filter=filter, before=before, limit=limit)
-        async with aclosing(found):
-            async for saved in found:
-                if _is_load(before, limit):
-                    self._evidence.compare_later(config, saved)
-                yield saved
+        log, theirs = self._reading()
+        listed: Any = theirs.alist(config, filter=filter, before=before, limit=limit)
+        async with aclosing(listed):
+            async for saved in listed:
+                if not log.defers(saved):
+                    yield self._evidence.listed(config, saved, before, limit)
+        for plan in log.deferred(theirs.aget_tuple):
+            if saved := await adrive(plan):
+                yield self._evidence.listed(config, saved, before, limit)
 
     async def aput(
         self,

@@ -9,7 +9,7 @@ from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.checkpoint.base import ChannelVersions, Checkpoint, CheckpointTuple
 from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -21,9 +21,10 @@ from psycopg.types.json import Jsonb
 from langgraph_evidence import compat
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.checkpoint.base import AsyncRecording, SyncRecording
-from langgraph_evidence.checkpoint.intercept_sql import Intercepted
+from langgraph_evidence.checkpoint.intercept_sql import Apart, Intercepted
 from langgraph_evidence.checkpoint.recorder import Recorder
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record import pointers
 from langgraph_evidence.runs.plan import Plan, adrive, drive
 from langgraph_evidence.store import collector, schema
 from langgraph_evidence.store.backends.postgres import POSTGRES, check_encoding, driver
@@ -74,6 +75,20 @@ class _Intercepted(Intercepted, PostgresSaver):
         stored.dumps = lambda _: text
         return json.loads(text)
 
+    def set_apart(
+        self, checkpoint: Checkpoint, new_versions: ChannelVersions
+    ) -> tuple[Checkpoint, ChannelVersions]:
+        """LangGraph's saver would keep a channel's text in the checkpoint's own JSON."""
+        values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
+        long = {
+            name: Apart(text)
+            for name, text in values.items()
+            if type(text) is str and len(text) > pointers.LARGE and name in versions
+        }
+        # Its blob is sent again even if it is not new: the other mode has stored none.
+        blobs = {**new_versions, **{name: versions[name] for name in long}}
+        return {**checkpoint, "channel_values": values | long}, blobs
+
 
 class EvidencePostgresSaver(SyncRecording, compat.OwnCursor, PostgresSaver):
     """`PostgresSaver` with a decision log. With no `policy` it records, and gates are errors."""
@@ -90,12 +105,13 @@ class EvidencePostgresSaver(SyncRecording, compat.OwnCursor, PostgresSaver):
         capture: bool = True,
         erase_on_delete: bool = False,
         scope: Sequence[str] = (),
+        history: str = "tables",
     ) -> None:
         compat.check_postgres_savers()
         super().__init__(conn, pipe, serde)
         _share_lock(self)
         self._db = driver.Driver(POSTGRES, self._connection)
-        self._record_to(self._db, self._db, policy, capture, erase_on_delete, scope)
+        self._record_to(self._db, self._db, policy, capture, erase_on_delete, scope, history)
 
     @classmethod
     @contextmanager
@@ -158,13 +174,16 @@ class AsyncEvidencePostgresSaver(
         capture: bool = True,
         erase_on_delete: bool = False,
         scope: Sequence[str] = (),
+        history: str = "tables",
     ) -> None:
         compat.check_postgres_savers()
         super().__init__(conn, pipe, serde)
         _share_lock(self)
         self._db = driver.AsyncDriver(POSTGRES, self._connection, self.loop)
         self._sync_access = SyncAccess(conn, self._db)
-        self._record_to(self._db, self._sync_access, policy, capture, erase_on_delete, scope)
+        self._record_to(
+            self._db, self._sync_access, policy, capture, erase_on_delete, scope, history
+        )
 
     @classmethod
     @asynccontextmanager

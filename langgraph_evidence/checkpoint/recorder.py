@@ -10,7 +10,12 @@ from functools import partial
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
+from langgraph.checkpoint.base import (
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+)
 
 from langgraph_evidence import compat
 from langgraph_evidence.approval import roster
@@ -19,14 +24,16 @@ from langgraph_evidence.checkpoint.intercept_sql import Intercepted
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.privacy.erase import erase_thread, noting_uncleared
 from langgraph_evidence.privacy.selection import Erasure, Selection
-from langgraph_evidence.record import channels
+from langgraph_evidence.record import channels, kinds
+from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.requests import askers, lifecycle
 from langgraph_evidence.requests.delivery import has_receipts
 from langgraph_evidence.requests.places import Places
 from langgraph_evidence.runs import altered, callbacks, redact, state_rows
 from langgraph_evidence.runs.continuity import Continuity
-from langgraph_evidence.runs.plan import Plan, Wait, setting
+from langgraph_evidence.runs.head import Head
+from langgraph_evidence.runs.plan import Plan, setting
 from langgraph_evidence.runs.run import Run
 from langgraph_evidence.runs.stops import StandDown
 from langgraph_evidence.runs.writer import Writer, as_work
@@ -35,7 +42,8 @@ from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
 Writes = Sequence[tuple[str, Any]]
-_Rows = Callable[[Txn, Run | None], Op[None]]
+_Rows = Callable[[Txn, Run | None], Op[kinds.Checkpoint | kinds.TaskWrites]]
+"""Appends the row that repeats a save, and what follows from it."""
 _STRADDLED = (
     "the thread was erased after it was read for this write; nothing was written. Try again"
 )
@@ -87,7 +95,7 @@ class Recorder:
     erase_on_delete: bool
 
     def load(
-        self, config: RunnableConfig, serde: Any, get: Callable[[], Any]
+        self, config: RunnableConfig, serde: Any, get: Plan[CheckpointTuple | None]
     ) -> Plan[CheckpointTuple | None]:
         """Get a checkpoint. When a root graph asks for one, that begins a run."""
         configurable = config["configurable"]
@@ -102,8 +110,7 @@ class Recorder:
             found = Continuity(thread)
             found.line = yield from self.writer.ask(read.thread_line(found.thread))
             reading.writer, reading.continuity = self.writer, found
-        saved: CheckpointTuple | None = yield Wait.of(get)
-        if saved is None:
+        if (saved := (yield from get)) is None:
             if new and new.given.for_gates and not new.given.edits:
                 # LangGraph would start the graph with no input.
                 raise StandDown(
@@ -112,7 +119,7 @@ class Recorder:
             return None
         if run:
             run.loaded.note(saved, is_root=run is new)
-            self.compare_later(config, saved)
+            self._compare_later(config, saved)
         else:
             reading.unchecked = _origin(
                 saved, (configurable.get(channels.CHECKPOINT_MAP) or {}).get("")
@@ -129,11 +136,19 @@ class Recorder:
             new.given.keep_from_questions(saved, new.loaded.only_gates, strict)
         return (yield from self._without_gate_answers(saved))
 
-    def compare_later(self, config: RunnableConfig | None, saved: CheckpointTuple) -> None:
+    def listed(
+        self, config: RunnableConfig | None, saved: CheckpointTuple, before: object, limit: object
+    ) -> CheckpointTuple:
+        """In time travel, LangGraph loads a subgraph's checkpoint as a list of one."""
+        if before is not None and limit == 1:
+            self._compare_later(config, saved)
+        return saved
+
+    def _compare_later(self, config: RunnableConfig | None, saved: CheckpointTuple) -> None:
         """If a run has loaded this checkpoint, its next transaction compares it with the log."""
         if config and (run := callbacks.run_of(config)) and run.writer is self.writer:
             origin = _origin(saved, run.loaded.root)
-            run.backlog.waiting.append(lambda txn: altered.note(txn, origin, run.id))
+            run.backlog.waiting.append(lambda txn: altered.note(txn, origin, run.head, run.id))
 
     def _without_gate_answers(self, saved: CheckpointTuple) -> Plan[CheckpointTuple]:
         """LangGraph keeps a bare answer, and would hand one meant for a gate to an interrupt()."""
@@ -162,20 +177,32 @@ class Recorder:
                 if reading:
                     reading.continuity = None
                 raise EvidenceError(_STRADDLED)
+            head = Head() if own and self.writer.history_in_log else None
             if own and own.unchecked:
-                yield from altered.note(txn, own.unchecked)
+                yield from altered.note(txn, own.unchecked, head)
                 txn.on_commit.append(partial(setattr, own, "unchecked", None))
-            yield from rows(txn, None)
-            txn.execute(*stored.statements)
+            logged = self._execute(txn, stored, (yield from rows(txn, None)))
+            if head and stored.checkpoints:
+                head.saved(stored.checkpoints[0], stored.blobs, logged)
+                head.move(txn)
 
         return self.writer.write(thread, outside_run)
+
+    def _execute(
+        self, txn: Txn, stored: Intercepted, row: kinds.Checkpoint | kinds.TaskWrites
+    ) -> Json:
+        """Add the statements of LangGraph's saver. Returns what their pointers lead to, if any."""
+        logged = row.data if self.writer.history_in_log else None
+        txn.execute(*stored.statements(logged))
+        return logged
 
     def _store_in_run(self, run: Run, stored: Intercepted, rows: _Rows) -> Plan[None]:
         def in_run(txn: Txn) -> Op[None]:
             if refusal := run.must_stop(txn):
                 raise refusal
-            yield from rows(txn, run)
-            txn.execute(*stored.statements)
+            logged = self._execute(txn, stored, (yield from rows(txn, run)))
+            if (head := run.head) and stored.checkpoints:
+                txn.on_commit.append(partial(head.saved, stored.checkpoints[0], stored.blobs, logged))
 
         # The collector may be waiting for this save while it holds the lock. Unless the next step
         # waits for it too, it can go with the run's next transaction.
@@ -190,9 +217,16 @@ class Recorder:
             self.writer.later(run.write(as_work()))
 
     def put(
-        self, stored: Intercepted, config: RunnableConfig, checkpoint: Checkpoint, *rest: Any
+        self,
+        stored: Intercepted,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        versions: ChannelVersions,
     ) -> Plan[RunnableConfig]:
-        result = stored.put(config, checkpoint, *rest)
+        if self.writer.history_in_log:
+            checkpoint, versions = stored.set_apart(checkpoint, versions)
+        result = stored.put(config, checkpoint, metadata, versions)
         (item,), configurable = stored.checkpoints, config["configurable"]
         if item.metadata.get("source") == "fork" and (reading := _reading.get()):
             configurable = {**reading.caller, **configurable}
@@ -203,7 +237,7 @@ class Recorder:
         in_blobs = {n for n in values if inline.get(n, True) is True and values[n] is not True}
         in_blobs |= channels.at_snapshot(item.metadata)
 
-        def rows(txn: Txn, run: Run | None) -> Op[None]:
+        def rows(txn: Txn, run: Run | None) -> Op[kinds.Checkpoint]:
             fields: dict[str, Any] = {"run": run and run.id, "next": upcoming or None}
             source, root = item.metadata.get("source"), None
             by_hand = source == "update" or (source in ("input", "fork") and run is None)
@@ -227,6 +261,7 @@ class Recorder:
             row = yield from state_rows.add_checkpoint(txn, item, stored.blobs, in_blobs, **fields)
             if txn.has_open_requests or source == "update":
                 yield from lifecycle.after_checkpoint(txn, row, root)
+            return row
 
         yield from self._store(config, stored, rows)
         return result
@@ -237,7 +272,7 @@ class Recorder:
         writes = [(to, redact.stored(v) if to == channels.ERROR else v) for to, v in writes]
         stored.put_writes(config, writes, *rest)
 
-        def rows(txn: Txn, run: Run | None) -> Op[None]:
+        def rows(txn: Txn, run: Run | None) -> Op[kinds.TaskWrites]:
             task, node, id = stored.writes[0].task, None, None
             if run:
                 node, id = run.progress.nodes.get(task), run.id
@@ -246,6 +281,7 @@ class Recorder:
             if txn.has_open_requests and row.kind == "write" and task != channels.NULL_TASK:
                 left = requests.open_under(txn.thread, task)
                 yield from lifecycle.withdraw(txn, left, "its task ended without it")
+            return row
 
         if stored.writes:
             yield from self._store(config, stored, rows)

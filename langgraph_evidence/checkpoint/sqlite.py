@@ -42,6 +42,7 @@ class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
         capture: bool = True,
         erase_on_delete: bool = False,
         scope: Sequence[str] = (),
+        history: str = "tables",
     ) -> None:
         compat.check_sqlite_saver()
         super().__init__(conn, serde=serde)
@@ -49,7 +50,7 @@ class EvidenceSqliteSaver(SyncRecording, SqliteSaver):
         self._in_use = threading.Lock()
         self._file = ""
         db, background = sqlite.Driver(self._connection), sqlite.Driver(self._spare_connection)
-        self._record_to(db, db, policy, capture, erase_on_delete, scope, background)
+        self._record_to(db, db, policy, capture, erase_on_delete, scope, history, background)
 
     @classmethod
     @contextmanager
@@ -98,12 +99,13 @@ class AsyncEvidenceSqliteSaver(AsyncRecording, AsyncSqliteSaver):
         capture: bool = True,
         erase_on_delete: bool = False,
         scope: Sequence[str] = (),
+        history: str = "tables",
     ) -> None:
         compat.check_sqlite_saver()
         super().__init__(conn, serde=serde)
         self._db = sqlite.AsyncDriver(conn, self.lock, self.loop, self.setup)
         self._record_to(
-            self._db, sqlite.SyncAccess(self._db), policy, capture, erase_on_delete, scope
+            self._db, sqlite.SyncAccess(self._db), policy, capture, erase_on_delete, scope, history
         )
 
     @classmethod

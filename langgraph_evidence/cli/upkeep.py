@@ -69,6 +69,23 @@ def rebuild(
     output.conclude(ledger.rebuild(thread), as_json, "Rebuilt", ("thread", "checkpoint"))
 
 
+def compact(
+    thread: options.AnyThread = None,
+    db: Db = None,
+    yes: options.Yes = False,
+    as_json: AsJson = False,
+) -> None:
+    """Drop from LangGraph's tables the history that the log is checked to hold.
+
+    An evidence saver then reads it from the log. Release 0.1.0 cannot open the log afterwards.
+    """
+    ledger = open_ledger(db, writes=True)
+    ledger.require_thread(thread)
+    which = "every thread" if thread is None else f"thread {thread!r}"
+    output.confirm(f"Keep the history of {which} only in the log, in format 2?", yes)
+    output.conclude(ledger.compact(thread), as_json, "Compacted", ("thread",))
+
+
 def erase(
     reason: Annotated[str, option("TEXT", "Why. It is recorded.")],
     thread: str | None = optional("ID", "This thread."),
@@ -218,4 +235,4 @@ def schema(
         output.say(*f"{statement};".splitlines())
 
 
-COMMANDS = (seal, rebuild, erase, hold, schema)
+COMMANDS = (seal, rebuild, compact, erase, hold, schema)

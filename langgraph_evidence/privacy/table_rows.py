@@ -2,7 +2,7 @@
 
 A row that agrees with the log gets what the log has after the erasure. Any other row, whether from
 before recording began or damaged, is encoded as values that are never stored, so that an erasure
-can treat it just like the log.
+can treat it just like the log. A pointer into the log stays: it leads to what the erasure leaves.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import orjson
 
 from langgraph_evidence.privacy.contents import DAMAGE, Contents
 from langgraph_evidence.privacy.walker import Role, Use
+from langgraph_evidence.record import pointers
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.encode import Encoder, Tree, Typed
 from langgraph_evidence.record.state import (
@@ -76,12 +77,14 @@ class TableRows:
             self._logged.add_left_snapshots(self._blobs)
 
     def _add(self, item: TableItem) -> None:
+        if (pointer := pointers.held_by(item)) and not isinstance(item, TableCheckpoint):
+            return
         logged = self._as_logged(item)
         digest = None if logged else self._encode(item)
         bare: TableItem
         if isinstance(item, TableCheckpoint):
             form = _NOTHING if isinstance(item.checkpoint, Typed) else dict[str, Json]()
-            bare = item._replace(checkpoint=form, metadata=None)
+            bare = item._replace(checkpoint=pointer or form, metadata=None)
         else:
             bare = item._replace(value=_NOTHING)
         # JSONB reorders keys, so take the checksum of what the log has, if it has the row.
@@ -89,7 +92,8 @@ class TableRows:
 
     def _from_log(self, item: TableItem) -> TableItem:
         if isinstance(item, TableCheckpoint):
-            return self._logged.checkpoint(item[:2])
+            logged = self._logged.checkpoint(item[:2])
+            return logged._replace(checkpoint=pointers.held_by(item) or logged.checkpoint)
         if isinstance(item, TableWrite):
             return self._logged.write(item[:4])
         return TableBlob(*item[:3], self._logged.values.typed(self._blobs[item[:3]][1]))

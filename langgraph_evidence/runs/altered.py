@@ -21,6 +21,7 @@ from langgraph_evidence.record.encode import Encoder, render
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import LoggedCheckpoint, Projection, TableBlob, TableCheckpoint
 from langgraph_evidence.runs import state_rows
+from langgraph_evidence.runs.head import Head
 from langgraph_evidence.store import read
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
@@ -37,17 +38,17 @@ class Origin(NamedTuple):
     """The checkpoint of the root graph from which the run or the update began."""
 
 
-def note(txn: Txn, origin: Origin, run: str | None = None) -> Op[None]:
+def note(txn: Txn, origin: Origin, head: Head | None, run: str | None = None) -> Op[None]:
     """Append a row unless the checkpoint and the writes after it are as the log has them."""
     try:
-        found = yield from _differences(txn, origin)
+        found = yield from _differences(txn, origin, head)
     except (EvidenceError, *MALFORMED):  # The log is damaged, so it vouches for nothing.
         found = {"altered": True}
     if found:
         txn.append("adopted", run=run, ns=origin.ns or None, checkpoint=origin.id, **found)
 
 
-def _differences(txn: Txn, origin: Origin) -> Op[dict[str, Json]]:
+def _differences(txn: Txn, origin: Origin, head: Head | None) -> Op[dict[str, Json]]:
     key = origin[:2]
     if (found := (yield from txn.query(txn.tables.checkpoint(*key)))) is None:
         return {}  # It has been deleted since.
@@ -69,6 +70,8 @@ def _differences(txn: Txn, origin: Origin) -> Op[dict[str, Json]]:
     if missing and (writes or deltas or item.id == (yield from txn.tables.latest(item.ns))):
         agree = False
     agree = agree and (yield from _has_content(txn, saved, item, blobs))
+    if agree and head:
+        head.loaded(item, blobs, saved.data)
     flags = {"altered": not agree, "trimmed": missing and not writes}
     return {name: True for name in flags if flags[name]}
 
@@ -105,6 +108,7 @@ def _has_content(
     # The log need not name a blob that is empty.
     blobs = [b for b in blobs if b.value.type != "empty" or b.channel in logged["blobs"]]
     if not saved.counters and _sorted(_encoded(txn.encoder, item, blobs)) == _sorted(logged):
+        yield from txn.skip_stored_values()
         return True  # Without reading the values, and the next save need not encode them again.
     # Equal content has other digests after an erasure, or when other keys are personal.
     txn.drop_encoded()

@@ -26,7 +26,7 @@ from langgraph.errors import GraphBubbleUp, ParentCommand
 from langgraph_evidence import compat
 from langgraph_evidence.record.canonical import SAFE_INTEGER, Json, timestamp
 from langgraph_evidence.record.encode import Typed
-from langgraph_evidence.runs import redact
+from langgraph_evidence.runs import redact, serialising
 from langgraph_evidence.runs.plan import Plan, adrive, drive
 from langgraph_evidence.runs.run import Run
 from langgraph_evidence.runs.writer import Rows, as_work
@@ -97,7 +97,7 @@ class DraftRow:
 
 def _dump(content: object) -> Typed | None:
     try:
-        return Typed(*_serde.dumps_typed(content))
+        return Typed(*serialising.dumps(_serde, content))
     except Exception:
         return None
 

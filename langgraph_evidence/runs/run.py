@@ -20,6 +20,7 @@ from langgraph_evidence.requests.places import Places
 from langgraph_evidence.runs.continuity import Continuity
 from langgraph_evidence.runs.execution import Execution
 from langgraph_evidence.runs.first_row import FirstRow
+from langgraph_evidence.runs.head import Head
 from langgraph_evidence.runs.plan import Plan, sleep
 from langgraph_evidence.runs.redact import describe
 from langgraph_evidence.runs.start import Given, Loaded, is_gate_pause
@@ -114,6 +115,7 @@ class Run:
         self.durability = configurable.get(compat.DURABILITY, "async")
         self.lease = Lease(writer.background, self.thread, self.id)
         self.continuity = Continuity(self.thread)
+        self.head = Head() if writer.history_in_log else None
         writer.open_runs.add(self.lease)
         collector.start()
 
@@ -238,6 +240,8 @@ class Run:
         def work(txn: Txn) -> Op[None]:
             if at_gates and txn.has_open_requests and txn.lease == self.lease.token:
                 yield from lifecycle.withdraw_left_behind(txn)
+            if self.head:
+                self.head.move(txn)
             last_row(txn, ended, describe(error) if error else None)
 
         try:
@@ -248,6 +252,7 @@ class Run:
         finally:
             self.lease.abandon()
             self.writer.open_runs.discard(self.lease)
+            self.head = None  # It holds two states, and a traceback can hold the run for long.
 
     def _log_has_state(self) -> bool:
         """Whether the log is known to have the state that this run began with."""

@@ -10,7 +10,6 @@ import orjson
 from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import SAFE_INTEGER, Json
 from langgraph_evidence.record.encode import Encoder, Tree
-from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import TableBlob, TableCheckpoint, TableWrite
 from langgraph_evidence.requests import askers
 from langgraph_evidence.store import read
@@ -89,7 +88,7 @@ def _blobs(
 
 def add_writes(
     txn: Txn, writes: Sequence[TableWrite], conflict: str | None, node: str | None, **fields: Json
-) -> Row:
+) -> kinds.TaskWrites:
     """One task's writes. The kind says whether it produced, failed, paused or was answered."""
     first, written = writes[0], {write.channel for write in writes}
     if channels.ERROR in written or channels.INTERRUPT in written:
@@ -97,7 +96,7 @@ def add_writes(
     else:
         kind = "answer" if written == {channels.RESUME} else "write"
     texts = [txn.encoder.typed(write.value, write.channel) for write in writes]
-    return txn.append(
+    row = txn.append(
         kind,
         node or channels.node_of(first.path),
         ns=first.ns or None,
@@ -111,6 +110,8 @@ def add_writes(
         data=txn.refer(f"[{','.join(texts)}]"),
         **fields,
     )
+    assert isinstance(row, kinds.TaskWrites)
+    return row
 
 
 def rolled_back_to(txn: Txn) -> Op[str | None]:
@@ -140,12 +141,14 @@ def adopt(txn: Txn) -> Op[None]:
         # LangGraph keeps a run's `actor` in the metadata. In doubt, the last one has asked.
         named = item.id == latest and isinstance(item.metadata, dict) and item.metadata.get("actor")
         actor = str(named) if named else None
+        [item] = yield from txn.query(txn.tables.filled([item]))
         yield from add_checkpoint(txn, item, (), None, adopted=True, actor=txn.value(actor))
         yield from askers.add(txn, actor)
 
     yield from txn.tables.checkpoints(add, floor)
     writes: list[TableWrite] = []
     yield from txn.tables.writes(writes.append, floor)
+    writes = yield from txn.query(txn.tables.filled(writes))
     for _, group in groupby(writes, lambda write: (*write[:3], write.path)):
         add_writes(txn, list(group), "replace", None, adopted=True)
 

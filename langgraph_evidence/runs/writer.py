@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeAlias
 
 from langgraph_evidence.errors import EvidenceError
@@ -36,6 +37,11 @@ def as_work(*appenders: Rows) -> Work[None]:
     return work
 
 
+def _in_newest_format(work: Work[T], txn: Txn) -> Op[T]:
+    txn.use_newest_format()
+    return work(txn)
+
+
 @dataclass(frozen=True)
 class Writer:
     """Shared by a saver and the shallow copies that LangGraph makes of it."""
@@ -47,6 +53,8 @@ class Writer:
     """For our own threads, whose work the application cannot wait for before it closes."""
     scope: tuple[str, ...]
     """The keys of a run's `configurable` or `context` that go into its requests."""
+    history_in_log: bool = False
+    """Whether LangGraph's tables get pointers into the log in place of large content."""
     open_runs: set[Lease] = field(default_factory=set)
     """The lease of each run that has not written its last row."""
 
@@ -77,6 +85,8 @@ class Writer:
     def commit(self, thread: str, work: Work[T], optimistic: bool = False) -> Plan[T]:
         """One transaction with nothing in it but `work`."""
         session = self.session
+        if self.history_in_log:
+            work = partial(_in_newest_format, work)
         return self.ask(session.log.write(thread, session.policy, work, optimistic), thread)
 
     def write(self, thread: str, work: Work[T]) -> Plan[T]:

@@ -178,5 +178,9 @@ class Backend(ABC):
         """Create those of LangGraph's tables that were dropped, with LangGraph's own DDL."""
 
     @abstractmethod
+    def return_space(self) -> Op[None]:
+        """Give free space back to the system. If it cannot, raises an `error` that says why."""
+
+    @abstractmethod
     def clear_copies(self) -> Op[None]:
         """Clear the `copies`. If some are left, raises an `error` that says why."""

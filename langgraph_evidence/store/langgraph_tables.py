@@ -6,9 +6,11 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from langgraph_evidence.record import pointers
 from langgraph_evidence.record.channels import DELTA_COUNTERS
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.record.state import TableBlob, TableCheckpoint, TableItem, TableWrite
+from langgraph_evidence.store import read
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.cipher import Cipher, NeedsKey
 from langgraph_evidence.store.ops import Op, Sql, ask, column, marks
@@ -121,7 +123,7 @@ class LangGraphTables:
     def checkpoint(
         self, ns: str, id: str
     ) -> Op[tuple[TableCheckpoint, list[TableBlob], list[TableWrite]] | None]:
-        """One checkpoint, with all that a saver would load with it."""
+        """One checkpoint, with all that a saver would load with it, and no pointer."""
         key, columns = (
             (self.thread, ns, id),
             ", ".join(("parent_checkpoint_id, type", *self._texts)),
@@ -133,12 +135,22 @@ class LangGraphTables:
             blobs = [self._blob(ns, *row) for row in (yield from ask(_BLOBS_OF, *key))]
         columns = f"task_id, idx, task_path, channel, type, {self._data}"
         writes = yield from ask(f"SELECT {columns} FROM {self._writes} WHERE {_KEY}", *key)
-        return item, blobs, [self._write(ns, id, *row) for row in writes]
+        item, *rest = yield from self.filled(
+            [item, *blobs, *(self._write(ns, id, *w) for w in writes)]
+        )
+        return item, rest[: len(blobs)], rest[len(blobs) :]
+
+    def filled(self, items: Sequence[TableItem]) -> Op[list[Any]]:
+        """These rows, with what the log holds in place of their pointers."""
+        digests = [pointers.digest_of(one) for item in items if (one := pointers.held_by(item))]
+        values = yield from read.values(self.cipher, self.thread, digests)
+        return [pointers.filled(item, values.exact) for item in items]
 
     def blob(self, ns: str, channel: str, version: str) -> Op[Typed | None]:
         query = f"SELECT type, blob FROM checkpoint_blobs WHERE {_BLOB_KEY}"
         found = yield from ask(query, self.thread, ns, channel, version)
-        return self.cipher.reveal_typed(*found[0]) if found else None
+        blobs = yield from self.filled([self._blob(ns, channel, version, *row) for row in found])
+        return blobs[0].value if blobs else None
 
     def latest(self, ns: str = "") -> Op[str]:
         """The id of the newest checkpoint. Empty if there is none."""
@@ -214,6 +226,25 @@ class LangGraphTables:
         params = [*content.values(), *key.values()]
         return Sql(f"UPDATE {table} SET {changes} WHERE {_all_equal(key)}", params)
 
+    def point(self, item: TableItem, pointer: Typed) -> Sql:
+        """Put a pointer in place of a row's content, if that is large. Only `item`'s key counts."""
+        return self._swap(
+            item, pointer, "length({}) > ? AND type <> ?", pointers.LARGE, pointer.type
+        )
+
+    def fill(self, item: TableItem, pointer: Typed) -> Sql:
+        """Put `item`'s content into its row, if the row still holds this pointer."""
+        content = pointers.content(item)
+        assert content is not None
+        return self._swap(item, self._hide(content), "type = ? AND {} = ?", *pointer)
+
+    def _swap(self, item: TableItem, new: Typed, condition: str, *params: object) -> Sql:
+        table, key, _ = self._place(item)
+        data = "checkpoint" if isinstance(item, TableCheckpoint) else self._data
+        where = f"{_all_equal(key)} AND {condition.format(data)}"
+        update = f"UPDATE {table} SET type = ?, {data} = ? WHERE {where}"
+        return Sql(update, [*new, *key.values(), *params])
+
     def remove(self, item: TableItem) -> Sql:
         table, key, _ = self._place(item)
         return Sql(f"DELETE FROM {table} WHERE {_all_equal(key)}", [*key.values()])
@@ -239,7 +270,8 @@ class LangGraphTables:
         return {"type": kind, "checkpoint": data, "metadata": metadata}
 
     def _hide(self, value: Typed) -> Typed:
-        return value if "+" in value.type else self.cipher.hide_typed(value)  # Never decrypted.
+        as_stored = "+" in value.type or value.type == pointers.IN_LOG
+        return value if as_stored else self.cipher.hide_typed(value)
 
     def _slot(self, name: str) -> str:
         return f"?::{self._json}" if self._json and name in _DOCUMENTS else "?"

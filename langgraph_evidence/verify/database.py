@@ -183,7 +183,7 @@ def _check_derived(
         raise Broken(None, "evidence_threads.askers differs from the rows; run rebuild")
 
 
-def _chosen(session: Session, thread: str | None) -> Iterable[str]:
+def chosen(session: Session, thread: str | None) -> Iterable[str]:
     """The named thread, or else all. Raises if there is no such thread, or no readable log."""
     session.read(schema.log_id())
     if thread is None:
@@ -200,7 +200,7 @@ def threads_without_rows(session: Session, tables: Iterable[str]) -> list[str]:
 def verify_all(
     session: Session, thread: str | None, trusted: Sequence[Policy], seals: Sequence[SealFile] = ()
 ) -> Report:
-    verification, threads = Verification(session.log, trusted, seals), _chosen(session, thread)
+    verification, threads = Verification(session.log, trusted, seals), chosen(session, thread)
     report, missing = verification.report, session.read(missing_tables(session.db.backend))
     policies = [*trusted, *session.read(read.readable_policies())]
     verification.recount = Recount({each for policy in policies for each in policy.measures})
@@ -237,7 +237,7 @@ def count_limits(session: Session) -> None:
 
 
 def rebuild_all(session: Session, thread: str | None) -> Report:
-    report, threads = Report(), _chosen(session, thread)
+    report, threads = Report(), chosen(session, thread)
 
     def rebuild(txn: Txn) -> Op[None]:
         if long_write := txn.backend.long_write:

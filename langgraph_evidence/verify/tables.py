@@ -11,8 +11,10 @@ from collections import Counter
 from collections.abc import Iterator
 from decimal import Decimal
 
+from langgraph_evidence.record import pointers
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.checkpoint import is_legible
+from langgraph_evidence.record.decode import MissingValue
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.record.state import Projection, TableBlob, TableCheckpoint, TableWrite
 from langgraph_evidence.store.langgraph_tables import LangGraphTables
@@ -87,6 +89,12 @@ class _Comparison:
     def lost(self, seq: int, why: str) -> None:
         self.fault(seq, f"what it recorded is missing from LangGraph's tables, and {why}")
 
+    def _filled(self, item: pointers.Item) -> pointers.Item:
+        try:
+            return pointers.filled(item, self.logged.values)
+        except (pointers.DamagedPointer, MissingValue):
+            return item  # As it stands, it differs from the log.
+
     def checkpoint(self, item: TableCheckpoint) -> None:
         self.checkpoints[key := (item.ns, item.id)] = None
         if self.logged.unrecorded(*key):
@@ -94,7 +102,7 @@ class _Comparison:
         elif (known := self.logged.checkpoints.get(key)) is None:
             self.unlogged(f"checkpoint {item.id}")
         elif item.parent not in (known.parent, None) or not same_checkpoint(
-            item, self.logged.checkpoint(key)
+            self._filled(item), self.logged.checkpoint(key)
         ):
             self.differs(f"checkpoint {item.id}", known.seq)
         elif item.parent != known.parent:
@@ -107,7 +115,7 @@ class _Comparison:
             return
         if (known := self.logged.writes.get(key)) is None:
             self.unlogged(what)
-        elif item != self.logged.write(key):
+        elif self._filled(item) != self.logged.write(key):
             self.differs(what, known.seq)
 
     def blob(self, item: TableBlob) -> None:
@@ -116,7 +124,7 @@ class _Comparison:
                 self.extra_blobs[key] = None
             return
         self.blobs[key] = None
-        if item.value != self.logged.values.typed(known[1]):
+        if self._filled(item).value != self.logged.values.typed(known[1]):
             self.differs(f"the value of {item.channel!r}", known[0])
 
     def missing(self, idle: bool) -> Counter[str]:

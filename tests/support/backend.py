@@ -8,12 +8,14 @@ uses the sync API.
 import asyncio
 import functools
 import inspect
+import os
 import sqlite3
 import threading
 from contextlib import ExitStack, closing
 from importlib import import_module
 
 import langgraph_evidence as evidence
+from langgraph_evidence.record import pointers
 from tests.support import postgres
 
 SAVERS = {
@@ -23,6 +25,10 @@ SAVERS = {
     "async-postgres": ("postgres", "AsyncEvidencePostgresSaver"),
 }
 TIMEOUT = 60
+HISTORY = "LANGGRAPH_EVIDENCE_TEST_HISTORY"
+"""With this set to "log", savers are in that mode, and even the smallest content is a pointer."""
+if os.environ.get(HISTORY) == "log":
+    pointers.LARGE = 0
 
 
 def saver_class(kind):
@@ -83,6 +89,7 @@ class Backend:
 
     def open(self, policy=None, *, db=None, setup=False, **options):
         """One more saver, as another worker has. It is closed with the backend."""
+        options.setdefault("history", os.environ.get(HISTORY, "tables"))
         opening = saver_class(self.kind).from_conn_string(db or self.db, policy=policy, **options)
         saver = self.enter(opening)
         if setup:

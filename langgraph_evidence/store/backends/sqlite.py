@@ -106,6 +106,9 @@ class Sqlite(Backend):
 
         db.run(create())
 
+    def return_space(self) -> Op[None]:
+        return self.clear_copies()
+
     def clear_copies(self) -> Op[None]:
         # Pages that were freed or split long ago still hold old rows, and so does the WAL.
         yield [_VACUUM, _ALIVE]

@@ -128,6 +128,9 @@ class Postgres(Backend):
             yield [Sql(migrations[version].replace(" CONCURRENTLY", "")), Sql(record, (version,))]
         yield from _stop_sampling()
 
+    def return_space(self) -> Op[None]:
+        raise self.error("only VACUUM FULL, which stops all workers meanwhile, shrinks its tables")
+
     def clear_copies(self) -> Op[None]:
         wait = f"SET LOCAL lock_timeout = {self.busy_milliseconds}"
         yield [Sql("BEGIN", once=True), Sql(wait, once=True)]
