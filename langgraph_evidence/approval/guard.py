@@ -218,13 +218,15 @@ def decide(facts: Facts, policy: Policy) -> Tally:
     """
     for row in _objections(facts.case):
         receipt, then = signed(row), facts.logged.get(str(row.policy))
-        # If it cannot be checked any more, it stands: in doubt, the action does not run.
-        if then is None or not then.knows(row.roster):
+        if then is not None and then.knows(row.roster):
+            with suppress(ReceiptRefused):
+                then = then.as_of(row.roster)
+                person = signer(receipt, facts.case, facts.asked_by, then, row.time)
+                return Tally(receipt.statement.verdict, {person: row}, policy=then)
+        # If it cannot be checked any more, it stands: in doubt, the action does not run. No hash in
+        # its row fixes the changes of approvers, so one may have been slipped in among them since.
+        if then is None or row.roster:
             return Tally(receipt.statement.verdict, {str(row.approver): row})
-        with suppress(ReceiptRefused):
-            then = then.as_of(row.roster)
-            person = signer(receipt, facts.case, facts.asked_by, then, row.time)
-            return Tally(receipt.statement.verdict, {person: row}, policy=then)
     if facts.case.cancelled:
         return Tally("cancelled")
     return tally(facts.case, facts.asked_by, policy, as_filed=True, now=facts.now)

@@ -98,6 +98,11 @@ class Roster:
         self.log, self._logged, self._answers = log, logged, [*_answers(rows, log)]
         self._known: dict[tuple[Policy, ...], _People] = {}
 
+    @property
+    def settled(self) -> bool:
+        """If not, logging a policy can make an old receipt count, and void those after it."""
+        return all(str(answer.row.policy) in self._logged for answer in self._answers)
+
     def under(self, policy: Policy, others: Sequence[Policy] = ()) -> Policy:
         """The policy with the changes that count under it. `others` can revoke its admins' keys.
 

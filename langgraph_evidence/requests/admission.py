@@ -91,11 +91,13 @@ def fault_of_change(case: Case, policy: Policy) -> Op[str | None]:
 
 
 def require_in_effect(case: Case, policy: Policy) -> Op[None]:
-    """Planted rows can hide an approval from the roster, and its admin must not think it counts."""
+    """Planted rows can void an approval, now or later, and its admin must not think it counts."""
     if case.changes_approvers and case.verdict == "approve":
-        changes = (yield from roster.current(policy)).changes
-        if all(change.request != case.id for change in changes):
+        people = yield from roster.now()
+        counts = any(change.request == case.id for change in people.under(policy).changes)
+        if not (counts and people.settled):
+            why = "gates could stop counting" if counts else "no gate would count"
             raise EvidenceError(
-                f"no gate would count the approval of request {case.id}, so nothing was filed. "
+                f"{why} the approval of request {case.id}, so nothing was filed. "
                 "Run verify; until the record is sound, revoke keys in the policy file"
             )

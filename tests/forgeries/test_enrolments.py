@@ -1,5 +1,7 @@
 """Enrolments that someone with INSERT makes up, against the live gate and both verifiers."""
 
+from unittest import mock
+
 import pytest
 
 from langgraph_evidence import EvidenceError, Policy, ReceiptRefused, sign
@@ -8,9 +10,10 @@ from langgraph_evidence.export import checking
 from langgraph_evidence.record.canonical import new_id, timestamp
 from langgraph_evidence.record.rows import embed
 from langgraph_evidence.store import roster
+from langgraph_evidence.store.log import Txn
 from tests.support.enrolment import file
 from tests.support.graphs import drop_triggers
-from tests.support.shop import Effects, Shop, request_id
+from tests.support.shop import LOOSER, Effects, Shop, request_id
 
 pytestmark = pytest.mark.parametrize("kind", ["sqlite"])
 
@@ -228,3 +231,44 @@ def test_a_revocation_that_gates_would_not_count_is_not_called_filed(shop, team)
     shop.backend.sql("UPDATE evidence_rows SET kind = 'refused' WHERE kind = 'receipt'")
     with pytest.raises(EvidenceError, match="no gate would count"):
         shop.ledger.submit(receipt)
+
+
+def plant_revocation(team, person):
+    """It names a policy that is not logged, so it counts only once the result is called."""
+    keys = Policy.from_text(team.text).approvers[person].all_keys
+    late = Policy.from_text(team.text.replace(team.second.public, team.other.public))
+    with mock.patch.object(Txn, "policy_digest", return_value=late.digest):
+        team.forge(Revoke(approver=person, keys=keys, leaves=True), team.other, policy=late)
+
+    def log(txn):
+        txn.append("refused", code="busy", policy=txn.policy_digest(late))
+        yield from ()
+
+    def wake():
+        team.write("elsewhere", log)
+        roster.now.__self__._kept.clear()  # As in a process that starts now.
+
+    return wake
+
+
+@pytest.mark.parametrize("change", ["revocation", "fewer roles"])
+def test_a_change_that_a_policy_logged_late_could_undo_is_not_called_filed(shop, team, change):
+    team.enrol()
+    plant_revocation(team, "admin")
+    with pytest.raises(EvidenceError, match="could stop counting"):
+        team.revoke() if change == "revocation" else team.enrol(roles=["ops"])
+    assert team.roles()["newcomer"] == ["finance"]
+
+
+@pytest.mark.parametrize("revoked", ["finance-lead", "admin"])
+def test_a_revocation_that_is_slipped_in_before_a_rejection_does_not_lift_it(shop, team, revoked):
+    payload = shop.ask(graph := shop.refund_graph(), 80)
+    wake = plant_revocation(team, revoked)
+    team.forge(wish(team, approver="newcomer"), team.admin)
+    team.forge(Revoke(approver="nobody", keys=[], leaves=True), team.second, "second-admin")
+    key = team.new if revoked == "admin" else shop.keys.lead
+    shop.ledger.submit(shop.sign(payload, key, "reject"))
+    wake()
+    team.change_policy(LOOSER)
+    shop.backend.invoke(graph, None)
+    assert (shop.paid, [each.verdict for each in shop.decisions]) == ([], ["reject"])
