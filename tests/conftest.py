@@ -13,6 +13,7 @@ postgres_server the URL of this worker's server: LANGGRAPH_EVIDENCE_TEST_POSTGRE
 backend         runs the test on each of the four savers, set up, with `policy`. To choose:
                 `@pytest.mark.parametrize("kind", ["sqlite"])`. To set the mode of every run:
                 `@pytest.mark.parametrize("durability", ["sync", "async", "exit"])`.
+                With `history` as "log", all content is read from the log, however small.
                 On Postgres its tables are an earlier test's, emptied (`support/schemas.py`).
 shop            a `support.shop.Shop` on `backend`, whose log must verify when the test ends.
 desk            a `support.exports.Desk` on SQLite; `any_desk` on both databases.
@@ -50,10 +51,10 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import HealthCheck, settings
 
-from langgraph_evidence.record import canonical
+from langgraph_evidence.record import canonical, pointers
 from langgraph_evidence.store import lease
 from tests.support import matrix, programs
-from tests.support.backend import SAVERS, Backend
+from tests.support.backend import HISTORY, SAVERS, Backend
 from tests.support.enrolment import Team
 from tests.support.exports import Desk
 from tests.support.keys import Keys
@@ -200,7 +201,15 @@ def durability():
 
 
 @pytest.fixture
-def backend(request, kind, policy, durability):
+def history():
+    return None
+
+
+@pytest.fixture
+def backend(request, kind, policy, durability, history, monkeypatch):
+    if history:
+        monkeypatch.setenv(HISTORY, history)
+        monkeypatch.setattr(pointers, "LARGE", 0)
     # On a developer's own server we may not be the superuser that `Schemas` needs.
     on_postgres = "postgres_url" if GIVEN_SERVER else "_postgres_log"
     db = request.getfixturevalue(on_postgres if kind.endswith("postgres") else "sqlite_path")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -62,6 +63,7 @@ class _Reading:
     """Of the thread that was read, unless a run read it."""
     unchecked: altered.Origin | None = None
     """What was read, until it has been compared with the log."""
+    head: Head | None = None
 
     def is_of(self, writer: Writer, thread: str) -> bool:
         return self.writer is writer and bool(self.continuity and self.continuity.thread == thread)
@@ -110,6 +112,7 @@ class Recorder:
             found = Continuity(thread)
             found.line = yield from self.writer.ask(read.thread_line(found.thread))
             reading.writer, reading.continuity = self.writer, found
+            reading.head = Head() if self.writer.history_in_log else None
         if (saved := (yield from get)) is None:
             if new and new.given.for_gates and not new.given.edits:
                 # LangGraph would start the graph with no input.
@@ -177,14 +180,15 @@ class Recorder:
                 if reading:
                     reading.continuity = None
                 raise EvidenceError(_STRADDLED)
-            head = Head() if own and self.writer.history_in_log else None
+            head = own.head if own else None
             if own and own.unchecked:
                 yield from altered.note(txn, own.unchecked, head)
                 txn.on_commit.append(partial(setattr, own, "unchecked", None))
             logged = self._execute(txn, stored, (yield from rows(txn, None)))
             if head and stored.checkpoints:
-                head.saved(stored.checkpoints[0], stored.blobs, logged)
-                head.move(txn)
+                moved = copy.deepcopy(head)  # The context that holds `head` may last for long.
+                moved.saved(stored.checkpoints[0], stored.blobs, logged)
+                moved.move(txn)
 
         return self.writer.write(thread, outside_run)
 
@@ -202,7 +206,9 @@ class Recorder:
                 raise refusal
             logged = self._execute(txn, stored, (yield from rows(txn, run)))
             if (head := run.head) and stored.checkpoints:
-                txn.on_commit.append(partial(head.saved, stored.checkpoints[0], stored.blobs, logged))
+                txn.on_commit.append(
+                    partial(head.saved, stored.checkpoints[0], stored.blobs, logged)
+                )
 
         # The collector may be waiting for this save while it holds the lock. Unless the next step
         # waits for it too, it can go with the run's next transaction.

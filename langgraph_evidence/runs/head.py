@@ -15,31 +15,37 @@ from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.record.state import TableBlob, TableCheckpoint
 from langgraph_evidence.store.log import Txn
 
-_Parts = dict[str | None, tuple[TableCheckpoint | TableBlob, Typed]]
-"""A checkpoint's large rows with their pointers: by channel on Postgres, and one on SQLite."""
+_Part = tuple[TableCheckpoint | TableBlob, Typed]
+"""A large row of a checkpoint, and the pointer to its content."""
 
 
 class Head:
     def __init__(self) -> None:
-        self._first: _Parts = {}
-        self._last: _Parts = {}
+        self._first: list[_Part] = []
+        self._last: dict[str | None, _Part] = {}
+        """By channel on Postgres. SQLite has the whole checkpoint in one row."""
         self._newest: TableCheckpoint | None = None
 
     def loaded(self, item: TableCheckpoint, blobs: Sequence[TableBlob], data: Json) -> None:
         """Call only for a checkpoint that agrees with the log, where `data` refers to it."""
         if not item.ns:
-            self._first = dict(_large(item, blobs, data))
+            self._first = [
+                (_bare(part), pointer) for _, (part, pointer) in _large(item, blobs, data)
+            ]
 
     def saved(self, item: TableCheckpoint, blobs: Sequence[TableBlob], data: Json) -> None:
         """`blobs` are those that came with it."""
         if not item.ns:
             self._newest = item
-            self._last.update(_large(item, blobs, data))
+            for slot, part in _large(item, blobs, data):
+                # Postgres keeps the first blob of a version, and so its pointer.
+                if slot not in self._last or not self._is_newest(self._last[slot][0]):
+                    self._last[slot] = part
 
     def move(self, txn: Txn) -> None:
         if self._newest is None:
             return
-        first, last, tables = self._first.values(), self._last.values(), txn.tables
+        first, last, tables = self._first, self._last.values(), txn.tables
         txn.execute(*(tables.point(*part) for part in first if not self._is_newest(part[0])))
         txn.execute(*(tables.fill(*part) for part in last if self._is_newest(part[0])))
 
@@ -54,8 +60,15 @@ class Head:
 
 def _large(
     item: TableCheckpoint, blobs: Sequence[TableBlob], data: Json
-) -> Iterator[tuple[str | None, tuple[TableCheckpoint | TableBlob, Typed]]]:
+) -> Iterator[tuple[str | None, _Part]]:
     if pointers.is_large(item):
         yield None, (item, pointers.to_checkpoint(data))
     for blob in filter(pointers.is_large, blobs):
         yield blob.channel, (blob, pointers.to_blob(data, blob.channel))
+
+
+def _bare(part: TableCheckpoint | TableBlob) -> TableCheckpoint | TableBlob:
+    """Without its content, which may be erased later."""
+    if isinstance(part, TableBlob):
+        return part._replace(value=Typed("null", b""))
+    return part._replace(checkpoint={}, metadata=None)

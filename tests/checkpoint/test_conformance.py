@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pytest
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 
@@ -36,6 +37,7 @@ def as_async(saver, capabilities):
     return type("Adapter", (BaseCheckpointSaver,), methods)()
 
 
+@pytest.mark.parametrize("history", [None, "log"])
 def test_the_saver_conforms_and_its_log_verifies(backend):
     expected = stock_capabilities(backend.kind)
     assert ("prune" in expected) == backend.is_postgres

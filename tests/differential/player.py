@@ -17,7 +17,7 @@ from langgraph_evidence import sign
 from tests.differential import graphs
 from tests.differential.background import Garbage, Saves
 from tests.differential.programs import GATED, ORDERED, RACED
-from tests.support.backend import Backend, saver_class, thread
+from tests.support.backend import Backend, history, saver_class, thread
 from tests.support.pools import pool, saver_on
 
 LANGGRAPHS = {
@@ -38,7 +38,7 @@ class Side(Backend):
 
     def open(self, policy, setup):
         cls = saver_class(self.kind) if policy else LANGGRAPHS[self.kind]
-        options = {"policy": policy} if policy else {}
+        options = {"policy": policy, "history": history()} if policy else {}
         if self.pooled:
             saver = saver_on(self, pool(self, size=3), cls, **options)
         else:

@@ -24,7 +24,7 @@ from typing import NamedTuple
 from langgraph_evidence import Policy, ReceiptRefused
 from tests.faults import app, judge, served, worker
 from tests.faults.worker import LEASE_SECONDS, OPEN_THREADS, UPKEEP, WORKERS
-from tests.support.backend import Backend, sql, thread
+from tests.support.backend import Backend, history, sql, thread
 from tests.support.erasing import dump
 from tests.support.keys import Keys
 from tests.support.postgres import Cluster
@@ -305,6 +305,8 @@ class _Trial:
             return {name: backend.call(backend.saver, "list", thread(name)) for name in names}
 
         tables, checkpoints = dump(self.db), listed()
+        if history() == "log":  # A table also holds what its pointers lead to.
+            tables = {name: held + repr(checkpoints).encode() for name, held in tables.items()}
         yield from judge.erased_stays_erased(self.erased, tables)
         yield from map(str, backend.ledger.rebuild().problems)
         yield from judge.rebuild_brings_nothing_back(tables, dump(self.db))

@@ -1,10 +1,12 @@
 """The gate's contract. Every test of `shop` ends with a log that verifies.
 
 Each case of the scenarios (`test_scenarios_*.py`) runs in all three durability modes, on both
-databases, and sync and async. `--all-modes` runs every mode on all four savers.
+databases, and sync and async. One of those runs of each scenario is repeated with `history="log"`.
+`--all-modes` runs every mode on all four savers.
 """
 
 import zlib
+from collections import defaultdict
 
 import pytest
 
@@ -23,6 +25,8 @@ TURNS = [
 def pytest_generate_tests(metafunc):
     if metafunc.definition.path.name.startswith("test_scenarios"):
         metafunc.parametrize("durability", DURABILITIES)
+        if "history" in metafunc.fixturenames:
+            metafunc.parametrize("history", [None, "log"], ids=["tables", "log"])
 
 
 def pytest_collection_modifyitems(config, items):
@@ -37,7 +41,18 @@ def pytest_collection_modifyitems(config, items):
         return modes.get(kind) != durability
 
     if not config.getoption("--all-modes"):
-        items[:] = [item for item in items if not is_extra(item)]
+        items[:] = _once_in_log([item for item in items if not is_extra(item)])
+
+
+def _once_in_log(items):
+    in_log = defaultdict(list)
+    for item in items:
+        if item.path.name.startswith("test_scenarios") and item.callspec.params.get("history"):
+            in_log[item.originalname].append(item)
+    extra = set()
+    for name, runs in in_log.items():
+        extra |= {*runs} - {runs[zlib.crc32(name.encode()) % len(runs)]}
+    return [item for item in items if item not in extra]
 
 
 @pytest.fixture(scope="session")

@@ -27,7 +27,13 @@ SAVERS = {
 TIMEOUT = 60
 HISTORY = "LANGGRAPH_EVIDENCE_TEST_HISTORY"
 """With this set to "log", savers are in that mode, and even the smallest content is a pointer."""
-if os.environ.get(HISTORY) == "log":
+
+
+def history():
+    return os.environ.get(HISTORY, "tables")
+
+
+if history() == "log":
     pointers.LARGE = 0
 
 
@@ -89,7 +95,7 @@ class Backend:
 
     def open(self, policy=None, *, db=None, setup=False, **options):
         """One more saver, as another worker has. It is closed with the backend."""
-        options.setdefault("history", os.environ.get(HISTORY, "tables"))
+        options.setdefault("history", history())
         opening = saver_class(self.kind).from_conn_string(db or self.db, policy=policy, **options)
         saver = self.enter(opening)
         if setup:

@@ -1,0 +1,298 @@
+"""`history="log"`: LangGraph's tables hold pointers, and all that reads them sees the same."""
+
+import operator
+import os
+import subprocess
+import sys
+from typing import Annotated, TypedDict
+
+import pytest
+from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Command
+
+from langgraph_evidence import EvidenceError, Ledger
+from langgraph_evidence.record.pointers import IN_LOG
+from tests.support import cli
+from tests.support.backend import HISTORY, thread
+from tests.support.graphs import busy_graph, chat_graph, drop_triggers, stock_saver, stock_tables
+from tests.support.programs import REPOSITORY
+
+on_both = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
+all_in_log = pytest.mark.parametrize("history", ["log"])
+
+
+def chat(backend, saver, turns=4, name="t", says="Hello"):
+    graph = chat_graph(saver)
+    for turn in range(turns):
+        backend.invoke(graph, {"messages": [f"{says} {turn}"]}, thread(name))
+    return graph
+
+
+def listed(backend, saver=None, config=thread(), **options):  # noqa: B008
+    return backend.call(saver or backend.saver, "list", config, **options)
+
+
+def states(backend):
+    """The table that holds the state, and its column."""
+    return ("checkpoint_blobs", "blob") if backend.is_postgres else ("checkpoints", "checkpoint")
+
+
+def whole_states(backend):
+    table, column = states(backend)
+    return backend.sql(f"SELECT count(*) FROM {table} WHERE length({column}) > 1500")[0][0]
+
+
+def stored_bytes(backend):
+    rows = (row for t in stock_tables(backend) for row in backend.sql(f"SELECT * FROM {t}"))
+    return b"".join(c if isinstance(c, bytes) else str(c).encode() for row in rows for c in row)
+
+
+def is_sound(backend, ledger=None):
+    ledger = ledger or backend.ledger
+    altered = [row for row in ledger.rows("t") if row.fields.get("altered")]
+    return (ledger.verify().problems, altered) == ([], [])
+
+
+@all_in_log
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+def test_history_reads_as_it_does_on_langgraphs_saver_after_a_rebuild(backend):
+    graph = busy_graph(backend.saver)
+    backend.invoke(graph, {}, thread(team="a"))
+    paused = backend.get_state(graph).config
+    backend.invoke(graph, Command(resume="red"))
+    backend.invoke(graph, {"items": [3]}, thread(team="b"))
+    backend.invoke(
+        graph, None, backend.update_state(graph, paused, {"notes": ["x"]}, as_node="work")
+    )
+    chat(backend, backend.saver, name="other")
+
+    def read(saver):
+        histories = backend.call(busy_graph(saver), "get_state_history", thread())
+        return [
+            [(s.values, s.next, s.config, s.parent_config, s.tasks) for s in histories],
+            backend.get_state(busy_graph(saver), subgraphs=True),
+            listed(backend, saver, None),
+            listed(backend, saver, filter={"team": "b"}),
+            listed(backend, saver, before=histories[1].config, limit=2),
+        ]
+
+    ours = read(backend.saver)
+    assert all(ours)
+    assert IN_LOG.encode() in stored_bytes(backend)
+    assert is_sound(backend)
+    assert backend.ledger.rebuild().ok
+    assert read(stock_saver(backend)) == ours
+
+
+def test_only_the_newest_state_is_kept_whole_and_either_mode_goes_on(backend):
+    graph = chat(backend, backend.open(history="log"), turns=6)
+    backend.update_state(graph, thread(), {"messages": ["An edit"]}, as_node="reply")
+    assert whole_states(backend) == 1
+    assert backend.sql("SELECT format FROM evidence_meta") == [(2,)]
+    before = listed(backend)
+    chat(backend, backend.saver, turns=1)
+    chat(backend, graph.checkpointer, turns=1)
+    assert listed(backend)[6:] == before
+    assert len(backend.get_state(graph).values["messages"]) == 17
+    assert is_sound(backend)
+
+
+@on_both
+def test_langgraphs_saver_reads_a_finished_thread_and_refuses_a_pointer(backend):
+    graph, theirs = chat(backend, backend.open(history="log")), stock_saver(backend)
+    assert backend.get_state(chat_graph(theirs)) == backend.get_state(graph)
+    with pytest.raises(NotImplementedError, match=IN_LOG):
+        listed(backend, theirs)
+    chat(backend, theirs, turns=1)
+    chat(backend, graph.checkpointer, turns=1)
+    assert len(listed(backend)) == 18
+    assert is_sound(backend)
+
+
+CRASHES = """
+import os, sys
+from langgraph.graph import START, MessagesState, StateGraph
+from tests.support.backend import saver_class, thread
+
+with saver_class(sys.argv[1]).from_conn_string(sys.argv[2], history="log") as saver:
+    builder = StateGraph(MessagesState).add_node("reply", lambda state: os._exit(9))
+    graph = builder.add_edge(START, "reply").compile(checkpointer=saver)
+    graph.invoke({"messages": ["Committed"]}, thread(), durability="sync")
+"""
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_after_a_crash_no_saver_goes_on_from_an_older_state(backend):
+    chat(backend, backend.open(history="log"))
+    command = [sys.executable, "-c", CRASHES, backend.kind, backend.db]
+    assert subprocess.run(command, cwd=REPOSITORY).returncode == 9
+    with pytest.raises(NotImplementedError, match=IN_LOG):
+        backend.invoke(chat_graph(stock_saver(backend)), None)
+    messages = backend.invoke(chat_graph(backend.saver), None)["messages"]
+    assert (len(messages), messages[8].content) == (10, "Committed")
+    assert is_sound(backend)
+
+
+@on_both
+def test_a_message_that_is_changed_in_place_is_recorded_as_changed(backend):
+    def meddle(state):
+        state["messages"][0].content += "!"
+        state["messages"][0].additional_kwargs.setdefault("seen", []).append(1)
+        return {"messages": [AIMessage("x" * 2000)]}
+
+    builder = StateGraph(MessagesState).add_node(meddle).add_edge(START, "meddle")
+    graph = builder.compile(checkpointer=backend.open(history="log"))
+    for _ in range(3):
+        backend.invoke(graph, {"messages": [HumanMessage("Hi")] * 1}, durability="sync")
+    firsts = [saved.checkpoint["channel_values"]["messages"][0] for saved in listed(backend)[::3]]
+    assert [(first.content, len(first.additional_kwargs["seen"])) for first in firsts] == [
+        ("Hi!!!", 3),
+        ("Hi!!", 2),
+        ("Hi!", 1),
+    ]
+
+
+class Notes(TypedDict):
+    text: Annotated[str, operator.add]
+
+
+@on_both
+def test_one_growing_string_is_kept_once_also_when_the_modes_take_turns(backend):
+    builder = StateGraph(Notes).add_node("wait", lambda state: {}).add_edge(START, "wait")
+    graphs = [builder.compile(checkpointer=backend.open(history=m)) for m in ("tables", "log")]
+    backend.invoke(graphs[0], {"text": "a" * 2000})
+    for given in ({}, {"text": "b" * 2000}, {"text": "c" * 2000}):
+        backend.invoke(graphs[1], given)
+    assert stored_bytes(backend).count(b"b" * 2000) == 1
+    backend.invoke(graphs[0], {})
+    lengths = [len(s.checkpoint["channel_values"].get("text", "")) for s in listed(backend)]
+    assert lengths == [6000] * 5 + [4000] * 3 + [2000] * 6 + [0]
+    assert is_sound(backend)
+
+
+class Reversing(JsonPlusSerializer):
+    def dumps_typed(self, obj):
+        kind, data = super().dumps_typed(obj)
+        return f"reversed-{kind}", data[::-1]
+
+    def loads_typed(self, data):
+        return super().loads_typed((data[0].removeprefix("reversed-"), data[1][::-1]))
+
+
+@on_both
+@pytest.mark.parametrize(
+    "serde", [Reversing(), EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 32)], ids=type
+)
+def test_a_custom_or_encrypting_serializer_works(backend, serde):
+    saver = backend.open(history="log", serde=serde)
+    chat(backend, saver, says="Private")
+    assert whole_states(backend) == 1
+    assert b"Private" not in stored_bytes(backend)
+    before = listed(backend, saver)
+    assert before[3].checkpoint["channel_values"]["messages"][4].content == "Private 2"
+    assert is_sound(backend, saver.ledger)
+    assert saver.ledger.rebuild().ok
+    assert saver.ledger.compact().ok
+    assert (listed(backend, saver), whole_states(backend)) == (before, 1)
+
+
+@on_both
+@pytest.mark.parametrize("serde", [None, EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 32)])
+def test_an_erasure_reaches_all_history_and_leaves_the_pointers(backend, serde):
+    saver = backend.open(history="log", serde=serde)
+    graph = chat(backend, saver, says="I am ada@example.com")
+    backend.invoke(graph, {"messages": ["Bye"]}, thread(note="from ada@example.com"))
+    assert "ada@example.com" in repr(listed(backend, saver))
+    Ledger.open(backend.db, serde=serde).erase(containing="ada@example.com", reason="Asked.")
+    assert whole_states(backend) == 1
+    chat(backend, saver, turns=1)
+    history = listed(backend, saver)
+    assert (len(history), "ada@" in repr(history)) == (18, False)
+    assert history[6].checkpoint["channel_values"]["messages"][0].content == "I am [erased] 0"
+    assert is_sound(backend, saver.ledger)
+
+
+@on_both
+def test_a_pointer_that_was_moved_or_damaged_is_found(backend):
+    graph = chat(backend, backend.open(history="log"))
+    table, column = states(backend)
+    key = "version" if backend.is_postgres else "checkpoint_id"
+    only = f"type = '{IN_LOG}'" + " AND channel = 'messages'" * backend.is_postgres
+    earlier = listed(backend)[3].config
+    oldest = f"(SELECT {column} FROM {table} WHERE {only} ORDER BY {key} LIMIT 1)"
+    backend.sql(f"UPDATE {table} SET {column} = {oldest} WHERE {only}")
+    assert "differs in LangGraph's tables" in backend.ledger.verify().problems[0].message
+    assert "not compacted" in backend.ledger.compact().problems[0].message
+    backend.invoke(graph, {"messages": ["From there"]}, earlier)
+    assert [row for row in backend.ledger.rows("t") if row.fields.get("altered")]
+
+    backend.sql(f"UPDATE {table} SET {column} = substr({column}, 1, 9) WHERE {only}")
+    assert not backend.ledger.verify().ok
+    with pytest.raises(EvidenceError, match="point to nothing in the log"):
+        backend.get_state(graph, earlier)
+
+
+@on_both
+def test_a_value_that_was_changed_in_the_log_is_never_loaded(backend):
+    chat(backend, backend.open(history="log"))
+    drop_triggers(backend)
+    backend.sql("UPDATE evidence_values SET body = replace(body, 'Hello 0', 'Pay me')")
+    with pytest.raises(EvidenceError, match="is missing"):
+        listed(backend)
+
+
+def test_compact_keeps_every_checkpoint_and_what_the_log_lacks(backend):
+    chat(backend, stock_saver(backend), turns=2, name="older")
+    chat(backend, stock_saver(backend), turns=2)
+    unrecorded = whole_states(backend)
+    graph = chat(backend, backend.saver, turns=5)
+    backend.invoke(busy_graph(backend.saver), {"items": ["x" * 2000]}, thread("paused"))
+    before, size = listed(backend, config=None), len(stored_bytes(backend))
+
+    said = cli.run("compact", "--db", backend.db, "--yes").out
+    assert "OK. Compacted 2 threads." in said
+    assert "1 thread(s) are older than the log" in said
+    assert listed(backend, config=None) == before
+    assert whole_states(backend) <= unrecorded + 2
+    assert len(stored_bytes(backend)) < size / 2
+    assert backend.sql("SELECT format FROM evidence_meta") == [(2,)]
+    assert backend.get_state(chat_graph(stock_saver(backend))) == backend.get_state(graph)
+    assert backend.ledger.compact().counts["freed bytes"] == 0
+    done = backend.invoke(busy_graph(backend.saver), Command(resume="red"), thread("paused"))
+    assert (done["answer"], done["items"][0]) == ("red", "x" * 2000)
+    assert is_sound(backend)
+
+
+@on_both
+def test_compact_can_run_in_the_middle_of_a_run(backend):
+    def reply(state):
+        assert Ledger.open(backend.db).compact().ok
+        return {"messages": [AIMessage("x" * 2000)]}
+
+    builder = StateGraph(MessagesState).add_node(reply).add_edge(START, "reply")
+    for mode in ("tables", "log", "log", "tables"):
+        graph = builder.compile(checkpointer=backend.open(history=mode))
+        backend.invoke(graph, {"messages": ["Hi"]}, durability="sync")
+    lengths = [len(s.checkpoint["channel_values"].get("messages", ())) for s in listed(backend)]
+    assert lengths == [8, 7, 6, 6, 5, 4, 4, 3, 2, 2, 1, 0]
+    assert is_sound(backend)
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_another_mode_is_refused(backend):
+    with pytest.raises(EvidenceError, match='"tables" or "log"'):
+        backend.open(history="Log")
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["tests.differential --programs 1 --seed 2", "tests.faults sqlite --faults 8 --seed 1"],
+)
+def test_the_long_checks_pass_in_this_mode(command):
+    run = [sys.executable, "-m", *command.split()]
+    env = os.environ | {HISTORY: "log"}
+    done = subprocess.run(run, cwd=REPOSITORY, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
