@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import secrets
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeAlias
 
@@ -26,7 +27,23 @@ Json: TypeAlias = Any
 
 def canonical(document: Json) -> str:
     """The RFC 8785 form."""
+    if _is_simple(document):
+        with suppress(orjson.JSONEncodeError):  # Half a character, or very deep nesting.
+            return orjson.dumps(document, option=orjson.OPT_SORT_KEYS).decode()
     return rfc8785.dumps(document).decode()
+
+
+def _is_simple(node: Json) -> bool:
+    """Whether the quicker orjson writes it alike. It differs in floats, and in sorting keys."""
+    kind = type(node)
+    if kind is dict:
+        keys = all(type(key) is str and key.isascii() for key in node)
+        return keys and all(map(_is_simple, node.values()))
+    if kind is list:
+        return all(map(_is_simple, node))
+    return (
+        kind is str or node is None or kind is bool or (kind is int and abs(node) <= SAFE_INTEGER)
+    )
 
 
 class RepeatedKey(ValueError):
