@@ -289,7 +289,9 @@ class Recorder:
                 yield from lifecycle.withdraw(txn, left, "its task ended without it")
             return row
 
-        if stored.writes:
+        run = callbacks.run_of(config)
+        own = run if run and run.writer is self.writer else None
+        if stored.writes and not (own and own.has_stored(stored.writes)):
             yield from self._store(config, stored, rows)
 
     def delete(self, threads: Sequence[str]) -> Plan[None]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +15,7 @@ from langgraph_evidence import compat
 from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.record.canonical import new_id
 from langgraph_evidence.record.encode import Typed, storable
+from langgraph_evidence.record.state import TableWrite
 from langgraph_evidence.requests import delivery, inbox, lifecycle
 from langgraph_evidence.requests.places import Places
 from langgraph_evidence.runs.continuity import Continuity
@@ -195,6 +196,16 @@ class Run:
         self.progress.nodes.pop(task, None)
         self.progress.unsaved.discard(task)
         self.lease.paused = self.progress.root_paused and not self.progress.unsaved
+
+    def has_stored(self, writes: Sequence[TableWrite]) -> bool:
+        """Whether these writes are a gate's pause that is stored already, and can be left out.
+
+        Not after an edit, whose tasks the log must show, or if rows wait to go with this save.
+        """
+        same = self.loaded.pauses.repeated_by(writes, self.serialise)
+        if same := same and not (self.given.edits or self.backlog.waiting):
+            self.task_saved(writes[0].task)
+        return same
 
     def serialise(self, value: object) -> Typed | None:
         """The bytes that a checkpoint would hold for `value`, unencrypted. None if it has none."""

@@ -13,6 +13,7 @@ from langgraph_evidence import compat
 from langgraph_evidence.approval.request import is_payload
 from langgraph_evidence.record import channels
 from langgraph_evidence.requests.delivery import WAKE, Answers, is_for_gate
+from langgraph_evidence.runs.pauses import StoredPauses
 
 
 class Given:
@@ -81,8 +82,10 @@ class Loaded:
     """Whether gates were all that it was waiting for."""
     on_branch: bool = False
     """Whether it was made by a fork or an edit."""
+    pauses: StoredPauses = field(default_factory=StoredPauses)
 
     def note(self, saved: CheckpointTuple, is_root: bool) -> None:
+        self.pauses.note(saved)
         pauses = list(_pauses(saved))
         for task, pause in pauses:
             if not is_gate_pause(pause):

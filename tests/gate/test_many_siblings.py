@@ -1,0 +1,84 @@
+"""LangGraph runs every paused task again for each answer. What that adds must not be ours."""
+
+import operator
+from typing import Annotated, TypedDict
+
+import pytest
+from langgraph.graph import START, StateGraph
+from langgraph.types import Command, Send
+
+from tests.support.backend import payloads, thread
+from tests.support.shop import amount, request_id
+
+
+class Batch(TypedDict):
+    amounts: list
+    paid: Annotated[list, operator.add]
+
+
+def fan_out(shop, before=lambda amount: amount):
+    """A graph with a gated task for each amount. `before` runs in each, and gives its amount."""
+
+    async def refund(given):
+        if decision := await shop.backend.gate({"amount": before(given)}):
+            shop.pay(decision)
+        return {"paid": [given]}
+
+    builder = StateGraph(Batch).add_node("refund", shop.backend.node(refund))
+    builder.add_conditional_edges(START, lambda s: [Send("refund", n) for n in s["amounts"]])
+    return builder.compile(checkpointer=shop.backend.saver)
+
+
+def waiting(shop, graph, given, name="t"):
+    # One task at a time, so that the order of the tasks is known.
+    result = shop.backend.invoke(graph, given, thread(name) | {"max_concurrency": 1})
+    return {amount(payload): payload for payload in payloads(result)}
+
+
+def answer(shop, graph, payload, name="t"):
+    return waiting(shop, graph, Command(resume=shop.sign(payload)), name)
+
+
+@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+def test_an_answer_adds_no_more_to_the_log_if_more_siblings_wait(shop):
+    graph, added = fan_out(shop), []
+    for name, count in ("few", 2), ("many", 14):
+        asked = waiting(shop, graph, {"amounts": [*range(400, 400 + count)]}, name)
+        before = len(list(shop.ledger.rows(name)))
+        assert answer(shop, graph, asked.pop(400), name) == asked
+        added.append(sum(len(row.body) for row in list(shop.ledger.rows(name))[before:]))
+    assert added[1] < 1.5 * added[0]
+    assert shop.paid == [400, 400]
+
+
+def test_a_sibling_whose_pause_differs_is_stored_again(shop):
+    changes = {}
+    graph = fan_out(shop, lambda given: changes.get(given, given))
+    asked = waiting(shop, graph, {"amounts": [400, 500, 600, 20_000]})
+    changes[500] = 5000
+    shop.ledger.submit(shop.sign(asked[20_000]))
+    now = answer(shop, graph, asked[400])
+    assert now[5000]["refused"]["code"] == "action_changed"
+    assert now[20_000]["signed_by"] == ["finance-lead"]
+    stored = {amount(one.value): one.value for one in shop.backend.get_state(graph).interrupts}
+    assert {given: stored[given] for given in (5000, 600, 20_000)} == now
+
+    shop.change_policy(('name = "large-refund"', 'name = "large-refund"\nexpires = "1h"'))
+    later = waiting(shop, graph, None)
+    assert later[600]["refused"]["code"] == "rule_changed"
+    assert request_id(later[600]) != request_id(asked[600])
+    assert shop.paid == [400]
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_pause_that_follows_a_failure_has_a_row_of_its_own(shop):
+    divisor = [1]
+    graph = fan_out(shop, lambda given: given // divisor[0])
+    waiting(shop, graph, {"amounts": [400]})
+    divisor[0] = 0
+    with pytest.raises(ZeroDivisionError):
+        waiting(shop, graph, None)
+    divisor[0] = 1
+    waiting(shop, graph, None)
+    kinds = [row.kind for row in shop.ledger.rows("t") if row.kind in ("pause", "error")]
+    assert kinds == ["pause", "error", "pause"]
