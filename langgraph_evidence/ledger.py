@@ -15,7 +15,8 @@ from langgraph_evidence.approval.case import Case, Entry
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Request
 from langgraph_evidence.approval.roster import THREAD, Enrol, Revoke
-from langgraph_evidence.export import folder, reading
+from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.export import archive, folder, reading
 from langgraph_evidence.history import (
     approvers,
     backtest,
@@ -56,6 +57,7 @@ from langgraph_evidence.render.display import Document, Listing
 from langgraph_evidence.render.grid import sections as grid_sections
 from langgraph_evidence.render.lineage import sections as why_sections
 from langgraph_evidence.requests import cancelling, due, enrolling, inbox, listing
+from langgraph_evidence.store import archive as archived
 from langgraph_evidence.store import roster, schema, search
 from langgraph_evidence.store.ops import Op, T
 from langgraph_evidence.store.session import Session
@@ -263,7 +265,7 @@ class Ledger:
         return Document(policies.diff(self._session, before, after), policy_history.diff)
 
     def threads(self, *, after: str | None = None, limit: int = 50) -> list[dict[str, Json]]:
-        """A page of threads by id, each with thread, rows, first, last and waiting."""
+        """A page of threads by id, each with thread, rows, first, last, waiting and archived."""
         found = self._session.read(lookup.threads(self._session, after, limit))
         return Listing(found, results.threads)
 
@@ -393,20 +395,28 @@ class Ledger:
         seal_key: seals.File | None = None,
         timestamp_ca: seals.File | None = None,
         policies: Policy | seals.File | Sequence[Policy | seals.File] = (),
+        archives: seals.File | Sequence[seals.File] = (),
+        progress: folder.Progress | None = None,
     ) -> Report:
         """Check chains, values and signatures, and compare LangGraph's tables with the log.
 
         `seal` is one seal file or several. If given, `seal_key` is the public key that must have
         signed them, and `timestamp_ca` the root certificate of the authority that stamped them.
         `policies`, or their files, count together with the one that the ledger was opened with.
+        Archived threads are checked only if their folders are among the `archives`.
+        A large log is checked on every core. `progress` is called with the rows done and the total.
         """
         thread = _optional_id(thread)
         given = [policies] if isinstance(policies, Policy | str | os.PathLike) else policies
         own = [self._session.policy] if self._session.policy else []
         if isinstance(session := self._session, reading.ExportSession):
+            if archives:
+                raise EvidenceError("archives are checked against a database, and not an export")
             return reading.verify(session, thread, [*own, *given], seal, seal_key, timestamp_ca)
         trusted = own + [one if isinstance(one, Policy) else Policy.from_file(one) for one in given]
-        return seals.verify_all(self._session, thread, trusted, seal, seal_key, timestamp_ca)
+        return seals.verify_all(
+            self._session, thread, trusted, seal, seal_key, timestamp_ca, archives, progress
+        )
 
     def seal(
         self, key: seals.File, out: seals.File, *, timestamp: str | None = None
@@ -441,6 +451,23 @@ class Ledger:
         span = times.span(since, until)
         scope = folder.Scope.checked(threads, *span, names, containing, whole_words)
         return folder.write(self._session, out, scope, redact, progress)
+
+    def archive(
+        self,
+        out: seals.File,
+        *,
+        before: times.When,
+        in_clear: bool = False,
+        preview: bool = False,
+        progress: folder.Progress | None = None,
+    ) -> archive.Archive:
+        """Move finished threads that were last active before then to the new folder `out`.
+
+        The folder is an export, and is checked before anything is removed. After an interruption,
+        give the same folder again. Threads that are encrypted or hold a secret go only if they may
+        be written `in_clear`. The result is false if a thread is blocked.
+        """
+        return archive.run(self._session.writable(), before, out, in_clear, preview, progress)
 
     def rebuild(self, thread: str | None = None) -> Report:
         """Restore LangGraph's tables from the log. A thread whose log is broken is left alone."""
@@ -480,6 +507,9 @@ class FrontLedger(Ledger):
         """Raise if a thread is named and the log lacks it."""
         if thread is not None:
             self.read(search.existing(thread))
+
+    def archived_threads(self) -> int:
+        return self.read(archived.count())
 
     def last_row(self, thread: str) -> Row | None:
         return self.read(search.row_at(thread))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -307,7 +308,8 @@ class Recorder:
 
         for thread in map(_thread, threads):
             # Not through `write`: adopting would copy into the log what the caller wants gone.
-            yield from self.writer.commit(thread, work)
+            with suppress(kinds.IsArchived):  # It has left LangGraph's tables already.
+                yield from self.writer.commit(thread, work)
 
     def _erase(self, threads: Sequence[str]) -> Plan[None]:
         log, result = self.writer.session.log, Erasure()

@@ -52,6 +52,7 @@ def find(
     column to `explain`, to see that request or model call.
     """
     ledger, thread = options.open_thread(db, thread)
+    options.mention_archives(ledger)
     output.show(ledger.find(text, whole_words=whole_words, thread=thread), as_json)
 
 
@@ -85,6 +86,7 @@ def decisions(
     if as_csv and as_json:
         raise EvidenceError("give --csv or --json, not both")
     ledger, thread = options.open_thread(db, thread)
+    options.mention_archives(ledger)
     filters: dict[str, Any] = {"thread": thread, "name": name, "rule": rule, "approver": approver}
     filters |= {"verdict": verdict, "status": status, "search": search, "where": where or ()}
     filters |= {"containing": containing, "outcome": outcome, "signed_by": signed_by}
@@ -138,6 +140,7 @@ def verify(
     seal: list[str] | None = optional("FILE", "A seal you hold. May be repeated."),
     seal_key: str | None = optional("FILE", "The public key that signs the seals."),
     timestamp_ca: str | None = optional("FILE", "The timestamp authority's root, as PEM."),
+    archive: list[str] | None = optional("DIR", "Also check this archive. May be repeated."),
     as_json: AsJson = False,
     strict: bool = flag("--strict", "Also fail on a finding."),
 ) -> None:
@@ -148,14 +151,24 @@ def verify(
     A finding is consistent with the record, but a person should look at it.
     """
     if export is None:
-        report = open_ledger(db).verify(
-            thread, seal=seal, seal_key=seal_key, timestamp_ca=timestamp_ca, policies=policy or ()
-        )
+        ledger = open_ledger(db)
+        with output.progress("Checking") as progress:
+            report = ledger.verify(
+                thread,
+                seal=seal,
+                seal_key=seal_key,
+                timestamp_ca=timestamp_ca,
+                policies=policy or (),
+                archives=archive or (),
+                progress=progress,
+            )
         nouns = ("thread", "row", "value", "checkpoint", "signature")
         counted = EXPORT_COUNTS if options.is_folder(db) else nouns
         return output.conclude(report, as_json, "Checked", counted, strict)
     if thread is not None or options.db_was_typed(context):
         raise EvidenceError("--export checks a whole folder; give no --db and no thread with it")
+    if archive:
+        raise EvidenceError("--archive is checked against a database; give --db, and no --export")
     from langgraph_evidence.export.checking import check
 
     report = check(Path(export).expanduser(), policy or (), seal or (), seal_key, timestamp_ca)

@@ -97,6 +97,13 @@ def open_ledger(db: str | None, policy: str | None = None, writes: bool = False)
     return FrontLedger.open(db, read_policy(policy))
 
 
+def mention_archives(ledger: FrontLedger) -> FrontLedger:
+    """For a search across threads, whose answer could be taken for a complete one."""
+    if number := ledger.archived_threads():
+        output.remark(f"{number:,} archived thread(s) are left out; give their folder as --db.")
+    return ledger
+
+
 def open_thread(db: str | None, prefix: _Id) -> tuple[FrontLedger, _Id]:
     """The ledger at `--db`, and the one thread whose id starts like this, if a prefix is given."""
     from langgraph_evidence.history import lookup

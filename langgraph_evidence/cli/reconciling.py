@@ -29,7 +29,7 @@ def reconcile(
     with 1 if there is any. --since and --until choose actions by when they passed their gate; the
     file is always read whole. This reads the record as it is; `verify` checks it.
     """
-    found = open_ledger(db).reconcile(
+    found = options.mention_archives(open_ledger(db)).reconcile(
         file, on=on, name=name, since=since, until=until, decimal=decimal, encoding=encoding
     )
     output.show(found, as_json)

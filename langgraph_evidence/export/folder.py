@@ -165,6 +165,7 @@ class _Writer:
             self.contents.fault(name, error)
         sizes = {"rows": len(rows), "values": len(shown)}
         counts.update(sizes | {"threads": 1, "withheld values": len(withheld)})
+        counts["archived threads"] += rows[0].seq > 1 and '"kind":"archived"' in rows[0].body
         counts["exposed ids"] += self.withholder.cover(name) != name
         entry = {"n": counts["threads"], "thread": name, "hash": rows[-1].hash, **sizes}
         entry["decisions"] = counts["decisions"] - before
@@ -239,6 +240,8 @@ class _Writer:
         self._write_sums()
         fingerprint = sha256((self.folder / "SHA256SUMS").read_text())
         notes += [OTHERS_DATA] * ("containing" in manifest)
+        if gone := counts["archived threads"]:
+            notes.append(f"{gone} thread(s) are archived: their rows are in other folders.")
         notes += _notes(counts, self.seal, fingerprint)
         self.report.notes += [verifier.scope(manifest), *notes]
         self.report.counts = +counts

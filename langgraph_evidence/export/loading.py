@@ -22,6 +22,7 @@ from langgraph_evidence.record.seal import Seal
 from langgraph_evidence.requests import index
 from langgraph_evidence.store import read
 from langgraph_evidence.store.loaded import UNSTORABLE, WITHHELD_AS, Tables
+from langgraph_evidence.verify import archived
 from langgraph_evidence.verify import standalone as verifier
 from langgraph_evidence.verify.standalone import need
 
@@ -83,7 +84,10 @@ class Export:
         last, newest, about_requests = None, "", []
         for seq in range(1, rows + 1):
             row = Row(thread, seq, files.next("rows.jsonl"))
-            if broken := broken_link(row, last, self.manifest["log"], self.manifest["v"]):
+            if rows == 1 and type(row) is kinds.Archived:
+                row = kinds.Archived(thread, row.fields["seq"], row.body)
+                archived.check_form(row, self.manifest["log"], self.manifest["v"])
+            elif broken := broken_link(row, last, self.manifest["log"], self.manifest["v"]):
                 raise verifier.Fault(f"row {broken[0]} of thread {thread[:80]!r}: {broken[1]}")
             tables.add_row(last := row)
             about_requests += [row] if row.request else []

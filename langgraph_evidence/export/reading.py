@@ -80,7 +80,7 @@ def verify(
         found.findings = [each for each in found.findings if each.thread in (thread, None)]
         found.notes.append("The counts and notes are those of the whole export.")
         if found.ok:
-            session.read(search.existing(thread))
+            session.read(search.existing(thread, or_archived=True))
     return found
 
 

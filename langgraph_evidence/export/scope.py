@@ -11,7 +11,7 @@ from langgraph_evidence.history import find
 from langgraph_evidence.privacy.finder import Finder
 from langgraph_evidence.privacy.withhold import SHORTEST, WITHHELD, Withholder
 from langgraph_evidence.record.canonical import Json
-from langgraph_evidence.store import search
+from langgraph_evidence.store import archive, search
 from langgraph_evidence.store.session import Session
 
 OTHERS_DATA = (
@@ -69,6 +69,11 @@ class Scope:
             found = list(session.threads()) if self.chosen is None else self.chosen
         else:
             active = set(session.read(search.threads_between(self.since, self.until)))
+            active.update(
+                row.thread
+                for row in session.read(archive.archived())
+                if row.last >= (self.since or "") and row.first <= (self.until or "~")
+            )
             found = sorted(active if self.chosen is None else active.intersection(self.chosen))
         if not found:
             raise EvidenceError("there is nothing to export: no thread has a row in this selection")

@@ -20,7 +20,7 @@ from langgraph_evidence.history.tool_calls import TOOLS, ToolCalls, is_agent
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.unproven import Unproven, holds, separate
-from langgraph_evidence.store import read, search
+from langgraph_evidence.store import archive, read, search
 from langgraph_evidence.store.session import Session
 
 
@@ -45,8 +45,11 @@ def page(
 ) -> dict[str, Json]:
     """A page has `limit` threads of the contract's graph. It has an `after` only if more follow."""
     size, names, left_out, more = lookup.page_size(limit), list[str](), 0, False
+    archived = 0
     for name in _threads(session, after, sight):
-        if contract and contract.graph and not _of_graph(session, name, contract.graph):
+        if session.read(archive.row_of(name)):
+            archived += len(names) < size
+        elif contract and contract.graph and not _of_graph(session, name, contract.graph):
             left_out += len(names) < size
         elif more := len(names) == size:
             break
@@ -78,6 +81,7 @@ def page(
         "threads": listed,
         "unreadable": unreadable,
         "left_out": left_out,
+        "archived": archived,
         "after": names[-1] if more else None,
     }
     return separate(grid)

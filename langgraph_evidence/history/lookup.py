@@ -11,7 +11,7 @@ from langgraph_evidence.history import explain
 from langgraph_evidence.history.events import Rows
 from langgraph_evidence.record.canonical import Json, canonical
 from langgraph_evidence.requests import today
-from langgraph_evidence.store import read, requests, roster, search
+from langgraph_evidence.store import archive, read, requests, roster, search
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
 
@@ -45,7 +45,12 @@ def thread(prefix: str) -> Op[str]:
 
 def explanation(session: Session, prefix: str) -> Op[dict[str, Json]]:
     """`explain`, from a bounded number of rows however long the thread is."""
-    entry = yield from request(prefix)
+    try:
+        entry = yield from request(prefix)
+    except EvidenceError as error:
+        if not str(error).startswith("there is no") or not (yield from archive.count()):
+            raise
+        raise EvidenceError(f"{error}. If it was archived, give that folder as --db") from None
     with readable(thread := entry.thread_id):
         near = list((yield from read.request_rows(thread, entry.id)))
         case = explain.case_in(entry.id, Rows(near))

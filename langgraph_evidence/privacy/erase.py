@@ -30,8 +30,9 @@ from langgraph_evidence.privacy.selection import Blocked, Erased, Erasure, Selec
 from langgraph_evidence.privacy.table_rows import TableRows
 from langgraph_evidence.record.canonical import ERASED, canonical, salted, timestamp
 from langgraph_evidence.record.encode import Encoder, Value
+from langgraph_evidence.record.kinds import IsArchived
 from langgraph_evidence.requests import inbox, index, shares
-from langgraph_evidence.store import erase, gate_rows, lease, pages, read, roster
+from langgraph_evidence.store import archive, erase, gate_rows, lease, pages, read, roster
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.cipher import NeedsKey
 from langgraph_evidence.store.langgraph_tables import (
@@ -46,7 +47,7 @@ from langgraph_evidence.store.scratch import maps_for
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify.database import Verification, threads_without_rows
 from langgraph_evidence.verify.one_thread import blaming
-from langgraph_evidence.verify.report import Broken, Problem
+from langgraph_evidence.verify.report import Broken, Problem, some
 
 VALUES_PER_ROW = 10_000
 """A larger erasure takes several rows, so that no reader has to hold a huge one."""
@@ -87,6 +88,11 @@ def erase_all(session: Session, selection: Selection, preview: bool) -> Erasure:
         threads: Iterable[str] = chain(session.threads(), unrecorded)
     else:
         session.read(holds.require_thread(session.log, selection.thread))
+        if row := session.read(archive.row_of(selection.thread)):
+            raise EvidenceError(
+                f"thread {row.thread!r} is archived, and no erasure reaches an archive; see to the "
+                f"folder with the fingerprint {row.archive[:12]}, as docs/reference/archive.md says"
+            )
         threads = [selection.thread]
     logged = [session.read(roster.current(p)) for p in session.read(read.readable_policies())]
     selection = replace(selection, approvers=frozenset(id for p in logged for id in p.approvers))
@@ -101,7 +107,10 @@ def erase_all(session: Session, selection: Selection, preview: bool) -> Erasure:
             last = plan
     if not preview:
         for thread in chosen:
-            _erase(session, selection, result, thread, last if thread == chosen[-1] else None)
+            try:
+                _erase(session, selection, result, thread, last if thread == chosen[-1] else None)
+            except IsArchived:
+                result.blocked.append(Problem(thread, None, "its last row says it is archived"))
         if result.blocked and selection.thread is not None:
             raise Blocked(result)
         with noting_uncleared(session.db.backend, result):
@@ -110,6 +119,12 @@ def erase_all(session: Session, selection: Selection, preview: bool) -> Erasure:
     result.stays = selection.what_stays() if result.threads else []
     if selection.personal and not any(p and p.personal for p in (session.policy, *logged)):
         result.remaining[""] = ["no policy names a personal key, so no field counts as personal"]
+    if selection.thread is None and (gone := session.read(archive.archived())):
+        folders = some(sorted({str(row.fields.get("archive"))[:12] for row in gone}))
+        result.remaining.setdefault("", []).append(
+            f"{len(gone):,} archived thread(s) were not searched: no erasure reaches an archive. "
+            f"See to the folders with the fingerprints {folders}"
+        )
     if selection.containing is not None:
         finder = Finder.of(selection.containing, selection.whole_words)
         if count := sum(map(finder.finds, session.read(read.policies()).values())):
@@ -188,6 +203,8 @@ def _plan(log: Log, policy: Policy | None, selection: Selection, thread: str) ->
     contents = Contents(thread, (yield from maps_for(thread, besides)))
     plan = _Plan(contents, TableRows(contents), (yield from erase.version(log, thread)))
     result = plan.result
+    if (yield from archive.row_of(thread)):
+        return plan
     try:
         yield from contents.load_rows()
         with blaming(None):

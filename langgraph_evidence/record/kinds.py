@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Literal, TypeAlias
 
-from langgraph_evidence.errors import Code
+from langgraph_evidence.errors import Code, EvidenceError
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import Row
 
@@ -226,7 +226,7 @@ class Notified(AboutRequest, kind="notified"):
     destination: str
 
 
-SINCE_FORMAT_2 = (Cancelled.KIND, Notified.KIND)
+SINCE_FORMAT_2 = (Cancelled.KIND, Notified.KIND, "archived")
 
 
 class Pass(AboutRequest, kind="pass"):
@@ -295,3 +295,29 @@ class Hold(Upkeep, kind="hold"): ...
 
 
 class Unhold(Upkeep, kind="unhold"): ...
+
+
+# Archives.
+
+
+class Archived(Row, kind="archived"):
+    """All that is left of its thread. The rows before it are in the export that it names."""
+
+    archive: str
+    first: str
+    last: str
+    passes: Sequence[tuple[str, str]]
+    """The gate's name and the `counted` time of each."""
+
+
+class IsArchived(EvidenceError):
+    def __init__(self, row: Archived) -> None:
+        super().__init__(row)
+        self.row = row
+
+    def __str__(self) -> str:
+        return (
+            f"thread {self.row.thread!r} was archived on {self.row.time[:10]}, to the folder with "
+            f"the fingerprint {str(self.row.fields.get('archive'))[:12]}. To read it, give that "
+            "folder as --db; to go on, use a new thread"
+        )

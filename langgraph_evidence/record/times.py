@@ -28,7 +28,7 @@ def parse(when: When, *, end: bool = False, now: datetime | None = None) -> str:
     """The moment as a row's timestamp, so that it compares with one as text.
 
     Text without a zone is UTC, like every time that is printed. A naive `datetime` is local, as
-    everywhere in Python. An age (`90d`, `12h`, `30m`, `2 weeks ago`) counts back from `now`.
+    everywhere in Python. An age (`1y`, `90d`, `30m`, `2 weeks ago`) counts back from `now`.
     A day, minute or second stands for its first instant, and with `end` for its last.
     """
     now = now or datetime.now(UTC)
@@ -61,6 +61,10 @@ def _read(text: str, end: bool, now: datetime) -> datetime:
         return now
     if text.lower() in ("today", "yesterday"):
         text = str(now.astimezone(UTC).date() - timedelta(days=text.lower() != "today"))
+    if years := re.fullmatch(r"(\d{1,4}) ?(?:y|years?)(?: ago)?", text, re.IGNORECASE):
+        # By the calendar, or a duty to keep records for seven years would end two days early.
+        leap_day = (now.month, now.day) == (2, 29)
+        return now.replace(year=now.year - int(years[1]), day=now.day - leap_day)
     if age := _AGE.fullmatch(text):
         return now - timedelta(seconds=int(age[1]) * _UNITS[age[2].lower()])
     if not (found := _DATE.fullmatch(text)):

@@ -62,9 +62,12 @@ def without_stages(thread: Json) -> str:
 
 
 def left_out(found: Json) -> list[str]:
-    if not (number := found["left_out"]):
-        return []
-    return [f"Left out: {count(number, 'thread')} of another graph than the contract's."]
+    reasons = {"left_out": "{} of another graph than the contract's", "archived": "{}, archived"}
+    return [
+        f"Left out: {text.format(count(found[key], 'thread'))}."
+        for key, text in reasons.items()
+        if found[key]
+    ]
 
 
 def badges(found: Json) -> list[Badge]:

@@ -46,7 +46,7 @@ def log(
         raise EvidenceError(f"{unknown[0]!r} is no kind of row; use {', '.join(rows.KINDS)}")
     start, end = times.span(since, until)
     if thread is not None:
-        session.read(search.existing(thread))
+        session.read(search.existing(thread, or_archived=True))
     elif not kinds:
         raise EvidenceError("name a thread, or the kinds of row to list from all, such as erased")
     elif branch is not None:

@@ -78,7 +78,8 @@ def threads(items: Json) -> list[Section]:
     rows = []
     for item in items:
         first, last = times.shown(item["first"]), times.shown(item["last"])
-        rows += [(visible(item["thread"]), f"{item['rows']:,}", first, last, str(item["waiting"]))]
+        size = "archived" if item["archived"] else f"{item['rows']:,}"
+        rows += [(visible(item["thread"]), size, first, last, str(item["waiting"]))]
     columns = ("thread", "rows", "first", "last", "undecided")
     return [Section("Threads", [table_or("None.", columns, rows)])]
 

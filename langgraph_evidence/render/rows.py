@@ -248,6 +248,10 @@ _KINDS: dict[str, Callable[[Event], str]] = {
     "hold": lambda item: (
         f"The thread was put on hold{_actor(item)}, which blocks erasure.{_reason(item)}"
     ),
+    "archived": lambda item: (
+        f"The thread was archived. Its {count(item['seq'] - 1, 'row')} from {item['first'][:10]} "
+        f"to {item['last'][:10]} went to the folder with the fingerprint {item['archive']}."
+    ),
     "unhold": lambda item: f"The hold on the thread was lifted{_actor(item)}.{_reason(item)}",
 }
 KINDS = tuple(_KINDS)

@@ -28,7 +28,7 @@ from langgraph_evidence.runs.start import Given, Loaded, is_gate_pause
 from langgraph_evidence.runs.state_rows import adopt
 from langgraph_evidence.runs.stops import StandDown, Stops
 from langgraph_evidence.runs.writer import Backlog, Work, Writer, as_work
-from langgraph_evidence.store import collector, metrics, read
+from langgraph_evidence.store import archive, collector, metrics, read
 from langgraph_evidence.store.lease import Lease
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Moved, Op, T
@@ -123,6 +123,10 @@ class Run:
     def begin(self) -> Plan[None]:
         """Before the checkpoint is loaded: note the thread's erasures, and file the receipts."""
         self.continuity.line = yield from self.writer.ask(read.thread_line(self.thread))
+        if (
+            self.continuity.line.secret == archive.SECRET
+        ):  # Or nodes would run before a write fails.
+            yield from self.writer.ask(archive.refuse(self.thread))
 
         def deliver(txn: Txn) -> Op[ReceiptRefused | None]:
             return delivery.deliver(txn, self.id, self.given.answers, self.gates.refusals)

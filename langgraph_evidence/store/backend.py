@@ -174,6 +174,20 @@ class Backend(ABC):
         """DDL that makes each table refuse these kinds of statement."""
 
     @abstractmethod
+    def allow_deleting_rows(self) -> tuple[Sql, Sql]:
+        """Lifts the guard of `evidence_rows`, and puts it back. Run both in one transaction."""
+
+    def file(self) -> Op[str]:
+        """The absolute path of the database, if it is a file."""
+        yield from ()
+        return ""
+
+    def may_delete_rows(self) -> Op[bool]:
+        """Whether this connection has the right to lift that guard."""
+        yield from ()
+        return True
+
+    @abstractmethod
     def restore_langgraph_tables(self, db: Database) -> None:
         """Create those of LangGraph's tables that were dropped, with LangGraph's own DDL."""
 

@@ -195,6 +195,10 @@ class Txn:
         self.seq, self._last = head.seq or 0, head.body
         if isinstance(self._last, bytes):  # Damage in SQLite, which must not stop an erasure.
             self._last = bytes(self._last).decode(errors="replace")
+        if '"kind":"archived"' in (self._last or ""):
+            last = Row(thread, self.seq, self._last)
+            if type(last) is kinds.Archived:
+                raise kinds.IsArchived(last)
         self.has_open_requests = bool(head.has_open_requests)
         self.root = memory.root if memory and memory.head.seq == head.seq else None
         """The id of the root graph's last recorded checkpoint, if this process knows it."""

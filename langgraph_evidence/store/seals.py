@@ -6,7 +6,7 @@ cut the log can change it too.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.rows import Row
@@ -30,6 +30,16 @@ def heads(visit: Callable[[Row], object]) -> Op[None]:
         for item in found:
             visit(Row(*item))
         page = yield from read.threads(page[-1])
+
+
+def lengths(threads: Sequence[str]) -> Op[list[tuple[str, int]]]:
+    """About how many rows each of these threads has."""
+    last = "SELECT max(seq) FROM evidence_rows WHERE thread_id = t.id"
+    names = ",".join(["(?)"] * len(threads))
+    found = dict(
+        (yield from ask(f"WITH t (id) AS (VALUES {names}) SELECT id, ({last}) FROM t", *threads))
+    )
+    return [(name, max(seq, 1) if type(seq := found.get(name)) is int else 1) for name in threads]
 
 
 def last_before(time: str) -> Op[list[tuple[str, int]]]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from langgraph_evidence.approval.case import OPEN, Entry
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read, requests
 from langgraph_evidence.store.backend import Backend
@@ -31,6 +32,7 @@ class Extent(NamedTuple):
     first: str
     last: str
     waiting: int
+    archived: bool
 
 
 class Candidate(NamedTuple):
@@ -143,10 +145,10 @@ def extents_of(threads: Sequence[str]) -> Op[list[Extent]]:
     listed = yield from ask(
         f"WITH t (id) AS (VALUES {','.join(['(?)'] * len(threads))}) "
         f"SELECT t.id, {ends.format('seq', 'DESC')}, {ends.format('time', 'ASC')}, "
-        f"{ends.format('time', 'DESC')}, ({waiting}) FROM t",
+        f"{ends.format('time', 'DESC')}, ({waiting}), {ends.format('kind', 'ASC')} FROM t",
         *threads,
     )
-    found = {item[0]: Extent(*item) for item in listed}
+    found = {item[0]: Extent._make((*item[:-1], item[-1] == "archived")) for item in listed}
     return [found[thread] for thread in threads]
 
 
@@ -296,7 +298,11 @@ def maybe_ended(outcome: str) -> Test:
     return Test(f"({how_far}) IN {wanted}")
 
 
-def existing(name: str) -> Op[None]:
+def existing(name: str, or_archived: bool = False) -> Op[None]:
     """Raise unless a thread has exactly this id. In a program, `order-1` is never `order-12`."""
     if (yield from threads_starting(name, 1)) != [name]:
         raise EvidenceError(f"there is no thread {name[:80]!r}; `threads` lists them")
+    if not or_archived:
+        first = yield from read.rows(name, limit=1)
+        if first and type(first[0]) is kinds.Archived:
+            raise kinds.IsArchived(first[0])

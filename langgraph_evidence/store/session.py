@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -26,6 +26,8 @@ class Session:
     db: Database
     log: Log
     policy: Policy | None
+    where: str | None = field(default=None, kw_only=True, repr=False)
+    """The path or URL that it was opened with, unless it was also given a key."""
 
     @classmethod
     def open(cls, where: str | os.PathLike[str], policy: Policy | None, serde: Any) -> Session:
@@ -36,6 +38,7 @@ class Session:
         log = Log(backend, Cipher(serde, encrypts=False))
         session = cls(backend.open(where, log.read(_require_log(backend, where))), log, policy)
         if serde is None:
+            session.where = where
             try:
                 log.cipher = Cipher(serde_from_environment(), encrypts=False)
             except EvidenceError:
@@ -58,6 +61,12 @@ class Session:
     def writable(self) -> Session:
         """This session, for work that will write. An export's raises."""
         return self
+
+    def address(self) -> str | None:
+        """With which another process can open this log, and read it just as this one does."""
+        if self.cipher.active and self.where is None:
+            return None
+        return self.read(self.db.backend.file()) or self.where
 
     def threads(self) -> Iterator[str]:
         page = self.read(read.threads())

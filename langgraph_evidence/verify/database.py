@@ -1,15 +1,21 @@
-"""Verifying and rebuilding a whole database, one thread at a time."""
+"""Verifying and rebuilding a whole database. A process has one thread in memory at a time."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, islice
+from typing import NamedTuple
 
 from langgraph_evidence.approval.case import OPEN, Case
+from langgraph_evidence.approval.limit import Measure
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.encode import Encoder
+from langgraph_evidence.record.kinds import IsArchived
 from langgraph_evidence.requests import index, lifecycle, shares
 from langgraph_evidence.requests.askers import Listed
 from langgraph_evidence.store import limits, read, requests, roster, schema, search
@@ -17,14 +23,20 @@ from langgraph_evidence.store.cipher import Cipher, NeedsKey
 from langgraph_evidence.store.langgraph_tables import missing_tables
 from langgraph_evidence.store.log import DamagedSecret, Log, Txn
 from langgraph_evidence.store.ops import Op
+from langgraph_evidence.store.seals import lengths
 from langgraph_evidence.store.session import Session
+from langgraph_evidence.verify import processes
 from langgraph_evidence.verify.approvals import Approvals
 from langgraph_evidence.verify.limits import Recount
 from langgraph_evidence.verify.one_thread import NO_ROWS, Checked, blaming, check_record
-from langgraph_evidence.verify.report import Broken, Finding, Problem, Report, some
+from langgraph_evidence.verify.report import Broken, Finding, Problem, Report, need, some
 from langgraph_evidence.verify.seal_file import SealFile
 from langgraph_evidence.verify.tables import compare, restore
 
+Progress = Callable[[int, int], object]
+BATCH_ROWS = 1000
+ROWS_PER_PROCESS = 10_000
+"""About a second's work. Fewer rows would not repay starting an interpreter."""
 NOTES = {
     "encrypted threads": "{} thread(s) are encrypted and no key was given: their chains and "
     "signatures were checked, their values and state were not.",
@@ -49,10 +61,20 @@ NOTES = {
     "other people": "{} request(s) or signature(s) are under a policy whose approvers, their names "
     "or their roles are not those of yours. Go by a signer's id.",
     "totals in part": "For {} pass(es), a limit's total could be recounted only in part: earlier "
-    "actions are erased or withheld, or are in threads that were not checked.",
+    "actions are erased, withheld or archived, or are in threads that were not checked.",
     "repeated passes": "{} time(s) an approved action, declared safe to repeat, passed again.",
 }
 _LIMITS_DIFFER = "the index of limits differs from the rows; run rebuild"
+
+
+class Gathered(NamedTuple):
+    """What the check of some threads has found."""
+
+    report: Report
+    recount: Recount
+    unevaluated: list[str]
+    outside_runs: list[str]
+    unread: list[str]
 
 
 class Verification:
@@ -68,8 +90,8 @@ class Verification:
         self.outside_runs: list[str] = []
         self.unread: list[str] = []
 
-    def thread(self, thread: str, compare_tables: bool = True) -> Op[None]:
-        """Adds the thread's findings and its first problem to the report."""
+    def thread(self, thread: str, compare_tables: bool = True) -> Op[Checked | None]:
+        """Adds the thread's findings and its first problem to the report. None if it has one."""
         log, counts = self.log, self.report.counts
         counts["threads"] += 1
         try:
@@ -90,8 +112,13 @@ class Verification:
                     lines = shares.differences(log, thread, cases, checked.values.bodies)
                     if values is not None and any((yield from lines)):
                         raise Broken(None, _LIMITS_DIFFER)
+            return checked
         except Broken as broken:
             self.report.problems.append(Problem(thread, broken.seq, broken.message))
+        except IsArchived as gone:
+            counts["archived threads"] += 1
+            self.recount.add_archived(gone.row)
+        return None
 
     def _check_approvals(self, thread: str, checked: Checked) -> Op[list[Case]]:
         logged, trusted = {}, self.trusted
@@ -118,6 +145,16 @@ class Verification:
             report.findings += dict.fromkeys(approvals.findings)
             self.unevaluated += approvals.unevaluated
         return [asked.case for asked in approvals.requests.values()]
+
+    def absorb(self, part: Gathered) -> None:
+        """Adds what another verification has found, as if its threads had come next."""
+        self.report.problems += part.report.problems
+        self.report.findings += part.report.findings
+        self.report.counts.update(part.report.counts)
+        self.recount.absorb(part.recount)
+        self.unevaluated += part.unevaluated
+        self.outside_runs += part.outside_runs
+        self.unread += part.unread
 
     def finish(self) -> None:
         report = self.report
@@ -188,7 +225,7 @@ def chosen(session: Session, thread: str | None) -> Iterable[str]:
     session.read(schema.log_id())
     if thread is None:
         return session.threads()
-    session.read(search.existing(thread))
+    session.read(search.existing(thread, or_archived=True))
     return [thread]
 
 
@@ -197,20 +234,82 @@ def threads_without_rows(session: Session, tables: Iterable[str]) -> list[str]:
     return sorted({t for table in tables for t in session.read(read.threads_without_rows(table))})
 
 
+@dataclass(frozen=True)
+class _Task:
+    """What every batch of threads is checked against. Other processes get a copy."""
+
+    trusted: Sequence[Policy]
+    seals: Sequence[SealFile]
+    measures: Collection[Measure]
+    compare_tables: bool
+
+    def check(self, session: Session, threads: Sequence[str]) -> Gathered:
+        part = Verification(session.log, self.trusted, self.seals)
+        part.recount = Recount(self.measures)
+
+        def each() -> Op[None]:
+            for thread in threads:
+                yield from part.thread(thread, self.compare_tables)
+
+        session.read(each())
+        return Gathered(part.report, part.recount, part.unevaluated, part.outside_runs, part.unread)
+
+    def elsewhere(self, where: str, log: str, has_key: bool) -> Callable[[Sequence[str]], Gathered]:
+        session = Session.open(where, None, None)
+        if not has_key:
+            session.log.cipher = Cipher()
+        need(
+            (session.read(schema.log_id()), session.cipher.active) == (log, has_key), "another log"
+        )
+        return partial(self.check, session)
+
+
+def _batches(session: Session, threads: Iterable[str]) -> tuple[list[list[str]], list[int]]:
+    """The threads in groups that are worth a snapshot each, and about how many rows each has."""
+    batches, sizes, names = list[list[str]](), list[int](), iter(threads)
+    while page := list(islice(names, read.PAGE)):
+        for thread, length in session.read(lengths(page)):
+            if not sizes or sizes[-1] + length > BATCH_ROWS:
+                batches.append([])
+                sizes.append(0)
+            batches[-1].append(thread)
+            sizes[-1] += length
+    return batches, sizes
+
+
 def verify_all(
-    session: Session, thread: str | None, trusted: Sequence[Policy], seals: Sequence[SealFile] = ()
+    session: Session,
+    thread: str | None,
+    trusted: Sequence[Policy],
+    seals: Sequence[SealFile] = (),
+    progress: Progress | None = None,
 ) -> Report:
     verification, threads = Verification(session.log, trusted, seals), chosen(session, thread)
     report, missing = verification.report, session.read(missing_tables(session.db.backend))
     policies = [*trusted, *session.read(read.readable_policies())]
-    verification.recount = Recount({each for policy in policies for each in policy.measures})
-    for each in threads:
-        session.read(verification.thread(each, compare_tables=not missing))
+    measures = {each for policy in policies for each in policy.measures}
+    task, (batches, sizes) = (
+        _Task(trusted, seals, measures, not missing),
+        _batches(session, threads),
+    )
+    total = sum(sizes)
+    others = min(processes.cores(), len(batches), total // ROWS_PER_PROCESS) - 1
+    where = session.address() if others > 0 else None
+    same_log = session.read(schema.log_id()), session.cipher.active
+    elsewhere = partial(task.elsewhere, where or "", *same_log)
+    with processes.Shared(batches, others if where else 0, elsewhere) as shared:
+        # This comes first, as it cannot be shared, and the others can work meanwhile.
+        damaged = session.read(schema.damage(session.db.backend)) if thread is None else []
+        parts = shared.results(partial(task.check, session))
+        for part, done in zip(parts, accumulate(sizes), strict=True):
+            verification.absorb(part)
+            if progress:
+                progress(done, total)
     verification.recount.finish(report, whole_log=thread is None)
     if missing:
         report.problems.append(Problem("", None, f"table {missing[0]} is missing; run rebuild"))
     if thread is None:
-        for damage in session.read(schema.damage(session.db.backend))[:1]:
+        for damage in damaged[:1]:
             report.problems.append(Problem("", None, f"the database file is damaged: {damage}"))
         if session.read(_limits_differ(session.log)):
             report.problems.append(Problem("", None, _LIMITS_DIFFER))
@@ -261,6 +360,8 @@ def rebuild_all(session: Session, thread: str | None) -> Report:
             session.write(each, rebuild)
         except Broken as broken:
             report.problems.append(Problem(each, broken.seq, f"{broken.message}; not rebuilt"))
+        except IsArchived:
+            report.counts["archived threads"] += 1
         except DamagedSecret as error:
             report.problems.append(Problem(each, None, f"not rebuilt: {error}"))
     if thread is None:

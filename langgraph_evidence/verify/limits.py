@@ -88,6 +88,16 @@ class Recount:
         if_outside = outside_policy(case.opened) if ways else None
         self._passes.append(_Pass(*place, shares, logged, recorded, ways, if_outside))
 
+    def add_archived(self, row: kinds.Archived) -> None:
+        for name, counted in row.passes:
+            for measure in self._measures:
+                self._unknown[measure] += [counted] * measure.counts(name)
+
+    def absorb(self, other: Recount) -> None:
+        self._passes += other._passes
+        for measure, times in other._unknown.items():
+            self._unknown[measure] += times
+
     def _shared(self, way: Way) -> Way:
         return self._ways.setdefault(tuple(way), way)
 

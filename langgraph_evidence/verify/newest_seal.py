@@ -11,7 +11,7 @@ from typing import NamedTuple
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.canonical import parse
 from langgraph_evidence.record.seal import Seal
-from langgraph_evidence.store import read, schema, seals, search
+from langgraph_evidence.store import archive, read, schema, seals, search
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.verify.report import MALFORMED, Problem
 from langgraph_evidence.verify.seal_file import SealFile
@@ -36,6 +36,8 @@ def check(thread: str) -> Op[Sealed]:
     if seal.log != (yield from schema.log_id()):
         return Sealed(problem=Problem("", None, f"{seal.name} is of another log"))
     seq, expected = seal.heads.get(thread, (0, ""))
+    if (left := (yield from archive.row_of(thread))) and seq < left.seq:
+        return Sealed(seal)  # Its sealed rows are not here.
     if seq and (row := (yield from read.row(thread, seq))) is None:
         return Sealed(
             seal, seq, Problem(thread, None, f"row {seq} is gone, and {seal.name} has it")

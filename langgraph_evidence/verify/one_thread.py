@@ -18,16 +18,17 @@ from langgraph_evidence.record.encode import Value
 from langgraph_evidence.record.rows import Row, broken_link
 from langgraph_evidence.record.state import NewMap, Projection
 from langgraph_evidence.requests.askers import Listed
-from langgraph_evidence.store import read, schema
+from langgraph_evidence.store import archive, read, schema
 from langgraph_evidence.store.cipher import NeedsKey
 from langgraph_evidence.store.log import Log
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.scratch import maps_for
-from langgraph_evidence.verify import remainders
+from langgraph_evidence.verify import archived, remainders
 from langgraph_evidence.verify.order import OrderCheck
 from langgraph_evidence.verify.report import MALFORMED, Broken, need
 
 NO_ROWS = "every row of the thread is missing"
+_COLUMNS_DIFFER = "its kind, time, node or request column differs from its body"
 _ODD_REFERENCE = "it spells a reference in another way than a log does"
 
 
@@ -47,6 +48,8 @@ class Checked:
     """The first row to name each policy, by the policy's digest."""
     about_requests: dict[Row, str] = field(default_factory=dict)
     """Each row about a request, with the latest time of any row up to it."""
+    last_step: kinds.Checkpoint | None = None
+    """The root graph's last checkpoint."""
 
     def accounts_for(self, digest: str) -> bool:
         values = self.values
@@ -67,7 +70,7 @@ def blaming(seq: int | None) -> Iterator[None]:
 
 
 def check_record(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
-    """Raises `Broken` for the first row that is at fault."""
+    """Raises `Broken` for the first row that is at fault, and `IsArchived` for such a thread."""
     format, log_id = yield from schema.meta()
     checked = yield from _check_values(log, thread, counts)
     previous, suspect, pages = None, None, read.row_pages(thread)
@@ -76,6 +79,9 @@ def check_record(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
         for found in page:
             # `str`, because SQLite lets any column hold bytes. They then fail the checks.
             row, columns = Row(thread, found[0], str(found[1])), tuple(found[2:])
+            if previous is None and type(row) is kinds.Archived:
+                yield from _check_archived(log, row, columns, counts)
+                raise kinds.IsArchived(row)
             if link := broken_link(row, previous, log_id, format):
                 raise Broken(*link)
             # A row's fault is raised one row late. If the next link shows that the row was
@@ -105,9 +111,21 @@ def check_record(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
     return checked
 
 
+def _check_archived(
+    log: Log, row: kinds.Archived, columns: tuple[object, ...], counts: Counter[str]
+) -> Op[None]:
+    format, log_id = yield from schema.meta()
+    counts["rows"] += 1
+    with blaming(row.seq):
+        archived.check_form(row, log_id, format)
+        need(columns == (row.kind, row.time, None, None), _COLUMNS_DIFFER)
+        alone = yield from archive.is_alone(log.backend, row.thread)
+        need(alone, "the thread is archived, but the database holds more of it than this row")
+
+
 def _check_row(row: Row, columns: tuple[object, ...], checked: Checked) -> None:
     if columns != tuple(map(row.fields.get, ("kind", "time", "node", "request"))):
-        raise Broken(row.seq, "its kind, time, node or request column differs from its body")
+        raise Broken(row.seq, _COLUMNS_DIFFER)
     for digest in (named := references(row.body)):
         if digest in checked.faults or not checked.accounts_for(digest):
             raise Broken(row.seq, checked.faults.get(digest) or _missing(digest))
@@ -119,6 +137,8 @@ def _check_row(row: Row, columns: tuple[object, ...], checked: Checked) -> None:
             checked.policies.setdefault(cast(str, row.policy), row.seq)
         if row.request is None:
             checked.projection.apply(row)
+            if type(row) is kinds.Checkpoint and not row.ns:
+                checked.last_step = row
         else:
             checked.about_requests[row] = checked.order.now
     except Exception:

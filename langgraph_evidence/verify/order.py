@@ -90,6 +90,8 @@ class OrderCheck:
                 need(_TIME.fullmatch(row.counted) and row.counted > row.time, _MISCOUNTED)
             case kinds.Replaced():
                 self._awaited_replacements[row.by] = row.seq
+            case kinds.Archived():
+                need(False, "it says that the thread is archived, but the rows before it are here")
             case kinds.Hold():
                 self._held = True
             case kinds.Unhold():

@@ -13,10 +13,10 @@ from langgraph_evidence.record.canonical import Json, parse, timestamp
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.signing import sign_bytes
 from langgraph_evidence.staging import staged
-from langgraph_evidence.store import read, schema, seals
+from langgraph_evidence.store import archive, read, schema, seals
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
-from langgraph_evidence.verify import database, seal_file
+from langgraph_evidence.verify import archived, database, seal_file
 from langgraph_evidence.verify.report import Contradiction, Finding, Problem, Report, some
 from langgraph_evidence.verify.seal_file import File as File
 from langgraph_evidence.verify.seal_file import NewestRow, SealFile
@@ -95,6 +95,9 @@ def _differing(sealed: Heads, heads: Heads) -> Op[dict[str, int]]:
         if length > seq:
             row = yield from read.row(thread, seq)
             hashed = row.hash if row else ""
+            if not row and (left := (yield from archive.row_of(thread))) and left.seq > seq:
+                # Only the archive can be compared with a seal of an earlier row than its last.
+                hashed = left.fields.get("prev", "") if left.seq == seq + 1 else expected
         if hashed != expected:
             found[thread] = length
     return found
@@ -191,8 +194,10 @@ def verify_all(
     files: File | Sequence[File] | None,
     key: File | None,
     authority: File | None,
+    folders: File | Sequence[File] = (),
+    progress: database.Progress | None = None,
 ) -> Report:
-    """The log's own checks, and then each seal."""
+    """The log's own checks, then each seal, and then the archives."""
     sealed = Report()
     paths = [files] if isinstance(files, str | os.PathLike) else files or ()
     found = _load(paths, key, authority, sealed)
@@ -200,10 +205,17 @@ def verify_all(
     if vanished and any(thread in each.heads for each in found):
         report = Report()
     else:
-        report = database.verify_all(session, thread, trusted, found)
+        report = database.verify_all(session, thread, trusted, found, progress)
     report.problems += sealed.problems
     for each in found:
         session.read(_compare(each, thread, report))
+    if folders or report.counts["archived threads"]:
+        given = [folders] if isinstance(folders, str | os.PathLike) else folders
+        if given or thread is None:
+            left = session.read(archive.archived())
+        else:
+            left = [*filter(None, [session.read(archive.row_of(thread))])]
+        archived.check_all(given, left, thread, trusted, found, report)
     report.notes += sealed.notes
     report.findings[:0] = sealed.findings
     return report

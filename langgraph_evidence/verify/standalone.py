@@ -181,6 +181,8 @@ class Check:
         """`entry` is the thread's line in threads.jsonl. The first fault ends its check."""
         self.thread, order = entry["thread"], Order()
         self.counts["threads"] += 1
+        if entry["rows"] == 1 and self.check_archived(entry):
+            return
         values_before, rows_before = self.read["values.jsonl"], self.read["rows.jsonl"]
         thread, wanted = self.check_values(entry)
         headers, times = self.check_rows(entry, thread, order, wanted)
@@ -225,6 +227,38 @@ class Check:
             self.check_decision(thread, rows, self.next_line("decisions.jsonl"))
         need(count == entry["decisions"], "decisions.jsonl has a request that the rows lack")
         self.counts["decisions"] += count
+
+    def check_archived(self, entry: Json) -> bool:
+        """Whether the thread is a lone `archived` row. The rows before it are in another folder."""
+        start = (stream := self.streams["rows.jsonl"]).tell()
+        is_archived = b'"kind":"archived"' in stream.readline()
+        stream.seek(start)
+        if not is_archived:
+            return False
+        row = parse(line := self.next_line("rows.jsonl"))
+        self.seq = seq = row["seq"]
+        times = (row["time"], row["first"], row["last"], *(time for _, time in row["passes"]))
+        place = (row["kind"], row["log"], row["thread"], row["v"])
+        sound = place == ("archived", self.manifest["log"], self.thread, self.manifest["v"])
+        sound &= row["v"] > 1 and seq > 1 and len(row) == 11 and all(map(TIME.fullmatch, times))
+        sound &= all(re.fullmatch("[0-9a-f]{64}", row[key]) for key in ("archive", "prev"))
+        need(sound and not entry["values"] + entry["decisions"], "it is no archived thread's row")
+        need(sha256(line) == entry["hash"], "the thread's last row was changed")
+        self.counts.update({"rows": 1, "archived threads": 1})
+        for name, time in row["passes"]:
+            for measure, unknown in self.audit.recount.unknown.items():
+                unknown += [time] * fnmatchcase(name, measure[0])
+        for number, seal in enumerate(self.seals):
+            sealed, expected, _ = seal.heads.get(self.thread, (0, "", ""))
+            if sealed:  # Only the archive can be compared with a seal of a still earlier row.
+                hashes = {seq: entry["hash"], seq - 1: row["prev"]}
+                self.compare(seal, self.thread, seq, hashes.get(sealed, expected))
+                seal.rows -= min(sealed, seq - 1) * (hashes.get(sealed, expected) == expected)
+            if sealed and number < self.own:
+                self.audit.find("archive_unchecked", None, None, ARCHIVED)
+            if sealed < seq and row["time"] < seal.earliest and (sealed or seal.whole):
+                raise Fault(f"{seal.name} does not cover it: it was written later than its date")
+        return True
 
     def check_rows(self, entry: Json, thread: "Thread", order: "Order", wanted: Json) -> Json:
         """Returns the text of each request's header, and each row's time. Adds to `wanted`."""
@@ -626,6 +660,7 @@ NOTES = {
     "erased values": "{} value(s) were erased, each listed by an erasure row.",
     "erased requests": "{} request(s) were erased with their whole thread: what they asked for, "
     "and so whether that met their rule's conditions, is no longer known.",
+    "archived threads": "{} thread(s) are archived: their rows are in other folders, unchecked.",
     "withheld values": "{} value(s) are withheld. What stands in for them is the exporter's word.",
     "unknown askers": "For {} signature(s), who asked is erased or withheld: it may be the signer.",
     "revoked keys": "{} signature(s) are by a key that you have revoked. That they are older than "
@@ -634,7 +669,7 @@ NOTES = {
     "other people": "{} request(s) or signature(s) are under a policy whose approvers, their names "
     "or their roles are not those of yours. Go by a signer's id.",
     "totals in part": "For {} pass(es), a limit's total could be recounted only in part: earlier "
-    "actions are erased or withheld, or are in threads that were not checked.",
+    "actions are erased, withheld or archived, or are in threads that were not checked.",
     "repeated passes": "{} time(s) an approved action, declared safe to repeat, passed again.",
 }
 BANDS = ("act", "review", "halt", "deny")  # From the loosest to the strictest.
@@ -650,6 +685,7 @@ TYPES: dict[str, type] = dict.fromkeys(
     ("key", "run", "call", "task", "place", "ns", "checkpoint"), str
 )
 TYPES |= {"attempt": int, "nth": int, "people": int, "roster": int, "checkpoints": dict}
+ARCHIVED = "threads in your seal are said to be archived; ask for their folders, and check those"
 UNCHECKED = "its correction changes a field that is not shown, and does not seem to be editable"
 BORROWED = (
     "it has the idempotency key of a request for another action, so a limit takes it for a retry"

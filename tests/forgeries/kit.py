@@ -19,6 +19,9 @@ LIE, FALSE_AMOUNT = "I saw the goods myself", 61.75
 """What a forger puts in the place of sealed content. No hash or time contains either."""
 
 
+_OF_A_THREAD = ("evidence_values", "evidence_requests", "checkpoint", "writes")
+
+
 def days(number):
     return timestamp(datetime.now(UTC) + timedelta(days=number))
 
@@ -115,6 +118,20 @@ class Forger:
     def cut(self, kind):
         """Drop a row and all that follow it."""
         del self.bodies[self._place(kind) :]
+        return self
+
+    def archive(self, **changes):
+        """Append an `archived` row, for which there is no folder."""
+        times = {"first": self.row("run", 0)["time"], "last": json.loads(self.bodies[-1])["time"]}
+        self.set("evidence_meta.format", 2)
+        return self.append("archived", v=2, archive="0" * 64, passes=[], **times | changes)
+
+    def destroy(self, *spared):
+        """Remove all of the thread but its last row and these tables."""
+        del self.bodies[:-1]
+        for table in self.stage.tables:
+            if table not in spared and table.startswith(_OF_A_THREAD):
+                self.sql(f"DELETE FROM {table} WHERE thread_id = 't'")
         return self
 
     def vanish(self, thread):

@@ -52,6 +52,7 @@ from tests.forgeries.kit import FALSE_AMOUNT, LIE, days
 
 NEW = undetectable("The application could have written this row, and it contradicts no other.")
 UNPINNED = undetectable("No signature covers this row, so only a seal pins it.")
+NO_FOLDER = undetectable("A true archive looks the same. A note asks for its folder.")
 UNUSED = undetectable("Nothing refers to it, so no gate reads it and no reader shows it.")
 UNPROVEN = undetectable("A true erasure looks the same. Readers mark what it left as unproven.")
 SCRATCH = undetectable("Writers keep this for each other. It is no evidence, and decides nothing.")
@@ -468,6 +469,24 @@ ROWS = {
           lambda f: f.change("hold", actor=f.value(LIE))),
         F("drop with its lifting", erased, PROBLEM, UNPINNED,
           lambda f: f.drop("hold", "unhold")),
+    ],
+    "archived": [
+        F("append", paid, PROBLEM, PROBLEM,
+          lambda f: f.archive()),
+        F("change the whole thread into one", paid, FINDING, NO_FOLDER,
+          lambda f: f.archive().destroy()),
+        F("change the thread into one that follows another row", paid, PROBLEM, NO_FOLDER,
+          lambda f: f.archive(prev="0" * 64).destroy()),
+        F("change the thread into one from before the seal's row", paid, PROBLEM, NO_FOLDER,
+          lambda f: f.archive(seq=2).destroy()),
+        F("change the thread into one that is dated back", paid, PROBLEM, NO_FOLDER,
+          lambda f: f.archive(time=days(-400)).destroy()),
+        F("change the thread into one with a field of its own", paid, PROBLEM, PROBLEM,
+          lambda f: f.archive(node="pay").destroy()),
+        F("change the thread into one, and leave its values", paid, PROBLEM, PROBLEM,
+          lambda f: f.archive().destroy("evidence_values")),
+        F("drop only some of the rows before it", paid, PROBLEM, PROBLEM,
+          lambda f: f.archive().drop("end")),
     ],
     "unhold": [
         F("append", held, NEW, NEW,

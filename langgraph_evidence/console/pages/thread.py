@@ -77,7 +77,7 @@ def page(visit: Visiting, id: str, at: Annotated[int | None, Query(ge=1)] = None
         with lookup.readable(id):
             for row in shown.rows:
                 detail += _detail(visit, id, row) if row["seq"] == at else []
-        if last and (contract := visit.console.contract):
+        if last and (contract := visit.console.contract) and not report.counts["archived threads"]:
             stale = visit.ledger.stale(id, contract)
     except EvidenceError as error:  # A damaged thread must still show that it does not verify.
         fault = str(error)

@@ -88,6 +88,13 @@ class Sqlite(Backend):
             refuse("evidence_rows", "replace", "INSERT", f"WHEN EXISTS ({taken}) "),
         ]
 
+    def file(self) -> Op[str]:
+        return str((yield from ask("PRAGMA database_list"))[0][2])
+
+    def allow_deleting_rows(self) -> tuple[Sql, Sql]:
+        guard, _ = self.guards({"evidence_rows": ["DELETE"]})
+        return Sql("DROP TRIGGER IF EXISTS evidence_rows_no_delete"), Sql(guard)
+
     def restore_langgraph_tables(self, db: Database) -> None:
         from langgraph.checkpoint.sqlite import SqliteSaver
 

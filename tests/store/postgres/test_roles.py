@@ -10,7 +10,7 @@ import psycopg
 import pytest
 
 from langgraph_evidence import EvidenceError, Ledger, Policy, ReceiptRefused
-from langgraph_evidence.record.canonical import salted
+from langgraph_evidence.record.canonical import salted, timestamp
 from langgraph_evidence.store.backends.postgres import driver
 from tests.support import docs
 from tests.support.backend import thread
@@ -323,3 +323,18 @@ def test_an_approver_opens_requests_to_enrol_and_no_others(shop, backend, roles,
         "INSERT INTO evidence_requests SELECT * FROM evidence_requests WHERE thread_id = 't'",
     ):
         assert not may(roles["approver"], statement)
+
+
+@sync
+def test_only_the_owner_archives_and_the_other_roles_go_on(shop, roles, tmp_path):
+    shop.backend.invoke(shop.refund_graph(), {"amount": 20})
+    out = tmp_path / "archive"
+    for url in roles.values():
+        with pytest.raises(EvidenceError, match="owns the tables"):
+            Ledger.open(url).archive(out, before=timestamp())
+    assert not out.exists()
+    assert shop.ledger.archive(out, before=timestamp()).threads == ["t"]
+    saver = shop.backend.open(shop.backend.policy, db=roles["app"])
+    shop.backend.invoke(shop.refund_graph(saver=saver), {"amount": 30}, thread("next"))
+    assert shop.paid == [20, 30]
+    assert Ledger.open(roles["auditor"]).verify(archives=out).ok

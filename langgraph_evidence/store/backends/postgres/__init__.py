@@ -27,6 +27,13 @@ WHERE c.oid IN (to_regclass('checkpoints'), to_regclass('checkpoint_writes'),
     AND a.attname IN ('checkpoint', 'metadata', 'blob')
 """
 
+_GUARD = "CREATE OR REPLACE FUNCTION evidence_refuse() RETURNS trigger LANGUAGE plpgsql AS\n"
+_REFUSE = (
+    f"{_GUARD}$$ BEGIN RAISE EXCEPTION USING MESSAGE = TG_TABLE_NAME || ' is append-only'; END $$"
+)
+_OWNS_GUARD = """SELECT 1 FROM pg_proc
+WHERE oid = to_regproc('evidence_refuse') AND pg_has_role(proowner, 'USAGE')"""
+
 _LEAF = """btrim(split_part(body COLLATE "C", '],', 2), '"]')"""
 
 
@@ -89,8 +96,7 @@ class Postgres(Backend):
 
     def guards(self, refused: Mapping[str, Sequence[str]]) -> list[str]:
         return [
-            "CREATE OR REPLACE FUNCTION evidence_refuse() RETURNS trigger LANGUAGE plpgsql AS\n"
-            "$$ BEGIN RAISE EXCEPTION USING MESSAGE = TG_TABLE_NAME || ' is append-only'; END $$",
+            _REFUSE,
             *(
                 f"CREATE TRIGGER {table}_append_only BEFORE {' OR '.join(events)} OR TRUNCATE\n"
                 f"    ON {table} FOR EACH STATEMENT EXECUTE FUNCTION evidence_refuse()"
@@ -99,6 +105,14 @@ class Postgres(Backend):
             *self.unsampled("evidence_values", ("body", "salt")),
             *self.unsampled("evidence_threads", ("secret",)),
         ]
+
+    def allow_deleting_rows(self) -> tuple[Sql, Sql]:
+        # No other transaction ever sees the empty function. Disabling the trigger instead would
+        # lock the table against every writer.
+        return Sql(f"{_GUARD}$$ BEGIN RETURN NULL; END $$", once=True), Sql(_REFUSE, once=True)
+
+    def may_delete_rows(self) -> Op[bool]:
+        return bool((yield from ask(_OWNS_GUARD)))
 
     def restore_langgraph_tables(self, db: Database) -> None:
         from langgraph.checkpoint.postgres import PostgresSaver

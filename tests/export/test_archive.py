@@ -1,0 +1,351 @@
+"""Moving threads out of the database, and what still holds afterwards."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+from langgraph.checkpoint.postgres import PostgresSaver
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.types import interrupt
+from pydantic import SecretStr
+
+from langgraph_evidence import EvidenceError, Ledger
+from langgraph_evidence.export import archive, checking, folder
+from langgraph_evidence.record.canonical import timestamp
+from langgraph_evidence.store.log import Txn
+from tests.support import cli
+from tests.support.backend import sql, thread
+from tests.support.office import client_of
+from tests.support.shop import State, limited, prepare
+
+both = pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+sqlite = pytest.mark.parametrize("kind", ["sqlite"])
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "archive"
+
+
+def pay(shop, *names, amount=20):
+    graph = shop.refund_graph()
+    for name in names:
+        shop.backend.invoke(graph, {"amount": amount}, thread(name))
+    return graph
+
+
+def move(shop, out, **options):
+    return shop.ledger.archive(out, before=timestamp(), **options)
+
+
+def kept(result):
+    return {problem.thread: problem.message for problem in result.kept}
+
+
+def bodies(ledger, name):
+    return [row.body for row in ledger.rows(name)]
+
+
+def codes(report):
+    return [finding.code for finding in report.findings]
+
+
+def test_an_archived_thread_is_in_the_folder_and_takes_no_more_runs(shop, out):
+    graph, backend = shop.refund_graph(), shop.backend
+    shop.approve(graph, shop.ask(graph, config=thread("old")))
+    rows, cutoff = bodies(shop.ledger, "old"), timestamp()
+    pay(shop, "new")
+    assert shop.ledger.archive(out, before=cutoff, preview=True).threads == ["old"]
+    assert not out.exists()
+
+    result = shop.ledger.archive(out, before=cutoff)
+    assert (result.ok, result.threads, result.rows) == (True, ["old"], len(rows))
+    assert bodies(Ledger.open(out), "old") == rows
+    assert [row.kind for row in shop.ledger.rows("old")] == ["archived"]
+    assert backend.sql("SELECT format FROM evidence_meta") == [(2,)]
+    for table in ("checkpoints", "evidence_values", "evidence_requests"):
+        assert backend.sql(f"SELECT DISTINCT thread_id FROM {table}") == [("new",)]
+    with pytest.raises(Exception, match="append-only"):
+        backend.sql("DELETE FROM evidence_rows")
+
+    ran = []
+
+    async def note(state):
+        ran.append(state)
+
+    with pytest.raises(EvidenceError, match="was archived"):
+        backend.invoke(backend.chain(State, note), {"amount": 1}, thread("old"), durability="exit")
+    with pytest.raises(EvidenceError, match="was archived"):
+        backend.update_state(graph, thread("old"), {"amount": 1}, as_node="prepare")
+    backend.call(backend.saver, "delete_thread", "old")
+    assert ran == []
+    assert shop.ledger.rebuild().ok
+    report = shop.ledger.verify()
+    assert (report.ok, report.findings, report.counts["archived threads"]) == (True, [], 1)
+    assert any("1 archived thread(s) were not checked" in note for note in report.notes)
+
+
+@both
+def test_seals_from_before_and_after_hold_with_several_folders(shop, keys, tmp_path):
+    seals, folders = [tmp_path / f"{n}.seal" for n in range(4)], [tmp_path / "a", tmp_path / "b"]
+    pay(shop, "one")
+    shop.ledger.seal(keys.lead, seals[0])
+    pay(shop, "one")
+    shop.ledger.seal(keys.lead, seals[1])
+    move(shop, folders[0])
+    pay(shop, "two")
+    shop.ledger.seal(keys.lead, seals[2])
+    pay(shop, "two")
+    move(shop, folders[1])
+    shop.ledger.export(tmp_path / "period", until=next(shop.ledger.rows("two")).last)
+    shop.ledger.seal(keys.lead, seals[3])
+
+    report = shop.ledger.verify(seal=seals, archives=folders)
+    assert (report.problems, report.findings) == ([], [])
+    assert report.counts["checked archived threads"] == 2
+    report = shop.ledger.verify(seal=seals, archives=folders[0])
+    assert (report.problems, codes(report)) == ([], ["archive_unchecked"])
+    assert shop.ledger.verify("one", seal=seals, archives=folders).findings == []
+    assert shop.ledger.export(tmp_path / "later").ok
+    report = checking.check(tmp_path / "later", held=seals)
+    assert (report.problems, codes(report)) == ([], ["archive_unchecked"])
+    assert checking.check(tmp_path / "period").counts["archived threads"] == 2
+    assert bodies(Ledger.open(tmp_path / "later"), "one") == bodies(shop.ledger, "one")
+
+
+@sqlite
+def test_a_changed_folder_or_a_missing_thread_fails(backend, shop, keys, out, tmp_path):
+    pay(shop, "t")
+    shop.ledger.export(tmp_path / "other")
+    shop.ledger.seal(keys.lead, tmp_path / "seal")
+    move(shop, out)
+    assert "fingerprint" in str(shop.ledger.verify(archives=tmp_path / "other").problems)
+    values = out / "values.jsonl"
+    values.write_text(values.read_text().replace("prepared", "repaired"))
+    assert "in the archive" in str(shop.ledger.verify(archives=out).problems)
+
+    copy = tmp_path / "copy.db"
+    backend.sql(f"VACUUM INTO '{copy}'")
+    for statement in ("DROP TRIGGER evidence_rows_no_delete", "DELETE FROM evidence_rows"):
+        sql(str(copy), statement)
+    assert "missing" in str(Ledger.open(copy).verify().problems)
+    sql(str(copy), "DELETE FROM evidence_threads")
+    assert "vanished" in str(Ledger.open(copy).verify(seal=tmp_path / "seal").problems)
+
+
+@sqlite
+def test_an_archive_of_a_rewritten_thread_fails_an_earlier_seal(shop, keys, out, tmp_path):
+    pay(shop, "other")
+    shop.backend.sql(f"VACUUM INTO '{tmp_path / 'fork.db'}'")
+    pay(shop, "t")
+    shop.ledger.seal(keys.lead, tmp_path / "seal")
+    saver = shop.backend.open(shop.backend.policy, db=str(tmp_path / "fork.db"))
+    for _ in range(2):
+        shop.backend.invoke(shop.refund_graph(saver=saver), {"amount": 1})
+    saver.ledger.archive(out, before=timestamp())
+    [problem] = saver.ledger.verify(seal=tmp_path / "seal", archives=out).problems
+    assert (problem.thread, problem.message[:16]) == ("t", "it was rewritten")
+
+
+@both
+def test_what_is_unfinished_held_or_counted_stays(shop, out):
+    backend = shop.backend
+
+    async def question(state):
+        interrupt("Which?")
+
+    pay(shop, "waiting", amount=400)
+    pay(shop, "held", "done")
+    shop.ledger.hold("held", reason="A dispute.")
+    backend.invoke(backend.chain(State, question), {}, thread("paused"))
+    stopping = backend.chain(State, prepare)
+    backend.invoke(stopping, {}, thread("breakpoint"), interrupt_before=["prepare"])
+    shop.change_policy(limited('{ per = ["order"], max = 9 }'))
+    backend.invoke(shop.action_graph(), {"action": {"order": 1, "amount": 5}}, thread("counted"))
+
+    result = move(shop, out)
+    assert (result.ok, result.threads) == (True, ["done"])
+    words = {"waiting": "open", "held": "hold", "counted": "limit"}
+    words |= {"paused": "paused", "breakpoint": "paused"}
+    assert kept(result).keys() == words.keys()
+    assert all(word in kept(result)[name] for name, word in words.items())
+
+
+@sqlite
+def test_checkpoints_from_before_adoption_and_actions_in_doubt_stay(shop, out, monkeypatch):
+    backend = shop.backend
+    with SqliteSaver.from_conn_string(backend.db) as plain:
+        backend.invoke(backend.chain(State, prepare, saver=plain), {}, thread("adopted"))
+    pay(shop, "adopted")
+    with monkeypatch.context() as killed:  # As if the process had died right after the pass.
+        real = Txn.append
+        killed.setattr(
+            Txn, "append", lambda txn, kind, *a, **k: kind != "outcome" and real(txn, kind, *a, **k)
+        )
+        pay(shop, "t")
+    backend.saver.delete_thread("t")
+    reasons = kept(move(shop, out))
+    assert "adopted" in reasons["adopted"]
+    assert "in doubt" in reasons["t"]
+    assert not out.exists()
+
+
+@both
+def test_limits_go_on_and_recount_after_passes_that_left_their_window(shop, out, let_pass):
+    policy = shop.change_policy(limited('{ max = 2, window = "1h" }'))
+    pay(shop, "first")
+    let_pass(minutes=40)
+    pay(shop, "second")
+    let_pass(minutes=80)
+    result = move(shop, out)
+    assert (result.threads, [*kept(result)]) == (["first"], ["second"])
+    assert shop.audit(policy) == []  # The second saw the first, which the recount cannot.
+    assert shop.ledger.rebuild().ok
+    pay(shop, "third", "fourth")
+    assert len(shop.paid) == 3
+
+
+@sqlite
+@pytest.mark.parametrize("encrypted", [False, True])
+def test_secrets_and_encrypted_threads_go_only_in_the_clear_and_on_request(backend, out, encrypted):
+    serde = EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 16) if encrypted else None
+    saver = backend.open(serde=serde)
+    note = "hunter2-token" if encrypted else SecretStr("hunter2-token")
+    backend.invoke(backend.chain(State, prepare, saver=saver), {"note": note})
+    assert "--in-clear" in kept(saver.ledger.archive(out, before=timestamp()))["t"]
+    if encrypted:
+        with pytest.raises(EvidenceError, match="encrypted"):
+            Ledger.open(backend.db).archive(out, before=timestamp(), in_clear=True)
+    else:
+        saver.ledger.export(out)
+        with pytest.raises(EvidenceError, match="withholds"):
+            saver.ledger.archive(out, before=timestamp(), in_clear=True)
+        shutil.rmtree(out)
+    assert saver.ledger.archive(out, before=timestamp(), in_clear=True).threads == ["t"]
+    assert "hunter2-token" in (out / "values.jsonl").read_text()
+    assert saver.ledger.verify(archives=out).ok
+
+
+@both
+def test_a_thread_that_is_written_to_after_its_export_stays(shop, out, monkeypatch):
+    pay(shop, "again", "plain", "quiet")
+    flush, backend = archive._flush, shop.backend
+    plain = (PostgresSaver if backend.is_postgres else SqliteSaver).from_conn_string(backend.db)
+
+    def meanwhile(target):
+        flush(target)
+        pay(shop, "again")
+        with plain as saver:
+            backend.invoke(backend.chain(State, prepare, saver=saver), {}, thread("plain"))
+
+    monkeypatch.setattr(archive, "_flush", meanwhile)
+    result = move(shop, out)
+    assert (result.threads, [*kept(result)]) == (["quiet"], ["again", "plain"])
+    with pytest.raises(Exception, match="append-only"):
+        backend.sql("DELETE FROM evidence_rows")
+    monkeypatch.undo()
+    backend.saver.delete_thread("plain")
+    assert "give a new folder" in move(shop, out).blocked[0].message
+    assert shop.ledger.verify(archives=out).ok
+
+
+@sqlite
+def test_nothing_goes_if_the_folder_fails_its_check(shop, out, monkeypatch):
+    pay(shop, "t")
+    rows, write = bodies(shop.ledger, "t"), folder.write
+
+    def losing(*args):
+        write(*args)
+        (out / "values.jsonl").write_text("")
+
+    monkeypatch.setattr(folder, "write", losing)
+    with pytest.raises(EvidenceError, match="No thread was removed"):
+        move(shop, out)
+    assert bodies(shop.ledger, "t") == rows
+
+
+@sqlite
+def test_a_thread_that_does_not_verify_is_blocked(backend, out):
+    backend.invoke(backend.chain(State, prepare), {})
+    backend.sql("UPDATE checkpoints SET metadata = '{}'")
+    result = backend.ledger.archive(out, before=timestamp())
+    assert (result.ok, result.threads, result.blocked[0].thread) == (False, [], "t")
+
+
+KILLED = """
+import os, signal, sys
+from langgraph_evidence import Ledger
+from langgraph_evidence.export import folder
+from langgraph_evidence.store.log import Txn
+
+db, out, before = sys.argv[1:]
+
+def dying(owner, name, nth):
+    real, calls = getattr(owner, name), []
+    def counted(*args, **options):
+        calls.append(1)
+        if len(calls) == nth:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(*args, **options)
+    setattr(owner, name, counted)
+
+# While the folder is written, and then in the first and the second removal, with the rows deleted.
+for place in ((folder._Writer, "add_thread", 2), (Txn, "append", 1), (Txn, "append", 2)):
+    if not os.fork():
+        dying(*place)
+        Ledger.open(db).archive(out, before=before)
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+
+
+@both
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
+def test_a_kill_loses_nothing_and_the_same_command_finishes_the_work(shop, out):
+    pay(shop, *"abc")
+    rows, db, before = [bodies(shop.ledger, name) for name in "abc"], shop.backend.db, timestamp()
+    done = subprocess.run([sys.executable, "-c", KILLED, db, out, before], capture_output=True)
+    assert done.stdout.split() == [b"%d" % -signal.SIGKILL] * 3, done.stderr
+    assert [bodies(shop.ledger, name) for name in "bc"] == rows[1:]
+    assert shop.ledger.verify(archives=out).ok
+    with pytest.raises(Exception, match="append-only"):
+        shop.backend.sql("DELETE FROM evidence_rows")
+    again = cli.run("archive", "--before", before, "--out", out, "--db", db, "--yes", "--json")
+    assert (again.code, again.json["threads"]) == (0, ["b", "c"])
+    assert [bodies(Ledger.open(out), name) for name in "abc"] == rows
+    assert shop.ledger.verify(archives=out).counts["checked archived threads"] == 3
+
+
+@sqlite
+def test_the_command_asks_first_and_readers_then_say_archived(shop, out, policy_file):
+    pay(shop, "t")
+    request = shop.ledger.decisions()[0]["request"]
+    db = ("--db", shop.backend.db)
+    command = ("archive", "--before", timestamp(), "--out", out, *db)
+    assert cli.run("archive", "--before", "1y", "--out", out, *db).out == "Archived nothing.\n"
+    assert cli.run(*command, "--dry-run").out.startswith("Would archive 1 thread")
+    assert (cli.run(*command, typed="n\n").code, out.exists()) == (1, False)
+    assert "only copy" in cli.run(*command, typed="y\n").out
+    assert "were checked" in cli.run("verify", "--archive", out, "--strict", *db).out
+    erase = ("erase", "--reason", "Asked.", "--yes")
+    for words, code in [
+        (("log", "t"), 0),
+        (("threads",), 0),
+        (("grid",), 0),
+        (("find", "prepared"), 0),
+        (("decisions",), 0),
+        (("state", "t"), 2),
+        (("explain", request), 2),
+        (("hold", "t", "--reason", "Late."), 2),
+        ((*erase, "--thread", "t"), 2),
+        ((*erase, "--containing", "prepared"), 0),
+    ]:
+        done = cli.run(*words, *db)
+        assert (done.code, "archived" in done.out + done.err) == (code, True), (words, done)
+    page = client_of(shop.backend.db, policy_file).get("/thread?id=t")
+    assert (page.status_code, "was archived" in page.text) == (200, True)
+    assert cli.run("explain", request, "--db", out).code == 0
