@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from langgraph_evidence.record import pointers
 from langgraph_evidence.record.encode import Typed
+from langgraph_evidence.record.kinds import IsArchived
 from langgraph_evidence.record.state import Projection, TableBlob, TableCheckpoint, TableWrite
 from langgraph_evidence.store.cipher import NO_KEY, NeedsKey
 from langgraph_evidence.store.langgraph_tables import LangGraphTables
@@ -48,6 +49,8 @@ def compact_all(session: Session, thread: str | None) -> Report:
             session.write(each, compact)
         except Broken as broken:
             report.problems.append(Problem(each, broken.seq, f"{broken.message}; not compacted"))
+        except IsArchived:
+            report.counts["archived threads"] += 1
         except DamagedSecret as error:
             report.problems.append(Problem(each, None, f"not compacted: {error}"))
     if thread is None and (older := threads_without_rows(session, ["checkpoints"])):

@@ -54,6 +54,7 @@ def codes(report):
     return [finding.code for finding in report.findings]
 
 
+@pytest.mark.parametrize("history", ["tables", "log"])
 def test_an_archived_thread_is_in_the_folder_and_takes_no_more_runs(shop, out):
     graph, backend = shop.refund_graph(), shop.backend
     shop.approve(graph, shop.ask(graph, config=thread("old")))
@@ -83,6 +84,8 @@ def test_an_archived_thread_is_in_the_folder_and_takes_no_more_runs(shop, out):
         backend.update_state(graph, thread("old"), {"amount": 1}, as_node="prepare")
     backend.call(backend.saver, "delete_thread", "old")
     assert ran == []
+    assert backend.get_state(graph, thread("old")).values == {}
+    assert shop.ledger.compact().ok
     assert shop.ledger.rebuild().ok
     report = shop.ledger.verify()
     assert (report.ok, report.findings, report.counts["archived threads"]) == (True, [], 1)
