@@ -87,6 +87,8 @@ class _Copier:
 
     def check_subclass(self, value: Any, path: Path) -> None:
         """A list, a number and their like are signed as such, so nothing may stand beside that."""
+        if type(value) in (str, int, float, bool, list, dict):
+            return
         if dataclasses.is_dataclass(value):
             self.refuse(path, "is a dataclass and a built-in type at once; pass one or the other")
         for name, item in _attributes(value).items():

@@ -103,6 +103,8 @@ def in_signed_form(ask: Ask, facts: Facts, policy: Policy) -> Ask:
     No signature covers the marks that say how to put a value back, so a forged request could use
     them to choose the rule.
     """
+    if not facts.case.opened.marks:
+        return ask
     restored = ask.as_signed(facts)
     own, other = (policy.match(ask.name, each.sections["action"]) for each in (ask, restored))
     # With a `why`, no rule could judge the call as it came, like a named tuple without names.

@@ -195,4 +195,5 @@ class Call:
             nth=self.nth,
             met=self.execution.met,
             edited=self.run.given.edits,
+            lookups=self.run.gates.lookups,
         )

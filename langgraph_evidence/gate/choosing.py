@@ -14,6 +14,7 @@ from langgraph_evidence.approval.rule import Match
 from langgraph_evidence.approval.ruling import Ask
 from langgraph_evidence.record.canonical import Json, new_id
 from langgraph_evidence.requests import finding
+from langgraph_evidence.requests.lookups import Lookups
 from langgraph_evidence.requests.meter import Meter
 from langgraph_evidence.requests.shares import Series
 from langgraph_evidence.store import limits
@@ -70,7 +71,7 @@ def choose(
         return Choice(rule, meters[0], key, None)
     if (asked := corrected.case.header.rule) in meters[0].candidates:
         own_rule = ruling.rule_for(ask, policy, earlier, objections, asked)
-    noes = yield from finding.objections(txn, asks[1])
+    noes = yield from finding.objections(txn, Lookups(), asks[1])
     further = ruling.rule_for(asks[1], policy, (), noes, meters[1].rule(corrected.case.also))
     return Choice(rule, meters[0], key, Correction(further, meters[1], noes, own_rule))
 

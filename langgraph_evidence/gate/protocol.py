@@ -141,7 +141,8 @@ class _Gate:
             compat.take_bare_answer(call.configurable)
         if stale := (yield from self._why_stale()):  # Step 1.
             return (yield from self._stand_down(stale))
-        objections = yield from finding.objections(txn, self.ask)  # Before its form is changed.
+        # Before `_find_request` changes the form of the action.
+        objections = yield from finding.objections(txn, self.here.lookups, self.ask)
         facts = yield from self._find_request()  # Step 2.
         if facts and (alien := ruling.out_of_scope(self.ask, self.run.writer.scope, facts.case)):
             inbox.refuse(

@@ -12,6 +12,7 @@ from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import embed
 from langgraph_evidence.requests import inbox, today
+from langgraph_evidence.requests.lookups import Lookups
 from langgraph_evidence.requests.places import Places
 from langgraph_evidence.store import gate_rows, read, requests
 from langgraph_evidence.store.log import Txn
@@ -42,13 +43,15 @@ class Occurrence:
     """The requests that this attempt's earlier gate calls belong to."""
     edited: bool
     """Whether the run began by editing the state."""
+    lookups: Lookups
+    """Shared by the run's gates."""
 
 
 def find(
     txn: Txn, places: Places, here: Occurrence, ask: Ask, adopt: bool = True
 ) -> Op[Facts | None]:
     """This occurrence's request or, failing that, the one whose action it has changed."""
-    there = yield from txn.query(places.at(here.checkpoints[""], here.place, here.task))
+    there = yield from txn.query(places.at(here.checkpoints[""], here.place, here.task, txn.head))
     own = [case for case in there if not case.loose]
     if adopt and not own:
         # After update_state. Of several turns of a loop in a subgraph, adopt only the first.
@@ -116,9 +119,9 @@ def lineage(txn: Txn, facts: Facts | None) -> Op[list[Facts]]:
     return [facts, *(yield from today.facts_of(txn.cipher, [*earlier.values()]))] if facts else []
 
 
-def objections(txn: Txn, ask: Ask) -> Op[list[Facts]]:
+def objections(txn: Txn, lookups: Lookups, ask: Ask) -> Op[list[Facts]]:
     """The thread's requests for this action to which someone has said no."""
-    ids = yield from txn.query(gate_rows.objected_to(txn.thread))
+    ids = yield from lookups.ids(txn, gate_rows.objected_to)
     return (yield from _alike(txn, ask, ids))
 
 
@@ -141,7 +144,9 @@ def bypassed(txn: Txn, here: Occurrence, ask: Ask, lineage: list[Facts]) -> Op[l
     holds every call, except one that had asked for just this action before the no was given.
     """
     thread = txn.thread
-    cases = yield from requests.cases(thread, (yield from gate_rows.objected_and_unsettled(thread)))
+    if not (ids := (yield from here.lookups.ids(txn, gate_rows.objected_and_unsettled))):
+        return []
+    cases = yield from requests.cases(thread, ids)
     asked = min((f.case.opened.seq for f in lineage if ask.repeats(f)), default=read.END)
     cases = [
         case
@@ -165,7 +170,7 @@ def bypassed(txn: Txn, here: Occurrence, ask: Ask, lineage: list[Facts]) -> Op[l
 
 def cut_off(txn: Txn, here: Occurrence, ask: Ask) -> Op[list[Facts]]:
     """This turn's requests for this action that were with people when an erasure withdrew them."""
-    if not (ids := (yield from gate_rows.withdrawn_by_erasure(txn.thread))):
+    if not (ids := (yield from here.lookups.ids(txn, gate_rows.withdrawn_by_erasure))):
         return []
     turn = (yield from gate_rows.last_input(txn.thread, 0, running=here.run)) or 0
     found = [facts for facts in (yield from _alike(txn, ask, ids)) if facts.case.opened.seq > turn]

@@ -19,6 +19,7 @@ from langgraph_evidence.record.unproven import holds
 from langgraph_evidence.requests import askers, finding, inbox
 from langgraph_evidence.requests.finding import Occurrence
 from langgraph_evidence.requests.index import fingerprint
+from langgraph_evidence.requests.lookups import Lookups
 from langgraph_evidence.requests.meter import EVENTS, Meter
 from langgraph_evidence.store import read, requests
 from langgraph_evidence.store.log import Txn
@@ -59,7 +60,7 @@ def open_request(
         ]
         inbox.note(txn, old.case, "replaced", by=id, code=why.code, message=txn.value(why.message))
     if rule.band in ("halt", "review"):
-        history = (yield from _earlier(txn, policy, ask, mark)) + history
+        history = (yield from _earlier(txn, here.lookups, policy, ask, mark)) + history
         history += [event for facts in cut_off for event in _correction(facts)]
     # Keep one event for whether a request ran: a later "ran" or "in_doubt" replaces an earlier one.
     events = {(e["request"], "ran" if e["what"] == "in_doubt" else e["what"]): e for e in history}
@@ -119,11 +120,11 @@ def store(txn: Txn, request: Request) -> dict[str, Json]:
     }
 
 
-def _earlier(txn: Txn, policy: Policy, ask: Ask, mark: str) -> Op[list[Json]]:
+def _earlier(txn: Txn, lookups: Lookups, policy: Policy, ask: Ask, mark: str) -> Op[list[Json]]:
     """The history for a new request: the last no at this gate, and this action's earlier fate."""
     last, alike = yield from finding.earlier(txn, ask, mark)
     history = []
-    for facts in filter(None, [*(yield from finding.objections(txn, ask)), last]):
+    for facts in filter(None, [*(yield from finding.objections(txn, lookups, ask)), last]):
         if no := guard.objection(facts, policy):
             [row] = no.signers.values()
             values = yield from read.values_of(txn.cipher, [row])

@@ -24,10 +24,14 @@ class Places:
         self._thread, self._root, self._seen = thread, "", 0
         self._ids: defaultdict[tuple[str, str | None], set[str]] = defaultdict(set)
         """By place and task. A request that `update_state` has moved can be any task's."""
+        self._head = ""
+        """The hash of the thread's newest row when `at` last read."""
 
-    def at(self, root: str, place: str, task: str) -> Op[list[Case]]:
+    def at(self, root: str, place: str, task: str, head: str) -> Op[list[Case]]:
         """This task's requests at a gate, and those that wait there for a task; oldest first."""
-        yield from self._read(root)
+        if (root, head) != (self._root, self._head):
+            yield from self._read(root)
+            self._head = head
         found = yield from self._cases(root, self._ids[place, task] | self._ids[place, None])
         return [case for case in found if case.loose or case.task == task]
 
@@ -40,6 +44,7 @@ class Places:
         return [case for case in found if case.checkpoints[""] == root]
 
     def _read(self, root: str) -> Op[None]:
+        self._head = ""  # In case the reading fails.
         if root != self._root:
             self._root, self._seen, self._ids = root, 0, defaultdict(set)
         opened = yield from self._since(kinds.Request, lambda row: row.checkpoints[""])

@@ -17,6 +17,7 @@ from langgraph_evidence.record.canonical import new_id
 from langgraph_evidence.record.encode import Typed, storable
 from langgraph_evidence.record.state import TableWrite
 from langgraph_evidence.requests import delivery, inbox, lifecycle
+from langgraph_evidence.requests.lookups import Lookups
 from langgraph_evidence.requests.places import Places
 from langgraph_evidence.runs.continuity import Continuity
 from langgraph_evidence.runs.execution import Execution
@@ -50,6 +51,7 @@ class GateNotes:
     """What a run's gates keep from one call to the next."""
 
     places: Places
+    lookups: Lookups = field(default_factory=Lookups)
     opened: set[str] = field(default_factory=set)
     """The requests that this run has opened."""
     askers: list[str] | None = None
