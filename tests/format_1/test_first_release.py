@@ -1,29 +1,41 @@
-"""Release 0.1.0 itself, from git's history, on a database that it shares with today's code."""
+"""Release 0.1.0 itself, from git's history: an upgrade from it, and a rollback to it."""
 
+import json
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
-from langgraph_evidence import sign
-from tests.format_1.app import build
-from tests.support.backend import payloads, thread
+from langgraph_evidence import Ledger, ReceiptRefused
+from tests.format_1 import worker
+from tests.support.backend import sql
 from tests.support.programs import REPOSITORY, need
 
 RELEASE = "a686b66"
-WORKER = """
-import sys
-from langgraph_evidence import Policy, resume_ready
-from tests.format_1.app import build
-from tests.support.backend import Backend, thread
+SURFACE = "tests/public_surface.txt"
 
-with Backend(sys.argv[1], sys.argv[2], Policy.from_file(sys.argv[3]), setup=False) as backend:
-    graph = build(backend.saver, paid := [])
-    graph.invoke({"amount": 10}, thread("new"))
-    resume_ready(graph)
-    print(paid, backend.ledger.verify().problems)
-"""
+
+class OldError(Exception):
+    """What the old release raised."""
+
+
+class OldWorker:
+    """A `worker.Worker` in a process that runs the old release."""
+
+    def __init__(self, process):
+        self._process = process
+
+    def __getattr__(self, name):
+        return partial(self._call, name)
+
+    def _call(self, *call):
+        print(json.dumps(call), file=self._process.stdin, flush=True)
+        answer = json.loads(self._process.stdout.readline())
+        if "error" in answer:
+            raise OldError(answer["error"])
+        return answer["result"]
 
 
 @pytest.fixture(scope="module")
@@ -37,26 +49,141 @@ def release(tmp_path_factory):
     return home
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
-def test_it_works_beside_us_until_format_2_and_then_leaves_the_log_alone(
-    release, backend, keys, policy_file
-):
-    def old_worker():
-        command = [sys.executable, "-c", WORKER, backend.kind, backend.db, policy_file]
-        environment = os.environ | {"PYTHONPATH": str(release)}
-        return subprocess.run(command, cwd=release, env=environment, capture_output=True, text=True)
+@pytest.fixture(scope="module")
+def old_process(release):
+    command, environment = [sys.executable, worker.__file__], {"PYTHONPATH": str(release)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=release, env=os.environ | environment, **pipes) as process:
+        assert OldWorker(process).code().startswith(str(release))
+        yield process
 
+
+@pytest.fixture
+def old(old_process, db):
+    yield (started := OldWorker(old_process))
+    started.stop()
+
+
+@pytest.fixture
+def new(db):
+    yield (started := worker.Worker())
+    started.stop()
+
+
+@pytest.fixture
+def settings(db, policy_file):
+    return "postgres" if "://" in db else "sqlite", db, str(policy_file)
+
+
+def hand_over(first, second, settings, keys):
+    """`first` begins a log and leaves requests in every state. `second` must pay each once."""
+    lead, deputy = str(keys.lead.path), str(keys.deputy.path)
+    first.start(*settings)
+    for name, amount in {"paid": 100, "waits": 200, "signed": 300, "half": 20_000}.items():
+        first.ask(name, {"amount": amount})
+    first.ask("in the post", {"amount": 400})
+    first.ask("batch", {"amounts": [501, 502, 503]})
+    first.resume("refund", used := first.sign(100, lead))
+    first.resume("pay", first.sign(501, lead))
+    first.submit(first.sign(300, lead))
+    first.submit(first.sign(20_000, lead))
+    in_the_post, waiting = first.sign(400, lead), first.waiting()
+    assert (first.paid(), len(waiting)) == ([100, 501], 5)
+
+    second.start(*settings)
+    assert second.waiting() == waiting
+    second.resume_ready()
+    assert (second.paid(), second.waiting()) == ([300], waiting)
+    second.resume("refund", in_the_post)
+    second.resume("refund", second.sign(200, lead))
+    second.resume("refund", second.sign(20_000, deputy))
+    second.resume("pay", second.sign(503, lead))
+    second.resume("pay", second.sign(502, lead))
+    for each in (first, second):  # The first has kept running, as in a rolling deployment.
+        each.resume_ready()
+        for receipt in (used, in_the_post):
+            with pytest.raises((ReceiptRefused, OldError), match="already"):
+                each.resume("refund", receipt)
+        assert (each.waiting(), each.problems()) == ([], [])
+    assert (first.paid(), second.paid()) == ([100, 501], [200, 300, 400, 502, 503, 20_000])
+    assert sql(settings[1], "SELECT format FROM evidence_meta") == [(1,)]
+
+
+def test_after_an_upgrade_each_request_that_waited_is_paid_once(old, new, settings, keys):
+    hand_over(old, new, settings, keys)
+
+
+def test_after_a_rollback_each_request_that_waited_is_paid_once(old, new, settings, keys):
+    hand_over(new, old, settings, keys)
+
+
+def test_in_format_2_the_old_release_refuses_and_changes_nothing(old, new, settings, keys, db):
     def content():
-        tables = "checkpoints", "evidence_rows", "evidence_values", "evidence_requests"
-        return [sorted(map(repr, backend.sql(f"SELECT * FROM {table}"))) for table in tables]
+        writes = ["checkpoint_writes", "checkpoint_blobs"] if "://" in db else ["writes"]
+        ours = (f"evidence_{name}" for name in ("meta", "rows", "values", "requests", "threads"))
+        tables = ["checkpoints", *writes, *ours]
+        return [sorted(map(repr, sql(db, f"SELECT * FROM {table}"))) for table in tables]
 
-    graph = build(backend.saver, [])
-    first, second = (payloads(graph.invoke({"amount": 400}, thread(name)))[0] for name in "ab")
-    backend.ledger.submit(sign(first, keys.lead, reason="Checked."))
-    assert (done := old_worker()).stdout == "[10, 400] []\n", done.stderr
+    lead = str(keys.lead.path)
+    old.start(*settings)
+    old.ask("finished", {"amount": 10})
+    old.ask("waits", {"amount": 200})
+    old.ask("signed", {"amount": 300})
+    old.submit(old.sign(300, lead))
+    receipt, [unwanted] = old.sign(200, lead), old.ask("cancelled", {"amount": 400})
+    Ledger.open(db).cancel(unwanted["request"]["id"], actor="clerk", reason="Ordered twice.")
 
-    backend.ledger.cancel(second["request"]["id"], actor="clerk", reason="Ordered twice.")
-    before, done = content(), old_worker()
-    assert "format 2" in done.stderr.splitlines()[-1]
+    before = content()
+    for call in (
+        partial(old.ask, "finished", {"amount": 20}),
+        partial(old.ask, "new", {"amount": 20}),
+        partial(old.submit, receipt),
+        partial(old.resume, "refund", receipt),
+        old.resume_ready,
+        partial(old.edit, "waits"),
+        partial(old.delete, "waits"),
+        partial(old.erase, "waits"),
+    ):
+        with pytest.raises(OldError, match="format 2"):
+            call()
+    assert old.paid() == [10]
+    with pytest.raises(OldError, match="format 2"):
+        old.start(*settings)
     assert content() == before
-    assert backend.ledger.verify().ok
+
+    new.start(*settings)
+    new.resume("refund", receipt)
+    new.resume_ready()
+    assert (new.paid(), new.problems()) == ([200, 300], [])
+
+
+def test_its_public_surface_has_only_been_added_to(release):
+    def entries(home):
+        """By name, the parameters of a function or the arguments and flags of a command."""
+        for line in (home / SURFACE).read_text(encoding="utf-8").splitlines():
+            if line.endswith(")"):
+                name, _, parameters = line[:-1].partition("(")
+                yield name, parameters.split(", ") if parameters else []
+            elif " --" in line:
+                yield line.split()[0], line.replace("|", " ").split()[1:]
+            else:
+                yield line, []
+
+    def positional(parts):
+        named = (n for n, part in enumerate(parts) if part.startswith(("*", "--")))
+        return [part.partition("=")[0] for part in parts[: next(named, None)]]
+
+    today = list(entries(REPOSITORY))
+
+    def still_works(before, now):
+        # A parameter may gain a default, and a new one needs one.
+        kept = all(part in now or any(p.startswith(f"{part}=") for p in now) for part in before)
+        added = all(part in before or "=" in part or part[0] in "*-" for part in now)
+        return kept and added and positional(now)[: len(positional(before))] == positional(before)
+
+    broken = [
+        name
+        for name, before in entries(release)
+        if not any(name == same and still_works(before, now) for same, now in today)
+    ]
+    assert broken == []
