@@ -195,6 +195,8 @@ def _alike(txn: Txn, ask: Ask, ids: list[str]) -> Op[list[Facts]]:
 
     `txn.actions` spares rereading the requests that are known to be for other actions.
     """
+    if not ids:
+        return []
     known = txn.actions
     if len(known) > 4 * (len(ids) + RECENT):
         known = txn.actions = {id: known[id] for id in ids if id in known}

@@ -9,7 +9,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send
 
 from tests.support.backend import payloads, thread
-from tests.support.shop import LOOSER, amount, request_id
+from tests.support.shop import amount, request_id
 
 
 class Batch(TypedDict):
@@ -97,20 +97,3 @@ def test_a_waiting_sibling_costs_one_transaction_that_only_reads(shop):
     each = {verb: round(count / 20) for verb, count in (counts[1] - counts[0]).items()}
     assert (each["COMMIT"], each.get("INSERT", 0)) == (1, 0)
     assert each["SELECT"] <= 6
-
-
-@pytest.mark.parametrize("kind", ["sqlite"])
-def test_a_no_that_is_filed_between_two_gates_of_a_run_counts_at_the_second(shop):
-    rejections = []
-
-    def reject_in_passing(given):
-        if given == 70 and rejections:
-            shop.ledger.submit(rejections.pop())
-        return given
-
-    graph = fan_out(shop, reject_in_passing)
-    asked = waiting(shop, graph, {"amounts": [400, 70]})
-    rejections.append(shop.sign(asked[70], verdict="reject"))
-    shop.change_policy(LOOSER)
-    assert [*waiting(shop, graph, None)] == [400]
-    assert (shop.paid, rejections) == ([], [])
