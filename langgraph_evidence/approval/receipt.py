@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 from datetime import datetime
+from functools import lru_cache
 from typing import Annotated, Literal
 
 from pydantic import (
@@ -119,22 +120,30 @@ class Signed(_Document):
 
     def check(self, policy: Policy) -> str:
         """The key that signed the statement. `Policy.holder` says whose it is, if anyone's."""
-        proof = self.signature
-        if isinstance(proof, SshSignature):
-            message = self.statement.text.encode()
-            return sshsig.verify(proof.armored, message, NAMESPACE, policy.touch_only)
-        if policy.passkeys is None:
-            raise ReceiptRefused(
-                "not_authorized", "a passkey signed, but the policy has no [passkeys] table"
-            )
-        try:
-            parts = {
-                name: webauthn.decode(getattr(proof, name))
-                for name in ("authenticator_data", "client_data_json", "signature")
-            }
-        except ValueError:
-            raise ReceiptRefused("bad_signature", "the assertion is not base64url") from None
-        return webauthn.verify(proof.key, self.statement.challenge, policy.passkeys, **parts)
+        return _signing_key(self.statement.text, self.signature, policy.passkeys, policy.touch_only)
+
+
+@lru_cache(64)  # A request's receipts are counted again for each of its later rows.
+def _signing_key(
+    statement: str,
+    proof: SshSignature | PasskeySignature,
+    site: webauthn.Site | None,
+    touch_only: frozenset[str],
+) -> str:
+    if isinstance(proof, SshSignature):
+        return sshsig.verify(proof.armored, statement.encode(), NAMESPACE, touch_only)
+    if site is None:
+        raise ReceiptRefused(
+            "not_authorized", "a passkey signed, but the policy has no [passkeys] table"
+        )
+    try:
+        parts = {
+            name: webauthn.decode(getattr(proof, name))
+            for name in ("authenticator_data", "client_data_json", "signature")
+        }
+    except ValueError:
+        raise ReceiptRefused("bad_signature", "the assertion is not base64url") from None
+    return webauthn.verify(proof.key, hashlib.sha256(statement.encode()).digest(), site, **parts)
 
 
 class Change(_Document):

@@ -55,17 +55,15 @@ class OrderCheck:
         self._content = new_map()  # The values that rows refer to, until they are erased.
 
     def check(self, row: Row, references: Sequence[str]) -> None:
+        fields, time, is_writes = row.fields, row.time, isinstance(row, kinds.TaskWrites)
         # Some readers would take a null for a field that is present, and others for an absent one.
-        need(None not in row.fields.values(), "one of its fields is null")
-        placed = ("request" in row.fields) == isinstance(row, kinds.AboutRequest)
+        need(None not in fields.values(), "one of its fields is null")
+        placed = ("request" in fields) == isinstance(row, kinds.AboutRequest)
         known = row.kind in Row.KINDS and (placed or isinstance(row, kinds.Refused))
-        shaped = ("writes" in row.fields) == isinstance(row, kinds.TaskWrites)
-        need(known and shaped, "it is of no kind that a log has")
-        need(
-            _TIME.fullmatch(row.time) and datetime.fromisoformat(row.time), "its time is malformed"
-        )
-        self.now = max(self.now, row.time)
-        damage = [_DAMAGE[field] for field in _DAMAGE if field in row.fields]
+        need(known and ("writes" in fields) == is_writes, "it is of no kind that a log has")
+        need(_TIME.fullmatch(time) and datetime.fromisoformat(time), "its time is malformed")
+        self.now = max(self.now, time)
+        damage = [_DAMAGE[field] for field in _DAMAGE if field in fields]
         if self._has_state and isinstance(row, kinds.Adopted) and row.takes_over:
             damage.append(_READOPTED)
         self._has_state |= isinstance(row, kinds.Checkpoint)
@@ -77,6 +75,8 @@ class OrderCheck:
         if isinstance(row, kinds.Checkpoint) and self._requests:
             self.checkpoints[row.seq] = row
         match row:
+            case _ if is_writes:  # The commonest kind need not meet every other case.
+                pass
             case kinds.Run():
                 need(row.run not in self._runs, "the run's id is used twice")
                 self._runs.add(row.run)

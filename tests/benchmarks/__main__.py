@@ -14,6 +14,7 @@ PARTS = {
     "memory": alone.memory,
     "help": alone.start_up,
     "scale": scale.scale,
+    "checking": scale.checking,
     "large": large.memory,
     "writers": large.writers,
     "wake": worker.wake,
@@ -26,6 +27,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
 parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--rows", type=int, default=1_000_000, help="for scale")
+parser.add_argument("--checked", type=int, default=200_000, help="rows, for checking")
 parser.add_argument("--long", type=int, default=200_000, help="rows in a thread, for large")
 parser.add_argument("--only", default="", help="for large: the cases with this in their name")
 parser.add_argument("--threads", type=int, default=50_000, help="for memory")

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
@@ -12,6 +13,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph_evidence import Ledger
 from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver
 from langgraph_evidence.runs import state_rows
+from langgraph_evidence.verify import processes
 from langgraph_evidence.verify.one_thread import check_record
 from tests.benchmarks.alone import apart, peak_megabytes
 from tests.benchmarks.fill import fill
@@ -58,6 +60,26 @@ def measured(job, db):
     else:
         ledger.export(out)
     return time.perf_counter() - start, peak_megabytes()
+
+
+def checked(db, cores):
+    with mock.patch.object(processes, "cores", return_value=cores):
+        ledger, start = Ledger.open(db), time.perf_counter()
+        report = ledger.verify()
+    return time.perf_counter() - start, report
+
+
+def checking(options):
+    """A whole `verify`, in one process and on every core."""
+    with tempfile.TemporaryDirectory() as directory:
+        db, reports = apart(build, Path(directory), options.checked), []
+        for cores in (1, processes.cores(), processes.cores()):
+            took, report = apart(checked, db, cores)
+            reports.append(report)
+            assert report.ok
+            assert report == reports[0]
+            rows = report.counts["rows"]
+            yield f"{rows:,} rows on {cores} core(s): {took:.1f} s, {rows / took:,.0f} a second"
 
 
 def queries(db):
