@@ -11,6 +11,7 @@ import operator
 import tempfile
 import time
 from contextlib import ExitStack
+from functools import partial, wraps
 from pathlib import Path
 from statistics import median
 from typing import Annotated, TypedDict
@@ -57,6 +58,18 @@ def log_size(backend):
     return rows, text + values
 
 
+def counting(calls, owner, *names):
+    """Note in `calls` each call of these methods."""
+
+    def counted(method, *args, **options):
+        calls.append(method)
+        return method(*args, **options)
+
+    for name in names:
+        method = getattr(owner, name)
+        setattr(owner, name, wraps(method)(partial(counted, method)))
+
+
 def timed(graph, given, config):
     wall, cpu = time.perf_counter(), time.process_time()
     result = graph.invoke(given, config)
@@ -71,6 +84,9 @@ def measure(backend, stock_saver, key, sends, rounds):
     stock = build(stock_saver, lambda order: interrupt(by_order[order["order"]]))
     questions = stock.invoke(start, config)["__interrupt__"]
     times, (rows, size) = {"stock": [], "ours": []}, log_size(backend)
+    writes = {"stock": [], "ours": []}
+    counting(writes["stock"], stock_saver, "put", "put_writes")
+    counting(writes["ours"], backend.ledger._session.log, "write")
     for turn in range(rounds):
         answers = {
             "stock": (stock, {questions[turn].id: True}),
@@ -85,6 +101,8 @@ def measure(backend, stock_saver, key, sends, rounds):
     for at, clock in enumerate(("time", "CPU")):
         theirs, own = (median(took[at] for took in times[name]) for name in ("stock", "ours"))
         print(f"{clock:5} stock {theirs:.3f} s  ours {own:.3f} s ({own / theirs:.2f}x)")
+    theirs, own = (len(writes[name]) / rounds for name in ("stock", "ours"))
+    print(f"transactions that may write: stock {theirs:.0f}  ours {own:.0f}")
     more_rows, more = log_size(backend)
     print(f"log   {(more_rows - rows) / rounds:.0f} rows, {(more - size) / rounds / 1000:.1f} kB")
     assert backend.ledger.verify().ok

@@ -8,9 +8,11 @@ from functools import partial
 
 import pytest
 
-from langgraph_evidence import Ledger, ReceiptRefused
+from langgraph_evidence import ReceiptRefused
 from tests.format_1 import worker
-from tests.support.backend import sql
+from tests.format_1.app import build
+from tests.support.backend import Backend, sql, thread
+from tests.support.matrix import one_case_on_other_savers
 from tests.support.programs import REPOSITORY, need
 
 RELEASE = "a686b66"
@@ -117,7 +119,20 @@ def test_after_a_rollback_each_request_that_waited_is_paid_once(old, new, settin
     hand_over(new, old, settings, keys)
 
 
-def test_in_format_2_the_old_release_refuses_and_changes_nothing(old, new, settings, keys, db):
+def cancel(backend):
+    [payload] = backend.ledger.pending("other")
+    backend.ledger.cancel(payload["request"]["id"], actor="clerk", reason="Ordered twice.")
+
+
+def keep_history_in_the_log(backend):
+    build(backend.open(backend.policy, history="log"), []).invoke({"amount": 1}, thread("finished"))
+
+
+@one_case_on_other_savers
+@pytest.mark.parametrize("use_format_2", [cancel, keep_history_in_the_log])
+def test_in_format_2_the_old_release_refuses_and_changes_nothing(
+    old, new, settings, keys, db, policy, use_format_2
+):
     def content():
         writes = ["checkpoint_writes", "checkpoint_blobs"] if "://" in db else ["writes"]
         ours = (f"evidence_{name}" for name in ("meta", "rows", "values", "requests", "threads"))
@@ -130,8 +145,10 @@ def test_in_format_2_the_old_release_refuses_and_changes_nothing(old, new, setti
     old.ask("waits", {"amount": 200})
     old.ask("signed", {"amount": 300})
     old.submit(old.sign(300, lead))
-    receipt, [unwanted] = old.sign(200, lead), old.ask("cancelled", {"amount": 400})
-    Ledger.open(db).cancel(unwanted["request"]["id"], actor="clerk", reason="Ordered twice.")
+    old.ask("other", {"amount": 400})
+    receipt = old.sign(200, lead)
+    with Backend(settings[0], db, policy) as backend:
+        use_format_2(backend)
 
     before = content()
     for call in (

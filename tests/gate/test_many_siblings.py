@@ -40,7 +40,9 @@ def answer(shop, graph, payload, name="t"):
     return waiting(shop, graph, Command(resume=shop.sign(payload)), name)
 
 
-@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+@pytest.mark.parametrize(
+    ("kind", "durability"), [("sqlite", "exit"), ("async-sqlite", "async"), ("postgres", "sync")]
+)
 def test_an_answer_adds_no_more_to_the_log_if_more_siblings_wait(shop):
     graph, added = fan_out(shop), []
     for name, count in ("few", 2), ("many", 14):
@@ -52,6 +54,7 @@ def test_an_answer_adds_no_more_to_the_log_if_more_siblings_wait(shop):
     assert shop.paid == [400, 400]
 
 
+@pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
 def test_a_sibling_whose_pause_differs_is_stored_again(shop):
     changes = {}
     graph = fan_out(shop, lambda given: changes.get(given, given))
