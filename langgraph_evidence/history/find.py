@@ -14,10 +14,12 @@ from langgraph_evidence.history.where import Containing, without_marks
 from langgraph_evidence.privacy.finder import Finder, excerpt
 from langgraph_evidence.privacy.matches import Texts
 from langgraph_evidence.privacy.walker import INDIVISIBLE
+from langgraph_evidence.privacy.whole_texts import WholeTexts
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json, canonical
 from langgraph_evidence.record.decode import REFERENCE, parse_value
 from langgraph_evidence.record.rows import Row
+from langgraph_evidence.record.unproven import holds
 from langgraph_evidence.store import read, search
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
@@ -49,7 +51,7 @@ def _in_threads(session: Session, finder: Finder, threads: Sequence[str]) -> Op[
     for thread in threads:
         with lookup.readable(thread):
             values = yield from read.sound_values(session.cipher, thread)
-            bodies = values.bodies.items()
+            bodies = WholeTexts(values.bodies, values.erased).items()
             hits = {d: said for d, body in bodies if (said := _excerpts(finder, d, body))}
             named = finder.finds(thread)
             rows = (yield from read.all_rows(thread)) if hits or named else []
@@ -80,6 +82,8 @@ def _in_rows(rows: Sequence[Row], values: read.Values, hits: dict[str, list[str]
             place = "state" if is_state else f"{row.kind}.{field}"
             seen = set() if row.request or place in _EVENTS else visited[place]
             for digest, proven in _reach(canonical(content), values, seen):
+                if digest in hits and values.bodies[digest].startswith('{"$text":'):
+                    proven = proven and not holds(values.marking.read({"$ref": digest}))
                 for text in hits.get(digest, ()):
                     key = place, text, None if is_state else row.seq
                     found.setdefault(key, _item(row, place, text, proven))

@@ -16,6 +16,7 @@ from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.channels import START
 from langgraph_evidence.record.decode import Legible, tag_of
+from langgraph_evidence.record.encode import LONG_LIST
 from langgraph_evidence.record.unproven import Unproven, separate
 
 
@@ -109,22 +110,20 @@ def _value(values: Legible, step: Step, older: Step | None, key: str) -> dict[st
     return {"form": "added" if added else "whole", "value": values.read(added or node)}
 
 
-def _added(values: Legible, old: Json, link: Json) -> list[Json]:
+def _added(values: Legible, old: Json, new: Json) -> list[Json]:
     """The items that a long list gained at its end, or none if it changed in any other way.
 
-    Such a list is a chain of `$join` links. The new chain can repeat the old one's last items.
+    Mostly the two share all but their last items, and then the rest need not be opened.
     """
-    top = values.top(old)
-    shared, tail = top["$join"] if tag_of(top) == "$join" else (old, [])
-    links = []
-    while tag_of(top := values.top(link)) == "$join":
-        link, items = top["$join"]
-        links.append(items)
-        if link in (old, shared):
-            items = [item for items in reversed(links) for item in items]
-            kept: list[Json] = [] if link == old else tail
-            return items[len(kept) :] if items[: len(kept)] == kept else []
-    return []
+    before, after = values.top(old), values.top(new)
+    is_cut = tag_of(after) == "$join"
+    if not (is_cut or (type(after) is list and len(after) > LONG_LIST and any(map(tag_of, after)))):
+        return []
+    if is_cut and tag_of(before) == "$join" and before["$join"][0] == after["$join"][0]:
+        kept, items = before["$join"][1], after["$join"][1]
+    else:
+        kept, items = values.items(before) or None, values.items(after) or []
+    return items[len(kept) :] if kept is not None and items[: len(kept)] == kept else []
 
 
 def stale(tree: StepTree, contract: Contract) -> list[dict[str, Json]]:

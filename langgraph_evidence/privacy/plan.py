@@ -19,7 +19,9 @@ from langgraph_evidence.privacy.scrub import FLAG, Scrubber, as_text, is_searcha
 from langgraph_evidence.privacy.selection import Selection
 from langgraph_evidence.privacy.table_rows import TableRows
 from langgraph_evidence.privacy.walker import Role, Use, uses
+from langgraph_evidence.privacy.whole_texts import Edits, WholeTexts
 from langgraph_evidence.record import kinds
+from langgraph_evidence.record.canonical import ERASED
 from langgraph_evidence.record.decode import REFERENCE, parse_value, references, tag_of
 from langgraph_evidence.record.rows import Row
 
@@ -87,7 +89,8 @@ def texts(
     With keys and no text, all of their fields are removed. Where one of the `approvers` asked,
     that stays: they would otherwise be free to sign their own request.
     """
-    values, bodies = contents.values, contents.values.bodies
+    values = contents.values
+    bodies = WholeTexts(values.bodies, values.erased, contents.new_map)
     containing, whole_words = selection.containing, selection.whole_words
     loose = Finder([containing] if containing else [])
     asked = Finder.of(containing, whole_words) if containing else loose
@@ -98,7 +101,7 @@ def texts(
         _contains(loose, body) or any(form in body for form in _RESPELT) for body in bodies.values()
     ):
         return removals
-    scrubber = _surveyed(contents, tables, personal or frozenset())
+    scrubber = _surveyed(contents, bodies, tables, personal or frozenset())
     scrubber.chosen = lambda found: not containing or any(map(asked.finds, found))
     anywhere, words, short = {containing} if containing else set(), set[str](), set[str]()
     if personal is not None:
@@ -123,33 +126,32 @@ def texts(
     for _ in range(len(salted) + 2):
         scrubber.names = (scrubber.names | {values.salts[digest] for digest in salted}) - gone
         scrubber.finder = Finder(anywhere | gone, words, whole)
-        removals.left = contents.new_map()
+        removals.left, edits = contents.new_map(), Edits(bodies, ERASED)
         for digest, body in bodies.items():
             changed, use = digest in contents.changed, scrubber.uses.get(digest)
             if digest in barring:
                 continue
             if changed and not containing and use and use.role == Role.PERSONAL:
-                removals.left[digest] = None
-            elif (new := _remainder(scrubber, digest, changed)) != body:
+                new = None
+            elif (new := _remainder(scrubber, digest, changed)) == body:
+                continue
+            if not edits.spread(digest, new):
                 removals.left[digest] = new
+        removals.left.update(edits.parts())
         kept = {values.salts[digest] for digest in salted if digest not in removals.left}
         if not removals.left or gone == salts - kept:
             break
         gone = salts - kept
     left, roles = removals.left, scrubber.uses
+    after = WholeTexts(values.bodies, values.erased, contents.new_map, left)
     if containing:
         going = Finder(anywhere, words, whole.union(filter(asked.finds, short)))
-        changing = ((digest, bodies[digest]) for digest in left)
+        changing = ((d, bodies[d]) for d in chain(left, edits.texts) if d in bodies)
         removals.found = matches.merged(matches.in_values(going, thread, changing, roles))
     if whole_words or (containing and personal is not None):
         inside = Finder([containing] if containing else (), whole)
-        after = ((digest, left.get(digest, body) or "null") for digest, body in bodies.items())
-        removals.spared += matches.merged(matches.in_values(inside, thread, after, roles))
-    if named := sum(
-        _contains(finder, removals.left.get(digest, body) or "")
-        for digest, body in bodies.items()
-        if digest not in barring
-    ):
+        removals.spared += matches.merged(matches.in_values(inside, thread, after.items(), roles))
+    if named := sum(_contains(finder, body) for d, body in after.items() if d not in barring):
         removals.remaining.append(
             f"{named} value(s) keep the text in the name of a class, field, channel, node or call"
         )
@@ -157,8 +159,8 @@ def texts(
         removals.remaining.append(
             "an approver's id stays where they asked, so that they cannot sign their own request"
         )
-    rows_are_missing = len(contents.bodies) != max(contents.bodies, default=0)
-    if personal is not None and (scrubber.met_gap or rows_are_missing or contents.changed):
+    damaged = contents.changed or len(contents.bodies) != max(contents.bodies, default=0)
+    if personal is not None and (scrubber.met_gap or bodies.has_gap or damaged):
         removals.remaining.append(
             "the thread is damaged, so some personal fields may not be known as such; erase them "
             "by their text, or erase the whole thread"
@@ -189,8 +191,9 @@ def _askers_among(approvers: Collection[str], contents: Contents) -> set[str]:
     return found
 
 
-def _surveyed(contents: Contents, tables: TableRows, keys: frozenset[str]) -> Scrubber:
-    bodies = contents.values.bodies
+def _surveyed(
+    contents: Contents, bodies: WholeTexts, tables: TableRows, keys: frozenset[str]
+) -> Scrubber:
     scrubber = Scrubber(bodies, contents.values.erased, keys, contents.new_map)
     for row in contents.rows():
         with suppress(*DAMAGE):

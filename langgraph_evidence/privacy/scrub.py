@@ -17,7 +17,7 @@ from langgraph_evidence.privacy.finder import Finder
 from langgraph_evidence.privacy.walker import BOOKKEEPING, INDIVISIBLE, Role, Use, Walker, numbered
 from langgraph_evidence.record import channels
 from langgraph_evidence.record.canonical import ERASED, Json
-from langgraph_evidence.record.decode import REFERENCES, parse_value, tag_of
+from langgraph_evidence.record.decode import LISTS, REFERENCES, parse_value, tag_of
 from langgraph_evidence.record.state import NewMap
 
 FLAG = "?"
@@ -152,7 +152,7 @@ class Scrubber(Walker):
         self.fields.add(tuple(texts))
         if new == node and not (texts and self.chosen(texts)):
             return node
-        return [ERASED] if type(node) is list or tag_of(node) == "$join" else ERASED
+        return [ERASED] if type(node) is list or tag_of(node) in LISTS else ERASED
 
     def key(self, key: str) -> str:
         """Also for ids. Across the thread, different ones stay different and equal ones equal."""

@@ -17,7 +17,7 @@ import orjson
 from langgraph_evidence.privacy import embedded
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
-from langgraph_evidence.record.decode import REFERENCE, tag_of
+from langgraph_evidence.record.decode import LISTS, REFERENCE, tag_of
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.requests import description
 
@@ -132,7 +132,7 @@ class Walker(ABC):
             return {tag: [self.pair(key, item, role) for key, item in inner]}
         if tag == "$map":
             return {tag: self.walk(inner, Role.PAIRS if role == Role.DATA else role)}
-        if tag == "$join":
+        if tag in (*LISTS, "$text") and type(inner) is list:
             return {tag: [self.walk(part, role) for part in inner]}
         # LangGraph packs most objects as module, class and arguments, under the codes 0 to 5.
         if tag == "$ext" and inner[0] <= 5 and type(inner[1]) is list and len(inner[1]) >= 3:

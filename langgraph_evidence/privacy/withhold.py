@@ -21,6 +21,7 @@ from langgraph_evidence.privacy.embedded import may_hold
 from langgraph_evidence.privacy.finder import Finder
 from langgraph_evidence.privacy.scrub import Scrubber, is_searchable
 from langgraph_evidence.privacy.walker import Role, Use, Walker, distinct, uses
+from langgraph_evidence.privacy.whole_texts import Edits, WholeTexts
 from langgraph_evidence.record.canonical import ERASED, Json
 from langgraph_evidence.record.decode import (
     MISSING,
@@ -95,6 +96,7 @@ class _Thread(Walker):
 
     def __init__(self, keys: frozenset[str], rows: Sequence[Row], values: Values) -> None:
         self.keys, self.rows, self.values = keys, rows, values
+        self.bodies = WholeTexts(values.bodies, values.erased)
         self.cover: Callable[[str], str] = str
         self.found: set[str] = set()
         self.marked: dict[str, str] = {}
@@ -103,7 +105,7 @@ class _Thread(Walker):
     @cached_property
     def surveyed(self) -> Scrubber:
         """The thread as an erasure sees it, so that an export withholds all that one would take."""
-        scrubber = Scrubber(self.values.bodies, self.values.erased, self.keys)
+        scrubber = Scrubber(self.bodies, self.values.erased, self.keys)
         scrubber.survey(uses(self.rows, self.keys))
         return scrubber
 
@@ -131,7 +133,7 @@ class _Thread(Walker):
         """What was written before a policy named its key is personal too."""
         texts = (text.strip() for field in self.surveyed.fields for text in field)
         self.found.update(filter(is_searchable, texts))
-        for name, body in self.values.bodies.items():
+        for name, body in self.bodies.items():
             use = self._use(name)
             if use.role == Role.PERSONAL:
                 self.marked.setdefault(name, "personal")
@@ -151,29 +153,51 @@ class _Thread(Walker):
             self.found.add(str(content))
 
     def stand_ins(self, cover: Callable[[str], str], active: bool) -> dict[str, StandIn]:
-        self.cover, bodies, found = cover, self.values.bodies, {}
-        for name, body in bodies.items():
-            if name in self.marked or active or '{"$opaque":' in body:
-                node = parse_value(name, body)
-                if (covered := self._covered(name, node)) != node or name in self.marked:
-                    why = self.marked.get(name, "quotes")
-                    found[name] = StandIn(why, orjson.dumps(covered).decode())
+        self.cover, found = cover, dict[str, StandIn]()
+        for name in self.bodies:
+            if name not in self.bodies.cut and (stand_in := self._stand_in(name, active)):
+                found[name] = stand_in
         # A value that quotes a withheld value's salt is withheld, and then its own salt must go.
         while (active or found) and self._cover_salts(found):
             pass
+        if self.bodies.cut and (active or found):
+            self._cover_parts(found)
         return found
 
+    def _stand_in(self, name: str, active: bool) -> StandIn | None:
+        body = self.bodies[name]
+        if name in self.marked or active or '{"$opaque":' in body:
+            node = parse_value(name, body)
+            if (covered := self._covered(name, node)) != node or name in self.marked:
+                return StandIn(self.marked.get(name, "quotes"), orjson.dumps(covered).decode())
+        return None
+
+    def _salts_to_cover(self, found: dict[str, StandIn]) -> Callable[[str], set[str]]:
+        """A salt stays only if its value is disclosed here."""
+        hidden = {self.values.salts[name] for name in found}
+        disclosed = set(self.values.salts.values()) - hidden
+        return lambda body: (hidden & {*_HEX.findall(body)}) | {*_SALT.findall(body)} - disclosed
+
     def _cover_salts(self, found: dict[str, StandIn]) -> bool:
-        """A salt stays only if its value is disclosed here. True if more values are withheld."""
-        salts, before = self.values.salts, len(found)
-        hidden = {salts[name] for name in found}
-        disclosed = set(salts.values()) - hidden
-        for name, body in self.values.bodies.items():
-            why, body = found.get(name) or ("quotes", body)
-            gone = hidden.intersection(_HEX.findall(body)) | {*_SALT.findall(body)} - disclosed
-            if gone:
+        """True if more values are withheld."""
+        salts_in, before = self._salts_to_cover(found), len(found)
+        for name in (name for name in self.bodies if name not in self.bodies.cut):
+            why, body = found.get(name) or ("quotes", self.bodies[name])
+            if gone := salts_in(body):
                 found[name] = StandIn(why, _without(gone, body))
         return len(found) > before
+
+    def _cover_parts(self, found: dict[str, StandIn]) -> None:
+        """Texts that are cut can come last, because their own salts are never handed out."""
+        salts_in, edits = self._salts_to_cover(found), Edits(self.bodies, WITHHELD)
+        for name in self.bodies.cut:
+            stand_in = self._stand_in(name, active=True)
+            body = stand_in.body if stand_in else self.bodies[name]
+            gone = salts_in(body)
+            if (gone or stand_in) and not edits.spread(name, _without(gone, body)):
+                found[name] = stand_in or StandIn("quotes", _without(gone, body))
+        whole = orjson.dumps({"$text": [WITHHELD]}).decode()
+        found.update((name, StandIn("quotes", body or whole)) for name, body in edits.parts())
 
     def _covered(self, name: str, node: Json) -> Json:
         use = self._use(name)

@@ -20,6 +20,8 @@ from langgraph_evidence.record.canonical import ERASED, Json, parse
 from langgraph_evidence.record.encode import DEEP_JSON, Typed, pack
 
 MISSING, SECRET = "[missing]", "[secret]"
+LISTS = ("$join", "$cat")
+TWICE = "a long list or text has the same part twice"
 REFERENCES = ("$ref", "$personal", "$secret")
 # Inside a JSON string the quotes would be escaped, so this finds the tags and nothing else.
 REFERENCE = re.compile(r'\{"\$(ref|personal|secret)":"([0-9a-f]{64})"\}')
@@ -77,10 +79,15 @@ class Reader:
     def _whole(self) -> Any:
         return lru_cache(_MEMO)(lambda digest: self.read(self._open(digest)))
 
+    @cached_property
+    def _run(self) -> Any:
+        return lru_cache(_MEMO)(lambda digest: self.read(self._own_items({"$ref": digest})[1]))
+
     def forget(self) -> None:
         """Free the memory of what has been read."""
         self._open.cache_clear()
         self._whole.cache_clear()
+        self._run.cache_clear()
         self._weight = 0
 
     def left_of(self, digest: str) -> str | None:
@@ -99,10 +106,13 @@ class Reader:
                 return ERASED
             if (body := self.bodies.get(left := remainder)) is None:
                 return self._missing(left)
+        self._weigh(len(body) + (_PER_PATCH if body.startswith('{"$patch"') else _PER_VALUE))
+        return self._patched(parse_value(left, body))
+
+    def _weigh(self, size: int) -> None:
         if self._weight > _MEMO_BYTES:
             self.forget()
-        self._weight += len(body) + (_PER_PATCH if body.startswith('{"$patch"') else _PER_VALUE)
-        return self._patched(parse_value(left, body))
+        self._weight += size
 
     def _patched(self, node: Json) -> Json:
         if tag_of(node) != "$patch":
@@ -140,18 +150,53 @@ class Reader:
         if tag in REFERENCES:
             # A long list is put together anew: keeping each version would take quadratic memory.
             top = self._open(inner)
-            return self._list(top) if tag_of(top) == "$join" else self._reference(tag, inner)
-        return self._list(node) if tag == "$join" else self._tagged(tag, inner)
+            return self._list(top) if tag_of(top) in LISTS else self._reference(tag, inner)
+        return self._list(node) if tag in LISTS else self._tagged(tag, inner)
+
+    def items(self, node: Json) -> list[Json] | None:
+        """The items of a list however it is cut, unread. None if it is no list."""
+        if type(top := self.top(node)) is not list and tag_of(top) not in LISTS:
+            return None
+        return [item for _, run in self._runs(top) for item in run]
 
     def _list(self, node: Json) -> list[Any]:
-        links = []
-        while tag_of(node) == "$join":
-            before, added = node["$join"]
-            links.append(added)
-            self._check_progress(len(links))
-            node = self.top(before)
-        links.append(node if type(node) is list else [node])
-        return [self.read(item) for link in reversed(links) for item in link]
+        items: list[Any] = []
+        for digest, run in self._runs(node):
+            items += self._run(digest) if digest else self.read(run)
+        return items
+
+    def _runs(self, node: Json) -> list[tuple[str | None, list[Json]]]:
+        """A list's items part by part, each with the digest of the part if it has one."""
+        runs, todo, seen = list[tuple[str | None, list[Json]]](), [node], set[str]()
+        while todo:
+            self._check_progress(len(runs))
+            digest = _first_visit(part := todo.pop(), seen)
+            before, own = self._own_items(part)
+            todo += before
+            runs.append((digest, own))
+        return runs[::-1]
+
+    def _own_items(self, part: Json) -> tuple[list[Json], list[Json]]:
+        """The parts that a part of a list begins with, and the items that follow them."""
+        if (tag := tag_of(top := self.top(part))) == "$join":
+            before, added = top[tag]
+            return [before], added if type(added) is list else [*added]
+        if tag == "$cat" and type(top[tag]) is list:
+            return top[tag], []
+        return [], top if type(top) is list else [ERASED if tag == "$cat" else top]
+
+    def _text(self, pieces: Json, seen: set[str]) -> Any:
+        """A text from its pieces. `seen` gains their digests."""
+        texts, todo = [], list[Json]([{"$text": pieces}])
+        while todo:
+            if digest := _first_visit(piece := todo.pop(), seen):
+                piece = self._open(digest)
+            if tag_of(piece) == "$text" and type(piece["$text"]) is list:
+                todo += piece["$text"]
+            else:
+                texts.append(piece if type(piece) is str else ERASED)
+        self._weigh(len(text := "".join(reversed(texts))))
+        return text
 
     def _check_progress(self, steps: int) -> None:
         """Hashes rule out a circle, but a remainder can name the value that it replaces."""
@@ -168,6 +213,17 @@ class Reader:
         raise NotImplementedError
 
 
+def _first_visit(part: Json, seen: set[str]) -> str | None:
+    """The digest of a part, if it has one. A few parts that repeat could fill any memory."""
+    if tag_of(part) not in REFERENCES:
+        return None
+    [(tag, digest)] = part.items()
+    if digest in seen:
+        raise EvidenceError(f"{TWICE}, or values refer to each other in a circle; run verify")
+    seen.add(digest)
+    return digest if tag == "$ref" else None
+
+
 class Exact(Reader):
     """Gives back what was stored, byte for byte unless part of it was erased."""
 
@@ -181,6 +237,8 @@ class Exact(Reader):
 
     def _tagged(self, tag: str, inner: Json) -> Any:
         match tag:
+            case "$text":
+                return self._text(inner, set())
             case "$int":
                 return int(inner)
             case "$float":
@@ -211,6 +269,8 @@ class Legible(Reader):
         return MISSING
 
     def _tagged(self, tag: str, inner: Json) -> Json:
+        if tag == "$text":
+            return self._text(inner, set())
         if tag == "$ext":
             return _fields(inner[0], self.read(inner[1]))
         if tag == "$map":

@@ -12,21 +12,31 @@ import hmac
 import json
 import math
 from base64 import b64encode
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
+from weakref import proxy
 
 import orjson
 import ormsgpack
 
 from langgraph_evidence.record.canonical import FORMAT, SAFE_INTEGER, salted
+from langgraph_evidence.record.cuts import LONG_TEXT, Cutter, Parts, listed
+from langgraph_evidence.record.packed import LIST, MAP, Cursor, exactly
+from langgraph_evidence.record.packed import pack as pack
+from langgraph_evidence.record.packed import unpack as unpack
 
 APART = 192  # Text this long becomes a value of its own; a reference costs about as much.
-LINK = 1024  # Small items of a long list share a link until it holds this much.
 LONG_LIST, LONG_MAP = 8, 32
 MAX_DEPTH = 100  # Deeper data is kept opaque.
 DEEP_JSON = "deep-json"
 MAX_PATCHES = 32  # Then a whole document, so that reading one never walks far back.
 SECRET_CLASSES = ("SecretStr", "SecretBytes", "Secret")
+_LARGE = 2048  # Fewer bytes are quicker to encode again than to look for.
+_KEPT, _KEPT_BYTES = 32, 2_000_000
+_EMBEDDINGS = range(128, 4097, 128)
+"""So many floats are nearly always an embedding. It changes whole, so it is not cut."""
 
 Tree: TypeAlias = "str | dict[str, Tree]"
 """Encoded text, with the top levels of an object left open so that two can be compared."""
@@ -46,37 +56,24 @@ class Value(NamedTuple):
 
 
 class _Kept(NamedTuple):
-    """The stored beginning of a list: its msgpack, its number of items, its reference."""
+    """What was encoded lately: its bytes and its text, and for a list or a text its parts."""
 
     packed: bytes
-    items: int
     text: str
+    parts: Parts | None = None
+    items: int = 0
 
 
 class _TooDeep(Exception):
     pass
 
 
-def pack(data: Any) -> bytes:
-    options = ormsgpack.OPT_NON_STR_KEYS | ormsgpack.OPT_REPLACE_SURROGATES
-    return ormsgpack.packb(data, option=options)
-
-
-def unpack(packed: bytes, hook: Any = ormsgpack.Ext) -> Any:
-    return ormsgpack.unpackb(packed, ext_hook=hook, option=ormsgpack.OPT_NON_STR_KEYS)
+_UNFIT = (ValueError, TypeError, IndexError, RecursionError, _TooDeep)
 
 
 def storable(text: str) -> str:
     """The text as a checkpoint would give it back: with no half characters."""
     return str(unpack(pack(text)))
-
-
-def _exactly(packed: bytes) -> Any:
-    """Unpack, provided that packing gives the same bytes back."""
-    data = unpack(packed)
-    if pack(data) != packed:
-        raise ValueError("not in the form that ormsgpack writes")
-    return data
 
 
 def _json(data: Any) -> str:
@@ -111,19 +108,20 @@ class Encoder:
         self.new: list[Value] = []
         self._stored: set[str] = set()
         self._seen: dict[bytes, str] = {}
-        self._kept: dict[bytes, _Kept] = {}
+        self._kept: dict[object, _Kept] = {}
+        self._kept_bytes = 0
         self.previous: dict[str, tuple[str, dict[str, Tree], int]] = {}
 
     @property
     def weight(self) -> int:
         """Roughly the bytes remembered."""
-        lists = sum(len(kept.packed) for kept in self._kept.values())
-        return lists + 300 * (len(self._stored) + len(self._seen)) + 8000 * len(self.previous)
+        kept = self._kept_bytes
+        return kept + 300 * (len(self._stored) + len(self._seen)) + 8000 * len(self.previous)
 
     def use_format(self, format: int) -> None:
         """Write only the tags that a log in this format may hold."""
         if format != self._format:
-            self._format = format
+            self._format, self._kept_bytes = format, 0
             for memory in (self._seen, self._kept, self.previous):
                 memory.clear()
 
@@ -136,9 +134,9 @@ class Encoder:
             return body
         return f'{{"{tag}":"{self.digest(body)}"}}'
 
-    def digest(self, body: str) -> str:
-        """Make `body` a value, and return its name."""
-        salt = self.mac(body)
+    def digest(self, body: str, label: str = "") -> str:
+        """Make `body` a value, and return its name. With another `label` it is another value."""
+        salt = self.mac(label + body)
         digest = salted(salt, body)
         if digest not in self._stored:
             self._stored.add(digest)
@@ -151,37 +149,83 @@ class Encoder:
             return "null"
         if typed.type == "bytes":
             return self.member(key, typed.data)
-        try:
-            data = _exactly(typed.data) if typed.type == "msgpack" else None
-            if data is not None and not isinstance(data, bytes):
-                return self.member(key, data)
-        except (ValueError, TypeError, RecursionError, _TooDeep):
-            pass
+        if typed.type == "msgpack" and typed.data[:1] not in b"\xc0\xc4\xc5\xc6":  # Nil or bytes.
+            with suppress(*_UNFIT):
+                if len(typed.data) < _LARGE:
+                    return self.member(key, exactly(typed.data))
+                text = self._next(cursor := Cursor(typed.data), key)
+                cursor.finish()
+                return text
         return self.store(_opaque(typed), "$personal" if key in self.personal else "$ref")
 
     def checkpoint(self, source: Typed | dict[str, Any]) -> Tree:
         """A checkpoint as a tree, down to its channels. Only their values can be personal."""
-        try:
-            if not isinstance(source, Typed):
-                return self._envelope(source)
-            if source.type == "msgpack":
-                return self._envelope(_exactly(source.data))
-        except (ValueError, TypeError, RecursionError, _TooDeep):
-            if not isinstance(source, Typed):
-                raise
+        if not isinstance(source, Typed):
+            return self._envelope(source)
+        if source.type == "msgpack":
+            with suppress(*_UNFIT):
+                return self._large_envelope(source.data) or self._envelope(exactly(source.data))
         return self.store(_opaque(source))
 
     def _envelope(self, data: Any) -> Tree:
         if not _is_open(data):
             raise ValueError("not a checkpoint")
         return {
-            key: self._channels(part)
-            if key == "channel_values"
-            else {name: self.text(item, flat=True) for name, item in part.items()}
-            if _is_open(part)
-            else self.text(part, flat=True)
+            key: self._channels(part) if key == "channel_values" else self._bookkeeping(part)
             for key, part in data.items()
         }
+
+    def _large_envelope(self, packed: bytes) -> Tree | None:
+        """The same, without unpacking what is known. None unless it is large and plain."""
+        if len(packed) < _LARGE:
+            return None
+        cursor, tree = Cursor(packed), dict[str, Tree]()
+        with suppress(*_UNFIT):
+            for key in _keys(cursor):
+                if key == "channel_values":
+                    tree[key] = {name: self._next(cursor, name) for name in _keys(cursor)}
+                else:
+                    tree[key] = self._bookkeeping(cursor.take()[0])
+            cursor.finish()
+            return tree
+        return None
+
+    def _bookkeeping(self, part: Any) -> Tree:
+        if not _is_open(part):
+            return self.text(part, flat=True)
+        return {
+            name: _json(item) if type(item) is str else self.text(item, flat=True)
+            for name, item in part.items()
+        }
+
+    def _next(self, cursor: Cursor, key: str | None) -> str:
+        """The member that comes next. Often it is as before, or is a list that has grown."""
+        if key not in self.personal and (count := cursor.enter(LIST, LONG_LIST + 1)):
+            return self._long_list(cursor, count, 1)
+        kept = self._recall(key)
+        if not (kept and cursor.skip(kept.packed)):
+            data, packed = cursor.take()
+            kept = _Kept(packed, self.member(key, data))
+        if len(kept.packed) >= _LARGE and key is not None:
+            self._keep(key, kept)
+        return kept.text
+
+    def _recall(self, key: object) -> _Kept | None:
+        """It is taken out, so that parts to which an addition failed are not used again."""
+        if kept := self._kept.pop(key, None):
+            self._kept_bytes -= _weight(kept)
+        return kept
+
+    def _keep(self, key: object, kept: _Kept) -> None:
+        self._recall(key)
+        self._kept[key] = kept
+        self._kept_bytes += _weight(kept)
+        if len(self._kept) > _KEPT:
+            self._recall(next(iter(self._kept)))
+        if self._kept_bytes > _KEPT_BYTES:
+            most = _KEPT_BYTES + 3 * max(map(_weight, self._kept.values()))
+            while self._kept_bytes > most:
+                self._recall(next(iter(self._kept)))
 
     def _channels(self, data: Any) -> Tree:
         if _is_open(data):
@@ -229,13 +273,15 @@ class Encoder:
         """The JSON of unpacked data. With `flat`, nothing but a secret is stored apart."""
         kind = type(data)
         if kind is str:
+            if len(data) >= APART and not flat:
+                return self._long_text(data)
             text = _json(data)
         elif data is None or kind is bool:
             return "null" if data is None else "true" if data else "false"
         elif kind is int:
             return str(data) if abs(data) <= SAFE_INTEGER else f'{{"$int":"{data}"}}'
         elif kind is float:
-            return repr(data) if math.isfinite(data) else _not_finite(data)
+            return _json(data) if math.isfinite(data) else _not_finite(data)
         elif kind is bytes:
             text = f'{{"$bytes":"{b64encode(data).decode()}"}}'
         elif depth > MAX_DEPTH:
@@ -247,28 +293,39 @@ class Encoder:
         elif flat or len(data) <= LONG_LIST:
             text = _array([self.text(item, depth + 1, flat) for item in data])
         else:
-            return self._long_list(data, depth + 1)
+            return self._list(data, depth + 1)
         return text if flat or len(text) < APART else self.store(text)
 
     def _map(self, data: dict[Any, Any], depth: int, flat: bool) -> str:
-        plain = all(type(key) is str for key in data) and (flat or len(data) <= LONG_MAP)
+        if not data:
+            return "{}"
+        plain = {*map(type, data)} == {str} and (flat or len(data) <= LONG_MAP)
         if plain and not (len(data) == 1 and next(iter(data)).startswith("$")):
-            members = [f"{_json(k)}:{self.member(k, v, depth, flat)}" for k, v in data.items()]
-            return f"{{{','.join(members)}}}"
+            return self._object(data, depth, flat)
         pairs = [
             f"[{self.text(k, depth, flat=True)},{self.member(k, v, depth, flat)}]"
             for k, v in data.items()
         ]
         if flat or len(pairs) <= LONG_MAP:
             return f'{{"$map":{_array(pairs)}}}'
-        return f'{{"$map":{_join(*self._link("", pairs))}}}'
+        return f'{{"$map":{self._parts().add_items(_lines(pairs))}}}'
+
+    def _object(self, data: dict[str, Any], depth: int, flat: bool) -> str:
+        """Most members are short texts, empty or null, and orjson writes those by itself."""
+        members, personal = dict(data), () if flat else self.personal
+        for key, item in data.items():
+            kind = type(item)
+            simple = len(item) < 30 if kind is str else kind in (dict, list) and not item
+            if item is not None and (not simple or key in personal):
+                members[key] = orjson.Fragment(self.member(key, item, depth, flat))
+        return _json(members)
 
     def _extension(self, packed: bytes, depth: int, flat: bool) -> str:
         """An object that msgpack has no type for: its code and, inside, more msgpack."""
         key = hashlib.sha256(packed).digest() + bytes([flat])
         if (text := self._seen.get(key)) is None:
             code, inner = unpack(packed, lambda code, inner: (code, inner))
-            data = _exactly(inner)
+            data = exactly(inner)
             if type(data) is not list:
                 text = self.text(data, depth, flat)
             elif code == 0 and len(data) == 3 and data[1] in SECRET_CLASSES:
@@ -288,40 +345,91 @@ class Encoder:
             self._seen[key] = text = text if flat or len(text) < APART else self.store(text)
         return text
 
-    def _long_list(self, items: list[Any], depth: int) -> str:
-        """A chain of links, each what came before and what was added: growth costs one link."""
+    def _long_text(self, data: str) -> str:
+        packed = data.encode()
+        key = hashlib.sha256(packed).digest() + b"text"
+        if (text := self._seen.get(key)) is None:
+            if len(data) < LONG_TEXT or self._format == FORMAT:
+                text = _json(data)
+            else:
+                kept = self._recall(start := (packed[:256],))
+                if not (kept and kept.parts and packed.startswith(kept.packed)):
+                    kept = _Kept(b"", "")
+                parts = kept.parts or self._parts("$text")
+                text = parts.add_text(packed[len(kept.packed) :])
+                self._keep(start, _Kept(packed, text, parts))
+            self._seen[key] = text = self.store(text)
+        return text
+
+    def _list(self, items: list[Any], depth: int) -> str:
+        """A long list that is unpacked already."""
         try:
-            packed = pack(items)[1 if len(items) < 16 else 3 if len(items) < 65536 else 5 :]
+            cursor = Cursor(pack(items))
         except TypeError:  # JSON metadata may hold an integer that msgpack cannot.
-            return _join(*self._link("", [self.text(item, depth) for item in items]))
-        first = hashlib.sha256(pack(items[0])).digest()
-        kept = self._kept.pop(first, None)
-        if kept is None or not packed.startswith(kept.packed):
-            kept = _Kept(b"", 0, "")
-        text, rest = self._link(kept.text, [self.text(item, depth) for item in items[kept.items :]])
-        linked = len(items) - len(rest)
-        end = len(packed) - sum(len(pack(item)) for item in items[linked:])
-        self._kept[first] = _Kept(packed[:end], linked, text)
-        if len(self._kept) > 32:
-            del self._kept[next(iter(self._kept))]
-        return _join(text, rest)
+            return self._parts().add_items(self._items(items, depth))
+        cursor.enter(LIST)
+        if type(items[0]) is not float:
+            return self._long_list(cursor, len(items), depth, items)
+        key = hashlib.sha256(cursor.data).digest() + b"list"
+        if (text := self._seen.get(key)) is None:
+            text = self._long_list(cursor, len(items), depth, items)
+            if len(text) < APART:
+                self._seen[key] = text
+        return text
 
-    def _link(self, before: str, texts: list[str]) -> tuple[str, list[str]]:
-        """Extend a chain. Returns its last link, and the items too few to make another."""
-        link: list[str] = []
-        size = 0
-        for text in texts:
-            link.append(text)
-            size += len(text)
-            if size >= LINK or '{"$ref":' in text:
-                before, link, size = self.store(_join(before, link)), [], 0
-        return before, link
+    def _long_list(
+        self, cursor: Cursor, count: int, depth: int, items: list[Any] | None = None
+    ) -> str:
+        """The items that come next. Those that began a list lately are not looked at again."""
+        (first, packed), start = cursor.peek(), cursor.at
+        if type(first) is float and count in _EMBEDDINGS:
+            lines = self._items(items or cursor.take_items(count), depth)
+            return self.store(listed(lines))
+        kept = self._recall(key := hashlib.sha256(packed).digest())
+        if not (kept and kept.items <= count and cursor.skip(kept.packed)):
+            kept = _Kept(b"", "")
+        if kept.items < count:
+            added = items[kept.items :] if items else cursor.take_items(count - kept.items)
+            parts = kept.parts or self._parts()
+            text = parts.add_items(self._items(added, depth))
+            kept = _Kept(cursor.data[start : None if items else cursor.at], text, parts, count)
+        self._keep(key, kept)
+        return kept.text
+
+    def _items(self, items: list[Any], depth: int) -> bytes:
+        """Each item's text, on a line of its own."""
+        # The sum of floats is finite only if each of them is.
+        if type(items[0]) is float and {*map(type, items)} == {float} and math.isfinite(sum(items)):
+            return orjson.dumps(items)[1:-1].replace(b",", b"\n") + b"\n"
+        return _lines([self.text(item, depth) for item in items])
+
+    @cached_property
+    def _cutter(self) -> Cutter:
+        return Cutter(self.secret)
+
+    def _parts(self, tag: str = "$cat") -> Parts:
+        # A proxy, so that an encoder which is dropped frees its memory at once.
+        return Parts("$join" if self._format == FORMAT else tag, self._cutter, proxy(self))
 
 
-def _join(before: str, texts: list[str]) -> str:
-    if before and texts:
-        return f'{{"$join":[{before},{_array(texts)}]}}'
-    return before or _array(texts)
+def _weight(kept: _Kept) -> int:
+    return len(kept.packed) + (kept.parts.weight if kept.parts else 0)
+
+
+def _lines(texts: list[str]) -> bytes:
+    return "\n".join([*texts, ""]).encode()
+
+
+def _keys(cursor: Cursor) -> Iterator[str]:
+    """The keys of an open object. The caller moves past each one's member."""
+    if (count := cursor.enter(MAP)) is None:
+        raise ValueError("not an object")
+    seen = set()
+    for _ in range(count):
+        if type(key := cursor.take()[0]) is not str or key[:1] == "$" or key in seen:
+            raise ValueError("not an open object")
+        seen.add(key)
+        yield key
 
 
 def _is_open(data: Any) -> bool:

@@ -16,7 +16,7 @@ import re
 from collections.abc import Callable, Container, Mapping
 
 from langgraph_evidence.record.canonical import Json
-from langgraph_evidence.record.decode import Legible, tag_of
+from langgraph_evidence.record.decode import LISTS, Legible, tag_of
 
 MARK = "(unproven) "
 """Stands before the text, where neither a long text nor a cut can push it out of sight."""
@@ -66,7 +66,10 @@ class Marking(Legible):
 
     def top(self, node: Json) -> Json:
         node = super().top(node)
-        return _opened(self.unmarked.top(node.value)) if type(node) is Unproven else node
+        if type(node) is not Unproven:
+            return node
+        node = self.unmarked.top(node.value)
+        return _opened(self.unmarked.items(node) if tag_of(node) in LISTS else node)
 
     def read(self, node: Json) -> Json:
         if type(node) is Unproven:
@@ -81,6 +84,13 @@ class Marking(Legible):
             return self.read(Unproven({tag: inner.value}))
         return super()._tagged(tag, inner)
 
+    def _text(self, pieces: Json, seen: set[str]) -> Json:
+        """A part of a text cannot carry the mark, so the whole text does."""
+        text = self.unmarked._text(pieces, seen)
+        doubted = any(not self.proves(each) and self.left_of(each) in self.bodies for each in seen)
+        self._weigh(len(text))
+        return Unproven(text) if doubted else text
+
     def _member(self, key: Json, item: Json) -> tuple[str, Json]:
         """A key cannot carry the mark, so all beneath it does."""
         if holds(key):
@@ -90,9 +100,6 @@ class Marking(Legible):
 
 def _opened(node: Json) -> Json:
     """An unproven node, with the mark moved down to its members."""
-    if tag_of(node) == "$join":
-        before, added = node["$join"]
-        return {"$join": [Unproven(before), [Unproven(item) for item in added]]}
     if type(node) is dict:
         return {key: Unproven(item) for key, item in node.items()}
     return [Unproven(item) for item in node] if type(node) is list else Unproven(node)

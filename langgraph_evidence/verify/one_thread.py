@@ -23,7 +23,7 @@ from langgraph_evidence.store.cipher import NeedsKey
 from langgraph_evidence.store.log import Log
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.scratch import maps_for
-from langgraph_evidence.verify import archived, remainders
+from langgraph_evidence.verify import archived, long_values, remainders
 from langgraph_evidence.verify.order import OrderCheck
 from langgraph_evidence.verify.report import MALFORMED, Broken, need
 
@@ -108,6 +108,7 @@ def check_record(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
     checked.order.finish()
     new_map = checked.projection.new_map
     remainders.check(checked.values, checked.encrypted, checked.order.erased_at, new_map)
+    long_values.check(checked.values, new_map)
     return checked
 
 

@@ -89,6 +89,10 @@ class _OwnText(Legible):
                 return self.read(self._patched(node))
             case "$join":
                 return [self.read(node[tag][0]), *map(self.read, node[tag][1])]
+            case "$cat":
+                return self.read(node[tag]) if type(node[tag]) is list else None
+            case "$text":
+                return [piece for piece in node[tag] if type(piece) is str]
             case "$ext" if type(node[tag][1]) is not list:
                 return self._whole_text.read(node)  # Its parts are needed to read the object.
             case "$bytes":

@@ -66,7 +66,8 @@ FILES += ["report.html", "FORMAT.md", "verify.py", "decisions.csv"]  # Older exp
 RECEIPTS, SEALS = "langgraph-evidence-receipt", "langgraph-evidence-seal"
 ERASED, WITHHELD = "[erased]", "[withheld]"
 SECTIONS = ("action", "context", "alternatives", "asked_by", "history")
-TAGS = ("$ref", "$personal", "$secret")
+TWICE = "a long list or text has the same part twice"
+TAGS, LISTS = ("$ref", "$personal", "$secret"), ("$join", "$cat")
 REFERENCE = re.compile(r'\{"\$(?:ref|personal|secret)":"([0-9a-f]{64})"\}')
 VALUE = re.compile(r'"digest":"(.{64})",(?:"salt":"(.{32})"|"withheld":"(\w+)","check":"(.{64})")')
 MARK = re.compile(r"\[(erased|withheld)]")
@@ -1584,6 +1585,8 @@ class Order:
         for old, seq in self.listed.items():
             if (left := thread.erased[old] or "") in thread.bodies and not thread.shows_mark(left):
                 yield seq, f"value {left[:12]} replaces another, but marks no gap"
+        if digest := thread.repeats_a_part():
+            yield None, f"value {digest[:12]} cannot be read: {TWICE}"
 
 
 @dataclass
@@ -2019,6 +2022,12 @@ def members(node: Json) -> Json:
     return [*map(Unproven, node.value)] if is_list else node
 
 
+def visit(part: Json, seen: set[str]) -> None:
+    if (tag := tag_of(part)) in TAGS:
+        need(part[tag] not in seen, f"{TWICE}, or values refer to each other in a circle")
+        seen.add(part[tag])
+
+
 @dataclass
 class Thread:
     bodies: dict[str, str]
@@ -2128,6 +2137,10 @@ class Thread:
             if tag in ("$bytes", "$opaque"):  # Where a length must stay, stars fill the gap.
                 data = base64.b64decode(inner if tag == "$bytes" else inner[1])
                 return mark.encode() in data or (tag == "$opaque" and b"*" in data)
+            if tag == "$text":
+                return any(type(piece) is str and mark in piece for piece in inner)
+            if tag == "$cat":
+                return type(inner) is list and marked(inner)
             if tag == "$join":
                 return marked(inner[0]) or (type(inner[1]) is list and marked(inner[1]))
             return tag not in TAGS and marked(inner[1] if tag == "$ext" else inner)
@@ -2137,18 +2150,68 @@ class Thread:
         except MALFORMED:
             return False
 
+    def repeats_a_part(self) -> str | None:
+        """A list or text that has a part twice. A few such values could fill any memory."""
+        parts = {}
+        for digest, body in self.bodies.items():
+            if body.startswith(('{"$cat":[', '{"$text":[')) and (
+                tag := tag_of(node := parse(body))
+            ):
+                inner = (part for part in node[tag] if tag_of(part) in TAGS)
+                parts[digest] = [str(*part.values()) for part in inner]
+        wholes = sorted(digest for digest in parts if parts[digest])
+        with suppress(Fault):  # A circle is reported as one.
+            for old in self.erased if wholes else ():
+                parts[old] = parts.get(self.left_of(old) or "", [])
+        for digest in wholes:
+            seen, level, count = set[str](), parts[digest], 0
+            while level:
+                seen.update(level)
+                if len(seen) < (count := count + len(level)):
+                    return digest
+                level = [part for each in level for part in parts.get(each, ())]
+        return None
+
+    def items(self, node: Json, mark: bool) -> list[Json]:
+        """The items of a list that is cut into parts, unread."""
+        runs, todo, seen = [], [node], set[str]()
+        while todo:
+            visit(part := todo.pop(), seen)
+            if type(part := self.top(part, mark)) is Unproven and tag_of(part.value) in LISTS:
+                part = Unproven(self.items(part.value, mark=False))
+            if (tag := tag_of(part := members(part))) == "$join":
+                before, added = part[tag]
+                todo.append(before)
+                runs.append(added)
+            elif tag == "$cat" and type(part[tag]) is list:
+                todo += part[tag]
+            else:
+                runs.append(part if type(part) is list else [ERASED if tag == "$cat" else part])
+        return [item for run in reversed(runs) for item in run]
+
+    def text(self, node: Json, mark: bool) -> Json:
+        """A text that is cut into parts. If one of them is unproven, the whole text is."""
+        texts, todo, seen, doubted = [], [node], set[str](), False
+        while todo:
+            visit(piece := todo.pop(), seen)
+            if tag_of(piece) == "$ref":
+                digest, left = piece["$ref"], self.left_of(piece["$ref"])
+                doubted |= left in self.bodies and (left != digest or left in self.withheld)
+                gone = ERASED if left is None else "[missing]"
+                piece = parse(self.bodies[left]) if left and left in self.bodies else gone
+            if tag_of(piece) == "$text" and type(piece["$text"]) is list:
+                todo += piece["$text"]
+            else:
+                texts.append(piece if type(piece) is str else ERASED)
+        text = "".join(reversed(texts))
+        return Unproven(text) if mark and doubted else text
+
     def read(self, node: Json, mark: bool = True) -> Json:
         """Plain JSON, in which an object is its fields. With `mark`, leaves can be Unproven."""
-        links: list[Json] = []
-        while tag_of(node := self.top(node, mark)) == "$join":
-            need(len(links) <= len(self.bodies), "values refer to each other in a circle")
-            node, added = node["$join"]
-            links.append(added)
-        if links:
-            if type(node) is Unproven and tag_of(node.value) == "$join":
-                node = Unproven(self.read(node.value, mark=False))
-            links.append(start if type(start := members(node)) is list else [node])
-            node = [item for link in reversed(links) for item in link]
+        if tag_of(node := self.top(node, mark)) == "$text":
+            return self.text(node, mark)
+        if tag_of(node) in LISTS:
+            node = self.items(node, mark)
         if type(node) is Unproven:
             return unproven(self.read(node.value, mark=False))
         if type(node) is list:
