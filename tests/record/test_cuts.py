@@ -14,7 +14,7 @@ from tests.support import shapes
 from tests.support.shapes import message
 
 serde = JsonPlusSerializer()
-ROWS = 2500
+ROWS = 3000
 """The least that a turn's rows take in a log, whatever the state."""
 
 
