@@ -27,7 +27,7 @@ class _Grain(NamedTuple):
     end: re.Pattern[bytes]
 
 
-_ITEMS = _Grain(192, 1024, re.compile(rb"\0"), re.compile(rb"[^\n]*+\n"))
+_ITEMS = _Grain(160, 768, re.compile(rb"[\0\1]"), re.compile(rb"[^\n]*+\n"))
 # A text is cut after a word if one ends soon, and never inside a character.
 _WORD_END = re.compile(rb"\S{0,40}+\s|.{41}[\x80-\xbf]*+(?=.)", re.DOTALL)
 _TEXT = _Grain(384, 3072, re.compile(rb"\0[\0-\x7f]"), _WORD_END)
@@ -114,12 +114,8 @@ class Parts:
             groups, self._levels[height] = self._cutter.cut(self._levels[height] + lines, _ITEMS)
             bodies, height = [self._node(_commas(group)) for group in groups], height + 1
         if height:
-            # Each level follows the one above it, so adding at the end seldom changes a high one.
-            self._before = ""
-            for level in filter(None, reversed(self._levels)):
-                references = ",".join(filter(None, (self._before, _commas(level))))
-                alone = "," not in references
-                self._before = references if alone else self._store(self._node(references), "edge")
+            edge = _commas(b"".join(reversed(self._levels)))
+            self._before = self._store(self._node(edge), "edge") if "," in edge else edge
 
     def _part(self, body: str) -> str:
         """Equal parts get different digests, because a reader refuses to meet a part twice."""

@@ -26,6 +26,7 @@ REFERENCES = ("$ref", "$personal", "$secret")
 # Inside a JSON string the quotes would be escaped, so this finds the tags and nothing else.
 REFERENCE = re.compile(r'\{"\$(ref|personal|secret)":"([0-9a-f]{64})"\}')
 _DIGEST = re.compile(REFERENCE.pattern.replace("(ref", "(?:ref"))
+_PLAIN = frozenset([str, int, float, bool, type(None)])
 _MEMO = 20_000
 # What a reader remembers is limited in bytes too. A parsed patch is a copy of what it changes.
 _MEMO_BYTES, _PER_VALUE, _PER_PATCH = 16_000_000, 400, 3000
@@ -141,11 +142,13 @@ class Reader:
 
     def read(self, node: Json) -> Any:
         if type(node) is list:
-            return [self.read(item) for item in node]
+            return [item if type(item) in _PLAIN else self.read(item) for item in node]
         if type(node) is not dict:
             return node
         if (tag := tag_of(node)) is None:
-            return {key: self.read(item) for key, item in node.items()}
+            return {
+                k: item if type(item) in _PLAIN else self.read(item) for k, item in node.items()
+            }
         inner = node[tag]
         if tag in REFERENCES:
             # A long list is put together anew: keeping each version would take quadratic memory.

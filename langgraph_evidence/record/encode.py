@@ -105,6 +105,7 @@ class Encoder:
 
     def __init__(self, secret: bytes, personal: frozenset[str], format: int = FORMAT) -> None:
         self.secret, self.personal, self._format = secret, personal, format
+        self._keyed = hmac.new(secret, digestmod="sha256")
         self.new: list[Value] = []
         self._stored: set[str] = set()
         self._seen: dict[bytes, str] = {}
@@ -126,7 +127,9 @@ class Encoder:
                 memory.clear()
 
     def mac(self, text: str) -> str:
-        return hmac.digest(self.secret, text.encode(), "sha256")[:16].hex()
+        keyed = self._keyed.copy()
+        keyed.update(text.encode())
+        return keyed.hexdigest()[:32]
 
     def store(self, body: str, tag: str = "$ref") -> str:
         """Make `body` a value, and return the text that refers to it."""

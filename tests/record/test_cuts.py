@@ -14,8 +14,8 @@ from tests.support import shapes
 from tests.support.shapes import message
 
 serde = JsonPlusSerializer()
-ROWS = 3000
-"""The least that a turn's rows take in a log, whatever the state."""
+ROWS = 4500
+"""A turn that changes nothing takes 5 kB of a log. This much of that is not encoded here."""
 
 
 def encoder(format=2, secret=b"k" * 32):
