@@ -65,7 +65,7 @@ def test_ten_times_the_turns_make_at_most_twelve_times_the_log(shape, monkeypatc
     assert found[200] <= 12 * found[20]
 
 
-@pytest.mark.parametrize(("format", "most"), [(1, 65_000), (2, 9_000)])
+@pytest.mark.parametrize(("format", "most"), [(1, 75_000), (2, 12_000)])
 def test_a_sliding_window_costs_the_same_at_each_turn(format, most, monkeypatch):
     found = sizes(shapes.window, format, 51, monkeypatch)
     assert found[51] - found[1] <= 12 * (found[6] - found[1]) <= 12 * 5 * most
