@@ -15,6 +15,7 @@ from langgraph_evidence.cli.options import AsJson, Db, Yes, flag, open_ledger, o
 if TYPE_CHECKING:
     from langgraph_evidence.export.archive import Archive
 
+MAX_KEPT = 20
 EXPORT_COUNTS = ("thread", "row", "value", "decision", "signature")
 
 
@@ -96,10 +97,11 @@ def _archive_lines(result: Archive, verb: str) -> list[str]:
     from langgraph_evidence.verify.report import some
 
     what = f"{count(len(result.threads), 'thread')}, {count(result.rows, 'row')}"
-    names = some([*map(repr, result.threads)])
+    names, more = some([*map(repr, result.threads)]), len(result.kept) - MAX_KEPT
     return [
         f"{verb} {what}: {names}." if result.threads else f"{verb} nothing.",
-        *(f"kept: {problem}" for problem in result.kept),
+        *(f"kept: {problem}" for problem in result.kept[:MAX_KEPT]),
+        *[f"kept: {more:,} more, which --json lists"] * (more > 0),
         *(f"NOT ARCHIVED: {problem}" for problem in result.blocked),
     ]
 

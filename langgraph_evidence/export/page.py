@@ -92,7 +92,7 @@ _FINDINGS = (
 
 def write(out: TextIO, contents: Contents, manifest: Json, seal: Seal | None, done: Report) -> None:
     """`done` has the export's counts, and what its check found."""
-    out.write(_HEAD + _failure(done.problems) + _notices(manifest))
+    out.write(_HEAD + _failure(done.problems) + _notices(manifest, done.counts["archived threads"]))
     out.writelines(_exceptions(contents, done.findings))
     out.write(
         section("h2", "About this export", [_INTRODUCTION, _facts(manifest, done.counts, seal)])
@@ -109,8 +109,13 @@ def write(out: TextIO, contents: Contents, manifest: Json, seal: Seal | None, do
     out.write("</div></body></html>\n")
 
 
-def _notices(manifest: Json) -> str:
+def _notices(manifest: Json, archived: int) -> str:
     said = [OTHERS_DATA] * ("containing" in manifest)
+    if archived:
+        said.append(
+            f"{archived:,} thread(s) were archived before this export was made. Their decisions "
+            "are not here: ask for the archives' folders."
+        )
     if names := manifest.get("names"):
         said.append(
             f"Only the requests for {visible(listed(names))} are listed here, also among the "

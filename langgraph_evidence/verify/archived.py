@@ -12,6 +12,7 @@ from itertools import groupby
 from pathlib import Path
 
 from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.roster import THREAD
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json, parse
@@ -28,6 +29,7 @@ _FIELDS |= {"archive", "first", "last", "passes"}
 def check_form(row: kinds.Archived, log: str, format: int) -> None:
     place = tuple(row.fields[key] for key in ("log", "thread", "seq"))
     need(place == (log, row.thread, row.seq), "the row was written for another log or position")
+    need(row.thread != THREAD, "this thread is never archived, as its revocations would be lost")
     times = (row.time, row.first, row.last, *(time for _, time in row.passes))
     sound = (
         row.fields.keys() == _FIELDS
@@ -144,6 +146,8 @@ def _contradictions(
         yield Problem(thread, row.seq, "it does not follow the thread's last row in the archive")
     if said != {key: row.fields.get(key) for key in said}:
         yield Problem(thread, row.seq, "its times or its passes are not those in the archive")
+    if [each.kind for each in rows if each.kind in ("hold", "unhold")][-1:] == ["hold"]:
+        yield Problem(thread, row.seq, "it was archived under a legal hold")
     for seal in seals:
         seq, expected = seal.heads.get(thread, (0, ""))
         if 0 < seq <= len(rows) and rows[seq - 1].hash != expected:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
@@ -156,9 +157,11 @@ def _compare(sealed: SealFile, only: str | None, report: Report) -> Op[None]:
     for thread, length in lost.items():
         loss = _describe_loss(sealed.name, covers[thread].seq, length)
         report.problems.append(Problem(thread, None, loss))
-    covered = sum(head.seq for thread, head in covers.items() if thread not in lost)
+    left = (yield from archive.archived()) if report.counts["archived threads"] else []
+    gone = Counter({row.thread: row.seq - 1 for row in left})
+    covered = sum(max(head.seq - gone[t], 0) for t, head in covers.items() if t not in lost)
     report.problems += yield from _backdated(sealed, only)
-    rows = sum(head.seq for head in heads.values())
+    rows = sum(head.seq - gone[thread] for thread, head in heads.items())
     report.notes.append(
         f"Of these rows, {covered:,} are covered by {sealed.name}, signed by {sealed.signed_by}. "
         f"{rows - covered:,} are newer than it{' or differ from it' * any(lost.values())}."

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from langgraph.checkpoint.postgres import PostgresSaver
@@ -14,13 +15,15 @@ from langgraph.types import interrupt
 from pydantic import SecretStr
 
 from langgraph_evidence import EvidenceError, Ledger
+from langgraph_evidence.approval.roster import THREAD
 from langgraph_evidence.export import archive, checking, folder
 from langgraph_evidence.record.canonical import timestamp
+from langgraph_evidence.runs.writer import as_work
 from langgraph_evidence.store.log import Txn
 from tests.support import cli
 from tests.support.backend import sql, thread
 from tests.support.office import client_of
-from tests.support.shop import State, limited, prepare
+from tests.support.shop import Effects, Shop, State, limited, prepare
 
 both = pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 sqlite = pytest.mark.parametrize("kind", ["sqlite"])
@@ -110,6 +113,7 @@ def test_seals_from_before_and_after_hold_with_several_folders(shop, keys, tmp_p
     report = shop.ledger.verify(seal=seals, archives=folders)
     assert (report.problems, report.findings) == ([], [])
     assert report.counts["checked archived threads"] == 2
+    assert report.counts["sealed rows"] == report.counts["rows"] == 2
     report = shop.ledger.verify(seal=seals, archives=folders[0])
     assert (report.problems, codes(report)) == ([], ["archive_unchecked"])
     assert shop.ledger.verify("one", seal=seals, archives=folders).findings == []
@@ -117,6 +121,7 @@ def test_seals_from_before_and_after_hold_with_several_folders(shop, keys, tmp_p
     report = checking.check(tmp_path / "later", held=seals)
     assert (report.problems, codes(report)) == ([], ["archive_unchecked"])
     assert checking.check(tmp_path / "period").counts["archived threads"] == 2
+    assert "2 thread(s) were archived" in (tmp_path / "period" / "report.html").read_text("utf-8")
     assert bodies(Ledger.open(tmp_path / "later"), "one") == bodies(shop.ledger, "one")
 
 
@@ -279,6 +284,42 @@ def test_a_thread_that_does_not_verify_is_blocked(backend, out):
     assert (result.ok, result.threads, result.blocked[0].thread) == (False, [], "t")
 
 
+@sqlite
+@pytest.mark.parametrize("wrong", ["held", "approvers", "passes"])
+def test_verify_exposes_an_archive_that_broke_the_rules(backend, keys, out, monkeypatch, wrong):
+    shop = Shop(backend, keys, Effects(out.with_name("effects")))
+    pay(shop, "t")
+    if wrong == "held":
+        shop.ledger.hold("t", reason="A dispute.")
+        monkeypatch.setattr(archive, "holds", SimpleNamespace(in_force=lambda _: _nothing()))
+    elif wrong == "approvers":
+        shop.ledger._session.write(THREAD, as_work(lambda txn: txn.append("deleted") and None))
+        monkeypatch.setattr(archive, "THREAD", "none")
+        monkeypatch.setattr(archive, "_fingerprint", lambda *_: "0" * 64)
+    else:
+        summary = archive.archived.summary
+        monkeypatch.setattr(
+            archive.archived, "summary", lambda rows: summary(rows) | {"passes": []}
+        )
+    move(shop, out)
+    monkeypatch.undo()
+    words = {"held": "legal hold", "approvers": "never archived", "passes": "its passes"}[wrong]
+    assert words in str(shop.ledger.verify(archives=out).problems)
+    assert ("never archived" in str(shop.ledger.export(out / "later"))) == (wrong == "approvers")
+
+
+def _nothing():
+    yield from ()
+
+
+@sqlite
+def test_the_approvers_stay_and_are_copied(shop, out):
+    pay(shop, "t")
+    shop.ledger._session.write(THREAD, as_work(lambda txn: txn.append("deleted") and None))
+    assert move(shop, out).threads == ["t"]
+    assert bodies(Ledger.open(out), THREAD) == bodies(shop.ledger, THREAD) != []
+
+
 KILLED = """
 import os, signal, sys
 from langgraph_evidence import Ledger
@@ -349,6 +390,9 @@ def test_the_command_asks_first_and_readers_then_say_archived(shop, out, policy_
     ]:
         done = cli.run(*words, *db)
         assert (done.code, "archived" in done.out + done.err) == (code, True), (words, done)
-    page = client_of(shop.backend.db, policy_file).get("/thread?id=t")
+    client = client_of(shop.backend.db, policy_file)
+    page = client.get("/thread?id=t")
     assert (page.status_code, "was archived" in page.text) == (200, True)
+    assert "Archived" in client.get("/threads").text
+    assert "1 thread, archived" in client.get("/grid").text
     assert cli.run("explain", request, "--db", out).code == 0

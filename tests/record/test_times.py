@@ -60,3 +60,10 @@ def test_a_printed_time_finds_its_row_again(moment):
     time = timestamp(moment)
     assert times.parse(time) == times.parse(time, end=True) == time
     assert times.parse(times.shown(time)) <= time <= times.parse(times.shown(time), end=True)
+
+
+@pytest.mark.parametrize(
+    ("age", "day", "then"), [("7y", 28, "2021-02-28"), ("1 year ago", 29, "2027-02-28")]
+)
+def test_years_go_by_the_calendar(age, day, then):
+    assert times.parse(age, now=datetime(2028, 2, day, tzinfo=UTC))[:10] == then
