@@ -16,7 +16,7 @@ from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Request
 from langgraph_evidence.approval.roster import THREAD, Enrol, Revoke
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.export import archive, folder, reading
+from langgraph_evidence.export import archive, archive_check, folder, reading
 from langgraph_evidence.history import (
     approvers,
     backtest,
@@ -414,8 +414,9 @@ class Ledger:
                 raise EvidenceError("archives are checked against a database, and not an export")
             return reading.verify(session, thread, [*own, *given], seal, seal_key, timestamp_ca)
         trusted = own + [one if isinstance(one, Policy) else Policy.from_file(one) for one in given]
+        folders = partial(archive_check.check_all, self._session, archives, thread, trusted)
         return seals.verify_all(
-            self._session, thread, trusted, seal, seal_key, timestamp_ca, archives, progress
+            self._session, thread, trusted, seal, seal_key, timestamp_ca, folders, progress
         )
 
     def seal(

@@ -19,7 +19,7 @@ from langgraph_evidence.approval.outcome import outcome_of
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.roster import THREAD
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.export import folder
+from langgraph_evidence.export import archive_check, folder
 from langgraph_evidence.export.scope import Scope
 from langgraph_evidence.privacy import holds
 from langgraph_evidence.privacy.withhold import StandIn, Withholder
@@ -107,7 +107,7 @@ def run(
         folder.write(session, target, scope, False, progress)
         result.fingerprint = _fingerprint(session, target)
     _flush(target)
-    for rows in archived.threads_in(target):
+    for rows in archive_check.threads_in(target):
         if found := due.pop(thread := rows[0].thread, None):
             if resumes and rows[-1].hash != found.hash:
                 due[thread] = found
@@ -140,7 +140,7 @@ def _fingerprint(session: Session, target: Path) -> str:
     """Checks the folder as it lies on the disk."""
     if not (target / "manifest.json").is_file():
         raise EvidenceError(f"{target} exists already, and nothing is overwritten; give a new name")
-    done = archived.checked_folder(target)
+    done = archive_check.checked_folder(target)
     faults = [str(Problem(*problem)) for problem in done.problems]
     if not faults and done.manifest["log"] != session.read(schema.log_id()):
         faults.append("it is of another log")

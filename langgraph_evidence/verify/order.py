@@ -13,7 +13,7 @@ from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import NewMap
 from langgraph_evidence.verify.report import Broken, Finding, need
 
-_TIME = re.compile(r"[0-9]{4}(-[0-9]{2}){2}T([0-9]{2}:){2}[0-9]{2}\.[0-9]{6}Z")
+TIME = re.compile(r"[0-9]{4}(-[0-9]{2}){2}T([0-9]{2}:){2}[0-9]{2}\.[0-9]{6}Z")
 _DAMAGE = {
     "altered": ("altered_state", "went on from state that the log does not have, at row {}"),
     "rolled_back": ("rolled_back", "had lost its newest checkpoints before row {}"),
@@ -61,7 +61,7 @@ class OrderCheck:
         placed = ("request" in fields) == isinstance(row, kinds.AboutRequest)
         known = row.kind in Row.KINDS and (placed or isinstance(row, kinds.Refused))
         need(known and ("writes" in fields) == is_writes, "it is of no kind that a log has")
-        need(_TIME.fullmatch(time) and datetime.fromisoformat(time), "its time is malformed")
+        need(TIME.fullmatch(time) and datetime.fromisoformat(time), "its time is malformed")
         self.now = max(self.now, time)
         damage = [_DAMAGE[field] for field in _DAMAGE if field in fields]
         if self._has_state and isinstance(row, kinds.Adopted) and row.takes_over:
@@ -87,7 +87,7 @@ class OrderCheck:
             case kinds.Receipt() if row.corrects:
                 _check_fields(row, references)
             case kinds.Pass() if "counted" in row.fields:
-                need(_TIME.fullmatch(row.counted) and row.counted > row.time, _MISCOUNTED)
+                need(TIME.fullmatch(row.counted) and row.counted > row.time, _MISCOUNTED)
             case kinds.Replaced():
                 self._awaited_replacements[row.by] = row.seq
             case kinds.Archived():

@@ -17,7 +17,7 @@ from langgraph_evidence.staging import staged
 from langgraph_evidence.store import archive, read, schema, seals
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
-from langgraph_evidence.verify import archived, database, seal_file
+from langgraph_evidence.verify import database, seal_file
 from langgraph_evidence.verify.report import Contradiction, Finding, Problem, Report, some
 from langgraph_evidence.verify.seal_file import File as File
 from langgraph_evidence.verify.seal_file import NewestRow, SealFile
@@ -197,7 +197,7 @@ def verify_all(
     files: File | Sequence[File] | None,
     key: File | None,
     authority: File | None,
-    folders: File | Sequence[File] = (),
+    check_archives: Callable[[Sequence[SealFile], Report], None],
     progress: database.Progress | None = None,
 ) -> Report:
     """The log's own checks, then each seal, and then the archives."""
@@ -212,13 +212,7 @@ def verify_all(
     report.problems += sealed.problems
     for each in found:
         session.read(_compare(each, thread, report))
-    if folders or report.counts["archived threads"]:
-        given = [folders] if isinstance(folders, str | os.PathLike) else folders
-        if given or thread is None:
-            left = session.read(archive.archived())
-        else:
-            left = [*filter(None, [session.read(archive.row_of(thread))])]
-        archived.check_all(given, left, thread, trusted, found, report)
+    check_archives(found, report)
     report.notes += sealed.notes
     report.findings[:0] = sealed.findings
     return report

@@ -182,8 +182,6 @@ class Check:
         """`entry` is the thread's line in threads.jsonl. The first fault ends its check."""
         self.thread, order = entry["thread"], Order()
         self.counts["threads"] += 1
-        if entry["rows"] == 1 and self.check_archived(entry):
-            return
         values_before, rows_before = self.read["values.jsonl"], self.read["rows.jsonl"]
         thread, wanted = self.check_values(entry)
         headers, times = self.check_rows(entry, thread, order, wanted)
@@ -228,39 +226,6 @@ class Check:
             self.check_decision(thread, rows, self.next_line("decisions.jsonl"))
         need(count == entry["decisions"], "decisions.jsonl has a request that the rows lack")
         self.counts["decisions"] += count
-
-    def check_archived(self, entry: Json) -> bool:
-        """Whether the thread is a lone `archived` row. The rows before it are in another folder."""
-        start = (stream := self.streams["rows.jsonl"]).tell()
-        is_archived = b'"kind":"archived"' in stream.readline()
-        stream.seek(start)
-        if not is_archived:
-            return False
-        row = parse(line := self.next_line("rows.jsonl"))
-        self.seq = seq = row["seq"]
-        times = (row["time"], row["first"], row["last"], *(time for _, time in row["passes"]))
-        place = (row["kind"], row["log"], row["thread"], row["v"])
-        sound = place == ("archived", self.manifest["log"], self.thread, self.manifest["v"])
-        sound &= row["v"] > 1 and seq > 1 and len(row) == 11 and all(map(TIME.fullmatch, times))
-        sound &= all(re.fullmatch("[0-9a-f]{64}", row[key]) for key in ("archive", "prev"))
-        need(self.thread != ROSTER, "this thread is never archived")
-        need(sound and not entry["values"] + entry["decisions"], "it is no archived thread's row")
-        need(sha256(line) == entry["hash"], "the thread's last row was changed")
-        self.counts.update({"rows": 1, "archived threads": 1})
-        for name, time in row["passes"]:
-            for measure, unknown in self.audit.recount.unknown.items():
-                unknown += [time] * fnmatchcase(name, measure[0])
-        for number, seal in enumerate(self.seals):
-            sealed, expected, _ = seal.heads.get(self.thread, (0, "", ""))
-            if sealed:  # Only the archive can be compared with a seal of a still earlier row.
-                hashes = {seq: entry["hash"], seq - 1: row["prev"]}
-                self.compare(seal, self.thread, seq, hashes.get(sealed, expected))
-                seal.rows -= min(sealed, seq - 1) * (hashes.get(sealed, expected) == expected)
-            if sealed and number < self.own:
-                self.audit.find("archive_unchecked", None, None, ARCHIVED)
-            if sealed < seq and row["time"] < seal.earliest and (sealed or seal.whole):
-                raise Fault(f"{seal.name} does not cover it: it was written later than its date")
-        return True
 
     def check_rows(self, entry: Json, thread: "Thread", order: "Order", wanted: Json) -> Json:
         """Returns the text of each request's header, and each row's time. Adds to `wanted`."""
@@ -520,7 +485,8 @@ class Check:
             ends = {name: self.read[name] + entry[name[:-6]] for name in STREAMS[1:]}
             found, last = len(self.problems), entry["thread"]
             with self.reporting():
-                self.check_thread(entry)
+                if not (entry["rows"] == 1 and self.check_archived(entry)):
+                    self.check_thread(entry)
             if self.seals:
                 seen.add(entry["thread"])
             if len(self.problems) > found and not intact:
@@ -536,6 +502,40 @@ class Check:
         for path in () if self.problems else self.folder.glob("signatures/[!.]*"):
             need(path.name in self.signature_files, f"signatures/{path.name} belongs to no row")
         self.check_absent(seen)
+
+    def check_archived(self, entry: Json) -> bool:
+        """Whether the thread is a lone `archived` row. The rows before it are in another folder."""
+        start = (stream := self.streams["rows.jsonl"]).tell()
+        is_archived = b'"kind":"archived"' in stream.readline()
+        stream.seek(start)
+        if not is_archived:
+            return False
+        self.thread = entry["thread"]
+        row = parse(line := self.next_line("rows.jsonl"))
+        self.seq = seq = row["seq"]
+        times = (row["time"], row["first"], row["last"], *(time for _, time in row["passes"]))
+        place = (row["kind"], row["log"], row["thread"], row["v"])
+        sound = place == ("archived", self.manifest["log"], self.thread, self.manifest["v"])
+        sound &= row["v"] > 1 and seq > 1 and len(row) == 11 and all(map(TIME.fullmatch, times))
+        sound &= all(re.fullmatch("[0-9a-f]{64}", row[key]) for key in ("archive", "prev"))
+        need(self.thread != ROSTER, "this thread is never archived")
+        need(sound and not entry["values"] + entry["decisions"], "it is no archived thread's row")
+        need(sha256(line) == entry["hash"], "the thread's last row was changed")
+        self.counts.update({"threads": 1, "rows": 1, "archived threads": 1})
+        for name, time in row["passes"]:
+            for measure, unknown in self.audit.recount.unknown.items():
+                unknown += [time] * fnmatchcase(name, measure[0])
+        for number, seal in enumerate(self.seals):
+            sealed, expected, _ = seal.heads.get(self.thread, (0, "", ""))
+            if sealed:  # Only the archive can be compared with a seal of a still earlier row.
+                hashes = {seq: entry["hash"], seq - 1: row["prev"]}
+                self.compare(seal, self.thread, seq, hashes.get(sealed, expected))
+                seal.rows -= min(sealed, seq - 1) * (hashes.get(sealed, expected) == expected)
+            if sealed and number < self.own:
+                self.audit.find("archive_unchecked", None, None, ARCHIVED)
+            if sealed < seq and row["time"] < seal.earliest and (sealed or seal.whole):
+                raise Fault(f"{seal.name} does not cover it: it was written later than its date")
+        return True
 
     def check_older_form(self, thread: "Thread", rows: Json, line: str, decision: Json) -> None:
         # The first release wrote no `unproven`. Whatever its form leaves out is said here instead.
