@@ -105,7 +105,6 @@ class Encoder:
 
     def __init__(self, secret: bytes, personal: frozenset[str], format: int = FORMAT) -> None:
         self.secret, self.personal, self._format = secret, personal, format
-        self._keyed = hmac.new(secret, digestmod="sha256")
         self.new: list[Value] = []
         self._stored: set[str] = set()
         self._seen: dict[bytes, str] = {}
@@ -127,13 +126,11 @@ class Encoder:
                 memory.clear()
 
     def mac(self, text: str) -> str:
-        keyed = self._keyed.copy()
-        keyed.update(text.encode())
-        return keyed.hexdigest()[:32]
+        return hmac.digest(self.secret, text.encode(), "sha256")[:16].hex()
 
     def store(self, body: str, tag: str = "$ref") -> str:
         """Make `body` a value, and return the text that refers to it."""
-        if tag == "$ref" and body.startswith('{"$ref":"') and len(body) == 75:
+        if tag == "$ref" and _is_reference(body):
             return body
         return f'{{"{tag}":"{self.digest(body)}"}}'
 
@@ -314,12 +311,17 @@ class Encoder:
         return f'{{"$map":{self._parts().add_items(_lines(pairs))}}}'
 
     def _object(self, data: dict[str, Any], depth: int, flat: bool) -> str:
-        """Most members are short texts, empty or null, and orjson writes those by itself."""
+        """Most members are texts, empty or null. These take a shorter way to the same JSON."""
         members, personal = dict(data), () if flat else self.personal
         for key, item in data.items():
-            kind = type(item)
-            simple = len(item) < 30 if kind is str else kind in (dict, list) and not item
-            if item is not None and (not simple or key in personal):
+            if type(item) is str and key not in personal:
+                if flat or len(item) < APART // 8:  # Too short even if all of it is escaped.
+                    continue
+                if len(item) < LONG_TEXT:
+                    if len(text := _json(item)) >= APART:
+                        members[key] = {"$ref": self.digest(text)}
+                    continue
+            if item is not None and (key in personal or item or type(item) not in (dict, list)):
                 members[key] = orjson.Fragment(self.member(key, item, depth, flat))
         return _json(members)
 
@@ -339,10 +341,12 @@ class Encoder:
             else:
                 # Class name and fields stay together: alone, the fields would never recur.
                 text = _array(
-                    self._map(part, depth, flat)
-                    if type(part) is dict
-                    else self.text(part, depth, flat)
-                    for part in data
+                    [
+                        self._map(part, depth, flat)
+                        if type(part) is dict
+                        else self.text(part, depth, flat)
+                        for part in data
+                    ]
                 )
             text = f'{{"$ext":[{code},{text}]}}'
             self._seen[key] = text = text if flat or len(text) < APART else self.store(text)
@@ -404,7 +408,20 @@ class Encoder:
         # The sum of floats is finite only if each of them is.
         if type(items[0]) is float and {*map(type, items)} == {float} and math.isfinite(sum(items)):
             return orjson.dumps(items)[1:-1].replace(b",", b"\n") + b"\n"
-        return _lines([self.text(item, depth) for item in items])
+        return _lines([self._item(item, depth) for item in items])
+
+    def _item(self, item: Any, depth: int) -> str:
+        """When a list changes early on, most of its items have been seen before."""
+        if type(item) is not dict:
+            return self.text(item, depth)
+        try:
+            key = hashlib.sha256(pack(item)).digest() + b"item"
+        except TypeError:
+            return self.text(item, depth)
+        text = self._seen.get(key) or self.text(item, depth)
+        if _is_reference(text):
+            self._seen[key] = text
+        return text
 
     @cached_property
     def _cutter(self) -> Cutter:
@@ -413,6 +430,10 @@ class Encoder:
     def _parts(self, tag: str = "$cat") -> Parts:
         # A proxy, so that an encoder which is dropped frees its memory at once.
         return Parts("$join" if self._format == FORMAT else tag, self._cutter, proxy(self))
+
+
+def _is_reference(text: str) -> bool:
+    return len(text) == 75 and text.startswith('{"$ref":"')
 
 
 def _weight(kept: _Kept) -> int:

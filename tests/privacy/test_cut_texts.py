@@ -5,6 +5,7 @@ import random
 import re
 
 import pytest
+from pydantic import SecretStr
 
 from langgraph_evidence.privacy.finder import Finder
 from langgraph_evidence.privacy.whole_texts import Edits, WholeTexts
@@ -110,10 +111,25 @@ def test_a_key_that_became_personal_takes_all_of_its_parts(desk, make_policy, tm
     desk.ledger = type(desk.ledger).open(
         desk.backend.db, policy=make_policy('personal = ["phone"]')
     )
+    assert "byron" not in exported(desk, tmp_path / "redacted", redact=True)
     desk.ledger.erase(thread="t", personal=True, reason="Asked.")
     assert "byron" not in exported(desk, tmp_path / "erased")
     assert erasing.places(desk.backend.db, "Byron") == []
     assert notes(desk)[0]["other"] == "stays"
+
+
+def test_a_long_text_that_quotes_a_secret_or_a_withheld_salt_is_covered(desk, tmp_path):
+    salt = desk.ask("t", amount=400, email=exports.EMAIL)["salts"]["/action/email"]
+    desk.put("t", note=f"{FILLER} {salt} {FILLER}")
+    assert salt not in exported(desk, tmp_path / "redacted", redact=True)
+    desk.put("other", token=SecretStr(NAME), note=f"{FILLER} {NAME}")
+    assert "byron" not in exported(desk, tmp_path / "plain")
+
+
+def test_a_long_value_leaves_a_log_in_format_1(any_desk):
+    any_desk.put("t", note=[FILLER * 2, NAME.split()])
+    assert any_desk.backend.sql("SELECT format FROM evidence_meta") == [(1,)]
+    assert erasing.places(any_desk.backend.db, '{"$text"', '{"$cat"') == []
 
 
 def test_items_of_long_lists_and_maps_are_erased_where_they_stand(desk, tmp_path):
