@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -211,19 +211,41 @@ class Recorder:
                     partial(head.saved, stored.checkpoints[0], stored.blobs, logged)
                 )
 
+        def unless_stopped(txn: Txn) -> Op[None] | None:
+            return None if run.must_stop(txn) else in_run(txn)
+
         # The collector may be waiting for this save while it holds the lock. Unless the next step
         # waits for it too, it can go with the run's next transaction.
         can_wait = run.durability != "sync" or not stored.checkpoints
+        joins = run.save_to_join(stored.writes)
         try:
             with setting(collector.gives_way, lambda _: can_wait and collector.is_running()):
-                yield from run.write(in_run, repeatable=True)
+                if joins:
+                    yield from run.write_with(joins, unless_stopped)
+                else:
+                    yield from run.write(in_run, repeatable=True)
         except collector.WouldBlock:
             if not can_wait:
                 raise
-            run.backlog.waiting.append(lambda txn: None if run.must_stop(txn) else in_run(txn))
+            if not joins:
+                run.backlog.waiting.append(unless_stopped)
             self.writer.later(run.write(as_work()))
 
     def put(
+        self,
+        stored: Intercepted,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        versions: ChannelVersions,
+    ) -> Plan[RunnableConfig]:
+        run = None if config["configurable"].get("checkpoint_ns") else callbacks.run_of(config)
+        with run.joining.saving(checkpoint["id"]) if run else nullcontext():
+            if run and channels.DELTA_COUNTERS in metadata:
+                run.joining.pays = False  # LangGraph saves such a checkpoint only after the writes.
+            return (yield from self._put(stored, config, checkpoint, metadata, versions))
+
+    def _put(
         self,
         stored: Intercepted,
         config: RunnableConfig,

@@ -13,6 +13,7 @@ from langgraph.errors import GraphDrained, GraphInterrupt
 
 from langgraph_evidence import compat
 from langgraph_evidence.errors import ReceiptRefused
+from langgraph_evidence.record import channels
 from langgraph_evidence.record.canonical import new_id
 from langgraph_evidence.record.encode import Typed, storable
 from langgraph_evidence.record.state import TableWrite
@@ -23,12 +24,13 @@ from langgraph_evidence.runs.continuity import Continuity
 from langgraph_evidence.runs.execution import Execution
 from langgraph_evidence.runs.first_row import FirstRow
 from langgraph_evidence.runs.head import Head
+from langgraph_evidence.runs.joining import Joining, Save
 from langgraph_evidence.runs.plan import Plan, sleep
 from langgraph_evidence.runs.redact import describe
 from langgraph_evidence.runs.start import Given, Loaded, is_gate_pause
 from langgraph_evidence.runs.state_rows import adopt
 from langgraph_evidence.runs.stops import StandDown, Stops
-from langgraph_evidence.runs.writer import Backlog, Work, Writer, as_work
+from langgraph_evidence.runs.writer import Backlog, Rows, Work, Writer, as_work
 from langgraph_evidence.store import archive, collector, metrics, read
 from langgraph_evidence.store.lease import Lease
 from langgraph_evidence.store.log import Txn
@@ -118,6 +120,7 @@ class Run:
         self.durability = configurable.get(compat.DURABILITY, "async")
         self.lease = Lease(writer.background, self.thread, self.id)
         self.continuity = Continuity(self.thread)
+        self.joining = Joining(pays=self.durability != "exit")
         self.head = Head() if writer.history_in_log else None
         writer.open_runs.add(self.lease)
         collector.start()
@@ -161,6 +164,35 @@ class Run:
                     return (yield from self.writer.commit(self.thread, whole, optimistic=True))
             return (yield from self.writer.commit(self.thread, whole))
 
+    def save_to_join(self, writes: Sequence[TableWrite]) -> Save | None:
+        """The save of a checkpoint for which these writes may wait. After a gate, none waits."""
+        if not writes or writes[0].ns or writes[0].task == channels.NULL_TASK or self.lease.taken:
+            return None
+        return self.joining.save_after(writes[0].checkpoint)
+
+    def write_with(self, save: Save, rows: Rows) -> Plan[None]:
+        """Commit these rows with that save, or else without it."""
+        state = "waiting"
+
+        def committed() -> None:
+            nonlocal state
+            state = "committed"
+
+        def append(txn: Txn) -> Op[None] | None:
+            txn.on_commit.append(committed)
+            return None if state == "failed" else rows(txn)
+
+        self.backlog.waiting.append(append)
+        yield from self.joining.wait(save)
+        try:
+            if state != "committed":
+                yield from self.write(as_work())
+        except collector.WouldBlock:
+            raise
+        except Exception:
+            state = "failed"  # The caller is told, and the run's last row must not fail with it.
+            raise
+
     def write_with_lease(self, work: Work[T]) -> Plan[T]:
         """Like `write`, as the thread's only gated run from now until this run ends."""
         deadline, delay = time.monotonic() + BUSY_SECONDS, 0.01
@@ -193,6 +225,7 @@ class Run:
         self.progress.nodes[execution.task_id] = execution.node
         if execution.outer is None:
             self.progress.unsaved.add(execution.task_id)
+            self.joining.running.add(execution.task_id)
         execution.continuity = self.continuity
         self.lease.begins(execution)
         in_doubt = self.lease.is_in_doubt() or (self.lease.taken and self.continuity.went_back)
@@ -223,6 +256,8 @@ class Run:
     def task_ended(self, execution: Execution, error: BaseException | None) -> None:
         ended = execution.ended
         self.lease.ends(execution)
+        if ended == "finished":  # Otherwise no checkpoint follows.
+            self.joining.running.discard(execution.task_id)
         self.progress.root_paused |= ended == "paused" and execution.outer is None
         self.progress.paused |= ended == "paused"
         if isinstance(error, GraphInterrupt):

@@ -1,0 +1,79 @@
+"""A step's last writes commit with its checkpoint, and never depend on it."""
+
+import operator
+import threading
+from typing import Annotated, TypedDict
+
+import pytest
+from langgraph.graph import START, StateGraph
+
+from langgraph_evidence.runs import joining, run
+from langgraph_evidence.store import metrics
+from tests.support.backend import thread
+
+
+class Count(TypedDict):
+    count: Annotated[int, operator.add]
+
+
+def counting(saver, steps):
+    builder = StateGraph(Count).add_node("step", lambda _: {"count": 1}).add_edge(START, "step")
+    builder.add_conditional_edges("step", lambda state: "step" if state["count"] < steps else [])
+    return builder.compile(checkpointer=saver)
+
+
+@pytest.fixture
+def commits(monkeypatch):
+    """The kinds of row in each transaction."""
+    seen = []
+    monkeypatch.setattr(metrics, "committed", lambda rows: seen.append([kind for kind, _ in rows]))
+    return seen
+
+
+def test_a_step_can_be_one_transaction(backend, commits, monkeypatch):
+    monkeypatch.setattr(joining, "TO_BEGIN", 0.2)
+    assert (
+        backend.invoke(counting(backend.saver, 20), {"count": 0}, durability="sync")["count"] == 20
+    )
+    assert ["write", "checkpoint"] in commits
+    assert sum(kinds.count("write") for kinds in commits) == 21
+    assert backend.ledger.verify().ok
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_writes_do_not_wait_for_a_checkpoint_that_is_late(backend, monkeypatch):
+    saved, task_saved, seen = threading.Semaphore(0), run.Run.task_saved, []
+    monkeypatch.setattr(run.Run, "task_saved", lambda *args: (task_saved(*args), saved.release()))
+
+    def slow(old, new):
+        if new:  # The step has ended, and its checkpoint needs this result.
+            assert all(saved.acquire(timeout=30) for _ in ("the input", "the step"))
+            seen.extend(backend.open().get_tuple(thread()).pending_writes)
+        return new
+
+    async def step(state):
+        return {"count": 1}
+
+    graph = backend.chain(TypedDict("State", {"count": Annotated[int, slow]}), step)
+    backend.invoke(graph, {"count": 0}, durability="sync")
+    assert [write[1:] for write in seen] == [("count", 1)]
+
+
+class Unstorable:
+    pass
+
+
+def test_writes_are_kept_if_their_checkpoint_cannot_be_saved(backend, monkeypatch):
+    monkeypatch.setattr(joining, "TO_BEGIN", 0.2)
+
+    class State(TypedDict):
+        count: Annotated[object, lambda old, new: Unstorable() if new else new]
+
+    async def step(state):
+        return {"count": 1}
+
+    with pytest.raises(TypeError, match="serializable"):
+        backend.invoke(backend.chain(State, step), {"count": 0}, durability="sync")
+    writes = backend.call(backend.saver, "get_tuple", thread()).pending_writes
+    assert [write[1:] for write in writes] == [("count", 1)]
+    assert [row.kind for row in backend.ledger.rows("t")][-2:] == ["write", "end"]
