@@ -142,7 +142,7 @@ def _stretches(
     A `Command` that edits saves no checkpoint until the step that it edited has run.
     """
     edited = {
-        row.checkpoint: row.seq
+        row.checkpoint: runs[row.run].seq  # A task's writes can be saved before the edit's.
         for row in reversed(rows)
         if isinstance(row, kinds.TaskWrites) and row.task == channels.NULL_TASK and not row.ns
         if row.run in runs and runs[row.run].edits

@@ -168,6 +168,8 @@ class Run:
         """The save of a checkpoint for which these writes may wait. After a gate, none waits."""
         if not writes or writes[0].ns or writes[0].task == channels.NULL_TASK or self.lease.taken:
             return None
+        if self.given.kind == "command" and writes[0].checkpoint == self.loaded.root:
+            return None  # They would overtake the writes of the command itself.
         return self.joining.save_after(writes[0].checkpoint)
 
     def write_with(self, save: Save, rows: Rows) -> Plan[None]:
