@@ -15,7 +15,7 @@ from base64 import b64encode
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 from weakref import proxy
 
 import orjson
@@ -26,6 +26,10 @@ from langgraph_evidence.record.cuts import LONG_TEXT, Cutter, Parts, listed
 from langgraph_evidence.record.packed import LIST, MAP, Cursor, exactly
 from langgraph_evidence.record.packed import pack as pack
 from langgraph_evidence.record.packed import unpack as unpack
+from langgraph_evidence.record.patches import Tree as Tree
+from langgraph_evidence.record.patches import changes_between
+from langgraph_evidence.record.patches import render as render
+from langgraph_evidence.record.recent import Kept, Recent
 
 APART = 192  # Text this long becomes a value of its own; a reference costs about as much.
 LONG_LIST, LONG_MAP = 8, 32
@@ -34,12 +38,8 @@ DEEP_JSON = "deep-json"
 MAX_PATCHES = 32  # Then a whole document, so that reading one never walks far back.
 SECRET_CLASSES = ("SecretStr", "SecretBytes", "Secret")
 _LARGE = 2048  # Fewer bytes are quicker to encode again than to look for.
-_KEPT, _KEPT_BYTES = 32, 2_000_000
 _EMBEDDINGS = range(128, 4097, 128)
 """So many floats are nearly always an embedding. It changes whole, so it is not cut."""
-
-Tree: TypeAlias = "str | dict[str, Tree]"
-"""Encoded text, with the top levels of an object left open so that two can be compared."""
 
 
 class Typed(NamedTuple):
@@ -53,15 +53,6 @@ class Value(NamedTuple):
     digest: str
     salt: str
     body: str
-
-
-class _Kept(NamedTuple):
-    """What was encoded lately: its bytes and its text, and for a list or a text its parts."""
-
-    packed: bytes
-    text: str
-    parts: Parts | None = None
-    items: int = 0
 
 
 class _TooDeep(Exception):
@@ -108,22 +99,20 @@ class Encoder:
         self.new: list[Value] = []
         self._stored: set[str] = set()
         self._seen: dict[bytes, str] = {}
-        self._kept: dict[object, _Kept] = {}
-        self._kept_bytes = 0
+        self._recent = Recent()
         self.previous: dict[str, tuple[str, dict[str, Tree], int]] = {}
 
     @property
     def weight(self) -> int:
         """Roughly the bytes remembered."""
-        kept = self._kept_bytes
+        kept = self._recent.weight
         return kept + 300 * (len(self._stored) + len(self._seen)) + 8000 * len(self.previous)
 
     def use_format(self, format: int) -> None:
         """Write only the tags that a log in this format may hold."""
         if format != self._format:
-            self._format, self._kept_bytes = format, 0
-            for memory in (self._seen, self._kept, self.previous):
-                memory.clear()
+            self._format, self._seen, self._recent = format, {}, Recent()
+            self.previous.clear()
 
     def mac(self, text: str) -> str:
         return hmac.digest(self.secret, text.encode(), "sha256")[:16].hex()
@@ -202,30 +191,13 @@ class Encoder:
         """The member that comes next. Often it is as before, or is a list that has grown."""
         if key not in self.personal and (count := cursor.enter(LIST, LONG_LIST + 1)):
             return self._long_list(cursor, count, 1)
-        kept = self._recall(key)
+        kept = self._recent.take(key)
         if not (kept and cursor.skip(kept.packed)):
             data, packed = cursor.take()
-            kept = _Kept(packed, self.member(key, data))
+            kept = Kept(packed, self.member(key, data))
         if len(kept.packed) >= _LARGE and key is not None:
-            self._keep(key, kept)
+            self._recent.keep(key, kept)
         return kept.text
-
-    def _recall(self, key: object) -> _Kept | None:
-        """It is taken out, so that parts to which an addition failed are not used again."""
-        if kept := self._kept.pop(key, None):
-            self._kept_bytes -= _weight(kept)
-        return kept
-
-    def _keep(self, key: object, kept: _Kept) -> None:
-        self._recall(key)
-        self._kept[key] = kept
-        self._kept_bytes += _weight(kept)
-        if len(self._kept) > _KEPT:
-            self._recall(next(iter(self._kept)))
-        if self._kept_bytes > _KEPT_BYTES:
-            most = _KEPT_BYTES + 3 * max(map(_weight, self._kept.values()))
-            while self._kept_bytes > most:
-                self._recall(next(iter(self._kept)))
 
     def _channels(self, data: Any) -> Tree:
         if _is_open(data):
@@ -249,7 +221,7 @@ class Encoder:
     def revise(self, name: str, document: dict[str, Tree]) -> str:
         """Store the next version of a document, as a patch to the one before if that is at hand."""
         base, old, patches = self.previous.pop(name, ("", {}, MAX_PATCHES))
-        changes = _changes(old, document) if patches < MAX_PATCHES else None
+        changes = changes_between(old, document) if patches < MAX_PATCHES else None
         if changes is None:
             text, patches = self.store(render(document)), 0
         else:
@@ -302,13 +274,27 @@ class Encoder:
         plain = {*map(type, data)} == {str} and (flat or len(data) <= LONG_MAP)
         if plain and not (len(data) == 1 and next(iter(data)).startswith("$")):
             return self._object(data, depth, flat)
-        pairs = [
-            f"[{self.text(k, depth, flat=True)},{self.member(k, v, depth, flat)}]"
-            for k, v in data.items()
-        ]
-        if flat or len(pairs) <= LONG_MAP:
-            return f'{{"$map":{_array(pairs)}}}'
-        return f'{{"$map":{self._parts().add_items(_lines(pairs))}}}'
+        if flat or len(data) <= LONG_MAP:
+            return f'{{"$map":{_array(self._pair(*pair, depth, flat) for pair in data.items())}}}'
+        return f'{{"$map":{self._parts().add_items(self._long_map(data, depth))}}}'
+
+    def _pair(self, key: Any, item: Any, depth: int, flat: bool = False) -> str:
+        return f"[{self.text(key, depth, flat=True)},{self.member(key, item, depth, flat)}]"
+
+    def _long_map(self, data: dict[Any, Any], depth: int) -> bytes:
+        """Each pair's text on a line. A string that is as it was need not be hashed again."""
+        known = (self._recent.take(name := ("map", next(iter(data)))) or Kept()).pairs
+        texts, pairs = [], {}
+        for key, item in data.items():
+            if type(key) is type(item) is str:
+                old = known.get(key)
+                pairs[key] = old if old and old[0] == item else (item, self._pair(key, item, depth))
+                texts.append(pairs[key][1])
+            else:
+                texts.append(self._pair(key, item, depth))
+        if pairs:
+            self._recent.keep(name, Kept(pairs=pairs))
+        return _lines(texts)
 
     def _object(self, data: dict[str, Any], depth: int, flat: bool) -> str:
         """Most members are texts, empty or null. These take a shorter way to the same JSON."""
@@ -359,12 +345,12 @@ class Encoder:
             if len(data) < LONG_TEXT or self._format == FORMAT:
                 text = _json(data)
             else:
-                kept = self._recall(start := (packed[:256],))
+                kept = self._recent.take(start := (packed[:256],))
                 if not (kept and kept.parts and packed.startswith(kept.packed)):
-                    kept = _Kept(b"", "")
+                    kept = Kept()
                 parts = kept.parts or self._parts("$text")
                 text = parts.add_text(packed[len(kept.packed) :])
-                self._keep(start, _Kept(packed, text, parts))
+                self._recent.keep(start, Kept(packed, text, parts))
             self._seen[key] = text = self.store(text)
         return text
 
@@ -392,15 +378,15 @@ class Encoder:
         if type(first) is float and count in _EMBEDDINGS:
             lines = self._items(items or cursor.take_items(count), depth)
             return self.store(listed(lines))
-        kept = self._recall(key := hashlib.sha256(packed).digest())
+        kept = self._recent.take(key := hashlib.sha256(packed).digest())
         if not (kept and kept.items <= count and cursor.skip(kept.packed)):
-            kept = _Kept(b"", "")
+            kept = Kept()
         if kept.items < count:
             added = items[kept.items :] if items else cursor.take_items(count - kept.items)
             parts = kept.parts or self._parts()
             text = parts.add_items(self._items(added, depth))
-            kept = _Kept(cursor.data[start : None if items else cursor.at], text, parts, count)
-        self._keep(key, kept)
+            kept = Kept(cursor.data[start : None if items else cursor.at], text, parts, count)
+        self._recent.keep(key, kept)
         return kept.text
 
     def _items(self, items: list[Any], depth: int) -> bytes:
@@ -436,10 +422,6 @@ def _is_reference(text: str) -> bool:
     return len(text) == 75 and text.startswith('{"$ref":"')
 
 
-def _weight(kept: _Kept) -> int:
-    return len(kept.packed) + (kept.parts.weight if kept.parts else 0)
-
-
 def _lines(texts: list[str]) -> bytes:
     return "\n".join([*texts, ""]).encode()
 
@@ -458,31 +440,3 @@ def _keys(cursor: Cursor) -> Iterator[str]:
 
 def _is_open(data: Any) -> bool:
     return type(data) is dict and all(type(key) is str and key[:1] != "$" for key in data)
-
-
-def render(tree: Tree) -> str:
-    if isinstance(tree, str):
-        return tree
-    return f"{{{','.join(f'{_json(key)}:{render(part)}' for key, part in tree.items())}}}"
-
-
-def _changes(old: Tree | None, new: Tree) -> str | None:
-    """What turns `old` into `new`, or None if a patch cannot keep the order of the keys."""
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return None
-    if [key for key in old if key in new] + [key for key in new if key not in old] != list(new):
-        return None
-    changes = [f'{_json(key)}:{{"$drop":1}}' for key in old if key not in new]
-    for key, part in new.items():
-        if part != old.get(key) or (isinstance(part, dict) and _reordered(old[key], part)):
-            inner = _changes(old.get(key), part)
-            text = render(part) if inner is None else f'{{"$edit":{inner}}}'
-            changes.append(f"{_json(key)}:{text}")
-    return f"{{{','.join(changes)}}}"
-
-
-def _reordered(old: Tree, new: Tree) -> bool:
-    """Whether two equal trees differ in the order of their keys."""
-    if isinstance(old, str) or isinstance(new, str):
-        return False
-    return list(old) != list(new) or any(_reordered(old[key], new[key]) for key in new)

@@ -93,3 +93,5 @@ def test_a_remainder_in_the_place_of_a_part_is_marked_or_refused(record, note, l
     [decision] = exports.lines(record.folder, "decisions.jsonl")
     assert "Pay me." in decision["saw"]["state"]["note"]
     assert ("saw.state.note" if note == "text" else "saw.state.note[0]") in decision["unproven"]
+    state = record.ledger.state_at("t")
+    assert len(state["unproven"]) == len(decision["unproven"])

@@ -13,6 +13,7 @@ from langgraph_evidence.record import encode
 from langgraph_evidence.record.cuts import Cutter
 from langgraph_evidence.record.decode import Exact
 from langgraph_evidence.record.encode import Encoder
+from langgraph_evidence.store import scratch
 from tests.support import erasing, exports, shapes
 from tests.support.backend import thread
 
@@ -58,7 +59,8 @@ def exported(desk, folder, **options):
     return exports.everything(folder)
 
 
-def test_text_across_a_cut_is_found_and_erased_in_every_version(any_desk, tmp_path):
+def test_text_across_a_cut_is_found_and_erased_in_every_version(any_desk, tmp_path, monkeypatch):
+    monkeypatch.setattr(scratch, "LARGE", 0)  # As for a thread that is too large for memory.
     shapes.in_format_2((desk := any_desk).backend.db)
     for end in ("", " one", " one two"):
         desk.put("t", note=f"{FILLER} {NAME} {FILLER}{end}")

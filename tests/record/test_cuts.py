@@ -102,6 +102,12 @@ def test_every_version_comes_back_and_is_the_same_for_a_new_worker(form, format)
     assert ("$cat" in stored or "$text" in stored) == (format == 2)
 
 
+@pytest.mark.parametrize("held", ["x" * 50_000, [0] * 50_000], ids=["text", "list"])
+def test_equal_parts_come_back(held):
+    node = json.loads((coder := encoder()).text(held))
+    assert Exact(bodies(coder), {}).read(node) == held
+
+
 LONG = [f"{n:0300}" for n in range(20)]
 
 
@@ -132,8 +138,10 @@ def test_other_bytes_that_begin_like_known_ones_come_back(packed):
 
 def test_a_change_in_place_is_seen():
     coder, state = encoder(), {"list": [{"n": text} for text in LONG], "map": {"a": "x" * 3000}}
+    state["files"] = {f"file {n}": "x" * 300 for n in range(40)}
     coder.checkpoint(checkpoint(**state))
     state["list"][7]["n"], state["map"]["a"] = "changed", "x" * 2999 + "y"
+    state["files"]["file 9"] = "x" * 299 + "y"
     channels = coder.checkpoint(checkpoint(**state))["channel_values"]
     reader = Legible(bodies(coder), {})
     assert {name: reader.read(json.loads(text)) for name, text in channels.items()} == state
