@@ -70,7 +70,7 @@ def fill_long(db, steps):
             stored.put_writes(config, writes, str(uuid4()), "~__pregel_pull, step")
             yield from state_rows.add_checkpoint(txn, stored.checkpoints[0], stored.blobs, ())
             state_rows.add_writes(txn, stored.writes, None, "step")
-            txn.execute(*stored.statements)
+            txn.execute(*stored.statements())
 
     session = Ledger.open(db)._session
     for first in range(0, steps, 500):

@@ -40,7 +40,7 @@ def build(directory, rows):
             stored.put_writes(config, [("count", step + 1)], checkpoint["id"])
             yield from state_rows.add_checkpoint(txn, stored.checkpoints[0], (), ())
             state_rows.add_writes(txn, stored.writes, None, "step")
-            txn.execute(*stored.statements)
+            txn.execute(*stored.statements())
 
     missing = rows - sql(db, "SELECT count(*) FROM evidence_rows")[0][0]
     for number in range(-(-missing // (2 * STEPS))):
