@@ -15,6 +15,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from pydantic import ValidationError
 
@@ -105,6 +106,7 @@ def _objections(case: Case) -> list[kinds.Receipt]:
     return found
 
 
+@lru_cache(64)
 def signed(row: kinds.Receipt) -> Signed:
     parts = {part: row.fields.get(part) for part in ("statement", "signature")}
     try:

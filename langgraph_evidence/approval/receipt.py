@@ -120,18 +120,18 @@ class Signed(_Document):
 
     def check(self, policy: Policy) -> str:
         """The key that signed the statement. `Policy.holder` says whose it is, if anyone's."""
-        return _signing_key(self.statement.text, self.signature, policy.passkeys, policy.touch_only)
+        return _signing_key(self.statement, self.signature, policy.passkeys, policy.touch_only)
 
 
 @lru_cache(64)  # A request's receipts are counted again for each of its later rows.
 def _signing_key(
-    statement: str,
+    statement: Statement,
     proof: SshSignature | PasskeySignature,
     site: webauthn.Site | None,
     touch_only: frozenset[str],
 ) -> str:
     if isinstance(proof, SshSignature):
-        return sshsig.verify(proof.armored, statement.encode(), NAMESPACE, touch_only)
+        return sshsig.verify(proof.armored, statement.text.encode(), NAMESPACE, touch_only)
     if site is None:
         raise ReceiptRefused(
             "not_authorized", "a passkey signed, but the policy has no [passkeys] table"
@@ -143,7 +143,7 @@ def _signing_key(
         }
     except ValueError:
         raise ReceiptRefused("bad_signature", "the assertion is not base64url") from None
-    return webauthn.verify(proof.key, hashlib.sha256(statement.encode()).digest(), site, **parts)
+    return webauthn.verify(proof.key, statement.challenge, site, **parts)
 
 
 class Change(_Document):

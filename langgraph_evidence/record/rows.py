@@ -80,7 +80,7 @@ class Row:
         except EvidenceError:
             return cast(Self, super().__new__(_Unreadable))
         row: Any = super().__new__(Row.KINDS.get(str(fields["kind"]), Row))
-        vars(row)["fields"] = fields
+        row.__dict__["fields"] = fields
         return cast(Self, row)
 
     def __getnewargs__(self) -> tuple[str, int, str]:
@@ -144,7 +144,9 @@ def _parsed(thread: str, seq: int, body: str) -> Mapping[str, Json]:
         ) from None
     except (ValueError, TypeError):
         fields = None
-    if not isinstance(fields, dict) or not {"v", "kind", "time"} <= fields.keys():
+    if not isinstance(fields, dict) or not (
+        "v" in fields and "kind" in fields and "time" in fields
+    ):
         raise EvidenceError(f"row {seq} of thread {thread!r} is not a row any more")
     return fields
 

@@ -96,6 +96,8 @@ class Approvals:
         self._opened: dict[str, str] = {}
         """For each request, the latest time of any row up to its own."""
         self._attempt_ends: set[tuple[str, str, int]] = set()
+        self._counted: dict[bool, guard.Tally] = {}
+        """The tallies for the row that is being checked."""
 
     @property
     def yours(self) -> list[Policy]:
@@ -103,6 +105,7 @@ class Approvals:
         return [policy for policy in self.trusted if policy.rules]
 
     def _go_by(self, row: kinds.AboutRequest, now: str) -> None:
+        self._counted = {}
         if row.policy is not None:
             logged = self._logged_today[row.policy]
             need(logged.knows(row.roster), _UNKNOWN_CHANGE)
@@ -303,8 +306,10 @@ class Approvals:
 
     def _tally(self, row: Row, asked: Asked, as_filed: bool) -> tuple[str | None, list[str]]:
         """Without `as_filed`, a key counts for its holder now, as in the first release."""
-        policy = self.logged[str(row.policy)]
-        tally = guard.tally(asked.case, asked.askers, policy, as_filed=as_filed, now=row.time)
+        if (tally := self._counted.get(as_filed)) is None:
+            policy = self.logged[str(row.policy)]
+            tally = guard.tally(asked.case, asked.askers, policy, as_filed=as_filed, now=row.time)
+            self._counted[as_filed] = tally
         return tally.verdict, list(tally.signers)
 
     def _tallies(self, row: Row, asked: Asked) -> Iterator[tuple[str | None, list[str]]]:

@@ -144,7 +144,9 @@ class Asked:
 
 def same_rule(one: Match, other: Match) -> bool:
     """Ignores `why`, the wording of a denial, because it depends on fields that may be erased."""
-    return one.model_copy(update={"why": other.why}) == other
+    if one.name != other.name:
+        return False
+    return (one if one.why == other.why else one.model_copy(update={"why": other.why})) == other
 
 
 def misdated(asked: Asked, passed: str, opened: str, signed: str, now: str) -> list[Finding]:

@@ -131,7 +131,7 @@ def _check_row(row: Row, columns: tuple[object, ...], checked: Checked) -> None:
         if digest in checked.faults or not checked.accounts_for(digest):
             raise Broken(row.seq, checked.faults.get(digest) or _missing(digest))
     try:
-        need(_spelt_plainly(row.fields, named), _ODD_REFERENCE)
+        need(_spelt_plainly(row.body, row.fields, named), _ODD_REFERENCE)
         checked.order.check(row, named)
         checked.askers.apply(row)
         if "policy" in row.fields:
@@ -147,10 +147,11 @@ def _check_row(row: Row, columns: tuple[object, ...], checked: Checked) -> None:
             raise
 
 
-def _spelt_plainly(parsed: Json, named: list[str]) -> bool:
+def _spelt_plainly(text: str, parsed: Json, named: list[str]) -> bool:
     """The checks find references in the text, and readers follow those in the parsed JSON."""
     try:
-        return references(orjson.dumps(parsed).decode()) == named
+        plain = orjson.dumps(parsed).decode()
+        return plain == text or references(plain) == named
     except orjson.JSONEncodeError:  # It is nested far deeper than any that a log has.
         return False
 
@@ -191,7 +192,7 @@ def _check_values(log: Log, thread: str, counts: Counter[str]) -> Op[Checked]:
     for digest, body in values.bodies.items():
         named = references(body)
         try:
-            if not _spelt_plainly(parse_value(digest, body), named):
+            if not _spelt_plainly(body, parse_value(digest, body), named):
                 raise DamagedValue(digest, _ODD_REFERENCE)
         except DamagedValue as error:
             faults[digest] = str(error)
