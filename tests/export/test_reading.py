@@ -179,7 +179,7 @@ def restate(folder, old, new):
 def forged(tmp_path_factory, policy, keys):
     """A redacted export in which every stand-in claims something."""
     home = tmp_path_factory.mktemp("forged")
-    with Backend("sqlite", str(home / "app.db"), policy) as backend:
+    with Backend("sqlite", str(home / "app.db"), policy, "sync") as backend:
         desk = Desk(backend, keys)
         request = desk.chat()[0]["request"]["id"]
         desk.ask("waiting", amount=400, email=EMAIL)
