@@ -6,12 +6,9 @@ format gets a directory of its own. The private keys are thrown away.
 
 import decimal
 import json
-import re
-import sqlite3
-import subprocess
 import sys
 import tempfile
-from contextlib import closing, suppress
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -20,12 +17,12 @@ from pydantic import SecretStr
 
 from langgraph_evidence import Policy, ReceiptRefused, resume, sign
 from tests.format_1.app import build
+from tests.support import stored
 from tests.support.authenticators import PASSKEYS_TABLE, Passkey
 from tests.support.backend import Backend, payloads, thread
 from tests.support.graphs import busy_graph, stock_saver
 from tests.support.keys import Keys
-from tests.support.postgres import Cluster, execute
-from tests.support.programs import need
+from tests.support.postgres import Cluster
 
 ODD = [decimal.Decimal("1.10"), float("inf"), 2**60, b"\xff", {1: {"$ref": 2}}, SecretStr("pin")]
 
@@ -82,23 +79,14 @@ def make(out, scratch, server):
     revoked = f']\nrevoked = [{{ key = "{keys.lead_spare.public}", at = {soon} }}]'
     (out / "policy.toml").write_text(text.replace(f', "{keys.lead_spare.public}"]', revoked))
     (out / "seal-key.pub").write_text(keys.stranger.public + "\n")
-    execute(server, "CREATE SCHEMA format_1")
-    databases = {
-        "sqlite": str(out / "sqlite.db"),
-        "postgres": f"{server}?options=-csearch_path%3Dformat_1",
-    }
-    for kind, db in databases.items():
+    for kind, db in stored.create(out, server, "format_1").items():
         with Backend(kind, db, Policy.from_text(text)) as backend:
             receipt = record(backend, keys, passkey, Policy.from_file(out / "policy.toml"))
             (out / f"{kind}-receipt.json").write_text(json.dumps(receipt, indent=1) + "\n")
             backend.ledger.seal(keys.stranger, out / f"{kind}.seal")
             if kind == "postgres":  # It has one more kind of row.
                 backend.ledger.export(out / "export")
-    with closing(sqlite3.connect(databases["sqlite"])) as conn:
-        conn.execute("VACUUM")
-    options = ["--schema=format_1", "--inserts", "--no-owner", "--no-privileges"]
-    dump = subprocess.check_output([need("pg_dump"), *options, server], text=True)
-    (out / "postgres.sql").write_text(re.sub(r"(?m)^\\(un)?restrict .*\n", "", dump))
+    stored.keep(out, server, "format_1")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,10 +11,10 @@ from langgraph.types import Command
 
 from langgraph_evidence import Ledger, Policy, ReceiptRefused, resume, resume_ready
 from tests.format_1.app import build
-from tests.support import postgres
 from tests.support.backend import Backend, thread
 from tests.support.cli import run
 from tests.support.graphs import busy_graph, stock_content
+from tests.support.stored import restore
 
 STORED = Path(__file__).with_name("stored")
 KINDS = set(
@@ -29,16 +28,8 @@ KINDS = set(
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
-def stored(request, tmp_path):
-    if request.param == "sqlite":
-        db = str(shutil.copy(STORED / "sqlite.db", tmp_path))
-    else:
-        db = request.getfixturevalue("postgres_url")
-        [(schema,)] = postgres.execute(db, "SELECT current_schema()")
-        dump = (STORED / "postgres.sql").read_text(encoding="utf-8")
-        postgres.execute(
-            db, dump.replace("CREATE SCHEMA format_1;", "").replace("format_1", schema)
-        )
+def stored(request):
+    db = restore(request, STORED)
     with Backend(request.param, db, Policy.from_file(STORED / "policy.toml")) as backend:
         yield backend
 
