@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import hashlib
 from dataclasses import dataclass
+from functools import lru_cache
 
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
@@ -52,6 +53,7 @@ class Passkey:
     public: keys.PublicKey
 
     @classmethod
+    @lru_cache(256)
     def parse(cls, line: str) -> Passkey:
         """Read `passkey CREDENTIAL_ID PUBLIC_KEY [comment]`. The ValueError never quotes it."""
         prefix, credential, body, *_ = [*line.split(), "", "", ""]

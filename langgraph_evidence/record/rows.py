@@ -35,18 +35,11 @@ _REQUIRED: Any = object()
 _COMMON = ("node", "request", "run", "policy")
 
 
-class _Field:
+def _field(name: str, default: Json = _REQUIRED) -> property:
     """Reads one of a row's fields. One that is required and absent raises `KeyError`."""
-
-    def __init__(self, name: str, default: Json = _REQUIRED) -> None:
-        self.name, self.default = name, default
-
-    def __get__(self, row: Row | None, owner: type) -> Json:
-        if row is None:
-            return self
-        if self.default is _REQUIRED:
-            return row.fields[self.name]
-        return row.fields.get(self.name, self.default)
+    if default is _REQUIRED:
+        return property(lambda row: row.fields[name])
+    return property(lambda row: row.fields.get(name, default))
 
 
 @dataclass(frozen=True)
@@ -67,8 +60,8 @@ class Row:
     def __init_subclass__(cls, kind: str | None = None) -> None:
         # Rows are sorted by request before their kind is looked at, so `request` never raises.
         for name in inspect.get_annotations(cls).keys() - {"request"}:
-            if not isinstance(default := vars(cls).get(name, _REQUIRED), _Field):
-                setattr(cls, name, _Field(name, default))
+            if not isinstance(default := vars(cls).get(name, _REQUIRED), property):
+                setattr(cls, name, _field(name, default))
         if kind:
             cls.KIND, Row.KINDS[kind] = kind, cls
 
@@ -89,7 +82,7 @@ class Row:
     @staticmethod
     def named(name: str) -> Any:
         """For a field whose own name is taken."""
-        return _Field(name)
+        return _field(name)
 
     @cached_property
     def fields(self) -> Mapping[str, Json]:
@@ -115,8 +108,8 @@ class Row:
         log: str = field(init=False)
         prev: str = field(init=False)
     else:
-        log, prev = _Field("log"), _Field("prev")
-        node, request, run, policy = (_Field(name, None) for name in _COMMON)
+        log, prev = _field("log"), _field("prev")
+        node, request, run, policy = (_field(name, None) for name in _COMMON)
 
 
 class _Unreadable(Row):

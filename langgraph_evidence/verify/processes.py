@@ -107,6 +107,7 @@ def serve() -> None:
     jobs, results, sys.stdout = sys.stdin.buffer, sys.stdout.buffer, sys.stderr
     work = pickle.load(jobs)()
     gc.freeze()
+    gc.set_threshold(20_000)  # A check makes many small objects, and few cycles.
     _send(results, None)
     while True:
         _send(results, work(pickle.load(jobs)))

@@ -137,7 +137,7 @@ def _with_content(field: Field, body: Json, personal: frozenset[str]) -> Field:
     need(not (isinstance(leaf, dict | list) and leaf), "a field is not a leaf")
     if field.erased and not any(_MARKED.search(str(key)) for key in path):
         need(field.personal == any(key in personal for key in map(str, path[1:])), _MISPLACED)
-    return field._replace(path=tuple(path), leaf=leaf)
+    return Field(field.proven, field.erased, field.personal, tuple(path), leaf)
 
 
 def _check_places(fields: Sequence[Field]) -> None:

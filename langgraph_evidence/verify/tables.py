@@ -25,6 +25,8 @@ from langgraph_evidence.verify.report import Broken
 
 def same_checkpoint(item: TableCheckpoint, logged: TableCheckpoint) -> bool:
     """Whether the two have the same content. Their parents may differ."""
+    if isinstance(item.checkpoint, Typed) and repr(item.metadata) == repr(logged.metadata):
+        return item.checkpoint == logged.checkpoint  # The usual case, and far quicker.
     return _comparable(item) == _comparable(logged)
 
 
