@@ -75,7 +75,7 @@ def compact(
     yes: options.Yes = False,
     as_json: AsJson = False,
 ) -> None:
-    """Drop from LangGraph's tables the history that the log is checked to hold.
+    """Keep history only in the log, once it is checked.
 
     An evidence saver then reads it from the log. Release 0.1.0 cannot open the log afterwards.
     """
