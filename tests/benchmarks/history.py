@@ -49,8 +49,15 @@ def look_up(key: int) -> str:
     return text(2000)
 
 
+PROMPT = text(3000)
+
+
+def agent_on(saver):
+    return create_agent(Model(), [look_up], system_prompt=PROMPT, checkpointer=saver)
+
+
 @contextmanager
-def agent(name, db, prompt=text(3000)):  # noqa: B008
+def agent(name, db):
     if name == "stock" and "://" in db:
         from langgraph.checkpoint.postgres import PostgresSaver as Saver
     elif name == "stock":
@@ -61,7 +68,7 @@ def agent(name, db, prompt=text(3000)):  # noqa: B008
         from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver as Saver
     with Saver.from_conn_string(db, **({} if name == "stock" else {"history": name})) as saver:
         saver.setup()
-        yield create_agent(Model(), [look_up], system_prompt=prompt, checkpointer=saver)
+        yield agent_on(saver)
 
 
 def timed(work, *args):

@@ -1,24 +1,32 @@
-"""Where the CPU time of a counter's superstep goes, on SQLite in memory and in one thread."""
+"""Where the CPU time goes, on SQLite in memory and in one thread, so no writes join a checkpoint."""
 
 import sqlite3
 import time
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from unittest import mock
 
+from langgraph_evidence.checkpoint.from_log import FromLog
 from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver, _Intercepted
 from langgraph_evidence.record.encode import Encoder
-from langgraph_evidence.runs import callbacks
+from langgraph_evidence.runs import callbacks, joining, serialising
 from langgraph_evidence.store.log import Txn
+from tests.benchmarks import history
 from tests.benchmarks.contender import counter
 
 PARTS = {
-    "our transaction code": (EvidenceSqliteSaver, "put put_writes"),
-    "stock serialising, and reading its statements": (_Intercepted, "put put_writes"),
+    "our transaction code": (EvidenceSqliteSaver, "put put_writes get_tuple"),
+    "reading LangGraph's statements": (_Intercepted, "put put_writes"),
+    "serialising state and prompts": (serialising, "dumps"),
+    "LangGraph's deserialising": (FromLog, "loads_typed"),
     "encoding and hashing values": (Encoder, "checkpoint tree revise typed store"),
     "building and hashing rows": (Txn, "append"),
-    "our callbacks": (callbacks._Follower, "on_chain_start on_chain_end"),
+    "our callbacks": (
+        callbacks._Follower,
+        "on_chain_start on_chain_end on_llm_start on_llm_end on_tool_start on_tool_end",
+    ),
 }
 spent, nested = Counter(), [0]
 
@@ -41,8 +49,8 @@ def timed(part, function):
 
 def statement(cursor, text, *_):
     if "evidence_" not in text:
-        return "SQL: the stock inserts, begin and commit"
-    return "SQL: reading the head" if "SELECT" in text else "SQL: inserting rows and values"
+        return "SQL: LangGraph's tables, begin and commit"
+    return "SQL: reading the log" if "SELECT" in text else "SQL: inserting rows and values"
 
 
 class Cursor(sqlite3.Cursor):
@@ -60,21 +68,41 @@ def at_once(executor, function, *args, **options):
     return future
 
 
+def steps(new_saver):
+    yield counter(new_saver())
+
+
+def turns(new_saver, cold=False):
+    graph = None
+    for _ in range(40):
+        graph = graph if graph and not cold else history.agent_on(new_saver(history="log"))
+        yield partial(history.turn, graph)
+
+
+JOBS = {
+    "a counter's step": (steps, 200),
+    "an agent's turn": (turns, 40),
+    "an agent's turn on a new saver": (partial(turns, cold=True), 40),
+}
+
+
 def profile(options):
-    best = {}
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(ThreadPoolExecutor, "submit", at_once))
+        stack.enter_context(mock.patch.object(joining, "TO_BEGIN", 0))
         for part, (owner, names) in PARTS.items():
             for name in names.split():
                 stack.enter_context(
                     mock.patch.object(owner, name, timed(part, getattr(owner, name)))
                 )
-        for _ in range(options.rounds):
-            saver = EvidenceSqliteSaver(sqlite3.connect(":memory:", factory=Connection))
-            saver.setup()
-            work = timed("LangGraph, with its dispatch of callbacks", counter(saver))
-            spent.clear()
-            work()
-            best = {part: min(took, best.get(part, took)) for part, took in spent.items()}
-    for part, took in Counter(best).most_common():
-        yield f"{took / 200_000:4.0f} microseconds a step: {part}"
+        for unit, (job, count) in JOBS.items():
+            best = {}
+            for _ in range(options.rounds):
+                conn = sqlite3.connect(":memory:", factory=Connection)
+                EvidenceSqliteSaver(conn).setup()
+                spent.clear()
+                for work in job(partial(EvidenceSqliteSaver, conn)):
+                    timed("LangGraph, with its dispatch of callbacks", work)()
+                best = {part: min(took, best.get(part, took)) for part, took in spent.items()}
+            for part, took in Counter(best).most_common():
+                yield f"{took / count / 1000:5.0f} microseconds in {unit}: {part}"

@@ -276,7 +276,7 @@ def test_every_kind_of_row_has_words(shop, backend, keys, make_policy):
 
     log = shop.ledger.log("t")
     text = "\n".join(item["text"] for item in log)
-    elsewhere = {"model", "tool", "result", "adopted", "pruned", "erased"}
+    elsewhere = {"archived", "model", "tool", "result", "adopted", "pruned", "erased"}
     elsewhere |= {"cancelled", "notified"}
     assert {item["kind"] for item in log} == set(words.KINDS) - elsewhere
     assert not re.search(r"damaged|not loaded|\$ref|None|superstep", text)
@@ -347,4 +347,4 @@ def test_decisions_and_threads_are_filtered_and_paged(shop, keys):
     _, last = ledger.threads(after="a_1")
     rows = list(ledger.rows("c"))
     extent = {"rows": len(rows), "first": rows[0].time, "last": rows[-1].time}
-    assert last == {"thread": "c", **extent, "waiting": 1}
+    assert last == {"thread": "c", **extent, "waiting": 1, "archived": False}
