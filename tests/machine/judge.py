@@ -73,7 +73,7 @@ class Judge:
         self.counts[met.outcome] += 1
         if met.payload:
             self._identify(request, met.payload["request"]["id"])
-            self.payloads[request.id] = met.payload
+            self._keep(request, met.payload)
             self._signed_by(met.payload, request)
         if met.decision is not None:
             self._identify(request, met.decision.request_id)
@@ -128,6 +128,11 @@ class Judge:
                 self.spent.add(request)
                 return
         raise Broken("paid without the signatures", (met, here))
+
+    def _keep(self, request, payload):
+        """Only a whole request can be signed. After an erasure, people have their older copy."""
+        if "unproven" not in payload:
+            self.payloads[request.id] = payload
 
     def _identify(self, request, found):
         if request.id is None:
@@ -188,7 +193,7 @@ class Judge:
             found = [payload["request"]["id"] for payload in payloads]
             require(found == [each.id for each in due], f"{name}() is wrong", found, due)
             for payload, request in zip(payloads, due, strict=True):
-                self.payloads[request.id] = payload
+                self._keep(request, payload)
                 self._signed_by(payload, request)
         for request in model.requests:  # Explaining is dear, so only what has changed.
             standing = (model.status(request), model.verdict(request), request.passes)
