@@ -12,7 +12,7 @@ from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.rows import embed
 from langgraph_evidence.requests import inbox, today
-from langgraph_evidence.requests.lookups import Lookups
+from langgraph_evidence.requests.lookups import Lookups, Tip
 from langgraph_evidence.requests.places import Places
 from langgraph_evidence.store import gate_rows, read, requests
 from langgraph_evidence.store.log import Txn
@@ -51,7 +51,8 @@ def find(
     txn: Txn, places: Places, here: Occurrence, ask: Ask, adopt: bool = True
 ) -> Op[Facts | None]:
     """This occurrence's request or, failing that, the one whose action it has changed."""
-    there = yield from txn.query(places.at(here.checkpoints[""], here.place, here.task, txn.head))
+    root = here.checkpoints[""]
+    there = yield from txn.query(places.at(root, here.place, here.task, Tip.of(txn)))
     own = [case for case in there if not case.loose]
     if adopt and not own:
         # After update_state. Of several turns of a loop in a subgraph, adopt only the first.

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.record import kinds
+from langgraph_evidence.requests.lookups import Tip
 from langgraph_evidence.store import read, requests
 from langgraph_evidence.store.ops import Op
 
@@ -24,14 +25,14 @@ class Places:
         self._thread, self._root, self._seen = thread, "", 0
         self._ids: defaultdict[tuple[str, str | None], set[str]] = defaultdict(set)
         """By place and task. A request that `update_state` has moved can be any task's."""
-        self._head = ""
-        """The hash of the thread's newest row when `at` last read."""
+        self._tip: Tip | None = None
+        """The thread's newest row when `at` last read."""
 
-    def at(self, root: str, place: str, task: str, head: str) -> Op[list[Case]]:
+    def at(self, root: str, place: str, task: str, tip: Tip) -> Op[list[Case]]:
         """This task's requests at a gate, and those that wait there for a task; oldest first."""
-        if (root, head) != (self._root, self._head):
+        if (root, tip) != (self._root, self._tip):
             yield from self._read(root)
-            self._head = head
+            self._tip = tip
         found = yield from self._cases(root, self._ids[place, task] | self._ids[place, None])
         return [case for case in found if case.loose or case.task == task]
 
@@ -44,7 +45,7 @@ class Places:
         return [case for case in found if case.checkpoints[""] == root]
 
     def _read(self, root: str) -> Op[None]:
-        self._head = ""  # In case the reading fails.
+        self._tip = None  # In case the reading fails.
         if root != self._root:
             self._root, self._seen, self._ids = root, 0, defaultdict(set)
         opened = yield from self._since(kinds.Request, lambda row: row.checkpoints[""])

@@ -9,7 +9,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send
 
 from tests.support.backend import payloads, thread
-from tests.support.shop import amount, request_id
+from tests.support.shop import LOOSER, amount, request_id
 
 
 class Batch(TypedDict):
@@ -100,3 +100,29 @@ def test_a_waiting_sibling_costs_one_transaction_that_only_reads(shop):
     each = {verb: round(count / 20) for verb, count in (counts[1] - counts[0]).items()}
     assert (each["COMMIT"], each.get("INSERT", 0)) == (1, 0)
     assert each["SELECT"] <= 6
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_a_copied_row_hides_no_rejection_from_the_next_sibling(damaged_shop):
+    """The copy gives the thread the same last hash as when the first sibling looked."""
+    shop, meanwhile = damaged_shop, []
+
+    def reject_and_copy():
+        *_, last = shop.ledger.rows("t")
+        shop.ledger.submit(shop.sign(shop.ledger.pending()[-1], verdict="reject"))
+        shop.backend.sql(
+            "INSERT INTO evidence_rows SELECT thread_id, (SELECT max(seq) + 1 FROM evidence_rows),"
+            f" kind, time, node, request, body FROM evidence_rows WHERE seq = {last.seq}"
+        )
+
+    def before(given):
+        if given == 80 and meanwhile:
+            meanwhile.pop()()
+        return given
+
+    graph = fan_out(shop, before)
+    waiting(shop, graph, {"amounts": [400, 80, 80]})
+    shop.change_policy(LOOSER)
+    meanwhile.append(reject_and_copy)
+    waiting(shop, graph, None)
+    assert (shop.paid, meanwhile) == ([], [])
