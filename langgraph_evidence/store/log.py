@@ -21,6 +21,7 @@ from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.langgraph_tables import LangGraphTables
 from langgraph_evidence.store.ops import COMMIT, Moved, Op, Sql, T, ask, column, marks, proceed
+from langgraph_evidence.store.read import BY_KIND
 
 CACHED_THREADS, CACHED_BYTES = 256, 64_000_000
 
@@ -35,8 +36,9 @@ LEFT JOIN (SELECT seq, body FROM evidence_rows WHERE thread_id = ? ORDER BY seq 
     ON TRUE
 """
 # SQLite also stores a row numbered 2.5, which must not make up for a gap.
-_COUNT = """SELECT count(*) FROM evidence_rows
-WHERE thread_id = ? AND seq > ? AND seq <= ? AND seq = CAST(seq AS BIGINT)"""
+# Archiving leaves a gap for good: rows that are put back could lack the pass that spent a signature.
+_COUNT = f"""SELECT count(*) - (SELECT count(*) FROM {BY_KIND} AND kind = 'archived')
+FROM evidence_rows WHERE thread_id = ? AND seq > ? AND seq <= ? AND seq = CAST(seq AS BIGINT)"""
 _ROW = "INSERT INTO evidence_rows (thread_id, seq, kind, time, node, request, body) VALUES "
 _VALUE = "INSERT INTO evidence_values (thread_id, digest, salt, body) VALUES "
 _STORED = "SELECT digest FROM evidence_values WHERE thread_id = ? AND digest IN"
@@ -265,7 +267,8 @@ class Txn:
         a correction before a rejection, say, or a pass before a cancellation.
         """
         if self._unbroken != self.seq:
-            [(count,)] = yield from self.query(ask(_COUNT, self.thread, self._unbroken, self.seq))
+            counting = ask(_COUNT, self.thread, self.thread, self._unbroken, self.seq)
+            [(count,)] = yield from self.query(counting)
             if self._unbroken + count != self.seq:
                 raise Misnumbered(self.thread)
             self._unbroken = self.seq
