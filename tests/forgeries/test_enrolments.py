@@ -272,3 +272,28 @@ def test_a_revocation_that_is_slipped_in_before_a_rejection_does_not_lift_it(sho
     team.change_policy(LOOSER)
     shop.backend.invoke(graph, None)
     assert (shop.paid, [each.verdict for each in shop.decisions]) == ([], ["reject"])
+
+
+def test_a_gap_that_is_filled_after_a_rejection_does_not_lift_it(shop, team):
+    payload = shop.ask(graph := shop.refund_graph(), 80)
+    team.enrol()
+    *_, last = shop.ledger.rows(THREAD)
+    made_up = Policy.from_text(team.text.replace(team.second.public, team.other.public))
+    for person, keys in ("finance-lead", leaver(team).keys), ("nobody", ()):
+        team.forge(Revoke(approver=person, keys=keys, leaves=True), team.other, policy=made_up)
+    held_back = [*shop.ledger.rows(THREAD)][last.seq : last.seq + 3]
+    drop_triggers(shop.backend)  # Only to spare the test writing the rows by hand.
+    gap = f"thread_id = '{THREAD}' AND seq BETWEEN {last.seq + 1} AND {last.seq + 3}"
+    shop.backend.sql(f"DELETE FROM evidence_rows WHERE {gap}")
+    roster.now.__self__._kept.clear()  # As in a process that starts now.
+    with pytest.raises(EvidenceError, match="not numbered one by one"):
+        shop.backend.open(shop.backend.saver.policy).ledger.revoke("newcomer")
+    shop.ledger.submit(shop.sign(payload, verdict="reject"))
+
+    for row in held_back:
+        insert(shop, row.seq, row)
+    roster.now.__self__._kept.clear()
+    assert "finance-lead" not in team.roles()
+    team.change_policy(LOOSER)
+    shop.backend.invoke(graph, None)
+    assert (shop.paid, [each.verdict for each in shop.decisions]) == ([], ["reject"])
