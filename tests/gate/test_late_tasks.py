@@ -1,4 +1,5 @@
 import threading
+from contextlib import suppress
 
 import pytest
 from langchain_core.callbacks import BaseCallbackHandler, CallbackManager
@@ -81,20 +82,29 @@ def test_tasks_that_start_together_each_have_their_own_gate(shop, monkeypatch, a
 
 @pytest.mark.parametrize("kind", ["sqlite"])
 def test_a_gate_stops_if_its_task_cannot_be_told_from_another(shop, monkeypatch):
+    """The task that wrote last is known, and pauses. The run ends as its first task does."""
     monkeypatch.setattr(compat, "_RUNNABLES", "moved")
+    stopped = {}
 
     @task
     def pay(amount):
-        shop.pay(gated_interrupt({"amount": amount}))
+        try:
+            shop.pay(gated_interrupt({"amount": amount}))
+        except compat.Unsupported as error:
+            stopped[amount] = str(error)
+            raise
 
     @entrypoint(checkpointer=shop.backend.open(shop.backend.policy))
     def settle(_):
         return [each.result() for each in [pay(10), pay(20)]]
 
     start_together(monkeypatch)
-    with pytest.raises(compat.Unsupported, match="which task is starting"):
+    with suppress(compat.Unsupported):
         settle.invoke("go", thread())
-    assert len(shop.paid) <= 1
+    [(amount, message)] = stopped.items()
+    assert "which task is starting" in message
+    assert amount not in [each["request"]["action"]["amount"] for each in shop.ledger.pending()]
+    assert shop.paid == []
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])
