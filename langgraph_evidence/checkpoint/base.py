@@ -92,7 +92,7 @@ class EvidenceSaver(BaseCheckpointSaver[str]):
 class SyncRecording(EvidenceSaver):
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         log, theirs = self._reading()
-        get = log.read(config, partial(theirs.get_tuple, config))
+        get = log.get(config, theirs.get_tuple)
         return drive(self._evidence.load(config, self.serde, get))
 
     def get_delta_channel_history(self, *, config: RunnableConfig, channels: Sequence[str]) -> Any:
@@ -145,7 +145,7 @@ class AsyncRecording(EvidenceSaver):
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         log, theirs = self._reading()
-        get = log.read(config, partial(theirs.aget_tuple, config))
+        get = log.get(config, theirs.aget_tuple)
         return await adrive(self._evidence.load(config, self.serde, get))
 
     async def aget_delta_channel_history(

@@ -8,9 +8,8 @@ one call of the saver to the next.
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -29,6 +28,11 @@ def _thread(config: RunnableConfig) -> str:
     return str(config["configurable"]["thread_id"])
 
 
+@lru_cache(32)
+def _with_own_serde(kind: Any) -> Any:
+    return type(kind)(kind.__name__, (kind,), {"__slots__": ["serde"], "__del__": lambda _: None})
+
+
 class FromLog:
     """Takes the serializer's place for one call of a saver."""
 
@@ -40,8 +44,9 @@ class FromLog:
         self._deferred: list[tuple[RunnableConfig, set[str]]] = []
 
     def reader(self, saver: Any) -> Any:
-        """A copy of the saver that reads through this."""
-        (reader := copy.copy(saver)).serde = self
+        """The saver, reading through this. Unlike a copy, it shares all its other attributes."""
+        reader = object.__new__(_with_own_serde(saver.__class__))
+        reader.__dict__, reader.serde = saver.__dict__, self
         return reader
 
     def dumps_typed(self, content: object) -> Any:
@@ -70,6 +75,17 @@ class FromLog:
                 self._values = yield from self._writer.ask(log.read(fetch))
             found = yield Wait.of(call)
             if not self._wanted:
+                return found
+
+    def get(
+        self, config: RunnableConfig, get: Callable[[RunnableConfig], Any]
+    ) -> Plan[CheckpointTuple | None]:
+        """Stays with the checkpoint that it first finds: a run may save faster than this reads."""
+        while True:
+            found: CheckpointTuple | None = yield Wait.of(partial(get, config))
+            if found is None or not self._wanted:
+                return found
+            if found := (yield from self.read(config, partial(get, found.config))):
                 return found
 
     def defers(self, saved: CheckpointTuple) -> bool:

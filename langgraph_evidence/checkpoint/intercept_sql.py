@@ -64,7 +64,8 @@ class Intercepted(OwnCursor, BaseCheckpointSaver[str]):
     def __init__(self, serde: Any) -> None:
         # With LangGraph's encrypting serializer, only what goes into its tables is encrypted.
         self._encrypts_later = type(serde) is EncryptedSerializer
-        self.serde = cast(Any, _Dumping(serde.serde if self._encrypts_later else serde))
+        self._dumper = serde.serde if self._encrypts_later else serde
+        self.serde = cast(Any, _Dumping(self._dumper))
         self._cipher = Cipher(serde)
         self._inserts: list[_Insert] = []
         self.checkpoints: list[TableCheckpoint] = []

@@ -25,6 +25,7 @@ from langgraph_evidence.checkpoint.intercept_sql import Apart, Intercepted
 from langgraph_evidence.checkpoint.recorder import Recorder
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record import pointers
+from langgraph_evidence.runs import serialising
 from langgraph_evidence.runs.plan import Plan, adrive, drive
 from langgraph_evidence.store import collector, schema
 from langgraph_evidence.store.backends.postgres import POSTGRES, check_encoding, driver
@@ -79,6 +80,8 @@ class _Intercepted(Intercepted, PostgresSaver):
         self, checkpoint: Checkpoint, new_versions: ChannelVersions
     ) -> tuple[Checkpoint, ChannelVersions]:
         """LangGraph's saver would keep a channel's text in the checkpoint's own JSON."""
+        if not serialising.is_stock(self._dumper):  # `altered` could not tell it from tampering.
+            return checkpoint, new_versions
         values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
         long = {
             name: Apart(text)

@@ -154,16 +154,15 @@ class Projection:
         return found
 
     def add_left_snapshots(self, found: MutableMapping[Any, Any]) -> None:
-        """Add the snapshots of a `DeltaChannel` that only a pruned checkpoint's row names.
+        """Add the blobs that only a pruned checkpoint's row names.
 
-        `prune` leaves one if a later checkpoint has the channel at the same version. Release 0.1.0
-        did not always name the blob in that checkpoint's row as well.
+        `prune` leaves one if a later checkpoint has the channel at the same version. That one's row
+        need not name a text that it holds itself, nor in release 0.1.0 a `DeltaChannel`'s snapshot.
         """
         wanted = self.new_map()
         for key in self.checkpoints if self.pruned else ():
-            view = self.view(key)
-            for channel in view.delta_counters().keys() & (versions := view.blob_versions()).keys():
-                if (blob := (key[0], channel, str(versions[channel]))) not in found:
+            for channel, version in self.view(key).blob_versions().items():
+                if (blob := (key[0], channel, str(version))) not in found:
                     wanted[blob] = None
         for (ns, _), logged in self.pruned.items() if wanted else ():
             for channel, (at, node) in CheckpointView(self.values, logged.data).blobs().items():

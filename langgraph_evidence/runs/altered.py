@@ -17,7 +17,7 @@ from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.channels import DELTA_COUNTERS
 from langgraph_evidence.record.checkpoint import CheckpointView
 from langgraph_evidence.record.decode import references
-from langgraph_evidence.record.encode import Encoder, render
+from langgraph_evidence.record.encode import Encoder, pack, render
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.record.state import LoggedCheckpoint, Projection, TableBlob, TableCheckpoint
 from langgraph_evidence.runs import state_rows
@@ -105,8 +105,7 @@ def _has_content(
     else:
         chain = yield from read.values(txn.cipher, txn.thread, data.values(), _patched)
         logged = chain.exact.top(data)
-    # The log need not name a blob that is empty.
-    blobs = [b for b in blobs if b.value.type != "empty" or b.channel in logged["blobs"]]
+    blobs = [b for b in blobs if b.channel in logged["blobs"] or not _adds_nothing(b, item)]
     if not saved.counters and _sorted(_encoded(txn.encoder, item, blobs)) == _sorted(logged):
         yield from txn.skip_stored_values()
         return True  # Without reading the values, and the next save need not encode them again.
@@ -118,6 +117,14 @@ def _has_content(
     metadata = saved.as_pruned(view.metadata())
     same = same_checkpoint(item, item._replace(checkpoint=view.stored(), metadata=metadata))
     return same and typed == {blob.channel: (blob.version, blob.value) for blob in blobs}
+
+
+def _adds_nothing(blob: TableBlob, item: TableCheckpoint) -> bool:
+    """Whether it is empty, or repeats the checkpoint's own text for `history="log"` to use."""
+    assert isinstance(item.checkpoint, dict)
+    text = item.checkpoint["channel_values"].get(blob.channel)
+    repeats = isinstance(text, str) and blob.value == ("msgpack", pack(text))
+    return repeats or blob.value.type == "empty"
 
 
 def _patched(body: str) -> list[str]:

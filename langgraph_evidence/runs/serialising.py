@@ -19,10 +19,15 @@ _envelopes: dict[type, tuple[int, str, str, str]] = {}
 """By class of message, what LangGraph puts around its fields."""
 
 
+def is_stock(serde: Any) -> bool:
+    """Whether it dumps with LangGraph's own code: not overridden, and not patched."""
+    home = getattr(serde.dumps_typed, "__globals__", {})
+    return bool(home.get("__name__") == JsonPlusSerializer.__module__)
+
+
 def dumps(serde: Any, content: object) -> tuple[str, bytes]:
     """What `serde.dumps_typed(content)` gives."""
-    is_stock = getattr(serde.dumps_typed, "__func__", None) is JsonPlusSerializer.dumps_typed
-    if is_stock and _HOOK and _OPTIONS and type(content) in (dict, list):
+    if is_stock(serde) and _HOOK and _OPTIONS and type(content) in (dict, list):
         with suppress(TypeError):  # The serializer has a fallback, or the right error.
             return "msgpack", ormsgpack.packb(content, default=_extension, option=_OPTIONS)
     kind, data = serde.dumps_typed(content)

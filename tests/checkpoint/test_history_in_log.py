@@ -2,18 +2,22 @@
 
 import operator
 import os
+import sqlite3
 import subprocess
 import sys
 from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
 
 from langgraph_evidence import EvidenceError, Ledger
+from langgraph_evidence.checkpoint import from_log
+from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver
 from langgraph_evidence.record.pointers import IN_LOG
 from tests.support import cli
 from tests.support.backend import HISTORY, thread
@@ -180,6 +184,82 @@ class Reversing(JsonPlusSerializer):
 
     def loads_typed(self, data):
         return super().loads_typed((data[0].removeprefix("reversed-"), data[1][::-1]))
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+@pytest.mark.parametrize("serde", [None, Reversing()], ids=type)
+def test_a_text_that_both_modes_have_saved_is_not_taken_for_tampering(backend, serde):
+    builder = StateGraph(Notes).add_node("wait", lambda state: {}).add_edge(START, "wait")
+
+    def on(mode):
+        return builder.compile(checkpointer=backend.open(history=mode, serde=serde))
+
+    on("tables").invoke({"text": "a" * 2000}, thread())
+    first = listed(backend, on("log").checkpointer)[0].config
+    for mode, config in [("log", thread()), ("log", first), ("tables", thread())]:
+        on(mode).invoke({}, config)
+    backend.saver.prune(["t"])
+    on("tables").invoke({}, thread())
+    assert is_sound(backend)
+
+    backend.sql(
+        "INSERT INTO checkpoint_blobs SELECT 't', '', 'text', "
+        "max(checkpoint -> 'channel_versions' ->> 'text'), 'msgpack', '\\xa162' FROM checkpoints "
+        "ON CONFLICT (thread_id, checkpoint_ns, channel, version) "
+        "DO UPDATE SET type = excluded.type, blob = excluded.blob"
+    )
+    assert not backend.ledger.verify().ok
+    if serde is None:
+        assert on("tables").invoke({"text": "c"}, thread()) == {"text": "bc"}
+        assert [row for row in backend.ledger.rows("t") if row.fields.get("altered")]
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+@pytest.mark.parametrize("meanwhile", ["saves", "deletes"])
+def test_a_reader_does_not_chase_a_run_that_is_quicker(backend, monkeypatch, meanwhile):
+    writer, config = backend.open(history="log"), thread(checkpoint_ns="")
+    saved, fetch = [], from_log.FromLog.read
+
+    def save():
+        text, version = [f"{len(saved)}" * 2000], {"text": f"{len(saved)}"}
+        checkpoint = empty_checkpoint() | {"channel_values": {"text": text}}
+        saved.append(text)
+        writer.put(config, checkpoint | {"channel_versions": version}, {}, version)
+
+    def overtaken(self, config, call):
+        def later():
+            if meanwhile == "deletes" and len(saved) == 1:
+                writer.delete_thread("t")
+                save()
+            elif meanwhile == "saves" and len(saved) < 9:
+                save()
+            return call()
+
+        return fetch(self, config, later)
+
+    save()
+    monkeypatch.setattr(from_log.FromLog, "read", overtaken)
+    found = backend.saver.get_tuple(thread())
+    assert found.checkpoint["channel_values"]["text"] == saved[meanwhile == "deletes"]
+    assert len(saved) == 2
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_reading_works_on_the_saver_itself_and_not_on_a_copy(backend):
+    class Own(EvidenceSqliteSaver):
+        setups = 0
+
+        def setup(self):
+            self.setups += not self.is_setup
+            super().setup()
+
+        def __del__(self):
+            self.conn.close()
+
+    chat(backend, backend.open(history="tables"), turns=1)
+    saver = Own(sqlite3.connect(backend.db, check_same_thread=False))
+    assert [len(listed(backend, saver)) for _ in range(3)] == [3, 3, 3]
+    assert saver.setups == 1
 
 
 @on_both

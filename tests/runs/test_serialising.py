@@ -3,6 +3,7 @@
 import collections
 import datetime
 import enum
+import functools
 
 import pytest
 from hypothesis import given
@@ -79,3 +80,9 @@ def test_what_msgpack_cannot_hold_is_left_to_the_serializer():
     assert pickling.loads_typed(serialising.dumps(pickling, content)) == content
     with pytest.raises(TypeError, match="serializable"):
         serialising.dumps(JsonPlusSerializer(), content)
+
+
+def test_a_patch_to_langgraphs_serializer_is_not_passed_over(monkeypatch):
+    patched = functools.wraps(JsonPlusSerializer.dumps_typed)(lambda *_: ("mine", b""))
+    monkeypatch.setattr(JsonPlusSerializer, "dumps_typed", patched)
+    assert serialising.dumps(JsonPlusSerializer(), [m.AIMessage("Hi")]) == ("mine", b"")
