@@ -119,8 +119,8 @@ class Backlog:
 
     def flush(self, txn: Txn) -> Op[None]:
         """Write the waiting rows exactly once, even if the answer to an earlier commit was lost."""
-        if self._unconfirmed:
-            seq, expected, batch = self._unconfirmed
+        if unconfirmed := self._unconfirmed:
+            seq, expected, batch = unconfirmed
             row = (yield from txn.query(read.row(txn.thread, seq))) if seq else None
             if row is None or row.hash != expected:
                 self.waiting.extendleft(reversed(batch))
@@ -130,7 +130,10 @@ class Backlog:
             self._unconfirmed = (0, "", batch)
             yield from as_work(*batch)(txn)
             self._unconfirmed = (txn.seq, txn.head, batch)
-            txn.on_commit.append(self._confirm)
+            txn.on_commit.append(partial(self._confirm, batch))
 
-    def _confirm(self) -> None:
-        self._unconfirmed, self.has_committed = None, True
+    def _confirm(self, batch: list[Rows]) -> None:
+        self.has_committed = True
+        # On a pool, the next transaction may have put its own rows there by now.
+        if (unconfirmed := self._unconfirmed) and unconfirmed[2] is batch:
+            self._unconfirmed = None

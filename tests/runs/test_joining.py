@@ -2,12 +2,14 @@
 
 import operator
 import threading
+from types import SimpleNamespace
 from typing import Annotated, TypedDict
 
 import pytest
 from langgraph.graph import START, StateGraph
 
 from langgraph_evidence.runs import joining, run
+from langgraph_evidence.runs.writer import Backlog
 from langgraph_evidence.store import metrics
 from tests.support.backend import thread
 
@@ -77,3 +79,26 @@ def test_writes_are_kept_if_their_checkpoint_cannot_be_saved(backend, monkeypatc
     writes = backend.call(backend.saver, "get_tuple", thread()).pending_writes
     assert [write[1:] for write in writes] == [("count", 1)]
     assert [row.kind for row in backend.ledger.rows("t")][-2:] == ["write", "end"]
+
+
+def test_a_commit_that_is_heard_of_late_does_not_vouch_for_the_next():
+    """On a pool, the next transaction can begin before the answer to a commit has come."""
+    written = []
+    backlog = Backlog(lambda txn: written.append("first"))
+
+    def flush():
+        def query(op):
+            yield from ()
+            return SimpleNamespace(hash="committed")
+
+        head = "rolled back" if written else "committed"
+        txn = SimpleNamespace(thread="t", seq=1, head=head, on_commit=[], query=query)
+        list(backlog.flush(txn))
+        return txn.on_commit
+
+    [late] = flush()
+    backlog.waiting.append(lambda txn: written.append("writes"))
+    flush()
+    late()
+    flush()
+    assert written == ["first", "writes", "writes"]
