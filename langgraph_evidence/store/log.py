@@ -36,7 +36,7 @@ LEFT JOIN (SELECT seq, body FROM evidence_rows WHERE thread_id = ? ORDER BY seq 
     ON TRUE
 """
 # SQLite also stores a row numbered 2.5, which must not make up for a gap.
-# Archiving leaves a gap for good: rows that are put back could lack the pass that spent a signature.
+# Archiving leaves a gap for good: rows that are put back could lack a pass or a rejection.
 _COUNT = f"""SELECT count(*) - (SELECT count(*) FROM {BY_KIND} AND kind = 'archived')
 FROM evidence_rows WHERE thread_id = ? AND seq > ? AND seq <= ? AND seq = CAST(seq AS BIGINT)"""
 _ROW = "INSERT INTO evidence_rows (thread_id, seq, kind, time, node, request, body) VALUES "
