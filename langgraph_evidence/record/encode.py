@@ -91,7 +91,8 @@ class Encoder:
     """Encodes one thread's values. `new` collects those that it has not seen before.
 
     Salts derive from the thread's secret and the content, so equal content gets an equal digest
-    in every worker. What is remembered here only saves time, and is keyed by bytes.
+    in every worker. What is remembered here only saves time, and is keyed by bytes. What
+    can nest is keyed by its depth too, or it could grow past `MAX_DEPTH` a step at a time.
     """
 
     def __init__(self, secret: bytes, personal: frozenset[str], format: int = FORMAT) -> None:
@@ -313,7 +314,7 @@ class Encoder:
 
     def _extension(self, packed: bytes, depth: int, flat: bool) -> str:
         """An object that msgpack has no type for: its code and, inside, more msgpack."""
-        key = hashlib.sha256(packed).digest() + bytes([flat])
+        key = hashlib.sha256(packed).digest() + bytes([flat, depth])
         if (text := self._seen.get(key)) is None:
             code, inner = unpack(packed, lambda code, inner: (code, inner))
             data = exactly(inner)
@@ -363,7 +364,7 @@ class Encoder:
         cursor.enter(LIST)
         if type(items[0]) is not float:
             return self._long_list(cursor, len(items), depth, items)
-        key = hashlib.sha256(cursor.data).digest() + b"list"
+        key = hashlib.sha256(cursor.data).digest() + b"list %d" % depth
         if (text := self._seen.get(key)) is None:
             text = self._long_list(cursor, len(items), depth, items)
             if len(text) < APART:
@@ -378,7 +379,7 @@ class Encoder:
         if type(first) is float and count in _EMBEDDINGS:
             lines = self._items(items or cursor.take_items(count), depth)
             return self.store(listed(lines))
-        kept = self._recent.take(key := hashlib.sha256(packed).digest())
+        kept = self._recent.take(key := (hashlib.sha256(packed).digest(), depth))
         if not (kept and kept.items <= count and cursor.skip(kept.packed)):
             kept = Kept()
         if kept.items < count:
@@ -401,7 +402,7 @@ class Encoder:
         if type(item) is not dict:
             return self.text(item, depth)
         try:
-            key = hashlib.sha256(pack(item)).digest() + b"item"
+            key = hashlib.sha256(pack(item)).digest() + b"item %d" % depth
         except TypeError:
             return self.text(item, depth)
         text = self._seen.get(key) or self.text(item, depth)
@@ -419,7 +420,7 @@ class Encoder:
 
 
 def _is_reference(text: str) -> bool:
-    return len(text) == 75 and text.startswith('{"$ref":"')
+    return len(text) == 75 and text.startswith('{"$ref":"') and text.count('"') == 4
 
 
 def _lines(texts: list[str]) -> bytes:

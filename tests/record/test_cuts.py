@@ -174,3 +174,29 @@ def test_what_is_remembered_stays_in_proportion():
     for n in range(25):
         coder.typed(Typed("msgpack", pack([n, *[b"x" * 30_000] * 9])))
     assert 270_000 < coder.weight < 3_500_000
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda inner: [{"inner": inner, "pad": "x" * 200}, *["y" * 150] * 9],
+        lambda inner: [inner, *["y" * 150] * 9],
+        lambda inner: ormsgpack.Ext(2, pack(["m", "C", {"inner": inner, "pad": "x" * 200}])),
+    ],
+    ids=["items", "lists", "objects"],
+)
+def test_a_value_that_grows_deeper_at_each_step_is_kept_opaque_at_the_same_depth(wrap, monkeypatch):
+    """Or it would come to be too deep for any reader."""
+    monkeypatch.setattr("langgraph_evidence.record.encode.MAX_DEPTH", 6)
+    warm, held = encoder(), None
+    for _ in range(10):
+        typed = Typed("msgpack", pack(held := wrap(held)))
+        assert warm.typed(typed) == encoder().typed(typed)
+    assert warm.new[-1].body.startswith('{"$opaque"')
+
+
+def test_an_object_that_only_begins_like_a_reference_stays_out_of_the_row():
+    coder = encoder()
+    body = coder.text({"$ref": "#/people", "to": "ada@example.com".ljust(48)})
+    assert len(body) == len(reference := coder.store(body))
+    assert references(reference) == [*bodies(coder)] != []
