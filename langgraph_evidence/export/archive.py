@@ -27,7 +27,7 @@ from langgraph_evidence.record import kinds, times
 from langgraph_evidence.record.canonical import timestamp
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.requests import index, shares
-from langgraph_evidence.store import archive, lease, limits, read, schema
+from langgraph_evidence.store import archive, lease, limits, read
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.cipher import NO_KEY, NeedsKey
 from langgraph_evidence.store.langgraph_tables import missing_tables
@@ -140,10 +140,8 @@ def _fingerprint(session: Session, target: Path) -> str:
     """Checks the folder as it lies on the disk."""
     if not (target / "manifest.json").is_file():
         raise EvidenceError(f"{target} exists already, and nothing is overwritten; give a new name")
-    done = archive_check.checked_folder(target)
+    done = archive_check.checked_folder(session, target)
     faults = [str(Problem(*problem)) for problem in done.problems]
-    if not faults and done.manifest["log"] != session.read(schema.log_id()):
-        faults.append("it is of another log")
     if faults := faults + ["it withholds values"] * bool(done.counts["withheld values"]):
         raise EvidenceError(
             f"{target} is no sound archive: {some(faults, 3)}. No thread was removed; run verify, "

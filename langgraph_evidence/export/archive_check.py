@@ -12,11 +12,12 @@ from itertools import groupby
 from pathlib import Path
 
 from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.roster import THREAD
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record import kinds
-from langgraph_evidence.record.canonical import parse
+from langgraph_evidence.record.canonical import Json, parse
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.store import archive
+from langgraph_evidence.store import archive, read, schema
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify import standalone as verifier
 from langgraph_evidence.verify.archived import summary
@@ -24,10 +25,46 @@ from langgraph_evidence.verify.report import Finding, Problem, Report, some
 from langgraph_evidence.verify.seal_file import File, SealFile
 
 
-def checked_folder(folder: Path, trusted: Sequence[Policy] = ()) -> verifier.Check:
+class _AsInTheLog(verifier.Check):
+    """Judges a folder's rows as if they were still in the log.
+
+    Whoever made the folder could have left a revocation out of its copy of the approvers. And your
+    seals may cover rows that it cannot have, so here they only say how early a row can be.
+    """
+
+    def __init__(
+        self, folder: Path, session: Session, trusted: Sequence[Policy], seals: Sequence[SealFile]
+    ) -> None:
+        self._session, self._yours = session, seals
+        super().__init__(folder, [*map(_usable, trusted)], (), None)
+
+    def read_manifest(self, seal_key: str | None) -> None:
+        super().read_manifest(seal_key)
+        same = self.manifest["log"] == self._session.read(schema.log_id())
+        verifier.need(same, "it is of another log")
+
+    def read_roster(self) -> verifier.Roster:
+        rows = self._session.read(read.all_rows(THREAD, ("request", "receipt")))
+        logged = self._session.read(read.readable_policies())
+        policies = {policy.digest: _usable(policy) for policy in logged} | self.policies
+        return verifier.Roster([parse(row.body) for row in rows], policies, self.manifest["log"])
+
+    def clock(self, times: list[str]) -> list[str]:
+        return [
+            max([now, *(seal.time for seal in self._yours if seal.precedes(self.thread, seq))])
+            for seq, now in enumerate(super().clock(times), 1)
+        ]
+
+
+def _usable(policy: Policy) -> Json:
+    return verifier.usable(parse(policy.document))
+
+
+def checked_folder(
+    session: Session, folder: Path, trusted: Sequence[Policy] = (), seals: Sequence[SealFile] = ()
+) -> verifier.Check:
     try:
-        keys = [verifier.usable(parse(policy.document)) for policy in trusted]
-        return verifier.Check(folder, keys, (), None)
+        return _AsInTheLog(folder, session, trusted, seals)
     except verifier.WrongUse as error:
         raise EvidenceError(str(error)) from None
 
@@ -56,7 +93,7 @@ def check_all(
         left = session.read(archive.archived())
     else:
         left = [*filter(None, [session.read(archive.row_of(only))])]
-    passed = _check_folders(folders, left, only, trusted, seals, report)
+    passed = _check_folders(session, folders, left, only, trusted, seals, report)
     if passed:
         report.counts["checked archived threads"] = len(passed)
         report.notes.append(f"{len(passed):,} archived thread(s) were checked in their folders.")
@@ -76,6 +113,7 @@ def check_all(
 
 
 def _check_folders(
+    session: Session,
     folders: Sequence[File],
     left: Sequence[kinds.Archived],
     only: str | None,
@@ -86,7 +124,7 @@ def _check_folders(
     """Returns the threads that passed."""
     passed, seen = set[str](), set[str]()
     for folder in (Path(each).expanduser() for each in folders):
-        done = checked_folder(folder, trusted)
+        done = checked_folder(session, folder, trusted, seals)
         own = {row.thread: row for row in left if row.fields.get("archive") == done.fingerprint}
         for thread, seq, message in done.problems:
             report.problems.append(Problem(thread, seq, f"in the archive {folder}: {message}"))
@@ -99,6 +137,7 @@ def _check_folders(
             continue
         own = {thread: row for thread, row in own.items() if only in (None, thread)}
         report.findings += [Finding(*each) for each in done.audit.findings if each[1] in own]
+        report.notes += [f"In the archive {folder}: {note}" for note in done.audit.notes()]
         if done.counts["withheld values"]:
             report.problems.append(Problem("", None, f"the archive {folder} withholds values"))
         for rows in threads_in(folder):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from langgraph.checkpoint.postgres import PostgresSaver
@@ -14,16 +15,19 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import interrupt
 from pydantic import SecretStr
 
-from langgraph_evidence import EvidenceError, Ledger
+from langgraph_evidence import EvidenceError, Ledger, Policy
 from langgraph_evidence.approval.roster import THREAD
-from langgraph_evidence.export import archive, checking, folder
-from langgraph_evidence.record.canonical import timestamp
+from langgraph_evidence.export import archive, archive_check, checking, folder
+from langgraph_evidence.record.canonical import later, timestamp
 from langgraph_evidence.runs.writer import as_work
 from langgraph_evidence.store.log import Txn
+from tests.forgeries.test_enrolments import pay_anyway
 from tests.support import cli
 from tests.support.backend import sql, thread
+from tests.support.enrolment import Team
+from tests.support.exports import checked
 from tests.support.office import client_of
-from tests.support.shop import Effects, Shop, State, limited, prepare
+from tests.support.shop import Effects, Shop, State, limited, prepare, revoke_lead
 
 both = pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 sqlite = pytest.mark.parametrize("kind", ["sqlite"])
@@ -396,3 +400,80 @@ def test_the_command_asks_first_and_readers_then_say_archived(shop, out, policy_
     assert "Archived" in client.get("/threads").text
     assert "1 thread, archived" in client.get("/grid").text
     assert cli.run("explain", request, "--db", out).code == 0
+
+
+@pytest.fixture
+def unaudited(backend, keys, tmp_path):
+    """A shop that need not verify in the end."""
+    return Shop(backend, keys, Effects(tmp_path / "effects"))
+
+
+def move_by_hand(shop, folder):
+    """Replace the thread `t` by a row that names this folder, as the database's owner can."""
+    session, fingerprint = shop.ledger._session, checked(folder).fingerprint
+    rows = next(rows for rows in archive_check.threads_in(folder) if rows[0].thread == "t")
+    sizes = session.read(archive.archive.sizes(session.db.backend, "t"))
+
+    def work(txn):
+        txn.seq, txn._last = len(rows), rows[-1].body
+        summary = archive.archived.summary(rows)
+        yield from archive.archive.replace(txn, sizes, archive=fingerprint, **summary)
+
+    session.write("t", work)
+
+
+@sqlite
+def test_the_folder_of_another_log_is_no_archive_of_this_one(unaudited, out, tmp_path):
+    shop, backend = unaudited, unaudited.backend
+    pay(shop, "t")
+    other = backend.open(backend.policy, db=str(tmp_path / "other.db"))
+    backend.invoke(shop.refund_graph(saver=other), {"amount": 1})
+    other.ledger.export(out)
+    move_by_hand(shop, out)
+    assert "another log" in str(shop.ledger.verify(archives=out).problems)
+
+
+@sqlite
+def test_a_folder_cannot_leave_out_a_revocation(unaudited, out, tmp_path, let_pass, monkeypatch):
+    shop, team = unaudited, Team(unaudited, tmp_path)
+    payload = shop.ask(shop.refund_graph())
+    team.revoke("finance-lead")
+    let_pass(seconds=301)
+    pay_anyway(team, payload, "finance-lead", Policy.from_text(team.text), shop.keys.lead)
+    with monkeypatch.context() as hiding:
+        hiding.setattr(folder.Scope, "threads", lambda *_: ["t"])
+        shop.ledger.export(out, threads="t")
+    assert checked(out).problems == []
+    move_by_hand(shop, out)
+    [problem] = shop.ledger.verify(archives=out).problems
+    assert (problem.thread, "could not sign" in problem.message) == ("t", True)
+
+
+@sqlite
+def test_later_enrolments_and_revocations_leave_an_archive_sound(shop, out, tmp_path, let_pass):
+    team, graph = Team(shop, tmp_path), shop.refund_graph()
+    team.enrol()
+    shop.approve(graph, shop.ask(graph), team.new)
+    assert move(shop, out).threads == ["t"]
+    team.revoke()
+    team.enrol("next", team.other)
+    let_pass(seconds=301)
+    report = shop.ledger.verify(archives=out)
+    assert (report.problems, report.findings) == ([], [])
+    assert any(str(out) in note and "revoked" in note for note in report.notes)
+
+
+@sqlite
+def test_a_seal_at_a_revocation_exposes_a_signature_in_an_archive(shop, keys, out, tmp_path):
+    graph, seal = shop.refund_graph(), tmp_path / "seal"
+    payload = shop.ask(graph)
+    with mock.patch(
+        "langgraph_evidence.verify.seals.timestamp", return_value=later(timestamp(), 60)
+    ):
+        shop.ledger.seal(keys.stranger, seal)
+    shop.approve(graph, payload)  # By a clock that is a minute behind the sealer's.
+    mine = Policy.from_text(revoke_lead(keys.policy_text(), keys))
+    assert not shop.ledger.verify(seal=seal, policies=mine).ok
+    assert move(shop, out).threads == ["t"]
+    assert shop.ledger.verify(policies=mine, archives=out).ok
+    assert "your keys" in str(shop.ledger.verify(seal=seal, policies=mine, archives=out).problems)
