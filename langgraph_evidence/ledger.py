@@ -415,8 +415,9 @@ class Ledger:
             return reading.verify(session, thread, [*own, *given], seal, seal_key, timestamp_ca)
         trusted = own + [one if isinstance(one, Policy) else Policy.from_file(one) for one in given]
         folders = partial(archive_check.check_all, self._session, archives, thread, trusted)
+        opened = archive_check.opened(archives)
         return seals.verify_all(
-            self._session, thread, trusted, seal, seal_key, timestamp_ca, folders, progress
+            self._session, thread, trusted, seal, seal_key, timestamp_ca, folders, progress, opened
         )
 
     def seal(

@@ -14,8 +14,9 @@ from pathlib import Path
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.roster import THREAD
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.export.reading import open_export
 from langgraph_evidence.record import kinds
-from langgraph_evidence.record.canonical import Json, parse
+from langgraph_evidence.record.canonical import Json, parse, sha256
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import archive, read, schema
 from langgraph_evidence.store.session import Session
@@ -77,6 +78,17 @@ def threads_in(folder: Path) -> Iterator[list[Row]]:
             yield [Row(thread, fields["seq"], body) for fields, body in own]
 
 
+def _listed(given: File | Sequence[File]) -> Sequence[File]:
+    return [given] if isinstance(given, str | os.PathLike) else given
+
+
+def opened(given: File | Sequence[File]) -> Iterator[tuple[str, Session]]:
+    """Each folder in turn, with the fingerprint that it claims. `check_all` judges that."""
+    for folder in _listed(given):
+        if (sums := Path(folder).expanduser() / "SHA256SUMS").is_file():
+            yield sha256(sums.read_bytes().decode("latin-1")), open_export(folder, None)
+
+
 def check_all(
     session: Session,
     given: File | Sequence[File],
@@ -86,7 +98,7 @@ def check_all(
     report: Report,
 ) -> None:
     """Adds to `report`, which has the check of the log itself."""
-    folders = [given] if isinstance(given, str | os.PathLike) else given
+    folders = _listed(given)
     if not (folders or report.counts["archived threads"]):
         return
     if folders or only is None:
@@ -137,6 +149,7 @@ def _check_folders(
             continue
         own = {thread: row for thread, row in own.items() if only in (None, thread)}
         report.findings += [Finding(*each) for each in done.audit.findings if each[1] in own]
+        del done.counts["totals in part"]  # The log's own recount has the passes of all folders.
         report.notes += [f"In the archive {folder}: {note}" for note in done.audit.notes()]
         if done.counts["withheld values"]:
             report.problems.append(Problem("", None, f"the archive {folder} withholds values"))

@@ -34,6 +34,8 @@ from langgraph_evidence.verify.seal_file import SealFile
 from langgraph_evidence.verify.tables import compare, restore
 
 Progress = Callable[[int, int], object]
+Archives = Iterable[tuple[str, Session]]
+"""Each folder's fingerprint, and the folder opened as a log."""
 BATCH_ROWS = 1000
 ROWS_PER_PROCESS = 10_000
 """About a second's work. Fewer rows would not repay starting an interpreter."""
@@ -117,7 +119,7 @@ class Verification:
             self.report.problems.append(Problem(thread, broken.seq, broken.message))
         except IsArchived as gone:
             counts["archived threads"] += 1
-            self.recount.add_archived(gone.row)
+            self.recount.archived[thread] = gone.row
         return None
 
     def _check_approvals(self, thread: str, checked: Checked) -> Op[list[Case]]:
@@ -145,6 +147,12 @@ class Verification:
             report.findings += dict.fromkeys(approvals.findings)
             self.unevaluated += approvals.unevaluated
         return [asked.case for asked in approvals.requests.values()]
+
+    def add_passes(self, thread: str) -> Op[None]:
+        """For the recount alone. Raises `Broken`."""
+        yield from self._check_approvals(
+            thread, (yield from check_record(self.log, thread, Counter()))
+        )
 
     def absorb(self, part: Gathered) -> None:
         """Adds what another verification has found, as if its threads had come next."""
@@ -254,6 +262,18 @@ class _Task:
         session.read(each())
         return Gathered(part.report, part.recount, part.unevaluated, part.outside_runs, part.unread)
 
+    def recount_archive(self, fingerprint: str, folder: Session, recount: Recount) -> None:
+        """If the folder cannot be read, its own check says so."""
+        own = [thread for thread, row in recount.archived.items() if row.archive == fingerprint]
+        part = Verification(folder.log, self.trusted, self.seals)
+        part.recount = Recount(self.measures)
+        with suppress(Broken, EvidenceError):
+            for thread in (thread for thread in own if recount.archived[thread].passes):
+                folder.read(part.add_passes(thread))
+            recount.absorb(part.recount)
+            for thread in own:
+                del recount.archived[thread]
+
     def elsewhere(self, where: str, log: str, has_key: bool) -> Callable[[Sequence[str]], Gathered]:
         session = Session.open(where, None, None)
         if not has_key:
@@ -283,11 +303,13 @@ def verify_all(
     trusted: Sequence[Policy],
     seals: Sequence[SealFile] = (),
     progress: Progress | None = None,
+    archives: Archives = (),
 ) -> Report:
     verification, threads = Verification(session.log, trusted, seals), chosen(session, thread)
     report, missing = verification.report, session.read(missing_tables(session.db.backend))
     policies = [*trusted, *session.read(read.readable_policies())]
     measures = {each for policy in policies for each in policy.measures}
+    verification.recount = Recount(measures)
     task, (batches, sizes) = (
         _Task(trusted, seals, measures, not missing),
         _batches(session, threads),
@@ -305,6 +327,8 @@ def verify_all(
             verification.absorb(part)
             if progress:
                 progress(done, total)
+    for fingerprint, folder in archives if measures else ():
+        task.recount_archive(fingerprint, folder, verification.recount)
     verification.recount.finish(report, whole_log=thread is None)
     if missing:
         report.problems.append(Problem("", None, f"table {missing[0]} is missing; run rebuild"))

@@ -57,6 +57,8 @@ class Recount:
         self._unknown: dict[Measure, list[str]] = defaultdict(list)
         """When actions passed whose key or amount is not disclosed."""
         self._ways: dict[object, Way] = {}
+        self.archived: dict[str, kinds.Archived] = {}
+        """The threads whose passes are known only from such a row."""
 
     def add(
         self, row: kinds.Pass, asked: Asked, values: Values, policy: Policy, yours: Sequence[Way]
@@ -88,13 +90,9 @@ class Recount:
         if_outside = outside_policy(case.opened) if ways else None
         self._passes.append(_Pass(*place, shares, logged, recorded, ways, if_outside))
 
-    def add_archived(self, row: kinds.Archived) -> None:
-        for name, counted in row.passes:
-            for measure in self._measures:
-                self._unknown[measure] += [counted] * measure.counts(name)
-
     def absorb(self, other: Recount) -> None:
         self._passes += other._passes
+        self.archived |= other.archived
         for measure, times in other._unknown.items():
             self._unknown[measure] += times
 
@@ -104,6 +102,9 @@ class Recount:
     def finish(self, report: Report, whole_log: bool) -> None:
         so_far, whole_log = Totals(), whole_log and report.ok
         broken = {problem.thread for problem in report.problems}
+        for name, counted in (each for row in self.archived.values() for each in row.passes):
+            for measure in self._measures:
+                self._unknown[measure] += [counted] * measure.counts(name)
         for times in self._unknown.values():
             times.sort()
         for one in sorted(self._passes, key=lambda one: one[:3]):

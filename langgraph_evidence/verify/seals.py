@@ -199,6 +199,7 @@ def verify_all(
     authority: File | None,
     check_archives: Callable[[Sequence[SealFile], Report], None],
     progress: database.Progress | None = None,
+    archives: database.Archives = (),
 ) -> Report:
     """The log's own checks, then each seal, and then the archives."""
     sealed = Report()
@@ -208,7 +209,7 @@ def verify_all(
     if vanished and any(thread in each.heads for each in found):
         report = Report()
     else:
-        report = database.verify_all(session, thread, trusted, found, progress)
+        report = database.verify_all(session, thread, trusted, found, progress, archives)
     report.problems += sealed.problems
     for each in found:
         session.read(_compare(each, thread, report))

@@ -518,6 +518,7 @@ class Check:
         sound = place == ("archived", self.manifest["log"], self.thread, self.manifest["v"])
         sound &= row["v"] > 1 and seq > 1 and len(row) == 11 and all(map(TIME.fullmatch, times))
         sound &= all(re.fullmatch("[0-9a-f]{64}", row[key]) for key in ("archive", "prev"))
+        sound &= all(type(name) is str for name, _ in row["passes"])
         need(self.thread != ROSTER, "this thread is never archived")
         need(sound and not entry["values"] + entry["decisions"], "it is no archived thread's row")
         need(sha256(line) == entry["hash"], "the thread's last row was changed")

@@ -477,3 +477,33 @@ def test_a_seal_at_a_revocation_exposes_a_signature_in_an_archive(shop, keys, ou
     assert move(shop, out).threads == ["t"]
     assert shop.ledger.verify(policies=mine, archives=out).ok
     assert "your keys" in str(shop.ledger.verify(seal=seal, policies=mine, archives=out).problems)
+
+
+@sqlite
+@pytest.mark.parametrize("forged", [False, True])
+def test_limits_are_recounted_across_the_folders_that_are_given(
+    unaudited, tmp_path, let_pass, forged
+):
+    shop, folders = unaudited, [tmp_path / "a", tmp_path / "b"]
+    text = shop.change_policy(limited('{ max = 2, window = "1h" }'))
+    stricter = Policy.from_text(text.replace("max = 2", "max = 1"))
+    pay(shop, "first")
+    cutoff = timestamp()
+    if forged:
+        for table in ("shares", "totals"):
+            shop.backend.sql(f"DELETE FROM evidence_{table}")
+    pay(shop, "second")
+    shop.ledger.rebuild()
+    let_pass(minutes=90)
+
+    def verdict(**given):
+        report = Ledger.open(shop.backend.db, stricter).verify(**given)
+        return report.problems, report.findings, report.counts["totals in part"]
+
+    problems, findings, _ = before = verdict()
+    assert (len(problems), [each.thread for each in findings]) == (forged, ["second"])
+    assert shop.ledger.archive(folders[0], before=cutoff).threads == ["first"]
+    assert verdict() == ([], [], 1)
+    assert verdict(archives=folders[0]) == before
+    assert move(shop, folders[1]).threads == ["second"]
+    assert verdict(archives=[*folders, folders[0]]) == before

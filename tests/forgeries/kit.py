@@ -124,7 +124,7 @@ class Forger:
         """Append an `archived` row, for which there is no folder."""
         times = {"first": self.row("run", 0)["time"], "last": json.loads(self.bodies[-1])["time"]}
         self.set("evidence_meta.format", 2)
-        return self.append("archived", v=2, archive="0" * 64, passes=[], **times | changes)
+        return self.append("archived", v=2, archive="0" * 64, **{"passes": []} | times | changes)
 
     def destroy(self, *spared):
         """Remove all of the thread but its last row and these tables."""

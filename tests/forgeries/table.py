@@ -483,6 +483,8 @@ ROWS = {
           lambda f: f.archive(time=days(-400)).destroy()),
         F("change the thread into one with a field of its own", paid, PROBLEM, PROBLEM,
           lambda f: f.archive(node="pay").destroy()),
+        F("change the thread into one whose pass has no name", paid, PROBLEM, PROBLEM,
+          lambda f: f.archive(passes=[[5, days(0)]]).destroy()),
         F("change the thread into one, and leave its values", paid, PROBLEM, PROBLEM,
           lambda f: f.archive().destroy("evidence_values")),
         F("drop only some of the rows before it", paid, PROBLEM, PROBLEM,
