@@ -1,9 +1,9 @@
-"""Where the CPU time goes, on SQLite in memory and in one thread, so no writes join a checkpoint."""
+"""Where the CPU time of a step or a turn goes, on SQLite in memory."""
 
 import sqlite3
+import threading
 import time
 from collections import Counter
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from unittest import mock
@@ -11,7 +11,7 @@ from unittest import mock
 from langgraph_evidence.checkpoint.from_log import FromLog
 from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver, _Intercepted
 from langgraph_evidence.record.encode import Encoder
-from langgraph_evidence.runs import callbacks, joining, serialising
+from langgraph_evidence.runs import callbacks, serialising
 from langgraph_evidence.store.log import Txn
 from tests.benchmarks import history
 from tests.benchmarks.contender import counter
@@ -28,14 +28,14 @@ PARTS = {
         "on_chain_start on_chain_end on_llm_start on_llm_end on_tool_start on_tool_end",
     ),
 }
-spent, nested = Counter(), [0]
+spent, stacks = Counter(), threading.local()
 
 
 def timed(part, function):
     """Each part is charged its own time, less that of the parts it calls."""
 
     def call(*args, **options):
-        nested.append(0)
+        (nested := vars(stacks).setdefault("nested", [0])).append(0)
         start = time.thread_time_ns()
         try:
             return function(*args, **options)
@@ -63,11 +63,6 @@ class Connection(sqlite3.Connection):
         return super().cursor(Cursor)
 
 
-def at_once(executor, function, *args, **options):
-    (future := Future()).set_result(function(*args, **options))
-    return future
-
-
 def steps(new_saver):
     yield counter(new_saver())
 
@@ -88,8 +83,6 @@ JOBS = {
 
 def profile(options):
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(ThreadPoolExecutor, "submit", at_once))
-        stack.enter_context(mock.patch.object(joining, "TO_BEGIN", 0))
         for part, (owner, names) in PARTS.items():
             for name in names.split():
                 stack.enter_context(
@@ -98,11 +91,15 @@ def profile(options):
         for unit, (job, count) in JOBS.items():
             best = {}
             for _ in range(options.rounds):
-                conn = sqlite3.connect(":memory:", factory=Connection)
+                conn = sqlite3.connect(":memory:", check_same_thread=False, factory=Connection)
                 EvidenceSqliteSaver(conn).setup()
                 spent.clear()
+                total = 0
                 for work in job(partial(EvidenceSqliteSaver, conn)):
-                    timed("LangGraph, with its dispatch of callbacks", work)()
+                    start = time.process_time_ns()
+                    work()
+                    total += time.process_time_ns() - start
+                spent["LangGraph, with its threads and callbacks"] = total - spent.total()
                 best = {part: min(took, best.get(part, took)) for part, took in spent.items()}
             for part, took in Counter(best).most_common():
                 yield f"{took / count / 1000:5.0f} microseconds in {unit}: {part}"
