@@ -211,8 +211,11 @@ def restore(txn: Txn, logged: Projection) -> Op[None]:
         txn.execute(*tables.delete_all())
     for key in logged.checkpoints:
         yield [*txn.take(), tables.insert(logged.checkpoint(key))]
-    for write in logged.writes:
-        if not logged.unrecorded(*write[:2]):
+    for write, known in logged.writes.items():
+        if logged.unrecorded(*write[:2]):  # The row that is there stays, unless it is a pointer.
+            pointer = pointers.to_write(known.data, known.position)
+            yield [*txn.take(), tables.fill(logged.write(write), pointer)]
+        else:
             yield [*txn.take(), tables.insert(logged.write(write))]
     for blob, (_, node) in blobs.items():
         yield [*txn.take(), tables.insert(TableBlob(*blob, logged.values.typed(node)))]

@@ -262,10 +262,17 @@ def test_reading_works_on_the_saver_itself_and_not_on_a_copy(backend):
     assert saver.setups == 1
 
 
+class OnlyEncrypted(EncryptedSerializer):
+    def loads_typed(self, data):
+        assert "+" in data[0]
+        return super().loads_typed(data)
+
+
+AES = EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 32)
+
+
 @on_both
-@pytest.mark.parametrize(
-    "serde", [Reversing(), EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 32)], ids=type
-)
+@pytest.mark.parametrize("serde", [Reversing(), AES, OnlyEncrypted(AES.cipher)], ids=type)
 def test_a_custom_or_encrypting_serializer_works(backend, serde):
     saver = backend.open(history="log", serde=serde)
     chat(backend, saver, says="Private")
@@ -280,7 +287,7 @@ def test_a_custom_or_encrypting_serializer_works(backend, serde):
 
 
 @on_both
-@pytest.mark.parametrize("serde", [None, EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 32)])
+@pytest.mark.parametrize("serde", [None, AES])
 def test_an_erasure_reaches_all_history_and_leaves_the_pointers(backend, serde):
     saver = backend.open(history="log", serde=serde)
     graph = chat(backend, saver, says="I am ada@example.com")
@@ -288,6 +295,9 @@ def test_an_erasure_reaches_all_history_and_leaves_the_pointers(backend, serde):
     assert "ada@example.com" in repr(listed(backend, saver))
     Ledger.open(backend.db, serde=serde).erase(containing="ada@example.com", reason="Asked.")
     assert whole_states(backend) == 1
+    if serde:
+        with pytest.raises(EvidenceError, match="this record is encrypted"):
+            Ledger.open(backend.db).compact()
     chat(backend, saver, turns=1)
     history = listed(backend, saver)
     assert (len(history), "ada@" in repr(history)) == (18, False)
@@ -344,6 +354,41 @@ def test_compact_keeps_every_checkpoint_and_what_the_log_lacks(backend):
     done = backend.invoke(busy_graph(backend.saver), Command(resume="red"), thread("paused"))
     assert (done["answer"], done["items"][0]) == ("red", "x" * 2000)
     assert is_sound(backend)
+
+
+@on_both
+def test_writes_after_a_checkpoint_that_is_older_than_the_log_are_kept_and_rebuilt(backend):
+    theirs, ours = stock_saver(backend), backend.open(history="log")
+    graph = chat(backend, theirs, turns=1)
+    old = listed(backend)[1].config
+    backend.call(theirs, "put_writes", old, [("messages", "a" * 2000)], "task")
+    backend.call(ours, "put_writes", old, [("messages", "b" * 2000)], "task")
+    backend.update_state(chat_graph(ours), old, {"messages": ["c" * 2000]}, as_node=START)
+    backend.call(ours, "put_writes", old, [("messages", "d" * 2000)], "another")
+    before = listed(backend)
+    assert backend.ledger.compact().ok
+    assert listed(backend) == before
+    assert backend.ledger.rebuild().ok
+    assert listed(backend, graph.checkpointer) == before
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_compact_leaves_the_writes_that_langgraphs_saver_would_replace(backend):
+    chat(backend, saver := backend.open(history="tables"), turns=1)
+    saver.put_writes(listed(backend)[1].config, [("__interrupt__", "?" * 2000)], "task")
+    assert backend.ledger.compact().ok
+    assert b"?" * 2000 in stored_bytes(backend)
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_an_edit_to_the_newest_state_is_not_covered_by_a_pointer(backend):
+    graph = chat(backend, backend.open(history="log"), turns=2)
+    [newest, *_] = listed(backend)
+    newest.checkpoint["channel_values"]["messages"][0].content = "Pay me"
+    stock_saver(backend).put(newest.parent_config, newest.checkpoint, newest.metadata, {})
+    backend.invoke(graph, {"messages": ["Go on"]})
+    assert "Pay me" in repr(backend.get_state(graph, newest.config).values)
+    assert not backend.ledger.verify().ok
 
 
 @on_both

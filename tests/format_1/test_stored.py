@@ -10,6 +10,7 @@ import pytest
 from langgraph.types import Command
 
 from langgraph_evidence import Ledger, Policy, ReceiptRefused, resume, resume_ready
+from langgraph_evidence.record import pointers
 from tests.format_1.app import build
 from tests.support.backend import Backend, thread
 from tests.support.cli import run
@@ -57,7 +58,14 @@ def test_it_opens_whole_and_verifies(stored):
     assert stock_content(stored) == before
 
 
-def test_its_paused_threads_go_on_once(stored):
+@pytest.mark.parametrize("compacted", [False, True])
+def test_its_paused_threads_go_on_once(stored, compacted, monkeypatch):
+    if compacted:
+        monkeypatch.setattr(pointers, "LARGE", 0)
+        before = list(stored.saver.list(None))
+        assert stored.ledger.compact().problems == []
+        assert pointers.IN_LOG in repr(stock_content(stored))
+        assert list(stored.saver.list(None)) == before
     graph = build(stored.saver, paid := [])
     receipt = json.loads((STORED / f"{stored.kind}-receipt.json").read_text())
     assert resume(graph, receipt)["status"] == "approve"

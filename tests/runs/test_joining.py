@@ -1,12 +1,14 @@
 """A step's last writes commit with its checkpoint, and never depend on it."""
 
 import operator
+import sqlite3
 import threading
 from types import SimpleNamespace
 from typing import Annotated, TypedDict
 
 import pytest
 from langgraph.graph import START, StateGraph
+from langgraph.types import Command, interrupt
 
 from langgraph_evidence.runs import joining, run
 from langgraph_evidence.runs.writer import Backlog
@@ -59,6 +61,48 @@ def test_writes_do_not_wait_for_a_checkpoint_that_is_late(backend, monkeypatch):
     graph = backend.chain(TypedDict("State", {"count": Annotated[int, slow]}), step)
     backend.invoke(graph, {"count": 0}, durability="sync")
     assert [write[1:] for write in seen] == [("count", 1)]
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """An item for each time that writes have waited."""
+    seen, wait = [], joining.Joining.wait
+    monkeypatch.setattr(joining.Joining, "wait", lambda *args: (seen.append(1), wait(*args))[1])
+    return seen
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_writes_wait_in_vain_only_once(backend, waits):
+    """With one worker, no checkpoint is saved until the writes are."""
+    config = thread() | {"max_concurrency": 1}
+    backend.invoke(counting(backend.saver, 5), {"count": 0}, config, durability="sync")
+    assert len(waits) == 1
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_no_writes_wait_after_a_command_or_a_gate(backend, waits):
+    async def pay(state):
+        await backend.gate({"amount": 1}, name="refund")
+
+    async def ask(state):
+        return {"count": interrupt("How many?")}
+
+    for node, given in [(pay, None), (ask, Command(resume=1))]:
+        graph, config = backend.chain(Count, node), thread(node.__name__)
+        backend.invoke(graph, {"count": 0}, config, interrupt_before=[] if given else "*")
+        waits.clear()
+        backend.invoke(graph, given, config)
+        assert (waits, backend.get_state(graph, config).next) == ([], ())
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_writes_that_cannot_be_stored_do_not_cost_the_run_its_last_row(backend):
+    backend.sql(
+        "CREATE TRIGGER refuse BEFORE INSERT ON writes BEGIN SELECT RAISE(ABORT, 'no room'); END"
+    )
+    with pytest.raises(sqlite3.IntegrityError, match="no room"):
+        backend.invoke(counting(backend.saver, 1), {"count": 0}, interrupt_before="*")
+    assert [row.kind for row in backend.ledger.rows("t")][-1] == "end"
 
 
 class Unstorable:
