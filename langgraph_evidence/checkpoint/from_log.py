@@ -85,7 +85,8 @@ class FromLog:
             found: CheckpointTuple | None = yield Wait.of(partial(get, config))
             if found is None or not self._wanted:
                 return found
-            if found := (yield from self.read(config, partial(get, found.config))):
+            found = yield from self.read(config, partial(get, found.config))
+            if isinstance(found, CheckpointTuple):  # Or else it was deleted meanwhile.
                 return found
 
     def defers(self, saved: CheckpointTuple) -> bool:
