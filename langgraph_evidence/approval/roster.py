@@ -7,8 +7,9 @@ Each is asked for in a request, whose row has all that its digest covers. An enr
 3. the policy gives its person no role outside `grants`, which the new key would otherwise gain;
 4. its key is nobody else's, and was never revoked.
 
-It gives those of its roles that are in `grants`. A revocation or a rejection can only take away, so
-it counts for good if step 1 held under the policy that it was filed under.
+It gives those of its roles that are in `grants`. Step 1 must also have held under the policy that
+it was filed under. For a revocation or a rejection, that policy alone decides: if another could
+make one count, that would void what was signed after it.
 """
 
 from __future__ import annotations
@@ -172,9 +173,9 @@ class _People:
         if terms is None or opened.request in self._answered:
             return
         approves = receipt.statement.verdict == "approve"
-        admin = self._admin(answer, terms, self.policy, self._others)
-        if then and not (approves and isinstance(wish, Enrol)):
-            admin = admin or self._admin(answer, then, then, ())
+        admin = self._admin(answer, then, then, ()) if then else None
+        if then is None or (admin and approves and isinstance(wish, Enrol)):
+            admin = self._admin(answer, terms, self.policy, self._others)
         if admin is None or (isinstance(wish, Revoke) and not approves):
             return
         self._answered.add(opened.request)
@@ -247,7 +248,7 @@ class _People:
             gone |= {*(now.all_keys if now else ())} - {*(listed.all_keys if listed else ())}
         for line in gone:
             self._own(line, None)
-        self._gone |= gone
+        self._gone |= {*wish.keys}  # The other keys depend on the policy.
         for person, old in self._people.items():
             if lost := sorted(gone.intersection(old.all_keys)):
                 new: dict[str, Json] = {

@@ -2868,9 +2868,8 @@ class People:
 
         wish, approves = opened["change"], row["statement"]["verdict"] == "approve"
         takes_away = then and not (approves and "key" in wish)
-        signed = by_admin(basis, self.file, self.others) or (
-            takes_away and by_admin(then, then, ())
-        )
+        signed = not then or by_admin(then, then, ())
+        signed = signed and (takes_away or by_admin(basis, self.file, self.others))
         if not signed or signer.key in self.gone or opened["request"] in self.answered:
             return
         if approves or "key" in wish:
@@ -2913,7 +2912,7 @@ class People:
             gone |= keys_of(people.get(person, {})) - keys_of(
                 self.file["approvers"].get(person, {})
             )
-        self.gone |= gone
+        self.gone |= {*wish["keys"]}  # The other keys depend on the policy.
         self.owners.update({name: None for key in gone for name in identities(key)})
         for who, old in people.items():
             if lost := gone & keys_of(old):

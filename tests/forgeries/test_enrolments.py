@@ -297,3 +297,58 @@ def test_a_gap_that_is_filled_after_a_rejection_does_not_lift_it(shop, team):
     team.change_policy(LOOSER)
     shop.backend.invoke(graph, None)
     assert (shop.paid, [each.verdict for each in shop.decisions]) == ([], ["reject"])
+
+
+def promote(team):
+    """The policy file makes the holder of the key `other` an admin."""
+    team.text = team.change_policy((team.second.public, team.other.public))
+
+
+def plant(team, payload, verdict):
+    def work(txn):
+        file(txn, sign(payload, team.other, verdict=verdict, reason="Mine."), "admin", txn.policy)
+        yield from ()
+
+    team.write(THREAD, work)
+
+
+@pytest.mark.parametrize("later", ["revocation", "enrolment"])
+def test_a_planted_revocation_does_not_wake_when_its_signer_becomes_an_admin(shop, team, later):
+    team.forge(Revoke(approver="admin", keys=[team.admin.public], leaves=True), team.other)
+    team.revoke("finance-lead") if later == "revocation" else team.enrol()
+    promote(team)
+    payload = shop.ask(graph := shop.refund_graph())
+    if later == "revocation":
+        assert shop.refused(graph, shop.sign(payload)).code == "not_authorized"
+    else:
+        shop.approve(graph, payload, team.new)
+    assert [places(report) for report in team.check()] == [{THREAD}] * 2
+
+
+def test_a_planted_rejection_does_not_wake_and_bring_back_a_role(shop, team):
+    team.enrol()
+    fewer = shop.ledger.enrol("newcomer", team.new.public, roles=["ops"])
+    plant(team, fewer, "reject")
+    team.sign(fewer)
+    assert team.roles()["newcomer"] == ["ops"]
+    promote(team)
+    assert team.roles()["newcomer"] == ["ops"]
+
+
+def test_a_planted_approval_does_not_wake_and_lift_a_rejection(shop, team):
+    asked = shop.ledger.enrol("thief", team.new.public, roles=["finance"])
+    plant(team, asked, "approve")
+    team.sign(asked, verdict="reject")
+    promote(team)
+    assert "thief" not in team.roles()
+
+
+def test_whether_a_revocation_counts_does_not_depend_on_who_is_enrolled(shop, team):
+    """Leaving ends the forger's key only for as long as its enrolment counts."""
+    team.enrol("forger", team.other, by=team.second)
+    for person, keys in ("forger", []), ("admin", [team.admin.public]):
+        made_up = Policy.from_text(team.text.replace(team.second.public, team.other.public))
+        team.forge(Revoke(approver=person, keys=keys, leaves=True), team.other, policy=made_up)
+    before = "admin" in team.roles()
+    team.text = team.change_policy((team.second.public, team.new.public))
+    assert ("admin" in team.roles()) == before
