@@ -13,6 +13,7 @@ from typing import NamedTuple
 from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.approval.limit import Measure
 from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.roster import Roster
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.encode import Encoder
 from langgraph_evidence.record.kinds import IsArchived
@@ -122,13 +123,15 @@ class Verification:
             self.recount.archived[thread] = gone.row
         return None
 
-    def _check_approvals(self, thread: str, checked: Checked) -> Op[list[Case]]:
+    def _check_approvals(
+        self, thread: str, checked: Checked, people: Roster | None = None
+    ) -> Op[list[Case]]:
         logged, trusted = {}, self.trusted
         for digest, seq in checked.policies.items():
             with blaming(seq):
                 logged[digest] = yield from read.policy(digest)
         if checked.about_requests:
-            people = yield from self._roster.now()
+            people = people or (yield from self._roster.now())
             trusted = [people.under(policy, self.trusted) for policy in trusted]
             logged |= {name: people.under(one) for name, one in logged.items() if one.enrolment}
         if checked.order.step_outside_run:
@@ -148,11 +151,10 @@ class Verification:
             self.unevaluated += approvals.unevaluated
         return [asked.case for asked in approvals.requests.values()]
 
-    def add_passes(self, thread: str) -> Op[None]:
+    def add_passes(self, thread: str, people: Roster) -> Op[None]:
         """For the recount alone. Raises `Broken`."""
-        yield from self._check_approvals(
-            thread, (yield from check_record(self.log, thread, Counter()))
-        )
+        checked = yield from check_record(self.log, thread, Counter())
+        yield from self._check_approvals(thread, checked, people)
 
     def absorb(self, part: Gathered) -> None:
         """Adds what another verification has found, as if its threads had come next."""
@@ -262,17 +264,25 @@ class _Task:
         session.read(each())
         return Gathered(part.report, part.recount, part.unevaluated, part.outside_runs, part.unread)
 
-    def recount_archive(self, fingerprint: str, folder: Session, recount: Recount) -> None:
-        """If the folder cannot be read, its own check says so."""
-        own = [thread for thread, row in recount.archived.items() if row.archive == fingerprint]
+    def recount_archive(
+        self, fingerprint: str, folder: Session, people: Roster, whole: Verification
+    ) -> None:
+        """Goes by the log's own `people`. Passes that cannot be counted could hide any total."""
+        left = whole.recount.archived
+        own = [thread for thread, row in left.items() if row.archive == fingerprint]
         part = Verification(folder.log, self.trusted, self.seals)
         part.recount = Recount(self.measures)
-        with suppress(Broken, EvidenceError):
-            for thread in (thread for thread in own if recount.archived[thread].passes):
-                folder.read(part.add_passes(thread))
-            recount.absorb(part.recount)
-            for thread in own:
-                del recount.archived[thread]
+        for thread in (thread for thread in own if left[thread].passes):
+            try:
+                with blaming(None):
+                    folder.read(part.add_passes(thread, people))
+            except Broken as broken:
+                message = f"its passes in the archive cannot be recounted: {broken.message}"
+                whole.report.problems.append(Problem(thread, broken.seq, message))
+                return
+        whole.recount.absorb(part.recount)
+        for thread in own:
+            del left[thread]
 
     def elsewhere(self, where: str, log: str, has_key: bool) -> Callable[[Sequence[str]], Gathered]:
         session = Session.open(where, None, None)
@@ -327,8 +337,9 @@ def verify_all(
             verification.absorb(part)
             if progress:
                 progress(done, total)
+    people = roster.Reader()
     for fingerprint, folder in archives if measures else ():
-        task.recount_archive(fingerprint, folder, verification.recount)
+        task.recount_archive(fingerprint, folder, session.read(people.now()), verification)
     verification.recount.finish(report, whole_log=thread is None)
     if missing:
         report.problems.append(Problem("", None, f"table {missing[0]} is missing; run rebuild"))

@@ -507,3 +507,50 @@ def test_limits_are_recounted_across_the_folders_that_are_given(
     assert verdict(archives=folders[0]) == before
     assert move(shop, folders[1]).threads == ["second"]
     assert verdict(archives=[*folders, folders[0]]) == before
+
+
+def add_malformed_row(txn):
+    txn.append("pruned")
+
+
+@sqlite
+@pytest.mark.parametrize("trick", ["no approvers", "a row that only the log's check refuses"])
+def test_a_folder_cannot_keep_its_passes_out_of_the_recount(
+    unaudited, out, tmp_path, monkeypatch, trick
+):
+    shop, team = unaudited, Team(unaudited, tmp_path)
+    mine = Policy.from_text(team.change_policy(limited('{ max = 1, window = "1h" }')))
+    team.enrol()
+    pay(shop, "t")
+    for table in ("shares", "totals"):
+        shop.backend.sql(f"DELETE FROM evidence_{table}")
+    pay(shop, "second")
+    shop.ledger.rebuild()
+    assert (shop.paid, shop.ledger.verify(policies=mine).ok) == ([20, 20], False)
+
+    with monkeypatch.context() as hiding:
+        if trick == "no approvers":
+            hiding.setattr(folder.Scope, "threads", lambda *_: ["t"])
+        else:
+            shop.ledger._session.write("t", as_work(add_malformed_row))
+        shop.ledger.export(out, threads="t")
+    move_by_hand(shop, out)
+    [problem] = shop.ledger.verify(policies=mine, archives=out).problems
+    assert ("lower total" if trick == "no approvers" else "cannot be recounted") in problem.message
+
+
+@sqlite
+def test_honest_archives_are_recounted_after_the_approvers_change(shop, out, tmp_path, let_pass):
+    team = Team(shop, tmp_path)
+    team.change_policy(limited('{ max = 1, window = "1h" }'))
+    team.enrol()
+    graph = pay(shop, "first")
+    shop.approve(graph, shop.ask(graph, 20), team.new)
+    let_pass(minutes=90)
+    assert move(shop, out).threads == ["first", "t"]
+    team.revoke()
+    pay(shop, "later")
+    let_pass(seconds=301)
+    report = shop.ledger.verify(archives=out)
+    assert (report.problems, report.findings, report.counts["totals in part"]) == ([], [], 0)
+    assert shop.ledger.verify("t", archives=out).ok
