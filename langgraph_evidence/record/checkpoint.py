@@ -45,6 +45,11 @@ class CheckpointView(Generic[R_co]):
         inline, blobs = self._part("checkpoint", "channel_values"), self._part("blobs") or {}
         return is_legible(self.values.top(inline)) and is_legible(self.values.top(blobs))
 
+    def held_inline(self) -> list[str]:
+        """The channels whose values are in the checkpoint itself, and not in blobs."""
+        inline = self.values.top(self._part("checkpoint", "channel_values"))
+        return [*self._members(inline)] if is_legible(inline) else []
+
     def versions(self) -> dict[str, Json]:
         return self._mapping("checkpoint", "channel_versions")
 

@@ -161,8 +161,10 @@ class Projection:
         """
         wanted = self.new_map()
         for key in self.checkpoints if self.pruned else ():
-            for channel, version in self.view(key).blob_versions().items():
-                if (blob := (key[0], channel, str(version))) not in found:
+            view = self.view(key)
+            versions = view.blob_versions()
+            for channel in {*view.delta_counters(), *view.held_inline()} & versions.keys():
+                if (blob := (key[0], channel, str(versions[channel]))) not in found:
                     wanted[blob] = None
         for (ns, _), logged in self.pruned.items() if wanted else ():
             for channel, (at, node) in CheckpointView(self.values, logged.data).blobs().items():
