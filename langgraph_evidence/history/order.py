@@ -53,7 +53,8 @@ def _keys(rows: Sequence[Row]) -> dict[int, tuple[str, int]]:
         if isinstance(row, kinds.TaskWrites) and row.task != channels.NULL_TASK:
             saved[row.node] = keys[row.seq][0]
         elif not isinstance(row, kinds.Stored):
-            bound = min(bound, row.time, row.fields.get("finished", "~"))
+            # A call can finish after the start of the transaction that dates its row.
+            bound = min(bound, row.fields.get("finished", row.time))
             if isinstance(row, kinds.Outcome):  # It was no later than what its node saved next.
                 bound = min(bound, saved.get(row.node, "~"))
             keys[row.seq] = bound, 0
