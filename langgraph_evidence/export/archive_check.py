@@ -47,7 +47,11 @@ class _AsInTheLog(verifier.Check):
     def read_roster(self) -> verifier.Roster:
         rows = self._session.read(read.all_rows(THREAD, ("request", "receipt")))
         logged = self._session.read(read.readable_policies())
-        policies = {policy.digest: _usable(policy) for policy in logged} | self.policies
+        policies = {policy.digest: _usable(policy) for policy in logged}
+        # The log's policies say which limits are recounted across the folders.
+        for digest in sorted(self.policies.keys() - policies.keys()):
+            raise verifier.Fault(f"the log lacks its policy {digest[:12]}")
+        policies |= self.policies
         return verifier.Roster([parse(row.body) for row in rows], policies, self.manifest["log"])
 
     def clock(self, times: list[str]) -> list[str]:

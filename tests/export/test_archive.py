@@ -26,6 +26,7 @@ from tests.support import cli
 from tests.support.backend import sql, thread
 from tests.support.enrolment import Team
 from tests.support.exports import checked
+from tests.support.graphs import drop_triggers
 from tests.support.office import client_of
 from tests.support.shop import Effects, Shop, State, limited, prepare, revoke_lead
 
@@ -554,3 +555,30 @@ def test_honest_archives_are_recounted_after_the_approvers_change(shop, out, tmp
     report = shop.ledger.verify(archives=out)
     assert (report.problems, report.findings, report.counts["totals in part"]) == ([], [], 0)
     assert shop.ledger.verify("t", archives=out).ok
+
+
+def pay_over_the_limit(shop):
+    pay(shop, "t")
+    cutoff = timestamp()
+    for table in ("shares", "totals"):
+        shop.backend.sql(f"DELETE FROM evidence_{table}")
+    pay(shop, "second")
+    shop.ledger.rebuild()
+    assert (shop.paid, shop.ledger.verify().ok) == ([20, 20], False)
+    return cutoff
+
+
+@sqlite
+def test_dropping_a_policy_does_not_keep_its_archives_from_the_recount(
+    unaudited, tmp_path, let_pass
+):
+    shop, folders = unaudited, [tmp_path / "a", tmp_path / "b"]
+    shop.change_policy(limited('{ max = 1, window = "1h" }'))
+    cutoff = pay_over_the_limit(shop)
+    let_pass(minutes=90)
+    shop.ledger.archive(folders[0], before=cutoff)
+    assert move(shop, folders[1]).threads == ["second"]
+    assert not Ledger.open(shop.backend.db).verify(archives=folders).ok
+    drop_triggers(shop.backend)
+    shop.backend.sql("DELETE FROM evidence_policies")
+    assert "the log lacks" in str(Ledger.open(shop.backend.db).verify(archives=folders).problems)
