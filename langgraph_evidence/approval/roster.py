@@ -9,7 +9,8 @@ Each is asked for in a request, whose row has all that its digest covers. An enr
 
 It gives those of its roles that are in `grants`. Step 1 must also have held under the policy that
 it was filed under. For a revocation or a rejection, that policy alone decides: if another could
-make one count, that would void what was signed after it.
+make one count, that would void what was signed after it. So it does for the roles that an enrolment
+takes away, or an edit of the file that voids the enrolment would bring them back.
 """
 
 from __future__ import annotations
@@ -157,6 +158,8 @@ class _People:
         self._left: dict[str, int] = {}
         self._enrolled: dict[str, int] = {}
         """For each person, the last request that set their name and roles."""
+        self._void: dict[str, list[tuple[int, tuple[str, ...]]]] = {}
+        """For each person, the requests that only take roles away, and the roles they leave."""
         for person, approver in policy.approvers.items():
             for line in approver.all_keys:
                 self._own(line, (person, line))
@@ -173,20 +176,21 @@ class _People:
         if terms is None or opened.request in self._answered:
             return
         approves = receipt.statement.verdict == "approve"
-        admin = self._admin(answer, then, then, ()) if then else None
+        admin = signer = self._admin(answer, then, then, ()) if then else None
         if then is None or (admin and approves and isinstance(wish, Enrol)):
             admin = self._admin(answer, terms, self.policy, self._others)
-        if admin is None or (isinstance(wish, Revoke) and not approves):
+        if not (by := admin or signer) or (isinstance(wish, Revoke) and not approves):
             return
-        self._answered.add(opened.request)
+        if admin:
+            self._answered.add(opened.request)
         if isinstance(wish, Revoke):
             changed = self._revoke(wish, row)
-        elif approves and not self.fault(terms, wish, opened.seq):
+        elif approves and admin and not self.fault(terms, wish, opened.seq):
             changed = self._enrol(terms, wish, opened.seq)
-        else:
+        elif not (approves and (changed := self._narrow(wish, opened.seq))):
             return
         self._people.update(changed)
-        self.changes.append(Change(row.seq, row.time, opened.request, admin, changed))
+        self.changes.append(Change(row.seq, row.time, opened.request, by, changed))
 
     def _admin(
         self, answer: _Answer, terms: Policy, keys: Policy, others: Sequence[Policy]
@@ -230,15 +234,27 @@ class _People:
         new: dict[str, Json] = {kind: tuple(sorted({*getattr(old, kind), key.line}))}
         # A signature that was held back must not bring back the roles of an older request.
         if asked > self._enrolled.get(person, 0) or not old.all_keys:
-            roles = ({*wish.roles} & {*terms.enrolment.grants}).union(
-                listed.roles if listed else ()
-            )
-            new |= {"roles": tuple(sorted(roles)), "name": listed.name if listed else wish.name}
+            roles = self._left_of(person, {*wish.roles} & {*terms.enrolment.grants}, asked)
+            new |= {"roles": roles, "name": listed.name if listed else wish.name}
             self._enrolled[person] = asked
         if is_passkey and not (self.policy.passkeys or self.policy.enrolment):
             self.policy = replace(self.policy, passkeys=terms.passkeys)
         self._own(key.line, (person, key.line))
         return {person: old.model_copy(update=new)}
+
+    def _narrow(self, wish: Enrol, asked: int) -> dict[str, Approver]:
+        person = wish.approver
+        self._void.setdefault(person, []).append((asked, wish.roles))
+        if person not in self._enrolled or not (old := self._people[person]).all_keys:
+            return {}
+        roles = self._left_of(person, {*old.roles}, self._enrolled[person])
+        return {} if roles == old.roles else {person: old.model_copy(update={"roles": roles})}
+
+    def _left_of(self, person: str, roles: set[str], asked: int) -> tuple[str, ...]:
+        """Those of a request's roles that no newer one took away, and those in the file."""
+        newer = (kept for seq, kept in self._void.get(person, ()) if seq > asked)
+        listed = self.policy.approvers.get(person)
+        return tuple(sorted(roles.intersection(*newer).union(listed.roles if listed else ())))
 
     def _revoke(self, wish: Revoke, row: kinds.Receipt) -> dict[str, Approver]:
         gone, changed = {*wish.keys}, {}

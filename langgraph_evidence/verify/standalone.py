@@ -2832,6 +2832,7 @@ class People:
         self.changes: list[Json] = []  # The receipts. Each gives the next of `versions`.
         self.answered, self.gone = set[str](), set[str]()
         self.left, self.enrolled = dict[str, int](), dict[str, int]()
+        self.void: Json = {}  # By person: requests that only take roles away, and what they leave.
 
     @cached_property
     def owners(self) -> Json:
@@ -2868,20 +2869,36 @@ class People:
 
         wish, approves = opened["change"], row["statement"]["verdict"] == "approve"
         takes_away = then and not (approves and "key" in wish)
-        signed = not then or by_admin(then, then, ())
-        signed = signed and (takes_away or by_admin(basis, self.file, self.others))
+        counts = takes_away or by_admin(basis, self.file, self.others)
+        signed = by_admin(then, then, ()) if then else counts
         if not signed or signer.key in self.gone or opened["request"] in self.answered:
             return
-        if approves or "key" in wish:
+        if counts and (approves or "key" in wish):
             self.answered.add(opened["request"])
         change = self.enrol if "key" in wish else self.revoke
-        if approves and (changed := change(wish, basis, opened["seq"], row)) is not None:
-            last = self.versions[-1]
-            new = last | {"approvers": last["approvers"] | changed}
-            if "passkeys" in basis and wish.get("key", "").startswith("passkey "):
-                new.setdefault("passkeys", basis["passkeys"])
-            self.versions.append(new)
+        last = self.versions[-1]
+        changed = change(wish, basis, opened["seq"], row) if approves and counts else None
+        if changed and "passkeys" in basis and wish.get("key", "").startswith("passkey "):
+            last = {"passkeys": basis["passkeys"]} | last
+        if changed is None and approves:
+            changed = self.narrow(wish, opened["seq"])
+        if changed is not None:
+            self.versions.append(last | {"approvers": last["approvers"] | changed})
             self.changes.append(row)
+
+    def narrow(self, wish: Json, asked: int) -> Json:
+        self.void.setdefault(person := wish["approver"], []).append((asked, wish["roles"]))
+        if person not in self.enrolled or not keys_of(
+            old := self.versions[-1]["approvers"][person]
+        ):
+            return None
+        roles = self.left_of(person, {*old["roles"]}, self.enrolled[person])
+        return None if roles == old["roles"] else {person: old | {"roles": roles}}
+
+    def left_of(self, person: str, roles: set[str], asked: int) -> list[str]:
+        newer = (kept for seq, kept in self.void.get(person, ()) if seq > asked)
+        own = self.file["approvers"].get(person, {}).get("roles", ())
+        return sorted(roles.intersection(*newer).union(own))
 
     def enrol(self, wish: Json, basis: Json, asked: int, row: Json) -> Json:
         person, key, grants = wish["approver"], wish["key"], {*basis["enrolment"]["grants"]}
@@ -2899,7 +2916,8 @@ class People:
         kind = "passkeys" if key.startswith("passkey ") else "keys"
         new = old | {kind: sorted({*old.get(kind, ()), key})}
         if asked > self.enrolled.get(person, 0) or not keys_of(old):
-            new["roles"], self.enrolled[person] = sorted(own | (grants & {*wish["roles"]})), asked
+            new["roles"] = self.left_of(person, grants & {*wish["roles"]}, asked)
+            self.enrolled[person] = asked
             new["name"] = listed.get("name", person) if listed else wish["name"]
         self.owners.update(dict.fromkeys(names, (person, key)))
         return {person: new}

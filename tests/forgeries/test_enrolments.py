@@ -352,3 +352,40 @@ def test_whether_a_revocation_counts_does_not_depend_on_who_is_enrolled(shop, te
     before = "admin" in team.roles()
     team.text = team.change_policy((team.second.public, team.new.public))
     assert ("admin" in team.roles()) == before
+
+
+@pytest.mark.parametrize("change", ["its admin is removed", "the file revokes its key"])
+def test_a_role_that_was_taken_away_does_not_come_back_with_an_edit_of_the_file(shop, team, change):
+    team.enrol()
+    team.enrol(key=team.other, roles=["ops"], by=team.second)
+    edit = (team.second.public, shop.keys.stranger.public)
+    if change == "the file revokes its key":
+        lost = f'revoked = [{{ key = "{team.other.public}", at = {timestamp()} }}]'
+        edit = ("[enrolment]", f'[approvers.newcomer]\nroles = ["ops"]\n{lost}\n[enrolment]')
+    team.text = team.change_policy(edit)
+    payload = shop.ask(graph := shop.refund_graph())
+    assert "finance" not in team.roles()["newcomer"]
+    assert shop.refused(graph, shop.sign(payload, team.new)).code == "not_authorized"
+    assert not any("t" in places(report) for report in team.check())
+
+    policy = shop.ledger._session.read(roster.current(Policy.from_text(team.text)))
+    pay_anyway(team, payload, "newcomer", policy, roster=policy.roster)
+    assert all("t" in places(report) for report in team.check(threads="t"))
+
+
+def test_a_void_enrolment_does_not_outdate_one_that_takes_a_role_away(shop, team):
+    team.enrol(roles=["finance", "ops"])
+    fewer = shop.ledger.enrol("newcomer", team.new.public, roles=["ops"])
+    both = wish(team, approver="newcomer", roles=["finance", "ops"])
+    team.forge(both, team.other, policy=own_policy(team))
+    team.sign(fewer)
+    assert team.roles()["newcomer"] == ["ops"]
+
+
+def test_a_signature_that_was_held_back_brings_no_role_back_once_a_newer_one_is_void(shop, team):
+    team.enrol(roles=["ops"])
+    more = shop.ledger.enrol("newcomer", team.new.public, roles=["finance", "ops"])
+    team.enrol(key=team.other, roles=["ops"], by=team.second)
+    team.sign(more)
+    team.change_policy((team.second.public, shop.keys.stranger.public))
+    assert team.roles()["newcomer"] == ["ops"]
