@@ -63,3 +63,5 @@ class Change(NamedTuple):
     by: str
     people: Mapping[str, Approver]
     """Those whom it changes, as they stand afterwards."""
+    void: bool = False
+    """An enrolment that the policy does not count, and that only takes roles away."""

@@ -158,8 +158,8 @@ class _People:
         self._left: dict[str, int] = {}
         self._enrolled: dict[str, int] = {}
         """For each person, the last request that set their name and roles."""
-        self._void: dict[str, list[tuple[int, tuple[str, ...]]]] = {}
-        """For each person, the requests that only take roles away, and the roles they leave."""
+        self._approved: dict[str, list[tuple[int, tuple[str, ...]]]] = {}
+        """For each person, every approved request, void or not, and the roles that it leaves."""
         for person, approver in policy.approvers.items():
             for line in approver.all_keys:
                 self._own(line, (person, line))
@@ -183,14 +183,19 @@ class _People:
             return
         if admin:
             self._answered.add(opened.request)
+        if not approves:
+            return
+        void = False
         if isinstance(wish, Revoke):
             changed = self._revoke(wish, row)
-        elif approves and admin and not self.fault(terms, wish, opened.seq):
-            changed = self._enrol(terms, wish, opened.seq)
-        elif not (approves and (changed := self._narrow(wish, opened.seq))):
+        else:
+            self._approved.setdefault(wish.approver, []).append((opened.seq, wish.roles))
+            void = not admin or bool(self.fault(terms, wish, opened.seq))
+            changed = self._narrow(wish.approver) if void else self._enrol(terms, wish, opened.seq)
+        if void and not changed:
             return
         self._people.update(changed)
-        self.changes.append(Change(row.seq, row.time, opened.request, by, changed))
+        self.changes.append(Change(row.seq, row.time, opened.request, by, changed, void))
 
     def _admin(
         self, answer: _Answer, terms: Policy, keys: Policy, others: Sequence[Policy]
@@ -242,9 +247,7 @@ class _People:
         self._own(key.line, (person, key.line))
         return {person: old.model_copy(update=new)}
 
-    def _narrow(self, wish: Enrol, asked: int) -> dict[str, Approver]:
-        person = wish.approver
-        self._void.setdefault(person, []).append((asked, wish.roles))
+    def _narrow(self, person: str) -> dict[str, Approver]:
         if person not in self._enrolled or not (old := self._people[person]).all_keys:
             return {}
         roles = self._left_of(person, {*old.roles}, self._enrolled[person])
@@ -252,7 +255,7 @@ class _People:
 
     def _left_of(self, person: str, roles: set[str], asked: int) -> tuple[str, ...]:
         """Those of a request's roles that no newer one took away, and those in the file."""
-        newer = (kept for seq, kept in self._void.get(person, ()) if seq > asked)
+        newer = (kept for seq, kept in self._approved.get(person, ()) if seq > asked)
         listed = self.policy.approvers.get(person)
         return tuple(sorted(roles.intersection(*newer).union(listed.roles if listed else ())))
 

@@ -184,8 +184,11 @@ def change_outcome(case: Case, policy: Policy | None) -> Badge | None:
         return Badge(_verdict(case, expired=False), "bad", "The approvers are as they were.")
     if policy is None:
         return Badge("Approved.", "info", "Only the policy can tell whether it is in effect.")
-    if all(change.request != case.id for change in policy.changes):
+    if not (own := [change for change in policy.changes if change.request == case.id]):
         return Badge("Approved, but not in effect.", "warn", "Today's policy does not count it.")
+    if all(change.void for change in own):
+        why = "Today's policy does not count it, but the roles that it took away stay away."
+        return Badge("Approved, but no longer in effect.", "warn", why)
     wish = roster.wish_of(case.opened)
     if isinstance(wish, roster.Enrol) and policy.holder(wish.key) != wish.approver:
         return Badge("Approved, but no longer in effect.", "warn", "The key was revoked later.")

@@ -94,7 +94,9 @@ def require_in_effect(case: Case, policy: Policy) -> Op[None]:
     """Planted rows can void an approval, now or later, and its admin must not think it counts."""
     if case.changes_approvers and case.verdict == "approve":
         people = yield from roster.now()
-        counts = any(change.request == case.id for change in people.under(policy).changes)
+        counts = any(
+            one.request == case.id and not one.void for one in people.under(policy).changes
+        )
         if not (counts and people.settled):
             why = "gates could stop counting" if counts else "no gate would count"
             raise EvidenceError(

@@ -2832,7 +2832,7 @@ class People:
         self.changes: list[Json] = []  # The receipts. Each gives the next of `versions`.
         self.answered, self.gone = set[str](), set[str]()
         self.left, self.enrolled = dict[str, int](), dict[str, int]()
-        self.void: Json = {}  # By person: requests that only take roles away, and what they leave.
+        self.approved: Json = {}  # By person: every approved request, and the roles it leaves.
 
     @cached_property
     def owners(self) -> Json:
@@ -2876,18 +2876,19 @@ class People:
         if counts and (approves or "key" in wish):
             self.answered.add(opened["request"])
         change = self.enrol if "key" in wish else self.revoke
+        if approves and "key" in wish:
+            self.approved.setdefault(wish["approver"], []).append((opened["seq"], wish["roles"]))
         last = self.versions[-1]
         changed = change(wish, basis, opened["seq"], row) if approves and counts else None
         if changed and "passkeys" in basis and wish.get("key", "").startswith("passkey "):
             last = {"passkeys": basis["passkeys"]} | last
         if changed is None and approves:
-            changed = self.narrow(wish, opened["seq"])
+            changed = self.narrow(wish["approver"])
         if changed is not None:
             self.versions.append(last | {"approvers": last["approvers"] | changed})
             self.changes.append(row)
 
-    def narrow(self, wish: Json, asked: int) -> Json:
-        self.void.setdefault(person := wish["approver"], []).append((asked, wish["roles"]))
+    def narrow(self, person: str) -> Json:
         if person not in self.enrolled or not keys_of(
             old := self.versions[-1]["approvers"][person]
         ):
@@ -2896,7 +2897,7 @@ class People:
         return None if roles == old["roles"] else {person: old | {"roles": roles}}
 
     def left_of(self, person: str, roles: set[str], asked: int) -> list[str]:
-        newer = (kept for seq, kept in self.void.get(person, ()) if seq > asked)
+        newer = (kept for seq, kept in self.approved.get(person, ()) if seq > asked)
         own = self.file["approvers"].get(person, {}).get("roles", ())
         return sorted(roles.intersection(*newer).union(own))
 

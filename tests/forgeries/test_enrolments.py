@@ -5,10 +5,12 @@ from unittest import mock
 import pytest
 
 from langgraph_evidence import EvidenceError, Policy, ReceiptRefused, sign
+from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.roster import THREAD, Enrol, Revoke
 from langgraph_evidence.export import checking
 from langgraph_evidence.record.canonical import new_id, timestamp
 from langgraph_evidence.record.rows import embed
+from langgraph_evidence.render import statuses
 from langgraph_evidence.store import roster
 from langgraph_evidence.store.log import Txn
 from tests.support.enrolment import file
@@ -389,3 +391,33 @@ def test_a_signature_that_was_held_back_brings_no_role_back_once_a_newer_one_is_
     team.sign(more)
     team.change_policy((team.second.public, shop.keys.stranger.public))
     assert team.roles()["newcomer"] == ["ops"]
+
+
+def test_a_signature_that_was_held_back_brings_no_role_back_once_the_last_key_is_lost(shop, team):
+    more = shop.ledger.enrol("newcomer", team.new.public, roles=["finance", "ops"])
+    held_back = sign(more, team.admin, reason="As asked by HR.")
+    team.enrol(key=team.other, roles=["ops"])
+    team.revoke(key=team.other)
+    shop.ledger.submit(held_back)
+    payload = shop.ask(graph := shop.refund_graph())
+    assert shop.refused(graph, shop.sign(payload, team.new)).code == "not_authorized"
+    assert (team.roles()["newcomer"], shop.paid) == (["ops"], [])
+    assert all(report.ok for report in team.check())
+
+    pay_anyway(team, payload, "newcomer", policy := in_force(team), roster=policy.roster)
+    assert all("t" in places(report) for report in team.check(threads="t"))
+
+
+def in_force(team):
+    return team.ledger._session.read(roster.current(Policy.from_text(team.text)))
+
+
+@pytest.mark.parametrize("key", ["new", "other"])
+def test_an_enrolment_whose_admin_was_removed_is_not_called_revoked_or_in_effect(shop, team, key):
+    team.enrol()
+    asked = shop.ledger.enrol("newcomer", getattr(team, key).public, roles=["ops"])
+    team.sign(asked, team.second)
+    team.text = team.change_policy((team.second.public, shop.keys.stranger.public))
+    case = Case.of([row for row in shop.ledger.rows(THREAD) if row.request == request_id(asked)])
+    said = str(statuses.change_outcome(case, in_force(team)))
+    assert ("no longer in effect" in said, "revoked" in said) == (True, False)
