@@ -87,12 +87,14 @@ def on_new_saver(name, db, work):
         return timed(work, graph)
 
 
-def megabytes(db):
+def megabytes(db, vacuum=False):
     if "://" not in db:
         return os.path.getsize(db) / 1e6
     import psycopg
 
     with psycopg.connect(db, autocommit=True) as connection:
+        if vacuum:
+            connection.execute("VACUUM FULL checkpoints, checkpoint_blobs, checkpoint_writes")
         return float(connection.execute(SIZE).fetchone()[0]) / 1e6
 
 
@@ -103,6 +105,8 @@ def measure(name, job, db):
         found = {f"{job} turns, s": sum(timed(turn, graph) for _ in range(int(job)))}
     found[f"{job} turns, MB"] = megabytes(db)
     if job == "40":
+        if "://" in db:
+            found["40 turns, vacuumed, MB"] = megabytes(db, vacuum=True)
         states = (on_new_saver(name, db, lambda graph: graph.get_state(CONFIG)) for _ in range(9))
         found["get_state on a new saver, s"] = median(states)
         found["the whole history, s"] = on_new_saver(
