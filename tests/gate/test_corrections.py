@@ -28,6 +28,7 @@ from langgraph_evidence.testing import ThrowawayApprover
 from langgraph_evidence.worker import Worker
 from tests.support.backend import payloads, thread
 from tests.support.cli import run
+from tests.support.matrix import one_case_on_other_savers
 from tests.support.shop import EDITABLE, LOOSER, amount, fail_once, history, limited
 from tests.support.tooling import desk as desk
 from tests.support.tooling import either_way, told
@@ -313,6 +314,7 @@ def paying(shop, given, *paths):
     ],
     ids=repr,
 )
+@one_case_on_other_savers
 def test_a_function_gets_the_same_kind_of_value_as_before(shop, given, path, new, expected):
     graph, got = paying(shop, given, "value")
     shop.backend.resume(graph, shop.sign(shop.pause(graph, {}), edit={path: new}))
@@ -332,6 +334,7 @@ def test_a_function_gets_the_same_kind_of_value_as_before(shop, given, path, new
     ],
     ids=repr,
 )
+@one_case_on_other_savers
 def test_a_correction_that_its_type_refuses_asks_again(shop, given, edit, says):
     graph, got = paying(shop, given, "value", "cap")
     refusal = shop.refused(graph, shop.sign(shop.pause(graph, {}), edit=edit))
@@ -372,6 +375,7 @@ def start_paying(desk, keys, shape="text", policy=("", "")):
 
 @either_way
 @pytest.mark.parametrize("shape", ["text", "json", "artifact", "command"])
+@one_case_on_other_savers
 def test_a_tool_gets_the_correction_and_the_model_is_told(desk, keys, shape):
     start_paying(desk, keys, shape)
     receipt = sign(desk.waiting(), keys.lead, reason="One was kept.", edit={"amount": 300})
@@ -389,6 +393,7 @@ def test_a_tool_gets_the_correction_and_the_model_is_told(desk, keys, shape):
     ("shape", "edit"),
     [("text", {"amount": 2000}), ("json", {"amount": 2000}), ("text", {"to": "BOB"})],
 )
+@one_case_on_other_savers
 def test_a_correction_that_the_tools_schema_refuses_or_alters_does_not_run(desk, keys, shape, edit):
     start_paying(desk, keys, shape)
     with pytest.raises(ReceiptRefused, match="not_editable: its correction cannot be used"):
@@ -500,6 +505,7 @@ class Order(BaseModel):
         ({"count": 2}, "total would not arrive as it was signed"),
     ],
 )
+@one_case_on_other_savers
 def test_a_schema_checks_aliased_derived_and_variadic_arguments(desk, keys, edit, says):
     async def pay(**given):
         desk.ran.append(given)
