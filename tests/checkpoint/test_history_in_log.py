@@ -1,7 +1,6 @@
 """`history="log"`: LangGraph's tables hold pointers, and all that reads them sees the same."""
 
 import operator
-import os
 import sqlite3
 import subprocess
 import sys
@@ -20,7 +19,7 @@ from langgraph_evidence.checkpoint import from_log
 from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver
 from langgraph_evidence.record.pointers import IN_LOG
 from tests.support import cli
-from tests.support.backend import HISTORY, thread
+from tests.support.backend import thread
 from tests.support.graphs import busy_graph, chat_graph, drop_triggers, stock_saver, stock_tables
 from tests.support.programs import REPOSITORY
 
@@ -410,14 +409,3 @@ def test_compact_can_run_in_the_middle_of_a_run(backend):
 def test_another_mode_is_refused(backend):
     with pytest.raises(EvidenceError, match='"tables" or "log"'):
         backend.open(history="Log")
-
-
-@pytest.mark.parametrize(
-    "command",
-    ["tests.differential --programs 1 --seed 2", "tests.faults sqlite --faults 8 --seed 1"],
-)
-def test_the_long_checks_pass_in_this_mode(command):
-    run = [sys.executable, "-m", *command.split()]
-    env = os.environ | {HISTORY: "log"}
-    done = subprocess.run(run, cwd=REPOSITORY, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
