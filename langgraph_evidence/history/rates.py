@@ -13,8 +13,9 @@ from statistics import median
 from typing import NamedTuple
 
 from langgraph_evidence.approval.case import ANSWERABLE, Case
+from langgraph_evidence.approval.roster import THREAD
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.history import decisions, lookup, scopes, soundness
+from langgraph_evidence.history import decisions, lookup, soundness
 from langgraph_evidence.history.candidates import Walk
 from langgraph_evidence.history.scopes import Sight
 from langgraph_evidence.record import times
@@ -99,7 +100,7 @@ def _read(
             with suppress(EvidenceError), lookup.readable():
                 now = yield from today.recount(session.cipher, policy, case)
                 found[each] = _Counted(dict(case.header.scope or {}), _answers(now), True)
-                if case.status not in ANSWERABLE and each.thread != scopes.APPROVERS:
+                if case.status not in ANSWERABLE and each.thread != THREAD:
                     _known[keys[each]] = found[each]
     return [(each, found[each]) for each in some if each in found]
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from langgraph_evidence.approval.case import Case, Entry
+from langgraph_evidence.approval.roster import THREAD
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json, parse
@@ -21,8 +22,6 @@ from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.search import Candidate
 
 CanSee = Callable[[Mapping[str, Json]], bool]
-APPROVERS = "~approvers"
-"""The reserved thread whose requests can be seen by people who may not see their scope."""
 
 
 def may_see(thread: str, can_see: CanSee) -> Op[bool]:
@@ -75,13 +74,14 @@ class Sight:
 
     def likely(self, candidates: list[Candidate]) -> Op[list[Candidate]]:
         found = yield from scope_search.opening([each.id for each in candidates])
+        # The approvers' requests can be seen by people who may not see their scope.
         kept = {id for id, row in found if self._row(row)}
-        return [each for each in candidates if each.id in kept or each.thread == APPROVERS]
+        return [each for each in candidates if each.id in kept or each.thread == THREAD]
 
     def narrowing(self, backend: Backend) -> Op[list[Test]]:
         """For the index of requests. It is worth its cost once most have turned out hidden."""
         texts = yield from self._texts(backend)
-        return [] if texts is None else [scope_search.requests_with(backend, texts, APPROVERS)]
+        return [] if texts is None else [scope_search.requests_with(backend, texts, THREAD)]
 
     def likely_threads(self, backend: Backend) -> Op[set[str] | None]:
         """None if any thread may be seen, as far as the index can tell."""

@@ -46,7 +46,6 @@ def admit(
     if approves and (fault := (yield from fault_of_change(case, policy))):
         raise ReceiptRefused("not_authorized", f"request {case.id} cannot be approved: {fault}")
     if edit is None:
-        approves = receipt.statement.verdict == "approve"
         repeats = approves and person in guard.decide(facts, policy).signers
         return Admitted(facts, policy, person, repeats=repeats)
     successor = correction.corrected(facts.request, edit)

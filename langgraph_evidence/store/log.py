@@ -21,7 +21,7 @@ from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.cipher import Cipher
 from langgraph_evidence.store.langgraph_tables import LangGraphTables
 from langgraph_evidence.store.ops import COMMIT, Moved, Op, Sql, T, ask, column, marks, proceed
-from langgraph_evidence.store.read import BY_KIND
+from langgraph_evidence.store.read import BY_KIND, PAGE
 
 CACHED_THREADS, CACHED_BYTES = 256, 64_000_000
 
@@ -42,7 +42,6 @@ FROM evidence_rows WHERE thread_id = ? AND seq > ? AND seq <= ? AND seq = CAST(s
 _ROW = "INSERT INTO evidence_rows (thread_id, seq, kind, time, node, request, body) VALUES "
 _VALUE = "INSERT INTO evidence_values (thread_id, digest, salt, body) VALUES "
 _STORED = "SELECT digest FROM evidence_values WHERE thread_id = ? AND digest IN"
-_ASKED_AT_ONCE = 2000
 _SECRET = """
 INSERT INTO evidence_threads (thread_id, secret) VALUES (?, ?)
 ON CONFLICT (thread_id) DO UPDATE SET secret = excluded.secret
@@ -291,8 +290,8 @@ class Txn:
     def skip_stored_values(self) -> Op[None]:
         """Call after encoding what is likely to be stored: asking is quicker than inserting."""
         new, self.encoder.new = self.encoder.new, []
-        for start in range(0, len(new), _ASKED_AT_ONCE):
-            part = {value.digest: value for value in new[start : start + _ASKED_AT_ONCE]}
+        for start in range(0, len(new), PAGE):
+            part = {value.digest: value for value in new[start : start + PAGE]}
             found = set((yield from column(f"{_STORED} {marks([*part])}", self.thread, *part)))
             self.encoder.new += (value for value in part.values() if value.digest not in found)
 

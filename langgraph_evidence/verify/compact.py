@@ -7,17 +7,16 @@ from collections.abc import Iterator
 
 from langgraph_evidence.record import pointers
 from langgraph_evidence.record.encode import Typed
-from langgraph_evidence.record.kinds import IsArchived
 from langgraph_evidence.record.state import Projection, TableBlob, TableCheckpoint, TableWrite
 from langgraph_evidence.store.cipher import NO_KEY, NeedsKey
 from langgraph_evidence.store.langgraph_tables import LangGraphTables
-from langgraph_evidence.store.log import DamagedSecret, Txn
+from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op, Sql
 from langgraph_evidence.store.pages import ROWS
 from langgraph_evidence.store.session import Session
-from langgraph_evidence.verify.database import chosen, threads_without_rows
+from langgraph_evidence.verify.database import chosen, rewrite_each, threads_without_rows
 from langgraph_evidence.verify.one_thread import blaming, check_record
-from langgraph_evidence.verify.report import Broken, Problem, Report
+from langgraph_evidence.verify.report import Report
 from langgraph_evidence.verify.tables import compare
 
 _ANY = Typed("null", b"")
@@ -44,15 +43,7 @@ def compact_all(session: Session, thread: str | None) -> Report:
         freed = before - (yield from txn.query(txn.tables.size()))
         txn.on_commit.append(lambda: report.counts.update({"threads": 1, "freed bytes": freed}))
 
-    for each in threads:
-        try:
-            session.write(each, compact)
-        except Broken as broken:
-            report.problems.append(Problem(each, broken.seq, f"{broken.message}; not compacted"))
-        except IsArchived:
-            report.counts["archived threads"] += 1
-        except DamagedSecret as error:
-            report.problems.append(Problem(each, None, f"not compacted: {error}"))
+    rewrite_each(session, threads, compact, report, "compacted")
     if thread is None and (older := threads_without_rows(session, ["checkpoints"])):
         report.notes.append(f"{len(older)} thread(s) are older than the log, and were left whole.")
     if freed := report.counts["freed bytes"]:

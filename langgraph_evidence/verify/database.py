@@ -370,6 +370,25 @@ def count_limits(session: Session) -> None:
         pass
 
 
+def rewrite_each(
+    session: Session,
+    threads: Iterable[str],
+    work: Callable[[Txn], Op[None]],
+    report: Report,
+    done: str,
+) -> None:
+    """Each thread in a transaction of its own. One that is damaged or archived is left alone."""
+    for each in threads:
+        try:
+            session.write(each, work)
+        except Broken as broken:
+            report.problems.append(Problem(each, broken.seq, f"{broken.message}; not {done}"))
+        except IsArchived:
+            report.counts["archived threads"] += 1
+        except DamagedSecret as error:
+            report.problems.append(Problem(each, None, f"not {done}: {error}"))
+
+
 def rebuild_all(session: Session, thread: str | None) -> Report:
     report, threads = Report(), chosen(session, thread)
 
@@ -390,15 +409,7 @@ def rebuild_all(session: Session, thread: str | None) -> Report:
         session.db.backend.restore_langgraph_tables(session.db)
     if session.read(schema.missing_limit_tables(session.db.backend)):
         session.db.run(schema.setup(session.db.backend))
-    for each in threads:
-        try:
-            session.write(each, rebuild)
-        except Broken as broken:
-            report.problems.append(Problem(each, broken.seq, f"{broken.message}; not rebuilt"))
-        except IsArchived:
-            report.counts["archived threads"] += 1
-        except DamagedSecret as error:
-            report.problems.append(Problem(each, None, f"not rebuilt: {error}"))
+    rewrite_each(session, threads, rebuild, report, "rebuilt")
     if thread is None:
         if session.read(limits.in_use(session.db.backend)):
             session.db.run(limits.clear(session.db.backend))
