@@ -53,7 +53,7 @@ from hypothesis import HealthCheck, settings
 
 from langgraph_evidence.record import canonical, pointers
 from langgraph_evidence.store import lease
-from tests.support import matrix, programs
+from tests.support import late_saves, matrix, programs
 from tests.support.backend import HISTORY, SAVERS, Backend
 from tests.support.enrolment import Team
 from tests.support.exports import Desk
@@ -84,6 +84,7 @@ GIVEN_SERVER = os.environ.get("LANGGRAPH_EVIDENCE_TEST_POSTGRES")
 
 def pytest_addoption(parser):
     parser.addoption("--all-modes", action="store_true", help="every test on all its savers")
+    parser.addoption("--late-saves", action="store_true", help="delay some saves at random")
     parser.addoption(
         "--require-programs",
         action="store_true",
@@ -93,6 +94,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     programs.required = config.getoption("--require-programs")
+    if config.getoption("--late-saves"):
+        late_saves.install()
     for mark in (matrix.all_modes_only, matrix.one_case_on_other_savers):
         config.addinivalue_line("markers", f"{mark.name}: see tests/support/matrix.py")
     if config.getoption("dist", None) == "load":  # Not in addopts: tests/mutation has no xdist.

@@ -45,11 +45,17 @@ def files(tmp_path_factory, keys):
     return SimpleNamespace(**{name: home / f"{name}.toml" for name in texts})
 
 
-def commands(files, thread, request, key):
+def first_state(folder, thread):
+    """The row of the first checkpoint. How many rows overtake it is up to LangGraph's threads."""
+    return next(row.seq for row in Ledger.open(folder).rows(thread) if row.kind == "checkpoint")
+
+
+def commands(files, folder, thread, request, key):
+    first = first_state(folder, thread)
     return [
         *(["decisions"], ["decisions", "--status", "waiting"], ["explain", request], ["threads"]),
         *(["log", thread], ["log", "--kind", "erased,hold,receipt"], ["hold"], ["grid"]),
-        *(["state", thread], ["diff", thread, "3"], ["why", thread, key], ["config", thread]),
+        *(["state", thread], ["diff", thread, first], ["why", thread, key], ["config", thread]),
         *(["cost", "--prices", files.prices], ["pending"], ["pending", "--attention"]),
         *(["policies"], ["backtest", files.policy], ["check", "--contract", files.contract]),
     ]
@@ -72,7 +78,7 @@ def test_every_reading_command_answers_as_the_database_does(any_desk, files, key
     any_desk.ledger.hold("chat", reason="Disputed.")
     any_desk.ledger.cancel(any_desk.ask("off")["request"]["id"], actor="clerk", reason="Twice.")
     any_desk.ledger.export(tmp_path / "out")
-    asked = commands(files, "chat", payload["request"]["id"], "messages")
+    asked = commands(files, tmp_path / "out", "chat", payload["request"]["id"], "messages")
     assert_same_answers(any_desk.backend.db, tmp_path / "out", asked)
 
 
@@ -82,7 +88,7 @@ def test_an_export_of_the_first_release_is_read(files):
     told = {each["request"]: (each["status"], each["verdict"]) for each in listed}
     found = Ledger.open(folder).decisions()
     assert {each["request"]: (each["status"], each["verdict"]) for each in found} == told
-    for command in commands(files, "paid", listed[0]["request"], "status"):
+    for command in commands(files, folder, "paid", listed[0]["request"], "status"):
         done = run(*command, "--db", folder)
         assert done.code == (command[0] == "check"), done.err  # The contract is another graph's.
     assert content(folder) == before
@@ -195,15 +201,16 @@ def forged(tmp_path_factory, policy, keys):
     "command",
     [
         *(["decisions"], ["explain"], ["log", "chat"], ["log", "--kind", "hold"], ["hold"]),
-        *(["state", "chat"], ["diff", "chat", "3"], ["why", "chat", "messages"], ["pending"]),
+        *(["state", "chat"], ["diff", "chat"], ["why", "chat", "messages"], ["pending"]),
         ["pending", "--attention"],
     ],
     ids=" ".join,
 )
 def test_a_stand_in_is_shown_and_marked_unproven(forged, command):
-    done = run(*command, *[forged.request] * (command == ["explain"]), "--db", forged.folder)
+    more = {"explain": [forged.request], "diff": [first_state(forged.folder, "chat")]}
+    done = run(*command, *more.get(command[0], ()), "--db", forged.folder)
     claims = [line for line in done.out.splitlines() if "CLAIM" in line]
-    assert claims
+    assert claims, done.err
     assert all("(unproven)" in line.partition("CLAIM")[0] for line in claims), done.out
     assert "[erased]" not in done.out
 

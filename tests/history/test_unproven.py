@@ -78,7 +78,8 @@ def results(ledger, requests):
 def texts(backend, policy_file, requests):
     """What each reader shows, as its lines or its page's innermost blocks."""
     commands = [("explain", request) for request in requests]
-    commands += [("log", "t"), ("state", "t"), ("diff", "t", 2), ("why", "t", "messages")]
+    first = next(row.seq for row in backend.ledger.rows("t") if row.kind == "checkpoint")
+    commands += [("log", "t"), ("state", "t"), ("diff", "t", first), ("why", "t", "messages")]
     shown = {
         command: run(*command, "--db", backend.db).out.splitlines()
         for command in [*commands, ("pending",), ("hold",)]
