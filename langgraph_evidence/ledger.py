@@ -61,7 +61,7 @@ from langgraph_evidence.store import archive as archived
 from langgraph_evidence.store import roster, schema, search
 from langgraph_evidence.store.ops import Op, T
 from langgraph_evidence.store.session import Session
-from langgraph_evidence.verify import compact, database, seals
+from langgraph_evidence.verify import compact, rebuild, seals
 from langgraph_evidence.verify.report import Report
 
 P = ParamSpec("P")
@@ -473,7 +473,7 @@ class Ledger:
 
     def rebuild(self, thread: str | None = None) -> Report:
         """Restore LangGraph's tables from the log. A thread whose log is broken is left alone."""
-        return database.rebuild_all(self._session.writable(), _optional_id(thread))
+        return rebuild.rebuild_all(self._session.writable(), _optional_id(thread))
 
     def compact(self, thread: str | None = None) -> Report:
         """Drop from LangGraph's tables the history that the log is checked to hold."""
@@ -481,7 +481,7 @@ class Ledger:
 
     def count_limits(self) -> None:
         """Count earlier passes for the limits of this ledger's policy, before a gate has to."""
-        database.count_limits(self._session.writable())
+        rebuild.count_limits(self._session.writable())
 
 
 class FrontLedger(Ledger):
@@ -512,9 +512,6 @@ class FrontLedger(Ledger):
 
     def archived_threads(self) -> int:
         return self.read(archived.count())
-
-    def last_row(self, thread: str) -> Row | None:
-        return self.read(search.row_at(thread))
 
     def stream_decisions(self, after: str | None, **filters: Any) -> Iterator[dict[str, Json]]:
         """The items of `decisions`, from all its pages."""

@@ -31,12 +31,13 @@ from langgraph_evidence.cli import (
     history,
     output,
     reconciling,
+    serving,
     upkeep,
 )
 
 GROUPS: dict[str, Sequence[Callable[..., None]]] = {
     "For engineers": engineer.COMMANDS,
-    "For approvers": (*approver.COMMANDS, *approvers.COMMANDS),
+    "For approvers": (*approver.COMMANDS, *serving.COMMANDS, *approvers.COMMANDS),
     "For auditors": (
         *auditor.COMMANDS,
         *history.COMMANDS,

@@ -44,6 +44,7 @@ class SignIns:
         self._ledger, self._host = ledger, host
         self._opened: stored.Table | None = None
         self._passkeys: set[tuple[str, str]] | None = None
+        self._checked: Policy | None = None
         self._lock = threading.Lock()
 
     @contextmanager
@@ -108,6 +109,8 @@ class SignIns:
 
     def _keep_only(self, policy: Policy) -> None:
         """End the sign-ins whose passkeys have left. Putting one back does not revive them."""
+        if policy is self._checked:
+            return
         held = {
             (person, line)
             for person, approver in policy.approvers.items()
@@ -118,7 +121,7 @@ class SignIns:
             table = self._table()
             by_passkey = (one for one in table.at(self._host) if one.proof.startswith(_PASSKEY))
             table.remove([one.id for one in by_passkey if (one.person, one.proof) not in held])
-        self._passkeys = held
+        self._passkeys, self._checked = held, policy
 
 
 def _id(token: str) -> str:

@@ -13,12 +13,10 @@ from langgraph_evidence.approval.case import OBSERVED, Case, Entry
 from langgraph_evidence.approval.outcome import outcome_of
 from langgraph_evidence.approval.request import Path, assemble
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.history import lookup, soundness
+from langgraph_evidence.history import lookup, one_request, soundness
 from langgraph_evidence.history.candidates import Query as Query
 from langgraph_evidence.history.candidates import Walk
-from langgraph_evidence.history.events import failed
 from langgraph_evidence.history.scopes import Sight
-from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import ERASED, Json, timestamp
 from langgraph_evidence.record.decode import MISSING
 from langgraph_evidence.record.unproven import Marking, Unproven, holds, separate
@@ -30,7 +28,7 @@ from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify.report import MALFORMED
 
 ENCRYPTED = "[encrypted]"
-_PAGE, _TOOL_CALLS = 2000, 50
+_PAGE = 2000
 _PLACE = itemgetter("time", "request")
 _FROM_INDEX = ("seq", "time", "name", "rule", "band", "status", "verdict", "decided", "expires")
 
@@ -97,7 +95,7 @@ def _admitted(session: Session, query: Query, entries: Sequence[Entry]) -> Op[li
         lost = soundness.values(case, loaded) if case and loaded else None
         if problem := unsigned or lost or changed.get(entry.id):
             item["problem"] = problem
-        if case and item["outcome"] == "ran" and (yield from _tool_failed(case)):
+        if case and item["outcome"] == "ran" and (yield from one_request.tool_failed(case)):
             item["tool_failed"] = True
         found.append(item)
     return found
@@ -119,17 +117,6 @@ def _values(session: Session, query: Query, found: Iterable[Case]) -> Op[dict[st
         except (EvidenceError, *MALFORMED):  # An encrypted value or an erasure's row is damaged.
             values[thread] = read.Values()
     return values
-
-
-def _tool_failed(case: Case) -> Op[bool]:
-    """A gate inside a tool records no result. Its step finishes even if the tool then fails."""
-    if case.opened.call and not case.result:
-        passed = case.passes[-1]
-        with suppress(EvidenceError):
-            for row in (yield from search.after(passed.thread, "tool", passed.seq, _TOOL_CALLS)):
-                if isinstance(row, kinds.Tool) and row.call == case.opened.call:
-                    return failed(row)
-    return False
 
 
 def cases(entries: Sequence[Entry]) -> Op[dict[tuple[str, str], Case]]:

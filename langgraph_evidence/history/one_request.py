@@ -8,7 +8,7 @@ from contextlib import suppress
 from langgraph_evidence.approval.case import ANSWERABLE, Case, Entry
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.history import explain, lookup
-from langgraph_evidence.history.events import Rows
+from langgraph_evidence.history.events import Rows, failed
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.requests import today
@@ -88,4 +88,4 @@ def tool_failed(case: Case) -> Op[bool]:
         if isinstance(row, kinds.Tool)
         and (row.call, row.run, row.task) == (case.opened.call, last.run, case.task)
     ]
-    return any(row.error or row.fields.get("status") == "error" for row in own)
+    return any(map(failed, own))

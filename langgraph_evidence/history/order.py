@@ -8,18 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
 from itertools import groupby, islice
-from uuid import UUID
 
 from langgraph_evidence.history.branches import Placed
-from langgraph_evidence.record import channels, kinds
-from langgraph_evidence.record.canonical import timestamp
+from langgraph_evidence.record import channels, kinds, times
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read
 from langgraph_evidence.verify.report import MALFORMED
-
-_UUID_EPOCH = datetime(1582, 10, 15, tzinfo=UTC)
 
 
 def as_happened(placed: Iterable[Placed]) -> Iterator[tuple[Placed, str]]:
@@ -64,9 +59,6 @@ def _keys(rows: Sequence[Row]) -> dict[int, tuple[str, int]]:
 
 
 def _made(row: kinds.Checkpoint) -> str:
-    """LangGraph's ids are UUIDs of version 6, which start with the time in tenths of a µs."""
     with suppress(*MALFORMED):
-        if (id := UUID(row.checkpoint)).version == 6:
-            ticks = (id.int >> 80 << 12) | (id.int >> 64 & 0xFFF)
-            return min(row.time, timestamp(_UUID_EPOCH + timedelta(microseconds=ticks // 10)))
+        return min(row.time, times.of_checkpoint(row.checkpoint) or row.time)
     return row.time

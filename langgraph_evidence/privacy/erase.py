@@ -11,10 +11,8 @@ import secrets
 from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import chain, islice
-from uuid import UUID
 
 import orjson
 
@@ -28,6 +26,7 @@ from langgraph_evidence.privacy.contents import DAMAGE, Contents
 from langgraph_evidence.privacy.finder import Finder
 from langgraph_evidence.privacy.selection import Blocked, Erased, Erasure, Selection
 from langgraph_evidence.privacy.table_rows import TableRows
+from langgraph_evidence.record import times
 from langgraph_evidence.record.canonical import ERASED, canonical, salted, timestamp
 from langgraph_evidence.record.encode import Encoder, Value
 from langgraph_evidence.record.kinds import IsArchived
@@ -286,12 +285,9 @@ def _last_activity(contents: Contents, tables: LangGraphTables) -> Op[str]:
     """LangGraph's own saver may have written to the thread since its last row."""
     if not (latest := (yield from tables.latest())) or contents.has_checkpoint(latest):
         return contents.last_activity
-    # LangGraph's checkpoint ids are UUIDs of version 6, which count 100 ns steps from this day.
-    digits = UUID(latest).hex
-    if digits[12] != "6":
+    if (made := times.of_checkpoint(latest)) is None:
         raise EvidenceError("its newest checkpoint has no row, and its id does not tell its age")
-    elapsed = timedelta(microseconds=int(digits[:12] + digits[13:16], 16) // 10)
-    return max(contents.last_activity, timestamp(datetime(1582, 10, 15, tzinfo=UTC) + elapsed))
+    return max(contents.last_activity, made)
 
 
 def _problems(log: Log, contents: Contents) -> Op[list[Problem]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from datetime import UTC, date, datetime, timedelta
+from uuid import UUID
 
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.canonical import timestamp
@@ -78,3 +79,11 @@ def _read(text: str, end: bool, now: datetime) -> datetime:
     micro = int((fraction or "")[:6].ljust(6, "9" if end else "0"))
     zone = datetime.fromisoformat(f"2000-01-01T00:00{offset or 'Z'}").tzinfo
     return datetime(year, month, day, hour, minute, second, micro, zone)
+
+
+def of_checkpoint(id: str) -> str | None:
+    """LangGraph's ids are UUIDs of version 6, which count steps of 100 ns from 1582."""
+    if (parsed := UUID(id)).version != 6:
+        return None
+    steps = (parsed.int >> 80 << 12) | (parsed.int >> 64 & 0xFFF)
+    return timestamp(datetime(1582, 10, 15, tzinfo=UTC) + timedelta(microseconds=steps // 10))

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from langgraph_evidence.approval.case import ANSWERABLE, OPEN, Case, Entry
 from langgraph_evidence.errors import EvidenceError
@@ -20,12 +20,6 @@ from langgraph_evidence.store.ops import Op, Sql, ask, marks
 _COLUMNS = ", ".join(Entry._fields)
 Threads = str | Sequence[str] | None
 """One, several or all."""
-
-
-class Signature(NamedTuple):
-    rule: str
-    asked: str
-    receipt: Row
 
 
 def add(txn: Txn, case: Case, fingerprint: str) -> None:
@@ -172,19 +166,6 @@ def latest_alike(thread: str, fingerprint: str) -> Op[list[Entry]]:
     passed = "status IN ('used', 'review') AND (verdict = 'approve' OR band = 'review')"
     condition = f"thread_id = ? AND fingerprint = ? AND {passed} ORDER BY seq DESC LIMIT 3"
     return select(condition, thread, fingerprint)
-
-
-def signatures(since: str | None, limit: int) -> Op[list[Signature]]:
-    """The receipts of the newest requests that people decided, at most `limit` requests."""
-    found = yield from ask(
-        f"""SELECT q.rule, q.time, r.thread_id, r.seq, r.body
-        FROM (SELECT thread_id, id, rule, time FROM evidence_requests
-              WHERE decided IS NOT NULL AND time >= ? ORDER BY time DESC LIMIT {limit:d}) q
-        JOIN evidence_rows r ON r.thread_id = q.thread_id AND r.request = q.id
-        WHERE r.kind = 'receipt'""",
-        since or "",
-    )
-    return [Signature(rule, asked, Row(*row)) for rule, asked, *row in found]
 
 
 def lines(thread: str) -> Op[list[tuple[Entry, str]]]:

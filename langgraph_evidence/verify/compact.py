@@ -14,8 +14,9 @@ from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op, Sql
 from langgraph_evidence.store.pages import ROWS
 from langgraph_evidence.store.session import Session
-from langgraph_evidence.verify.database import chosen, rewrite_each, threads_without_rows
+from langgraph_evidence.verify.database import chosen, threads_without_rows
 from langgraph_evidence.verify.one_thread import blaming, check_record
+from langgraph_evidence.verify.rebuild import rewrite_each
 from langgraph_evidence.verify.report import Report
 from langgraph_evidence.verify.tables import compare
 

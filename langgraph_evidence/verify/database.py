@@ -1,4 +1,4 @@
-"""Verifying and rebuilding a whole database. A process has one thread in memory at a time."""
+"""Verifying a whole database. A process has one thread in memory at a time."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from langgraph_evidence.approval.roster import Roster
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.encode import Encoder
 from langgraph_evidence.record.kinds import IsArchived
-from langgraph_evidence.requests import index, lifecycle, shares
+from langgraph_evidence.requests import index, shares
 from langgraph_evidence.requests.askers import Listed
-from langgraph_evidence.store import limits, read, requests, roster, schema, search
+from langgraph_evidence.store import read, requests, roster, schema, search
 from langgraph_evidence.store.cipher import Cipher, NeedsKey
 from langgraph_evidence.store.langgraph_tables import missing_tables
-from langgraph_evidence.store.log import DamagedSecret, Log, Txn
+from langgraph_evidence.store.log import Log
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.seals import lengths
 from langgraph_evidence.store.session import Session
@@ -32,7 +32,7 @@ from langgraph_evidence.verify.limits import Recount
 from langgraph_evidence.verify.one_thread import NO_ROWS, Checked, blaming, check_record
 from langgraph_evidence.verify.report import Broken, Finding, Problem, Report, need, some
 from langgraph_evidence.verify.seal_file import SealFile
-from langgraph_evidence.verify.tables import compare, restore
+from langgraph_evidence.verify.tables import compare
 
 Progress = Callable[[int, int], object]
 Archives = Iterable[tuple[str, Session]]
@@ -361,57 +361,3 @@ def _limits_differ(log: Log) -> Op[bool]:
         return (yield from shares.is_damaged(log))
     except EvidenceError as error:
         return not isinstance(error, NeedsKey)
-
-
-def count_limits(session: Session) -> None:
-    """Count earlier passes for the session's policy, as the first gate under it otherwise would."""
-    measures = session.policy.measures if session.policy else ()
-    while measures and not session.db.run(shares.count_earlier(session.log, measures)):
-        pass
-
-
-def rewrite_each(
-    session: Session,
-    threads: Iterable[str],
-    work: Callable[[Txn], Op[None]],
-    report: Report,
-    done: str,
-) -> None:
-    """Each thread in a transaction of its own. One that is damaged or archived is left alone."""
-    for each in threads:
-        try:
-            session.write(each, work)
-        except Broken as broken:
-            report.problems.append(Problem(each, broken.seq, f"{broken.message}; not {done}"))
-        except IsArchived:
-            report.counts["archived threads"] += 1
-        except DamagedSecret as error:
-            report.problems.append(Problem(each, None, f"not {done}: {error}"))
-
-
-def rebuild_all(session: Session, thread: str | None) -> Report:
-    report, threads = Report(), chosen(session, thread)
-
-    def rebuild(txn: Txn) -> Op[None]:
-        if long_write := txn.backend.long_write:
-            yield long_write
-        checked = yield from check_record(session.log, txn.thread, Counter())
-        with blaming(None):
-            yield from restore(txn, checked.projection)
-            index.reindex(txn, checked.about_requests, checked.values)
-            yield from lifecycle.catch_up(txn)
-            checked.askers.restore(txn, checked.values)
-            cases = index.cases(checked.about_requests).values()
-            yield from shares.restore(session.log, txn, cases, checked.values.bodies)
-        report.counts.update(threads=1, checkpoints=len(checked.projection.checkpoints))
-
-    if session.read(missing_tables(session.db.backend)):
-        session.db.backend.restore_langgraph_tables(session.db)
-    if session.read(schema.missing_limit_tables(session.db.backend)):
-        session.db.run(schema.setup(session.db.backend))
-    rewrite_each(session, threads, rebuild, report, "rebuilt")
-    if thread is None:
-        if session.read(limits.in_use(session.db.backend)):
-            session.db.run(limits.clear(session.db.backend))
-        count_limits(session)
-    return report

@@ -1,6 +1,7 @@
 """One thread's page: its check and its seal, the order of its rows, and what a row opens to."""
 
 import re
+import threading
 from threading import Event
 from typing import TypedDict
 
@@ -15,6 +16,7 @@ from tests.support.graphs import drop_triggers
 from tests.support.models import ScriptedModel, calls
 from tests.support.office import client_of
 from tests.support.pages import both_databases, words
+from tests.support.waiting import eventually
 
 
 def marked(answer, mark):
@@ -144,3 +146,30 @@ def test_a_models_row_opens_to_its_prompt_and_reply_and_a_tools_error_is_red(off
     assert re.search(r"Be kind\..*Refund my order\..*What did it reply.*<b>Sorry</b>", words(page))
     assert marked(page, '<span class="badge bad">Error') == [call.seq]
     assert '<span class="badge bad">ran, and its tool failed' in client.get("/decisions").text
+
+
+def test_the_failure_of_another_call_with_the_same_id_is_not_listed_as_this_ones(office):
+    passed = threading.Event()
+
+    @tool
+    def refund(amount: int) -> str:
+        """Pay money back."""
+        gated_interrupt({"amount": amount}, name="refund")
+        passed.set()
+        eventually(lambda: office.rows("tool"))
+        return "Paid."
+
+    @tool
+    def look_up() -> str:
+        """Find the order."""
+        eventually(passed.is_set)
+        raise ToolException("the shop hung up")
+
+    look_up.handle_tool_error = True
+    reply = calls(("refund", {"amount": 5}, "same"), ("look_up", {}, "same"))
+    model = ScriptedModel(replies=[reply, "Done."])
+    agent = create_agent(model, [refund, look_up], checkpointer=office.backend.saver)
+    agent.invoke({"messages": "Refund my order."}, thread("a@1"))
+    assert [row.fields.get("status") for row in office.rows("tool")] == ["error", None]
+    [item] = office.ledger.decisions()
+    assert (item["outcome"], "tool_failed" in item) == ("ran", False)

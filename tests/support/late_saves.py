@@ -14,10 +14,10 @@ def install():
     Recorder.put, Recorder.put_writes = _late(Recorder.put), _late(Recorder.put_writes)
 
 
-def _late(save, chance=random.SystemRandom().random):
+def _late(save):
     def late(self, stored, config, *rest):
         run = callbacks.run_of(config)
-        if run and chance() < (0.02 if run.backlog.has_committed else 0.4):
+        if run and random.random() < (0.02 if run.backlog.has_committed else 0.4):
             yield sleep(0.02)
         return (yield from save(self, stored, config, *rest))
 
