@@ -314,8 +314,15 @@ class Recorder:
 
         run = callbacks.run_of(config)
         own = run if run and run.writer is self.writer else None
-        if stored.writes and not (own and own.has_stored(stored.writes)):
+        if not stored.writes:
+            return
+        if not (own and own.has_stored(stored.writes)):
             yield from self._store(config, stored, rows)
+        elif own.backlog.waiting:
+            # The collector may be waiting for this call. The rows then go with the run's end.
+            gives_way = setting(collector.gives_way, lambda _: collector.is_running())
+            with suppress(collector.WouldBlock), gives_way:
+                yield from own.write(as_work())
 
     def delete(self, threads: Sequence[str]) -> Plan[None]:
         """Empty threads in LangGraph's tables. Their evidence stays, unless it is to be erased."""

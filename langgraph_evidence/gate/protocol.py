@@ -37,6 +37,7 @@ from langgraph_evidence.gate.call import Call
 from langgraph_evidence.gate.choosing import Choice
 from langgraph_evidence.gate.correcting import Checked, Unchecked, Validate
 from langgraph_evidence.record import kinds
+from langgraph_evidence.record.canonical import timestamp
 from langgraph_evidence.record.channels import CONTROL
 from langgraph_evidence.record.encode import Typed
 from langgraph_evidence.requests import askers, finding, inbox, meter
@@ -97,6 +98,8 @@ def decide(
 
     with call.deciding():
         choosing.warn_of_spelling(writer.session.policy, call.name, call.sections["action"])
+        if pause := _pause_again(call):
+            raise pause
         while not isinstance(answer := (yield from call.run.write_with_lease(work)), GateResult):
             if isinstance(answer, Exception):
                 raise answer
@@ -106,6 +109,23 @@ def decide(
             while not (yield from writer.ask(count_earlier(writer.session.log, answer.measures))):
                 pass
     return answer
+
+
+def _pause_again(call: Call) -> GraphInterrupt | None:
+    """The pause that is stored, if the call, the policy and the request are as they were then."""
+    run, here = call.run, call.occurrence()
+    case, policy = run.gates.unanswered.take(here), run.writer.session.policy
+    if not (case and policy and case.opened.policy == policy.digest) or case.expired(timestamp()):
+        return None
+    pause = run.loaded.pauses.at_gates.get(case.id)
+    if pause is None or here.checkpoints[""] != run.loaded.newest:
+        return None
+    match pause.value:
+        case {"request": dict(asked), "digest": case.digest, "refused": None}:
+            if all(asked.get(name) == part for name, part in call.sections.items()):
+                here.met.add(case.id)
+                return GraphInterrupt((pause,))
+    return None
 
 
 class _Gate:

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.types import Interrupt
 
 from langgraph_evidence.approval.request import is_payload
 from langgraph_evidence.record import channels
@@ -23,6 +25,8 @@ class StoredPauses:
     def __init__(self) -> None:
         self._pauses: dict[tuple[str, str, str], object] = {}
         """By namespace, checkpoint and task. None once the run has saved a new pause or error."""
+        self.at_gates: dict[str, Interrupt] = {}
+        """The pauses of those tasks, by request."""
 
     def note(self, saved: CheckpointTuple) -> None:
         place, writes = saved.config["configurable"], saved.pending_writes or []
@@ -31,6 +35,7 @@ class StoredPauses:
             if channel == channels.INTERRUPT and counts[task] == 1 and _at_gates(value):
                 key = place.get("checkpoint_ns", ""), place["checkpoint_id"], task
                 self._pauses.setdefault(key, value)
+                self.at_gates |= {pause.id: pause for pause in _listed(value)}
 
     def repeated_by(
         self, writes: Sequence[TableWrite], serialise: Callable[[object], Typed | None]
@@ -46,6 +51,9 @@ class StoredPauses:
         return same
 
 
+def _listed(pauses: object) -> Sequence[Any]:
+    return pauses if isinstance(pauses, list | tuple) else [pauses]
+
+
 def _at_gates(pauses: object) -> bool:
-    listed = pauses if isinstance(pauses, list | tuple) else [pauses]
-    return all(is_payload(getattr(pause, "value", None)) for pause in listed)
+    return all(isinstance(one, Interrupt) and is_payload(one.value) for one in _listed(pauses))

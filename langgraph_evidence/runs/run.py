@@ -20,6 +20,7 @@ from langgraph_evidence.record.state import TableWrite
 from langgraph_evidence.requests import delivery, inbox, lifecycle
 from langgraph_evidence.requests.lookups import Lookups
 from langgraph_evidence.requests.places import Places
+from langgraph_evidence.requests.unanswered import Unanswered
 from langgraph_evidence.runs.continuity import Continuity
 from langgraph_evidence.runs.execution import Execution
 from langgraph_evidence.runs.first_row import FirstRow
@@ -54,6 +55,7 @@ class GateNotes:
 
     places: Places
     lookups: Lookups = field(default_factory=Lookups)
+    unanswered: Unanswered = field(default_factory=Unanswered)
     opened: set[str] = field(default_factory=set)
     """The requests that this run has opened."""
     askers: list[str] | None = None
@@ -128,13 +130,15 @@ class Run:
     def begin(self) -> Plan[None]:
         """Before the checkpoint is loaded: note the thread's erasures, and file the receipts."""
         self.continuity.line = yield from self.writer.ask(read.thread_line(self.thread))
-        if (
-            self.continuity.line.secret == archive.SECRET
-        ):  # Or nodes would run before a write fails.
+        if self.continuity.line.secret == archive.SECRET:  # Before any node runs.
             yield from self.writer.ask(archive.refuse(self.thread))
 
         def deliver(txn: Txn) -> Op[ReceiptRefused | None]:
-            return delivery.deliver(txn, self.id, self.given.answers, self.gates.refusals)
+            given, gates = self.given, self.gates
+            refusal = yield from delivery.deliver(txn, self.id, given.answers, gates.refusals)
+            if given.for_gates and not (refusal or given.unsigned or given.edits):
+                yield from gates.unanswered.read(txn, given.answers)
+            return refusal
 
         if self.given.for_gates or None not in self.given.answers:
             write = self.write_with_lease if self.given.for_gates else self.write
@@ -241,10 +245,9 @@ class Run:
     def has_stored(self, writes: Sequence[TableWrite]) -> bool:
         """Whether these writes are a gate's pause that is stored already, and can be left out.
 
-        Not after an edit, whose tasks the log must show, or if rows wait to go with this save.
+        Not after an edit, whose tasks the log must show.
         """
-        same = self.loaded.pauses.repeated_by(writes, self.serialise)
-        if same := same and not (self.given.edits or self.backlog.waiting):
+        if same := self.loaded.pauses.repeated_by(writes, self.serialise) and not self.given.edits:
             self.task_saved(writes[0].task)
         return same
 

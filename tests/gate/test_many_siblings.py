@@ -74,6 +74,23 @@ def test_a_sibling_whose_pause_differs_is_stored_again(shop):
     assert shop.paid == [400]
 
 
+@pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
+@pytest.mark.parametrize("news", ["signature", "rule_changed", "expired"])
+def test_an_answer_to_one_brings_a_siblings_news_to_its_gate(shop, let_pass, news):
+    shop.change_policy(('name = "huge-refund"', 'name = "huge-refund"\nexpires = "1h"'))
+    graph = fan_out(shop)
+    asked = waiting(shop, graph, {"amounts": [400, 500, 20_000]})
+    if news == "signature":
+        shop.ledger.submit(shop.sign(asked[500]))
+    elif news == "rule_changed":
+        shop.change_policy(('name = "huge-refund"', 'name = "vast-refund"'))
+    else:
+        let_pass(hours=2)
+    now = answer(shop, graph, asked[400])
+    assert shop.paid == [400, 500][: 1 + (news == "signature")]
+    assert (now[20_000]["refused"] or {"code": "signature"})["code"] == news
+
+
 @pytest.mark.parametrize("kind", ["sqlite"])
 def test_a_pause_that_follows_a_failure_has_a_row_of_its_own(shop):
     divisor = [1]
@@ -89,7 +106,7 @@ def test_a_pause_that_follows_a_failure_has_a_row_of_its_own(shop):
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])
-def test_a_waiting_sibling_costs_one_transaction_that_only_reads(shop):
+def test_a_waiting_sibling_costs_no_statement(shop):
     graph, counts = fan_out(shop), []
     for name, count in ("few", 2), ("many", 22):
         asked, statements = waiting(shop, graph, {"amounts": [*range(400, 400 + count)]}, name), []
@@ -97,9 +114,9 @@ def test_a_waiting_sibling_costs_one_transaction_that_only_reads(shop):
         answer(shop, graph, asked[400], name)
         shop.backend.saver.conn.set_trace_callback(None)
         counts.append(Counter(statement.split()[0] for statement in statements))
-    each = {verb: round(count / 20) for verb, count in (counts[1] - counts[0]).items()}
-    assert (each["COMMIT"], each.get("INSERT", 0)) == (1, 0)
-    assert each["SELECT"] <= 6
+    more = counts[1] - counts[0]
+    assert more.keys() <= {"SELECT"}
+    assert more.total() < 10  # Longer lists are read in more pages.
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])
