@@ -1,16 +1,19 @@
 """Who has been enrolled or revoked, from the rows of one thread and the admins' keys alone.
 
-Each is asked for in a request, whose row has all that its digest covers. An enrolment counts if:
+Each is asked for in a request, whose row has all that its digest covers.
 
-1. an admin of the policy signed that digest, with a key that was not revoked by then;
-2. no admin rejected it first, and its person has not left since it was asked for;
-3. the policy gives its person no role outside `grants`, which the new key would otherwise gain;
-4. its key is nobody else's, and was never revoked.
+What takes away counts from its receipt alone, under every policy and whoever signed it: a
+revocation, a rejection of an enrolment, and the loss of the roles that an enrolment lacks. Any test
+of the signer would give rows or edits of the file a way to undo it. `verify` checks who signed.
 
-It gives those of its roles that are in `grants`. Step 1 must also have held under the policy that
-it was filed under. For a revocation or a rejection, that policy alone decides: if another could
-make one count, that would void what was signed after it. So it does for the roles that an enrolment
-takes away, or an edit of the file that voids the enrolment would bring them back.
+An enrolment adds its key, with those of its roles that are in `grants`, only if:
+
+1. an admin signed that digest, with a key that was not revoked by then. That must hold under this
+   policy, and under the one that the receipt was filed under;
+2. the chain is unbroken up to its request, so the signature also fixes what came before it;
+3. nobody has rejected it, and its person has not left since it was asked for;
+4. the policy gives its person no role outside `grants`, which the new key would otherwise gain;
+5. its key is nobody else's, and was never revoked.
 """
 
 from __future__ import annotations
@@ -32,11 +35,12 @@ from langgraph_evidence.approval.request import Header, Request, pointer, walk
 from langgraph_evidence.approval.sshsig import SshKey
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record import kinds
-from langgraph_evidence.record.canonical import Json
-from langgraph_evidence.record.rows import Row
+from langgraph_evidence.record.canonical import NEWEST_FORMAT, Json
+from langgraph_evidence.record.rows import Row, broken_link
 
 THREAD = "~approvers"
 """It sorts late, so that an export reads it after the threads that rely on it."""
+NO_ADMIN = "someone who is not shown to be an admin"
 _DAMAGE = (EvidenceError, LookupError, TypeError, ValueError, AttributeError, RecursionError)
 
 
@@ -91,19 +95,21 @@ class _Answer(NamedTuple):
     receipt: Signed
     now: str
     """The latest time of any row up to it, so that backdating gains nothing."""
+    in_chain: bool
+
+    @property
+    def approves(self) -> bool:
+        return self.receipt.statement.verdict == "approve"
 
 
 class Roster:
-    """`rows` are the thread's requests and receipts, and `logged` the policies that they name."""
+    """`rows` are the thread's, in order, and `logged` the policies that they name."""
 
     def __init__(self, rows: Iterable[Row], logged: Mapping[str, Policy], log: str) -> None:
-        self.log, self._logged, self._answers = log, logged, [*_answers(rows, log)]
+        self.log, self.logged, self._answers = log, logged, [*_answers(rows, log)]
+        self.rejected = {one.opened.digest for one in self._answers if not one.approves}
+        """The digests of the requests that have a no."""
         self._known: dict[tuple[Policy, ...], _People] = {}
-
-    @property
-    def settled(self) -> bool:
-        """If not, logging a policy can make an old receipt count, and void those after it."""
-        return all(str(answer.row.policy) in self._logged for answer in self._answers)
 
     def under(self, policy: Policy, others: Sequence[Policy] = ()) -> Policy:
         """The policy with the changes that count under it. `others` can revoke its admins' keys.
@@ -120,46 +126,48 @@ class Roster:
 
     def _people(self, policy: Policy, others: Sequence[Policy]) -> _People:
         if (people := self._known.get(key := (policy, *others))) is None:
-            people = _People(policy.as_written, others)
+            people = _People(policy.as_written, others, self.rejected)
             for answer in self._answers:
-                people.follow(answer, self._logged.get(str(answer.row.policy)))
+                if answer.approves:
+                    people.follow(answer, self.logged.get(str(answer.row.policy)))
             people.policy = people.policy.changed(people.changes)
             self._known[key] = people
         return people
 
 
 def _answers(rows: Iterable[Row], log: str) -> Iterator[_Answer]:
-    """A row that is damaged or forged counts for nothing. Checking the thread names it."""
-    asked: dict[str, tuple[kinds.Request, Enrol | Revoke]] = {}
-    now = ""
+    """A row that is damaged counts for nothing. Checking the thread names it."""
+    asked: dict[tuple[str, str], tuple[kinds.Request, Enrol | Revoke, bool]] = {}
+    now, previous, linked = "", None, True
     for row in rows:
+        linked, previous = linked and not broken_link(row, previous, log, NEWEST_FORMAT), row
         with suppress(*_DAMAGE):
             if isinstance(row, kinds.Request | kinds.Receipt):
                 now = max(now, row.time)
             if isinstance(row, kinds.Request) and row.header["log"] == log:
                 if wish := wish_of(row):
-                    asked.setdefault(row.request, (row, wish))
+                    in_chain = linked and row.header["head"] == row.prev
+                    asked.setdefault((row.request, row.digest), (row, wish, in_chain))
             elif isinstance(row, kinds.Receipt):
-                (opened, wish), receipt = asked[str(row.request)], guard.signed(row)
-                said = receipt.statement
-                if (said.request, said.digest) == (opened.request, opened.digest):
-                    yield _Answer(opened, wish, row, receipt, now)
+                said = (receipt := guard.signed(row)).statement
+                opened, wish, in_chain = asked[said.request, said.digest]
+                yield _Answer(opened, wish, row, receipt, now, in_chain)
 
 
 class _People:
     """The approvers under one policy, as the answers so far leave them."""
 
-    def __init__(self, policy: Policy, others: Sequence[Policy]) -> None:
+    def __init__(self, policy: Policy, others: Sequence[Policy], rejected: set[str]) -> None:
         self.policy, self.changes, self._others = policy, list[Change](), others
         self._people = dict(policy.approvers)
         self._owners: dict[bytes, tuple[str, str] | None] = {}
         """By a key's identity: its person and its line, or None if it is revoked."""
-        self._answered, self._gone = set[str](), set[str]()
+        self._rejected, self._answered, self._gone = rejected, set[str](), set[str]()
         self._left: dict[str, int] = {}
         self._enrolled: dict[str, int] = {}
         """For each person, the last request that set their name and roles."""
-        self._approved: dict[str, list[tuple[int, tuple[str, ...]]]] = {}
-        """For each person, every approved request, void or not, and the roles that it leaves."""
+        self._approved: dict[str, list[tuple[int, Enrol]]] = {}
+        """For each person, every approved enrolment, void or not, after its row's number."""
         for person, approver in policy.approvers.items():
             for line in approver.all_keys:
                 self._own(line, (person, line))
@@ -171,35 +179,33 @@ class _People:
             self._owners.update(dict.fromkeys(identities(parse_key(line)), owner))
 
     def follow(self, answer: _Answer, then: Policy | None) -> None:
-        opened, wish, row, receipt, _ = answer
+        opened, wish, row, *_ = answer
         terms = self.policy if self.policy.enrolment else then
-        if terms is None or opened.request in self._answered:
-            return
-        approves = receipt.statement.verdict == "approve"
-        admin = signer = self._admin(answer, then, then, ()) if then else None
-        if then is None or (admin and approves and isinstance(wish, Enrol)):
-            admin = self._admin(answer, terms, self.policy, self._others)
-        if not (by := admin or signer) or (isinstance(wish, Revoke) and not approves):
-            return
-        if admin:
-            self._answered.add(opened.request)
-        if not approves:
-            return
+        filed = then and self._admin(answer, then, then, ())
+        admin = terms and self._admin(answer, terms, self.policy, self._others)
         void = False
         if isinstance(wish, Revoke):
             changed = self._revoke(wish, row)
-        else:
-            self._approved.setdefault(wish.approver, []).append((opened.seq, wish.roles))
-            void = not admin or bool(self.fault(terms, wish, opened.seq))
-            changed = self._narrow(wish.approver) if void else self._enrol(terms, wish, opened.seq)
-        if void and not changed:
+        elif opened.digest in self._answered:
             return
+        else:
+            self._approved.setdefault(wish.approver, []).append((opened.seq, wish))
+            if signed := admin and (filed or not then):  # Step 1.
+                self._answered.add(opened.digest)
+            stands = signed and answer.in_chain and opened.digest not in self._rejected
+            if stands and terms and not self.fault(terms, wish, opened.seq):
+                changed = self._enrol(terms, wish, opened.seq)
+            elif not (changed := self._narrow(wish.approver)):
+                return
+            else:
+                void = True
         self._people.update(changed)
+        by = admin or filed or NO_ADMIN
         self.changes.append(Change(row.seq, row.time, opened.request, by, changed, void))
 
     def _admin(
         self, answer: _Answer, terms: Policy, keys: Policy, others: Sequence[Policy]
-    ) -> str | None:  # Step 1.
+    ) -> str | None:
         with suppress(EvidenceError):
             key = answer.receipt.check(terms)
             person = keys.holder(key, answer.now)
@@ -212,9 +218,9 @@ class _People:
 
     def fault(self, terms: Policy, wish: Enrol, asked: int) -> str | None:
         person, grants = wish.approver, terms.enrolment.grants if terms.enrolment else ()
-        if asked < self._left.get(person, 0):  # Step 2.
+        if asked < self._left.get(person, 0):  # Step 3.
             return f"{person} has left since this was asked for; ask again"
-        for policy in (terms, self.policy):  # Step 3.
+        for policy in (terms, self.policy):  # Step 4.
             listed = policy.approvers.get(person)
             if listed and not {*listed.roles} <= {*grants}:
                 return f"{person} has a role that is not in grants, so their keys go in the policy"
@@ -225,7 +231,7 @@ class _People:
         own = person, key.line
         if key.line != wish.key:
             return "its key is not written as a policy has it"
-        if any(self._owners.get(name, own) != own for name in identities(key)):  # Step 4.
+        if any(self._owners.get(name, own) != own for name in identities(key)):  # Step 5.
             return "this key is revoked, or is someone else's; make a new one"
         return None
 
@@ -255,7 +261,7 @@ class _People:
 
     def _left_of(self, person: str, roles: set[str], asked: int) -> tuple[str, ...]:
         """Those of a request's roles that no newer one took away, and those in the file."""
-        newer = (kept for seq, kept in self._approved.get(person, ()) if seq > asked)
+        newer = (wish.roles for seq, wish in self._approved.get(person, ()) if seq > asked)
         listed = self.policy.approvers.get(person)
         return tuple(sorted(roles.intersection(*newer).union(listed.roles if listed else ())))
 
@@ -263,11 +269,10 @@ class _People:
         gone, changed = {*wish.keys}, {}
         if wish.leaves:
             self._left[wish.approver] = row.seq
-            now, listed = (p.get(wish.approver) for p in (self._people, self.policy.approvers))
-            gone |= {*(now.all_keys if now else ())} - {*(listed.all_keys if listed else ())}
+            gone |= {enrolled.key for _, enrolled in self._approved.get(wish.approver, ())}
         for line in gone:
             self._own(line, None)
-        self._gone |= {*wish.keys}  # The other keys depend on the policy.
+        self._gone |= gone
         for person, old in self._people.items():
             if lost := sorted(gone.intersection(old.all_keys)):
                 new: dict[str, Json] = {

@@ -12,13 +12,12 @@ from itertools import groupby
 from pathlib import Path
 
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.approval.roster import THREAD
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.export.reading import open_export
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import Json, parse, sha256
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.store import archive, read, schema
+from langgraph_evidence.store import archive, read, roster, schema
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify import standalone as verifier
 from langgraph_evidence.verify.archived import summary
@@ -45,14 +44,14 @@ class _AsInTheLog(verifier.Check):
         verifier.need(same, "it is of another log")
 
     def read_roster(self) -> verifier.Roster:
-        rows = self._session.read(read.all_rows(THREAD, ("request", "receipt")))
+        rows = self._session.read(roster.rows())
         logged = self._session.read(read.readable_policies())
         policies = {policy.digest: _usable(policy) for policy in logged}
         # The log's policies say which limits are recounted across the folders.
         for digest in sorted(self.policies.keys() - policies.keys()):
             raise verifier.Fault(f"the log lacks its policy {digest[:12]}")
         policies |= self.policies
-        return verifier.Roster([parse(row.body) for row in rows], policies, self.manifest["log"])
+        return verifier.Roster([row.body for row in rows], policies, self.manifest["log"])
 
     def clock(self, times: list[str]) -> list[str]:
         return [

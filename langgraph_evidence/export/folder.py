@@ -7,14 +7,14 @@ import os
 import re
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from importlib.resources import files
 from pathlib import Path
 
 import orjson
 
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.approval.roster import THREAD, Roster
+from langgraph_evidence.approval.roster import Roster
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.export import checking, page, reading
 from langgraph_evidence.export.contents import UNTELLABLE, Contents
@@ -123,13 +123,10 @@ class _Writer:
     def read_roster(self) -> Op[None]:
         """The verifier's own reading of it says who could have stopped each action."""
         if (now := (yield from roster.now())) is not self.people:
-            self.people, rows = now, []
-            for row in (yield from read.all_rows(THREAD, ("request", "receipt"))):
-                with suppress(EvidenceError):
-                    rows.append(row.fields)
-            named = {str(row.get("policy")) for row in rows} & self.logged.keys()
+            self.people, lines = now, [row.body for row in (yield from roster.rows())]
+            named = now.logged.keys() & self.logged.keys()
             logged = ChainMap({name: parse(self.logged[name]) for name in named}, self.policies)
-            self.roster = verifier.Roster(rows, logged, (yield from schema.log_id()))
+            self.roster = verifier.Roster(lines, logged, (yield from schema.log_id()))
 
     def _lines(self, name: str, lines: Iterable[str]) -> None:
         self.files[name].writelines(f"{line}\n" for line in lines)

@@ -83,6 +83,10 @@ def fault_of_change(case: Case, policy: Policy) -> Op[str | None]:
     if policy.enrolment is None or policy.enrolment.rule.as_match() != case.header.rule:
         return "the policy's [enrolment] has changed since it was asked for; ask again"
     if not isinstance(wish, Enrol):
+        listed = policy.as_written.approvers.get(wish.approver) if wish.leaves else None
+        more = listed and {*policy.approvers[wish.approver].all_keys} & {*listed.all_keys}
+        if more and not more <= {*wish.keys}:
+            return f"the policy has given {wish.approver} another key since; ask again"
         return None
     if not {*wish.roles} <= {*policy.enrolment.grants}:
         return "it asks for a role that is not in grants"
@@ -90,15 +94,12 @@ def fault_of_change(case: Case, policy: Policy) -> Op[str | None]:
 
 
 def require_in_effect(case: Case, policy: Policy) -> Op[None]:
-    """Planted rows can void an approval, now or later, and its admin must not think it counts."""
-    if case.changes_approvers and case.verdict == "approve":
+    """Planted rows can keep a receipt from counting, and its admin must not think that it does."""
+    if case.changes_approvers and case.verdict and wish_of(case.opened):
         people = yield from roster.now()
-        counts = any(
-            one.request == case.id and not one.void for one in people.under(policy).changes
-        )
-        if not (counts and people.settled):
-            why = "gates could stop counting" if counts else "no gate would count"
+        done = (one.request for one in people.under(policy).changes if not one.void)
+        if not (case.id in done if case.verdict == "approve" else case.digest in people.rejected):
             raise EvidenceError(
-                f"{why} the approval of request {case.id}, so nothing was filed. "
+                f"no gate would count this answer to request {case.id}, so nothing was filed. "
                 "Run verify; until the record is sound, revoke keys in the policy file"
             )

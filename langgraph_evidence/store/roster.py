@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.roster import THREAD, Roster
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read
 from langgraph_evidence.store.ops import Op, ask
 
@@ -17,7 +18,7 @@ _NEWEST = f"""SELECT log, newest.seq, newest.body FROM evidence_meta LEFT JOIN (
     SELECT seq, body FROM {read.BY_KIND} AND kind = 'receipt' AND {_IN_CHAIN}
     ORDER BY seq DESC LIMIT 1
 ) AS newest ON TRUE"""
-_ROWS = f"kind IN ('request', 'receipt') AND {_IN_CHAIN}"
+_ROWS = f"SELECT seq, body FROM evidence_rows WHERE thread_id = ? AND {_IN_CHAIN} ORDER BY seq"
 _MAX_KEPT = 8
 Given = TypeVar("Given", Policy, Policy | None)
 
@@ -43,14 +44,18 @@ class Reader:
         return found
 
 
+def rows() -> Op[list[Row]]:
+    return [Row(THREAD, seq, str(body)) for seq, body in (yield from ask(_ROWS, THREAD))]
+
+
 def _load(head: _Head) -> Op[Roster]:
-    rows = (yield from read.select(THREAD, _ROWS)) if head.receipt else []
+    found = (yield from rows()) if head.receipt else []
     logged: dict[str, Policy] = {}
-    for row in rows:
+    for row in found:
         with suppress(EvidenceError):  # It is damaged, and vouches for nothing.
             if (digest := str(row.policy)) not in logged:
                 logged[digest] = yield from read.policy(digest)
-    return Roster(rows, logged, head.log)
+    return Roster(found, logged, head.log)
 
 
 now = Reader().now

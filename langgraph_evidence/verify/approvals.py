@@ -186,9 +186,10 @@ class Approvals:
         as_signed = canonical(row.header) == signed and f'"header":{signed}' in row.body
         as_signed &= header.corrects is None
         need(as_signed and digest == case.digest, "the request's fields do not give its digest")
-        enrols = row.thread == THREAD and policy.enrolment and header.rule.name == RULE
+        enrols = row.thread == THREAD and header.rule.name == RULE
         if enrols or case.changes_approvers:
-            need(enrols and wish_of(row), "its change of approvers is not the one that is signed")
+            as_signed = bool(enrols and policy.enrolment and wish_of(row))
+            need(as_signed, "its change of approvers is not the one that is signed")
         old = self.requests.get(row.replaces or "")
         need(old or row.replaces is None, "it replaces no request of the thread")
         linked = self._replaced.pop(case.id, set()) <= {row.replaces}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
@@ -30,6 +31,9 @@ from langgraph_evidence.verify.report import MALFORMED, Broken, need
 NO_ROWS = "every row of the thread is missing"
 _COLUMNS_DIFFER = "its kind, time, node or request column differs from its body"
 _ODD_REFERENCE = "it spells a reference in another way than a log does"
+
+_SPELLING = re.compile(r'(?:[^"\s]++|"(?:[^"\\]++|\\["\\bfnrt]|\\u00(?:0[0-7bef]|1[0-9a-f]))*+")*+')
+"""RFC 8785's spaces and escapes. Rows are searched as text, so none may have another spelling."""
 
 
 @dataclass
@@ -131,7 +135,7 @@ def _check_row(row: Row, columns: tuple[object, ...], checked: Checked) -> None:
         if digest in checked.faults or not checked.accounts_for(digest):
             raise Broken(row.seq, checked.faults.get(digest) or _missing(digest))
     try:
-        need(_spelt_plainly(row.body, row.fields, named), _ODD_REFERENCE)
+        need(_SPELLING.fullmatch(row.body), "it is spaced or escaped in another way than a log is")
         checked.order.check(row, named)
         checked.askers.apply(row)
         if "policy" in row.fields:

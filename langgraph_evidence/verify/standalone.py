@@ -68,6 +68,8 @@ ERASED, WITHHELD = "[erased]", "[withheld]"
 SECTIONS = ("action", "context", "alternatives", "asked_by", "history")
 TWICE = "a long list or text has the same part twice"
 TAGS, LISTS = ("$ref", "$personal", "$secret"), ("$join", "$cat")
+# RFC 8785's spaces and escapes. Rows are searched as text, so none may have another spelling.
+SPELLING = re.compile(r'(?:[^"\s]++|"(?:[^"\\]++|\\["\\bfnrt]|\\u00(?:0[0-7bef]|1[0-9a-f]))*+")*+')
 REFERENCE = re.compile(r'\{"\$(?:ref|personal|secret)":"([0-9a-f]{64})"\}')
 VALUE = re.compile(r'"digest":"(.{64})",(?:"salt":"(.{32})"|"withheld":"(\w+)","check":"(.{64})")')
 MARK = re.compile(r"\[(erased|withheld)]")
@@ -241,7 +243,8 @@ class Check:
             if row["prev"] != previous:
                 raise Fault("this row or the one before it was changed: they do not link")
             previous = sha256(line)
-            order.check(row, named := references(line, row))
+            need(SPELLING.fullmatch(line), "it is spaced or escaped in another way than a log is")
+            order.check(row, named := REFERENCE.findall(line))
             thread.add(row)
             times.append(row["time"])
             need("policy" not in row or row["policy"] in self.policies, "its policy is missing")
@@ -457,13 +460,13 @@ class Check:
 
     def read_roster(self) -> "Roster":
         """Ahead of its thread's own check, because every other thread can rely on it."""
-        rows, mark = [], f'"thread":"{ROSTER}"'.encode()
+        lines, mark = [], f'"thread":"{ROSTER}"'.encode()
         with (self.folder / "rows.jsonl").open("rb") as file:
             for line in (line for line in file if mark in line):
                 with suppress(Fault, *MALFORMED):
-                    if (row := parse(line.decode()))["thread"] == ROSTER:
-                        rows.append(row)
-        return Roster(rows, self.policies, self.manifest["log"])
+                    if parse(text := line[:-1].decode())["thread"] == ROSTER:
+                        lines.append(text)
+        return Roster(lines, self.policies, self.manifest["log"])
 
     def next_line(self, name: str) -> str:
         self.file = name
@@ -903,9 +906,9 @@ class Requests:
         rule, logged = terms(row["header"]["rule"]), self.policies[row["policy"]]
         case = Case(row, header_text, row["digest"], [], [], [rule], now)
         case.read(row["fields"], self.thread, logged["personal"])
-        enrols = row["thread"] == ROSTER and "enrolment" in logged and rule["name"] == "[enrolment]"
+        enrols = row["thread"] == ROSTER and rule["name"] == "[enrolment]"
         if enrols or "change" in row:
-            as_signed = enrols and shows_its_change(row)
+            as_signed = enrols and "enrolment" in logged and shows_its_change(row)
             need(as_signed, "its change of approvers is not the one that is signed")
         if "replaces" in row:
             need(row["replaces"] in self.cases, "it replaces no request of the thread")
@@ -2790,33 +2793,48 @@ def keys_of(entry: Json) -> set[str]:
     return listed - {item["key"] for item in entry.get("revoked", ())}
 
 
-class Roster:
-    """`rows` are those of the thread ROSTER. One that is damaged or forged counts for nothing."""
+def signer_of(receipt: Json) -> Signer:
+    """With no key if the signature fails: what takes away counts all the same."""
+    with suppress(Fault, *MALFORMED):
+        return receipt_signer(receipt["signature"], canonical(receipt["statement"]))
+    return Signer("")
 
-    def __init__(self, rows: Iterable[Json], logged: Json, log: str) -> None:
-        self.logged, self.answers, self.known = logged, list[Json](), dict[Json, People]()
-        asked, now = dict[str, Json](), ""
-        for row in rows:
+
+class Roster:
+    """`lines` are the rows of the thread ROSTER. One that is damaged counts for nothing."""
+
+    def __init__(self, lines: Iterable[str], logged: Json, log: str) -> None:
+        self.logged, self.approvals, self.known = logged, list[Json](), dict[Json, People]()
+        self.barred = set[str]()  # The digests of the requests that can add no key.
+        asked, now, linked, head = dict[Json, Json](), "", 0, "0" * 64
+        for seq, line in enumerate(lines, 1):
             with suppress(Fault, *MALFORMED):
+                row = parse(line)
+                if (linked + 1, row["seq"], row["prev"]) == (seq, seq, head):
+                    linked, head = seq, sha256(line)
                 now = max(now, row["time"]) if row["kind"] in ("request", "receipt") else now
                 if row["kind"] == "request" and row["header"]["log"] == log:
+                    if (name := (row["request"], row["digest"])) in asked:
+                        continue
                     if shows_its_change(row):
-                        asked.setdefault(row["request"], row)
+                        asked[name] = row
+                        if (linked, row["header"]["head"]) != (seq, row["prev"]):
+                            self.barred.add(row["digest"])
                 elif row["kind"] == "receipt" and is_receipt(row["statement"], row["signature"]):
-                    opened, said = asked[row["request"]], row["statement"]
-                    if (said["request"], said["digest"]) == (opened["request"], opened["digest"]):
-                        signer = receipt_signer(row["signature"], canonical(said))
-                        self.answers.append((opened, row, signer, now))
+                    opened = asked[row["statement"]["request"], row["statement"]["digest"]]
+                    if row["statement"]["verdict"] != "approve":
+                        self.barred.add(opened["digest"])
+                    else:
+                        self.approvals.append((opened, row, signer_of(row), now))
 
     def people(self, policy: Json, others: Sequence[Json] = ()) -> "People":
         """Keys with no rules take [enrolment] from the log. `others` can revoke an admin's key."""
         if id(policy) not in self.known:
-            people = self.known[id(policy)] = People(policy, others)
+            people = self.known[id(policy)] = People(policy, others, self.barred)
             own = "enrolment" in policy
-            for opened, row, *more in self.answers if own or not policy["rules"] else ():
+            for opened, row, *more in self.approvals if own or not policy["rules"] else ():
                 then = self.logged.get(str(row.get("policy")))
-                if basis := policy if own else then:
-                    people.follow(basis, then, opened, row, *more)
+                people.follow(policy if own else then, then, opened, row, *more)
         return self.known[id(policy)]
 
     def of(self, row: Json) -> Json:
@@ -2827,12 +2845,12 @@ class Roster:
 class People:
     """One policy's approvers after each change that counts. FORMAT.md says which do."""
 
-    def __init__(self, policy: Json, others: Sequence[Json]) -> None:
-        self.file, self.others, self.versions = policy, others, [policy]
+    def __init__(self, policy: Json, others: Sequence[Json], barred: set[str]) -> None:
+        self.file, self.others, self.barred, self.versions = policy, others, barred, [policy]
         self.changes: list[Json] = []  # The receipts. Each gives the next of `versions`.
         self.answered, self.gone = set[str](), set[str]()
         self.left, self.enrolled = dict[str, int](), dict[str, int]()
-        self.approved: Json = {}  # By person: every approved request, and the roles it leaves.
+        self.approved: Json = {}  # By person: every approved enrolment, after its seq.
 
     @cached_property
     def owners(self) -> Json:
@@ -2867,23 +2885,20 @@ class People:
             in_time = all(now < revoked_at(policy, signer.key) for policy in others)
             return in_time and any(holds_key(keys, who, signer, now) for who in admins)
 
-        wish, approves = opened["change"], row["statement"]["verdict"] == "approve"
-        takes_away = then and not (approves and "key" in wish)
-        counts = takes_away or by_admin(basis, self.file, self.others)
-        signed = by_admin(then, then, ()) if then else counts
-        if not signed or signer.key in self.gone or opened["request"] in self.answered:
-            return
-        if counts and (approves or "key" in wish):
-            self.answered.add(opened["request"])
-        change = self.enrol if "key" in wish else self.revoke
-        if approves and "key" in wish:
-            self.approved.setdefault(wish["approver"], []).append((opened["seq"], wish["roles"]))
-        last = self.versions[-1]
-        changed = change(wish, basis, opened["seq"], row) if approves and counts else None
-        if changed and "passkeys" in basis and wish.get("key", "").startswith("passkey "):
-            last = {"passkeys": basis["passkeys"]} | last
-        if changed is None and approves:
-            changed = self.narrow(wish["approver"])
+        wish, last, changed = opened["change"], self.versions[-1], None
+        if "key" not in wish:
+            changed = self.revoke(wish, row)
+        elif opened["digest"] not in self.answered:
+            self.approved.setdefault(wish["approver"], []).append((opened["seq"], wish))
+            signed = basis and signer.key not in self.gone
+            signed = signed and by_admin(basis, self.file, self.others)
+            if signed and (not then or by_admin(then, then, ())):
+                self.answered.add(opened["digest"])
+                if opened["digest"] not in self.barred:
+                    changed = self.enrol(wish, basis, opened["seq"])
+            if changed and "passkeys" in basis and wish["key"].startswith("passkey "):
+                last = {"passkeys": basis["passkeys"]} | last
+            changed = changed or self.narrow(wish["approver"])
         if changed is not None:
             self.versions.append(last | {"approvers": last["approvers"] | changed})
             self.changes.append(row)
@@ -2897,11 +2912,11 @@ class People:
         return None if roles == old["roles"] else {person: old | {"roles": roles}}
 
     def left_of(self, person: str, roles: set[str], asked: int) -> list[str]:
-        newer = (kept for seq, kept in self.approved.get(person, ()) if seq > asked)
+        newer = (wish["roles"] for seq, wish in self.approved.get(person, ()) if seq > asked)
         own = self.file["approvers"].get(person, {}).get("roles", ())
         return sorted(roles.intersection(*newer).union(own))
 
-    def enrol(self, wish: Json, basis: Json, asked: int, row: Json) -> Json:
+    def enrol(self, wish: Json, basis: Json, asked: int) -> Json:
         person, key, grants = wish["approver"], wish["key"], {*basis["enrolment"]["grants"]}
         listed, other = (policy["approvers"].get(person, {}) for policy in (self.file, basis))
         own, names = {*listed.get("roles", ())}, identities(key)
@@ -2923,15 +2938,13 @@ class People:
         self.owners.update(dict.fromkeys(names, (person, key)))
         return {person: new}
 
-    def revoke(self, wish: Json, basis: Json, asked: int, row: Json) -> Json:
+    def revoke(self, wish: Json, row: Json) -> Json:
         person, gone, changed = wish["approver"], {*wish["keys"]}, {}
         people = self.versions[-1]["approvers"]
         if wish["leaves"]:
             self.left[person] = row["seq"]
-            gone |= keys_of(people.get(person, {})) - keys_of(
-                self.file["approvers"].get(person, {})
-            )
-        self.gone |= {*wish["keys"]}  # The other keys depend on the policy.
+            gone |= {enrolled["key"] for _, enrolled in self.approved.get(person, ())}
+        self.gone |= gone
         self.owners.update({name: None for key in gone for name in identities(key)})
         for who, old in people.items():
             if lost := gone & keys_of(old):

@@ -1,19 +1,17 @@
 """Enrolments that someone with INSERT makes up, against the live gate and both verifiers."""
 
-from unittest import mock
-
 import pytest
 
 from langgraph_evidence import EvidenceError, Policy, ReceiptRefused, sign
 from langgraph_evidence.approval.case import Case
-from langgraph_evidence.approval.roster import THREAD, Enrol, Revoke
+from langgraph_evidence.approval.roster import NO_ADMIN, THREAD, Enrol, Revoke
 from langgraph_evidence.export import checking
 from langgraph_evidence.record.canonical import new_id, timestamp
 from langgraph_evidence.record.rows import embed
 from langgraph_evidence.render import statuses
 from langgraph_evidence.store import roster
-from langgraph_evidence.store.log import Txn
-from tests.support.enrolment import file
+from tests.support.backend import thread
+from tests.support.enrolment import ENROLMENT, file
 from tests.support.graphs import drop_triggers
 from tests.support.shop import LOOSER, Effects, Shop, request_id
 
@@ -90,7 +88,7 @@ def pay_anyway(team, payload, by, policy, key=None, **fields):
         txn.append("pass", "refund", request_id(payload), attempt=1, **fields)
         yield from ()
 
-    team.write("t", work)
+    team.write(payload["request"]["thread"], work)
 
 
 def places(report):
@@ -235,45 +233,99 @@ def test_a_revocation_that_gates_would_not_count_is_not_called_filed(shop, team)
         shop.ledger.submit(receipt)
 
 
-def plant_revocation(team, person):
-    """It names a policy that is not logged, so it counts only once the result is called."""
-    keys = Policy.from_text(team.text).approvers[person].all_keys
-    late = Policy.from_text(team.text.replace(team.second.public, team.other.public))
-    with mock.patch.object(Txn, "policy_digest", return_value=late.digest):
-        team.forge(Revoke(approver=person, keys=keys, leaves=True), team.other, policy=late)
+def held_back(team, receipt, by="admin", policy=None, decided=False):
+    """Append an admin's true receipt, with the unsigned fields of the appender's choice."""
 
-    def log(txn):
-        txn.append("refused", code="busy", policy=txn.policy_digest(late))
+    def work(txn):
+        file(txn, receipt, by, policy or txn.policy)
+        if decided:
+            said = receipt["statement"]
+            fields = {"verdict": said["verdict"], "approvers": [by]}
+            txn.append("decision", None, said["request"], policy=policy.digest, **fields)
         yield from ()
 
-    def wake():
-        team.write("elsewhere", log)
-        roster.now.__self__._kept.clear()  # As in a process that starts now.
+    team.write(THREAD, work)
 
-    return wake
+
+def refuses(shop, key):
+    payload = shop.ask(graph := shop.refund_graph())
+    return shop.refused(graph, shop.sign(payload, key)).code == "not_authorized"
 
 
 @pytest.mark.parametrize("change", ["revocation", "fewer roles"])
-def test_a_change_that_a_policy_logged_late_could_undo_is_not_called_filed(shop, team, change):
+def test_what_takes_away_counts_whichever_policy_its_row_names(shop, team, change):
     team.enrol()
-    plant_revocation(team, "admin")
-    with pytest.raises(EvidenceError, match="could stop counting"):
-        team.revoke() if change == "revocation" else team.enrol(roles=["ops"])
-    assert team.roles()["newcomer"] == ["finance"]
+    payload = shop.ask(shop.refund_graph(), config=thread("earlier"))
+    if change == "revocation":
+        asked = shop.ledger.revoke("newcomer")
+    else:
+        asked = shop.ledger.enrol("newcomer", team.new.public, roles=["ops"])
+    plain = Policy.from_text(team.text.replace(ENROLMENT, ""))
+    held_back(team, sign(asked, team.admin, reason="Moved."), policy=plain, decided=True)
+    assert refuses(shop, team.new)
+
+    pay_anyway(team, payload, "newcomer", policy := in_force(team), roster=policy.roster)
+    assert all("earlier" in places(report) for report in team.check())
+
+
+def test_a_request_that_hides_its_change_from_the_gates_does_not_verify(shop, team):
+    lookalike = '[[rules]]\nname = "[enrolment]"\naction = "approvers:*"\nband = "halt"\n'
+    other = Policy.from_text(team.text.replace(ENROLMENT, f'{lookalike}roles = ["admin"]\n'))
+    team.forge(leaver(team), team.admin, policy=other, change=None)
+    assert [places(report) for report in team.check()] == [{THREAD}] * 2
+
+
+@pytest.mark.parametrize("approval", ["before", "after"])
+@pytest.mark.parametrize("table", ["in the file", "out of it"])
+def test_a_rejected_enrolment_never_counts(shop, team, approval, table):
+    asked = shop.ledger.enrol("newcomer", team.new.public, roles=["finance"])
+    receipt = sign(asked, team.admin, reason="As asked by HR.")
+    if approval == "before":  # Under a name for which the request does not count it.
+        held_back(team, receipt, by="nobody")
+    if table == "out of it":
+        team.change_policy((ENROLMENT, ""))
+    team.sign(asked, team.second, "reject")
+    team.change_policy()
+    if approval == "after":
+        held_back(team, receipt)
+    assert refuses(shop, team.new)
+
+
+def test_an_enrolment_cannot_be_moved_behind_its_persons_leaving(shop, team):
+    team.enrol()
+    *_, last = shop.ledger.rows(THREAD)
+    team.revoke()
+    spare = wish(team, approver="newcomer", key=team.other.public)
+    team.forge(spare, team.admin, header={"head": last.hash})
+    assert refuses(shop, team.other)
+
+
+def test_a_row_that_is_spelt_to_escape_a_search_does_not_verify(shop, team):
+    receipt = sign(shop.ledger.revoke("finance-lead"), team.admin, reason="Has left.")
+    held_back(team, receipt)
+    drop_triggers(shop.backend)  # It is the last row, so no link breaks.
+    spelling = f'"thread":"{THREAD}"'
+    for other in (f'"thread": "{THREAD}"', spelling.replace("~", "\\u007e")):
+        change = f"body = replace(body, '{spelling}', '{other}') WHERE kind = 'receipt'"
+        shop.backend.sql(f"UPDATE evidence_rows SET {change}")
+        for report in team.check():
+            assert ["spaced or escaped" in one.message for one in report.problems] == [True]
+        spelling = other
 
 
 @pytest.mark.parametrize("revoked", ["finance-lead", "admin"])
-def test_a_revocation_that_is_slipped_in_before_a_rejection_does_not_lift_it(shop, team, revoked):
+def test_a_revocation_that_nobody_could_sign_counts_and_lifts_no_rejection(shop, team, revoked):
+    team.enrol()
     payload = shop.ask(graph := shop.refund_graph(), 80)
-    wake = plant_revocation(team, revoked)
-    team.forge(wish(team, approver="newcomer"), team.admin)
-    team.forge(Revoke(approver="nobody", keys=[], leaves=True), team.second, "second-admin")
-    key = team.new if revoked == "admin" else shop.keys.lead
-    shop.ledger.submit(shop.sign(payload, key, "reject"))
-    wake()
-    team.change_policy(LOOSER)
+    shop.ledger.submit(shop.sign(payload, verdict="reject"))
+    keys = Policy.from_text(team.text).approvers[revoked].all_keys
+    team.forge(Revoke(approver=revoked, keys=keys, leaves=True), team.other)
+    [person] = [one for one in shop.ledger.approvers() if one["id"] == revoked]
+    assert (person["keys"], person["changes"][-1]["by"]) == ([], NO_ADMIN)
+    team.text = team.change_policy(LOOSER)
     shop.backend.invoke(graph, None)
     assert (shop.paid, [each.verdict for each in shop.decisions]) == ([], ["reject"])
+    assert [places(report) for report in team.check()] == [{THREAD}] * 2
 
 
 def test_a_gap_that_is_filled_after_a_rejection_does_not_lift_it(shop, team):
@@ -283,7 +335,7 @@ def test_a_gap_that_is_filled_after_a_rejection_does_not_lift_it(shop, team):
     made_up = Policy.from_text(team.text.replace(team.second.public, team.other.public))
     for person, keys in ("finance-lead", leaver(team).keys), ("nobody", ()):
         team.forge(Revoke(approver=person, keys=keys, leaves=True), team.other, policy=made_up)
-    held_back = [*shop.ledger.rows(THREAD)][last.seq : last.seq + 3]
+    slipped = [*shop.ledger.rows(THREAD)][last.seq : last.seq + 3]
     drop_triggers(shop.backend)  # Only to spare the test writing the rows by hand.
     gap = f"thread_id = '{THREAD}' AND seq BETWEEN {last.seq + 1} AND {last.seq + 3}"
     shop.backend.sql(f"DELETE FROM evidence_rows WHERE {gap}")
@@ -292,7 +344,7 @@ def test_a_gap_that_is_filled_after_a_rejection_does_not_lift_it(shop, team):
         shop.backend.open(shop.backend.saver.policy).ledger.revoke("newcomer")
     shop.ledger.submit(shop.sign(payload, verdict="reject"))
 
-    for row in held_back:
+    for row in slipped:
         insert(shop, row.seq, row)
     roster.now.__self__._kept.clear()
     assert "finance-lead" not in team.roles()
@@ -314,27 +366,11 @@ def plant(team, payload, verdict):
     team.write(THREAD, work)
 
 
-@pytest.mark.parametrize("later", ["revocation", "enrolment"])
-def test_a_planted_revocation_does_not_wake_when_its_signer_becomes_an_admin(shop, team, later):
-    team.forge(Revoke(approver="admin", keys=[team.admin.public], leaves=True), team.other)
-    team.revoke("finance-lead") if later == "revocation" else team.enrol()
-    promote(team)
-    payload = shop.ask(graph := shop.refund_graph())
-    if later == "revocation":
-        assert shop.refused(graph, shop.sign(payload)).code == "not_authorized"
-    else:
-        shop.approve(graph, payload, team.new)
-    assert [places(report) for report in team.check()] == [{THREAD}] * 2
-
-
-def test_a_planted_rejection_does_not_wake_and_bring_back_a_role(shop, team):
-    team.enrol()
-    fewer = shop.ledger.enrol("newcomer", team.new.public, roles=["ops"])
-    plant(team, fewer, "reject")
-    team.sign(fewer)
-    assert team.roles()["newcomer"] == ["ops"]
-    promote(team)
-    assert team.roles()["newcomer"] == ["ops"]
+def test_an_approval_that_a_planted_rejection_voids_is_not_called_filed(shop, team):
+    asked = shop.ledger.enrol("newcomer", team.new.public, roles=["ops"])
+    plant(team, asked, "reject")
+    with pytest.raises(EvidenceError, match="no gate would count"):
+        team.sign(asked)
 
 
 def test_a_planted_approval_does_not_wake_and_lift_a_rejection(shop, team):
@@ -395,10 +431,10 @@ def test_a_signature_that_was_held_back_brings_no_role_back_once_a_newer_one_is_
 
 def test_a_signature_that_was_held_back_brings_no_role_back_once_the_last_key_is_lost(shop, team):
     more = shop.ledger.enrol("newcomer", team.new.public, roles=["finance", "ops"])
-    held_back = sign(more, team.admin, reason="As asked by HR.")
+    receipt = sign(more, team.admin, reason="As asked by HR.")
     team.enrol(key=team.other, roles=["ops"])
     team.revoke(key=team.other)
-    shop.ledger.submit(held_back)
+    shop.ledger.submit(receipt)
     payload = shop.ask(graph := shop.refund_graph())
     assert shop.refused(graph, shop.sign(payload, team.new)).code == "not_authorized"
     assert (team.roles()["newcomer"], shop.paid) == (["ops"], [])

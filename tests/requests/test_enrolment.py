@@ -157,6 +157,18 @@ def test_leaving_ends_what_was_asked_before_and_reaches_the_policys_own_people(s
 
 
 @on_sqlite
+def test_leaving_reaches_the_keys_that_came_while_its_request_waited(shop, team):
+    lead, leaving = shop.keys.lead.public, shop.ledger.revoke("finance-lead")
+    team.enrol("finance-lead")
+    team.change_policy((f'"{lead}', f'"{team.other.public}", "{lead}'))
+    with pytest.raises(ReceiptRefused, match="has given finance-lead another key since"):
+        team.sign(leaving)
+    team.change_policy()
+    team.sign(leaving)
+    team.change_policy((f'"{lead}', f'"{team.new.public}", "{lead}'))
+    assert "finance-lead" not in team.roles()
+
+
 def test_when_an_admin_leaves_their_work_stands(shop, team):
     team.enrol()
     team.revoke("finance-deputy")

@@ -63,7 +63,10 @@ class Team:
         def work(txn):
             logged = policy or txn.policy
             place = {"log": txn.log_id, "thread": txn.thread, "head": txn.head, "created": txn.now}
-            rule, name = logged.enrolment.rule.as_match(), roster.NAMES[type(wish)]
+            rule, name = (
+                (logged.enrolment or txn.policy.enrolment).rule.as_match(),
+                roster.NAMES[type(wish)],
+            )
             place |= {"id": (id := new_id()), "name": name, "rule": rule, "expires": None}
             request = roster.request_for(Header(**place | fields.pop("header", {})), wish)
             row = {"run": "", "checkpoints": {"": ""}, "task": name, "place": name, "key": id}
