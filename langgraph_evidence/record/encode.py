@@ -181,10 +181,13 @@ class Encoder:
         return None
 
     def _bookkeeping(self, part: Any) -> Tree:
+        if type(part) is str:
+            return _json(part)
         if not _is_open(part):
             return self.text(part, flat=True)
+        # Versions are texts, by channel and by node and channel.
         return {
-            name: _json(item) if type(item) is str else self.text(item, flat=True)
+            name: _json(item) if _is_texts(item) else self.text(item, flat=True)
             for name, item in part.items()
         }
 
@@ -439,5 +442,11 @@ def _keys(cursor: Cursor) -> Iterator[str]:
         yield key
 
 
+def _is_texts(data: Any) -> bool:
+    return type(data) is str or (_is_open(data) and {*map(type, data.values())} <= {str})
+
+
 def _is_open(data: Any) -> bool:
-    return type(data) is dict and all(type(key) is str and key[:1] != "$" for key in data)
+    if type(data) is not dict or not {*map(type, data)} <= {str}:
+        return False
+    return "$" not in "".join(data) or not any(key.startswith("$") for key in data)

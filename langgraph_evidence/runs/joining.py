@@ -53,7 +53,8 @@ class Joining:
 
 
 def _until(done: Save, seconds: float) -> Wait:
-    return Wait(
-        lambda: futures.wait([done], seconds),
-        lambda: asyncio.wait([asyncio.wrap_future(done)], timeout=seconds),
-    )
+    def wait() -> None:
+        with suppress(TimeoutError):
+            done.result(seconds)
+
+    return Wait(wait, lambda: asyncio.wait([asyncio.wrap_future(done)], timeout=seconds))

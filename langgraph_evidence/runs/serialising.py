@@ -11,10 +11,13 @@ from typing import Any
 
 import ormsgpack
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from ormsgpack import Ext, packb
 
 from langgraph_evidence import compat
 
 _HOOK, _OPTIONS = compat.msgpack_settings()
+_PLAIN = _OPTIONS | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
+"""With these, anything that pydantic might dump in a way of its own raises `TypeError`."""
 _envelopes: dict[type, tuple[int, str, str, str]] = {}
 """By class of message, what LangGraph puts around its fields."""
 
@@ -29,7 +32,7 @@ def dumps(serde: Any, content: object) -> tuple[str, bytes]:
     """What `serde.dumps_typed(content)` gives."""
     if is_stock(serde) and _HOOK and _OPTIONS and type(content) in (dict, list):
         with suppress(TypeError):  # The serializer has a fallback, or the right error.
-            return "msgpack", ormsgpack.packb(content, default=_extension, option=_OPTIONS)
+            return "msgpack", packb(content, default=_extension, option=_OPTIONS)
     kind, data = serde.dumps_typed(content)
     return kind, data
 
@@ -39,14 +42,9 @@ def _extension(item: Any) -> Any:
         return _learn(item)
     code, module, name, method = envelope
     try:
-        return ormsgpack.Ext(code, _plain((module, name, item.__dict__, method)))
+        return Ext(code, packb((module, name, item.__dict__, method), None, _PLAIN))
     except TypeError:
         return _HOOK(item)
-
-
-def _plain(data: object) -> bytes:
-    """Raises `TypeError` for anything that pydantic might dump in a way of its own."""
-    return ormsgpack.packb(data, option=_OPTIONS | ormsgpack.OPT_PASSTHROUGH_SUBCLASS)
 
 
 def _learn(item: Any) -> Any:
@@ -54,9 +52,9 @@ def _learn(item: Any) -> Any:
     theirs, kind = _HOOK(item), type(item)
     if kind.__module__.startswith("langchain_core.messages."):
         with suppress(TypeError, ValueError):
-            packed = ormsgpack.packb(theirs)
+            packed = packb(theirs)
             code, inner = ormsgpack.unpackb(packed, ext_hook=lambda *parts: parts)
             module, name, _, method = ormsgpack.unpackb(inner)
-            if _plain((module, name, item.__dict__, method)) == inner:
+            if packb((module, name, item.__dict__, method), None, _PLAIN) == inner:
                 _envelopes[kind] = (code, module, name, method)
     return theirs

@@ -13,8 +13,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from queue import SimpleQueue
 
@@ -45,25 +44,27 @@ gives_way: ContextVar[Callable[[float], bool] | None] = ContextVar("evidence_way
 """Set by a caller that has another way to write. Is asked with the seconds waited so far."""
 
 
-@contextmanager
-def holding(lock: threading.Lock) -> Iterator[None]:
+class holding:  # Not a generator, as every write enters several.
     """Like `with lock`, but raises `WouldBlock` if its holder may be waiting for this caller."""
-    waited = stuck = 0.0
-    while not lock.acquire(timeout=_POLL_SECONDS):
-        waited, stuck = waited + _POLL_SECONDS, (stuck + _POLL_SECONDS) * is_running()
-        impatient = gives_way.get()
-        # While the interpreter exits, a daemon thread that holds the lock never runs again.
-        if stuck > _STUCK_SECONDS or sys.is_finalizing() or (impatient and impatient(waited)):
-            raise WouldBlock
-    try:
-        yield
-    finally:
-        lock.release()
+
+    def __init__(self, lock: threading.Lock) -> None:
+        self._lock = lock
+
+    def __enter__(self) -> None:
+        waited = stuck = 0.0
+        while not self._lock.acquire(timeout=_POLL_SECONDS):
+            waited, stuck = waited + _POLL_SECONDS, (stuck + _POLL_SECONDS) * is_running()
+            impatient = gives_way.get()
+            # While the interpreter exits, a daemon thread that holds the lock never runs again.
+            if stuck > _STUCK_SECONDS or sys.is_finalizing() or (impatient and impatient(waited)):
+                raise WouldBlock
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
 
 
-_jobs: SimpleQueue[Job] = (
-    SimpleQueue()
-)  # Its `put` is safe in a finaliser. Starting a thread isn't.
+# Its `put` is safe in a finaliser. Starting a thread is not.
+_jobs: SimpleQueue[Job] = SimpleQueue()
 _unfinished: set[Job] = set()
 _started: dict[int, object] = {}  # By process.
 
