@@ -56,9 +56,11 @@ def references(text: str) -> list[str]:
 
 
 def tag_of(node: Json) -> str | None:
-    if type(node) is dict and len(node) == 1 and (key := next(iter(node))).startswith("$"):
-        return str(key)
-    return None
+    if type(node) is not dict or len(node) != 1:
+        return None
+    key: str
+    (key,) = node
+    return key if key[:1] == "$" else None
 
 
 class Reader:
@@ -126,10 +128,12 @@ class Reader:
             return base
         result = dict(base)
         for key, change in changes.items():
-            if (tag := tag_of(change)) == "$drop":
-                result.pop(key, None)
+            if type(change) is not dict or (tag := tag_of(change)) not in ("$drop", "$edit"):
+                result[key] = change
+            elif tag == "$edit":
+                result[key] = self._edit(base.get(key), change[tag])
             else:
-                result[key] = self._edit(base.get(key), change[tag]) if tag == "$edit" else change
+                result.pop(key, None)
         return result
 
     def top(self, node: Json) -> Json:
@@ -145,7 +149,7 @@ class Reader:
             return [item if type(item) in _PLAIN else self.read(item) for item in node]
         if type(node) is not dict:
             return node
-        if (tag := tag_of(node)) is None:
+        if len(node) != 1 or (tag := tag_of(node)) is None:
             return {
                 k: item if type(item) in _PLAIN else self.read(item) for k, item in node.items()
             }

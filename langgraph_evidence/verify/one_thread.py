@@ -135,7 +135,7 @@ def _check_row(row: Row, columns: tuple[object, ...], checked: Checked) -> None:
         if digest in checked.faults or not checked.accounts_for(digest):
             raise Broken(row.seq, checked.faults.get(digest) or _missing(digest))
     try:
-        need(_SPELLING.fullmatch(row.body), "it is spaced or escaped in another way than a log is")
+        need(_is_canonical(row.body), "it is spaced or escaped in another way than a log is")
         checked.order.check(row, named)
         checked.askers.apply(row)
         if "policy" in row.fields:
@@ -149,6 +149,11 @@ def _check_row(row: Row, columns: tuple[object, ...], checked: Checked) -> None:
     except Exception:
         with blaming(row.seq):  # Entering it for every row would slow the check down.
             raise
+
+
+def _is_canonical(body: str) -> bool:
+    could_differ = " " in body or "\\" in body or "\n" in body or "\t" in body or "\r" in body
+    return not could_differ or bool(_SPELLING.fullmatch(body))
 
 
 def _spelt_plainly(text: str, parsed: Json, named: list[str]) -> bool:

@@ -63,25 +63,25 @@ class OrderCheck:
         need(known and ("writes" in fields) == is_writes, "it is of no kind that a log has")
         need(TIME.fullmatch(time) and datetime.fromisoformat(time), "its time is malformed")
         self.now = max(self.now, time)
-        damage = [_DAMAGE[field] for field in _DAMAGE if field in fields]
-        if self._has_state and isinstance(row, kinds.Adopted) and row.takes_over:
-            damage.append(_READOPTED)
-        self._has_state |= isinstance(row, kinds.Checkpoint)
-        for code, text in damage:
-            message = f"thread {row.thread!r} {text.format(row.seq)}"
-            self.findings.append(Finding(code, row.thread, None, message))
+        for field, damage in _DAMAGE.items():
+            if field in fields:
+                self._report(row, *damage)
         if not isinstance(row, kinds.Upkeep):
             self._content.update(dict.fromkeys(references))
-        if isinstance(row, kinds.Checkpoint) and self._requests:
-            self.checkpoints[row.seq] = row
         match row:
             case _ if is_writes:  # The commonest kind need not meet every other case.
                 pass
+            case kinds.Checkpoint():
+                self._has_state = True
+                if row.run is None and row.source == "loop" and not row.adopted:
+                    self.step_outside_run = True
+                if self._requests:
+                    self.checkpoints[row.seq] = row
             case kinds.Run():
                 need(row.run not in self._runs, "the run's id is used twice")
                 self._runs.add(row.run)
-            case kinds.Checkpoint(source="loop"):
-                self.step_outside_run |= row.run is None and not row.adopted
+            case kinds.Adopted() if self._has_state and row.takes_over:
+                self._report(row, *_READOPTED)
             case kinds.Request():
                 self._request(row, references)
             case kinds.Receipt() if row.corrects:
@@ -101,6 +101,10 @@ class OrderCheck:
                 self._erasure(row)
         if row.request is not None:
             need(row.request in self._requests, "it is about a request that the thread lacks")
+
+    def _report(self, row: Row, code: str, text: str) -> None:
+        message = f"thread {row.thread!r} {text.format(row.seq)}"
+        self.findings.append(Finding(code, row.thread, None, message))
 
     def _request(self, row: kinds.Request, references: Sequence[str]) -> None:
         id = row.request
