@@ -18,6 +18,7 @@ An enrolment adds its key, with those of its roles that are in `grants`, only if
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -112,17 +113,15 @@ class Roster:
         self._known: dict[tuple[Policy, ...], _People] = {}
 
     def under(self, policy: Policy, others: Sequence[Policy] = ()) -> Policy:
-        """The policy with the changes that count under it. `others` can revoke its admins' keys.
-
-        One that has keys and no rules takes `[enrolment]` from the logged policies.
-        """
+        """The policy with the changes that count under it. `others` are trusted beside it."""
         if not self._answers or (policy.rules and not policy.enrolment):
             return policy.as_written
         return self._people(policy, others).policy
 
     def fault(self, policy: Policy, wish: Enrol, asked: int) -> str | None:
-        """Why signing this would enrol nobody. `asked` is the number of its request's row."""
-        return self._people(policy, ()).fault(policy.as_written, wish, asked)
+        """Why signing this would not do what it says. `asked` is the `seq` of its request."""
+        people = self._people(policy, ())
+        return people.fault(policy.as_written, wish, asked) or people.outdated(wish, asked)
 
     def _people(self, policy: Policy, others: Sequence[Policy]) -> _People:
         if (people := self._known.get(key := (policy, *others))) is None:
@@ -164,6 +163,8 @@ class _People:
         """By a key's identity: its person and its line, or None if it is revoked."""
         self._rejected, self._answered, self._gone = rejected, set[str](), set[str]()
         self._left: dict[str, int] = {}
+        self._keys: defaultdict[str, set[str]] = defaultdict(set)
+        """Each person's enrolled keys. Their enrolled roles end with the last of these."""
         self._enrolled: dict[str, int] = {}
         """For each person, the last request that set their name and roles."""
         self._approved: dict[str, list[tuple[int, Enrol]]] = {}
@@ -180,9 +181,12 @@ class _People:
 
     def follow(self, answer: _Answer, then: Policy | None) -> None:
         opened, wish, row, *_ = answer
-        terms = self.policy if self.policy.enrolment else then
         filed = then and self._admin(answer, then, then, ())
-        admin = terms and self._admin(answer, terms, self.policy, self._others)
+        admins = (
+            (terms, self._admin(answer, terms, self.policy, self._others))
+            for terms in self._terms(wish, then)
+        )
+        terms, admin = next((pair for pair in admins if pair[1]), (None, None))
         void = False
         if isinstance(wish, Revoke):
             changed = self._revoke(wish, row)
@@ -202,6 +206,18 @@ class _People:
         self._people.update(changed)
         by = admin or filed or NO_ADMIN
         self.changes.append(Change(row.seq, row.time, opened.request, by, changed, void))
+
+    def _terms(self, wish: Enrol | Revoke, then: Policy | None) -> list[Policy]:
+        """The policies whose `[enrolment]` applies. A file of keys has none of its own.
+
+        The log's is taken only as a last resort, and gives no key to anyone who has some in a file.
+        """
+        if self.policy.enrolment:
+            return [self.policy]
+        if with_rules := [one.as_written for one in self._others if one.rules or one.enrolment]:
+            return with_rules
+        is_listed = any(wish.approver in one.approvers for one in (self.policy, *self._others))
+        return [then] if then and not is_listed else []
 
     def _admin(
         self, answer: _Answer, terms: Policy, keys: Policy, others: Sequence[Policy]
@@ -235,6 +251,13 @@ class _People:
             return "this key is revoked, or is someone else's; make a new one"
         return None
 
+    def outdated(self, wish: Enrol, asked: int) -> str | None:
+        """It would add its key, and leave the roles as a newer request has set them."""
+        newer = (one for seq, one in self._approved.get(wish.approver, ()) if seq > asked)
+        if any(one.roles != wish.roles for one in newer):
+            return f"a newer request has given {wish.approver} other roles; ask again"
+        return None
+
     def _enrol(self, terms: Policy, wish: Enrol, asked: int) -> dict[str, Approver]:
         assert terms.enrolment is not None
         person, key = wish.approver, parse_key(wish.key)
@@ -244,18 +267,20 @@ class _People:
         kind = "passkeys" if is_passkey else "keys"
         new: dict[str, Json] = {kind: tuple(sorted({*getattr(old, kind), key.line}))}
         # A signature that was held back must not bring back the roles of an older request.
-        if asked > self._enrolled.get(person, 0) or not old.all_keys:
+        if asked > self._enrolled.get(person, 0) or not self._keys[person]:
             roles = self._left_of(person, {*wish.roles} & {*terms.enrolment.grants}, asked)
             new |= {"roles": roles, "name": listed.name if listed else wish.name}
             self._enrolled[person] = asked
         if is_passkey and not (self.policy.passkeys or self.policy.enrolment):
             self.policy = replace(self.policy, passkeys=terms.passkeys)
         self._own(key.line, (person, key.line))
+        self._keys[person].add(key.line)
         return {person: old.model_copy(update=new)}
 
     def _narrow(self, person: str) -> dict[str, Approver]:
-        if person not in self._enrolled or not (old := self._people[person]).all_keys:
+        if not self._keys[person]:
             return {}
+        old = self._people[person]
         roles = self._left_of(person, {*old.roles}, self._enrolled[person])
         return {} if roles == old.roles else {person: old.model_copy(update={"roles": roles})}
 
@@ -280,6 +305,11 @@ class _People:
                     "passkeys": tuple(key for key in old.passkeys if key not in gone),
                     "revoked": (*old.revoked, *(Revoked(key=key, at=row.time) for key in lost)),
                 }
-                new["roles"] = old.roles if new["keys"] or new["passkeys"] else ()
+                self._keys[person] -= gone
+                if not self._keys[person]:
+                    listed = self.policy.approvers.get(person)
+                    new["roles"] = (
+                        listed.roles if listed and (new["keys"] or new["passkeys"]) else ()
+                    )
                 changed[person] = old.model_copy(update=new)
         return changed

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.roster import THREAD
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.export import checking
 from langgraph_evidence.export.loading import Export
@@ -70,14 +71,15 @@ def verify(
 ) -> Report:
     """The verdict on the folder's own files, and not on the tables that were made from them.
 
-    A folder is always checked whole. With a `thread`, what is said of other threads is left out.
+    A folder is always checked whole. With a `thread`, what is said of other threads is left out,
+    except for that of the approvers, on which any thread can rely.
     """
     held = [seal] if isinstance(seal, str | os.PathLike) else seal or ()
     key, root = (os.fspath(file) if file else None for file in (seal_key, authority))
     found = checking.check(session.export.folder, policies, [os.fspath(f) for f in held], key, root)
     if thread is not None:
-        found.problems = [each for each in found.problems if each.thread in (thread, "")]
-        found.findings = [each for each in found.findings if each.thread in (thread, None)]
+        found.problems = [each for each in found.problems if each.thread in (thread, THREAD, "")]
+        found.findings = [each for each in found.findings if each.thread in (thread, THREAD, None)]
         found.notes.append("The counts and notes are those of the whole export.")
         if found.ok:
             session.read(search.existing(thread, or_archived=True))

@@ -120,6 +120,8 @@ def _pause_again(call: Call) -> GraphInterrupt | None:
     pause = run.loaded.pauses.at_gates.get(case.id)
     if pause is None or here.checkpoints[""] != run.loaded.newest:
         return None
+    if scope.of(call.configurable, run.writer.scope) != (case.header.scope or {}):
+        return None
     match pause.value:
         case {"request": dict(asked), "digest": case.digest, "refused": None}:
             if all(asked.get(name) == part for name, part in call.sections.items()):

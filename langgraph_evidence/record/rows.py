@@ -135,7 +135,7 @@ def _parsed(thread: str, seq: int, body: str) -> Mapping[str, Json]:
         raise EvidenceError(
             f"row {seq} of thread {thread!r} cannot be read: {error}; run verify"
         ) from None
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, AttributeError):  # SQLite also stores bytes.
         fields = None
     if not isinstance(fields, dict) or not (
         "v" in fields and "kind" in fields and "time" in fields

@@ -182,7 +182,14 @@ def cut_short(case: Case) -> Op[bool]:
     answers = [row.seq for row in (*case.passes, case.stopped) if row]
     if case.closed or case.header.rule.band != "halt" or not answers:
         return False
-    return not (yield from gate_rows.ended_well(case.opened.thread, max(answers)))
+    thread = case.opened.thread
+    # A sibling's pause can end the run first, and LangGraph then drops the task's error.
+    if (failed := case.outcome) and failed.ended == "failed":
+        last = yield from read.last_root_checkpoint(thread)
+        at_gate = last and last.fields.get("checkpoint") == case.checkpoints[""]
+        if at_gate and not (yield from gate_rows.ran_again(thread, failed.seq)):
+            return True
+    return not (yield from gate_rows.ended_well(thread, max(answers)))
 
 
 def file(txn: Txn, value: object) -> Op[Filed]:

@@ -20,6 +20,8 @@ ERASURE = "part of it was erased"
 WENT_ON = f"""kind IN ('end', 'run', 'deleted') AND (kind = 'deleted' OR body LIKE '{_INPUT}'
     OR body LIKE '%"ended":"finished"%' OR body LIKE '%"ended":"paused"%')"""
 
+RAN_AGAIN = """kind IN ('end', 'run') AND (kind = 'run' OR body LIKE '%"ended":"finished"%')"""
+
 
 def last_input(
     thread: str, after: int, before: int = read.END, running: str | None = None
@@ -125,6 +127,11 @@ def ended_well(thread: str, after: int) -> Op[bool]:
         if (yield from read.select(thread, begun, after, _OF_RUN.format(row.run))):
             return True
     return False
+
+
+def ran_again(thread: str, after: int) -> Op[bool]:
+    """Whether a run has begun or finished since this row."""
+    return bool((yield from read.select(thread, f"{RAN_AGAIN} AND seq > ? LIMIT 1", after)))
 
 
 def since(thread: str, after: int) -> Op[list[Row]]:

@@ -95,7 +95,12 @@ def cut_short(thread: Threads = None, since: str = "") -> Op[list[Entry]]:
     went_on = f"""SELECT 1 FROM evidence_rows INDEXED BY evidence_rows_kind
         WHERE thread_id = evidence_requests.thread_id AND {gate_rows.WENT_ON}
         AND seq > ({about} AND kind IN ('pass', 'stopped', 'replaced'))"""
-    condition = f"band = 'halt' AND coalesce(decided, time) >= ? AND NOT EXISTS ({went_on})"
+    failed = f"""SELECT 1 FROM evidence_rows o WHERE o.request = evidence_requests.id
+        AND o.kind = 'outcome' AND o.body LIKE '%"ended":"failed"%' AND NOT EXISTS (
+            SELECT 1 FROM evidence_rows INDEXED BY evidence_rows_kind
+            WHERE thread_id = o.thread_id AND {gate_rows.RAN_AGAIN} AND seq > o.seq)"""
+    stopped = f"NOT EXISTS ({went_on}) OR EXISTS ({failed})"
+    condition = f"band = 'halt' AND coalesce(decided, time) >= ? AND ({stopped})"
     return _oldest_first(("used", "replaced"), condition, thread, since)
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from langgraph_evidence.approval.case import OPEN, Case
 from langgraph_evidence.approval.limit import Measure
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.approval.roster import Roster
+from langgraph_evidence.approval.roster import THREAD, Roster
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record.encode import Encoder
 from langgraph_evidence.record.kinds import IsArchived
@@ -316,6 +316,8 @@ def verify_all(
     archives: Archives = (),
 ) -> Report:
     verification, threads = Verification(session.log, trusted, seals), chosen(session, thread)
+    if thread not in (None, THREAD) and session.read(read.rows(THREAD, limit=1)):
+        threads = [*threads, THREAD]  # Any thread can rely on it.
     report, missing = verification.report, session.read(missing_tables(session.db.backend))
     policies = [*trusted, *session.read(read.readable_policies())]
     measures = {each for policy in policies for each in policy.measures}

@@ -249,6 +249,9 @@ def without_role(asked: Asked, yours: Sequence[Policy], receipt: Receipt) -> lis
     recorded = asked.case.header.rule
 
     def entitled(policy: Policy) -> bool:
+        if asked.case.changes_approvers:  # Only an [enrolment] of yours says who is an admin.
+            terms = policy.enrolment
+            return terms is not None and _has_role(asked, receipt, terms.rule.as_match(), policy)
         # Whoever wrote the log chose the recorded rule, so prefer the roles that your rule names.
         # Where your rule names none for this band, the recorded roles count.
         rules = [rule for form in asked.forms for rule in form.under(policy).rules]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from langgraph_evidence.approval.policy import Policy
+from langgraph_evidence.approval.roster import THREAD
 from langgraph_evidence.errors import EvidenceError
 from langgraph_evidence.record import seal
 from langgraph_evidence.record.canonical import Json, parse, timestamp
@@ -152,7 +153,9 @@ def _compare(sealed: SealFile, only: str | None, report: Report) -> Op[None]:
         report.problems.append(Problem("", None, f"{sealed.name} lacks the leaves of some threads"))
     heads, covers = (yield from _newest_rows()), sealed.heads
     if only is not None:
-        heads, covers = ({only: each[only]} if only in each else {} for each in (heads, covers))
+        heads, covers = (
+            {name: each[name] for name in each.keys() & {only, THREAD}} for each in (heads, covers)
+        )
     lost = yield from _differing(covers, heads)
     for thread, length in lost.items():
         loss = _describe_loss(sealed.name, covers[thread].seq, length)
@@ -183,7 +186,11 @@ def _backdated(sealed: SealFile, only: str | None) -> Op[list[Problem]]:
     for thread, last in sorted((yield from seals.last_before(sealed.earliest))):
         covered = sealed.heads[thread].seq if thread in sealed.heads else 0
         # A file with only some of a seal's leaves cannot show that the seal lacks a thread.
-        if only in (None, thread) and last > covered and (covered or sealed.whole):
+        if (
+            (only is None or thread in (only, THREAD))
+            and last > covered
+            and (covered or sealed.whole)
+        ):
             seq, time = yield from seals.first_before(thread, covered, sealed.earliest)
             fault = f"it is dated {time}, but {sealed.name} does not cover it: it was written later"
             found.append(Problem(thread, seq, fault))

@@ -46,7 +46,7 @@ import os
 import re
 import tomllib
 from bisect import bisect_left, bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -1143,7 +1143,10 @@ class Requests:
             rules += kept(case, self.audit.policies)
             rules = [rule for rule in rules if rule["band"] in ("halt", recorded["band"])]
             named, entry = [r for r in rules if r["roles"]], policy["approvers"].get(person, {})
-            if any(may_sign(entry, rule, case, receipt) for rule in named or [recorded]):
+            named = named or [recorded]
+            if "change" in case.row:  # Only an [enrolment] of yours says who is an admin.
+                named = all_rules(policy)[: "enrolment" in policy]
+            if any(may_sign(entry, rule, case, receipt) for rule in named):
                 return
         if self.audit.policies:
             message = "signed, and no policy of yours gives them a role for this action"
@@ -2828,13 +2831,12 @@ class Roster:
                         self.approvals.append((opened, row, signer_of(row), now))
 
     def people(self, policy: Json, others: Sequence[Json] = ()) -> "People":
-        """Keys with no rules take [enrolment] from the log. `others` can revoke an admin's key."""
+        """`others` are trusted beside `policy`."""
         if id(policy) not in self.known:
             people = self.known[id(policy)] = People(policy, others, self.barred)
-            own = "enrolment" in policy
-            for opened, row, *more in self.approvals if own or not policy["rules"] else ():
-                then = self.logged.get(str(row.get("policy")))
-                people.follow(policy if own else then, then, opened, row, *more)
+            changes = "enrolment" in policy or not policy["rules"]
+            for opened, row, *more in self.approvals if changes else ():
+                people.follow(self.logged.get(str(row.get("policy"))), opened, row, *more)
         return self.known[id(policy)]
 
     def of(self, row: Json) -> Json:
@@ -2850,6 +2852,7 @@ class People:
         self.changes: list[Json] = []  # The receipts. Each gives the next of `versions`.
         self.answered, self.gone = set[str](), set[str]()
         self.left, self.enrolled = dict[str, int](), dict[str, int]()
+        self.keys = defaultdict[str, set[str]](set)  # Enrolled roles end with the last of these.
         self.approved: Json = {}  # By person: every approved enrolment, after its seq.
 
     @cached_property
@@ -2872,10 +2875,17 @@ class People:
                 count -= 1
         return self.versions[count]
 
-    def follow(
-        self, basis: Json, then: Json, opened: Json, row: Json, signer: Signer, now: str
-    ) -> None:
-        """`basis` is the policy whose [enrolment] applies, and `then` the one that `row` names."""
+    def bases(self, person: str, then: Json) -> list[Json]:
+        """The policies whose [enrolment] applies. A file of keys has none of its own."""
+        if "enrolment" in self.file:
+            return [self.file]
+        if with_rules := [one for one in self.others if one["rules"] or "enrolment" in one]:
+            return with_rules
+        is_listed = any(person in one["approvers"] for one in (self.file, *self.others))
+        return [then] if then and not is_listed else []
+
+    def follow(self, then: Json, opened: Json, row: Json, signer: Signer, now: str) -> None:
+        """`then` is the policy that `row` names."""
 
         def by_admin(terms: Json, keys: Json, others: Sequence[Json]) -> bool:
             roles = {*terms.get("enrolment", {}).get("roles", ())}
@@ -2890,9 +2900,9 @@ class People:
             changed = self.revoke(wish, row)
         elif opened["digest"] not in self.answered:
             self.approved.setdefault(wish["approver"], []).append((opened["seq"], wish))
-            signed = basis and signer.key not in self.gone
-            signed = signed and by_admin(basis, self.file, self.others)
-            if signed and (not then or by_admin(then, then, ())):
+            bases = self.bases(wish["approver"], then) if signer.key not in self.gone else []
+            basis: Json = next((b for b in bases if by_admin(b, self.file, self.others)), None)
+            if basis and (not then or by_admin(then, then, ())):
                 self.answered.add(opened["digest"])
                 if opened["digest"] not in self.barred:
                     changed = self.enrol(wish, basis, opened["seq"])
@@ -2904,10 +2914,9 @@ class People:
             self.changes.append(row)
 
     def narrow(self, person: str) -> Json:
-        if person not in self.enrolled or not keys_of(
-            old := self.versions[-1]["approvers"][person]
-        ):
+        if not self.keys[person]:
             return None
+        old = self.versions[-1]["approvers"][person]
         roles = self.left_of(person, {*old["roles"]}, self.enrolled[person])
         return None if roles == old["roles"] else {person: old | {"roles": roles}}
 
@@ -2931,11 +2940,12 @@ class People:
         old = self.versions[-1]["approvers"].get(person, {})
         kind = "passkeys" if key.startswith("passkey ") else "keys"
         new = old | {kind: sorted({*old.get(kind, ()), key})}
-        if asked > self.enrolled.get(person, 0) or not keys_of(old):
+        if asked > self.enrolled.get(person, 0) or not self.keys[person]:
             new["roles"] = self.left_of(person, grants & {*wish["roles"]}, asked)
             self.enrolled[person] = asked
             new["name"] = listed.get("name", person) if listed else wish["name"]
         self.owners.update(dict.fromkeys(names, (person, key)))
+        self.keys[person].add(key)
         return {person: new}
 
     def revoke(self, wish: Json, row: Json) -> Json:
@@ -2950,7 +2960,10 @@ class People:
             if lost := gone & keys_of(old):
                 ended = [{"key": key, "at": row["time"]} for key in sorted(lost)]
                 changed[who] = old | {"revoked": [*old.get("revoked", ()), *ended]}
-                changed[who] |= {} if keys_of(changed[who]) else {"roles": []}
+                self.keys[who] -= gone
+                if not self.keys[who]:
+                    listed = self.file["approvers"].get(who, {}) if keys_of(changed[who]) else {}
+                    changed[who]["roles"] = listed.get("roles", [])
         return changed
 
 

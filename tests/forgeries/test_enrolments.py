@@ -2,7 +2,7 @@
 
 import pytest
 
-from langgraph_evidence import EvidenceError, Policy, ReceiptRefused, sign
+from langgraph_evidence import EvidenceError, Ledger, Policy, ReceiptRefused, sign
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.roster import NO_ADMIN, THREAD, Enrol, Revoke
 from langgraph_evidence.export import checking
@@ -416,7 +416,7 @@ def test_a_void_enrolment_does_not_outdate_one_that_takes_a_role_away(shop, team
     fewer = shop.ledger.enrol("newcomer", team.new.public, roles=["ops"])
     both = wish(team, approver="newcomer", roles=["finance", "ops"])
     team.forge(both, team.other, policy=own_policy(team))
-    team.sign(fewer)
+    held_back(team, sign(fewer, team.admin, reason="As asked by HR."))
     assert team.roles()["newcomer"] == ["ops"]
 
 
@@ -424,7 +424,7 @@ def test_a_signature_that_was_held_back_brings_no_role_back_once_a_newer_one_is_
     team.enrol(roles=["ops"])
     more = shop.ledger.enrol("newcomer", team.new.public, roles=["finance", "ops"])
     team.enrol(key=team.other, roles=["ops"], by=team.second)
-    team.sign(more)
+    held_back(team, sign(more, team.admin, reason="As asked by HR."))
     team.change_policy((team.second.public, shop.keys.stranger.public))
     assert team.roles()["newcomer"] == ["ops"]
 
@@ -434,14 +434,68 @@ def test_a_signature_that_was_held_back_brings_no_role_back_once_the_last_key_is
     receipt = sign(more, team.admin, reason="As asked by HR.")
     team.enrol(key=team.other, roles=["ops"])
     team.revoke(key=team.other)
-    shop.ledger.submit(receipt)
+    held_back(team, receipt, policy=Policy.from_text(team.text), decided=True)
     payload = shop.ask(graph := shop.refund_graph())
     assert shop.refused(graph, shop.sign(payload, team.new)).code == "not_authorized"
     assert (team.roles()["newcomer"], shop.paid) == (["ops"], [])
-    assert all(report.ok for report in team.check())
+    assert [places(report) for report in team.check()] == [{THREAD}] * 2
 
     pay_anyway(team, payload, "newcomer", policy := in_force(team), roster=policy.roster)
     assert all("t" in places(report) for report in team.check(threads="t"))
+
+
+@pytest.mark.parametrize("damage", ["in the middle", "at the end"])
+def test_a_check_of_one_thread_includes_the_approvers(shop, team, tmp_path, damage):
+    team.revoke("finance-lead")
+    if damage == "in the middle":
+        team.enrol()
+    shop.ledger.seal(shop.keys.stranger, seal := tmp_path / "seal")
+    drop_triggers(shop.backend)
+    shop.backend.sql("DELETE FROM evidence_rows WHERE seq IN (2, 3)")
+    shop.ledger.rebuild()
+    roster.now.__self__._kept.clear()  # As in a process that starts now.
+    shop.approve(graph := shop.refund_graph(), shop.ask(graph))
+    held = {"seal": seal} if damage == "at the end" else {}
+    assert places(shop.ledger.verify("t", **held)) == {THREAD}
+
+
+def test_a_check_of_one_thread_of_an_export_includes_the_approvers(shop, team, tmp_path):
+    shop.ask(shop.refund_graph())
+    team.forge(wish(team))
+    shop.ledger.export(tmp_path / "out")
+    assert places(Ledger.open(tmp_path / "out").verify("t")) == {THREAD}
+
+
+def test_an_earlier_policy_of_yours_makes_nobody_an_admin(shop, team):
+    made_up = team.text.replace(
+        '[enrolment]\nroles = ["admin"]', '[enrolment]\nroles = ["support"]'
+    )
+    team.forge(leaver(team), shop.keys.support, "support-lead", Policy.from_text(made_up))
+    assert shop.audit(shop.keys.policy_text(), team.text) == ["outside_policy"]
+
+
+@pytest.mark.parametrize("given", ["keys", "keys and a policy"])
+def test_the_logs_own_enrolment_gives_no_key_to_someone_in_your_files(shop, team, let_pass, given):
+    real, keys = shop.keys.policy_text(), shop.keys
+    finance_enrols = '[enrolment]\nroles = ["finance"]\ngrants = ["support"]\n'
+    made_up = Policy.from_text(keys.policy_text(finance_enrols))
+    person = "support-lead" if given == "keys" else "thief"
+    team.forge(wish(team, approver=person, roles=["support"]), keys.lead, "finance-lead", made_up)
+    let_pass(seconds=301)
+    entry = f'[approvers.{person}]\nroles = ["finance"]\nkeys = ["{team.new.public}"]\n'
+    rule = '[[rules]]\nname = "any"\naction = "refund"\nband = "halt"\nroles = ["finance"]\n'
+    shop.backend.saver.policy = Policy.from_text(entry + rule)
+    shop.approve(graph := shop.refund_graph(), shop.ask(graph), team.new)
+    yours = [keys.policy_text(""), real][: 1 + (given != "keys")]
+    assert [places(report) for report in team.check(*yours)] == [{"t"}] * 2
+
+
+def test_a_row_that_is_stored_as_bytes_is_named(shop, team):
+    asked = request_id(shop.ledger.revoke("finance-lead"))
+    copy = "thread_id, 2, kind, time, node, request, CAST(body AS BLOB)"
+    shop.backend.sql(f"INSERT INTO evidence_rows SELECT {copy} FROM evidence_rows")
+    with pytest.raises(EvidenceError, match=r"row 2 .* is not a row any more"):
+        shop.ledger.explain(asked)
 
 
 def in_force(team):

@@ -83,7 +83,7 @@ def most_that_is_allowed(policy, person, answers):
             roles[asked["created"]] = wish["roles"]
             if policy.holder(by) and asked["id"] not in rejected:
                 keys.add(wish["key"])
-    return keys - revoked, {*listed.roles, *roles[max(roles)]}
+    return keys - revoked, {*listed.roles, *(roles[max(roles)] if enrolled - revoked else ())}
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])

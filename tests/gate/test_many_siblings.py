@@ -1,13 +1,19 @@
 """LangGraph runs every paused task again for each answer. What that adds must not be ours."""
 
+import asyncio
 import operator
 from collections import Counter
+from contextlib import suppress
 from typing import Annotated, TypedDict
 
 import pytest
+from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send
 
+from langgraph_evidence import ReceiptRefused
+from langgraph_evidence.requests.delivery import WAKE
+from langgraph_evidence.worker import Worker
 from tests.support.backend import payloads, thread
 from tests.support.shop import LOOSER, amount, request_id
 
@@ -89,6 +95,38 @@ def test_an_answer_to_one_brings_a_siblings_news_to_its_gate(shop, let_pass, new
     now = answer(shop, graph, asked[400])
     assert shop.paid == [400, 500][: 1 + (news == "signature")]
     assert (now[20_000]["refused"] or {"code": "signature"})["code"] == news
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_pause_is_not_repeated_for_another_tenant(shop, backend):
+    graph = shop.refund_graph(saver=backend.open(backend.policy, scope=("tenant",)))
+    shop.ask(graph, config=thread(tenant="a"))
+    with pytest.raises(ReceiptRefused, match="wrong_scope"):
+        backend.invoke(graph, Command(resume={"0" * 32: WAKE}), thread(tenant="b"))
+
+
+@pytest.mark.parametrize("kind", ["async-sqlite", "async-postgres"])
+def test_an_action_that_fails_after_a_siblings_pause_is_asked_about_again(shop, backend):
+    @task
+    async def refund(given):
+        if await backend.gate({"amount": given}, name="refund"):
+            await asyncio.sleep(0.05)
+            raise ConnectionError("the bank hung up")
+
+    @entrypoint(checkpointer=backend.saver)
+    async def graph(amounts):
+        return await asyncio.gather(*map(refund, amounts))
+
+    backend.invoke(graph, [400, 500])
+    first = min(shop.ledger.pending(), key=amount)
+    with suppress(ConnectionError):  # LangGraph drops it if the pause came first.
+        shop.approve(graph, first)
+    assert [item["why"] for item in shop.ledger.attention()] == ["in_doubt"]
+    backend.call(Worker(graph), "run_once")
+    assert shop.ledger.attention() == []
+    pending = shop.ledger.pending()
+    assert request_id(first) not in map(request_id, pending)
+    assert sorted(map(amount, pending)) == [400, 500]
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])

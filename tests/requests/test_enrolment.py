@@ -127,8 +127,11 @@ def test_a_request_waits_once_and_ends_by_a_no_or_a_cancellation(shop, team):
 @on_sqlite
 def test_roles_follow_the_newest_request_and_a_lost_key_stays_revoked(shop, team):
     older = shop.ledger.enrol("newcomer", team.other.public, roles=["finance", "ops"])
+    same = shop.ledger.enrol("newcomer", team.other.public, roles=["ops"])
     team.enrol(roles=["ops"])
-    team.sign(older)
+    with pytest.raises(ReceiptRefused, match="a newer request has given newcomer other roles"):
+        team.sign(older)
+    team.sign(same)
     assert team.roles()["newcomer"] == ["ops"]
     team.enrol(roles=["finance"])
     team.revoke(key=team.new)
@@ -138,6 +141,24 @@ def test_roles_follow_the_newest_request_and_a_lost_key_stays_revoked(shop, team
     with pytest.raises(EvidenceError, match="this key is revoked"):
         team.enrol("someone-else")
     assert (shop.paid, shop.audit(team.text)) == ([400], [])
+
+
+@on_sqlite
+def test_asking_again_for_fewer_roles_does_not_give_an_outdated_request(shop, team):
+    shop.ledger.enrol("newcomer", team.new.public, roles=["ops"])
+    team.enrol(roles=["finance", "ops"])
+    team.enrol(roles=["ops"])
+    assert (team.roles()["newcomer"], shop.ledger.pending()) == (["ops"], [])
+
+
+@on_sqlite
+@pytest.mark.parametrize("leaves", [True, False])
+def test_a_new_key_in_the_file_brings_no_enrolled_role_back(shop, team, leaves):
+    team.enrol()
+    team.revoke(key=None if leaves else team.new)
+    entry = f'[approvers.newcomer]\nroles = ["ops"]\nkeys = ["{team.other.public}"]\n'
+    team.change_policy(("[enrolment]", f"{entry}[enrolment]"))
+    assert team.roles()["newcomer"] == ["ops"]
 
 
 @on_sqlite

@@ -107,7 +107,7 @@ def test_a_reference_cannot_escape_the_checks_by_its_spelling(record, place, spe
         hidden = nowhere if place == "reason" else record.value(retype(canonical([nowhere])))
         record.append("hold", retype, reason=hidden)
     for problem in record.verdicts().problems():
-        assert "spells a reference" in problem
+        assert ("spells a reference" if place == "value" else "spaced or escaped") in problem
 
 
 def moved_behind_the_askers(leaves):

@@ -121,7 +121,7 @@ ROWS = {
     "two headers": (under_another_header, "do not give its digest"),
     "a field that no check would see": (
         lambda r: r.request(SMALL, retype=lambda text: text.replace('"$ref":', '"$ref": ', 1)),
-        "spells a reference",
+        "spaced or escaped",
     ),
     "a field that is a secret": (
         lambda r: r.request(SMALL, retype=lambda text: text.replace('"$ref"', '"$secret"', 1)),
