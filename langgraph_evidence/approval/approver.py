@@ -65,3 +65,5 @@ class Change(NamedTuple):
     """Those whom it changes, as they stand afterwards."""
     void: bool = False
     """An enrolment that the policy does not count, and that only takes roles away."""
+    ends: frozenset[str] = frozenset()
+    """The keys that it revokes, also those that this policy gives to nobody."""

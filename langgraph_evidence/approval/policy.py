@@ -96,16 +96,18 @@ class Policy:
         """Whether it includes the change that a row records."""
         return roster == 0 or any(change.seq == roster for change in reversed(self._changes))
 
-    def as_of(self, roster: int, now: str | None = None) -> Policy:
+    def as_of(self, roster: int, now: str | None = None, sealed: int = 0) -> Policy:
         """With only the changes up to the one that a row records.
 
         That is the row's own word. Given a time, it counts only where the clocks allow it.
+        A seal can show that the changes up to row `sealed` came first, whatever the clocks say.
         """
         if not (count := len(self._changes)):
             return self
         surely, perhaps = (later(now, -SKEW), later(now, SKEW)) if now else ("", "~")
         for change in reversed(self._changes):
-            if change.time < surely or (change.seq <= roster and change.time <= perhaps):
+            known = change.seq <= roster and change.time <= perhaps
+            if known or change.time < surely or change.seq <= sealed:
                 break
             count -= 1
         if count not in self._earlier:
@@ -164,7 +166,12 @@ class Policy:
         return person if revoked is None or (at is not None and at < revoked) else None
 
     def has_revoked(self, key: str, at: str) -> bool:
-        return key in self._keys and self.holder(key, at) is None
+        return key in self.ended or (key in self._keys and self.holder(key, at) is None)
+
+    @cached_property
+    def ended(self) -> frozenset[str]:
+        """The keys that its `changes` revoke."""
+        return frozenset[str]().union(*(change.ends for change in self._changes))
 
     @cached_property
     def _keys(self) -> dict[str, tuple[str, str | None]]:

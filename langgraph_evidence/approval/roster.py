@@ -19,7 +19,7 @@ An enrolment adds its key, with those of its roles that are in `grants`, only if
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -123,6 +123,10 @@ class Roster:
         people = self._people(policy, ())
         return people.fault(policy.as_written, wish, asked) or people.outdated(wish, asked)
 
+    def enrolled_keys(self, policy: Policy, person: str) -> set[str]:
+        """Those of their approved enrolments, even those that only another policy counts."""
+        return self._people(policy, ()).enrolled_keys(person)
+
     def _people(self, policy: Policy, others: Sequence[Policy]) -> _People:
         if (people := self._known.get(key := (policy, *others))) is None:
             people = _People(policy.as_written, others, self.rejected)
@@ -153,12 +157,17 @@ def _answers(rows: Iterable[Row], log: str) -> Iterator[_Answer]:
                 yield _Answer(opened, wish, row, receipt, now, in_chain)
 
 
+def _is_only_keys(policy: Policy) -> bool:
+    return not (policy.rules or policy.enrolment)
+
+
 class _People:
     """The approvers under one policy, as the answers so far leave them."""
 
     def __init__(self, policy: Policy, others: Sequence[Policy], rejected: set[str]) -> None:
         self.policy, self.changes, self._others = policy, list[Change](), others
         self._people = dict(policy.approvers)
+        self._admins_keys = [policy, *(one for one in others if _is_only_keys(one))]
         self._owners: dict[bytes, tuple[str, str] | None] = {}
         """By a key's identity: its person and its line, or None if it is revoked."""
         self._rejected, self._answered, self._gone = rejected, set[str](), set[str]()
@@ -181,15 +190,13 @@ class _People:
 
     def follow(self, answer: _Answer, then: Policy | None) -> None:
         opened, wish, row, *_ = answer
-        filed = then and self._admin(answer, then, then, ())
-        admins = (
-            (terms, self._admin(answer, terms, self.policy, self._others))
-            for terms in self._terms(wish, then)
-        )
-        terms, admin = next((pair for pair in admins if pair[1]), (None, None))
-        void = False
+        filed = then and self._admin(answer, then, [then], ())
+        terms = self._terms(wish, then)
+        admin = terms and self._admin(answer, terms, self._admins_keys, self._others)
+        void, ends = False, frozenset[str]()
         if isinstance(wish, Revoke):
-            changed = self._revoke(wish, row)
+            enrolled = self.enrolled_keys(wish.approver) if wish.leaves else ()
+            changed = self._revoke(wish, row, ends := frozenset([*wish.keys, *enrolled]))
         elif opened.digest in self._answered:
             return
         else:
@@ -205,26 +212,25 @@ class _People:
                 void = True
         self._people.update(changed)
         by = admin or filed or NO_ADMIN
-        self.changes.append(Change(row.seq, row.time, opened.request, by, changed, void))
+        self.changes.append(Change(row.seq, row.time, opened.request, by, changed, void, ends))
 
-    def _terms(self, wish: Enrol | Revoke, then: Policy | None) -> list[Policy]:
-        """The policies whose `[enrolment]` applies. A file of keys has none of its own.
+    def _terms(self, wish: Enrol | Revoke, then: Policy | None) -> Policy | None:
+        """The policy whose `[enrolment]` applies. A file of keys has none of its own.
 
-        The log's is taken only as a last resort, and gives no key to anyone who has some in a file.
+        It takes the log's only if no file has rules, and not for anyone whom a file lists.
         """
         if self.policy.enrolment:
-            return [self.policy]
-        if with_rules := [one.as_written for one in self._others if one.rules or one.enrolment]:
-            return with_rules
-        is_listed = any(wish.approver in one.approvers for one in (self.policy, *self._others))
-        return [then] if then and not is_listed else []
+            return self.policy
+        files = [self.policy, *self._others]
+        unknown = all(_is_only_keys(one) and wish.approver not in one.approvers for one in files)
+        return then if unknown else None
 
     def _admin(
-        self, answer: _Answer, terms: Policy, keys: Policy, others: Sequence[Policy]
+        self, answer: _Answer, terms: Policy, keys: Sequence[Policy], others: Sequence[Policy]
     ) -> str | None:
         with suppress(EvidenceError):
             key = answer.receipt.check(terms)
-            person = keys.holder(key, answer.now)
+            person = next(filter(None, (one.holder(key, answer.now) for one in keys)), None)
             entry = terms.approvers.get(person or "")
             is_admin = entry and terms.enrolment and {*entry.roles} & {*terms.enrolment.roles}
             revoked = any(one.as_written.has_revoked(key, answer.now) for one in others)
@@ -250,6 +256,9 @@ class _People:
         if any(self._owners.get(name, own) != own for name in identities(key)):  # Step 5.
             return "this key is revoked, or is someone else's; make a new one"
         return None
+
+    def enrolled_keys(self, person: str) -> set[str]:
+        return {wish.key for _, wish in self._approved.get(person, ())}
 
     def outdated(self, wish: Enrol, asked: int) -> str | None:
         """It would add its key, and leave the roles as a newer request has set them."""
@@ -290,16 +299,15 @@ class _People:
         listed = self.policy.approvers.get(person)
         return tuple(sorted(roles.intersection(*newer).union(listed.roles if listed else ())))
 
-    def _revoke(self, wish: Revoke, row: kinds.Receipt) -> dict[str, Approver]:
-        gone, changed = {*wish.keys}, {}
+    def _revoke(self, wish: Revoke, row: kinds.Receipt, gone: Set[str]) -> dict[str, Approver]:
+        changed = {}
         if wish.leaves:
             self._left[wish.approver] = row.seq
-            gone |= {enrolled.key for _, enrolled in self._approved.get(wish.approver, ())}
         for line in gone:
             self._own(line, None)
         self._gone |= gone
         for person, old in self._people.items():
-            if lost := sorted(gone.intersection(old.all_keys)):
+            if lost := sorted(gone & {*old.all_keys}):
                 new: dict[str, Json] = {
                     "keys": tuple(key for key in old.keys if key not in gone),
                     "passkeys": tuple(key for key in old.passkeys if key not in gone),

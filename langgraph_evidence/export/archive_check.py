@@ -22,7 +22,7 @@ from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify import standalone as verifier
 from langgraph_evidence.verify.archived import summary
 from langgraph_evidence.verify.report import Finding, Problem, Report, some
-from langgraph_evidence.verify.seal_file import File, SealFile
+from langgraph_evidence.verify.seal_file import File, SealFile, sealed_changes
 
 
 class _AsInTheLog(verifier.Check):
@@ -52,6 +52,9 @@ class _AsInTheLog(verifier.Check):
             raise verifier.Fault(f"the log lacks its policy {digest[:12]}")
         policies |= self.policies
         return verifier.Roster([row.body for row in rows], policies, self.manifest["log"])
+
+    def sealed_changes(self, row: Json) -> int:
+        return sealed_changes(self._yours, row["thread"], row["seq"])
 
     def clock(self, times: list[str]) -> list[str]:
         return [

@@ -54,13 +54,18 @@ def enrol(
 def revoke(txn: Txn, approver: str, key: str | None) -> Op[dict[str, Json]]:
     """With a `key`, the person keeps their other ones."""
     policy, terms = yield from _policy(txn)
-    if (person := policy.approvers.get(approver)) is None:
+    # An enrolment that does not count today could count again after an edit of the file.
+    enrolled = (yield from txn.query(roster.now())).enrolled_keys(policy, approver)
+    if (person := policy.approvers.get(approver)) is None and not enrolled:
         raise EvidenceError(f"there is no approver {quote(approver)}; `approvers` lists them")
+    own = tuple(
+        dict.fromkeys([*(person.all_keys if person else ()), *sorted(enrolled - policy.ended)])
+    )
     try:
-        keys = person.all_keys if key is None else (pure.parse_key(key).line,)
+        keys = own if key is None else (pure.parse_key(key).line,)
     except ValueError as error:
         raise EvidenceError(str(error)) from None
-    if not keys or not {*keys} <= {*person.all_keys}:
+    if not keys or not {*keys} <= {*own}:
         raise EvidenceError(f"{approver} has no {'such ' * bool(key)}key that counts")
     wish = Revoke(approver=approver, keys=keys, leaves=key is None)
     return (yield from _open(txn, policy, terms, wish))

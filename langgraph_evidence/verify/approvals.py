@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -93,6 +93,8 @@ class Approvals:
         self._by_key: dict[str, dict[object, object]] = defaultdict(dict)
         """For each idempotency key, all that is proven of the action that passed with it."""
         self._last_signed: dict[str, str] = {}
+        self.sealed: Callable[[int], int] = lambda seq: 0
+        """For a row, the last row of the approvers' thread that a seal shows to be older."""
         self._opened: dict[str, str] = {}
         """For each request, the latest time of any row up to its own."""
         self._attempt_ends: set[tuple[str, str, int]] = set()
@@ -111,8 +113,9 @@ class Approvals:
             need(logged.knows(row.roster), _UNKNOWN_CHANGE)
             # In the thread of the changes themselves, the rows' order says what came first.
             last = row.seq - 1 if (row.thread, row.kind) == (THREAD, "receipt") else row.roster
-            self.logged[row.policy] = logged.as_of(last, now)
-            self.trusted = [policy.as_of(last, now) for policy in self._trusted_today]
+            sealed = self.sealed(row.seq)
+            self.logged[row.policy] = logged.as_of(last, now, sealed)
+            self.trusted = [policy.as_of(last, now, sealed) for policy in self._trusted_today]
 
     def check(self, row: Row, now: str) -> None:
         """`now` is the latest time of any row or seal so far, so that backdating gains nothing."""
@@ -284,7 +287,9 @@ class Approvals:
             self.counts["revoked keys"] += any(
                 policy.has_revoked(key or "", _NEVER) for policy in self._trusted_today
             )
-        self.findings += findings.without_role(asked, self.yours, row)
+        self.findings += findings.without_role(
+            asked, self.yours, row, partial(self._key_under, row, now)
+        )
         self._compare_people(self.logged[row.policy])
         self.counts["signatures"] += 1
         self._last_signed[case.id] = now
@@ -304,6 +309,16 @@ class Approvals:
                 if policy.holder(key, now) == receipt.approver:
                     return None if any(p.has_revoked(key, now) for p in self.trusted) else key
         return None
+
+    def _key_under(self, receipt: kinds.Receipt, now: str, policy: Policy) -> str | None:
+        """A key that another of your policies has enrolled gets no role from this one.
+
+        Nor does one that it lists, unless this one gives that person no keys at all.
+        """
+        person = policy.approvers.get(receipt.approver)
+        has_keys = person and (person.all_keys or person.revoked)
+        others = (one.as_written for one in self.trusted if not (has_keys and one.rules))
+        return self._trusts(receipt, now, [policy, *others])
 
     def _tally(self, row: Row, asked: Asked, as_filed: bool) -> tuple[str | None, list[str]]:
         """Without `as_filed`, a key counts for its holder now, as in the first release."""
@@ -373,12 +388,10 @@ class Approvals:
             self.findings += findings.outside(asked, ways)
 
     def _approvals(self, asked: Asked, now: str, policy: Policy) -> list[kinds.Receipt]:
-        """One for each key. A key from another of your policies gets no role from this one."""
-        found, files_of_keys = {}, [each for each in self.trusted if not each.rules]
+        """One for each key."""
+        found = {}
         for receipt in asked.case.current_receipts:
-            person = policy.approvers.get(receipt.approver)
-            has_keys = person and (person.keys or person.passkeys or person.revoked)
-            key = self._trusts(receipt, now, [policy, *files_of_keys] if has_keys else ())
+            key = self._key_under(receipt, now, policy)
             if key and receipt.statement["verdict"] == "approve":
                 found[key] = receipt
         return list(found.values())

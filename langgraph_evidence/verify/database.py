@@ -31,7 +31,7 @@ from langgraph_evidence.verify.approvals import Approvals
 from langgraph_evidence.verify.limits import Recount
 from langgraph_evidence.verify.one_thread import NO_ROWS, Checked, blaming, check_record
 from langgraph_evidence.verify.report import Broken, Finding, Problem, Report, need, some
-from langgraph_evidence.verify.seal_file import SealFile
+from langgraph_evidence.verify.seal_file import SealFile, sealed_changes
 from langgraph_evidence.verify.tables import compare
 
 Progress = Callable[[int, int], object]
@@ -140,6 +140,7 @@ class Verification:
         approvals = Approvals(
             checked.values, checked.order, logged, trusted, report.counts, self.recount
         )
+        approvals.sealed = partial(sealed_changes, self.seals, thread)
         try:
             for row, now in checked.about_requests.items():
                 sealed = (seal.time for seal in self.seals if seal.precedes(thread, row.seq))

@@ -244,7 +244,9 @@ def _has_role(asked: Asked, receipt: Receipt, rule: Match, policy: Policy) -> bo
     return person is not None and not roles.isdisjoint(person.roles)
 
 
-def without_role(asked: Asked, yours: Sequence[Policy], receipt: Receipt) -> list[Finding]:
+def without_role(
+    asked: Asked, yours: Sequence[Policy], receipt: Receipt, has_key: Callable[[Policy], object]
+) -> list[Finding]:
     """Checks every signer's role. `outside` sees only approvals that led to a pass."""
     recorded = asked.case.header.rule
 
@@ -260,7 +262,7 @@ def without_role(asked: Asked, yours: Sequence[Policy], receipt: Receipt) -> lis
         named = [rule for rule in rules if rule.roles] or [recorded]
         return any(_has_role(asked, receipt, rule, policy) for rule in named)
 
-    if not yours or any(map(entitled, yours)):
+    if not yours or any(entitled(policy) and has_key(policy) for policy in yours):
         return []
     message = f"{receipt.approver} signed, and no policy of yours gives them a role for this action"
     return [asked.finding("outside_policy", message)]

@@ -6,10 +6,12 @@ import hashlib
 import os
 import re
 from base64 import b64decode, b64encode
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from langgraph_evidence.approval import sshsig
+from langgraph_evidence.approval.roster import THREAD
 from langgraph_evidence.errors import EvidenceError, ReceiptRefused
 from langgraph_evidence.record import merkle, seal
 from langgraph_evidence.record.canonical import (
@@ -65,6 +67,12 @@ class SealFile:
     def precedes(self, thread: str, seq: int) -> bool:
         """Whether this seal shows that the row was written after it."""
         return seq > self.heads[thread].seq if thread in self.heads else self.whole
+
+
+def sealed_changes(seals: Iterable[SealFile], thread: str, seq: int) -> int:
+    """The last row of the approvers' thread that these seals show to be older than a row."""
+    older = (seal for seal in seals if THREAD in seal.heads and seal.precedes(thread, seq))
+    return max((seal.heads[THREAD].seq for seal in older), default=0)
 
 
 def _check_root(statement: Json, leaves: list[Json]) -> None:

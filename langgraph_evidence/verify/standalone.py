@@ -159,7 +159,7 @@ def revoked_at(policy: Json, key: str) -> str:
     people = policy["approvers"].values()
     ends = [item["at"] for one in people for item in one.get("revoked", ()) if item["key"] == key]
     periods = [end for one in people for each, _, end in one.get("periods", ()) if each == key]
-    return str(min([*ends, max(periods, default="~")]))
+    return "" if key in policy.get("ended", ()) else str(min([*ends, max(periods, default="~")]))
 
 
 def trusted(yours: Sequence[Json], person: str, signer: Signer, time: str) -> bool:
@@ -387,6 +387,7 @@ class Check:
         with self.reporting(), ExitStack() as stack:
             self.read_manifest(seal_key)
             self.roster = self.audit.roster = self.read_roster()
+            self.audit.sealed_changes = self.sealed_changes
             self.streams = {n: stack.enter_context((folder / n).open("rb")) for n in STREAMS}
             self.read = dict.fromkeys(STREAMS, 0)
             self.check_threads(intact=not changed.intersection(STREAMS))
@@ -573,6 +574,16 @@ class Check:
                 late = f"it is dated {times[seq - 1]}, but {seal.name} does not cover it"
                 self.problems.append((self.thread, seq, f"{late}: it was written later"))
 
+    def sealed_changes(self, row: Json) -> int:
+        """The last row of the thread ROSTER that a seal of yours shows to be older than `row`."""
+        older = (
+            seal.heads.get(ROSTER, (0,))[0]
+            for seal in self.seals[: self.own]
+            if row["seq"] > seal.heads.get(row["thread"], (0,))[0]
+            if seal.whole or row["thread"] in seal.heads
+        )
+        return max(older, default=0)
+
     def clock(self, times: list[str]) -> list[str]:
         """For each row, the latest time of any row or seal of yours so far: none can be earlier."""
         floors = [*times, ""]
@@ -707,6 +718,7 @@ class Audit:
     """What the check of a whole log gathers, besides its problems."""
 
     roster: "Roster"
+    sealed_changes: Callable[[Json], int]
 
     def __init__(self, yours: Sequence[Json], counts: Counter[str]) -> None:
         self.files, self.counts, self.redacted = yours, counts, False
@@ -730,8 +742,9 @@ class Audit:
             )
             # In the thread of the changes themselves, the rows' order says what came first.
             last = row["seq"] - 1 if (row["thread"], row["kind"]) == (ROSTER, "receipt") else last
-            self.logged[row["policy"]] = people.as_of(last, now)
-            self.yours = [self.roster.people(p, self.files).as_of(last, now) for p in self.files]
+            known = last, now, self.sealed_changes(row)
+            self.logged[row["policy"]] = people.as_of(*known)
+            self.yours = [self.roster.people(p, self.files).as_of(*known) for p in self.files]
 
     def compare_people(self, logged: Json) -> None:
         """Readers take names and roles from the logged policy, and no signature covers those."""
@@ -741,14 +754,21 @@ class Audit:
         )
         self.counts["other people"] += bool(yours) and theirs not in yours
 
+    def has_key(self, policy: Json, person: str, signer: Signer, now: str) -> bool:
+        """A key that another of your policies has enrolled gets no role from this one.
+
+        Nor does one that it lists, unless this one gives that person no keys at all.
+        """
+        entry = policy["approvers"].get(person, {})
+        has_keys = any(map(entry.get, ("keys", "passkeys", "revoked")))
+        own = [policy, *(one for one in self.files if not (has_keys and one["rules"]))]
+        return trusted(self.yours, person, signer, now) and trusted(own, person, signer, now)
+
     def approvals(self, policy: Json, receipts: Iterable[Json], now: str) -> Iterable[Json]:
-        """One for each key. A key from another of your policies gets no role from this one."""
-        found, own = {}, [policy, *(each for each in self.yours if not each["rules"])]
+        """One for each key."""
+        found = {}
         for receipt, signer in receipts:
-            entry = policy["approvers"].get(person := receipt["approver"], {})
-            has_keys = any(map(entry.get, ("keys", "passkeys", "revoked")))
-            known = trusted(self.yours, person, signer, now)
-            known = known and (not has_keys or trusted(own, person, signer, now))
+            known = self.has_key(policy, person := receipt["approver"], signer, now)
             if known and receipt["statement"]["verdict"] == "approve":
                 found[signer.key] = person, receipt
         return found.values()
@@ -1028,7 +1048,7 @@ class Requests:
             need("fields" in row or "also" not in row, "it does not have the recorded form")
             if "fields" in row:
                 self.check_correction(row, case)
-            self.check_role(case, row)
+            self.check_role(case, row, receipts[-1][1], now)
             self.audit.counts["signatures"] += 1
             self.audit.counts["unknown askers"] += not case.all_askers
             if (verdict := row["statement"]["verdict"]) != "approve":
@@ -1133,7 +1153,7 @@ class Requests:
             case.closed = kind
             self.replaced.setdefault(row["by"], set()).add(row["request"])
 
-    def check_role(self, case: Case, receipt: Json) -> None:
+    def check_role(self, case: Case, receipt: Json, signer: Signer, now: str) -> None:
         """Checks every signer's role. `ask_your_policies` sees only approvals that were used."""
         recorded, person = case.row["header"]["rule"], receipt["approver"]
         for policy in self.audit.policies:
@@ -1146,7 +1166,8 @@ class Requests:
             named = named or [recorded]
             if "change" in case.row:  # Only an [enrolment] of yours says who is an admin.
                 named = all_rules(policy)[: "enrolment" in policy]
-            if any(may_sign(entry, rule, case, receipt) for rule in named):
+            has_key = self.audit.has_key(policy, person, signer, now)
+            if has_key and any(may_sign(entry, rule, case, receipt) for rule in named):
                 return
         if self.audit.policies:
             message = "signed, and no policy of yours gives them a role for this action"
@@ -1922,7 +1943,7 @@ def usable(policy: Json) -> Json:
             roles += lists[1]
         rules = [with_defaults(rule, roles) for rule in policy.get("rules", ())]
         need(type(policy.get("observe", False)) is bool, "a type is amiss")
-        return {"personal": []} | policy | {"approvers": people, "rules": rules}
+        return {"personal": []} | policy | {"approvers": people, "rules": rules, "ended": ()}
     except (Fault, *MALFORMED):
         raise Fault("a rule is incomplete, or an approver's keys are malformed") from None
 
@@ -2844,6 +2865,10 @@ class Roster:
         return self.people(self.logged[row["policy"]]).as_of(row.get("roster", 0), None)
 
 
+def only_keys(policy: Json) -> bool:
+    return not (policy["rules"] or "enrolment" in policy)
+
+
 class People:
     """One policy's approvers after each change that counts. FORMAT.md says which do."""
 
@@ -2865,44 +2890,45 @@ class People:
                 found |= dict.fromkeys(identities(key), owner)
         return found
 
-    def as_of(self, roster: int, now: str | None) -> Json:
+    def as_of(self, roster: int, now: str | None, sealed: int = 0) -> Json:
         """`roster` is a row's own word. Given a time, it counts only where the clocks allow it."""
         if count := len(self.changes):
             surely, perhaps = (later(now, -SKEW), later(now, SKEW)) if now else ("", "~")
             for row in reversed(self.changes):
-                if row["time"] < surely or (row["seq"] <= roster and row["time"] <= perhaps):
+                known = row["seq"] <= roster and row["time"] <= perhaps
+                if known or row["time"] < surely or row["seq"] <= sealed:
                     break
                 count -= 1
         return self.versions[count]
 
-    def bases(self, person: str, then: Json) -> list[Json]:
-        """The policies whose [enrolment] applies. A file of keys has none of its own."""
+    def basis(self, person: str, then: Json) -> Json:
+        """The policy whose [enrolment] applies. A file of keys has none of its own."""
         if "enrolment" in self.file:
-            return [self.file]
-        if with_rules := [one for one in self.others if one["rules"] or "enrolment" in one]:
-            return with_rules
-        is_listed = any(person in one["approvers"] for one in (self.file, *self.others))
-        return [then] if then and not is_listed else []
+            return self.file
+        files = [self.file, *self.others]
+        return then if all(only_keys(p) and person not in p["approvers"] for p in files) else None
 
     def follow(self, then: Json, opened: Json, row: Json, signer: Signer, now: str) -> None:
         """`then` is the policy that `row` names."""
 
-        def by_admin(terms: Json, keys: Json, others: Sequence[Json]) -> bool:
+        def by_admin(terms: Json, keys: Sequence[Json], others: Sequence[Json]) -> bool:
             roles = {*terms.get("enrolment", {}).get("roles", ())}
             admins = (
                 who for who, one in terms["approvers"].items() if roles & {*one.get("roles", ())}
             )
             in_time = all(now < revoked_at(policy, signer.key) for policy in others)
-            return in_time and any(holds_key(keys, who, signer, now) for who in admins)
+            return in_time and any(holds_key(p, who, signer, now) for who in admins for p in keys)
 
         wish, last, changed = opened["change"], self.versions[-1], None
         if "key" not in wish:
             changed = self.revoke(wish, row)
+            last = last | {"ended": {*self.gone}}
         elif opened["digest"] not in self.answered:
             self.approved.setdefault(wish["approver"], []).append((opened["seq"], wish))
-            bases = self.bases(wish["approver"], then) if signer.key not in self.gone else []
-            basis: Json = next((b for b in bases if by_admin(b, self.file, self.others)), None)
-            if basis and (not then or by_admin(then, then, ())):
+            basis = self.basis(wish["approver"], then)
+            keys = [self.file, *filter(only_keys, self.others)]
+            filed = signer.key not in self.gone and (not then or by_admin(then, [then], ()))
+            if basis and filed and by_admin(basis, keys, self.others):
                 self.answered.add(opened["digest"])
                 if opened["digest"] not in self.barred:
                     changed = self.enrol(wish, basis, opened["seq"])

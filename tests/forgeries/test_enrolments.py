@@ -490,6 +490,55 @@ def test_the_logs_own_enrolment_gives_no_key_to_someone_in_your_files(shop, team
     assert [places(report) for report in team.check(*yours)] == [{"t"}] * 2
 
 
+@pytest.mark.parametrize("change", ["revocation", "fewer roles"])
+@pytest.mark.parametrize("trick", ["the clock is set back", "the change is dated ahead"])
+def test_a_seal_puts_a_change_before_all_that_it_lacks(shop, team, let_pass, trick, change):
+    team.enrol()
+    payload, before = shop.ask(shop.refund_graph()), in_force(team)
+    if change == "revocation":
+        asked = shop.ledger.revoke("newcomer")
+    else:
+        asked = shop.ledger.enrol("newcomer", team.new.public, roles=["ops"])
+    receipt = sign(asked, team.admin, reason="Moved.")
+    let_pass(days=300 * (trick == "the change is dated ahead"))
+    held_back(team, receipt, policy=before, decided=True)
+    let_pass(days=0)
+    shop.ledger.seal(shop.keys.stranger, seal := team.folder / "seal")
+    let_pass(seconds=-2 * (trick == "the clock is set back"))
+    pay_anyway(team, payload, "newcomer", before, roster=before.roster)
+    shop.ledger.export(out := team.folder / "out")
+    assert shop.ledger.verify().ok
+    assert places(shop.ledger.verify(seal=seal)) == {"t"}
+    assert places(checking.check(out, [before.as_written], [str(seal)])) == {"t"}
+
+
+@pytest.mark.parametrize("verdict", ["approve", "reject"])
+def test_a_key_that_one_of_your_policies_enrols_gets_no_role_from_another(
+    shop, team, let_pass, verdict
+):
+    let_pass(minutes=-10)
+    team.enrol("director", roles=["ops"])
+    let_pass(minutes=0)
+    entry = f'[approvers.director]\nroles = ["director"]\nkeys = ["{team.other.public}"]\n'
+    wire = '[[rules]]\nname = "wire"\naction = "wire"\nband = "halt"\nroles = ["director"]\n'
+    today = team.text.replace("[enrolment]", f"{entry}[enrolment]") + wire
+    shop.backend.saver.policy = Policy.from_text(today.replace(team.other.public, team.new.public))
+    payload = shop.ask(graph := shop.refund_graph(name="wire"))
+    shop.backend.resume(graph, shop.sign(payload, team.new, verdict))
+    keys = f'[approvers.admin]\nkeys = ["{team.admin.public}"]\n'
+    for report in team.check(team.text, today, keys):
+        assert "t" in places(report) | {finding.thread for finding in report.findings}
+
+
+def test_a_revocation_counts_after_its_person_has_left_the_file(shop, team, let_pass):
+    payload, first = shop.ask(shop.refund_graph()), shop.keys.policy_text()
+    team.revoke("finance-deputy")
+    let_pass(hours=10)
+    pay_anyway(team, payload, "finance-deputy", Policy.from_text(first), shop.keys.deputy)
+    today = team.text.replace(shop.keys.deputy.public, team.other.public)
+    assert [places(report) for report in team.check(first, today)] == [{"t"}] * 2
+
+
 def test_a_row_that_is_stored_as_bytes_is_named(shop, team):
     asked = request_id(shop.ledger.revoke("finance-lead"))
     copy = "thread_id, 2, kind, time, node, request, CAST(body AS BLOB)"

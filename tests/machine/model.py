@@ -384,7 +384,10 @@ class Model:
 
     def _backed(self, request):
         """Whether its signatures count under today's policy, or under the one that it opened in."""
-        policies = (replace(each, roster=request.roster) for each in (self.policy, request.policy))
+        policies = (
+            replace(each, roster=each.roster and request.roster)  # None without [enrolment].
+            for each in (self.policy, request.policy)
+        )
         enough = any(request.has_quorum(policy, request.approvals) for policy in policies)
         return enough or request.rule.band != "halt"
 

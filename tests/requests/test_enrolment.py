@@ -162,6 +162,23 @@ def test_a_new_key_in_the_file_brings_no_enrolled_role_back(shop, team, leaves):
 
 
 @on_sqlite
+def test_someone_whose_enrolment_does_not_count_today_can_be_revoked(shop, team):
+    team.enrol(by=team.second)
+    team.change_policy((team.second.public, team.other.public))
+    team.revoke()
+    team.change_policy()
+    assert "newcomer" not in team.roles()
+
+
+@on_sqlite
+def test_a_policy_of_roles_counts_enrolments_by_the_keys_in_another_file(shop, team):
+    team.enrol()
+    shop.approve(graph := shop.refund_graph(), shop.ask(graph), team.new)
+    line = f'keys = ["{team.admin.public}"]\n'
+    assert shop.audit(team.text.replace(line, ""), f"[approvers.admin]\n{line}") == []
+
+
+@on_sqlite
 def test_leaving_ends_what_was_asked_before_and_reaches_the_policys_own_people(shop, team):
     graph, asked = shop.refund_graph(), shop.ledger.enrol("finance-lead", team.new.public)
     leaving = shop.ledger.revoke("finance-lead")

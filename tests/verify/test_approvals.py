@@ -793,7 +793,7 @@ KEYLESS = ('keys = ["<lead>", "<lead_spare>"]', ""), ('keys = ["<deputy>"]', "")
 @pytest.mark.parametrize(
     ("write", "yours", "codes"),
     [
-        (lambda s: approved(s).passes(), [[NO_LEAD], NO_ROLE], [OUTSIDE]),
+        (lambda s: approved(s).passes(), [[NO_LEAD], NO_ROLE], [OUTSIDE] * 2),
         (lambda s: approved(s).passes(), [[NO_LEAD], [""]], []),
         (lambda s: approved(s).passes(), [KEYLESS, NO_ROLE], []),
         (
