@@ -304,9 +304,16 @@ class _Trial:
         def listed():
             return {name: backend.call(backend.saver, "list", thread(name)) for name in names}
 
-        tables, checkpoints = dump(self.db), listed()
+        def written(name):
+            """`list` leaves out the writes whose checkpoint was lost in a crash."""
+            own, found = session.log.tables(name), []
+            yield from own.writes(found.append)
+            return (yield from own.filled(found))
+
+        tables, checkpoints, session = dump(self.db), listed(), backend.ledger._session
         if history() == "log":  # A table also holds what its pointers lead to.
-            tables = {name: held + repr(checkpoints).encode() for name, held in tables.items()}
+            behind = repr([checkpoints, *(session.read(written(name)) for name in names)])
+            tables = {name: held + behind.encode() for name, held in tables.items()}
         yield from judge.erased_stays_erased(self.erased, tables)
         yield from map(str, backend.ledger.rebuild().problems)
         yield from judge.rebuild_brings_nothing_back(tables, dump(self.db))
