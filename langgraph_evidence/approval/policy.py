@@ -39,14 +39,20 @@ class Policy:
     def from_file(cls, path: str | os.PathLike[str]) -> Policy:
         """Read a TOML file, and emit each of its `warnings`."""
         source = os.fspath(path)
-        policy = cls._read(policy_file.parse_toml(policy_file.read_text(source), source))
+        policy = cls._from_toml(policy_file.read_text(source), source)
         for message in policy.warnings:
             warnings.warn(f"{source}: {message}", stacklevel=2)
         return policy
 
     @classmethod
     def from_text(cls, text: str) -> Policy:
-        return cls._read(policy_file.parse_toml(text, "policy"))
+        return cls._from_toml(text, "policy")
+
+    @classmethod
+    def _from_toml(cls, text: str, source: str) -> Policy:
+        policy = cls._read(top := policy_file.parse_toml(text, source))
+        policy_file.check_revoked_admins(top["approvers"], policy.approvers, policy.enrolment)
+        return policy
 
     @classmethod
     def from_document(cls, text: str) -> Policy:

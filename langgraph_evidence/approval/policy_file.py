@@ -22,7 +22,7 @@ from langgraph_evidence.approval.policy_rules import MAX_DEPTH
 from langgraph_evidence.approval.sshsig import SshKey
 from langgraph_evidence.approval.webauthn import PREFIX, Passkey, Site
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.record.canonical import each_key_once, timestamp
+from langgraph_evidence.record.canonical import SKEW, each_key_once, later, timestamp
 
 TOP_KEYS = ("personal", "observe", "approvers", "enrolment", "passkeys", "rules")
 MAX_CHARACTERS = 1_000_000
@@ -139,6 +139,18 @@ def enrolment(table: Place, people: Mapping[str, Approver]) -> Enrolment | None:
         if role in found.grants:
             table["grants"].fail(f"{quote(role)} enrols people, so only this file can give it")
     return found
+
+
+def check_revoked_admins(
+    table: Place, people: Mapping[str, Approver], terms: Enrolment | None
+) -> None:
+    """Gates count what an admin's key enrolled before `at`, so that time must have passed."""
+    for person, approver in people.items():
+        is_admin = terms and {*approver.roles} & {*terms.roles}
+        if is_admin and any(one.at > later(timestamp(), SKEW) for one in approver.revoked):
+            table[person]["revoked"].fail(
+                "an admin's key could go on enrolling until `at`; give a time that has passed"
+            )
 
 
 def _moment(place: Place) -> str:

@@ -81,7 +81,7 @@ def verify(
         found.problems = [each for each in found.problems if each.thread in (thread, THREAD, "")]
         found.findings = [each for each in found.findings if each.thread in (thread, THREAD, None)]
         found.notes.append("The counts and notes are those of the whole export.")
-        if found.ok:
+        if found.ok:  # Loading also refuses rows of the approvers that stand in another thread.
             session.read(search.existing(thread, or_archived=True))
     return found
 

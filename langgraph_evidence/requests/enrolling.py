@@ -16,7 +16,7 @@ from langgraph_evidence.record.canonical import Json, new_id
 from langgraph_evidence.record.rows import embed
 from langgraph_evidence.requests import admission, inbox, opening
 from langgraph_evidence.requests.index import fingerprint
-from langgraph_evidence.store import requests, roster
+from langgraph_evidence.store import read, requests, roster
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 
@@ -54,13 +54,9 @@ def enrol(
 def revoke(txn: Txn, approver: str, key: str | None) -> Op[dict[str, Json]]:
     """With a `key`, the person keeps their other ones."""
     policy, terms = yield from _policy(txn)
-    # An enrolment that does not count today could count again after an edit of the file.
-    enrolled = (yield from txn.query(roster.now())).enrolled_keys(policy, approver)
-    if (person := policy.approvers.get(approver)) is None and not enrolled:
+    own = yield from txn.query(_keys_ever(policy, approver))
+    if not own and approver not in policy.approvers:
         raise EvidenceError(f"there is no approver {quote(approver)}; `approvers` lists them")
-    own = tuple(
-        dict.fromkeys([*(person.all_keys if person else ()), *sorted(enrolled - policy.ended)])
-    )
     try:
         keys = own if key is None else (pure.parse_key(key).line,)
     except ValueError as error:
@@ -69,6 +65,18 @@ def revoke(txn: Txn, approver: str, key: str | None) -> Op[dict[str, Json]]:
         raise EvidenceError(f"{approver} has no {'such ' * bool(key)}key that counts")
     wish = Revoke(approver=approver, keys=keys, leaves=key is None)
     return (yield from _open(txn, policy, terms, wish))
+
+
+def _keys_ever(policy: Policy, person: str) -> Op[tuple[str, ...]]:
+    """Those that no signed revocation has ended, and that are nobody else's now.
+
+    An earlier policy or an edit of the file could make any of them count again.
+    """
+    keys = (yield from roster.now()).enrolled_keys(policy, person)
+    for each in (policy, *(yield from read.readable_policies())):
+        if entry := each.approvers.get(person):
+            keys |= {*entry.all_keys, *(revoked.key for revoked in entry.revoked)}
+    return tuple(sorted(k for k in keys - policy.ended if policy.holder(k) in (person, None)))
 
 
 def about(approver: str, statuses: tuple[Status, ...]) -> Op[list[tuple[Case, Enrol | Revoke]]]:

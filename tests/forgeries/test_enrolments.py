@@ -12,6 +12,7 @@ from langgraph_evidence.render import statuses
 from langgraph_evidence.store import roster
 from tests.support.backend import thread
 from tests.support.enrolment import ENROLMENT, file
+from tests.support.exports import relist, rewrite
 from tests.support.graphs import drop_triggers
 from tests.support.shop import LOOSER, Effects, Shop, request_id
 
@@ -464,6 +465,18 @@ def test_a_check_of_one_thread_of_an_export_includes_the_approvers(shop, team, t
     team.forge(wish(team))
     shop.ledger.export(tmp_path / "out")
     assert places(Ledger.open(tmp_path / "out").verify("t")) == {THREAD}
+
+
+def test_a_check_of_one_thread_takes_no_approvers_from_another_threads_lines(shop, team, tmp_path):
+    for name in ("a", "t"):
+        shop.ask(shop.refund_graph(), config=thread(name))
+    team.enrol()
+    shop.ledger.export(out := tmp_path / "out")
+    own = [row.body for row in shop.ledger.rows(THREAD)]
+    rewrite(out, "rows.jsonl", lambda texts: texts.insert(1, own[0]))
+    relist(out, 0, rows=len([*shop.ledger.rows("a")]) + 1)
+    with pytest.raises(EvidenceError, match=r"rows\.jsonl"):
+        Ledger.open(out).verify("t")
 
 
 def test_an_earlier_policy_of_yours_makes_nobody_an_admin(shop, team):

@@ -13,7 +13,7 @@ from tests.support.authenticators import ORIGIN, Passkey
 from tests.support.backend import thread
 from tests.support.enrolment import ENROLMENT
 from tests.support.keys import RULES
-from tests.support.shop import EDITABLE, request_id
+from tests.support.shop import EDITABLE, request_id, revoke_lead
 
 on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
 
@@ -168,6 +168,29 @@ def test_someone_whose_enrolment_does_not_count_today_can_be_revoked(shop, team)
     team.revoke()
     team.change_policy()
     assert "newcomer" not in team.roles()
+
+
+@on_sqlite
+@pytest.mark.parametrize("in_the_file", ["revoked", "replaced", "removed with its person"])
+def test_leaving_reaches_a_key_that_the_file_has_dropped(shop, team, in_the_file):
+    payload, lead = shop.ask(graph := shop.refund_graph()), shop.keys.lead.public
+    text = team.text.replace(lead, team.other.public)
+    if in_the_file == "revoked":
+        text = revoke_lead(team.text, shop.keys)
+    elif in_the_file == "removed with its person":
+        text = text.replace("finance-lead", "successor")
+    shop.backend.saver.policy = Policy.from_text(text)
+    team.revoke("finance-lead")
+    team.change_policy()
+    assert shop.refused(graph, shop.sign(payload)).code == "not_authorized"
+
+
+def test_an_admins_key_cannot_be_revoked_from_a_later_day(keys):
+    entry = f'revoked = [{{ key = "{keys.lead.public}", at = 2999-01-01T00:00:00Z }}]'
+    text = f'[approvers.a]\nroles = ["admin"]\n{entry}\n{ENROLMENT}'
+    with pytest.raises(EvidenceError, match=r"a\.revoked: an admin's key could go on enrolling"):
+        Policy.from_text(text)
+    assert Policy.from_text(text.replace("2999", "2020")).enrolment
 
 
 @on_sqlite
