@@ -479,6 +479,28 @@ def test_a_check_of_one_thread_takes_no_approvers_from_another_threads_lines(sho
         Ledger.open(out).verify("t")
 
 
+def test_a_planted_policy_does_not_make_a_revocation_end_a_colleagues_key(shop, team):
+    planted = Policy.from_text(team.text.replace(shop.keys.deputy.public, team.new.public))
+    shop.backend.sql(
+        f"INSERT INTO evidence_policies VALUES ('{planted.digest}', '{planted.document}')"
+    )
+    leaving = shop.ledger.revoke("finance-deputy")
+    team.enrol()
+    with pytest.raises(ReceiptRefused, match="one of its keys is now newcomer's"):
+        team.sign(leaving)
+    team.revoke("finance-deputy")
+    assert team.roles().keys() & {"newcomer", "finance-deputy"} == {"newcomer"}
+
+
+def test_the_file_can_end_an_enrolment_that_was_cancelled(shop, team):
+    asked = shop.ledger.enrol("newcomer", team.new.public, roles=["finance"])
+    shop.ledger.cancel(request_id(asked), actor="admin", reason="Not wanted.")
+    held_back(team, sign(asked, team.admin, reason="As asked by HR."))
+    lost = f'revoked = [{{ key = "{team.new.public}", at = {timestamp()} }}]'
+    team.change_policy(("[enrolment]", f"[approvers.newcomer]\n{lost}\n[enrolment]"))
+    assert refuses(shop, team.new)
+
+
 def test_an_earlier_policy_of_yours_makes_nobody_an_admin(shop, team):
     made_up = team.text.replace(
         '[enrolment]\nroles = ["admin"]', '[enrolment]\nroles = ["support"]'
