@@ -12,7 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from langgraph_evidence import Ledger, Policy
@@ -107,8 +107,11 @@ def fill(db, policy, closed, waiting):
 
 
 def cpu_seconds(pids):
-    others = (int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids)
-    return time.process_time() + sum(others) / 1e9
+    others = 0
+    for pid in pids:
+        with suppress(OSError):  # Its connection has closed. The median leaves that sample out.
+            others += int(Path(f"/proc/{pid}/schedstat").read_text().split()[0])
+    return time.process_time() + others / 1e9
 
 
 def measure(db, waiting, size):
