@@ -28,7 +28,7 @@ from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify.report import MALFORMED
 
 ENCRYPTED = "[encrypted]"
-_PAGE = 2000
+_PAGE, _TOOL_CALLS = 2000, 50
 _PLACE = itemgetter("time", "request")
 _FROM_INDEX = ("seq", "time", "name", "rule", "band", "status", "verdict", "decided", "expires")
 
@@ -95,8 +95,10 @@ def _admitted(session: Session, query: Query, entries: Sequence[Entry]) -> Op[li
         lost = soundness.values(case, loaded) if case and loaded else None
         if problem := unsigned or lost or changed.get(entry.id):
             item["problem"] = problem
-        if case and item["outcome"] == "ran" and (yield from one_request.tool_failed(case)):
-            item["tool_failed"] = True
+        if case and item["outcome"] == "ran" and not case.result:  # A result would tell.
+            with suppress(EvidenceError):  # A damaged row of a tool must not spoil the list.
+                if (yield from one_request.tool_failed(case, _TOOL_CALLS)):
+                    item["tool_failed"] = True
         found.append(item)
     return found
 

@@ -73,7 +73,7 @@ def explained_alone(session: Session, case: Case) -> Op[dict[str, Json]]:
     return explain.explain(case.id, Rows(case.rows), values.marking, policies, now)
 
 
-def tool_failed(case: Case) -> Op[bool]:
+def tool_failed(case: Case, reach: int = explain.REACH) -> Op[bool]:
     """Whether the tool call in which the gate last passed ended in an error.
 
     A tool node can turn that error into a message for the model, and its step then finishes well.
@@ -81,7 +81,7 @@ def tool_failed(case: Case) -> Op[bool]:
     if not (case.passes and case.opened.call):
         return False
     last = case.passes[-1]
-    rows = yield from search.after(case.opened.thread, "tool", last.seq, explain.REACH)
+    rows = yield from search.after(case.opened.thread, "tool", last.seq, reach)
     own = [
         row
         for row in rows

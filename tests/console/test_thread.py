@@ -147,6 +147,10 @@ def test_a_models_row_opens_to_its_prompt_and_reply_and_a_tools_error_is_red(off
     assert marked(page, '<span class="badge bad">Error') == [call.seq]
     assert '<span class="badge bad">ran, and its tool failed' in client.get("/decisions").text
 
+    drop_triggers(office.backend)
+    office.backend.sql("UPDATE evidence_rows SET body = '{' WHERE kind = 'tool'")
+    assert [item["outcome"] for item in office.ledger.decisions()] == ["ran"]
+
 
 def test_the_failure_of_another_call_with_the_same_id_is_not_listed_as_this_ones(office):
     passed = threading.Event()
