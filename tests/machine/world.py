@@ -118,7 +118,9 @@ class World:
 
     def open(self):
         enter = self.stack.enter_context
-        self.directory = Path(enter(tempfile.TemporaryDirectory(dir=self.site.directory)))
+        # A dead worker's lease is released in the background, which can make SQLite's files again.
+        made = tempfile.TemporaryDirectory(dir=self.site.directory, ignore_cleanup_errors=True)
+        self.directory = Path(enter(made))
         db = str(self.directory / "app.db")
         if self.setup.saver.endswith("postgres"):
             db = enter(fresh_schema(self.site.postgres_server))
