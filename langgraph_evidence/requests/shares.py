@@ -178,20 +178,23 @@ def drop_erased(txn: Txn, cases: Mapping[str, Case], bodies: Mapping[str, str]) 
 
 
 def differences(
-    log: Log, thread: str, cases: Iterable[Case], bodies: Mapping[str, str]
+    log: Log, thread: str, cases: Iterable[Case], bodies: Mapping[str, str], unready: bool = False
 ) -> Op[tuple[list[Line], list[Line]]]:
-    """The thread's lines that the rows do not give, and those that are lacking, ready to store."""
+    """The thread's lines that the rows do not give, and those that are lacking, ready to store.
+
+    A measure that is still being counted lacks lines, so it is compared only with `unready`.
+    """
     if not (known := (yield from limits.registered(log.backend))):
         return [], []
     cases, found, lacking = list(cases), {}, []
-    counting = {entry.id for entry in known if not entry.ready}
+    counting = {entry.id for entry in known if not (entry.ready or unready)}
     for line in (yield from limits.of_thread(thread)):
         if line.measure not in counting:
             amount = line.amount
             with suppress(ValueError):
                 amount = revealed(log.cipher, amount)
             found[line._replace(amount=amount)] = line
-    for series in (Series.open(entry, log.cipher) for entry in known if entry.ready):
+    for series in (Series.open(entry, log.cipher) for entry in known if entry.id not in counting):
         lines = lines_of(series, cases, bodies)
         lacking += [series.stored(line) for line in lines if not found.pop(line, None)]
     return [*found.values()], lacking
@@ -200,7 +203,7 @@ def differences(
 def restore(log: Log, txn: Txn, cases: Iterable[Case], bodies: Mapping[str, str]) -> Op[None]:
     if (yield from txn.query(limits.registered(txn.backend))):
         yield from txn.backend.take([limits.COUNTING])
-        wrong, lacking = yield from differences(log, txn.thread, cases, bodies)
+        wrong, lacking = yield from differences(log, txn.thread, cases, bodies, unready=True)
         yield from limits.remove(txn.backend, [*wrong, *lacking])
         txn.execute(*[limits.put(lacking)] * bool(lacking))
 

@@ -228,6 +228,17 @@ def test_an_edited_index_is_reported_and_rebuilt(shop, refund, monkeypatch, edit
     assert "90 of 100" in refund(11)["description"]
 
 
+def test_rebuild_also_mends_the_lines_of_a_count_that_was_interrupted(shop, refund):
+    shop.change_policy(DAILY)
+    refund(50), refund(40)
+    shop.change_policy()
+    shop.backend.sql("UPDATE evidence_measures SET seq = 0")
+    shop.backend.sql("UPDATE evidence_shares SET amount = '1'")
+    assert shop.ledger.rebuild().ok
+    shop.change_policy(DAILY)
+    assert "90 of 100" in refund(11)["description"]
+
+
 def test_a_pass_over_an_emptied_index_is_a_problem_for_good(damaged_shop):
     shop = damaged_shop
     shop.change_policy(ONCE)
