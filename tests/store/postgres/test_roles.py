@@ -238,6 +238,14 @@ def test_an_approver_cannot_plant_a_value_under_the_digest_of_another(roles):
 
 
 @sync
+@new_and_upgraded
+def test_an_approver_cannot_plant_a_policy_under_the_digest_of_another(roles, policy):
+    insert = "INSERT INTO evidence_policies VALUES (%s, %s)"
+    assert not may(roles["approver"], insert, [policy.digest, "{}"])
+    assert may(roles["approver"], insert, [policy.digest, policy.document])
+
+
+@sync
 def test_row_security_changes_no_query_plan(shop, backend, roles, policy, sent):
     graph = shop.refund_graph(saver=backend.open(policy, db=roles["app"]))
     approver = Ledger.open(roles["approver"], policy)
