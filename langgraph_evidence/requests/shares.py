@@ -134,14 +134,14 @@ def count_earlier(log: Log, measures: Iterable[Measure]) -> Op[bool]:
 
 
 def _count(series: Series, passes: Sequence[Row]) -> Op[None]:
-    """A request that cannot be read is left out: no gate can have let it through."""
+    """A request that cannot be read up to its pass is left out: no gate can have let it through."""
     ids, cases, lines = list({row.request or "" for row in passes}), list[Case](), list[Line]()
     try:
         cases = yield from requests.cases(None, ids)
     except EvidenceError:
-        for id in ids:
+        for row in passes:
             with suppress(EvidenceError):
-                cases += yield from requests.cases(None, [id])
+                cases += yield from requests.cases(row.thread, [row.request or ""], upto=row.seq)
     cases = [case for case in cases if series.measure.counts(case.header.name)]
     loaded = yield from waiting.fields(series.cipher, cases)
     for case in cases:

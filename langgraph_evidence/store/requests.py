@@ -201,12 +201,15 @@ def well_formed(row: Row) -> Iterator[None]:
         ) from error
 
 
-def cases(thread: str | None, ids: Sequence[str]) -> Op[list[Case]]:
-    """These requests as their rows tell them, oldest first. With no thread, wherever they are."""
+def cases(thread: str | None, ids: Sequence[str], upto: int = read.END) -> Op[list[Case]]:
+    """These requests as their rows tell them, oldest first. With no thread, wherever they are.
+
+    Rows after the one numbered `upto` are left out.
+    """
     by_request: defaultdict[tuple[str, str | None], list[Row]] = defaultdict(list)
     wanted = set(ids)
     for row in (yield from read.about(ids)):
-        numbered = isinstance(row.seq, int) and row.seq > 0  # SQLite also stores 2.5.
+        numbered = isinstance(row.seq, int) and 0 < row.seq <= upto  # SQLite also stores 2.5.
         if thread not in (None, row.thread) or not numbered or str(row.request) not in wanted:
             continue
         # Skip rows before the request row. One forged there must not hide it or its rejection.

@@ -14,7 +14,7 @@ from langgraph_evidence.worker import Worker
 from tests.support.backend import TIMEOUT, Backend, payloads, thread
 from tests.support.cli import run
 from tests.support.keys import RULES
-from tests.support.shop import Shop, State, fail_once, history, limited
+from tests.support.shop import Shop, State, append, fail_once, history, limited
 from tests.support.waiting import started
 
 pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
@@ -237,6 +237,19 @@ def test_rebuild_also_mends_the_lines_of_a_count_that_was_interrupted(shop, refu
     assert shop.ledger.rebuild().ok
     shop.change_policy(DAILY)
     assert "90 of 100" in refund(11)["description"]
+
+
+@pytest.mark.parametrize("junk", ["decision", "request"])
+def test_a_row_that_spoils_a_used_request_does_not_hide_its_pass_from_a_new_limit(
+    damaged_shop, junk
+):
+    shop, given = damaged_shop, {"action": {"amount": 5, "order": 1}}
+    shop.backend.invoke(shop.action_graph(), given)
+    [opened] = shop.rows("request")
+    append(shop, opened.request, junk, header=opened.header)
+    shop.change_policy(ONCE)
+    assert payloads(shop.backend.invoke(shop.action_graph(), given, thread("again")))
+    assert shop.paid == [5]
 
 
 def test_a_pass_over_an_emptied_index_is_a_problem_for_good(damaged_shop):
