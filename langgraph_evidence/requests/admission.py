@@ -83,7 +83,8 @@ def fault_of_change(case: Case, policy: Policy) -> Op[str | None]:
     if policy.enrolment is None or policy.enrolment.rule.as_match() != case.header.rule:
         return "the policy's [enrolment] has changed since it was asked for; ask again"
     if not isinstance(wish, Enrol):
-        for other in {*map(policy.holder, wish.keys)} - {wish.approver, None}:
+        from_files = {*wish.keys} - people.enrolled_keys(policy, wish.approver)
+        for other in {*map(policy.holder, from_files)} - {wish.approver, None}:
             return f"one of its keys is now {other}'s; ask again"
         listed = policy.as_written.approvers.get(wish.approver) if wish.leaves else None
         more = listed and {*policy.approvers[wish.approver].all_keys} & {*listed.all_keys}

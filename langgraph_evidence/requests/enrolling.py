@@ -68,15 +68,17 @@ def revoke(txn: Txn, approver: str, key: str | None) -> Op[dict[str, Json]]:
 
 
 def _keys_ever(policy: Policy, person: str) -> Op[tuple[str, ...]]:
-    """Those that no signed revocation has ended, and that are nobody else's now.
+    """Those that no signed revocation has ended: the enrolled ones, and any that are nobody else's.
 
     An earlier policy or an edit of the file could make any of them count again.
     """
-    keys = (yield from roster.now()).enrolled_keys(policy, person)
+    keys = set[str]()
     for each in (policy, *(yield from read.readable_policies())):
         if entry := each.approvers.get(person):
             keys |= {*entry.all_keys, *(revoked.key for revoked in entry.revoked)}
-    return tuple(sorted(k for k in keys - policy.ended if policy.holder(k) in (person, None)))
+    keys = {key for key in keys if policy.holder(key) in (person, None)}
+    keys |= (yield from roster.now()).enrolled_keys(policy, person)
+    return tuple(sorted(keys - policy.ended))
 
 
 def about(approver: str, statuses: tuple[Status, ...]) -> Op[list[tuple[Case, Enrol | Revoke]]]:

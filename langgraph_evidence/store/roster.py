@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.roster import THREAD, Roster
 from langgraph_evidence.errors import EvidenceError
+from langgraph_evidence.record import kinds
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.store import read
 from langgraph_evidence.store.ops import Op, ask
@@ -53,7 +54,7 @@ def _load(head: _Head) -> Op[Roster]:
     logged: dict[str, Policy] = {}
     for row in found:
         with suppress(EvidenceError):  # It is damaged, and vouches for nothing.
-            if (digest := str(row.policy)) not in logged:
+            if isinstance(row, kinds.Receipt) and (digest := str(row.policy)) not in logged:
                 logged[digest] = yield from read.policy(digest)
     return Roster(found, logged, head.log)
 
