@@ -155,12 +155,18 @@ def rule_for(
     # request, so those that today's approvers signed come first, and the last for this very action.
     held.sort(key=rank)
     rule = today or policy.match(ask.name, ask.sections["action"])
-    for earlier in (facts.case.header.rule for facts in held):
+    for earlier in (each for facts in held for each in _kept_rules(ask, facts, policy)):
         earlier = earlier.holding(rule)
         stricter = earlier.covers(rule, timed=False) and not rule.covers(earlier, timed=False)
         if earlier.band == "halt" and stricter:
             rule = earlier
     return rule
+
+
+def _kept_rules(ask: Ask, facts: Facts, policy: Policy) -> list[Match]:
+    """A no to a correction also keeps the rule that it needed, except for what was proposed."""
+    said_no = facts.case.also and not ask.repeats(facts) and guard.objection(facts, policy)
+    return facts.case.rules if said_no else [facts.case.header.rule]
 
 
 def rule_on(

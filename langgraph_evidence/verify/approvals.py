@@ -132,6 +132,8 @@ class Approvals:
             row.kind in _OF_A_CHANGE or not asked.case.changes_approvers,
             "no gate takes this request",
         )
+        if asked.case.changes_approvers and row.kind in ("cancelled", "withdrawn"):
+            need(not asked.case.receipts, "it calls off a change of approvers that was answered")
         match row:
             case kinds.Receipt():
                 asked = self._correction(row, asked)
@@ -257,15 +259,19 @@ class Approvals:
         return unknown
 
     def _holders(self, asked: Asked) -> Iterator[Asked]:
-        """The rejected requests, and the signed ones that it replaces, whose rule it has."""
+        """The rejected requests, and the signed ones that it replaces, whose rule it has.
+
+        Each is in the form that got that rule: as proposed, or as corrected.
+        """
         # An erasure withdraws a corrected request, so that nothing replaces it.
         objected = self._objected[asked.case.header.name]
         earlier = (each for each in objected if each.rejections or each.case.closed)
         replaced = (each for each in asked.lineage() if each.case.passes or each.case.corrections)
         for each in chain(earlier, replaced):
-            old = each.case.header.rule
-            if asked.case.header.rule in (old, old.model_copy(update={"escalate": None})):
-                yield each.forms[-1]
+            forms = [each.forms[-1], self.requests[each.case.id]][: 1 + bool(each.rejections)]
+            for old, form in zip(each.case.rules, forms, strict=False):
+                if asked.case.header.rule in (old, old.model_copy(update={"escalate": None})):
+                    yield form
 
     def _receipt(self, row: kinds.Receipt, asked: Asked, now: str) -> None:
         receipt, approver, case = guard.signed(row), row.approver, asked.case

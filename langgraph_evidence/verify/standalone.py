@@ -986,7 +986,10 @@ class Requests:
             self.report_undisclosed(case, opening, unknown)
 
     def holders(self, case: Case) -> Iterator[Case]:
-        """The rejected requests, and the signed ones that it replaces, whose rule it has."""
+        """The rejected requests, and the signed ones that it replaces, whose rule it has.
+
+        Each is in the form that got that rule: as proposed, or as corrected.
+        """
         # An erasure withdraws a corrected request, so that nothing replaces it.
         row, objected = case.row, self.objected.get(case.row["header"]["name"], ())
         earlier = [each for each in objected if each.noes or each.closed]
@@ -994,8 +997,10 @@ class Requests:
             row = old.row
             earlier += [old] * bool(old.kinds["pass"] or old.proposed)
         for old in earlier:
-            if case.rules[0] in (old.rules[0], terms(old.rules[0] | {"escalate": None})):
-                yield old
+            forms = [old, replace(old, proposed=None, held_by=None)] if old.noes else [old]
+            for rule, form in zip(old.rules, forms, strict=False):
+                if case.rules[0] in (rule, terms(rule | {"escalate": None})):
+                    yield form
 
     def report_undisclosed(self, case: Case, logged: Json, unknown: set[str]) -> None:
         yours, fields = self.audit.policies, case.fields
@@ -1034,6 +1039,8 @@ class Requests:
         case, kind, attempt = self.cases[row["request"]], row["kind"], row.get("attempt")
         band, kinds = case.row["header"]["rule"]["band"], case.kinds
         need(kind in OF_A_CHANGE or "change" not in case.row, "no gate takes this request")
+        if "change" in case.row and kind in ("cancelled", "withdrawn"):
+            need(not case.filed, "it calls off a change of approvers that was answered")
         if kind == "pass":
             known = self.by_key.setdefault(case.row["key"], {})
             if sum(known.setdefault(name, trait) != trait for name, trait in case.traits.items()):

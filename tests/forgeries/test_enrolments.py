@@ -1,5 +1,7 @@
 """Enrolments that someone with INSERT makes up, against the live gate and both verifiers."""
 
+import json
+
 import pytest
 
 from langgraph_evidence import EvidenceError, Ledger, Policy, ReceiptRefused, sign
@@ -490,6 +492,48 @@ def test_a_planted_policy_does_not_make_a_revocation_end_a_colleagues_key(shop, 
         team.sign(leaving)
     team.revoke("finance-deputy")
     assert team.roles().keys() & {"newcomer", "finance-deputy"} == {"newcomer"}
+
+
+def test_a_revocation_names_an_enrolled_key_that_the_file_has_given_to_another(shop, team):
+    team.enrol()
+    team.enrol(key=team.other)
+    team.change_policy((shop.keys.deputy.public, team.new.public))
+    leaving = shop.ledger.revoke("newcomer")
+    assert len(leaving["request"]["action"]["keys"]) == 2
+    team.sign(leaving)
+    assert not team.roles().keys() & {"newcomer", "finance-deputy"}
+
+
+@pytest.mark.parametrize("decided", [False, True])
+@pytest.mark.parametrize("ending", ["withdrawn", "cancelled"])
+def test_an_enrolment_that_counts_cannot_be_called_off_by_a_row(shop, team, ending, decided):
+    asked = shop.ledger.enrol("newcomer", team.new.public, roles=["finance"])
+    team.sign(asked) if decided else held_back(team, sign(asked, team.admin, reason="As asked."))
+
+    def call_off(txn):
+        said = {"why": "taken back"} if ending == "withdrawn" else {"reason": txn.value("No.")}
+        txn.append(ending, None, request_id(asked), **said)
+        yield from ()
+
+    team.write(THREAD, call_off)
+    assert "newcomer" in team.roles()
+    for report in team.check():
+        assert [(each.thread, each.seq) for each in report.problems] == [(THREAD, 3 + decided)]
+
+
+@pytest.mark.parametrize("row_kind", ["request", "receipt", "decision"])
+def test_no_malformed_row_among_the_approvers_stops_a_gate_or_a_check(shop, team, row_kind):
+    team.enrol()
+    [real], [receipt] = shop.rows(row_kind, THREAD), shop.rows("receipt", THREAD)
+    bodies = [{k: v for k, v in real.fields.items() if k != key} for key in real.fields]
+    bodies += [real.fields | {key: [7]} for key in real.fields]
+    for seq, fields in enumerate([*bodies, [], {"kind": row_kind}], 4):
+        insert(shop, seq, real, body=json.dumps(fields))
+    insert(shop, seq + 1, receipt)
+    graph = shop.refund_graph()
+    shop.approve(graph, shop.ask(graph), team.new)
+    assert shop.paid == [400]
+    assert THREAD in places(shop.ledger.verify(policies=[Policy.from_text(team.text)]))
 
 
 def test_the_file_can_end_an_enrolment_that_was_cancelled(shop, team):

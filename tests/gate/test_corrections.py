@@ -207,6 +207,23 @@ def test_a_no_to_a_corrected_action_holds_it_in_both_forms(shop, keys):
     assert (shop.paid, shop.audit(policy, looser)) == ([], [])
 
 
+@pytest.mark.parametrize(("again", "quorum"), [(20_000, 2), (19_999, 2), (400, 1)])
+def test_a_no_to_a_correction_keeps_the_stricter_rule_that_it_needed(shop, keys, again, quorum):
+    policy = shop.change_policy(EDITABLE)
+    graph = shop.refund_graph()
+    now = shop.ledger.submit(shop.sign(shop.ask(graph), edit={"amount": 20_000}))
+    shop.ledger.submit(shop.sign(now, keys.deputy, "reject"))
+    looser = shop.change_policy(EDITABLE, ("quorum = 2", "quorum = 1"))
+    if again == 19_999:
+        shop.edit(graph, {"amount": again})
+    payload = shop.pause(graph, None) if again == 19_999 else shop.ask(graph, again)
+    assert payload["request"]["rule"]["quorum"] == quorum
+    for key in (keys.lead, keys.deputy)[:quorum]:
+        assert shop.paid == []
+        shop.approve(graph, payload, key)
+    assert (shop.paid, shop.audit(policy, looser)) == ([again], [])
+
+
 def test_a_looser_rule_does_not_run_the_action_as_it_was_proposed(shop):
     before = shop.change_policy(EDITABLE)
     graph = shop.refund_graph()

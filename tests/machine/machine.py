@@ -440,6 +440,25 @@ class GateMachine(RuleBasedStateMachine):
         else:
             self.wake()
 
+    @when_waiting
+    @rule(amount=CORRECTIONS, route=ROUTES, change=LOOSENINGS | CHANGES)
+    def say_no_to_a_correction_and_ask_for_it(self, amount, route, change):
+        self.change(("quorum", 2), wake=True)
+        self.judge.inbox()
+        if self.model.open():
+            self.correct(amount)
+        if self.model.open():
+            self.say_no("reject", route, None)
+        self.change(change)
+        self.new_input(amount, "clerk")
+
+    @when_open
+    @rule(route=ROUTES)
+    def approve_what_a_rule_now_allows(self, route):
+        """Its sender must not be told that nothing ran."""
+        self.change(("act limit", self.model.open()[-1].amount))
+        self.approve(0, route)
+
     @when_open
     @rule(key=one_of(NEW_KEYS), verdict=st.just("approve") | NOES, route=ROUTES, mishap=MISHAPS)
     def join_sign_and_leave(self, key, verdict, route, mishap):

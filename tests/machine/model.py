@@ -475,9 +475,10 @@ class Model:
 
     def _held(self, rule, amount, holding):
         for earlier in sorted(holding, key=lambda each: self._rank(each, amount)):
-            old_rule = earlier.rule
-            if not at_least_as_strict(old_rule, rule):  # It brings no escalation of its own.
-                old_rule = replace(old_rule, escalates=None)
-            if old_rule.band == "halt" and stricter(old_rule, rule):
-                rule = old_rule
+            both = earlier.no and earlier.amount != amount
+            for old_rule in earlier.rules if both else [earlier.rule]:
+                if not at_least_as_strict(old_rule, rule):  # It brings no escalation of its own.
+                    old_rule = replace(old_rule, escalates=None)
+                if old_rule.band == "halt" and stricter(old_rule, rule):
+                    rule = old_rule
         return rule
