@@ -140,7 +140,8 @@ def test_after_a_crash_no_saver_goes_on_from_an_older_state(backend):
 
 
 @on_both
-def test_a_message_that_is_changed_in_place_is_recorded_as_changed(backend):
+@pytest.mark.parametrize("count", [1, 20], ids=["a short list", "one that is remembered"])
+def test_a_message_that_is_changed_in_place_is_recorded_as_changed(backend, count):
     def meddle(state):
         state["messages"][0].content += "!"
         state["messages"][0].additional_kwargs.setdefault("seen", []).append(1)
@@ -149,7 +150,8 @@ def test_a_message_that_is_changed_in_place_is_recorded_as_changed(backend):
     builder = StateGraph(MessagesState).add_node(meddle).add_edge(START, "meddle")
     graph = builder.compile(checkpointer=backend.open(history="log"))
     for _ in range(3):
-        backend.invoke(graph, {"messages": [HumanMessage("Hi")] * 1}, durability="sync")
+        given = [HumanMessage("Hi") for _ in range(count)]
+        backend.invoke(graph, {"messages": given}, durability="sync")
     firsts = [saved.checkpoint["channel_values"]["messages"][0] for saved in listed(backend)[::3]]
     assert [(first.content, len(first.additional_kwargs["seen"])) for first in firsts] == [
         ("Hi!!!", 3),
@@ -302,6 +304,18 @@ def test_an_erasure_reaches_all_history_and_leaves_the_pointers(backend, serde):
     assert (len(history), "ada@" in repr(history)) == (18, False)
     assert history[6].checkpoint["channel_values"]["messages"][0].content == "I am [erased] 0"
     assert is_sound(backend, saver.ledger)
+
+
+@on_both
+def test_a_saver_stores_a_text_anew_that_another_process_has_erased(backend):
+    saver, text = backend.open(history="log"), "I am ada@example.com. " * 100
+    chat(backend, saver, turns=1, says=text)
+    Ledger.open(backend.db).erase(containing="ada@example.com", reason="Asked.")
+    chat(backend, saver, turns=2, says=text)
+    [*_, earlier] = listed(backend, saver, limit=4)
+    said = [message.content for message in earlier.checkpoint["channel_values"]["messages"]]
+    assert ("ada@" in said[0], said[2]) == (False, f"{text} 0")
+    assert is_sound(backend)
 
 
 @on_both

@@ -18,7 +18,7 @@ from pydantic import SecretStr
 from langgraph_evidence import EvidenceError, Ledger, Policy
 from langgraph_evidence.approval.roster import THREAD
 from langgraph_evidence.export import archive, archive_check, checking, folder
-from langgraph_evidence.record.canonical import later, timestamp
+from langgraph_evidence.record.canonical import canonical, later, timestamp
 from langgraph_evidence.runs.writer import as_work
 from langgraph_evidence.store.log import Txn
 from tests.forgeries.test_enrolments import pay_anyway
@@ -264,6 +264,44 @@ def test_a_thread_that_is_written_to_after_its_export_stays(shop, out, monkeypat
     backend.saver.delete_thread("plain")
     assert "give a new folder" in move(shop, out).blocked[0].message
     assert shop.ledger.verify(archives=out).ok
+
+
+@both
+@pytest.mark.parametrize("change", ["a limit", "a lease"])
+def test_a_limit_or_a_lease_that_comes_after_the_export_keeps_a_thread(
+    shop, out, monkeypatch, change
+):
+    pay(shop, "t")
+    flush = archive._flush
+
+    def meanwhile(target):
+        flush(target)
+        if change == "a limit":
+            shop.change_policy(limited('{ sum = "amount", max = 100 }'))
+            shop.ledger.count_limits()
+        else:  # As that of a run on another host.
+            until = later(timestamp(), 600)
+            shop.backend.sql(
+                f"UPDATE evidence_threads SET lease = 'a 1 b', lease_until = '{until}'"
+            )
+
+    monkeypatch.setattr(archive, "_flush", meanwhile)
+    result = move(shop, out)
+    assert (result.threads, [*kept(result)]) == ([], ["t"])
+
+
+@sqlite
+@pytest.mark.parametrize("field", ["prev", "seq"])
+def test_an_archived_row_must_follow_the_last_row_in_its_folder(shop, out, field):
+    pay(shop, "t")
+    move(shop, out)
+    drop_triggers(shop.backend)
+    [row] = shop.ledger.rows("t")
+    forged = row.fields | {field: "0" * 64 if field == "prev" else row.seq + 1}
+    body = canonical(forged)
+    shop.backend.sql(f"UPDATE evidence_rows SET seq = {forged['seq']}, body = '{body}'")
+    [problem] = shop.ledger.verify(archives=out).problems
+    assert "does not follow the thread's last row" in problem.message
 
 
 @sqlite
