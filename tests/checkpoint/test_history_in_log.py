@@ -143,8 +143,8 @@ def test_after_a_crash_no_saver_goes_on_from_an_older_state(backend):
 @pytest.mark.parametrize("count", [1, 20], ids=["a short list", "one that is remembered"])
 def test_a_message_that_is_changed_in_place_is_recorded_as_changed(backend, count):
     def meddle(state):
-        state["messages"][0].content += "!"
-        state["messages"][0].additional_kwargs.setdefault("seen", []).append(1)
+        state["messages"][count // 2].content += "!"
+        state["messages"][count // 2].additional_kwargs.setdefault("seen", []).append(1)
         return {"messages": [AIMessage("x" * 2000)]}
 
     builder = StateGraph(MessagesState).add_node(meddle).add_edge(START, "meddle")
@@ -152,8 +152,9 @@ def test_a_message_that_is_changed_in_place_is_recorded_as_changed(backend, coun
     for _ in range(3):
         given = [HumanMessage("Hi") for _ in range(count)]
         backend.invoke(graph, {"messages": given}, durability="sync")
-    firsts = [saved.checkpoint["channel_values"]["messages"][0] for saved in listed(backend)[::3]]
-    assert [(first.content, len(first.additional_kwargs["seen"])) for first in firsts] == [
+    lists = [saved.checkpoint["channel_values"]["messages"] for saved in listed(backend)[::3]]
+    changed = [messages[count // 2] for messages in lists]
+    assert [(each.content, len(each.additional_kwargs["seen"])) for each in changed] == [
         ("Hi!!!", 3),
         ("Hi!!", 2),
         ("Hi!", 1),

@@ -453,11 +453,14 @@ class GateMachine(RuleBasedStateMachine):
         self.new_input(amount, "clerk")
 
     @when_open
-    @rule(route=ROUTES)
-    def approve_what_a_rule_now_allows(self, route):
+    @rule()
+    def approve_what_a_rule_now_allows(self):
         """Its sender must not be told that nothing ran."""
-        self.change(("act limit", self.model.open()[-1].amount))
-        self.approve(0, route)
+        asked = self.model.open()[-1]
+        self.change(("act limit", asked.amount))
+        self.approve(0, "resume")
+        last = self.model.requests[-1]
+        self.counts["paid by a newer rule"] += last.replaces is asked and bool(last.passes)
 
     @when_open
     @rule(key=one_of(NEW_KEYS), verdict=st.just("approve") | NOES, route=ROUTES, mishap=MISHAPS)

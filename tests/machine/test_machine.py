@@ -8,7 +8,7 @@ from tests.machine.world import Site
 REACHED = ["paid on signatures", "paid on two signatures", "reject", "held", "in doubt"]
 REACHED += ["receipts refused", "exports checked", "cancelled", "expired"]
 REACHED += ["paid as corrected", "stale receipts", "paid under a limit", "over a limit"]
-REACHED += ["paid by observe", "enrolments", "revocations"]
+REACHED += ["paid by observe", "paid by a newer rule", "enrolments", "revocations"]
 ON_POSTGRES = ["paid on signatures", "receipts refused", "paid under a limit", "corrections"]
 
 

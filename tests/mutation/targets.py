@@ -34,7 +34,8 @@ TARGETS = {
     ),
     "rules": Target(
         "approval/conditions.py approval/explain.py approval/policy_rules.py",
-        "approval/test_rule.py approval/test_policy.py approval/test_timing.py",
+        "approval/test_rule.py approval/test_conditions.py approval/test_policy.py "
+        "approval/test_timing.py",
     ),
     "checks": Target(
         "verify/approvals.py verify/findings.py",
