@@ -380,10 +380,10 @@ class GateMachine(RuleBasedStateMachine):
 
     @rule(key=one_of([None, None, *NEW_KEYS, "bob-1"]), wake=st.booleans())
     def revoke(self, key, wake=False):
-        """With no key, all of the newcomer's."""
+        """With no key, all of the newcomer's. One that the file has revoked can be revoked too."""
         old, policy = self.roster(), self.model.policy
         holders = dict(policy.holders) | dict.fromkeys(old.enrolled, "fay")
-        keys = ({key} & holders.keys() if key else old.enrolled) - old.gone - policy.revoked
+        keys = ({key} & holders.keys() if key else old.enrolled) - old.gone
         new = keys and replace(old, gone=old.gone | keys)
         self.change_approvers(holders.get(key, "fay"), key, (), new)
         self.set_policy(self.model.policy, wake)
