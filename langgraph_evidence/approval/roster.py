@@ -193,26 +193,26 @@ class _People:
         filed = then and self._admin(answer, then, [then], ())
         terms = self._terms(wish, then)
         admin = terms and self._admin(answer, terms, self._admins_keys, self._others)
-        void, ends = False, frozenset[str]()
+        change = Change(row.seq, row.time, opened.request, admin or filed or NO_ADMIN, {})
         if isinstance(wish, Revoke):
             enrolled = self.enrolled_keys(wish.approver) if wish.leaves else ()
-            changed = self._revoke(wish, row, ends := frozenset([*wish.keys, *enrolled]))
-        elif opened.digest in self._answered:
+            ends = frozenset([*wish.keys, *enrolled])
+            self._add(change._replace(ends=ends), self._revoke(wish, row, ends))
             return
-        else:
-            self._approved.setdefault(wish.approver, []).append((opened.seq, wish))
-            if signed := admin and (filed or not then):  # Step 1.
-                self._answered.add(opened.digest)
-            stands = signed and answer.in_chain and opened.digest not in self._rejected
-            if stands and terms and not self.fault(terms, wish, opened.seq):
-                changed = self._enrol(terms, wish, opened.seq)
-            elif not (changed := self._narrow(wish.approver)):
-                return
-            else:
-                void = True
-        self._people.update(changed)
-        by = admin or filed or NO_ADMIN
-        self.changes.append(Change(row.seq, row.time, opened.request, by, changed, void, ends))
+        if opened.digest in self._answered:
+            return
+        self._approved.setdefault(wish.approver, []).append((opened.seq, wish))
+        if signed := admin and (filed or not then):  # Step 1.
+            self._answered.add(opened.digest)
+        stands = signed and answer.in_chain and opened.digest not in self._rejected
+        if stands and terms and not self.fault(terms, wish, opened.seq):
+            self._add(change, self._enrol(terms, wish, opened.seq))
+        elif narrowed := self._narrow(wish.approver):
+            self._add(change._replace(void=True), narrowed)
+
+    def _add(self, change: Change, people: dict[str, Approver]) -> None:
+        self._people.update(people)
+        self.changes.append(change._replace(people=people))
 
     def _terms(self, wish: Enrol | Revoke, then: Policy | None) -> Policy | None:
         """The policy whose `[enrolment]` applies. A file of keys has none of its own.

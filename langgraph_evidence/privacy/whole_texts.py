@@ -16,7 +16,7 @@ from typing import NamedTuple
 import orjson
 
 from langgraph_evidence.record.canonical import ERASED, parse
-from langgraph_evidence.record.decode import MISSING, references
+from langgraph_evidence.record.decode import MISSING, left_of, references
 from langgraph_evidence.record.state import NewMap
 
 _REFERENCE = r'\{"\$ref":"[0-9a-f]{64}"\}'
@@ -98,12 +98,7 @@ class WholeTexts(Mapping[str, str]):
         return self._changes.get(digest, self._bodies[digest]) or "null"
 
     def _left_of(self, digest: str) -> str | None:
-        left: str | None = digest
-        for _ in range(len(self._erased)):
-            if left is None or left in self._bodies or left not in self._erased:
-                break
-            left = self._erased[left]
-        return left
+        return left_of(digest, self._bodies, self._erased)
 
 
 def _content(body: str) -> str | list[str] | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import re
 from base64 import b64decode
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -63,6 +63,17 @@ def tag_of(node: Json) -> str | None:
     return key if key[:1] == "$" else None
 
 
+def left_of(digest: str, bodies: Container[str], erased: Mapping[str, str | None]) -> str | None:
+    """Follows the remainders of erasures. Even in a circle, it comes to an end."""
+    for _ in erased:
+        if digest in bodies or digest not in erased:
+            break
+        if (remainder := erased[digest]) is None:
+            return None
+        digest = remainder
+    return digest
+
+
 class Reader:
     """Follows references. `erased` maps each erased digest to what was left of it, if anything.
 
@@ -95,13 +106,7 @@ class Reader:
 
     def left_of(self, digest: str) -> str | None:
         """The value that is read for this one. None if an erasure left nothing."""
-        for _ in self.erased:
-            if digest in self.bodies or digest not in self.erased:
-                break
-            if (remainder := self.erased[digest]) is None:
-                return None
-            digest = remainder
-        return digest
+        return left_of(digest, self.bodies, self.erased)
 
     def _parse(self, digest: str) -> Json:
         if (body := self.bodies.get(left := digest)) is None:

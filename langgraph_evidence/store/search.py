@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from langgraph_evidence.approval.case import OPEN, Entry
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.record import kinds
 from langgraph_evidence.record.rows import Row
-from langgraph_evidence.store import read, requests
+from langgraph_evidence.store import archive, read, requests
 from langgraph_evidence.store.backend import Backend
 from langgraph_evidence.store.field_search import Test
 from langgraph_evidence.store.ops import Op, ask, column, marks
@@ -303,6 +302,4 @@ def existing(name: str, or_archived: bool = False) -> Op[None]:
     if (yield from threads_starting(name, 1)) != [name]:
         raise EvidenceError(f"there is no thread {name[:80]!r}; `threads` lists them")
     if not or_archived:
-        first = yield from read.rows(name, limit=1)
-        if first and type(first[0]) is kinds.Archived:
-            raise kinds.IsArchived(first[0])
+        yield from archive.refuse(name)

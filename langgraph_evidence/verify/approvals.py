@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 
@@ -14,7 +13,6 @@ from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Header
 from langgraph_evidence.approval.roster import THREAD, wish_of
-from langgraph_evidence.errors import ReceiptRefused
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import ERASED, SKEW, canonical, later
 from langgraph_evidence.record.rows import Row
@@ -25,6 +23,7 @@ from langgraph_evidence.verify.corrections import corrected, unchecked
 from langgraph_evidence.verify.findings import Asked, same_rule
 from langgraph_evidence.verify.limits import Recount
 from langgraph_evidence.verify.order import OrderCheck
+from langgraph_evidence.verify.policies import Policies
 from langgraph_evidence.verify.remainders import fields_of
 from langgraph_evidence.verify.report import Finding, need
 
@@ -35,7 +34,6 @@ _TYPES: dict[str, type] = dict.fromkeys(
 _TYPES |= {"attempt": int, "nth": int, "people": int, "roster": int, "checkpoints": dict}
 _OF_SIGNING = ("receipt", "decision", "reopened")
 _OF_A_CHANGE = ("receipt", "decision", "refused", "cancelled", "withdrawn", "notified")
-_UNKNOWN_CHANGE = f"it relies on an enrolment or revocation that thread {THREAD!r} does not prove"
 _LATE_RESULT = "its result was recorded after its step had finished"
 _SET_ASIDE = "a person said no, and another row sets that decision aside"
 _MOVED = "it counts a key for someone who got that key after it had signed"
@@ -64,25 +62,18 @@ def _check_times(header: Header, time: str) -> None:
 
 
 class Approvals:
-    """Checks one thread's requests.
-
-    `logged` are the log's policies, by digest. `trusted` are those of whoever checks: if there
-    are any, a signature counts only if one of them lists its key.
-    """
+    """Checks one thread's requests."""
 
     def __init__(
         self,
         values: Values,
         order: OrderCheck,
-        logged: Mapping[str, Policy],
-        trusted: Sequence[Policy],
+        policies: Policies,
         counts: Counter[str],
         recount: Recount,
     ) -> None:
         self.values, self.order, self.counts, self.recount = values, order, counts, recount
-        self._logged_today, self._trusted_today = logged, trusted
-        self.logged, self.trusted = dict(logged), trusted
-        """Both with the approvers whom the row that is being checked knew."""
+        self.policies, self.logged = policies, policies.logged
         self.requests: dict[str, Asked] = {}
         self.findings: list[Finding] = []
         self.unevaluated: list[str] = []
@@ -93,29 +84,15 @@ class Approvals:
         self._by_key: dict[str, dict[object, object]] = defaultdict(dict)
         """For each idempotency key, all that is proven of the action that passed with it."""
         self._last_signed: dict[str, str] = {}
-        self.sealed: Callable[[int], int] = lambda seq: 0
-        """For a row, the last row of the approvers' thread that a seal shows to be older."""
         self._opened: dict[str, str] = {}
         """For each request, the latest time of any row up to its own."""
         self._attempt_ends: set[tuple[str, str, int]] = set()
         self._counted: dict[bool, guard.Tally] = {}
         """The tallies for the row that is being checked."""
 
-    @property
-    def yours(self) -> list[Policy]:
-        """The trusted policies that have rules, and not only keys."""
-        return [policy for policy in self.trusted if policy.rules]
-
     def _go_by(self, row: kinds.AboutRequest, now: str) -> None:
         self._counted = {}
-        if row.policy is not None:
-            logged = self._logged_today[row.policy]
-            need(logged.knows(row.roster), _UNKNOWN_CHANGE)
-            # In the thread of the changes themselves, the rows' order says what came first.
-            last = row.seq - 1 if (row.thread, row.kind) == (THREAD, "receipt") else row.roster
-            sealed = self.sealed(row.seq)
-            self.logged[row.policy] = logged.as_of(last, now, sealed)
-            self.trusted = [policy.as_of(last, now, sealed) for policy in self._trusted_today]
+        self.policies.go_by(row, now)
 
     def check(self, row: Row, now: str) -> None:
         """`now` is the latest time of any row or seal so far, so that backdating gains nothing."""
@@ -174,7 +151,9 @@ class Approvals:
                 self.findings.append(asked.finding("reopened_rejection", _SET_ASIDE))
             if case.receipts and not (case.decided or asked.rejections):
                 self._go_by(case.receipts[-1], now := self._last_signed[case.id])
-                people = {row.approver for row in case.receipts if self._trusts(row, now)}
+                people = {
+                    row.approver for row in case.receipts if self.policies.trusted_key(row, now)
+                }
                 logged, _ = self._tally(case.receipts[-1], asked, as_filed=True)
                 if logged == "approve" or len(people) >= case.header.rule.quorum:
                     self._weigh_review(case.receipts[-1], asked, now)
@@ -203,10 +182,12 @@ class Approvals:
         self.requests[case.id] = asked
         unknown = self._rule(asked, policy)
         self.counts["requests"] += 1
-        self.counts["other policy"] += bool(self.trusted) and policy not in self.trusted
-        self._compare_people(policy)
+        self.counts["other policy"] += (
+            bool(self.policies.trusted) and policy not in self.policies.trusted
+        )
+        self.counts["other people"] += self.policies.has_other_people(policy)
         if header.rule.band in ("act", "review"):  # The rule itself lets the action through.
-            ways = findings.ways(asked, self.yours, lambda _: [], row.time)
+            ways = findings.ways(asked, self.policies.yours, lambda _: [], row.time)
             self.findings += findings.outside(asked, ways)
         if row.seq < self.order.emptied_at:
             self.counts["erased requests"] += 1
@@ -215,8 +196,8 @@ class Approvals:
 
     def _report_undisclosed(self, asked: Asked, policy: Policy, unknown: set[str]) -> None:
         if not (asked.whole or asked.case.changes_approvers):
-            self.findings += findings.erased_fields(asked, policy, self.yours)
-            if paths := unknown.union(*(asked.under(each).unknown for each in self.yours)):
+            self.findings += findings.erased_fields(asked, policy, self.policies.yours)
+            if paths := unknown.union(*(asked.under(each).unknown for each in self.policies.yours)):
                 place = f"request {asked.case.id} of thread {asked.case.opened.thread!r}"
                 if (text := f"{place} ({', '.join(sorted(paths))})") not in self.unevaluated[-1:]:
                     self.unevaluated.append(text)
@@ -233,14 +214,6 @@ class Approvals:
             self.findings += unchecked(before, asked, row)
             self._report_undisclosed(asked, opening, asked.under(policy).unknown)
         return asked
-
-    def _compare_people(self, logged: Policy) -> None:
-        """Readers take names and roles from the logged policy, and no signature covers those."""
-        theirs, *yours = (
-            {id: (one.name, {*one.roles}) for id, one in policy.approvers.items()}
-            for policy in (logged, *self.yours)
-        )
-        self.counts["other people"] += bool(yours) and theirs not in yours
 
     def _rule(self, asked: Asked, policy: Policy) -> set[str]:
         """Checks the recorded rule. Returns the paths whose conditions could not be evaluated."""
@@ -287,16 +260,14 @@ class Approvals:
         need(signer == approver, f"the key is not {approver}'s")
         signed_reason = {"$ref": receipt.statement.reason}
         need(row.reason == signed_reason, "the reason is not the one that was signed")
-        if self.trusted:
+        if self.policies.trusted:
             refusal = f"your policy does not give this key to {approver}, or had revoked it by then"
-            need(key := self._trusts(row, now), refusal)
-            self.counts["revoked keys"] += any(
-                policy.has_revoked(key or "", _NEVER) for policy in self._trusted_today
-            )
+            need(key := self.policies.trusted_key(row, now), refusal)
+            self.counts["revoked keys"] += self.policies.revoked_since(key or "")
         self.findings += findings.without_role(
-            asked, self.yours, row, partial(self._key_under, row, now)
+            asked, self.policies.yours, row, partial(self.policies.key_under, row, now)
         )
-        self._compare_people(self.logged[row.policy])
+        self.counts["other people"] += self.policies.has_other_people(policy)
         self.counts["signatures"] += 1
         self._last_signed[case.id] = now
         all_known = disclosed(case, self.values.marking).all_askers
@@ -306,25 +277,6 @@ class Approvals:
             self._objected[case.header.name].append(asked)
             if case.opened.seq > self.order.emptied_at:
                 self._rejected[case.header.name] += asked.forms
-
-    def _trusts(self, receipt: kinds.Receipt, now: str, among: Sequence[Policy] = ()) -> str | None:
-        """The signer's key, if a trusted policy gives it to them and none has revoked it."""
-        for policy in among or self.trusted:
-            with suppress(ReceiptRefused):
-                key = guard.signed(receipt).check(policy)
-                if policy.holder(key, now) == receipt.approver:
-                    return None if any(p.has_revoked(key, now) for p in self.trusted) else key
-        return None
-
-    def _key_under(self, receipt: kinds.Receipt, now: str, policy: Policy) -> str | None:
-        """A key that another of your policies has enrolled gets no role from this one.
-
-        Nor does one that it lists, unless this one gives that person no keys at all.
-        """
-        person = policy.approvers.get(receipt.approver)
-        has_keys = person and (person.all_keys or person.revoked)
-        others = (one.as_written for one in self.trusted if not (has_keys and one.rules))
-        return self._trusts(receipt, now, [policy, *others])
 
     def _tally(self, row: Row, asked: Asked, as_filed: bool) -> tuple[str | None, list[str]]:
         """Without `as_filed`, a key counts for its holder now, as in the first release."""
@@ -374,7 +326,9 @@ class Approvals:
         self.findings += findings.after_rejection(asked, rejected, self.order.checkpoints.values())
         # A pass that is dated back still came after its signatures, and after the rows before it.
         time = max(row.time, later(last, -SKEW))
-        ways = findings.ways(asked, self.yours, partial(self._approvals, asked, now), time)
+        ways = findings.ways(
+            asked, self.policies.yours, partial(self.policies.approvals, asked.case, now), time
+        )
         self.findings += findings.outside(asked, ways)
         known = self._by_key[asked.case.opened.key]
         if sum(known.setdefault(name, trait) != trait for name, trait in asked.traits.items()):
@@ -389,18 +343,9 @@ class Approvals:
     def _weigh_review(self, row: Row, asked: Asked, now: str) -> None:
         """A reviewed action has no later `pass` row, so its signatures are weighed here."""
         if asked.case.header.rule.band == "review":
-            approvals = partial(self._approvals, asked, now)
-            ways = findings.ways(asked, self.yours, approvals, row.time, reviewed=True)
+            approvals = partial(self.policies.approvals, asked.case, now)
+            ways = findings.ways(asked, self.policies.yours, approvals, row.time, reviewed=True)
             self.findings += findings.outside(asked, ways)
-
-    def _approvals(self, asked: Asked, now: str, policy: Policy) -> list[kinds.Receipt]:
-        """One for each key."""
-        found = {}
-        for receipt in asked.case.current_receipts:
-            key = self._key_under(receipt, now, policy)
-            if key and receipt.statement["verdict"] == "approve":
-                found[key] = receipt
-        return list(found.values())
 
     def _end(self, row: kinds.AttemptEnd, case: Case) -> None:
         end = (case.id, row.kind, row.attempt)

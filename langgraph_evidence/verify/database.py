@@ -30,8 +30,9 @@ from langgraph_evidence.verify import processes
 from langgraph_evidence.verify.approvals import Approvals
 from langgraph_evidence.verify.limits import Recount
 from langgraph_evidence.verify.one_thread import NO_ROWS, Checked, blaming, check_record
+from langgraph_evidence.verify.policies import Policies
 from langgraph_evidence.verify.report import Broken, Finding, Problem, Report, need, some
-from langgraph_evidence.verify.seal_file import SealFile, sealed_changes
+from langgraph_evidence.verify.seal_file import SealFile
 from langgraph_evidence.verify.tables import compare
 
 Progress = Callable[[int, int], object]
@@ -137,10 +138,8 @@ class Verification:
         if checked.order.step_outside_run:
             self.outside_runs.append(repr(thread))
         report = self.report
-        approvals = Approvals(
-            checked.values, checked.order, logged, trusted, report.counts, self.recount
-        )
-        approvals.sealed = partial(sealed_changes, self.seals, thread)
+        policies = Policies(logged, trusted, self.seals)
+        approvals = Approvals(checked.values, checked.order, policies, report.counts, self.recount)
         try:
             for row, now in checked.about_requests.items():
                 sealed = (seal.time for seal in self.seals if seal.precedes(thread, row.seq))

@@ -28,6 +28,7 @@ from langgraph_evidence.verify.findings import Asked
 from langgraph_evidence.verify.limits import Recount
 from langgraph_evidence.verify.one_thread import blaming
 from langgraph_evidence.verify.order import OrderCheck
+from langgraph_evidence.verify.policies import Policies
 from langgraph_evidence.verify.report import MALFORMED, Broken, Problem
 
 _PAUSES = 50  # A request's pause follows it, among those of tasks that ran in parallel.
@@ -185,7 +186,8 @@ def _check_approvals(
     people = yield from roster.now()
     trusted = [people.under(policy, trusted) for policy in trusted]
     proven = read.Values(dict(values.proven), values.salts, values.erased)
-    approvals, now = _Alone(proven, OrderCheck(), logged, trusted, Counter(), Recount()), ""
+    policies, now = Policies(logged, trusted, ()), ""
+    approvals = _Alone(proven, OrderCheck(), policies, Counter(), Recount())
     for row in rows:
         with blaming(row.seq):
             if row.policy and row.policy not in logged:

@@ -38,7 +38,7 @@ TARGETS = {
         "approval/test_timing.py",
     ),
     "checks": Target(
-        "verify/approvals.py verify/findings.py",
+        "verify/approvals.py verify/policies.py verify/findings.py",
         "verify/test_approvals.py verify/test_sequences.py",
     ),
     "verify": Target(

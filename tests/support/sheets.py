@@ -21,6 +21,7 @@ from langgraph_evidence.verify import standalone as verifier
 from langgraph_evidence.verify.approvals import Approvals
 from langgraph_evidence.verify.limits import Recount
 from langgraph_evidence.verify.order import OrderCheck
+from langgraph_evidence.verify.policies import Policies
 from tests.support.exports import resum
 
 LOG, GONE = "1" * 32, object()
@@ -222,7 +223,9 @@ class Sheet:
             order.check(row, references(row.body))
             latest[row] = order.now
         trusted = [_policy(self.text(*edits)) for edits in yours]
-        done = Approvals(self.values, order, self.policies, trusted, counts, Recount())
+        done = Approvals(
+            self.values, order, Policies(self.policies, trusted, ()), counts, Recount()
+        )
         try:
             for row in (row for row in self.rows if row.request):
                 done.check(row, latest[row])
