@@ -283,8 +283,10 @@ def ways(
     header = asked.case.header
 
     def needs_review(policy: Policy) -> bool:
-        """A gate that waits for an earlier or a corrected action's rule asks for none besides."""
-        held = any(lets_through(rule, policy) for rule in _kept(asked, yours))
+        """A gate asks for none besides if it waits under another rule: an earlier request's, a
+        corrected action's, or the next one because a limit was full."""
+        halting = [rule for rule in asked.under(policy).rules if rule.band == "halt"]
+        held = any(lets_through(rule, policy) for rule in halting + _kept(asked, yours))
         return reviewed or (header.rule.band == "halt" and not (asked.proposed or held))
 
     def lets_through(rule: Match, policy: Policy) -> bool:

@@ -1225,8 +1225,10 @@ class Requests:
             time = max(time, later(last, -SKEW))
 
         def needs_review(policy: Json) -> bool:
-            """A gate that waits for an earlier or a corrected action's rule asks for none."""
-            held = any(lets_through(rule, policy) for rule in kept(case, self.audit.policies))
+            """A gate asks for none besides if it waits under another rule: an earlier request's, a
+            corrected action's, or the next one because a limit was full."""
+            halting = [rule for rule in matches(policy, case)[0] if rule["band"] == "halt"]
+            held = any(lets_through(r, policy) for r in halting + kept(case, self.audit.policies))
             return row["kind"] == "decision" or (waited and not held)
 
         def lets_through(rule: Json, policy: Json) -> bool:

@@ -327,6 +327,16 @@ def test_an_edit_of_its_rule_lets_no_waiting_request_through(shop, refund, let_p
     assert (shop.paid, shop.audit(before, after)) == ([50, 50], [])
 
 
+def test_a_request_that_waited_while_a_review_rule_was_full_needs_no_review(shop, refund, let_pass):
+    policy = shop.change_policy(DAILY, ('band = "act"', 'band = "review"\nroles = ["support"]'))
+    refund(50), refund(50)
+    let_pass(hours=23.5)
+    waiting = refund(20)
+    let_pass(hours=24.1)
+    shop.approve(refund.graph, waiting)
+    assert (shop.paid, shop.audit(policy)) == ([50, 50, 20], [])
+
+
 def test_one_signed_first_payment_does_not_set_off_another_that_waits(shop, refund, let_pass):
     first = '[[rules]]\nname = "new"\naction = "*"\nband = "halt"\nroles = ["finance"]\n'
     first += 'expires = "1h"\nlimits = [{ per = ["email"], max = 1 }]\n'
