@@ -93,8 +93,8 @@ def asked_by(request: Request) -> list[str]:
 
 
 def policies_needed(case: Case) -> set[str]:
-    """The logged policies under which a past no, or a pass with a result, has to be judged."""
-    opening = [case.opened.policy] if case.result else []
+    """The logged policies under which a no, a correction or a pass with a result is judged."""
+    opening = [case.opened.policy] if case.result or case.corrections else []
     return {str(policy) for policy in (*opening, *(row.policy for row in _objections(case)))}
 
 

@@ -93,6 +93,12 @@ class Match(BaseModel, frozen=True, extra="forbid"):
         covers = self.covers(today, timed=False)
         return self if covers else self.model_copy(update={"escalate": None})
 
+    def held_to(self, earlier: Match) -> Match:
+        """Today's rule, or the earlier one if that waits, and is stricter about who signs."""
+        earlier = earlier.holding(self)
+        stricter = earlier.covers(self, timed=False) and not self.covers(earlier, timed=False)
+        return earlier if earlier.band == "halt" and stricter else self
+
     def _text(self) -> str:
         return canonical(self.model_dump(mode="json"))
 

@@ -156,17 +156,20 @@ def rule_for(
     held.sort(key=rank)
     rule = today or policy.match(ask.name, ask.sections["action"])
     for earlier in (each for facts in held for each in _kept_rules(ask, facts, policy)):
-        earlier = earlier.holding(rule)
-        stricter = earlier.covers(rule, timed=False) and not rule.covers(earlier, timed=False)
-        if earlier.band == "halt" and stricter:
-            rule = earlier
+        rule = rule.held_to(earlier)
     return rule
 
 
 def _kept_rules(ask: Ask, facts: Facts, policy: Policy) -> list[Match]:
-    """A no to a correction also keeps the rule that it needed, except for what was proposed."""
-    said_no = facts.case.also and not ask.repeats(facts) and guard.objection(facts, policy)
-    return facts.case.rules if said_no else [facts.case.header.rule]
+    """A no to a correction first keeps the rule that it needed, except for what was proposed.
+
+    That rule came from the policy of whoever filed the correction, so the gate's own must have it.
+    """
+    case, opening = facts.case, facts.logged.get(facts.case.opened.policy)
+    if not (case.also and opening and guard.objection(facts, policy)) or ask.repeats(facts):
+        return [case.header.rule]
+    known = case.also in opening.candidates(case.header.name, facts.signed_action)
+    return [case.also, case.header.rule] if known else [case.header.rule]
 
 
 def rule_on(

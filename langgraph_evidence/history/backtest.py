@@ -148,7 +148,7 @@ def _play(
             if candidates:
                 rule = choose(candidates, shares, totals.seen(candidates, shares, number, one.time))
                 for no in one.after_no:
-                    rule = _held(rule, rejected[no.thread, no.seq])
+                    rule = rule.held_to(rejected[no.thread, no.seq] or rule)
                 if (one.thread, one.seq) in rejected:
                     rejected[one.thread, one.seq] = rule
             yield one, rule
@@ -161,15 +161,6 @@ def _play(
         for time in times if shares else ():
             counted[number] = shares
             heapq.heappush(due, (max(time, one.time), number))
-
-
-def _held(rule: Match, rejected: Match | None) -> Match:
-    """As at the gate, the rule of a rejected action applies if it is stricter about who signs."""
-    if rejected is None or rejected.band != "halt":
-        return rule
-    earlier = rejected.holding(rule)
-    stricter = earlier.covers(rule, timed=False) and not rule.covers(earlier, timed=False)
-    return earlier if stricter else rule
 
 
 def _band(rule: Match | None) -> str:

@@ -17,7 +17,7 @@ from langchain_core.tools import InjectedToolCallId
 from langgraph.types import Command, interrupt
 from pydantic import AfterValidator, BaseModel, Field, field_validator, model_validator
 
-from langgraph_evidence import EvidenceError, Policy, ReceiptRefused, gated, sign
+from langgraph_evidence import EvidenceError, Ledger, Policy, ReceiptRefused, gated, sign
 from langgraph_evidence.approval import correction, guard
 from langgraph_evidence.approval.receipt import Edit
 from langgraph_evidence.approval.request import Request
@@ -222,6 +222,30 @@ def test_a_no_to_a_correction_keeps_the_stricter_rule_that_it_needed(shop, keys,
         assert shop.paid == []
         shop.approve(graph, payload, key)
     assert (shop.paid, shop.audit(policy, looser)) == ([again], [])
+
+
+def test_a_no_to_a_correction_keeps_it_with_the_other_role_that_it_needed(shop, keys):
+    policy = shop.change_policy(EDITABLE, HUGE_FOR_SUPPORT)
+    graph = shop.refund_graph()
+    now = shop.ledger.submit(shop.sign(shop.ask(graph), edit={"amount": 20_000}))
+    looser = shop.change_policy(HUGE_FOR_SUPPORT, ("lte = 50", "lte = 50000"))
+    shop.ledger.submit(shop.sign(now, keys.support, "reject"))
+    payload = shop.ask(graph, 20_000)
+    assert shop.refused(graph, shop.sign(payload)).code == "not_authorized"
+    shop.approve(graph, payload, keys.support)
+    assert (shop.paid, shop.audit(policy, looser)) == ([20_000], [])
+
+
+def test_a_rule_from_an_approvers_own_policy_holds_nothing(shop, keys):
+    true = shop.change_policy(EDITABLE)
+    graph = shop.refund_graph()
+    theirs = '[[rules]]\nname = "mine"\naction = "refund"\nwhen.amount.eq = 300\nband = "halt"\n'
+    theirs += 'roles = ["finance"]\nquorum = 2\n[[rules]]'
+    ledger = Ledger.open(shop.backend.db, Policy.from_text(true.replace("[[rules]]", theirs, 1)))
+    now = ledger.submit(shop.sign(shop.ask(graph), edit={"amount": 300}))
+    assert [rule["name"] for rule in now["corrected"]["rules"]] == ["large-refund", "mine"]
+    ledger.submit(shop.sign(now, keys.deputy, "reject"))
+    assert shop.ask(graph, 300)["request"]["rule"]["name"] == "large-refund"
 
 
 def test_a_looser_rule_does_not_run_the_action_as_it_was_proposed(shop):

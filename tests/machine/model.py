@@ -476,7 +476,8 @@ class Model:
     def _held(self, rule, amount, holding):
         for earlier in sorted(holding, key=lambda each: self._rank(each, amount)):
             both = earlier.no and earlier.amount != amount
-            for old_rule in earlier.rules if both else [earlier.rule]:
+            both = both and earlier.also in earlier.policy.matches(earlier.signed_amount)
+            for old_rule in earlier.rules[::-1] if both else [earlier.rule]:
                 if not at_least_as_strict(old_rule, rule):  # It brings no escalation of its own.
                     old_rule = replace(old_rule, escalates=None)
                 if old_rule.band == "halt" and stricter(old_rule, rule):
