@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, nullcontext
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, nullcontext
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -122,13 +122,16 @@ class EvidencePostgresSaver(SyncRecording, compat.OwnCursor, PostgresSaver):
         cls, conn_string: str, *, pipeline: bool = False, **options: Any
     ) -> Iterator[Self]:
         """`options` are the constructor's, such as `policy=`."""
-        with Connection.connect(conn_string, **_CONNECT) as conn:
+        with ExitStack() as while_closing, Connection.connect(conn_string, **_CONNECT) as conn:
             driver.run(conn, driver.prepare_if_direct(conn))
             with conn.pipeline() if pipeline else nullcontext() as pipe:
+                saver = cls(conn, pipe, **options)
                 try:
-                    yield cls(conn, pipe, **options)
+                    yield saver
                 finally:
                     collector.finish()
+                    # Closing commits, which must not happen in the middle of a write.
+                    while_closing.enter_context(collector.holding(saver.lock))
 
     @contextmanager
     def _connection(self) -> Iterator[driver.Connection]:
@@ -194,7 +197,8 @@ class AsyncEvidencePostgresSaver(
         cls, conn_string: str, *, pipeline: bool = False, **options: Any
     ) -> AsyncIterator[Self]:
         """`options` are the constructor's, such as `policy=`."""
-        async with await AsyncConnection.connect(conn_string, **_CONNECT) as conn:
+        connecting = AsyncConnection.connect(conn_string, **_CONNECT)
+        async with AsyncExitStack() as while_closing, await connecting as conn:
             await driver.arun(conn, driver.prepare_if_direct(conn))
             async with conn.pipeline() if pipeline else nullcontext() as pipe:
                 saver = cls(conn, pipe, **options)
@@ -203,6 +207,7 @@ class AsyncEvidencePostgresSaver(
                 finally:
                     await saver._evidence.writer.let_runs_end()
                     saver._sync_access.close()
+                    await while_closing.enter_async_context(saver.lock)  # As in the sync saver.
 
     @asynccontextmanager
     async def _connection(self) -> AsyncIterator[driver.AsyncConnection]:

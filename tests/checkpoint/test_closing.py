@@ -2,13 +2,16 @@
 
 import sqlite3
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import pytest
 from langgraph.checkpoint.base import empty_checkpoint
 
 from langgraph_evidence.checkpoint.sqlite import EvidenceSqliteSaver
-from tests.support.backend import TIMEOUT, thread
+from langgraph_evidence.store.ops import COMMIT, Sql
+from tests.support.backend import TIMEOUT, Backend, thread
 
 
 def test_a_sqlite_connection_is_not_closed_under_a_thread_that_uses_it(sqlite_path):
@@ -26,6 +29,27 @@ def test_a_sqlite_connection_is_not_closed_under_a_thread_that_uses_it(sqlite_pa
             assert using.wait(TIMEOUT)
         closed.set()
         assert used.result() == [(1,)]
+
+
+@pytest.mark.parametrize("pipeline", [False, True])
+@pytest.mark.parametrize("kind", ["postgres", "async-postgres"])
+def test_closing_a_postgres_saver_does_not_commit_half_a_transaction(backend, pipeline):
+    """A write goes on after its caller was cancelled, and so can overlap with the closing."""
+    begun = threading.Event()
+
+    def halves():
+        yield [Sql("BEGIN"), Sql("INSERT INTO evidence_policies VALUES ('first', '')")]
+        begun.set()
+        time.sleep(0.1)
+        yield [Sql("SELECT pg_sleep(0.2)")]
+        yield [Sql("INSERT INTO evidence_policies VALUES ('second', '')"), COMMIT]
+
+    with ThreadPoolExecutor() as pool:
+        with Backend(backend.kind, backend.db, None, setup=False) as other:
+            writing = pool.submit(other.open(pipeline=pipeline)._db.run, halves())
+            assert begun.wait(TIMEOUT)
+        assert backend.sql("SELECT count(*) FROM evidence_policies") == [(2,)]
+        writing.result(TIMEOUT)
 
 
 def test_a_half_read_history_does_not_keep_a_sqlite_saver_open(sqlite_path):
