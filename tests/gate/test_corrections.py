@@ -236,6 +236,22 @@ def test_a_no_to_a_correction_keeps_it_with_the_other_role_that_it_needed(shop, 
     assert (shop.paid, shop.audit(policy, looser)) == ([20_000], [])
 
 
+@pytest.mark.parametrize(("again", "rule"), [(20_000, "large"), (80, "outside")])
+def test_an_erasure_changes_no_rule_that_a_no_to_a_correction_keeps(shop, keys, again, rule):
+    head = '[[rules]]\naction = "refund"\nname = '
+    rules = f'{head}"outside"\nband = "halt"\nroles = ["support"]\nwhen.amount.lte = 100\n'
+    rules += 'when.email.glob = "*@elsewhere.com"\n'
+    rules += f'{head}"large"\nband = "halt"\nroles = ["finance"]\neditable = ["amount"]\n'
+    shop.change_policy(rules=rules)
+    graph, action = shop.action_graph(), {"amount": 20_000, "email": "eve@elsewhere.com"}
+    now = shop.ledger.submit(shop.sign(shop.pause(graph, {"action": action}), edit={"amount": 80}))
+    shop.backend.resume(graph, shop.sign(now, keys.support, "reject"))
+    shop.ledger.erase(thread="t", personal=True, reason="Asked.")
+    shop.change_policy(rules=f'{head}"all"\nband = "act"')
+    payload = shop.pause(graph, {"action": action | {"amount": again}})
+    assert payload["request"]["rule"]["name"] == rule
+
+
 def test_a_rule_from_an_approvers_own_policy_holds_nothing(shop, keys):
     true = shop.change_policy(EDITABLE)
     graph = shop.refund_graph()
