@@ -136,6 +136,8 @@ class Approvals:
             case kinds.Cancelled():
                 waits = asked.case.can_be_cancelled and not asked.rejections
                 need(waits, "it cancels a request at which no gate waits for an answer")
+            case kinds.Bound():
+                need("" in row.checkpoints, "it does not have the recorded form")
             case kinds.Replaced():
                 self._replaced[row.by].add(asked.case.id)
             case kinds.Result() | kinds.Outcome():
@@ -272,7 +274,9 @@ class Approvals:
         self._last_signed[case.id] = now
         all_known = disclosed(case, self.values.marking).all_askers
         self.counts["unknown askers"] += not all_known or ERASED in canonical(asked.askers)
-        if receipt.statement.verdict in guard.NO:
+        if receipt.statement.verdict not in guard.NO:
+            self.findings += findings.dated_back(asked, row.time, receipt.statement.time, now)
+        else:
             asked.rejections.append((receipt.statement.verdict, [approver]))
             self._objected[case.header.name].append(asked)
             if case.opened.seq > self.order.emptied_at:
@@ -322,7 +326,8 @@ class Approvals:
         last = max(now, signed)
         if header.rule.band == "halt":
             opened = self._opened[header.id]
-            self.findings += findings.misdated(asked, row.time, opened, signed, now)
+            self.findings += findings.misdated(asked, self.policies.yours, row.time, opened)
+            self.findings += findings.dated_back(asked, row.time, signed, now)
         self.findings += findings.after_rejection(asked, rejected, self.order.checkpoints.values())
         # A pass that is dated back still came after its signatures, and after the rows before it.
         time = max(row.time, later(last, -SKEW))

@@ -23,8 +23,8 @@ from langgraph_evidence.record.rows import Row
 from langgraph_evidence.verify.remainders import Field
 from langgraph_evidence.verify.report import Finding
 
-_LATE = "its pass is dated in time, but a signature or an earlier row is dated after it expired"
-_EARLY = "its pass is dated before a signature that it rests on"
+_LATE = "its approval is dated in time, but a signature or an earlier row is dated after it expired"
+_EARLY = "its pass or a receipt is dated before a signature that it rests on"
 _MISDATED = (
     "its request is dated before an earlier row or after its pass, which moves its deadlines"
 )
@@ -149,18 +149,22 @@ def same_rule(one: Match, other: Match) -> bool:
     return (one if one.why == other.why else one.model_copy(update={"why": other.why})) == other
 
 
-def misdated(asked: Asked, passed: str, opened: str, signed: str, now: str) -> list[Finding]:
-    """For a pass on signatures. `opened` and `now` are the latest time of any row up to the
-    request's and up to the pass, and `signed` is the latest time that a signer gave."""
-    created, expires, found = asked.case.header.created, asked.case.deadline.time, []
-    early = any(rule.escalate for rule in asked.case.rules) and opened > later(created, SKEW)
-    if early or (expires and created > later(passed, SKEW)):
-        found.append(asked.finding("misdated_request", _MISDATED))
-    if expires and max(now, signed) > later(expires, SKEW):
-        found.append(asked.finding("late_approval", _LATE))
-    elif signed > later(passed, SKEW):
-        found.append(asked.finding("late_approval", _EARLY))
-    return found
+def misdated(asked: Asked, yours: Sequence[Policy], passed: str, opened: str) -> list[Finding]:
+    """For a pass on signatures. `opened` is the latest time of any row up to the request's."""
+    header, expires = asked.case.header, asked.case.deadline.time
+    named = (rule for policy in yours for rule in policy.rules if rule.names(header.name))
+    escalates = any(rule.escalate for rule in asked.case.rules) or any(r.escalate for r in named)
+    early = escalates and opened > later(header.created, SKEW)
+    late = expires and header.created > later(passed, SKEW)
+    return [asked.finding("misdated_request", _MISDATED)] if early or late else []
+
+
+def dated_back(asked: Asked, time: str, signed: str, now: str) -> list[Finding]:
+    """For the row of a pass or an approval. `signed` is the latest time that a signer gave, and
+    `now` that of any row up to this one."""
+    if (expires := asked.case.deadline.time) and max(now, signed) > later(expires, SKEW):
+        return [asked.finding("late_approval", _LATE)]
+    return [asked.finding("late_approval", _EARLY)] if signed > later(time, SKEW) else []
 
 
 def erased_fields(asked: Asked, logged: Policy, yours: Sequence[Policy]) -> list[Finding]:

@@ -43,6 +43,8 @@ class _Pass(NamedTuple):
     recorded: Seen | None
     yours: Sequence[Way]
     if_outside: Finding | None
+    by_rule: Way
+    """The rule that let it through, if no person did, with those limits that can be recounted."""
 
     def allows(self, way: Way, seen: Seen) -> bool:
         return next(allows for rule, allows in way if not totals.exceeded(rule, self.shares, seen))
@@ -87,8 +89,9 @@ class Recount:
         place = row.counted, row.thread, row.seq, row.time, case.id, str(case.opened.key)
         logged = self._shared([(rule, gave(rule)) for rule in rules])
         recorded = _recorded(row, rules, values) if rules else None
+        by_rule = self._shared([(rule, True) for rule in _allowing(case.header.rule, shares)])
         if_outside = outside_policy(case.opened) if ways else None
-        self._passes.append(_Pass(*place, shares, logged, recorded, ways, if_outside))
+        self._passes.append(_Pass(*place, shares, logged, recorded, ways, if_outside, by_rule))
 
     def absorb(self, other: Recount) -> None:
         self._passes += other._passes
@@ -109,15 +112,18 @@ class Recount:
             times.sort()
         for one in sorted(self._passes, key=lambda one: one[:3]):
             own = one.thread, one.key
-            ways = (one.logged, *one.yours)
+            ways = (one.logged, one.by_rule, *one.yours)
             seen = [so_far.seen([r for r, _ in way], one.shares, own, one.time) for way in ways]
             so_far.add(one.shares, own, one.counted)
-            if one.if_outside and not any(map(one.allows, one.yours, seen[1:])):
+            if one.if_outside and not any(map(one.allows, one.yours, seen[2:])):
                 report.findings.append(one.if_outside)
             pairs = [*self._compared(one, seen[0])]
             fault = _LOW * any(said < found for said, found, _ in pairs)
             if one.recorded and not one.allows(one.logged, one.recorded):
                 fault = _OVER
+            # This needs neither the recorded totals nor the fields of conditions or other limits.
+            if any(totals.exceeded(rule, one.shares, seen[1]) for rule, _ in one.by_rule):
+                fault = fault or _OVER
             if fault and one.thread not in broken:
                 broken.add(one.thread)
                 report.problems.append(Problem(one.thread, one.seq, fault))
@@ -137,6 +143,12 @@ class Recount:
                 times = self._unknown[limit.measure(rule.action)]
                 start = bisect_right(times, limit.since(one.time))
                 yield pair[0], pair[1], start >= bisect_left(times, one.counted)
+
+
+def _allowing(rule: Match, shares: Shares) -> list[Match]:
+    limits = tuple(limit for limit in rule.limits if limit.measure(rule.action) in shares)
+    allows = limits and rule.band != "halt" and not rule.observed
+    return [rule.model_copy(update={"limits": limits})] if allows else []
 
 
 def _recorded(row: kinds.Pass, rules: Sequence[Match], values: Values) -> Seen | None:

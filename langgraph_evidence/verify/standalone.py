@@ -391,7 +391,9 @@ class Check:
             self.streams = {n: stack.enter_context((folder / n).open("rb")) for n in STREAMS}
             self.read = dict.fromkeys(STREAMS, 0)
             self.check_threads(intact=not changed.intersection(STREAMS))
-            self.problems += self.audit.recount.finish(self.manifest, self.problems)
+            # An export that has all that a seal covers was not begun before it.
+            began = max([self.manifest["time"], *(seal.says["time"] for seal in self.seals)])
+            self.problems += self.audit.recount.finish(self.manifest, began, self.problems)
             self.add_notes()
         for name in sorted(changed):
             self.problems.append(("", None, f"{name} is missing, or differs from SHA256SUMS"))
@@ -696,7 +698,7 @@ ORDERINGS = {"lt": operator.lt, "lte": operator.le, "gt": operator.gt, "gte": op
 OPERATORS = ("eq", "ne", "in", "not_in", "glob", "exists", *ORDERINGS)
 UNKNOWN, NO_LIST = object(), object()
 OVERREACH = "its correction changes what its rule does not let an approver change"
-LATE = "its pass is dated in time, but a signature or an earlier row is dated after it expired"
+LATE = "its approval is dated in time, but a signature or an earlier row is dated after it expired"
 # Of the rows about a request. Python takes 1 and true for the same key.
 TYPES: dict[str, type] = dict.fromkeys(
     ("key", "run", "call", "task", "place", "ns", "checkpoint"), str
@@ -709,7 +711,7 @@ BORROWED = (
 )
 AHEAD = "its pass is counted well after its own time, which changes the order in which limits fill"
 MISDATED = "its request is dated before an earlier row or after its pass, which moves its deadlines"
-EARLY = "its pass is dated before a signature that it rests on"
+EARLY = "its pass or a receipt is dated before a signature that it rests on"
 SET_ASIDE = "a person said no, and another row sets that decision aside"
 MOVED = "it counts a key for someone who got that key after it had signed"
 
@@ -777,11 +779,18 @@ class Audit:
         """`row` is a pass, and `now` the latest time of any row up to it."""
         expires = case.deadline[0].strip("~")
         signed = max((statement["time"] for statement, _ in case.filed), default="")
-        created, escalates = case.row["header"]["created"], any("escalate" in r for r in case.rules)
+        created, name = case.row["header"]["created"], case.row["header"]["name"]
+        yours = (r for p in self.policies for r in p["rules"] if fnmatchcase(name, r["action"]))
+        escalates = any(rule.get("escalate") for rule in (*case.rules, *yours))
         if (escalates and case.opened > later(created, SKEW)) or (
             expires and created > later(row["time"], SKEW)
         ):
             self.find("misdated_request", row["thread"], row["request"], MISDATED)
+        self.dated_back(row, case, signed, now)
+
+    def dated_back(self, row: Json, case: "Case", signed: str, now: str) -> None:
+        """`row` is a pass or an approval, and `signed` the latest time that a signer gave."""
+        expires = case.deadline[0].strip("~")
         if expires and max(now, signed) > later(expires, SKEW):
             self.find("late_approval", row["thread"], row["request"], LATE)
         elif signed > later(row["time"], SKEW):
@@ -1058,7 +1067,9 @@ class Requests:
             self.check_role(case, row, receipts[-1][1], now)
             self.audit.counts["signatures"] += 1
             self.audit.counts["unknown askers"] += not case.all_askers
-            if (verdict := row["statement"]["verdict"]) != "approve":
+            if (verdict := row["statement"]["verdict"]) == "approve":
+                self.audit.dated_back(row, case, row["statement"]["time"], now)
+            else:
                 case.noes.append((verdict, [row["approver"]]))
                 self.objected.setdefault(case.row["header"]["name"], []).append(case)
                 if case.row["seq"] > self.order.emptied:
@@ -1071,6 +1082,10 @@ class Requests:
                 self.find("moved_key", case, MOVED)
             if (band, row["verdict"]) == ("review", "approve"):  # No pass weighs these receipts.
                 self.ask_your_policies(row, case, receipts, now)
+        elif kind in ("carried", "bound"):
+            moved = {"ns", "checkpoint"} if kind == "carried" else {"task", "checkpoints"}
+            placed = moved <= row.keys() and "" in row.get("checkpoints", [""])
+            need(placed, "it does not have the recorded form")
         elif kind == "reopened":
             need(case.decided, "it reopens a request that was not decided")
             need(not case.used, "it reopens a request that its gate has answered")
@@ -2652,6 +2667,7 @@ class Pass:
     recorded: Json  # By rule, the totals that the gate saw. None if they are not disclosed.
     yours: Json  # Like `logged`, for each of your policies whose answer depends on its limits.
     if_outside: str
+    by_rule: Json  # The rule that let it through, if no person did, with its disclosed limits.
 
     def allows(self, way: Json, totals: Json) -> bool:
         for rule, allows in way:
@@ -2719,9 +2735,11 @@ class Recount:
         yours = [] if any(all(allows for _, allows in way) for way in yours) else yours
         place = counted, row["thread"], row["seq"], row["time"], row["request"]
         own, recorded = (row["thread"], case.row["key"]), rules and totals_in(row, rules, thread)
-        self.passes.append(
-            Pass(*place, own, shares, logged, recorded, yours, outside(case) if yours else "")
-        )
+        rule, if_outside = case.rules[0], outside(case) if yours else ""
+        limits = [limit for limit, measure in limits_of(rule) if measure in shares]
+        allows = limits and rule["band"] != "halt" and "observed" not in rule
+        by_rule = [(rule | {"limits": limits}, True)] if allows else []
+        self.passes.append(Pass(*place, own, shares, logged, recorded, yours, if_outside, by_rule))
 
     def seen(self, one: Pass, way: Json) -> Json:
         def total(limit: Json, measure: Json) -> Decimal:
@@ -2731,7 +2749,7 @@ class Recount:
 
         return {rule["name"]: [total(*each) for each in limits_of(rule)] for rule, _ in way}
 
-    def finish(self, manifest: Json, problems: Json) -> list[tuple[str, int | None, str]]:
+    def finish(self, manifest: Json, began: str, problems: Json) -> list[Json]:
         scope = (manifest[key] for key in ("chosen", "since", "until"))
         whole = not problems and all(part is None for part in scope)
         found: dict[str, Json] = {thread: None for thread, _, _ in problems}
@@ -2741,8 +2759,11 @@ class Recount:
             for one in sorted(self.passes, key=lambda one: (one.counted, one.thread, one.seq)):
                 if one.yours and not any(one.allows(way, self.seen(one, way)) for way in one.yours):
                     self.audit.find("outside_policy", one.thread, one.request, one.if_outside)
-                if one.recorded and (fault := self.compare(one, whole, manifest["time"])):
+                if one.recorded and (fault := self.compare(one, whole, began)):
                     found.setdefault(one.thread, (one.thread, one.seq, fault))
+                # This needs neither the recorded totals nor the fields of conditions.
+                if one.by_rule and not one.allows(one.by_rule, self.seen(one, one.by_rule)):
+                    found.setdefault(one.thread, (one.thread, one.seq, OVER))
                 for measure, (key, amount) in one.shares.items():
                     running = self.keys.setdefault((measure, key), Running())
                     running.add(one.counted, amount, (one.own, amount))

@@ -1,20 +1,25 @@
 """Sums and counts for each key, across threads, counted from the rows."""
 
 import itertools
+import json
 from contextlib import suppress
 
 import pytest
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
 from langgraph_evidence import EvidenceError, Ledger, Policy
+from langgraph_evidence.approval import totals
 from langgraph_evidence.export import checking
+from langgraph_evidence.record.canonical import later, timestamp
 from langgraph_evidence.requests import meter
 from langgraph_evidence.store import waiting
 from langgraph_evidence.worker import Worker
 from tests.support.backend import TIMEOUT, Backend, payloads, thread
 from tests.support.cli import run
+from tests.support.exports import resum
+from tests.support.graphs import drop_triggers, stock_tables
 from tests.support.keys import RULES
-from tests.support.shop import Shop, State, append, fail_once, history, limited
+from tests.support.shop import Effects, Shop, State, append, fail_once, history, limited
 from tests.support.waiting import started
 
 pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
@@ -263,6 +268,39 @@ def test_a_pass_over_an_emptied_index_is_a_problem_for_good(damaged_shop):
     for report in (shop.ledger.verify(), shop.ledger.export(shop.effects.path.parent / "out")):
         [problem] = report.problems
         assert (problem.thread, "lower total" in problem.message) == ("b", True)
+
+
+@pytest.mark.parametrize("ignored", [False, True])
+def test_a_limit_is_recounted_though_another_of_its_rule_is_no_longer_known(
+    backend, keys, tmp_path, monkeypatch, ignored
+):
+    shop = Shop(backend, keys, Effects(tmp_path / "effects"))
+    shop.change_policy(limited('{ per = ["email"], max = 9 }, { sum = "amount", max = 100 }'))
+    with monkeypatch.context() as patched:
+        if ignored:
+            patched.setattr(totals, "exceeded", lambda *_: [])
+        for name in "abc":
+            given = {"action": {"amount": 50, "email": ADA}}
+            backend.invoke(shop.action_graph(), given, thread(name))
+    redacted = shop.ledger.export(tmp_path / "out", redact=True)
+    assert shop.ledger.erase(containing=ADA, personal=True, reason="Asked.")
+    for report in (redacted, shop.ledger.verify(), shop.ledger.export(tmp_path / "erased")):
+        assert [problem.thread for problem in report.problems] == ["c"] * ignored
+
+
+def test_an_export_cannot_date_itself_back_to_hide_that_passes_are_missing(shop, refund, tmp_path):
+    shop.change_policy(DAILY)
+    refund(40), refund(40)
+    drop_triggers(shop.backend)
+    own = (f"evidence_{name}" for name in ("rows", "values", "threads", "requests", "shares"))
+    for table in (*stock_tables(shop.backend), *own):
+        shop.backend.sql(f"DELETE FROM {table} WHERE thread_id = 't1'")
+    shop.ledger.seal(shop.keys.stranger, seal := tmp_path / "seal")
+    shop.ledger.export(out := tmp_path / "out")
+    manifest = json.loads((out / "manifest.json").read_text())
+    (out / "manifest.json").write_text(json.dumps(manifest | {"time": later(timestamp(), -3600)}))
+    resum(out)
+    assert [each.code for each in checking.check(out, (), [str(seal)]).findings] == ["limit_total"]
 
 
 def test_your_limits_are_held_against_a_log_that_had_none(shop, refund):

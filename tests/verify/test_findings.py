@@ -395,14 +395,14 @@ def test_a_pass_that_is_dated_back_to_before_its_expiry_is_found(
 ):
     brief = keys.policy_text(RULES.replace('"large-refund"', '"large-refund"\nexpires = "1h"'))
     record.request(LARGE, under=brief)
-    now = from_now(seconds=1)
+    in_time = from_now(minutes=59.5)
     if late == "signature":
         let_pass(minutes=minutes)
     else:
         record.append("refused", code="busy", time=from_now(minutes=minutes))
-    record.signed(keys.lead, under=brief, time=now)
+    record.signed(keys.lead, under=brief, time=in_time)
     monkeypatch.undo()
-    record.approved(under=brief).note("pass", brief, attempt=1, time=from_now(minutes=59.5))
+    record.approved(under=brief).note("pass", brief, attempt=1, time=in_time)
     assert record.verdicts().findings() == [("late_approval", record.last)] * found
 
 
@@ -434,6 +434,43 @@ def test_a_request_whose_false_date_moves_a_deadline_is_found(record, keys, line
     record.request(LARGE, under=timed, header=header, time=then).signed(keys.lead, under=timed)
     record.approved(under=timed).note("pass", timed, attempt=1)
     assert ("misdated_request" in codes(record.verdicts())) == found
+
+
+def test_a_false_date_is_found_if_only_your_rule_escalates(record, keys):
+    escalates = '"large-refund"\nescalate = { after = "8h", roles = ["support"] }'
+    yours = keys.policy_text(RULES.replace('"large-refund"', escalates))
+    record.request(LARGE, header={"created": (then := from_now(hours=-9))}, time=then)
+    record.signed(keys.lead).approved().note("pass", attempt=1)
+    assert codes(record.verdicts(yours)) == ["misdated_request"]
+
+
+@pytest.mark.parametrize("name", ["refund", "notify"], ids=["halt", "review"])
+@pytest.mark.parametrize(("minutes", "found"), [(4, False), (6, True)])
+def test_a_receipt_that_is_dated_before_its_signature_is_found(
+    record, keys, let_pass, monkeypatch, name, minutes, found
+):
+    """That could put it before a revocation or an expiry, however honestly its pass is dated."""
+    record.request(LARGE, name)
+    now, signer = from_now(seconds=1), "finance-lead" if name == "refund" else "support-lead"
+    let_pass(minutes=minutes)
+    record.signed(keys.lead if name == "refund" else keys.support, signer, time=now)
+    monkeypatch.undo()
+    assert codes(record.verdicts()) == ["late_approval"] * found
+
+
+@pytest.mark.parametrize(
+    ("kind_of_row", "fields"),
+    [
+        ("carried", {"ns": ""}),
+        ("carried", {"checkpoint": "0"}),
+        ("bound", {"task": "act:0"}),
+        ("bound", {"checkpoints": {"": "0"}}),
+        ("bound", {"task": "act:0", "checkpoints": {}}),
+    ],
+)
+def test_both_refuse_a_move_that_does_not_say_where_to(record, kind_of_row, fields):
+    record.request(LARGE).append(kind_of_row, request=record.last, **fields)
+    assert all(record.verdicts().problems())
 
 
 def test_an_erased_alternative_cannot_pass_for_an_asker(record):
