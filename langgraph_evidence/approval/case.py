@@ -114,7 +114,7 @@ class Case:
                 return False
             case "receipt" if isinstance(row, kinds.Receipt) and row.corrects:
                 with suppress(LookupError, TypeError, ValueError, AttributeError):
-                    return self.can_be_corrected and self.fits(row)
+                    return self.can_be_corrected and not self.expired(row.time) and self.fits(row)
                 return False
             case "pass":
                 return rule.band != "halt" or len(self.receipts) >= rule.quorum

@@ -67,15 +67,13 @@ class Ask:
 
     def may_repeat(self, facts: Facts) -> bool:
         """Like `repeats`, but also for a corrected action, and by what an erasure has left."""
-        forms = (facts.action, facts.signed_action)[: 1 + bool(facts.case.corrections)]
-        return any(self.may_be(form, facts) for form in forms)
-
-    def may_be(self, form: Json, facts: Facts) -> bool:
-        """Whether this call can be for that form of the request's action."""
         now = self.as_signed(facts).sections["action"]
-        if ERASED in canonical(form) or not facts.all_proven:
-            return bool(left := leaves(form)) and left <= leaves(now)
-        return canonical(form) == canonical(now)
+        return any(
+            bool(left := leaves(form)) and left <= leaves(now)
+            if ERASED in canonical(form) or not facts.all_proven
+            else canonical(form) == canonical(now)
+            for form in (facts.action, facts.signed_action)[: 1 + bool(facts.case.corrections)]
+        )
 
 
 def leaves(action: Json) -> set[str]:
@@ -165,18 +163,14 @@ def rule_for(
 def _kept_rules(ask: Ask, facts: Facts, policy: Policy) -> list[Match]:
     """A no to a correction first keeps the rule that it needed, except for what was proposed.
 
-    That rule came from the policy of whoever filed the correction, so the gate's own must have it.
+    That rule is the word of whoever filed the correction. So it counts only if the policy under
+    which the gate opened the request gives it to this call.
     """
     case, opening = facts.case, facts.logged.get(facts.case.opened.policy)
-    if not (case.also and opening and guard.objection(facts, policy)) or ask.repeats(facts):
-        return [case.header.rule]
-    name, own = case.header.name, case.header.rule
-    known = opening.candidates(name, facts.signed_action)
-    if facts.partly_erased:  # Its conditions can no longer be evaluated.
-        known = [rule.as_match() for rule in opening.rules if rule.names(name)]
-    if case.also not in known:
-        return [own]
-    return [own, case.also] if ask.may_be(facts.action, facts) else [case.also, own]
+    given = opening.candidates(ask.name, ask.sections["action"]) if case.also and opening else []
+    if case.also in given and not ask.repeats(facts) and guard.objection(facts, policy):
+        return case.rules[::-1]
+    return [case.header.rule]
 
 
 def rule_on(

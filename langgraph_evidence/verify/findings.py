@@ -151,8 +151,9 @@ def same_rule(one: Match, other: Match) -> bool:
 
 def misdated(asked: Asked, yours: Sequence[Policy], passed: str, opened: str) -> list[Finding]:
     """For a pass on signatures. `opened` is the latest time of any row up to the request's."""
-    header, expires = asked.case.header, asked.case.deadline.time
-    named = (rule for policy in yours for rule in policy.rules if rule.names(header.name))
+    header = asked.case.header
+    named = [rule for policy in yours for rule in policy.rules if rule.names(header.name)]
+    expires = asked.case.deadline.time or any(rule.expires for rule in named)
     escalates = any(rule.escalate for rule in asked.case.rules) or any(r.escalate for r in named)
     early = escalates and opened > later(header.created, SKEW)
     late = expires and header.created > later(passed, SKEW)

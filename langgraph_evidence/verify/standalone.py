@@ -777,11 +777,11 @@ class Audit:
 
     def late(self, row: Json, case: "Case", now: str) -> None:
         """`row` is a pass, and `now` the latest time of any row up to it."""
-        expires = case.deadline[0].strip("~")
         signed = max((statement["time"] for statement, _ in case.filed), default="")
         created, name = case.row["header"]["created"], case.row["header"]["name"]
-        yours = (r for p in self.policies for r in p["rules"] if fnmatchcase(name, r["action"]))
+        yours = [r for p in self.policies for r in p["rules"] if fnmatchcase(name, r["action"])]
         escalates = any(rule.get("escalate") for rule in (*case.rules, *yours))
+        expires = case.deadline[0] != "~" or any(rule["expires"] for rule in yours)
         if (escalates and case.opened > later(created, SKEW)) or (
             expires and created > later(row["time"], SKEW)
         ):
@@ -790,7 +790,7 @@ class Audit:
 
     def dated_back(self, row: Json, case: "Case", signed: str, now: str) -> None:
         """`row` is a pass or an approval, and `signed` the latest time that a signer gave."""
-        expires = case.deadline[0].strip("~")
+        expires = case.due(row).strip("~")
         if expires and max(now, signed) > later(expires, SKEW):
             self.find("late_approval", row["thread"], row["request"], LATE)
         elif signed > later(row["time"], SKEW):
@@ -850,6 +850,7 @@ class Case:
     erased: bool = False  # One of its fields was erased.
     cancelled: bool = False
     held_by: "Case | None" = None  # The earlier request whose stricter rule it has.
+    was_due: str = ""  # When it expired before its last correction.
     logged_rules: Json = None  # Those among which the logged policy's limits chose.
 
     def read(self, tags: list[Json], thread: "Thread", personal: Sequence[str]) -> None:
@@ -863,6 +864,7 @@ class Case:
 
     def correct(self, tags: list[Json]) -> None:
         """The corrected request's header names the digest that it had before."""
+        self.was_due = self.deadline[0]
         self.proposed, self.rules = self.proposed or replace(self), self.rules[:1]
         self.digest = request_digest(f'{{"corrects":"{self.digest}",{self.header_text[1:]}', tags)
 
@@ -880,6 +882,10 @@ class Case:
         ends = [header["expires"] or "~"]
         ends += [later(header["created"], r["expires"]) for r in self.rules[1:] if r["expires"]]
         return min(ends), self.rules[ends.index(min(ends))].get("on_expiry") == "deny"
+
+    def due(self, row: Json) -> str:
+        """The deadline that a row had to meet. A correction does not set its own."""
+        return self.was_due if row["kind"] == "receipt" and "fields" in row else self.deadline[0]
 
     @property
     def forms(self) -> list["Case"]:
@@ -1140,7 +1146,7 @@ class Requests:
             done = case.used or (case.decided and "change" in case.row)
             takes = undecided and (reviewing or not done)
             need(takes, "the request was decided before this receipt")
-            in_time = receipt[0]["verdict"] != "approve" or row["time"] < case.deadline[0]
+            in_time = receipt[0]["verdict"] != "approve" or row["time"] < case.due(row)
             need(in_time, "an approval was filed after the request expired")
         elif kind in ("decision", "reopened"):  # Only a finding: the first release wrote these.
             need(band in ("halt", "review"), "a rule decided the request")

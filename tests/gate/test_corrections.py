@@ -9,6 +9,7 @@ from datetime import date
 from decimal import Decimal
 from enum import Enum
 from typing import Annotated, Any, NamedTuple, TypedDict
+from unittest import mock
 from uuid import UUID
 
 import pytest
@@ -19,6 +20,7 @@ from pydantic import AfterValidator, BaseModel, Field, field_validator, model_va
 
 from langgraph_evidence import EvidenceError, Ledger, Policy, ReceiptRefused, gated, sign
 from langgraph_evidence.approval import correction, guard
+from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.receipt import Edit
 from langgraph_evidence.approval.request import Request
 from langgraph_evidence.record.canonical import later
@@ -250,6 +252,48 @@ def test_an_erasure_changes_no_rule_that_a_no_to_a_correction_keeps(shop, keys, 
     shop.change_policy(rules=f'{head}"all"\nband = "act"')
     payload = shop.pause(graph, {"action": action | {"amount": again}})
     assert payload["request"]["rule"]["name"] == rule
+
+
+def test_a_no_keeps_the_further_rule_once_the_corrected_field_is_erased(shop, keys):
+    head = '[[rules]]\naction = "refund"\nname = '
+    rules = f'{head}"outside"\nband = "halt"\nroles = ["support"]\nwhen.email.glob = "*@else.com"\n'
+    rules += f'{head}"usual"\nband = "halt"\nroles = ["finance"]\neditable = ["email"]\n'
+    shop.change_policy(rules=rules)
+    graph, corrected = shop.action_graph(), {"email": "eve@else.com"}
+    payload = shop.pause(graph, {"action": {"amount": 900, "email": "ada@example.com"}})
+    now = shop.ledger.submit(shop.sign(payload, edit=corrected))
+    shop.backend.resume(graph, shop.sign(now, keys.support, "reject"))
+    shop.ledger.erase(thread="t", personal=True, reason="Asked.")
+    shop.change_policy(rules=f'{head}"all"\nband = "act"')
+    again = shop.pause(graph, {"action": {"amount": 900, **corrected}})
+    assert again["request"]["rule"]["name"] == "outside"
+
+
+def test_an_approver_cannot_hold_an_action_to_the_rule_of_other_actions(damaged_shop, keys):
+    shop = damaged_shop
+    shop.change_policy(EDITABLE)
+    graph, action = shop.action_graph(), {"amount": 400, "email": "ada@example.com"}
+    huge = shop.backend.saver.policy.match("refund", {"amount": 20_000})
+    receipt = shop.sign(shop.pause(graph, {"action": action}), edit={"amount": 300})
+    with mock.patch.object(correction, "further_rule", return_value=huge):
+        now = shop.ledger.submit(receipt)
+        shop.ledger.submit(shop.sign(now, keys.deputy, "reject"))
+        shop.ledger.erase(thread="t", personal=True, reason="Asked.")
+    again = shop.pause(graph, {"action": action | {"amount": 300}})
+    assert again["request"]["rule"]["name"] == "large-refund"
+
+
+def test_a_correction_that_is_filed_after_the_deadline_lifts_no_denial(damaged_shop, let_pass):
+    shop = damaged_shop
+    shop.change_policy(EDITABLE, ("quorum = 2", 'quorum = 2\nexpires = "1h"\non_expiry = "deny"'))
+    graph = shop.refund_graph()
+    now = shop.ledger.submit(shop.sign(shop.ask(graph), edit={"amount": 20_000}))
+    let_pass(hours=3)
+    with mock.patch.object(Case, "expired", return_value=False):
+        shop.ledger.submit(shop.sign(now, edit={"amount": 900}))
+    assert (shop.backend.invoke(graph, None)["status"], shop.paid) == ("expired", [])
+    for report in (shop.ledger.verify(), shop.ledger.export(shop.effects.path.parent / "out")):
+        assert "filed after the request expired" in report.problems[0].message
 
 
 def test_a_rule_from_an_approvers_own_policy_holds_nothing(shop, keys):

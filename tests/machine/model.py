@@ -476,7 +476,7 @@ class Model:
     def _held(self, rule, amount, holding):
         for earlier in sorted(holding, key=lambda each: self._rank(each, amount)):
             both = earlier.no and earlier.amount != amount
-            both = both and earlier.also in earlier.policy.matches(earlier.signed_amount)
+            both = both and earlier.also in earlier.policy.matches(amount)
             for old_rule in earlier.rules[::-1] if both else [earlier.rule]:
                 if not at_least_as_strict(old_rule, rule):  # It brings no escalation of its own.
                     old_rule = replace(old_rule, escalates=None)

@@ -436,12 +436,15 @@ def test_a_request_whose_false_date_moves_a_deadline_is_found(record, keys, line
     assert ("misdated_request" in codes(record.verdicts())) == found
 
 
-def test_a_false_date_is_found_if_only_your_rule_escalates(record, keys):
-    escalates = '"large-refund"\nescalate = { after = "8h", roles = ["support"] }'
-    yours = keys.policy_text(RULES.replace('"large-refund"', escalates))
-    record.request(LARGE, header={"created": (then := from_now(hours=-9))}, time=then)
+@pytest.mark.parametrize(
+    ("line", "hours"),
+    [('escalate = { after = "8h", roles = ["support"] }', -9), ('expires = "1h"', 9)],
+)
+def test_a_false_date_is_found_if_only_your_rule_has_a_deadline(record, keys, line, hours):
+    yours = keys.policy_text(RULES.replace('"large-refund"', f'"large-refund"\n{line}'))
+    record.request(LARGE, header={"created": (then := from_now(hours=hours))}, time=then)
     record.signed(keys.lead).approved().note("pass", attempt=1)
-    assert codes(record.verdicts(yours)) == ["misdated_request"]
+    assert "misdated_request" in codes(record.verdicts(yours))
 
 
 @pytest.mark.parametrize("name", ["refund", "notify"], ids=["halt", "review"])
