@@ -11,6 +11,10 @@ _OTHER_PROCESSES = (
     "or approve_and_reject_at_once"
 )
 QUICK = f"not ({_OTHER_MODES} or {_SLOW} or {_OTHER_PROCESSES})"
+_BOTH_VERIFIERS = (
+    "verify/test_approvals.py verify/test_sequences.py verify/test_corrected_requests.py "
+    "verify/test_recount.py"
+)
 
 
 class Target(NamedTuple):
@@ -21,16 +25,16 @@ class Target(NamedTuple):
 TARGETS = {
     "guard": Target(
         "approval/guard.py approval/ruling.py approval/case.py",
-        "approval/test_guard.py approval/test_ruling.py approval/test_case.py",
+        "approval/test_guard.py approval/test_ruling.py approval/test_case.py "
+        "approval/test_corrected_cases.py approval/test_timing.py",
     ),
     "gate": Target(
         "gate/protocol.py requests/finding.py requests/opening.py",
         "gate requests replay/test_replay.py",
     ),
     "money": Target(
-        "approval/correction.py approval/rebuilding.py approval/limit.py approval/totals.py "
-        "verify/corrections.py verify/limits.py",
-        "gate/test_corrections.py gate/test_limits.py gate/test_observe.py forgeries/test_table.py",
+        "approval/correction.py approval/rebuilding.py approval/limit.py approval/totals.py",
+        "approval/test_correction.py approval/test_limit.py approval/test_totals.py",
     ),
     "rules": Target(
         "approval/conditions.py approval/explain.py approval/policy_rules.py",
@@ -38,12 +42,13 @@ TARGETS = {
         "approval/test_timing.py",
     ),
     "checks": Target(
-        "verify/approvals.py verify/policies.py verify/findings.py",
-        "verify/test_approvals.py verify/test_sequences.py",
+        "verify/approvals.py verify/policies.py verify/findings.py "
+        "verify/corrections.py verify/limits.py",
+        _BOTH_VERIFIERS,
     ),
     "verify": Target(
         "verify/standalone.py",
-        "verify/test_approvals.py verify/test_sequences.py "
+        f"{_BOTH_VERIFIERS} "
         + " ".join(
             f"verify/test_verifier_{part}.py"
             for part in ("decisions", "folder", "keys", "report", "rules", "seals", "values")
