@@ -264,7 +264,7 @@ class Recorder:
         values = checkpoint["channel_values"]
         # A value that went into a blob is left out of the stored checkpoint, or stands as `True`.
         in_blobs = {n for n in values if inline.get(n, True) is True and values[n] is not True}
-        in_blobs |= channels.at_snapshot(item.metadata)
+        in_blobs |= channels.without_value(checkpoint)
 
         def rows(txn: Txn, run: Run | None) -> Op[kinds.Checkpoint]:
             fields: dict[str, Any] = {"run": run and run.id, "next": upcoming or None}

@@ -71,14 +71,11 @@ def nodes_in(namespace: str) -> list[str]:
     return [part.partition(":")[0] for part in namespace.split("|")]
 
 
-def at_snapshot(metadata: Mapping[str, Any]) -> set[str]:
-    """Each `DeltaChannel` with no update since its snapshot, which Postgres therefore loads."""
-    counters = metadata.get(DELTA_COUNTERS)
-    if not isinstance(counters, dict):
-        return set()
-    return {
-        name for name, count in counters.items() if isinstance(count, list) and count[:1] == [0]
-    }
+def without_value(checkpoint: Mapping[str, Any]) -> set[str]:
+    """Channels that have only a version. Postgres still loads a blob of that version: the snapshot
+    of a `DeltaChannel`, or the last value of a key that the graph has dropped."""
+    named = checkpoint["channel_versions"].keys() - checkpoint["channel_values"].keys()
+    return {name for name in named if not str(name).startswith(GOTO)}  # Those never have a blob.
 
 
 def next_nodes(checkpoint: Mapping[str, Any]) -> list[str]:
@@ -92,6 +89,11 @@ def next_nodes(checkpoint: Mapping[str, Any]) -> list[str]:
         elif str(channel).startswith(JOIN):
             sources, _, node = channel.removeprefix(JOIN).rpartition(":")
             seen = value[0] if isinstance(value, tuple | list) and value else value
-            if isinstance(seen, set) and seen == set(sources.split("+")):
+            if isinstance(seen, set) and _is_complete(seen, sources):
                 nodes.append(node)
     return list(dict.fromkeys(nodes))
+
+
+def _is_complete(seen: set[str], sources: str) -> bool:
+    """A join's name has its sources with `+` between them, and a node's name may have one too."""
+    return sorted("+".join(map(str, seen)).split("+")) == sorted(sources.split("+"))

@@ -69,9 +69,15 @@ def _differences(txn: Txn, origin: Origin, head: Head | None) -> Op[dict[str, Js
     missing = len(logged.writes) > len(writes)
     if missing and (writes or deltas or item.id == (yield from txn.tables.latest(item.ns))):
         agree = False
-    agree = agree and (yield from _has_content(txn, saved, item, blobs))
-    if agree and head:
-        head.loaded(item, blobs, saved.data)
+    if agree:
+        document = yield from _document(txn, item.ns, saved.data)
+        named = [blob for blob in blobs if blob.channel in document["blobs"]]
+        others = [blob for blob in blobs if blob.channel not in document["blobs"]]
+        others = [blob for blob in others if not _adds_nothing(blob, item)]
+        agree = yield from _has_content(txn, saved, document, item, named)
+        agree = agree and (not others or (yield from _logged_earlier(txn, others)))
+        if agree and head:
+            head.loaded(item, named, saved.data)
     flags = {"altered": not agree, "trimmed": missing and not writes}
     return {name: True for name in flags if flags[name]}
 
@@ -96,16 +102,29 @@ def _is_older_than_log(txn: Txn, origin: Origin) -> Op[bool]:
     return max(origin.id, origin.root) < logged.horizon
 
 
+def _document(txn: Txn, ns: str, data: Json) -> Op[Json]:
+    """The outermost level of what a checkpoint's row refers to."""
+    if (text := txn.encoder.recall(ns, data["$ref"])) is not None:
+        return orjson.loads(text)
+    return (yield from read.values(txn.cipher, txn.thread, data.values(), _patched)).exact.top(data)
+
+
+def _logged_earlier(txn: Txn, blobs: Sequence[TableBlob]) -> Op[bool]:
+    """In release 0.1.0, a row did not name the blob of a key that the graph had dropped."""
+    logged = Projection((yield from read.sound_values(txn.cipher, txn.thread)).exact)
+    for row in (yield from read.all_rows(txn.thread, ["checkpoint"])):
+        logged.apply(row)
+    known = logged.blobs()
+    return all(b[:3] in known and logged.values.typed(known[b[:3]][1]) == b.value for b in blobs)
+
+
 def _has_content(
-    txn: Txn, saved: LoggedCheckpoint, item: TableCheckpoint, blobs: Sequence[TableBlob]
+    txn: Txn,
+    saved: LoggedCheckpoint,
+    logged: Json,
+    item: TableCheckpoint,
+    blobs: Sequence[TableBlob],
 ) -> Op[bool]:
-    data = saved.data
-    if (text := txn.encoder.recall(item.ns, data["$ref"])) is not None:
-        logged = orjson.loads(text)
-    else:
-        chain = yield from read.values(txn.cipher, txn.thread, data.values(), _patched)
-        logged = chain.exact.top(data)
-    blobs = [b for b in blobs if b.channel in logged["blobs"] or not _adds_nothing(b, item)]
     if not saved.counters and _sorted(_encoded(txn.encoder, item, blobs)) == _sorted(logged):
         yield from txn.skip_stored_values()
         return True  # Without reading the values, and the next save need not encode them again.
