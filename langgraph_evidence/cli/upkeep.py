@@ -65,7 +65,8 @@ def rebuild(
     ledger = open_ledger(db, writes=True)
     ledger.require_thread(thread)
     which = "every thread" if thread is None else f"thread {thread!r}"
-    output.confirm(f"Replace the checkpoints of {which} with those in the log?", yes)
+    lost = "Any that were saved since without the log are lost."
+    output.confirm(f"Replace the checkpoints of {which} with those in the log? {lost}", yes)
     output.conclude(ledger.rebuild(thread), as_json, "Rebuilt", ("thread", "checkpoint"))
 
 

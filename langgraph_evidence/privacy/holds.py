@@ -80,6 +80,7 @@ def require_thread(log: Log, thread: str) -> Op[None]:
 def is_encrypted(log: Log, thread: str) -> Op[bool]:
     """Whether the application encrypts this thread. Raises if it does and there is no key."""
     found = yield from has_thread(log.backend, thread, encrypted=True)
+    found = found and not log.cipher.writes_plus_in_clear()
     if found and not log.cipher.active:
         raise NeedsKey(NO_KEY)
     return found

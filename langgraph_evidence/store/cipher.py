@@ -31,6 +31,10 @@ class Cipher:
         """A ledger's cipher encrypts only in a thread that is encrypted already. The application
         alone decides to encrypt, because it must be able to read what is written."""
 
+    def writes_plus_in_clear(self) -> bool:
+        """LangGraph's types for encrypted bytes have a `+`. Another serializer's may too."""
+        return not self.active and self._serde is not None and "+" in self._serde.dumps_typed({})[0]
+
     def encrypting(self) -> Cipher:
         return self if self.encrypts else Cipher(self._serde)
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from langgraph_evidence.record.kinds import IsArchived
+from langgraph_evidence.record.state import Projection
 from langgraph_evidence.requests import index, lifecycle, shares
 from langgraph_evidence.store import limits, schema
 from langgraph_evidence.store.langgraph_tables import missing_tables
@@ -14,8 +15,14 @@ from langgraph_evidence.store.ops import Op
 from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify.database import chosen
 from langgraph_evidence.verify.one_thread import blaming, check_record
-from langgraph_evidence.verify.report import Broken, Problem, Report
-from langgraph_evidence.verify.tables import restore
+from langgraph_evidence.verify.report import Broken, Problem, Report, some
+from langgraph_evidence.verify.tables import fill, restore
+
+_KEPT = (
+    "Thread(s) {} have newer checkpoints than the log. Those were kept, and the older ones are "
+    "whole again for LangGraph's saver. Another rebuild would remove the newer ones."
+)
+_CUT = "Checkpoints that were newer than the log were removed from thread(s) {}."
 
 
 def count_limits(session: Session) -> None:
@@ -44,15 +51,27 @@ def rewrite_each(
             report.problems.append(Problem(each, None, f"not {done}: {error}"))
 
 
+def _went_on_without_log(txn: Txn, logged: Projection) -> Op[bool]:
+    latest = yield from txn.query(txn.tables.latest())
+    newest = max((id for ns, id in logged.checkpoints if not ns), default="")
+    return latest > newest and not logged.unrecorded("", latest)
+
+
 def rebuild_all(session: Session, thread: str | None) -> Report:
     report, threads = Report(), chosen(session, thread)
+    kept, cut = list[str](), list[str]()
 
     def rebuild(txn: Txn) -> Op[None]:
         if long_write := txn.backend.long_write:
             yield long_write
         checked = yield from check_record(session.log, txn.thread, Counter())
         with blaming(None):
-            yield from restore(txn, checked.projection)
+            went_on = yield from _went_on_without_log(txn, checked.projection)
+            if went_on and (yield from fill(txn, checked.projection)):
+                txn.on_commit.append(lambda: kept.append(repr(txn.thread)))
+            else:
+                yield from restore(txn, checked.projection)
+                txn.on_commit.append(lambda: cut.extend([repr(txn.thread)] * went_on))
             index.reindex(txn, checked.about_requests, checked.values)
             yield from lifecycle.catch_up(txn)
             checked.askers.restore(txn, checked.values)
@@ -65,6 +84,9 @@ def rebuild_all(session: Session, thread: str | None) -> Report:
     if session.read(schema.missing_limit_tables(session.db.backend)):
         session.db.run(schema.setup(session.db.backend))
     rewrite_each(session, threads, rebuild, report, "rebuilt")
+    report.notes += [
+        text.format(some(names)) for text, names in ((_KEPT, kept), (_CUT, cut)) if names
+    ]
     if thread is None:
         if session.read(limits.in_use(session.db.backend)):
             session.db.run(limits.clear(session.db.backend))

@@ -9,14 +9,22 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
+from typing import Any, cast
 
 from langgraph_evidence.record import pointers
 from langgraph_evidence.record.canonical import Json
 from langgraph_evidence.record.checkpoint import is_legible
 from langgraph_evidence.record.decode import MissingValue
 from langgraph_evidence.record.encode import Typed
-from langgraph_evidence.record.state import Projection, TableBlob, TableCheckpoint, TableWrite
+from langgraph_evidence.record.state import (
+    Projection,
+    TableBlob,
+    TableCheckpoint,
+    TableItem,
+    TableWrite,
+)
 from langgraph_evidence.store.langgraph_tables import LangGraphTables
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
@@ -195,6 +203,21 @@ def _with_deltas(logged: Projection, key: tuple[str, str]) -> Iterator[tuple[str
         if not pending or parent >= key or parent not in logged.checkpoints:
             return
         key = parent
+
+
+def fill(txn: Txn, logged: Projection) -> Op[int]:
+    """Only puts content in the place of pointers. Returns how many it has followed."""
+    tables, done = txn.tables, Counter[str]()
+
+    def visit(item: TableItem) -> Op[None]:
+        with suppress(pointers.DamagedPointer, MissingValue):
+            if pointers.held_by(item):
+                yield [tables.update(pointers.filled(cast(Any, item), logged.values))]
+                done["pointers"] += 1
+
+    for scan in (tables.checkpoints, tables.writes, tables.blobs):
+        yield from txn.query(scan(visit))
+    return done["pointers"]
 
 
 def restore(txn: Txn, logged: Projection) -> Op[None]:

@@ -4,6 +4,7 @@ import operator
 import sqlite3
 import subprocess
 import sys
+import zlib
 from typing import Annotated, TypedDict
 
 import pytest
@@ -424,3 +425,47 @@ def test_compact_can_run_in_the_middle_of_a_run(backend):
 def test_another_mode_is_refused(backend):
     with pytest.raises(EvidenceError, match='"tables" or "log"'):
         backend.open(history="Log")
+
+
+class Document(TypedDict):
+    text: str
+
+
+@on_both
+def test_a_text_that_the_other_mode_has_left_unchanged_stays_in_the_history(backend):
+    builder = StateGraph(Document).add_node("wait", lambda state: {}).add_edge(START, "wait")
+    turns = [("log", {"text": "a" * 2000}), ("tables", {}), ("log", {"text": "b" * 2000})]
+    for mode, given in turns:
+        backend.invoke(builder.compile(checkpointer=backend.open(history=mode)), given)
+    texts = [saved.checkpoint["channel_values"].get("text", "-")[0] for saved in listed(backend)]
+    assert ("".join(texts), is_sound(backend)) == ("bbaaaaaa-", True)
+
+
+@on_both
+def test_rebuild_after_a_return_to_langgraphs_saver_keeps_the_turns_since(backend):
+    chat(backend, backend.open(history="log"), turns=2)
+    chat(backend, theirs := stock_saver(backend), turns=3)
+    before = listed(backend)
+    assert "'t'" in backend.ledger.rebuild().notes[0]
+    assert (listed(backend, theirs), len(before)) == (before, 15)
+    assert "were removed" in backend.ledger.rebuild().notes[0]
+    assert len(listed(backend, theirs)) == 6
+
+
+class Compressing(JsonPlusSerializer):
+    def dumps_typed(self, content):
+        kind, data = super().dumps_typed(content)
+        return f"{kind}+zlib", zlib.compress(data)
+
+    def loads_typed(self, stored):
+        return super().loads_typed((stored[0].removesuffix("+zlib"), zlib.decompress(stored[1])))
+
+
+@on_both
+def test_a_plus_in_a_serializers_type_is_not_taken_for_encryption(backend):
+    saver = backend.open(history="log", serde=Compressing())
+    chat(backend, saver, turns=1)
+    saver.ledger.hold("t", reason="A dispute.")
+    saver.ledger.unhold("t", reason="Settled.")
+    assert saver.ledger.erase(thread="t", reason="Asked.")
+    assert listed(backend, saver) == []
