@@ -4,7 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, nullcontext
+from contextlib import (
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -24,7 +31,7 @@ from langgraph_evidence.checkpoint.base import AsyncRecording, SyncRecording
 from langgraph_evidence.checkpoint.intercept_sql import Apart, Intercepted
 from langgraph_evidence.checkpoint.recorder import Recorder
 from langgraph_evidence.errors import EvidenceError
-from langgraph_evidence.record import pointers
+from langgraph_evidence.record import kinds, pointers
 from langgraph_evidence.runs import serialising
 from langgraph_evidence.runs.plan import Plan, adrive, drive
 from langgraph_evidence.store import collector, schema
@@ -253,7 +260,8 @@ def _prune(recorder: Recorder, threads: Sequence[str], strategy: str) -> Plan[No
         if pruning.refuse_delta_threads:
             yield from recorder.writer.ask(_as_op(pruning.refuse_delta_threads(threads)))
         for thread in threads:
-            yield from recorder.writer.write(thread, _prune_thread)
+            with suppress(kinds.IsArchived):  # It has left LangGraph's tables already.
+                yield from recorder.writer.write(thread, _prune_thread)
 
 
 def _prune_thread(txn: Txn) -> Op[None]:

@@ -23,8 +23,8 @@ from langgraph_evidence.export import archive_check, folder
 from langgraph_evidence.export.scope import Scope
 from langgraph_evidence.privacy import holds
 from langgraph_evidence.privacy.withhold import StandIn, Withholder
-from langgraph_evidence.record import kinds, times
-from langgraph_evidence.record.canonical import timestamp
+from langgraph_evidence.record import channels, kinds, times
+from langgraph_evidence.record.canonical import Json, timestamp
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.requests import index, shares
 from langgraph_evidence.store import archive, lease, limits, read
@@ -130,6 +130,9 @@ class _Unabridged(Scope):
     def withholder(self, personal: frozenset[str]) -> Withholder:
         return _Disclosing(personal)
 
+    def declared(self, withholder: Withholder) -> dict[str, Json]:
+        return super().declared(withholder) | {"in_clear": True}
+
 
 class _Disclosing(Withholder):
     def stand_ins(self, rows: Sequence[Row], values: read.Values) -> dict[str, StandIn]:
@@ -199,7 +202,8 @@ def _unfinished(checked: Checked, counts: Counter[str]) -> Iterator[str]:
     # A thread that was removed whole from LangGraph's tables has nothing to go on from.
     if logged.checkpoints and not counts["trimmed threads"]:
         newest = max((id for ns, id in logged.checkpoints if not ns), default="")
-        has_tasks = any(key[:2] == ("", newest) for key in logged.writes)
+        last = (write for key, write in logged.writes.items() if key[:2] == ("", newest))
+        has_tasks = any(write.channel != channels.RESUME for write in last)  # Not a late answer.
         if has_tasks or not newest or (checked.last_step and checked.last_step.next):
             yield "it is paused or has failed, with steps left; finish or delete it"
 

@@ -228,13 +228,16 @@ def _facts(manifest: Json, counts: Mapping[str, int], seal: Seal | None) -> Fiel
     if text := manifest.get("containing"):
         how = " as whole words" * manifest["whole_words"]
         threads = f"chosen for holding {literal(text)}{how}: {visible(some(manifest['chosen']))}"
+    withheld = "personal fields and secrets" if manifest["redacted"] else "secrets only"
     items = {
         "Exported": times.shown(manifest["time"]),
         "Threads": threads,
         "Actions": visible(listed(manifest.get("names", ["all"]))),
         "Period": " ".join(ends) or "the whole record",
         "Holds": listed(count(counts[f"{noun}s"], noun) for noun in ("thread", "row", "signature")),
-        "Withheld": "personal fields and secrets" if manifest["redacted"] else "secrets only",
+        "Withheld": "nothing: any secrets are in the clear"
+        if manifest.get("in_clear")
+        else withheld,
         "Seal": f"number {sealed['number']}, of {times.shown(sealed['time'])}"
         if sealed
         else "none",

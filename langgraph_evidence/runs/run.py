@@ -13,7 +13,7 @@ from langgraph.errors import GraphDrained, GraphInterrupt
 
 from langgraph_evidence import compat
 from langgraph_evidence.errors import ReceiptRefused
-from langgraph_evidence.record import channels
+from langgraph_evidence.record import channels, kinds
 from langgraph_evidence.record.canonical import new_id
 from langgraph_evidence.record.encode import Typed, storable
 from langgraph_evidence.record.state import TableWrite
@@ -306,6 +306,9 @@ class Run:
             yield from self.write(work, repeatable=True)
         except _ThreadErased:  # Leave out the backlog, which may repeat what was erased.
             yield from self.writer.write(self.thread, as_work(last_row))
+        except kinds.IsArchived:  # No row may follow, and the run has failed for the same reason.
+            if not isinstance(error, kinds.IsArchived):
+                raise
         finally:
             self.lease.abandon()
             self.writer.open_runs.discard(self.lease)

@@ -281,8 +281,7 @@ class _Task:
                 whole.report.problems.append(Problem(thread, broken.seq, message))
                 return
         whole.recount.absorb(part.recount)
-        for thread in own:
-            del left[thread]
+        whole.recount.moved |= {thread: left.pop(thread).time for thread in own}
 
     def elsewhere(self, where: str, log: str, has_key: bool) -> Callable[[Sequence[str]], Gathered]:
         session = Session.open(where, None, None)

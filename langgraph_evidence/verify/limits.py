@@ -6,9 +6,10 @@ above the true total, and may be below it.
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from langgraph_evidence.approval import totals
 from langgraph_evidence.approval.conditions import number
 from langgraph_evidence.approval.limit import Measure
 from langgraph_evidence.approval.policy import Policy
-from langgraph_evidence.approval.rule import Match
+from langgraph_evidence.approval.rule import Match, Rule
 from langgraph_evidence.approval.totals import Seen, Shares, Totals
 from langgraph_evidence.record import kinds
 from langgraph_evidence.record.canonical import timestamp
@@ -29,6 +30,9 @@ from langgraph_evidence.verify.report import Finding, Problem, Report, need
 _OVER = "an action passed under a rule that its limits, or an earlier rule's, did not give it"
 _LOW = "it records a lower total for a limit than the earlier passes come to"
 _HIGH = "its pass records a higher total for a limit than the log shows, so passes may be missing"
+
+_Kind = tuple[Measure, float]
+"""What a limit counts, and over how many seconds."""
 
 
 class _Pass(NamedTuple):
@@ -61,11 +65,17 @@ class Recount:
         self._ways: dict[object, Way] = {}
         self.archived: dict[str, kinds.Archived] = {}
         """The threads whose passes are known only from such a row."""
+        self.moved: dict[str, str] = {}
+        """For each thread whose passes were read from an archive, when it was archived."""
+        self._in_force: dict[_Kind, str] = {}
+        """The first pass under a policy with a limit of each kind."""
 
     def add(
         self, row: kinds.Pass, asked: Asked, values: Values, policy: Policy, yours: Sequence[Way]
     ) -> None:
         case = asked.case
+        for rule in policy.rules:
+            self._note_in_force(dict.fromkeys(_kinds(rule), row.counted))
         if not (measures := [each for each in self._measures if each.counts(case.header.name)]):
             return
         shares = shares_of(measures, case.header.name, proven_action(case, values.bodies))
@@ -96,8 +106,26 @@ class Recount:
     def absorb(self, other: Recount) -> None:
         self._passes += other._passes
         self.archived |= other.archived
+        self._note_in_force(other._in_force)
         for measure, times in other._unknown.items():
             self._unknown[measure] += times
+
+    def _note_in_force(self, times: Mapping[_Kind, str]) -> None:
+        for kind, time in times.items():
+            self._in_force[kind] = min(time, self._in_force.get(kind, time))
+
+    def _never_counted(self) -> dict[_Kind, str]:
+        """For each kind of limit, the last pass that was archived before any so long was in use."""
+        found = {}
+        moved = [one for one in self._passes if one.thread in self.moved]
+        for measure, window in self._in_force if moved else ():
+            as_long = (t for (m, w), t in self._in_force.items() if m == measure and w >= window)
+            first = min(as_long)
+            gone = (one for one in moved if max(self.moved[one.thread], one.counted) < first)
+            found[measure, window] = max(
+                (o.counted for o in gone if measure in o.shares), default=""
+            )
+        return found
 
     def _shared(self, way: Way) -> Way:
         return self._ways.setdefault(tuple(way), way)
@@ -110,14 +138,21 @@ class Recount:
                 self._unknown[measure] += [counted] * measure.counts(name)
         for times in self._unknown.values():
             times.sort()
+        in_log, never_counted = Totals(), self._never_counted()
         for one in sorted(self._passes, key=lambda one: one[:3]):
             own = one.thread, one.key
-            ways = (one.logged, one.by_rule, *one.yours)
-            seen = [so_far.seen([r for r, _ in way], one.shares, own, one.time) for way in ways]
+            ways = [[rule for rule, _ in way] for way in (one.logged, one.by_rule, *one.yours)]
+            seen = [so_far.seen(rules, one.shares, own, one.time) for rules in ways]
+            # A gate cannot count what was archived before its limit came.
+            if in_part := any(_reaches(r, one.time, never_counted) for r in ways[0] + ways[1]):
+                seen[:2] = [in_log.seen(rules, one.shares, own, one.time) for rules in ways[:2]]
             so_far.add(one.shares, own, one.counted)
+            if never_counted and one.thread not in self.moved:
+                in_log.add(one.shares, own, one.counted)
             if one.if_outside and not any(map(one.allows, one.yours, seen[2:])):
                 report.findings.append(one.if_outside)
-            pairs = [*self._compared(one, seen[0])]
+            compared = self._compared(one, seen[0])
+            pairs = [(said, found, known and not in_part) for said, found, known in compared]
             fault = _LOW * any(said < found for said, found, _ in pairs)
             if one.recorded and not one.allows(one.logged, one.recorded):
                 fault = _OVER
@@ -143,6 +178,16 @@ class Recount:
                 times = self._unknown[limit.measure(rule.action)]
                 start = bisect_right(times, limit.since(one.time))
                 yield pair[0], pair[1], start >= bisect_left(times, one.counted)
+
+
+def _kinds(rule: Rule | Match) -> list[_Kind]:
+    return [(limit.measure(rule.action), limit.window or math.inf) for limit in rule.limits]
+
+
+def _reaches(rule: Match, time: str, passes: Mapping[_Kind, str]) -> bool:
+    """Whether, for one of its limits, that pass is within the window."""
+    limits = zip(rule.limits, _kinds(rule), strict=True) if passes else ()
+    return any(passes.get(kind, "") > limit.since(time) for limit, kind in limits)
 
 
 def _allowing(rule: Match, shares: Shares) -> list[Match]:

@@ -659,13 +659,14 @@ def scope(manifest: Json) -> str:
     )
     period = " ".join(f"{word} {manifest[key]}" for word, key in ends if manifest[key])
     period = f"with a row {period}" if period else "of any time"
-    withheld = "personal fields and secrets" if manifest["redacted"] else "secrets"
+    withheld = "less personal fields and secrets" if manifest["redacted"] else "less secrets"
+    withheld = "with secrets in the clear" if manifest.get("in_clear") else withheld
     if "containing" in manifest:
         threads += f", chosen for holding {manifest['containing']!r}"
         threads += " as whole words" if manifest["whole_words"] else ""
     names = some([*map(repr, manifest.get("names", ()))])
     listed = names and f" It lists only the requests for {names}."
-    return f"The export's scope, in its own word: {threads}, {period}, less {withheld}.{listed}"
+    return f"The export's scope, in its own word: {threads}, {period}, {withheld}.{listed}"
 
 
 def some(names: Sequence[str], most: int = 20) -> str:

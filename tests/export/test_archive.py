@@ -12,7 +12,8 @@ import pytest
 from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
-from langgraph.types import interrupt
+from langgraph.graph import START, StateGraph
+from langgraph.types import Command, interrupt
 from pydantic import SecretStr
 
 from langgraph_evidence import EvidenceError, Ledger, Policy
@@ -620,3 +621,66 @@ def test_dropping_a_policy_does_not_keep_its_archives_from_the_recount(
     drop_triggers(shop.backend)
     shop.backend.sql("DELETE FROM evidence_policies")
     assert "the log lacks" in str(Ledger.open(shop.backend.db).verify(archives=folders).problems)
+
+
+@sqlite
+@pytest.mark.parametrize("before", [None, '{ max = 5, window = "1h" }'], ids=["added", "longer"])
+def test_a_limit_from_after_an_archive_is_not_held_to_its_passes(shop, out, let_pass, before):
+    shop.change_policy(*[limited(before)] if before else [])
+    pay(shop, "a", "b")
+    let_pass(hours=3)
+    assert move(shop, out).threads == ["a", "b"]
+    shop.change_policy(limited('{ max = 2, window = "24h" }'))
+    pay(shop, "c", "d")
+    report = Ledger.open(shop.backend.db).verify(archives=out)
+    assert (len(shop.paid), report.problems, report.findings) == (4, [], [])
+
+
+@sqlite
+@pytest.mark.parametrize("window", ["24h", "23h"])
+def test_archiving_what_a_limit_counts_does_not_free_that_limit(
+    unaudited, out, monkeypatch, window
+):
+    shop = unaudited
+    shop.change_policy(limited('{ max = 2, window = "24h" }'))
+    pay(shop, "a", "b")
+    monkeypatch.setattr(archive, "_counted", lambda *_: None)
+    move(shop, out)
+    shop.change_policy(limited(f'{{ max = 2, window = "{window}" }}'))
+    pay(shop, "c")
+    [problem] = shop.ledger.verify(archives=out).problems
+    assert (problem.thread, "lower total" in problem.message) == ("c", True)
+
+
+@sqlite
+def test_an_archive_does_not_say_that_it_withholds_secrets(shop, out):
+    pay(shop, "t")
+    move(shop, out)
+    assert "secrets only" not in (out / "report.html").read_text()
+    assert "with secrets in the clear" in checking.check(out).notes[0]
+
+
+@sqlite
+def test_a_thread_stays_before_any_join_and_goes_after_a_second_answer(shop, out):
+    builder = StateGraph(State)
+    for name in ("a+1", "b"):
+        builder.add_node(name, lambda state: {}).add_edge(START, name)
+    builder.add_node("c", lambda state: {"why": interrupt("Why?")}).add_edge(["a+1", "b"], "c")
+    graph = builder.compile(checkpointer=shop.backend.saver)
+    graph.invoke({}, thread("joining"), interrupt_before=["c"])
+    for given in ({}, Command(resume="So."), Command(resume="So.")):
+        graph.invoke(given, thread("done"))
+    result = move(shop, out)
+    assert (result.threads, [*kept(result)]) == (["done"], ["joining"])
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_prune_passes_over_an_archived_thread_and_a_run_logs_no_second_error(shop, out, caplog):
+    graph = pay(shop, "a")
+    move(shop, out)
+    pay(shop, "b")
+    shop.backend.saver.prune(["a", "b"])
+    assert len(shop.rows("pruned", "b")) == 1
+    with pytest.raises(EvidenceError, match="archived"):
+        graph.invoke({"amount": 20}, thread("a"))
+    assert "callback" not in caplog.text
