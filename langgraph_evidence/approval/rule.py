@@ -93,6 +93,9 @@ class Match(BaseModel, frozen=True, extra="forbid"):
         covers = self.covers(today, timed=False)
         return self if covers else self.model_copy(update={"escalate": None})
 
+    def without_editable(self) -> Match:
+        return self.model_copy(update={"editable": ()})
+
     def held_to(self, earlier: Match) -> Match:
         """Today's rule, or the earlier one if that waits, and is stricter about who signs."""
         earlier = earlier.holding(self)

@@ -164,12 +164,17 @@ def _kept_rules(ask: Ask, facts: Facts, policy: Policy) -> list[Match]:
     """A no to a correction first keeps the rule that it needed, except for what was proposed.
 
     That rule is the word of whoever filed the correction. So it counts only if the policy under
-    which the gate opened the request gives it to this call.
+    which the gate opened the request can give it to this call, and it makes nothing editable.
     """
     case, opening = facts.case, facts.logged.get(facts.case.opened.policy)
     given = opening.candidates(ask.name, ask.sections["action"]) if case.also and opening else []
-    if case.also in given and not ask.repeats(facts) and guard.objection(facts, policy):
-        return case.rules[::-1]
+    if (
+        case.also
+        and case.also in given
+        and not ask.repeats(facts)
+        and guard.objection(facts, policy)
+    ):
+        return [case.also.without_editable(), case.header.rule]
     return [case.header.rule]
 
 

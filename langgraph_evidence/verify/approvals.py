@@ -243,8 +243,10 @@ class Approvals:
         earlier = (each for each in objected if each.rejections or each.case.closed)
         replaced = (each for each in asked.lineage() if each.case.passes or each.case.corrections)
         for each in chain(earlier, replaced):
-            forms = [each.forms[-1], self.requests[each.case.id]][: 1 + bool(each.rejections)]
-            for old, form in zip(each.case.rules, forms, strict=False):
+            forms = [(each.case.header.rule, each.forms[-1])]
+            if each.rejections and (also := each.case.also):
+                forms.append((also.without_editable(), self.requests[each.case.id]))
+            for old, form in forms:
                 if asked.case.header.rule in (old, old.model_copy(update={"escalate": None})):
                     yield form
 

@@ -1013,8 +1013,11 @@ class Requests:
             row = old.row
             earlier += [old] * bool(old.kinds["pass"] or old.proposed)
         for old in earlier:
-            forms = [old, replace(old, proposed=None, held_by=None)] if old.noes else [old]
-            for rule, form in zip(old.rules, forms, strict=False):
+            forms = [(old.rules[0], old)]
+            for also in old.rules[1:] if old.noes else ():
+                corrected = replace(old, proposed=None, held_by=None)
+                forms.append((terms(also | {"editable": None}), corrected))
+            for rule, form in forms:
                 if case.rules[0] in (rule, terms(rule | {"escalate": None})):
                     yield form
 

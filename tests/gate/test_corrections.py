@@ -296,6 +296,17 @@ def test_a_correction_that_is_filed_after_the_deadline_lifts_no_denial(damaged_s
         assert "filed after the request expired" in report.problems[0].message
 
 
+def test_a_further_rule_that_holds_an_action_makes_nothing_editable(shop, keys):
+    """Whoever files a correction can name any rule behind a limit, full or not."""
+    policy = shop.change_policy(EDITABLE, ("quorum = 2", 'quorum = 2\neditable = ["order"]'))
+    graph = shop.refund_graph()
+    now = shop.ledger.submit(shop.sign(shop.ask(graph), edit={"amount": 20_000}))
+    shop.ledger.submit(shop.sign(now, keys.deputy, "reject"))
+    looser = shop.change_policy(("quorum = 2", "quorum = 1"))
+    rule = shop.ask(graph, 20_000)["request"]["rule"]
+    assert (rule["quorum"], rule.get("editable"), shop.audit(policy, looser)) == (2, None, [])
+
+
 def test_a_rule_from_an_approvers_own_policy_holds_nothing(shop, keys):
     true = shop.change_policy(EDITABLE)
     graph = shop.refund_graph()

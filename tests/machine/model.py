@@ -477,7 +477,8 @@ class Model:
         for earlier in sorted(holding, key=lambda each: self._rank(each, amount)):
             both = earlier.no and earlier.amount != amount
             both = both and earlier.also in earlier.policy.matches(amount)
-            for old_rule in earlier.rules[::-1] if both else [earlier.rule]:
+            also = [replace(earlier.also, editable=False)] if both else []
+            for old_rule in [*also, earlier.rule]:
                 if not at_least_as_strict(old_rule, rule):  # It brings no escalation of its own.
                     old_rule = replace(old_rule, escalates=None)
                 if old_rule.band == "halt" and stricter(old_rule, rule):
