@@ -79,8 +79,8 @@ class Projection:
     values: Exact
     checkpoints: MutableMapping[tuple[str, str], LoggedCheckpoint] = field(init=False)
     writes: MutableMapping[tuple[str, str, str, int], LoggedWrite] = field(init=False)
-    pruned: MutableMapping[tuple[str, str], LoggedCheckpoint] = field(init=False)
-    """The checkpoints that `prune` removed."""
+    pruned: MutableMapping[tuple[str, str], tuple[LoggedCheckpoint, int]] = field(init=False)
+    """The checkpoints that `prune` removed, each with the row that says so."""
     horizon: str = ""
     """Checkpoints with a smaller id are from before the thread was adopted."""
     began: str = ""
@@ -123,7 +123,8 @@ class Projection:
                     for key, logged in checkpoints.items()
                     if key in parents
                 )
-                self.pruned.update(item for item in checkpoints.items() if item[0] not in parents)
+                gone = (item for item in checkpoints.items() if item[0] not in parents)
+                self.pruned.update((key, (logged, row.seq)) for key, logged in gone)
                 self.writes.update(item for item in writes.items() if item[0][:2] in written)
                 for ns, id, channel in row.counters:
                     if kept := self.checkpoints.get((ns, id)):
@@ -157,18 +158,23 @@ class Projection:
         """Add the blobs that only a pruned checkpoint's row names.
 
         `prune` leaves one if a later checkpoint has the channel at the same version. That one's row
-        need not name a text that it holds itself, nor in release 0.1.0 a `DeltaChannel`'s snapshot.
+        need not name a text that it holds itself, nor in release 0.1.0 a `DeltaChannel`'s snapshot
+        or a dropped key. A checkpoint from after the prune may have lost its blob to it.
         """
         wanted = self.new_map()
         for key in self.checkpoints if self.pruned else ():
             view = self.view(key)
-            versions = view.blob_versions()
-            for channel in {*view.delta_counters(), *view.held_inline()} & versions.keys():
-                if (blob := (key[0], channel, str(versions[channel]))) not in found:
-                    wanted[blob] = None
-        for (ns, _), logged in self.pruned.items() if wanted else ():
+            sure = {*view.delta_counters(), *view.held_inline()}
+            for channel, version in view.blob_versions().items():
+                if (blob := (key[0], channel, str(version))) not in found:
+                    since = 0 if channel in sure else self.checkpoints[key].seq
+                    wanted[blob] = min(since, wanted.get(blob, since))
+        for (ns, _), (logged, pruned_at) in self.pruned.items() if wanted else ():
             for channel, (at, node) in CheckpointView(self.values, logged.data).blobs().items():
-                if (blob := (ns, channel, at)) in wanted and blob not in found:
+                if (
+                    wanted.get(blob := (ns, channel, at), pruned_at) < pruned_at
+                    and blob not in found
+                ):
                     found[blob] = (logged.seq, node)
 
     def add_blobs(self, key: tuple[str, str], found: MutableMapping[Any, Any]) -> None:

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from langgraph_evidence.record.kinds import IsArchived
-from langgraph_evidence.record.state import Projection
 from langgraph_evidence.requests import index, lifecycle, shares
 from langgraph_evidence.store import limits, schema
 from langgraph_evidence.store.langgraph_tables import missing_tables
@@ -16,13 +15,13 @@ from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify.database import chosen
 from langgraph_evidence.verify.one_thread import blaming, check_record
 from langgraph_evidence.verify.report import Broken, Problem, Report, some
-from langgraph_evidence.verify.tables import fill, restore
+from langgraph_evidence.verify.tables import fill, restore, went_on_without
 
 _KEPT = (
-    "Thread(s) {} have newer checkpoints than the log. Those were kept, and the older ones are "
-    "whole again for LangGraph's saver. Another rebuild would remove the newer ones."
+    "Thread(s) {} have checkpoints or writes that the log lacks. Those were kept, and the others "
+    "are whole again for LangGraph's saver. Another rebuild would remove them."
 )
-_CUT = "Checkpoints that were newer than the log were removed from thread(s) {}."
+_CUT = "Checkpoints or writes that the log lacks were removed from thread(s) {}."
 
 
 def count_limits(session: Session) -> None:
@@ -51,12 +50,6 @@ def rewrite_each(
             report.problems.append(Problem(each, None, f"not {done}: {error}"))
 
 
-def _went_on_without_log(txn: Txn, logged: Projection) -> Op[bool]:
-    latest = yield from txn.query(txn.tables.latest())
-    newest = max((id for ns, id in logged.checkpoints if not ns), default="")
-    return latest > newest and not logged.unrecorded("", latest)
-
-
 def rebuild_all(session: Session, thread: str | None) -> Report:
     report, threads = Report(), chosen(session, thread)
     kept, cut = list[str](), list[str]()
@@ -66,7 +59,7 @@ def rebuild_all(session: Session, thread: str | None) -> Report:
             yield long_write
         checked = yield from check_record(session.log, txn.thread, Counter())
         with blaming(None):
-            went_on = yield from _went_on_without_log(txn, checked.projection)
+            went_on = yield from went_on_without(txn, checked.projection)
             if went_on and (yield from fill(txn, checked.projection)):
                 txn.on_commit.append(lambda: kept.append(repr(txn.thread)))
             else:

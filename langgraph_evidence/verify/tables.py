@@ -25,7 +25,7 @@ from langgraph_evidence.record.state import (
     TableItem,
     TableWrite,
 )
-from langgraph_evidence.store.langgraph_tables import LangGraphTables
+from langgraph_evidence.store.langgraph_tables import DamagedTables, LangGraphTables
 from langgraph_evidence.store.log import Txn
 from langgraph_evidence.store.ops import Op
 from langgraph_evidence.verify.report import Broken
@@ -205,9 +205,25 @@ def _with_deltas(logged: Projection, key: tuple[str, str]) -> Iterator[tuple[str
         key = parent
 
 
+def went_on_without(txn: Txn, logged: Projection) -> Op[bool]:
+    """Whether the tables have what another saver would leave: more rows, or newer answers."""
+    tables, more = DamagedTables(txn.backend, txn.cipher, txn.thread), set[tuple[str, str]]()
+
+    def visit(item: TableWrite) -> None:
+        replaceable = item.idx < 0 and not pointers.held_by(item)
+        if (key := item[:4]) not in logged.writes or (replaceable and item != logged.write(key)):
+            more.add(key[:2])
+
+    yield from txn.query(tables.writes(visit))
+    more |= {
+        (ns, id) for ns, id, _ in (yield from tables.keys()) if (ns, id) not in logged.checkpoints
+    }
+    return not all(logged.unrecorded(*key) for key in more)
+
+
 def fill(txn: Txn, logged: Projection) -> Op[int]:
     """Only puts content in the place of pointers. Returns how many it has followed."""
-    tables, done = txn.tables, Counter[str]()
+    tables, done = DamagedTables(txn.backend, txn.cipher, txn.thread), Counter[str]()
 
     def visit(item: TableItem) -> Op[None]:
         with suppress(pointers.DamagedPointer, MissingValue):

@@ -13,7 +13,7 @@ from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 
 from langgraph_evidence import EvidenceError, Ledger
 from langgraph_evidence.checkpoint import from_log
@@ -450,6 +450,23 @@ def test_rebuild_after_a_return_to_langgraphs_saver_keeps_the_turns_since(backen
     assert (listed(backend, theirs), len(before)) == (before, 15)
     assert "were removed" in backend.ledger.rebuild().notes[0]
     assert len(listed(backend, theirs)) == 6
+
+
+@on_both
+@pytest.mark.parametrize("answered", [0, 1])
+def test_rebuild_also_keeps_answers_since_that_made_no_checkpoint(backend, answered):
+    builder = StateGraph(Document).add_edge(START, "ask")
+    builder.add_node("ask", lambda state: {"text": "".join(interrupt(n) for n in range(3))})
+    ours = builder.compile(checkpointer=backend.open(history="log"))
+    backend.invoke(ours, {"text": "x" * 2000})
+    backend.invoke(ours, {"text": "y" * 2000})
+    graphs = [ours] * answered + [theirs := builder.compile(checkpointer=stock_saver(backend))]
+    answers = iter("abc")
+    for graph in graphs:
+        backend.invoke(graph, Command(resume=next(answers)))
+    assert "were kept" in backend.ledger.rebuild().notes[0]
+    results = [backend.invoke(theirs, Command(resume=answer)) for answer in answers]
+    assert results[-1] == {"text": "abc"}
 
 
 class Compressing(JsonPlusSerializer):

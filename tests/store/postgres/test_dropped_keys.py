@@ -45,6 +45,7 @@ def test_a_key_that_is_dropped_raises_no_alarm(backend, first_release, pruned):
     run_as_release_1(backend) if first_release else run(backend, New)
     if pruned:
         backend.saver.prune(["t"])
+        assert alarms(backend) == []
     run(backend, New)
     assert (alarms(backend), backend.ledger.rebuild().ok, alarms(backend)) == ([], True, [])
 
