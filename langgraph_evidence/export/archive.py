@@ -25,6 +25,7 @@ from langgraph_evidence.privacy import holds
 from langgraph_evidence.privacy.withhold import StandIn, Withholder
 from langgraph_evidence.record import channels, kinds, times
 from langgraph_evidence.record.canonical import Json, timestamp
+from langgraph_evidence.record.checkpoint import CheckpointView, is_legible
 from langgraph_evidence.record.rows import Row
 from langgraph_evidence.requests import index, shares
 from langgraph_evidence.store import archive, lease, limits, read
@@ -204,8 +205,18 @@ def _unfinished(checked: Checked, counts: Counter[str]) -> Iterator[str]:
         newest = max((id for ns, id in logged.checkpoints if not ns), default="")
         last = (write for key, write in logged.writes.items() if key[:2] == ("", newest))
         has_tasks = any(write.channel != channels.RESUME for write in last)  # Not a late answer.
-        if has_tasks or not newest or (checked.last_step and checked.last_step.next):
+        if has_tasks or not newest or (checked.last_step and _leads_on(checked, checked.last_step)):
             yield "it is paused or has failed, with steps left; finish or delete it"
+
+
+def _leads_on(checked: Checked, row: kinds.Checkpoint) -> bool:
+    """A row's `next` leaves out input that is not applied yet, and an adopted row has none."""
+    values = checked.values.legible
+    if not is_legible(held := CheckpointView(values, row.data).channels()):
+        return bool(row.next or row.adopted or row.source == "input")
+    routes = (name for name in held if row.adopted and channels.is_routing(name))
+    pending = (name.startswith(channels.GOTO) or values.read(held[name]) for name in routes)
+    return bool(row.next) or channels.START in held or any(pending)
 
 
 def _limits_version(backend: Backend) -> Op[object]:

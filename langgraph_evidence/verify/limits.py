@@ -114,17 +114,15 @@ class Recount:
         for kind, time in times.items():
             self._in_force[kind] = min(time, self._in_force.get(kind, time))
 
-    def _never_counted(self) -> dict[_Kind, str]:
-        """For each kind of limit, the last pass that was archived before any so long was in use."""
+    def _never_counted(self) -> dict[_Kind, set[str]]:
+        """For each kind of limit, the threads that were archived before any so long was in use."""
         found = {}
-        moved = [one for one in self._passes if one.thread in self.moved]
-        for measure, window in self._in_force if moved else ():
+        for measure, window in self._in_force:
             as_long = (t for (m, w), t in self._in_force.items() if m == measure and w >= window)
             first = min(as_long)
-            gone = (one for one in moved if max(self.moved[one.thread], one.counted) < first)
-            found[measure, window] = max(
-                (o.counted for o in gone if measure in o.shares), default=""
-            )
+            gone = {thread for thread, time in self.moved.items() if time < first}
+            if gone := gone and gone - {one.thread for one in self._passes if one.counted >= first}:
+                found[measure, window] = gone
         return found
 
     def _shared(self, way: Way) -> Way:
@@ -138,21 +136,20 @@ class Recount:
                 self._unknown[measure] += [counted] * measure.counts(name)
         for times in self._unknown.values():
             times.sort()
-        in_log, never_counted = Totals(), self._never_counted()
+        never_counted = self._never_counted()
+        later = {kind: Totals() for kind in never_counted}
         for one in sorted(self._passes, key=lambda one: one[:3]):
             own = one.thread, one.key
             ways = [[rule for rule, _ in way] for way in (one.logged, one.by_rule, *one.yours)]
             seen = [so_far.seen(rules, one.shares, own, one.time) for rules in ways]
-            # A gate cannot count what was archived before its limit came.
-            if in_part := any(_reaches(r, one.time, never_counted) for r in ways[0] + ways[1]):
-                seen[:2] = [in_log.seen(rules, one.shares, own, one.time) for rules in ways[:2]]
-            so_far.add(one.shares, own, one.counted)
-            if never_counted and one.thread not in self.moved:
-                in_log.add(one.shares, own, one.counted)
+            if later:  # A gate cannot count what was archived before its limit came.
+                seen[:2] = [_seen_by_kind(rules, one, later, so_far) for rules in ways[:2]]
+            counting = (later[kind] for kind in later if one.thread not in never_counted[kind])
+            for each in (so_far, *counting):
+                each.add(one.shares, own, one.counted)
             if one.if_outside and not any(map(one.allows, one.yours, seen[2:])):
                 report.findings.append(one.if_outside)
-            compared = self._compared(one, seen[0])
-            pairs = [(said, found, known and not in_part) for said, found, known in compared]
+            pairs = [*self._compared(one, seen[0])]
             fault = _LOW * any(said < found for said, found, _ in pairs)
             if one.recorded and not one.allows(one.logged, one.recorded):
                 fault = _OVER
@@ -184,10 +181,16 @@ def _kinds(rule: Rule | Match) -> list[_Kind]:
     return [(limit.measure(rule.action), limit.window or math.inf) for limit in rule.limits]
 
 
-def _reaches(rule: Match, time: str, passes: Mapping[_Kind, str]) -> bool:
-    """Whether, for one of its limits, that pass is within the window."""
-    limits = zip(rule.limits, _kinds(rule), strict=True) if passes else ()
-    return any(passes.get(kind, "") > limit.since(time) for limit, kind in limits)
+def _seen_by_kind(
+    rules: Sequence[Match], one: _Pass, own: Mapping[_Kind, Totals], usual: Totals
+) -> Seen:
+    """Like `Totals.seen`, where some kinds of limit have totals of their `own`."""
+
+    def total(rule: Match, at: int, kind: _Kind) -> Decimal:
+        seen = own.get(kind, usual).seen([rule], one.shares, (one.thread, one.key), one.time)
+        return seen[rule.name or ""][at]
+
+    return {r.name or "": [total(r, *each) for each in enumerate(_kinds(r))] for r in rules}
 
 
 def _allowing(rule: Match, shares: Shares) -> list[Match]:

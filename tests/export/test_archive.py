@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
@@ -20,6 +21,7 @@ from langgraph_evidence import EvidenceError, Ledger, Policy
 from langgraph_evidence.approval.roster import THREAD
 from langgraph_evidence.export import archive, archive_check, checking, folder
 from langgraph_evidence.record.canonical import canonical, later, timestamp
+from langgraph_evidence.runs.plan import drive
 from langgraph_evidence.runs.writer import as_work
 from langgraph_evidence.store.log import Txn
 from tests.forgeries.test_enrolments import pay_anyway
@@ -27,7 +29,7 @@ from tests.support import cli
 from tests.support.backend import sql, thread
 from tests.support.enrolment import Team
 from tests.support.exports import checked
-from tests.support.graphs import drop_triggers
+from tests.support.graphs import drop_triggers, stock_saver
 from tests.support.office import client_of
 from tests.support.shop import Effects, Shop, State, limited, prepare, revoke_lead
 
@@ -637,16 +639,17 @@ def test_a_limit_from_after_an_archive_is_not_held_to_its_passes(shop, out, let_
 
 
 @sqlite
+@pytest.mark.parametrize("more", ["", ', { sum = "amount", max = 900 }'], ids=["alone", "beside"])
 @pytest.mark.parametrize("window", ["24h", "23h"])
 def test_archiving_what_a_limit_counts_does_not_free_that_limit(
-    unaudited, out, monkeypatch, window
+    unaudited, out, monkeypatch, window, more
 ):
     shop = unaudited
     shop.change_policy(limited('{ max = 2, window = "24h" }'))
     pay(shop, "a", "b")
     monkeypatch.setattr(archive, "_counted", lambda *_: None)
     move(shop, out)
-    shop.change_policy(limited(f'{{ max = 2, window = "{window}" }}'))
+    shop.change_policy(limited(f'{{ max = 2, window = "{window}" }}{more}'))
     pay(shop, "c")
     [problem] = shop.ledger.verify(archives=out).problems
     assert (problem.thread, "lower total" in problem.message) == ("c", True)
@@ -684,3 +687,25 @@ def test_prune_passes_over_an_archived_thread_and_a_run_logs_no_second_error(sho
     with pytest.raises(EvidenceError, match="archived"):
         graph.invoke({"amount": 20}, thread("a"))
     assert "callback" not in caplog.text
+
+
+@both
+def test_a_thread_stays_that_has_only_its_input_or_was_adopted_with_steps_left(shop, out):
+    backend = shop.backend
+    theirs = backend.chain(State, prepare, saver=stock_saver(backend))
+    theirs.invoke({}, thread("adopted"), interrupt_before=["prepare"])
+    theirs.invoke({}, thread("finished"))
+    for name in ("adopted", "finished"):
+        drive(backend.saver._evidence.writer.write(name, as_work()))
+    begun = {"channel_values": {"__start__": {}}, "channel_versions": {"__start__": "1"}}
+    place = thread("killed", checkpoint_ns="")
+    backend.saver.put(place, empty_checkpoint() | begun, {"source": "input"}, {"__start__": "1"})
+    stock = "writes" if not backend.is_postgres else "checkpoint_writes"
+    for table in ("checkpoints", stock):  # What is older than the log would keep them anyway.
+        for name in ("adopted", "finished"):
+            newest = f"SELECT max(checkpoint_id) FROM checkpoints WHERE thread_id = '{name}'"
+            backend.sql(
+                f"DELETE FROM {table} WHERE thread_id = '{name}' AND checkpoint_id < ({newest})"
+            )
+    result = move(shop, out)
+    assert (result.threads, [*kept(result)]) == (["finished"], ["adopted", "killed"])
