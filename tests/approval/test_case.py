@@ -2,10 +2,11 @@
 
 import pytest
 
-from langgraph_evidence.approval.case import ANSWERABLE, OPEN, Case, Entry
+from langgraph_evidence.approval.case import ANSWERABLE, OPEN, Case, Entry, call_key
 from langgraph_evidence.record.canonical import canonical
 from langgraph_evidence.record.rows import Row
 from tests.approval.paper import EXPIRY, Paper, at
+from tests.support.shop import DENYING
 
 DECISION = {"verdict": "reject", "approvers": ["a", "b"]}
 
@@ -76,6 +77,43 @@ def test_rows_that_no_gate_can_have_written_are_left_out(keys):
     assert kept(Paper(keys, "no number").add("stopped")) == [1, 2]
 
 
+def test_only_what_waits_and_has_neither_run_nor_been_rejected_is_cancelled(keys):
+    no, yes = DECISION, DECISION | {"verdict": "approve"}
+    can = Paper(keys), Paper(keys).add("decision", **yes)
+    cannot = Paper(keys).add("decision", **no), Paper(keys).signed().passed(), Paper(keys, 40)
+    for paper in (*can, *cannot):
+        assert (Case.live(paper.add("cancelled").rows).verdict == "cancelled") == (paper in can)
+
+
+@pytest.mark.parametrize("kind", ["decision", "reopened"])
+def test_nothing_undoes_a_cancellation(keys, kind):
+    case = Case.live(Paper(keys).add("cancelled").add(kind, **DECISION).rows)
+    assert case.decided == case.counted("approve", {}).decided == ("cancelled", (), at(2))
+
+
+@pytest.mark.parametrize(("time", "decided"), [(at(29), None), (EXPIRY, ("expired", (), EXPIRY))])
+def test_a_row_ends_a_request_as_expired_only_from_its_deadline(keys, time, decided):
+    paper = Paper(keys, edits=[DENYING]).add("stopped", verdict="expired", time=time)
+    assert Case.live(paper.rows).decided == decided
+
+
+def test_a_request_to_change_approvers_is_used_once_it_is_decided(keys):
+    paper = Paper(keys, row={"change": {}})
+    assert (paper.case.status, paper.add("decision", **DECISION).case.status) == ("waiting", "used")
+
+
+def test_lists_tell_what_was_only_observed_from_what_a_rule_allowed(keys):
+    edits = [("personal =", "observe = true\npersonal =")]
+    assert [Paper(keys, n, edits=edits).case.entry().band for n in (40, 400)] == ["act", "observe"]
+
+
+def test_a_call_is_known_by_its_nodes_its_place_and_its_number_but_not_by_task_ids(keys):
+    call = Paper(keys, row={"nth": 1}).case.call
+    assert call == call_key("refund:edited", "here", 1)
+    others = [("pay:1", "here", 1), ("refund:1", "there", 1), ("refund:1", "here", 0)]
+    assert call not in [call_key(*other) for other in others]
+
+
 def test_signatures_overrule_the_decision_row(keys):
     paper = Paper(keys).signed().signed("deputy").add("decision", **DECISION)
     case, signers = paper.case, dict(zip("ab", paper.rows[1:], strict=False))
@@ -106,6 +144,7 @@ def test_the_index_entry_follows_a_request_from_task_to_task(keys):
         ({}, 5),
         ({"source": "update"}, None),
         ({"ns": "other"}, None),
+        ({"ns": "inner"}, 5),
         ({"run": "own"}, None),
         ({"checkpoint": "first"}, None),
         ({"seq": 1}, None),
@@ -113,7 +152,8 @@ def test_the_index_entry_follows_a_request_from_task_to_task(keys):
 )
 def test_a_request_is_left_at_the_next_step_of_another_run(keys, step, left):
     fields = {"v": 1, "kind": "checkpoint", "time": at(5), "checkpoint": "next", "run": "r"} | step
-    assert Paper(keys).case.left_at([Row("t", step.get("seq", 5), canonical(fields))]) == left
+    paper = Paper(keys, row={"checkpoints": {"": "first", "inner": "first"}})
+    assert paper.case.left_at([Row("t", step.get("seq", 5), canonical(fields))]) == left
 
 
 @pytest.mark.parametrize(

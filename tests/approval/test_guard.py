@@ -7,16 +7,19 @@ import pytest
 from langgraph_evidence import ReceiptRefused
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.request import Request
-from langgraph_evidence.approval.rule import Match
-from tests.approval.paper import EXPIRY, LATE, NOW, Paper, at, policy_with, revoking_lead
+from langgraph_evidence.approval.rule import Escalation, Match
+from tests.approval.paper import EXPIRY, LATE, NOW, Paper, at, policy_with, revoking_lead, with_temp
 
 NO = pytest.mark.parametrize("no", ["reject", "request_changes"])
+TO_SUPPORT = Escalation(after=600, roles=("support",))
+ESCALATING = Match(name="escalating", band="halt", roles=("finance",), escalate=TO_SUPPORT)
 
 
-def admitted(paper, receipt=None, now=NOW, policy=None):
+def admitted(paper, receipt=None, now=NOW, policy=None, **more):
     """The approver, or the code of the refusal."""
+    receipt = receipt or paper.receipt()
     try:
-        return guard.admit(receipt or paper.receipt(), paper.facts, policy or paper.policy, now)
+        return guard.admit(receipt, paper.facts, policy or paper.policy, now, **more)
     except ReceiptRefused as refusal:
         return refusal.code if isinstance(refusal.message, str) else "no message"
 
@@ -74,6 +77,18 @@ def test_step_3_a_closed_request_says_why_and_what_to_sign(keys):
     assert "(the thread went on)" in guard.closure(Paper(keys).case).message
 
 
+def test_step_3_a_cancelled_request_takes_only_the_receipt_that_it_has(keys):
+    receipt = (paper := Paper(keys)).receipt()
+    assert admitted(paper.file(receipt).add("cancelled"), receipt) == "finance-lead"
+    assert decided(paper) == ("cancelled", {})
+    assert admitted(paper.add("withdrawn"), paper.receipt("deputy", "reject")) == "already_decided"
+
+
+def test_step_3_not_even_a_no_is_taken_once_the_node_was_told_of_the_expiry(keys):
+    paper = Paper(keys).add("stopped", verdict="expired")
+    assert admitted(paper, paper.receipt(verdict="reject"), LATE) == "expired"
+
+
 def test_step_4_an_approval_is_late_from_the_moment_of_expiry(keys):
     paper = Paper(keys)
     assert admitted(paper, now=at(29)) == "finance-lead"
@@ -103,6 +118,22 @@ def test_step_5_a_rule_with_no_role_or_several_still_needs_an_approver(keys, rol
     paper = Paper(keys, rule=Match(name="any", band="halt", roles=roles))
     assert admitted(paper, paper.receipt("support")) == "support-lead"
     assert admitted(paper, paper.receipt("stranger")) == "not_authorized"
+
+
+@pytest.mark.parametrize("verdict", ["approve", "reject"])
+@pytest.mark.parametrize(("clock", "filed", "ok"), [(5, 10, True), (4, 10, False), (10, 9, False)])
+def test_step_5_an_escalation_goes_by_both_clocks(keys, verdict, clock, filed, ok):
+    receipt = (paper := Paper(keys, rule=ESCALATING)).receipt("support", verdict, clock=at(clock))
+    answer = "support-lead" if ok else "not_authorized"
+    assert admitted(paper, receipt, at(filed)) == answer
+    assert admitted(paper.file(receipt, approver="support-lead", time=at(filed)), receipt) == answer
+    assert decided(paper)[0] == (verdict if ok else None)
+
+
+@pytest.mark.parametrize(("now", "signers"), [(at(9), []), (at(10), ["support-lead"])])
+def test_step_5_a_row_dated_ahead_brings_no_escalation_forward(keys, now, signers):
+    paper = Paper(keys, rule=ESCALATING).signed("support", clock=at(10), time=at(10))
+    assert [*guard.decide(replace(paper.facts, now=now), paper.policy).signers] == signers
 
 
 def test_step_6_whoever_asked_cannot_sign(keys):
@@ -161,6 +192,13 @@ def test_a_no_is_judged_by_the_policy_that_admitted_it(keys, no):
     assert decided(paper.file(receipt), today) == (no, {"finance-lead": 3})
     assert guard.objection(paper.facts, today).policy == paper.policy
     assert admitted(paper, receipt, policy=today) == "finance-lead"
+
+
+@pytest.mark.parametrize(("roster", "verdict"), [(0, None), (2, "reject"), (3, "reject")])
+def test_a_no_from_after_its_signer_joined_stands_when_they_leave(keys, roster, verdict):
+    paper = Paper(keys).signed("stranger", "reject", approver="temp", roster=roster)
+    paper.logged[paper.policy.digest] = today = with_temp(keys)
+    assert decided(paper, today)[0] == verdict
 
 
 @NO

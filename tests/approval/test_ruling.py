@@ -2,20 +2,23 @@
 
 import pytest
 
-from langgraph_evidence.approval import exact, ruling
+from langgraph_evidence.approval import exact, guard, ruling
 from langgraph_evidence.approval.rule import Match
-from tests.approval.paper import EXPIRY, LATE, Paper, at, policy_with, revoking_lead
-from tests.support.shop import EXPIRING, LEAD_LOSES_ROLE, LOOSER
+from tests.approval.paper import EXPIRY, LATE, Paper, at, policy_with, revoking_lead, with_temp
+from tests.support.shop import DENYING, EXPIRING, LEAD_LOSES_ROLE, LOOSER
 
 NO = pytest.mark.parametrize("no", ["reject", "request_changes"])
 PASS, WAIT, REPLAY = ("pass", "approve"), ("wait", None), ("replay", "approve")
 IN_DOUBT, CHANGED = ("ask_again", "in_doubt"), ("ask_again", "action_changed")
 STRICTER = ("lte = 50", "lte = 5")
+FINANCE_SIGNS = 'band = "halt"\nroles = ["finance"]'
 
 
 def ruling_on(paper, action=None, policy=None, **changes):
     ask, policy = paper.ask(action, **changes), policy or paper.policy
-    return ruling.rule_on(ask, paper.facts, policy.match(ask.name, ask.sections["action"]), policy)
+    forms = ask, ask.corrected(facts := paper.facts)
+    rule, corrected = (policy.match(ask.name, form.sections["action"]) for form in forms)
+    return ruling.rule_on(ask, facts, rule, policy, corrected=corrected)
 
 
 def ruled(*arguments, **changes):
@@ -73,6 +76,13 @@ def test_step_7_a_key_counts_if_it_was_revoked_after_the_last_pass(keys, revoked
     assert ruled(paper, policy=revoking_lead(keys, revoked), records=True) == expected
 
 
+@pytest.mark.parametrize(("roster", "expected"), [(2, REPLAY), (3, IN_DOUBT), (4, IN_DOUBT)])
+def test_step_7_an_enrolled_key_counts_as_of_the_change_that_the_pass_names(keys, roster, expected):
+    paper = Paper(keys).signed("stranger", approver="temp").add("pass", roster=roster)
+    paper.add("result", attempt=1, returned="ok")
+    assert ruled(paper, policy=with_temp(keys), records=True) == expected
+
+
 def test_step_7_a_result_without_signatures_needs_a_logged_rule_that_allowed_it(keys):
     small = Paper(keys, 40).passed(returned="ok")
     assert ruled(small, policy=policy_with(keys, STRICTER), records=True) == REPLAY
@@ -89,6 +99,35 @@ def test_step_8_a_no_outlasts_the_rule_the_key_and_the_expiry(keys, no):
     for policy in (paper.policy, policy_with(keys, LOOSER), revoking_lead(keys, at(1))):
         assert ruled(paper, policy=policy, time=LATE) == ("stop", no)
     assert ruled(paper, {"amount": 70}) == CHANGED
+
+
+def test_step_8_a_cancellation_or_a_denying_expiry_holds_even_if_the_action_has_changed(keys):
+    paper = Paper(keys, edits=[DENYING]).signed()
+    assert ruled(paper, time=at(29)) == PASS
+    assert ruled(paper, {"amount": 40}, time=EXPIRY) == ("stop", "expired")
+    assert ruled(Paper(keys).signed().add("stopped", verdict="expired")) == ("stop", "expired")
+    assert ruled(paper.add("cancelled"), {"amount": 40}, time=LATE) == ("stop", "cancelled")
+
+
+def test_step_8_an_expiry_denies_nothing_that_was_rejected_passed_or_closed(keys):
+    no, passed, closed = (Paper(keys, edits=[DENYING]).signed() for _ in range(3))
+    assert ruled(no.signed("deputy", "reject"), {"amount": 40}, time=LATE) == CHANGED
+    assert ruled(passed.passed(), time=LATE) == IN_DOUBT
+    assert ruled(closed.add("withdrawn"), time=LATE) == ("ask_again", "expired")
+
+
+def test_step_8_a_no_to_a_replaced_review_stops_only_a_retry_that_would_run(keys):
+    def stop(paper, band="review", so_far=None, **action):
+        rule, go = Match(name="r", band=band), so_far and ruling.Go(so_far, guard.Tally("approve"))
+        found = ruling.rejected_review(paper.ask(action), [paper.facts], rule, go, paper.policy)
+        return found and (found[1].what, found[1].tally.verdict)
+
+    paper = Paper(keys, name="notify").passed().add("replaced")
+    assert stop(paper.signed("stranger", "reject")) is None
+    paper.signed("support", "reject")
+    assert stop(paper, "act") == stop(paper, so_far="pass") == ("stop", "reject")
+    assert stop(paper, "halt") is stop(paper, so_far="replay") is stop(paper, amount=60) is None
+    assert stop(Paper(keys).signed(verdict="reject")) is None
 
 
 def test_step_8_a_no_to_a_review_stops_a_retry(keys):
@@ -149,6 +188,30 @@ def test_step_10_text_does_not_pass_for_the_large_integer_that_it_spells(keys):
     paper = Paper(keys, id=exact.Integer(2**63)).signed()
     assert ruled(paper) == PASS
     assert ruled(paper, {"id": str(2**63)}) == CHANGED
+
+
+def test_step_10_another_class_is_another_action_and_gets_no_recorded_result(keys):
+    paper = Paper(keys, row={"classes": {"Refund": [0]}}).signed()
+    assert ruled(paper, classes={"Refund": [0]}) == PASS
+    assert ruled(paper, classes={"Charge": [0]}) == CHANGED
+    assert ruled(paper.passed(returned="ok"), classes={"Charge": [0]}, records=True) == CHANGED
+
+
+def test_step_10_a_request_is_asked_again_if_the_scope_has_other_keys(keys):
+    paper = Paper(keys, row={"scope": {"tenant": 1}}).signed()
+    assert ruled(paper, scope={"tenant": 1}) == PASS
+    assert ruled(paper) == ruled(Paper(keys).signed(), scope={"tenant": 1}) == CHANGED
+
+
+def test_a_run_goes_on_only_with_the_signed_value_of_each_key_that_is_still_signed(keys):
+    def refused(case, key, **scope):
+        return bool(ruling.out_of_scope(paper.ask(scope=scope), [key], case))
+
+    paper = Paper(keys, row={"scope": {"tenant": 1}})
+    assert [refused(paper.case, "tenant", tenant=n) for n in (1, 2, True)] == [False, True, True]
+    assert refused(paper.case, "tenant")
+    assert not refused(paper.case, "region", region="eu")
+    assert not refused(Paper(keys).case, "tenant", tenant=1)
 
 
 def test_step_10_the_rule_is_the_same_and_the_request_open_and_in_time(keys):
@@ -214,6 +277,20 @@ def test_todays_rule_wins_unless_the_earlier_one_is_stricter_in_every_way(keys):
     assert after_a_no(40, band="review") == "small-refund"
 
 
+def test_of_two_rejections_the_last_signed_one_of_this_action_holds_or_else_the_first(keys):
+    def rejected(amount, key, role, seq):
+        rule = Match(name=role, band="halt", roles=(role,))
+        return Paper(keys, amount, rule=rule, row={"seq": seq}).signed(key, "reject", policy="lost")
+
+    def holds(amounts, by=("lead", "support")):
+        both = [paper.facts for paper in map(rejected, amounts, by, ("finance", "support"), (1, 9))]
+        ask, policy = Paper(keys, 40).ask(), policy_with(keys)
+        return {ruling.rule_for(ask, policy, [], order).name for order in (both, both[::-1])}
+
+    assert holds([40, 40]) == holds([30, 40]) == {"support"}
+    assert holds([40, 30]) == holds([30, 30]) == holds([40, 40], ["stranger"] * 2) == {"finance"}
+
+
 def test_a_deadline_makes_neither_rule_the_stricter(keys):
     def after_a_no(today, **rule):
         earlier = Match(name="earlier", band="halt", roles=("finance",), **rule)
@@ -232,6 +309,12 @@ def test_after_an_erasure_a_call_may_repeat_what_agrees_with_the_fields_left(key
     assert not paper.ask().may_repeat(paper.erase("amount").facts)
 
 
+def test_a_marker_or_a_missing_field_alone_shows_an_erasure(keys):
+    marked, short = Paper(keys, email="[erased]"), Paper(keys, email="zoe").erase("email")
+    del short.request.sections["action"]["email"]
+    assert all(paper.ask({"email": "zoe"}).may_repeat(paper.facts) for paper in (marked, short))
+
+
 def test_a_set_that_a_checkpoint_made_a_list_is_the_same_action(keys):
     paper = Paper(keys, items=exact.Unordered([1, 2]))
     assert paper.ask({"items": [2, 1]}).repeats(paper.facts)
@@ -241,6 +324,7 @@ def test_a_set_that_a_checkpoint_made_a_list_is_the_same_action(keys):
 @pytest.mark.parametrize("verdict", ["approve", "reject"])
 def test_step_8_a_no_in_a_later_step_outranks_an_approval(keys, verdict):
     yes, later = Paper(keys).signed(), Paper(keys).signed(verdict=verdict)
+    later.signed("stranger", "reject")
     found = ruling.rule_on(yes.ask(), yes.facts, yes.case.header.rule, yes.policy, [later.facts])
     assert found.what == ("pass" if verdict == "approve" else "ask_again")
     assert verdict == "approve" or (found.why.code, later.case.id in found.why.message) == (
@@ -270,6 +354,7 @@ def test_a_rule_that_asks_for_no_signature_still_needs_one(keys):
         ('band = "act"', 'band = "halt"\nroles = ["finance"]', False),
         ('band = "halt"\nroles = ["support"]', 'band = "halt"\nroles = ["finance"]', False),
         ('band = "halt"\nroles = ["finance"]', 'band = "act"', True),
+        (FINANCE_SIGNS, f'{FINANCE_SIGNS}\nexpires = "1h"', True),
     ],
 )
 def test_marks_do_not_choose_a_looser_rule(keys, make_policy, for_five, otherwise, restored):
