@@ -1,11 +1,12 @@
 """`glob`, `not_in`, `exists` and `*`; a policy's new keys; and the reasons that it gives."""
 
 import unicodedata
+from decimal import Decimal
 
 import pytest
 
 from langgraph_evidence import EvidenceError, Policy
-from langgraph_evidence.approval import explain
+from langgraph_evidence.approval import conditions, explain
 from tests.support.keys import RULES
 
 PEOPLE = '[approvers.a]\nroles = ["finance", "support"]\n[approvers.b]\nroles = ["finance"]\n'
@@ -42,6 +43,7 @@ def rule(lines, name="r", action="pay", band="act"):
         ('"a.*.p".exists = false', {"a": []}, False),
         ('"a.*.p".exists = false', {"a": {"b": {"p": 1}}}, "needs a list"),
         ('"a.*".exists = true', {}, False),
+        ("a.b.not_in = [1]", {"a": {"b": 2}}, True),
     ],
 )
 def test_a_condition_holds_or_fails_or_cannot_be_evaluated(when, action, outcome):
@@ -59,6 +61,11 @@ def test_a_condition_holds_or_fails_or_cannot_be_evaluated(when, action, outcome
         ('when.a.exists = "yes"', "when.a.exists: must be true or false"),
         ("when.a.not_in = []", "when.a.not_in: is empty"),
         ('when.a.not_in = "b"', "when.a.not_in: must be a list"),
+        ('when = { a.b.eq = 1, "a.b".eq = 2 }', "'a.b' has 'eq' twice"),
+        ('when."a..b".eq = 1', "a path is keys"),
+        ('limits = [{ per = ["a.*"], max = 1 }]', "limits #1.per #1: must name one field"),
+        ('roles = ["support"]\nquorum = 2', "2 can never be reached"),
+        ('limits = [{ sum = "a.pay", max = 1 }]', "limits #1.sum: is personal"),
         ("limits = { max = 1 }", "limits: must be a list"),
         ("limits = [{}]", "limits #1.max: is missing"),
         ("limits = [{ max = 1.5 }]", "limits #1.max: must be a whole number"),
@@ -79,8 +86,63 @@ def test_a_condition_holds_or_fails_or_cannot_be_evaluated(when, action, outcome
 )
 def test_a_mistake_names_the_rule_and_the_place(lines, says):
     with pytest.raises(EvidenceError, match=r"rules #1 \('r'\)") as caught:
-        Policy.from_text(rule(lines))
+        Policy.from_text(f'personal = ["pay"]\n{PEOPLE}{rule(lines)}')
     assert says in str(caught.value)
+
+
+def test_a_rule_has_the_fields_and_the_limit_that_it_names():
+    limit = 'limits = [{ per = ["to.id"], sum = "a.b", max = "0.5", window = "2w" }]'
+    lines = f'roles = ["support"]\neditable = ["a.*.n"]\n{limit}'
+    [read] = Policy.from_text(PEOPLE + rule(lines, band="halt")).rules
+    assert read.editable == ("a.*.n",)
+    assert [*dict(read.limits[0]).values()] == [("to.id",), "a.b", "0.5", 14 * 86_400]
+
+
+def test_a_review_is_for_the_roles_that_it_names_and_can_remind_them():
+    policy = Policy.from_text(PEOPLE + rule('roles = ["support"]\nremind = "1s"', band="review"))
+    assert (policy.rules[0].roles, policy.rules[0].remind) == (("support",), 1)
+    with pytest.raises(EvidenceError, match="must say who signs"):
+        Policy.from_text(PEOPLE + rule("roles = []", band="review"))
+
+
+@pytest.mark.parametrize(
+    ("most", "text"),
+    [
+        (1_000, lambda n: "".join(rule("", name) for name in range(n))),
+        (10, lambda n: rule(f"limits = [{'{ max = 1 },' * n}]")),
+        (32, lambda n: rule(f'when."{".".join("a" * n)}".eq = 1')),
+        (32, lambda n: rule(f'limits = [{{ sum = "{".".join("a" * n)}", max = 1 }}]')),
+        (3_650, lambda n: rule(f'expires = "{n}d"')),
+        (2**53 - 1, lambda n: rule(f"when.a = {{ gt = -{n}, lt = {n} }}")),
+    ],
+)
+def test_each_size_is_allowed_up_to_its_maximum(most, text):
+    assert Policy.from_text(text(most)).rules
+    with pytest.raises(EvidenceError):
+        Policy.from_text(text(most + 1))
+
+
+def test_the_name_of_the_rule_for_enrolments_is_taken_only_where_there_are_any():
+    enrolment = '[enrolment]\nroles = ["support"]\ngrants = ["ops"]\n'
+    for text in (
+        enrolment + rule(f'roles = ["ops"]\nquorum = {2**53 - 1}'),
+        rule("", "[enrolment]"),
+    ):
+        assert Policy.from_text(PEOPLE + text).rules
+    with pytest.raises(EvidenceError, match="the rule for enrolments"):
+        Policy.from_text(PEOPLE + enrolment + rule("", "[enrolment]"))
+
+
+def test_a_part_of_a_path_names_one_key_or_position_or_every_position():
+    named = [("a", "a"), ("0", "0"), ("1", 1), ("*", 1)]
+    for pair in (*named, ("a", "b"), ("a", 1), ("0", 1), ("*", "a"), ("*", "*")):
+        assert conditions.names(*pair) == (pair in named)
+
+
+def test_numbers_are_of_one_kind_and_are_never_rounded():
+    assert conditions.kind_of(1) == conditions.kind_of(1.5) != conditions.kind_of(float("nan"))
+    for digits in ("100", "1" * 40, "1" + "0" * 1_000_000):
+        assert conditions.spelt(Decimal(f"{digits}.0")) == digits
 
 
 def test_a_deny_rule_takes_no_limit():
