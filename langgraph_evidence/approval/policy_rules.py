@@ -66,7 +66,6 @@ def _rule(
     if quorum > max(signers, 1) and set(roles).isdisjoint(grants):
         entry["quorum"].fail(f"{quorum} can never be reached; approvers in these roles: {signers}")
     when: dict[str, dict[str, Json]] = {}
-    entry["when"].table()
     for path, test, operand in _conditions(entry["when"], ()):
         if test in when.setdefault(path, {}):
             entry["when"].fail(f"{quote(path)} has '{test}' twice")

@@ -15,6 +15,7 @@ from langgraph_evidence.approval import exact
 from langgraph_evidence.approval.action import members_of, rebuilt, to_json
 from langgraph_evidence.approval.conditions import number
 from langgraph_evidence.approval.correction import differences, name_of
+from langgraph_evidence.approval.request import walk
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.record.canonical import Json, canonical
 
@@ -80,7 +81,11 @@ def check_kept(given: object, validated: object) -> None:
     """Raises at a change that a validator made. Another type with the same value is none."""
     with suppress(GateError):  # Such as the iterator that pydantic makes of an `Iterable`.
         changes = differences(signed := to_json(given), now := to_json(validated))
-        if any(number(old) is None or number(old) != number(new) for _, old, new in changes):
+        kept = {path[:end] for path, _ in walk(now) for end in range(len(path) + 1)}
+        dropped = any(path not in kept for path, _ in walk(signed))
+        if dropped or any(
+            number(old) is None or number(old) != number(new) for _, old, new in changes
+        ):
             raise _altered(signed, now)
 
 

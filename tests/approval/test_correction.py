@@ -183,3 +183,9 @@ def test_a_validator_may_change_a_numbers_type_but_no_value(given, validated):
     rebuilding.check_kept([given], iter([given]))
     with pytest.raises(ValueError, match=r"^b would not arrive"):
         rebuilding.check_kept({"b": given}, {"b": validated})
+
+
+@pytest.mark.parametrize(("given", "validated"), [([1, 0], [1]), ({"a": 1, "b": 2}, {"a": 1})])
+def test_a_validator_that_drops_a_part_has_changed_the_value(given, validated):
+    with pytest.raises(ValueError, match="would not arrive as it was signed"):
+        rebuilding.check_kept(given, validated)
