@@ -213,7 +213,7 @@ def _leads_on(checked: Checked, row: kinds.Checkpoint) -> bool:
     """A row's `next` leaves out input that is not applied yet, and an adopted row has none."""
     values = checked.values.legible
     if not is_legible(held := CheckpointView(values, row.data).channels()):
-        return bool(row.next or row.adopted or row.source == "input")
+        return bool(row.next or row.adopted or row.source in ("input", "fork"))
     routes = (name for name in held if row.adopted and channels.is_routing(name))
     pending = (name.startswith(channels.GOTO) or values.read(held[name]) for name in routes)
     return bool(row.next) or channels.START in held or any(pending)

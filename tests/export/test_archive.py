@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from fractions import Fraction
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,6 +13,7 @@ import pytest
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, interrupt
@@ -709,3 +711,12 @@ def test_a_thread_stays_that_has_only_its_input_or_was_adopted_with_steps_left(s
             )
     result = move(shop, out)
     assert (result.threads, [*kept(result)]) == (["finished"], ["adopted", "killed"])
+
+
+@sqlite
+@pytest.mark.parametrize("source", ["input", "fork"])
+def test_a_checkpoint_that_cannot_be_read_stays_if_it_may_hold_input(shop, out, source):
+    serde = JsonPlusSerializer(pickle_fallback=True)
+    begun = empty_checkpoint() | {"channel_values": {"__start__": Fraction(1, 2)}}
+    shop.backend.open(serde=serde).put(thread(checkpoint_ns=""), begun, {"source": source}, {})
+    assert [*kept(move(shop, out))] == ["t"]
