@@ -180,6 +180,8 @@ class GateMachine(RuleBasedStateMachine):
         self.judge.call(call)
         # A `Command` shows its refusal in the pause, so there is none if the run has gone on.
         heard = route in ("submit", "resume") or (model.paused() and not request.closed)
+        # Nor is an expired receipt refused if a rule of today has just let its action through.
+        heard = heard and not (codes == {"expired"} and any(met.paid for met in call.meetings))
         self.judge.refusal(call, codes | {request.closed} - {None}, must=codes and new and heard)
 
     @when_open
