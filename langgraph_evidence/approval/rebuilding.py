@@ -83,9 +83,8 @@ def check_kept(given: object, validated: object) -> None:
         changes = differences(signed := to_json(given), now := to_json(validated))
         kept = {path[:end] for path, _ in walk(now) for end in range(len(path) + 1)}
         dropped = any(path not in kept for path, _ in walk(signed))
-        if dropped or any(
-            number(old) is None or number(old) != number(new) for _, old, new in changes
-        ):
+        changed = (number(old) is None or number(old) != number(new) for _, old, new in changes)
+        if dropped or any(changed):
             raise _altered(signed, now)
 
 

@@ -167,15 +167,10 @@ def _kept_rules(ask: Ask, facts: Facts, policy: Policy) -> list[Match]:
     which the gate opened the request can give it to this call, and it makes nothing editable.
     """
     case, opening = facts.case, facts.logged.get(facts.case.opened.policy)
-    given = opening.candidates(ask.name, ask.sections["action"]) if case.also and opening else []
-    if (
-        case.also
-        and case.also in given
-        and not ask.repeats(facts)
-        and guard.objection(facts, policy)
-    ):
-        return [case.also.without_editable(), case.header.rule]
-    return [case.header.rule]
+    if not (case.also and opening and guard.objection(facts, policy)) or ask.repeats(facts):
+        return [case.header.rule]
+    given = case.also in opening.candidates(ask.name, ask.sections["action"])
+    return [case.also.without_editable(), case.header.rule] if given else [case.header.rule]
 
 
 def rule_on(

@@ -235,9 +235,7 @@ def _facts(manifest: Json, counts: Mapping[str, int], seal: Seal | None) -> Fiel
         "Actions": visible(listed(manifest.get("names", ["all"]))),
         "Period": " ".join(ends) or "the whole record",
         "Holds": listed(count(counts[f"{noun}s"], noun) for noun in ("thread", "row", "signature")),
-        "Withheld": "nothing: any secrets are in the clear"
-        if manifest.get("in_clear")
-        else withheld,
+        "Withheld": "nothing, not even secrets" if manifest.get("in_clear") else withheld,
         "Seal": f"number {sealed['number']}, of {times.shown(sealed['time'])}"
         if sealed
         else "none",

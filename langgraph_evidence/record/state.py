@@ -171,10 +171,8 @@ class Projection:
                     wanted[blob] = min(since, wanted.get(blob, since))
         for (ns, _), (logged, pruned_at) in self.pruned.items() if wanted else ():
             for channel, (at, node) in CheckpointView(self.values, logged.data).blobs().items():
-                if (
-                    wanted.get(blob := (ns, channel, at), pruned_at) < pruned_at
-                    and blob not in found
-                ):
+                blob = ns, channel, at
+                if blob in wanted and wanted[blob] < pruned_at and blob not in found:
                     found[blob] = (logged.seq, node)
 
     def add_blobs(self, key: tuple[str, str], found: MutableMapping[Any, Any]) -> None:

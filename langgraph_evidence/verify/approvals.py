@@ -184,9 +184,8 @@ class Approvals:
         self.requests[case.id] = asked
         unknown = self._rule(asked, policy)
         self.counts["requests"] += 1
-        self.counts["other policy"] += (
-            bool(self.policies.trusted) and policy not in self.policies.trusted
-        )
+        trusted = self.policies.trusted
+        self.counts["other policy"] += bool(trusted) and policy not in trusted
         self.counts["other people"] += self.policies.has_other_people(policy)
         if header.rule.band in ("act", "review"):  # The rule itself lets the action through.
             ways = findings.ways(asked, self.policies.yours, lambda _: [], row.time)
