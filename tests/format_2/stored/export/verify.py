@@ -46,7 +46,7 @@ import os
 import re
 import tomllib
 from bisect import bisect_left, bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -68,6 +68,8 @@ ERASED, WITHHELD = "[erased]", "[withheld]"
 SECTIONS = ("action", "context", "alternatives", "asked_by", "history")
 TWICE = "a long list or text has the same part twice"
 TAGS, LISTS = ("$ref", "$personal", "$secret"), ("$join", "$cat")
+# RFC 8785's spaces and escapes. Rows are searched as text, so none may have another spelling.
+SPELLING = re.compile(r'(?:[^"\s]++|"(?:[^"\\]++|\\["\\bfnrt]|\\u00(?:0[0-7bef]|1[0-9a-f]))*+")*+')
 REFERENCE = re.compile(r'\{"\$(?:ref|personal|secret)":"([0-9a-f]{64})"\}')
 VALUE = re.compile(r'"digest":"(.{64})",(?:"salt":"(.{32})"|"withheld":"(\w+)","check":"(.{64})")')
 MARK = re.compile(r"\[(erased|withheld)]")
@@ -157,7 +159,7 @@ def revoked_at(policy: Json, key: str) -> str:
     people = policy["approvers"].values()
     ends = [item["at"] for one in people for item in one.get("revoked", ()) if item["key"] == key]
     periods = [end for one in people for each, _, end in one.get("periods", ()) if each == key]
-    return str(min([*ends, max(periods, default="~")]))
+    return "" if key in policy.get("ended", ()) else str(min([*ends, max(periods, default="~")]))
 
 
 def trusted(yours: Sequence[Json], person: str, signer: Signer, time: str) -> bool:
@@ -241,7 +243,8 @@ class Check:
             if row["prev"] != previous:
                 raise Fault("this row or the one before it was changed: they do not link")
             previous = sha256(line)
-            order.check(row, named := references(line, row))
+            need(SPELLING.fullmatch(line), "it is spaced or escaped in another way than a log is")
+            order.check(row, named := REFERENCE.findall(line))
             thread.add(row)
             times.append(row["time"])
             need("policy" not in row or row["policy"] in self.policies, "its policy is missing")
@@ -384,10 +387,13 @@ class Check:
         with self.reporting(), ExitStack() as stack:
             self.read_manifest(seal_key)
             self.roster = self.audit.roster = self.read_roster()
+            self.audit.sealed_changes = self.sealed_changes
             self.streams = {n: stack.enter_context((folder / n).open("rb")) for n in STREAMS}
             self.read = dict.fromkeys(STREAMS, 0)
             self.check_threads(intact=not changed.intersection(STREAMS))
-            self.problems += self.audit.recount.finish(self.manifest, self.problems)
+            # An export that has all that a seal covers was not begun before it.
+            began = max([self.manifest["time"], *(seal.says["time"] for seal in self.seals)])
+            self.problems += self.audit.recount.finish(self.manifest, began, self.problems)
             self.add_notes()
         for name in sorted(changed):
             self.problems.append(("", None, f"{name} is missing, or differs from SHA256SUMS"))
@@ -457,13 +463,13 @@ class Check:
 
     def read_roster(self) -> "Roster":
         """Ahead of its thread's own check, because every other thread can rely on it."""
-        rows, mark = [], f'"thread":"{ROSTER}"'.encode()
+        lines, mark = [], f'"thread":"{ROSTER}"'.encode()
         with (self.folder / "rows.jsonl").open("rb") as file:
             for line in (line for line in file if mark in line):
                 with suppress(Fault, *MALFORMED):
-                    if (row := parse(line.decode()))["thread"] == ROSTER:
-                        rows.append(row)
-        return Roster(rows, self.policies, self.manifest["log"])
+                    if parse(text := line[:-1].decode())["thread"] == ROSTER:
+                        lines.append(text)
+        return Roster(lines, self.policies, self.manifest["log"])
 
     def next_line(self, name: str) -> str:
         self.file = name
@@ -518,6 +524,7 @@ class Check:
         sound = place == ("archived", self.manifest["log"], self.thread, self.manifest["v"])
         sound &= row["v"] > 1 and seq > 1 and len(row) == 11 and all(map(TIME.fullmatch, times))
         sound &= all(re.fullmatch("[0-9a-f]{64}", row[key]) for key in ("archive", "prev"))
+        sound &= all(type(name) is str for name, _ in row["passes"])
         need(self.thread != ROSTER, "this thread is never archived")
         need(sound and not entry["values"] + entry["decisions"], "it is no archived thread's row")
         need(sha256(line) == entry["hash"], "the thread's last row was changed")
@@ -568,6 +575,16 @@ class Check:
             if seq := next((at + 1 for at in uncovered if times[at] < seal.earliest), None):
                 late = f"it is dated {times[seq - 1]}, but {seal.name} does not cover it"
                 self.problems.append((self.thread, seq, f"{late}: it was written later"))
+
+    def sealed_changes(self, row: Json) -> int:
+        """The last row of the thread ROSTER that a seal of yours shows to be older than `row`."""
+        older = (
+            seal.heads.get(ROSTER, (0,))[0]
+            for seal in self.seals[: self.own]
+            if row["seq"] > seal.heads.get(row["thread"], (0,))[0]
+            if seal.whole or row["thread"] in seal.heads
+        )
+        return max(older, default=0)
 
     def clock(self, times: list[str]) -> list[str]:
         """For each row, the latest time of any row or seal of yours so far: none can be earlier."""
@@ -642,13 +659,14 @@ def scope(manifest: Json) -> str:
     )
     period = " ".join(f"{word} {manifest[key]}" for word, key in ends if manifest[key])
     period = f"with a row {period}" if period else "of any time"
-    withheld = "personal fields and secrets" if manifest["redacted"] else "secrets"
+    withheld = "less personal fields and secrets" if manifest["redacted"] else "less secrets"
+    withheld = "with secrets in the clear" if manifest.get("in_clear") else withheld
     if "containing" in manifest:
         threads += f", chosen for holding {manifest['containing']!r}"
         threads += " as whole words" if manifest["whole_words"] else ""
     names = some([*map(repr, manifest.get("names", ()))])
     listed = names and f" It lists only the requests for {names}."
-    return f"The export's scope, in its own word: {threads}, {period}, less {withheld}.{listed}"
+    return f"The export's scope, in its own word: {threads}, {period}, {withheld}.{listed}"
 
 
 def some(names: Sequence[str], most: int = 20) -> str:
@@ -681,7 +699,7 @@ ORDERINGS = {"lt": operator.lt, "lte": operator.le, "gt": operator.gt, "gte": op
 OPERATORS = ("eq", "ne", "in", "not_in", "glob", "exists", *ORDERINGS)
 UNKNOWN, NO_LIST = object(), object()
 OVERREACH = "its correction changes what its rule does not let an approver change"
-LATE = "its pass is dated in time, but a signature or an earlier row is dated after it expired"
+LATE = "its approval is dated in time, but a signature or an earlier row is dated after it expired"
 # Of the rows about a request. Python takes 1 and true for the same key.
 TYPES: dict[str, type] = dict.fromkeys(
     ("key", "run", "call", "task", "place", "ns", "checkpoint"), str
@@ -694,7 +712,7 @@ BORROWED = (
 )
 AHEAD = "its pass is counted well after its own time, which changes the order in which limits fill"
 MISDATED = "its request is dated before an earlier row or after its pass, which moves its deadlines"
-EARLY = "its pass is dated before a signature that it rests on"
+EARLY = "its pass or a receipt is dated before a signature that it rests on"
 SET_ASIDE = "a person said no, and another row sets that decision aside"
 MOVED = "it counts a key for someone who got that key after it had signed"
 
@@ -703,6 +721,7 @@ class Audit:
     """What the check of a whole log gathers, besides its problems."""
 
     roster: "Roster"
+    sealed_changes: Callable[[Json], int]
 
     def __init__(self, yours: Sequence[Json], counts: Counter[str]) -> None:
         self.files, self.counts, self.redacted = yours, counts, False
@@ -726,8 +745,9 @@ class Audit:
             )
             # In the thread of the changes themselves, the rows' order says what came first.
             last = row["seq"] - 1 if (row["thread"], row["kind"]) == (ROSTER, "receipt") else last
-            self.logged[row["policy"]] = people.as_of(last, now)
-            self.yours = [self.roster.people(p, self.files).as_of(last, now) for p in self.files]
+            known = last, now, self.sealed_changes(row)
+            self.logged[row["policy"]] = people.as_of(*known)
+            self.yours = [self.roster.people(p, self.files).as_of(*known) for p in self.files]
 
     def compare_people(self, logged: Json) -> None:
         """Readers take names and roles from the logged policy, and no signature covers those."""
@@ -737,27 +757,41 @@ class Audit:
         )
         self.counts["other people"] += bool(yours) and theirs not in yours
 
+    def has_key(self, policy: Json, person: str, signer: Signer, now: str) -> bool:
+        """A key that another of your policies has enrolled gets no role from this one.
+
+        Nor does one that it lists, unless this one gives that person no keys at all.
+        """
+        entry = policy["approvers"].get(person, {})
+        has_keys = any(map(entry.get, ("keys", "passkeys", "revoked")))
+        own = [policy, *(one for one in self.files if not (has_keys and one["rules"]))]
+        return trusted(self.yours, person, signer, now) and trusted(own, person, signer, now)
+
     def approvals(self, policy: Json, receipts: Iterable[Json], now: str) -> Iterable[Json]:
-        """One for each key. A key from another of your policies gets no role from this one."""
-        found, own = {}, [policy, *(each for each in self.yours if not each["rules"])]
+        """One for each key."""
+        found = {}
         for receipt, signer in receipts:
-            entry = policy["approvers"].get(person := receipt["approver"], {})
-            has_keys = any(map(entry.get, ("keys", "passkeys", "revoked")))
-            known = trusted(self.yours, person, signer, now)
-            known = known and (not has_keys or trusted(own, person, signer, now))
+            known = self.has_key(policy, person := receipt["approver"], signer, now)
             if known and receipt["statement"]["verdict"] == "approve":
                 found[signer.key] = person, receipt
         return found.values()
 
     def late(self, row: Json, case: "Case", now: str) -> None:
         """`row` is a pass, and `now` the latest time of any row up to it."""
-        expires = case.deadline[0].strip("~")
         signed = max((statement["time"] for statement, _ in case.filed), default="")
-        created, escalates = case.row["header"]["created"], any("escalate" in r for r in case.rules)
+        created, name = case.row["header"]["created"], case.row["header"]["name"]
+        yours = [r for p in self.policies for r in p["rules"] if fnmatchcase(name, r["action"])]
+        escalates = any(rule.get("escalate") for rule in (*case.rules, *yours))
+        expires = case.deadline[0] != "~" or any(rule["expires"] for rule in yours)
         if (escalates and case.opened > later(created, SKEW)) or (
             expires and created > later(row["time"], SKEW)
         ):
             self.find("misdated_request", row["thread"], row["request"], MISDATED)
+        self.dated_back(row, case, signed, now)
+
+    def dated_back(self, row: Json, case: "Case", signed: str, now: str) -> None:
+        """`row` is a pass or an approval, and `signed` the latest time that a signer gave."""
+        expires = case.due(row).strip("~")
         if expires and max(now, signed) > later(expires, SKEW):
             self.find("late_approval", row["thread"], row["request"], LATE)
         elif signed > later(row["time"], SKEW):
@@ -817,6 +851,7 @@ class Case:
     erased: bool = False  # One of its fields was erased.
     cancelled: bool = False
     held_by: "Case | None" = None  # The earlier request whose stricter rule it has.
+    was_due: str = ""  # When it expired before its last correction.
     logged_rules: Json = None  # Those among which the logged policy's limits chose.
 
     def read(self, tags: list[Json], thread: "Thread", personal: Sequence[str]) -> None:
@@ -830,6 +865,7 @@ class Case:
 
     def correct(self, tags: list[Json]) -> None:
         """The corrected request's header names the digest that it had before."""
+        self.was_due = self.deadline[0]
         self.proposed, self.rules = self.proposed or replace(self), self.rules[:1]
         self.digest = request_digest(f'{{"corrects":"{self.digest}",{self.header_text[1:]}', tags)
 
@@ -847,6 +883,10 @@ class Case:
         ends = [header["expires"] or "~"]
         ends += [later(header["created"], r["expires"]) for r in self.rules[1:] if r["expires"]]
         return min(ends), self.rules[ends.index(min(ends))].get("on_expiry") == "deny"
+
+    def due(self, row: Json) -> str:
+        """The deadline that a row had to meet. A correction does not set its own."""
+        return self.was_due if row["kind"] == "receipt" and "fields" in row else self.deadline[0]
 
     @property
     def forms(self) -> list["Case"]:
@@ -902,9 +942,9 @@ class Requests:
         rule, logged = terms(row["header"]["rule"]), self.policies[row["policy"]]
         case = Case(row, header_text, row["digest"], [], [], [rule], now)
         case.read(row["fields"], self.thread, logged["personal"])
-        enrols = row["thread"] == ROSTER and "enrolment" in logged and rule["name"] == "[enrolment]"
+        enrols = row["thread"] == ROSTER and rule["name"] == "[enrolment]"
         if enrols or "change" in row:
-            as_signed = enrols and shows_its_change(row)
+            as_signed = enrols and "enrolment" in logged and shows_its_change(row)
             need(as_signed, "its change of approvers is not the one that is signed")
         if "replaces" in row:
             need(row["replaces"] in self.cases, "it replaces no request of the thread")
@@ -962,7 +1002,10 @@ class Requests:
             self.report_undisclosed(case, opening, unknown)
 
     def holders(self, case: Case) -> Iterator[Case]:
-        """The rejected requests, and the signed ones that it replaces, whose rule it has."""
+        """The rejected requests, and the signed ones that it replaces, whose rule it has.
+
+        Each is in the form that got that rule: as proposed, or as corrected.
+        """
         # An erasure withdraws a corrected request, so that nothing replaces it.
         row, objected = case.row, self.objected.get(case.row["header"]["name"], ())
         earlier = [each for each in objected if each.noes or each.closed]
@@ -970,8 +1013,13 @@ class Requests:
             row = old.row
             earlier += [old] * bool(old.kinds["pass"] or old.proposed)
         for old in earlier:
-            if case.rules[0] in (old.rules[0], terms(old.rules[0] | {"escalate": None})):
-                yield old
+            forms = [(old.rules[0], old)]
+            for also in old.rules[1:] if old.noes else ():
+                corrected = replace(old, proposed=None, held_by=None)
+                forms.append((terms(also | {"editable": None}), corrected))
+            for rule, form in forms:
+                if case.rules[0] in (rule, terms(rule | {"escalate": None})):
+                    yield form
 
     def report_undisclosed(self, case: Case, logged: Json, unknown: set[str]) -> None:
         yours, fields = self.audit.policies, case.fields
@@ -1010,6 +1058,8 @@ class Requests:
         case, kind, attempt = self.cases[row["request"]], row["kind"], row.get("attempt")
         band, kinds = case.row["header"]["rule"]["band"], case.kinds
         need(kind in OF_A_CHANGE or "change" not in case.row, "no gate takes this request")
+        if "change" in case.row and kind in ("cancelled", "withdrawn"):
+            need(not case.filed, "it calls off a change of approvers that was answered")
         if kind == "pass":
             known = self.by_key.setdefault(case.row["key"], {})
             if sum(known.setdefault(name, trait) != trait for name, trait in case.traits.items()):
@@ -1024,10 +1074,12 @@ class Requests:
             need("fields" in row or "also" not in row, "it does not have the recorded form")
             if "fields" in row:
                 self.check_correction(row, case)
-            self.check_role(case, row)
+            self.check_role(case, row, receipts[-1][1], now)
             self.audit.counts["signatures"] += 1
             self.audit.counts["unknown askers"] += not case.all_askers
-            if (verdict := row["statement"]["verdict"]) != "approve":
+            if (verdict := row["statement"]["verdict"]) == "approve":
+                self.audit.dated_back(row, case, row["statement"]["time"], now)
+            else:
                 case.noes.append((verdict, [row["approver"]]))
                 self.objected.setdefault(case.row["header"]["name"], []).append(case)
                 if case.row["seq"] > self.order.emptied:
@@ -1040,6 +1092,10 @@ class Requests:
                 self.find("moved_key", case, MOVED)
             if (band, row["verdict"]) == ("review", "approve"):  # No pass weighs these receipts.
                 self.ask_your_policies(row, case, receipts, now)
+        elif kind in ("carried", "bound"):
+            moved = {"ns", "checkpoint"} if kind == "carried" else {"task", "checkpoints"}
+            placed = moved <= row.keys() and "" in row.get("checkpoints", [""])
+            need(placed, "it does not have the recorded form")
         elif kind == "reopened":
             need(case.decided, "it reopens a request that was not decided")
             need(not case.used, "it reopens a request that its gate has answered")
@@ -1094,7 +1150,7 @@ class Requests:
             done = case.used or (case.decided and "change" in case.row)
             takes = undecided and (reviewing or not done)
             need(takes, "the request was decided before this receipt")
-            in_time = receipt[0]["verdict"] != "approve" or row["time"] < case.deadline[0]
+            in_time = receipt[0]["verdict"] != "approve" or row["time"] < case.due(row)
             need(in_time, "an approval was filed after the request expired")
         elif kind in ("decision", "reopened"):  # Only a finding: the first release wrote these.
             need(band in ("halt", "review"), "a rule decided the request")
@@ -1129,7 +1185,7 @@ class Requests:
             case.closed = kind
             self.replaced.setdefault(row["by"], set()).add(row["request"])
 
-    def check_role(self, case: Case, receipt: Json) -> None:
+    def check_role(self, case: Case, receipt: Json, signer: Signer, now: str) -> None:
         """Checks every signer's role. `ask_your_policies` sees only approvals that were used."""
         recorded, person = case.row["header"]["rule"], receipt["approver"]
         for policy in self.audit.policies:
@@ -1139,7 +1195,11 @@ class Requests:
             rules += kept(case, self.audit.policies)
             rules = [rule for rule in rules if rule["band"] in ("halt", recorded["band"])]
             named, entry = [r for r in rules if r["roles"]], policy["approvers"].get(person, {})
-            if any(may_sign(entry, rule, case, receipt) for rule in named or [recorded]):
+            named = named or [recorded]
+            if "change" in case.row:  # Only an [enrolment] of yours says who is an admin.
+                named = all_rules(policy)[: "enrolment" in policy]
+            has_key = self.audit.has_key(policy, person, signer, now)
+            if has_key and any(may_sign(entry, rule, case, receipt) for rule in named):
                 return
         if self.audit.policies:
             message = "signed, and no policy of yours gives them a role for this action"
@@ -1190,8 +1250,10 @@ class Requests:
             time = max(time, later(last, -SKEW))
 
         def needs_review(policy: Json) -> bool:
-            """A gate that waits for an earlier or a corrected action's rule asks for none."""
-            held = any(lets_through(rule, policy) for rule in kept(case, self.audit.policies))
+            """A gate asks for none besides if it waits under another rule: an earlier request's, a
+            corrected action's, or the next one because a limit was full."""
+            halting = [rule for rule in matches(policy, case)[0] if rule["band"] == "halt"]
+            held = any(lets_through(r, policy) for r in halting + kept(case, self.audit.policies))
             return row["kind"] == "decision" or (waited and not held)
 
         def lets_through(rule: Json, policy: Json) -> bool:
@@ -1915,7 +1977,7 @@ def usable(policy: Json) -> Json:
             roles += lists[1]
         rules = [with_defaults(rule, roles) for rule in policy.get("rules", ())]
         need(type(policy.get("observe", False)) is bool, "a type is amiss")
-        return {"personal": []} | policy | {"approvers": people, "rules": rules}
+        return {"personal": []} | policy | {"approvers": people, "rules": rules, "ended": ()}
     except (Fault, *MALFORMED):
         raise Fault("a rule is incomplete, or an approver's keys are malformed") from None
 
@@ -2615,6 +2677,7 @@ class Pass:
     recorded: Json  # By rule, the totals that the gate saw. None if they are not disclosed.
     yours: Json  # Like `logged`, for each of your policies whose answer depends on its limits.
     if_outside: str
+    by_rule: Json  # The rule that let it through, if no person did, with its disclosed limits.
 
     def allows(self, way: Json, totals: Json) -> bool:
         for rule, allows in way:
@@ -2682,9 +2745,11 @@ class Recount:
         yours = [] if any(all(allows for _, allows in way) for way in yours) else yours
         place = counted, row["thread"], row["seq"], row["time"], row["request"]
         own, recorded = (row["thread"], case.row["key"]), rules and totals_in(row, rules, thread)
-        self.passes.append(
-            Pass(*place, own, shares, logged, recorded, yours, outside(case) if yours else "")
-        )
+        rule, if_outside = case.rules[0], outside(case) if yours else ""
+        limits = [limit for limit, measure in limits_of(rule) if measure in shares]
+        allows = limits and rule["band"] != "halt" and "observed" not in rule
+        by_rule = [(rule | {"limits": limits}, True)] if allows else []
+        self.passes.append(Pass(*place, own, shares, logged, recorded, yours, if_outside, by_rule))
 
     def seen(self, one: Pass, way: Json) -> Json:
         def total(limit: Json, measure: Json) -> Decimal:
@@ -2694,7 +2759,7 @@ class Recount:
 
         return {rule["name"]: [total(*each) for each in limits_of(rule)] for rule, _ in way}
 
-    def finish(self, manifest: Json, problems: Json) -> list[tuple[str, int | None, str]]:
+    def finish(self, manifest: Json, began: str, problems: Json) -> list[Json]:
         scope = (manifest[key] for key in ("chosen", "since", "until"))
         whole = not problems and all(part is None for part in scope)
         found: dict[str, Json] = {thread: None for thread, _, _ in problems}
@@ -2704,8 +2769,11 @@ class Recount:
             for one in sorted(self.passes, key=lambda one: (one.counted, one.thread, one.seq)):
                 if one.yours and not any(one.allows(way, self.seen(one, way)) for way in one.yours):
                     self.audit.find("outside_policy", one.thread, one.request, one.if_outside)
-                if one.recorded and (fault := self.compare(one, whole, manifest["time"])):
+                if one.recorded and (fault := self.compare(one, whole, began)):
                     found.setdefault(one.thread, (one.thread, one.seq, fault))
+                # This needs neither the recorded totals nor the fields of conditions.
+                if one.by_rule and not one.allows(one.by_rule, self.seen(one, one.by_rule)):
+                    found.setdefault(one.thread, (one.thread, one.seq, OVER))
                 for measure, (key, amount) in one.shares.items():
                     running = self.keys.setdefault((measure, key), Running())
                     running.add(one.counted, amount, (one.own, amount))
@@ -2789,33 +2857,47 @@ def keys_of(entry: Json) -> set[str]:
     return listed - {item["key"] for item in entry.get("revoked", ())}
 
 
-class Roster:
-    """`rows` are those of the thread ROSTER. One that is damaged or forged counts for nothing."""
+def signer_of(receipt: Json) -> Signer:
+    """With no key if the signature fails: what takes away counts all the same."""
+    with suppress(Fault, *MALFORMED):
+        return receipt_signer(receipt["signature"], canonical(receipt["statement"]))
+    return Signer("")
 
-    def __init__(self, rows: Iterable[Json], logged: Json, log: str) -> None:
-        self.logged, self.answers, self.known = logged, list[Json](), dict[Json, People]()
-        asked, now = dict[str, Json](), ""
-        for row in rows:
+
+class Roster:
+    """`lines` are the rows of the thread ROSTER. One that is damaged counts for nothing."""
+
+    def __init__(self, lines: Iterable[str], logged: Json, log: str) -> None:
+        self.logged, self.approvals, self.known = logged, list[Json](), dict[Json, People]()
+        self.barred = set[str]()  # The digests of the requests that can add no key.
+        asked, now, linked, head = dict[Json, Json](), "", 0, "0" * 64
+        for seq, line in enumerate(lines, 1):
             with suppress(Fault, *MALFORMED):
+                row = parse(line)
+                if (linked + 1, row["seq"], row["prev"]) == (seq, seq, head):
+                    linked, head = seq, sha256(line)
                 now = max(now, row["time"]) if row["kind"] in ("request", "receipt") else now
                 if row["kind"] == "request" and row["header"]["log"] == log:
+                    if (name := (row["request"], row["digest"])) in asked:
+                        continue
                     if shows_its_change(row):
-                        asked.setdefault(row["request"], row)
+                        asked[name] = row
+                        if (linked, row["header"]["head"]) != (seq, row["prev"]):
+                            self.barred.add(row["digest"])
                 elif row["kind"] == "receipt" and is_receipt(row["statement"], row["signature"]):
-                    opened, said = asked[row["request"]], row["statement"]
-                    if (said["request"], said["digest"]) == (opened["request"], opened["digest"]):
-                        signer = receipt_signer(row["signature"], canonical(said))
-                        self.answers.append((opened, row, signer, now))
+                    opened = asked[row["statement"]["request"], row["statement"]["digest"]]
+                    if row["statement"]["verdict"] != "approve":
+                        self.barred.add(opened["digest"])
+                    else:
+                        self.approvals.append((opened, row, signer_of(row), now))
 
     def people(self, policy: Json, others: Sequence[Json] = ()) -> "People":
-        """Keys with no rules take [enrolment] from the log. `others` can revoke an admin's key."""
+        """`others` are trusted beside `policy`."""
         if id(policy) not in self.known:
-            people = self.known[id(policy)] = People(policy, others)
-            own = "enrolment" in policy
-            for opened, row, *more in self.answers if own or not policy["rules"] else ():
-                then = self.logged.get(str(row.get("policy")))
-                if basis := policy if own else then:
-                    people.follow(basis, then, opened, row, *more)
+            people = self.known[id(policy)] = People(policy, others, self.barred)
+            changes = "enrolment" in policy or not policy["rules"]
+            for opened, row, *more in self.approvals if changes else ():
+                people.follow(self.logged.get(str(row.get("policy"))), opened, row, *more)
         return self.known[id(policy)]
 
     def of(self, row: Json) -> Json:
@@ -2823,14 +2905,20 @@ class Roster:
         return self.people(self.logged[row["policy"]]).as_of(row.get("roster", 0), None)
 
 
+def only_keys(policy: Json) -> bool:
+    return not (policy["rules"] or "enrolment" in policy)
+
+
 class People:
     """One policy's approvers after each change that counts. FORMAT.md says which do."""
 
-    def __init__(self, policy: Json, others: Sequence[Json]) -> None:
-        self.file, self.others, self.versions = policy, others, [policy]
+    def __init__(self, policy: Json, others: Sequence[Json], barred: set[str]) -> None:
+        self.file, self.others, self.barred, self.versions = policy, others, barred, [policy]
         self.changes: list[Json] = []  # The receipts. Each gives the next of `versions`.
         self.answered, self.gone = set[str](), set[str]()
         self.left, self.enrolled = dict[str, int](), dict[str, int]()
+        self.keys = defaultdict[str, set[str]](set)  # Enrolled roles end with the last of these.
+        self.approved: Json = {}  # By person: every approved enrolment, after its seq.
 
     @cached_property
     def owners(self) -> Json:
@@ -2842,48 +2930,68 @@ class People:
                 found |= dict.fromkeys(identities(key), owner)
         return found
 
-    def as_of(self, roster: int, now: str | None) -> Json:
+    def as_of(self, roster: int, now: str | None, sealed: int = 0) -> Json:
         """`roster` is a row's own word. Given a time, it counts only where the clocks allow it."""
         if count := len(self.changes):
             surely, perhaps = (later(now, -SKEW), later(now, SKEW)) if now else ("", "~")
             for row in reversed(self.changes):
-                if row["time"] < surely or (row["seq"] <= roster and row["time"] <= perhaps):
+                known = row["seq"] <= roster and row["time"] <= perhaps
+                if known or row["time"] < surely or row["seq"] <= sealed:
                     break
                 count -= 1
         return self.versions[count]
 
-    def follow(
-        self, basis: Json, then: Json, opened: Json, row: Json, signer: Signer, now: str
-    ) -> None:
-        """`basis` is the policy whose [enrolment] applies, and `then` the one that `row` names."""
+    def basis(self, person: str, then: Json) -> Json:
+        """The policy whose [enrolment] applies. A file of keys has none of its own."""
+        if "enrolment" in self.file:
+            return self.file
+        files = [self.file, *self.others]
+        return then if all(only_keys(p) and person not in p["approvers"] for p in files) else None
 
-        def by_admin(terms: Json, keys: Json, others: Sequence[Json]) -> bool:
+    def follow(self, then: Json, opened: Json, row: Json, signer: Signer, now: str) -> None:
+        """`then` is the policy that `row` names."""
+
+        def by_admin(terms: Json, keys: Sequence[Json], others: Sequence[Json]) -> bool:
             roles = {*terms.get("enrolment", {}).get("roles", ())}
             admins = (
                 who for who, one in terms["approvers"].items() if roles & {*one.get("roles", ())}
             )
             in_time = all(now < revoked_at(policy, signer.key) for policy in others)
-            return in_time and any(holds_key(keys, who, signer, now) for who in admins)
+            return in_time and any(holds_key(p, who, signer, now) for who in admins for p in keys)
 
-        wish, approves = opened["change"], row["statement"]["verdict"] == "approve"
-        takes_away = then and not (approves and "key" in wish)
-        signed = by_admin(basis, self.file, self.others) or (
-            takes_away and by_admin(then, then, ())
-        )
-        if not signed or signer.key in self.gone or opened["request"] in self.answered:
-            return
-        if approves or "key" in wish:
-            self.answered.add(opened["request"])
-        change = self.enrol if "key" in wish else self.revoke
-        if approves and (changed := change(wish, basis, opened["seq"], row)) is not None:
-            last = self.versions[-1]
-            new = last | {"approvers": last["approvers"] | changed}
-            if "passkeys" in basis and wish.get("key", "").startswith("passkey "):
-                new.setdefault("passkeys", basis["passkeys"])
-            self.versions.append(new)
+        wish, last, changed = opened["change"], self.versions[-1], None
+        if "key" not in wish:
+            changed = self.revoke(wish, row)
+            last = last | {"ended": {*self.gone}}
+        elif opened["digest"] not in self.answered:
+            self.approved.setdefault(wish["approver"], []).append((opened["seq"], wish))
+            basis = self.basis(wish["approver"], then)
+            keys = [self.file, *filter(only_keys, self.others)]
+            filed = signer.key not in self.gone and (not then or by_admin(then, [then], ()))
+            if basis and filed and by_admin(basis, keys, self.others):
+                self.answered.add(opened["digest"])
+                if opened["digest"] not in self.barred:
+                    changed = self.enrol(wish, basis, opened["seq"])
+            if changed and "passkeys" in basis and wish["key"].startswith("passkey "):
+                last = {"passkeys": basis["passkeys"]} | last
+            changed = changed or self.narrow(wish["approver"])
+        if changed is not None:
+            self.versions.append(last | {"approvers": last["approvers"] | changed})
             self.changes.append(row)
 
-    def enrol(self, wish: Json, basis: Json, asked: int, row: Json) -> Json:
+    def narrow(self, person: str) -> Json:
+        if not self.keys[person]:
+            return None
+        old = self.versions[-1]["approvers"][person]
+        roles = self.left_of(person, {*old["roles"]}, self.enrolled[person])
+        return None if roles == old["roles"] else {person: old | {"roles": roles}}
+
+    def left_of(self, person: str, roles: set[str], asked: int) -> list[str]:
+        newer = (wish["roles"] for seq, wish in self.approved.get(person, ()) if seq > asked)
+        own = self.file["approvers"].get(person, {}).get("roles", ())
+        return sorted(roles.intersection(*newer).union(own))
+
+    def enrol(self, wish: Json, basis: Json, asked: int) -> Json:
         person, key, grants = wish["approver"], wish["key"], {*basis["enrolment"]["grants"]}
         listed, other = (policy["approvers"].get(person, {}) for policy in (self.file, basis))
         own, names = {*listed.get("roles", ())}, identities(key)
@@ -2898,27 +3006,30 @@ class People:
         old = self.versions[-1]["approvers"].get(person, {})
         kind = "passkeys" if key.startswith("passkey ") else "keys"
         new = old | {kind: sorted({*old.get(kind, ()), key})}
-        if asked > self.enrolled.get(person, 0) or not keys_of(old):
-            new["roles"], self.enrolled[person] = sorted(own | (grants & {*wish["roles"]})), asked
+        if asked > self.enrolled.get(person, 0) or not self.keys[person]:
+            new["roles"] = self.left_of(person, grants & {*wish["roles"]}, asked)
+            self.enrolled[person] = asked
             new["name"] = listed.get("name", person) if listed else wish["name"]
         self.owners.update(dict.fromkeys(names, (person, key)))
+        self.keys[person].add(key)
         return {person: new}
 
-    def revoke(self, wish: Json, basis: Json, asked: int, row: Json) -> Json:
+    def revoke(self, wish: Json, row: Json) -> Json:
         person, gone, changed = wish["approver"], {*wish["keys"]}, {}
         people = self.versions[-1]["approvers"]
         if wish["leaves"]:
             self.left[person] = row["seq"]
-            gone |= keys_of(people.get(person, {})) - keys_of(
-                self.file["approvers"].get(person, {})
-            )
+            gone |= {enrolled["key"] for _, enrolled in self.approved.get(person, ())}
         self.gone |= gone
         self.owners.update({name: None for key in gone for name in identities(key)})
         for who, old in people.items():
             if lost := gone & keys_of(old):
                 ended = [{"key": key, "at": row["time"]} for key in sorted(lost)]
                 changed[who] = old | {"revoked": [*old.get("revoked", ()), *ended]}
-                changed[who] |= {} if keys_of(changed[who]) else {"roles": []}
+                self.keys[who] -= gone
+                if not self.keys[who]:
+                    listed = self.file["approvers"].get(who, {}) if keys_of(changed[who]) else {}
+                    changed[who]["roles"] = listed.get("roles", [])
         return changed
 
 
