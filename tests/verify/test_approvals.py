@@ -7,7 +7,7 @@ import pytest
 from langgraph_evidence.approval.rule import Match
 from tests.support.authenticators import ORIGIN, RELYING_PARTY, Passkey
 from tests.support.keys import RULES
-from tests.support.sheets import GONE, Sheet, at
+from tests.support.sheets import GONE, Sheet, at, rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 HUGE, EMAIL = 20_000, {"email": "a@example.com"}
@@ -20,10 +20,6 @@ FINANCE = 'roles = ["finance"]\n'
 def revoked(minute, key="lead"):
     keys = f'keys = ["<{key}>"' + ", " * (key == "lead")
     return keys, f'revoked = [{{ key = "<{key}>", at = {at(minute)} }}]\nkeys = ['
-
-
-def rule(band, terms="", name="mine", action="*"):
-    return f'[[rules]]\nname = "{name}"\naction = "{action}"\nband = "{band}"\n{terms}\n'
 
 
 NO_ROLE = [rule("halt", FINANCE), ('lead"\nroles = ["finance"]', 'lead"\nroles = ["support"]')]

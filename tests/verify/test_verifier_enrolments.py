@@ -1,0 +1,213 @@
+"""Whom both verifiers take for an approver, after the changes in the thread `~approvers`."""
+
+import tomllib
+
+import pytest
+
+from langgraph_evidence import Policy
+from langgraph_evidence.approval.roster import THREAD
+from langgraph_evidence.verify import standalone as verifier
+from tests.support.authenticators import ORIGIN, RELYING_PARTY, Passkey
+from tests.support.keys import RULES
+from tests.support.sheets import Sheet, at
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+TABLE = '[enrolment]\nroles = ["support"]\ngrants = ["finance", "ops"]\n'
+SITE = f'[passkeys]\nrelying_party = "{RELYING_PARTY}"\norigins = ["{ORIGIN}"]\n'
+A, B, DEPUTY = "stranger", "lead_spare", "finance-deputy"
+FREE = ', "<lead_spare>"', ""
+POLICY, KEYS = [SITE + TABLE + RULES, FREE], ["", FREE]
+FINANCE_ADMIN = 'roles = ["support"]\ngrants = ["finance", ', 'roles = ["finance"]\ngrants = ['
+OTHER_KEY = "<support>", "<lead_spare>"
+NEW, NOT_YOURS, REFUSED = f"New finance {A}", "!your", "!could not sign|not in the policy|revoked"
+
+
+def line(sheet, key):
+    return getattr(sheet.keys, key).public if hasattr(sheet.keys, key) else key
+
+
+def asks(sheet, key=A, roles="finance", who="new", called="New", **row):
+    wish = {"approver": who, "name": called, "roles": roles.split(), "key": line(sheet, key)}
+    return sheet.ask(name="approvers:enrol", by=[who], **{"change": wish, "action": wish} | row)
+
+
+def joins(sheet, *wish, **row):
+    return asks(sheet, *wish, **row).sign("support")
+
+
+def ends(sheet, *keys, who="new", leaves=False):
+    wish = {"approver": who, "keys": [line(sheet, key) for key in keys], "leaves": leaves}
+    return sheet.ask(name="approvers:revoke", change=wish).sign("support")
+
+
+def late(sheet):
+    return sheet.back(0).sign("support")
+
+
+def revoked(minute, key="support"):
+    return f'keys = ["<{key}>"]', f'revoked = [{{ key = "<{key}>", at = {at(minute)} }}]'
+
+
+# The changes; the name, roles and keys of the person in the first; and the auditor's policies.
+PEOPLE = {
+    "an enrolment": (joins, NEW),
+    "a request alone": (asks, ""),
+    "a no before": (lambda s: asks(s).no("support").sign("support"), ""),
+    "a no after, by anyone": (lambda s: joins(s).no(), ""),
+    "no admin": (lambda s: asks(s).sign(), ""),
+    "no admin, and then one": (lambda s: asks(s).sign().sign("support"), NEW),
+    "a false signature": (
+        lambda s: asks(s).sign("support", signature={"format": "sshsig", "armored": ""}),
+        "",
+    ),
+    "a role outside grants": (lambda s: joins(s, A, "finance support"), NEW),
+    "an admin": (lambda s: joins(s, who="support-lead"), "Support lead support support"),
+    "another's key": (lambda s: joins(s, "deputy"), ""),
+    "another's enrolled key": (lambda s: late(joins(asks(s), who="other")), ""),
+    "a key revoked in the file": (
+        lambda s: joins(s.under(*POLICY, revoked(50, "deputy")), "deputy"),
+        "",
+    ),
+    "a revoked key": (lambda s: joins(ends(s, A)), ""),
+    "no key": (lambda s: joins(s, "ssh-ed25519 AAAA"), ""),
+    "a key with a comment": (lambda s: joins(s, f"{line(s, A)} laptop"), ""),
+    "another history": (lambda s: joins(s, header={"head": "2" * 64}), ""),
+    "another log": (lambda s: joins(s, header={"log": "2" * 32}), ""),
+    "another thread": (lambda s: joins(s, header={"thread": "t"}), ""),
+    "a broken chain": (lambda s: joins(s.add("end", prev="2" * 64).add("end")), ""),
+    "what was not signed": (lambda s: joins(s, action={"amount": 1}), ""),
+    "a second key": (lambda s: joins(joins(s), B, "ops", called="Newer"), f"Newer ops {B} {A}"),
+    "the same key anew": (lambda s: joins(joins(s), A, "ops"), f"New ops {A}"),
+    "an older request": (
+        lambda s: late(joins(asks(s, B, "finance ops", called="Old"))),
+        f"New finance {B} {A}",
+    ),
+    "the same with no key left": (
+        lambda s: late(ends(joins(asks(s, B, "finance ops", called="Old")), A)),
+        f"Old finance {B}",
+    ),
+    "a void one takes roles away": (lambda s: asks(joins(s, A, "finance ops"), B).sign(), NEW),
+    "an older void one takes none": (lambda s: joins(asks(s, B, "ops")).back(0).sign(), NEW),
+    "a lost key": (lambda s: ends(joins(joins(s, B)), B), NEW),
+    "the last key": (lambda s: ends(joins(s), A), "New"),
+    "leaving": (lambda s: ends(joins(s), leaves=True), "New"),
+    "asked for before leaving": (lambda s: late(ends(asks(s), leaves=True)), ""),
+    "before losing a key": (lambda s: late(ends(asks(s), B)), NEW),
+    "coming back": (lambda s: joins(ends(joins(s, B, "ops"), leaves=True)), NEW),
+    "someone in the file": (
+        lambda s: joins(s, A, "ops", DEPUTY),
+        f"Finance deputy finance ops deputy {A}",
+    ),
+    "who loses that key": (
+        lambda s: ends(joins(s, A, "ops", DEPUTY), A),
+        "Finance deputy finance deputy",
+    ),
+    "who loses all": (lambda s: ends(s, "deputy", who=DEPUTY), "Finance deputy"),
+    "an admin who was revoked": (lambda s: late(ends(asks(s), "support")), ""),
+    "one whom you revoke later": (joins, NEW, POLICY, [*KEYS, revoked(3)]),
+    "or in time": (lambda s: asks(s, time=at(9)).sign("support"), "", POLICY, [*KEYS, revoked(9)]),
+    "your admin alone": (lambda s: asks(s).sign(), "", [*POLICY, FINANCE_ADMIN]),
+    "the log's admin alone": (joins, "", [*POLICY, FINANCE_ADMIN]),
+    "an admin's key in a file of keys": (joins, NEW, [*POLICY, OTHER_KEY], KEYS),
+    "or in another policy": (joins, "", [*POLICY, OTHER_KEY], POLICY),
+    "a policy without the table": (
+        lambda s: ends(s, "deputy", who=DEPUTY),
+        "Finance deputy finance deputy",
+        [],
+    ),
+    "keys alone": (joins, NEW, KEYS),
+    "keys that list the person": (
+        lambda s: joins(s, who=DEPUTY),
+        "Finance deputy finance deputy",
+        KEYS,
+    ),
+    "keys beside rules": (joins, "", KEYS, []),
+}
+
+
+@pytest.mark.parametrize("name", PEOPLE)
+def test_a_change_counts_only_on_the_terms_of_the_format(keys, name):
+    write, expected, *yours = PEOPLE[name]
+    sheet = write(Sheet(keys, THREAD).under(*POLICY))
+    who, names = (
+        next(row.change["approver"] for row in sheet.rows if row.request),
+        sorted(vars(keys)),
+    )
+    texts = [sheet.text(*edits) for edits in yours]
+
+    files = [*map(Policy.from_text, texts)] or [sheet.policy]
+    policy = sheet.package_roster().under(files[0], files)
+    held = [key for key in names if policy.holder(line(sheet, key)) == who]
+    person = policy.approvers.get(who)
+    assert " ".join([person.name, *person.roles, *held] if person else ()) == expected
+
+    roster = sheet.export_roster()
+    files = [verifier.usable(tomllib.loads(text)) for text in texts]
+    policy = roster.people([*files, roster.logged[sheet.policy.digest]][0], files).versions[-1]
+    signers = {key: verifier.Signer(line(sheet, key)) for key in names}
+    held = [key for key in names if verifier.holds_key(policy, who, signers[key], at(59))]
+    person = policy["approvers"].get(who)
+    assert " ".join([person["name"], *person["roles"], *held] if person else ()) == expected
+
+
+CHANGES = {
+    "decided": (lambda s: ends(joins(s).decide("support"), A).decide("support"), "", POLICY),
+    "called off": (lambda s: asks(s).note("notified").note("refused").note("cancelled"), ""),
+    "withdrawn": (lambda s: asks(s).note("withdrawn"), ""),
+    "cancelled when signed": (lambda s: joins(s).note("cancelled"), "!calls off"),
+    "withdrawn when signed": (lambda s: joins(s).note("withdrawn"), "!calls off"),
+    "passed": (lambda s: joins(s).decide("support").passes(), "!no gate takes"),
+    "not as signed": (lambda s: asks(s, action={"amount": 1}), "!not the one that is signed"),
+    "with no change": (lambda s: s.ask(name="approvers:enrol"), "!not the one that is signed"),
+    "without the table": (lambda s: asks(s.under(), rule="large-refund"), "!not the one that is"),
+    "under observe": (
+        lambda s: joins(s.under(*POLICY, ("personal", "observe = true\npersonal"))),
+        "",
+    ),
+    "an admin who leaves": (lambda s: ends(s, "support", who="support-lead"), "", POLICY),
+    "and signs on": (lambda s: joins(ends(s, "support", who="support-lead")), REFUSED),
+    "not your admin": (joins, "outside_policy", [*POLICY, FINANCE_ADMIN]),
+    "where you name none": (joins, "outside_policy", []),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_of_approvers_is_signed_by_an_admin_and_passes_no_gate(keys, tmp_path, name):
+    write, *verdict = CHANGES[name]
+    write(Sheet(keys, THREAD).under(*POLICY)).expect(tmp_path, *verdict)
+
+
+def signs(sheet, minute, roster=2, key=A):
+    return sheet.wait(minute - 1).ask().sign(key, approver="new", roster=roster)
+
+
+# The newcomer is enrolled at minute 11 in row 2, and revoked at minute 31 in row 4.
+SIGNATURES = {
+    "in between": (lambda s: signs(s, 20), "", POLICY),
+    "under keys alone": (lambda s: signs(s, 20), "", KEYS),
+    "in an export of one thread": (lambda s: signs(s, 20).declare(chosen=["t"]), "", POLICY),
+    "without the table": (lambda s: signs(s, 20), NOT_YOURS, []),
+    "by a slow clock": (lambda s: signs(s, 6), ""),
+    "well before": (lambda s: signs(s, 5), REFUSED),
+    "unaware of the enrolment": (lambda s: signs(s, 16, roster=0), REFUSED),
+    "aware of the revocation": (lambda s: signs(s, 26, roster=4), REFUSED),
+    "unaware of it": (lambda s: signs(s, 36), ""),
+    "long after it": (lambda s: signs(s, 37), REFUSED),
+    "after a seal of it": (lambda s: signs(s.seal(32), 33), REFUSED),
+    "before that seal": (lambda s: signs(s, 33).seal(34), ""),
+    "a change that is none": (lambda s: signs(s, 20, roster=3), "!does not prove"),
+}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_row_is_judged_with_the_changes_that_came_before_it(keys, tmp_path, name):
+    write, *verdict = SIGNATURES[name]
+    sheet = Sheet(keys).under(*POLICY).beside(THREAD, lambda s: ends(joins(s.wait(10)).wait(30), A))
+    write(sheet).expect(tmp_path, *verdict)
+
+
+@pytest.mark.parametrize("yours", [POLICY, KEYS], ids=["policy", "keys"])
+def test_an_enrolled_passkey_signs_on_the_site_of_its_enrolment(keys, tmp_path, yours):
+    passkey = Passkey()
+    sheet = Sheet(keys).under(*POLICY).beside(THREAD, lambda s: joins(s, passkey.public))
+    signs(sheet, 20, key=passkey).expect(tmp_path, "", yours)
