@@ -386,7 +386,7 @@ class Sheet:
             return both
         expected = {(code, self.name, self.requests[-1]["request"]) for code in verdict.split()}
         for each in both:
-            assert (each.problems, {found[:3] for found in each.findings}) == ([], expected)
+            assert (each.problems, {found[:3] for found in each.findings}) == ([], expected), each
         assert ({*package.findings}, package.unevaluated) == (
             {*export.findings},
             export.unevaluated,

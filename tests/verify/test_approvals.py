@@ -67,6 +67,13 @@ def stopped(sheet, key="lead", verdict="reject"):
     return sheet.sign(key, verdict).decide(key, verdict=verdict).stop(verdict)
 
 
+def retyped(sheet):
+    """Its quorum is a text, and the header that gives its digest stands elsewhere in the row."""
+    row = sheet.ask().rows.pop().fields
+    header = row["header"] | {"rule": row["header"]["rule"] | {"quorum": "1"}}
+    return sheet.add(**row | {"header": header, "other": {"header": row["header"]}})
+
+
 @pytest.fixture
 def said(keys, tmp_path):
     def said(write, *yours):
@@ -150,6 +157,8 @@ BROKEN = {
     "a later expiry": (lambda s: s.under(BRIEF).ask(header={"expires": at(3)}), "expires later"),
     "no expiry": (lambda s: s.under(BRIEF).ask(header={"expires": None}), "expires later"),
     "another digest": (lambda s: s.ask(digest="2" * 64), "do not give its digest"),
+    "a header that is not as signed": (retyped, "do not give its digest"),
+    "a statement of another version": (lambda s: s.ask().sign(says={"v": True}), "form|match"),
     "replacing nothing": (lambda s: s.ask(replaces=7), "replaces no request"),
     "a looser rule": (lambda s: s.ask(rule=20), RULE),
     "a looser rule again": (lambda s: s.ask(20).ask(rule=20), RULE),
@@ -369,6 +378,29 @@ FINDINGS = {
     "a second pass that the first did not announce": (
         lambda s: approved(s).passes().passes(2, idempotent=True),
         "repeated_pass",
+    ),
+    "a result after its step": (
+        lambda s: ends(s.ask(20).passes().note("outcome", attempt=1, ended="finished"), "result"),
+        "late_result",
+    ),
+    "a result after a failed step": (
+        lambda s: ends(s.ask(20).passes().note("outcome", attempt=1, ended="failed"), "result"),
+        None,
+    ),
+    "the earlier of two noes": (lambda s: rejected(s.ask().no(), 401).ask().passes(), AFTER_NO),
+    "the first asker by the row's word": (
+        lambda s: s.ask(by="a", people=3).erase("asked_by"),
+        None,
+    ),
+    "an asker before that": (lambda s: s.ask(by="a", people=4).erase("asked_by"), ERASED),
+    "a mislabelled field that may be absent": (
+        lambda s: mislabelled(s, rule("act", "when.note.exists = true")),
+        None,
+    ),
+    "a signature, and no review, where you want one": (
+        lambda s: approved(s).passes(),
+        OUTSIDE,
+        [rule("review", 'roles = ["support"]')],
     ),
     "a review's no": (lambda s: s.ask(name="notify").no("support").passes(), AFTER_NO),
     "the same by rule": (lambda s: rejected(s).ask(context="other").passes(), AFTER_NO),
@@ -682,6 +714,31 @@ def test_a_condition_is_evaluated_if_a_proven_leaf_stands_at_its_path(said, path
 
     for each in said(write, [rule("act", f'when."{path}".eq = 1')])[1:]:
         assert len(each.unevaluated) == unknown
+
+
+@pytest.mark.parametrize(
+    ("terms", "to", "possible"),
+    [
+        ('when."to.*".eq = 1', [1, 1], "first mine denial"),
+        ('when."to.*".eq = 1', [1, 2], "mine denial"),
+        ('when."to.*".eq = 1', [1, "a"], "denial"),
+        ('when."to.*.a".eq = 1', {"a": 1}, "denial"),
+        ("when.to.a.eq = 1", {"a": 1}, "first"),
+        ("when.to.eq = 1\nwhen.email.eq = 1", "a", "denial"),
+        ("when.to.eq = 1\nwhen.email.exists = true", "a", "mine denial"),
+        ('limits = [{ sum = "to", max = 1 }]', "a", "denial"),
+        ('when.amount.lt = 1\nlimits = [{ sum = "to", max = 1 }]', "a", "mine"),
+    ],
+)
+def test_beside_an_erasure_a_request_has_a_rule_that_the_rest_allows(said, terms, to, possible):
+    def write(sheet):
+        denial = (
+            sheet.under(rule("act", terms, "first") + rule("act")).policy.rules[0].as_match("?")
+        )
+        sheet.ask(more={"to": to} | EMAIL, rule=denial if name == "denial" else name).erase("email")
+
+    for name in ("first", "mine", "denial"):
+        assert [not each.problems for each in said(write)[1:]] == [name in possible] * 2, name
 
 
 def test_a_no_is_not_a_signature_that_your_rule_asks_for(said):

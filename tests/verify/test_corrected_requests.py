@@ -18,7 +18,10 @@ RULES = (
 )
 SMALL, REVIEW, LESS, BRIEF, OTHERS, PAIR = ({"amount": n} for n in (20, 70, 300, 3500, 4500, 6000))
 TWO, TIMED = ((EDITABLE, f"{EDITABLE}\n{terms}") for terms in ("quorum = 2", 'expires = "9m"'))
-FIXED, LOOSE = (EDITABLE, ""), ("lt = 50", "lt = 9000")
+FIXED, SOON, LOOSE = (EDITABLE, ""), (EDITABLE, 'expires = "9m"'), ("lt = 50", "lt = 9000")
+LIMITED = rule("halt", f"{FINANCE}{EDITABLE}\nlimits = [{{ max = 9 }}]", "first") + rule(
+    "halt", FINANCE
+)
 FIELDS = {"order": 1, "email": "a", "iban": "a", "to": {"iban": "a"}, "items": [{"n": 1, "m": 1}]}
 OVERREACH, MORE = "!does not let an approver change", "!asks for more|do not give the digest"
 NONE, RULE, OUTSIDE = "!takes no correction", "!does not give this action", "outside_policy"
@@ -30,6 +33,10 @@ def full(sheet):
 
 def paid(sheet, leaves=LESS):
     return sheet.correct(leaves).decide("lead").passes()
+
+
+def both(sheet):
+    return sheet.sign("deputy").decide("lead", "deputy").passes()
 
 
 def pair(sheet):
@@ -45,11 +52,11 @@ def hidden(sheet, key, *left, **path):
     return full(sheet).erase(key).correct({key: "b"}).erase(key, *left, **path)
 
 
-def held(sheet):
-    """Today's rule would let the last request through, but a no holds it to the earlier one."""
-    return (
-        sheet.ask().no().under(RULES, LOOSE).ask(rule=Sheet(sheet.keys).under(RULES).named("mine"))
-    )
+def held(sheet, between=id, rules=(), today=(LOOSE,)):
+    """Today's rule asks for less for the last request, but a no holds it to the earlier one."""
+    kept = sheet.under(RULES, *rules).named("mine")
+    between(sheet.ask().no())
+    return sheet.under(RULES, *today).ask(rule=kept)
 
 
 # The sheet, its verdict, and the auditor's policies.
@@ -79,7 +86,7 @@ CASES = {
         lambda s: s.under(RULES, TWO).ask().sign().correct(LESS, "deputy").decide("lead", "deputy"),
         "!do not come to",
     ),
-    "a further quorum": (lambda s: pair(s).sign("deputy").decide("lead", "deputy").passes(), ""),
+    "a further quorum": (lambda s: both(pair(s)), ""),
     "half of it": (lambda s: pair(s).decide("lead"), "!do not come to"),
     "a further role": (
         lambda s: (
@@ -136,6 +143,34 @@ CASES = {
         OUTSIDE,
         [RULES, FIXED],
         [RULES, LOOSE],
+    ),
+    "of one held by an erased one": (
+        lambda s: paid(held(s, Sheet.erase_all)),
+        OUTSIDE,
+        [RULES, LOOSE],
+    ),
+    "of one held to two people": (
+        lambda s: both(held(s, rules=[TWO], today=[SOON]).correct(LESS, also="mine")),
+        "",
+        [RULES, TWO, ("gt = 9000", "eq = 300")],
+        [RULES, SOON],
+    ),
+    "under one of your rules with limits": (
+        lambda s: (
+            s.under(LIMITED)
+            .ask()
+            .correct(LESS)
+            .decide("lead")
+            .passes(totals={"first": s.value(["0"])})
+        ),
+        "",
+        [LIMITED],
+    ),
+    "which the log's policy lacks": (lambda s: paid(s.ask()), OUTSIDE, [LIMITED]),
+    "where your hidden field decides": (
+        lambda s: paid(full(s).erase("email")),
+        "",
+        [rule("halt", FINANCE + "when.email.eq = 1", "first") + RULES],
     ),
     "a no, and then the proposal": (
         lambda s: pair(s).no("deputy").under(RULES, LOOSE).ask().passes(),

@@ -78,6 +78,24 @@ CASES = {
     ),
     "a first payment unsigned": (lambda s: pay(s.under(FIRST), 1, 0, rule="rest"), OVER),
     "a second one signed": (lambda s: paid(s.under(FIRST), (1, 0), (1, 1), signed=True), ""),
+    "a signature where the rest has less time": (
+        lambda s: pay(
+            s.under(FIRST, ('"act"', '"halt"\nroles = ["finance"]\nexpires = "1h"')),
+            1,
+            1,
+            signed=True,
+        ),
+        HIGH,
+    ),
+    "a review where it is allowed": (
+        lambda s: pay(s.under(limited(SUM, rest=rule("review", name="rest"))), 1, 0, rule="rest"),
+        OVER,
+    ),
+    "a signature where your first needs it": (
+        lambda s: pay(s.under(HALT), 1, signed=True),
+        "",
+        [FIRST, ('"act"', '"review"\nroles = ["support"]')],
+    ),
     "a negative amount": (lambda s: paid(s, (-5, 0), ("0.5", 0), (1, 0.5)), ""),
     "no amount, under no limit": (lambda s: pay(unlimited(s, None).under(EVER), 1, 1), HIGH),
     "a pass from before the limit": (lambda s: pay(unlimited(s, 60).under(EVER), 1, 0), LOW),
@@ -139,6 +157,10 @@ CASES = {
     "a higher total during the check": (lambda s: pay(s, 1, 1).declare(time=at(2)), ""),
     "an archived pass at the window's start": (lambda s: pay(archive(s, ("ref", 11)), 1, 1), HIGH),
     "one at the same time": (lambda s: pay(archive(s, ("ref", 21), ("ref", 1)), 1, 1), HIGH),
+    "two out of order": (
+        lambda s: pay(archive(s, ("ref", 1), ("ref", 40), ("ref", 2), ("ref", 15)), 1, 1),
+        "",
+    ),
     "one of another gate": (lambda s: pay(archive(s, ("pay", 15)), 1, 1), HIGH),
 }
 IN_PART = {

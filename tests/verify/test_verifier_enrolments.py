@@ -166,6 +166,7 @@ CHANGES = {
     ),
     "an admin who leaves": (lambda s: ends(s, "support", who="support-lead"), "", POLICY),
     "and signs on": (lambda s: joins(ends(s, "support", who="support-lead")), REFUSED),
+    "at once": (lambda s: late(ends(asks(s), "support")), REFUSED),
     "not your admin": (joins, "outside_policy", [*POLICY, FINANCE_ADMIN]),
     "where you name none": (joins, "outside_policy", []),
 }
@@ -181,7 +182,7 @@ def signs(sheet, minute, roster=2, key=A):
     return sheet.wait(minute - 1).ask().sign(key, approver="new", roster=roster)
 
 
-# The newcomer is enrolled at minute 11 in row 2, and revoked at minute 31 in row 4.
+# The newcomer is enrolled at minute 11 in row 2, and revoked with the deputy at minute 31 in row 4.
 SIGNATURES = {
     "in between": (lambda s: signs(s, 20), "", POLICY),
     "under keys alone": (lambda s: signs(s, 20), "", KEYS),
@@ -195,6 +196,13 @@ SIGNATURES = {
     "long after it": (lambda s: signs(s, 37), REFUSED),
     "after a seal of it": (lambda s: signs(s.seal(32), 33), REFUSED),
     "before that seal": (lambda s: signs(s, 33).seal(34), ""),
+    "a policy without the table": (lambda s: s.under().wait(35).ask().sign("deputy"), "", POLICY),
+    "which does not outlast yours": (
+        lambda s: s.under().wait(36).ask().sign("deputy"),
+        NOT_YOURS,
+        POLICY,
+    ),
+    "or your seal": (lambda s: s.under().ask().seal(32).wait(33).sign("deputy"), NOT_YOURS, POLICY),
     "a change that is none": (lambda s: signs(s, 20, roster=3), "!does not prove"),
 }
 
@@ -202,7 +210,11 @@ SIGNATURES = {
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_a_row_is_judged_with_the_changes_that_came_before_it(keys, tmp_path, name):
     write, *verdict = SIGNATURES[name]
-    sheet = Sheet(keys).under(*POLICY).beside(THREAD, lambda s: ends(joins(s.wait(10)).wait(30), A))
+    sheet = (
+        Sheet(keys)
+        .under(*POLICY)
+        .beside(THREAD, lambda s: ends(joins(s.wait(10)).wait(30), A, "deputy"))
+    )
     write(sheet).expect(tmp_path, *verdict)
 
 

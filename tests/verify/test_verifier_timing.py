@@ -10,6 +10,8 @@ PLAIN, ESCALATES = rule("halt", FINANCE), rule("halt", FINANCE + WIDER)
 EXPIRES = rule("halt", FINANCE + 'expires = "10m"')
 DENIES, REVIEW = EXPIRES + 'on_expiry = "deny"\n', rule("review")
 PAIR = rule("halt", FINANCE + WIDER + "quorum = 2")
+TWO, LEFT = REVIEW + "quorum = 2", ("<lead>", "<stranger>")
+ENDED = 'keys = ["<lead>", ', f'revoked = [{{ key = "<lead>", at = {at(4)} }}]\nkeys = ['
 OBSERVE = "personal", "observe = true\npersonal"
 ROLE, STOP, WAITS = "!could not sign|role", "!stopped the action so", "!no gate waits"
 LATE, MISDATED, OUTSIDE = "late_approval", "misdated_request", "outside_policy"
@@ -122,14 +124,30 @@ CASES = {
         "",
         [EXPIRES.replace("*", "x") + rule("act", name="b")],
     ),
-    "a review left undecided": (lambda s: reviewed(s, "lead"), OUTSIDE, [REVIEW + "quorum = 2"]),
+    "a review left undecided": (lambda s: reviewed(s, "lead"), OUTSIDE, [TWO]),
     "half a review": (
-        lambda s: reviewed(s, "lead", rules=REVIEW + "quorum = 2"),
+        lambda s: reviewed(s, "lead", rules=TWO),
         "",
-        [REVIEW + "quorum = 2"],
+        [TWO],
     ),
+    "a review by a key revoked meanwhile": (
+        lambda s: reviewed(s, "lead", "deputy", rules=TWO),
+        OUTSIDE,
+        [TWO, ENDED],
+    ),
+    "or afterwards": (
+        lambda s: reviewed(s, "lead", "deputy", rules=TWO),
+        "",
+        [TWO, ENDED, (":04:", ":05:")],
+    ),
+    "a review under two policies": (
+        lambda s: reviewed(s, "lead", rules=TWO).under(TWO, LEFT).sign("deputy"),
+        OUTSIDE,
+        [REVIEW + "quorum = 3"],
+    ),
+    "a review with a no": (lambda s: reviewed(s, "lead", rules=TWO).no("deputy"), "", [TWO]),
     "a yes left standing after a no": (
-        lambda s: s.ask().sign().decide("lead").under(("<lead>", "<stranger>")).no("deputy"),
+        lambda s: s.ask().sign().decide("lead").under(LEFT).no("deputy"),
         "reopened_rejection",
     ),
     "observed": (
@@ -156,19 +174,6 @@ CASES = {
     ),
     "a header that corrects": (lambda s: s.ask(header={"corrects": "2" * 64}), "!its digest|form"),
 }
-for field in (
-    "key",
-    "run",
-    "call",
-    "task",
-    "place",
-    "ns",
-    "checkpoint",
-    "attempt",
-    "nth",
-    "people",
-):
-    CASES[f"true as its {field}"] = (lambda s, field=field: s.ask(**{field: True}), "!form")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -184,3 +189,21 @@ def test_a_decision_tells_who_could_sign_when_and_how_the_request_ended(keys):
     assert [one["seq"] for one in cancelled["could_stop"]["told"]] == [2]
     assert (cancelled["status"], cancelled["answered"]["cancelled"]["seq"]) == ("decided", 3)
     assert (cancelled["verdict"], expired["verdict"]) == ("cancelled", "expired")
+
+
+def test_a_field_of_another_type_than_the_format_gives_it_is_a_problem(keys, tmp_path):
+    for field in [
+        "key",
+        "run",
+        "call",
+        "task",
+        "place",
+        "ns",
+        "checkpoint",
+        "checkpoints",
+        "attempt",
+        "nth",
+        "people",
+        "roster",
+    ]:
+        Sheet(keys).ask().note("refused", **{field: False}).expect(tmp_path, "!recorded form")
