@@ -6,7 +6,7 @@ from tests.support.sheets import GONE, Sheet, rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 FINANCE, SUPPORT = 'roles = ["finance"]\n', 'roles = ["support"]\n'
-EDITABLE = 'editable = ["amount", "email", "to.iban", "items.*.n", "list.1", "context"]'
+EDITABLE = 'editable = ["amount", "email", "items.*.n", "list.1", "context"]'
 RULES = (
     rule("act", "when.amount.lt = 50", "small")
     + rule("deny", "when.amount.gt = 9000", "never")
@@ -19,24 +19,25 @@ RULES = (
 SMALL, REVIEW, LESS, BRIEF, OTHERS, PAIR = ({"amount": n} for n in (20, 70, 300, 3500, 4500, 6000))
 TWO, TIMED = ((EDITABLE, f"{EDITABLE}\n{terms}") for terms in ("quorum = 2", 'expires = "9m"'))
 FIXED, SOON, LOOSE = (EDITABLE, ""), (EDITABLE, 'expires = "9m"'), ("lt = 50", "lt = 9000")
-LIMITED = rule("halt", f"{FINANCE}{EDITABLE}\nlimits = [{{ max = 9 }}]", "first") + rule(
-    "halt", FINANCE
-)
-FIELDS = {"order": 1, "email": "a", "iban": "a", "to": {"iban": "a"}, "items": [{"n": 1, "m": 1}]}
+PLAIN, DENIES = rule("halt", FINANCE), ("gt = 9000", "eq = 300")
+LIMITED = rule("halt", f"{FINANCE}{EDITABLE}\nlimits = [{{ max = 9 }}]", "first") + PLAIN
+BY_EMAIL = rule("halt", FINANCE + "when.email.eq = 1", "first") + RULES
+FIELDS = {"order": 1, "email": "a", "iban": "a", "list": [1, 2], "items": [{"n": 1, "m": 1}]}
 OVERREACH, MORE = "!does not let an approver change", "!asks for more|do not give the digest"
+AFTER_NO, UNCHECKED = "passed_after_rejection", "unchecked_correction"
 NONE, RULE, OUTSIDE = "!takes no correction", "!does not give this action", "outside_policy"
 
 
 def full(sheet):
-    return sheet.ask(more=FIELDS | {"list": [1, 2]}, context="a")
+    return sheet.ask(more=FIELDS, context="a")
 
 
-def paid(sheet, leaves=LESS):
-    return sheet.correct(leaves).decide("lead").passes()
+def paid(sheet, leaves=LESS, **fields):
+    return sheet.correct(leaves).decide("lead").passes(**fields)
 
 
-def both(sheet):
-    return sheet.sign("deputy").decide("lead", "deputy").passes()
+def both(sheet, key="deputy"):
+    return sheet.sign(key).decide("lead", key).passes()
 
 
 def pair(sheet):
@@ -47,24 +48,28 @@ def brief(sheet):
     return sheet.ask().correct(BRIEF, also="brief")
 
 
-def hidden(sheet, key, *left, **path):
+def hidden(sheet, key, *left):
     """Both forms of the corrected field are erased."""
-    return full(sheet).erase(key).correct({key: "b"}).erase(key, *left, **path)
+    return full(sheet).erase(key).correct({key: "b"}).erase(key, *left)
 
 
-def held(sheet, between=id, rules=(), today=(LOOSE,)):
+def held(sheet, then=("", ""), today=LOOSE, between=id):
     """Today's rule asks for less for the last request, but a no holds it to the earlier one."""
-    kept = sheet.under(RULES, *rules).named("mine")
+    kept = sheet.under(RULES, then).named("mine")
     between(sheet.ask().no())
-    return sheet.under(RULES, *today).ask(rule=kept)
+    return sheet.under(RULES, today).ask(rule=kept)
 
 
-# The sheet, its verdict, and the auditor's policies.
+def after_no(sheet, amount):
+    return pair(sheet).no("deputy").under(RULES, LOOSE).ask(amount).passes()
+
+
+# The sheet, its verdict, and the auditor's policies: each is edits to RULES, or other rules.
 CASES = {
-    "a lower amount": (lambda s: paid(s.ask()), "", [RULES]),
-    "an amount that a rule allows": (lambda s: paid(s.ask(), SMALL), "", [RULES]),
-    "an amount that others would review": (lambda s: paid(s.ask(), REVIEW), "", [RULES]),
-    "each kind of path": (lambda s: paid(full(s), {"n": 2.5, 1: 3, "email": "b"}), "", [RULES]),
+    "a lower amount": (lambda s: paid(s.ask()), "", []),
+    "an amount that a rule allows": (lambda s: paid(s.ask(), SMALL), "", []),
+    "an amount that others would review": (lambda s: paid(s.ask(), REVIEW), "", []),
+    "each kind of path": (lambda s: paid(full(s), {"n": 2.5, 1: 3, "email": "b"}), "", []),
     "a field that is not editable": (lambda s: full(s).correct(LESS | {"order": 2}), OVERREACH),
     "its neighbour in an item": (lambda s: full(s).correct({"m": 2}), OVERREACH),
     "another item": (lambda s: full(s).correct({0: 2}), OVERREACH),
@@ -81,29 +86,16 @@ CASES = {
     "with a no": (lambda s: s.ask().correct(LESS, verdict="reject"), f"{NONE}|the digest"),
     "after a no": (lambda s: s.ask().no().correct(LESS, "deputy"), NONE),
     "after the decision": (lambda s: s.ask().sign().decide("lead").correct(LESS, "deputy"), NONE),
-    "twice": (lambda s: paid(pair(s)), "", [RULES]),
+    "twice": (lambda s: paid(pair(s)), "", []),
     "an earlier yes": (
         lambda s: s.under(RULES, TWO).ask().sign().correct(LESS, "deputy").decide("lead", "deputy"),
         "!do not come to",
     ),
     "a further quorum": (lambda s: both(pair(s)), ""),
     "half of it": (lambda s: pair(s).decide("lead"), "!do not come to"),
-    "a further role": (
-        lambda s: (
-            s.ask()
-            .correct(OTHERS, also="support")
-            .sign("support")
-            .decide("lead", "support")
-            .passes()
-        ),
-        "",
-        [RULES],
-    ),
+    "a further role": (lambda s: both(s.ask().correct(OTHERS, also="support"), "support"), "", []),
     "without that role": (lambda s: s.ask().correct(OTHERS, also="support").passes(), "!without"),
-    "by that role alone": (
-        lambda s: s.ask().correct(OTHERS, "support", also="support"),
-        "!role|could",
-    ),
+    "by that role": (lambda s: s.ask().correct(OTHERS, "support", also="support"), "!role|could"),
     "a further rule left out": (lambda s: s.ask().correct(PAIR), MORE),
     "a further deadline left out": (lambda s: s.ask().correct(BRIEF), MORE),
     "a deadline that it has already": (lambda s: s.under(RULES, TIMED).ask().correct(BRIEF), ""),
@@ -115,88 +107,52 @@ CASES = {
     "denied at it": (lambda s: brief(s).wait(10).stop("expired"), ""),
     "denied before it": (lambda s: brief(s).wait(9).stop("expired"), "!stopped the action so"),
     "filed after it": (lambda s: s.ask().wait(20).correct(BRIEF, also="brief"), ""),
-    "filed after its own": (
-        lambda s: s.under(RULES, TIMED).ask().wait(10).correct(LESS),
-        "!expired",
-    ),
+    "after its own": (lambda s: s.under(RULES, TIMED).ask().wait(10).correct(LESS), "!expired"),
     "an old form that is erased": (lambda s: paid(full(s).erase("email"), {"email": "b"}), ""),
     "a new form that is erased": (lambda s: full(s).correct({"email": "b"}).erase("email"), ""),
-    "neither form shown": (lambda s: hidden(s, "email").decide("lead").passes(), "", [RULES]),
-    "neither, of a fixed field": (
-        lambda s: s.ask(more={"iban": "a"}).erase("iban").correct({"iban": "b"}).erase("iban"),
-        "unchecked_correction",
-    ),
-    "neither, and no path": (lambda s: hidden(s, "email", GONE), "unchecked_correction"),
-    "a fixed field's old form erased": (
-        lambda s: s.ask(more={"iban": "a"}).erase("iban").correct({"iban": "b"}),
-        OVERREACH,
-    ),
+    "neither form shown": (lambda s: hidden(s, "email").decide("lead").passes(), "", []),
+    "neither, of a fixed field": (lambda s: hidden(s, "iban"), UNCHECKED),
+    "neither, and no path": (lambda s: hidden(s, "email", GONE), UNCHECKED),
+    "one, of a fixed field": (lambda s: full(s).erase("iban").correct({"iban": "b"}), OVERREACH),
     "the new amount erased": (lambda s: s.ask().correct(LESS).erase("amount"), "erased_field"),
     "the whole thread erased": (lambda s: paid(s.ask()).erase_all(), ""),
-    "where you allow none": (lambda s: paid(s.ask()), OUTSIDE, [RULES, FIXED]),
-    "where you allow another": (lambda s: paid(s.ask()), OUTSIDE, [RULES, ('["amount", ', "[")]),
-    "where you want two for the proposal": (lambda s: paid(s.ask(), SMALL), OUTSIDE, [RULES, TWO]),
-    "where you need no signature": (lambda s: paid(s.ask()), OUTSIDE, [RULES, LOOSE]),
-    "of a held request": (lambda s: paid(held(s)), "", [RULES], [RULES, LOOSE]),
-    "of one held to a fixed rule": (
-        lambda s: paid(held(s)),
-        OUTSIDE,
-        [RULES, FIXED],
-        [RULES, LOOSE],
-    ),
-    "of one held by an erased one": (
-        lambda s: paid(held(s, Sheet.erase_all)),
-        OUTSIDE,
-        [RULES, LOOSE],
-    ),
-    "of one held to two people": (
-        lambda s: both(held(s, rules=[TWO], today=[SOON]).correct(LESS, also="mine")),
+    "where you allow none": (lambda s: paid(s.ask()), OUTSIDE, [FIXED]),
+    "where you allow another": (lambda s: paid(s.ask()), OUTSIDE, [('["amount", ', "[")]),
+    "where you want two for the proposal": (lambda s: paid(s.ask(), SMALL), OUTSIDE, [TWO]),
+    "where you need no signature": (lambda s: paid(s.ask()), OUTSIDE, [LOOSE]),
+    "of a held request": (lambda s: paid(held(s)), "", [], [LOOSE]),
+    "of one held to a fixed rule": (lambda s: paid(held(s)), OUTSIDE, [FIXED], [LOOSE]),
+    "held by an erased one": (lambda s: paid(held(s, between=Sheet.erase_all)), OUTSIDE, [LOOSE]),
+    "held to two": (
+        lambda s: both(held(s, TWO, SOON).correct(LESS, also="mine")),
         "",
-        [RULES, TWO, ("gt = 9000", "eq = 300")],
-        [RULES, SOON],
+        [TWO, DENIES],
+        [SOON],
     ),
-    "under one of your rules with limits": (
-        lambda s: (
-            s.under(LIMITED)
-            .ask()
-            .correct(LESS)
-            .decide("lead")
-            .passes(totals={"first": s.value(["0"])})
-        ),
+    "under your limit": (
+        lambda s: paid(s.under(LIMITED).ask(), totals={"first": s.value(["0"])}),
         "",
         [LIMITED],
     ),
     "which the log's policy lacks": (lambda s: paid(s.ask()), OUTSIDE, [LIMITED]),
-    "where your hidden field decides": (
-        lambda s: paid(full(s).erase("email")),
-        "",
-        [rule("halt", FINANCE + "when.email.eq = 1", "first") + RULES],
-    ),
-    "a no, and then the proposal": (
-        lambda s: pair(s).no("deputy").under(RULES, LOOSE).ask().passes(),
-        "passed_after_rejection",
-    ),
-    "a no, and then the correction": (
-        lambda s: pair(s).no("deputy").under(RULES, LOOSE).ask(6000).passes(),
-        "passed_after_rejection",
-    ),
+    "where an erased field decides": (lambda s: paid(full(s).erase("email")), "", [BY_EMAIL]),
+    "a no, and then the proposal": (lambda s: after_no(s, 400), AFTER_NO),
+    "a no, and then the correction": (lambda s: after_no(s, 6000), AFTER_NO),
     "a no holds to the further rule": (lambda s: pair(s).no("deputy").ask(rule="pair"), ""),
     "and to its own": (lambda s: pair(s).no("deputy").ask(20, rule="mine"), ""),
     "its replacement is held": (lambda s: pair(s).ask(20, rule="mine", replaces=0), ""),
     "but not to the further rule": (lambda s: pair(s).ask(rule="pair", replaces=0), RULE),
     "a withdrawn one holds": (lambda s: pair(s).note("withdrawn").ask(20, rule="mine"), ""),
     "an open one does not": (lambda s: pair(s).ask(20, rule="mine"), RULE),
-    "the proposal with the same key": (
-        lambda s: paid(paid(s.ask(key="k")).ask(key="k"), SMALL),
-        "",
-    ),
+    "a retry of the proposal": (lambda s: paid(paid(s.ask(key="k")).ask(key="k"), SMALL), ""),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_correction_stays_within_its_rules(keys, tmp_path, name):
-    write, *verdict = CASES[name]
-    write(Sheet(keys).under(RULES)).expect(tmp_path, *verdict)
+    write, verdict, *yours = CASES[name]
+    yours = [edits if edits and type(edits[0]) is str else [RULES, *edits] for edits in yours]
+    write(Sheet(keys).under(RULES)).expect(tmp_path, verdict, *yours)
 
 
 def test_a_decision_shows_what_was_proposed_beside_what_was_signed(keys):
@@ -204,8 +160,6 @@ def test_a_decision_shows_what_was_proposed_beside_what_was_signed(keys):
     digest = sheet.requests[-1]["digest"]
     [told] = sheet.correct(PAIR, also="pair").sign("deputy").decisions()
     assert (told["chose"]["before_correction"], told["chose"]["action"]) == ({"amount": 400}, PAIR)
-    assert (told["rule"]["also"]["name"], told["could_stop"]["shown"]["corrects"]) == (
-        "pair",
-        digest,
-    )
+    assert told["rule"]["also"]["name"] == "pair"
+    assert told["could_stop"]["shown"]["corrects"] == digest
     assert [each.get("corrected") for each in told["answered"]["signers"]] == [True, True, None]

@@ -14,11 +14,15 @@ def limited(*limits, band="act", terms="", rest=HALT):
     return rule(band, f"limits = [{tables}]\n{terms}", action="ref*") + rest
 
 
-SUM = 'sum = "amount", max = 100'
+SUM, EMAIL = 'sum = "amount", max = 100', {"email": "a"}
 EVER, RECENT = limited(SUM), limited(f'{SUM}, window = "10m"')
 EACH, BY_EMAIL = (limited(f'per = ["{key}"], max = 1') for key in ("order", "email"))
 BOTH = limited(SUM, 'per = ["email"], max = 1')
 FIRST = limited("max = 1", band="halt", terms='roles = ["finance"]', rest=rule("act", name="rest"))
+DENIED, SOON = ('"act"', '"deny"'), ('"act"', '"halt"\nroles = ["finance"]\nexpires = "1h"')
+ACTS = '"halt"\nlimits = [{ max = 1 }]\nroles = ["finance"]', '"act"\nlimits = [{ max = 1 }]'
+REVIEWED, BORROWED = ('"act"', '"review"\nroles = ["support"]'), "borrowed_key"
+OBSERVED = limited(SUM, band="review"), ("personal", "observe = true\npersonal")
 
 
 def pay(sheet, amount, *totals, signed=False, counted=None, **options):
@@ -36,10 +40,17 @@ def paid(sheet, *payments, **options):
     return sheet
 
 
-def orders(sheet, first, second, total):
-    return pay(
-        pay(sheet.under(EACH), 1, 0, more={"order": first}), 1, total, more={"order": second}
-    )
+def orders(sheet, first, second):
+    return pay(pay(sheet.under(EACH), 1, 0, more={"order": first}), 1, 0, more={"order": second})
+
+
+def keyed(sheet, amount=1, **options):
+    return pay(sheet, amount, 0, key="k", **options)
+
+
+def recent(sheet, minute):
+    """60 are paid at minute 2, and the next request comes at this one."""
+    return keyed(sheet.under(RECENT), 60).wait(minute)
 
 
 def unlimited(sheet, *amounts, **options):
@@ -47,15 +58,16 @@ def unlimited(sheet, *amounts, **options):
 
 
 def gone(sheet, rules=BY_EMAIL, *totals):
-    return pay(sheet.under(rules), 60, 0, *totals, more={"email": "a"}).erase("email")
+    return pay(sheet.under(rules), 60, 0, *totals, more=EMAIL).erase("email")
 
 
-def recording(sheet, totals):
-    return sheet.ask(1).passes(totals={"mine": sheet.value(totals)})
-
-
-def archive(sheet, *passes, name="a"):
+def archive(sheet, *minutes, gate="ref", name="a"):
+    passes = [(gate, minute) for minute in minutes]
     return sheet.under(RECENT).beside(name, lambda other: other.archive(*passes)).wait(20)
+
+
+def erased(sheet, name, minute):
+    return sheet.beside(name, lambda other: pay(other.wait(minute), 1, 0).erase_all())
 
 
 # The sheet, its verdict, and the auditor's policies.
@@ -68,109 +80,68 @@ CASES = {
     "a signature over it": (lambda s: pay(s, 101, 0, rule="rest", signed=True), "", [EVER]),
     "which counts too": (lambda s: pay(pay(s, 101, 0, rule="rest", signed=True), 0, 101), OVER),
     "a signature under it": (lambda s: pay(s, 1, 0, rule="rest", signed=True), ""),
-    "a signature where the rest is denied": (
-        lambda s: pay(s.under(FIRST, ('"act"', '"deny"')), 1, 1, signed=True),
+    "one where the rest is denied": (
+        lambda s: pay(s.under(FIRST, DENIED), 1, 1, signed=True),
         OVER,
     ),
-    "a first payment signed": (
+    "a first signed": (
         lambda s: pay(pay(s.under(FIRST), 1, 0, signed=True), 1, 1, rule="rest"),
         "",
     ),
     "a first payment unsigned": (lambda s: pay(s.under(FIRST), 1, 0, rule="rest"), OVER),
     "a second one signed": (lambda s: paid(s.under(FIRST), (1, 0), (1, 1), signed=True), ""),
-    "a signature where the rest has less time": (
-        lambda s: pay(
-            s.under(FIRST, ('"act"', '"halt"\nroles = ["finance"]\nexpires = "1h"')),
-            1,
-            1,
-            signed=True,
-        ),
-        HIGH,
-    ),
-    "a review where it is allowed": (
-        lambda s: pay(s.under(limited(SUM, rest=rule("review", name="rest"))), 1, 0, rule="rest"),
-        OVER,
-    ),
-    "a signature where your first needs it": (
-        lambda s: pay(s.under(HALT), 1, signed=True),
-        "",
-        [FIRST, ('"act"', '"review"\nroles = ["support"]')],
-    ),
+    "where the rest has less time": (lambda s: pay(s.under(FIRST, SOON), 1, 1, signed=True), HIGH),
+    "a review too soon": (lambda s: pay(s.under(FIRST, REVIEWED, ACTS), 1, 0, rule="rest"), OVER),
+    "as your first asks": (lambda s: pay(s.under(HALT), 1, signed=True), "", [FIRST, REVIEWED]),
     "a negative amount": (lambda s: paid(s, (-5, 0), ("0.5", 0), (1, 0.5)), ""),
     "no amount, under no limit": (lambda s: pay(unlimited(s, None).under(EVER), 1, 1), HIGH),
     "a pass from before the limit": (lambda s: pay(unlimited(s, 60).under(EVER), 1, 0), LOW),
     "another gate's": (lambda s: pay(unlimited(s, 60, name="pay").under(EVER), 1, 0), ""),
-    "one key in two spellings": (lambda s: orders(s, 17, "17.0", 0), LOW),
-    "two keys": (lambda s: orders(s, "a", "A", 0), ""),
-    "two numbers": (lambda s: orders(s, 1, 2, 0), ""),
+    "one key in two spellings": (lambda s: orders(s, 17, "17.0"), LOW),
+    "two keys": (lambda s: orders(s, "a", "A"), ""),
+    "two numbers": (lambda s: orders(s, 1, 2), ""),
     "a key that is null": (lambda s: s.under(EACH).ask(rule="mine", more={"order": None}), "!rule"),
     "an amount that is text": (lambda s: s.ask("much", rule="mine"), "!recorded rule"),
     "which is denied": (lambda s: s.ask("much").stop("deny"), ""),
     "retries": (lambda s: pay(paid(s, (60, 0), (60, 0), (60, 0), key="k"), 40, 60), ""),
-    "a retry of another amount": (lambda s: paid(s, (60, 0), (1, 60), key="k"), "borrowed_key"),
-    "one with a field more": (
-        lambda s: pay(pay(s, 1, 0, key="k"), 1, 0, key="k", more={"a": 1}),
-        "borrowed_key",
-    ),
-    "one at another gate": (
-        lambda s: pay(pay(s, 1, 0, key="k"), 1, 0, key="k", name="ref"),
-        "borrowed_key",
-    ),
-    "one key in two threads": (
-        lambda s: pay(s.beside("u", lambda u: pay(u, 1, 0, key="k")).wait(5), 1, 0, key="k"),
-        LOW,
-    ),
-    "a window's last minute": (lambda s: pay(pay(s.under(RECENT), 60, 0).wait(10), 1, 60), ""),
-    "its end": (lambda s: paid(pay(s.under(RECENT), 60, 0).wait(11), (70, 0), (1, 70)), ""),
-    "a retry after its end": (
-        lambda s: pay(pay(pay(s.under(RECENT), 60, 0, key="k").wait(20), 60, 0, key="k"), 1, 60),
-        "",
-    ),
-    "a slow clock": (
-        lambda s: pay(pay(pay(s.under(RECENT), 60, 0).wait(11), 5, 0).wait(9), 1, 65, counted=15),
-        "",
-    ),
+    "a retry of another amount": (lambda s: paid(s, (60, 0), (1, 60), key="k"), BORROWED),
+    "one with a field more": (lambda s: keyed(keyed(s), more={"a": 1}), BORROWED),
+    "one at another gate": (lambda s: keyed(keyed(s), name="ref"), BORROWED),
+    "one with less shown": (lambda s: keyed(keyed(s, more=EMAIL), more=EMAIL).erase("email"), ""),
+    "one key in two threads": (lambda s: keyed(s.beside("u", keyed).wait(5)), LOW),
+    "a window's last minute": (lambda s: pay(recent(s, 10), 1, 60), ""),
+    "its end": (lambda s: paid(recent(s, 11), (70, 0), (1, 70)), ""),
+    "a retry after its end": (lambda s: pay(keyed(recent(s, 20), 60), 1, 60), ""),
+    "a slow clock": (lambda s: pay(pay(recent(s, 11), 5, 0).wait(9), 1, 65, counted=15), ""),
     "counted too far ahead": (lambda s: pay(s, 1, 0, counted=8), HIGH),
     "counted from its own time": (lambda s: pay(s, 1, 0, counted=2), "!malformed"),
     "no totals": (lambda s: pay(s, 1), "!does not record"),
     "a total too many": (lambda s: pay(s, 1, 0, 0), "!malformed"),
     "a total that is no number": (lambda s: pay(s, 1, "none"), "!malformed"),
-    "totals that are no list": (lambda s: recording(s, "0"), "!malformed"),
+    "totals that are no list": (
+        lambda s: s.ask(1).passes(totals={"mine": s.value("0")}),
+        "!malformed",
+    ),
     "erased totals": (lambda s: pay(s, 1, 7).lose(s.rows[-1].totals["mine"]), ""),
     "erased totals, over it": (lambda s: pay(s, 101, 0).lose(s.rows[-1].totals["mine"]), OVER),
-    "an erased key": (lambda s: pay(gone(s), 1, 0, more={"email": "a"}), ""),
+    "an erased key": (lambda s: pay(gone(s), 1, 0, more=EMAIL), ""),
     "the sum beside it": (lambda s: pay(gone(s, BOTH, 0), 1, 61, 0, more={"email": "b"}), HIGH),
     "over the sum beside it": (lambda s: gone(gone(s, BOTH, 0), BOTH, 0), OVER),
-    "over it under observe": (
-        lambda s: pay(
-            s.under(limited(SUM, band="review"), ("personal", "observe = true\npersonal")),
-            101,
-            0,
-            rule="rest",
-        ),
-        "observed",
-    ),
+    "over it under observe": (lambda s: pay(s.under(*OBSERVED), 101, 0, rule="rest"), "observed"),
     "over yours": (lambda s: unlimited(s, 60, 41), OUTSIDE, [EVER], [rule("deny")]),
     "over one of yours": (lambda s: unlimited(s, 60, 41), "", [EVER], [limited("max = 2")]),
     "and one has none": (lambda s: unlimited(s, 60, 41), "", [EVER], [rule("act")]),
     "unsigned, where your first needs it": (lambda s: unlimited(s, 1), OUTSIDE, [FIRST]),
     "a higher total during the check": (lambda s: pay(s, 1, 1).declare(time=at(2)), ""),
-    "an archived pass at the window's start": (lambda s: pay(archive(s, ("ref", 11)), 1, 1), HIGH),
-    "one at the same time": (lambda s: pay(archive(s, ("ref", 21), ("ref", 1)), 1, 1), HIGH),
-    "two out of order": (
-        lambda s: pay(archive(s, ("ref", 1), ("ref", 40), ("ref", 2), ("ref", 15)), 1, 1),
-        "",
-    ),
-    "one of another gate": (lambda s: pay(archive(s, ("pay", 15)), 1, 1), HIGH),
+    "an archived pass at the window's start": (lambda s: pay(archive(s, 11), 1, 1), HIGH),
+    "one at the same time": (lambda s: pay(archive(s, 21, 1), 1, 1), HIGH),
+    "some out of order": (lambda s: pay(archive(s, 15, 40, 1, 2, 3), 1, 1), ""),
+    "one of another gate": (lambda s: pay(archive(s, 15, gate="pay"), 1, 1), HIGH),
 }
 IN_PART = {
     "one thread": lambda s: s.declare(chosen=["t"]),
-    "an archived pass": lambda s: archive(
-        archive(s, ("ref", 12), ("ref", 1)), ("ref", 2), name="b"
-    ),
-    "an erased thread": lambda s: s.beside("a", lambda a: pay(a, 1, 0).erase_all()).beside(
-        "b", lambda b: pay(b.wait(40), 1, 0).erase_all()
-    ),
+    "an archived pass": lambda s: archive(archive(s, 12), 40, name="b"),
+    "an erased thread": lambda s: erased(erased(s, "a", 1), "b", 40),
 }
 
 
@@ -188,34 +159,20 @@ def test_a_total_that_can_be_recounted_only_in_part_may_be_higher(keys, tmp_path
 
 
 def test_only_a_threads_first_problem_is_named_and_no_total_is_then_too_high(keys, tmp_path):
-    sheet = paid(Sheet(keys).under(EVER), (101, 0), (1, 0)).beside("a", lambda a: a.ask().sign())
-    sheet.beside(
-        "u", lambda u: pay(pay(u.wait(9), -1, 500, rule="rest", signed=True), 1, 0).passes(7)
-    )
+    sheet = paid(Sheet(keys).under(EVER), (101, 0), (1, 0))
+    sheet.beside("u", lambda u: pay(pay(u.wait(9), 1, 500, rule="rest", signed=True), 1, 0).stop())
     for each in (sheet.by_package(), sheet.by_export(tmp_path)):
-        assert (sorted(seq for seq, _ in each.problems), each.findings) == ([2, 2, 7], [])
+        assert (sorted(seq for seq, _ in each.problems), each.findings) == ([2, 7], [])
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"v": 1},
-        {"seq": 1},
-        {"log": "2" * 32},
-        {"thread": "u"},
-        {"note": 1},
-        {"archive": "A" * 64},
-        {"prev": "a"},
-        {"first": "2030"},
-        {"last": "2030"},
-        {"passes": [[1, at(1)]]},
-        {"passes": [["ref", "2030"]]},
-        {"name": "~approvers"},
-    ],
-    ids=str,
-)
-def test_an_archived_row_has_just_its_own_form(keys, tmp_path, change):
-    fields = {key: change[key] for key in change.keys() - {"name"}}
-    sheet = Sheet(keys, change.get("name", "t")).archive(**fields).declare(v=2)
+FORMS = [("v", 1), ("seq", 1), ("log", "2" * 32), ("thread", "u"), ("note", 1), ("prev", "a")]
+FORMS += [("archive", "A" * 64), ("first", "2030"), ("last", "2030"), ("passes", [[1, at(1)]])]
+FORMS += [("passes", [["ref", "2030"]]), ("thread", "~approvers")]
+
+
+@pytest.mark.parametrize(("field", "wrong"), FORMS)
+def test_an_archived_row_has_just_its_own_form(keys, tmp_path, field, wrong):
+    sheet = Sheet(keys, wrong if wrong == "~approvers" else "t").declare(v=2)
+    sheet.archive(**{field: wrong})
     for each in (sheet.by_package(), sheet.by_export(tmp_path)):
-        assert [seq for seq, _ in each.problems] == [change.get("seq", 2)]
+        assert [seq for seq, _ in each.problems] == [sheet.rows[0].seq]

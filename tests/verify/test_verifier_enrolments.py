@@ -20,6 +20,8 @@ POLICY, KEYS = [SITE + TABLE + RULES, FREE], ["", FREE]
 FINANCE_ADMIN = 'roles = ["support"]\ngrants = ["finance", ', 'roles = ["finance"]\ngrants = ['
 OTHER_KEY = "<support>", "<lead_spare>"
 NEW, NOT_YOURS, REFUSED = f"New finance {A}", "!your", "!could not sign|not in the policy|revoked"
+LISTED, FORGED = "Finance deputy finance deputy", {"format": "sshsig", "armored": ""}
+OBSERVE = "personal", "observe = true\npersonal"
 
 
 def line(sheet, key):
@@ -40,6 +42,10 @@ def ends(sheet, *keys, who="new", leaves=False):
     return sheet.ask(name="approvers:revoke", change=wish).sign("support")
 
 
+def older(sheet):
+    return asks(sheet, B, "finance ops", called="Old")
+
+
 def late(sheet):
     return sheet.back(0).sign("support")
 
@@ -56,18 +62,12 @@ PEOPLE = {
     "a no after, by anyone": (lambda s: joins(s).no(), ""),
     "no admin": (lambda s: asks(s).sign(), ""),
     "no admin, and then one": (lambda s: asks(s).sign().sign("support"), NEW),
-    "a false signature": (
-        lambda s: asks(s).sign("support", signature={"format": "sshsig", "armored": ""}),
-        "",
-    ),
+    "a false signature": (lambda s: asks(s).sign("support", signature=FORGED), ""),
     "a role outside grants": (lambda s: joins(s, A, "finance support"), NEW),
     "an admin": (lambda s: joins(s, who="support-lead"), "Support lead support support"),
     "another's key": (lambda s: joins(s, "deputy"), ""),
     "another's enrolled key": (lambda s: late(joins(asks(s), who="other")), ""),
-    "a key revoked in the file": (
-        lambda s: joins(s.under(*POLICY, revoked(50, "deputy")), "deputy"),
-        "",
-    ),
+    "one revoked in the file": (lambda s: joins(s, "deputy"), "", [*POLICY, revoked(50, "deputy")]),
     "a revoked key": (lambda s: joins(ends(s, A)), ""),
     "no key": (lambda s: joins(s, "ssh-ed25519 AAAA"), ""),
     "a key with a comment": (lambda s: joins(s, f"{line(s, A)} laptop"), ""),
@@ -78,14 +78,8 @@ PEOPLE = {
     "what was not signed": (lambda s: joins(s, action={"amount": 1}), ""),
     "a second key": (lambda s: joins(joins(s), B, "ops", called="Newer"), f"Newer ops {B} {A}"),
     "the same key anew": (lambda s: joins(joins(s), A, "ops"), f"New ops {A}"),
-    "an older request": (
-        lambda s: late(joins(asks(s, B, "finance ops", called="Old"))),
-        f"New finance {B} {A}",
-    ),
-    "the same with no key left": (
-        lambda s: late(ends(joins(asks(s, B, "finance ops", called="Old")), A)),
-        f"Old finance {B}",
-    ),
+    "an older request": (lambda s: late(joins(older(s))), f"New finance {B} {A}"),
+    "the same with no key left": (lambda s: late(ends(joins(older(s)), A)), f"Old finance {B}"),
     "a void one takes roles away": (lambda s: asks(joins(s, A, "finance ops"), B).sign(), NEW),
     "an older void one takes none": (lambda s: joins(asks(s, B, "ops")).back(0).sign(), NEW),
     "a lost key": (lambda s: ends(joins(joins(s, B)), B), NEW),
@@ -94,14 +88,11 @@ PEOPLE = {
     "asked for before leaving": (lambda s: late(ends(asks(s), leaves=True)), ""),
     "before losing a key": (lambda s: late(ends(asks(s), B)), NEW),
     "coming back": (lambda s: joins(ends(joins(s, B, "ops"), leaves=True)), NEW),
-    "someone in the file": (
+    "a listed one": (
         lambda s: joins(s, A, "ops", DEPUTY),
         f"Finance deputy finance ops deputy {A}",
     ),
-    "who loses that key": (
-        lambda s: ends(joins(s, A, "ops", DEPUTY), A),
-        "Finance deputy finance deputy",
-    ),
+    "who loses that key": (lambda s: ends(joins(s, A, "ops", DEPUTY), A), LISTED),
     "who loses all": (lambda s: ends(s, "deputy", who=DEPUTY), "Finance deputy"),
     "an admin who was revoked": (lambda s: late(ends(asks(s), "support")), ""),
     "one whom you revoke later": (joins, NEW, POLICY, [*KEYS, revoked(3)]),
@@ -110,17 +101,9 @@ PEOPLE = {
     "the log's admin alone": (joins, "", [*POLICY, FINANCE_ADMIN]),
     "an admin's key in a file of keys": (joins, NEW, [*POLICY, OTHER_KEY], KEYS),
     "or in another policy": (joins, "", [*POLICY, OTHER_KEY], POLICY),
-    "a policy without the table": (
-        lambda s: ends(s, "deputy", who=DEPUTY),
-        "Finance deputy finance deputy",
-        [],
-    ),
+    "a policy without the table": (lambda s: ends(s, "deputy", who=DEPUTY), LISTED, []),
     "keys alone": (joins, NEW, KEYS),
-    "keys that list the person": (
-        lambda s: joins(s, who=DEPUTY),
-        "Finance deputy finance deputy",
-        KEYS,
-    ),
+    "keys that list the person": (lambda s: joins(s, who=DEPUTY), LISTED, KEYS),
     "keys beside rules": (joins, "", KEYS, []),
 }
 
@@ -129,11 +112,8 @@ PEOPLE = {
 def test_a_change_counts_only_on_the_terms_of_the_format(keys, name):
     write, expected, *yours = PEOPLE[name]
     sheet = write(Sheet(keys, THREAD).under(*POLICY))
-    who, names = (
-        next(row.change["approver"] for row in sheet.rows if row.request),
-        sorted(vars(keys)),
-    )
-    texts = [sheet.text(*edits) for edits in yours]
+    who = next(row.change["approver"] for row in sheet.rows if row.request)
+    texts, names = [sheet.text(*edits) for edits in yours], sorted(vars(keys))
 
     files = [*map(Policy.from_text, texts)] or [sheet.policy]
     policy = sheet.package_roster().under(files[0], files)
@@ -160,10 +140,7 @@ CHANGES = {
     "not as signed": (lambda s: asks(s, action={"amount": 1}), "!not the one that is signed"),
     "with no change": (lambda s: s.ask(name="approvers:enrol"), "!not the one that is signed"),
     "without the table": (lambda s: asks(s.under(), rule="large-refund"), "!not the one that is"),
-    "under observe": (
-        lambda s: joins(s.under(*POLICY, ("personal", "observe = true\npersonal"))),
-        "",
-    ),
+    "under observe": (lambda s: joins(s.under(*POLICY, OBSERVE)), ""),
     "an admin who leaves": (lambda s: ends(s, "support", who="support-lead"), "", POLICY),
     "and signs on": (lambda s: joins(ends(s, "support", who="support-lead")), REFUSED),
     "at once": (lambda s: late(ends(asks(s), "support")), REFUSED),
@@ -197,12 +174,8 @@ SIGNATURES = {
     "after a seal of it": (lambda s: signs(s.seal(32), 33), REFUSED),
     "before that seal": (lambda s: signs(s, 33).seal(34), ""),
     "a policy without the table": (lambda s: s.under().wait(35).ask().sign("deputy"), "", POLICY),
-    "which does not outlast yours": (
-        lambda s: s.under().wait(36).ask().sign("deputy"),
-        NOT_YOURS,
-        POLICY,
-    ),
-    "or your seal": (lambda s: s.under().ask().seal(32).wait(33).sign("deputy"), NOT_YOURS, POLICY),
+    "yours outlasts it": (lambda s: s.under().wait(36).ask().sign("deputy"), NOT_YOURS, POLICY),
+    "a seal does": (lambda s: s.under().ask().seal(32).wait(33).sign("deputy"), NOT_YOURS, POLICY),
     "a change that is none": (lambda s: signs(s, 20, roster=3), "!does not prove"),
 }
 
@@ -210,11 +183,8 @@ SIGNATURES = {
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_a_row_is_judged_with_the_changes_that_came_before_it(keys, tmp_path, name):
     write, *verdict = SIGNATURES[name]
-    sheet = (
-        Sheet(keys)
-        .under(*POLICY)
-        .beside(THREAD, lambda s: ends(joins(s.wait(10)).wait(30), A, "deputy"))
-    )
+    sheet = Sheet(keys).under(*POLICY)
+    sheet.beside(THREAD, lambda s: ends(joins(s.wait(10)).wait(30), A, "deputy"))
     write(sheet).expect(tmp_path, *verdict)
 
 

@@ -140,6 +140,12 @@ HALT = f'{RULE}band = "halt"\nroles = ["a"]\n'
         f'{HALT}expires = "1h and more"',
         f"{HALT}when.amount.about = 1",
         f"{HALT}when.eq = 1",
+        f"observe = 1\n{HALT}",
+        f'{HALT}[enrolment]\nroles = "a"\ngrants = []',
+        f'{HALT}escalate = {{ after = "1h", roles = "b" }}',
+        f'{HALT}editable = "a"',
+        *(f"{HALT}limits = [{{ {terms} }}]" for terms in ("max = 0", "max = 1, most = 1")),
+        *(f"{HALT}limits = [{{ max = 1, {terms} }}]" for terms in ('per = "a"', 'sum = "a.*"')),
         f'[approvers.lead]\nrevoked = [{{ key = "{KEY}", at = 2030-01-01T00:00:00 }}]',
     ],
 )

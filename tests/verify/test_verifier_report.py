@@ -243,3 +243,21 @@ def test_an_export_without_redaction_cannot_quietly_withhold_who_asked(keys, tmp
     redeclare(folder, redacted=False)
     code, said = main(folder, "--strict")
     assert (code, "(withheld_field)" in said) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("write", "problem"),
+    [
+        (lambda s: s.seal(2).archive(), ""),
+        (lambda s: s.archive().seal(9), ""),
+        (lambda s: s.seal(2).add("end").archive(), ""),
+        (lambda s: s.seal(7).archive(), ""),
+        (lambda s: s.seal(8).archive(), "written later"),
+        (lambda s: s.seal(2).archive(prev="2" * 64), "rewritten"),
+        (lambda s: s.add("end").add("end").seal(3).archive(seq=2), "was cut"),
+    ],
+)
+def test_an_archived_row_continues_what_your_seal_covers(keys, tmp_path, write, problem):
+    said = write(Sheet(keys).declare(v=2).add("end")).by_export(tmp_path)
+    assert [problem in text for _, text in said.problems] == [True] * bool(problem)
+    assert [code for code, *_ in said.findings] == ["archive_unchecked"]

@@ -15,11 +15,18 @@ ENDED = 'keys = ["<lead>", ', f'revoked = [{{ key = "<lead>", at = {at(4)} }}]\n
 OBSERVE = "personal", "observe = true\npersonal"
 ROLE, STOP, WAITS = "!could not sign|role", "!stopped the action so", "!no gate waits"
 LATE, MISDATED, OUTSIDE = "late_approval", "misdated_request", "outside_policy"
-RULE = "!does not give this action"
+RULE, CANCELLED = "!does not give this action", "!was cancelled|denied or rejected"
+ELSEWHERE, THREE = EXPIRES.replace("*", "x") + rule("act", name="b"), REVIEW + "quorum = 3"
+BY_EMAIL, EMAIL = rule("act", "when.email.eq = 1"), {"email": "a"}
+TYPED = "key run call task place ns checkpoint checkpoints attempt nth people roster"
 
 
-def paid(sheet, key="lead", signed=0):
-    return sheet.sign(key, says={"time": at(signed)}).decide(key).passes()
+def approved(sheet, rules=DENIES):
+    return sheet.under(rules).ask().sign().decide("lead")
+
+
+def paid(sheet, signed=0, **fields):
+    return sheet.sign(says={"time": at(signed)}).decide("lead").passes(**fields)
 
 
 def escalated(sheet, filed=11, signed=6):
@@ -43,9 +50,8 @@ def held(sheet, earlier, today, **change):
     return sheet.ask().no().under(today).ask(rule=kept)
 
 
-def reviewed(sheet, *keys, rules=REVIEW):
-    sheet.under(rules).ask().passes()
-    return [sheet.sign(key) for key in keys][-1]
+def reviewed(sheet, rules=TWO):
+    return sheet.under(rules).ask().passes().sign()
 
 
 # The sheet, its verdict, and the auditor's policies.
@@ -63,55 +69,33 @@ CASES = {
     "denied on expiry": (lambda s: s.under(DENIES).ask().wait(11).stop("expired"), ""),
     "denied too soon": (lambda s: s.under(DENIES).ask().wait(10).stop("expired"), STOP),
     "denied where it asks again": (lambda s: s.under(EXPIRES).ask().wait(11).stop("expired"), STOP),
-    "expired after its pass": (
-        lambda s: paid(s.under(DENIES).ask()).wait(11).stop("expired"),
-        STOP,
-    ),
+    "expired after its pass": (lambda s: approved(s).passes().wait(11).stop("expired"), STOP),
     "expired after a no": (lambda s: s.under(DENIES).ask().no().wait(11).stop("expired"), STOP),
-    "decided after it expired": (
+    "decided after that": (
         lambda s: s.under(DENIES).ask().sign().wait(11).stop("expired").decide("lead"),
         "!decision already|has answered",
     ),
-    "an expiry with an offset": (
-        lambda s: s.ask(header={"expires": at(5)[:-1] + "+01:00"}),
-        "!malf",
-    ),
+    "an expiry with an offset": (lambda s: s.ask(header={"expires": f"{at(5)[:-1]}+01"}), "!malf"),
     "a no after the expiry": (lambda s: s.under(EXPIRES).ask().wait(30).no(), ""),
-    "cancelled": (lambda s: cancel(s.ask().sign().decide("lead")).stop("cancelled"), ""),
+    "cancelled": (lambda s: cancel(approved(s)).stop("cancelled"), ""),
     "stopped as if cancelled": (lambda s: s.ask().stop("cancelled"), STOP),
     "cancelled twice": (lambda s: cancel(cancel(s.ask())), WAITS),
     "cancelled after a no": (lambda s: cancel(s.ask().no()), WAITS),
     "cancelled after its pass": (lambda s: cancel(paid(s.ask())), WAITS),
     "cancelled when withdrawn": (lambda s: cancel(s.ask().note("withdrawn")), WAITS),
     "a review cancelled": (lambda s: cancel(s.ask(name="notify")), WAITS),
-    "cancelled and signed": (lambda s: cancel(s.ask()).sign(), "!was cancelled"),
-    "cancelled and decided": (lambda s: cancel(s.ask().sign()).decide("lead"), "!was cancelled"),
-    "cancelled and reopened": (
-        lambda s: cancel(s.ask().sign().decide("lead")).note("reopened"),
-        "!was cancelled",
-    ),
-    "cancelled and passed": (
-        lambda s: cancel(s.ask().sign().decide("lead")).passes(),
-        "!denied or",
-    ),
+    "cancelled and signed": (lambda s: cancel(s.ask()).sign(), CANCELLED),
+    "cancelled and decided": (lambda s: cancel(s.ask().sign()).decide("lead"), CANCELLED),
+    "cancelled and reopened": (lambda s: cancel(approved(s)).note("reopened"), CANCELLED),
+    "cancelled and passed": (lambda s: cancel(approved(s)).passes(), CANCELLED),
     "told of when withdrawn": (lambda s: s.ask().note("withdrawn").note("notified"), ""),
     "a signer's fast clock": (lambda s: paid(s.ask(), signed=7), ""),
     "a yes dated after its row": (lambda s: s.ask().sign(says={"time": at(8)}), LATE),
-    "or after its pass": (
-        lambda s: s.ask().wait(9).sign(says={"time": at(9)}).decide("lead").passes(time=at(3)),
-        LATE,
-    ),
+    "or after its pass": (lambda s: paid(s.ask().wait(9), signed=9, time=at(3)), LATE),
     "a row soon after the expiry": (lambda s: after_a_row_of(s, 17, EXPIRES), ""),
     "a row well after it": (lambda s: after_a_row_of(s, 18, EXPIRES), LATE),
-    "the same before the pass alone": (
-        lambda s: s.under(EXPIRES).ask().sign().decide("lead").add("end", time=at(17)).passes(),
-        LATE,
-    ),
-    "a signature after your expiry": (
-        lambda s: paid(s.ask(), signed=16),
-        f"{LATE} {OUTSIDE}",
-        [EXPIRES],
-    ),
+    "one just before the pass": (lambda s: approved(s).add("end", time=at(17)).passes(), LATE),
+    "a yes after your expiry": (lambda s: paid(s.ask(), signed=16), f"{LATE} {OUTSIDE}", [EXPIRES]),
     "a request a little behind": (lambda s: after_a_row_of(s, 7, ESCALATES), ""),
     "one dated back to escalate": (lambda s: after_a_row_of(s, 8, ESCALATES), MISDATED),
     "where only you escalate": (lambda s: after_a_row_of(s, 8, PLAIN), MISDATED, [ESCALATES]),
@@ -119,59 +103,21 @@ CASES = {
     "a request a little ahead": (lambda s: ahead(s, 9, EXPIRES), ""),
     "one dated ahead to last": (lambda s: ahead(s, 10, EXPIRES), MISDATED),
     "where only yours expires": (lambda s: ahead(s, 10, PLAIN), MISDATED, [EXPIRES]),
-    "or another gate's": (
-        lambda s: ahead(s, 10, PLAIN),
-        "",
-        [EXPIRES.replace("*", "x") + rule("act", name="b")],
-    ),
-    "a review left undecided": (lambda s: reviewed(s, "lead"), OUTSIDE, [TWO]),
-    "half a review": (
-        lambda s: reviewed(s, "lead", rules=TWO),
-        "",
-        [TWO],
-    ),
-    "a review by a key revoked meanwhile": (
-        lambda s: reviewed(s, "lead", "deputy", rules=TWO),
-        OUTSIDE,
-        [TWO, ENDED],
-    ),
-    "or afterwards": (
-        lambda s: reviewed(s, "lead", "deputy", rules=TWO),
-        "",
-        [TWO, ENDED, (":04:", ":05:")],
-    ),
-    "a review under two policies": (
-        lambda s: reviewed(s, "lead", rules=TWO).under(TWO, LEFT).sign("deputy"),
-        OUTSIDE,
-        [REVIEW + "quorum = 3"],
-    ),
-    "a review with a no": (lambda s: reviewed(s, "lead", rules=TWO).no("deputy"), "", [TWO]),
-    "a yes left standing after a no": (
-        lambda s: s.ask().sign().decide("lead").under(LEFT).no("deputy"),
-        "reopened_rejection",
-    ),
-    "observed": (
-        lambda s: s.under(DENIES + WIDER.replace("10m", "5m"), OBSERVE).ask().passes(),
-        "observed",
-    ),
+    "or another gate's": (lambda s: ahead(s, 10, PLAIN), "", [ELSEWHERE]),
+    "a review left undecided": (lambda s: reviewed(s, REVIEW), OUTSIDE, [TWO]),
+    "half a review": (reviewed, "", [TWO]),
+    "by a key revoked meanwhile": (lambda s: reviewed(s).sign("deputy"), OUTSIDE, [TWO, ENDED]),
+    "or afterwards": (lambda s: reviewed(s).sign("deputy"), "", [TWO, ENDED, (":04:", ":05:")]),
+    "under two policies": (lambda s: reviewed(s).under(TWO, LEFT).sign("deputy"), OUTSIDE, [THREE]),
+    "with a no": (lambda s: reviewed(s).no("deputy"), "", [TWO]),
+    "a yes left after a no": (lambda s: approved(s).under(LEFT).no("deputy"), "reopened_rejection"),
+    "observed": (lambda s: s.under(ESCALATES, OBSERVE).ask().passes(), "observed"),
+    "with its expiry": (lambda s: s.under(DENIES, OBSERVE).ask().passes(), "observed"),
     "an observed denial": (lambda s: s.under(OBSERVE).ask(name="other").passes(), "observed"),
     "what a rule allows anyway": (lambda s: s.under(OBSERVE).ask(20).passes(), "", [OBSERVE]),
-    "an observed denial by an erased field": (
-        lambda s: (
-            s.under(rule("act", "when.email.eq = 1"), OBSERVE)
-            .ask(more={"email": "a"})
-            .erase("email")
-        ),
-        "",
-    ),
-    "observed without its policy": (
-        lambda s: s.ask(rule=s.named("large-refund").only_observed()),
-        RULE,
-    ),
-    "a carry to nowhere": (
-        lambda s: s.ask().note("bound", task="a", checkpoints={"in": "d"}),
-        "!form",
-    ),
+    "by an erased field": (lambda s: s.under(BY_EMAIL, OBSERVE).ask(more=EMAIL).erase("email"), ""),
+    "without its policy": (lambda s: s.ask(rule=s.named("large-refund").only_observed()), RULE),
+    "bound to no step": (lambda s: s.ask().note("bound", task="a", checkpoints={}), "!form"),
     "a header that corrects": (lambda s: s.ask(header={"corrects": "2" * 64}), "!its digest|form"),
 }
 
@@ -192,18 +138,5 @@ def test_a_decision_tells_who_could_sign_when_and_how_the_request_ended(keys):
 
 
 def test_a_field_of_another_type_than_the_format_gives_it_is_a_problem(keys, tmp_path):
-    for field in [
-        "key",
-        "run",
-        "call",
-        "task",
-        "place",
-        "ns",
-        "checkpoint",
-        "checkpoints",
-        "attempt",
-        "nth",
-        "people",
-        "roster",
-    ]:
+    for field in TYPED.split():
         Sheet(keys).ask().note("refused", **{field: False}).expect(tmp_path, "!recorded form")

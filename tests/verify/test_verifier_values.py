@@ -33,6 +33,9 @@ def ext(code, *parts):
         ({"$ref": "a" * 64, "b": 1}, {"$ref": "a" * 64, "b": 1}),
         ({"$join": [{"$join": [ref("a"), [2]]}, [3, ref("a")]]}, [1, 2, 3, [1]]),
         ({"$join": [ref("e"), [2]]}, [ERASED, 2]),
+        ({"$cat": [ref("a"), {"$cat": [[2], ref("e")]}, {"$cat": 1}]}, [1, 2, ERASED, ERASED]),
+        ({"$text": ["a", {"$text": ["b", ref("e")]}, ref("f")]}, f"ab{ERASED}[missing]"),
+        ({"$text": [ref("a"), {"$text": "b"}]}, ERASED * 2),
         ({"$patch": [ref("b"), {"x": {"$drop": 1}, "no": {"$drop": 1}}]}, {"y": {"z": 2}}),
         (
             {"$patch": [ref("b"), {"y": {"$edit": {"w": 3}}, "x": 0}]},
@@ -67,6 +70,7 @@ U = Unproven
         ([1], {"$join": [ref("a"), [2]]}, [U(1), 2], [1, 2]),
         ({"$join": [[0], [ref("c")]]}, {"$join": [ref("a"), [2]]}, [U(0), U(7), 2], [0, 7, 2]),
         ({"x": ref("c")}, {"$patch": [ref("a"), {"y": 2}]}, {"x": U(7), "y": 2}, {"x": 7, "y": 2}),
+        ("b", {"$text": ["a", ref("a"), ref("c")]}, U(f"ab{ERASED}"), f"ab{ERASED}"),
         (1, ext(0, "module", "Class", ref("a")), U(1), 1),
         (
             "key",
@@ -108,6 +112,17 @@ def test_values_in_a_circle_are_a_fault_and_no_endless_loop():
             thread.read(ref("a"))
 
 
+@pytest.mark.parametrize("tag", ["$cat", "$text"])
+def test_no_list_or_text_has_a_part_twice(tag):
+    def repeats(*inner, erased=()):
+        parts = {"a": {tag: [ref("b"), ref("c")]}, "d": {tag: [*map(ref, inner)]}}
+        thread = holding(erased, **parts | ({} if erased else {"b": {tag: [ref("d")]}}))
+        return thread.repeats_a_part()
+
+    assert repeats("e") is repeats("e", erased={"b": "d"}) is None
+    assert repeats("c") == repeats("c", erased={"b": "d"}) == "a" * 64
+
+
 def encoded(data):
     return base64.b64encode(data).decode()
 
@@ -142,6 +157,10 @@ CHECKPOINT = {"checkpoint": 1, "metadata": 2}
         ({"$join": [[], [ERASED]]}, True),
         ({"$join": [[], ["text"]]}, False),
         ({"$join": [[], ERASED]}, False),
+        *(({tag: [ref("b"), f"a{ERASED}"]}, True) for tag in ("$text", "$cat")),
+        *(({tag: [ref("b"), "text"]}, False) for tag in ("$text", "$cat")),
+        ({"$text": [[ERASED]]}, False),
+        ({"$cat": ERASED}, False),
         ({"$map": [[1, ERASED]]}, True),
         ([{"$opaque": [ERASED, encoded(b"ab")]}], False),
         ({"key": {"$opaque": [ERASED, encoded(b"ab")]}}, False),
