@@ -285,7 +285,7 @@ class Sheet:
         check = sha256(f"{digest}personal{body}")
         return f'{start}"withheld":"personal","check":"{check}","body":{body}}}'
 
-    def _exported(self, number, roster, listed):
+    def _exported(self, number, roster, unlisted):
         """The thread's lines by file, and its files in signatures/."""
         try:
             decisions, files = self.decisions(roster), dict(self.thread().files())
@@ -294,11 +294,16 @@ class Sheet:
         texts = {
             "rows": [row.body for row in self.rows],
             "values": [*map(self._value_line, sorted(self.values.bodies))],
-            "decisions": [*map(verifier.dump, decisions)] * listed,
+            "decisions": [verifier.dump(one) for one in decisions if one["name"] not in unlisted],
         }
         entry = {"n": number, "thread": self.name, "hash": self.head}
         entry |= {name: len(lines) for name, lines in texts.items()}
         return texts | {"threads": [canonical(entry | {"check": sha256(canonical(entry))})]}, files
+
+    def _unlisted(self, sheet):
+        names = {request["header"]["name"] for request in sheet.requests}
+        chosen = sheet.name in self.manifest.get("chosen", [sheet.name])
+        return names - {*self.manifest.get("names", names)} if chosen else names
 
     def export(self, folder):
         manifest = {"v": 1 + bool(self.others), "log": LOG, "time": at(59)}
@@ -309,7 +314,7 @@ class Sheet:
         content["policies.jsonl"] = "".join(f"{one.document}\n" for one in self.policies.values())
         (folder / "signatures").mkdir(exist_ok=True)
         for number, each in enumerate(self.threads, 1):
-            texts, files = each._exported(number, roster, each is self or not manifest["chosen"])
+            texts, files = each._exported(number, roster, self._unlisted(each))
             for name, lines in texts.items():
                 content[f"{name}.jsonl"] += "".join(f"{line}\n" for line in lines)
             for name, data in files.items():
@@ -342,6 +347,7 @@ class Sheet:
                 order.check(row, references(row.body))
             sealed = (seal.time for seal in seals if seal.precedes(self.name, row.seq))
             latest[row] = max([order.now, *sealed])
+        report.findings += order.findings
         done = Approvals(self.values, order, policies, report.counts, recount)
         try:
             for row in (row for row in self.rows if row.request):

@@ -137,6 +137,10 @@ SOUND = {
     "a denial by a field that is gone": lambda s: (
         s.under(rule("act", "when.email.eq = 1")).ask(more=EMAIL).erase("email")
     ),
+    "a pattern": lambda s: s.under(rule("act", 'when.a.glob = "b"')).ask(more={"a": "c"}),
+    "a list of values": lambda s: s.under(rule("act", "when.amount.not_in = [400]")).ask(),
+    "an empty list": lambda s: s.under(rule("act", 'when."a.*".eq = 1')).ask(more={"a": []}),
+    "one gate's list": lambda s: s.ask(name="notify").ask().ask(20).declare(names=["refund"]),
     "an asker's name in the action": lambda s: approved(s, more={"to": "finance-lead"}),
 }
 
@@ -159,6 +163,7 @@ BROKEN = {
     "another digest": (lambda s: s.ask(digest="2" * 64), "do not give its digest"),
     "a header that is not as signed": (retyped, "do not give its digest"),
     "a statement of another version": (lambda s: s.ask().sign(says={"v": True}), "form|match"),
+    "a null": (lambda s: s.ask().note("refused", code=None), "null"),
     "replacing nothing": (lambda s: s.ask(replaces=7), "replaces no request"),
     "a looser rule": (lambda s: s.ask(rule=20), RULE),
     "a looser rule again": (lambda s: s.ask(20).ask(rule=20), RULE),
@@ -626,6 +631,26 @@ def test_both_find_what_a_person_should_look_at(said, name):
     assert (export.problems, {found[:3] for found in export.findings}) == ([], expected)
 
 
+@pytest.mark.parametrize(
+    ("kind", "fields", "codes"),
+    [
+        ("adopted", {}, ["unrecorded_steps"]),
+        ("adopted", {"trimmed": True}, []),
+        ("adopted", {"altered": True}, ["altered_state"]),
+        ("run", {"run": "r", "rolled_back": "c"}, ["rolled_back"]),
+        ("erased", {"values": [], "unverified": True}, ["erased_unverified"]),
+    ],
+)
+def test_damage_that_a_row_admits_is_found(said, kind, fields, codes):
+    def write(sheet):
+        sheet.add("adopted").add("checkpoint", checkpoint="c").add("end")
+        sheet.add(kind, **fields).add("end")
+
+    _, package, export = said(write)
+    assert package[:2] == export[:2]
+    assert (export.problems, [code for code, *_ in export.findings]) == ([], codes)
+
+
 def test_a_no_that_a_later_decision_sets_aside_is_found(said):
     def write(sheet):
         """The first release passed so. Today's gate then stops the retry."""
@@ -822,6 +847,8 @@ def test_withholding_is_a_finding_only_where_a_rule_may_turn_on_it(said, write, 
         (lambda s: s.add("end", error={"$ref": "2" * 64}), "neither erased nor"),
         (lambda s: s.add("end", error=s.value({"$ref": "2" * 64})), "neither erased nor"),
         (lambda s: s.add("run", run="r").add("run", run="r"), "id is used twice"),
+        (lambda s: s.ask().declare(names="refund"), "names are malformed"),
+        (lambda s: s.add("end", error=s.value({"$cat": [s.value([1])] * 2})), "same part twice"),
         (lambda s: s.add("unhold"), "was not set"),
         (lambda s: s.ask().add("hold").erase("amount"), "under a legal hold"),
     ],
@@ -841,6 +868,7 @@ def test_only_a_receipt_puts_a_file_among_the_signatures(keys):
 
 
 KEYLESS = ('keys = ["<lead>", "<lead_spare>"]', ""), ('keys = ["<deputy>"]', "")
+ALL_REVOKED = [(KEYLESS[0][0], f'revoked = [{{ key = "<stranger>", at = {at(1)} }}]')]
 
 
 @pytest.mark.parametrize(
@@ -848,6 +876,7 @@ KEYLESS = ('keys = ["<lead>", "<lead_spare>"]', ""), ('keys = ["<deputy>"]', "")
     [
         (lambda s: approved(s).passes(), [[NO_LEAD], NO_ROLE], [OUTSIDE] * 2),
         (lambda s: approved(s).passes(), [[NO_LEAD], [""]], []),
+        (lambda s: approved(s).passes(), [ALL_REVOKED, NO_ROLE], [OUTSIDE] * 2),
         (lambda s: approved(s).passes(), [KEYLESS, NO_ROLE], []),
         (
             lambda s: s.ask().sign(time=at(50)).decide("lead").passes(),
@@ -860,7 +889,14 @@ KEYLESS = ('keys = ["<lead>", "<lead_spare>"]', ""), ('keys = ["<deputy>"]', "")
             [],
         ),
     ],
-    ids=["a key and a role", "a file of keys", "a file of rules", "dated back", "another clock"],
+    ids=[
+        "a key and a role",
+        "a file of keys",
+        "revoked",
+        "only rules",
+        "dated back",
+        "another clock",
+    ],
 )
 def test_one_policy_must_allow_the_whole_approval(said, write, yours, codes):
     for each in said(write, *yours)[1:]:

@@ -79,6 +79,7 @@ CASES = {
     "a null": (lambda s: s.ask(more={"email": None}).correct({"email": None}), OVERREACH),
     "a new name": (lambda s: s.ask().correct(LESS, path=["action", "context"]), OVERREACH),
     "a new mark": (lambda s: s.ask().correct(LESS, personal=["amount"]), OVERREACH),
+    "no reference": (lambda s: s.ask().sign(fields=[{"$ref": "a"}]), "!no reference"),
     "no change": (lambda s: s.ask().correct({}), "!changes"),
     "a field more": (lambda s: s.ask(history=[1]).correct(LESS, more=[[["history", 1], 2]]), "!"),
     "another digest": (lambda s: s.ask().correct(LESS, says={"digest": "2" * 64}), "!was signed"),

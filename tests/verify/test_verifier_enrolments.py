@@ -9,7 +9,7 @@ from langgraph_evidence.approval.roster import THREAD
 from langgraph_evidence.verify import standalone as verifier
 from tests.support.authenticators import ORIGIN, RELYING_PARTY, Passkey
 from tests.support.keys import RULES
-from tests.support.sheets import Sheet, at
+from tests.support.sheets import Sheet, at, rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TABLE = '[enrolment]\nroles = ["support"]\ngrants = ["finance", "ops"]\n'
@@ -21,7 +21,11 @@ FINANCE_ADMIN = 'roles = ["support"]\ngrants = ["finance", ', 'roles = ["finance
 OTHER_KEY = "<support>", "<lead_spare>"
 NEW, NOT_YOURS, REFUSED = f"New finance {A}", "!your", "!could not sign|not in the policy|revoked"
 LISTED, FORGED = "Finance deputy finance deputy", {"format": "sshsig", "armored": ""}
-OBSERVE = "personal", "observe = true\npersonal"
+OBSERVE, UNLISTED = (
+    ("personal", "observe = true\npersonal"),
+    [*POLICY, ("<deputy>", "<lead_spare>")],
+)
+ONE_GRANT = [*POLICY, (', "ops"', "")]
 
 
 def line(sheet, key):
@@ -37,9 +41,9 @@ def joins(sheet, *wish, **row):
     return asks(sheet, *wish, **row).sign("support")
 
 
-def ends(sheet, *keys, who="new", leaves=False):
+def ends(sheet, *keys, who="new", leaves=False, **receipt):
     wish = {"approver": who, "keys": [line(sheet, key) for key in keys], "leaves": leaves}
-    return sheet.ask(name="approvers:revoke", change=wish).sign("support")
+    return sheet.ask(name="approvers:revoke", change=wish).sign("support", **receipt)
 
 
 def older(sheet):
@@ -84,6 +88,9 @@ PEOPLE = {
     "an older void one takes none": (lambda s: joins(asks(s, B, "ops")).back(0).sign(), NEW),
     "a lost key": (lambda s: ends(joins(joins(s, B)), B), NEW),
     "the last key": (lambda s: ends(joins(s), A), "New"),
+    "both keys": (lambda s: ends(ends(joins(joins(s, B)), B), A), "New"),
+    "by a damaged signature": (lambda s: ends(joins(s), A, signature=FORGED), "New"),
+    "by a false one": (lambda s: ends(joins(s), A, signature=s.rows[1].fields["signature"]), "New"),
     "leaving": (lambda s: ends(joins(s), leaves=True), "New"),
     "asked for before leaving": (lambda s: late(ends(asks(s), leaves=True)), ""),
     "before losing a key": (lambda s: late(ends(asks(s), B)), NEW),
@@ -93,9 +100,11 @@ PEOPLE = {
         f"Finance deputy finance ops deputy {A}",
     ),
     "who loses that key": (lambda s: ends(joins(s, A, "ops", DEPUTY), A), LISTED),
-    "who loses all": (lambda s: ends(s, "deputy", who=DEPUTY), "Finance deputy"),
-    "an admin who was revoked": (lambda s: late(ends(asks(s), "support")), ""),
+    "who leaves": (lambda s: ends(s, "deputy", who=DEPUTY, leaves=True), "Finance deputy"),
+    "who has all grants": (lambda s: joins(s, who=DEPUTY), f"{LISTED} {A}", ONE_GRANT),
+    "an admin who was revoked": (lambda s: late(ends(ends(asks(s), "support"), B)), "", KEYS),
     "one whom you revoke later": (joins, NEW, POLICY, [*KEYS, revoked(3)]),
+    "as they sign": (joins, "", POLICY, [*KEYS, revoked(2)]),
     "or in time": (lambda s: asks(s, time=at(9)).sign("support"), "", POLICY, [*KEYS, revoked(9)]),
     "your admin alone": (lambda s: asks(s).sign(), "", [*POLICY, FINANCE_ADMIN]),
     "the log's admin alone": (joins, "", [*POLICY, FINANCE_ADMIN]),
@@ -176,6 +185,9 @@ SIGNATURES = {
     "a policy without the table": (lambda s: s.under().wait(35).ask().sign("deputy"), "", POLICY),
     "yours outlasts it": (lambda s: s.under().wait(36).ask().sign("deputy"), NOT_YOURS, POLICY),
     "a seal does": (lambda s: s.under().ask().seal(32).wait(33).sign("deputy"), NOT_YOURS, POLICY),
+    "unlisted": (lambda s: s.under().wait(36).ask().sign("deputy"), NOT_YOURS, UNLISTED, []),
+    "an admin's key in a file of keys": (lambda s: signs(s, 20), "", [*POLICY, OTHER_KEY], KEYS),
+    "a review by any role": (lambda s: s.under(TABLE + rule("review")).ask(), ""),
     "a change that is none": (lambda s: signs(s, 20, roster=3), "!does not prove"),
 }
 

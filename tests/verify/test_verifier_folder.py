@@ -86,6 +86,7 @@ CHANGES = {
     "a thread's line": (replacing("threads.jsonl", 0, '"rows":', '"rows":1'), "line was changed"),
     "another last row": (lambda f: relist(f, -1, hash="0" * 64), "last row was changed"),
     "a row's text": (replacing("rows.jsonl", 0, '"time":"2', '"time":"3'), "do not link"),
+    "a row's spaces": (replacing("rows.jsonl", 0, '"seq":1', '"seq": 1'), "spaced or escaped"),
     "a row's seq": (replacing("rows.jsonl", 0, '"seq":1', '"seq":2'), "was moved or changed"),
     "a row's format": (replacing("rows.jsonl", 0, '"v":1', '"v":2'), "was moved or changed"),
     "two rows on a line": (replacing("rows.jsonl", 0, "$", "{}"), "was moved or changed"),

@@ -261,3 +261,11 @@ def test_an_archived_row_continues_what_your_seal_covers(keys, tmp_path, write, 
     said = write(Sheet(keys).declare(v=2).add("end")).by_export(tmp_path)
     assert [problem in text for _, text in said.problems] == [True] * bool(problem)
     assert [code for code, *_ in said.findings] == ["archive_unchecked"]
+
+
+@pytest.mark.parametrize(("minute", "problems"), [(6, 0), (7, 1)])
+def test_an_archived_row_that_a_seal_lacks_is_no_older_than_it(keys, tmp_path, minute, problems):
+    said = Sheet(keys).declare(v=2).seal(minute).archive().by_export(tmp_path)
+    assert (len(said.problems), said.findings) == (problems, [])
+    relist(tmp_path, 0, hash="0" * 64)
+    assert "last row was changed" in checked(tmp_path).problems[0][2]

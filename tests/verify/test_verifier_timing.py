@@ -18,6 +18,7 @@ LATE, MISDATED, OUTSIDE = "late_approval", "misdated_request", "outside_policy"
 RULE, CANCELLED = "!does not give this action", "!was cancelled|denied or rejected"
 ELSEWHERE, THREE = EXPIRES.replace("*", "x") + rule("act", name="b"), REVIEW + "quorum = 3"
 BY_EMAIL, EMAIL = rule("act", "when.email.eq = 1"), {"email": "a"}
+EDITABLE, NOT_YOURS = 'editable = ["amount"]\n', "!your"
 TYPED = "key run call task place ns checkpoint checkpoints attempt nth people roster"
 
 
@@ -96,6 +97,9 @@ CASES = {
     "a row well after it": (lambda s: after_a_row_of(s, 18, EXPIRES), LATE),
     "one just before the pass": (lambda s: approved(s).add("end", time=at(17)).passes(), LATE),
     "a yes after your expiry": (lambda s: paid(s.ask(), signed=16), f"{LATE} {OUTSIDE}", [EXPIRES]),
+    "a yes before a seal": (lambda s: s.ask().sign().seal(4), "", [ENDED]),
+    "one dated back behind it": (lambda s: s.ask().seal(4).sign(), NOT_YOURS, [ENDED]),
+    "in a thread that it lacks": (lambda s: s.seal(4).ask().sign(), NOT_YOURS, [ENDED]),
     "a request a little behind": (lambda s: after_a_row_of(s, 7, ESCALATES), ""),
     "one dated back to escalate": (lambda s: after_a_row_of(s, 8, ESCALATES), MISDATED),
     "where only you escalate": (lambda s: after_a_row_of(s, 8, PLAIN), MISDATED, [ESCALATES]),
@@ -112,10 +116,11 @@ CASES = {
     "with a no": (lambda s: reviewed(s).no("deputy"), "", [TWO]),
     "a yes left after a no": (lambda s: approved(s).under(LEFT).no("deputy"), "reopened_rejection"),
     "observed": (lambda s: s.under(ESCALATES, OBSERVE).ask().passes(), "observed"),
-    "with its expiry": (lambda s: s.under(DENIES, OBSERVE).ask().passes(), "observed"),
+    "with its expiry": (lambda s: s.under(DENIES + EDITABLE, OBSERVE).ask().passes(), "observed"),
     "an observed denial": (lambda s: s.under(OBSERVE).ask(name="other").passes(), "observed"),
     "what a rule allows anyway": (lambda s: s.under(OBSERVE).ask(20).passes(), "", [OBSERVE]),
     "by an erased field": (lambda s: s.under(BY_EMAIL, OBSERVE).ask(more=EMAIL).erase("email"), ""),
+    "denied unjudged": (lambda s: s.under(PLAIN + EDITABLE + "when.b.eq = 1").ask(), ""),
     "without its policy": (lambda s: s.ask(rule=s.named("large-refund").only_observed()), RULE),
     "bound to no step": (lambda s: s.ask().note("bound", task="a", checkpoints={}), "!form"),
     "a header that corrects": (lambda s: s.ask(header={"corrects": "2" * 64}), "!its digest|form"),

@@ -71,6 +71,8 @@ U = Unproven
         ({"$join": [[0], [ref("c")]]}, {"$join": [ref("a"), [2]]}, [U(0), U(7), 2], [0, 7, 2]),
         ({"x": ref("c")}, {"$patch": [ref("a"), {"y": 2}]}, {"x": U(7), "y": 2}, {"x": 7, "y": 2}),
         ("b", {"$text": ["a", ref("a"), ref("c")]}, U(f"ab{ERASED}"), f"ab{ERASED}"),
+        (1, {"x": ref("a")}, {"x": U(1)}, {"x": 1}),
+        ("key", {"$map": [[ref("a"), 1]]}, {"key": U(1)}, {"key": 1}),
         (1, ext(0, "module", "Class", ref("a")), U(1), 1),
         (
             "key",
@@ -103,6 +105,7 @@ def test_a_remainder_within_a_remainder_is_marked_once():
 
 def test_a_long_list_is_not_taken_for_a_fault():
     assert holding(a=[1]).read({"$join": [{"$join": [ref("a"), [2]]}, [3]]}) == [1, 2, 3]
+    assert verifier.grow({1: (1,)}) == [ERASED, 1]
     assert len(verifier.grow({999: (1,)})) == 1000
 
 
@@ -237,3 +240,14 @@ def test_each_leaf_has_a_path_that_names_only_it():
 )
 def test_only_what_is_proven_tells_a_call_from_an_action(one, other, differs):
     assert verifier.differ(one, other) is differs
+
+
+def test_an_unproven_argument_singles_out_no_call():
+    calls = [({"seq": n}, {"name": "pay", "args": {"a": a}}) for n, a in enumerate(([U(1), 1], 3))]
+    assert verifier.matching(calls, "pay", {"a": [2]}) == [{"seq": 0}, {"seq": 1}]
+
+
+def test_a_reference_has_one_spelling():
+    text = verifier.dump(ref("a")).replace("$", "\\u0024")
+    with pytest.raises(Fault, match="another way"):
+        verifier.references(text, verifier.parse(text))
