@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.sheets import GONE, Sheet, rule
+from tests.support.sheets import GONE, Sheet, at, rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 FINANCE, SUPPORT = 'roles = ["finance"]\n', 'roles = ["support"]\n'
@@ -20,6 +20,7 @@ SMALL, REVIEW, LESS, BRIEF, OTHERS, PAIR = ({"amount": n} for n in (20, 70, 300,
 TWO, TIMED = ((EDITABLE, f"{EDITABLE}\n{terms}") for terms in ("quorum = 2", 'expires = "9m"'))
 FIXED, SOON, LOOSE = (EDITABLE, ""), (EDITABLE, 'expires = "9m"'), ("lt = 50", "lt = 9000")
 PLAIN, DENIES = rule("halt", FINANCE), ("gt = 9000", "eq = 300")
+NESTED = '"email", "items', '"email.a", "items'
 LIMITED = rule("halt", f"{FINANCE}{EDITABLE}\nlimits = [{{ max = 9 }}]", "first") + PLAIN
 BY_EMAIL = rule("halt", FINANCE + "when.email.eq = 1", "first") + RULES
 FIELDS = {"order": 1, "email": "a", "iban": "a", "list": [1, 2], "items": [{"n": 1, "m": 1}]}
@@ -51,6 +52,12 @@ def brief(sheet):
 def hidden(sheet, key, *left):
     """Both forms of the corrected field are erased."""
     return full(sheet).erase(key).correct({key: "b"}).erase(key, *left)
+
+
+def half_hidden(sheet):
+    """What is left of each form has only the start of the editable path."""
+    sheet.under(RULES, NESTED).ask(more={"email": {"a": "a"}}).erase("a", path=["action", "email"])
+    return paid(sheet, {"a": "b"}).erase("a", path=["action", "email"])
 
 
 def held(sheet, then=("", ""), today=LOOSE, between=id):
@@ -110,9 +117,12 @@ CASES = {
     "filed after it": (lambda s: s.ask().wait(20).correct(BRIEF, also="brief"), ""),
     "after its own": (lambda s: s.under(RULES, TIMED).ask().wait(10).correct(LESS), "!expired"),
     "an old form that is erased": (lambda s: paid(full(s).erase("email"), {"email": "b"}), ""),
+    "one with no path": (lambda s: paid(full(s).erase("email", GONE), {"email": "b"}), ""),
+    "a fixed field beside it": (lambda s: paid(full(s).erase("iban")), ""),
     "a new form that is erased": (lambda s: full(s).correct({"email": "b"}).erase("email"), ""),
     "neither form shown": (lambda s: hidden(s, "email").decide("lead").passes(), "", []),
     "neither, of a fixed field": (lambda s: hidden(s, "iban"), UNCHECKED),
+    "neither, and half a path": (half_hidden, "", [NESTED]),
     "neither, and no path": (lambda s: hidden(s, "email", GONE), UNCHECKED),
     "one, of a fixed field": (lambda s: full(s).erase("iban").correct({"iban": "b"}), OVERREACH),
     "the new amount erased": (lambda s: s.ask().correct(LESS).erase("amount"), "erased_field"),
@@ -154,6 +164,11 @@ def test_a_correction_stays_within_its_rules(keys, tmp_path, name):
     write, verdict, *yours = CASES[name]
     yours = [edits if edits and type(edits[0]) is str else [RULES, *edits] for edits in yours]
     write(Sheet(keys).under(RULES)).expect(tmp_path, verdict, *yours)
+
+
+def test_a_correction_hides_no_earlier_finding(keys, tmp_path):
+    sheet = Sheet(keys).under(RULES, TWO).ask().sign(says={"time": at(30)})
+    sheet.correct(LESS, "deputy").expect(tmp_path, "late_approval")
 
 
 def test_a_decision_shows_what_was_proposed_beside_what_was_signed(keys):

@@ -92,7 +92,7 @@ CASES = {
     "a second one signed": (lambda s: paid(s.under(FIRST), (1, 0), (1, 1), signed=True), ""),
     "where the rest has less time": (lambda s: pay(s.under(FIRST, SOON), 1, 1, signed=True), HIGH),
     "a review too soon": (lambda s: pay(s.under(FIRST, REVIEWED, ACTS), 1, 0, rule="rest"), OVER),
-    "as your first asks": (lambda s: pay(s.under(HALT), 1, signed=True), "", [FIRST, REVIEWED]),
+    "two signed": (lambda s: paid(s.under(HALT), [1], [1], signed=True), "", [FIRST, REVIEWED]),
     "a negative amount": (lambda s: paid(s, (-5, 0), ("0.5", 0), (1, 0.5)), ""),
     "no amount, under no limit": (lambda s: pay(unlimited(s, None).under(EVER), 1, 1), HIGH),
     "a pass from before the limit": (lambda s: pay(unlimited(s, 60).under(EVER), 1, 0), LOW),
