@@ -14,7 +14,7 @@ HUGE, EMAIL = 20_000, {"email": "a@example.com"}
 LOOSE = "lte = 50", "lte = 99999"
 NO_LEAD = "<lead>", "<stranger>"
 MOVED = (', "<lead_spare>"', ""), ('"<deputy>"', '"<deputy>", "<lead_spare>"')
-FINANCE = 'roles = ["finance"]\n'
+FINANCE, OBSERVE = 'roles = ["finance"]\n', ("personal", "observe = true\npersonal")
 
 
 def revoked(minute, key="lead"):
@@ -534,6 +534,7 @@ FINDINGS = {
         lambda s: mislabelled(s, BY_NOTE.replace('"act"', '"deny"')),
         None,
     ),
+    "one observed": (lambda s: mislabelled(s, BY_NOTE, ('"act"', '"deny"'), OBSERVE), None),
     "a mislabelled field of another gate's rule": (
         lambda s: (
             s.under(rule("act", "when.note.eq = 1", "first", "x") + BY_EMAIL + BY_NOTE)

@@ -25,7 +25,8 @@ OBSERVE, UNLISTED = (
     ("personal", "observe = true\npersonal"),
     [*POLICY, ("<deputy>", "<lead_spare>")],
 )
-ONE_GRANT = [*POLICY, (', "ops"', "")]
+ONE_GRANT, ANY_ROLE = [*POLICY, (', "ops"', "")], TABLE + rule("review")
+NO_TEXT = {"approver": "new", "keys": [1], "leaves": False}
 
 
 def line(sheet, key):
@@ -149,6 +150,7 @@ CHANGES = {
     "withdrawn when signed": (lambda s: joins(s).note("withdrawn"), "!calls off"),
     "passed": (lambda s: joins(s).decide("support").passes(), "!no gate takes"),
     "not as signed": (lambda s: asks(s, action={"amount": 1}), "!not the one that is signed"),
+    "no text": (lambda s: s.ask(name="approvers:revoke", change=NO_TEXT), "!not the one that is"),
     "with no change": (lambda s: s.ask(name="approvers:enrol"), "!not the one that is signed"),
     "without the table": (lambda s: asks(s.under(), rule="large-refund"), "!not the one that is"),
     "under observe": (lambda s: joins(s.under(*POLICY, OBSERVE)), ""),
@@ -191,7 +193,7 @@ SIGNATURES = {
     "an admin's key in a file of keys": (lambda s: signs(s, 20), "", [*POLICY, OTHER_KEY], KEYS),
     "a gate with that name": (lambda s: s.ask(name="approvers:x"), ""),
     "any other under observe": (lambda s: s.under(*POLICY, OBSERVE).ask(), ""),
-    "a review by any role": (lambda s: s.under(TABLE + rule("review")).ask(), ""),
+    "a review by any role": (lambda s: s.under(ANY_ROLE).ask().sign("support"), "", [ANY_ROLE]),
     "a change that is none": (lambda s: signs(s, 20, roster=3), "!does not prove"),
 }
 
