@@ -30,6 +30,8 @@ EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _INDEX = re.compile(r"[0-9]{1,9}")
 _MISSING, _NO_LIST = object(), object()
+_NO_ITEM = object()
+"""What `*` finds in an empty list. It meets no condition."""
 
 
 class Condition(NamedTuple):
@@ -60,7 +62,7 @@ def judge(conditions: Iterable[Condition], action: Json) -> Outcome:
             if None in outcomes and not unusable:
                 found = kind_of(values[outcomes.index(None)])
                 unusable = f"{each.path} is {found}, and '{each.test}' needs {_needs(each)}"
-            unmet += [each] * (False in outcomes or not values)
+            unmet += [each] * (False in outcomes)
         if unmet or unusable:
             return Outcome(unmet, unusable)
     return Outcome([])
@@ -84,6 +86,8 @@ def spelt(value: Decimal) -> str:
 
 def satisfies(value: object, test: str, operand: Json) -> bool | None:
     """Whether one condition holds, or None when it cannot be evaluated."""
+    if value is _NO_ITEM:
+        return False
     if test == "exists":
         there = value is not _MISSING and value is not None
         return None if value is _NO_LIST else there == operand
@@ -117,10 +121,10 @@ def values_at(action: Json, path: str) -> list[object]:
 
 
 def _step(value: Json, key: str) -> list[object]:
-    if value is _NO_LIST:
+    if value is _NO_LIST or value is _NO_ITEM:
         return [value]
     if key == EVERY_ITEM and value is not _MISSING and value is not None:
-        return value if isinstance(value, list) else [_NO_LIST]
+        return (value or [_NO_ITEM]) if isinstance(value, list) else [_NO_LIST]
     if isinstance(value, dict) and key in value:
         return [value[key]]
     if isinstance(value, list) and _INDEX.fullmatch(key) and int(key) < len(value):

@@ -697,7 +697,7 @@ NO_RULE: Json = {"name": None, "action": None, "when": {}, "band": "deny"}
 NO_RULE |= {"roles": [], "quorum": 1, "expires": None}
 ORDERINGS = {"lt": operator.lt, "lte": operator.le, "gt": operator.gt, "gte": operator.ge}
 OPERATORS = ("eq", "ne", "in", "not_in", "glob", "exists", *ORDERINGS)
-UNKNOWN, NO_LIST = object(), object()
+UNKNOWN, NO_LIST, NO_ITEM = object(), object(), object()
 OVERREACH = "its correction changes what its rule does not let an approver change"
 LATE = "its approval is dated in time, but a signature or an earlier row is dated after it expired"
 # Of the rows about a request. Python takes 1 and true for the same key.
@@ -1471,7 +1471,6 @@ def outcomes_of(when: Json, values: Json, tests: set[str]) -> set[bool | None]:
         for test in tests.intersection(own):
             known = [value for value in values[path] if value is not UNKNOWN]
             found.update(holds(value, test, own[test]) for value in known)
-            found.update(() if values[path] else [False])  # An empty list meets no condition.
     return found - {True}
 
 
@@ -1504,10 +1503,10 @@ def look_up(case: Case, path: str) -> list[Json]:
 
     def step(node: Json, key: str) -> list[Json]:
         is_list = type(node) is dict and type(next(iter(node))) is int
-        if node is UNKNOWN or node is NO_LIST:
+        if node is UNKNOWN or node is NO_LIST or node is NO_ITEM:
             return [node]
         if key == "*" and node != (None,):
-            return [*node.values()] if is_list else [] if node == ([],) else [NO_LIST]
+            return [*node.values()] if is_list else [NO_ITEM] if node == ([],) else [NO_LIST]
         if type(node) is not dict:
             return [(None,)]
         return [node.get(int(key) if is_list and re.fullmatch("[0-9]{1,9}", key) else key, absent)]
@@ -1528,6 +1527,8 @@ def holds(value: Json, test: str, operand: Json) -> bool | None:
         alike = how is operator.eq and type(value) is type(option) and type(value) in (str, bool)
         return value == option if alike else None
 
+    if value is NO_ITEM:  # An empty list meets no condition.
+        return False
     if test == "exists":
         return None if value is NO_LIST else (value is not None) == operand
     if test == "glob":

@@ -217,3 +217,9 @@ def test_explain_says_why_each_rule_that_names_the_action_matched_or_not():
 def test_a_rule_that_misses_a_name_by_its_spelling_is_pointed_out(written, called, warns):
     policy = Policy.from_text(rule("", "no", written, "deny") + rule("", "rest", "*"))
     assert len([*explain.misspelt(policy.rules, called, policy.match(called, {}))]) == warns
+
+
+@pytest.mark.parametrize(("to", "met"), [([[1], [1]], True), ([[1], []], False), ([], False)])
+def test_an_empty_list_within_a_list_meets_no_condition_either(to, met):
+    condition = conditions.Condition("to.*.*", "eq", 1)
+    assert conditions.judge([condition], {"to": to}) == ([] if met else [condition], None)

@@ -13,7 +13,7 @@ _OTHER_PROCESSES = (
 QUICK = f"not ({_OTHER_MODES} or {_SLOW} or {_OTHER_PROCESSES})"
 _BOTH_VERIFIERS = (
     "verify/test_approvals.py verify/test_sequences.py verify/test_corrected_requests.py "
-    "verify/test_recount.py"
+    "verify/test_recount.py verify/test_verifier_timing.py verify/test_verifier_enrolments.py"
 )
 
 

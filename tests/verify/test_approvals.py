@@ -754,6 +754,8 @@ def test_a_condition_is_evaluated_if_a_proven_leaf_stands_at_its_path(said, path
         ('when."to.*".eq = 1', [1, 1], "first mine denial"),
         ('when."to.*".eq = 1', [1, 2], "mine denial"),
         ('when."to.*".eq = 1', [1, "a"], "denial"),
+        ('when."to.*".eq = 1', [], "mine denial"),
+        ('when."to.*.*".eq = 1', [[1], []], "mine denial"),
         ('when."to.*.a".eq = 1', {"a": 1}, "denial"),
         ("when.to.a.eq = 1", {"a": 1}, "first"),
         ("when.to.eq = 1\nwhen.email.eq = 1", "a", "denial"),
