@@ -307,6 +307,20 @@ def test_a_further_rule_that_holds_an_action_makes_nothing_editable(shop, keys):
     assert (rule["quorum"], rule.get("editable"), shop.audit(policy, looser)) == (2, None, [])
 
 
+def test_a_limit_judges_the_corrected_amount_and_not_the_proposed_one(shop):
+    head = '[[rules]]\naction = "refund"\nband = "halt"\nroles = ["finance"]\nname = '
+    within = f'{head}"within"\neditable = ["amount"]\nlimits = [{{ sum = "amount", max = 1000 }}]\n'
+    policy, graph = (
+        shop.change_policy(rules=f'{within}{head}"over"\nquorum = 2'),
+        shop.refund_graph(),
+    )
+    receipt = shop.sign(shop.ask(graph), edit={"amount": 100})
+    shop.approve(graph, shop.ask(graph, 800, thread("other")))
+    shop.backend.resume(graph, receipt)
+    assert (shop.paid, shop.decisions[-1].edited) == ([800, 100], ("amount",))
+    assert shop.audit(policy) == []
+
+
 def test_a_rule_from_an_approvers_own_policy_holds_nothing(shop, keys):
     true = shop.change_policy(EDITABLE)
     graph = shop.refund_graph()

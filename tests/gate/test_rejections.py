@@ -200,6 +200,21 @@ def test_a_rejection_in_review_stops_the_retry_of_that_action(shop, keys):
     assert [row.fields["ended"] for row in shop.rows("outcome")] == ["failed"]
 
 
+def test_a_function_that_returned_gives_its_result_again_though_its_review_says_no(shop, keys):
+    notify, fail = shop.gated_payment(name="notify"), fail_once()
+
+    async def node(state):
+        result = await notify(400)
+        fail()
+        return {"status": result}
+
+    graph = shop.backend.chain(State, node)
+    with pytest.raises(ConnectionError):
+        shop.backend.invoke(graph, {})
+    shop.ledger.submit(shop.sign(shop.waiting(), keys.support, "reject"))
+    assert (shop.backend.invoke(graph, None)["status"], shop.paid) == ("paid 400", [400])
+
+
 @pytest.mark.parametrize("idempotent", [False, True])
 def test_a_looser_rule_repeats_a_signed_action_in_doubt_only_if_that_is_safe(shop, idempotent):
     graph = shop.refund_graph(fail_once(), idempotent=idempotent)

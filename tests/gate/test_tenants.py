@@ -287,3 +287,10 @@ def test_a_renamed_node_strands_its_request_until_the_name_is_back(shop, backend
     [item] = shop.ledger.attention()
     assert (item["why"], "old name" in item["message"]) == ("stranded", True)
     assert (work(shop, build("repay", "refund")), shop.paid) == (["t"], [400])
+
+
+def test_a_request_with_a_scope_moves_the_log_to_the_format_that_knows_it(shop, backend):
+    graph = booking(shop, backend.open(backend.policy, scope=("user",)))
+    assert backend.sql("SELECT format FROM evidence_meta") == [(1,)]
+    shop.ask(graph, config=thread(user="ada"))
+    assert backend.sql("SELECT format FROM evidence_meta") == [(2,)]
