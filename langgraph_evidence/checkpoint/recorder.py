@@ -264,7 +264,7 @@ class Recorder:
         values = checkpoint["channel_values"]
         # A value that went into a blob is left out of the stored checkpoint, or stands as `True`.
         in_blobs = {n for n in values if inline.get(n, True) is True and values[n] is not True}
-        in_blobs |= channels.without_value(checkpoint)
+        in_blobs |= channels.at_snapshot(item.metadata)
 
         def rows(txn: Txn, run: Run | None) -> Op[kinds.Checkpoint]:
             fields: dict[str, Any] = {"run": run and run.id, "next": upcoming or None}
@@ -287,7 +287,10 @@ class Recorder:
                 fields["unsaved"] = max(step - run.progress.step - 1, 0) or None
                 txn.on_commit.append(partial(run.progress.stepped, step, bool(upcoming)))
             txn.root = txn.root if item.ns else item.id
-            row = yield from state_rows.add_checkpoint(txn, item, stored.blobs, in_blobs, **fields)
+            # Each costs a query, so only the first row looks for them. Later rows take them over.
+            first = item.ns not in txn.encoder.previous
+            named = in_blobs | channels.without_value(checkpoint) if first else in_blobs
+            row = yield from state_rows.add_checkpoint(txn, item, stored.blobs, named, **fields)
             if txn.has_open_requests or source == "update":
                 yield from lifecycle.after_checkpoint(txn, row, root)
             return row

@@ -71,11 +71,20 @@ def nodes_in(namespace: str) -> list[str]:
     return [part.partition(":")[0] for part in namespace.split("|")]
 
 
+def at_snapshot(metadata: Mapping[str, Any]) -> set[str]:
+    """Each `DeltaChannel` with no update since its snapshot, which Postgres therefore loads."""
+    counters = metadata.get(DELTA_COUNTERS)
+    if not isinstance(counters, dict):
+        return set()
+    return {
+        name for name, count in counters.items() if isinstance(count, list) and count[:1] == [0]
+    }
+
+
 def without_value(checkpoint: Mapping[str, Any]) -> set[str]:
-    """Channels that have only a version. Postgres still loads a blob of that version: the snapshot
-    of a `DeltaChannel`, or the last value of a key that the graph has dropped."""
+    """Channels that have only a version. If the graph has dropped one, Postgres still loads it."""
     named = checkpoint["channel_versions"].keys() - checkpoint["channel_values"].keys()
-    return {name for name in named if not str(name).startswith(GOTO)}  # Those never have a blob.
+    return {name for name in named if not str(name).startswith((GOTO, START))}
 
 
 def next_nodes(checkpoint: Mapping[str, Any]) -> list[str]:

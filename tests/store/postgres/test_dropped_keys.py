@@ -1,12 +1,14 @@
 """Postgres still loads the blob of a key that the application's state no longer has."""
 
-from typing import TypedDict
+from typing import Annotated, TypedDict
 from unittest import mock
 
 import pytest
-from langgraph.graph import START, StateGraph
+from langgraph.channels import EphemeralValue
+from langgraph.graph import END, START, StateGraph
 
 from langgraph_evidence.record import channels
+from langgraph_evidence.store.langgraph_tables import LangGraphTables
 from tests.support.backend import thread
 
 pytestmark = pytest.mark.parametrize("kind", ["postgres"])
@@ -61,3 +63,16 @@ def test_a_blob_that_is_changed_under_such_a_key_and_put_back_is_found(backend):
     run(backend, New)
     store("a")
     assert [alarm.code for alarm in alarms(backend)] == ["altered_state"]
+
+
+def test_looking_for_such_keys_costs_no_query_at_each_step(backend):
+    class Fleeting(New):
+        once: Annotated[int, EphemeralValue]
+
+    builder = StateGraph(Fleeting).add_node("step", lambda state: {"count": state["count"] + 1})
+    builder.add_edge(START, "step")
+    builder.add_conditional_edges("step", lambda state: "step" if state["count"] < 20 else END)
+    real = LangGraphTables.blob
+    with mock.patch.object(LangGraphTables, "blob", autospec=True, side_effect=real) as asked:
+        builder.compile(checkpointer=backend.saver).invoke({"count": 0, "once": 1}, thread())
+    assert asked.call_count == 0

@@ -176,7 +176,8 @@ def test_a_snapshot_that_another_worker_saved_is_not_taken_for_an_alteration(bac
 @prunes_deltas
 @one_saver
 def test_a_snapshot_that_only_a_pruned_row_names_stays_on_record(backend, monkeypatch):
-    monkeypatch.setattr(channels, "without_value", lambda _: set())  # As release 0.1.0 wrote rows.
+    for name in ("at_snapshot", "without_value"):  # As release 0.1.0 wrote rows.
+        monkeypatch.setattr(channels, name, lambda _: set())
     monkeypatch.setattr(scratch, "LARGE", 0)
     turns(backend, "often", "often")
     turns(backend, "seldom", "often", "often", saver=backend.open())
