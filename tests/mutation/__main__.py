@@ -16,6 +16,7 @@ parser = argparse.ArgumentParser(prog="python -m tests.mutation", description=__
 parser.add_argument("target", choices=TARGETS)
 parser.add_argument("--again", action="store_true", help="try only what the last run left alive")
 parser.add_argument("--tests", nargs="+", help="other tests than the target's own")
+parser.add_argument("-k", default=QUICK, help="which of the tests, as pytest takes it")
 options = parser.parse_args()
 
 target, stored = TARGETS[options.target], Path("mutants", f"{options.target}.json")
@@ -35,7 +36,7 @@ def save(every=5):
 
 tests = options.tests or [f"tests/{name}" for name in target.tests.split()]
 plugins = ["-p", "no:cacheprovider", "-p", "no:xdist", "-p", "no:logging"]
-arguments = [*tests, "-k", QUICK, "-qq", "--tb=native", "--capture=sys", *plugins]
+arguments = [*tests, "-k", options.k, "-qq", "--tb=native", "--capture=sys", *plugins]
 trials = Trials(mutants, results, save)
 if status := pytest.main(arguments, [trials]):
     raise SystemExit(status)

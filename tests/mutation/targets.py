@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 PACKAGE = "langgraph_evidence"
-_OTHER_MODES = "postgres or async or -exit"
+_OTHER_MODES = "postgres or async"
 _SLOW = "second_worker or writers_write"
 # A mutant lives in one process, so a test that starts others would not see it there.
 _OTHER_PROCESSES = (

@@ -2,7 +2,7 @@
 
 Each mutant first meets the few tests that are likeliest to catch it. Those that are left then meet
 all the tests in groups. A test that fails is run on halves of the group, down to single mutants,
-so a kill is always that of one mutant alone.
+so a kill is always that of one mutant alone. Mutants that fail a test only together are parted.
 """
 
 import gc
@@ -47,8 +47,9 @@ class Trials:
         for mutant in self.mutants:
             if mutant.id not in self.results:
                 self._record(mutant, self._trial([mutant], self._likeliest(mutant)))
-        for group in _groups([each for each in self.mutants if self._lives(each)]):
-            self._try_together(group)
+        waiting = [each for each in self.mutants if self._lives(each)]
+        while waiting:
+            waiting = [each for group in _groups(waiting) for each in self._try_together(group)]
         return True
 
     def _lives(self, mutant):
@@ -117,26 +118,33 @@ class Trials:
         return chosen
 
     def _try_together(self, group):
+        """Returns the mutants that had to leave the group before it met all its tests."""
         reaching = {mutant: self._reaching(mutant) for mutant in group}
-        tests = sorted(self.cost, key=self.cost.get)
-        while group := [mutant for mutant in group if self._lives(mutant)]:
-            tests = [test for test in tests if any(test in reaching[each] for each in group)]
+        tests, parted = sorted(self.cost, key=self.cost.get), []
+        while group := [each for each in group if self._lives(each) and each not in parted]:
+            reached = set().union(*map(reaching.get, group))
+            tests = [test for test in tests if test in reached]
             outcome, test = self._trial(group, tests)
             if outcome == "survived":
-                return
+                break
             if test not in tests:
                 pytest.exit(f"a group of mutants could not be tried: {test}")
-            self._blame([mutant for mutant in group if test in reaching[mutant]], test)
+            parted += self._blame([mutant for mutant in group if test in reaching[mutant]], test)
             tests = tests[tests.index(test) + 1 :]
+        return parted
 
     def _blame(self, suspects, test):
+        """Records who fails the test alone. Returns those to part from others that they need."""
         middle = len(suspects) // 2
-        for half in filter(None, (suspects[:middle], suspects[middle:])):
+        halves, parted, failed = (suspects[:middle], suspects[middle:]), [], False
+        for half in filter(None, halves):
             result = self._trial(half, [test])
+            failed |= result[0] != "survived"
             if len(half) == 1:
                 self._record(half[0], result)
             elif result[0] != "survived":
-                self._blame(half, test)
+                parted += self._blame(half, test)
+        return parted if failed else halves[0]
 
     def _trial(self, mutants, tests):
         try:
