@@ -287,10 +287,7 @@ class Recorder:
                 fields["unsaved"] = max(step - run.progress.step - 1, 0) or None
                 txn.on_commit.append(partial(run.progress.stepped, step, bool(upcoming)))
             txn.root = txn.root if item.ns else item.id
-            # Each costs a query, so only the first row looks for them. Later rows take them over.
-            first = item.ns not in txn.encoder.previous
-            named = in_blobs | channels.without_value(checkpoint) if first else in_blobs
-            row = yield from state_rows.add_checkpoint(txn, item, stored.blobs, named, **fields)
+            row = yield from state_rows.add_checkpoint(txn, item, stored.blobs, in_blobs, **fields)
             if txn.has_open_requests or source == "update":
                 yield from lifecycle.after_checkpoint(txn, row, root)
             return row

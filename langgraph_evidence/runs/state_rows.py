@@ -72,7 +72,10 @@ def _blobs(
     assert isinstance(known, dict)
     fresh = {blob.channel: blob for blob in new}
     versions = {channel: str(v) for channel, v in checkpoint.get("channel_versions", {}).items()}
-    with_blobs = versions if with_blobs is None else with_blobs
+    if with_blobs is None:
+        with_blobs = versions
+    elif ns not in encoder.previous:  # Each costs a query, so later rows take these over.
+        with_blobs = {*with_blobs, *channels.without_value(checkpoint)}
     found: dict[str, Tree] = {}
     for channel, version in (versions | {blob.channel: blob.version for blob in new}).items():
         if channel in fresh:

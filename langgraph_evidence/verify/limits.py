@@ -129,32 +129,21 @@ class Recount:
         return self._ways.setdefault(tuple(way), way)
 
     def finish(self, report: Report, whole_log: bool) -> None:
-        so_far, whole_log = Totals(), whole_log and report.ok
-        broken = {problem.thread for problem in report.problems}
+        whole_log, broken = whole_log and report.ok, {each.thread for each in report.problems}
         for name, counted in (each for row in self.archived.values() for each in row.passes):
             for measure in self._measures:
                 self._unknown[measure] += [counted] * measure.counts(name)
         for times in self._unknown.values():
             times.sort()
-        never_counted = self._never_counted()
-        later = {kind: Totals() for kind in never_counted}
-        for one in sorted(self._passes, key=lambda one: one[:3]):
-            own = one.thread, one.key
-            ways = [[rule for rule, _ in way] for way in (one.logged, one.by_rule, *one.yours)]
-            seen = [so_far.seen(rules, one.shares, own, one.time) for rules in ways]
-            if later:  # A gate cannot count what was archived before its limit came.
-                seen[:2] = [_seen_by_kind(rules, one, later, so_far) for rules in ways[:2]]
-            counting = (later[kind] for kind in later if one.thread not in never_counted[kind])
-            for each in (so_far, *counting):
-                each.add(one.shares, own, one.counted)
-            if one.if_outside and not any(map(one.allows, one.yours, seen[2:])):
+        for one, (logged, by_rule, *yours) in self._with_totals():
+            if one.if_outside and not any(map(one.allows, one.yours, yours)):
                 report.findings.append(one.if_outside)
-            pairs = [*self._compared(one, seen[0])]
+            pairs = [*self._compared(one, logged)]
             fault = _LOW * any(said < found for said, found, _ in pairs)
             if one.recorded and not one.allows(one.logged, one.recorded):
                 fault = _OVER
             # This needs neither the recorded totals nor the fields of conditions or other limits.
-            if any(totals.exceeded(rule, one.shares, seen[1]) for rule, _ in one.by_rule):
+            if any(totals.exceeded(rule, one.shares, by_rule) for rule, _ in one.by_rule):
                 fault = fault or _OVER
             if fault and one.thread not in broken:
                 broken.add(one.thread)
@@ -166,6 +155,21 @@ class Recount:
             if pairs and not (whole_log and all(known for _, _, known in pairs)):
                 report.counts["totals in part"] += 1
         report.findings[:] = dict.fromkeys(report.findings)
+
+    def _with_totals(self) -> Iterator[tuple[_Pass, list[Seen]]]:
+        """Each pass in turn, with what came before it: for `logged`, `by_rule` and `yours`."""
+        so_far, never_counted = Totals(), self._never_counted()
+        later = {kind: Totals() for kind in never_counted}
+        for one in sorted(self._passes, key=lambda one: one[:3]):
+            own = one.thread, one.key
+            ways = [[rule for rule, _ in way] for way in (one.logged, one.by_rule, *one.yours)]
+            seen = [so_far.seen(rules, one.shares, own, one.time) for rules in ways]
+            if later:  # A gate cannot count what was archived before its limit came.
+                seen[:2] = [_seen_by_kind(rules, one, later, so_far) for rules in ways[:2]]
+            counting = (later[kind] for kind in later if one.thread not in never_counted[kind])
+            for each in (so_far, *counting):
+                each.add(one.shares, own, one.counted)
+            yield one, seen
 
     def _compared(self, one: _Pass, seen: Seen) -> Iterator[tuple[Decimal, Decimal, bool]]:
         """Each recorded total, the recount, and whether all actions in its window are disclosed."""

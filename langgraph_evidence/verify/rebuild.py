@@ -15,7 +15,7 @@ from langgraph_evidence.store.session import Session
 from langgraph_evidence.verify.database import chosen
 from langgraph_evidence.verify.one_thread import blaming, check_record
 from langgraph_evidence.verify.report import Broken, Problem, Report, some
-from langgraph_evidence.verify.tables import fill, restore, went_on_without
+from langgraph_evidence.verify.tables import replace_pointers, restore, went_on_without
 
 _KEPT = (
     "Thread(s) {} have checkpoints or writes that the log lacks. Those were kept, and the others "
@@ -60,7 +60,7 @@ def rebuild_all(session: Session, thread: str | None) -> Report:
         checked = yield from check_record(session.log, txn.thread, Counter())
         with blaming(None):
             went_on = yield from went_on_without(txn, checked.projection)
-            if went_on and (yield from fill(txn, checked.projection)):
+            if went_on and (yield from replace_pointers(txn, checked.projection)):
                 txn.on_commit.append(lambda: kept.append(repr(txn.thread)))
             else:
                 yield from restore(txn, checked.projection)

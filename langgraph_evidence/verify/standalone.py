@@ -376,7 +376,7 @@ class Check:
         self.problems: list[tuple[str, int | None, str]] = []
         self.notes, self.counts, self.signature_files = list[str](), Counter[str](), set[str]()
         self.thread, self.seq, self.file, self.line = "", None, "", 0
-        self.audit, self.unlisted = Audit(keys, self.counts), Counter[str]()
+        self.audit, self.unlisted = Audit(keys, self.counts, self.sealed_changes), Counter[str]()
         if not any((folder / name).is_file() for name in ("SHA256SUMS", "manifest.json")):
             raise WrongUse(f"{folder} is not an export: it has no manifest.json")
         for path in seals:
@@ -387,7 +387,6 @@ class Check:
         with self.reporting(), ExitStack() as stack:
             self.read_manifest(seal_key)
             self.roster = self.audit.roster = self.read_roster()
-            self.audit.sealed_changes = self.sealed_changes
             self.streams = {n: stack.enter_context((folder / n).open("rb")) for n in STREAMS}
             self.read = dict.fromkeys(STREAMS, 0)
             self.check_threads(intact=not changed.intersection(STREAMS))
@@ -721,10 +720,12 @@ class Audit:
     """What the check of a whole log gathers, besides its problems."""
 
     roster: "Roster"
-    sealed_changes: Callable[[Json], int]
 
-    def __init__(self, yours: Sequence[Json], counts: Counter[str]) -> None:
-        self.files, self.counts, self.redacted = yours, counts, False
+    def __init__(
+        self, yours: Sequence[Json], counts: Counter[str], sealed_changes: Callable[[Json], int]
+    ) -> None:
+        self.files, self.counts, self.sealed_changes = yours, counts, sealed_changes
+        self.redacted = False
         self.yours, self.logged = yours, dict[str, Json]()  # Both as the current row knew them.
         self.findings: dict[tuple[str, str | None, str | None, str], None] = {}  # An ordered set.
         self.thread_of: dict[str, str] = {}  # The thread of each request so far.

@@ -221,7 +221,7 @@ def went_on_without(txn: Txn, logged: Projection) -> Op[bool]:
     return not all(logged.unrecorded(*key) for key in more)
 
 
-def fill(txn: Txn, logged: Projection) -> Op[int]:
+def replace_pointers(txn: Txn, logged: Projection) -> Op[int]:
     """Only puts content in the place of pointers. Returns how many it has followed."""
     tables, done = DamagedTables(txn.backend, txn.cipher, txn.thread), Counter[str]()
 

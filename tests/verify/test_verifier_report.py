@@ -116,7 +116,7 @@ def test_json_is_written_as_the_package_writes_it():
 
 
 def test_a_request_id_belongs_to_one_thread(sheet):
-    audit, row = verifier.Audit((), None), json.loads(sheet.ask().rows[0].body)
+    audit, row = verifier.Audit((), None, None), json.loads(sheet.ask().rows[0].body)
     requests = verifier.Requests(sheet.thread(), verifier.Order(), audit)
     requests.check_id_and_times(row)
     with pytest.raises(verifier.Fault, match="also used in thread 't'"):
