@@ -5,6 +5,8 @@ import re
 import pytest
 
 from langgraph_evidence.approval.rule import Match
+from langgraph_evidence.record.canonical import canonical
+from tests.support import sheets
 from tests.support.authenticators import ORIGIN, RELYING_PARTY, Passkey
 from tests.support.keys import RULES
 from tests.support.sheets import GONE, Sheet, at, rule
@@ -414,6 +416,10 @@ FINDINGS = {
         [rule("review", 'roles = ["support"]')],
     ),
     "a review's no": (lambda s: s.ask(name="notify").no("support").passes(), AFTER_NO),
+    "the same, erased whole": (
+        lambda s: s.ask(name="notify").no("support").passes().erase_all(),
+        AFTER_NO,
+    ),
     "the same by rule": (lambda s: rejected(s).ask(context="other").passes(), AFTER_NO),
     "the same, signed anew": (lambda s: approved(s.ask().no(), replaces=0).passes(), None),
     "a yes from a step before the no": (older_yes, AFTER_NO),
@@ -440,6 +446,7 @@ FINDINGS = {
     ),
     "a yes that names no step": (lambda s: older_yes(s, root=None), AFTER_NO),
     "a yes and then a no for one call": (yes_and_no, AFTER_NO),
+    "the same where one row numbers the call": (lambda s: yes_and_no(s, nth=0), AFTER_NO),
     "the same with a new task id": (lambda s: yes_and_no(s, task="act:1"), AFTER_NO),
     "the same for a second call of its subgraph": (
         lambda s: yes_and_no(s, task="act:0|1|g:0"),
@@ -599,6 +606,17 @@ FINDINGS = {
         [("approvers.finance-lead", "approvers.other")],
         [],
     ),
+    "a signer whom only your file of keys has": (
+        lambda s: approved(s).passes(),
+        OUTSIDE,
+        [("approvers.finance-lead", "approvers.other")],
+        [""],
+    ),
+    "a person of yours with no name or role": (
+        lambda s: approved(s).passes(),
+        None,
+        [("[approvers.finance-deputy]", "[approvers.new]\n[approvers.finance-deputy]")],
+    ),
     "less than your quorum": (
         lambda s: approved(s).passes(),
         OUTSIDE,
@@ -658,6 +676,20 @@ def test_damage_that_a_row_admits_is_found(said, kind, fields, codes):
     assert (export.problems, [code for code, *_ in export.findings]) == ([], codes)
 
 
+def test_only_a_checkpoint_before_it_makes_an_adoption_a_second_one(said):
+    assert [each[:2] for each in said(lambda s: s.add("end").add("adopted"))[1:]] == [([], [])] * 2
+
+
+def test_another_spelling_of_a_rejected_amount_is_the_same_action(said, monkeypatch):
+    def write(sheet):
+        rejected(sheet)
+        monkeypatch.setattr(sheets, "canonical", lambda x: canonical(x).replace("400]", "400.0]"))
+        sheet.ask().passes()
+
+    for each in said(write)[1:]:
+        assert (each.problems, [code for code, *_ in each.findings]) == ([], [AFTER_NO])
+
+
 def test_a_no_that_a_later_decision_sets_aside_is_found(said):
     def write(sheet):
         """The first release passed so. Today's gate then stops the retry."""
@@ -693,6 +725,12 @@ def test_people_whom_the_log_describes_otherwise_than_you_are_counted(said, chan
     assert [each.counts["other people"] for each in said(write, [])[1:]] == [1, 1]
     assert [each.counts["other people"] for each in said(write, [], [change])[1:]] == [0, 0]
     assert [each.counts["other people"] for each in said(write)[1:]] == [0, 0]
+
+
+def test_a_person_without_a_name_goes_by_their_id(said):
+    nameless = 'name = "Finance lead"', ""
+    _, *both = said(lambda s: s.under(nameless).ask(), [nameless])
+    assert [each.counts["other people"] for each in both] == [0, 0]
 
 
 def test_no_finding_takes_the_place_of_an_earlier_one(said):
@@ -811,6 +849,10 @@ def test_requests_under_a_policy_that_is_not_yours_are_counted(said):
     assert (package.counts, export.counts["other rules"]) == ({"requests": 4}, 0)
 
 
+def test_a_denial_of_what_your_rule_cannot_judge_is_under_your_rule(said):
+    assert said(lambda s: s.ask("much"), [])[2].counts["other rules"] == 0
+
+
 def test_each_condition_that_could_not_be_evaluated_is_named(said):
     def write(sheet):
         sheet.under(BY_EMAIL).ask(more=EMAIL).ask(more=EMAIL).erase("email")
@@ -910,3 +952,10 @@ ALL_REVOKED = [(KEYLESS[0][0], f'revoked = [{{ key = "<stranger>", at = {at(1)} 
 def test_one_policy_must_allow_the_whole_approval(said, write, yours, codes):
     for each in said(write, *yours)[1:]:
         assert (each.problems, [code for code, *_ in each.findings]) == ([], codes)
+
+
+def test_a_policy_that_gives_a_person_only_a_passkey_lends_no_role_to_their_key(said):
+    site = f'[passkeys]\nrelying_party = "{RELYING_PARTY}"\norigins = ["{ORIGIN}"]\n'
+    yours = [site + RULES, (KEYLESS[0][0], f'passkeys = ["{Passkey().public}"]')]
+    for each in said(lambda s: approved(s).passes(), yours, NO_ROLE)[1:]:
+        assert (each.problems, [code for code, *_ in each.findings]) == ([], [OUTSIDE] * 2)

@@ -23,6 +23,10 @@ PLAIN, DENIES = rule("halt", FINANCE), ("gt = 9000", "eq = 300")
 NESTED = '"email", "items', '"email.a", "items'
 LIMITED = rule("halt", f"{FINANCE}{EDITABLE}\nlimits = [{{ max = 9 }}]", "first") + PLAIN
 BY_EMAIL = rule("halt", FINANCE + "when.email.eq = 1", "first") + RULES
+WIDER = EDITABLE, f'{EDITABLE}\nescalate = {{ after = "10m", roles = ["support"] }}'
+TO_FINANCE = "gt = 4000", 'gt = 4000\nescalate = { after = "10m", roles = ["finance"] }'
+EDITABLE_PAIR = "quorum = 2", 'quorum = 2\neditable = ["amount"]'
+WHILE_ROOM = rule("act", "limits = [{ max = 9 }]", "first") + rule("act")
 FIELDS = {"order": 1, "email": "a", "iban": "a", "list": [1, 2], "items": [{"n": 1, "m": 1}]}
 OVERREACH, MORE = "!does not let an approver change", "!asks for more|do not give the digest"
 AFTER_NO, UNCHECKED = "passed_after_rejection", "unchecked_correction"
@@ -71,6 +75,31 @@ def after_no(sheet, amount):
     return pair(sheet).no("deputy").under(RULES, LOOSE).ask(amount).passes()
 
 
+def late(sheet, key="lead", leaves=LESS, **fields):
+    """A correction that is made once the request has escalated."""
+    return sheet.wait(20).correct(leaves, key, says={"time": at(20)}, **fields)
+
+
+def late_for_both(sheet):
+    """Its corrector has the further rule's role only by escalation."""
+    return late(sheet.under(RULES, TO_FINANCE).ask(), leaves=OTHERS, also="support")
+
+
+def held_to_support(sheet):
+    """Support says no to a correction that needed it, and then to a request that is held to it."""
+    return sheet.correct(OTHERS, also="support").no("support").ask(20, rule="support").no("support")
+
+
+def held_to_pair(sheet, editable):
+    kept = pair(sheet.under(RULES, EDITABLE_PAIR)).no("deputy").named("pair")
+    return sheet.ask(rule=kept if editable else kept.without_editable())
+
+
+def held_without_escalation(sheet):
+    kept = sheet.under(RULES, TWO, WIDER).named("mine").model_copy(update={"escalate": None})
+    return sheet.ask().no().under(RULES, FIXED).ask(rule=kept)
+
+
 # The sheet, its verdict, and the auditor's policies: each is edits to RULES, or other rules.
 CASES = {
     "a lower amount": (lambda s: paid(s.ask()), "", []),
@@ -80,6 +109,11 @@ CASES = {
     "a field that is not editable": (lambda s: full(s).correct(LESS | {"order": 2}), OVERREACH),
     "its neighbour in an item": (lambda s: full(s).correct({"m": 2}), OVERREACH),
     "another item": (lambda s: full(s).correct({0: 2}), OVERREACH),
+    "a key named *": (
+        lambda s: s.ask(more={"items": {"*": {"n": 1}}}).correct({"n": 2}),
+        OVERREACH,
+    ),
+    "half a path": (lambda s: full(s.under(RULES, NESTED)).correct({"email": "b"}), OVERREACH),
     "the context": (lambda s: full(s).correct({"context": "b"}), OVERREACH),
     "a number as text": (lambda s: s.ask().correct({"amount": "300"}), OVERREACH),
     "a number as a boolean": (lambda s: full(s).correct({"n": True}), OVERREACH),
@@ -104,6 +138,8 @@ CASES = {
     "a further role": (lambda s: both(s.ask().correct(OTHERS, also="support"), "support"), "", []),
     "without that role": (lambda s: s.ask().correct(OTHERS, also="support").passes(), "!without"),
     "by that role": (lambda s: s.ask().correct(OTHERS, "support", also="support"), "!role|could"),
+    "by its escalation": (lambda s: late_for_both(s).decide("lead"), ""),
+    "decided before that": (lambda s: late_for_both(s).wait(9).decide("lead"), "!do not come to"),
     "a further rule left out": (lambda s: s.ask().correct(PAIR), MORE),
     "a further deadline left out": (lambda s: s.ask().correct(BRIEF), MORE),
     "a deadline that it has already": (lambda s: s.under(RULES, TIMED).ask().correct(BRIEF), ""),
@@ -129,9 +165,26 @@ CASES = {
     "the whole thread erased": (lambda s: paid(s.ask()).erase_all(), ""),
     "where you allow none": (lambda s: paid(s.ask()), OUTSIDE, [FIXED]),
     "where you allow another": (lambda s: paid(s.ask()), OUTSIDE, [('["amount", ', "[")]),
+    "where you allow a part of it": (lambda s: paid(full(s), {"email": "b"}), OUTSIDE, [NESTED]),
+    "where each of yours allows half": (lambda s: paid(s.ask()), OUTSIDE, [DENIES], [FIXED]),
+    "where yours has become looser": (lambda s: paid(s.ask()), "", [DENIES], [LOOSE]),
+    "or turns on a limit": (lambda s: paid(s.ask()), OUTSIDE, [DENIES], [WHILE_ROOM]),
     "where you want two for the proposal": (lambda s: paid(s.ask(), SMALL), OUTSIDE, [TWO]),
     "where you need no signature": (lambda s: paid(s.ask()), OUTSIDE, [LOOSE]),
     "of a held request": (lambda s: paid(held(s)), "", [], [LOOSE]),
+    "of one held beside your limit": (lambda s: paid(held(s)), "", [DENIES], [WHILE_ROOM]),
+    "of one held with its escalation": (
+        lambda s: late(held(s, WIDER), "support").decide("support").passes(),
+        "",
+        [WIDER, DENIES],
+        [LOOSE],
+    ),
+    "of one held without it": (
+        lambda s: both(held_without_escalation(s).correct(LESS)),
+        "",
+        [TWO, WIDER, DENIES],
+        [FIXED],
+    ),
     "of one held to a fixed rule": (lambda s: paid(held(s)), OUTSIDE, [FIXED], [LOOSE]),
     "held by an erased one": (lambda s: paid(held(s, between=Sheet.erase_all)), OUTSIDE, [LOOSE]),
     "held to two": (
@@ -150,6 +203,14 @@ CASES = {
     "a no, and then the proposal": (lambda s: after_no(s, 400), AFTER_NO),
     "a no, and then the correction": (lambda s: after_no(s, 6000), AFTER_NO),
     "a no holds to the further rule": (lambda s: pair(s).no("deputy").ask(rule="pair"), ""),
+    "whose signers are then asked": (lambda s: held_to_support(s.ask()), "", []),
+    "also if it was held itself": (
+        lambda s: held_to_support(s.ask().no().ask(20, rule=400)),
+        "",
+        [],
+    ),
+    "it makes nothing editable": (lambda s: held_to_pair(s, editable=False), ""),
+    "though that rule would": (lambda s: held_to_pair(s, editable=True), RULE),
     "and to its own": (lambda s: pair(s).no("deputy").ask(20, rule="mine"), ""),
     "its replacement is held": (lambda s: pair(s).ask(20, rule="mine", replaces=0), ""),
     "but not to the further rule": (lambda s: pair(s).ask(rule="pair", replaces=0), RULE),

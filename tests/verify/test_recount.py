@@ -131,6 +131,10 @@ CASES = {
     "the sum beside it": (lambda s: pay(gone(s, BOTH, 0), 1, 61, 0, more={"email": "b"}), HIGH),
     "over the sum beside it": (lambda s: gone(gone(s, BOTH, 0), BOTH, 0), OVER),
     "over it under observe": (lambda s: pay(s.under(*OBSERVED), 101, 0, rule="rest"), "observed"),
+    "a rule that observe sets aside": (
+        lambda s: pay(s.under(*OBSERVED), 101, 0).lose(s.rows[-1].totals["mine"]),
+        "observed",
+    ),
     "over yours": (lambda s: unlimited(s, 60, 41), OUTSIDE, [EVER], [rule("deny")]),
     "over one of yours": (lambda s: unlimited(s, 60, 41), "", [EVER], [limited("max = 2")]),
     "and one has none": (lambda s: unlimited(s, 60, 41), "", [EVER], [rule("act")]),
@@ -179,3 +183,7 @@ def test_an_archived_row_has_just_its_own_form(keys, tmp_path, field, wrong):
     sheet.archive(**{field: wrong})
     for each in (sheet.by_package(), sheet.by_export(tmp_path)):
         assert [seq for seq, _ in each.problems] == [sheet.rows[0].seq]
+
+
+def test_the_first_format_has_no_archived_row(keys, tmp_path):
+    assert [seq for seq, _ in Sheet(keys).archive(v=1).by_export(tmp_path).problems] == [2]

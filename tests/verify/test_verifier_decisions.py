@@ -154,6 +154,26 @@ def test_a_repeated_id_is_told_apart_by_name_and_arguments(sheet, proposed, fits
     assert saw(last(sheet)) == (("ambiguous", [1, 2]) if fits else ("recorded", 2))
 
 
+@pytest.mark.parametrize("reply", [ERASED, {"tool_calls": [call(name=ERASED)]}])
+def test_a_reply_that_is_not_proven_is_not_chosen_for_being_the_last_one_left(sheet, reply):
+    play(sheet.add("model", tool_calls=["c"], reply=reply), "m5 ask")
+    assert saw(last(sheet)) == ("ambiguous", [1, 2])
+
+
+def test_an_action_with_a_field_gone_singles_out_no_reply(sheet):
+    play(sheet, "m400 m5").ask(call="c", more={"email": "a"}).erase("email", GONE)
+    assert saw(last(sheet)) == ("ambiguous", [1, 2])
+
+
+@pytest.mark.parametrize(("between", "link"), [(2999, "inferred"), (3000, "none")])
+def test_a_reply_is_looked_for_among_the_last_three_thousand_calls(sheet, between, link):
+    thread = play(sheet, "m").thread()
+    for _ in range(between):
+        thread.add({"kind": "tool"})
+    thread.add(request := sheet.ask().rows[-1].fields)
+    assert thread.replies([request], False)[0] == link
+
+
 def test_a_gate_need_not_have_the_name_of_its_tool(sheet):
     play(sheet, "m400 m5").ask(name="pay", call="c")
     assert saw(last(sheet)) == ("recorded", 1)
@@ -234,10 +254,48 @@ def test_the_state_is_the_last_one_saved_before_the_request_in_its_own_graph(she
     sheet.ask()
     assert saved() == ["[unrecorded]"]
     assert saved(1, 2, 3) == [{"a": 1}]
-    sheet.ask().ask(checkpoints={"": "c", "sub": "c"})
+    sheet.ask().ask(checkpoints={"": "c", "sub": "c", "z": "c"})
     saved(4, ns="sub")
     assert saved(5) == [{"a": 1}, {"a": 3}, {"a": 4}]
     assert sheet.decisions(first_release=True)[0]["saw"]["state"] == {"a": 5}
+
+
+def hidden(sheet, content):
+    """A reference to an erased value, of which this is left."""
+    old, left = sheet.value("Old."), sheet.value(content)
+    sheet.add("erased", values=[[old["$ref"], left]])
+    del sheet.values.bodies[old["$ref"]]
+    return old
+
+
+def patched(sheet, base, **changes):
+    return {"$patch": [hidden(sheet, base), changes]}
+
+
+@pytest.mark.parametrize(
+    ("stored", "unproven"),
+    [
+        (lambda s: s.value(data(a=1)), []),
+        (lambda s: data(a=1) | {"blobs": s.value({})}, []),
+        (lambda s: data() | {"checkpoint": {"other": 1}}, []),
+        (lambda s: ERASED, []),
+        (lambda s: data(a=hidden(s, ERASED)), ["saw.state.a"]),
+        (lambda s: hidden(s, data(a=ERASED)), ["saw.state.a"]),
+        (lambda s: patched(s, {}, **data(a=1)), ["saw.state"]),
+        (lambda s: data() | {"checkpoint": patched(s, {}, channel_values={"a": 1})}, ["saw.state"]),
+        (lambda s: data() | {"checkpoint": {"channel_values": hidden(s, {})}}, ["saw.state"]),
+        (lambda s: data(a=1) | {"blobs": hidden(s, {})}, ["saw.state"]),
+    ],
+)
+def test_a_state_whose_keys_a_remainder_could_have_dropped_is_unproven(sheet, stored, unproven):
+    sheet.add("checkpoint", checkpoint="c", data=stored(sheet)).ask()
+    hidden(sheet.add("checkpoint", checkpoint="c", data=data()), ERASED)
+    assert last(sheet)["unproven"] == unproven
+
+
+def test_a_state_that_was_not_recorded_has_no_keys_to_lose(sheet):
+    hidden(sheet, ERASED)
+    assert last(sheet.ask())["unproven"] == []
 
 
 def test_a_state_that_is_a_stand_in_is_unproven(sheet):

@@ -8,8 +8,9 @@ from langgraph_evidence import Policy
 from langgraph_evidence.approval.roster import THREAD
 from langgraph_evidence.verify import standalone as verifier
 from tests.support.authenticators import ORIGIN, RELYING_PARTY, Passkey
+from tests.support.exports import checked, rewrite
 from tests.support.keys import RULES
-from tests.support.sheets import Sheet, at, rule
+from tests.support.sheets import LOG, Sheet, at, rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TABLE = '[enrolment]\nroles = ["support"]\ngrants = ["finance", "ops"]\n'
@@ -26,6 +27,12 @@ OBSERVE, UNLISTED = (
     [*POLICY, ("<deputy>", "<lead_spare>")],
 )
 ONE_GRANT, ANY_ROLE = [*POLICY, (', "ops"', "")], TABLE + rule("review")
+NAMELESS = [*POLICY, ('name = "Finance deputy"\nroles = ["finance"]', 'roles = ["finance"]')]
+ROLELESS = [*POLICY, ("[approvers.finance-deputy]", "[approvers.x]\n[approvers.finance-deputy]")]
+AUDITOR = (
+    "[approvers.finance-deputy]",
+    '[approvers.new]\nroles = ["audit"]\n[approvers.finance-deputy]',
+)
 NO_TEXT = {"approver": "new", "keys": [1], "leaves": False}
 
 
@@ -59,6 +66,20 @@ def revoked(minute, key="support"):
     return f'keys = ["<{key}>"]', f'revoked = [{{ key = "<{key}>", at = {at(minute)} }}]'
 
 
+def copied(sheet):
+    """Its request stands twice."""
+    first = asks(sheet).rows[-1].fields
+    return sheet.add(**first | {"seq": 2, "prev": sheet.head})
+
+
+def as_a_refusal(sheet):
+    return sheet.add(**sheet.rows.pop().fields | {"kind": "refused"})
+
+
+def with_a_new_key(sheet):
+    return sheet.under(*POLICY, OTHER_KEY).sign(B, approver="support-lead")
+
+
 # The changes; the name, roles and keys of the person in the first; and the auditor's policies.
 PEOPLE = {
     "an enrolment": (joins, NEW),
@@ -68,6 +89,12 @@ PEOPLE = {
     "no admin": (lambda s: asks(s).sign(), ""),
     "no admin, and then one": (lambda s: asks(s).sign().sign("support"), NEW),
     "a false signature": (lambda s: asks(s).sign("support", signature=FORGED), ""),
+    "a statement of another version": (lambda s: asks(s).sign("support", says={"v": 2}), ""),
+    "a signature in a row of another kind": (lambda s: as_a_refusal(joins(s)), ""),
+    "one under a policy without the table": (lambda s: asks(s).under().sign("support"), "", POLICY),
+    "a copied request": (lambda s: copied(s).sign("support"), NEW),
+    "beside a person with no role": (joins, NEW, ROLELESS),
+    "one whom only the log's policy lists": (lambda s: joins(s.under(*POLICY, AUDITOR)), "", KEYS),
     "a role outside grants": (lambda s: joins(s, A, "finance support"), NEW),
     "an admin": (lambda s: joins(s, who="support-lead"), "Support lead support support"),
     "another's key": (lambda s: joins(s, "deputy"), ""),
@@ -75,6 +102,7 @@ PEOPLE = {
     "one revoked in the file": (lambda s: joins(s, "deputy"), "", [*POLICY, revoked(50, "deputy")]),
     "a revoked key": (lambda s: joins(ends(s, A)), ""),
     "no key": (lambda s: joins(s, "ssh-ed25519 AAAA"), ""),
+    "a key of an unknown kind": (lambda s: joins(s, "ssh-other AAAA"), ""),
     "a key with a comment": (lambda s: joins(s, f"{line(s, A)} laptop"), ""),
     "another history": (lambda s: joins(s, header={"head": "2" * 64}), ""),
     "another log": (lambda s: joins(s, header={"log": "2" * 32}), ""),
@@ -102,6 +130,7 @@ PEOPLE = {
         f"Finance deputy finance ops deputy {A}",
     ),
     "anew": (lambda s: joins(s, "deputy", "ops", DEPUTY), "Finance deputy finance ops deputy"),
+    "with no name": (lambda s: joins(s, who=DEPUTY), f"{DEPUTY} finance deputy {A}", NAMELESS),
     "who loses that key": (lambda s: ends(joins(s, A, "ops", DEPUTY), A), LISTED),
     "who leaves": (lambda s: ends(s, "deputy", who=DEPUTY, leaves=True), "Finance deputy"),
     "who has all grants": (lambda s: joins(s, who=DEPUTY), f"{LISTED} {A}", ONE_GRANT),
@@ -109,10 +138,17 @@ PEOPLE = {
     "one whom you revoke later": (joins, NEW, POLICY, [*KEYS, revoked(3)]),
     "as they sign": (joins, "", POLICY, [*KEYS, revoked(2)]),
     "or in time": (lambda s: asks(s, time=at(9)).sign("support"), "", POLICY, [*KEYS, revoked(9)]),
+    "whatever other rows say": (
+        lambda s: asks(s).note("refused", time=at(9)).sign("support"),
+        NEW,
+        POLICY,
+        [*KEYS, revoked(9)],
+    ),
     "your admin alone": (lambda s: asks(s).sign(), "", [*POLICY, FINANCE_ADMIN]),
     "the log's admin alone": (joins, "", [*POLICY, FINANCE_ADMIN]),
     "an admin's key in a file of keys": (joins, NEW, [*POLICY, OTHER_KEY], KEYS),
     "or in another policy": (joins, "", [*POLICY, OTHER_KEY], POLICY),
+    "or in one with only the table": (joins, "", [*POLICY, OTHER_KEY], [TABLE, FREE]),
     "a policy without the table": (lambda s: ends(s, "deputy", who=DEPUTY), LISTED, []),
     "keys alone": (joins, NEW, KEYS),
     "keys that list the person": (lambda s: joins(s, who=DEPUTY), LISTED, KEYS),
@@ -148,6 +184,8 @@ CHANGES = {
     "withdrawn": (lambda s: asks(s).note("withdrawn"), ""),
     "cancelled when signed": (lambda s: joins(s).note("cancelled"), "!calls off"),
     "withdrawn when signed": (lambda s: joins(s).note("withdrawn"), "!calls off"),
+    "signed again": (lambda s: with_a_new_key(joins(s).decide("support")), "!decided before"),
+    "with a field erased": (lambda s: joins(s).erase("name"), ""),
     "passed": (lambda s: joins(s).decide("support").passes(), "!no gate takes"),
     "not as signed": (lambda s: asks(s, action={"amount": 1}), "!not the one that is signed"),
     "no text": (lambda s: s.ask(name="approvers:revoke", change=NO_TEXT), "!not the one that is"),
@@ -211,3 +249,69 @@ def test_an_enrolled_passkey_signs_on_the_site_of_its_enrolment(keys, tmp_path, 
     passkey = Passkey()
     sheet = Sheet(keys).under(*POLICY).beside(THREAD, lambda s: joins(s, passkey.public))
     signs(sheet, 20, key=passkey).expect(tmp_path, "", yours)
+
+
+def test_a_passkey_is_enrolled_once_under_its_id_also_where_no_site_is_named(keys):
+    first, other = Passkey().public.split(), Passkey().public.split()
+    sheet = joins(Sheet(keys, THREAD).under(TABLE + RULES), " ".join(first))
+    joins(sheet, " ".join([*first[:2], other[2]]), who="other")
+    by_export = sheet.export_roster().of({"policy": sheet.policy.digest, "roster": 4})
+    for people in (sheet.package_roster().under(sheet.policy).approvers, by_export["approvers"]):
+        assert ("new" in people, "other" in people) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "void",
+    [lambda s: s.sign("support", says={"time": at(1)}), lambda s: asks(s, B).sign()],
+    ids=["a second approval", "one that takes no role away"],
+)
+def test_a_row_cannot_rely_on_an_approval_that_changed_nothing(keys, tmp_path, void):
+    sheet = Sheet(keys).under(*POLICY).beside(THREAD, lambda s: void(joins(s)))
+    signs(sheet, 20, roster=sheet.others[0].rows[-1].seq)
+    for each in (sheet.by_package(), sheet.by_export(tmp_path)):
+        assert any("does not prove" in text for _, text in each.problems)
+
+
+def test_a_key_that_your_allowed_signers_gives_to_another_is_not_enrolled(keys, tmp_path):
+    sheet = Sheet(keys).under(*POLICY).beside(THREAD, joins)
+    folder, yours = signs(sheet, 20).export(tmp_path), tmp_path / "yours"
+    for more, problems in ("", []), (f"other {line(sheet, A)}", ["t"]):
+        yours.write_text(f"support-lead {keys.support.public}\n{more}")
+        found = verifier.Check(folder, [verifier.read_keys(yours)], (), None)
+        assert [thread for thread, *_ in found.problems] == problems
+
+
+@pytest.mark.parametrize(
+    ("write", "yours", "refusal"),
+    [
+        (lambda s: signs(s.seal(32, ["t", THREAD]), 33), [], "could not sign"),
+        (lambda s: s.seal(32, ["t"]).wait(28).ask().sign(), [[revoked(32, "deputy")]], None),
+        (
+            lambda s: s.seal(32, ["t"]).wait(28).ask().sign("deputy"),
+            [[revoked(32, "deputy")]],
+            "your",
+        ),
+    ],
+)
+def test_part_of_a_seal_dates_the_threads_that_it_has(keys, tmp_path, write, yours, refusal):
+    sheet = Sheet(keys).under(*POLICY).add("end").declare(chosen=["t"])
+    sheet.beside(THREAD, lambda s: ends(joins(s.wait(10)).wait(30), A))
+    problems = write(sheet).by_export(tmp_path, *yours).problems
+    assert [refusal in text for _, text in problems] == [True] * bool(refusal)
+
+
+@pytest.mark.parametrize("damage", ['"v":1,"v":1', '"v":'])
+def test_a_damaged_change_is_named_and_hides_no_other_problem(keys, tmp_path, damage):
+    sheet = Sheet(keys).under(*POLICY).beside(THREAD, lambda s: s.add("end")).add("unhold")
+    text = sheet.others[0].rows[0].body.replace('"v":1', damage)
+    rewrite(sheet.export(tmp_path), "rows.jsonl", lambda texts: texts.__setitem__(1, text))
+    assert [problem[:2] for problem in checked(tmp_path).problems] == [("t", 1), (THREAD, 1)]
+    assert verifier.Roster([text], {}, LOG).approvals == []
+
+
+def test_a_decision_lists_the_approvers_whom_its_request_knew(keys):
+    sheet = Sheet(keys).under(*POLICY).beside(THREAD, lambda s: joins(s).decide("support"))
+    told = sheet.ask().ask(roster=2).decisions()
+    assert [each["could_stop"]["people"][-1]["id"] == "new" for each in told] == [False, True]
+    [change] = sheet.others[0].decisions()
+    assert change["status"] == "used"

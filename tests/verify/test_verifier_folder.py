@@ -69,6 +69,17 @@ def with_a_receipt_changed(folder):
     min(folder.glob("signatures/[0-9a-f]*.json")).write_text("{}")
 
 
+def unlist(folder, name):
+    sums = folder / "SHA256SUMS"
+    sums.write_text(re.sub(f".*  {name}\n", "", sums.read_text()))
+
+
+def without_the_last_files(folder):
+    for name in ("verify.py", "decisions.csv"):
+        (folder / name).unlink()
+        unlist(folder, name)
+
+
 CHANGES = {
     "a newer format": (lambda f: redeclare(f, v=3), "does not know"),
     "a year as a period": (lambda f: redeclare(f, since="2001"), "period is malformed"),
@@ -107,6 +118,10 @@ CHANGES = {
         lambda f: (f / "SHA256SUMS").write_text((f / "SHA256SUMS").read_text() * 2),
         "SHA256SUMS is missing, or differs",
     ),
+    "a table's cell": (lambda f: (f / "decisions.csv").write_text("1"), "decisions.csv is missing"),
+    "no table": (lambda f: (f / "decisions.csv").unlink(), "decisions.csv is missing"),
+    "no sum for the table": (lambda f: unlist(f, "decisions.csv"), "decisions.csv is missing"),
+    "no program, as if it were older": (without_the_last_files, "verify.py is missing"),
     "no sums": (lambda f: (f / "SHA256SUMS").unlink(), "FORMAT.md is missing, or differs"),
     "no manifest": (lambda f: (f / "manifest.json").unlink(), "cannot read"),
 }

@@ -90,6 +90,7 @@ def test_a_key_ends_at_its_earliest_revocation_in_any_file(read):
 
     plain = read(f'approvers.lead.keys = ["{KEY} a comment"]')
     assert days(plain) == days(plain, revoking(OTHER, 1)) == ALWAYS
+    assert days(read(f'approvers.lead.keys = ["{KEY}"]\nended = ["{KEY}"]')) == ALWAYS
     assert days(plain, person="deputy") == days(revoking(OTHER, 5)) == []
     assert days(revoking(KEY, 3)) == days(plain, revoking(KEY, 3, "deputy")) == [1, 2]
     assert days(plain, read(f'lead valid-before="20300103Z" {KEY}')) == [1, 2]
@@ -155,7 +156,9 @@ def test_a_slip_in_your_file_is_wrong_use(read, text):
 
 
 def test_a_policy_needs_no_approver_and_a_rule_may_have_every_key(read):
-    [rule] = read(f'{HALT}quorum = 2\nexpires = "1s"\nwhen.a.eq = 1')["rules"]
+    more = 'remind = "1s"\nescalate = { after = "1s", roles = ["b"] }\non_expiry = "deny"\n'
+    more += "limits = []\neditable = []"
+    [rule] = read(f'{HALT}quorum = 2\nexpires = "1s"\nwhen.a.eq = 1\n{more}')["rules"]
     assert (rule["quorum"], rule["expires"], rule["when"]) == (2, 1, {"a": {"eq": 1}})
 
 

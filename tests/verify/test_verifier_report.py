@@ -269,3 +269,37 @@ def test_an_archived_row_that_a_seal_lacks_is_no_older_than_it(keys, tmp_path, m
     assert (len(said.problems), said.findings) == (problems, [])
     relist(tmp_path, 0, hash="0" * 64)
     assert "last row was changed" in checked(tmp_path).problems[0][2]
+
+
+@pytest.mark.parametrize(("sealed", "covered"), [(1, 0), (2, 0), (3, 1)])
+def test_the_notes_count_only_an_archived_threads_own_row(sheet, seal, tmp_path, sealed, covered):
+    rows = [*sheet.declare(v=2).add("end").add("end").rows, *sheet.archive().rows]
+    found = checked(carrying(sheet.export(tmp_path), seal(rows[sealed - 1], 3)))
+    assert (found.problems, found.audit.findings, found.counts["threads"]) == ([], {}, 1)
+    notes = "\n".join(found.notes)
+    assert re.search(f"(?m)^Of these rows, {covered} are .* {1 - covered} are newer", notes)
+    assert "\n1 thread(s) are archived" in notes
+
+
+def test_an_archived_thread_hides_no_lines_from_the_check(sheet, tmp_path):
+    relist(sheet.declare(v=2).archive().export(tmp_path), 0, values=1, decisions=1)
+    for name in ("values.jsonl", "decisions.jsonl"):
+        rewrite(tmp_path, name, lambda texts: texts.append("{}"))
+    assert blamed(checked(tmp_path)) == [("t", 2, "it is no archived thread's row")]
+
+
+def test_the_notes_say_what_an_export_leaves_out_of_its_lists(sheet, tmp_path):
+    scope = {"names": ["refund"], "containing": "Ada", "whole_words": True, "in_clear": True}
+    sheet.ask(name="notify").ask(name="notify").ask().declare(**scope)
+    first, second, *_ = checked(sheet.export(tmp_path)).notes
+    assert first.endswith(
+        "all threads, chosen for holding 'Ada' as whole words, of any time, with secrets in the "
+        "clear. It lists only the requests for 'refund'."
+    )
+    assert re.fullmatch(r"2 request\(s\) are in the rows .*: 2 for 'notify'\.", second)
+
+
+def test_the_notes_name_each_thread_with_unrecorded_steps_or_say_how_many(sheet, tmp_path):
+    for name in range(10, 31):
+        sheet.beside(str(name), lambda s: s.add("checkpoint", checkpoint="x", source="loop"))
+    assert "'28', '29' and 1 more." in "".join(checked(sheet.export(tmp_path)).notes)

@@ -24,6 +24,9 @@ def test_every_condition_holds_as_it_does_at_the_gate():
 def test_a_halt_rule_covers_what_it_covers_at_the_gate():
     terms = itertools.product([("a",), ("a", "b")], [1, 2], [None, 1, 2])
     halts = [gate.Match(name="r", band="halt", roles=r, quorum=q, expires=e) for r, q, e in terms]
+    for after, roles in itertools.product([1, 2], [("b",), ("a", "b"), ("c",)]):
+        more = {"after": after, "roles": roles}
+        halts.append(gate.Match(name="r", band="halt", roles=("a",), escalate=more))
     others = [gate.Match(name="r", band=band) for band in ("act", "review", "deny")]
     for one, other in itertools.product(halts, halts + others):
         expected = one.covers(other, timed=False)  # A held request keeps its own expiry.

@@ -12,6 +12,7 @@ DENIES, REVIEW = EXPIRES + 'on_expiry = "deny"\n', rule("review")
 PAIR = rule("halt", FINANCE + WIDER + "quorum = 2")
 TWO, LEFT = REVIEW + "quorum = 2", ("<lead>", "<stranger>")
 ENDED = 'keys = ["<lead>", ', f'revoked = [{{ key = "<lead>", at = {at(4)} }}]\nkeys = ['
+MOVED = (', "<lead_spare>"', ""), ('"<deputy>"', '"<deputy>", "<lead_spare>"')
 OBSERVE = "personal", "observe = true\npersonal"
 ROLE, STOP, WAITS = "!could not sign|role", "!stopped the action so", "!no gate waits"
 LATE, MISDATED, OUTSIDE = "late_approval", "misdated_request", "outside_policy"
@@ -61,6 +62,10 @@ CASES = {
     "filed too soon": (lambda s: escalated(s, filed=10), ROLE),
     "signed too soon": (lambda s: escalated(s, signed=5), ROLE),
     "decided too soon": (lambda s: escalated(s).wait(10).decide("support"), "!do not come to"),
+    "decided by another before that": (
+        lambda s: escalated(s).wait(8).sign().decide("lead").passes(),
+        "",
+    ),
     "sooner than you escalate": (escalated, OUTSIDE, [ESCALATES, ("10m", "11m")]),
     "held with its escalation": (lambda s: held(s, PAIR, ESCALATES), ""),
     "held to a wider one": (lambda s: held(s, PAIR, PLAIN), RULE),
@@ -92,6 +97,7 @@ CASES = {
     "cancelled and reopened": (lambda s: cancel(approved(s)).note("reopened"), CANCELLED),
     "cancelled and passed": (lambda s: cancel(approved(s)).passes(), CANCELLED),
     "told of when withdrawn": (lambda s: s.ask().note("withdrawn").note("notified"), ""),
+    "a time in other digits": (lambda s: s.ask().sign(says={"time": f"\u0662{at(0)[1:]}"}), "!"),
     "a signer's fast clock": (lambda s: paid(s.ask(), signed=7), ""),
     "a yes dated after its row": (lambda s: s.ask().sign(says={"time": at(8)}), LATE),
     "or after its pass": (lambda s: paid(s.ask().wait(9), signed=9, time=at(3)), LATE),
@@ -101,9 +107,14 @@ CASES = {
     "a yes after your expiry": (lambda s: paid(s.ask(), signed=16), f"{LATE} {OUTSIDE}", [EXPIRES]),
     "a yes before a seal": (lambda s: s.ask().sign().seal(4), "", [ENDED]),
     "one dated back behind it": (lambda s: s.ask().seal(4).sign(), NOT_YOURS, [ENDED]),
+    "revoked just after it": (lambda s: s.ask().seal(4).sign(), "", [ENDED, ("04:00", "04:01")]),
     "in a thread that it lacks": (lambda s: s.seal(4).ask().sign(), NOT_YOURS, [ENDED]),
     "a request a little behind": (lambda s: after_a_row_of(s, 7, ESCALATES), ""),
     "one dated back to escalate": (lambda s: after_a_row_of(s, 8, ESCALATES), MISDATED),
+    "one dated back behind a seal": (
+        lambda s: paid(s.under(ESCALATES).seal(8).wait(7).ask(header={"created": at(2)})),
+        MISDATED,
+    ),
     "where only you escalate": (lambda s: after_a_row_of(s, 8, PLAIN), MISDATED, [ESCALATES]),
     "where nobody does": (lambda s: after_a_row_of(s, 8, PLAIN), "", [PLAIN]),
     "a request a little ahead": (lambda s: ahead(s, 9, EXPIRES), ""),
@@ -115,6 +126,11 @@ CASES = {
     "by a key revoked meanwhile": (lambda s: reviewed(s).sign("deputy"), OUTSIDE, [TWO, ENDED]),
     "or afterwards": (lambda s: reviewed(s).sign("deputy"), "", [TWO, ENDED, (":04:", ":05:")]),
     "under two policies": (lambda s: reviewed(s).under(TWO, LEFT).sign("deputy"), OUTSIDE, [THREE]),
+    "with a key that has moved": (
+        lambda s: s.under(TWO).ask().passes().sign("lead_spare").under(TWO, *MOVED).sign(),
+        "",
+        [TWO],
+    ),
     "with a no": (lambda s: reviewed(s).no("deputy"), "", [TWO]),
     "a yes left after a no": (lambda s: approved(s).under(LEFT).no("deputy"), "reopened_rejection"),
     "observed": (lambda s: s.under(ESCALATES, OBSERVE).ask().passes(), "observed"),

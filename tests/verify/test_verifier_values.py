@@ -33,6 +33,7 @@ def ext(code, *parts):
         ({"$ref": "a" * 64, "b": 1}, {"$ref": "a" * 64, "b": 1}),
         ({"$join": [{"$join": [ref("a"), [2]]}, [3, ref("a")]]}, [1, 2, 3, [1]]),
         ({"$join": [ref("e"), [2]]}, [ERASED, 2]),
+        ({"$join": [ref("f"), [2]]}, ["[missing]", 2]),
         ({"$cat": [ref("a"), {"$cat": [[2], ref("e")]}, {"$cat": 1}]}, [1, 2, ERASED, ERASED]),
         ({"$text": ["a", {"$text": ["b", ref("e")]}, ref("f")]}, f"ab{ERASED}[missing]"),
         ({"$text": [ref("a"), {"$text": "b"}]}, ERASED * 2),
@@ -71,6 +72,7 @@ U = Unproven
         ({"$join": [[0], [ref("c")]]}, {"$join": [ref("a"), [2]]}, [U(0), U(7), 2], [0, 7, 2]),
         ({"x": ref("c")}, {"$patch": [ref("a"), {"y": 2}]}, {"x": U(7), "y": 2}, {"x": 7, "y": 2}),
         ("b", {"$text": ["a", ref("a"), ref("c")]}, U(f"ab{ERASED}"), f"ab{ERASED}"),
+        ("b", {"$text": [ref("c"), ref("a")]}, U(f"{ERASED}b"), f"{ERASED}b"),
         (1, {"x": ref("a")}, {"x": U(1)}, {"x": 1}),
         ("key", {"$map": [[ref("a"), 1]]}, {"key": U(1)}, {"key": 1}),
         (1, ext(0, "module", "Class", ref("a")), U(1), 1),
@@ -101,6 +103,8 @@ def test_a_remainder_within_a_remainder_is_marked_once():
     assert thread.shows_mark("e" * 64)
     assert thread.top(U(ref("d"))) == U(1)
     assert verifier.members(U(join)) == U(join)
+    thread = holding({"a": "b", "c": "d"}, b={"$join": [ref("c"), []]}, d=[1])
+    assert thread.read({"$join": [ref("a"), []]}) == [U(1)]
 
 
 def test_a_long_list_is_not_taken_for_a_fault():
@@ -122,7 +126,9 @@ def test_no_list_or_text_has_a_part_twice(tag):
         thread = holding(erased, **parts | ({} if erased else {"b": {tag: [ref("d")]}}))
         return thread.repeats_a_part()
 
-    assert repeats("e") is repeats("e", erased={"b": "d"}) is None
+    assert (
+        repeats("e") is repeats("e", erased={"b": "d"}) is repeats("e", erased={"b": None}) is None
+    )
     assert repeats("c") == repeats("c", erased={"b": "d"}) == "a" * 64
 
 
@@ -220,6 +226,14 @@ def test_a_stand_in_hides_no_proven_field():
     assert gone == {ERASED: 3, WITHHELD: 3, "[missing]": 1}
     with pytest.raises(Fault, match="out of range"):
         verifier.grow({10**7: (1,)})
+
+
+def test_a_remainder_hides_no_proven_field_beneath_it():
+    fields = [
+        Field("erased", False, ("action",), "above"),
+        Field("proven", False, ("action", "a"), 1),
+    ]
+    assert holding().sections(fields)[0]["action"] == {"a": 1}
 
 
 def test_each_leaf_has_a_path_that_names_only_it():
