@@ -469,6 +469,22 @@ def test_a_correction_that_its_type_refuses_asks_again(shop, given, edit, says):
     assert got == [given]
 
 
+def test_a_correction_that_its_type_refuses_waits_for_no_second_signer(shop):
+    graph, got = paying(shop, 1, "cap")
+    shop.change_policy(editable("cap"), ('action = "pay*"', 'action = "pay*"\nquorum = 2'))
+    refusal = shop.refused(graph, shop.sign(shop.pause(graph, {}), edit={"cap": 11}))
+    assert (refusal.code, shop.waiting()["signed_by"], got) == ("not_editable", [], [])
+
+
+def test_a_corrected_request_that_was_cancelled_stops_a_changed_action_too(shop):
+    shop.change_policy(TWO)
+    graph = shop.refund_graph()
+    now = shop.ledger.submit(shop.sign(shop.ask(graph), edit={"amount": 300}))
+    shop.ledger.cancel(now["request"]["id"], actor="clerk", reason="Not needed.")
+    shop.edit(graph, {"amount": 20})
+    assert (shop.backend.invoke(graph, None)["status"], shop.paid) == ("cancelled", [])
+
+
 class Payment(BaseModel):
     amount: float = Field(le=1000)
     to: str

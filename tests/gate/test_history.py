@@ -52,7 +52,8 @@ def test_an_action_is_said_to_have_run_only_if_that_is_known(shop, guarded, insi
     [event] = shop.ask(graph)["request"]["history"]
     assert (event["request"], event["what"]) == (request_id(first), told)
     assert event["time"] == shop.rows("pass")[0].time
-    assert ("may have run" if told == "in_doubt" else "already ran") in event["detail"]
+    doubt = f"may have run; check under the idempotency key {shop.rows('request')[0].key}"
+    assert (doubt if told == "in_doubt" else "already ran") in event["detail"]
 
 
 def test_a_review_tells_of_the_last_three_times_and_an_act_rule_of_none(shop):

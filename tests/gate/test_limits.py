@@ -20,7 +20,7 @@ from tests.support.exports import resum
 from tests.support.graphs import drop_triggers, stock_tables
 from tests.support.keys import RULES
 from tests.support.shop import Effects, Shop, State, append, fail_once, history, limited
-from tests.support.waiting import started
+from tests.support.waiting import eventually, started
 
 pytestmark = pytest.mark.parametrize("kind", ["sqlite", "async-postgres"])
 DAILY = limited('{ per = ["email"], sum = "amount", max = 100, window = "24h" }')
@@ -89,6 +89,30 @@ def test_a_gate_does_not_wait_for_one_with_another_key(shop, refund, kind, monke
         graph = Shop(other, shop.keys, shop.effects).action_graph()
         other.invoke(graph, {"action": {"amount": 3, "email": ADA}})
     assert sorted(shop.paid) == [1, 2, 3]
+
+
+def test_a_new_limit_waits_for_a_pass_that_is_under_way(shop, refund, kind, policy, monkeypatch):
+    if kind == "sqlite":
+        pytest.skip("SQLite has one writer at a time")
+    shop.change_policy(ONCE)
+    refund(5, "bob@example.com", order="A-1")  # So that the tables are there.
+    shop.change_policy(DAILY)
+    count, first = meter.Meter.count, []
+
+    def before_it_commits(*given):
+        monkeypatch.setattr(meter.Meter, "count", count)
+        first.append(started(refund, 50))
+        blocked = "SELECT 1 FROM pg_locks JOIN pg_database ON database = oid"
+        blocked += " WHERE NOT granted AND datname = current_database()"
+        eventually(lambda: first[0].done() or shop.backend.sql(blocked))
+        return count(*given)
+
+    monkeypatch.setattr(meter.Meter, "count", before_it_commits)
+    with Backend("postgres", shop.backend.db, policy, setup=False) as other:
+        graph = Shop(other, shop.keys, shop.effects).action_graph()
+        other.invoke(graph, {"action": {"amount": 50, "email": ADA}})
+    first[0].result(TIMEOUT)
+    assert (bool(refund(1)), shop.paid) == (True, [5, 50, 50])
 
 
 def test_what_passed_before_the_limit_or_by_signature_counts(shop, refund, monkeypatch):
@@ -437,6 +461,17 @@ def test_an_erasure_takes_no_request_from_people(shop, refund, let_pass):
         ("finance-lead",),
         ["erased_field"],
     )
+
+
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+def test_what_an_erasure_cut_off_holds_no_later_turn(shop, refund, let_pass):
+    shop.change_policy(DAILY)
+    refund(50), refund(50)
+    refund(20, graph=(graph := shop.action_graph(context={"note": "Call Zed."})))
+    shop.ledger.erase(containing="Call Zed.", reason="Asked.")
+    let_pass(hours=25)
+    shop.backend.invoke(graph, {"action": {"amount": 20, "email": ADA}}, thread("t3"))
+    assert shop.paid == [50, 50, 20]
 
 
 ONLY_SMALL = '[[rules]]\nname = "small"\naction = "*"\nband = "act"\nlimits = [{ max = 2 }]\n'

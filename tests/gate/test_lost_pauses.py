@@ -15,9 +15,10 @@ from langgraph.cache.memory import InMemoryCache
 from langgraph.errors import GraphInterrupt
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
-from langgraph.types import CachePolicy, RetryPolicy, interrupt
+from langgraph.types import CachePolicy, Command, RetryPolicy, interrupt
 
 from langgraph_evidence import GateError, ReceiptRefused, gated, gated_interrupt
+from langgraph_evidence.requests.delivery import WAKE
 from tests.support.backend import payloads, thread
 from tests.support.shop import State, amount, fail_once, prepare
 
@@ -236,6 +237,19 @@ def test_a_failure_beside_a_pause_is_not_hidden_and_the_request_still_waits(shop
     with pytest.raises(ConnectionError):
         shop.ask(graph)
     assert (shop.approve(graph, shop.waiting())["status"], shop.paid) == ("done", [400])
+
+
+@only_async
+@pytest.mark.parametrize(
+    ("answer", "refused"), [({"0" * 32: WAKE}, None), (True, "not_a_receipt")], ids=["none", "junk"]
+)
+def test_a_request_whose_pause_was_never_stored_is_answered_as_any_other(shop, answer, refused):
+    graph = failing_beside_a_gate(shop, fail_once())
+    with pytest.raises(ConnectionError):
+        shop.ask(graph)
+    first, payload = shop.waiting(), shop.pause(graph, Command(resume=answer))
+    assert payload["request"] == first["request"]
+    assert (payload["refused"] or {}).get("code") == refused
 
 
 @only_async

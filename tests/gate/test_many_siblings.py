@@ -15,7 +15,7 @@ from langgraph_evidence import ReceiptRefused
 from langgraph_evidence.requests.delivery import WAKE
 from langgraph_evidence.worker import Worker
 from tests.support.backend import payloads, thread
-from tests.support.shop import LOOSER, amount, request_id
+from tests.support.shop import LOOSER, State, amount, request_id
 
 
 class Batch(TypedDict):
@@ -101,8 +101,23 @@ def test_an_answer_to_one_brings_a_siblings_news_to_its_gate(shop, let_pass, new
 def test_a_pause_is_not_repeated_for_another_tenant(shop, backend):
     graph = shop.refund_graph(saver=backend.open(backend.policy, scope=("tenant",)))
     shop.ask(graph, config=thread(tenant="a"))
-    with pytest.raises(ReceiptRefused, match="wrong_scope"):
+    with pytest.raises(ReceiptRefused, match=r"wrong_scope.* is for tenant 'a'"):
         backend.invoke(graph, Command(resume={"0" * 32: WAKE}), thread(tenant="b"))
+    [refusal] = shop.rows("refused")
+    assert (refusal.request, refusal.run) == (request_id(shop.waiting()), shop.rows("run")[-1].run)
+
+
+@pytest.mark.parametrize("kind", ["async-sqlite"])
+def test_a_new_call_beside_a_repeated_pause_takes_no_request_from_it(shop, backend):
+    async def refund(state):
+        calls = (backend.gate({"amount": given}) for given in amounts)
+        await asyncio.gather(*calls, return_exceptions=True)
+
+    amounts, graph = [400], backend.chain(State, refund)
+    shop.ask(graph)
+    amounts.append(500)
+    backend.invoke(graph, Command(resume={"0" * 32: WAKE}))
+    assert sorted(map(amount, shop.ledger.pending())) == [400, 500]
 
 
 @pytest.mark.parametrize("kind", ["async-sqlite", "async-postgres"])

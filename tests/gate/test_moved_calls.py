@@ -7,11 +7,11 @@ from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
 from langgraph.graph import END, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
-from langgraph.types import Command, Send
+from langgraph.types import Command, Send, interrupt
 
 from langgraph_evidence import gated
 from langgraph_evidence.worker import Worker
-from tests.support.backend import payloads
+from tests.support.backend import payloads, thread
 from tests.support.matrix import one_case_on_other_savers
 from tests.support.shop import State, amount, request_id
 
@@ -131,3 +131,61 @@ def test_a_node_that_has_been_told_may_offer_less_though_the_thread_was_edited(s
     reject(shop, graph := backend.chain(State, refund), {})
     backend.invoke(graph, Command(update={"note": "Seen."}))
     assert shop.paid == [40]
+
+
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+def test_new_input_is_held_by_no_request_of_the_turn_before(shop):
+    reject(shop, graph := fan_out(shop), {"amounts": [400]})
+    shop.edit(graph, {"amounts": [40]}, as_node="plan")
+    shop.pause(graph, None)
+    shop.backend.invoke(graph, {"amounts": [30]})
+    assert shop.paid == [30]
+
+
+def test_a_no_holds_no_sibling_that_comes_late_if_nobody_edited(shop, backend):
+    async def refund(item):
+        if item["amount"] == 40:
+            interrupt("Sure?")
+        await shop.refund_node()(item)
+
+    builder = StateGraph(State).add_node("refund", backend.node(refund))
+    builder.set_conditional_entry_point(
+        lambda _: [Send("refund", {"amount": n}) for n in (40, 400)]
+    )
+    graph, in_turn = builder.compile(backend.saver), thread() | {"max_concurrency": 1}
+    question, _ = backend.invoke(graph, {}, in_turn)["__interrupt__"]
+    shop.ledger.submit(shop.sign(shop.waiting(), verdict="reject"))
+    shop.answer(graph, {question.id: True}, in_turn)
+    assert shop.paid == [40]
+
+
+def test_a_no_that_its_node_never_heard_holds_the_calls_after_the_one_that_changed(shop, backend):
+    async def refund(state):
+        for offer in offers:
+            await shop.refund_node(idempotent=True)({"amount": offer})
+
+    offers = [400]
+    reject(shop, graph := backend.chain(State, refund), {})
+    offers[:] = 300, 40
+    [asked] = payloads(shop.approve(graph, shop.pause(graph, None)))
+    assert (amount(asked), shop.paid) == (40, [300])
+
+
+@pytest.mark.parametrize(("told", "durability"), [(False, "exit"), (False, "sync"), (True, "exit")])
+def test_a_no_follows_a_thread_that_goes_on_unless_its_node_was_told(shop, backend, told):
+    async def first(state):
+        if told or not shop.rows("request"):
+            await backend.gate({"amount": 400}, name="refund")
+            raise ConnectionError
+
+    async def handler(state):
+        return Command(goto="refund")
+
+    builder = StateGraph(State).add_node(
+        "first", backend.node(first), error_handler=backend.node(handler)
+    )
+    builder.add_node("refund", backend.node(shop.refund_node())).add_edge("first", "refund")
+    graph = builder.set_entry_point("first").compile(backend.saver)
+    reject(shop, graph, {"amount": 40})
+    backend.invoke(graph, None)
+    assert shop.paid == [40] * told

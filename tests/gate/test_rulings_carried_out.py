@@ -323,3 +323,9 @@ def test_an_action_that_was_only_asked_for_is_said_not_to_have_run(shop):
     shop.backend.resume(graph, shop.sign(payload, verdict="reject"))
     with pytest.raises(NotApproved, match="The action did not run"):
         _ = shop.decisions[-1].action
+
+
+def test_a_request_records_where_its_fields_about_people_begin(shop):
+    shop.ask(shop.refund_graph(), config=thread(actor="clerk"))
+    [row] = shop.rows("request")
+    assert row.people == len(["amount", "order", "alternatives"])

@@ -8,9 +8,10 @@ _SLOW = "second_worker or writers_write"
 # A mutant lives in one process, so a test that starts others would not see it there.
 _OTHER_PROCESSES = (
     "process or after_a_kill or leaves_early or needs_only_cryptography or ssh_keygen "
-    "or approve_and_reject_at_once"
+    "or approve_and_reject_at_once or a_race_for"
 )
-QUICK = f"not ({_OTHER_MODES} or {_SLOW} or {_OTHER_PROCESSES})"
+_IN_NO_OTHER_MODE = "beside_a_repeated_pause or pause_was_never_stored"
+QUICK = f"not ({_OTHER_MODES} or {_SLOW} or {_OTHER_PROCESSES}) or {_IN_NO_OTHER_MODE}"
 _BOTH_VERIFIERS = (
     "verify/test_approvals.py verify/test_sequences.py verify/test_corrected_requests.py "
     "verify/test_recount.py verify/test_verifier_timing.py verify/test_verifier_enrolments.py"
@@ -30,7 +31,7 @@ TARGETS = {
     ),
     "gate": Target(
         "gate/protocol.py requests/finding.py requests/opening.py",
-        "gate requests replay/test_replay.py",
+        "gate requests replay/test_replay.py forgeries/test_placement.py",
     ),
     "money": Target(
         "approval/correction.py approval/rebuilding.py approval/limit.py approval/totals.py",

@@ -121,6 +121,30 @@ def test_runs_that_overlap_keep_the_asker_of_the_action(shop, backend, slow, sto
     assert (amount(asked), "finance-lead" in askers(asked)) == (400, True)
 
 
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+def test_whoever_asked_in_the_turn_before_has_not_asked_at_any_gate_of_this_one(shop, backend):
+    async def pay_fee(state):
+        await backend.gate({"amount": 1}, name="refund")
+
+    graph = backend.chain(State, pay_fee, shop.refund_node())
+    backend.invoke(graph, {"amount": 5}, LEAD)
+    assert askers(shop.ask(graph, 400, thread(actor="clerk"))) == ["clerk"]
+
+
+@pytest.mark.parametrize("durability", ["sync"])
+def test_nor_have_they_if_another_turn_begins_meanwhile(shop, backend):
+    def check(state):
+        if state["amount"] == 400:
+            started(
+                lambda: backend.invoke(graph, {"amount": 5}, interrupt_before=["check"])
+            ).result(TIMEOUT)
+
+    builder = StateGraph(State).add_sequence([check, backend.node(shop.refund_node())])
+    graph = builder.set_entry_point("check").compile(backend.saver)
+    backend.invoke(graph, {"amount": 1}, LEAD)
+    assert askers(shop.ask(graph, 400, thread(actor="clerk"))) == ["clerk"]
+
+
 def test_a_gate_answers_on_a_branch_that_a_later_turn_has_gone_round(shop, backend):
     graph = shop.refund_graph()
     backend.invoke(graph, {"amount": 1}, LEAD)
