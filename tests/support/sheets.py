@@ -58,7 +58,7 @@ class Sheet:
 
     def __init__(self, keys, name="t"):
         self.name, self.lag, self.first_id = name, 0, 0
-        self.others, self.seals, self.manifest = [], [], {}
+        self.others, self.seals, self.manifest, self.moved = [], [], {}, {}
         self.keys, self.rows, self.requests, self.policies = keys, [], [], {}
         self.values, self.stand_ins = Values(), {}
         self.under()
@@ -373,7 +373,9 @@ class Sheet:
             except Broken as broken:
                 report.problems.append(Problem(each.name, broken.seq, broken.message))
             whole.absorb(part)
+        whole.moved = self.moved
         whole.finish(report, whole_log=not self.manifest.get("chosen"))
+        assert {each.thread for each in report.problems} <= {each.name for each in self.threads}
         problems = [(each.seq, each.message) for each in report.problems]
         findings = [tuple(vars(each).values()) for each in report.findings]
         return Said(problems, findings, +report.counts, unevaluated)

@@ -76,6 +76,12 @@ def retyped(sheet):
     return sheet.add(**row | {"header": header, "other": {"header": row["header"]}})
 
 
+def restated(sheet):
+    """The version that was signed as 1 is stored as true."""
+    row = sheet.ask().sign().rows.pop().fields
+    return sheet.add(**row | {"statement": row["statement"] | {"v": True}})
+
+
 @pytest.fixture
 def said(keys, tmp_path):
     def said(write, *yours):
@@ -170,6 +176,7 @@ BROKEN = {
     "another digest": (lambda s: s.ask(digest="2" * 64), "do not give its digest"),
     "a header that is not as signed": (retyped, "do not give its digest"),
     "a statement of another version": (lambda s: s.ask().sign(says={"v": True}), "form|match"),
+    "a statement that is not stored as signed": (restated, "form|match"),
     "a null": (lambda s: s.ask().note("refused", code=None), "null"),
     "a void carry": (lambda s: s.ask().note("carried", task="a", checkpoints={"": "d"}), "form"),
     "replacing nothing": (lambda s: s.ask(replaces=7), "replaces no request"),
@@ -355,6 +362,7 @@ def test_your_keys_count_at_the_latest_time_so_far(said, yours, trusted, since_r
 
 AFTER_NO, OUTSIDE, ERASED = "passed_after_rejection", "outside_policy", "erased_field"
 BY_EMAIL = rule("act", 'when.email.eq = "a@example.com"', "known") + RULES
+BY_ITEMS = rule("act", 'when."to.*".eq = 1')
 BY_NOTE = rule("act", "when.note.eq = 1", "noted")
 
 
@@ -523,6 +531,11 @@ FINDINGS = {
         lambda s: s.under(BY_EMAIL).ask(more=EMAIL).erase("email"),
         None,
     ),
+    "an erasure beside a list that a rule turns on": (
+        lambda s: s.under(BY_ITEMS).ask(more={"to": [1]} | EMAIL).erase("email"),
+        None,
+    ),
+    "an item of that list": (lambda s: s.under(BY_ITEMS).ask(more={"to": [1, 1]}).erase(0), ERASED),
     "a mislabelled field that its rule turns on": (lambda s: mislabelled(s, BY_NOTE), ERASED),
     "a mislabelled field that an earlier rule turns on": (
         lambda s: mislabelled(s, rule("deny", "when.note.eq = 2", "first") + rule("act")),
@@ -795,6 +808,8 @@ def test_a_condition_is_evaluated_if_a_proven_leaf_stands_at_its_path(said, path
         ('when."to.*".eq = 1', [], "mine denial"),
         ('when."to.*.*".eq = 1', [[1], []], "mine denial"),
         ('when."to.*.a".eq = 1', {"a": 1}, "denial"),
+        ('when."to.*".exists = false', {"a": 1}, "mine denial"),
+        ("when.to.eq = 1", {"a": 1}, "denial"),
         ("when.to.a.eq = 1", {"a": 1}, "first"),
         ("when.to.eq = 1\nwhen.email.eq = 1", "a", "denial"),
         ("when.to.eq = 1\nwhen.email.exists = true", "a", "mine denial"),

@@ -167,6 +167,12 @@ CASES = {
     "where you allow another": (lambda s: paid(s.ask()), OUTSIDE, [('["amount", ', "[")]),
     "where you allow a part of it": (lambda s: paid(full(s), {"email": "b"}), OUTSIDE, [NESTED]),
     "where each of yours allows half": (lambda s: paid(s.ask()), OUTSIDE, [DENIES], [FIXED]),
+    "or has less time": (lambda s: paid(s.ask()), OUTSIDE, [TIMED, DENIES], [FIXED]),
+    "where you allow none, and no path is left": (
+        lambda s: paid(full(s).erase("email", GONE), {"email": "b"}).erase("email", GONE),
+        f"{UNCHECKED} {OUTSIDE}",
+        [FIXED],
+    ),
     "where yours has become looser": (lambda s: paid(s.ask()), "", [DENIES], [LOOSE]),
     "or turns on a limit": (lambda s: paid(s.ask()), OUTSIDE, [DENIES], [WHILE_ROOM]),
     "where you want two for the proposal": (lambda s: paid(s.ask(), SMALL), OUTSIDE, [TWO]),
@@ -213,6 +219,10 @@ CASES = {
     "though that rule would": (lambda s: held_to_pair(s, editable=True), RULE),
     "and to its own": (lambda s: pair(s).no("deputy").ask(20, rule="mine"), ""),
     "its replacement is held": (lambda s: pair(s).ask(20, rule="mine", replaces=0), ""),
+    "also to the rule of a pass before it": (
+        lambda s: both(s.ask(6000).sign()).ask(replaces=0).correct(LESS).ask(rule=6000, replaces=1),
+        "",
+    ),
     "but not to the further rule": (lambda s: pair(s).ask(rule="pair", replaces=0), RULE),
     "a withdrawn one holds": (lambda s: pair(s).note("withdrawn").ask(20, rule="mine"), ""),
     "an open one does not": (lambda s: pair(s).ask(20, rule="mine"), RULE),

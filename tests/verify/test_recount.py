@@ -2,6 +2,7 @@
 
 import pytest
 
+from langgraph_evidence.verify import limits
 from tests.support.sheets import Sheet, at, rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -9,8 +10,8 @@ HALT = rule("halt", 'roles = ["finance"]', "rest")
 OVER, LOW, HIGH, OUTSIDE = "!did not give it", "!a lower total", "limit_total", "outside_policy"
 
 
-def limited(*limits, band="act", terms="", rest=HALT):
-    tables = ", ".join(f"{{ {limit} }}" for limit in limits)
+def limited(*each, band="act", terms="", rest=HALT):
+    tables = ", ".join(f"{{ {limit} }}" for limit in each)
     return rule(band, f"limits = [{tables}]\n{terms}", action="ref*") + rest
 
 
@@ -172,6 +173,53 @@ def test_only_a_threads_first_problem_is_named_and_no_total_is_then_too_high(key
         assert (sorted(seq for seq, _ in each.problems), each.findings) == ([2, 7], [])
 
 
+def earlier(sheet, rules, *totals):
+    """Another thread pays 1 at minute 6, under these rules."""
+    return sheet.beside("b", lambda other: pay(other.under(rules).wait(5), 1, *totals))
+
+
+def back(sheet):
+    """The archived thread makes the first pass under the limit."""
+    pay(sheet.others[0].under(EVER).wait(15), 1, 60)
+    return sheet
+
+
+COUNT, HOURLY = limited("max = 9"), limited(f'{SUM}, window = "1h"')
+# 60 were paid at minute 2, under no limit. When that was archived, the sheet, and the verdict.
+MOVED = {
+    "before the limit came": (10, lambda s: paid(s, (50, 0), (50, 50)), []),
+    "what came after still counts": (10, lambda s: paid(s, (50, 0), (1, 49)), [LOW]),
+    "but not a retry": (10, lambda s: keyed(keyed(s, 60), 60), []),
+    "nor what has left the window": (
+        10,
+        lambda s: pay(pay(s.under(RECENT), 9, 0).wait(40), 1, 0),
+        [],
+    ),
+    "as it came": (21, lambda s: pay(s, 1, 0), [LOW]),
+    "after another thread met it": (10, lambda s: pay(earlier(s, EVER, 60), 1, 61), []),
+    "or a longer one": (10, lambda s: pay(earlier(s, EVER, 60).under(HOURLY), 1, 61), []),
+    "after a shorter one": (10, lambda s: pay(earlier(s, HOURLY, 60), 1, 1), []),
+    "after one that counts otherwise": (10, lambda s: pay(earlier(s, COUNT, 1), 1, 1), []),
+    "which goes on": (
+        10,
+        lambda s: pay(earlier(s, COUNT, 1).under(limited(SUM, "max = 9")), 1, 1, 2),
+        [],
+    ),
+    "in a thread that came back": (10, lambda s: pay(back(s), 1, 61), []),
+    "your own limit counts it": (10, lambda s: pay(s, 41, 0), [OUTSIDE], [EVER]),
+}
+
+
+@pytest.mark.parametrize("name", MOVED)
+def test_what_was_archived_before_a_limit_came_is_not_in_its_totals(keys, name):
+    minute, write, verdict, *yours = MOVED[name]
+    sheet = Sheet(keys).beside("a", lambda other: unlimited(other, 60)).under(EVER).wait(20)
+    sheet.moved = {"a": at(minute)}
+    said = write(sheet).by_package(*yours)
+    problems = [LOW if LOW[1:] in message else message for _, message in said.problems]
+    assert problems + [code for code, *_ in said.findings] == verdict
+
+
 FORMS = [("v", 1), ("seq", 1), ("log", "2" * 32), ("thread", "u"), ("note", 1), ("prev", "a")]
 FORMS += [("archive", "A" * 64), ("first", "2030"), ("last", "2030"), ("passes", [[1, at(1)]])]
 FORMS += [("passes", [["ref", "2030"]]), ("thread", "~approvers")]
@@ -187,3 +235,9 @@ def test_an_archived_row_has_just_its_own_form(keys, tmp_path, field, wrong):
 
 def test_the_first_format_has_no_archived_row(keys, tmp_path):
     assert [seq for seq, _ in Sheet(keys).archive(v=1).by_export(tmp_path).problems] == [2]
+
+
+def test_a_limit_of_a_policy_that_was_logged_during_the_check_is_not_recounted(keys, monkeypatch):
+    sheet, recount = pay(Sheet(keys).under(BOTH), 1, 0, 0, more=EMAIL), limits.Recount
+    monkeypatch.setattr(limits, "Recount", lambda known: recount({m for m in known if m.sum}))
+    assert sheet.by_package()[:2] == ([], [])

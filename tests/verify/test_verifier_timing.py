@@ -126,6 +126,11 @@ CASES = {
     "by a key revoked meanwhile": (lambda s: reviewed(s).sign("deputy"), OUTSIDE, [TWO, ENDED]),
     "or afterwards": (lambda s: reviewed(s).sign("deputy"), "", [TWO, ENDED, (":04:", ":05:")]),
     "under two policies": (lambda s: reviewed(s).under(TWO, LEFT).sign("deputy"), OUTSIDE, [THREE]),
+    "the same by a key revoked later": (
+        lambda s: reviewed(s).under(TWO, LEFT).sign("deputy"),
+        OUTSIDE,
+        [THREE, ENDED, (":04:", ":05:")],
+    ),
     "with a key that has moved": (
         lambda s: s.under(TWO).ask().passes().sign("lead_spare").under(TWO, *MOVED).sign(),
         "",
