@@ -15,14 +15,20 @@ from tests.mutation.trials import Trials
 parser = argparse.ArgumentParser(prog="python -m tests.mutation", description=__doc__)
 parser.add_argument("target", choices=TARGETS)
 parser.add_argument("--again", action="store_true", help="try only what the last run left alive")
+parser.add_argument(
+    "--alone", nargs="+", type=int, metavar="LINE", help="only the survivors there, one at a time"
+)
 parser.add_argument("--tests", nargs="+", help="other tests than the target's own")
 parser.add_argument("-k", default=QUICK, help="which of the tests, as pytest takes it")
 options = parser.parse_args()
 
 target, stored = TARGETS[options.target], Path("mutants", f"{options.target}.json")
 mutants = [each for name in target.files.split() for each in mutants_of(Path(PACKAGE, name))]
-earlier = json.loads(stored.read_text()) if options.again and stored.exists() else {}
-results = {id: result for id, result in earlier.items() if result[0] != "survived"}
+goes_on = (options.again or options.alone) and stored.exists()
+earlier = json.loads(stored.read_text()) if goes_on else {}
+chosen = [m for m in mutants if m.id not in earlier or m.line in (options.alone or [m.line])]
+retried = {mutant.id for mutant in chosen}
+results = {id: old for id, old in earlier.items() if old[0] != "survived" or id not in retried}
 saved = [0.0]
 
 
@@ -37,7 +43,7 @@ def save(every=5):
 tests = options.tests or [f"tests/{name}" for name in target.tests.split()]
 plugins = ["-p", "no:cacheprovider", "-p", "no:xdist", "-p", "no:logging"]
 arguments = [*tests, "-k", options.k, "-qq", "--tb=native", "--capture=sys", *plugins]
-trials = Trials(mutants, results, save)
+trials = Trials(chosen, results, save, alone=bool(options.alone))
 if status := pytest.main(arguments, [trials]):
     raise SystemExit(status)
 save(every=0)

@@ -30,8 +30,8 @@ PATIENCE = 120
 class Trials:
     """A pytest plugin. It fills `results` with `[outcome, test]` by the id of each mutant."""
 
-    def __init__(self, mutants, results, save):
-        self.mutants, self.results, self.save = mutants, results, save
+    def __init__(self, mutants, results, save, alone):
+        self.mutants, self.results, self.save, self.alone = mutants, results, save, alone
         self.cost, self.failing = {}, []
         # By file and line: the tests that reach it, the same by the next line, and its killers.
         self.reached, self.left = defaultdict(set), defaultdict(lambda: defaultdict(set))
@@ -49,7 +49,8 @@ class Trials:
                 self._record(mutant, self._trial([mutant], self._likeliest(mutant)))
         waiting = [each for each in self.mutants if self._lives(each)]
         while waiting:
-            waiting = [each for group in _groups(waiting) for each in self._try_together(group)]
+            groups = [[each] for each in waiting] if self.alone else _groups(waiting)
+            waiting = [each for group in groups for each in self._try_together(group)]
         return True
 
     def _lives(self, mutant):

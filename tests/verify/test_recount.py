@@ -200,6 +200,11 @@ MOVED = {
     "or a longer one": (10, lambda s: pay(earlier(s, EVER, 60).under(HOURLY), 1, 61), []),
     "after a shorter one": (10, lambda s: pay(earlier(s, HOURLY, 60), 1, 1), []),
     "after one that counts otherwise": (10, lambda s: pay(earlier(s, COUNT, 1), 1, 1), []),
+    "after one on other gates": (
+        10,
+        lambda s: pay(earlier(s, EVER.replace("ref*", "r*"), 60), 1, 1),
+        [],
+    ),
     "which goes on": (
         10,
         lambda s: pay(earlier(s, COUNT, 1).under(limited(SUM, "max = 9")), 1, 1, 2),
