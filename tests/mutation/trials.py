@@ -100,7 +100,8 @@ class Trials:
         if not part.is_function:  # A constant or a default can be used anywhere.
             return set(self.cost)
         # A line of a statement or of the signature may have no code of its own.
-        around = [*range(mutant.line, part.lines.start, -1), *part.lines[1:]]
+        own = range(mutant.line, mutant.end[0] + 1)
+        around = [*own, *range(mutant.line, part.lines.start, -1), *part.lines[1:]]
         reached = (self.reached[part.path, line] for line in around)
         return next(filter(None, reached), set()) & self.cost.keys()
 

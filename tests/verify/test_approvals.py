@@ -50,9 +50,9 @@ def erased_review(sheet):
     return sheet.ask(name="notify", more=EMAIL).passes().erase("email").note("withdrawn")
 
 
-def older_yes(sheet, amount=400, root="c", **step):
+def older_yes(sheet, amount=400, root=(("", "c"),), **step):
     """It passes after a checkpoint, and then a no to another call's request."""
-    approved(sheet, checkpoints={"": root, "in": "d"})
+    approved(sheet, checkpoints={"in": "d"} | dict(root))
     sheet.add("checkpoint", **{"checkpoint": "e", "run": "later"} | step)
     sheet.ask(amount, place="other").no().requests.pop()
     return sheet.passes()
@@ -153,6 +153,7 @@ SOUND = {
     "a row with no policy": lambda s: s.ask().add("refused", request=f"{0:032}"),
     "a held replacement": lambda s: s.ask().no().ask(20).ask(20, rule=400, replaces=1),
     "an empty list": lambda s: s.under(rule("act", 'when."a.*".eq = 1')).ask(more={"a": []}),
+    "its items' field": lambda s: s.under(rule("act", 'when."a.*.b".eq = 1')).ask(more={"a": []}),
     "one gate's list": lambda s: s.ask(name="notify").ask().ask(20).declare(names=["refund"]),
     "an asker's name in the action": lambda s: approved(s, more={"to": "finance-lead"}),
 }
@@ -452,7 +453,8 @@ FINDINGS = {
         lambda s: older_yes(s, checkpoint="c", data=0),
         None,
     ),
-    "a yes that names no step": (lambda s: older_yes(s, root=None), AFTER_NO),
+    "a yes that names no step": (lambda s: older_yes(s, root={"": None}), AFTER_NO),
+    "or no root graph": (lambda s: older_yes(s, root={}), AFTER_NO),
     "a yes and then a no for one call": (yes_and_no, AFTER_NO),
     "the same where one row numbers the call": (lambda s: yes_and_no(s, nth=0), AFTER_NO),
     "the same with a new task id": (lambda s: yes_and_no(s, task="act:1"), AFTER_NO),

@@ -33,6 +33,8 @@ AUDITOR = (
     "[approvers.finance-deputy]",
     '[approvers.new]\nroles = ["audit"]\n[approvers.finance-deputy]',
 )
+PASSKEY = Passkey().public
+WITH_PASSKEY = 'name = "Finance lead"', f'passkeys = ["{PASSKEY}"]'
 NO_TEXT = {"approver": "new", "keys": [1], "leaves": False}
 
 
@@ -98,6 +100,7 @@ PEOPLE = {
     "a role outside grants": (lambda s: joins(s, A, "finance support"), NEW),
     "an admin": (lambda s: joins(s, who="support-lead"), "Support lead support support"),
     "another's key": (lambda s: joins(s, "deputy"), ""),
+    "another's passkey": (lambda s: joins(s.under(*POLICY, WITH_PASSKEY), PASSKEY), ""),
     "another's enrolled key": (lambda s: late(joins(asks(s), who="other")), ""),
     "one revoked in the file": (lambda s: joins(s, "deputy"), "", [*POLICY, revoked(50, "deputy")]),
     "a revoked key": (lambda s: joins(ends(s, A)), ""),
@@ -132,6 +135,10 @@ PEOPLE = {
     "anew": (lambda s: joins(s, "deputy", "ops", DEPUTY), "Finance deputy finance ops deputy"),
     "with no name": (lambda s: joins(s, who=DEPUTY), f"{DEPUTY} finance deputy {A}", NAMELESS),
     "who loses that key": (lambda s: ends(joins(s, A, "ops", DEPUTY), A), LISTED),
+    "and then their own": (
+        lambda s: ends(ends(joins(s, A, "ops", DEPUTY), A), "deputy"),
+        "Finance deputy",
+    ),
     "who leaves": (lambda s: ends(s, "deputy", who=DEPUTY, leaves=True), "Finance deputy"),
     "who has all grants": (lambda s: joins(s, who=DEPUTY), f"{LISTED} {A}", ONE_GRANT),
     "an admin who was revoked": (lambda s: late(ends(ends(asks(s), "support"), B)), "", KEYS),
@@ -296,7 +303,8 @@ def test_a_key_that_your_allowed_signers_gives_to_another_is_not_enrolled(keys, 
 def test_part_of_a_seal_dates_the_threads_that_it_has(keys, tmp_path, write, yours, refusal):
     sheet = Sheet(keys).under(*POLICY).add("end").declare(chosen=["t"])
     sheet.beside(THREAD, lambda s: ends(joins(s.wait(10)).wait(30), A))
-    problems = write(sheet).by_export(tmp_path, *yours).problems
+    write(sheet.beside("u", lambda s: s.add("end"))).others.pop()
+    problems = sheet.by_export(tmp_path, *yours).problems
     assert [refusal in text for _, text in problems] == [True] * bool(refusal)
 
 
