@@ -18,7 +18,15 @@ from langchain_core.tools import InjectedToolCallId
 from langgraph.types import Command, interrupt
 from pydantic import AfterValidator, BaseModel, Field, field_validator, model_validator
 
-from langgraph_evidence import EvidenceError, Ledger, Policy, ReceiptRefused, gated, sign
+from langgraph_evidence import (
+    EvidenceError,
+    Ledger,
+    NotApproved,
+    Policy,
+    ReceiptRefused,
+    gated,
+    sign,
+)
 from langgraph_evidence.approval import correction, guard
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.receipt import Edit
@@ -474,6 +482,22 @@ def test_a_correction_that_its_type_refuses_waits_for_no_second_signer(shop):
     shop.change_policy(editable("cap"), ('action = "pay*"', 'action = "pay*"\nquorum = 2'))
     refusal = shop.refused(graph, shop.sign(shop.pause(graph, {}), edit={"cap": 11}))
     assert (refusal.code, shop.waiting()["signed_by"], got) == ("not_editable", [], [])
+
+
+def test_a_no_to_a_correction_stands_though_its_type_refuses_it(shop, keys):
+    graph, got = paying(shop, 1, "cap")
+    shop.change_policy(editable("cap"), ('action = "pay*"', 'action = "pay*"\nquorum = 2'))
+    now = shop.ledger.submit(shop.sign(shop.pause(graph, {}), edit={"cap": 11}))
+    with pytest.raises(NotApproved, match="rejected by finance-deputy"):
+        shop.backend.resume(graph, shop.sign(now, keys.deputy, "reject"))
+    assert (shop.ledger.pending(), got) == ([], [])
+
+
+def test_a_correction_leaves_the_other_fields_of_the_action_exactly_as_they_were(shop):
+    shop.change_policy(EDITABLE)
+    graph, action = shop.action_graph(), {"order": 2**60 + 1, "amount": 400}
+    shop.answer(graph, shop.sign(shop.pause(graph, {"action": action}), edit={"amount": 300}))
+    assert [*shop.decisions[-1].action.items()] == [("order", 2**60 + 1), ("amount", 300)]
 
 
 def test_a_corrected_request_that_was_cancelled_stops_a_changed_action_too(shop):

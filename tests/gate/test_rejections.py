@@ -15,9 +15,11 @@ from tests.support.shop import (
     LOOSER,
     State,
     amount,
+    append,
     fail_once,
     history,
     prepare,
+    request_id,
     revoke_lead,
 )
 
@@ -198,6 +200,17 @@ def test_a_rejection_in_review_stops_the_retry_of_that_action(shop, keys):
     shop.ledger.submit(shop.sign(shop.waiting(), keys.support, "reject"))
     assert (shop.backend.invoke(graph, None)["status"], shop.paid) == ("reject", [400])
     assert [row.fields["ended"] for row in shop.rows("outcome")] == ["failed"]
+
+
+def test_a_strangers_no_in_review_stops_no_retry(damaged_shop, keys):
+    shop, graph = damaged_shop, damaged_shop.refund_graph(fail_once(), name="notify")
+    with pytest.raises(ConnectionError):
+        shop.backend.invoke(graph, {"amount": 400})
+    no = shop.sign(payload := shop.waiting(), keys.stranger, "reject")
+    parts = {part: no[part] for part in ("statement", "signature")}
+    reason = {"$ref": no["statement"]["reason"]}
+    append(shop, request_id(payload), "receipt", approver="support-lead", reason=reason, **parts)
+    assert (shop.backend.invoke(graph, None)["status"], shop.paid) == ("paid", [400, 400])
 
 
 def test_a_function_that_returned_gives_its_result_again_though_its_review_says_no(shop, keys):
