@@ -84,6 +84,11 @@ def spelt(value: Decimal) -> str:
     return format(EXACT.normalize(value or Decimal(0)), "f")
 
 
+def respelt(leaf: Json) -> Json:
+    """So that 17, 17.0 and "17.00" are equal."""
+    return leaf if (exact := number(leaf)) is None else spelt(exact)
+
+
 def satisfies(value: object, test: str, operand: Json) -> bool | None:
     """Whether one condition holds, or None when it cannot be evaluated."""
     if value is _NO_ITEM:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from langgraph_evidence.approval.conditions import EXACT, kind_of, number, spelt, values_at
+from langgraph_evidence.approval.conditions import EXACT, kind_of, number, respelt, spelt, values_at
 from langgraph_evidence.approval.show import count, listed
 from langgraph_evidence.record.canonical import Json, canonical, later
 
@@ -51,8 +51,7 @@ class Measure(NamedTuple):
         """17, 17.0 and "17" are one key. A negative amount takes nothing off."""
         if self.unusable(action, self.paths):
             return None
-        parts = (value for path in self.per for value in values_at(action, path))
-        key = [part if (exact := number(part)) is None else spelt(exact) for part in parts]
+        key = [respelt(value) for path in self.per for value in values_at(action, path)]
         amount = number(values_at(action, self.sum)[0]) if self.sum else Decimal(1)
         return Share(canonical(key), max(amount or Decimal(0), Decimal(0)))
 

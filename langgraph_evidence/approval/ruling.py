@@ -21,6 +21,7 @@ from typing import Literal
 from langgraph_evidence.approval import correction, exact, guard
 from langgraph_evidence.approval.case import Case
 from langgraph_evidence.approval.classes import Classes, swapped
+from langgraph_evidence.approval.conditions import respelt
 from langgraph_evidence.approval.guard import NO, Facts, Tally
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import Scope, dotted, walk
@@ -66,19 +67,20 @@ class Ask:
         return swapped(facts.case.opened.classes, self.classes)
 
     def may_repeat(self, facts: Facts) -> bool:
-        """Like `repeats`, but also for a corrected action, and by what an erasure has left."""
-        now = self.as_signed(facts).sections["action"]
+        """Like `repeats`, but also as corrected, respelt, or by what an erasure has left."""
+        now = leaves(self.as_signed(facts).sections["action"])
         return any(
-            bool(left := leaves(form)) and left <= leaves(now)
+            bool(left := leaves(form)) and left <= now
             if ERASED in canonical(form) or not facts.all_proven
-            else canonical(form) == canonical(now)
+            else leaves(form) == now
             for form in (facts.action, facts.signed_action)[: 1 + bool(facts.case.corrections)]
         )
 
 
 def leaves(action: Json) -> set[str]:
     """Each field of an action with its path, except those that an erasure has touched."""
-    return {text for leaf in walk(action) if ERASED not in (text := canonical([*leaf]))}
+    texts = (canonical([path, respelt(leaf)]) for path, leaf in walk(action))
+    return {text for text in texts if ERASED not in text}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from langgraph_evidence.approval import guard
 from langgraph_evidence.approval.case import Case
-from langgraph_evidence.approval.conditions import EVERY_ITEM, judge, names
+from langgraph_evidence.approval.conditions import EVERY_ITEM, judge, names, respelt
 from langgraph_evidence.approval.correction import is_editable
 from langgraph_evidence.approval.policy import Policy
 from langgraph_evidence.approval.request import SECTIONS, Path, assemble
@@ -122,7 +122,7 @@ class Asked:
     def action(self) -> dict[Path, str]:
         """The action's proven leaves, by path."""
         leaves = (each for each in self.fields if each.proven and each.path[0] == "action")
-        return {each.path: canonical(each.leaf) for each in leaves}
+        return {each.path: canonical(respelt(each.leaf)) for each in leaves}
 
     @cached_property
     def whole(self) -> bool:

@@ -835,7 +835,7 @@ class Case:
     proposed: "Case | None" = None  # As it opened, if it was corrected.
     action: Json = None  # Its proven fields alone, as `tree` gives them.
     whole: bool = False  # Whether those are all.
-    leaves: dict[Json, str] = field(default_factory=dict)  # The same fields by path.
+    leaves: dict[Json, Json] = field(default_factory=dict)  # The same fields by path.
     askers: list[Json] = field(default_factory=list)
     all_askers: bool = False
     kinds: Counter[object] = field(default_factory=Counter)  # Also by kind and attempt.
@@ -1382,9 +1382,9 @@ def may_sign(person: Json, rule: Json, case: Case, receipt: Json, *counting: Jso
     return not roles.isdisjoint(person.get("roles", ()))
 
 
-def spelt(leaf: Json) -> str:
-    """400.0 is the same amount as 400."""
-    return dump(int(leaf) if type(leaf) is float and leaf.is_integer() else leaf)
+def spelt(leaf: Json) -> Decimal | str:
+    """So that 17, 17.0 and "17.00" are equal."""
+    return dump(leaf) if (exact := number(leaf)) is None else exact
 
 
 def unsigned_verdicts(case: Case, time: str) -> list[str]:
@@ -2662,8 +2662,7 @@ def share_of(case: Case, measure: Json) -> tuple[Json, Decimal] | None:
     amount = number(look_up(case, summed)[0]) if summed else Decimal(1)
     if amount is None or not all(map(kind_of, parts)):
         return None
-    key = (dump(part) if (exact := number(part)) is None else exact for part in parts)
-    return (*key,), max(amount, Decimal(0))
+    return (*map(spelt, parts),), max(amount, Decimal(0))
 
 
 @dataclass(slots=True)

@@ -1,5 +1,7 @@
 """What a person rejected does not run, whatever happens to the policy, the clock or the thread."""
 
+from decimal import Decimal
+
 import orjson
 import pytest
 from langgraph.types import Command, interrupt
@@ -127,6 +129,17 @@ def test_the_rejected_action_needs_people_for_the_rest_of_its_thread(shop, way):
     payload = shop.pause(graph, None, paused) if way == "fork" else shop.ask(graph, 80)
     assert (rule(payload), history(payload), shop.paid) == ("large-refund", ["reject"], [70])
     assert shop.backend.invoke(graph, {"amount": 80}, thread("other"))["status"] == "paid"
+
+
+@pytest.mark.parametrize("again", [Decimal("80.0"), 80, "80"])
+@one_case_on_other_savers
+def test_another_spelling_of_a_rejected_amount_needs_people_too(shop, again):
+    graph = shop.action_graph()
+    first = shop.pause(graph, {"action": {"amount": Decimal("80.00")}})
+    shop.backend.resume(graph, shop.sign(first, verdict="reject"))
+    shop.change_policy(LOOSER)
+    payload = shop.pause(graph, {"action": {"amount": again}})
+    assert (rule(payload), history(payload), shop.paid) == ("large-refund", ["reject"], [])
 
 
 def test_a_fork_that_edits_the_action_before_its_no_is_heard_waits_for_people(shop):

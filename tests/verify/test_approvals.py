@@ -429,6 +429,7 @@ FINDINGS = {
         lambda s: s.ask(name="notify").no("support").passes().erase_all(),
         AFTER_NO,
     ),
+    "the same amount as text": (lambda s: rejected(s).ask("400.00").passes(), AFTER_NO),
     "the same by rule": (lambda s: rejected(s).ask(context="other").passes(), AFTER_NO),
     "the same, signed anew": (lambda s: approved(s.ask().no(), replaces=0).passes(), None),
     "a yes from a step before the no": (older_yes, AFTER_NO),
