@@ -11,6 +11,7 @@ import dataclasses
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Set
+from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -261,7 +262,7 @@ def with_signed_text(value: Any, signed: Json) -> Any:
             new = dict(zip(old, map(mend, old.values(), map(there.get, names)), strict=True))
             if isinstance(value, Mapping) and [*names] != [*there] and {*names} == {*there}:
                 own = dict(zip(names, old, strict=True))
-                return {own[name]: new[own[name]] for name in there}
+                return rebuilt(value, {own[name]: new[own[name]] for name in there})
         elif isinstance(value, list | tuple | deque) and isinstance(there, list | dict):
             new = dict(zip(old, arranged(value, there), strict=False))
         else:
@@ -290,6 +291,10 @@ def with_signed_text(value: Any, signed: Json) -> Any:
 
 def rebuilt(value: Any, members: dict[Any, Any]) -> Any:
     if isinstance(value, Mapping):
+        factory = [value.default_factory] if isinstance(value, defaultdict) else []
+        kind: Any = type(value)
+        with suppress(TypeError):  # Not every mapping can be made from a dict.
+            return kind(*factory, members)
         return members
     if isinstance(value, BaseModel):
         return value.model_copy(update=members)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections import deque
-from collections.abc import Set
+from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
 from datetime import date, time, timedelta
+from itertools import islice
 from typing import Any
 
 from pydantic import AliasChoices, BaseModel, RootModel, TypeAdapter
@@ -15,7 +16,7 @@ from langgraph_evidence.approval import exact
 from langgraph_evidence.approval.action import members_of, rebuilt, to_json
 from langgraph_evidence.approval.conditions import number
 from langgraph_evidence.approval.correction import differences, name_of
-from langgraph_evidence.approval.request import walk
+from langgraph_evidence.approval.request import Path, walk
 from langgraph_evidence.errors import GateError
 from langgraph_evidence.record.canonical import Json, canonical
 
@@ -74,20 +75,42 @@ def alias(model: type[BaseModel], name: str) -> str:
 def check_signed(value: object, signed: Json) -> None:
     """Raises unless `value` reads exactly as signed: a class or a validator may have altered it."""
     if not exact.reads_as(signed, now := to_json(value)):
-        raise _altered(signed, now)
+        raise altered([*(path for path, _, _ in differences(signed, now)), *_dropped(signed, now)])
 
 
 def check_kept(given: object, validated: object) -> None:
     """Raises at a change that a validator made. Another type with the same value is none."""
-    with suppress(GateError):  # Such as the iterator that pydantic makes of an `Iterable`.
-        changes = differences(signed := to_json(given), now := to_json(validated))
-        kept = {path[:end] for path, _ in walk(now) for end in range(len(path) + 1)}
-        dropped = any(path not in kept for path, _ in walk(signed))
-        changed = (number(old) is None or number(old) != number(new) for _, old, new in changes)
-        if dropped or any(changed):
-            raise _altered(signed, now)
+    now = _made_of(signed := to_json(given), validated)
+    changed = [
+        path
+        for path, old, new in differences(signed, now)
+        if number(old) is None or number(old) != number(new)
+    ]
+    if paths := changed + _dropped(signed, now):
+        raise altered(paths)
 
 
-def _altered(signed: Json, now: Json) -> ValueError:
-    names = [name_of(path) for path, _, _ in differences(signed, now)]
-    return ValueError(f"{', '.join(names) or 'the action'} would not arrive as it was signed")
+def _made_of(signed: Json, made: Any) -> Json:
+    """`made` as JSON. A part that has no such form, like a secret, reads as it was signed."""
+    if isinstance(made, Iterator) and isinstance(signed, list):
+        made = [*islice(made, len(signed))]  # Pydantic checks an `Iterable` only as it is read.
+    with suppress(GateError):
+        return to_json(made)
+    if isinstance(made, list | tuple | deque) and isinstance(signed, list):
+        return [*map(_made_of, signed, made)]
+    with suppress(GateError):
+        if (members := members_of(made)) is not None and isinstance(signed, dict):
+            parts = dict(members)
+            named = zip(to_json(dict.fromkeys(parts)), parts.values(), strict=True)
+            return {name: _made_of(signed[name], part) for name, part in named if name in signed}
+    return signed
+
+
+def _dropped(signed: Json, now: Json) -> list[Path]:
+    kept = {path[:end] for path, _ in walk(now) for end in range(len(path) + 1)}
+    return [path for path, _ in walk(signed) if path not in kept]
+
+
+def altered(paths: Iterable[Path]) -> ValueError:
+    names = ", ".join(map(name_of, paths))
+    return ValueError(f"{names or 'the action'} would not arrive as it was signed")

@@ -14,7 +14,7 @@ from pydantic import BaseModel, PydanticInvalidForJsonSchema
 
 from langgraph_evidence import compat
 from langgraph_evidence.approval.action import to_json
-from langgraph_evidence.approval.rebuilding import alias
+from langgraph_evidence.approval.rebuilding import alias, altered
 from langgraph_evidence.errors import GateError
 
 
@@ -66,6 +66,8 @@ def validated(
     if isinstance(schema, type) and issubclass(schema, BaseModel):
         new = {key if key in given else alias(schema, key): item for key, item in new.items()}
     before, after = (received(tool, is_async, each, call)[1] for each in (given, given | new))
+    if dropped := (before.keys() - after.keys()) & action.keys():
+        raise altered((key,) for key in sorted(dropped))
     # The schema may work other arguments out from those that changed.
     return action | {
         key: after[key]

@@ -1,17 +1,18 @@
 """What a correction may change, and the objects that the code then gets."""
 
-from collections import deque, namedtuple
+from collections import Counter, deque, namedtuple
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
 
 import pytest
-from pydantic import AliasChoices, BaseModel, Field, RootModel
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt, RootModel, SecretStr, TypeAdapter
 
 from langgraph_evidence import EvidenceError, ReceiptRefused
 from langgraph_evidence.approval import correction, rebuilding
-from langgraph_evidence.approval.action import to_json
+from langgraph_evidence.approval.action import to_json, with_signed_text
 from langgraph_evidence.approval.receipt import Change, Edit
 from langgraph_evidence.approval.rule import Match
 from tests.approval.paper import Paper
@@ -185,7 +186,32 @@ def test_a_validator_may_change_a_numbers_type_but_no_value(given, validated):
         rebuilding.check_kept({"b": given}, {"b": validated})
 
 
-@pytest.mark.parametrize(("given", "validated"), [([1, 0], [1]), ({"a": 1, "b": 2}, {"a": 1})])
-def test_a_validator_that_drops_a_part_has_changed_the_value(given, validated):
-    with pytest.raises(ValueError, match="would not arrive as it was signed"):
-        rebuilding.check_kept(given, validated)
+@pytest.mark.parametrize("kind", [list, tuple, iter])
+def test_a_part_that_has_no_json_form_hides_no_change_beside_it(kind):
+    def check(*made):
+        rebuilding.check_kept({7: [{"n": 1, "ref": "r"}, "b", 2]}, {7: kind(made), "more": b""})
+
+    first = {"n": 1, "ref": SecretStr("r")}
+    check(first, b"b", 2)
+    for made, name in [([first | {"n": 5}, b"b", 2], "7.0.n"), ([first, b"b"], "7.2")]:
+        with pytest.raises(ValueError, match=f"^{name} would not arrive"):
+            check(*made)
+
+
+def test_each_item_of_an_iterable_is_checked():
+    with pytest.raises(ValueError, match="greater than 0"):
+        rebuilding.check_kept([1, -5], TypeAdapter(Iterable[PositiveInt]).validate_python([1, -5]))
+
+
+def test_a_mapping_that_is_put_back_in_its_signed_order_keeps_its_class():
+    mended = with_signed_text(Counter(b=1, a=2), {"a": 2, "b": 1})
+    assert (type(mended), [*mended]) == (Counter, ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    "check", [rebuilding.check_kept, lambda a, b: rebuilding.check_signed(b, a)]
+)
+@pytest.mark.parametrize(("given", "validated"), [([1, 0], [1]), ({"a": 1, "1": 2}, {"a": 1})])
+def test_a_validator_that_drops_a_part_has_changed_the_value(check, given, validated):
+    with pytest.raises(ValueError, match=r"^1 would not arrive as it was signed"):
+        check(given, validated)

@@ -3,11 +3,13 @@
 import copy
 import json
 import re
+from collections import Counter, defaultdict
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
 from enum import Enum
+from types import MappingProxyType
 from typing import Annotated, Any, NamedTuple, TypedDict
 from unittest import mock
 from uuid import UUID
@@ -412,6 +414,11 @@ class Held(TypedDict):
     nothing: Any
 
 
+class ByName(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+
+
 def paying(shop, given, *paths):
     """A graph that calls a gated function with `given`, and the list of what that was given."""
     got = []
@@ -444,6 +451,10 @@ def paying(shop, given, *paths):
         ([Line(qty=1), Line(qty=2)], "value.1.quantity", 5, [Line(qty=1), Line(qty=5)]),
         ((Address("Bonn"),), "value.0.city", "Köln", (Address("Köln"),)),
         (Point(1, 2), "value.y", 3, Point(1, 3)),
+        (Counter(a=3), "value.a", 2, Counter(a=2)),
+        (defaultdict(int, a=3), "value.a", 2, defaultdict(int, a=2)),
+        (MappingProxyType({"a": 3}), "value.a", 2, MappingProxyType({"a": 2})),
+        (ByName(a=3), "value.a", 2, {"a": 2}),
         ({7: "a"}, "value.7", "b", {7: "b"}),
     ],
     ids=repr,
@@ -684,6 +695,29 @@ def test_a_schema_checks_aliased_derived_and_variadic_arguments(desk, keys, edit
     with pytest.raises(ReceiptRefused, match=says) if says else nullcontext():
         desk.backend.resume(desk.graph, sign(desk.waiting(), keys.lead, reason="So.", edit=changes))
     assert [each["total"] for each in desk.ran] == ([] if says else [300])
+
+
+class Basket(BaseModel, extra="allow"):
+    amount: int
+
+    @model_validator(mode="before")
+    @classmethod
+    def no_coupon_under_100(cls, given):
+        return {key: item for key, item in given.items() if key != "coupon" or given["amount"] > 99}
+
+
+@either_way
+@one_case_on_other_savers
+def test_a_correction_does_not_run_if_the_schema_then_drops_another_argument(desk, keys):
+    async def pay(amount, **more):
+        desk.ran.append(more)
+
+    desk.backend.saver.policy = Policy.from_text(keys.policy_text().replace(*editable("amount")))
+    desk.start([desk.tool(pay, args_schema=Basket)], ("pay", {"amount": 400, "coupon": "C"}))
+    receipt = sign(desk.waiting(), keys.lead, reason="So.", edit={"amount": 50})
+    with pytest.raises(ReceiptRefused, match="coupon would not arrive as it was signed"):
+        desk.backend.resume(desk.graph, receipt)
+    assert desk.ran == []
 
 
 @pytest.mark.parametrize("way", ["middleware"])
