@@ -19,7 +19,7 @@ parser.add_argument(
     "--alone", nargs="+", type=int, metavar="LINE", help="only the survivors there, one at a time"
 )
 parser.add_argument("--tests", nargs="+", help="other tests than the target's own")
-parser.add_argument("-k", default=QUICK, help="which of the tests, as pytest takes it")
+parser.add_argument("-k", default="test", help="only some of the tests, as pytest takes it")
 options = parser.parse_args()
 
 target, stored = TARGETS[options.target], Path("mutants", f"{options.target}.json")
@@ -42,8 +42,9 @@ def save(every=5):
 
 tests = options.tests or [f"tests/{name}" for name in target.tests.split()]
 plugins = ["-p", "no:cacheprovider", "-p", "no:xdist", "-p", "no:logging"]
-arguments = [*tests, "-k", options.k, "-qq", "--tb=native", "--capture=sys", *plugins]
-trials = Trials(chosen, results, save, alone=bool(options.alone))
+some = f"({QUICK}) and ({options.k})"
+arguments = [*tests, "-k", some, "-qq", "--tb=native", "--capture=sys", *plugins]
+trials = Trials(chosen, results, save, alone=options.alone or ())
 if status := pytest.main(arguments, [trials]):
     raise SystemExit(status)
 save(every=0)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 PACKAGE = "langgraph_evidence"
+# Forks would share the tests' Postgres schemas, and fail there whatever the mutant.
 _OTHER_MODES = "postgres or async"
 _SLOW = "second_worker or writers_write"
 # A mutant lives in one process, so a test that starts others would not see it there.

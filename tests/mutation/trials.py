@@ -49,7 +49,8 @@ class Trials:
                 self._record(mutant, self._trial([mutant], self._likeliest(mutant)))
         waiting = [each for each in self.mutants if self._lives(each)]
         while waiting:
-            groups = [[each] for each in waiting] if self.alone else _groups(waiting)
+            groups = [[each] for each in waiting if each.line in self.alone]
+            groups += _groups(each for each in waiting if each.line not in self.alone)
             waiting = [each for group in groups for each in self._try_together(group)]
         return True
 
