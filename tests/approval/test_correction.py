@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from io import StringIO
+from itertools import chain
 
 import pytest
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt, RootModel, SecretStr, TypeAdapter
@@ -196,6 +198,26 @@ def test_a_part_that_has_no_json_form_hides_no_change_beside_it(kind):
     for made, name in [([first | {"n": 5}, b"b", 2], "7.0.n"), ([first, b"b"], "7.2")]:
         with pytest.raises(ValueError, match=f"^{name} would not arrive"):
             check(*made)
+
+
+class Login(BaseModel):
+    token: SecretStr
+    note: str = Field("", exclude=True)
+
+
+@pytest.mark.parametrize(
+    ("given", "made"),
+    [
+        ("a.txt", StringIO("Its first line.")),
+        ("a,b", [b"a"]),
+        (5, {"token": b"5"}),
+        ({"token": "t"}, Login(token="t")),
+        ([1, 1], chain([1, 1], map(float, ["never read"]))),
+        ([1], SecretStr("1")),
+    ],
+)
+def test_what_a_validator_makes_that_cannot_be_compared_is_no_change(given, made):
+    assert rebuilding.check_kept(given, made) is None
 
 
 def test_each_item_of_an_iterable_is_checked():
