@@ -120,9 +120,12 @@ class Asked:
 
     @cached_property
     def action(self) -> dict[Path, str]:
-        """The action's proven leaves, by path."""
-        leaves = (each for each in self.fields if each.proven and each.path[0] == "action")
-        return {each.path: canonical(respelt(each.leaf)) for each in leaves}
+        """The action's proven leaves by path, with each number in one spelling."""
+        return {each.path: canonical(respelt(each.leaf)) for each in self._of_the_action}
+
+    @property
+    def _of_the_action(self) -> list[Field]:
+        return [each for each in self.fields if each.proven and each.path[0] == "action"]
 
     @cached_property
     def whole(self) -> bool:
@@ -133,7 +136,8 @@ class Asked:
         """What is proven of the proposed action. No two attempts at one action differ in any."""
         asked = self.proposed or self
         paths = {"paths": {*asked.action}} if asked.whole else {}
-        return dict([*asked.action.items(), *paths.items(), ("name", self.case.header.name)])
+        leaves = ((each.path, canonical(each.leaf)) for each in asked._of_the_action)
+        return dict([*leaves, *paths.items(), ("name", self.case.header.name)])
 
     def under(self, policy: Policy) -> Possible:
         return possible(policy, self.case.header.name, self.fields)

@@ -875,7 +875,9 @@ class Case:
         """What is proven of the proposed action. No two attempts at one action differ in any."""
         asked = self.proposed or self
         paths = {"paths": {*asked.leaves}} if asked.whole else {}
-        return {**asked.leaves, **paths, "name": self.row["header"]["name"]}
+        own = (one for one in asked.fields if one.state == "proven" and one.path[0] == "action")
+        exactly = {each.path: (kind_of(each.leaf), each.leaf) for each in own}
+        return {**exactly, **paths, "name": self.row["header"]["name"]}
 
     @property
     def deadline(self) -> tuple[str, bool]:

@@ -106,6 +106,12 @@ CASES = {
     "which is denied": (lambda s: s.ask("much").stop("deny"), ""),
     "retries": (lambda s: pay(paid(s, (60, 0), (60, 0), (60, 0), key="k"), 40, 60), ""),
     "a retry of another amount": (lambda s: paid(s, (60, 0), (1, 60), key="k"), BORROWED),
+    "one for an id that reads as the same number": (
+        lambda s: keyed(keyed(s, more={"id": "2024.10"}), more={"id": "2024.1"}),
+        BORROWED,
+    ),
+    "one with true for 1": (lambda s: keyed(keyed(s, more={"a": 1}), more={"a": True}), BORROWED),
+    "one in another context": (lambda s: keyed(keyed(s), context="other"), ""),
     "one with a field more": (lambda s: keyed(keyed(s), more={"a": 1}), BORROWED),
     "one at another gate": (lambda s: keyed(keyed(s), name="ref"), BORROWED),
     "one with less shown": (lambda s: keyed(keyed(s, more=EMAIL), more=EMAIL).erase("email"), ""),
