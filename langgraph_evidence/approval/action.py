@@ -9,9 +9,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
-from collections import defaultdict, deque
+from collections import ChainMap, Counter, OrderedDict, UserDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Set
-from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -19,6 +18,7 @@ from functools import cached_property
 from inspect import ismemberdescriptor
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
+from types import MappingProxyType
 from typing import Any, NoReturn
 from uuid import UUID
 
@@ -38,6 +38,7 @@ MAX_EXPONENT = 1_000  # A decimal or a large integer is written out in full.
 _NAMES = (UUID, PurePath, AnyUrl, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
 _SCALARS = (str, int, float, Decimal, date, time, timedelta, UUID, PurePath)
 _BUILT_IN = (*_SCALARS, list, tuple, deque, set, frozenset, dict)
+_MAPPINGS = (ChainMap, Counter, MappingProxyType, OrderedDict, UserDict)
 _UNREADABLE = (bytes, bytearray, memoryview, Secret, SecretStr, SecretBytes)
 _DURATION = TypeAdapter(timedelta)
 
@@ -290,12 +291,11 @@ def with_signed_text(value: Any, signed: Json) -> Any:
 
 
 def rebuilt(value: Any, members: dict[Any, Any]) -> Any:
-    if isinstance(value, Mapping):
-        factory = [value.default_factory] if isinstance(value, defaultdict) else []
+    if type(value) is defaultdict:
+        return defaultdict(value.default_factory, members)
+    if isinstance(value, Mapping):  # Nothing says what another class's constructor would do.
         kind: Any = type(value)
-        with suppress(TypeError):  # Not every mapping can be made from a dict.
-            return kind(*factory, members)
-        return members
+        return kind(members) if kind in _MAPPINGS else members
     if isinstance(value, BaseModel):
         return value.model_copy(update=members)
     if dataclasses.is_dataclass(type(value)):

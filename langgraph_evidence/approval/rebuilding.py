@@ -94,6 +94,8 @@ def _made_of(signed: Json, made: Any) -> Json:
     """`made` as JSON. A part that has no such form, like a secret, reads as it was signed."""
     if isinstance(made, Iterator) and isinstance(signed, list):
         made = [*islice(made, len(signed))]  # Pydantic checks an `Iterable` only as it is read.
+        if isinstance(signed, exact.Unordered):  # It was read in another order.
+            return signed
     with suppress(GateError):
         return to_json(made)
     if isinstance(made, list | tuple | deque) and isinstance(signed, list):

@@ -212,7 +212,6 @@ class Login(BaseModel):
         ("a,b", [b"a"]),
         (5, {"token": b"5"}),
         ({"token": "t"}, Login(token="t")),
-        ([1, 1], chain([1, 1], map(float, ["never read"]))),
         ([1], SecretStr("1")),
     ],
 )
@@ -221,6 +220,10 @@ def test_what_a_validator_makes_that_cannot_be_compared_is_no_change(given, made
 
 
 def test_each_item_of_an_iterable_is_checked():
+    rebuilding.check_kept({1, 8}, iter([8, 1]))
+    rebuilding.check_kept([1], chain([1], map(float, ["never read"])))
+    with pytest.raises(ValueError, match=r"^0, 1 would not arrive"):
+        rebuilding.check_kept([1, 8], iter([8, 1]))
     with pytest.raises(ValueError, match="greater than 0"):
         rebuilding.check_kept([1, -5], TypeAdapter(Iterable[PositiveInt]).validate_python([1, -5]))
 

@@ -414,9 +414,13 @@ class Held(TypedDict):
     nothing: Any
 
 
-class ByName(dict):
-    def __init__(self, **items):
+class Prices(dict):
+    def __init__(self, items, currency="USD"):
         super().__init__(items)
+        self._currency = currency
+
+    def __repr__(self):
+        return f"{self._currency} {dict(self)}"
 
 
 def paying(shop, given, *paths):
@@ -454,7 +458,7 @@ def paying(shop, given, *paths):
         (Counter(a=3), "value.a", 2, Counter(a=2)),
         (defaultdict(int, a=3), "value.a", 2, defaultdict(int, a=2)),
         (MappingProxyType({"a": 3}), "value.a", 2, MappingProxyType({"a": 2})),
-        (ByName(a=3), "value.a", 2, {"a": 2}),
+        (Prices({"a": 3}, "JPY"), "value.a", 2, {"a": 2}),
         ({7: "a"}, "value.7", "b", {7: "b"}),
     ],
     ids=repr,
