@@ -223,3 +223,8 @@ def test_a_rule_that_misses_a_name_by_its_spelling_is_pointed_out(written, calle
 def test_an_empty_list_within_a_list_meets_no_condition_either(to, met):
     condition = conditions.Condition("to.*.*", "eq", 1)
     assert conditions.judge([condition], {"to": to}) == ([] if met else [condition], None)
+
+
+def test_only_a_number_is_respelt():
+    assert {*map(conditions.respelt, [17, 17.0, "17.00"])} == {"17"}
+    assert [*map(conditions.respelt, ["017", True, None])] == ["017", True, None]
