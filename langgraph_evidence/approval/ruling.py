@@ -66,20 +66,20 @@ class Ask:
         """Says which class this call has in the place of one that the request had, if any."""
         return swapped(facts.case.opened.classes, self.classes)
 
-    def may_repeat(self, facts: Facts) -> bool:
+    def may_repeat(self, facts: Facts, as_spelt: bool = False) -> bool:
         """Like `repeats`, but also as corrected, respelt, or by what an erasure has left."""
-        now = leaves(self.as_signed(facts).sections["action"])
+        now = leaves(self.as_signed(facts).sections["action"], as_spelt)
         return any(
-            bool(left := leaves(form)) and left <= now
+            bool(left := leaves(form, as_spelt)) and left <= now
             if ERASED in canonical(form) or not facts.all_proven
-            else leaves(form) == now
+            else leaves(form, as_spelt) == now
             for form in (facts.action, facts.signed_action)[: 1 + bool(facts.case.corrections)]
         )
 
 
-def leaves(action: Json) -> set[str]:
+def leaves(action: Json, as_spelt: bool = False) -> set[str]:
     """Each field of an action with its path, except those that an erasure has touched."""
-    texts = (canonical([path, respelt(leaf)]) for path, leaf in walk(action))
+    texts = (canonical([path, leaf if as_spelt else respelt(leaf)]) for path, leaf in walk(action))
     return {text for text in texts if ERASED not in text}
 
 
@@ -150,7 +150,7 @@ def rule_for(
 
     def rank(facts: Facts) -> tuple[bool, bool, int]:
         signed = guard.tally(facts.case, facts.asked_by, policy).verdict is not None
-        same, seq = ask.may_repeat(facts), facts.case.opened.seq
+        same, seq = ask.may_repeat(facts, as_spelt=True), facts.case.opened.seq
         return not signed, not same, -seq if signed and same else seq
 
     # Of rules that name different roles the first wins. Anyone who can append rows can make up a

@@ -344,6 +344,21 @@ def test_of_two_noes_to_one_action_the_later_chooses_who_is_asked(shop, keys):
     assert (shop.ask(graph, 80)["request"]["rule"]["roles"], shop.paid) == (["finance"], [])
 
 
+def test_a_no_to_this_action_counts_before_a_later_one_to_another_spelling(shop, keys):
+    graph = shop.action_graph()
+
+    def ask(account):
+        return shop.pause(graph, {"action": {"amount": 80, "account": account}})
+
+    shop.backend.resume(graph, shop.sign(ask("4000.10"), verdict="reject"))
+    shop.change_policy(
+        ('halt"\nroles = ["finance"]', 'halt"\nroles = ["support"]'), ("quorum = 2", "")
+    )
+    shop.backend.resume(graph, shop.sign(ask("4000.1"), keys.support, "reject"))
+    shop.change_policy(LOOSER)
+    assert ask("4000.10")["request"]["rule"]["roles"] == ["finance"]
+
+
 def test_a_rejection_in_review_stops_a_retry_also_if_its_request_was_replaced(shop, keys):
     def fail():
         raise ConnectionError
