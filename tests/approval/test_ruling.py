@@ -309,6 +309,24 @@ def test_after_an_erasure_a_call_may_repeat_what_agrees_with_the_fields_left(key
     assert not paper.ask().may_repeat(paper.erase("amount").facts)
 
 
+@pytest.mark.parametrize("erased", [False, True])
+def test_a_number_in_another_spelling_may_repeat_an_action_but_not_as_spelt(keys, erased):
+    paper = Paper(keys, 80, email="zoe")
+    facts = (paper.erase("email") if erased else paper).facts
+    for amount in (80, "80", "80.0"):
+        ask = paper.ask({"amount": amount})
+        assert (ask.may_repeat(facts), ask.may_repeat(facts, as_spelt=True)) == (True, amount == 80)
+    assert ruling.leaves([80]) == ruling.leaves(["80.0"])
+
+
+def test_a_no_to_this_very_action_counts_before_a_later_one_to_another_spelling(keys):
+    theirs = Match(name="theirs", band="halt", roles=("support",))
+    own = Paper(keys, 80).signed(verdict="reject")
+    later = Paper(keys, "80.0", rule=theirs, row={"seq": 9}).signed("support", "reject")
+    rule = ruling.rule_for(own.ask(), policy_with(keys, LOOSER), [], [later.facts, own.facts])
+    assert rule.roles == ("finance",)
+
+
 def test_a_marker_or_a_missing_field_alone_shows_an_erasure(keys):
     marked, short = Paper(keys, email="[erased]"), Paper(keys, email="zoe").erase("email")
     del short.request.sections["action"]["email"]
