@@ -8,7 +8,14 @@ from fnmatch import fnmatchcase
 from itertools import pairwise
 
 from langgraph_evidence.approval.approver import Approver
-from langgraph_evidence.approval.conditions import EXACT, LISTS, Tests, number, satisfies, spelt
+from langgraph_evidence.approval.conditions import (
+    EXACT,
+    LISTS,
+    Tests,
+    number,
+    respelt,
+    satisfies,
+)
 from langgraph_evidence.approval.policy_place import quote
 from langgraph_evidence.approval.rule import Rule
 from langgraph_evidence.approval.webauthn import Site
@@ -84,7 +91,7 @@ class _Allowed:
         self.named = operands(tests)
         self.listed = "in" in tests or "eq" in tests
         """Whether `examples` holds every value that passes."""
-        tried = map(_spelt, tests.get("in", [tests.get("eq")]))
+        tried = map(respelt, tests.get("in", [tests.get("eq")]))
         self.examples = set(filter(self._passes, tried if self.listed else probes(self.named)))
 
     def within(self, other: _Allowed) -> bool:
@@ -113,10 +120,4 @@ def probes(operands: Sequence[Json]) -> list[str | bool]:
         edges = [points[0] - 1, *points, points[-1] + 1]
         between = [format((low + high) * Decimal("0.5"), "f") for low, high in pairwise(edges)]
     unnamed = "?" + "".join(each for each in operands if isinstance(each, str))
-    return [*map(_spelt, [*operands, *between, 0]), unnamed, True, False]
-
-
-def _spelt(value: Json) -> str | bool:
-    """Each number as one decimal string, which compares with both numbers and text."""
-    point = number(value)
-    return value if point is None else spelt(point)
+    return [*map(respelt, [*operands, *between, 0]), unnamed, True, False]

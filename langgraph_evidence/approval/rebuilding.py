@@ -14,7 +14,7 @@ from pydantic import AliasChoices, BaseModel, RootModel, TypeAdapter
 
 from langgraph_evidence.approval import exact
 from langgraph_evidence.approval.action import members_of, rebuilt, to_json
-from langgraph_evidence.approval.conditions import number
+from langgraph_evidence.approval.conditions import respelt
 from langgraph_evidence.approval.correction import differences, name_of
 from langgraph_evidence.approval.request import Path, walk
 from langgraph_evidence.errors import GateError
@@ -81,11 +81,7 @@ def check_signed(value: object, signed: Json) -> None:
 def check_kept(given: object, validated: object) -> None:
     """Raises at a change that a validator made. Another type with the same value is none."""
     now = _made_of(signed := to_json(given), validated)
-    changed = [
-        path
-        for path, old, new in differences(signed, now)
-        if number(old) is None or number(old) != number(new)
-    ]
+    changed = [path for path, old, new in differences(signed, now) if respelt(old) != respelt(new)]
     if paths := changed + _dropped(signed, now):
         raise altered(paths)
 
